@@ -1,0 +1,101 @@
+"""Mixtures of logistic laws: the default family, infinitely smooth."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from triflow.cdfs.base import CDF, logistic_log_density, logistic_noise, squash, uniform_noise
+from triflow.cdfs.roots import find_roots
+from triflow.checks import check_count
+
+_BASE_LOG_SCALE = -1.3
+# Below these log-odds, float32 probabilities near underflow and the search must use logs.
+_FAR_TAIL = -50.0
+
+
+@dataclass(frozen=True)
+class Mixture(CDF):
+    """F(y) = sum over k of w_k sigmoid((y - location_k) / scale_k).
+
+    Sampling picks a component, so it needs no root search; the inverse takes a few Newton steps.
+    """
+
+    components: int = 12
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "components", check_count(self.components, "components", 1))
+
+    @property
+    def size(self) -> int:
+        return 3 * self.components
+
+    def start(self, quantiles: Tensor) -> Tensor:
+        """Equal weights and scales, at equally spaced quantiles."""
+        levels = (torch.arange(self.components) + 0.5) / self.components
+        locations = quantiles[(levels * len(quantiles)).long()]
+        return torch.cat([torch.zeros_like(locations), locations, torch.zeros_like(locations)])
+
+    def log_density(self, y: Tensor, parameters: Tensor) -> Tensor:
+        logits, locations, raw_scales = parameters.chunk(3)
+        log_scales = _log_scale(raw_scales)
+        z = (y - locations) * (-log_scales).exp()
+        return (logits.log_softmax(0) - log_scales + logistic_log_density(z)).logsumexp(0)
+
+    def log_odds(self, y: Tensor, parameters: Tensor) -> Tensor:
+        logits, locations, raw_scales = parameters.chunk(3)
+        z = (y - locations) * (-_log_scale(raw_scales)).exp()
+        log_weights = logits.log_softmax(0)
+        below, above = log_weights + logsigmoid(z), log_weights + logsigmoid(-z)
+        return below.logsumexp(0) - above.logsumexp(0)
+
+    @torch.no_grad()
+    def sample(self, parameters: Tensor, generator: torch.Generator | None) -> Tensor:
+        logits, locations, raw_scales = parameters.chunk(3)
+        cumulative = _running_sum(logits.softmax(0))
+        u = uniform_noise(logits.shape[1:], logits, generator)
+        chosen = cumulative[:-1].le_(u).sum(0, keepdim=True).long()
+        scale = _log_scale(raw_scales.gather(0, chosen)[0]).exp()
+        return locations.gather(0, chosen)[0].addcmul_(scale, logistic_noise(u.shape, u, generator))
+
+    def solve(self, log_odds: Tensor, parameters: Tensor) -> Tensor:
+        far = log_odds.abs() > -_FAR_TAIL
+        logits, locations, raw_scales = parameters.chunk(3)
+        # Mirror the upper half, so that only small probabilities, which are accurate, matter.
+        sign = torch.ones_like(log_odds).copysign_(-log_odds)
+        target = (log_odds * sign).clamp_(min=_FAR_TAIL)
+        locations, scales = locations * sign, _log_scale(raw_scales).exp_()
+        weights = logits.softmax(0)
+        # The mixture's quantile lies among those of its components.
+        own = torch.addcmul(locations, scales, target)
+        low, high, start = own.amin(0), own.amax(0), (own * weights).sum(0)
+        arguments = (weights, locations, scales.reciprocal_())
+        y = find_roots(_lower_curve, arguments, target, low, high, start) * sign
+        if far.any():
+            y[far] = super().solve(log_odds[far], parameters[:, far])
+        return y
+
+
+def _log_scale(raw: Tensor) -> Tensor:
+    return squash(raw, -4.0, 2.3) + _BASE_LOG_SCALE
+
+
+def _running_sum(weights: Tensor) -> Tensor:
+    """``cumsum(0)`` in place, in a few vector additions: far faster on the CPU."""
+    for power in range(math.ceil(math.log2(len(weights)))):
+        weights[2**power :] += weights[: -(2**power)].clone()
+    return weights
+
+
+def _lower_curve(
+    y: Tensor, weights: Tensor, locations: Tensor, inverse_scales: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Log-odds and their slope, accurate below the median."""
+    probabilities = (y - locations).mul_(inverse_scales).sigmoid_()
+    masses = probabilities * weights
+    cdf = masses.sum(0).clamp_(max=1)
+    density = masses.addcmul_(masses, probabilities, value=-1).mul_(inverse_scales).sum(0)
+    survival = 1 - cdf
+    return (cdf / survival).log_(), density.div_(cdf * survival)

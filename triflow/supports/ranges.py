@@ -1,0 +1,93 @@
+"""Ranges of the real line, each with a smooth increasing map onto the whole line."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Support(ABC):
+    """The range of one column."""
+
+    low: float
+    high: float
+
+    @abstractmethod
+    def to_line(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The image of interior points on the real line, and the log of the map's slope."""
+
+    @abstractmethod
+    def from_line(self, y: Tensor) -> Tensor:
+        """The inverse of ``to_line``. It may round onto a bound; see ``interior``."""
+
+    def interior(self, dtype: torch.dtype) -> tuple[float, float]:
+        """The smallest and the largest value of this dtype strictly inside the range."""
+        number = np.float64 if dtype == torch.float64 else np.float32
+        low, high = number(self.low), number(self.high)
+        tiny = torch.finfo(dtype).tiny  # 1 / x overflows for subnormal numbers
+        return (
+            max(float(np.nextafter(low, high)), float(low) + tiny),
+            min(float(np.nextafter(high, low)), float(high) - tiny),
+        )
+
+
+@dataclass(frozen=True)
+class Real(Support):
+    """Any real number; the default."""
+
+    low: float = field(default=-math.inf, init=False, repr=False)
+    high: float = field(default=math.inf, init=False, repr=False)
+
+    def to_line(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return x, torch.zeros_like(x)
+
+    def from_line(self, y: Tensor) -> Tensor:
+        return y
+
+
+@dataclass(frozen=True)
+class Interval(Support):
+    """Numbers between ``low`` and ``high``. One of the two may be infinite."""
+
+    def __post_init__(self) -> None:
+        # Plain floats, so that numpy's and torch's scalars hash and save like any other.
+        object.__setattr__(self, "low", float(self.low))
+        object.__setattr__(self, "high", float(self.high))
+        if not self.low < self.high:
+            raise ValueError(f"an Interval needs low < high, not {self.low} and {self.high}")
+        if math.isinf(self.low) and math.isinf(self.high):
+            raise ValueError("an Interval needs a finite bound; use Real() for the whole line")
+
+    def to_line(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        if self.high == math.inf:
+            above = (x - self.low).log()
+            return above, -above
+        below = (self.high - x).log()
+        if self.low == -math.inf:
+            return -below, -below
+        above = (x - self.low).log()
+        return above - below, math.log(self.high - self.low) - above - below
+
+    def from_line(self, y: Tensor) -> Tensor:
+        largest = math.log(torch.finfo(y.dtype).max) - 1
+        if self.high == math.inf:
+            return self.low + y.clamp(max=largest).exp()
+        if self.low == -math.inf:
+            return self.high - (-y).clamp(max=largest).exp()
+        width = self.high - self.low
+        # Measuring from the nearer bound keeps the precision that exists there.
+        return torch.where(
+            y < 0, self.low + width * y.sigmoid(), self.high - width * (-y).sigmoid()
+        )
+
+
+@dataclass(frozen=True)
+class Positive(Interval):
+    """Numbers above zero."""
+
+    low: float = field(default=0.0, init=False, repr=False)
+    high: float = field(default=math.inf, init=False, repr=False)
