@@ -1,0 +1,74 @@
+"""What a flow is built from, checked, and as the JSON of a model file."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from triflow.cdfs import CDF, Mixture, Spline
+from triflow.supports import Interval, Positive, Real, Support
+
+_FAMILIES = {"Mixture": Mixture, "Spline": Spline}
+_SUPPORTS = {"Real": Real, "Positive": Positive, "Interval": Interval}
+
+Supports = Support | Sequence[Support] | None
+
+
+def resolve_supports(supports: Supports, features: int) -> tuple[Support, ...]:
+    """One support for each column."""
+    if supports is None or isinstance(supports, Support):
+        return (supports or Real(),) * features
+    if not isinstance(supports, Sequence) or not all(isinstance(s, Support) for s in supports):
+        raise TypeError(
+            f"supports must be one support, such as Positive(), or a list of them: {supports!r}"
+        )
+    if len(supports) != features:
+        raise ValueError(f"supports must have {features} entries, one a column: {supports!r}")
+    return tuple(supports)
+
+
+def resolve_cdf(cdf: CDF | None) -> CDF:
+    """The family of every layer."""
+    if cdf is None:
+        return Mixture()
+    if not isinstance(cdf, CDF):
+        raise TypeError(f"cdf must be a family such as triflow.cdfs.Spline(), not {cdf!r}")
+    return cdf
+
+
+def to_json(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The constructor's arguments as plain values."""
+    cdf = arguments["cdf"]
+    family = {"kind": "custom", "name": type(cdf).__name__}
+    if type(cdf) in _FAMILIES.values():
+        family = {"kind": type(cdf).__name__, **_fields(cdf)}
+    supports = []
+    for support in arguments["supports"]:
+        if type(support) not in _SUPPORTS.values():
+            raise TypeError(f"a model file cannot hold the support {support!r}; use state_dict()")
+        supports.append({"kind": type(support).__name__, **_fields(support)})
+    return {**arguments, "cdf": family, "supports": supports}
+
+
+def from_json(config: dict[str, Any], cdf: CDF | None) -> dict[str, Any]:
+    """The inverse of ``to_json``. A user's family is not in the file, and comes in as ``cdf``."""
+    family = config["cdf"]
+    if family["kind"] != "custom":
+        saved = _build(_FAMILIES, family)
+        if cdf not in (None, saved):
+            raise ValueError(f"it was saved with {saved!r}; leave the cdf argument out")
+        cdf = saved
+    elif type(cdf).__name__ != family["name"]:
+        raise ValueError(f"its family is your own; pass cdf={family['name']}(...) as when training")
+    supports = [_build(_SUPPORTS, support) for support in config["supports"]]
+    return {**config, "cdf": cdf, "supports": supports}
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.init}
+    # JSON has no infinity, so an open end is the text "inf".
+    return {name: str(v) if math.isinf(v) else v for name, v in fields.items()}
+
+
+def _build(kinds: dict[str, Any], entry: dict[str, Any]) -> Any:
+    return kinds[entry["kind"]](**{name: v for name, v in entry.items() if name != "kind"})

@@ -1,0 +1,40 @@
+"""Spread tied values over the step they were rounded to, so that no density spikes on them."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from triflow.supports import Support
+
+
+class TieSpreader:
+    """Moves each value of a tied column uniformly within its cell.
+
+    A column is tied when over a tenth of its values repeat another. A cell is as wide as the median
+    gap between the column's distinct values, or as the gap to the nearest one if that is less.
+    """
+
+    def __init__(self, x: Tensor, supports: Sequence[Support]) -> None:
+        self.supports = supports
+        self.cells: dict[int, tuple[Tensor, Tensor]] = {}
+        for column, values in enumerate(x.T):
+            distinct = values.unique().double()
+            if 1 < len(distinct) < 0.9 * len(values):
+                gaps = distinct.diff()
+                usual = gaps.median()[None]
+                gaps = torch.cat([usual, gaps.minimum(usual), usual])
+                self.cells[column] = distinct, gaps[:-1].minimum(gaps[1:])
+
+    def __call__(self, x: Tensor, generator: torch.Generator) -> Tensor:
+        """A float64 copy of the rows ``(n, d)``, with fresh noise."""
+        x = x.to(torch.float64, copy=True)
+        for column, (distinct, widths) in self.cells.items():
+            values, support = x[:, column].contiguous(), self.supports[column]
+            cell = torch.searchsorted(distinct, values).clamp(max=len(distinct) - 1)
+            noise = torch.rand(len(x), dtype=x.dtype, generator=generator) - 0.5
+            values = values + widths[cell] * noise
+            # A cell that crosses a bound is folded back inside.
+            values = values.maximum(2 * support.low - values)
+            x[:, column] = values.minimum(2 * support.high - values)
+        return x
