@@ -28,7 +28,7 @@ class Spline(CDF):
     """Log-odds that are a monotone rational-quadratic spline of y, with a closed-form inverse.
 
     The spline maps [-4, 4] onto [-8, 8] and goes on as straight lines with learned slopes. The
-    density is continuous, with kinks at the knots. Zero parameters give a logistic law of scale 1/2.
+    density is continuous, with kinks at the knots. Zero parameters give a logistic law.
     """
 
     bins: int = 12

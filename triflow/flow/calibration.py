@@ -16,7 +16,7 @@ _MOST_ROWS = 200_000
 _LEVELS = torch.linspace(0.002, 0.998, 249, dtype=torch.float64, device="cpu")
 _CENTRE_LEVELS = (0.5, 0.001, 0.02, 0.1, 0.3, 0.7, 0.9, 0.98, 0.999)
 _KNEES = (0.25, 0.5, 1.0, 1.5, 2.0, 3.0, 5.0, 8.0)
-_RIDGES = (1e-12, 1e-3, 1e-2, 0.03, 0.1, 0.3, 1.0, 1e3)
+_RIDGES = (1e3, 1.0, 0.3, 0.1, 0.03, 1e-2, 1e-3, 1e-12)
 _STRAIGHT_KNEE = 30.0
 # Straight scaling gives up power-law tails, so it must gain this many nats a column.
 _STRAIGHT_MARGIN = 0.1
@@ -105,7 +105,9 @@ def _choose_bend(
     values: Tensor, weights: Tensor, straight: bool, bounded: bool
 ) -> tuple[Tensor, Tensor]:
     """The centre and knee under which a column's quantiles best match a normal law's."""
-    levels = torch.cat([_LEVELS, _LEVELS.new_tensor(_CENTRE_LEVELS + (0.16, 0.84))])
+    rows = 1 / float(weights.square().sum())
+    matched = _LEVELS.clamp(0.5 / rows, 1 - 0.5 / rows)
+    levels = torch.cat([matched, _LEVELS.new_tensor([*_CENTRE_LEVELS, 0.16, 0.84])])
     quantiles, centres, (low, high) = _quantiles(values[None], weights, levels)[0].split(
         [len(_LEVELS), len(_CENTRE_LEVELS), 2]
     )
@@ -123,7 +125,9 @@ def _choose_bend(
     knees = spread * spread.new_tensor(_KNEES)
     bent = torch.asinh((quantiles - centres[:, None, None]) / knees[:, None])
     bent = bent - bent.mean(-1, keepdim=True)
-    match = (bent @ torch.special.ndtri(_LEVELS) / bent.norm(dim=-1)).nan_to_num()
+    match = torch.cosine_similarity(bent, torch.special.ndtri(matched), dim=-1)
+    # A sharper bend has to earn its place, or a few rows would choose one by chance.
+    match = match + (knees / knees[-1]).log() * (0.5 / rows)
     centre, knee = divmod(int(match.argmax()), len(knees))
     return centres[centre], knees[knee]
 
@@ -145,6 +149,8 @@ def _fit_regression(levels: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     folds = [rows[fold::4].T @ rows[fold::4] for fold in range(4)]
     moments = sum(folds[1:], folds[0])
 
+    inverse_rows = (weights / weights.sum()).square().sum()
+    chance = (-(4 + 0.25 * torch.arange(len(moments))) * inverse_rows).exp()
     least = torch.full_like(moments[0], torch.inf)
     best = torch.eye(len(moments), dtype=moments.dtype)
     for ridge in _RIDGES:
@@ -152,11 +158,12 @@ def _fit_regression(levels: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         for fold in folds:
             matrix = _residual_matrix((moments - fold) * (4 / 3), ridge)
             error += (matrix @ fold * matrix).sum(1)
-        better = error < least
+        # A weaker ridge must win by more than chance would.
+        better = error < least * chance
         best[better], least[better] = _residual_matrix(moments, ridge)[better], error[better]
-    spread = (rows @ best.T).norm(dim=0)
+    spread = least.clamp(min=1e-10).sqrt()
     # A constant context has no spread, and should not be magnified.
-    return -best.tril(-1), spread.clamp(min=1e-5).where(moments.diagonal() > 1e-9, 1.0)
+    return -best.tril(-1), spread.where(moments.diagonal() > 1e-9, 1.0)
 
 
 def _residual_matrix(moments: Tensor, ridge: float) -> Tensor:

@@ -26,7 +26,7 @@ def map_rows(
     inputs: tuple[Tensor, ...],
     chunk: int,
 ) -> Tensor:
-    """Apply ``function`` to matching chunks ``(n, width)`` of inputs that broadcast to ``batch``."""
+    """Apply ``function`` to chunks ``(n, width)`` of inputs that broadcast to ``batch``."""
     total = math.prod(batch)
     inputs = tuple(tensor.expand(*batch, tensor.shape[-1]) for tensor in inputs)
     if torch.compiler.is_compiling() or total <= chunk:

@@ -13,22 +13,19 @@ class StageHistory:
         validation: The mean conditional log-likelihood of the validation rows, in nats.
         generator_loss: The generator's mean loss since the check before; NaN at the first. In the
             game it is the discriminator's estimate of the Jensen-Shannon divergence.
+        best_step: The step of the state that was kept.
     """
 
     column: int
     steps: list[int] = field(default_factory=list)
     validation: list[float] = field(default_factory=list)
     generator_loss: list[float] = field(default_factory=list)
+    best_step: int = 0
 
     @property
     def best_validation(self) -> float:
         """The validation score of the state that was kept."""
-        return max(self.validation)
-
-    @property
-    def best_step(self) -> int:
-        """The step of the state that was kept."""
-        return self.steps[self.validation.index(self.best_validation)]
+        return self.validation[self.steps.index(self.best_step)]
 
 
 @dataclass

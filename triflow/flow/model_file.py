@@ -8,7 +8,6 @@ from typing import Any
 
 import safetensors
 import safetensors.torch
-import torch
 from torch import Tensor
 
 FORMAT_VERSION = 1
@@ -21,6 +20,8 @@ def write_model(
     path: str | os.PathLike[str], config: dict[str, Any], tensors: dict[str, Tensor]
 ) -> None:
     """Write the file whole or not at all."""
+    if not all(tensor.isfinite().all() for tensor in tensors.values()):
+        raise ValueError("the flow has parameters that are not finite, so it was not saved")
     header = json.dumps({"format_version": FORMAT_VERSION, "flow": config}, allow_nan=False)
     content = safetensors.torch.save(
         {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, {_KEY: header}
@@ -63,6 +64,4 @@ def read_model(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, 
             f"{path} has the newer format version {header['format_version']}, and this release "
             f"reads up to {FORMAT_VERSION}; upgrade triflow"
         )
-    if not all(torch.isfinite(tensor).all() for tensor in tensors.values()):
-        raise ValueError(f"{path} is damaged: it holds values that are not finite")
     return config, tensors

@@ -178,11 +178,12 @@ class TriangularFlow(nn.Module):
         """A new flow of the columns ``sorted(order[:k])``, whose density is the exact marginal."""
         order = self.order[: checks.check_count(k, "k", minimum=1, maximum=self.features)]
         columns = sorted(order)
-        arguments = self._arguments() | {
-            "features": len(order),
-            "supports": [self.supports[column] for column in columns],
-            "order": [columns.index(column) for column in order],
-        }
+        arguments = self._arguments()
+        arguments.update(
+            features=len(order),
+            supports=[self.supports[column] for column in columns],
+            order=[columns.index(column) for column in order],
+        )
         flow = TriangularFlow(**arguments, seed=0)
         state = {}
         for (name, ours), theirs in zip(
@@ -209,7 +210,7 @@ class TriangularFlow(nn.Module):
         calibrate(self.coordinates, self.layers, rows)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a model file that ``triflow.load`` opens. A failure leaves an earlier file whole."""
+        """Write a model file that ``triflow.load`` opens. A failure spares an earlier file."""
         write_model(path, config.to_json(self._arguments()), self.state_dict())
 
     @classmethod
@@ -240,7 +241,7 @@ class TriangularFlow(nn.Module):
         encoded = self.coordinates(x, context)
         densities = self.layers(encoded.inputs).log_density(encoded.residuals) + encoded.log_slopes
         low, high = self.coordinates.scaling.bounds(x)
-        outside = (x.T < low) | (x.T > high)
+        outside = ((x < low) | (x > high)).T
         return self.coordinates.in_data_order(densities).masked_fill(outside, -math.inf)
 
     def _log_odds(self, x: Tensor, context: Tensor) -> Tensor:
@@ -248,7 +249,7 @@ class TriangularFlow(nn.Module):
         log_odds = self.layers(encoded.inputs).log_odds(encoded.residuals).to(x.dtype)
         low, high = self.coordinates.scaling.bounds(x)
         log_odds = self.coordinates.in_data_order(log_odds)
-        return log_odds.masked_fill(x.T <= low, -math.inf).masked_fill(x.T >= high, math.inf)
+        return log_odds.masked_fill((x <= low).T, -math.inf).masked_fill((x >= high).T, math.inf)
 
     def _score(
         self, x: Data, context: Data | None, function: Callable[[Tensor, Tensor], Tensor]

@@ -74,6 +74,11 @@ class Rows:
     def dtype(self) -> torch.dtype:
         return torch.promote_types(self.x.dtype, self.context.dtype)
 
+    @property
+    def effective_count(self) -> float:
+        """The number of equally weighted rows that would carry as much information."""
+        return float(self.weights.sum().square() / self.weights.square().sum())
+
     def __len__(self) -> int:
         return len(self.x)
 

@@ -83,8 +83,8 @@ class Scaling(nn.Module):
         return torch.stack(columns), torch.stack(log_slopes)
 
     def bounds(self, like: Tensor) -> tuple[Tensor, Tensor]:
-        """The lowest and highest finite value ``(d, 1)`` of each closed support."""
+        """The lowest and highest finite value ``(d,)`` of each closed support."""
         largest = torch.finfo(like.dtype).max
         ends = like.new_tensor([[support.low, support.high] for support in self.supports])
-        low, high = ends.clamp(-largest, largest).chunk(2, dim=1)
+        low, high = ends.clamp(-largest, largest).unbind(1)
         return low, high

@@ -130,7 +130,7 @@ def train(
         len(training), objective, schedule, steps, batch_size, learning_rate
     )
     if flow.layers.is_untrained and not flow.coordinates.calibrated:
-        calibrate(flow.coordinates, flow.layers, rows)
+        calibrate(flow.coordinates, flow.layers, training)
     feed = Feed(flow, training, held_out, generator)
 
     history = flow.history = History()

@@ -22,24 +22,17 @@ class Feed:
     def __init__(
         self, flow: TriangularFlow, training: Rows, validation: Rows, generator: torch.Generator
     ) -> None:
-        self.training, self.generator = training, generator
+        self.training, self.validation, self.generator = training, validation, generator
         self.coordinates = copy.deepcopy(flow.coordinates).cpu().double()
         self.device, self.dtype = flow.device, flow.layers.dtype
         self.spread_ties = TieSpreader(training.x, flow.supports)
 
-        self.validation_rows = len(validation)
         chunk = scoring_chunk(flow.features * flow.architecture.hidden_features, flow.device)
         shares = (validation.weights / validation.weights.sum()).to(self.dtype).to(self.device)
-        self.validation = [
+        self.encoded_validation = [
             (self._encode(validation[start : start + chunk]), shares[start : start + chunk])
             for start in range(0, len(validation), chunk)
         ]
-
-    @property
-    def effective_rows(self) -> float:
-        """The number of equally weighted rows that would carry as much information."""
-        weights = self.training.weights
-        return float(weights.sum().square() / weights.square().sum())
 
     def batches(self, size: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Network inputs and real residuals. A row comes up in proportion to its weight."""
@@ -60,7 +53,7 @@ class Feed:
         """Each stage's mean log-likelihood of the validation rows, in the data's units."""
         parts = [
             (layers(inputs).log_density(residuals[stages]) + log_slopes[stages]) @ shares
-            for (inputs, residuals, log_slopes), shares in self.validation
+            for (inputs, residuals, log_slopes), shares in self.encoded_validation
         ]
         return torch.stack(parts).sum(0)
 

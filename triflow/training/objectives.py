@@ -11,12 +11,16 @@ from triflow import adversarial
 from triflow.flow.layers import Layers
 from triflow.training.optimizer import Learner
 
+_FAKES_PER_ROW = 2
+# A generator as fast as its critic overshoots, and the game does not bring lost tails back.
+_GENERATOR_PACE = 0.4
+
 
 class Likelihood:
     """The generator maximises the likelihood of the real rows."""
 
-    def __init__(self, layers: Layers, prior_strength: float) -> None:
-        self.generator = Learner(layers, prior_strength)
+    def __init__(self, layers: Layers, rows: float) -> None:
+        self.generator = Learner(layers, rows)
         self.learners = [self.generator]
 
     def losses(self, inputs: Tensor, real: Tensor, noise: torch.Generator) -> list[Tensor]:
@@ -25,26 +29,36 @@ class Likelihood:
 
 
 class StageGames:
-    """Each layer plays against a critic layer, on real and fake values that share a real prefix."""
+    """Each layer plays against a critic layer, on real and fake values that share a real prefix.
 
-    def __init__(self, layers: Layers, prior_strength: float, hybrid: bool = False) -> None:
+    Unless ``hybrid`` is set the generator has no prior and no likelihood term: the discriminator
+    is all that moves it.
+    """
+
+    def __init__(self, layers: Layers, rows: float, hybrid: bool = False) -> None:
         self.hybrid = hybrid
-        self.critic = Learner(copy.deepcopy(layers), prior_strength)
-        self.generator = Learner(layers, prior_strength if hybrid else 0.0)
+        self.critic = Learner(copy.deepcopy(layers), rows)
+        self.generator = Learner(layers, rows) if hybrid else Learner(layers, None, _GENERATOR_PACE)
         self.learners = [self.generator, self.critic]
 
     def losses(self, inputs: Tensor, real: Tensor, noise: torch.Generator) -> list[Tensor]:
         """The loss ``(stages,)`` of each learner."""
         laws = self.generator.layers(inputs)
-        values = torch.stack([real, laws.sample(noise)])
+        values = torch.stack([real, *(laws.sample(noise) for _ in range(_FAKES_PER_ROW))])
         generator_density = laws.log_density(values)
+
+        # Both of the critic's terms are least at the true density, and together they are steadier.
         critic_density = self.critic.layers(inputs).log_density(values)
         logit = adversarial.discriminator_logit(critic_density, generator_density)
-        # Both of the critic's terms are least at the true density, and together they are steadier.
-        critic_loss = 2 * adversarial.discriminator_loss(logit) - critic_density[0].mean(-1)
-        # Near the optimum the divergence is a quarter of the likelihood's excess.
+        critic_loss = adversarial.discriminator_loss(logit) - critic_density[0].mean(-1)
+
+        # Against the live critic the generator would learn its jitter too, as a blur.
+        with torch.no_grad():
+            steady_density = self.critic.averaged(inputs).log_density(values)
+            logit = adversarial.discriminator_logit(steady_density, generator_density)
         generator_loss = adversarial.generator_loss(logit, generator_density)
         if self.hybrid:
+            # Near the optimum the Jensen-Shannon divergence is a quarter of Kullback-Leibler's.
             generator_loss = 4 * generator_loss - generator_density[0].mean(-1)
         return [generator_loss, critic_loss]
 

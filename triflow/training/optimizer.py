@@ -1,31 +1,42 @@
 """Adam, with the clipping, the step size and the prior of each stage kept to that stage."""
 
+import copy
+
 import torch
 from torch import Tensor
+from torch.nn.functional import hardshrink
 
 from triflow.flow.layers import Layers
 from triflow.training.stages import bind_to_matrix, from_matrix, select_stages, to_matrix
 
 _BETAS = (0.9, 0.99)
 _LARGEST_GRADIENT = 2.0
-# The precisions of a normal prior on the weights that read the features, and on all later ones.
-_FIRST_PRECISION = 12.0
-_LATER_PRECISION = 2.0
+_SLOWEST_AVERAGING = 0.01
+# The prior: normal on all weights, and a group lasso that switches off unneeded features.
+_FIRST_PRECISION = 2.0
+_LATER_PRECISION = 0.1
+_LASSO = 0.25
+_LASSO_SMOOTHING = 0.02
 
 
 class Learner:
-    """A set of layers with its optimiser.
+    """A set of layers with its optimiser, and ``averaged``: a moving average of its weights.
 
-    ``prior_strength`` weighs the prior against a loss that is a mean over rows: one over the row
-    count for layers that learn from likelihood, and zero for a generator in the game.
+    Args:
+        layers: The layers to train, in place.
+        rows: The number of rows, against which the prior is weighed. None means no prior, so that
+            the layers move only along their gradients.
+        pace: A factor on the learning rate.
     """
 
-    def __init__(self, layers: Layers, prior_strength: float) -> None:
-        self.layers = layers
-        self.values = bind_to_matrix(layers)
+    def __init__(self, layers: Layers, rows: float | None, pace: float = 1.0) -> None:
+        self.rows, self.pace, self.steps = rows, pace, 0
+        self._bind(layers, copy.deepcopy(layers))
         self.moments = self.values.new_zeros(2, *self.values.shape)
-        self.steps = 0
-        self.prior = self._precisions() * prior_strength if prior_strength else None
+        self.precisions = torch.zeros_like(self.values[:1])
+        views = dict(from_matrix(self.precisions, layers))
+        for depth, weight in enumerate(layers.networks.weights):
+            views[weight].fill_(_LATER_PRECISION if depth else _FIRST_PRECISION)
 
     @torch.no_grad()
     def step(self, rates: Tensor) -> None:
@@ -35,34 +46,36 @@ class Learner:
         norm = gradient.norm(dim=1, keepdim=True)
         # A stage whose gradient is not finite sits this batch out.
         gradient.mul_((_LARGEST_GRADIENT / norm).clamp_(max=1)).nan_to_num_(0.0)
-        if self.prior is not None:
-            gradient.addcmul_(self.values, self.prior)
+        if self.rows is not None:
+            self._add_prior(gradient, self.rows)
         self.steps += 1
         mean, square = self.moments
         mean.lerp_(gradient, 1 - _BETAS[0])
         square.lerp_(gradient.square_(), 1 - _BETAS[1])
         correction = (1 - _BETAS[1] ** self.steps) ** 0.5 / (1 - _BETAS[0] ** self.steps)
         direction = torch.add(square, 1e-16, out=gradient).rsqrt_().mul_(mean)
-        self.values.addcmul_(direction, rates, value=-correction)
+        self.values.addcmul_(direction, rates, value=-self.pace * correction)
+        self.average.lerp_(self.values, max(8 / (self.steps + 8), _SLOWEST_AVERAGING))
 
     @torch.no_grad()
     def flush_tiny_values(self) -> None:
         """The prior drives unused weights towards subnormal numbers, which CPUs are slow at."""
-        for tensor in (self.values, self.moments):
-            tensor.copy_(torch.nn.functional.hardshrink(tensor, 1e-20))
+        for tensor in (self.values, self.average, self.moments):
+            tensor.copy_(hardshrink(tensor, 1e-18))
 
     def keep(self, stages: Tensor) -> None:
         """Drop all other stages."""
-        self.layers = select_stages(self.layers, stages)
-        self.values = bind_to_matrix(self.layers)
+        self._bind(select_stages(self.layers, stages), select_stages(self.averaged, stages))
         self.moments = self.moments[:, stages]
 
-    def _precisions(self) -> Tensor:
-        row = torch.zeros_like(self.values[:1])
-        first, *later = self.layers.networks.weights
-        for parameter, view in from_matrix(row, self.layers):
-            if parameter is first:
-                view.fill_(_FIRST_PRECISION)
-            elif any(parameter is weight for weight in later):
-                view.fill_(_LATER_PRECISION)
-        return row
+    def _bind(self, layers: Layers, averaged: Layers) -> None:
+        self.layers, self.values = layers, bind_to_matrix(layers)
+        self.averaged, self.average = averaged, bind_to_matrix(averaged)
+
+    def _add_prior(self, gradient: Tensor, rows: float) -> None:
+        gradient.addcmul_(self.values, self.precisions, value=1 / rows)
+        first = self.layers.networks.weights[0]
+        lengths = first.square().sum(1, keepdim=True).sqrt_().add_(_LASSO_SMOOTHING)
+        # The pull falls as the noise in a mean gradient does, so noise alone selects no feature.
+        view = dict(from_matrix(gradient, self.layers))[first]
+        view.addcdiv_(first, lengths, value=_LASSO / rows**0.5)

@@ -19,7 +19,7 @@ def split(
 ) -> tuple[Rows, Rows]:
     """The training rows and the validation rows."""
     if validation is None:
-        share = 0.15 if len(rows) < 5000 else min(0.1, _MOST_VALIDATION_ROWS / len(rows))
+        share = min(0.15 if len(rows) < 5000 else 0.1, _MOST_VALIDATION_ROWS / len(rows))
     elif isinstance(validation, numbers.Number):
         share = checks.check_between(validation, "validation, as a fraction,", 0, 1)
     else:
@@ -33,7 +33,10 @@ def split(
     shuffled = torch.randperm(int(records.max()) + 1, generator=generator)[records]
     ranked = shuffled.sort().values
     cut = ranked[min(round(share * len(rows)), len(rows) - 1)].clamp(min=ranked[0] + 1)
-    return rows[shuffled >= cut], rows[shuffled < cut]
+    training = rows[shuffled >= cut]
+    if len(training) < 2:
+        raise ValueError(f"validation leaves {len(training)} of {len(rows)} rows; hold out fewer")
+    return training, rows[shuffled < cut]
 
 
 def _record_numbers(rows: Rows) -> torch.Tensor:

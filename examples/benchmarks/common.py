@@ -1,0 +1,25 @@
+"""Reading the density sets, and printing Markdown tables."""
+
+import platform
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def load_set(folder: Path, name: str) -> tuple[Tensor, Tensor, Tensor]:
+    """The arrays ``train``, ``valid`` and ``test`` of ``<name>.npz``."""
+    with np.load(folder / f"{name}.npz") as arrays:
+        train, valid, test = (torch.from_numpy(arrays[part]) for part in ("train", "valid", "test"))
+    return train, valid, test
+
+
+def print_row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def print_header(*cells: object) -> None:
+    print(f"\ntorch {torch.__version__}, {platform.machine()}, {torch.get_num_threads()} threads\n")
+    print_row(*cells)
+    print_row(*["---"] * len(cells))

@@ -1,0 +1,44 @@
+"""Peak memory beyond the input and the result, for ten million rows of 8 columns. Linux only.
+
+python examples/benchmarks/memory.py
+"""
+
+import multiprocessing
+import re
+from pathlib import Path
+
+import torch
+from common import print_header, print_row
+
+import triflow
+
+ROWS, COLUMNS = 10_000_000, 8
+METHODS = ["sample", "log_prob", "rosenblatt", "to_normal", "inverse_rosenblatt", "from_normal"]
+
+
+def status_megabytes(field: str) -> float:
+    status = Path("/proc/self/status").read_text()
+    return int(re.findall(rf"{field}:\s+(\d+) kB", status)[0]) * 1024 / 1e6
+
+
+@torch.no_grad()
+def measure(method: str) -> tuple[float, float]:
+    """The size of the result, and the rest of the rise in resident memory."""
+    flow = triflow.TriangularFlow(COLUMNS)
+    argument = ROWS if method == "sample" else torch.rand(ROWS, COLUMNS)
+    before = status_megabytes("VmRSS")
+    size = getattr(flow, method)(argument).nbytes / 1e6
+    return size, status_megabytes("VmHWM") - before - size
+
+
+def main() -> None:
+    print_header("Method", "Result (MB)", "Beyond input and result (MB)")
+    for method in METHODS:
+        # A new process each time, because the peak never falls.
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            size, extra = pool.apply(measure, (method,))
+        print_row(f"`{method}`", f"{size:.0f}", f"{extra:.0f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""Flows and data that several test files use."""
+
+import numpy as np
+import pytest
+import torch
+
+import triflow
+from triflow.cdfs import CDF, Mixture, Spline
+
+
+class SinhLogistic(CDF):
+    """A user's family, with only the required methods: its log-odds are y + exp(a) asinh(y)."""
+
+    size = 1
+
+    def log_odds(self, y, parameters):
+        return y + parameters[0].exp() * torch.asinh(y)
+
+    def log_density(self, y, parameters):
+        log_odds = self.log_odds(y, parameters)
+        slope = 1 + parameters[0].exp() / (1 + y**2).sqrt()
+        return slope.log() + log_odds - 2 * torch.logaddexp(log_odds, torch.zeros_like(log_odds))
+
+
+FAMILIES = [Mixture(), Spline(), SinhLogistic()]
+every_family = pytest.mark.parametrize("cdf", FAMILIES, ids=lambda cdf: type(cdf).__name__)
+
+
+def seeded(seed=0):
+    return torch.Generator().manual_seed(seed)
+
+
+def scramble(flow, strength=0.08):
+    """Make each layer of a new flow depend on all that it may see."""
+    generator = seeded(1)
+    with torch.no_grad():
+        for parameter in flow.parameters():
+            parameter += strength * torch.randn(parameter.shape, generator=generator)
+    return flow
+
+
+def random_flow(features, context=0, dtype=torch.float32, **options):
+    """An untrained flow with correlated columns, and nonlinear dependence on top."""
+    flow = triflow.TriangularFlow(features, context, hidden_features=16, seed=0, **options)
+    width = features + context
+    rows = torch.randn(300, width, generator=seeded()) @ (torch.eye(width) + 0.3)
+    x = torch.stack([s.from_line(rows[:, j]) for j, s in enumerate(flow.supports)], dim=1)
+    flow.calibrate(x, rows[:, features:] if context else None)
+    return scramble(flow).to(dtype)
+
+
+def banana(n, seed=0):
+    """x0 ~ N(0, 1) and x1 ~ N(x0^2, 0.5^2)."""
+    z = np.random.default_rng(seed).normal(size=(n, 2))
+    return np.column_stack([z[:, 0], z[:, 0] ** 2 + 0.5 * z[:, 1]])
+
+
+def banana_log_density(x):
+    return -0.5 * x[:, 0] ** 2 - 2 * (x[:, 1] - x[:, 0] ** 2) ** 2 - np.log(np.pi)
+
+
+def quick_fit(x, steps=200, **options):
+    return triflow.fit(x, steps=steps, progress=False, **options)
+
+
+def score(flow, x, context=None):
+    with torch.no_grad():
+        return flow.log_prob(x, context).mean().item()
+
+
+def same_state(first, second):
+    first, second = first.state_dict(), second.state_dict()
+    return first.keys() == second.keys() and all(torch.equal(first[k], second[k]) for k in first)

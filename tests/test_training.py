@@ -1,0 +1,199 @@
+"""The games, the schedules and the loop."""
+
+import copy
+import math
+import signal
+
+import numpy as np
+import pytest
+import torch
+from helpers import banana, banana_log_density, quick_fit, random_flow, same_state, score, seeded
+from scipy import integrate, stats
+
+import triflow
+from triflow import adversarial
+from triflow.cdfs import Spline
+from triflow.training import loop
+from triflow.training.optimizer import Learner
+
+TRAIN, VALID, TEST = banana(3000), banana(500, seed=1), banana(5000, seed=2)
+
+
+def layer_of(flow, stage):
+    return torch.cat([parameter.detach()[stage].flatten() for parameter in flow.parameters()])
+
+
+def before_each_update(monkeypatch, action):
+    update = loop.Block._update
+
+    def spied(block, *arguments):
+        action(block)
+        return update(block, *arguments)
+
+    monkeypatch.setattr(loop.Block, "_update", spied)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"objective": "likelihood"},
+        {"objective": "hybrid"},
+        {"schedule": "sequential"},
+        {"cdf": Spline()},
+    ],
+    ids=str,
+)
+def test_training_comes_close_to_the_true_density(options):
+    flow = quick_fit(TRAIN, steps=300, **options)
+    # The start is 0.9 nats away.
+    assert 0 < banana_log_density(TEST).mean() - score(flow, TEST) < 0.05
+
+
+@pytest.mark.parametrize(("objective", "moves"), [("adversarial", False), ("hybrid", True)])
+def test_generator_stands_still_when_the_discriminator_is_one_half(objective, moves, monkeypatch):
+    monkeypatch.setattr(adversarial, "discriminator_logit", lambda critic, _: 0 * critic)
+    generators, critics = [], []
+
+    def record(block):
+        generators.append(block.objective.generator.values.clone())
+        critics.append(block.objective.critic.values.clone())
+
+    before_each_update(monkeypatch, record)
+    flow = random_flow(2).requires_grad_(False)
+    start = copy.deepcopy(flow)
+    triflow.train(flow, TRAIN.astype("f4"), objective=objective, steps=100, progress=False)
+    # The live weights, not only the state that validation kept.
+    assert torch.equal(generators[0], generators[15]) != moves
+    assert not torch.equal(critics[0], critics[15])
+    assert same_state(flow, start) != moves
+
+
+def test_generator_loss_is_the_jensen_shannon_divergence_with_its_gradient():
+    def divergence(mean):
+        def integrand(y):
+            p, q = stats.norm.pdf(y), stats.norm.pdf(y, mean)
+            return (p * np.log(2 * p / (p + q)) + q * np.log(2 * q / (p + q))) / 2
+
+        return integrate.quad(integrand, -10, 10)[0]
+
+    mean = torch.tensor(1.2, dtype=torch.float64, requires_grad=True)
+    noise = torch.special.ndtri((torch.arange(20_000, dtype=torch.float64) + 0.5) / 20_000)
+    values = torch.stack([noise, noise + 1.2])[:, None]
+    generator_density = -0.5 * (values - mean) ** 2
+    logit = adversarial.discriminator_logit(-0.5 * values**2, generator_density)
+    loss = adversarial.generator_loss(logit, generator_density)
+    loss.backward()
+    assert loss.item() == pytest.approx(divergence(1.2), rel=1e-3)
+    assert mean.grad == pytest.approx((divergence(1.201) - divergence(1.199)) / 0.002, rel=1e-3)
+
+
+def test_sequential_stages_leave_all_other_layers_bit_identical(monkeypatch):
+    flow, seen = random_flow(3), {}
+    before_each_update(
+        monkeypatch, lambda block: seen.setdefault(int(block.stages), copy.deepcopy(flow))
+    )
+    x = np.c_[TRAIN, banana(3000, seed=5)[:, 1]]
+    triflow.train(flow, x, schedule="sequential", steps=40, progress=False)
+    states = [seen[0], seen[1], seen[2], flow]
+    for stage in range(3):
+        before, after = states[stage : stage + 2]
+        changed = [not torch.equal(layer_of(before, j), layer_of(after, j)) for j in range(3)]
+        assert changed == [j == stage for j in range(3)]
+
+
+def test_a_batched_stage_does_not_feel_the_others():
+    # Huge gradients in the last stage would slow the first two, were clipping shared.
+    flows = []
+    for scale in (1, 1e4):
+        flows.append(random_flow(3))
+        x = np.c_[TRAIN, scale * banana(3000, seed=5)[:, 1]]
+        triflow.train(flows[-1], x, steps=12, batch_size=64, progress=False)
+    for stage in (0, 1):
+        torch.testing.assert_close(layer_of(flows[0], stage), layer_of(flows[1], stage))
+    assert not torch.equal(layer_of(flows[0], 1), layer_of(random_flow(3), 1))
+
+
+def test_each_stage_stops_by_itself_and_keeps_its_best_state():
+    def with_noise(x):
+        return np.c_[x, np.random.default_rng(len(x)).normal(size=len(x))]
+
+    valid = with_noise(VALID)
+    flow = quick_fit(with_noise(TRAIN[:400]), steps=400, validation=valid, order=[0, 1, 2])
+    _, curved, noise = flow.history.stages
+    assert noise.steps[-1] < curved.steps[-1] <= 400
+    kept = flow.conditional_log_probs(valid).mean(0)
+    for stage in flow.history.stages:
+        assert len(stage.steps) == len(stage.validation) == len(stage.generator_loss)
+        assert kept[stage.column].item() == pytest.approx(stage.best_validation, abs=1e-4)
+    assert curved.best_validation == max(curved.validation)
+    assert noise.validation[-1] < noise.best_validation - 1e-3
+
+
+def test_training_again_keeps_the_scaling_and_never_loses_ground():
+    flow = quick_fit(TRAIN, steps=60, validation=VALID)
+    before = copy.deepcopy(flow)
+    triflow.train(flow, TRAIN[:100] + 1, validation=VALID, steps=40, progress=False)
+    assert same_state(flow.coordinates, before.coordinates)
+    assert score(flow, VALID) >= score(before, VALID) - 1e-6
+
+
+def test_train_calibrates_a_new_module():
+    flow = triflow.TriangularFlow(2)
+    history = triflow.train(flow, 1e6 + 100 * TRAIN, steps=5, progress=False)
+    assert history is flow.history
+    assert score(flow, 1e6 + 100 * TEST) + 2 * math.log(100) > -3.3
+
+
+@pytest.mark.parametrize("schedule", ["batched", "sequential"])
+def test_ctrl_c_keeps_the_best_state(schedule, monkeypatch):
+    def interrupt(block):
+        if block.step == 75 and block.stages[-1] == 1:
+            signal.raise_signal(signal.SIGINT)
+
+    before_each_update(monkeypatch, interrupt)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.warns(UserWarning, match="interrupted"):
+        flow = quick_fit(TRAIN, validation=VALID, schedule=schedule)
+    signal.signal(signal.SIGINT, previous)
+    last = flow.history.stages[-1]
+    assert flow.history.interrupted
+    assert last.steps[-1] <= 75
+    assert last.best_validation > last.validation[0] + 0.2
+    assert score(flow, VALID) == pytest.approx(flow.history.best_validation, abs=1e-4)
+
+
+def test_a_seed_repeats_the_fit_and_spares_the_global_state():
+    state = torch.get_rng_state(), np.random.get_state()[1].copy()
+    first, second, other = (quick_fit(TRAIN, steps=20, seed=seed) for seed in (1, 1, 2))
+    assert same_state(first, second)
+    assert not same_state(first, other)
+    assert same_state(*(quick_fit(TRAIN, steps=5, seed=seeded()) for _ in range(2)))
+    assert torch.equal(state[0], torch.get_rng_state())
+    assert (state[1] == np.random.get_state()[1]).all()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_fit_works_where_gradients_are_off(mode):
+    with mode():
+        flow = quick_fit(torch.tensor(TRAIN), steps=20)
+    assert same_state(flow, quick_fit(TRAIN, steps=20))
+
+
+@pytest.mark.parametrize("progress", [True, False])
+def test_the_progress_bar_goes_to_standard_error(progress, capsys):
+    triflow.fit(TRAIN, steps=20, progress=progress)
+    printed = capsys.readouterr()
+    assert printed.out == ""
+    assert "100%" in printed.err if progress else printed.err == ""
+
+
+def test_a_stage_with_a_gradient_that_is_not_finite_sits_the_batch_out():
+    learner = Learner(random_flow(2).layers, rows=None)
+    before = learner.values.clone()
+    for parameter in learner.layers.parameters():
+        parameter.grad = torch.ones_like(parameter)
+        parameter.grad[0, 0] = math.inf
+    learner.step(torch.full((2, 1), 0.01))
+    assert torch.equal(learner.values[0], before[0])
+    torch.testing.assert_close(learner.values[1], before[1] - 0.01)

@@ -1,0 +1,5 @@
+"""``python -m triflow``."""
+
+from triflow.cli import main
+
+raise SystemExit(main())
