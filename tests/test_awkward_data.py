@@ -58,14 +58,14 @@ def test_far_narrow_modes_have_a_finite_monotone_inverse(rng):
     quantiles = flow.inverse_rosenblatt(torch.linspace(0, 1, 1001)).detach()[:, 0]
     assert quantiles.isfinite().all()
     assert (quantiles.diff() >= 0).all()
-    np.testing.assert_allclose(quantiles[[250, 750]], [-100, 100], atol=0.5)
+    np.testing.assert_allclose(quantiles[[250, 750]], [-100, 100], atol=0.05)
 
 
 @pytest.mark.parametrize("columns", [1, 3, 40])
 def test_thirty_rows_do_not_collapse(columns, rng):
     flow = triflow.fit(rng.normal(size=(30, columns)), progress=False)
     fresh = rng.normal(size=(2000, columns))
-    assert (stats.norm.logpdf(fresh).sum(1).mean() - score(flow, fresh)) / columns < 0.3
+    assert (stats.norm.logpdf(fresh).sum(1).mean() - score(flow, fresh)) / columns < 0.25
 
 
 @pytest.mark.parametrize("columns", [1, 2])
@@ -143,7 +143,8 @@ def test_weight_two_is_like_a_repeated_row():
     weighted = quick_fit(TRAIN, weights=1 + right, validation=0.2)
     repeated = quick_fit(np.r_[TRAIN, TRAIN[right]], validation=0.2)
     for flow in (weighted, repeated):
-        assert flow.rosenblatt([0, 0])[0].item() == pytest.approx(1 / 3, abs=0.035)
+        share_below = flow.rosenblatt([-0.5, 0])[0].item()
+        assert share_below == pytest.approx(stats.norm.cdf(-0.5) / 1.5, abs=0.025)
     assert score(weighted, TEST) == pytest.approx(score(repeated, TEST), abs=0.03)
 
 

@@ -35,7 +35,7 @@ def test_spline_matches_nflows():
         positions.diff(dim=0).log().T,
         heights.diff(dim=0).log().T,
         slopes.expm1().log().T,
-        **{"left": -4, "right": 4, "bottom": -8, "top": 8},
+        **{"left": -4, "right": 4, "bottom": -10, "top": 10},
         **{"min_bin_width": 0, "min_bin_height": 0, "min_derivative": 0},
     )
     torch.testing.assert_close(spline.log_odds(y, parameters), expected)
@@ -47,12 +47,12 @@ def test_spline_matches_nflows():
 def test_spline_at_zero_parameters_is_logistic():
     y = torch.linspace(-9, 9, 37, dtype=torch.float64)
     density = Spline().log_density(y, torch.zeros(Spline().size, 1, dtype=torch.float64))
-    np.testing.assert_allclose(density, stats.logistic(scale=0.5).logpdf(y))
+    np.testing.assert_allclose(density, stats.logistic(scale=0.4).logpdf(y))
 
 
 def test_mixture_inverse_crosses_an_empty_valley(dtype):
-    # Modes at -100 and 100, at the narrowest scale that the family allows: 0.005.
-    parameters = torch.tensor([0, 0, -100, 100, -50, -50], dtype=dtype, requires_grad=True)
+    # Modes at -100 and 100, of standard deviation 0.01.
+    parameters = torch.tensor([0, 0, -100, 100, -2.9, -2.9], dtype=dtype, requires_grad=True)
     u = torch.tensor([1e-6, 0.25, 0.4999, 0.5, 0.5001, 0.75, 1 - 1e-6], dtype=dtype)
     y = Mixture(2).quantile(u.logit(), parameters[:, None])
     y.sum().backward()

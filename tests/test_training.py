@@ -173,10 +173,12 @@ def test_a_seed_repeats_the_fit_and_spares_the_global_state():
     assert (state[1] == np.random.get_state()[1]).all()
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_fit_works_where_gradients_are_off(mode):
+@pytest.mark.parametrize(
+    "mode", [torch.no_grad, torch.inference_mode, lambda: torch.device("meta")]
+)
+def test_fit_is_the_same_whatever_the_callers_modes(mode):
     with mode():
-        flow = quick_fit(torch.tensor(TRAIN), steps=20)
+        flow = quick_fit(torch.from_numpy(TRAIN), steps=20)
     assert same_state(flow, quick_fit(TRAIN, steps=20))
 
 

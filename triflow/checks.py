@@ -62,7 +62,7 @@ def as_generator(seed: int | torch.Generator | None) -> torch.Generator:
         seed = torch.default_generator
     if isinstance(seed, torch.Generator):
         seed = int(torch.randint(2**62, (), generator=seed, device=seed.device))
-    return torch.Generator().manual_seed(check_count(seed, "seed", maximum=2**64 - 1))
+    return torch.Generator("cpu").manual_seed(check_count(seed, "seed", maximum=2**64 - 1))
 
 
 def as_tensor(value: Data, name: str) -> Tensor:
@@ -167,7 +167,7 @@ def as_context(value: Data | None, width: int) -> Tensor:
     """Finite contexts ``(..., width)``. A flow without a context gets one of width zero."""
     check_context_expected(value, width, "context")
     if value is None:
-        return torch.empty(0)
+        return torch.empty(0, device="cpu")
     context = as_points(value, "context", width)
     check_finite(context, "context", column_labels(value))
     return context

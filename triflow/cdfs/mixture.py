@@ -7,11 +7,19 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from triflow.cdfs.base import CDF, logistic_log_density, logistic_noise, squash, uniform_noise
+from triflow.cdfs.base import CDF
+from triflow.cdfs.functions import (
+    logistic_log_density,
+    logistic_noise,
+    squash,
+    uniform_noise,
+    unsquash,
+)
 from triflow.cdfs.roots import find_roots
 from triflow.checks import check_count
 
 _BASE_LOG_SCALE = -1.3
+_LOG_SCALE_RANGE = (-8.0, 2.3)  # around the base
 # Below these log-odds, float32 probabilities near underflow and the search must use logs.
 _FAR_TAIL = -50.0
 
@@ -33,10 +41,14 @@ class Mixture(CDF):
         return 3 * self.components
 
     def start(self, quantiles: Tensor) -> Tensor:
-        """Equal weights and scales, at equally spaced quantiles."""
-        levels = (torch.arange(self.components) + 0.5) / self.components
-        locations = quantiles[(levels * len(quantiles)).long()]
-        return torch.cat([torch.zeros_like(locations), locations, torch.zeros_like(locations)])
+        """Equal weights at equally spaced quantiles, and narrower where those crowd together."""
+        count, parts = len(quantiles), 2 * self.components
+        edges = quantiles[(torch.arange(parts + 1) * count // parts).clamp(max=count - 1)]
+        narrowing = (3 * edges[::2].diff(dim=0) / math.exp(_BASE_LOG_SCALE)).clamp(1e-3, 1)
+        # Drawn in a little, because the components add a spread of their own.
+        locations = edges[1::2] * (1 - 0.08 * narrowing)
+        raw_scales = unsquash(narrowing.log(), *_LOG_SCALE_RANGE)
+        return torch.cat([torch.zeros_like(locations), locations, raw_scales])
 
     def log_density(self, y: Tensor, parameters: Tensor) -> Tensor:
         logits, locations, raw_scales = parameters.chunk(3)
@@ -79,7 +91,7 @@ class Mixture(CDF):
 
 
 def _log_scale(raw: Tensor) -> Tensor:
-    return squash(raw, -4.0, 2.3) + _BASE_LOG_SCALE
+    return squash(raw, *_LOG_SCALE_RANGE) + _BASE_LOG_SCALE
 
 
 def _running_sum(weights: Tensor) -> Tensor:

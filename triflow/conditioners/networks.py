@@ -29,7 +29,7 @@ class Architecture:
         """Fill in what is None. The row count has no say, so a ``state_dict`` fits a new module."""
         narrow = columns <= 20
         if hidden_features is None:
-            hidden_features = 64 if narrow else 32
+            hidden_features = 48 if narrow else 32
         if frequencies is None:
             frequencies = 6 if narrow else 0
         return cls(

@@ -16,7 +16,7 @@ def scoring_chunk(hidden_units: int, device: torch.device) -> int:
 
 def sampling_chunk(inputs: int, device: torch.device) -> int:
     """Rows at a time for one layer after another, where each row keeps ``inputs`` features."""
-    rows, numbers = (8192, 2**22) if device.type == "cpu" else (2**20, 2**27)
+    rows, numbers = (4096, 2**22) if device.type == "cpu" else (2**20, 2**27)
     return min(max(numbers // inputs, 256), rows)
 
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from triflow.cdfs.base import CDF, squash
+from triflow.cdfs import CDF
+from triflow.cdfs.functions import squash
 from triflow.conditioners import Architecture, StageNetworks
 
 

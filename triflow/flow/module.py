@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from triflow import checks
 from triflow.cdfs import CDF
-from triflow.cdfs.base import logistic_noise
+from triflow.cdfs.functions import logistic_noise
 from triflow.cdfs.normal import log_odds_to_normal, normal_to_log_odds
 from triflow.checks import Data
 from triflow.conditioners import Architecture
@@ -22,7 +22,7 @@ from triflow.flow.coordinates import Coordinates
 from triflow.flow.history import History
 from triflow.flow.layers import Layers
 from triflow.flow.model_file import read_model, write_model
-from triflow.flow.rows import Rows
+from triflow.flow.rows import Rows, default_to_cpu
 from triflow.flow.sampler import Choice, generate
 from triflow.supports import Support
 
@@ -39,7 +39,7 @@ class TriangularFlow(nn.Module):
         supports: One support for all columns, or one for each. ``Real()`` by default.
         order: The column indices in the order in which they are modelled.
         cdf: The family of the layers. ``Mixture()`` by default.
-        hidden_features: The width of each layer's network: 64, or 32 above 20 columns.
+        hidden_features: The width of each layer's network: 48, or 32 above 20 columns.
         hidden_layers: Its depth.
         frequencies: The sine waves it sees of each column: 6, or none above 20 columns.
         seed: Draws the starting weights. By default torch's global generator does.
@@ -206,8 +206,9 @@ class TriangularFlow(nn.Module):
         """
         if not self.layers.is_untrained:
             raise ValueError("this flow is trained, and new scaling would undo that; use a new one")
-        rows = Rows.for_training(x, context, weights, self.supports, self.context)
-        calibrate(self.coordinates, self.layers, rows)
+        with default_to_cpu():
+            rows = Rows.for_training(x, context, weights, self.supports, self.context)
+            calibrate(self.coordinates, self.layers, rows)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a model file that ``triflow.load`` opens. A failure spares an earlier file."""
@@ -218,7 +219,7 @@ class TriangularFlow(nn.Module):
         """Open a model file on the CPU. Pass ``cdf`` only for a family of your own."""
         saved, tensors = read_model(path)
         try:
-            with torch.device("cpu"):
+            with default_to_cpu():
                 flow = cls(**config.from_json(saved, cdf), seed=0)
             flow.load_state_dict(tensors, assign=True)
         except ValueError as error:

@@ -1,6 +1,7 @@
 """Weighted rows with their contexts, as calibration and training take them."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +12,12 @@ from triflow.checks import Data
 from triflow.supports import Support
 
 FEWEST_ROWS = 10
+
+
+def default_to_cpu() -> AbstractContextManager[object]:
+    """Rows are prepared on the CPU, even after ``torch.set_default_device``."""
+    # A device context slows every operation, so it is entered only where it changes something.
+    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
 
 
 @dataclass(frozen=True)

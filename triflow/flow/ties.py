@@ -11,16 +11,17 @@ from triflow.supports import Support
 class TieSpreader:
     """Moves each value of a tied column uniformly within its cell.
 
-    A column is tied when over a tenth of its values repeat another. A cell is as wide as the median
-    gap between the column's distinct values, or as the gap to the nearest one if that is less.
+    A column is tied when over a tenth of its values repeat another, or one comes five times. A cell
+    is as wide as the median gap between the column's distinct values, or as the gap to the nearest
+    one if that is less.
     """
 
     def __init__(self, x: Tensor, supports: Sequence[Support]) -> None:
         self.supports = supports
         self.cells: dict[int, tuple[Tensor, Tensor]] = {}
         for column, values in enumerate(x.T):
-            distinct = values.unique().double()
-            if 1 < len(distinct) < 0.9 * len(values):
+            distinct, counts = values.double().unique(return_counts=True)
+            if len(distinct) > 1 and (len(distinct) < 0.9 * len(values) or counts.max() >= 5):
                 gaps = distinct.diff()
                 usual = gaps.median()[None]
                 gaps = torch.cat([usual, gaps.minimum(usual), usual])

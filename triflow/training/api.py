@@ -1,7 +1,8 @@
 """``fit`` and ``train``."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from tqdm.auto import tqdm
@@ -13,7 +14,7 @@ from triflow.flow import TriangularFlow
 from triflow.flow.calibration import calibrate
 from triflow.flow.config import Supports
 from triflow.flow.history import History
-from triflow.flow.rows import Rows
+from triflow.flow.rows import Rows, default_to_cpu
 from triflow.training.feed import Feed
 from triflow.training.loop import Block
 from triflow.training.settings import LEARNING_RATE, Settings
@@ -22,7 +23,13 @@ from triflow.training.split import split
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
 
 
-@torch.inference_mode(False)
+@contextmanager
+def _training_mode() -> Iterator[None]:
+    with torch.inference_mode(False), torch.enable_grad(), default_to_cpu():
+        yield
+
+
+@_training_mode()
 def fit(
     x: Data,
     context: Data | None = None,
@@ -84,8 +91,7 @@ def fit(
     return flow
 
 
-@torch.inference_mode(False)
-@torch.enable_grad()
+@_training_mode()
 def train(
     flow: TriangularFlow,
     x: Data,
@@ -149,6 +155,6 @@ def train(
             history.interrupted = True
     if history.interrupted:
         warnings.warn(
-            "training was interrupted; each stage keeps its best state so far", stacklevel=4
+            "training was interrupted; each stage keeps its best state so far", stacklevel=3
         )
     return history

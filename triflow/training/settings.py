@@ -34,7 +34,7 @@ class Settings:
         if steps is None:
             steps = min(max(round(35 * math.sqrt(rows)), 300), 10_000)
         if batch_size is None:
-            batch_size = min(max(rows // 400, 256), 1024)
+            batch_size = min(max(rows // 400, 256), 512)
         return cls(
             checks.check_choice(objective, "objective", OBJECTIVES),
             checks.check_choice(schedule, "schedule", SCHEDULES),
