@@ -41,7 +41,9 @@ def scramble(flow, strength=0.08):
 
 def random_flow(features, context=0, dtype=torch.float32, **options):
     """An untrained flow with correlated columns, and nonlinear dependence on top."""
-    flow = triflow.TriangularFlow(features, context, hidden_features=16, seed=0, **options)
+    flow = triflow.TriangularFlow(
+        features, context, hidden_features=(16, 16, 16), seed=0, **options
+    )
     width = features + context
     rows = torch.randn(300, width, generator=seeded()) @ (torch.eye(width) + 0.3)
     x = torch.stack([s.from_line(rows[:, j]) for j, s in enumerate(flow.supports)], dim=1)

@@ -33,7 +33,7 @@ def test_cdf_is_the_integral_of_a_density_that_integrates_to_one(cdf, dtype, sup
 
 def test_density_integrates_to_one_in_two_dimensions_of_unequal_scale(cdf, dtype):
     scales = torch.tensor([1e-3, 500.0])
-    flow = triflow.TriangularFlow(2, cdf=cdf, order=[1, 0], hidden_features=16, seed=0)
+    flow = triflow.TriangularFlow(2, cdf=cdf, order=[1, 0], hidden_features=(16, 16, 16), seed=0)
     flow.calibrate(torch.randn(500, 2) @ torch.tensor([[1, 0.5], [0, 1]]) * scales)
     flow = scramble(flow).to(dtype).requires_grad_(False)
     first, second = torch.linspace(-6, 6, 601, dtype=dtype).sinh() * scales[:, None]
@@ -83,7 +83,7 @@ def test_samples_follow_the_density(cdf, dtype, method):
 
 
 def test_inverse_passes_gradcheck_in_u_context_and_parameters(cdf):
-    flow = triflow.TriangularFlow(2, 1, MIXED[:2], cdf=cdf, hidden_features=3, frequencies=1)
+    flow = triflow.TriangularFlow(2, 1, MIXED[:2], cdf=cdf, hidden_features=[3, 3], frequencies=1)
     flow = scramble(flow, 0.3).double()
     flow.forward = flow.inverse_rosenblatt
     names = [name for name, _ in flow.named_parameters()]

@@ -93,7 +93,7 @@ def test_a_newer_format_says_so(path):
 
 
 def test_a_configuration_that_does_not_match_the_tensors_says_so(path):
-    rewrite_header(path, lambda header: header["flow"].update(hidden_features=3))
+    rewrite_header(path, lambda header: header["flow"].update(hidden_features=[3, 3]))
     with pytest.raises(ValueError, match="damaged"):
         triflow.load(path)
 

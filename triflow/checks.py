@@ -50,6 +50,13 @@ def check_order(order: Sequence[int] | None, features: int) -> list[int]:
     return columns
 
 
+def check_widths(widths: Sequence[int]) -> tuple[int, ...]:
+    """The widths of one or more hidden layers."""
+    if not isinstance(widths, Sequence) or not widths:
+        raise TypeError(f"hidden_features must list widths, such as (64, 64), not {widths!r}")
+    return tuple(check_count(width, "each of hidden_features", minimum=1) for width in widths)
+
+
 def check_sample_shape(n: int | Sequence[int]) -> tuple[int, ...]:
     """The shape that a count or a shape ``n`` stands for."""
     sizes = n if isinstance(n, Sequence) else [n]

@@ -1,12 +1,14 @@
 """One small network for each layer, stored side by side and run as batched products."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
-from triflow.checks import check_count
+from triflow.checks import check_count, check_widths
 from triflow.conditioners.features import PLAIN_FEATURES, feature_count
 
 
@@ -14,29 +16,20 @@ from triflow.conditioners.features import PLAIN_FEATURES, feature_count
 class Architecture:
     """The size of each layer's network."""
 
-    hidden_features: int
-    hidden_layers: int
+    hidden_features: tuple[int, ...]
     frequencies: int
 
     @classmethod
     def for_columns(
-        cls,
-        columns: int,
-        hidden_features: int | None,
-        hidden_layers: int,
-        frequencies: int | None,
+        cls, columns: int, hidden_features: Sequence[int] | None, frequencies: int | None
     ) -> "Architecture":
         """Fill in what is None. The row count has no say, so a ``state_dict`` fits a new module."""
         narrow = columns <= 20
         if hidden_features is None:
-            hidden_features = 48 if narrow else 32
+            hidden_features = (48, 32, 32) if narrow else (32, 32, 32)
         if frequencies is None:
             frequencies = 6 if narrow else 0
-        return cls(
-            check_count(hidden_features, "hidden_features", minimum=1),
-            check_count(hidden_layers, "hidden_layers", minimum=1),
-            check_count(frequencies, "frequencies", maximum=16),
-        )
+        return cls(check_widths(hidden_features), check_count(frequencies, "frequencies", 0, 16))
 
 
 class StageNetworks(nn.Module):
@@ -57,7 +50,7 @@ class StageNetworks(nn.Module):
         generator: torch.Generator,
     ) -> None:
         super().__init__()
-        width, depth = architecture.hidden_features, architecture.hidden_layers
+        widths = architecture.hidden_features
         self.columns = context + stages
         self.features = feature_count(architecture.frequencies)
         self.register_buffer("visible", context + torch.arange(stages))
@@ -66,15 +59,15 @@ class StageNetworks(nn.Module):
             draws = torch.randn(stages, *shape, generator=generator, device=generator.device)
             return draws.to(self.visible.device)
 
-        first = torch.zeros(stages, width, self.columns, self.features)
-        first[..., :PLAIN_FEATURES] = normal(width, self.columns, PLAIN_FEATURES)
+        first = torch.zeros(stages, widths[0], self.columns, self.features)
+        first[..., :PLAIN_FEATURES] = normal(widths[0], self.columns, PLAIN_FEATURES)
         fan_in = PLAIN_FEATURES * self.visible.clamp(min=1)
         first = first.flatten(2).mul_(self._mask() * fan_in.rsqrt()[:, None, None])
-        hidden = [normal(width, width) / width**0.5 for _ in range(depth - 1)]
-        self.weights = nn.ParameterList([first, *hidden, torch.zeros(stages, outputs, width)])
-        sizes = [width] * (depth - 1) + [outputs]
+        hidden = [normal(width, before) / before**0.5 for before, width in pairwise(widths)]
+        self.weights = nn.ParameterList([first, *hidden, torch.zeros(stages, outputs, widths[-1])])
+        sizes = [*widths[1:], outputs]
         self.biases = nn.ParameterList(
-            [0.5 * normal(width, 1), *(torch.zeros(stages, size, 1) for size in sizes)]
+            [0.5 * normal(widths[0], 1), *(torch.zeros(stages, size, 1) for size in sizes)]
         )
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -96,7 +89,7 @@ class StageNetworks(nn.Module):
         hidden = torch.addmm(first_bias[stage], first[stage, :, : len(seen)], seen)
         for weight, bias in zip(weights, biases, strict=True):
             hidden = torch.addmm(bias[stage], weight[stage], silu(hidden, not hidden.requires_grad))
-        return hidden if len(inputs) else hidden.repeat(1, inputs.shape[1])
+        return hidden if len(inputs) else hidden.expand(-1, inputs.shape[1])
 
     def _mask(self) -> Tensor:
         inputs = torch.arange(self.columns * self.features, device=self.visible.device)

@@ -6,18 +6,21 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from triflow.flow.layers import Layers
 
-def scoring_chunk(hidden_units: int, device: torch.device) -> int:
+
+def scoring_chunk(layers: Layers) -> int:
     """Rows at a time for a pass through all layers: cache-sized on the CPU, large elsewhere."""
-    if device.type == "cpu":
-        return min(max(2**20 // hidden_units, 256), 8192)
-    return max(2**24 // hidden_units, 256)
+    units = layers.networks.biases[0]
+    rows, numbers = (8192, 2**20) if units.is_cpu else (2**20, 2**25)
+    return min(max(numbers // units.numel(), 256), rows)
 
 
-def sampling_chunk(inputs: int, device: torch.device) -> int:
-    """Rows at a time for one layer after another, where each row keeps ``inputs`` features."""
-    rows, numbers = (4096, 2**22) if device.type == "cpu" else (2**20, 2**27)
-    return min(max(numbers // inputs, 256), rows)
+def sampling_chunk(layers: Layers) -> int:
+    """Rows at a time for one layer after another, where each row keeps all its features."""
+    first = layers.networks.weights[0]
+    rows, numbers = (16_384, 2**21) if first.is_cpu else (2**20, 2**27)
+    return min(max(numbers // first.shape[-1], 256), rows)
 
 
 def map_rows(

@@ -39,8 +39,8 @@ class TriangularFlow(nn.Module):
         supports: One support for all columns, or one for each. ``Real()`` by default.
         order: The column indices in the order in which they are modelled.
         cdf: The family of the layers. ``Mixture()`` by default.
-        hidden_features: The width of each layer's network: 48, or 32 above 20 columns.
-        hidden_layers: Its depth.
+        hidden_features: The widths of each layer's network: (48, 32, 32), or (32, 32, 32) above
+            20 columns, context included.
         frequencies: The sine waves it sees of each column: 6, or none above 20 columns.
         seed: Draws the starting weights. By default torch's global generator does.
 
@@ -59,8 +59,7 @@ class TriangularFlow(nn.Module):
         order: Sequence[int] | None = None,
         *,
         cdf: CDF | None = None,
-        hidden_features: int | None = None,
-        hidden_layers: int = 3,
+        hidden_features: Sequence[int] | None = None,
         frequencies: int | None = None,
         seed: int | torch.Generator | None = None,
     ) -> None:
@@ -68,7 +67,7 @@ class TriangularFlow(nn.Module):
         self.features = checks.check_count(features, "features", minimum=1)
         self.context = checks.check_count(context, "context")
         self.architecture = Architecture.for_columns(
-            self.features + self.context, hidden_features, hidden_layers, frequencies
+            self.features + self.context, hidden_features, frequencies
         )
         self.coordinates = Coordinates(
             config.resolve_supports(supports, self.features),
@@ -257,8 +256,7 @@ class TriangularFlow(nn.Module):
     ) -> Tensor:
         points = checks.as_points(x, "x", self.features)
         checks.check_range(points, "x", -math.inf, math.inf, "drop that row or fill the value in")
-        chunk = scoring_chunk(self.features * self.architecture.hidden_features, self.device)
-        return self._map(function, points, "x", context, chunk)
+        return self._map(function, points, "x", context, scoring_chunk(self.layers))
 
     def _invert(
         self, points: Tensor, name: str, context: Data | None, log_odds: Callable[[Tensor], Tensor]
@@ -269,7 +267,7 @@ class TriangularFlow(nn.Module):
                 self.coordinates, self.layers, context, lambda j, laws: laws.quantile(targets[j])
             )
 
-        return self._map(invert, points, name, context, self._sampling_chunk())
+        return self._map(invert, points, name, context, sampling_chunk(self.layers))
 
     def _draw(self, n: int | Sequence[int], context: Data | None, choose: Choice) -> Tensor:
         contexts = checks.as_context(context, self.context)
@@ -279,7 +277,7 @@ class TriangularFlow(nn.Module):
             context = context.to(self.device, self.dtype)
             return generate(self.coordinates, self.layers, context, choose)
 
-        return map_rows(draw, batch, (contexts,), self._sampling_chunk())
+        return map_rows(draw, batch, (contexts,), sampling_chunk(self.layers))
 
     def _map(
         self,
@@ -299,10 +297,6 @@ class TriangularFlow(nn.Module):
             return function(points.to(self.device, dtype), context.to(self.device, dtype))
 
         return map_rows(apply, batch, (points, contexts), chunk)
-
-    def _sampling_chunk(self) -> int:
-        networks = self.layers.networks
-        return sampling_chunk(networks.columns * networks.features, self.device)
 
 
 load = TriangularFlow.load

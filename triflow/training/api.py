@@ -42,8 +42,7 @@ def fit(
     supports: Supports = None,
     order: Sequence[int] | None = None,
     cdf: CDF | None = None,
-    hidden_features: int | None = None,
-    hidden_layers: int = 3,
+    hidden_features: Sequence[int] | None = None,
     frequencies: int | None = None,
     schedule: str = "batched",
     steps: int | None = None,
@@ -68,7 +67,6 @@ def fit(
         order,
         cdf=cdf,
         hidden_features=hidden_features,
-        hidden_layers=hidden_layers,
         frequencies=frequencies,
         seed=seed,
     )

@@ -27,7 +27,7 @@ class Feed:
         self.device, self.dtype = flow.device, flow.layers.dtype
         self.spread_ties = TieSpreader(training.x, flow.supports)
 
-        chunk = scoring_chunk(flow.features * flow.architecture.hidden_features, flow.device)
+        chunk = scoring_chunk(flow.layers)
         shares = (validation.weights / validation.weights.sum()).to(self.dtype).to(self.device)
         self.encoded_validation = [
             (self._encode(validation[start : start + chunk]), shares[start : start + chunk])
