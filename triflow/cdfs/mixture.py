@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -66,9 +67,11 @@ class Mixture(CDF):
     @torch.no_grad()
     def sample(self, parameters: Tensor, generator: torch.Generator | None) -> Tensor:
         logits, locations, raw_scales = parameters.chunk(3)
-        cumulative = _running_sum(logits.softmax(0))
+        cumulative = _relative_weights(logits)
+        for before, weight in pairwise(cumulative):  # far faster on the CPU than cumsum(0)
+            weight += before
         u = uniform_noise(logits.shape[1:], logits, generator)
-        chosen = cumulative[:-1].le_(u).sum(0, keepdim=True).long()
+        chosen = cumulative[:-1].le_(u * cumulative[-1]).sum(0, keepdim=True).long()
         scale = _log_scale(raw_scales.gather(0, chosen)[0]).exp()
         return locations.gather(0, chosen)[0].addcmul_(scale, logistic_noise(u.shape, u, generator))
 
@@ -79,7 +82,8 @@ class Mixture(CDF):
         sign = torch.ones_like(log_odds).copysign_(-log_odds)
         target = (log_odds * sign).clamp_(min=_FAR_TAIL)
         locations, scales = locations * sign, _log_scale(raw_scales).exp_()
-        weights = logits.softmax(0)
+        weights = _relative_weights(logits)
+        weights /= weights.sum(0)
         # The mixture's quantile lies among those of its components.
         own = torch.addcmul(locations, scales, target)
         low, high, start = own.amin(0), own.amax(0), (own * weights).sum(0)
@@ -94,11 +98,9 @@ def _log_scale(raw: Tensor) -> Tensor:
     return squash(raw, *_LOG_SCALE_RANGE) + _BASE_LOG_SCALE
 
 
-def _running_sum(weights: Tensor) -> Tensor:
-    """``cumsum(0)`` in place, in a few vector additions: far faster on the CPU."""
-    for power in range(math.ceil(math.log2(len(weights)))):
-        weights[2**power :] += weights[: -(2**power)].clone()
-    return weights
+def _relative_weights(logits: Tensor) -> Tensor:
+    """Unnormalised weights, without gradients. Unlike softmax, this keeps the memory layout."""
+    return (logits - logits.amax(0)).mul_(1 / math.log(2)).exp2_()
 
 
 def _lower_curve(

@@ -31,15 +31,16 @@ def find_roots(
     for _ in range(int(-6 * math.log2(eps))):
         value, slope = curve(y, *arguments)
         error = value - target
-        above = error > 0
-        low, high = torch.where(above, low, y), torch.where(above, y, high)
+        # A lerp with weight 0 or 1 is an exact where, without its mispredicted branches.
+        above = (error > 0).to(y.dtype)
+        low, high = torch.lerp(y, low, above), torch.lerp(high, y, above)
         step = error / slope
         newton = y - step
         trusted = (newton >= low) & (newton <= high) & (2 * step.abs() <= earlier_stride)
         proposal = torch.where(trusted, newton, 0.5 * (low + high))
         unsolved = (error.abs() > tolerance) & (proposal != y)
         earlier_stride, stride = stride, (proposal - y).abs()
-        y = torch.where(unsolved, proposal, y)
+        y = torch.lerp(y, proposal, unsolved.to(y.dtype))
 
         remaining = int(unsolved.count_nonzero())
         if remaining == 0:

@@ -81,15 +81,16 @@ class StageNetworks(nn.Module):
         return hidden
 
     def forward_one(self, stage: int, inputs: Tensor) -> Tensor:
-        """Outputs ``(outputs, n)`` of one network, given only the features that it sees."""
-        first, *weights = self.weights
-        first_bias, *biases = self.biases
+        """One network's outputs ``(tiles, outputs, n)`` from ``(tiles, features it sees, n)``."""
+        tiles, seen, rows = inputs.shape
         # A network that sees nothing gives every row the same output.
-        seen = inputs if len(inputs) else inputs[:, :1]
-        hidden = torch.addmm(first_bias[stage], first[stage, :, : len(seen)], seen)
-        for weight, bias in zip(weights, biases, strict=True):
-            hidden = torch.addmm(bias[stage], weight[stage], silu(hidden, not hidden.requires_grad))
-        return hidden if len(inputs) else hidden.expand(-1, inputs.shape[1])
+        hidden = inputs if seen else inputs[:1, :, :1]
+        for depth, (weights, biases) in enumerate(zip(self.weights, self.biases, strict=True)):
+            if depth:
+                hidden = silu(hidden, inplace=not hidden.requires_grad)
+            weight = weights[stage, :, : hidden.shape[1]].expand(len(hidden), -1, -1)
+            hidden = torch.baddbmm(biases[stage], weight, hidden)
+        return hidden.expand(tiles, -1, rows)
 
     def _mask(self) -> Tensor:
         inputs = torch.arange(self.columns * self.features, device=self.visible.device)

@@ -19,8 +19,8 @@ def scoring_chunk(layers: Layers) -> int:
 def sampling_chunk(layers: Layers) -> int:
     """Rows at a time for one layer after another, where each row keeps all its features."""
     first = layers.networks.weights[0]
-    rows, numbers = (16_384, 2**21) if first.is_cpu else (2**20, 2**27)
-    return min(max(numbers // first.shape[-1], 256), rows)
+    rows, numbers = (32_768, 2**22) if first.is_cpu else (2**20, 2**27)
+    return min(max(numbers // first.shape[-1] // 256, 1) * 256, rows)
 
 
 def map_rows(

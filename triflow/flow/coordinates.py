@@ -67,9 +67,10 @@ class Coordinates(nn.Module):
         return bounded, describe(bounded, residuals, self.frequencies).flatten(0, 1), residuals
 
     def next_level(self, bounded: Tensor, residual: Tensor) -> Tensor:
-        """The level ``(n,)`` that follows the bounded ones and has this residual."""
-        place = len(bounded)
-        prediction = self.regression[place, :place].to(bounded.dtype) @ bounded
+        """The level ``(tiles, n)`` with this residual, after bounded ones ``(tiles, place, n)``."""
+        tiles, place, _ = bounded.shape
+        weights = self.regression[place, :place].to(bounded.dtype).expand(tiles, 1, place)
+        prediction = torch.bmm(weights, bounded)[:, 0]
         return prediction + self.spread[place] * residual.to(bounded.dtype)
 
     def in_data_order(self, values: Tensor) -> Tensor:

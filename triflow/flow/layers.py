@@ -74,13 +74,13 @@ class Layers(nn.Module):
 
     def forward(self, inputs: Tensor) -> Conditionals:
         """The laws ``(layers, n)`` of all layers."""
-        return self._conditionals(self.networks(inputs.to(self.dtype)).transpose(0, 1))
+        return self._conditionals(self.networks(inputs.to(self.dtype)))
 
     def forward_one(self, stage: int, inputs: Tensor) -> Conditionals:
-        """The laws ``(n,)`` of one layer."""
+        """The laws ``(tiles, n)`` of one layer."""
         return self._conditionals(self.networks.forward_one(stage, inputs))
 
     def _conditionals(self, outputs: Tensor) -> Conditionals:
-        location, raw_scale, parameters = outputs.split([1, 1, self.cdf.size])
+        location, raw_scale, parameters = outputs.transpose(0, 1).split([1, 1, self.cdf.size])
         log_scale = squash(raw_scale.squeeze(0), -7.0, 2.5)
         return Conditionals(self.cdf, location.squeeze(0), log_scale, parameters)

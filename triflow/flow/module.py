@@ -20,7 +20,7 @@ from triflow.flow.calibration import calibrate
 from triflow.flow.chunks import map_rows, sampling_chunk, scoring_chunk
 from triflow.flow.coordinates import Coordinates
 from triflow.flow.history import History
-from triflow.flow.layers import Layers
+from triflow.flow.layers import Conditionals, Layers
 from triflow.flow.model_file import read_model, write_model
 from triflow.flow.rows import Rows, default_to_cpu
 from triflow.flow.sampler import Choice, generate
@@ -263,9 +263,11 @@ class TriangularFlow(nn.Module):
     ) -> Tensor:
         def invert(points: Tensor, context: Tensor) -> Tensor:
             targets = log_odds(points.T.index_select(0, self.coordinates.order)).unbind()
-            return generate(
-                self.coordinates, self.layers, context, lambda j, laws: laws.quantile(targets[j])
-            )
+
+            def choose(stage: int, laws: Conditionals) -> Tensor:
+                return laws.quantile(targets[stage].view_as(laws.location))
+
+            return generate(self.coordinates, self.layers, context, choose)
 
         return self._map(invert, points, name, context, sampling_chunk(self.layers))
 
