@@ -77,15 +77,22 @@ def test_generator_loss_is_the_jensen_shannon_divergence_with_its_gradient():
 
         return integrate.quad(integrand, -10, 10)[0]
 
-    mean = torch.tensor(1.2, dtype=torch.float64, requires_grad=True)
+    mean = torch.tensor(0.3, dtype=torch.float64, requires_grad=True)
     noise = torch.special.ndtri((torch.arange(20_000, dtype=torch.float64) + 0.5) / 20_000)
-    values = torch.stack([noise, noise + 1.2])[:, None]
+    values = torch.stack([noise, noise + 0.3])[:, None]
     generator_density = -0.5 * (values - mean) ** 2
     logit = adversarial.discriminator_logit(-0.5 * values**2, generator_density)
     loss = adversarial.generator_loss(logit, generator_density)
     loss.backward()
-    assert loss.item() == pytest.approx(divergence(1.2), rel=1e-3)
-    assert mean.grad == pytest.approx((divergence(1.201) - divergence(1.199)) / 0.002, rel=1e-3)
+    assert loss.item() == pytest.approx(divergence(0.3), rel=1e-3)
+    assert mean.grad == pytest.approx((divergence(0.301) - divergence(0.299)) / 0.002, rel=1e-3)
+
+
+def test_a_real_value_that_the_generator_has_lost_still_pulls():
+    generator_density = torch.zeros(2, 1, 1, requires_grad=True)
+    logit = torch.tensor([50.0, 0.0]).view(2, 1, 1)
+    adversarial.generator_loss(logit, generator_density).backward()
+    assert generator_density.grad.flatten().tolist() == pytest.approx([-1 / (4 * math.e), 0])
 
 
 def test_sequential_stages_leave_all_other_layers_bit_identical(monkeypatch):

@@ -26,12 +26,12 @@ def run_triflow(train: Tensor, valid: Tensor, test: Tensor, objective: str, seed
         return f"{flow.log_prob(test).mean():.2f} ({seconds:.0f} s)"
 
 
-def run_zuko(train: Tensor, valid: Tensor, test: Tensor, seed: int) -> str:
-    """Try every setting, and report the one that is best on the validation rows, with its time."""
+def run_zuko(train: Tensor, valid: Tensor, test: Tensor, names: str, seed: int) -> str:
+    """Try these settings, and report the one that is best on the validation rows, with its time."""
     runs = []
-    for name, setting in ZUKO_SETTINGS.items():
+    for name in names:
         start = time.perf_counter()
-        flow = fit_zuko(train, valid, setting, seed)
+        flow = fit_zuko(train, valid, ZUKO_SETTINGS[name], seed)
         runs.append((zuko_score(flow, valid), name, time.perf_counter() - start, flow))
     _, name, seconds, flow = max(runs)
     return f"{zuko_score(flow, test):.2f} ({seconds:.0f} s, {name})"
@@ -43,6 +43,7 @@ def main() -> None:
     parser.add_argument("--sets", nargs="+", default=SETS)
     parser.add_argument("--models", nargs="+", default=MODELS, choices=[*MODELS, "hybrid"])
     parser.add_argument("--rows", type=int, help="keep this many rows, 85%% of them for training")
+    parser.add_argument("--zuko", default="".join(ZUKO_SETTINGS), help="the settings to try")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
 
@@ -53,7 +54,7 @@ def main() -> None:
             training_rows = round(0.85 * options.rows)
             train, valid = train[:training_rows], valid[: options.rows - training_rows]
         results = [
-            run_zuko(train, valid, test, options.seed)
+            run_zuko(train, valid, test, options.zuko, options.seed)
             if model == "zuko"
             else run_triflow(train, valid, test, model, options.seed)
             for model in options.models

@@ -1,7 +1,7 @@
 """Build rows one column after another, running each layer's network once.
 
 Rows are cut into tiles, and tensors are ``(tiles, features, rows)``. With the tiles first, every
-operation splits among threads in the same way, so data stay in the cache of the core that made them.
+operation splits among threads in the same way, so data stay in the cache of their core.
 """
 
 import math
