@@ -40,6 +40,13 @@ def check_choice(value: Any, name: str, choices: Collection[str]) -> str:
     return value
 
 
+def check_smoothness(k: int, alpha: float) -> None:
+    """Refuse what is not the order and exponent of a Hölder space of generators."""
+    check_count(k, "k", minimum=1)
+    if check_between(alpha, "alpha", 0, math.inf) > 1:
+        raise ValueError(f"alpha must be at most 1, not {alpha}")
+
+
 def check_order(order: Sequence[int] | None, features: int) -> list[int]:
     """A permutation of the column indices; the identity for None."""
     if order is None:
@@ -208,6 +215,19 @@ def as_table(value: Data, name: str, width: int | None = None, rows: int | None 
         raise ValueError(f"{name} must have shape ({rows or 'n'}, {width or 'd'}), not {shape}")
     check_finite(table, name, column_labels(value))
     return table
+
+
+def as_box(value: Data, most_columns: int) -> Tensor:
+    """A finite ``(low, high)`` for each column, as float64 ``(d, 2)``."""
+    ends = as_tensor(value, "box").cpu().double()
+    if ends.ndim != 2 or ends.shape[1] != 2 or not 0 < len(ends) <= most_columns:
+        raise ValueError(
+            f"box must list a (low, high) for each of 1 to {most_columns} columns, not shape "
+            f"{tuple(ends.shape)}; leave it out to use Monte Carlo"
+        )
+    if not (ends.isfinite().all() and (ends[:, 0] < ends[:, 1]).all()):
+        raise ValueError(f"box needs finite ends with low < high, not {ends.tolist()}")
+    return ends
 
 
 def as_weights(value: Data | None, rows: int) -> Tensor:

@@ -26,35 +26,43 @@ _STRAIGHT_MARGIN = 0.1
 def calibrate(coordinates: Coordinates, layers: Layers, rows: Rows) -> None:
     """Fit the coordinates to the rows, and start the layers at their residuals' quantiles."""
     dtype = torch.promote_types(coordinates.spread.dtype, rows.dtype)
+    fitted = copy.deepcopy(coordinates).cpu().double()
+    if isinstance(fitted.scaling, Scaling):
+        _fit_margins(fitted.scaling, rows.x)
     generator = torch.Generator().manual_seed(0)
-    blank = copy.deepcopy(coordinates).cpu().double()
-    _fit_margins(blank.scaling, rows.x)
     if len(rows) > _MOST_ROWS:
         rows = rows[torch.randperm(len(rows), generator=generator)[:_MOST_ROWS]]
-    x = TieSpreader(rows.x, blank.scaling.supports)(rows.x, generator)
-    context, weights = rows.context.double(), rows.weights / rows.weights.sum()
+    x = TieSpreader(rows.x, fitted.scaling.supports)(rows.x, generator)
+    rows = Rows(x, rows.context.double(), rows.weights / rows.weights.sum())
 
-    # Bending each column towards a normal law helps most tables, but it also bends linear
-    # relations. Keep whichever scaling leaves the tighter residuals.
-    candidates = []
-    for straight in (False, True):
-        trial = copy.deepcopy(blank)
-        _fit_scaling(trial.scaling, x.T, weights, straight)
-        if trial.context:
-            _fit_scaling(trial.context_scaling, context.T, weights, straight)
-        levels, log_slopes = trial.levels(x, context)
-        trial.regression, trial.spread = _fit_regression(levels, weights)
-        residuals = (levels - trial.regression @ bound(levels)) / trial.spread[:, None]
-        residuals = residuals[trial.context :]
-        log_slopes = log_slopes - trial.spread[trial.context :, None].log()
-        looseness = float(((_log_size(residuals, weights) - log_slopes) @ weights).mean())
-        start = _quantiles(residuals, weights, (torch.arange(256) + 0.5) / 256)
-        candidates.append((looseness + straight * _STRAIGHT_MARGIN, trial, start))
-    _, chosen, start = min(candidates, key=lambda candidate: candidate[0])
+    if isinstance(fitted.scaling, Scaling):
+        # Bending each column towards a normal law helps most tables, but it also bends linear
+        # relations. Keep whichever scaling leaves the tighter residuals.
+        trials = [_try_scaling(fitted, rows, straight) for straight in (False, True)]
+        _, fitted, start = min(trials, key=lambda trial: trial[0])
+        layers.start_from(start.T)
+    elif fitted.context:  # the cube's own coordinates are fixed
+        _fit_scaling(fitted.context_scaling, rows.context.T, rows.weights, straight=False)
+    fitted.calibrated.fill_(True)
+    coordinates.load_state_dict(fitted.to(dtype).state_dict())
 
-    chosen.calibrated.fill_(True)
-    coordinates.load_state_dict(chosen.to(dtype).state_dict())
-    layers.start_from(start.T)
+
+def _try_scaling(
+    blank: Coordinates, rows: Rows, straight: bool
+) -> tuple[float, Coordinates, Tensor]:
+    """How loose the residuals are, the fitted coordinates, and the residuals' quantiles."""
+    trial, weights = copy.deepcopy(blank), rows.weights
+    for scaling, columns in ((trial.scaling, rows.x.T), (trial.context_scaling, rows.context.T)):
+        if isinstance(scaling, Scaling) and len(columns):
+            _fit_scaling(scaling, columns, weights, straight)
+    levels, log_slopes = trial.levels(rows.x, rows.context)
+    trial.regression, trial.spread = _fit_regression(levels, weights)
+    residuals = (levels - trial.regression @ bound(levels)) / trial.spread[:, None]
+    residuals = residuals[trial.context :]
+    log_slopes = log_slopes - trial.spread[trial.context :, None].log()
+    looseness = float(((_log_size(residuals, weights) - log_slopes) @ weights).mean())
+    start = _quantiles(residuals, weights, (torch.arange(256) + 0.5) / 256)
+    return looseness + straight * _STRAIGHT_MARGIN, trial, start
 
 
 def _quantiles(columns: Tensor, weights: Tensor, levels: Tensor) -> Tensor:

@@ -5,16 +5,18 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from triflow.cdfs import CDF, Mixture, Spline
+from triflow.cdfs import CDF, Bernstein, Mixture, Spline
+from triflow.checks import check_between
+from triflow.flow.scaling import CubeScaling, Scaling
 from triflow.supports import Interval, Positive, Real, Support
 
-_FAMILIES = {"Mixture": Mixture, "Spline": Spline}
+_FAMILIES = {"Mixture": Mixture, "Spline": Spline, "Bernstein": Bernstein}
 _SUPPORTS = {"Real": Real, "Positive": Positive, "Interval": Interval}
 
 Supports = Support | Sequence[Support] | None
 
 
-def resolve_supports(supports: Supports, features: int) -> tuple[Support, ...]:
+def _resolve_supports(supports: Supports, features: int) -> tuple[Support, ...]:
     """One support for each column."""
     if supports is None or isinstance(supports, Support):
         return (supports or Real(),) * features
@@ -27,13 +29,33 @@ def resolve_supports(supports: Supports, features: int) -> tuple[Support, ...]:
     return tuple(supports)
 
 
-def resolve_cdf(cdf: CDF | None) -> CDF:
+def resolve_scaling(supports: Supports, features: int, cdf: CDF) -> Scaling | CubeScaling:
+    """The scaling that goes with the family."""
+    if not isinstance(cdf, Bernstein):
+        return Scaling(_resolve_supports(supports, features))
+    resolved = _resolve_supports(Interval(0, 1) if supports is None else supports, features)
+    if set(resolved) != {Interval(0, 1)}:
+        raise ValueError(
+            "a flow with a bound or cdf=Bernstein() is on the unit cube; omit supports"
+        )
+    return CubeScaling(resolved)
+
+
+def resolve_cdf(cdf: CDF | None, bound: float | None, features: int) -> CDF:
     """The family of every layer."""
     if cdf is None:
-        return Mixture()
+        cdf = Mixture() if bound is None else Bernstein()
     if not isinstance(cdf, CDF):
         raise TypeError(f"cdf must be a family such as triflow.cdfs.Spline(), not {cdf!r}")
-    return cdf
+    if bound is None:
+        return cdf
+    if not isinstance(cdf, Bernstein):
+        raise ValueError(f"a bound needs cdf=Bernstein(), which is its default, not {cdf!r}")
+    # Each layer gets the d-th root of the limits 1 / (d! K^d) and K.
+    bound = check_between(bound, "bound", 1, math.inf)
+    floor = math.exp(-math.lgamma(features + 1) / features) / bound
+    ceiling = bound ** (1 / features)
+    return Bernstein(cdf.degree, max(floor, cdf.floor), min(ceiling, cdf.ceiling))
 
 
 def to_json(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from triflow.conditioners import bound, describe
-from triflow.flow.scaling import Scaling
-from triflow.supports import Real, Support
+from triflow.flow.scaling import CubeScaling, Scaling
+from triflow.supports import Real
 
 
 class Encoded(NamedTuple):
@@ -32,13 +32,13 @@ class Coordinates(nn.Module):
     calibrated: Tensor
 
     def __init__(
-        self, supports: Sequence[Support], context: int, order: Sequence[int], frequencies: int
+        self, scaling: Scaling | CubeScaling, context: int, order: Sequence[int], frequencies: int
     ) -> None:
         super().__init__()
         self.context, self.frequencies = context, frequencies
-        self.scaling = Scaling(supports)
+        self.scaling = scaling
         self.context_scaling = Scaling([Real()] * context)
-        columns = context + len(supports)
+        columns = context + len(order)
         self.register_buffer("order", torch.tensor(order))
         self.register_buffer("regression", torch.zeros(columns, columns))
         self.register_buffer("spread", torch.ones(columns))
@@ -72,6 +72,13 @@ class Coordinates(nn.Module):
         weights = self.regression[place, :place].to(bounded.dtype).expand(tiles, 1, place)
         prediction = torch.bmm(weights, bounded)[:, 0]
         return prediction + self.spread[place] * residual.to(bounded.dtype)
+
+    def bounds(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        """The lowest and highest finite value ``(d,)`` of each closed support."""
+        largest = torch.finfo(like.dtype).max
+        ends = like.new_tensor([[support.low, support.high] for support in self.scaling.supports])
+        low, high = ends.clamp(-largest, largest).unbind(1)
+        return low, high
 
     def in_data_order(self, values: Tensor) -> Tensor:
         """Rearrange ``(d, n)`` from the order of the layers to that of the data."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from triflow.cdfs import CDF
+from triflow.cdfs import CDF, Bernstein
 from triflow.cdfs.functions import squash
 from triflow.conditioners import Architecture, StageNetworks
 
@@ -82,5 +82,8 @@ class Layers(nn.Module):
 
     def _conditionals(self, outputs: Tensor) -> Conditionals:
         location, raw_scale, parameters = outputs.transpose(0, 1).split([1, 1, self.cdf.size])
+        if isinstance(self.cdf, Bernstein):  # a law on the cube has nowhere to move or stretch
+            location, raw_scale = torch.zeros_like(location), torch.zeros_like(raw_scale)
+            return Conditionals(self.cdf, location[0], raw_scale[0], parameters)
         log_scale = squash(raw_scale.squeeze(0), -7.0, 2.5)
         return Conditionals(self.cdf, location.squeeze(0), log_scale, parameters)

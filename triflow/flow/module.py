@@ -39,6 +39,8 @@ class TriangularFlow(nn.Module):
         supports: One support for all columns, or one for each. ``Real()`` by default.
         order: The column indices in the order in which they are modelled.
         cdf: The family of the layers. ``Mixture()`` by default.
+        bound: Makes a flow on the unit cube whose density lies between 1 / (d! K^d) and K, for
+            K = ``bound``. Its family is ``Bernstein``.
         hidden_features: The widths of each layer's network: (48, 32, 32), or (32, 32, 32) above
             20 columns, context included.
         frequencies: The sine waves it sees of each column: 6, or none above 20 columns.
@@ -59,6 +61,7 @@ class TriangularFlow(nn.Module):
         order: Sequence[int] | None = None,
         *,
         cdf: CDF | None = None,
+        bound: float | None = None,
         hidden_features: Sequence[int] | None = None,
         frequencies: int | None = None,
         seed: int | torch.Generator | None = None,
@@ -69,8 +72,9 @@ class TriangularFlow(nn.Module):
         self.architecture = Architecture.for_columns(
             self.features + self.context, hidden_features, frequencies
         )
+        cdf = config.resolve_cdf(cdf, bound, self.features)
         self.coordinates = Coordinates(
-            config.resolve_supports(supports, self.features),
+            config.resolve_scaling(supports, self.features, cdf),
             self.context,
             checks.check_order(order, self.features),
             self.architecture.frequencies,
@@ -78,7 +82,7 @@ class TriangularFlow(nn.Module):
         self.layers = Layers(
             self.features,
             self.context,
-            config.resolve_cdf(cdf),
+            cdf,
             self.architecture,
             checks.as_generator(seed),
         )
@@ -240,14 +244,14 @@ class TriangularFlow(nn.Module):
     def _log_densities(self, x: Tensor, context: Tensor) -> Tensor:
         encoded = self.coordinates(x, context)
         densities = self.layers(encoded.inputs).log_density(encoded.residuals) + encoded.log_slopes
-        low, high = self.coordinates.scaling.bounds(x)
+        low, high = self.coordinates.bounds(x)
         outside = ((x < low) | (x > high)).T
         return self.coordinates.in_data_order(densities).masked_fill(outside, -math.inf)
 
     def _log_odds(self, x: Tensor, context: Tensor) -> Tensor:
         encoded = self.coordinates(x, context)
         log_odds = self.layers(encoded.inputs).log_odds(encoded.residuals).to(x.dtype)
-        low, high = self.coordinates.scaling.bounds(x)
+        low, high = self.coordinates.bounds(x)
         log_odds = self.coordinates.in_data_order(log_odds)
         return log_odds.masked_fill((x <= low).T, -math.inf).masked_fill((x >= high).T, math.inf)
 

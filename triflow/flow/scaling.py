@@ -1,10 +1,12 @@
 """The fixed map of each column from its own units and range to a standard one."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
+from triflow.cdfs.bernstein import CUBE_WIDTH
 from triflow.supports import Real, Support
 
 # A knee this many spreads out makes the map linear. Bounded columns get it, because their
@@ -82,9 +84,18 @@ class Scaling(nn.Module):
             columns[column], log_slopes[column] = support.to_line(value)
         return torch.stack(columns), torch.stack(log_slopes)
 
-    def bounds(self, like: Tensor) -> tuple[Tensor, Tensor]:
-        """The lowest and highest finite value ``(d,)`` of each closed support."""
-        largest = torch.finfo(like.dtype).max
-        ends = like.new_tensor([[support.low, support.high] for support in self.supports])
-        low, high = ends.clamp(-largest, largest).unbind(1)
-        return low, high
+
+class CubeScaling(nn.Module):
+    """The scaling of a flow on the unit cube. It is linear, so bounds on a density carry over."""
+
+    def __init__(self, supports: Sequence[Support]) -> None:
+        super().__init__()
+        self.supports = tuple(supports)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """t and log dt/dx."""
+        return (x.clamp(0, 1) - 0.5) * CUBE_WIDTH, torch.full_like(x, math.log(CUBE_WIDTH))
+
+    def inverse(self, t: Tensor) -> Tensor:
+        """x, strictly inside the cube."""
+        return (t / CUBE_WIDTH + 0.5).clamp(*self.supports[0].interior(t.dtype))

@@ -1,0 +1,101 @@
+"""Polynomial densities on an interval, held between a floor and a ceiling."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from triflow.cdfs.base import CDF
+from triflow.cdfs.functions import squash
+from triflow.cdfs.roots import find_roots
+from triflow.checks import check_count
+
+# The unit interval is stretched to this width about zero, which suits the networks.
+CUBE_WIDTH = 4.0
+
+
+@dataclass(frozen=True)
+class Bernstein(CDF):
+    """The family of flows on the unit cube: a density that is a Bernstein polynomial in x.
+
+    Such a polynomial is a weighted mean of its coefficients. They lie between ``floor`` and
+    ``ceiling`` for any parameters, so the density does too. Zero parameters give the uniform law.
+    """
+
+    degree: int = 23
+    floor: float = 0.0
+    ceiling: float = math.inf
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "degree", check_count(self.degree, "degree", 1, 255))
+        object.__setattr__(self, "floor", float(self.floor))
+        object.__setattr__(self, "ceiling", float(self.ceiling))
+        if not 0 <= self.floor < 1 < self.ceiling:
+            raise ValueError(f"a density on [0, 1] needs 0 <= floor < 1 < ceiling, not {self!r}")
+
+    @property
+    def size(self) -> int:
+        return self.degree + 1
+
+    def log_density(self, y: Tensor, parameters: Tensor) -> Tensor:
+        return (_polynomial(y, self._coefficients(parameters)) / CUBE_WIDTH).log()
+
+    def log_odds(self, y: Tensor, parameters: Tensor) -> Tensor:
+        return self._curve(y, parameters)[0]
+
+    def solve(self, log_odds: Tensor, parameters: Tensor) -> Tensor:
+        edge = torch.full_like(log_odds, CUBE_WIDTH / 2)
+        start = CUBE_WIDTH * (log_odds.sigmoid() - 0.5)
+        arguments = _integrate(self._coefficients(parameters))
+        return find_roots(_log_odds_curve, arguments, log_odds, -edge, edge, start)
+
+    def _curve(self, y: Tensor, parameters: Tensor) -> tuple[Tensor, Tensor]:
+        return _log_odds_curve(y, *_integrate(self._coefficients(parameters)))
+
+    def _coefficients(self, parameters: Tensor) -> Tensor:
+        """Sigmoids between the limits, all shifted alike so that their mean is one."""
+        # Coefficients with mean one cannot pass their number, whatever the ceiling.
+        span = min(self.ceiling, self.size) - self.floor
+        target = math.log((1 - self.floor) / (span + self.floor - 1))
+        logits = squash(parameters.flatten(1), -8.0, 8.0)
+        with torch.no_grad():
+            low, high = target - logits.amax(0), target - logits.amin(0)
+            targets = torch.full_like(low, target)
+            shift = find_roots(_mean_curve, (logits,), targets, low, high, target - logits.mean(0))
+        if logits.requires_grad:
+            for _ in range(2):  # Newton's steps carry the gradient
+                value, slope = _mean_curve(shift, logits)
+                shift = shift - (value - target) / slope
+        return (self.floor + span * (logits + shift).sigmoid()).view(parameters.shape)
+
+
+def _mean_curve(shift: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+    """The log-odds of the mean sigmoid, and their slope in the shift."""
+    up, down = (logits + shift).sigmoid(), (-logits - shift).sigmoid()
+    above, below = up.mean(0), down.mean(0)
+    return (above / below).log(), (up * down).mean(0) / (above * below)
+
+
+def _integrate(coefficients: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The coefficients of the density, of the CDF and of the survival function."""
+    masses, axes = coefficients / len(coefficients), [0, 0] * (coefficients.ndim - 1)
+    below, above = masses.cumsum(0), masses.flip(0).cumsum(0).flip(0)
+    return coefficients, pad(below, [*axes, 1, 0]), pad(above, [*axes, 0, 1])
+
+
+def _log_odds_curve(y: Tensor, *polynomials: Tensor) -> tuple[Tensor, Tensor]:
+    density, cdf, survival = (_polynomial(y, coefficients) for coefficients in polynomials)
+    return cdf.log() - survival.log(), density / (CUBE_WIDTH * cdf * survival)
+
+
+def _polynomial(y: Tensor, coefficients: Tensor) -> Tensor:
+    degree, eps = len(coefficients) - 1, torch.finfo(y.dtype).eps
+    x = (y / CUBE_WIDTH + 0.5).clamp(eps / 2, 1 - eps / 2)
+    column = (-1,) + (1,) * y.ndim
+    powers = torch.arange(degree + 1, dtype=y.dtype, device=y.device).view(column)
+    log_binomials = y.new_tensor([math.log(math.comb(degree, i)) for i in range(degree + 1)])
+    # The basis sums to one, and softmax makes that so to rounding.
+    basis = (log_binomials.view(column) + powers * (x / (1 - x)).log()).softmax(0)
+    return (basis * coefficients).sum(0)

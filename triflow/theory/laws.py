@@ -1,0 +1,145 @@
+"""Laws with an exact density and an exact Rosenblatt map, to measure fits against."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.special import ndtr
+
+from triflow import checks
+from triflow.cdfs.functions import logistic_log_density, uniform_noise
+from triflow.cdfs.roots import find_roots
+from triflow.checks import Data
+from triflow.supports import Interval, Real, Support
+
+
+class ReferenceLaw(ABC):
+    """A Markov chain along the columns, in float64 on the CPU, with a flow's method names.
+
+    The first column takes 0 as the value before it.
+    """
+
+    support: Support = Interval(0, 1)
+    _reach: tuple[float, float] = (0.0, 1.0)  # holds every quantile that float64 can ask for
+
+    def __init__(self, features: int = 1) -> None:
+        self.features = checks.check_count(features, "features", minimum=1)
+        self.supports = (self.support,) * self.features
+
+    @abstractmethod
+    def _cdf(self, x: Tensor, before: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def _log_density(self, x: Tensor, before: Tensor) -> Tensor: ...
+
+    def log_prob(self, x: Data) -> Tensor:
+        """The log density ``(...)`` of rows ``(..., d)``."""
+        points = self._as_points(x, "x", -math.inf, math.inf)
+        outside = ((points < self.support.low) | (points > self.support.high)).any(-1)
+        return self._log_density(*self._chain(points)).sum(-1).masked_fill(outside, -math.inf)
+
+    def rosenblatt(self, x: Data) -> Tensor:
+        """The conditional CDFs ``(..., d)``."""
+        return self._cdf(*self._chain(self._as_points(x, "x", -math.inf, math.inf))).clamp(0, 1)
+
+    @torch.no_grad()
+    def inverse_rosenblatt(self, u: Data) -> Tensor:
+        """The rows whose ``rosenblatt`` is u, to rounding in u and without gradients."""
+        points = self._as_points(u, "u", 0, 1)
+        targets = points.reshape(-1, self.features).T
+
+        def curve(x: Tensor, before: Tensor) -> tuple[Tensor, Tensor]:
+            return self._cdf(x, before[0]), self._log_density(x, before[0]).exp()
+
+        low, high = (torch.full_like(targets[0], end) for end in self._reach)
+        columns = [torch.zeros_like(low)]
+        for target in targets:
+            start = low + (high - low) * target
+            columns.append(find_roots(curve, (columns[-1][None],), target, low, high, start))
+        return torch.stack(columns[1:], dim=1).view(points.shape)
+
+    def sample(
+        self, n: int | Sequence[int] = (), *, generator: torch.Generator | None = None
+    ) -> Tensor:
+        """Draws ``(*n, d)``."""
+        shape = (*checks.check_sample_shape(n), self.features)
+        like = torch.empty(0, dtype=torch.float64, device="cpu")
+        return self.inverse_rosenblatt(uniform_noise(shape, like, generator))
+
+    def _as_points(self, value: Data, name: str, low: float, high: float) -> Tensor:
+        points = checks.as_points(value, name, self.features).cpu().double()
+        checks.check_range(points, name, low, high, f"it must lie in [{low}, {high}]")
+        return points
+
+    def _chain(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        x = x.clamp(max(self.support.low, -1e300), min(self.support.high, 1e300))
+        return x, torch.cat([torch.zeros_like(x[..., :1]), x[..., :-1]], dim=-1)
+
+
+class Waves(ReferenceLaw):
+    """On the cube, infinitely smooth: f(x | before) = 1 + 0.8 cos(2 pi (x - before))."""
+
+    def _cdf(self, x: Tensor, before: Tensor) -> Tensor:
+        return x + 0.8 / math.tau * ((math.tau * (x - before)).sin() + (math.tau * before).sin())
+
+    def _log_density(self, x: Tensor, before: Tensor) -> Tensor:
+        return (0.8 * (math.tau * (x - before)).cos()).log1p()
+
+
+class Kink(ReferenceLaw):
+    """On the cube, of adjustable smoothness s: f(x | before) is proportional to 1 + 4 r^s.
+
+    Here r = max(x - c, 0) / (1 - c) and c = 1/4 + before / 2. The density is C^{k,alpha} exactly
+    where k + alpha <= s.
+    """
+
+    def __init__(self, features: int = 1, smoothness: float = 1.5) -> None:
+        super().__init__(features)
+        self.smoothness = checks.check_between(smoothness, "smoothness", 0, math.inf)
+
+    def _cdf(self, x: Tensor, before: Tensor) -> Tensor:
+        ramp, mass = self._ramp(x, before)
+        return (x + mass * ramp ** (self.smoothness + 1)) / (1 + mass)
+
+    def _log_density(self, x: Tensor, before: Tensor) -> Tensor:
+        ramp, mass = self._ramp(x, before)
+        return (4 * ramp**self.smoothness).log1p() - mass.log1p()
+
+    def _ramp(self, x: Tensor, before: Tensor) -> tuple[Tensor, Tensor]:
+        """r, and the integral of 4 r^s."""
+        corner = 0.25 + 0.5 * before
+        return (x - corner).relu() / (1 - corner), 4 * (1 - corner) / (self.smoothness + 1)
+
+
+class TwoModes(ReferenceLaw):
+    """On the line, infinitely smooth: sin(before), plus -1 or 1, plus normal noise of scale 1/2."""
+
+    support, _reach = Real(), (-7.0, 7.0)
+
+    def _cdf(self, x: Tensor, before: Tensor) -> Tensor:
+        return ndtr(self._scores(x, before)).mean(0)
+
+    def _log_density(self, x: Tensor, before: Tensor) -> Tensor:
+        return (-0.5 * self._scores(x, before).square()).logsumexp(0) - 0.5 * math.log(math.tau)
+
+    def _scores(self, x: Tensor, before: Tensor) -> Tensor:
+        return 2 * torch.stack([x - before.sin() - 1, x - before.sin() + 1])
+
+
+class Logistic(ReferenceLaw):
+    """On the line: independent columns of density exp(-x/s) / (s (1 + exp(-x/s))^2)."""
+
+    support = Real()
+
+    def __init__(self, features: int = 1, scale: float = 1.0) -> None:
+        super().__init__(features)
+        self.scale = checks.check_between(scale, "scale", 0, math.inf)
+        self._reach = (-40 * self.scale, 40 * self.scale)
+
+    def _cdf(self, x: Tensor, before: Tensor) -> Tensor:
+        return (x / self.scale).sigmoid()
+
+    def _log_density(self, x: Tensor, before: Tensor) -> Tensor:
+        return logistic_log_density(x / self.scale) - math.log(self.scale)
