@@ -99,7 +99,7 @@ BAD_FITS = [
     ({"order": [0, 0]}, "order must list each column from 0 to 1 once"),
     ({"cdf": "spline"}, r"cdf must be a family such as triflow.cdfs.Spline\(\)"),
     ({"objective": "gan"}, "objective must be one of 'adversarial'"),
-    ({"schedule": "joint"}, "schedule must be one of 'batched'"),
+    ({"schedule": "together"}, "schedule must be one of 'batched'"),
     ({"steps": 0}, "steps must be at least 1"),
     ({"batch_size": 2.5}, "batch_size must be a whole number"),
     ({"learning_rate": np.nan}, "learning_rate must lie"),

@@ -11,7 +11,7 @@ from helpers import banana, banana_log_density, quick_fit, random_flow, same_sta
 from scipy import integrate, stats
 
 import triflow
-from triflow import adversarial
+from triflow.adversarial import stage_game
 from triflow.cdfs import Spline
 from triflow.training import loop
 from triflow.training.optimizer import Learner
@@ -52,7 +52,7 @@ def test_training_comes_close_to_the_true_density(options):
 
 @pytest.mark.parametrize(("objective", "moves"), [("adversarial", False), ("hybrid", True)])
 def test_generator_stands_still_when_the_discriminator_is_one_half(objective, moves, monkeypatch):
-    monkeypatch.setattr(adversarial, "discriminator_logit", lambda critic, _: 0 * critic)
+    monkeypatch.setattr(stage_game, "discriminator_logit", lambda critic, _: 0 * critic)
     generators, critics = [], []
 
     def record(block):
@@ -81,8 +81,8 @@ def test_generator_loss_is_the_jensen_shannon_divergence_with_its_gradient():
     noise = torch.special.ndtri((torch.arange(20_000, dtype=torch.float64) + 0.5) / 20_000)
     values = torch.stack([noise, noise + 0.3])[:, None]
     generator_density = -0.5 * (values - mean) ** 2
-    logit = adversarial.discriminator_logit(-0.5 * values**2, generator_density)
-    loss = adversarial.generator_loss(logit, generator_density)
+    logit = stage_game.discriminator_logit(-0.5 * values**2, generator_density)
+    loss = stage_game.generator_loss(logit, generator_density)
     loss.backward()
     assert loss.item() == pytest.approx(divergence(0.3), rel=1e-3)
     assert mean.grad == pytest.approx((divergence(0.301) - divergence(0.299)) / 0.002, rel=1e-3)
@@ -91,7 +91,7 @@ def test_generator_loss_is_the_jensen_shannon_divergence_with_its_gradient():
 def test_a_real_value_that_the_generator_has_lost_still_pulls():
     generator_density = torch.zeros(2, 1, 1, requires_grad=True)
     logit = torch.tensor([50.0, 0.0]).view(2, 1, 1)
-    adversarial.generator_loss(logit, generator_density).backward()
+    stage_game.generator_loss(logit, generator_density).backward()
     assert generator_density.grad.flatten().tolist() == pytest.approx([-1 / (4 * math.e), 0])
 
 

@@ -1,5 +1,19 @@
-"""The discriminator and the losses of the stage games."""
+"""Discriminators and losses, for triflow's games and for training loops of your own."""
 
-from triflow.adversarial.game import discriminator_logit, discriminator_loss, generator_loss
+from triflow.adversarial.discriminators import (
+    CoupledDiscriminator,
+    NetworkDiscriminator,
+    PairDiscriminator,
+    mlp,
+)
+from triflow.adversarial.losses import empirical_loss, minimax_loss, non_saturating_loss
 
-__all__ = ["discriminator_logit", "discriminator_loss", "generator_loss"]
+__all__ = [
+    "CoupledDiscriminator",
+    "NetworkDiscriminator",
+    "PairDiscriminator",
+    "empirical_loss",
+    "minimax_loss",
+    "mlp",
+    "non_saturating_loss",
+]

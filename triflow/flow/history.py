@@ -1,5 +1,6 @@
 """The record of a training run."""
 
+import math
 from dataclasses import dataclass, field
 
 
@@ -9,11 +10,12 @@ class StageHistory:
 
     Attributes:
         column: The column of the data that this stage learns.
-        steps: The steps taken before each check. The first check is of the starting state.
+        steps: The steps taken before each check. Each phase begins with a check of its start.
         validation: The mean conditional log-likelihood of the validation rows, in nats.
-        generator_loss: The generator's mean loss since the check before; NaN at the first. In the
-            game it is the discriminator's estimate of the Jensen-Shannon divergence.
+        generator_loss: The generator's mean loss since the check before; NaN at a start. In the
+            stage games it is the discriminator's estimate of the Jensen-Shannon divergence.
         best_step: The step of the state that was kept.
+        best_validation: Its validation score.
     """
 
     column: int
@@ -21,11 +23,17 @@ class StageHistory:
     validation: list[float] = field(default_factory=list)
     generator_loss: list[float] = field(default_factory=list)
     best_step: int = 0
+    best_validation: float = -math.inf
 
-    @property
-    def best_validation(self) -> float:
-        """The validation score of the state that was kept."""
-        return self.validation[self.steps.index(self.best_step)]
+    def add(self, steps_taken: int, validation: float, generator_loss: float, kept: bool) -> None:
+        """Record a check."""
+        self.steps.append(steps_taken + (self.steps[-1] if self.steps else 0))
+        self.validation.append(validation)
+        self.generator_loss.append(generator_loss)
+        if kept:
+            self.best_validation = validation
+            if steps_taken:  # a phase starts from the state that was kept before it
+                self.best_step = self.steps[-1]
 
 
 @dataclass
@@ -39,3 +47,11 @@ class History:
     def best_validation(self) -> float:
         """The sum over the stages: the mean log-likelihood of the validation rows."""
         return sum(stage.best_validation for stage in self.stages)
+
+    def stage(self, column: int) -> StageHistory:
+        """The record of this column's stage; a new one if it has not begun."""
+        for stage in self.stages:
+            if stage.column == column:
+                return stage
+        self.stages.append(StageHistory(column))
+        return self.stages[-1]

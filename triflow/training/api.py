@@ -17,7 +17,7 @@ from triflow.flow.history import History
 from triflow.flow.rows import Rows, default_to_cpu
 from triflow.training.feed import Feed
 from triflow.training.loop import Block
-from triflow.training.settings import LEARNING_RATE, Settings
+from triflow.training.settings import LEARNING_RATE, Penalty, Schedule, Settings
 from triflow.training.split import split
 
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
@@ -42,12 +42,14 @@ def fit(
     supports: Supports = None,
     order: Sequence[int] | None = None,
     cdf: CDF | None = None,
+    bound: float | None = None,
     hidden_features: Sequence[int] | None = None,
     frequencies: int | None = None,
-    schedule: str = "batched",
+    schedule: Schedule = "batched",
     steps: int | None = None,
     batch_size: int | None = None,
     learning_rate: float = LEARNING_RATE,
+    penalty: Penalty | None = None,
     device: torch.device | str | None = None,
 ) -> TriangularFlow:
     """Build a flow for the rows ``x`` and train it; the record of the run is ``flow.history``.
@@ -66,6 +68,7 @@ def fit(
         supports,
         order,
         cdf=cdf,
+        bound=bound,
         hidden_features=hidden_features,
         frequencies=frequencies,
         seed=seed,
@@ -85,6 +88,7 @@ def fit(
         steps=steps,
         batch_size=batch_size,
         learning_rate=learning_rate,
+        penalty=penalty,
     )
     return flow
 
@@ -100,10 +104,11 @@ def train(
     seed: int | torch.Generator | None = 0,
     progress: bool = True,
     *,
-    schedule: str = "batched",
+    schedule: Schedule = "batched",
     steps: int | None = None,
     batch_size: int | None = None,
     learning_rate: float = LEARNING_RATE,
+    penalty: Penalty | None = None,
 ) -> History:
     """Train a flow in place, and leave each layer at its best state on the validation rows.
 
@@ -120,10 +125,12 @@ def train(
         objective: ``"adversarial"``, ``"likelihood"``, or ``"hybrid"`` for their sum.
         seed: Makes the run repeatable. None takes a seed from torch's global generator.
         progress: Whether to show a progress bar on standard error.
-        schedule: ``"batched"`` trains all stages at once, ``"sequential"`` one after another.
+        schedule: ``"batched"`` trains all stages at once, ``"sequential"`` one after another,
+            and ``"joint"`` or a ``Joint`` plays the game on whole rows. A list runs in turn.
         steps: The most steps that a stage takes. By default it grows with the rows.
         batch_size: The rows in a step. By default 256, and more for very long tables.
         learning_rate: Adam's largest step size.
+        penalty: A function of the flow and a ``torch.Generator``, added to the generator's loss.
     """
     if not isinstance(flow, TriangularFlow):
         raise TypeError(f"flow must be a TriangularFlow, not {type(flow).__name__}; or call fit(x)")
@@ -131,7 +138,7 @@ def train(
     rows = Rows.for_training(x, context, weights, flow.supports, flow.context)
     training, held_out = split(flow, rows, validation, generator)
     settings = Settings.resolve(
-        len(training), objective, schedule, steps, batch_size, learning_rate
+        len(training), objective, schedule, steps, batch_size, learning_rate, penalty
     )
     if flow.layers.is_untrained and not flow.coordinates.calibrated:
         calibrate(flow.coordinates, flow.layers, training)
@@ -139,7 +146,8 @@ def train(
 
     history = flow.history = History()
     # A little over the number of stages, because the bar refuses a sum that rounds above its total.
-    bar = tqdm(desc=objective, total=flow.features + 1e-6, bar_format=_BAR, disable=not progress)
+    total = flow.features * len(settings.phases) + 1e-6
+    bar = tqdm(desc=objective, total=total, bar_format=_BAR, disable=not progress)
 
     def report(stages_done: float) -> None:
         bar.set_postfix_str(f"validation {history.best_validation:.3f}", refresh=False)
@@ -147,8 +155,8 @@ def train(
 
     with bar:
         try:
-            for stages in settings.blocks(flow.features):
-                Block(flow, stages, feed, settings).run(history, report)
+            for stages, joint in settings.blocks(flow.features):
+                Block(flow, stages, joint, feed, settings).run(history, report)
         except KeyboardInterrupt:
             history.interrupted = True
     if history.interrupted:

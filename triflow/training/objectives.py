@@ -7,8 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from triflow import adversarial
+from triflow.adversarial import stage_game
 from triflow.flow.layers import Layers
+from triflow.training.feed import Batch
 from triflow.training.optimizer import Learner
 
 _FAKES_PER_ROW = 2
@@ -23,9 +24,9 @@ class Likelihood:
         self.generator = Learner(layers, rows)
         self.learners = [self.generator]
 
-    def losses(self, inputs: Tensor, real: Tensor, noise: torch.Generator) -> list[Tensor]:
+    def losses(self, batch: Batch, noise: torch.Generator) -> list[Tensor]:
         """The loss ``(stages,)`` of each learner."""
-        return [-self.generator.layers(inputs).log_density(real).mean(-1)]
+        return [-self.generator.layers(batch.inputs).log_density(batch.residuals).mean(-1)]
 
 
 class StageGames:
@@ -41,22 +42,24 @@ class StageGames:
         self.generator = Learner(layers, rows) if hybrid else Learner(layers, None, _GENERATOR_PACE)
         self.learners = [self.generator, self.critic]
 
-    def losses(self, inputs: Tensor, real: Tensor, noise: torch.Generator) -> list[Tensor]:
+    def losses(self, batch: Batch, noise: torch.Generator) -> list[Tensor]:
         """The loss ``(stages,)`` of each learner."""
-        laws = self.generator.layers(inputs)
-        values = torch.stack([real, *(laws.sample(noise) for _ in range(_FAKES_PER_ROW))])
+        laws = self.generator.layers(batch.inputs)
+        values = torch.stack(
+            [batch.residuals, *(laws.sample(noise) for _ in range(_FAKES_PER_ROW))]
+        )
         generator_density = laws.log_density(values)
 
         # Both of the critic's terms are least at the true density, and together they are steadier.
-        critic_density = self.critic.layers(inputs).log_density(values)
-        logit = adversarial.discriminator_logit(critic_density, generator_density)
-        critic_loss = adversarial.discriminator_loss(logit) - critic_density[0].mean(-1)
+        critic_density = self.critic.layers(batch.inputs).log_density(values)
+        logit = stage_game.discriminator_logit(critic_density, generator_density)
+        critic_loss = stage_game.discriminator_loss(logit) - critic_density[0].mean(-1)
 
         # Against the live critic the generator would learn its jitter too, as a blur.
         with torch.no_grad():
-            steady_density = self.critic.averaged(inputs).log_density(values)
-            logit = adversarial.discriminator_logit(steady_density, generator_density)
-        generator_loss = adversarial.generator_loss(logit, generator_density)
+            steady_density = self.critic.averaged(batch.inputs).log_density(values)
+            logit = stage_game.discriminator_logit(steady_density, generator_density)
+        generator_loss = stage_game.generator_loss(logit, generator_density)
         if self.hybrid:
             # Near the optimum the Jensen-Shannon divergence is a quarter of Kullback-Leibler's.
             generator_loss = 4 * generator_loss - generator_density[0].mean(-1)

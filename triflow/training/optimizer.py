@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import hardshrink
 
 from triflow.flow.layers import Layers
@@ -37,6 +37,9 @@ class Learner:
         views = dict(from_matrix(self.precisions, layers))
         for depth, weight in enumerate(layers.networks.weights):
             views[weight].fill_(_LATER_PRECISION if depth else _FIRST_PRECISION)
+
+    def parameters(self) -> list[Tensor]:
+        return list(self.layers.parameters())
 
     @torch.no_grad()
     def step(self, rates: Tensor) -> None:
@@ -79,3 +82,26 @@ class Learner:
         # The pull falls as the noise in a mean gradient does, so noise alone selects no feature.
         view = dict(from_matrix(gradient, self.layers))[first]
         view.addcdiv_(first, lengths, value=_LASSO / rows**0.5)
+
+
+class ModuleLearner:
+    """Any module with torch's Adam, for a discriminator that has no stages."""
+
+    def __init__(self, module: nn.Module, pace: float) -> None:
+        self.pace = pace
+        self.trainable: list[Tensor] = [p for p in module.parameters() if p.requires_grad]
+        if not self.trainable:
+            raise ValueError("the discriminator has no parameters that can be trained")
+        module.zero_grad()
+        # Little momentum, because the generator keeps changing what there is to learn.
+        self.adam = torch.optim.Adam(self.trainable, betas=(0.5, _BETAS[1]))
+
+    def parameters(self) -> list[Tensor]:
+        return self.trainable
+
+    def step(self, rates: Tensor) -> None:
+        """Use up the gradients. The stages of a joint game all have the same rate."""
+        self.adam.param_groups[0]["lr"] = self.pace * float(rates[0])
+        if nn.utils.clip_grad_norm_(self.trainable, _LARGEST_GRADIENT).isfinite():
+            self.adam.step()
+        self.adam.zero_grad()
