@@ -13,7 +13,7 @@ from common import print_header, print_row
 import triflow
 
 ROWS, COLUMNS = 10_000_000, 8
-METHODS = ["sample", "log_prob", "rosenblatt", "to_normal", "inverse_rosenblatt", "from_normal"]
+METHODS = ["sample", "log_prob", "inverse_rosenblatt"]
 
 
 def status_megabytes(field: str) -> float:
