@@ -9,6 +9,7 @@ from torch import Tensor
 
 from triflow.flow import TriangularFlow
 from triflow.flow.history import History
+from triflow.flow.layers import Layers
 from triflow.training.feed import Batch, Feed
 from triflow.training.joint import Joint, JointGame
 from triflow.training.objectives import OBJECTIVES
@@ -39,8 +40,7 @@ class Block:
         self.stages = torch.tensor(stages, device=flow.device)
         layers = select_stages(flow.layers, self.stages)
         self.tied = joint is not None or settings.penalty is not None
-        # The flow around the layers in training, for what needs whole rows.
-        self.live = copy.deepcopy(flow, {id(flow.layers): layers}) if self.tied else flow
+        self.live = self._flow_around(layers) if self.tied else flow
         self.objective = (
             JointGame(self.live, joint, feed.generator)
             if joint
@@ -50,7 +50,8 @@ class Block:
         self.staged_learners = [one for one in self.objective.learners if isinstance(one, Learner)]
         self.best = self.generator.average.clone()
         self.active = list(range(len(stages)))  # places in stages, best, records and stoppings
-        self.stoppings = [Stopping(settings.steps, feed.validation.effective_count) for _ in stages]
+        validation_rows = feed.validation.effective_count
+        self.stoppings = [Stopping(settings.steps, validation_rows) for _ in stages]
         self.step = 0
 
     def run(self, history: History, report: Callable[[float], None]) -> None:
@@ -78,6 +79,10 @@ class Block:
             with torch.no_grad():
                 for parameter, best in from_matrix(self.best, self.flow.layers):
                     parameter[self.stages] = best
+
+    def _flow_around(self, layers: Layers) -> TriangularFlow:
+        """A copy of the flow that uses these layers themselves, for what needs whole rows."""
+        return copy.deepcopy(self.flow, {id(self.flow.layers): layers})
 
     def _progress(self) -> float:
         return sum(stopping.clock for stopping in self.stoppings)
@@ -121,7 +126,7 @@ class Block:
         """The penalty counts in the choice of a state, or the choice would undo it."""
         if self.settings.penalty is None:
             return 0.0
-        averaged = copy.deepcopy(self.flow, {id(self.flow.layers): self.generator.averaged})
+        averaged = self._flow_around(self.generator.averaged)
         return float(self.settings.penalty(averaged, torch.Generator().manual_seed(0)))
 
     def _drop_finished(self) -> None:

@@ -13,7 +13,7 @@ from triflow.training.feed import Batch
 from triflow.training.optimizer import Learner
 
 _FAKES_PER_ROW = 2
-# A generator as fast as its critic overshoots, and the game does not bring lost tails back.
+# A generator as fast as its critic overshoots, and loses the tails.
 _GENERATOR_PACE = 0.4
 
 
