@@ -8,7 +8,6 @@ from scipy import stats
 
 import triflow
 from triflow.cdfs import Mixture, Spline
-from triflow.flow.rows import Rows
 from triflow.supports import Interval, Positive
 from triflow.training.split import split
 

@@ -8,7 +8,7 @@ from helpers import banana, quick_fit, random_flow, same_state
 
 import triflow
 from triflow.supports import Interval, Positive, Real
-from triflow.training import api
+from triflow.training import run
 
 X = banana(60)
 WHOLE = np.round(10 * X)
@@ -16,7 +16,7 @@ WHOLE = np.round(10 * X)
 
 @pytest.fixture
 def no_training(monkeypatch):
-    monkeypatch.setattr(api, "Block", lambda *_: pytest.fail("training began"))
+    monkeypatch.setattr(run, "Block", lambda *_: pytest.fail("training began"))
 
 
 def read_only(array):
@@ -99,7 +99,7 @@ BAD_FITS = [
     ({"order": [0, 0]}, "order must list each column from 0 to 1 once"),
     ({"cdf": "spline"}, r"cdf must be a family such as triflow.cdfs.Spline\(\)"),
     ({"objective": "gan"}, "objective must be one of 'adversarial'"),
-    ({"schedule": "together"}, "schedule must be one of 'batched'"),
+    ({"schedule": "together"}, "schedule, if no Stages or Joint, must be one of 'batched'"),
     ({"steps": 0}, "steps must be at least 1"),
     ({"batch_size": 2.5}, "batch_size must be a whole number"),
     ({"learning_rate": np.nan}, "learning_rate must lie"),

@@ -1,21 +1,29 @@
 """Triangular flows: exact densities, conditional CDFs and fast samples, trained adversarially."""
 
-from triflow import adversarial, cdfs, diagnostics, supports, theory
-from triflow.flow import TriangularFlow, load
+from triflow import adversarial, cdfs, diagnostics, multiscale, supports, theory
+from triflow.flow import Cycle, TriangularFlow
 from triflow.flow.history import History
-from triflow.training import Joint, fit, train
+from triflow.loading import load
+from triflow.multiscale import fit_multiscale
+from triflow.training import Checkpoint, Joint, Stages, fit, grow, train
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Checkpoint",
+    "Cycle",
     "History",
     "Joint",
+    "Stages",
     "TriangularFlow",
     "adversarial",
     "cdfs",
     "diagnostics",
     "fit",
+    "fit_multiscale",
+    "grow",
     "load",
+    "multiscale",
     "supports",
     "theory",
     "train",

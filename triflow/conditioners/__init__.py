@@ -2,5 +2,4 @@
 
 from triflow.conditioners.features import bound, describe, feature_count
 from triflow.conditioners.networks import Architecture, StageNetworks
-
-__all__ = ["Architecture", "StageNetworks", "bound", "describe", "feature_count"]
+from triflow.conditioners.wiring import Section, Wiring

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 PLAIN_FEATURES = 2
+RESIDUAL_FEATURE = 1
 _LIMIT = 12.0
 
 

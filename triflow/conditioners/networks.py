@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from triflow.checks import check_count, check_widths
-from triflow.conditioners.features import PLAIN_FEATURES, feature_count
+from triflow.conditioners.features import PLAIN_FEATURES, RESIDUAL_FEATURE, feature_count
+from triflow.conditioners.wiring import Section, Wiring
 
 
 @dataclass(frozen=True)
@@ -31,57 +32,82 @@ class Architecture:
             frequencies = 6 if narrow else 0
         return cls(check_widths(hidden_features), check_count(frequencies, "frequencies", 0, 16))
 
+    def weights(self, slots: int, outputs: int) -> int:
+        """The number of weights of one network."""
+        sizes = [slots * feature_count(self.frequencies), *self.hidden_features, outputs]
+        return sum(before * after for before, after in pairwise(sizes))
+
 
 class StageNetworks(nn.Module):
     """Independent SiLU networks. Index s of every parameter and buffer belongs to network s.
 
-    Network s sees the first ``visible[s]`` of the input columns. The last weights start at zero,
-    so a new network gives its last bias whatever it sees.
+    Network s uses its first ``visible[s]`` slots, and ``mask`` has the features that it sees of
+    them. The last weights start at zero, so a new network gives its last bias whatever it sees.
     """
 
     visible: Tensor
+    mask: Tensor
+    sources: Tensor | None
 
     def __init__(
-        self,
-        stages: int,
-        context: int,
-        outputs: int,
-        architecture: Architecture,
-        generator: torch.Generator,
+        self, wiring: Wiring, outputs: int, architecture: Architecture, generator: torch.Generator
     ) -> None:
         super().__init__()
-        widths = architecture.hidden_features
-        self.columns = context + stages
         self.features = feature_count(architecture.frequencies)
-        self.register_buffer("visible", context + torch.arange(stages))
+        self.register_buffer("visible", wiring.counts()[wiring.context :].clone())
+        mask = (torch.arange(wiring.slots) < self.visible[:, None]).float()
+        mask = mask[..., None].repeat(1, 1, self.features)
+        for stage, slot in wiring.hidden_residuals():
+            mask[stage, slot, RESIDUAL_FEATURE] = 0
+        self.register_buffer("mask", mask.view(wiring.stages, 1, -1), persistent=False)
+        sources = wiring.sources()
+        own = None if sources is None else sources[wiring.context :]
+        self.register_buffer("sources", own, persistent=False)
 
-        def normal(*shape: int) -> Tensor:
-            draws = torch.randn(stages, *shape, generator=generator, device=generator.device)
-            return draws.to(self.visible.device)
-
-        first = torch.zeros(stages, widths[0], self.columns, self.features)
-        first[..., :PLAIN_FEATURES] = normal(widths[0], self.columns, PLAIN_FEATURES)
-        fan_in = PLAIN_FEATURES * self.visible.clamp(min=1)
-        first = first.flatten(2).mul_(self._mask() * fan_in.rsqrt()[:, None, None])
-        hidden = [normal(width, before) / before**0.5 for before, width in pairwise(widths)]
-        self.weights = nn.ParameterList([first, *hidden, torch.zeros(stages, outputs, widths[-1])])
-        sizes = [*widths[1:], outputs]
-        self.biases = nn.ParameterList(
-            [0.5 * normal(widths[0], 1), *(torch.zeros(stages, size, 1) for size in sizes)]
+        sizes = [wiring.slots * self.features, *architecture.hidden_features, outputs]
+        self.weights = nn.ParameterList(
+            torch.zeros(wiring.stages, after, before) for before, after in pairwise(sizes)
         )
+        self.biases = nn.ParameterList(torch.zeros(wiring.stages, size, 1) for size in sizes[1:])
+        self.reset(generator)
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        """Outputs ``(stages, outputs, n)`` of all networks, for ``(columns * features, n)``."""
-        first, *weights = self.weights
-        first_bias, *biases = self.biases
-        hidden = torch.addmm(first_bias.flatten(0, 1), (first * self._mask()).flatten(0, 1), inputs)
-        hidden = hidden.unflatten(0, first.shape[:2])
-        for weight, bias in zip(weights, biases, strict=True):
-            hidden = torch.baddbmm(bias, weight, silu(hidden))
-        return hidden
+    @torch.no_grad()
+    def reset(self, generator: torch.Generator) -> None:
+        """Draw new starting weights."""
+
+        def normal(like: Tensor) -> Tensor:
+            return torch.randn(like.shape, generator=generator, device=generator.device).to(like)
+
+        for parameter in self.parameters():
+            parameter.zero_()
+        first, *hidden, _ = self.weights
+        plain = first.unflatten(2, (-1, self.features))[..., :PLAIN_FEATURES]
+        plain.copy_(normal(plain))
+        fan_in = PLAIN_FEATURES * self.visible.clamp(min=1)
+        first.mul_(self.mask * fan_in.rsqrt()[:, None, None])
+        for weight in hidden:
+            weight.copy_(normal(weight) / weight.shape[2] ** 0.5)
+        self.biases[0].copy_(0.5 * normal(self.biases[0]))
+
+    def forward(self, inputs: Tensor, section: Section | None = None) -> Tensor:
+        """Outputs ``(stages, outputs, n)`` of all networks or a section's, for ``(features, n)``."""
+        weights, biases = list(self.weights), list(self.biases)
+        mask, sources = self.mask, self.sources
+        if section:
+            own, width = slice(section.start, section.stop), section.slots * self.features
+            weights, biases = [w[own] for w in weights], [b[own] for b in biases]
+            weights[0], mask = weights[0][..., :width], mask[own, :, :width]
+            sources = None if sources is None or section.dense else sources[own, : section.slots]
+        return self._run([weights[0] * mask, *weights[1:]], biases, sources, inputs)
+
+    def forward_some(self, stages: Tensor, inputs: Tensor) -> Tensor:
+        """Like ``forward``, for these networks alone."""
+        weights, biases = [w[stages] for w in self.weights], [b[stages] for b in self.biases]
+        sources = None if self.sources is None else self.sources[stages]
+        return self._run([weights[0] * self.mask[stages], *weights[1:]], biases, sources, inputs)
 
     def forward_one(self, stage: int, inputs: Tensor) -> Tensor:
-        """One network's outputs ``(tiles, outputs, n)`` from ``(tiles, features it sees, n)``."""
+        """One dense network's outputs ``(tiles, outputs, n)`` from ``(tiles, features seen, n)``."""
         tiles, seen, rows = inputs.shape
         # A network that sees nothing gives every row the same output.
         hidden = inputs if seen else inputs[:1, :, :1]
@@ -92,6 +118,18 @@ class StageNetworks(nn.Module):
             hidden = torch.baddbmm(biases[stage], weight, hidden)
         return hidden.expand(tiles, -1, rows)
 
-    def _mask(self) -> Tensor:
-        inputs = torch.arange(self.columns * self.features, device=self.visible.device)
-        return inputs < self.features * self.visible[:, None, None]
+    def _run(
+        self, weights: list[Tensor], biases: list[Tensor], sources: Tensor | None, inputs: Tensor
+    ) -> Tensor:
+        first = weights[0]
+        if sources is None:
+            seen = inputs[: first.shape[2]]
+            hidden = torch.addmm(biases[0].flatten(0, 1), first.flatten(0, 1), seen)
+            hidden = hidden.unflatten(0, first.shape[:2])
+        else:
+            seen = inputs.unflatten(0, (-1, self.features)).index_select(0, sources.flatten())
+            seen = seen.view(len(first), first.shape[2], inputs.shape[1])
+            hidden = torch.baddbmm(biases[0], first, seen)
+        for weight, bias in zip(weights[1:], biases[1:], strict=True):
+            hidden = torch.baddbmm(bias, weight, silu(hidden))
+        return hidden

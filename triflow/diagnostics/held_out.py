@@ -37,9 +37,7 @@ def js_lower_bound(real: Data, generated: Data, *, seed: int = 0) -> Estimate:
 
     flows = []
     for rows, held_out in zip(training, validation, strict=True):
-        flows.append(
-            fit(rows, validation=held_out, objective="likelihood", seed=seed, progress=False)
-        )
+        flows.append(fit(rows, None, held_out, None, "likelihood", seed, False, distributed=False))
         if flows[-1].history and flows[-1].history.interrupted:
             raise KeyboardInterrupt
 

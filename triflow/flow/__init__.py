@@ -1,5 +1,6 @@
 """The module, its sampler and its model file."""
 
-from triflow.flow.module import TriangularFlow, load
+from triflow.flow.cycle import Cycle
+from triflow.flow.module import TriangularFlow
 
-__all__ = ["TriangularFlow", "load"]
+__all__ = ["Cycle", "TriangularFlow"]

@@ -8,61 +8,73 @@ from torch import Tensor
 from triflow.conditioners import bound
 from triflow.flow.coordinates import Coordinates
 from triflow.flow.layers import Layers
+from triflow.flow.parts import copy_leading
+from triflow.flow.regression import fit_regression
 from triflow.flow.rows import Rows
 from triflow.flow.scaling import LINEAR_KNEE, Scaling
 from triflow.flow.ties import TieSpreader
 
-_MOST_ROWS = 200_000
 _LEVELS = torch.linspace(0.002, 0.998, 249, dtype=torch.float64, device="cpu")
 _CENTRE_LEVELS = (0.5, 0.001, 0.02, 0.1, 0.3, 0.7, 0.9, 0.98, 0.999)
 _KNEES = (0.25, 0.5, 1.0, 1.5, 2.0, 3.0, 5.0, 8.0)
-_RIDGES = (1e3, 1.0, 0.3, 0.1, 0.03, 1e-2, 1e-3, 1e-12)
 _STRAIGHT_KNEE = 30.0
 # Straight scaling gives up power-law tails, so it must gain this many nats a column.
 _STRAIGHT_MARGIN = 0.1
 
 
 @torch.no_grad()
-def calibrate(coordinates: Coordinates, layers: Layers, rows: Rows) -> None:
-    """Fit the coordinates to the rows, and start the layers at their residuals' quantiles."""
-    dtype = torch.promote_types(coordinates.spread.dtype, rows.dtype)
+def calibrate(
+    coordinates: Coordinates, layers: Layers, rows: Rows, kept: Coordinates | None = None
+) -> None:
+    """Fit the coordinates to the rows, and start the layers at their residuals' quantiles.
+
+    ``kept`` has the coordinates of leading columns that are to stay as they are.
+    """
+    dtype = coordinates.spread.dtype
+    for part in (rows.x, rows.context, *([kept.spread] if kept else [])):
+        dtype = torch.promote_types(dtype, part.dtype)
     fitted = copy.deepcopy(coordinates).cpu().double()
     if isinstance(fitted.scaling, Scaling):
         _fit_margins(fitted.scaling, rows.x)
-    generator = torch.Generator().manual_seed(0)
-    if len(rows) > _MOST_ROWS:
-        rows = rows[torch.randperm(len(rows), generator=generator)[:_MOST_ROWS]]
-    x = TieSpreader(rows.x, fitted.scaling.supports)(rows.x, generator)
+    x = TieSpreader(rows.x, fitted.scaling.supports)(rows.x, torch.Generator().manual_seed(0))
     rows = Rows(x, rows.context.double(), rows.weights / rows.weights.sum())
 
     if isinstance(fitted.scaling, Scaling):
         # Bending each column towards a normal law helps most tables, but it also bends linear
         # relations. Keep whichever scaling leaves the tighter residuals.
-        trials = [_try_scaling(fitted, rows, straight) for straight in (False, True)]
+        trials = [_try_scaling(fitted, rows, straight, kept) for straight in (False, True)]
         _, fitted, start = min(trials, key=lambda trial: trial[0])
         layers.start_from(start.T)
     elif fitted.context:  # the cube's own coordinates are fixed
         _fit_scaling(fitted.context_scaling, rows.context.T, rows.weights, straight=False)
+    if kept:
+        copy_leading(kept, fitted)
     fitted.calibrated.fill_(True)
     coordinates.load_state_dict(fitted.to(dtype).state_dict())
 
 
+def starting_quantiles(residuals: Tensor, weights: Tensor) -> Tensor:
+    """The quantiles ``(d, m)`` that layers start from."""
+    return _quantiles(residuals, weights / weights.sum(), (torch.arange(256) + 0.5) / 256)
+
+
 def _try_scaling(
-    blank: Coordinates, rows: Rows, straight: bool
+    blank: Coordinates, rows: Rows, straight: bool, kept: Coordinates | None
 ) -> tuple[float, Coordinates, Tensor]:
     """How loose the residuals are, the fitted coordinates, and the residuals' quantiles."""
     trial, weights = copy.deepcopy(blank), rows.weights
     for scaling, columns in ((trial.scaling, rows.x.T), (trial.context_scaling, rows.context.T)):
         if isinstance(scaling, Scaling) and len(columns):
             _fit_scaling(scaling, columns, weights, straight)
+    if kept:
+        copy_leading(kept, trial)
     levels, log_slopes = trial.levels(rows.x, rows.context)
-    trial.regression, trial.spread = _fit_regression(levels, weights)
-    residuals = (levels - trial.regression @ bound(levels)) / trial.spread[:, None]
-    residuals = residuals[trial.context :]
+    trial.regression, trial.spread = fit_regression(levels, weights, trial.wiring)
+    residuals = ((levels - trial.predict(bound(levels))) / trial.spread[:, None])[trial.context :]
     log_slopes = log_slopes - trial.spread[trial.context :, None].log()
-    looseness = float(((_log_size(residuals, weights) - log_slopes) @ weights).mean())
-    start = _quantiles(residuals, weights, (torch.arange(256) + 0.5) / 256)
-    return looseness + straight * _STRAIGHT_MARGIN, trial, start
+    losses = (_log_size(residuals, weights) - log_slopes) @ weights
+    looseness = float(losses[kept.wiring.stages if kept else 0 :].mean())
+    return looseness + straight * _STRAIGHT_MARGIN, trial, starting_quantiles(residuals, weights)
 
 
 def _quantiles(columns: Tensor, weights: Tensor, levels: Tensor) -> Tensor:
@@ -143,41 +155,3 @@ def _choose_bend(
 def _to_single_precision(value: Tensor) -> Tensor:
     mantissa, exponent = torch.frexp(value)
     return mantissa.float().double() * exponent.double().exp2()
-
-
-def _fit_regression(levels: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """Each level's ridge regression on the earlier ones, and the spread of what is left.
-
-    Each level takes the ridge that cross-validates best, so that few rows or many columns do not
-    overfit before training has begun.
-    """
-    # Rows with an outlier count for less.
-    weights = weights / (levels.abs().amax(0) / 8).clamp(min=1) ** 4
-    rows = (bound(levels) * (weights / weights.sum()).sqrt()).T
-    folds = [rows[fold::4].T @ rows[fold::4] for fold in range(4)]
-    moments = sum(folds[1:], folds[0])
-
-    inverse_rows = (weights / weights.sum()).square().sum()
-    chance = (-(4 + 0.25 * torch.arange(len(moments))) * inverse_rows).exp()
-    least = torch.full_like(moments[0], torch.inf)
-    best = torch.eye(len(moments), dtype=moments.dtype)
-    for ridge in _RIDGES:
-        error = torch.zeros_like(least)
-        for fold in folds:
-            matrix = _residual_matrix((moments - fold) * (4 / 3), ridge)
-            error += (matrix @ fold * matrix).sum(1)
-        # A weaker ridge must win by more than chance would.
-        better = error < least * chance
-        best[better], least[better] = _residual_matrix(moments, ridge)[better], error[better]
-    spread = least.clamp(min=1e-10).sqrt()
-    # A constant context has no spread, and should not be magnified.
-    return -best.tril(-1), spread.where(moments.diagonal() > 1e-9, 1.0)
-
-
-def _residual_matrix(moments: Tensor, ridge: float) -> Tensor:
-    """The unit lower-triangular matrix that maps levels to their regression residuals."""
-    identity = torch.eye(len(moments), dtype=moments.dtype)
-    factor, failed = torch.linalg.cholesky_ex(moments + ridge * identity)
-    if failed:
-        return identity
-    return torch.linalg.solve_triangular(factor / factor.diagonal(), identity, upper=False)

@@ -9,18 +9,21 @@ from torch import Tensor
 from triflow.flow.layers import Layers
 
 
-def scoring_chunk(layers: Layers) -> int:
-    """Rows at a time for a pass through all layers: cache-sized on the CPU, large elsewhere."""
-    units = layers.networks.biases[0]
+def scoring_chunk(layers: Layers, stages: int | None = None) -> int:
+    """Rows at a time for a pass through leading layers: cache-sized on the CPU, large elsewhere."""
+    units = layers.networks.biases[0][:stages]
     rows, numbers = (8192, 2**20) if units.is_cpu else (2**20, 2**25)
     return min(max(numbers // units.numel(), 256), rows)
 
 
-def sampling_chunk(layers: Layers) -> int:
+def sampling_chunk(layers: Layers, context: int) -> int:
     """Rows at a time for one layer after another, where each row keeps all its features."""
-    first = layers.networks.weights[0]
-    rows, numbers = (32_768, 2**22) if first.is_cpu else (2**20, 2**27)
-    return min(max(numbers // first.shape[-1] // 256, 1) * 256, rows)
+    networks = layers.networks
+    rows, numbers = (32_768, 2**22) if networks.visible.is_cpu else (2**20, 2**27)
+    if networks.sources is not None:  # a sparse layer reads few of them, so they need not be cached
+        rows, numbers = rows // 8, 8 * numbers
+    width = (context + len(networks.visible)) * networks.features
+    return min(max(numbers // width // 256, 1) * 256, rows)
 
 
 def map_rows(

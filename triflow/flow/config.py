@@ -5,8 +5,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from triflow import checks
 from triflow.cdfs import CDF, Bernstein, Mixture, Spline
-from triflow.checks import check_between
+from triflow.conditioners import Wiring
 from triflow.flow.scaling import CubeScaling, Scaling
 from triflow.supports import Interval, Positive, Real, Support
 
@@ -52,10 +53,34 @@ def resolve_cdf(cdf: CDF | None, bound: float | None, features: int) -> CDF:
     if not isinstance(cdf, Bernstein):
         raise ValueError(f"a bound needs cdf=Bernstein(), which is its default, not {cdf!r}")
     # Each layer gets the d-th root of the limits 1 / (d! K^d) and K.
-    bound = check_between(bound, "bound", 1, math.inf)
+    bound = checks.check_between(bound, "bound", 1, math.inf)
     floor = math.exp(-math.lgamma(features + 1) / features) / bound
     ceiling = bound ** (1 / features)
     return Bernstein(cdf.degree, max(floor, cdf.floor), min(ceiling, cdf.ceiling))
+
+
+def resolve_graph(
+    features: int,
+    context: int,
+    order: Sequence[int] | None,
+    parents: checks.Parents,
+    grown_from: Sequence[int],
+) -> tuple[list[int], Wiring]:
+    """The column of each stage, and what each stage sees."""
+    ends = (*sorted(checks.check_columns(grown_from, "grown_from", features)), features)
+    if parents is None:
+        columns = checks.check_order(range(features) if order is None else order, features)
+        wiring = Wiring(context, ends)
+    else:
+        listed = checks.check_parents(parents, features)
+        columns = checks.order_of_graph(listed, order)
+        stage = {column: place for place, column in enumerate(columns)}
+        wiring = Wiring(
+            context, ends, tuple(tuple(sorted(stage[p] for p in listed[c])) for c in columns)
+        )
+    if not all(end and max(columns[:end]) < end for end in ends):
+        raise ValueError(f"a flow that grew from {ends[:-1]} columns must model those first")
+    return columns, wiring
 
 
 def to_json(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from triflow.conditioners import bound, describe
+from triflow.conditioners import Wiring, bound, describe
 from triflow.flow.scaling import CubeScaling, Scaling
 from triflow.supports import Real
 
@@ -20,7 +20,7 @@ class Encoded(NamedTuple):
 
 
 class Coordinates(nn.Module):
-    """Scales each column to a level, then takes off what the earlier levels predict linearly.
+    """Scales each column to a level, then takes off what its parents' levels predict linearly.
 
     The context comes first in ``regression`` and ``spread``, then the columns in ``order``. The
     buffers take the dtype of the training data, whatever the dtype of the networks.
@@ -28,61 +28,78 @@ class Coordinates(nn.Module):
 
     order: Tensor
     regression: Tensor
+    sources: Tensor | None
     spread: Tensor
     calibrated: Tensor
 
     def __init__(
-        self, scaling: Scaling | CubeScaling, context: int, order: Sequence[int], frequencies: int
+        self, scaling: Scaling | CubeScaling, wiring: Wiring, order: Sequence[int], frequencies: int
     ) -> None:
         super().__init__()
-        self.context, self.frequencies = context, frequencies
+        self.wiring, self.context, self.frequencies = wiring, wiring.context, frequencies
         self.scaling = scaling
-        self.context_scaling = Scaling([Real()] * context)
-        columns = context + len(order)
+        self.context_scaling = Scaling([Real()] * self.context)
+        columns = self.context + len(order)
         self.register_buffer("order", torch.tensor(order))
-        self.register_buffer("regression", torch.zeros(columns, columns))
+        self.register_buffer("regression", torch.zeros(columns, wiring.slots))
+        self.register_buffer("sources", wiring.sources(), persistent=False)
         self.register_buffer("spread", torch.ones(columns))
         self.register_buffer("calibrated", torch.tensor(False))
 
     def forward(self, x: Tensor, context: Tensor) -> Encoded:
-        """Encode rows ``(n, d)`` and their contexts ``(n, c)``."""
+        """Encode rows ``(n, d)``, or their columns up to a section's end, and contexts ``(n, c)``."""
         levels, log_slopes = self.levels(x, context)
         _, inputs, residuals = self.whiten(levels)
-        log_spread = self.spread[self.context :, None].log()
+        log_spread = self.spread[self.context : len(levels), None].to(x.dtype).log()
         return Encoded(inputs, residuals[self.context :], log_slopes - log_spread)
 
     def levels(self, x: Tensor, context: Tensor) -> tuple[Tensor, Tensor]:
         """The levels ``(c + d, n)`` and the log-slopes ``(d, n)`` of the columns' scaling."""
+        order = self.order[: x.shape[1]]
         levels, log_slopes = self.scaling(x.T.contiguous())
-        levels = levels.index_select(0, self.order)
+        levels = levels.index_select(0, order)
         if self.context:
             levels = torch.cat([self.context_scaling(context.T)[0], levels])
-        return levels, log_slopes.index_select(0, self.order)
+        return levels, log_slopes.index_select(0, order)
 
     def whiten(self, levels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Bounded levels, network inputs and residuals, for any leading run of levels."""
-        count, bounded = len(levels), bound(levels)
-        prediction = self.regression[:count, :count].to(levels.dtype) @ bounded
-        residuals = (levels - prediction) / self.spread[:count, None]
+        """Bounded levels, network inputs and residuals, for the context and any leading sections."""
+        bounded = bound(levels)
+        residuals = (levels - self.predict(bounded)) / self.spread[: len(levels), None]
         return bounded, describe(bounded, residuals, self.frequencies).flatten(0, 1), residuals
 
-    def next_level(self, bounded: Tensor, residual: Tensor) -> Tensor:
-        """The level ``(tiles, n)`` with this residual, after bounded ones ``(tiles, place, n)``."""
+    def predict(self, bounded: Tensor) -> Tensor:
+        """What the parents predict of each level."""
+        count = len(bounded)
+        stages = count - self.context
+        section = self.wiring.sections[sum(end < stages for end in self.wiring.ends)]
+        if section.dense or not stages:
+            return self.regression[:count, :count].to(bounded.dtype).contiguous() @ bounded
+        return self.predict_some(slice(count), bounded, section.slots)
+
+    def predict_some(self, places: Tensor | slice, bounded: Tensor, slots: int) -> Tensor:
+        """The same for these places of a sparse flow."""
+        assert self.sources is not None
+        weights = self.regression[places, None, :slots].to(bounded.dtype).contiguous()
+        return torch.bmm(weights, bounded[self.sources[places, :slots]])[:, 0]
+
+    def predict_next(self, bounded: Tensor) -> Tensor:
+        """The prediction ``(tiles, n)`` of a dense flow's level after these ``(tiles, place, n)``."""
         tiles, place, _ = bounded.shape
         weights = self.regression[place, :place].to(bounded.dtype).expand(tiles, 1, place)
-        prediction = torch.bmm(weights, bounded)[:, 0]
-        return prediction + self.spread[place] * residual.to(bounded.dtype)
+        return torch.bmm(weights, bounded)[:, 0]
 
-    def bounds(self, like: Tensor) -> tuple[Tensor, Tensor]:
-        """The lowest and highest finite value ``(d,)`` of each closed support."""
-        largest = torch.finfo(like.dtype).max
-        ends = like.new_tensor([[support.low, support.high] for support in self.scaling.supports])
-        low, high = ends.clamp(-largest, largest).unbind(1)
-        return low, high
+    def outside(self, x: Tensor, closed: bool) -> tuple[Tensor, Tensor]:
+        """Which of the values ``(d, n)`` are below, and which above, their closed or open range."""
+        largest = torch.finfo(x.dtype).max
+        supports = self.scaling.supports[: len(x)]
+        ends = x.new_tensor([[support.low, support.high] for support in supports])
+        low, high = ends.clamp(-largest, largest).split(1, dim=1)
+        return (x < low, x > high) if closed else (x <= low, x >= high)
 
-    def in_data_order(self, values: Tensor) -> Tensor:
-        """Rearrange ``(d, n)`` from the order of the layers to that of the data."""
-        return values.index_select(0, self.order.argsort())
+    def in_data_order(self, values: Tensor, start: int = 0) -> Tensor:
+        """Rearrange ``(d, n)``, or a section's part, from the layers' order to the data's."""
+        return values.index_select(0, self.order[start : start + len(values)].argsort())
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         # A new module is float32. Copying into it would forget that the data were float64.

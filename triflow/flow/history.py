@@ -1,7 +1,14 @@
 """The record of a training run."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_PANELS = 36
 
 
 @dataclass
@@ -38,7 +45,7 @@ class StageHistory:
 
 @dataclass
 class History:
-    """The stages that began, in the flow's order, and whether Ctrl-C ended the run."""
+    """The stages that began, in that order, and whether Ctrl-C or a callback ended the run."""
 
     stages: list[StageHistory] = field(default_factory=list)
     interrupted: bool = False
@@ -55,3 +62,27 @@ class History:
                 return stage
         self.stages.append(StageHistory(column))
         return self.stages[-1]
+
+    def plot(self, columns: Sequence[int] | None = None) -> "Figure":
+        """Each stage's validation score against its steps, with a dot on the state that was kept.
+
+        Args:
+            columns: The stages to show. By default the first 36.
+        """
+        from matplotlib.figure import Figure  # slow to import
+
+        records = {stage.column: stage for stage in self.stages}
+        shown = list(records)[:_MOST_PANELS] if columns is None else list(columns)
+        if not shown or not set(shown) <= set(records):
+            raise ValueError(f"columns must be among those that trained, {list(records)}: {shown}")
+        across = min(len(shown), 4 if len(shown) <= 16 else 6)
+        down = math.ceil(len(shown) / across)
+        figure = Figure(figsize=(0.4 + 2.6 * across, 0.4 + 1.9 * down), layout="constrained")
+        for place, column in enumerate(shown, start=1):
+            stage, axes = records[column], figure.add_subplot(down, across, place)
+            axes.plot(stage.steps, stage.validation)
+            axes.plot(stage.best_step, stage.best_validation, "o")
+            axes.set_title(f"column {column!r}", fontsize="medium", parse_math=False)
+        figure.supxlabel("steps", fontsize="medium")
+        figure.supylabel("validation (nats)", fontsize="medium")
+        return figure

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from triflow.cdfs import CDF, Bernstein
 from triflow.cdfs.functions import squash
-from triflow.conditioners import Architecture, StageNetworks
+from triflow.conditioners import Architecture, Section, StageNetworks, Wiring
 
 
 @dataclass(frozen=True)
@@ -46,18 +46,13 @@ class Layers(nn.Module):
     """Conditional-CDF layers. Index s of every parameter and buffer belongs to layer s alone."""
 
     def __init__(
-        self,
-        features: int,
-        context: int,
-        cdf: CDF,
-        architecture: Architecture,
-        generator: torch.Generator,
+        self, wiring: Wiring, cdf: CDF, architecture: Architecture, generator: torch.Generator
     ) -> None:
         super().__init__()
         self.cdf = cdf
-        self.networks = StageNetworks(features, context, 2 + cdf.size, architecture, generator)
+        self.networks = StageNetworks(wiring, 2 + cdf.size, architecture, generator)
         levels = (torch.arange(256) + 0.5) / 256
-        self.start_from(torch.special.ndtri(levels)[:, None].expand(-1, features))
+        self.start_from(torch.special.ndtri(levels)[:, None].expand(-1, wiring.stages))
 
     @property
     def dtype(self) -> torch.dtype:
@@ -72,9 +67,13 @@ class Layers(nn.Module):
         """Start each layer near the law with these quantiles ``(m, d)``."""
         self.networks.biases[-1][:, 2:, 0] = self.cdf.start(quantiles).T
 
-    def forward(self, inputs: Tensor) -> Conditionals:
-        """The laws ``(layers, n)`` of all layers."""
-        return self._conditionals(self.networks(inputs.to(self.dtype)))
+    def forward(self, inputs: Tensor, section: Section | None = None) -> Conditionals:
+        """The laws ``(layers, n)`` of all layers, or of a section's."""
+        return self._conditionals(self.networks(inputs.to(self.dtype), section))
+
+    def forward_some(self, stages: Tensor, inputs: Tensor) -> Conditionals:
+        """The laws ``(stages, n)`` of these layers."""
+        return self._conditionals(self.networks.forward_some(stages, inputs))
 
     def forward_one(self, stage: int, inputs: Tensor) -> Conditionals:
         """The laws ``(tiles, n)`` of one layer."""

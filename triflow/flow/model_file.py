@@ -1,14 +1,13 @@
 """The model file: safetensors, with a format version and a JSON configuration in its header."""
 
 import json
-import os
-import secrets
-from pathlib import Path
 from typing import Any
 
 import safetensors
 import safetensors.torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from triflow.files import FilePath, replacing
 
 FORMAT_VERSION = 1
 _KEY = "triflow"
@@ -16,34 +15,21 @@ _KEY = "triflow"
 _SIGNATURE = b'{"__metadata__":{"triflow"'
 
 
-def write_model(
-    path: str | os.PathLike[str], config: dict[str, Any], tensors: dict[str, Tensor]
-) -> None:
-    """Write the file whole or not at all."""
+def write_model(path: FilePath, kind: str, config: dict[str, Any], model: nn.Module) -> None:
+    """Write the file whole or not at all. ``kind`` is the header's key for the configuration."""
+    tensors = model.state_dict()
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
-        raise ValueError("the flow has parameters that are not finite, so it was not saved")
-    header = json.dumps({"format_version": FORMAT_VERSION, "flow": config}, allow_nan=False)
+        raise ValueError("the model has parameters that are not finite, so it was not saved")
+    header = json.dumps({"format_version": FORMAT_VERSION, kind: config}, allow_nan=False)
     content = safetensors.torch.save(
         {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, {_KEY: header}
     )
-    target = Path(path).resolve()
-    temporary = target.with_name(f".triflow-{secrets.token_hex(8)}.tmp")
-    try:
-        with open(temporary, "xb") as file:
-            if target.is_file():
-                temporary.chmod(target.stat().st_mode)
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror or str(error), os.fspath(path)) from error
-    finally:
-        temporary.unlink(missing_ok=True)
+    with replacing(path) as file:
+        file.write(content)
 
 
-def read_model(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The configuration and the tensors of a model file."""
+def read_model(path: FilePath) -> tuple[str, dict[str, Any], dict[str, Tensor]]:
+    """The kind, the configuration and the tensors of a model file."""
     with open(path, "rb") as file:
         start = file.read(8 + len(_SIGNATURE))
     if not start:
@@ -55,13 +41,14 @@ def read_model(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, 
             header = json.loads(archive.metadata()[_KEY])
             # Cloned, so that the model does not depend on a file that may be overwritten.
             tensors = {name: archive.get_tensor(name).clone() for name in archive.keys()}  # noqa: SIM118
-        newer = header["format_version"] > FORMAT_VERSION
-        config = {} if newer else header["flow"]
+        version = header.pop("format_version")
+        newer = version > FORMAT_VERSION
+        ((kind, config),) = [("", {})] if newer else header.items()
     except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{path} is truncated or damaged; copy or save it again") from error
     if newer:
         raise ValueError(
-            f"{path} has the newer format version {header['format_version']}, and this release "
+            f"{path} has the newer format version {version}, and this release "
             f"reads up to {FORMAT_VERSION}; upgrade triflow"
         )
-    return config, tensors
+    return kind, config, tensors

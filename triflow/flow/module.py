@@ -2,8 +2,8 @@
 
 import dataclasses
 import math
-import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,15 +14,17 @@ from triflow.cdfs import CDF
 from triflow.cdfs.functions import logistic_noise
 from triflow.cdfs.normal import log_odds_to_normal, normal_to_log_odds
 from triflow.checks import Data
-from triflow.conditioners import Architecture
+from triflow.conditioners import Architecture, Section
+from triflow.files import FilePath
 from triflow.flow import config
 from triflow.flow.calibration import calibrate
 from triflow.flow.chunks import map_rows, sampling_chunk, scoring_chunk
-from triflow.flow.coordinates import Coordinates
+from triflow.flow.coordinates import Coordinates, Encoded
 from triflow.flow.history import History
 from triflow.flow.layers import Conditionals, Layers
-from triflow.flow.model_file import read_model, write_model
-from triflow.flow.rows import Rows, default_to_cpu
+from triflow.flow.model_file import write_model
+from triflow.flow.parts import leading_block
+from triflow.flow.rows import RowSource, default_to_cpu
 from triflow.flow.sampler import Choice, generate
 from triflow.supports import Support
 
@@ -38,13 +40,17 @@ class TriangularFlow(nn.Module):
         context: The number of context columns.
         supports: One support for all columns, or one for each. ``Real()`` by default.
         order: The column indices in the order in which they are modelled.
+        parents: The columns that each column depends on, as ``{column: parents}``, a list for each
+            column, a boolean matrix ``[column, parent]`` or a networkx ``DiGraph``. By default all
+            earlier ones.
         cdf: The family of the layers. ``Mixture()`` by default.
         bound: Makes a flow on the unit cube whose density lies between 1 / (d! K^d) and K, for
             K = ``bound``. Its family is ``Bernstein``.
         hidden_features: The widths of each layer's network: (48, 32, 32), or (32, 32, 32) above
-            20 columns, context included.
-        frequencies: The sine waves it sees of each column: 6, or none above 20 columns.
+            20 parents, context included.
+        frequencies: The sine waves it sees of each column: 6, or none above 20 parents.
         seed: Draws the starting weights. By default torch's global generator does.
+        grown_from: The flow's earlier column counts, if ``triflow.grow`` made it.
 
     Example:
         >>> flow = TriangularFlow(3, context=2)
@@ -59,39 +65,41 @@ class TriangularFlow(nn.Module):
         context: int = 0,
         supports: config.Supports = None,
         order: Sequence[int] | None = None,
+        parents: checks.Parents = None,
         *,
         cdf: CDF | None = None,
         bound: float | None = None,
         hidden_features: Sequence[int] | None = None,
         frequencies: int | None = None,
         seed: int | torch.Generator | None = None,
+        grown_from: Sequence[int] = (),
     ) -> None:
         super().__init__()
         self.features = checks.check_count(features, "features", minimum=1)
         self.context = checks.check_count(context, "context")
-        self.architecture = Architecture.for_columns(
-            self.features + self.context, hidden_features, frequencies
+        order, wiring = config.resolve_graph(
+            self.features, self.context, order, parents, grown_from
         )
+        self.architecture = Architecture.for_columns(wiring.slots, hidden_features, frequencies)
         cdf = config.resolve_cdf(cdf, bound, self.features)
-        self.coordinates = Coordinates(
-            config.resolve_scaling(supports, self.features, cdf),
-            self.context,
-            checks.check_order(order, self.features),
-            self.architecture.frequencies,
-        )
-        self.layers = Layers(
-            self.features,
-            self.context,
-            cdf,
-            self.architecture,
-            checks.as_generator(seed),
-        )
+        size = 4 * self.features * self.architecture.weights(wiring.slots, 2 + cdf.size)
+        checks.check_memory(2.5 * size, f"a flow of {features} columns", torch.get_default_device())
+        scaling = config.resolve_scaling(supports, self.features, cdf)
+        self.coordinates = Coordinates(scaling, wiring, order, self.architecture.frequencies)
+        self.layers = Layers(wiring, cdf, self.architecture, checks.as_generator(seed))
         self.history: History | None = None
 
     @property
     def order(self) -> tuple[int, ...]:
         """The column of each layer."""
         return tuple(self.coordinates.order.tolist())
+
+    @property
+    def parents(self) -> tuple[tuple[int, ...], ...]:
+        """The columns that each column depends on, besides the context."""
+        order, wiring = self.order, self.coordinates.wiring
+        own = {column: sorted(order[p] for p in wiring.of(s)) for s, column in enumerate(order)}
+        return tuple(tuple(own[column]) for column in range(self.features))
 
     @property
     def supports(self) -> tuple[Support, ...]:
@@ -119,7 +127,8 @@ class TriangularFlow(nn.Module):
 
     def log_prob(self, x: Data, context: Data | None = None) -> Tensor:
         """The log density ``(...)`` of rows ``(..., d)``; -inf for a row outside the supports."""
-        return self._score(x, context, lambda *rows: self._log_densities(*rows).sum(0))
+        sums = self._score(x, context, lambda *rows: self._log_densities(*rows).sum(0)[:, None])
+        return sums.sum(-1)
 
     def conditional_log_probs(self, x: Data, context: Data | None = None) -> Tensor:
         """log f(x_j | earlier columns) as ``(..., d)``. It sums to ``log_prob``."""
@@ -181,11 +190,15 @@ class TriangularFlow(nn.Module):
         """A new flow of the columns ``sorted(order[:k])``, whose density is the exact marginal."""
         order = self.order[: checks.check_count(k, "k", minimum=1, maximum=self.features)]
         columns = sorted(order)
-        arguments = self._arguments()
+        place = {column: index for index, column in enumerate(columns)}
+        arguments = self.arguments()
+        parents = arguments["parents"]
         arguments.update(
             features=len(order),
             supports=[self.supports[column] for column in columns],
-            order=[columns.index(column) for column in order],
+            order=[place[column] for column in order],
+            parents=parents and [[place[parent] for parent in parents[c]] for c in columns],
+            grown_from=[count for count in arguments["grown_from"] if count < len(order)],
         )
         flow = TriangularFlow(**arguments, seed=0)
         state = {}
@@ -197,10 +210,10 @@ class TriangularFlow(nn.Module):
             elif name == "coordinates.order":
                 state[name] = theirs.to(self.device)
             else:  # all else is in the order of the layers, so the marginal is a leading block
-                block = ours[tuple(slice(size) for size in theirs.shape)]
+                block = leading_block(ours, theirs)
                 state[name] = block.clone(memory_format=torch.contiguous_format)
         flow.load_state_dict(state, assign=True)
-        return flow
+        return flow.to(self.device)
 
     def calibrate(self, x: Data, context: Data | None = None, weights: Data | None = None) -> None:
         """Set the scaling and the starting point from the data, before a training loop of your own.
@@ -210,70 +223,84 @@ class TriangularFlow(nn.Module):
         if not self.layers.is_untrained:
             raise ValueError("this flow is trained, and new scaling would undo that; use a new one")
         with default_to_cpu():
-            rows = Rows.for_training(x, context, weights, self.supports, self.context)
-            calibrate(self.coordinates, self.layers, rows)
+            rows = RowSource.checked(x, context, weights, (self.features, self.context))
+            rows.check_learnable()
+            rows.check_within(self.supports)
+            calibrate(self.coordinates, self.layers, rows.sample())
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: FilePath) -> None:
         """Write a model file that ``triflow.load`` opens. A failure spares an earlier file."""
-        write_model(path, config.to_json(self._arguments()), self.state_dict())
+        write_model(path, "flow", self.to_config(), self)
+
+    def to_config(self) -> dict[str, Any]:
+        """The flow's shape, as the JSON of a model file."""
+        return config.to_json(self.arguments())
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], *, cdf: CDF | None = None) -> "TriangularFlow":
-        """Open a model file on the CPU. Pass ``cdf`` only for a family of your own."""
-        saved, tensors = read_model(path)
-        try:
-            with default_to_cpu():
-                flow = cls(**config.from_json(saved, cdf), seed=0)
-            flow.load_state_dict(tensors, assign=True)
-        except ValueError as error:
-            raise ValueError(f"cannot load {path}: {error}") from error
-        except (KeyError, TypeError, RuntimeError) as error:
-            raise ValueError(
-                f"cannot load {path}: its tensors and configuration do not match, so it is damaged "
-                "or was saved with another cdf"
-            ) from error
-        return flow
+    def from_config(cls, saved: dict[str, Any], cdf: CDF | None) -> "TriangularFlow":
+        """An untrained flow of a saved shape."""
+        return cls(**config.from_json(saved, cdf), seed=0)
 
     def extra_repr(self) -> str:
         return f"features={self.features}, context={self.context}, cdf={self.cdf!r}"
 
-    def _arguments(self) -> dict[str, Any]:
+    def arguments(self) -> dict[str, Any]:
+        """The arguments that build a flow of this shape."""
+        wiring = self.coordinates.wiring
         names = ("features", "context", "supports", "order", "cdf")
-        return {name: getattr(self, name) for name in names} | dataclasses.asdict(self.architecture)
+        return {
+            **{name: getattr(self, name) for name in names},
+            "parents": None if wiring.dense else self.parents,
+            "grown_from": wiring.ends[:-1],
+            **dataclasses.asdict(self.architecture),
+        }
 
-    def _log_densities(self, x: Tensor, context: Tensor) -> Tensor:
-        encoded = self.coordinates(x, context)
-        densities = self.layers(encoded.inputs).log_density(encoded.residuals) + encoded.log_slopes
-        low, high = self.coordinates.bounds(x)
-        outside = ((x < low) | (x > high)).T
-        return self.coordinates.in_data_order(densities).masked_fill(outside, -math.inf)
+    def _laws(self, section: Section, x: Tensor, context: Tensor) -> tuple[Conditionals, Encoded]:
+        inputs, residuals, log_slopes = self.coordinates(x[:, : section.stop], context)
+        whole = section.stop - section.start == self.features
+        laws = self.layers(inputs, None if whole else section)
+        return laws, Encoded(inputs, residuals[section.start :], log_slopes[section.start :])
 
-    def _log_odds(self, x: Tensor, context: Tensor) -> Tensor:
-        encoded = self.coordinates(x, context)
-        log_odds = self.layers(encoded.inputs).log_odds(encoded.residuals).to(x.dtype)
-        low, high = self.coordinates.bounds(x)
-        log_odds = self.coordinates.in_data_order(log_odds)
-        return log_odds.masked_fill((x <= low).T, -math.inf).masked_fill((x >= high).T, math.inf)
+    def _log_densities(self, section: Section, x: Tensor, context: Tensor) -> Tensor:
+        laws, encoded = self._laws(section, x, context)
+        densities = laws.log_density(encoded.residuals) + encoded.log_slopes
+        below, above = self.coordinates.outside(x.T[: section.stop], closed=True)
+        densities = self.coordinates.in_data_order(densities, section.start)
+        return densities.masked_fill((below | above)[section.start :], -math.inf)
+
+    def _log_odds(self, section: Section, x: Tensor, context: Tensor) -> Tensor:
+        laws, encoded = self._laws(section, x, context)
+        log_odds = laws.log_odds(encoded.residuals).to(x.dtype)
+        below, above = self.coordinates.outside(x.T[: section.stop], closed=False)
+        log_odds = self.coordinates.in_data_order(log_odds, section.start)
+        log_odds = log_odds.masked_fill(below[section.start :], -math.inf)
+        return log_odds.masked_fill(above[section.start :], math.inf)
 
     def _score(
-        self, x: Data, context: Data | None, function: Callable[[Tensor, Tensor], Tensor]
+        self, x: Data, context: Data | None, function: Callable[[Section, Tensor, Tensor], Tensor]
     ) -> Tensor:
         points = checks.as_points(x, "x", self.features)
         checks.check_range(points, "x", -math.inf, math.inf, "drop that row or fill the value in")
-        return self._map(function, points, "x", context, scoring_chunk(self.layers))
+        parts = [
+            self._map(
+                partial(function, s), points, "x", context, scoring_chunk(self.layers, s.stop)
+            )
+            for s in self.coordinates.wiring.sections
+        ]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
 
     def _invert(
         self, points: Tensor, name: str, context: Data | None, log_odds: Callable[[Tensor], Tensor]
     ) -> Tensor:
         def invert(points: Tensor, context: Tensor) -> Tensor:
-            targets = log_odds(points.T.index_select(0, self.coordinates.order)).unbind()
+            targets = log_odds(points.T.index_select(0, self.coordinates.order))
 
-            def choose(stage: int, laws: Conditionals) -> Tensor:
-                return laws.quantile(targets[stage].view_as(laws.location))
+            def choose(stages: int | Tensor, laws: Conditionals) -> Tensor:
+                return laws.quantile(targets[stages].view_as(laws.location))
 
             return generate(self.coordinates, self.layers, context, choose)
 
-        return self._map(invert, points, name, context, sampling_chunk(self.layers))
+        return self._map(invert, points, name, context, sampling_chunk(self.layers, self.context))
 
     def _draw(self, n: int | Sequence[int], context: Data | None, choose: Choice) -> Tensor:
         contexts = checks.as_context(context, self.context)
@@ -283,7 +310,7 @@ class TriangularFlow(nn.Module):
             context = context.to(self.device, self.dtype)
             return generate(self.coordinates, self.layers, context, choose)
 
-        return map_rows(draw, batch, (contexts,), sampling_chunk(self.layers))
+        return map_rows(draw, batch, (contexts,), sampling_chunk(self.layers, self.context))
 
     def _map(
         self,
@@ -303,6 +330,3 @@ class TriangularFlow(nn.Module):
             return function(points.to(self.device, dtype), context.to(self.device, dtype))
 
         return map_rows(apply, batch, (points, contexts), chunk)
-
-
-load = TriangularFlow.load

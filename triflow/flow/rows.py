@@ -1,9 +1,11 @@
 """Weighted rows with their contexts, as calibration and training take them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +14,8 @@ from triflow.checks import Data
 from triflow.supports import Support
 
 FEWEST_ROWS = 10
+_SAMPLE_CELLS = 2**21
+_SAMPLE_ROWS = (4000, 200_000)
 
 
 def default_to_cpu() -> AbstractContextManager[object]:
@@ -20,74 +24,124 @@ def default_to_cpu() -> AbstractContextManager[object]:
     return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
 
 
-@dataclass(frozen=True)
-class Rows:
-    """Checked CPU tensors ``(n, d)``, ``(n, c)`` and ``(n,)``. c may be zero; no weight is."""
+class Rows(NamedTuple):
+    """CPU tensors ``(n, d)``, ``(n, c)`` and ``(n,)``. c may be zero; no weight is."""
 
     x: Tensor
     context: Tensor
     weights: Tensor
+
+
+@dataclass(frozen=True)
+class RowSource:
+    """Some rows of checked arrays, which stay where the user keeps them: on disk, perhaps.
+
+    Attributes:
+        x: All rows.
+        context: Their contexts, of width zero if there are none.
+        weights: Their weights, or None for equal ones.
+        index: The numbers of the rows that belong to this source, ascending.
+        name: The argument that the rows came in, for errors.
+        labels: The names of the columns, if they have any.
+    """
+
+    x: np.ndarray
+    context: np.ndarray
+    weights: Tensor | None
+    index: Tensor
+    name: str
+    labels: Sequence[Any]
 
     @classmethod
     def checked(
         cls,
         x: Data,
         context: Data | None,
-        weights: Data | None,
-        supports: Sequence[Support],
-        context_width: int,
+        weights: Data | None = None,
+        widths: tuple[int | None, int | None] = (None, None),
         names: tuple[str, str] = ("x", "context"),
-    ) -> "Rows":
-        """The rows with positive weight, all finite and within the supports."""
-        table = checks.as_table(x, names[0], width=len(supports))
+    ) -> "RowSource":
+        """The rows with positive weight, all finite, and of these widths if any are given."""
+        width, context_width = widths
+        table = checks.as_stored(x, names[0], width)
         if len(table) == 0:
             raise ValueError(f"{names[0]} has no rows")
-        checks.check_context_expected(context, context_width, names[1])
+        if context_width is not None:
+            checks.check_context_expected(context, context_width, names[1])
         contexts = table[:, :0]
         if context is not None:
-            contexts = checks.as_table(context, names[1], context_width, len(table))
-        weights = checks.as_weights(weights, len(table))
-        counted = weights > 0
-        low, high = table.new_tensor([[support.low, support.high] for support in supports]).T
-        checks.refuse_cells(
-            ((table < low) | (table > high)) & counted[:, None],
-            table,
-            names[0],
-            "that is outside the column's support, so widen the support or drop the row",
-            checks.column_labels(x),
-        )
-        rows = cls(table, contexts, weights)
-        return rows if counted.all() else rows[counted]
+            contexts = checks.as_stored(context, names[1], context_width, len(table))
+        index = torch.arange(len(table), dtype=torch.int32 if len(table) < 2**31 else torch.int64)
+        if weights is not None:
+            weights = checks.as_weights(weights, len(table))
+            index = index[weights > 0]
+        return cls(table, contexts, weights, index, names[0], checks.column_labels(x))
 
-    @classmethod
-    def for_training(
-        cls,
-        x: Data,
-        context: Data | None,
-        weights: Data | None,
-        supports: Sequence[Support],
-        context_width: int,
-    ) -> "Rows":
-        """Checked rows from which a density can be learned."""
-        rows = cls.checked(x, context, weights, supports, context_width)
-        if len(rows) < FEWEST_ROWS:
+    def check_enough(self) -> None:
+        """Refuse too few rows."""
+        if len(self) < FEWEST_ROWS:
             raise ValueError(
-                f"x has {len(rows)} rows of positive weight; training needs at least {FEWEST_ROWS}"
+                f"x has {len(self)} rows of positive weight; training needs at least {FEWEST_ROWS}"
             )
-        checks.check_columns_differ(rows.x, checks.column_labels(x))
-        return rows
+
+    def check_learnable(self) -> None:
+        """Refuse rows from which no density can be learned."""
+        self.check_enough()
+        checks.check_columns_differ(self.sample().x, self.labels)
+
+    def check_within(self, supports: Sequence[Support]) -> None:
+        """Refuse a value outside its column's support."""
+        ends = [[support.low, support.high] for support in supports]
+        if np.isinf(ends).all():
+            return
+        cure = "that is outside the column's support, so widen the support or drop the row"
+        for piece in self.pieces():
+            x = self[piece].x
+            low, high = x.new_tensor(ends).T
+            bad = (x < low) | (x > high)
+            checks.refuse_cells(bad, x, self.name, cure, self.labels, self.index[piece])
 
     @property
-    def dtype(self) -> torch.dtype:
-        return torch.promote_types(self.x.dtype, self.context.dtype)
+    def widths(self) -> tuple[int, int]:
+        """The number of columns, and of context columns."""
+        return self.x.shape[1], self.context.shape[1]
+
+    @property
+    def own_weights(self) -> Tensor | None:
+        return None if self.weights is None else self.weights[self.index]
 
     @property
     def effective_count(self) -> float:
         """The number of equally weighted rows that would carry as much information."""
-        return float(self.weights.sum().square() / self.weights.square().sum())
+        weights = self.own_weights
+        return len(self) if weights is None else float(weights.sum() ** 2 / weights.square().sum())
 
     def __len__(self) -> int:
-        return len(self.x)
+        return len(self.index)
 
-    def __getitem__(self, index: Tensor | slice) -> "Rows":
-        return Rows(self.x[index], self.context[index], self.weights[index])
+    def __getitem__(self, places: Tensor | slice) -> Rows:
+        """Read these rows."""
+        index = self.index[places]
+        x, context = (checks.as_tensor(part[index.numpy()], "x") for part in (self.x, self.context))
+        if self.weights is None:
+            return Rows(x, context, torch.ones(len(index), dtype=torch.float64))
+        return Rows(x, context, self.weights[index])
+
+    def pieces(self) -> Iterator[slice]:
+        """Places that cover the source, a few megabytes at a time."""
+        return checks.row_pieces(len(self), sum(self.widths))
+
+    def subset(self, mask: np.ndarray) -> "RowSource":
+        # numpy, because torch's boolean indexing makes 8 bytes a row on the way.
+        return replace(self, index=torch.from_numpy(self.index.numpy()[mask]))
+
+    def sample(self) -> Rows:
+        """All rows, or a fixed random choice of as many as statistics of them need."""
+        count = min(max(_SAMPLE_CELLS // sum(self.widths), _SAMPLE_ROWS[0]), _SAMPLE_ROWS[1])
+        if len(self) <= count:
+            return self[:]
+        return self[self.choose(count, torch.Generator().manual_seed(0)).sort().values]
+
+    def choose(self, count: int, generator: torch.Generator) -> Tensor:
+        """Distinct random places."""
+        return torch.randperm(len(self), generator=generator, dtype=self.index.dtype)[:count].long()

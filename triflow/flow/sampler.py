@@ -1,8 +1,4 @@
-"""Build rows one column after another, running each layer's network once.
-
-Rows are cut into tiles, and tensors are ``(tiles, features, rows)``. With the tiles first, every
-operation splits among threads in the same way, so data stay in the cache of their core.
-"""
+"""Build rows one column after another, running each layer's network once."""
 
 import math
 from collections.abc import Callable
@@ -14,29 +10,64 @@ from triflow.conditioners import bound, describe
 from triflow.flow.coordinates import Coordinates
 from triflow.flow.layers import Conditionals, Layers
 
-# (stage, its laws) -> the residual that each row takes, in the laws' shape (tiles, rows)
-Choice = Callable[[int, Conditionals], Tensor]
+# (a stage or several, their laws) -> the residual that each row takes, in the laws' shape
+Choice = Callable[[int | Tensor, Conditionals], Tensor]
 
 _TILES = 16
+_STAGES_AT_ONCE = 32
 
 
 def generate(coordinates: Coordinates, layers: Layers, context: Tensor, choose: Choice) -> Tensor:
     """Rows ``(n, d)`` in the dtype of the contexts ``(n, c)``, where c may be zero."""
-    networks = layers.networks
-    tiles = math.gcd(len(context), _TILES) if len(context) >= 128 * _TILES else 1
-    known_levels, known_inputs, _ = coordinates.whiten(coordinates.context_scaling(context.T)[0])
-    bounded = _Stack(known_levels, tiles, networks.columns)
-    inputs = _Stack(known_inputs.to(layers.dtype), tiles, networks.columns * networks.features)
+    bounded, inputs, _ = coordinates.whiten(coordinates.context_scaling(context.T)[0])
+    build = _in_tiles if coordinates.wiring.dense else _in_waves
+    levels = build(coordinates, layers, bounded, inputs.to(layers.dtype), choose)
+    return coordinates.scaling.inverse(coordinates.in_data_order(levels)).T
+
+
+def _in_tiles(
+    coordinates: Coordinates, layers: Layers, known: Tensor, known_inputs: Tensor, choose: Choice
+) -> Tensor:
+    """The levels of a dense flow. Rows are cut into tiles, and tensors are (tiles, features, rows).
+
+    With the tiles first, every operation splits among threads in the same way, so data stay in the
+    cache of their core.
+    """
+    rows, stages, columns = known.shape[1], coordinates.wiring.stages, coordinates.wiring.slots
+    tiles = math.gcd(rows, _TILES) if rows >= 128 * _TILES else 1
+    bounded = _Stack(known, tiles, columns)
+    inputs = _Stack(known_inputs, tiles, columns * layers.networks.features)
     levels = []
-    stages = len(coordinates.order)
-    for stage in range(stages):
-        residual = choose(stage, layers.forward_one(stage, inputs.filled))
-        levels.append(coordinates.next_level(bounded.filled, residual))
+    for stage, spread in enumerate(coordinates.spread[len(known) :]):
+        residual = choose(stage, layers.forward_one(stage, inputs.filled)).to(known.dtype)
+        levels.append(coordinates.predict_next(bounded.filled) + spread * residual)
         if stage + 1 < stages:
             level = bound(levels[-1])
             bounded.push(level[:, None])
-            inputs.push(describe(level, residual.to(level.dtype), coordinates.frequencies))
-    return coordinates.scaling.inverse(coordinates.in_data_order(torch.stack(levels).flatten(1))).T
+            inputs.push(describe(level, residual, coordinates.frequencies))
+    return torch.stack(levels).flatten(1)
+
+
+def _in_waves(
+    coordinates: Coordinates, layers: Layers, known: Tensor, known_inputs: Tensor, choose: Choice
+) -> Tensor:
+    """The levels of a sparse flow. Layers that do not depend on each other run together."""
+    wiring, features = coordinates.wiring, layers.networks.features
+    context, rows = known.shape
+    levels = known.new_zeros(wiring.stages, rows)
+    bounded = torch.cat([known, levels])
+    inputs = known_inputs.new_zeros(len(bounded), features, rows)
+    inputs[:context] = known_inputs.view(context, features, rows)
+    for wave in wiring.waves:
+        for stages in torch.tensor(wave, device=known.device).split(_STAGES_AT_ONCE):
+            places = context + stages
+            residual = choose(stages, layers.forward_some(stages, inputs.flatten(0, 1)))
+            residual = residual.to(known.dtype)
+            prediction = coordinates.predict_some(places, bounded, wiring.slots)
+            levels[stages] = level = prediction + coordinates.spread[places, None] * residual
+            bounded[places] = level = bound(level)
+            inputs[places] = describe(level, residual, coordinates.frequencies).to(inputs.dtype)
+    return levels
 
 
 class _Stack:

@@ -43,16 +43,19 @@ class Scaling(nn.Module):
         self.register_buffer("margins", torch.full((2, len(supports)), 1e-6))
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """t and log dt/dx. A value outside its support is read as one on the bound."""
+        """t and log dt/dx of leading columns. A value beyond a bound is read as one on it."""
         largest = torch.finfo(x.dtype).max / 4
         y, log_slope = self.to_line(x)
-        knee, gain = self.knee[:, None], self.gain[:, None]
-        centred = y - self.centre[0, :, None] - self.centre[1, :, None]
+        coarse, fine, knee, gain, shift = (
+            values[: len(x), None].to(x.dtype)
+            for values in (*self.centre, self.knee, self.gain, self.shift)
+        )
+        centred = y - coarse - fine
         ratio = (centred.clamp(-largest, largest) / knee).clamp(-largest, largest)
         # torch.asinh is not vectorised on the CPU; this form is several times as fast.
         sign = torch.ones_like(ratio).copysign(ratio.detach())
         size, root = ratio * sign, torch.hypot(ratio, ratio.new_ones(()))
-        t = torch.log1p(size + size * (size / (1 + root))) * sign * gain - self.shift[:, None]
+        t = torch.log1p(size + size * (size / (1 + root))) * sign * gain - shift
         return t, log_slope + (gain.log() - knee.log()) - root.log()
 
     def inverse(self, t: Tensor) -> Tensor:
@@ -72,10 +75,11 @@ class Scaling(nn.Module):
 
     def to_line(self, x: Tensor) -> tuple[Tensor, Tensor | float]:
         """y and log dy/dx."""
-        if not self.bounded:
+        bounded = [column for column in self.bounded if column < len(x)]
+        if not bounded:
             return x, 0.0
         columns, log_slopes = list(x), list(torch.zeros_like(x))
-        for column in self.bounded:
+        for column in bounded:
             support, value = self.supports[column], columns[column]
             margins = self.margins[:, column].to(x.dtype)
             value = torch.where(value <= support.low, support.low + margins[0], value)

@@ -1,6 +1,9 @@
 """Objectives, schedules and the one training loop."""
 
-from triflow.training.api import fit, train
+from triflow.training.api import fit, grow, train
+from triflow.training.checkpoints import Checkpoint
 from triflow.training.joint import Joint
+from triflow.training.run import Progress
+from triflow.training.schedules import Stages
 
-__all__ = ["Joint", "fit", "train"]
+__all__ = ["Checkpoint", "Joint", "Progress", "Stages", "fit", "grow", "train"]

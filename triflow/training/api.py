@@ -1,35 +1,42 @@
-"""``fit`` and ``train``."""
+"""``fit``, ``train`` and ``grow``."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
-from tqdm.auto import tqdm
 
 from triflow import checks
 from triflow.cdfs import CDF
 from triflow.checks import Data
+from triflow.conditioners import Architecture
+from triflow.files import FilePath
 from triflow.flow import TriangularFlow
 from triflow.flow.calibration import calibrate
 from triflow.flow.config import Supports
+from triflow.flow.growth import widened
 from triflow.flow.history import History
-from triflow.flow.rows import Rows, default_to_cpu
+from triflow.flow.parts import copy_leading
+from triflow.flow.rows import RowSource, default_to_cpu
+from triflow.training.checkpoints import Checkpoint
 from triflow.training.feed import Feed
-from triflow.training.loop import Block
-from triflow.training.settings import LEARNING_RATE, Penalty, Schedule, Settings
+from triflow.training.loop import Penalty
+from triflow.training.run import Callback, Run, Settings
+from triflow.training.schedules import LEARNING_RATE, Schedule, Stages, phases_of
 from triflow.training.split import split
-
-_BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+from triflow.training.structure import Dependence
 
 
 @contextmanager
-def _training_mode() -> Iterator[None]:
+def training_mode() -> Iterator[None]:
+    """Training is the same whatever modes the caller has set."""
     with torch.inference_mode(False), torch.enable_grad(), default_to_cpu():
         yield
 
 
-@_training_mode()
+@training_mode()
 def fit(
     x: Data,
     context: Data | None = None,
@@ -40,60 +47,59 @@ def fit(
     progress: bool = True,
     *,
     supports: Supports = None,
-    order: Sequence[int] | None = None,
+    order: Sequence[int] | str | None = None,
+    parents: checks.Parents = None,
     cdf: CDF | None = None,
     bound: float | None = None,
     hidden_features: Sequence[int] | None = None,
     frequencies: int | None = None,
-    schedule: Schedule = "batched",
-    steps: int | None = None,
-    batch_size: int | None = None,
-    learning_rate: float = LEARNING_RATE,
-    penalty: Penalty | None = None,
     device: torch.device | str | None = None,
+    **options: Any,
 ) -> TriangularFlow:
     """Build a flow for the rows ``x`` and train it; the record of the run is ``flow.history``.
 
-    The options are those of ``TriangularFlow`` and ``train``. The flow lives on ``device``: by
-    default that of ``x``, or the CPU.
+    It takes the options of ``TriangularFlow`` and of ``train``. ``order="auto"`` and
+    ``parents="auto"`` find those from the training rows. The flow lives on ``device``: by default
+    that of ``x``, or the CPU.
 
     Example:
         >>> flow = fit(torch.randn(500, 2), steps=20, progress=False)
         >>> flow.sample(1000).shape
         torch.Size([1000, 2])
     """
+    settings = Settings(objective, seed, progress, **options)
+    device = torch.device(device or (x.device if isinstance(x, torch.Tensor) else "cpu"))
+    rows = RowSource.checked(x, context, weights)
+    features, slots = rows.widths[0], sum(rows.widths)
+    if parents is None:  # before the weights are drawn, which would take a while
+        architecture = Architecture.for_columns(slots, hidden_features, frequencies)
+        settings.check_memory(features, architecture.weights(slots, outputs=0), device)
+    generator = checks.as_generator(seed)
+    training, held_out = _split(rows, validation, generator)
+    if _is_auto(order) and parents is not None and not _is_auto(parents):
+        order = None  # the graph decides
+    if _is_auto(order) or _is_auto(parents):
+        dependence = Dependence(training.sample())
+        order = dependence.order() if _is_auto(order) else order
+        if _is_auto(parents):
+            order = checks.check_order(range(features) if order is None else order, features)
+            parents = dependence.parents(order)
     flow = TriangularFlow(
-        checks.as_table(x, "x").shape[1],
-        0 if context is None else checks.as_table(context, "context").shape[1],
+        *rows.widths,
         supports,
         order,
+        parents,
         cdf=cdf,
         bound=bound,
         hidden_features=hidden_features,
         frequencies=frequencies,
-        seed=seed,
-    )
-    if device is None:
-        device = x.device if isinstance(x, torch.Tensor) else "cpu"
-    train(
-        flow.to(device),
-        x,
-        context,
-        validation,
-        weights,
-        objective,
-        seed,
-        progress,
-        schedule=schedule,
-        steps=steps,
-        batch_size=batch_size,
-        learning_rate=learning_rate,
-        penalty=penalty,
-    )
+        seed=generator,
+    ).to(device)
+    _train(flow, rows, training, held_out, settings, generator)
     return flow
 
 
-@_training_mode()
+@training_mode()
 def train(
     flow: TriangularFlow,
     x: Data,
@@ -109,6 +115,9 @@ def train(
     batch_size: int | None = None,
     learning_rate: float = LEARNING_RATE,
     penalty: Penalty | None = None,
+    callbacks: Sequence[Callback] = (),
+    checkpoint: Checkpoint | FilePath | None = None,
+    distributed: bool = True,
 ) -> History:
     """Train a flow in place, and leave each layer at its best state on the validation rows.
 
@@ -117,7 +126,7 @@ def train(
 
     Args:
         flow: The module to train.
-        x: Rows ``(n, d)``, or ``(n,)`` for one column.
+        x: Rows ``(n, d)``, or ``(n,)`` for one column. A memory-mapped array is read in pieces.
         context: One context ``(n, c)`` for each row, if the flow takes one.
         validation: The share of ``x`` to hold out, or held-out rows, or a tuple
             ``(rows, context)``. By default 15% of ``x``, or 10% from 5,000 rows on.
@@ -126,41 +135,124 @@ def train(
         seed: Makes the run repeatable. None takes a seed from torch's global generator.
         progress: Whether to show a progress bar on standard error.
         schedule: ``"batched"`` trains all stages at once, ``"sequential"`` one after another,
-            and ``"joint"`` or a ``Joint`` plays the game on whole rows. A list runs in turn.
+            and a ``Stages`` as it says. ``"joint"`` or a ``Joint`` plays the game on whole rows.
+            A list runs in turn.
         steps: The most steps that a stage takes. By default it grows with the rows.
         batch_size: The rows in a step. By default 256, and more for very long tables.
         learning_rate: Adam's largest step size.
         penalty: A function of the flow and a ``torch.Generator``, added to the generator's loss.
+        callbacks: Functions that get a ``Progress`` after each check. True from one ends the run.
+        checkpoint: A file that the run saves itself to, and that the same call goes on from.
+        distributed: Whether the ranks share the stages, under ``torchrun``.
     """
+    _check_flow(flow)
+    settings = Settings(
+        objective,
+        seed,
+        progress,
+        schedule,
+        steps,
+        batch_size,
+        learning_rate,
+        penalty,
+        callbacks,
+        checkpoint,
+        distributed,
+    )
+    rows = RowSource.checked(x, context, weights, (flow.features, flow.context))
+    generator = checks.as_generator(seed)
+    return _train(flow, rows, *_split(rows, validation, generator), settings, generator)
+
+
+@training_mode()
+def grow(
+    flow: TriangularFlow,
+    x: Data,
+    context: Data | None = None,
+    validation: Data | None = None,
+    weights: Data | None = None,
+    *,
+    supports: Supports = None,
+    parents: checks.Parents = None,
+    **options: Any,
+) -> TriangularFlow:
+    """A new flow with the further columns of ``x``. The old conditionals are bit-identical.
+
+    Args:
+        flow: A trained flow, which is left as it is.
+        x: Rows with the flow's columns first, and then the new ones.
+        context: As for ``train``.
+        validation: As for ``train``.
+        weights: As for ``train``.
+        supports: The supports of the new columns.
+        parents: ``{new column: its parents}``, or ``"auto"``. By default all earlier columns.
+        **options: Those of ``train``. A ``Stages`` without columns stands for the new ones.
+
+    Example:
+        >>> x = torch.randn(500, 3)
+        >>> flow = fit(x[:, :2], steps=20, progress=False)
+        >>> grow(flow, x, steps=20, progress=False).features
+        3
+    """
+    _check_flow(flow)
+    settings = Settings(**options)
+    rows = RowSource.checked(x, context, weights, (None, flow.context))
+    new = range(flow.features, rows.widths[0])
+    if not new:
+        raise ValueError(
+            f"x must have the flow's {flow.features} columns and then new ones, but it has "
+            f"{rows.widths[0]}"
+        )
+    phases = [
+        replace(phase, columns=new)
+        if isinstance(phase, Stages) and phase.columns is None
+        else phase
+        for phase in phases_of(settings.schedule)
+    ]
+    settings = replace(settings, schedule=phases)
+    if any(task.stages[0] < new[0] for task in settings.plan(range(new.stop), len(rows))):
+        raise ValueError("grow trains only new columns; call train on its result for the others")
+    generator = checks.as_generator(settings.seed)
+    training, held_out = _split(rows, validation, generator)
+    if _is_auto(parents):
+        found = Dependence(training.sample()).parents([*flow.order, *new])
+        parents = {column: found[column] for column in new}
+    grown = widened(flow, len(new), supports, parents, generator)
+    rows.check_within(grown.supports)
+    calibrate(grown.coordinates, grown.layers, training.sample(), kept=flow.coordinates)
+    copy_leading(flow.layers, grown.layers)
+    _train(grown, rows, training, held_out, settings, generator)
+    return grown
+
+
+def _check_flow(flow: TriangularFlow) -> None:
     if not isinstance(flow, TriangularFlow):
         raise TypeError(f"flow must be a TriangularFlow, not {type(flow).__name__}; or call fit(x)")
-    generator = checks.as_generator(seed)
-    rows = Rows.for_training(x, context, weights, flow.supports, flow.context)
-    training, held_out = split(flow, rows, validation, generator)
-    settings = Settings.resolve(
-        len(training), objective, schedule, steps, batch_size, learning_rate, penalty
-    )
+
+
+def _is_auto(option: object) -> bool:
+    return isinstance(option, str) and option == "auto"
+
+
+def _split(
+    rows: RowSource, validation: Data | None, generator: torch.Generator
+) -> tuple[RowSource, RowSource]:
+    rows.check_learnable()
+    return split(rows, validation, generator)
+
+
+def _train(
+    flow: TriangularFlow,
+    rows: RowSource,
+    training: RowSource,
+    held_out: RowSource,
+    settings: Settings,
+    generator: torch.Generator,
+) -> History:
+    settings.check_memory(flow.features, sum(p[0].numel() for p in flow.parameters()), flow.device)
+    rows.check_within(flow.supports)
+    held_out.check_within(flow.supports)
     if flow.layers.is_untrained and not flow.coordinates.calibrated:
-        calibrate(flow.coordinates, flow.layers, training)
-    feed = Feed(flow, training, held_out, generator)
-
-    history = flow.history = History()
-    # A little over the number of stages, because the bar refuses a sum that rounds above its total.
-    total = flow.features * len(settings.phases) + 1e-6
-    bar = tqdm(desc=objective, total=total, bar_format=_BAR, disable=not progress)
-
-    def report(stages_done: float) -> None:
-        bar.set_postfix_str(f"validation {history.best_validation:.3f}", refresh=False)
-        bar.update(stages_done)
-
-    with bar:
-        try:
-            for stages, joint in settings.blocks(flow.features):
-                Block(flow, stages, joint, feed, settings).run(history, report)
-        except KeyboardInterrupt:
-            history.interrupted = True
-    if history.interrupted:
-        warnings.warn(
-            "training was interrupted; each stage keeps its best state so far", stacklevel=3
-        )
-    return history
+        calibrate(flow.coordinates, flow.layers, training.sample())
+    seed = int(torch.randint(2**62, (), generator=generator))
+    return Run(flow, partial(Feed, flow, training, held_out), settings, seed).complete()

@@ -1,20 +1,31 @@
 """Rows as the layers see them: endless training batches, and the validation score."""
 
 import copy
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from triflow.flow import TriangularFlow
+from triflow.flow.calibration import starting_quantiles
 from triflow.flow.chunks import scoring_chunk
 from triflow.flow.coordinates import Encoded
 from triflow.flow.layers import Layers
-from triflow.flow.rows import Rows
+from triflow.flow.rows import Rows, RowSource
 from triflow.flow.ties import TieSpreader
 
-_ROWS_ENCODED_AT_ONCE = 8192
+_ROWS_AT_ONCE = 8192
+_FEATURES_AT_ONCE = 2**20
+_FEATURES_KEPT = 2**25
+_GOLDEN = (5**0.5 - 1) / 2
+
+
+def derive_seed(*keys: int) -> int:
+    """An independent seed for each list of keys, so that no part of a run depends on another."""
+    return int(np.random.SeedSequence(keys).generate_state(1)[0])
 
 
 class Batch(NamedTuple):
@@ -32,54 +43,65 @@ class Batch(NamedTuple):
 class Feed:
     """Encodes in float64 on the CPU, whatever the flow runs on, and a piece at a time."""
 
-    def __init__(
-        self, flow: TriangularFlow, training: Rows, validation: Rows, generator: torch.Generator
-    ) -> None:
-        self.training, self.validation, self.generator = training, validation, generator
+    def __init__(self, flow: TriangularFlow, training: RowSource, validation: RowSource) -> None:
+        self.training, self.validation = training, validation
         self.coordinates = copy.deepcopy(flow.coordinates).cpu().double()
         self.device, self.dtype, self.data_dtype = flow.device, flow.layers.dtype, flow.dtype
-        self.spread_ties = TieSpreader(training.x, flow.supports)
+        self.spread_ties = TieSpreader(training.sample().x, flow.supports)
+        self.width = sum(training.widths) * flow.layers.networks.features
+        self.chunk = scoring_chunk(flow.layers)
+        small = len(validation) * self.width <= _FEATURES_KEPT
+        self.kept_validation = list(self._encoded_validation()) if small else None
 
-        chunk = scoring_chunk(flow.layers)
-        shares = (validation.weights / validation.weights.sum()).to(self.dtype).to(self.device)
-        self.encoded_validation = [
-            (
-                self._encode(self._spread(validation[start : start + chunk])),
-                shares[start : start + chunk],
-            )
-            for start in range(0, len(validation), chunk)
-        ]
-
-    def batches(self, size: int) -> Iterator[Batch]:
-        """Batches without end. A row comes up in proportion to its weight."""
-        at_once = size * max(_ROWS_ENCODED_AT_ONCE // size, 1)
-        cumulative = self.training.weights.cumsum(0)
-        count = at_once * -(-len(cumulative) // at_once)
-        while True:
-            # Evenly spaced draws give each row its due, with less noise than independent ones.
-            offset = torch.rand((), dtype=cumulative.dtype, generator=self.generator)
-            draws = (torch.randperm(count, generator=self.generator) + offset) / count
-            drawn = torch.searchsorted(cumulative[:-1], draws * cumulative[-1])
-            for rows in drawn.split(at_once):
-                spread = self._spread(self.training[rows])
-                inputs, residuals, _ = self._encode(spread)
-                x, context = (
-                    part.to(self.data_dtype).to(self.device).split(size)
-                    for part in (spread.x, spread.context)
-                )
-                yield from map(Batch, x, context, inputs.split(size, 1), residuals.split(size, 1))
+    def batches(self, size: int, seed: int, start: int) -> Iterator[Batch]:
+        """The batches of this seed from number ``start`` on. Rows come up as their weights say."""
+        count = max(min(_ROWS_AT_ONCE, _FEATURES_AT_ONCE // self.width) // size, 1)
+        weights = self.training.own_weights
+        cumulative = None if weights is None else weights.cumsum(0) / weights.sum()
+        # A piece takes one row from each stratum. Golden steps within a stratum give each row its
+        # due sooner than independent draws would, and need no memory of earlier pieces.
+        generator = torch.Generator().manual_seed(seed)
+        offsets = torch.rand(count * size, dtype=torch.float64, generator=generator)
+        for piece in itertools.count(start // count):
+            generator.manual_seed(derive_seed(seed, piece))
+            strata = torch.randperm(len(offsets), generator=generator)
+            draws = (strata + (offsets[strata] + piece * _GOLDEN) % 1) / len(offsets)
+            if cumulative is None:
+                places = (draws * len(self.training)).long()
+            else:
+                places = torch.searchsorted(cumulative, draws)
+            rows = self._spread(self.training[places.clamp(max=len(self.training) - 1)], generator)
+            inputs, residuals, _ = self._encode(rows)
+            x, context = (part.to(self.data_dtype).to(self.device).split(size) for part in rows[:2])
+            batches = map(Batch, x, context, inputs.split(size, 1), residuals.split(size, 1))
+            yield from itertools.islice(batches, max(start - piece * count, 0), None)
 
     @torch.no_grad()
     def score(self, layers: Layers, stages: Tensor) -> Tensor:
         """Each stage's mean log-likelihood of the validation rows, in the data's units."""
         parts = [
             (layers(inputs).log_density(residuals[stages]) + log_slopes[stages]) @ shares
-            for (inputs, residuals, log_slopes), shares in self.encoded_validation
+            for (inputs, residuals, log_slopes), shares in self.kept_validation
+            or self._encoded_validation()
         ]
         return torch.stack(parts).sum(0)
 
-    def _spread(self, rows: Rows) -> Rows:
-        return Rows(self.spread_ties(rows.x, self.generator), rows.context.double(), rows.weights)
+    def starting_quantiles(self, stages: Tensor) -> Tensor:
+        """The quantiles ``(m, stages)`` of the training rows' residuals."""
+        rows = self._spread(self.training.sample(), torch.Generator().manual_seed(0))
+        pieces = map(Rows, *(part.split(self.chunk) for part in rows))
+        residuals = torch.cat([self._encode(piece).residuals[stages].cpu() for piece in pieces], 1)
+        return starting_quantiles(residuals, rows.weights).T
+
+    def _encoded_validation(self) -> Iterator[tuple[Encoded, Tensor]]:
+        generator, weights = torch.Generator().manual_seed(0), self.validation.own_weights
+        total = len(self.validation) if weights is None else weights.sum()
+        for start in range(0, len(self.validation), self.chunk):
+            rows = self._spread(self.validation[start : start + self.chunk], generator)
+            yield self._encode(rows), (rows.weights / total).to(self.dtype).to(self.device)
+
+    def _spread(self, rows: Rows, generator: torch.Generator) -> Rows:
+        return Rows(self.spread_ties(rows.x, generator), rows.context.double(), rows.weights)
 
     def _encode(self, rows: Rows) -> Encoded:
         encoded = self.coordinates(rows.x, rows.context)

@@ -41,10 +41,15 @@ class Joint:
 
 
 class JointGame:
-    """The discriminator climbs the empirical loss, and the generator descends through its draws."""
+    """The discriminator climbs the empirical loss, and the generator descends through its draws.
 
-    def __init__(self, flow: TriangularFlow, joint: Joint, generator: torch.Generator) -> None:
-        self.flow, self.loss = flow, _LOSSES[joint.loss]
+    ``flow`` models these ``columns`` of the batches.
+    """
+
+    def __init__(
+        self, flow: TriangularFlow, joint: Joint, columns: list[int], generator: torch.Generator
+    ) -> None:
+        self.flow, self.columns, self.loss = flow, columns, _LOSSES[joint.loss]
         self.generator = Learner(flow.layers, None, joint.generator_pace)
         self.discriminator = _build(joint.discriminator, flow, generator).to(flow.device)
         self.learners: list[Learner | ModuleLearner] = [
@@ -60,7 +65,8 @@ class JointGame:
         else:
             fake, contexts = self.flow.rsample(len(batch.x), generator=noise), None
         # One call, so that a network with batch statistics treats both kinds alike.
-        on_real, on_fake = self.discriminator(torch.cat([batch.x, fake]), contexts).chunk(2)
+        rows = torch.cat([batch.x[:, self.columns], fake])
+        on_real, on_fake = self.discriminator(rows, contexts).chunk(2)
         return [self.loss(on_fake), -adversarial.empirical_loss(on_real, on_fake)]
 
 

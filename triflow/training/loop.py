@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,13 +11,15 @@ from torch import Tensor
 from triflow.flow import TriangularFlow
 from triflow.flow.history import History
 from triflow.flow.layers import Layers
-from triflow.training.feed import Batch, Feed
-from triflow.training.joint import Joint, JointGame
+from triflow.training.feed import Batch, Feed, derive_seed
+from triflow.training.joint import JointGame
 from triflow.training.objectives import OBJECTIVES
 from triflow.training.optimizer import Learner
-from triflow.training.settings import Settings
-from triflow.training.stages import from_matrix, select_stages
+from triflow.training.schedules import Task
+from triflow.training.stages import from_matrix, select_stages, to_matrix
 from triflow.training.stopping import Stopping
+
+Penalty = Callable[[TriangularFlow, torch.Generator], Tensor]
 
 _WARM_UP_STEPS = 30
 
@@ -26,80 +29,122 @@ class Block:
 
     They share nothing but their batches of rows, and a finished stage leaves the batch. A joint
     game or a penalty ties them together instead: they are then judged by their sum, and end as one.
+    All earlier stages come along in that case, with a learning rate of zero.
+
+    A *place* is an index into ``stages``, ``best`` and ``stoppings``.
     """
 
     def __init__(
-        self,
-        flow: TriangularFlow,
-        stages: list[int],
-        joint: Joint | None,
-        feed: Feed,
-        settings: Settings,
+        self, flow: TriangularFlow, task: Task, feed: Feed, penalty: Penalty | None, seed: int
     ) -> None:
-        self.flow, self.feed, self.settings = flow, feed, settings
+        self.flow, self.task, self.feed, self.penalty, self.seed = flow, task, feed, penalty, seed
+        self.draws = torch.Generator().manual_seed(derive_seed(seed))
+        self.noise = torch.Generator(flow.device).manual_seed(derive_seed(seed) + 1)
+        self.tied = task.game is not None or penalty is not None
+        stages = range(task.stages[-1] + 1) if self.tied else task.stages
         self.stages = torch.tensor(stages, device=flow.device)
-        layers = select_stages(flow.layers, self.stages)
-        self.tied = joint is not None or settings.penalty is not None
-        self.live = self._flow_around(layers) if self.tied else flow
+        self.trained = torch.isin(self.stages, self.stages.new_tensor(task.stages))
+        self.live = flow.marginal(len(stages)) if self.tied else flow
+        layers = self.live.layers if self.tied else select_stages(flow.layers, self.stages)
+        self.active = list(range(len(stages)))
+        self.stoppings = [Stopping(task.steps, feed.validation.effective_count) for _ in stages]
+        self.step = 0
+
+        self.best = to_matrix(list(layers.parameters()))
+        self.opening = self._measure(layers)
+        if task.restart:
+            self._restart(layers)
         self.objective = (
-            JointGame(self.live, joint, feed.generator)
-            if joint
-            else OBJECTIVES[settings.objective](layers, feed.training.effective_count)
+            JointGame(self.live, task.game, sorted(flow.order[: len(stages)]), self.draws)
+            if task.game
+            else OBJECTIVES[task.objective](layers, feed.training.effective_count)
         )
         self.generator = self.objective.generator
         self.staged_learners = [one for one in self.objective.learners if isinstance(one, Learner)]
-        self.best = self.generator.average.clone()
-        self.active = list(range(len(stages)))  # places in stages, best, records and stoppings
-        validation_rows = feed.validation.effective_count
-        self.stoppings = [Stopping(settings.steps, validation_rows) for _ in stages]
-        self.step = 0
 
-    def run(self, history: History, report: Callable[[float], None]) -> None:
-        """Train to the end. However the run ends, the flow then holds each stage's best state."""
-        noise = torch.Generator(self.flow.device)
-        noise.manual_seed(int(torch.randint(2**62, (), generator=self.feed.generator)))
-        batches = self.feed.batches(self.settings.batch_size)
-        # Checks cost a few per cent of the training, and are frequent where rows are few.
-        interval = max(len(self.feed.validation) * 8 // self.settings.batch_size, 10)
-        interval = min(interval, math.ceil(self.settings.steps / 10))
+    def run(self, history: History) -> Iterator[list[int]]:
+        """Train to the end. After each check, yield the stages that have just finished."""
         order = self.flow.order
-        self.records = [history.stage(order[stage]) for stage in self.stages.tolist()]
-        try:
-            self._check(0, [math.nan] * len(self.active))
-            while self.active:
-                stages, before = self.stages[self.active], self._progress()
-                total = self.best.new_zeros(len(stages))
-                schedule = self._next_rates(min(interval, self.settings.steps - self.step))
-                for rates in schedule:
-                    total += self._update(next(batches).of_stages(stages), rates, noise)
-                self._check(len(schedule), (total / len(schedule)).tolist())
-                self._drop_finished()
-                report(self._progress() - before)
-        finally:
-            with torch.no_grad():
-                for parameter, best in from_matrix(self.best, self.flow.layers):
-                    parameter[self.stages] = best
+        self.records = {
+            place: history.stage(order[int(self.stages[place])])
+            for place in self.trained.nonzero()[:, 0].tolist()
+        }
+        # Checks cost a few per cent of the training, and are frequent where rows are few.
+        interval = max(len(self.feed.validation) * 8 // self.task.batch_size, 10)
+        interval = min(interval, math.ceil(self.task.steps / 10))
+        batches = self.feed.batches(self.task.batch_size, self.seed, self.step)
+        if self.step == 0:
+            self._judge(0, *self.opening, [math.nan] * len(self.active))
+        while self.active:
+            stages = self.stages[self.active]
+            total = self.best.new_zeros(len(stages))
+            schedule = self._next_rates(min(interval, self.task.steps - self.step))
+            for rates in schedule:
+                total += self._update(next(batches).of_stages(stages), rates)
+            losses = (total / len(schedule)).tolist()
+            self._judge(len(schedule), *self._measure(self.generator.averaged), losses)
+            for learner in self.staged_learners:
+                learner.flush_tiny_values()
+            going_on = [place for place in self.active if self.stoppings[place].clock < 1]
+            finished = sorted(set(self.active).difference(going_on).intersection(self.records))
+            self._keep(going_on)
+            yield self.stages[finished].tolist()
 
-    def _flow_around(self, layers: Layers) -> TriangularFlow:
-        """A copy of the flow that uses these layers themselves, for what needs whole rows."""
-        return copy.deepcopy(self.flow, {id(self.flow.layers): layers})
+    @property
+    def progress(self) -> float:
+        """How many stages' worth of training is done."""
+        return len(self.task.stages) * sum(s.clock for s in self.stoppings) / len(self.stoppings)
 
-    def _progress(self) -> float:
-        return sum(stopping.clock for stopping in self.stoppings)
+    @torch.no_grad()
+    def publish(self) -> None:
+        """Write each stage's best state into the flow."""
+        blocks = from_matrix(self.best[self.trained], self.generator.layers)
+        for parameter, (_, best) in zip(self.flow.layers.parameters(), blocks, strict=True):
+            parameter[self.stages[self.trained], :, : best.shape[2]] = best
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that a new block needs to go on exactly as this one would."""
+        return {
+            "step": self.step,
+            "active": self.active,
+            "best": self.best,
+            "stoppings": [vars(stopping) for stopping in self.stoppings],
+            "learners": [learner.state_dict() for learner in self.objective.learners],
+            "random": [self.draws.get_state(), self.noise.get_state()],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.step = state["step"]
+        self._keep(state["active"])
+        self.best.copy_(state["best"])
+        for stopping, saved in zip(self.stoppings, state["stoppings"], strict=True):
+            vars(stopping).update(saved)
+        for learner, saved in zip(self.objective.learners, state["learners"], strict=True):
+            learner.load_state_dict(saved)
+        for generator, saved in zip((self.draws, self.noise), state["random"], strict=True):
+            generator.set_state(saved)
+
+    @torch.no_grad()
+    def _restart(self, layers: Layers) -> None:
+        fresh = select_stages(layers, self.trained)
+        fresh.networks.reset(self.draws)
+        fresh.start_from(self.feed.starting_quantiles(self.stages[self.trained]))
+        for parameter, new in zip(layers.parameters(), fresh.parameters(), strict=True):
+            parameter[self.trained] = new
 
     def _next_rates(self, steps: int) -> Tensor:
         """The learning rates ``(steps, stages, 1)`` of the next steps."""
         decay = torch.stack([self.stoppings[p].advance(self.step, steps) for p in self.active], 1)
         warm_up = ((self.step + 1 + torch.arange(steps)) / _WARM_UP_STEPS).clamp(max=1)
-        rates = self.settings.learning_rate * warm_up[:, None] * decay
-        return rates[..., None].to(self.best.dtype).to(self.best.device)
+        rates = (self.task.learning_rate * warm_up[:, None] * decay).to(self.best.dtype)
+        return (rates.to(self.best.device) * self.trained[self.active])[..., None]
 
-    def _update(self, batch: Batch, rates: Tensor, noise: torch.Generator) -> Tensor:
+    def _update(self, batch: Batch, rates: Tensor) -> Tensor:
         """One step of every learner; returns the generator's loss."""
-        losses = self.objective.losses(batch, noise)
+        losses = self.objective.losses(batch, self.noise)
         totals = [loss.sum() for loss in losses]
-        if self.settings.penalty:
-            totals[0] = totals[0] + self.settings.penalty(self.live, self.feed.generator)
+        if self.penalty:
+            totals[0] = totals[0] + self.penalty(self.live, self.draws)
         for total, learner in zip(totals, self.objective.learners, strict=True):
             total.backward(inputs=learner.parameters(), retain_graph=True)
         for learner in self.objective.learners:
@@ -107,31 +152,38 @@ class Block:
         self.step += 1
         return losses[0].detach()
 
-    def _check(self, steps_taken: int, losses: list[float]) -> None:
-        measured = self.feed.score(self.generator.averaged, self.stages[self.active])
+    @torch.no_grad()
+    def _measure(self, layers: Layers) -> tuple[list[float], list[float]]:
+        """The active stages' validation scores, and the merits by which their states are chosen."""
+        measured = self.feed.score(layers, self.stages[self.active])
         scores = measured.nan_to_num(-math.inf, -math.inf, -math.inf).tolist()
-        merits = [sum(scores) - self._averaged_penalty()] * len(scores) if self.tied else scores
+        if not self.tied:
+            return scores, scores
+        merit = sum(scores)
+        if self.penalty:  # it counts in the choice of a state, or the choice would undo it
+            flow = copy.deepcopy(self.live, {id(self.live.layers): layers})
+            merit -= float(self.penalty(flow, torch.Generator().manual_seed(0)))
+        return scores, [merit] * len(scores)
+
+    def _judge(
+        self, steps_taken: int, scores: list[float], merits: list[float], losses: list[float]
+    ) -> None:
         stoppings = [self.stoppings[place] for place in self.active]
         kept = [s.judge(self.step, merit) for s, merit in zip(stoppings, merits, strict=True)]
-        # One assignment, so that Ctrl-C cannot leave tied stages at different states.
-        rows = [row for row, keep in enumerate(kept) if keep]
-        self.best[[self.active[row] for row in rows]] = self.generator.average[rows]
+        if steps_taken:
+            # One assignment, so that Ctrl-C cannot leave tied stages at different states.
+            rows = [row for row, keep in enumerate(kept) if keep]
+            self.best[[self.active[row] for row in rows]] = self.generator.average[rows]
+        elif self.task.restart:  # the new layer has not stalled just because the old one is ahead
+            for stopping in stoppings:
+                stopping.peak = -math.inf
         for row, place in enumerate(self.active):
-            self.records[place].add(steps_taken, scores[row], losses[row], kept[row])
-        for learner in self.staged_learners:
-            learner.flush_tiny_values()
+            if place in self.records:
+                self.records[place].add(steps_taken, scores[row], losses[row], kept[row])
 
-    @torch.no_grad()
-    def _averaged_penalty(self) -> float:
-        """The penalty counts in the choice of a state, or the choice would undo it."""
-        if self.settings.penalty is None:
-            return 0.0
-        averaged = self._flow_around(self.generator.averaged)
-        return float(self.settings.penalty(averaged, torch.Generator().manual_seed(0)))
-
-    def _drop_finished(self) -> None:
-        rows = [row for row, place in enumerate(self.active) if self.stoppings[place].clock < 1]
-        if 0 < len(rows) < len(self.active):
+    def _keep(self, places: list[int]) -> None:
+        if 0 < len(places) < len(self.active):
+            rows = torch.isin(torch.tensor(self.active), torch.tensor(places))
             for learner in self.staged_learners:
-                learner.keep(torch.tensor(rows, device=self.flow.device))
-        self.active = [self.active[row] for row in rows]
+                learner.keep(rows.to(self.flow.device))
+        self.active = places

@@ -1,6 +1,7 @@
 """Adam, with the clipping, the step size and the prior of each stage kept to that stage."""
 
 import copy
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -71,6 +72,15 @@ class Learner:
         self._bind(select_stages(self.layers, stages), select_stages(self.averaged, stages))
         self.moments = self.moments[:, stages]
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps": self.steps, "tensors": [self.values, self.average, self.moments]}
+
+    @torch.no_grad()
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steps = state["steps"]
+        for ours, saved in zip(self.state_dict()["tensors"], state["tensors"], strict=True):
+            ours.copy_(saved)
+
     def _bind(self, layers: Layers, averaged: Layers) -> None:
         self.layers, self.values = layers, bind_to_matrix(layers)
         self.averaged, self.average = averaged, bind_to_matrix(averaged)
@@ -88,7 +98,7 @@ class ModuleLearner:
     """Any module with torch's Adam, for a discriminator that has no stages."""
 
     def __init__(self, module: nn.Module, pace: float) -> None:
-        self.pace = pace
+        self.module, self.pace = module, pace
         self.trainable: list[Tensor] = [p for p in module.parameters() if p.requires_grad]
         if not self.trainable:
             raise ValueError("the discriminator has no parameters that can be trained")
@@ -100,8 +110,15 @@ class ModuleLearner:
         return self.trainable
 
     def step(self, rates: Tensor) -> None:
-        """Use up the gradients. The stages of a joint game all have the same rate."""
-        self.adam.param_groups[0]["lr"] = self.pace * float(rates[0])
+        """Use up the gradients. The stages that a joint game trains all have the same rate."""
+        self.adam.param_groups[0]["lr"] = self.pace * float(rates.max())
         if nn.utils.clip_grad_norm_(self.trainable, _LARGEST_GRADIENT).isfinite():
             self.adam.step()
         self.adam.zero_grad()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"module": self.module.state_dict(), "adam": self.adam.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.module.load_state_dict(state["module"])
+        self.adam.load_state_dict(state["adam"])

@@ -2,12 +2,13 @@
 
 import numbers
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from triflow import checks
 from triflow.checks import Data
-from triflow.flow import TriangularFlow
-from triflow.flow.rows import Rows
+from triflow.flow.rows import Rows, RowSource
 
 _MOST_VALIDATION_ROWS = 20_000
 # A row seen more often than this is taken for a common value, not for copies of one record.
@@ -15,39 +16,59 @@ _MOST_COPIES = 10
 
 
 def split(
-    flow: TriangularFlow, rows: Rows, validation: Data | None, generator: torch.Generator
-) -> tuple[Rows, Rows]:
+    rows: RowSource, validation: Data | None, generator: torch.Generator
+) -> tuple[RowSource, RowSource]:
     """The training rows and the validation rows."""
     if validation is None:
         share = min(0.15 if len(rows) < 5000 else 0.1, _MOST_VALIDATION_ROWS / len(rows))
     elif isinstance(validation, numbers.Number):
         share = checks.check_between(validation, "validation, as a fraction,", 0, 1)
     else:
-        paired = flow.context and isinstance(validation, tuple) and len(validation) == 2
+        paired = rows.widths[1] and isinstance(validation, tuple) and len(validation) == 2
         x, context = validation if paired else (validation, None)
         names = ("validation", "the context in validation=(rows, context)")
-        return rows, Rows.checked(x, context, None, flow.supports, flow.context, names)
+        return rows, RowSource.checked(x, context, None, rows.widths, names)
 
-    # Copies of a record stay on one side, or the validation score would reward memorising.
-    records = _record_numbers(rows)
-    shuffled = torch.randperm(int(records.max()) + 1, generator=generator)[records]
-    ranked = shuffled.sort().values
-    cut = ranked[min(round(share * len(rows)), len(rows) - 1)].clamp(min=ranked[0] + 1)
-    training = rows[shuffled >= cut]
+    drawn = rows.choose(max(round(share * len(rows)), 1), generator)
+    held_out = _with_copies(rows, drawn.sort().values)
+    training = rows.subset(~held_out)
     if len(training) < 2:
         raise ValueError(f"validation leaves {len(training)} of {len(rows)} rows; hold out fewer")
-    return training, rows[shuffled < cut]
+    return training, rows.subset(held_out)
 
 
-def _record_numbers(rows: Rows) -> torch.Tensor:
+def _with_copies(rows: RowSource, drawn: Tensor) -> np.ndarray:
+    """The mask of held-out rows. Copies stay on one side, or validation would reward memorising.
+
+    A record is held out if its first copy was drawn, so all records have the same chance.
+    """
+    pieces = checks.row_pieces(len(drawn), sum(rows.widths))
+    keys, records = torch.cat([_keys(rows[drawn[p]]) for p in pieces]).unique(return_inverse=True)
+
+    def find(piece: slice) -> tuple[Tensor, Tensor]:
+        own = _keys(rows[piece])
+        record = torch.searchsorted(keys, own).clamp(max=len(keys) - 1)
+        found = keys[record] == own
+        return found.nonzero()[:, 0] + piece.start, record[found]
+
+    copies, first = torch.zeros_like(keys), torch.full_like(keys, len(rows))
+    for places, found in map(find, rows.pieces()):
+        copies += found.bincount(minlength=len(keys))
+        first.scatter_reduce_(0, found, places, "amin")
+    common = copies > _MOST_COPIES
+    whole = torch.isin(first, drawn)
+    whole[records[0]] |= not whole.any()
+    mask = np.zeros(len(rows), dtype=bool)
+    mask[drawn[common[records]].numpy()] = True
+    for places, found in map(find, rows.pieces()):
+        mask[places[(whole & ~common)[found]].numpy()] = True
+    return mask
+
+
+def _keys(rows: Rows) -> Tensor:
     """A number for each row that only its copies share."""
-    fingerprint = torch.zeros(len(rows), dtype=torch.int64)
-    for column in (*rows.x.T, *rows.context.T):
-        bits = column.double().contiguous().view(torch.int64)
-        fingerprint = (fingerprint ^ bits) * 6364136223846793005
-        fingerprint ^= fingerprint >> 29
-    _, records, copies = fingerprint.unique(return_inverse=True, return_counts=True)
-    # Numbered by first appearance, so that the split does not depend on the units.
-    places = torch.arange(len(rows))
-    first = torch.zeros_like(copies).scatter_reduce(0, records, places, "amin", include_self=False)
-    return first[records].where(copies[records] <= _MOST_COPIES, places)
+    keys = np.zeros(len(rows.x), dtype=np.uint64)
+    for column in torch.cat([rows.x.T.double(), rows.context.T.double()]).numpy().view(np.uint64):
+        keys = (keys ^ column) * np.uint64(6364136223846793005)
+        keys ^= keys >> np.uint64(29)
+    return torch.from_numpy(keys.view(np.int64))

@@ -1,0 +1,29 @@
+"""The one place where users' input becomes tensors, or an error that names the cause."""
+
+from triflow.checks.arrays import (
+    Data,
+    as_box,
+    as_context,
+    as_items,
+    as_points,
+    as_tensor,
+    check_broadcast,
+    check_context_expected,
+    check_finite,
+    check_range,
+    column_labels,
+    refuse_cells,
+)
+from triflow.checks.copies import check_columns_differ
+from triflow.checks.graphs import Parents, check_columns, check_order, check_parents, order_of_graph
+from triflow.checks.memory import check_memory
+from triflow.checks.options import (
+    as_generator,
+    check_between,
+    check_choice,
+    check_count,
+    check_sample_shape,
+    check_smoothness,
+    check_widths,
+)
+from triflow.checks.stored import as_flat_items, as_stored, as_table, as_weights, row_pieces

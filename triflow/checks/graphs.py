@@ -1,0 +1,94 @@
+"""Orders and graphs of columns."""
+
+import graphlib
+import heapq
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from triflow.checks.options import check_count
+
+# {column: its parents}, a list of each column's parents, a boolean matrix [column, parent], or a
+# networkx DiGraph with edges from parents to children
+Parents = Any
+
+
+def check_columns(columns: Any, name: str, features: float) -> list[int]:
+    """Distinct column indices."""
+    if isinstance(columns, str) or not isinstance(columns, Iterable):
+        raise TypeError(f"{name} must list column indices, such as [0, 2], not {columns!r}")
+    listed = [check_count(c, f"each entry of {name}", maximum=features - 1) for c in columns]
+    if len(set(listed)) < len(listed):
+        raise ValueError(f"{name} must list a column only once, not {listed}")
+    return listed
+
+
+def check_order(order: Sequence[int], features: int) -> list[int]:
+    """A permutation of the column indices."""
+    _refuse_text(order, "order")
+    columns = [check_count(column, "each entry of order") for column in order]
+    if sorted(columns) != list(range(features)):
+        raise ValueError(f"order must list each column from 0 to {features - 1} once: {columns}")
+    return columns
+
+
+def check_parents(parents: Parents, features: int) -> list[list[int]]:
+    """The parents of each column. A column that a mapping leaves out has none."""
+    _refuse_text(parents, "parents")
+    parents = getattr(parents, "pred", parents)
+    if isinstance(parents, Mapping):
+        check_columns(parents, "the keys of parents", features)
+        parents = [parents.get(column, ()) for column in range(features)]
+    elif isinstance(parents, np.ndarray | torch.Tensor):
+        matrix = torch.as_tensor(parents)
+        if matrix.dtype != torch.bool or matrix.shape != (features, features):
+            raise ValueError(
+                f"parents, as a matrix [column, parent], must be boolean and {features} x "
+                f"{features}, not {parents.dtype} of shape {tuple(matrix.shape)}"
+            )
+        parents = [row.nonzero()[:, 0].tolist() for row in matrix]
+    if not isinstance(parents, Sequence) or len(parents) != features:
+        raise ValueError(
+            f"parents must map columns to their parents, such as {{1: [0]}}, or be {features} "
+            f"lists, one a column: {parents!r}"
+        )
+    return [check_columns(own, f"parents[{j}]", features) for j, own in enumerate(parents)]
+
+
+def order_of_graph(parents: list[list[int]], order: Sequence[int] | None) -> list[int]:
+    """An order in which parents come first: the given one, or the nearest to the data's."""
+    sorter = graphlib.TopologicalSorter(dict(enumerate(parents)))
+    try:
+        sorter.prepare()
+    except graphlib.CycleError as error:
+        cycle = " -> ".join(map(str, error.args[1]))
+        raise ValueError(f"parents has a cycle, {cycle}; remove one of these edges") from None
+    if order is None:
+        columns: list[int] = []
+        ready: list[int] = []
+        while sorter.is_active():
+            for column in sorter.get_ready():
+                heapq.heappush(ready, column)
+            columns.append(heapq.heappop(ready))
+            sorter.done(columns[-1])
+        return columns
+    columns = check_order(order, len(parents))
+    place = {column: index for index, column in enumerate(columns)}
+    for column, own in enumerate(parents):
+        for parent in own:
+            if place[parent] > place[column]:
+                raise ValueError(
+                    f"order puts column {column} before its parent {parent}; change it, or leave "
+                    "order out"
+                )
+    return columns
+
+
+def _refuse_text(value: Any, name: str) -> None:
+    if isinstance(value, str):
+        raise ValueError(
+            f"{name} cannot be {value!r} here: give column indices, or find them from rows with "
+            f"fit(x, {name}='auto')"
+        )

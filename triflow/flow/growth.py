@@ -1,0 +1,42 @@
+"""The shape of a flow with more columns."""
+
+from collections.abc import Mapping
+
+import torch
+
+from triflow import checks
+from triflow.flow.config import Supports, resolve_scaling
+from triflow.flow.module import TriangularFlow
+
+
+def widened(
+    flow: TriangularFlow,
+    count: int,
+    supports: Supports,
+    parents: checks.Parents,
+    generator: torch.Generator,
+) -> TriangularFlow:
+    """An untrained flow that has ``count`` new columns after those of this one."""
+    arguments = flow.arguments()
+    features = flow.features + count
+    new = list(range(flow.features, features))
+    graph = None
+    if parents is not None:
+        if not isinstance(parents, Mapping) or not set(parents) <= set(new):
+            raise ValueError(
+                f"parents must map new columns, of {new}, to their parents: {parents!r}"
+            )
+        graph = checks.check_parents(dict(enumerate(flow.parents)) | dict(parents), features)
+        new = checks.order_of_graph(graph, None)[flow.features :]
+    elif arguments["parents"] is not None:
+        graph = [*arguments["parents"], *(range(column) for column in new)]
+    arguments.update(
+        features=features,
+        supports=[*flow.supports, *resolve_scaling(supports, count, flow.cdf).supports],
+        order=[*flow.order, *new],
+        parents=graph,
+        grown_from=[*arguments["grown_from"], flow.features],
+    )
+    grown = TriangularFlow(**arguments, seed=generator)
+    grown.layers.to(flow.layers.dtype)
+    return grown.to(flow.device)

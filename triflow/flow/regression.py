@@ -1,0 +1,61 @@
+"""Each level's ridge regression on its parents, with the ridge that cross-validates best.
+
+A ridge for each level keeps few rows or many columns from overfitting before training has begun.
+"""
+
+import torch
+from torch import Tensor
+
+from triflow.conditioners import Wiring, bound
+
+_RIDGES = (1e3, 1.0, 0.3, 0.1, 0.03, 1e-2, 1e-3, 1e-12)
+
+
+def fit_regression(levels: Tensor, weights: Tensor, wiring: Wiring) -> tuple[Tensor, Tensor]:
+    """The coefficients ``(levels, slots)``, and the spread of what they leave."""
+    # Rows with an outlier count for less.
+    weights = weights / (levels.abs().amax(0) / 8).clamp(min=1) ** 4
+    weights = weights / weights.sum()
+    weighted = bound(levels) * weights.sqrt()
+    counts, sources = wiring.counts(), wiring.sources()
+    chance = (-(4 + 0.25 * counts) * weights.square().sum()).exp()
+    if sources is None:
+        matrix, variance = _cross_validate(weighted, chance)
+        coefficients = -matrix.tril(-1)
+    else:  # one small problem a level: its parents, then itself
+        used = (torch.arange(wiring.slots) < counts[:, None])[..., None]
+        parts = []
+        for own in torch.arange(len(levels)).split(32):
+            problems = torch.cat([weighted[sources[own]] * used[own], weighted[own, None]], dim=1)
+            parts.append([part[:, -1] for part in _cross_validate(problems, chance[own, None])])
+        matrix, variance = map(torch.cat, zip(*parts, strict=True))
+        coefficients = -matrix[:, :-1]
+    # A constant context has no spread, and should not be magnified.
+    varies = weighted.square().sum(1) > 1e-9
+    return coefficients, variance.clamp(min=1e-10).sqrt().where(varies, 1.0)
+
+
+def _cross_validate(columns: Tensor, chance: Tensor) -> tuple[Tensor, Tensor]:
+    """The residual matrix ``(..., k, k)`` of columns ``(..., k, n)``, and its held-out errors."""
+    folds = [columns[..., fold::4] @ columns[..., fold::4].mT for fold in range(4)]
+    moments = sum(folds[1:], folds[0])
+    least = torch.full_like(moments[..., 0], torch.inf)
+    best = torch.eye(moments.shape[-1], dtype=moments.dtype).expand_as(moments).clone()
+    for ridge in _RIDGES:
+        error = torch.zeros_like(least)
+        for fold in folds:
+            matrix = _residual_matrix((moments - fold) * (4 / 3), ridge)
+            error += (matrix @ fold * matrix).sum(-1)
+        # A weaker ridge must win by more than chance would.
+        better = error < least * chance
+        best[better], least[better] = _residual_matrix(moments, ridge)[better], error[better]
+    return best, least
+
+
+def _residual_matrix(moments: Tensor, ridge: float) -> Tensor:
+    """The unit lower-triangular matrix that maps columns to their regression residuals."""
+    identity = torch.eye(moments.shape[-1], dtype=moments.dtype)
+    factor, failed = torch.linalg.cholesky_ex(moments + ridge * identity)
+    factor = factor.where(failed[..., None, None] == 0, identity)
+    unit = factor / factor.diagonal(dim1=-2, dim2=-1)[..., None, :]
+    return torch.linalg.solve_triangular(unit, identity.expand_as(unit), upper=False)

@@ -1,0 +1,34 @@
+"""Open a model file of any kind."""
+
+from typing import Any
+
+from triflow.cdfs import CDF
+from triflow.files import FilePath
+from triflow.flow import TriangularFlow
+from triflow.flow.model_file import read_model
+from triflow.flow.rows import default_to_cpu
+from triflow.multiscale import MultiscaleFlow
+
+_KINDS: dict[str, Any] = {"flow": TriangularFlow, "multiscale": MultiscaleFlow}
+
+
+def load(path: FilePath, *, cdf: CDF | None = None) -> Any:
+    """The model that was saved to this file, on the CPU.
+
+    Args:
+        path: A file written by a model's ``save``.
+        cdf: The family, only if it is one of your own.
+    """
+    kind, config, tensors = read_model(path)
+    try:
+        with default_to_cpu():
+            model = _KINDS[kind].from_config(config, cdf)
+        model.load_state_dict(tensors, assign=True)
+    except ValueError as error:
+        raise ValueError(f"cannot load {path}: {error}") from error
+    except (KeyError, TypeError, RuntimeError) as error:
+        raise ValueError(
+            f"cannot load {path}: its tensors and configuration do not match, so it is damaged "
+            "or was saved with another cdf"
+        ) from error
+    return model

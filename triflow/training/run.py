@@ -1,0 +1,246 @@
+"""A whole run: its blocks in turn, with progress, callbacks, checkpoints and other ranks."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from tqdm.auto import tqdm
+
+from triflow import checks
+from triflow.files import FilePath
+from triflow.flow import TriangularFlow
+from triflow.flow.history import History, StageHistory
+from triflow.training import checkpoints
+from triflow.training.checkpoints import Checkpoint, CheckpointFile
+from triflow.training.feed import Feed, derive_seed
+from triflow.training.loop import Block, Penalty
+from triflow.training.schedules import LEARNING_RATE, Schedule, Stages, Task, plan
+from triflow.training.team import RankLostError, Team, team_size
+
+_BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+
+
+class Progress(NamedTuple):
+    """What a callback gets after each check on the validation rows.
+
+    Attributes:
+        flow: The flow, with every stage at its best state so far.
+        history: The record so far.
+        columns: The columns of the block that is training.
+        step: The steps that this block has taken.
+        finished: The columns whose stages have just ended.
+    """
+
+    flow: TriangularFlow
+    history: History
+    columns: tuple[int, ...]
+    step: int
+    finished: tuple[int, ...]
+
+
+Callback = Callable[[Progress], object]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The options of a run; ``train`` describes them."""
+
+    objective: str = "adversarial"
+    seed: int | torch.Generator | None = 0
+    progress: bool = True
+    schedule: Schedule = "batched"
+    steps: int | None = None
+    batch_size: int | None = None
+    learning_rate: float = LEARNING_RATE
+    penalty: Penalty | None = None
+    callbacks: Sequence[Callback] = ()
+    checkpoint: Checkpoint | FilePath | None = None
+    distributed: bool = True
+
+    def __post_init__(self) -> None:
+        if self.penalty is not None and not callable(self.penalty):
+            raise TypeError(
+                f"penalty must be a function of the flow and a generator: {self.penalty!r}"
+            )
+        if not isinstance(self.callbacks, Sequence) or not all(map(callable, self.callbacks)):
+            raise TypeError(f"callbacks must be a list of functions, not {self.callbacks!r}")
+        if self.seed is None and (self.checkpoint is not None or self.shared):
+            raise ValueError("a run that resumes, or that ranks share, needs a seed, not None")
+
+    @property
+    def shared(self) -> bool:
+        return self.distributed and team_size() > 1
+
+    def plan(self, order: Sequence[int], rows: int) -> list[Task]:
+        """The blocks of the run."""
+        options = Stages(
+            objective=self.objective,
+            steps=self.steps,
+            batch_size=self.batch_size,
+            learning_rate=self.learning_rate,
+        )
+        tasks = plan(self.schedule, options, order, rows)
+        if self.penalty and any(len(task.stages) < len(order) for task in tasks):
+            raise ValueError(
+                "a penalty ties all stages together, so they cannot be 'sequential', or in blocks"
+            )
+        if self.shared and (self.penalty or any(task.game for task in tasks)):
+            raise ValueError(
+                "ranks can share only independent stages, and a joint game, generated prefixes or "
+                "a penalty tie them together; pass distributed=False"
+            )
+        return tasks
+
+    def check_memory(self, features: int, weights: int, device: torch.device) -> None:
+        """Refuse a run whose largest block cannot fit, at this many weights a stage."""
+        # The players, their averages, gradients and moments, in float32.
+        copies = max(
+            len(task.stages) * (10 if task.objective == "likelihood" else 17)
+            for task in self.plan(range(features), rows=1)
+        ) / (team_size() if self.shared else 1)
+        size = 4 * weights * (features + copies)
+        checks.check_memory(size, f"training a flow of {features} columns", device)
+
+
+class Run:
+    """Trains a calibrated flow in place."""
+
+    def __init__(
+        self, flow: TriangularFlow, feed: Callable[[], Feed], settings: Settings, seed: int
+    ) -> None:
+        self.flow, self.make_feed, self.settings, self.seed = flow, feed, settings, seed
+        self.feed = feed()
+        self.tasks = settings.plan(flow.order, len(self.feed.training))
+        self.checkpoint = checkpoints.as_checkpoint(settings.checkpoint)
+        self.file: CheckpointFile | None = None
+        self.team: Team | None = None
+        self.history = flow.history = History()
+        self.done = 0  # tasks
+
+    def complete(self) -> History:
+        """Train, alone or as one of the ranks."""
+        if self.settings.shared:
+            with closing(Team()) as self.team:
+                self._train_with(self.team)
+        else:
+            self.file = self.checkpoint and CheckpointFile(self.checkpoint, self._identity())
+            self._train()
+        return self.history
+
+    def _identity(self) -> dict[str, str]:
+        shape = self.flow.arguments() | {"cdf": (type(self.flow.cdf).__name__, self.flow.cdf.size)}
+        ranks = self.team.size if self.team else 1
+        options = shape, self.tasks, self.seed, self.settings.penalty is None, ranks
+        return checkpoints.identify([self.feed.training, self.feed.validation], options)
+
+    def _train_with(self, team: Team) -> None:
+        identity = self._identity()
+        for theirs in team.gather(identity):
+            if changed := checkpoints.differences(identity, theirs):
+                raise ValueError(
+                    f"the ranks have different {changed}. To share one fit they need the same; to "
+                    "fit a flow each, pass distributed=False"
+                )
+        # Machines may round differently, and every stage must have the same coordinates.
+        state = {name: tensor.cpu() for name, tensor in self.flow.state_dict().items()}
+        self.flow.load_state_dict(team.first(state))
+        self.feed = self.make_feed()
+        self.tasks = team.share(self.tasks)
+        name = "triflow-checkpoint-" + "".join(digest[:6] for digest in identity.values())
+        checkpoint = self.checkpoint or Checkpoint(name)
+        self.file = CheckpointFile(checkpoint.with_suffix(f"rank{team.rank}"), identity)
+        try:
+            with team.working():
+                self._train()
+            self._merge(team)
+        except RankLostError as error:
+            raise RankLostError(
+                f"{error}. This rank's work is saved in {self.file.path}; start the same command "
+                "again to go on"
+            ) from error.__cause__
+        if self.checkpoint is None and not self.history.interrupted:
+            self.file.path.unlink(missing_ok=True)
+
+    @torch.no_grad()
+    def _merge(self, team: Team) -> None:
+        stages = sorted({stage for task in self.tasks for stage in task.stages})
+        layers = [parameter[stages].cpu() for parameter in self.flow.layers.parameters()]
+        parts = team.gather((stages, layers, self.history))
+        for stages, layers, _ in parts:
+            for parameter, theirs in zip(self.flow.layers.parameters(), layers, strict=True):
+                parameter[stages] = theirs.to(parameter.device)
+        records = {record.column: record for *_, part in parts for record in part.stages}
+        self.history.stages = [records[column] for column in self.flow.order if column in records]
+        self.history.interrupted = any(part.interrupted for *_, part in parts)
+
+    def _train(self) -> None:
+        saved_block = self._resume()
+        sizes = [len(task.stages) for task in self.tasks]
+        bar = tqdm(
+            desc=self.settings.objective,
+            total=sum(sizes) + 1e-6,  # the bar refuses a sum that rounds above its total
+            bar_format=_BAR,
+            disable=not self.settings.progress or bool(self.team and self.team.rank),
+        )
+        try:
+            with bar:
+                while self.done < len(self.tasks) and not self.history.interrupted:
+                    self._train_block(saved_block, bar, sum(sizes[: self.done]))
+                    saved_block = None
+        except KeyboardInterrupt:
+            self.history.interrupted = True
+            warnings.warn(
+                "training was interrupted; each stage keeps its best state so far", stacklevel=6
+            )
+
+    def _train_block(self, saved: dict[str, Any] | None, bar: tqdm, before: int) -> None:
+        task, order = self.tasks[self.done], self.flow.order
+        seed = derive_seed(self.seed, self.done)
+        block = Block(self.flow, task, self.feed, self.settings.penalty, seed)
+        if saved:
+            block.load_state_dict(saved)
+        columns = tuple(order[stage] for stage in task.stages)
+        try:
+            for finished in block.run(self.history):
+                bar.set_postfix_str(f"validation {self.history.best_validation:.3f}", refresh=False)
+                bar.update(before + block.progress - bar.n)
+                self.done += not block.active
+                if self.settings.callbacks:
+                    block.publish()
+                ended = tuple(order[stage] for stage in finished)
+                progress = Progress(self.flow, self.history, columns, block.step, ended)
+                stop = any([callback(progress) is True for callback in self.settings.callbacks])
+                lost = bool(self.team and self.team.lost)
+                if self.file and (self.file.due or stop or lost or self.done == len(self.tasks)):
+                    self.file.write(self._state(block))
+                if lost and self.team:
+                    self.team.check()
+                if stop:
+                    self.history.interrupted = True
+                    return
+        finally:
+            block.publish()
+
+    def _state(self, block: Block) -> dict[str, Any]:
+        block.publish()
+        return {
+            "flow": self.flow.state_dict(),
+            "history": [dataclasses.asdict(record) for record in self.history.stages],
+            "done": self.done,
+            "block": block.state_dict() if block.active else None,
+        }
+
+    def _resume(self) -> dict[str, Any] | None:
+        """Take up the checkpoint, if there is one, and return the state of its open block."""
+        state = self.file and self.file.read()
+        if not state:
+            return None
+        self.flow.load_state_dict(state["flow"])
+        self.feed = self.make_feed()
+        self.history.stages = [StageHistory(**record) for record in state["history"]]
+        self.done = state["done"]
+        return state["block"]
