@@ -65,9 +65,9 @@ def quick_fit(x, steps=200, **options):
     return triflow.fit(x, steps=steps, progress=False, **options)
 
 
-def score(flow, x, context=None):
+def score(flow, x, *context):
     with torch.no_grad():
-        return flow.log_prob(x, context).mean().item()
+        return flow.log_prob(x, *context).mean().item()
 
 
 def same_state(first, second):

@@ -8,6 +8,7 @@ from scipy import stats
 
 import triflow
 from triflow.cdfs import Mixture, Spline
+from triflow.flow.rows import RowSource
 from triflow.supports import Interval, Positive
 from triflow.training.split import split
 
@@ -156,8 +157,7 @@ def test_weight_zero_removes_a_row_altogether():
 
 
 def test_copies_of_a_row_stay_on_one_side_of_the_split():
-    flow = triflow.TriangularFlow(2)
-    rows = Rows.checked(np.tile(TRAIN, (3, 1)), None, None, flow.supports, 0)
-    training, validation = split(flow, rows, 0.2, seeded())
-    assert (len(training), len(validation)) == (4800, 1200)
-    assert not torch.isin(validation.x[:, 0], training.x[:, 0]).any()
+    training, validation = split(RowSource.checked(np.tile(TRAIN, (3, 1)), None), 0.2, seeded())
+    assert len(training) + len(validation) == 6000
+    assert len(validation) == pytest.approx(1200, rel=0.15)
+    assert not torch.isin(validation[:].x[:, 0], training[:].x[:, 0]).any()

@@ -85,7 +85,7 @@ BAD_FITS = [
     ({"x": pd.DataFrame({"a": X[:, 0], "kind": "cat"})}, r"'cat' in row 0, column 1 \('kind'\)"),
     ({"x": X * 1j}, "not a real number"),
     ({"x": np.arange(60).astype("datetime64[ns]")}, "not a real number"),
-    ({"context": X[:50]}, r"context must have shape \(60, 2\)"),
+    ({"context": X[:50]}, r"context must have shape \(60, d\)"),
     ({"weights": np.ones(50)}, r"weights must have shape \(60, 1\)"),
     ({"weights": changed(np.ones(60), 3, -1)}, "weights holds -1.0 at index 3"),
     ({"weights": np.zeros(60)}, "all zero"),

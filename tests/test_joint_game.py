@@ -92,7 +92,7 @@ BAD_OPTIONS = [
     (lambda: {"schedule": Joint(loss="hinge")}, "loss must be one of"),
     (lambda: {"schedule": Joint(nn.Linear(2, 3))}, "one logit a row"),
     (lambda: {"schedule": Joint(nn.Identity())}, "no parameters"),
-    (lambda: {"schedule": []}, "schedule must be one of"),
+    (lambda: {"schedule": []}, "schedule, if no Stages or Joint, must be one of"),
     (lambda: {"schedule": "joint", "objective": "likelihood"}, "joint game is adversarial"),
     (lambda: {"schedule": "sequential", "penalty": HolderPenalty(1)}, "cannot be 'sequential'"),
     (lambda: {"penalty": 0.1}, "penalty must be a function"),

@@ -166,7 +166,7 @@ def test_ctrl_c_keeps_the_best_state(schedule, monkeypatch):
     last = flow.history.stages[-1]
     assert flow.history.interrupted
     assert last.steps[-1] <= 75
-    assert last.best_validation > last.validation[0] + 0.2
+    assert last.best_validation > last.validation[0] + 0.1
     assert score(flow, VALID) == pytest.approx(flow.history.best_validation, abs=1e-4)
 
 

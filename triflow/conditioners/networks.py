@@ -90,7 +90,7 @@ class StageNetworks(nn.Module):
         self.biases[0].copy_(0.5 * normal(self.biases[0]))
 
     def forward(self, inputs: Tensor, section: Section | None = None) -> Tensor:
-        """Outputs ``(stages, outputs, n)`` of all networks or a section's, for ``(features, n)``."""
+        """Outputs ``(stages, outputs, n)`` of all networks, or of a section's."""
         weights, biases = list(self.weights), list(self.biases)
         mask, sources = self.mask, self.sources
         if section:
@@ -107,7 +107,7 @@ class StageNetworks(nn.Module):
         return self._run([weights[0] * self.mask[stages], *weights[1:]], biases, sources, inputs)
 
     def forward_one(self, stage: int, inputs: Tensor) -> Tensor:
-        """One dense network's outputs ``(tiles, outputs, n)`` from ``(tiles, features seen, n)``."""
+        """One dense network's outputs ``(tiles, outputs, n)`` from ``(tiles, seen, n)``."""
         tiles, seen, rows = inputs.shape
         # A network that sees nothing gives every row the same output.
         hidden = inputs if seen else inputs[:1, :, :1]

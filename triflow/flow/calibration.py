@@ -55,7 +55,10 @@ def calibrate(
 
 def starting_quantiles(residuals: Tensor, weights: Tensor) -> Tensor:
     """The quantiles ``(d, m)`` that layers start from."""
-    return _quantiles(residuals, weights / weights.sum(), (torch.arange(256) + 0.5) / 256)
+    weights = weights / weights.sum()
+    # New rows leave residuals of size 1. Those that the regression was fitted to leave less.
+    size = (residuals.double().square() @ weights).sqrt().clamp(0.1, 1)
+    return _quantiles(residuals / size[:, None], weights, (torch.arange(256) + 0.5) / 256)
 
 
 def _try_scaling(

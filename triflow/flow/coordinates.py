@@ -47,7 +47,7 @@ class Coordinates(nn.Module):
         self.register_buffer("calibrated", torch.tensor(False))
 
     def forward(self, x: Tensor, context: Tensor) -> Encoded:
-        """Encode rows ``(n, d)``, or their columns up to a section's end, and contexts ``(n, c)``."""
+        """Encode rows ``(n, d)``, or their leading sections, with contexts ``(n, c)``."""
         levels, log_slopes = self.levels(x, context)
         _, inputs, residuals = self.whiten(levels)
         log_spread = self.spread[self.context : len(levels), None].to(x.dtype).log()
@@ -63,7 +63,7 @@ class Coordinates(nn.Module):
         return levels, log_slopes.index_select(0, order)
 
     def whiten(self, levels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Bounded levels, network inputs and residuals, for the context and any leading sections."""
+        """Bounded levels, network inputs and residuals, for the context and leading sections."""
         bounded = bound(levels)
         residuals = (levels - self.predict(bounded)) / self.spread[: len(levels), None]
         return bounded, describe(bounded, residuals, self.frequencies).flatten(0, 1), residuals
@@ -84,7 +84,7 @@ class Coordinates(nn.Module):
         return torch.bmm(weights, bounded[self.sources[places, :slots]])[:, 0]
 
     def predict_next(self, bounded: Tensor) -> Tensor:
-        """The prediction ``(tiles, n)`` of a dense flow's level after these ``(tiles, place, n)``."""
+        """A dense flow's prediction ``(tiles, n)`` of the level after ``(tiles, place, n)``."""
         tiles, place, _ = bounded.shape
         weights = self.regression[place, :place].to(bounded.dtype).expand(tiles, 1, place)
         return torch.bmm(weights, bounded)[:, 0]

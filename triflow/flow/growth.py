@@ -29,7 +29,7 @@ def widened(
         graph = checks.check_parents(dict(enumerate(flow.parents)) | dict(parents), features)
         new = checks.order_of_graph(graph, None)[flow.features :]
     elif arguments["parents"] is not None:
-        graph = [*arguments["parents"], *(range(column) for column in new)]
+        graph = [*arguments["parents"], *(list(range(column)) for column in new)]
     arguments.update(
         features=features,
         supports=[*flow.supports, *resolve_scaling(supports, count, flow.cdf).supports],

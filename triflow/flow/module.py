@@ -210,8 +210,8 @@ class TriangularFlow(nn.Module):
             elif name == "coordinates.order":
                 state[name] = theirs.to(self.device)
             else:  # all else is in the order of the layers, so the marginal is a leading block
-                block = leading_block(ours, theirs)
-                state[name] = block.clone(memory_format=torch.contiguous_format)
+                block, state[name] = leading_block(ours, theirs), ours.new_zeros(theirs.shape)
+                leading_block(state[name], block).copy_(block)
         flow.load_state_dict(state, assign=True)
         return flow.to(self.device)
 

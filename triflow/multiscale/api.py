@@ -10,6 +10,7 @@ from torch import Tensor
 
 from triflow import checks
 from triflow.checks import Data
+from triflow.flow import TriangularFlow
 from triflow.flow.rows import RowSource
 from triflow.flow.ties import TieSpreader
 from triflow.multiscale.bases import Basis, Linear, Wavelet
@@ -60,7 +61,7 @@ def fit_multiscale(
         basis = Wavelet(shape, basis) if isinstance(basis, str) else Linear(shape, basis)
     if basis.shape != shape:
         raise ValueError(f"the basis is for items of shape {basis.shape}, but x has {shape}")
-    if np.ndim(validation):
+    if validation is not None and np.ndim(validation):
         validation = checks.as_flat_items(validation, "validation", shape)[0]
     generator = checks.as_generator(seed)
     source = RowSource.checked(rows, None)
@@ -76,13 +77,15 @@ def fit_multiscale(
             yield spread(x.reshape(-1, 1), generator).to(x.dtype).view(-1, *shape)
 
     checkpoint = as_checkpoint(options.pop("checkpoint", None))
-    levels, flows = neighbours_of(basis.cpu()), []
+    levels = neighbours_of(basis.cpu())
+    flows: list[TriangularFlow] = []
     for level, neighbours in reversed(list(enumerate(levels))):
         neighbours.calibrate(list(decompose(basis, next(items(training, 1000))))[level][1])
         most = math.ceil(_MOST_ROWS / neighbours.positions)
         x, context = _level_rows(basis, level, neighbours, items(training, most))
         held = _level_rows(basis, level, neighbours, items(held_out, most), _MOST_ROWS // 25)
-        own = options | {"checkpoint": checkpoint and checkpoint.with_suffix(f"level{level}")}
+        own = dict(options)
+        own["checkpoint"] = checkpoint and checkpoint.with_suffix(f"level{level}")
         if isinstance(neighbours, Local):
             own = {"hidden_features": _SHARED_WIDTHS} | own | {"order": None, "parents": None}
         flow = fit(x, context, held if neighbours.context else held[0], seed=generator, **own)

@@ -21,7 +21,7 @@ _VALUES_AT_ONCE = 2**19
 
 
 class MultiscaleFlow(nn.Module):
-    """A density of signals or images: that of the coarsest item, times that of each level's details.
+    """A density of signals or images: the coarsest item's, times that of each level's details.
 
     ``fit_multiscale`` makes one. Level 0 is the item itself, and each further level is coarser.
 
@@ -46,7 +46,7 @@ class MultiscaleFlow(nn.Module):
         """The log density ``(...)`` of items ``(..., *shape)``, in their own units."""
 
         def score(items: Tensor) -> Tensor:
-            total = self.basis.log_determinant
+            total = items.new_zeros(len(items)) + self.basis.log_determinant
             levels = zip(self.flows, self.neighbours, decompose(self.basis, items), strict=True)
             for flow, neighbours, (coarse, details) in levels:
                 rows, context, size = as_rows(neighbours, coarse, details)

@@ -93,7 +93,7 @@ class Local(nn.Module):
         return rows.mT
 
     def describe(self, coarse: Tensor, rows: Tensor, at: Tensor) -> tuple[Tensor, Tensor]:
-        """The contexts ``(n, at, context)``, and the size ``(n, at, 1)`` that divides the details."""
+        """The contexts ``(n, at, context)``, and the details' divisor ``(n, at, 1)``."""
         around = coarse.reshape(len(rows), self.channels, self.positions).mT[:, self.around[at]]
         centre, contrasts = around[:, :, 0], (around[:, :, 1:] - around[:, :, :1]).flatten(2)
         before = nn.functional.pad(rows, (0, 0, 0, 1))[:, self.before[at]].flatten(2)

@@ -26,7 +26,7 @@ from triflow.training.loop import Penalty
 from triflow.training.run import Callback, Run, Settings
 from triflow.training.schedules import LEARNING_RATE, Schedule, Stages, phases_of
 from triflow.training.split import split
-from triflow.training.structure import Dependence
+from triflow.training.structure import Dependence, find_structure, is_auto
 
 
 @contextmanager
@@ -76,19 +76,10 @@ def fit(
         settings.check_memory(features, architecture.weights(slots, outputs=0), device)
     generator = checks.as_generator(seed)
     training, held_out = _split(rows, validation, generator)
-    if _is_auto(order) and parents is not None and not _is_auto(parents):
-        order = None  # the graph decides
-    if _is_auto(order) or _is_auto(parents):
-        dependence = Dependence(training.sample())
-        order = dependence.order() if _is_auto(order) else order
-        if _is_auto(parents):
-            order = checks.check_order(range(features) if order is None else order, features)
-            parents = dependence.parents(order)
     flow = TriangularFlow(
         *rows.widths,
         supports,
-        order,
-        parents,
+        *find_structure(training, order, parents),
         cdf=cdf,
         bound=bound,
         hidden_features=hidden_features,
@@ -214,7 +205,7 @@ def grow(
         raise ValueError("grow trains only new columns; call train on its result for the others")
     generator = checks.as_generator(settings.seed)
     training, held_out = _split(rows, validation, generator)
-    if _is_auto(parents):
+    if is_auto(parents):
         found = Dependence(training.sample()).parents([*flow.order, *new])
         parents = {column: found[column] for column in new}
     grown = widened(flow, len(new), supports, parents, generator)
@@ -228,10 +219,6 @@ def grow(
 def _check_flow(flow: TriangularFlow) -> None:
     if not isinstance(flow, TriangularFlow):
         raise TypeError(f"flow must be a TriangularFlow, not {type(flow).__name__}; or call fit(x)")
-
-
-def _is_auto(option: object) -> bool:
-    return isinstance(option, str) and option == "auto"
 
 
 def _split(

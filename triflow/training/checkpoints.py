@@ -52,7 +52,7 @@ def identify(sources: Sequence[RowSource], options: object) -> dict[str, str]:
     for source in sources:
         for piece in source.pieces():
             for part in source[piece]:
-                rows.update(part.contiguous().numpy())
+                rows.update(part.numpy().tobytes())
     digest = hashlib.sha256(repr(options).encode())
     return {"options or seed": digest.hexdigest(), "rows": rows.hexdigest()}
 

@@ -74,7 +74,8 @@ class Block:
         interval = min(interval, math.ceil(self.task.steps / 10))
         batches = self.feed.batches(self.task.batch_size, self.seed, self.step)
         if self.step == 0:
-            self._judge(0, *self.opening, [math.nan] * len(self.active))
+            scores, merits = self.opening
+            self._judge(0, scores, merits, [math.nan] * len(self.active))
         while self.active:
             stages = self.stages[self.active]
             total = self.best.new_zeros(len(stages))

@@ -127,7 +127,8 @@ class Run:
             with closing(Team()) as self.team:
                 self._train_with(self.team)
         else:
-            self.file = self.checkpoint and CheckpointFile(self.checkpoint, self._identity())
+            if self.checkpoint:
+                self.file = CheckpointFile(self.checkpoint, self._identity())
             self._train()
         return self.history
 

@@ -6,12 +6,14 @@ functions then show a dependence of the mean, of the spread or of the shape, str
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from scipy.special import chdtri
 from torch import Tensor
 
-from triflow.flow.rows import Rows
+from triflow import checks
+from triflow.flow.rows import Rows, RowSource
 
 MOST_PARENTS = 16
 _MOST_ROWS = 4000
@@ -19,6 +21,23 @@ _FUNCTIONS = 8
 _PROBES = 4
 # The chance that a column takes one more parent than it needs.
 _FALSE_PARENT = 0.02
+
+
+def is_auto(option: object) -> bool:
+    return isinstance(option, str) and option == "auto"
+
+
+def find_structure(rows: RowSource, order: Any, parents: Any) -> tuple[Any, Any]:
+    """The order and the parents, with what is ``"auto"`` found from the rows."""
+    if is_auto(order) and parents is not None and not is_auto(parents):
+        return None, parents  # the graph decides
+    if is_auto(order) or is_auto(parents):
+        dependence, features = Dependence(rows.sample()), rows.widths[0]
+        order = dependence.order() if is_auto(order) else order
+        if is_auto(parents):
+            order = checks.check_order(range(features) if order is None else order, features)
+            parents = dependence.parents(order)
+    return order, parents
 
 
 class Dependence:
@@ -50,7 +69,8 @@ class Dependence:
             ties[column], predicts[column] = squares[:_PROBES].sum((0, 2)), squares[..., 0].sum(0)
         ties.fill_diagonal_(0)
         leads = (predicts - predicts.T - 4 * functions / self.rows).clamp(min=0)
-        closeness, order = 1e-3 * ties.mean(0), []
+        closeness = 1e-3 * ties.mean(0)
+        order: list[int] = []
         for _ in range(count):
             merit = closeness - 4 * leads.amax(0)
             merit[order] = -math.inf

@@ -33,7 +33,7 @@ def team_size() -> int:
 
 
 class Team:
-    """A gloo group of all ranks. They meet at the start and at the end, and keep a pulse between."""
+    """A gloo group of all ranks. They meet at the start and the end, and keep a pulse between."""
 
     def __init__(self) -> None:
         if not dist.is_initialized():

@@ -1,0 +1,98 @@
+"""Bases against PyWavelets and autograd, and multiscale flows against Gaussian truth."""
+
+import numpy as np
+import pytest
+import pywt
+import torch
+from helpers import same_state, score, scramble, seeded
+from scipy import stats
+
+import triflow
+from triflow.multiscale import Linear, Wavelet
+from triflow.multiscale.module import decompose
+
+PLACES = np.arange(16)
+WALK = stats.multivariate_normal(cov=0.9 ** abs(PLACES[:, None] - PLACES))
+
+
+def quick(x, basis="haar", steps=1, **options):
+    options |= {"objective": "likelihood", "hidden_features": (16,), "progress": False}
+    return triflow.fit_multiscale(x, basis, steps=steps, **options)
+
+
+@pytest.mark.parametrize("name", ["haar", "db2", "db4"])
+def test_a_split_is_pywavelets_transform_and_merge_undoes_it(name):
+    x = torch.randn(3, 8, 16, dtype=torch.float64)
+    basis = Wavelet((8, 16), name, levels=1)
+    coarse, details = basis.split(x, 0)
+    smooth, rough = pywt.dwt2(x.numpy(), name, mode="periodization")
+    assert np.allclose(2 * coarse, smooth)
+    assert np.allclose(2 * details, np.stack(rough, axis=1))
+    assert torch.allclose(basis.merge(coarse, details, 0), x)
+
+
+@pytest.mark.parametrize(
+    "basis",
+    [Wavelet((16,), "db2"), Wavelet((2, 4, 8), "haar", 2), Linear((2, 3), np.eye(6) + 0.4, (2,))],
+    ids=str,
+)
+def test_the_determinant_is_that_of_the_jacobian(basis):
+    def coefficients(x):
+        return torch.cat([d.flatten() for _, d in decompose(basis, x.view(1, *basis.shape))])
+
+    x = torch.randn(basis.shape, dtype=torch.float64).flatten()
+    jacobian = torch.autograd.functional.jacobian(coefficients, x)
+    assert float(basis.log_determinant) == pytest.approx(jacobian.slogdet()[1].item())
+
+
+@pytest.mark.parametrize("basis", ["haar", "db2", 3 * np.tril(np.ones((16, 16)))], ids=type)
+def test_density_and_samples_match_a_gaussian_process(basis):
+    model, test = quick(WALK.rvs(4000, 0), basis, steps=40), WALK.rvs(4000, 1)
+    assert -0.05 < WALK.logpdf(test).mean() - score(model, test) < 0.45
+    assert np.abs(np.cov(model.sample(8000, generator=seeded()).T) - WALK.cov).max() < 0.15
+
+
+def test_samples_of_images_follow_the_models_own_density():
+    x = torch.randn(300, 8, 8, generator=seeded()).cumsum(1).cumsum(2)
+    model = quick(x)
+    other = scramble(quick(x), strength=0.003)
+    # For draws of p, the mean of q / p is 1 for any density q.
+    draws = model.sample(3000, generator=seeded())
+    with torch.no_grad():
+        ratio = (other(draws) - model(draws)).exp().numpy()
+    assert 0.05 < ratio.std() < 1
+    assert ratio.mean() == pytest.approx(1, abs=4 * ratio.std() / 3000**0.5)
+
+
+def test_upsampling_keeps_the_coarse_picture_and_varies_the_rest(tmp_path):
+    x = torch.randint(256, (40, 2, 16, 16), dtype=torch.uint8)
+    model = quick(x)
+    coarse = model.coarsen(x[:3], 2)
+    assert torch.allclose(coarse, torch.nn.functional.avg_pool2d(x[:3].double(), 4))
+    fine = model.upsample(coarse, 2, n=5)
+    assert fine.shape == (5, 3, 2, 16, 16)
+    assert torch.allclose(model.coarsen(fine, 2), coarse.expand(5, -1, -1, -1, -1))
+    assert fine.std(0).mean() > 30
+    assert torch.allclose(model.enlarge(coarse, 2)[..., ::4, ::4], coarse)
+    assert model.sample(7, level=1).shape == (7, 2, 8, 8)
+    assert model.sample(0).shape == (0, 2, 16, 16)
+
+    model.save(tmp_path / "model")
+    loaded = triflow.load(tmp_path / "model")
+    assert same_state(loaded, model)
+    assert torch.equal(loaded.log_prob(x), model.log_prob(x))
+
+
+@pytest.mark.parametrize(
+    ("shape", "basis", "message"),
+    [
+        ((7, 8), "haar", "multiples of 2, not 7 x 8"),
+        ((32, 32, 3), "haar", "channels come before the sides"),
+        ((8,), "bior2.2", "orthogonal wavelet"),
+        ((4,), np.ones((4, 4)), "singular"),
+        ((4,), np.eye(3), r"shape \(4, 4\)"),
+    ],
+)
+def test_a_size_or_basis_that_cannot_work_is_refused(shape, basis, message):
+    with pytest.raises(ValueError, match=message):
+        quick(torch.randn(20, *shape), basis)

@@ -1,0 +1,134 @@
+"""Checkpoints, ranks and memory-mapped rows. The kills are real."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import banana, quick_fit, same_state, score
+
+import triflow
+from triflow import Checkpoint, Stages
+
+X = np.column_stack([banana(800), banana(800, seed=1)])
+SCHEDULE = [Stages(block=3, steps=80), Stages([1], objective="likelihood", steps=20)]
+
+# Trains, and kills itself at the given step of the given rank, between two checkpoints.
+SCRIPT = """
+import os, signal, sys
+import torch, triflow
+from triflow.training.loop import Block
+from test_resume import SCHEDULE, X
+
+torch.set_num_threads(1)
+rank, update = os.environ.get("RANK", "0"), Block._update
+
+def update_or_die(block, *arguments):
+    if f"{rank}:{block.step}" == sys.argv[1]:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return update(block, *arguments)
+
+Block._update = update_or_die
+flow = triflow.fit(X, schedule=SCHEDULE, checkpoint=triflow.Checkpoint("run", 1e-9), progress=False)
+flow.save(f"flow{rank}")
+"""
+
+
+def launch(folder, death, ranks=1):
+    """The exit code and the errors of each process."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    paths = os.pathsep.join(map(str, Path(__file__).parents[:2]))
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(ranks)}
+    processes = [
+        subprocess.Popen(
+            [sys.executable, "-c", SCRIPT, death],
+            cwd=folder,
+            env=os.environ | shared | {"RANK": str(rank), "PYTHONPATH": paths},
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for rank in range(ranks)
+    ]
+    try:
+        return [(process.communicate(timeout=90)[1], process.returncode) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+@pytest.fixture(scope="module")
+def unbroken():
+    return triflow.fit(X, schedule=SCHEDULE, progress=False)
+
+
+def test_a_killed_run_goes_on_to_the_same_flow(unbroken, tmp_path):
+    assert launch(tmp_path, "0:43")[0][1] == -signal.SIGKILL
+    seen = []
+    flow = triflow.fit(
+        X, schedule=SCHEDULE, checkpoint=tmp_path / "run", callbacks=[seen.append], progress=False
+    )
+    assert seen[0].step > 40
+    assert same_state(flow, unbroken)
+    assert flow.history.stage(1).validation == unbroken.history.stage(1).validation
+
+
+@pytest.mark.parametrize("schedule", ["sequential", "joint"])
+def test_a_run_can_stop_and_go_on_at_every_check(schedule, tmp_path):
+    options = {"steps": 6, "schedule": schedule, "hidden_features": (8,)}
+    for _ in range(13):
+        flow = quick_fit(
+            X[:, :2], checkpoint=Checkpoint(tmp_path / "run"), callbacks=[lambda _: True], **options
+        )
+    whole = quick_fit(X[:, :2], **options)
+    assert not flow.history.interrupted
+    assert flow.history.stage(1).validation == whole.history.stage(1).validation
+    assert same_state(flow, whole)
+
+
+def test_another_runs_file_is_refused_and_left_alone(tmp_path):
+    path = tmp_path / "run"
+    quick_fit(X, steps=2, checkpoint=path)
+    content = path.read_bytes()
+    with pytest.raises(ValueError, match="other rows"):
+        quick_fit(X + 1, steps=2, checkpoint=path)
+    with pytest.raises(ValueError, match="other options or seed"):
+        quick_fit(X, steps=3, checkpoint=path)
+    assert path.read_bytes() == content
+    path.write_text("my notes")
+    with pytest.raises(ValueError, match="not a checkpoint"):
+        quick_fit(X, steps=2, checkpoint=path)
+    assert path.read_text() == "my notes"
+
+
+def test_a_dead_rank_gives_an_error_and_two_ranks_then_finish_one_flow(unbroken, tmp_path):
+    (errors, code), (_, killed) = launch(tmp_path, "1:43", ranks=2)
+    assert (code, killed) == (1, -signal.SIGKILL)
+    assert "another rank has died" in errors
+    assert "run.rank0" in errors
+
+    assert [code for _, code in launch(tmp_path, "none", ranks=2)] == [0, 0]
+    first, second = (triflow.load(tmp_path / f"flow{rank}") for rank in range(2))
+    assert same_state(first, second)
+    test = np.column_stack([banana(3000, seed=2), banana(3000, seed=3)])
+    assert score(first, test) > score(unbroken, test) - 0.15
+    assert score(first, test) > score(quick_fit(X, steps=1), test) + 0.5
+
+
+def test_memory_mapped_rows_are_read_in_pieces(tmp_path):
+    x = np.random.default_rng(0).integers(0, 10**6, size=(600_000, 16), dtype=np.int32)
+    np.save(tmp_path / "x.npy", x)
+    mapped = np.load(tmp_path / "x.npy", mmap_mode="r")
+    tracemalloc.start()  # it sees numpy's arrays, through which every row is read
+    flow = quick_fit(mapped, steps=1, validation=x[:100], hidden_features=(4,), frequencies=0)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 0.8 * x.nbytes
+    assert torch.allclose(flow.sample(5000).mean(0), torch.tensor(5e5).double(), rtol=0.05)
