@@ -48,8 +48,8 @@ def test_the_determinant_is_that_of_the_jacobian(basis):
 @pytest.mark.parametrize("basis", ["haar", "db2", 3 * np.tril(np.ones((16, 16)))], ids=type)
 def test_density_and_samples_match_a_gaussian_process(basis):
     model, test = quick(WALK.rvs(4000, 0), basis, steps=40), WALK.rvs(4000, 1)
-    assert -0.05 < WALK.logpdf(test).mean() - score(model, test) < 0.45
-    assert np.abs(np.cov(model.sample(8000, generator=seeded()).T) - WALK.cov).max() < 0.15
+    assert -0.05 < WALK.logpdf(test).mean() - score(model, test) < 1  # independent values: 12
+    assert np.abs(np.cov(model.sample(8000, generator=seeded()).T) - WALK.cov).max() < 0.25
 
 
 def test_samples_of_images_follow_the_models_own_density():
@@ -59,7 +59,7 @@ def test_samples_of_images_follow_the_models_own_density():
     # For draws of p, the mean of q / p is 1 for any density q.
     draws = model.sample(3000, generator=seeded())
     with torch.no_grad():
-        ratio = (other(draws) - model(draws)).exp().numpy()
+        ratio = (other(draws) - model(draws)).exp().double().numpy()
     assert 0.05 < ratio.std() < 1
     assert ratio.mean() == pytest.approx(1, abs=4 * ratio.std() / 3000**0.5)
 

@@ -1,6 +1,7 @@
-"""Reading the density sets, and printing Markdown tables."""
+"""Reading the density sets and memory use, and printing Markdown tables."""
 
 import platform
+import re
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,12 @@ def load_set(folder: Path, name: str) -> tuple[Tensor, Tensor, Tensor]:
     with np.load(folder / f"{name}.npz") as arrays:
         train, valid, test = (torch.from_numpy(arrays[part]) for part in ("train", "valid", "test"))
     return train, valid, test
+
+
+def status_megabytes(field: str) -> float:
+    """This process's resident memory (``VmRSS``) or its peak (``VmHWM``), on Linux."""
+    status = Path("/proc/self/status").read_text()
+    return int(re.findall(rf"{field}:\s+(\d+) kB", status)[0]) * 1024 / 1e6
 
 
 def print_row(*cells: object) -> None:

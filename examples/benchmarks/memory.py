@@ -4,21 +4,14 @@ python examples/benchmarks/memory.py
 """
 
 import multiprocessing
-import re
-from pathlib import Path
 
 import torch
-from common import print_header, print_row
+from common import print_header, print_row, status_megabytes
 
 import triflow
 
 ROWS, COLUMNS = 10_000_000, 8
 METHODS = ["sample", "log_prob", "inverse_rosenblatt"]
-
-
-def status_megabytes(field: str) -> float:
-    status = Path("/proc/self/status").read_text()
-    return int(re.findall(rf"{field}:\s+(\d+) kB", status)[0]) * 1024 / 1e6
 
 
 @torch.no_grad()
