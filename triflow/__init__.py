@@ -1,7 +1,7 @@
 """Triangular flows: exact densities, conditional CDFs and fast samples, trained adversarially."""
 
 from triflow import adversarial, cdfs, diagnostics, multiscale, supports, theory
-from triflow.flow import Cycle, TriangularFlow
+from triflow.flow import ConditioningError, Cycle, TriangularFlow
 from triflow.flow.history import History
 from triflow.loading import load
 from triflow.multiscale import fit_multiscale
@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Checkpoint",
+    "ConditioningError",
     "Cycle",
     "History",
     "Joint",

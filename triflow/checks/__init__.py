@@ -14,6 +14,7 @@ from triflow.checks.arrays import (
     column_labels,
     refuse_cells,
 )
+from triflow.checks.conditions import as_given, check_supported
 from triflow.checks.copies import check_columns_differ
 from triflow.checks.graphs import Parents, check_columns, check_order, check_parents, order_of_graph
 from triflow.checks.memory import check_memory

@@ -23,14 +23,21 @@ def bound(value: Tensor) -> Tensor:
     return value * (1 + (value / _LIMIT).square().square().square()).rsqrt().rsqrt().rsqrt()
 
 
-def describe(level: Tensor, residual: Tensor, frequencies: int) -> Tensor:
+def describe(
+    level: Tensor, residual: Tensor, frequencies: int, angular: Tensor | None = None
+) -> Tensor:
     """Features ``(..., feature_count, n)`` of columns ``(..., n)``.
 
     They are the bounded level, the part of it that earlier columns do not predict, and sines and
     cosines of the level. The waves resolve fine detail; they shrink as they get faster, so that
     detail is learned last.
+
+    The residual of an ``angular`` column is its angle, which is seen only through waves.
     """
     plain = torch.stack([level, bound(residual)], dim=-2)
+    if angular is not None:
+        circle = 2**0.5 * torch.stack([residual.cos(), residual.sin()], dim=-2)
+        level, plain = residual.where(angular, level), circle.where(angular[..., None], plain)
     if not frequencies:
         return plain
     rates = torch.arange(frequencies, dtype=level.dtype, device=level.device).exp2()[:, None]

@@ -26,12 +26,18 @@ class Wiring:
         context: The number of context columns, which every network sees.
         ends: The number of stages at the end of each section.
         parents: For each stage the earlier stages that it sees, ascending. None means all.
+        angles: The stages of periodic columns, ascending.
     """
 
     def __init__(
-        self, context: int, ends: Sequence[int], parents: Sequence[Sequence[int]] | None = None
+        self,
+        context: int,
+        ends: Sequence[int],
+        parents: Sequence[Sequence[int]] | None = None,
+        angles: Sequence[int] = (),
     ) -> None:
         self.context, self.ends, self.parents = context, tuple(ends), parents
+        self.angles = tuple(angles)
         self.sections = self._find_sections()
         _, self.stages, self.slots, self.dense = self.sections[-1]
         self.waves = () if self.dense else self._find_waves()
@@ -66,6 +72,11 @@ class Wiring:
         ]
         return torch.tensor([row + [0] * (self.slots - len(row)) for row in rows])
 
+    def angular(self) -> Tensor | None:
+        """Which inputs ``(context + stages, 1)`` are angles; None if none is."""
+        flags = [[stage in self.angles] for stage in range(-self.context, self.stages)]
+        return torch.tensor(flags) if self.angles else None
+
     def hidden_residuals(self) -> list[tuple[int, int]]:
         """The (stage, slot) pairs in which a parent's residual would give away a non-parent."""
         sets = [set(own) for own in self.parents or ()]
@@ -73,7 +84,7 @@ class Wiring:
             (stage, self.context + slot)
             for stage, own in enumerate(self.parents or ())
             for slot, parent in enumerate(own)
-            if not sets[parent] <= sets[stage]
+            if not sets[parent] <= sets[stage] and parent not in self.angles
         ]
 
     def _find_waves(self) -> tuple[tuple[int, ...], ...]:

@@ -2,5 +2,6 @@
 
 from triflow.flow.cycle import Cycle
 from triflow.flow.module import TriangularFlow
+from triflow.flow.particles import ConditioningError
 
-__all__ = ["Cycle", "TriangularFlow"]
+__all__ = ["ConditioningError", "Cycle", "TriangularFlow"]

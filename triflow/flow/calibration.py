@@ -1,6 +1,7 @@
 """Set a flow's coordinates and its starting point from quantiles and moments of the data."""
 
 import copy
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -53,11 +54,12 @@ def calibrate(
     coordinates.load_state_dict(fitted.to(dtype).state_dict())
 
 
-def starting_quantiles(residuals: Tensor, weights: Tensor) -> Tensor:
+def starting_quantiles(residuals: Tensor, weights: Tensor, angles: Sequence[int]) -> Tensor:
     """The quantiles ``(d, m)`` that layers start from."""
     weights = weights / weights.sum()
     # New rows leave residuals of size 1. Those that the regression was fitted to leave less.
     size = (residuals.double().square() @ weights).sqrt().clamp(0.1, 1)
+    size[list(angles)] = 1
     return _quantiles(residuals / size[:, None], weights, (torch.arange(256) + 0.5) / 256)
 
 
@@ -77,7 +79,8 @@ def _try_scaling(
     log_slopes = log_slopes - trial.spread[trial.context :, None].log()
     losses = (_log_size(residuals, weights) - log_slopes) @ weights
     looseness = float(losses[kept.wiring.stages if kept else 0 :].mean())
-    return looseness + straight * _STRAIGHT_MARGIN, trial, starting_quantiles(residuals, weights)
+    start = starting_quantiles(residuals, weights, trial.wiring.angles)
+    return looseness + straight * _STRAIGHT_MARGIN, trial, start
 
 
 def _quantiles(columns: Tensor, weights: Tensor, levels: Tensor) -> Tensor:

@@ -9,10 +9,10 @@ from triflow import checks
 from triflow.cdfs import CDF, Bernstein, Mixture, Spline
 from triflow.conditioners import Wiring
 from triflow.flow.scaling import CubeScaling, Scaling
-from triflow.supports import Interval, Positive, Real, Support
+from triflow.supports import Interval, Periodic, Positive, Real, Support
 
 _FAMILIES = {"Mixture": Mixture, "Spline": Spline, "Bernstein": Bernstein}
-_SUPPORTS = {"Real": Real, "Positive": Positive, "Interval": Interval}
+_SUPPORTS = {"Real": Real, "Positive": Positive, "Interval": Interval, "Periodic": Periodic}
 
 Supports = Support | Sequence[Support] | None
 
@@ -65,22 +65,22 @@ def resolve_graph(
     order: Sequence[int] | None,
     parents: checks.Parents,
     grown_from: Sequence[int],
+    supports: Sequence[Support],
 ) -> tuple[list[int], Wiring]:
     """The column of each stage, and what each stage sees."""
     ends = (*sorted(checks.check_columns(grown_from, "grown_from", features)), features)
+    graph = None
     if parents is None:
         columns = checks.check_order(range(features) if order is None else order, features)
-        wiring = Wiring(context, ends)
     else:
         listed = checks.check_parents(parents, features)
         columns = checks.order_of_graph(listed, order)
         stage = {column: place for place, column in enumerate(columns)}
-        wiring = Wiring(
-            context, ends, tuple(tuple(sorted(stage[p] for p in listed[c])) for c in columns)
-        )
+        graph = tuple(tuple(sorted(stage[p] for p in listed[c])) for c in columns)
     if not all(end and max(columns[:end]) < end for end in ends):
         raise ValueError(f"a flow that grew from {ends[:-1]} columns must model those first")
-    return columns, wiring
+    angles = [stage for stage, c in enumerate(columns) if isinstance(supports[c], Periodic)]
+    return columns, Wiring(context, ends, graph, angles)
 
 
 def to_json(arguments: dict[str, Any]) -> dict[str, Any]:

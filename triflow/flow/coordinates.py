@@ -29,6 +29,7 @@ class Coordinates(nn.Module):
     order: Tensor
     regression: Tensor
     sources: Tensor | None
+    angular: Tensor | None
     spread: Tensor
     calibrated: Tensor
 
@@ -43,6 +44,7 @@ class Coordinates(nn.Module):
         self.register_buffer("order", torch.tensor(order))
         self.register_buffer("regression", torch.zeros(columns, wiring.slots))
         self.register_buffer("sources", wiring.sources(), persistent=False)
+        self.register_buffer("angular", wiring.angular(), persistent=False)
         self.register_buffer("spread", torch.ones(columns))
         self.register_buffer("calibrated", torch.tensor(False))
 
@@ -66,7 +68,16 @@ class Coordinates(nn.Module):
         """Bounded levels, network inputs and residuals, for the context and leading sections."""
         bounded = bound(levels)
         residuals = (levels - self.predict(bounded)) / self.spread[: len(levels), None]
-        return bounded, describe(bounded, residuals, self.frequencies).flatten(0, 1), residuals
+        return (
+            bounded,
+            self.describe(slice(len(levels)), bounded, residuals).flatten(0, 1),
+            residuals,
+        )
+
+    def describe(self, places: int | slice | Tensor, bounded: Tensor, residuals: Tensor) -> Tensor:
+        """The features of the columns at these places."""
+        angular = None if self.angular is None else self.angular[places]
+        return describe(bounded, residuals, self.frequencies, angular)
 
     def predict(self, bounded: Tensor) -> Tensor:
         """What the parents predict of each level."""

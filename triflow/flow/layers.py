@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from triflow.cdfs import CDF, Bernstein
+from triflow.cdfs.circular import Circular, LineOrCircle
 from triflow.cdfs.functions import squash
 from triflow.conditioners import Architecture, Section, StageNetworks, Wiring
 
@@ -45,12 +46,18 @@ class Conditionals:
 class Layers(nn.Module):
     """Conditional-CDF layers. Index s of every parameter and buffer belongs to layer s alone."""
 
+    angular: Tensor | None
+
     def __init__(
         self, wiring: Wiring, cdf: CDF, architecture: Architecture, generator: torch.Generator
     ) -> None:
         super().__init__()
-        self.cdf = cdf
-        self.networks = StageNetworks(wiring, 2 + cdf.size, architecture, generator)
+        self.cdf, self.angles = cdf, wiring.angles
+        outputs = LineOrCircle(cdf).size - 1 if self.angles else 2 + cdf.size
+        self.networks = StageNetworks(wiring, outputs, architecture, generator)
+        angular = wiring.angular()
+        own = None if angular is None else angular[wiring.context :]
+        self.register_buffer("angular", own, persistent=False)
         levels = (torch.arange(256) + 0.5) / 256
         self.start_from(torch.special.ndtri(levels)[:, None].expand(-1, wiring.stages))
 
@@ -65,24 +72,39 @@ class Layers(nn.Module):
     @torch.no_grad()
     def start_from(self, quantiles: Tensor) -> None:
         """Start each layer near the law with these quantiles ``(m, d)``."""
-        self.networks.biases[-1][:, 2:, 0] = self.cdf.start(quantiles).T
+        biases = self.networks.biases[-1][..., 0]
+        biases[:, 2 : 2 + self.cdf.size] = self.cdf.start(quantiles).T
+        if self.angular is not None:
+            circle = Circular().start(quantiles).T.to(biases)
+            biases[:, : Circular.size] = circle.where(self.angular, biases[:, : Circular.size])
 
     def forward(self, inputs: Tensor, section: Section | None = None) -> Conditionals:
         """The laws ``(layers, n)`` of all layers, or of a section's."""
-        return self._conditionals(self.networks(inputs.to(self.dtype), section))
+        outputs = self.networks(inputs.to(self.dtype), section)
+        if section and not any(section.start <= stage < section.stop for stage in self.angles):
+            return self._conditionals(outputs, None)
+        return self._conditionals(outputs, slice(*section[:2]) if section else slice(None))
 
     def forward_some(self, stages: Tensor, inputs: Tensor) -> Conditionals:
         """The laws ``(stages, n)`` of these layers."""
-        return self._conditionals(self.networks.forward_some(stages, inputs))
+        return self._conditionals(self.networks.forward_some(stages, inputs), stages)
 
     def forward_one(self, stage: int, inputs: Tensor) -> Conditionals:
         """The laws ``(tiles, n)`` of one layer."""
-        return self._conditionals(self.networks.forward_one(stage, inputs))
+        outputs = self.networks.forward_one(stage, inputs)
+        return self._conditionals(outputs, stage if stage in self.angles else None)
 
-    def _conditionals(self, outputs: Tensor) -> Conditionals:
-        location, raw_scale, parameters = outputs.transpose(0, 1).split([1, 1, self.cdf.size])
+    def _conditionals(self, outputs: Tensor, stages: int | slice | Tensor | None) -> Conditionals:
+        """``stages`` is None if none of the outputs can be for an angle."""
+        outputs = outputs.transpose(0, 1)
+        location, raw_scale, parameters = outputs[: 2 + self.cdf.size].split([1, 1, self.cdf.size])
         if isinstance(self.cdf, Bernstein):  # a law on the cube has nowhere to move or stretch
             location, raw_scale = torch.zeros_like(location), torch.zeros_like(raw_scale)
             return Conditionals(self.cdf, location[0], raw_scale[0], parameters)
-        log_scale = squash(raw_scale.squeeze(0), -7.0, 2.5)
-        return Conditionals(self.cdf, location.squeeze(0), log_scale, parameters)
+        location, log_scale = location.squeeze(0), squash(raw_scale.squeeze(0), -7.0, 2.5)
+        if self.angular is None or stages is None:
+            return Conditionals(self.cdf, location, log_scale, parameters)
+        angular = self.angular[stages].expand_as(location)
+        location, log_scale = location.masked_fill(angular, 0), log_scale.masked_fill(angular, 0)
+        parameters = torch.cat([angular[None].to(outputs.dtype), outputs])
+        return Conditionals(LineOrCircle(self.cdf), location, log_scale, parameters)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,7 +19,9 @@ from triflow.files import FilePath
 from triflow.flow import config
 from triflow.flow.calibration import calibrate
 from triflow.flow.chunks import map_rows, sampling_chunk, scoring_chunk
+from triflow.flow.conditioning import draw_given
 from triflow.flow.coordinates import Coordinates, Encoded
+from triflow.flow.distribution import FlowDistribution
 from triflow.flow.history import History
 from triflow.flow.layers import Conditionals, Layers
 from triflow.flow.model_file import write_model
@@ -77,14 +79,14 @@ class TriangularFlow(nn.Module):
         super().__init__()
         self.features = checks.check_count(features, "features", minimum=1)
         self.context = checks.check_count(context, "context")
+        cdf = config.resolve_cdf(cdf, bound, self.features)
+        scaling = config.resolve_scaling(supports, self.features, cdf)
         order, wiring = config.resolve_graph(
-            self.features, self.context, order, parents, grown_from
+            self.features, self.context, order, parents, grown_from, scaling.supports
         )
         self.architecture = Architecture.for_columns(wiring.slots, hidden_features, frequencies)
-        cdf = config.resolve_cdf(cdf, bound, self.features)
         size = 4 * self.features * self.architecture.weights(wiring.slots, 2 + cdf.size)
         checks.check_memory(2.5 * size, f"a flow of {features} columns", torch.get_default_device())
-        scaling = config.resolve_scaling(supports, self.features, cdf)
         self.coordinates = Coordinates(scaling, wiring, order, self.architecture.frequencies)
         self.layers = Layers(wiring, cdf, self.architecture, checks.as_generator(seed))
         self.history: History | None = None
@@ -164,27 +166,66 @@ class TriangularFlow(nn.Module):
         self,
         n: int | Sequence[int] = (),
         context: Data | None = None,
-        *,
+        given: Mapping[int, Data] | None = None,
+        qmc: bool = False,
         generator: torch.Generator | None = None,
     ) -> Tensor:
-        """Exact draws ``(*n, d)``, or ``(*n, B, d)`` for contexts ``(B, c)``, without gradients."""
-        return self._draw(n, context, lambda _, laws: laws.sample(generator))
+        """Draws ``(*n, d)``, or ``(*n, B, d)`` for contexts ``(B, c)``, without gradients.
+
+        Args:
+            n: A count or a shape.
+            context: One context, or a batch of them.
+            given: ``{column: value}``, with one value or one for each row. The draws are exact if
+                the parents of these columns are given too. Otherwise they come from a particle
+                sampler, which raises ``ConditioningError`` rather than give a poor sample.
+            qmc: Whether to use scrambled Sobol points. A power of two is the best count for them.
+            generator: Makes the draws repeatable.
+        """
+        if given is None and not qmc:
+            return self._draw(n, context, lambda _, laws, __: laws.sample(generator))
+        contexts = checks.as_context(context, self.context)
+        shape, rows = checks.check_sample_shape(n), tuple(contexts.shape[:-1])
+        values = checks.as_given(
+            {} if given is None else given, self.features, shape + rows, self.dtype
+        )
+        checks.check_supported(values, "given", self.supports)
+        draws = checks.as_generator(generator)
+        return draw_given(self.coordinates, self.layers, shape, rows, values, contexts, draws, qmc)
+
+    @torch.no_grad()
+    def impute(
+        self,
+        x: Data,
+        context: Data | None = None,
+        n: int | Sequence[int] = (),
+        generator: torch.Generator | None = None,
+    ) -> Tensor:
+        """Copies ``(*n, ..., d)`` of the rows, with each NaN drawn given the row's other cells."""
+        values = checks.as_points(x, "x", self.features)
+        checks.check_supported(values, "x", self.supports)
+        contexts = checks.as_context(context, self.context)
+        shape, rows = checks.check_sample_shape(n), checks.check_broadcast(values, "x", contexts)
+        draws = checks.as_generator(generator)
+        return draw_given(self.coordinates, self.layers, shape, rows, values, contexts, draws)
 
     def rsample(
         self,
         n: int | Sequence[int] = (),
         context: Data | None = None,
-        *,
         generator: torch.Generator | None = None,
     ) -> Tensor:
         """Like ``sample``, with gradients in the parameters and the context."""
         return self._draw(
             n,
             context,
-            lambda _, laws: laws.quantile(
+            lambda _, laws, __: laws.quantile(
                 logistic_noise(laws.location.shape, laws.location, generator)
             ),
         )
+
+    def distribution(self, context: Data | None = None) -> FlowDistribution:
+        """The flow as a ``torch.distributions.Distribution``, with one law for each context."""
+        return FlowDistribution(self, checks.as_context(context, self.context))
 
     def marginal(self, k: int) -> "TriangularFlow":
         """A new flow of the columns ``sorted(order[:k])``, whose density is the exact marginal."""
@@ -295,7 +336,7 @@ class TriangularFlow(nn.Module):
         def invert(points: Tensor, context: Tensor) -> Tensor:
             targets = log_odds(points.T.index_select(0, self.coordinates.order))
 
-            def choose(stages: int | Tensor, laws: Conditionals) -> Tensor:
+            def choose(stages: int | Tensor, laws: Conditionals, _: Tensor) -> Tensor:
                 return laws.quantile(targets[stages].view_as(laws.location))
 
             return generate(self.coordinates, self.layers, context, choose)

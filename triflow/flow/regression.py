@@ -13,6 +13,8 @@ _RIDGES = (1e3, 1.0, 0.3, 0.1, 0.03, 1e-2, 1e-3, 1e-12)
 
 def fit_regression(levels: Tensor, weights: Tensor, wiring: Wiring) -> tuple[Tensor, Tensor]:
     """The coefficients ``(levels, slots)``, and the spread of what they leave."""
+    if (angular := wiring.angular()) is not None:  # a straight line would break at the seam
+        levels = levels.masked_fill(angular, 0)
     # Rows with an outlier count for less.
     weights = weights / (levels.abs().amax(0) / 8).clamp(min=1) ** 4
     weights = weights / weights.sum()

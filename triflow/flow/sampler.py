@@ -6,12 +6,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from triflow.conditioners import bound, describe
+from triflow.conditioners import bound
 from triflow.flow.coordinates import Coordinates
 from triflow.flow.layers import Conditionals, Layers
 
-# (a stage or several, their laws) -> the residual that each row takes, in the laws' shape
-Choice = Callable[[int | Tensor, Conditionals], Tensor]
+# (a stage or several, their laws, their levels' predictions) -> the residual that each row takes
+Choice = Callable[[int | Tensor, Conditionals, Tensor], Tensor]
 
 _TILES = 16
 _STAGES_AT_ONCE = 32
@@ -39,12 +39,14 @@ def _in_tiles(
     inputs = _Stack(known_inputs, tiles, columns * layers.networks.features)
     levels = []
     for stage, spread in enumerate(coordinates.spread[len(known) :]):
-        residual = choose(stage, layers.forward_one(stage, inputs.filled)).to(known.dtype)
-        levels.append(coordinates.predict_next(bounded.filled) + spread * residual)
+        prediction = coordinates.predict_next(bounded.filled)
+        laws = layers.forward_one(stage, inputs.filled)
+        residual = choose(stage, laws, prediction).to(known.dtype)
+        levels.append(prediction + spread * residual)
         if stage + 1 < stages:
             level = bound(levels[-1])
             bounded.push(level[:, None])
-            inputs.push(describe(level, residual, coordinates.frequencies))
+            inputs.push(coordinates.describe(len(known) + stage, level, residual))
     return torch.stack(levels).flatten(1)
 
 
@@ -61,12 +63,12 @@ def _in_waves(
     for wave in wiring.waves:
         for stages in torch.tensor(wave, device=known.device).split(_STAGES_AT_ONCE):
             places = context + stages
-            residual = choose(stages, layers.forward_some(stages, inputs.flatten(0, 1)))
-            residual = residual.to(known.dtype)
             prediction = coordinates.predict_some(places, bounded, wiring.slots)
+            laws = layers.forward_some(stages, inputs.flatten(0, 1))
+            residual = choose(stages, laws, prediction).to(known.dtype)
             levels[stages] = level = prediction + coordinates.spread[places, None] * residual
             bounded[places] = level = bound(level)
-            inputs[places] = describe(level, residual, coordinates.frequencies).to(inputs.dtype)
+            inputs[places] = coordinates.describe(places, level, residual).to(inputs.dtype)
     return levels
 
 

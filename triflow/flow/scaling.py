@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from triflow.cdfs.bernstein import CUBE_WIDTH
-from triflow.supports import Real, Support
+from triflow.supports import Periodic, Real, Support
 
 # A knee this many spreads out makes the map linear. Bounded columns get it, because their
 # logarithm already gives heavy tails.
@@ -21,7 +21,8 @@ class Scaling(nn.Module):
     The map is linear within a knee of the centre and logarithmic beyond, which turns a family's
     exponential tails into power laws. Tensors hold one column a row: ``(d, n)``.
 
-    ``centre`` is the sum of two rows that each fit in float32, so that a cast cannot move it.
+    ``centre`` is the sum of two rows that each fit in float32, so that a cast cannot move it. A
+    periodic column is not bent: its t is its angle y.
     """
 
     centre: Tensor
@@ -29,6 +30,7 @@ class Scaling(nn.Module):
     gain: Tensor
     shift: Tensor
     margins: Tensor
+    periodic: Tensor | None
 
     def __init__(self, supports: Sequence[Support]) -> None:
         super().__init__()
@@ -41,6 +43,9 @@ class Scaling(nn.Module):
         self.register_buffer("shift", torch.zeros(len(supports)))
         # How far inside its lower and upper bound a value on that bound is read.
         self.register_buffer("margins", torch.full((2, len(supports)), 1e-6))
+        periodic = [[isinstance(kind, Periodic)] for kind in supports]
+        flags = torch.tensor(periodic) if [True] in periodic else None
+        self.register_buffer("periodic", flags, persistent=False)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """t and log dt/dx of leading columns. A value beyond a bound is read as one on it."""
@@ -56,7 +61,13 @@ class Scaling(nn.Module):
         sign = torch.ones_like(ratio).copysign(ratio.detach())
         size, root = ratio * sign, torch.hypot(ratio, ratio.new_ones(()))
         t = torch.log1p(size + size * (size / (1 + root))) * sign * gain - shift
-        return t, log_slope + (gain.log() - knee.log()) - root.log()
+        bend = (gain.log() - knee.log()) - root.log()
+        if self.periodic is not None:
+            t, bend = (
+                y.where(self.periodic[: len(x)], t),
+                bend.masked_fill(self.periodic[: len(x)], 0),
+            )
+        return t, log_slope + bend
 
     def inverse(self, t: Tensor) -> Tensor:
         """x, finite and strictly inside its support."""
@@ -65,6 +76,8 @@ class Scaling(nn.Module):
         angle = ((t + self.shift[:, None]) / self.gain[:, None]).clamp(-reach, reach)
         y = angle.sinh() * self.knee[:, None] + self.centre[1, :, None] + self.centre[0, :, None]
         y = y.clamp(-largest, largest)
+        if self.periodic is not None:
+            y = t.where(self.periodic, y)
         if not self.bounded:
             return y
         columns = list(y)
@@ -81,7 +94,7 @@ class Scaling(nn.Module):
         columns, log_slopes = list(x), list(torch.zeros_like(x))
         for column in bounded:
             support, value = self.supports[column], columns[column]
-            margins = self.margins[:, column].to(x.dtype)
+            margins = self.margins[:, column].to(x.dtype) * (not isinstance(support, Periodic))
             value = torch.where(value <= support.low, support.low + margins[0], value)
             value = torch.where(value >= support.high, support.high - margins[1], value)
             value = value.clamp(*support.interior(x.dtype))

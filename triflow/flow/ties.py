@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from triflow.supports import Support
+from triflow.supports import Periodic, Support
 
 
 class TieSpreader:
@@ -35,6 +35,8 @@ class TieSpreader:
             cell = torch.searchsorted(distinct, values).clamp(max=len(distinct) - 1)
             noise = torch.rand(len(x), dtype=x.dtype, generator=generator) - 0.5
             values = values + widths[cell] * noise
+            if isinstance(support, Periodic):
+                values = support.low + (values - support.low) % (support.high - support.low)
             # A cell that crosses a bound is folded back inside.
             values = values.maximum(2 * support.low - values)
             x[:, column] = values.minimum(2 * support.high - values)

@@ -1,5 +1,5 @@
 """The ranges that columns can have."""
 
-from triflow.supports.ranges import Interval, Positive, Real, Support
+from triflow.supports.ranges import Interval, Periodic, Positive, Real, Support
 
-__all__ = ["Interval", "Positive", "Real", "Support"]
+__all__ = ["Interval", "Periodic", "Positive", "Real", "Support"]

@@ -91,3 +91,24 @@ class Positive(Interval):
 
     low: float = field(default=0.0, init=False, repr=False)
     high: float = field(default=math.inf, init=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Periodic(Support):
+    """A circle, such as a direction or a time of day, on which ``low`` and ``high`` are one point.
+
+    Its map is linear, onto the angles from -pi to pi.
+    """
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "low", float(self.low))
+        object.__setattr__(self, "high", float(self.high))
+        if not -math.inf < self.low < self.high < math.inf:
+            raise ValueError(f"Periodic needs finite low < high, not {self.low} and {self.high}")
+
+    def to_line(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        slope = math.tau / (self.high - self.low)
+        return (x - self.low) * slope - math.pi, torch.full_like(x, math.log(slope))
+
+    def from_line(self, y: Tensor) -> Tensor:
+        return self.low + (y + math.pi) * ((self.high - self.low) / math.tau)

@@ -90,8 +90,9 @@ class Feed:
         """The quantiles ``(m, stages)`` of the training rows' residuals."""
         rows = self._spread(self.training.sample(), torch.Generator().manual_seed(0))
         pieces = map(Rows, *(part.split(self.chunk) for part in rows))
-        residuals = torch.cat([self._encode(piece).residuals[stages].cpu() for piece in pieces], 1)
-        return starting_quantiles(residuals, rows.weights).T
+        residuals = torch.cat([self._encode(piece).residuals.cpu() for piece in pieces], 1)
+        angles = self.coordinates.wiring.angles
+        return starting_quantiles(residuals, rows.weights, angles)[stages.cpu()].T
 
     def _encoded_validation(self) -> Iterator[tuple[Encoded, Tensor]]:
         generator, weights = torch.Generator().manual_seed(0), self.validation.own_weights

@@ -1,0 +1,106 @@
+"""The laws of periodic columns, whose density is smooth across the seam."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from triflow.cdfs.base import CDF
+from triflow.cdfs.functions import logistic_log_density, squash
+from triflow.cdfs.roots import find_roots
+
+_COMPONENTS = 12
+_BASE_LOG_SCALE = -2.0
+_EDGE = math.pi / 2 - 1e-4
+
+
+class Circular(CDF):
+    """Angles in [-pi, pi]: a uniform law, and bumps in each of which tan(angle / 2) is logistic.
+
+    The parameters are a turn of all bumps, the uniform law's logit, and the bumps' logits, centres
+    and scales.
+    """
+
+    size = 2 + 3 * _COMPONENTS
+
+    def start(self, quantiles: Tensor) -> Tensor:
+        levels = (torch.arange(_COMPONENTS) + 0.5) / _COMPONENTS
+        parameters = super().start(quantiles)
+        parameters[2 + _COMPONENTS : -_COMPONENTS] = quantiles[(levels * len(quantiles)).long()]
+        return parameters
+
+    def log_density(self, y: Tensor, parameters: Tensor) -> Tensor:
+        log_weights, centres, log_scales = _unpack(parameters)
+        tangent, _ = _tangent(y - centres)
+        bumps = logistic_log_density(tangent * (-log_scales).exp()) - log_scales
+        bumps = (log_weights[1:] + bumps + tangent.square().log1p()).logsumexp(0) - math.log(2)
+        return torch.logaddexp(bumps, log_weights[0] - math.log(math.tau))
+
+    def log_odds(self, y: Tensor, parameters: Tensor) -> Tensor:
+        log_weights, centres, log_scales = _unpack(parameters)
+        weights, y = log_weights.exp(), y.clamp(-math.pi, math.pi)
+        (here, turns), (seam, seam_turns) = _tangent(y - centres), _tangent(-math.pi - centres)
+        here, seam = (((t * (-log_scales).exp()).sigmoid()) for t in (here, seam))
+        # Whole turns are added last, so that they cannot round a small difference away.
+        below = (weights[1:] * (here - seam + (turns - seam_turns)).clamp(min=0)).sum(0)
+        above = (weights[1:] * (seam - here + (seam_turns + 1 - turns)).clamp(min=0)).sum(0)
+        below = below + weights[0] * (math.pi + y) / math.tau
+        above = above + weights[0] * (math.pi - y) / math.tau
+        return below.clamp(min=1e-30).log() - above.clamp(min=1e-30).log()
+
+    def solve(self, log_odds: Tensor, parameters: Tensor) -> Tensor:
+        high = torch.full_like(log_odds, math.pi)
+        start = (log_odds / 2).tanh() * high
+        return find_roots(self._curve, (parameters,), log_odds, -high, high, start)
+
+
+@dataclass(frozen=True)
+class LineOrCircle(CDF):
+    """Lets a batch hold both kinds of law. The first parameter is 1 for the circular ones."""
+
+    line: CDF
+    circle = Circular()
+
+    @property
+    def size(self) -> int:
+        return 1 + max(self.circle.size, 2 + self.line.size)
+
+    def log_density(self, y: Tensor, parameters: Tensor) -> Tensor:
+        circular, circle, line = self._split(parameters)
+        on_circle = self.circle.log_density(y.where(circular, 0), circle)
+        return on_circle.where(circular, self.line.log_density(y, line))
+
+    def log_odds(self, y: Tensor, parameters: Tensor) -> Tensor:
+        circular, circle, line = self._split(parameters)
+        return self.circle.log_odds(y, circle).where(circular, self.line.log_odds(y, line))
+
+    def solve(self, log_odds: Tensor, parameters: Tensor) -> Tensor:
+        circular, circle, line = self._split(parameters)
+        y = torch.empty_like(log_odds)
+        y[circular] = self.circle.solve(log_odds[circular], circle[:, circular])
+        y[~circular] = self.line.solve(log_odds[~circular], line[:, ~circular])
+        return y
+
+    def sample(self, parameters: Tensor, generator: torch.Generator | None) -> Tensor:
+        circular, circle, line = self._split(parameters)
+        y = self.line.sample(line, generator)
+        y[circular] = self.circle.sample(circle[:, circular], generator)
+        return y
+
+    def _split(self, parameters: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        own = parameters[1:]
+        return parameters[0] > 0, own[: self.circle.size], own[2 : 2 + self.line.size]
+
+
+def _unpack(parameters: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    turn, uniform, logits, centres, scales = parameters.split([1, 1, *[_COMPONENTS] * 3])
+    # The uniform part keeps a share, so that every angle has a density and a quantile.
+    logits = torch.cat([squash(uniform, -10.0, 6.0) - 3, logits.log_softmax(0)])
+    return logits.log_softmax(0), centres + turn, squash(scales, -7.0, 2.0) + _BASE_LOG_SCALE
+
+
+def _tangent(angle: Tensor) -> tuple[Tensor, Tensor]:
+    """tan(angle / 2), kept finite, and the whole turns in the angle."""
+    turns = (angle / math.tau).round()
+    return (angle / 2 - math.pi * turns).clamp(-_EDGE, _EDGE).tan(), turns
