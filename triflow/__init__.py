@@ -1,6 +1,7 @@
 """Triangular flows: exact densities, conditional CDFs and fast samples, trained adversarially."""
 
-from triflow import adversarial, cdfs, diagnostics, multiscale, supports, theory
+from triflow import adversarial, cdfs, diagnostics, multiscale, reliability, supports, theory
+from triflow.diagnostics import diagnose
 from triflow.flow import ConditioningError, Cycle, TriangularFlow
 from triflow.flow.history import History
 from triflow.loading import load
@@ -19,12 +20,14 @@ __all__ = [
     "TriangularFlow",
     "adversarial",
     "cdfs",
+    "diagnose",
     "diagnostics",
     "fit",
     "fit_multiscale",
     "grow",
     "load",
     "multiscale",
+    "reliability",
     "supports",
     "theory",
     "train",

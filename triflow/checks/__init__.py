@@ -5,6 +5,7 @@ from triflow.checks.arrays import (
     as_box,
     as_context,
     as_items,
+    as_margins,
     as_points,
     as_tensor,
     check_broadcast,

@@ -164,3 +164,15 @@ def as_items(value: Data, name: str, shape: tuple[int, ...]) -> Tensor:
         raise ValueError(f"{name} must have shape (..., {wanted}), not {tuple(items.shape)}")
     check_finite(items, name)
     return items
+
+
+def as_margins(value: Data, rows: int) -> Tensor:
+    """What a limit state returned, as float64 ``(rows,)`` on the CPU."""
+    name = "the result of limit_state"
+    if str(getattr(value, "dtype", "")).endswith("bool"):
+        raise TypeError(f"{name} must be a margin that is negative in failure, not True or False")
+    margins = as_tensor(value, name).cpu().double()
+    if margins.shape not in ((rows,), (rows, 1)):
+        raise ValueError(f"{name} must have shape ({rows},), not {tuple(margins.shape)}")
+    check_range(margins, name, -torch.inf, torch.inf, "it must be a number for every row")
+    return margins.flatten().clone()

@@ -1,6 +1,15 @@
-"""Measures of how far a fit is from the truth."""
+"""Checks of a fit on held-out rows, and measures of how far it is from the truth."""
 
+from triflow.diagnostics.diagnosis import Diagnosis, StageCheck, diagnose
 from triflow.diagnostics.divergences import Estimate, js_divergence, kl_divergence
 from triflow.diagnostics.held_out import js_lower_bound
 
-__all__ = ["Estimate", "js_divergence", "js_lower_bound", "kl_divergence"]
+__all__ = [
+    "Diagnosis",
+    "Estimate",
+    "StageCheck",
+    "diagnose",
+    "js_divergence",
+    "js_lower_bound",
+    "kl_divergence",
+]

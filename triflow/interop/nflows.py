@@ -1,9 +1,12 @@
-"""The flow's map as an nflows transform."""
+"""A flow as an nflows transform, and as an nflows flow."""
 
 import math
 
+import torch
+from nflows.distributions import StandardNormal
+from nflows.flows import Flow
 from nflows.transforms import Transform
-from torch import Tensor
+from torch import Tensor, nn
 
 from triflow.flow import TriangularFlow
 
@@ -39,3 +42,32 @@ class TriangularTransform(Transform):
         scores = scores.masked_fill(scores.isinf(), 0)
         normal_density = -0.5 * (scores.square() + math.log(math.tau)).sum(-1)
         return self.flow.log_prob(rows, context) - normal_density
+
+
+class NFlow(Flow):
+    """An ``nflows.flows.Flow`` around a triangular flow, with nflows' shapes and gradients.
+
+    Args:
+        flow: The flow, trained or not. Its context is what ``embedding_net`` gives.
+        embedding_net: A network that encodes contexts, as in nflows.
+
+    Example:
+        >>> model = NFlow(TriangularFlow(3, context=2))
+        >>> model.sample(5, context=torch.zeros(4, 2)).shape
+        torch.Size([4, 5, 3])
+    """
+
+    def __init__(self, flow: TriangularFlow, embedding_net: nn.Module | None = None) -> None:
+        super().__init__(TriangularTransform(flow), StandardNormal([flow.features]), embedding_net)
+
+    @property
+    def flow(self) -> TriangularFlow:
+        """The flow inside, which shares all parameters."""
+        return self._transform.flow
+
+    def _log_prob(self, inputs: Tensor, context: Tensor | None) -> Tensor:
+        return self.flow.log_prob(inputs, self._embedding_net(context))
+
+    def _sample(self, num_samples: int, context: Tensor | None) -> Tensor:
+        draw = self.flow.rsample if torch.is_grad_enabled() else self.flow.sample
+        return draw(num_samples, self._embedding_net(context)).movedim(0, -2).contiguous()

@@ -1,0 +1,76 @@
+"""The checks pass a true model at their level, and catch planted faults."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import random_flow, seeded
+from scipy import stats
+
+import triflow
+from triflow.diagnostics import diagnosis, samples
+
+FLOW = random_flow(4, order=[3, 0, 1, 2]).requires_grad_(False)
+
+
+def test_a_true_model_fails_no_more_often_than_the_level(monkeypatch):
+    monkeypatch.setattr(samples, "_STEPS", 20)  # its test is valid however long it trains
+    flow, results = random_flow(3, 1), []
+    for seed in range(100):
+        context = torch.randn(2, 300, 1, generator=seeded(seed))
+        held_out, training = flow.sample((), context, generator=seeded(1000 + seed))
+        results.append(
+            triflow.diagnose(flow, held_out, context[0], training=training, level=0.1, seed=seed)
+        )
+    assert sum(not result.passed for result in results) <= stats.binom.ppf(0.95, 100, 0.1)
+    for check in ("uniformity", "independence", "tails"):
+        p = np.array([getattr(stage, check) for result in results for stage in result.stages])
+        assert 0.01 < (p < 0.1).mean() < 0.13
+
+
+def rare_extremes(z):
+    return torch.where(z[:, 1].abs() > 2, 1.5 * z[:, 1], z[:, 1])
+
+
+@pytest.mark.parametrize(
+    ("fault", "check"),
+    [
+        (lambda z: z[:, 1] + 0.2, "uniformity"),
+        (lambda z: 0.85 * z[:, 1], "uniformity"),
+        (lambda z: 0.96 * z[:, 1] + 0.28 * z[:, 3], "independence"),
+        (lambda z: z[:, 1].abs() * (z[:, 3].abs() - 0.6745).sign(), "independence"),
+        (lambda z: z[:, 1].abs() * (z[:, 3] * z[:, 0]).sign(), "independence"),
+        (rare_extremes, "tails"),
+    ],
+    ids=["shift", "spread", "line", "curve", "product", "tails"],
+)
+def test_a_planted_fault_names_its_stage(fault, check, monkeypatch):
+    monkeypatch.setattr(samples, "_STEPS", 20)
+    z = torch.randn(3000, 4, generator=seeded())
+    z[:, 1] = fault(z)
+    result = triflow.diagnose(FLOW, FLOW.from_normal(z))
+    assert result.retrain == [1]
+    assert getattr(result.stages[2], check) < result.stage_limit
+    assert "Stages to retrain, worst first: 1" in str(result)
+
+
+def test_the_classifier_sees_shuffled_columns():
+    x = FLOW.sample(2000, generator=seeded(1))
+    x[:, 0] = x[torch.randperm(2000), 0]
+    result = triflow.diagnose(FLOW, x)
+    assert result.classifier.value > 0.6
+    assert result.classifier.p < 1e-6
+    assert len(result.plot().axes) == 7
+
+
+@pytest.mark.parametrize(("share", "noise"), [(0.03, 0), (1, 0.02)], ids=["a few", "blurred"])
+def test_copied_training_rows_are_caught(share, noise):
+    real, generated, training = FLOW.sample((3, 1000), generator=seeded()).numpy()
+    assert samples.copy_test(real, generated, training)[1] > 0.05
+    count = int(1000 * share)
+    generated[:count] = training[:count] + noise * np.random.default_rng(0).normal(size=(count, 4))
+    assert samples.copy_test(real, generated, training)[1] < 1e-3
+
+
+def test_too_few_rows_are_refused():
+    with pytest.raises(ValueError, match=f"at least {diagnosis.FEWEST_ROWS}"):
+        triflow.diagnose(FLOW, FLOW.sample(10))

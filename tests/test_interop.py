@@ -1,0 +1,130 @@
+"""The flow inside torch's tools, scikit-learn and sbi."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from helpers import banana, random_flow, score, scramble, seeded
+from sbi.inference import NPE
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import check_estimator
+from torch import distributions, nn
+
+import triflow
+from triflow.interop.sbi import builder
+from triflow.interop.sklearn import FlowDensity
+from triflow.supports import Interval, Periodic, Positive, Real
+
+MIXED = [Real(), Positive(), Interval(-1, 2)]
+
+
+def test_importing_triflow_loads_no_optional_library():
+    code = "import sys, triflow; print(*sys.modules)"
+    loaded = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, check=True, text=True
+    )
+    assert not {"sbi", "sklearn", "nflows", "matplotlib"} & set(loaded.stdout.split())
+
+
+def test_the_distribution_has_torchs_shapes_support_and_gradients():
+    flow, context = random_flow(3, 2, supports=MIXED), torch.randn(4, 2, requires_grad=True)
+    law = flow.distribution(context).expand((5, 4))
+    x = law.rsample((6,))
+    assert (law.batch_shape, law.event_shape, x.shape) == ((5, 4), (3,), (6, 5, 4, 3))
+    assert torch.equal(law.log_prob(x), flow.log_prob(x, context))
+    assert torch.autograd.grad(x.sum(), context)[0].abs().min() > 0
+    assert law.support.check(x).all()
+    assert not law.support.check(torch.tensor([[0, -1.0, 0], [0, 1, 3]])).any()
+    assert law.log_prob(distributions.biject_to(law.support)(torch.randn(3))).isfinite().all()
+
+
+def test_the_distribution_composes_with_torchs_own():
+    flow = random_flow(2)
+    shifted = distributions.TransformedDistribution(
+        flow.distribution().expand((3,)), distributions.AffineTransform(1.0, 2.0)
+    )
+    x = shifted.sample((5,))
+    assert x.shape == (5, 3, 2)
+    torch.testing.assert_close(shifted.log_prob(x), flow.log_prob((x - 1) / 2) - np.log(4))
+
+
+@pytest.mark.parametrize(
+    "options", [{"supports": MIXED}, {"supports": Periodic(0, 1), "parents": {2: [0]}}], ids=str
+)
+def test_the_density_compiles_whole_and_exports(options):
+    flow, context = scramble(triflow.TriangularFlow(3, 1, **options)), torch.randn(9, 1)
+    x = flow.sample((), context)
+    compiled = torch.compile(flow, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(x, context), flow(x, context))
+    rows = torch.export.Dim("rows", min=2)
+    program = torch.export.export(flow, (x, context), dynamic_shapes=({0: rows}, {0: rows}))
+    torch.testing.assert_close(program.module()(x[:4], context[:4]), flow(x[:4], context[:4]))
+
+
+def one_rank_of_two(rank, folder):
+    torch.set_num_threads(1)
+    torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    model = nn.parallel.DistributedDataParallel(random_flow(2))
+    for _ in range(2):  # the second pass fails if a parameter went unused
+        model.zero_grad()
+        model(torch.tensor(banana(64)).float().chunk(2)[rank]).mean().backward()
+    torch.save([parameter.grad for parameter in model.parameters()], f"{folder}/{rank}")
+    torch.distributed.destroy_process_group()
+
+
+def test_data_parallel_ranks_get_the_gradient_of_the_whole_batch(tmp_path):
+    torch.multiprocessing.start_processes(one_rank_of_two, (tmp_path,), 2, start_method="spawn")
+    flow = random_flow(2)
+    whole = torch.autograd.grad(flow(torch.tensor(banana(64)).float()).mean(), [*flow.parameters()])
+    torch.testing.assert_close(torch.load(tmp_path / "1"), list(whole))
+
+
+def test_it_learns_as_the_generator_of_a_users_gan():
+    model = nn.ModuleDict({"flow": triflow.TriangularFlow(1, seed=0)})
+    model["critic"] = nn.Sequential(nn.Linear(1, 16), nn.SiLU(), nn.Linear(16, 1))
+    groups = [
+        {"params": model[name].parameters(), "lr": lr}
+        for name, lr in (("flow", 1e-3), ("critic", 2e-2))
+    ]
+    optimizer, softplus = torch.optim.Adam(groups, betas=(0.5, 0.99)), nn.functional.softplus
+    for _ in range(200):
+        optimizer.zero_grad()
+        fake, real = (
+            model["critic"](model["flow"].rsample(128)),
+            model["critic"](torch.randn(128, 1) + 2),
+        )
+        softplus(-fake).mean().backward(inputs=[*model["flow"].parameters()], retain_graph=True)
+        (softplus(fake) + softplus(-real)).mean().backward(inputs=[*model["critic"].parameters()])
+        optimizer.step()
+    assert model["flow"].sample(4000, generator=seeded()).median() == pytest.approx(2, abs=0.35)
+
+
+def test_the_estimator_passes_scikit_learns_checks():
+    results = check_estimator(FlowDensity(steps=2, hidden_features=(4,)), on_skip=None)
+    assert sum(result["status"] == "passed" for result in results) > 30
+
+
+def test_a_grid_search_prefers_the_trained_estimator():
+    pipeline = make_pipeline(StandardScaler(), FlowDensity(objective="likelihood"))
+    search = GridSearchCV(pipeline, {"flowdensity__steps": [1, 60]}, cv=2).fit(banana(1000))
+    assert search.best_params_ == {"flowdensity__steps": 60}
+    assert search.best_estimator_[-1].sample(5, random_state=0).shape == (5, 2)
+
+
+@pytest.mark.filterwarnings("ignore:Maximum number of epochs")
+def test_sbi_learns_a_known_normal_posterior(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # sbi writes logs
+    prior = distributions.MultivariateNormal(torch.zeros(2), torch.eye(2))
+    theta = prior.sample((2000,))
+    inference = NPE(prior, density_estimator=builder(), show_progress_bars=False)
+    inference.append_simulations(theta, theta + 0.5 * torch.randn(2000, 2)).train(max_num_epochs=3)
+    observed = torch.tensor([1.0, -0.5])
+    posterior = inference.build_posterior().set_default_x(observed)
+    truth = distributions.MultivariateNormal(0.8 * observed, 0.2 * torch.eye(2))
+    draws = posterior.sample((2000,), show_progress_bars=False)
+    assert abs(score(posterior, draws) - score(truth, draws)) < 0.05
+    assert torch.allclose(draws.mean(0), truth.mean, atol=0.08)

@@ -1,0 +1,60 @@
+"""Contours and failure probabilities, against closed forms in normal scores."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import random_flow
+from scipy import stats
+
+from triflow.reliability import contour, failure_probability
+from triflow.supports import Positive
+
+
+@pytest.mark.parametrize("features", [2, 4])
+def test_a_contour_is_the_sphere_of_the_right_radius_and_stays_in_the_support(features):
+    flow, context = random_flow(features, 1, supports=Positive()), torch.tensor([[0.0], [1.0]])
+    points = contour(flow, 1e-7, 50, context)
+    assert points.shape == (50, 2, features)
+    assert (points > 0).all()
+    radii = flow.to_normal(points, context).detach().norm(dim=-1)
+    np.testing.assert_allclose(radii, stats.norm.isf(1e-7), rtol=1e-3)
+
+
+def test_a_plane_contour_is_closed_and_reaches_the_first_columns_quantile():
+    flow = random_flow(2, dtype=torch.float64)
+    points = contour(flow, 1e-3)
+    assert torch.equal(points[0], points[-1])
+    assert flow.rosenblatt(points[points[:, 0].argmax()])[0].item() == pytest.approx(0.999)
+
+
+@pytest.mark.parametrize(
+    ("features", "margin", "truth"),
+    [
+        (10, lambda z: 5 - z.sum(1) / 10**0.5, stats.norm.sf(5)),
+        (2, lambda z: 4.5 - z.abs().amax(1), 1 - (1 - 2 * stats.norm.sf(4.5)) ** 2),
+        (3, lambda z: 30 - z.square().sum(1), stats.chi2.sf(30, 3)),
+        (2, lambda z: (3.5 - z[:, 0]).ceil(), stats.norm.sf(3.5)),
+        (1, lambda z: z[:, 0] - 1, stats.norm.cdf(1)),
+    ],
+    ids=["plane", "four regions", "shell", "steps", "likely"],
+)
+def test_a_failure_probability_is_right_within_its_standard_error(features, margin, truth):
+    flow = random_flow(features)
+    value, error = failure_probability(flow, lambda x: margin(flow.to_normal(x)), n=20_000)
+    assert abs(value - truth) < 3.5 * error
+    assert error < 0.05 * truth
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda flow: contour(flow, 0.9), "probability must lie"),
+        (lambda flow: failure_probability(flow, lambda x: x[:, 0] > 3), "must be a margin"),
+        (lambda flow: failure_probability(flow, lambda x: x[:, 0].log()), "holds nan"),
+        (lambda flow: failure_probability(flow, lambda x: x[:5]), "must have shape"),
+        (lambda flow: failure_probability(flow, lambda x: 1 + x**2), "no failure was found"),
+    ],
+)
+def test_errors_name_the_cause(call, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        call(random_flow(1))

@@ -1,0 +1,240 @@
+"""All checks of a model on held-out rows, in one call."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+
+from triflow import checks
+from triflow.checks import Data
+from triflow.diagnostics import residuals as tests
+from triflow.diagnostics.samples import classifier_test, copy_test
+from triflow.flow import TriangularFlow
+from triflow.flow.rows import RowSource
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+FEWEST_ROWS = 30
+MOST_ROWS = 10_000
+
+
+class StageCheck(NamedTuple):
+    """One stage's results. Small p-values are bad.
+
+    Attributes:
+        column: The stage's column.
+        uniformity: The p-value of its residual being uniform.
+        independence: That of its residual being independent of the context and earlier columns.
+        tails: That of 1% of the rows lying beyond each conditional 1% and 99% quantile.
+        below: The share of rows below the first of those.
+        above: The share above the second.
+        follows: The earlier column on which the residual seems to depend most.
+    """
+
+    column: Any
+    uniformity: float
+    independence: float
+    tails: float
+    below: float
+    above: float
+    follows: Any
+
+
+class SampleCheck(NamedTuple):
+    """A statistic of generated rows, and its p-value."""
+
+    value: float
+    p: float
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """What ``diagnose`` found. Print it for a table.
+
+    Attributes:
+        stages: A ``StageCheck`` for each stage, in the model's order.
+        classifier: The AUC of a classifier of real and generated rows; 0.5 is best.
+        copying: The median distance of generated rows to the training rows, over that of held-out
+            ones; near 1 is good. None without training rows.
+        level: The most that a true model's chance of failing any of the checks can be.
+        residuals: The Rosenblatt residuals ``(n, stages)``.
+        against: For each stage, the ranks of the column that it ``follows``.
+    """
+
+    stages: tuple[StageCheck, ...]
+    classifier: SampleCheck
+    copying: SampleCheck | None
+    level: float
+    residuals: np.ndarray = field(repr=False)
+    against: np.ndarray = field(repr=False)
+
+    @property
+    def stage_limit(self) -> float:
+        """The p-value below which a stage's check fails. The stages share 60% of the level."""
+        return 0.6 * self.level / (3 * len(self.stages))
+
+    @property
+    def sample_limit(self) -> float:
+        """The same for the classifier, and for copying."""
+        return 0.2 * self.level
+
+    @property
+    def retrain(self) -> list[Any]:
+        """The columns whose stages fail a check, the worst first."""
+        worst = sorted(self.stages, key=lambda stage: min(stage[1:4]))
+        return list(dict.fromkeys(s.column for s in worst if min(s[1:4]) < self.stage_limit))
+
+    @property
+    def passed(self) -> bool:
+        """Whether no check fails."""
+        whole = [check.p for check in (self.classifier, self.copying) if check]
+        return not self.retrain and min(whole) >= self.sample_limit
+
+    def table(self) -> list[list[str]]:
+        """The stages' results as text, below a header. A star marks a failure."""
+        rows = [["column", "uniform (p)", "independent (p)", "tails (p)", "below 1%", "above 99%"]]
+        for stage in self.stages:
+            marked = [_mark(p, self.stage_limit) for p in stage[1:4]]
+            if stage.independence < self.stage_limit:
+                marked[1] += f" ({stage.follows})"
+            rows.append([str(stage.column), *marked, f"{stage.below:.1%}", f"{stage.above:.1%}"])
+        return rows
+
+    def summary(self) -> list[str]:
+        """The checks of whole rows, and the verdict."""
+        titled = {
+            "AUC of a classifier of real and generated rows": self.classifier,
+            "Distance to training rows, generated over held-out": self.copying,
+        }
+        lines = [
+            f"{title}: {check.value:.3f}, p = {_mark(check.p, self.sample_limit)}"
+            for title, check in titled.items()
+            if check
+        ]
+        verdict = "Passed" if self.passed else "Failed (*)"
+        lines.append(f"{verdict} at level {self.level:g}, on {len(self.residuals):,} rows")
+        if self.retrain:
+            lines.append("Stages to retrain, worst first: " + ", ".join(map(str, self.retrain)))
+        return lines
+
+    def plot(self, columns: Sequence[Any] | None = None) -> "Figure":
+        """Each stage's normal scores' quantiles, and its residuals against an earlier column.
+
+        Args:
+            columns: The stages to show. By default the first 18.
+        """
+        from triflow.diagnostics.plots import plot_stages  # matplotlib is slow to import
+
+        return plot_stages(self, columns)
+
+    def __str__(self) -> str:
+        rows = self.table()
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join([*lines, "", *self.summary()])
+
+
+@torch.no_grad()
+def diagnose(
+    model: Any,
+    x: Data,
+    context: Data | None = None,
+    *,
+    training: Data | None = None,
+    level: float = 0.05,
+    seed: int = 0,
+) -> Diagnosis:
+    """Check a flow, or a table model, on independent rows that it was not trained on.
+
+    Args:
+        model: What to check.
+        x: At least 30 held-out rows. Of more than 10,000, that many are drawn.
+        context: Their contexts, if the flow takes one.
+        training: The training rows, for the check that samples do not copy them.
+        level: The most that a true model's chance of failing may be.
+        seed: Makes the result repeatable.
+
+    Example:
+        >>> flow = TriangularFlow(2)
+        >>> diagnose(flow, flow.sample(500) * torch.tensor([1, 2])).retrain
+        [1]
+    """
+    checks.check_between(level, "level", 0, 1)
+    generator = checks.as_generator(seed)
+    if isinstance(model, TriangularFlow):
+        evidence = _evidence_of_flow(model, x, context, training, generator)
+    elif hasattr(model, "evidence"):
+        checks.check_context_expected(context, 0, "context")
+        evidence = model.evidence(x, training, generator)
+    else:
+        raise TypeError(f"model must be a flow or a table model, not {type(model).__name__}")
+    return _examine(evidence, level, seed)
+
+
+class Evidence(NamedTuple):
+    """Numbers with a column for each context column, and then for each stage.
+
+    ``residuals`` and ``training`` have the stages alone.
+    """
+
+    names: list[Any]
+    real: np.ndarray
+    generated: np.ndarray
+    residuals: np.ndarray
+    training: np.ndarray | None
+
+
+def _evidence_of_flow(
+    flow: TriangularFlow,
+    x: Data,
+    context: Data | None,
+    training: Data | None,
+    generator: torch.Generator,
+) -> Evidence:
+    source, order = (
+        RowSource.checked(x, context, None, (flow.features, flow.context)),
+        [*flow.order],
+    )
+    real, contexts, _ = source[source.choose(MOST_ROWS, generator)]
+    if flow.context:
+        generated, u = (
+            flow.sample((), contexts, generator=generator),
+            flow.rosenblatt(real, contexts),
+        )
+    else:
+        generated, u = flow.sample(len(real), generator=generator), flow.rosenblatt(real)
+    return Evidence(
+        [*(f"context {column}" for column in range(flow.context)), *order],
+        *(np.hstack([contexts, rows.cpu()[:, order]]) for rows in (real, generated)),
+        u.cpu().double()[:, order].numpy(),
+        None if training is None else checks.as_stored(training, "training", len(order))[:, order],
+    )
+
+
+def _examine(evidence: Evidence, level: float, seed: int) -> Diagnosis:
+    names, real, generated, u, training = evidence
+    checks.check_count(len(real), "the number of held-out rows", FEWEST_ROWS)
+    rng, first = np.random.default_rng(seed), len(names) - u.shape[1]
+    columns = tests.rank_shapes(real, rng)
+    stages, against = [], np.zeros_like(u)
+    for stage, own in enumerate(tests.rank_shapes(u, rng)):
+        independent, suspect = tests.independence(own, columns[: first + stage])
+        below, above, covered = tests.tail_coverage(u[:, stage])
+        follows = None if suspect is None else names[suspect]
+        uniform = tests.uniformity(u[:, stage])
+        stages.append(
+            StageCheck(names[first + stage], uniform, independent, covered, below, above, follows)
+        )
+        against[:, stage] = np.nan if suspect is None else 0.5 + columns[suspect, :, 0] / 12**0.5
+    copying = None
+    if training is not None:
+        copying = SampleCheck(*copy_test(real[:, first:], generated[:, first:], training))
+    classifier = SampleCheck(*classifier_test(real, generated, seed))
+    return Diagnosis(tuple(stages), classifier, copying, level, u, against)
+
+
+def _mark(p: float, limit: float) -> str:
+    return (f"{p:.3f}" if p >= 0.001 else f"{p:.0e}" if p > 1e-99 else "0") + "*" * (p < limit)

@@ -1,0 +1,55 @@
+"""A density estimator for sbi's neural posterior estimation."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from sbi.neural_nets.estimators import ConditionalDensityEstimator
+from torch import Tensor, nn
+
+from triflow.flow import TriangularFlow
+
+
+class FlowEstimator(ConditionalDensityEstimator):
+    """A flow of parameters given simulated data, with sbi's shapes. The flow is ``net``."""
+
+    def __init__(
+        self, theta: Tensor, x: Tensor, embedding_net: nn.Module | None = None, **options: Any
+    ) -> None:
+        embedding = nn.Identity() if embedding_net is None else embedding_net
+        with torch.no_grad():
+            context = embedding(x).reshape(len(x), -1)
+        flow = TriangularFlow(theta.shape[1], context.shape[1], **options)
+        flow.calibrate(theta, context)
+        super().__init__(flow, theta.shape[1:], x.shape[1:])
+        self.embedding = embedding
+
+    @property
+    def embedding_net(self) -> nn.Module:
+        return self.embedding
+
+    def log_prob(self, input: Tensor, condition: Tensor, **_: Any) -> Tensor:
+        """Log densities ``(samples, batch)``."""
+        return torch.atleast_2d(self.net(input, self._context(condition)))
+
+    def loss(self, input: Tensor, condition: Tensor, **_: Any) -> Tensor:
+        """The negative log-likelihood ``(batch,)``."""
+        return -self.log_prob(input, condition)[0]
+
+    def sample(self, sample_shape: torch.Size, condition: Tensor, **_: Any) -> Tensor:
+        """Draws ``(*sample_shape, batch, d)``."""
+        flow: Any = self.net
+        return flow.sample(sample_shape, self._context(condition))
+
+    def _context(self, condition: Tensor) -> Tensor:
+        self._check_condition_shape(condition)
+        batch = condition.shape[: condition.ndim - len(self.condition_shape)]
+        return self.embedding(condition.reshape(-1, *self.condition_shape)).reshape(*batch, -1)
+
+
+def builder(
+    embedding_net: nn.Module | None = None, **options: Any
+) -> Callable[[Tensor, Tensor], FlowEstimator]:
+    """The ``density_estimator`` of ``sbi.inference.NPE``. The options are ``TriangularFlow``'s."""
+    return partial(FlowEstimator, embedding_net=embedding_net, **options)
