@@ -150,7 +150,7 @@ def test_a_cycle_is_invertible_and_changes_density_by_its_jacobian():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: quick_fit(TRAIN, schedule=Stages([4])), "at most 3"),
+        (lambda: quick_fit(TRAIN, schedule=Stages([4])), "must be among"),
         (lambda: quick_fit(TRAIN, schedule=Stages([])), "lists no columns"),
         (lambda: Stages(prefixes="fake"), "prefixes must be one of"),
         (lambda: triflow.grow(random_flow(4), TRAIN), "and then new ones"),

@@ -1,11 +1,21 @@
 """Triangular flows: exact densities, conditional CDFs and fast samples, trained adversarially."""
 
-from triflow import adversarial, cdfs, diagnostics, multiscale, reliability, supports, theory
+from triflow import (
+    adversarial,
+    cdfs,
+    diagnostics,
+    multiscale,
+    reliability,
+    supports,
+    tables,
+    theory,
+)
 from triflow.diagnostics import diagnose
 from triflow.flow import ConditioningError, Cycle, TriangularFlow
 from triflow.flow.history import History
 from triflow.loading import load
 from triflow.multiscale import fit_multiscale
+from triflow.tables import fit_table
 from triflow.training import Checkpoint, Joint, Stages, fit, grow, train
 
 __version__ = "0.1.0"
@@ -24,11 +34,13 @@ __all__ = [
     "diagnostics",
     "fit",
     "fit_multiscale",
+    "fit_table",
     "grow",
     "load",
     "multiscale",
     "reliability",
     "supports",
+    "tables",
     "theory",
     "train",
 ]

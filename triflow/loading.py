@@ -8,8 +8,9 @@ from triflow.flow import TriangularFlow
 from triflow.flow.model_file import read_model
 from triflow.flow.rows import default_to_cpu
 from triflow.multiscale import MultiscaleFlow
+from triflow.tables import TableModel
 
-_KINDS: dict[str, Any] = {"flow": TriangularFlow, "multiscale": MultiscaleFlow}
+_KINDS: dict[str, Any] = {"flow": TriangularFlow, "multiscale": MultiscaleFlow, "table": TableModel}
 
 
 def load(path: FilePath, *, cdf: CDF | None = None) -> Any:

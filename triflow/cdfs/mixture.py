@@ -57,6 +57,15 @@ class Mixture(CDF):
         z = (y - locations) * (-log_scales).exp()
         return (logits.log_softmax(0) - log_scales + logistic_log_density(z)).logsumexp(0)
 
+    def log_mass(self, low: Tensor, high: Tensor, width: Tensor, parameters: Tensor) -> Tensor:
+        """log(F(high) - F(low)). It is accurate for any ``width``, which is their distance."""
+        logits, locations, raw_scales = parameters.chunk(3)
+        shrink = (-_log_scale(raw_scales)).exp()
+        ends = logsigmoid((high - locations) * shrink) + logsigmoid((locations - low) * shrink)
+        # 1 - exp(-w) through tanh, which is faster than expm1.
+        half = (0.5 * width * shrink).tanh()
+        return (logits.log_softmax(0) + ends + (2 * half / (1 + half)).log()).logsumexp(0)
+
     def log_odds(self, y: Tensor, parameters: Tensor) -> Tensor:
         logits, locations, raw_scales = parameters.chunk(3)
         z = (y - locations) * (-_log_scale(raw_scales)).exp()

@@ -17,7 +17,14 @@ from triflow.checks.arrays import (
 )
 from triflow.checks.conditions import as_given, check_supported
 from triflow.checks.copies import check_columns_differ
-from triflow.checks.graphs import Parents, check_columns, check_order, check_parents, order_of_graph
+from triflow.checks.graphs import (
+    Parents,
+    check_columns,
+    check_members,
+    check_order,
+    check_parents,
+    order_of_graph,
+)
 from triflow.checks.memory import check_memory
 from triflow.checks.options import (
     as_generator,

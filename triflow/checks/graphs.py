@@ -25,6 +25,16 @@ def check_columns(columns: Any, name: str, features: float) -> list[int]:
     return listed
 
 
+def check_members(columns: Any, name: str, known: Sequence[Any]) -> list[Any]:
+    """Some of the known columns, which are indices or a table's names."""
+    if isinstance(columns, str) or not isinstance(columns, Iterable):
+        raise TypeError(f"{name} must be a list, such as [{known[0]!r}], not {columns!r}")
+    for column in (listed := list(columns)):
+        if column not in known:
+            raise ValueError(f"{name} must be among {sorted(known, key=str)}, not {column!r}")
+    return [known[known.index(column)] for column in listed]
+
+
 def check_order(order: Sequence[int], features: int) -> list[int]:
     """A permutation of the column indices."""
     _refuse_text(order, "order")
@@ -57,13 +67,15 @@ def check_parents(parents: Parents, features: int) -> list[list[int]]:
     return [check_columns(own, f"parents[{j}]", features) for j, own in enumerate(parents)]
 
 
-def order_of_graph(parents: list[list[int]], order: Sequence[int] | None) -> list[int]:
+def order_of_graph(
+    parents: list[list[int]], order: Sequence[int] | None, names: Sequence[Any] = ()
+) -> list[int]:
     """An order in which parents come first: the given one, or the nearest to the data's."""
     sorter = graphlib.TopologicalSorter(dict(enumerate(parents)))
     try:
         sorter.prepare()
     except graphlib.CycleError as error:
-        cycle = " -> ".join(map(str, error.args[1]))
+        cycle = " -> ".join(str(names[column] if names else column) for column in error.args[1])
         raise ValueError(f"parents has a cycle, {cycle}; remove one of these edges") from None
     if order is None:
         columns: list[int] = []

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from triflow.checks import check_count, check_widths
-from triflow.conditioners.features import PLAIN_FEATURES, RESIDUAL_FEATURE, feature_count
-from triflow.conditioners.wiring import Section, Wiring
+from triflow.conditioners.features import feature_count
+from triflow.conditioners.wiring import Section, Sight
 
 
 @dataclass(frozen=True)
@@ -41,34 +41,29 @@ class Architecture:
 class StageNetworks(nn.Module):
     """Independent SiLU networks. Index s of every parameter and buffer belongs to network s.
 
-    Network s uses its first ``visible[s]`` slots, and ``mask`` has the features that it sees of
-    them. The last weights start at zero, so a new network gives its last bias whatever it sees.
+    The last weights start at zero, so a new network gives its last bias whatever it sees.
     """
 
     visible: Tensor
     mask: Tensor
+    eager: Tensor
     sources: Tensor | None
 
     def __init__(
-        self, wiring: Wiring, outputs: int, architecture: Architecture, generator: torch.Generator
+        self, sight: Sight, outputs: int, hidden: Sequence[int], generator: torch.Generator
     ) -> None:
         super().__init__()
-        self.features = feature_count(architecture.frequencies)
-        self.register_buffer("visible", wiring.counts()[wiring.context :].clone())
-        mask = (torch.arange(wiring.slots) < self.visible[:, None]).float()
-        mask = mask[..., None].repeat(1, 1, self.features)
-        for stage, slot in wiring.hidden_residuals():
-            mask[stage, slot, RESIDUAL_FEATURE] = 0
-        self.register_buffer("mask", mask.view(wiring.stages, 1, -1), persistent=False)
-        sources = wiring.sources()
-        own = None if sources is None else sources[wiring.context :]
-        self.register_buffer("sources", own, persistent=False)
+        self.features, stages = sight.features, len(sight.visible)
+        self.register_buffer("visible", sight.visible, persistent=False)
+        self.register_buffer("mask", sight.mask[:, None], persistent=False)
+        self.register_buffer("eager", sight.eager[:, None], persistent=False)
+        self.register_buffer("sources", sight.sources, persistent=False)
 
-        sizes = [wiring.slots * self.features, *architecture.hidden_features, outputs]
+        sizes = [sight.mask.shape[1], *hidden, outputs]
         self.weights = nn.ParameterList(
-            torch.zeros(wiring.stages, after, before) for before, after in pairwise(sizes)
+            torch.zeros(stages, after, before) for before, after in pairwise(sizes)
         )
-        self.biases = nn.ParameterList(torch.zeros(wiring.stages, size, 1) for size in sizes[1:])
+        self.biases = nn.ParameterList(torch.zeros(stages, size, 1) for size in sizes[1:])
         self.reset(generator)
 
     @torch.no_grad()
@@ -81,10 +76,7 @@ class StageNetworks(nn.Module):
         for parameter in self.parameters():
             parameter.zero_()
         first, *hidden, _ = self.weights
-        plain = first.unflatten(2, (-1, self.features))[..., :PLAIN_FEATURES]
-        plain.copy_(normal(plain))
-        fan_in = PLAIN_FEATURES * self.visible.clamp(min=1)
-        first.mul_(self.mask * fan_in.rsqrt()[:, None, None])
+        first.copy_(normal(first) * self.eager / self.eager.norm(dim=2, keepdim=True).clamp(min=1))
         for weight in hidden:
             weight.copy_(normal(weight) / weight.shape[2] ** 0.5)
         self.biases[0].copy_(0.5 * normal(self.biases[0]))

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from triflow.conditioners.features import PLAIN_FEATURES, RESIDUAL_FEATURE, feature_count
+
 
 class Section(NamedTuple):
     """Stages that were added to a flow together, and the flow's shape at that time.
@@ -17,6 +19,24 @@ class Section(NamedTuple):
     stop: int
     slots: int
     dense: bool
+
+
+class Sight(NamedTuple):
+    """What each network reads.
+
+    Attributes:
+        features: The features in a slot.
+        visible: How many leading slots each network uses.
+        mask: ``(networks, slots * features)``: 1 for the features that it sees.
+        eager: The relative size of their starting weights.
+        sources: The input in each slot; None if slot i holds input i.
+    """
+
+    features: int
+    visible: Tensor
+    mask: Tensor
+    eager: Tensor
+    sources: Tensor | None
 
 
 class Wiring:
@@ -77,7 +97,19 @@ class Wiring:
         flags = [[stage in self.angles] for stage in range(-self.context, self.stages)]
         return torch.tensor(flags) if self.angles else None
 
-    def hidden_residuals(self) -> list[tuple[int, int]]:
+    def sight(self, frequencies: int) -> Sight:
+        """What the stages' networks read. The weights of waves start at zero."""
+        features, visible = feature_count(frequencies), self.counts()[self.context :].clone()
+        mask = (
+            (torch.arange(self.slots) < visible[:, None]).float()[..., None].repeat(1, 1, features)
+        )
+        for stage, slot in self._hidden_residuals():
+            mask[stage, slot, RESIDUAL_FEATURE] = 0
+        eager, sources = mask * (torch.arange(features) < PLAIN_FEATURES), self.sources()
+        own = None if sources is None else sources[self.context :]
+        return Sight(features, visible, mask.flatten(1), eager.flatten(1), own)
+
+    def _hidden_residuals(self) -> list[tuple[int, int]]:
         """The (stage, slot) pairs in which a parent's residual would give away a non-parent."""
         sets = [set(own) for own in self.parents or ()]
         return [

@@ -208,7 +208,8 @@ def _evidence_of_flow(
         generated, u = flow.sample(len(real), generator=generator), flow.rosenblatt(real)
     return Evidence(
         [*(f"context {column}" for column in range(flow.context)), *order],
-        *(np.hstack([contexts, rows.cpu()[:, order]]) for rows in (real, generated)),
+        np.hstack([contexts, real[:, order]]),
+        np.hstack([contexts, generated.cpu()[:, order]]),
         u.cpu().double()[:, order].numpy(),
         None if training is None else checks.as_stored(training, "training", len(order))[:, order],
     )

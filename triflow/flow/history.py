@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -25,7 +25,7 @@ class StageHistory:
         best_validation: Its validation score.
     """
 
-    column: int
+    column: Any
     steps: list[int] = field(default_factory=list)
     validation: list[float] = field(default_factory=list)
     generator_loss: list[float] = field(default_factory=list)
@@ -55,7 +55,7 @@ class History:
         """The sum over the stages: the mean log-likelihood of the validation rows."""
         return sum(stage.best_validation for stage in self.stages)
 
-    def stage(self, column: int) -> StageHistory:
+    def stage(self, column: Any) -> StageHistory:
         """The record of this column's stage; a new one if it has not begun."""
         for stage in self.stages:
             if stage.column == column:
@@ -63,7 +63,7 @@ class History:
         self.stages.append(StageHistory(column))
         return self.stages[-1]
 
-    def plot(self, columns: Sequence[int] | None = None) -> "Figure":
+    def plot(self, columns: Sequence[Any] | None = None) -> "Figure":
         """Each stage's validation score against its steps, with a dot on the state that was kept.
 
         Args:

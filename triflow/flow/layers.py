@@ -11,6 +11,11 @@ from triflow.cdfs.functions import squash
 from triflow.conditioners import Architecture, Section, StageNetworks, Wiring
 
 
+def log_scale_of(output: Tensor) -> Tensor:
+    """A network's output as a log scale that can neither vanish nor explode."""
+    return squash(output, -7.0, 2.5)
+
+
 @dataclass(frozen=True)
 class Conditionals:
     """A batch of one-dimensional laws: ``location + exp(log_scale) * y``, with y from ``cdf``."""
@@ -54,7 +59,8 @@ class Layers(nn.Module):
         super().__init__()
         self.cdf, self.angles = cdf, wiring.angles
         outputs = LineOrCircle(cdf).size - 1 if self.angles else 2 + cdf.size
-        self.networks = StageNetworks(wiring, outputs, architecture, generator)
+        sight = wiring.sight(architecture.frequencies)
+        self.networks = StageNetworks(sight, outputs, architecture.hidden_features, generator)
         angular = wiring.angular()
         own = None if angular is None else angular[wiring.context :]
         self.register_buffer("angular", own, persistent=False)
@@ -101,7 +107,7 @@ class Layers(nn.Module):
         if isinstance(self.cdf, Bernstein):  # a law on the cube has nowhere to move or stretch
             location, raw_scale = torch.zeros_like(location), torch.zeros_like(raw_scale)
             return Conditionals(self.cdf, location[0], raw_scale[0], parameters)
-        location, log_scale = location.squeeze(0), squash(raw_scale.squeeze(0), -7.0, 2.5)
+        location, log_scale = location.squeeze(0), log_scale_of(raw_scale.squeeze(0))
         if self.angular is None or stages is None:
             return Conditionals(self.cdf, location, log_scale, parameters)
         angular = self.angular[stages].expand_as(location)

@@ -296,6 +296,10 @@ class TriangularFlow(nn.Module):
             **dataclasses.asdict(self.architecture),
         }
 
+    def blueprint(self) -> object:
+        """A value whose ``repr`` tells a checkpoint whether it belongs to this flow."""
+        return self.arguments() | {"cdf": (type(self.cdf).__name__, self.cdf.size)}
+
     def _laws(self, section: Section, x: Tensor, context: Tensor) -> tuple[Conditionals, Encoded]:
         inputs, residuals, log_slopes = self.coordinates(x[:, : section.stop], context)
         whole = section.stop - section.start == self.features

@@ -21,7 +21,7 @@ from triflow.flow.history import History
 from triflow.flow.parts import copy_leading
 from triflow.flow.rows import RowSource, default_to_cpu
 from triflow.training.checkpoints import Checkpoint
-from triflow.training.feed import Feed
+from triflow.training.feed import FlowFeed
 from triflow.training.loop import Penalty
 from triflow.training.run import Callback, Run, Settings
 from triflow.training.schedules import LEARNING_RATE, Schedule, Stages, phases_of
@@ -242,4 +242,4 @@ def _train(
     if flow.layers.is_untrained and not flow.coordinates.calibrated:
         calibrate(flow.coordinates, flow.layers, training.sample())
     seed = int(torch.randint(2**62, (), generator=generator))
-    return Run(flow, partial(Feed, flow, training, held_out), settings, seed).complete()
+    return Run(flow, partial(FlowFeed, flow, training, held_out), settings, seed).complete()

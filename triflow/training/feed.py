@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from triflow.flow.coordinates import Encoded
 from triflow.flow.layers import Layers
 from triflow.flow.rows import Rows, RowSource
 from triflow.flow.ties import TieSpreader
+from triflow.training.stages import Trainable
 
 _ROWS_AT_ONCE = 8192
 _FEATURES_AT_ONCE = 2**20
@@ -40,17 +42,15 @@ class Batch(NamedTuple):
         return self._replace(residuals=self.residuals[stages])
 
 
-class Feed:
-    """Encodes in float64 on the CPU, whatever the flow runs on, and a piece at a time."""
+class Feed(ABC):
+    """Encodes a piece at a time. A row has ``width`` features; ``chunk`` are scored at once."""
 
-    def __init__(self, flow: TriangularFlow, training: RowSource, validation: RowSource) -> None:
-        self.training, self.validation = training, validation
-        self.coordinates = copy.deepcopy(flow.coordinates).cpu().double()
-        self.device, self.dtype, self.data_dtype = flow.device, flow.layers.dtype, flow.dtype
-        self.spread_ties = TieSpreader(training.sample().x, flow.supports)
-        self.width = sum(training.widths) * flow.layers.networks.features
-        self.chunk = scoring_chunk(flow.layers)
-        small = len(validation) * self.width <= _FEATURES_KEPT
+    def __init__(
+        self, model: Trainable, training: RowSource, validation: RowSource, width: int, chunk: int
+    ) -> None:
+        self.training, self.validation, self.width, self.chunk = training, validation, width, chunk
+        self.device, self.dtype = model.device, model.layers.dtype
+        small = len(validation) * width <= _FEATURES_KEPT
         self.kept_validation = list(self._encoded_validation()) if small else None
 
     def batches(self, size: int, seed: int, start: int) -> Iterator[Batch]:
@@ -70,9 +70,9 @@ class Feed:
                 places = (draws * len(self.training)).long()
             else:
                 places = torch.searchsorted(cumulative, draws)
-            rows = self._spread(self.training[places.clamp(max=len(self.training) - 1)], generator)
-            inputs, residuals, _ = self._encode(rows)
-            x, context = (part.to(self.data_dtype).to(self.device).split(size) for part in rows[:2])
+            chosen = self.training[places.clamp(max=len(self.training) - 1)]
+            rows, (inputs, residuals, _) = self._encode(chosen, generator)
+            x, context = (part.split(size) for part in rows[:2])
             batches = map(Batch, x, context, inputs.split(size, 1), residuals.split(size, 1))
             yield from itertools.islice(batches, max(start - piece * count, 0), None)
 
@@ -86,24 +86,44 @@ class Feed:
         ]
         return torch.stack(parts).sum(0)
 
+    @abstractmethod
     def starting_quantiles(self, stages: Tensor) -> Tensor:
         """The quantiles ``(m, stages)`` of the training rows' residuals."""
-        rows = self._spread(self.training.sample(), torch.Generator().manual_seed(0))
-        pieces = map(Rows, *(part.split(self.chunk) for part in rows))
-        residuals = torch.cat([self._encode(piece).residuals.cpu() for piece in pieces], 1)
-        angles = self.coordinates.wiring.angles
-        return starting_quantiles(residuals, rows.weights, angles)[stages.cpu()].T
+
+    @abstractmethod
+    def _encode(self, rows: Rows, generator: torch.Generator) -> tuple[Rows, Encoded]:
+        """The rows as the model would draw them, and as its layers see them."""
 
     def _encoded_validation(self) -> Iterator[tuple[Encoded, Tensor]]:
         generator, weights = torch.Generator().manual_seed(0), self.validation.own_weights
         total = len(self.validation) if weights is None else weights.sum()
         for start in range(0, len(self.validation), self.chunk):
-            rows = self._spread(self.validation[start : start + self.chunk], generator)
-            yield self._encode(rows), (rows.weights / total).to(self.dtype).to(self.device)
+            rows = self.validation[start : start + self.chunk]
+            shares = (rows.weights / total).to(self.dtype).to(self.device)
+            yield self._encode(rows, generator)[1], shares
 
-    def _spread(self, rows: Rows, generator: torch.Generator) -> Rows:
-        return Rows(self.spread_ties(rows.x, generator), rows.context.double(), rows.weights)
 
-    def _encode(self, rows: Rows) -> Encoded:
-        encoded = self.coordinates(rows.x, rows.context)
-        return Encoded(*(part.to(self.dtype).to(self.device) for part in encoded))
+class FlowFeed(Feed):
+    """Spreads ties, and encodes in float64 on the CPU, whatever the flow runs on."""
+
+    def __init__(self, flow: TriangularFlow, training: RowSource, validation: RowSource) -> None:
+        self.coordinates, self.data_dtype = (
+            copy.deepcopy(flow.coordinates).cpu().double(),
+            flow.dtype,
+        )
+        self.spread_ties = TieSpreader(training.sample().x, flow.supports)
+        width = sum(training.widths) * flow.layers.networks.features
+        super().__init__(flow, training, validation, width, scoring_chunk(flow.layers))
+
+    def starting_quantiles(self, stages: Tensor) -> Tensor:
+        rows, generator = self.training.sample(), torch.Generator().manual_seed(0)
+        pieces = map(Rows, *(part.split(self.chunk) for part in rows))
+        residuals = torch.cat([self._encode(p, generator)[1].residuals.cpu() for p in pieces], 1)
+        angles = self.coordinates.wiring.angles
+        return starting_quantiles(residuals, rows.weights, angles)[stages.cpu()].T
+
+    def _encode(self, rows: Rows, generator: torch.Generator) -> tuple[Rows, Encoded]:
+        x, context = self.spread_ties(rows.x, generator), rows.context.double()
+        encoded = [part.to(self.dtype).to(self.device) for part in self.coordinates(x, context)]
+        x, context = (part.to(self.data_dtype).to(self.device) for part in (x, context))
+        return Rows(x, context, rows.weights), Encoded(*encoded)

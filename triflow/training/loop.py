@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from triflow.training.joint import JointGame
 from triflow.training.objectives import OBJECTIVES
 from triflow.training.optimizer import Learner
 from triflow.training.schedules import Task
-from triflow.training.stages import from_matrix, select_stages, to_matrix
+from triflow.training.stages import Trainable, from_matrix, select_stages, to_matrix
 from triflow.training.stopping import Stopping
 
 Penalty = Callable[[TriangularFlow, torch.Generator], Tensor]
@@ -35,7 +35,7 @@ class Block:
     """
 
     def __init__(
-        self, flow: TriangularFlow, task: Task, feed: Feed, penalty: Penalty | None, seed: int
+        self, flow: Trainable, task: Task, feed: Feed, penalty: Penalty | None, seed: int
     ) -> None:
         self.flow, self.task, self.feed, self.penalty, self.seed = flow, task, feed, penalty, seed
         self.draws = torch.Generator().manual_seed(derive_seed(seed))
@@ -44,7 +44,8 @@ class Block:
         stages = range(task.stages[-1] + 1) if self.tied else task.stages
         self.stages = torch.tensor(stages, device=flow.device)
         self.trained = torch.isin(self.stages, self.stages.new_tensor(task.stages))
-        self.live = flow.marginal(len(stages)) if self.tied else flow
+        # Only a TriangularFlow can be tied.
+        self.live: Any = cast(TriangularFlow, flow).marginal(len(stages)) if self.tied else flow
         layers = self.live.layers if self.tied else select_stages(flow.layers, self.stages)
         self.active = list(range(len(stages)))
         self.stoppings = [Stopping(task.steps, feed.validation.effective_count) for _ in stages]

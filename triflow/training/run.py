@@ -12,13 +12,13 @@ from tqdm.auto import tqdm
 
 from triflow import checks
 from triflow.files import FilePath
-from triflow.flow import TriangularFlow
 from triflow.flow.history import History, StageHistory
 from triflow.training import checkpoints
 from triflow.training.checkpoints import Checkpoint, CheckpointFile
 from triflow.training.feed import Feed, derive_seed
 from triflow.training.loop import Block, Penalty
 from triflow.training.schedules import LEARNING_RATE, Schedule, Stages, Task, plan
+from triflow.training.stages import Trainable
 from triflow.training.team import RankLostError, Team, team_size
 
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
@@ -35,11 +35,11 @@ class Progress(NamedTuple):
         finished: The columns whose stages have just ended.
     """
 
-    flow: TriangularFlow
+    flow: Any
     history: History
-    columns: tuple[int, ...]
+    columns: tuple[Any, ...]
     step: int
-    finished: tuple[int, ...]
+    finished: tuple[Any, ...]
 
 
 Callback = Callable[[Progress], object]
@@ -110,7 +110,7 @@ class Run:
     """Trains a calibrated flow in place."""
 
     def __init__(
-        self, flow: TriangularFlow, feed: Callable[[], Feed], settings: Settings, seed: int
+        self, flow: Trainable, feed: Callable[[], Feed], settings: Settings, seed: int
     ) -> None:
         self.flow, self.make_feed, self.settings, self.seed = flow, feed, settings, seed
         self.feed = feed()
@@ -133,7 +133,7 @@ class Run:
         return self.history
 
     def _identity(self) -> dict[str, str]:
-        shape = self.flow.arguments() | {"cdf": (type(self.flow.cdf).__name__, self.flow.cdf.size)}
+        shape = self.flow.blueprint()
         ranks = self.team.size if self.team else 1
         options = shape, self.tasks, self.seed, self.settings.penalty is None, ranks
         return checkpoints.identify([self.feed.training, self.feed.validation], options)

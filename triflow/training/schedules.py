@@ -114,7 +114,7 @@ def _tasks(phase: Stages | Joint, default: Task, order: Sequence[int]) -> Iterat
         return
     stages = default.stages
     if phase.columns is not None:
-        columns = set(checks.check_columns(phase.columns, "the columns of Stages", len(order)))
+        columns = set(checks.check_members(phase.columns, "the columns of Stages", order))
         stages = tuple(stage for stage in stages if order[stage] in columns)
         if not stages:
             raise ValueError("Stages lists no columns; leave the list out to train all")

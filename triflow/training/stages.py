@@ -1,12 +1,34 @@
 """Cut and join modules whose parameters and buffers all have one entry a stage on axis 0."""
 
 import copy
-from typing import TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from triflow.flow.history import History
+
 Staged = TypeVar("Staged", bound=nn.Module)
+
+
+class Trainable(Protocol):
+    """What the loop needs of a flow, or of a table's.
+
+    ``layers`` has ``networks`` and ``start_from``. Called on inputs, it gives laws that have
+    ``log_density`` and ``sample``.
+    """
+
+    history: History | None
+
+    @property
+    def layers(self) -> Any: ...
+    @property
+    def order(self) -> tuple[Any, ...]: ...
+    @property
+    def device(self) -> torch.device: ...
+    def blueprint(self) -> object: ...
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: dict[str, Any], /) -> Any: ...
 
 
 def select_stages(module: Staged, stages: Tensor) -> Staged:

@@ -1,0 +1,6 @@
+"""Data frames and files with mixed columns."""
+
+from triflow.tables.kinds import Category, Number, Time
+from triflow.tables.model import TableModel, fit_table
+
+__all__ = ["Category", "Number", "TableModel", "Time", "fit_table"]

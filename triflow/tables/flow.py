@@ -1,0 +1,189 @@
+"""The triangular map over a table's parts, which are float64 arrays ``(parts, n)``."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from triflow.flow.conditioning import condition_noise, distinct_rows, upstream
+from triflow.flow.coordinates import Encoded
+from triflow.flow.history import History
+from triflow.tables.derived import Rule
+from triflow.tables.layers import TableLayers
+from triflow.tables.margins import Cells
+from triflow.tables.stages import MISSING, Stage
+
+# In a condition: a part to draw, and one to draw given that it is not missing.
+FREE, PRESENT = np.inf, -np.inf
+_FEATURES_AT_ONCE = 2**21
+
+
+class TableFlow(nn.Module):
+    """Stages that are learned, and rules for the other parts. It computes on the CPU."""
+
+    regression: Tensor
+    device = torch.device("cpu")
+
+    def __init__(
+        self,
+        stages: list[Stage],
+        rules: list[Rule],
+        hidden_features: Sequence[int],
+        generator: torch.Generator,
+    ) -> None:
+        super().__init__()
+        self.stages, self.rules, self.hidden_features = stages, rules, tuple(hidden_features)
+        self.layers = TableLayers(stages, hidden_features, generator)
+        self.register_buffer("regression", torch.zeros(len(stages), len(stages)))
+        self.starts = np.cumsum([0, *(stage.width for stage in stages)])
+        self.chunk = min(max(_FEATURES_AT_ONCE // self.layers.features, 1024), 16_384)
+        self.history: History | None = None
+
+    @property
+    def order(self) -> tuple[Any, ...]:
+        """The label of each stage."""
+        return tuple(stage.label for stage in self.stages)
+
+    @property
+    def parents(self) -> list[Sequence[int]]:
+        return [range(i) if s.parents is None else s.parents for i, s in enumerate(self.stages)]
+
+    def encode(self, parts: np.ndarray) -> Encoded:
+        """The inputs, the values as ``Outcomes`` takes them, and the terms that it leaves out."""
+        inputs, levels = self._blank(parts.shape[1])
+        values, log_sizes = [], []
+        for index, stage in enumerate(self.stages):
+            outcomes, cells = stage.encode(parts[stage.part])
+            self._prepare(index, inputs, levels, parts)
+            self._record(index, inputs, levels, parts, cells)
+            values.append(_as_values(outcomes, cells))
+            log_sizes.append(torch.from_numpy(cells.log_size))
+        return Encoded(inputs, torch.stack(values), torch.stack(log_sizes))
+
+    def log_probs(self, parts: np.ndarray) -> np.ndarray:
+        """The conditional log-probability of each part. That of a rule is 0, or -inf if broken."""
+        result = np.zeros(parts.shape)
+        for rows in self._chunks(parts.shape[1]):
+            inputs, values, log_sizes = self.encode(parts[:, rows])
+            for index, stage in enumerate(self.stages):
+                own = self.layers.forward_one(index, inputs).log_density(values[index, None])[0]
+                result[stage.part, rows] = (own + log_sizes[index]).numpy()
+        for rule in self.rules:
+            result[rule.part] = np.where(
+                rule.holds(parts[rule.part], parts[rule.source]), 0, -np.inf
+            )
+        return result
+
+    def rosenblatt(self, parts: np.ndarray, generator: torch.Generator) -> np.ndarray:
+        """The stages' conditional CDFs ``(stages, n)``, randomised within each step."""
+        u = torch.rand(len(self.stages), parts.shape[1], dtype=torch.float64, generator=generator)
+        for rows in self._chunks(parts.shape[1]):
+            inputs, values, _ = self.encode(parts[:, rows])
+            for index, own in enumerate(u[:, None, rows]):
+                own[:] = self.layers.forward_one(index, inputs).cdf(values[index, None], own)
+        return u.clamp(0, 1).numpy()
+
+    def draw(self, given: np.ndarray, conditions: Tensor, generator: torch.Generator) -> np.ndarray:
+        """A row for each index into the conditions ``(parts, m)``."""
+        order = [stage.part for stage in self.stages] + [rule.part for rule in self.rules]
+        place = {part: index for index, part in enumerate(order)}
+        sources = [[place[rule.source]] * (rule.source != rule.part) for rule in self.rules]
+        fixed = ~np.isinf(given[order])
+        weighted = fixed | (given[order] == PRESENT)
+        for index, stage in enumerate(self.stages):
+            weighted[index] &= fixed[index] | (stage.shares[MISSING] > 0)
+        needed = upstream(
+            torch.from_numpy(weighted.T), torch.from_numpy(fixed.T), self.parents + sources
+        )
+        first, sets = distinct_rows(torch.from_numpy(given.T))
+
+        def weigh(noise: Tensor, which: Tensor) -> Tensor:
+            return torch.from_numpy(self._build(noise, given, which, weighing=True)[1])
+
+        noise = torch.randn(len(conditions), len(self.stages), generator=generator)
+        condition_noise(
+            noise, first[sets][conditions], needed[:, : len(self.stages)], weigh, generator
+        )
+        return self._build(noise, given, conditions, weighing=False)[0]
+
+    def blueprint(self) -> object:
+        """A value whose ``repr`` tells a checkpoint whether it belongs to this flow."""
+        return self.to_config()
+
+    def to_config(self) -> dict[str, Any]:
+        return {
+            "stages": [stage.to_config() for stage in self.stages],
+            "rules": [dataclasses.asdict(rule) for rule in self.rules],
+            "hidden_features": self.hidden_features,
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "TableFlow":
+        stages, rules = map(Stage.from_config, config["stages"]), config["rules"]
+        return cls(
+            [*stages], [Rule(**r) for r in rules], config["hidden_features"], torch.Generator()
+        )
+
+    def _build(
+        self, noise: Tensor, given: np.ndarray, conditions: Tensor, weighing: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The rows of this noise, and the log-probability of their conditions along the way."""
+        whole, log_weights = given[:, conditions.numpy()], np.zeros(len(noise))
+        wanted = {rule.part: whole[rule.part].copy() for rule in self.rules}
+        for rows in self._chunks(len(noise)):
+            parts = whole[:, rows]
+            inputs, levels = self._blank(parts.shape[1])
+            for index, stage in enumerate(self.stages):
+                self._prepare(index, inputs, levels, parts)
+                laws, values = self.layers.forward_one(index, inputs), parts[stage.part]
+                free, present = np.isinf(values), values == PRESENT
+                if free.any():
+                    picked, z = laws.pick(noise[rows, index].double(), torch.from_numpy(present))
+                    np.copyto(values, stage.decode(picked.numpy(), z.numpy()), where=free)
+                outcomes, cells = stage.encode(values)
+                if weighing:
+                    own = laws.log_density(_as_values(outcomes, cells)[None])[0].numpy()
+                    there = laws.log_shares[MISSING + 1 :, 0].logsumexp(0).numpy()
+                    log_weights[rows] += np.where(free, there * present, own)
+                self._record(index, inputs, levels, parts, cells)
+        for rule in self.rules:
+            own, source = wanted[rule.part], whole[rule.source]
+            drawn = rule.apply(source)
+            kept = np.where(
+                own == PRESENT, ~np.isnan(drawn), (own == FREE) | rule.holds(own, source)
+            )
+            log_weights[~kept] = -np.inf
+            whole[rule.part] = np.where(np.isinf(own), drawn, own)
+        return whole, log_weights
+
+    def _chunks(self, count: int) -> Iterator[slice]:
+        return (slice(start, start + self.chunk) for start in range(0, count, self.chunk))
+
+    def _blank(self, count: int) -> tuple[Tensor, Tensor]:
+        stages = len(self.stages)
+        return torch.empty(self.layers.features + 2 * stages, count), torch.empty(stages, count)
+
+    def _prepare(self, index: int, inputs: Tensor, levels: Tensor, parts: np.ndarray) -> None:
+        prediction, gate = self.layers.places[index]
+        inputs[prediction] = self.regression[index, :index] @ levels[:index]
+        part = self.stages[index].gate
+        inputs[gate] = 0 if part is None else torch.from_numpy(np.isnan(parts[part]))
+
+    def _record(
+        self, index: int, inputs: Tensor, levels: Tensor, parts: np.ndarray, cells: Cells
+    ) -> None:
+        levels[index] = torch.from_numpy(cells.level)
+        residual = (levels[index] - inputs[self.layers.places[index, 0]]) / self.layers.spread[
+            index
+        ]
+        own = slice(*self.starts[index : index + 2])
+        inputs[own] = self.stages[index].features(parts, levels[index], residual)
+
+
+def _as_values(outcomes: np.ndarray, cells: Cells) -> Tensor:
+    return torch.from_numpy(
+        np.stack([outcomes, *cells[:3]], axis=-1, dtype=np.float32, casting="unsafe")
+    )

@@ -1,0 +1,178 @@
+"""Layers whose conditional CDFs have steps."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from triflow.cdfs import Mixture
+from triflow.cdfs.functions import uniform_noise
+from triflow.conditioners import RESIDUAL_FEATURE, Sight, StageNetworks
+from triflow.flow.layers import Conditionals, log_scale_of
+from triflow.tables.margins import POINT
+from triflow.tables.stages import BODY, MISSING, Stage
+
+FAMILY = Mixture()
+_NEVER = -1e4  # a logit whose probability is zero in any precision
+
+
+class Grids(NamedTuple):
+    """For each stage, where its segments start on the line, and the width of their cells."""
+
+    starts: Tensor
+    widths: Tensor
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """Laws ``(stages, n)``: a choice of outcome, and for the body a law on the margin's line.
+
+    A value is four numbers on the last axis: its outcome, and its cell's ends and width.
+    """
+
+    log_shares: Tensor
+    body: Conditionals
+    grids: Grids
+
+    def log_density(self, values: Tensor) -> Tensor:
+        """The log mass, less a term that depends on the value alone. ``values`` may be stacked."""
+        outcomes, lower, upper, width = values.unbind(-1)
+        body, extra = self.body, (None,) * (values.ndim - 3)
+        shrink = (-body.log_scale).exp()
+        ends = ((end - body.location) * shrink for end in (lower, upper))
+        parameters = body.parameters[(slice(None), *extra)]
+        mass = FAMILY.log_mass(next(ends), next(ends), width * shrink, parameters) - width.log()
+        places = outcomes.long().view(-1, *outcomes.shape[-2:])
+        return self.log_shares.gather(0, places).view_as(mass) + mass * (outcomes == BODY)
+
+    @torch.no_grad()
+    def sample(self, generator: torch.Generator | None) -> Tensor:
+        z, totals = self.body.sample(generator), self.log_shares.exp().cumsum(0)
+        outcomes = (totals <= uniform_noise(z.shape, z, generator) * totals[-1]).sum(0)
+        z = z.clamp(-999, 999).contiguous()
+        segment = torch.searchsorted(self.grids.starts, z, right=True) - 1
+        start, width = (table.gather(1, segment) for table in self.grids)
+        lower = z - (z - start) % width
+        return torch.stack([outcomes.clamp(max=len(totals) - 1), lower, lower + width, width], -1)
+
+    def pick(self, noise: Tensor, present: Tensor) -> tuple[Tensor, Tensor]:
+        """The generalised inverse at normal scores, for one stage: the outcomes, and their places.
+
+        Where ``present`` is set, the law is that given that the value is not missing.
+        """
+        log_shares = self.log_shares[:, 0].double()
+        log_shares[MISSING].masked_fill_(present, -math.inf)
+        shares, (u, rest) = log_shares.softmax(0), torch.special.ndtr(torch.stack([noise, -noise]))
+        totals = shares.cumsum(0)
+        outcomes = (totals <= u.clamp(max=1 - 1e-15) * totals[-1]).sum(0)
+        if not shares[BODY].any():
+            return outcomes, noise
+        # The upper side is measured from the top, which keeps that tail accurate.
+        below, above = u - shares[MISSING], rest - shares[BODY + 1 :].sum(0)
+        log_odds = below.clamp(min=1e-30).log() - above.clamp(min=1e-30).log()
+        return outcomes, self.body.quantile(log_odds[None])[0].double()
+
+    def cdf(self, values: Tensor, u: Tensor) -> Tensor:
+        """The CDF, a share ``u`` of the way up each value's step."""
+        outcomes, lower, upper, _ = values.unbind(-1)
+        shares, places = self.log_shares.double().softmax(0), outcomes.long()[None]
+        low, high = (self.body.log_odds(end).double().sigmoid() for end in (lower, upper))
+        within = torch.lerp(low, high, u).where(outcomes == BODY, u)
+        return (shares.cumsum(0).gather(0, places) - shares.gather(0, places) * (1 - within))[0]
+
+
+class TableLayers(nn.Module):
+    """Like a flow's layers. The inputs end with two rows a stage: its prediction, and its gate."""
+
+    places: Tensor
+    spread: Tensor
+    log_shares: Tensor
+    starts: Tensor
+    widths: Tensor
+
+    def __init__(
+        self, stages: Sequence[Stage], hidden: Sequence[int], generator: torch.Generator
+    ) -> None:
+        super().__init__()
+        self.features = sum(stage.width for stage in stages)
+        outcomes = max(len(stage.shares) for stage in stages)
+        self.networks = StageNetworks(_sight(stages), 2 + FAMILY.size + outcomes, hidden, generator)
+        self.register_buffer("spread", torch.ones(len(stages), 1))
+        starts, widths = [], []
+        for margin in (stage.margin for stage in stages):
+            starts.append(margin.edges[:-1] if margin else [-1e3])
+            widths.append(np.where(margin.discrete, margin.widths, POINT) if margin else [1.0])
+        fixed = {
+            "places": self.features + torch.arange(2 * len(stages)).view(-1, 2),
+            "log_shares": _padded([s.shares for s in stages], 0).log().clamp(min=_NEVER)[..., None],
+            "starts": _padded(starts, math.inf),
+            "widths": _padded(widths, 1).clamp(min=POINT),
+        }
+        for name, tensor in fixed.items():
+            self.register_buffer(name, tensor, persistent=False)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.spread.dtype
+
+    @torch.no_grad()
+    def start_from(self, quantiles: Tensor) -> None:
+        """Start each layer's body near the law with these quantiles ``(m, stages)``."""
+        self.networks.biases[-1][:, 2 : 2 + FAMILY.size, 0] = FAMILY.start(quantiles).T
+
+    def forward(self, inputs: Tensor) -> Outcomes:
+        return self._laws(self.networks(inputs), inputs, slice(None))
+
+    def forward_one(self, stage: int, inputs: Tensor) -> Outcomes:
+        """The laws ``(1, n)`` of one layer, which reads only what it sees."""
+        count, sources = int(self.networks.visible[stage]), self.networks.sources
+        seen = inputs[:count] if sources is None else inputs[sources[stage, :count]]
+        outputs = self.networks.forward_one(stage, seen[None])
+        return self._laws(outputs, inputs, slice(stage, stage + 1))
+
+    def _laws(self, outputs: Tensor, inputs: Tensor, stages: slice) -> Outcomes:
+        sizes = [1, 1, FAMILY.size, self.log_shares.shape[1]]
+        location, raw_scale, parameters, logits = outputs.transpose(0, 1).split(sizes)
+        prediction, gate = inputs[self.places[stages].T]
+        spread = self.spread[stages]
+        log_scale = log_scale_of(raw_scale[0]) + spread.log()
+        body = Conditionals(FAMILY, prediction + spread * location[0], log_scale, parameters)
+        logits = logits + self.log_shares[stages].transpose(0, 1)
+        logits[MISSING] -= 2 * _NEVER * gate
+        return Outcomes(
+            logits.log_softmax(0), body, Grids(self.starts[stages], self.widths[stages])
+        )
+
+
+def _sight(stages: Sequence[Stage]) -> Sight:
+    """Every feature is a slot of its own."""
+    ends = np.cumsum([0, *(stage.width for stage in stages)])
+    dense, seen = all(stage.parents is None for stage in stages), []
+    eager = torch.zeros(ends[-1])  # waves start at zero, and a category counts as one input
+    for stage, start, stop in zip(stages, ends, ends[1:], strict=False):
+        eager[start : start + 2 * bool(stage.margin)] = 1
+        stop -= 2 * len(stage.periods)
+        eager[stop - len(stage.flags) : stop] = min(2 / max(len(stage.flags), 1), 1) ** 0.5
+    for index, stage in enumerate(stages):
+        parents = range(index) if stage.parents is None else stage.parents
+        # A parent's residual would give away that parent's own parents.
+        hidden = {
+            ends[p] + RESIDUAL_FEATURE
+            for p in parents
+            if stage.parents is not None and stages[p].margin
+        }
+        seen.append([f for p in parents for f in range(ends[p], ends[p + 1]) if f not in hidden])
+    visible, sources = torch.tensor([len(own) for own in seen]), _padded(seen, 0).long()
+    mask = (torch.arange(sources.shape[1]) < visible[:, None]).float()
+    return Sight(1, visible, mask, eager[sources] * mask, None if dense else sources)
+
+
+def _padded(rows: Sequence[Sequence[float] | np.ndarray], filler: float) -> Tensor:
+    table = np.full((len(rows), max(1, *map(len, rows))), filler, dtype=np.float32)
+    for place, row in enumerate(rows):
+        table[place, : len(row)] = row
+    return torch.from_numpy(table)
