@@ -51,24 +51,19 @@ class Mixture(CDF):
         raw_scales = unsquash(narrowing.log(), *_LOG_SCALE_RANGE)
         return torch.cat([torch.zeros_like(locations), locations, raw_scales])
 
+    def log_scales(self, raw: Tensor) -> Tensor:
+        """The components' log scales, from their parameters."""
+        return squash(raw, *_LOG_SCALE_RANGE) + _BASE_LOG_SCALE
+
     def log_density(self, y: Tensor, parameters: Tensor) -> Tensor:
         logits, locations, raw_scales = parameters.chunk(3)
-        log_scales = _log_scale(raw_scales)
+        log_scales = self.log_scales(raw_scales)
         z = (y - locations) * (-log_scales).exp()
         return (logits.log_softmax(0) - log_scales + logistic_log_density(z)).logsumexp(0)
 
-    def log_mass(self, low: Tensor, high: Tensor, width: Tensor, parameters: Tensor) -> Tensor:
-        """log(F(high) - F(low)). It is accurate for any ``width``, which is their distance."""
-        logits, locations, raw_scales = parameters.chunk(3)
-        shrink = (-_log_scale(raw_scales)).exp()
-        ends = logsigmoid((high - locations) * shrink) + logsigmoid((locations - low) * shrink)
-        # 1 - exp(-w) through tanh, which is faster than expm1.
-        half = (0.5 * width * shrink).tanh()
-        return (logits.log_softmax(0) + ends + (2 * half / (1 + half)).log()).logsumexp(0)
-
     def log_odds(self, y: Tensor, parameters: Tensor) -> Tensor:
         logits, locations, raw_scales = parameters.chunk(3)
-        z = (y - locations) * (-_log_scale(raw_scales)).exp()
+        z = (y - locations) * (-self.log_scales(raw_scales)).exp()
         log_weights = logits.log_softmax(0)
         below, above = log_weights + logsigmoid(z), log_weights + logsigmoid(-z)
         return below.logsumexp(0) - above.logsumexp(0)
@@ -81,7 +76,7 @@ class Mixture(CDF):
             weight += before
         u = uniform_noise(logits.shape[1:], logits, generator)
         chosen = cumulative[:-1].le_(u * cumulative[-1]).sum(0, keepdim=True).long()
-        scale = _log_scale(raw_scales.gather(0, chosen)[0]).exp()
+        scale = self.log_scales(raw_scales.gather(0, chosen)[0]).exp()
         return locations.gather(0, chosen)[0].addcmul_(scale, logistic_noise(u.shape, u, generator))
 
     def solve(self, log_odds: Tensor, parameters: Tensor) -> Tensor:
@@ -90,7 +85,7 @@ class Mixture(CDF):
         # Mirror the upper half, so that only small probabilities, which are accurate, matter.
         sign = torch.ones_like(log_odds).copysign_(-log_odds)
         target = (log_odds * sign).clamp_(min=_FAR_TAIL)
-        locations, scales = locations * sign, _log_scale(raw_scales).exp_()
+        locations, scales = locations * sign, self.log_scales(raw_scales).exp_()
         weights = _relative_weights(logits)
         weights /= weights.sum(0)
         # The mixture's quantile lies among those of its components.
@@ -101,10 +96,6 @@ class Mixture(CDF):
         if far.any():
             y[far] = super().solve(log_odds[far], parameters[:, far])
         return y
-
-
-def _log_scale(raw: Tensor) -> Tensor:
-    return squash(raw, *_LOG_SCALE_RANGE) + _BASE_LOG_SCALE
 
 
 def _relative_weights(logits: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """One small network for each layer, stored side by side and run as batched products."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -11,6 +11,10 @@ from torch.nn.functional import silu
 from triflow.checks import check_count, check_widths
 from triflow.conditioners.features import feature_count
 from triflow.conditioners.wiring import Section, Sight
+
+
+# Perturbs hidden units ``(networks, units, n)`` in training.
+Jitter = Callable[[Tensor], Tensor] | None
 
 
 @dataclass(frozen=True)
@@ -81,7 +85,9 @@ class StageNetworks(nn.Module):
             weight.copy_(normal(weight) / weight.shape[2] ** 0.5)
         self.biases[0].copy_(0.5 * normal(self.biases[0]))
 
-    def forward(self, inputs: Tensor, section: Section | None = None) -> Tensor:
+    def forward(
+        self, inputs: Tensor, section: Section | None = None, jitter: Jitter = None
+    ) -> Tensor:
         """Outputs ``(stages, outputs, n)`` of all networks, or of a section's."""
         weights, biases = list(self.weights), list(self.biases)
         mask, sources = self.mask, self.sources
@@ -90,7 +96,7 @@ class StageNetworks(nn.Module):
             weights, biases = [w[own] for w in weights], [b[own] for b in biases]
             weights[0], mask = weights[0][..., :width], mask[own, :, :width]
             sources = None if sources is None or section.dense else sources[own, : section.slots]
-        return self._run([weights[0] * mask, *weights[1:]], biases, sources, inputs)
+        return self._run([weights[0] * mask, *weights[1:]], biases, sources, inputs, jitter)
 
     def forward_some(self, stages: Tensor, inputs: Tensor) -> Tensor:
         """Like ``forward``, for these networks alone."""
@@ -111,7 +117,12 @@ class StageNetworks(nn.Module):
         return hidden.expand(tiles, -1, rows)
 
     def _run(
-        self, weights: list[Tensor], biases: list[Tensor], sources: Tensor | None, inputs: Tensor
+        self,
+        weights: list[Tensor],
+        biases: list[Tensor],
+        sources: Tensor | None,
+        inputs: Tensor,
+        jitter: Jitter = None,
     ) -> Tensor:
         first = weights[0]
         if sources is None:
@@ -123,5 +134,5 @@ class StageNetworks(nn.Module):
             seen = seen.view(len(first), first.shape[2], inputs.shape[1])
             hidden = torch.baddbmm(biases[0], first, seen)
         for weight, bias in zip(weights[1:], biases[1:], strict=True):
-            hidden = torch.baddbmm(bias, weight, silu(hidden))
+            hidden = torch.baddbmm(bias, weight, jitter(silu(hidden)) if jitter else silu(hidden))
         return hidden

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from triflow.cdfs import CDF, Bernstein
 from triflow.cdfs.circular import Circular, LineOrCircle
 from triflow.cdfs.functions import squash
-from triflow.conditioners import Architecture, Section, StageNetworks, Wiring
+from triflow.conditioners import Architecture, Jitter, Section, StageNetworks, Wiring
 
 
 def log_scale_of(output: Tensor) -> Tensor:
@@ -84,9 +84,11 @@ class Layers(nn.Module):
             circle = Circular().start(quantiles).T.to(biases)
             biases[:, : Circular.size] = circle.where(self.angular, biases[:, : Circular.size])
 
-    def forward(self, inputs: Tensor, section: Section | None = None) -> Conditionals:
+    def forward(
+        self, inputs: Tensor, section: Section | None = None, jitter: Jitter = None
+    ) -> Conditionals:
         """The laws ``(layers, n)`` of all layers, or of a section's."""
-        outputs = self.networks(inputs.to(self.dtype), section)
+        outputs = self.networks(inputs.to(self.dtype), section, jitter)
         if section and not any(section.start <= stage < section.stop for stage in self.angles):
             return self._conditionals(outputs, None)
         return self._conditionals(outputs, slice(*section[:2]) if section else slice(None))

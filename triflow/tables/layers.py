@@ -8,16 +8,36 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import logsigmoid
 
 from triflow.cdfs import Mixture
 from triflow.cdfs.functions import uniform_noise
-from triflow.conditioners import RESIDUAL_FEATURE, Sight, StageNetworks
-from triflow.flow.layers import Conditionals, log_scale_of
+from triflow.conditioners import RESIDUAL_FEATURE, Jitter, Sight, StageNetworks
+from triflow.flow.layers import log_scale_of
 from triflow.tables.margins import POINT
 from triflow.tables.stages import BODY, MISSING, Stage
 
 FAMILY = Mixture()
+_FARTHEST, _WIDEST = 5.0, -0.3  # a component's location and log scale
 _NEVER = -1e4  # a logit whose probability is zero in any precision
+
+
+class _Body(Mixture):
+    """A mixture whose parameters are its logits, locations and log scales as they stand."""
+
+    def log_scales(self, raw: Tensor) -> Tensor:
+        return raw.clone()
+
+    def log_mass(self, low: Tensor, high: Tensor, width: Tensor, parameters: Tensor) -> Tensor:
+        """log(F(high) - F(low)). It is accurate for any ``width``, which is their distance."""
+        logits, locations, log_scales = parameters.chunk(3)
+        shrink = (-log_scales).exp()
+        ends = logsigmoid((high - locations) * shrink) + logsigmoid((locations - low) * shrink)
+        half = (0.5 * width * shrink).tanh()  # for 1 - exp(-w), and faster than expm1
+        return (logits.log_softmax(0) + ends + (2 * half / (1 + half)).log()).logsumexp(0)
+
+
+_BODY = _Body()
 
 
 class Grids(NamedTuple):
@@ -35,23 +55,20 @@ class Outcomes:
     """
 
     log_shares: Tensor
-    body: Conditionals
+    body: Tensor  # the parameters of a _Body
     grids: Grids
 
     def log_density(self, values: Tensor) -> Tensor:
         """The log mass, less a term that depends on the value alone. ``values`` may be stacked."""
         outcomes, lower, upper, width = values.unbind(-1)
-        body, extra = self.body, (None,) * (values.ndim - 3)
-        shrink = (-body.log_scale).exp()
-        ends = ((end - body.location) * shrink for end in (lower, upper))
-        parameters = body.parameters[(slice(None), *extra)]
-        mass = FAMILY.log_mass(next(ends), next(ends), width * shrink, parameters) - width.log()
+        body = self.body[(slice(None), *[None] * (values.ndim - 3))]
+        mass = _BODY.log_mass(lower, upper, width, body) - width.log()
         places = outcomes.long().view(-1, *outcomes.shape[-2:])
         return self.log_shares.gather(0, places).view_as(mass) + mass * (outcomes == BODY)
 
     @torch.no_grad()
     def sample(self, generator: torch.Generator | None) -> Tensor:
-        z, totals = self.body.sample(generator), self.log_shares.exp().cumsum(0)
+        z, totals = _BODY.sample(self.body, generator), self.log_shares.exp().cumsum(0)
         outcomes = (totals <= uniform_noise(z.shape, z, generator) * totals[-1]).sum(0)
         z = z.clamp(-999, 999).contiguous()
         segment = torch.searchsorted(self.grids.starts, z, right=True) - 1
@@ -74,13 +91,13 @@ class Outcomes:
         # The upper side is measured from the top, which keeps that tail accurate.
         below, above = u - shares[MISSING], rest - shares[BODY + 1 :].sum(0)
         log_odds = below.clamp(min=1e-30).log() - above.clamp(min=1e-30).log()
-        return outcomes, self.body.quantile(log_odds[None])[0].double()
+        return outcomes, _BODY.quantile(log_odds[None].float(), self.body)[0].double()
 
     def cdf(self, values: Tensor, u: Tensor) -> Tensor:
         """The CDF, a share ``u`` of the way up each value's step."""
         outcomes, lower, upper, _ = values.unbind(-1)
         shares, places = self.log_shares.double().softmax(0), outcomes.long()[None]
-        low, high = (self.body.log_odds(end).double().sigmoid() for end in (lower, upper))
+        low, high = (_BODY.log_odds(end, self.body).double().sigmoid() for end in (lower, upper))
         within = torch.lerp(low, high, u).where(outcomes == BODY, u)
         return (shares.cumsum(0).gather(0, places) - shares.gather(0, places) * (1 - within))[0]
 
@@ -124,8 +141,8 @@ class TableLayers(nn.Module):
         """Start each layer's body near the law with these quantiles ``(m, stages)``."""
         self.networks.biases[-1][:, 2 : 2 + FAMILY.size, 0] = FAMILY.start(quantiles).T
 
-    def forward(self, inputs: Tensor) -> Outcomes:
-        return self._laws(self.networks(inputs), inputs, slice(None))
+    def forward(self, inputs: Tensor, jitter: Jitter = None) -> Outcomes:
+        return self._laws(self.networks(inputs, jitter=jitter), inputs, slice(None))
 
     def forward_one(self, stage: int, inputs: Tensor) -> Outcomes:
         """The laws ``(1, n)`` of one layer, which reads only what it sees."""
@@ -140,7 +157,11 @@ class TableLayers(nn.Module):
         prediction, gate = inputs[self.places[stages].T]
         spread = self.spread[stages]
         log_scale = log_scale_of(raw_scale[0]) + spread.log()
-        body = Conditionals(FAMILY, prediction + spread * location[0], log_scale, parameters)
+        weights, offsets, raw_scales = parameters.chunk(3)
+        # The line is about standard normal. Held to it, an odd prefix cannot give an absurd value.
+        locations = torch.addcmul(prediction + spread * location[0], offsets, log_scale.exp())
+        log_scales = (FAMILY.log_scales(raw_scales) + log_scale).clamp(max=_WIDEST)
+        body = torch.cat([weights, locations.clamp(-_FARTHEST, _FARTHEST), log_scales])
         logits = logits + self.log_shares[stages].transpose(0, 1)
         logits[MISSING] -= 2 * _NEVER * gate
         return Outcomes(

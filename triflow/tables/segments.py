@@ -15,6 +15,7 @@ _KNOTS = ndtr(np.arange(-4.0, 4.1, 0.4))
 _HEAP = 5  # the fewest rows of a point mass
 _FEW_VALUES = 64
 _MOST_SEGMENTS = 1500
+_TAIL_SEGMENTS = 28
 
 
 class _Segment(NamedTuple):
@@ -88,11 +89,13 @@ def _find_bound(
         return min(declared, limit)
     if counts[-1] >= 3 and not step:
         return x[-1]
+    # Among many values, a few rows at the end may be only a round number.
+    least = _HEAP if len(x) <= 32 or counts[-1] > counts[:-1].max() else 4 * _HEAP
     for cells in (1, 3) if len(x) <= _FEW_VALUES else (1,):
         top = counts[x > x[-1] - cells * step].sum()
         before = counts[x > x[-1] - 2 * cells * step].sum() - top
         # Had the counts gone on falling at this rate, three more rows would lie beyond.
-        if top >= _HEAP and counts[-1] > 1 and top**2 >= 3 * (before - top):
+        if top >= least and counts[-1] > 1 and top**2 >= 3 * (before - top):
             return x[-1]
     if x[-1] <= 0:
         return 0.0 if x[-1] == 0 else max(-(step / 2 or 1e-37), x[-1])
@@ -105,11 +108,12 @@ def _find_bound(
 def _tail(x: np.ndarray, step: float, bound: float) -> tuple[list[_Segment], np.ndarray]:
     """Segments beyond the largest value, and how far along the line each one ends."""
     reference = x[-min(10, len(x) // 2 + 1)]
-    scale, start = max(x[-1] - reference, step), x[-1]
+    scale, start = max((x[-1] - reference) / 2, step), x[-1]
     segments, rises = [], []
-    for rise in (*range(1, 13), 500, 900):
-        reach = scale * {500: 500, 900: 1e15}.get(rise, 1)
-        stop = start + min(reach, (bound - start) * (1 if rise == 900 else 0.9))
+    # Even at first, where samples can land; then growing, so that any outlier has a fair score.
+    for rise in range(1, _TAIL_SEGMENTS + 1):
+        reach = scale * 8.0 ** max(rise - 8, 0)
+        stop = start + min(reach, (bound - start) * (1 if rise == _TAIL_SEGMENTS else 0.9))
         if step:
             first, stop = start + step, start + max((stop - start) // step, 1) * step
         else:

@@ -59,7 +59,7 @@ def _describe_number(column: NumberColumn, margin: Margin) -> tuple[str, str]:
     unit = 10 ** (column.decimals or 0)
 
     def show(value: float) -> str:
-        return f"{np.sign(value) * np.inf if abs(value) > _FAR else value / unit:.10g}"
+        return f"{np.sign(value) * np.inf if abs(value) > _FAR else value / unit + 0.0:.10g}"
 
     low, high = margin.first[0], margin.last[-1]
     support = f"{'above 0' if 0 < low < 1e-30 else show(low)} to {show(high)}"

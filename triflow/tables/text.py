@@ -19,7 +19,7 @@ _DAY = r"\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](?:\d{4}|\d\d)|\d{4}-(?:0
 _NAMED_DAY = r"\d\d?[ -][A-Za-z]{3,9}[ -]\d{4}|[A-Za-z]{3,9} \d\d?, \d{4}"
 _CLOCK = r"\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[AP]M)?"
 _DATE = rf"(?:{_DAY}|{_NAMED_DAY})(?:[T ]{_CLOCK} ?(?:Z|UTC|[+-]\d\d:?\d\d)?)?|{_CLOCK}"
-_CLOCK_FORMATS = ("%H:%M", "%H:%M:%S", "%H:%M:%S.%f", "%I:%M %p", "%I:%M:%S %p")
+CLOCK_FORMATS = ("%H:%M", "%H:%M:%S", "%H:%M:%S.%f", "%I:%M %p", "%I:%M:%S %p")
 _FEW = 10  # so few distinct numbers make good categories
 
 
@@ -91,7 +91,7 @@ def date_format(name: Any, text: pd.Series) -> str:
         warnings.simplefilter("ignore")  # pandas warns when the text overrules dayfirst
         orders = (False,) if re.match(r"\d{4}", first) else (False, True)
         guesses = {guess_datetime_format(first, dayfirst=order) for order in orders}
-    fitting = [f for f in (*sorted(filter(None, guesses)), *_CLOCK_FORMATS) if reads(values, f)]
+    fitting = [f for f in (*sorted(filter(None, guesses)), *CLOCK_FORMATS) if reads(values, f)]
     if len(fitting) == 1:
         return fitting[0]
     cause = f"could be {' or '.join(fitting)}" if fitting else "have no format that fits them all"

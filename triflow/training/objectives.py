@@ -1,6 +1,7 @@
 """What the layers learn from."""
 
 import copy
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -8,13 +9,25 @@ import torch
 from torch import Tensor
 
 from triflow.adversarial import stage_game
-from triflow.flow.layers import Layers
+from triflow.flow.layers import Conditionals, Layers
 from triflow.training.feed import Batch
 from triflow.training.optimizer import Learner
 
 _FAKES_PER_ROW = 2
 # A generator as fast as its critic overshoots, and loses the tails.
 _GENERATOR_PACE = 0.4
+_JITTER, _JITTER_ROWS = 0.25, 10_000
+
+
+def _jittered(learner: Learner, batch: Batch, noise: torch.Generator) -> Conditionals:
+    """The learner's laws, with Gaussian dropout that fades as rows are added."""
+    strength = _JITTER * min(_JITTER_ROWS / (learner.rows or math.inf), 1) ** 0.5
+
+    def jitter(hidden: Tensor) -> Tensor:
+        # The stages share the noise, which costs far less than a draw for each.
+        return hidden * hidden.new_empty(hidden.shape[1:]).normal_(1, strength, generator=noise)
+
+    return learner.layers(batch.inputs, jitter=jitter)
 
 
 class Likelihood:
@@ -26,7 +39,8 @@ class Likelihood:
 
     def losses(self, batch: Batch, noise: torch.Generator) -> list[Tensor]:
         """The loss ``(stages,)`` of each learner."""
-        return [-self.generator.layers(batch.inputs).log_density(batch.residuals).mean(-1)]
+        laws = _jittered(self.generator, batch, noise)
+        return [-laws.log_density(batch.residuals).mean(-1)]
 
 
 class StageGames:
@@ -51,7 +65,7 @@ class StageGames:
         generator_density = laws.log_density(values)
 
         # Both of the critic's terms are least at the true density, and together they are steadier.
-        critic_density = self.critic.layers(batch.inputs).log_density(values)
+        critic_density = _jittered(self.critic, batch, noise).log_density(values)
         logit = stage_game.discriminator_logit(critic_density, generator_density)
         critic_loss = stage_game.discriminator_loss(logit) - critic_density[0].mean(-1)
 

@@ -1,0 +1,173 @@
+"""What each command does. The docstrings are their help."""
+
+import dataclasses
+import errno
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from tqdm.auto import tqdm
+
+from triflow import checks
+from triflow.files import replacing
+from triflow.flow import TriangularFlow
+from triflow.loading import load
+from triflow.tables import Category, Number, TableModel, fit_table, read_table
+from triflow.tables.columns import kind_of
+from triflow.tables.kinds import NAMED
+from triflow.tables.reading import Layout
+from triflow.tables.writing import write_table
+
+_CELLS_AT_ONCE = 2**19
+
+
+def fit(options: Namespace) -> None:
+    """learn a table, and write a model file"""
+    _check_output(options.output, options.data, options.checkpoint)
+    if options.output.suffix.lower() in (".csv", ".tsv", ".gz", ".parquet", ".pq"):
+        raise ValueError(f"{options.output} is the name of a table; try model.triflow")
+    kinds = {name: _kind(kind) for name, kind in _pairs(options.kind, "--kind").items()}
+    frame = _read(options, options.data, kinds)
+    own = {name: getattr(options, name) for name in ("objective", "steps", "checkpoint")}
+    model = fit_table(
+        frame, options.seed, not options.quiet, kinds=kinds, order=options.first, **own
+    )
+    if (
+        model.history and model.history.interrupted
+    ):  # an earlier model is worth more than half of one
+        raise KeyboardInterrupt
+    model.save(options.output)
+    if not options.quiet:
+        print(f"Fitted {len(frame):,} rows, and wrote {options.output}", file=sys.stderr)
+
+
+def sample(options: Namespace) -> None:
+    """draw new rows, as CSV or Parquet"""
+    _check_output(options.output, options.model)
+    model, count = _load(options.model), checks.check_count(options.n, "-n")
+    names = {str(name): name for name in model.schema.columns}
+    given = {names.get(k, k): v or None for k, v in _pairs(options.given, "--given", names).items()}
+    seed = torch.Generator().seed() if options.seed is None else options.seed
+    generator, size = checks.as_generator(seed), max(_CELLS_AT_ONCE // len(names), 1024)
+
+    def chunks() -> Iterator[pd.DataFrame]:
+        with tqdm(total=count, unit=" rows", delay=1, disable=options.quiet) as bar:
+            for start in range(0, max(count, 1), size):
+                yield model.sample(min(size, count - start), given, generator)
+                bar.update(min(size, count - start))
+
+    write_table(options.output, chunks(), options.verbatim)
+
+
+def score(options: Namespace) -> None:
+    """print the mean log-probability of a table's rows"""
+    _check_output(options.output, options.model, options.data)
+    model = _load(options.model)
+    scores = model.log_prob(_read_for(model, options, options.data)).numpy()
+    if options.output:
+        write_table(options.output, [pd.DataFrame({"log_prob": scores})])
+    print(f"mean log_prob {scores.mean():.4f} over {len(scores):,} rows")
+    if 0 < (possible := np.isfinite(scores)).sum() < len(scores):
+        print(
+            f"mean log_prob {scores[possible].mean():.4f} over the {possible.sum():,} possible ones"
+        )
+
+
+def report(options: Namespace) -> None:
+    """compare the model with held-out rows, on one HTML page"""
+    from triflow.tables.report import render_report  # matplotlib is slow to import
+
+    _check_output(options.output, options.model, options.data, options.training)
+    model = _load(options.model)
+    frame, training = _read_for(model, options, options.data), options.training
+    title = f"{options.model.name} beside {options.data.name}"
+    page = render_report(
+        model, frame, training and _read_for(model, options, training), title, options.seed
+    )
+    with replacing(options.output) as file:
+        file.write(page.encode())
+    print(f"Wrote {options.output}", file=sys.stderr)
+
+
+def info(options: Namespace) -> None:
+    """show what a model file holds"""
+    model = load(options.model)
+    if isinstance(model, TableModel):
+        print(f"{model}\n\nOrder: {', '.join(map(str, model.flow.order))}")
+    elif isinstance(model, TriangularFlow):
+        print(f"A flow with {model.extra_repr()}\nSupports: {model.supports}\nOrder: {model.order}")
+    else:
+        print(f"A multiscale flow of items of shape {model.basis.shape}")
+
+
+def demo(options: Namespace) -> None:
+    """fit the Palmer penguins, and write a model, samples and a report"""
+    from triflow.demo import run_demo  # matplotlib is slow to import
+
+    try:
+        options.output.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ValueError(f"{error}; choose another folder with --output") from error
+    run_demo(options.output)
+
+
+def _check_output(output: Path | None, *inputs: Path | None) -> None:
+    """Refuse, before any work, an output that is an input or that cannot be written."""
+    if output is None:
+        return
+    for path in filter(None, inputs):
+        if path.resolve() == output.resolve() or (
+            output.exists() and path.exists() and output.samefile(path)
+        ):
+            raise ValueError(f"the output {output} is also an input; choose another name")
+    if output.exists() and not output.is_file():
+        raise ValueError(f"the output {output} is a folder or a device; name a file")
+    if not os.access(folder := output.resolve().parent, os.W_OK):
+        raise OSError(errno.EACCES, "this folder is missing, or cannot be written to", str(folder))
+
+
+def _load(path: Path) -> TableModel:
+    if not isinstance(model := load(path), TableModel):
+        raise ValueError(f"{path} is no table model; open it in Python with triflow.load")
+    return model
+
+
+def _read(options: Namespace, path: Path, kinds: Mapping[Any, Any]) -> pd.DataFrame:
+    layout = {field.name: getattr(options, field.name) for field in dataclasses.fields(Layout)}
+    return read_table(path, kinds, **layout)
+
+
+def _read_for(model: TableModel, options: Namespace, path: Path) -> pd.DataFrame:
+    """The file's columns as the model has them, whatever these rows alone would suggest."""
+    kinds = {str(name): kind_of(column) for name, column in model.schema.columns.items()}
+    frame = _read(options, path, kinds | dict.fromkeys(map(str, model.schema.left_out), "ignore"))
+    return frame.rename(columns={str(name): name for name in model.schema.columns})
+
+
+def _pairs(entries: list[str], option: str, names: Collection[str] = ()) -> dict[str, str]:
+    """A name may hold an equals sign too, if it is one of ``names``."""
+    pairs = {}
+    for entry in entries:
+        known = [name for name in names if entry.startswith(f"{name}=")]
+        name = max(known, key=len, default=entry.partition("=")[0])
+        if "=" not in entry or name in pairs:
+            raise ValueError(f"{option} takes COLUMN=VALUE, once for each column, not {entry!r}")
+        pairs[name] = entry[len(name) + 1 :]
+    return pairs
+
+
+def _kind(text: str) -> Any:
+    name, _, details = text.partition(":")
+    if name == "ordered":
+        return Category(details.split(","))
+    kind, ends = NAMED.get(name), details.split(":")
+    if isinstance(kind, Number) and len(ends) == 2:
+        low, high = (float(end) if end else None for end in ends)
+        return Number(low, high, kind.step)
+    return text

@@ -1,0 +1,136 @@
+"""The commands' options."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+
+import triflow
+from triflow.cli import commands
+from triflow.training.objectives import OBJECTIVES
+
+_EXAMPLES = """examples:
+  triflow fit data.csv -o model.triflow
+  triflow sample model.triflow -n 1000 --given species=Adelie -o new.csv
+  triflow report model.triflow held_out.csv -o report.html
+
+exit codes: 0 done, 1 an input was refused, 2 bad usage, 130 interrupted"""
+_DATA = "a CSV file with a header, which may be compressed, or a Parquet file"
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="triflow",
+        description="Fit a generator with an exact likelihood to a table, and use it.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"triflow {triflow.__version__}")
+    choices = parser.add_subparsers(required=True, metavar="command")
+
+    def command(run: Callable[[argparse.Namespace], None], *inputs: str) -> argparse.ArgumentParser:
+        own = choices.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
+        own.set_defaults(run=run)
+        for name in inputs:
+            own.add_argument(name, type=Path, help=_DATA if name == "data" else "a model file")
+        if "data" in inputs:
+            _add_layout(own)
+        return own
+
+    fit = command(commands.fit, "data")
+    fit.add_argument("-o", "--output", type=Path, required=True, help="the model file to write")
+    fit.add_argument(
+        "--kind",
+        action="append",
+        default=[],
+        metavar="COLUMN=KIND",
+        help="overrule what is inferred: category, time, ignore, ordered:S,M,L, or number, "
+        "integer or continuous, with bounds if you like: integer:0:120, number:0: (repeatable)",
+    )
+    fit.add_argument(
+        "--first",
+        action="append",
+        metavar="COLUMN",
+        help="model this column first, so that --given it is exact (repeatable)",
+    )
+    fit.add_argument("--objective", choices=OBJECTIVES, default="adversarial")
+    fit.add_argument("--steps", type=int, help="the most training steps (default: by row count)")
+    fit.add_argument("--checkpoint", type=Path, help="a file from which a killed fit goes on")
+
+    sample = command(commands.sample, "model")
+    sample.add_argument("-n", type=int, default=1000, help="rows to draw (default: %(default)s)")
+    sample.add_argument(
+        "--given",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="COLUMN=VALUE",
+        help="fix a column; no value means missing (repeatable)",
+    )
+    sample.add_argument(
+        "--verbatim",
+        action="store_true",
+        help="in CSV, put no apostrophe before text that a spreadsheet would run, such as =1+1",
+    )
+    sample.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        help="a .csv, .csv.gz or .parquet file (default: standard output)",
+    )
+
+    score = command(commands.score, "model", "data")
+    score.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        help="also write each row's log_prob to this CSV or Parquet file",
+    )
+
+    report = command(commands.report, "model", "data")
+    report.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        default=Path("report.html"),
+        help="the page (default: %(default)s)",
+    )
+    report.add_argument(
+        "--training", type=Path, help="the training file, to check that samples do not copy it"
+    )
+
+    command(commands.info, "model")
+    demo = command(commands.demo)
+    demo.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        default=Path("triflow-demo"),
+        help="the folder to write to (default: %(default)s)",
+    )
+    for own, seed in ((fit, 0), (sample, None), (report, 0)):
+        own.add_argument("--seed", type=int, default=seed, help="makes the result repeatable")
+    for own in (fit, sample):
+        own.add_argument("-q", "--quiet", action="store_true", help="show no progress")
+    return parser
+
+
+def _add_layout(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("how a CSV file is written").add_argument
+    add(
+        "--separator",
+        default=",",
+        type=lambda mark: "\t" if mark in ("tab", r"\t") else mark,
+        help="one character, or tab (default: a comma)",
+    )
+    add("--decimal", default=".", choices=".,", metavar="MARK", help="'.' (the default) or ','")
+    add("--encoding", default="utf-8-sig", help="such as cp1252 or utf-16 (default: UTF-8)")
+    add("--skip-rows", type=int, default=0, metavar="N", help="lines above the header")
+    add("--skip-after-header", type=int, default=0, metavar="N", help="rows below it, as of units")
+    add(
+        "--missing",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="a cell that means missing, such as '?' (repeatable)",
+    )
+    add("--date-format", metavar="FORMAT", help="for dates that could be misread: '%%d/%%m/%%Y'")

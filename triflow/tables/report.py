@@ -1,0 +1,89 @@
+"""One self-contained HTML page that compares a table model with real rows."""
+
+import base64
+import io
+import warnings
+from collections.abc import Sequence
+from html import escape
+
+import matplotlib
+import pandas as pd
+from matplotlib.figure import Figure
+
+from triflow.diagnostics import diagnose
+from triflow.diagnostics.diagnosis import MOST_ROWS
+from triflow.tables.model import TableModel
+from triflow.tables.plots import plot_marginals, plot_pairs
+
+_MOST_COLUMNS = 60
+_PAGE = """<!doctype html>
+<html lang="en"><head><meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy"
+ content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<title>{title}</title>
+<style>
+body {{ font: 16px/1.5 system-ui, sans-serif; max-width: 72rem; margin: 2rem auto; padding: 0 1rem;
+  color: #222; background: #fff; overflow-wrap: break-word }}
+img {{ max-width: 100% }} div {{ overflow-x: auto }} table {{ border-collapse: collapse }}
+th, td {{ text-align: left; padding: .2rem 1.2rem .2rem 0; border-bottom: 1px solid #ddd }}
+</style></head><body><h1>{title}</h1>
+{body}
+</body></html>
+"""
+
+
+def render_report(
+    model: TableModel, frame: pd.DataFrame, training: pd.DataFrame | None, title: str, seed: int = 0
+) -> str:
+    """The page. ``frame`` should be held out, and ``training`` adds the check for copied rows."""
+    with warnings.catch_warnings(record=True) as notes:
+        warnings.simplefilter("always", UserWarning)
+        diagnosis = diagnose(model, frame, training=training, seed=seed)
+    real = frame.sample(min(len(frame), MOST_ROWS), random_state=seed)
+    generated = model.sample(max(len(real), 2000), seed=seed)
+    columns, summary = [*model.schema.columns.values()], model.summary
+    shown = columns[:_MOST_COLUMNS]
+    parts = [
+        "<ul>" + "".join(f"<li>{escape(line)}</li>" for line in diagnosis.summary()) + "</ul>",
+        *(f"<p>Left out of the checks: {escape(str(note.message))}.</p>" for note in notes),
+        "<p>The checks hold for rows that the model was not trained on. With many rows they also "
+        "find faults too small to matter, so judge by the AUC (0.5 is best) and the pictures too. "
+        "This page shows real values, and samples carry no formal privacy guarantee.</p>",
+        "<h2>Columns</h2>",
+        _table([["column", *summary.columns], *([name, *row] for name, row in summary.iterrows())]),
+        "<h2>Marginals</h2>",
+        f"<p>The first {len(shown)} of {len(columns)} columns.</p>" * (len(shown) < len(columns)),
+        _image(plot_marginals(shown, real, generated), "Real and generated values of each column"),
+    ]
+    if len(shown) > 1:
+        pairs = _image(plot_pairs(shown, real, generated), "Real and generated pairs of columns")
+        parts += ["<h2>Pairs</h2>", pairs]
+    parts += [
+        "<h2>Stages</h2><p>A stage's residual is its conditional CDF at the real value. It should "
+        "be uniform, and independent of the earlier columns. A star, or red, marks a failure.</p>",
+        _table(diagnosis.table()),
+        _image(diagnosis.plot(), "Each stage's residuals"),
+    ]
+    return _PAGE.format(title=escape(title), body="\n".join(parts))
+
+
+def _table(rows: Sequence[Sequence[object]]) -> str:
+    lines = (
+        "".join(f"<{tag}>{escape(str(cell))}</{tag}>" for cell in row)
+        for tag, row in zip(["th", *["td"] * len(rows)], rows, strict=False)
+    )
+    return "<div><table>" + "".join(f"<tr>{line}</tr>" for line in lines) + "</table></div>"
+
+
+def _image(figure: Figure, description: str) -> str:
+    content = io.BytesIO()
+    # Text stays text in the picture, so the browser's fonts draw any script.
+    with (
+        matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        figure.savefig(content, format="svg", dpi=130, metadata={"Date": None})
+    data = base64.b64encode(content.getvalue()).decode()
+    return f'<img alt="{escape(description)}" src="data:image/svg+xml;base64,{data}">'
