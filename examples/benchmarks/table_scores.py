@@ -12,7 +12,7 @@ def as_numbers(frame: pd.DataFrame, real: pd.DataFrame) -> pd.DataFrame:
     columns = {}
     for name, cells in frame.items():
         if real[name].dtype.kind == "M":
-            columns[name] = (cells - real[name].min()).dt.total_seconds()
+            columns[name] = (cells - pd.Timestamp(0, tz=cells.dt.tz)).dt.total_seconds()
         elif real[name].dtype.kind in "if":
             columns[name] = cells.astype(float)
         else:

@@ -35,12 +35,16 @@ class Part(NamedTuple):
 
 @dataclass
 class NumberColumn:
-    """``decimals`` is None if the values are not rounded."""
+    """``decimals`` is None if the values are not rounded.
+
+    ``spellings`` are common values that miss their rounding by a last bit, as 0.1 + 0.2 does.
+    """
 
     name: Any
     dtype: str
     decimals: int | None
     cells: str = "number"  # or "decimal", or "text"
+    spellings: list[float] = dataclasses.field(default_factory=list)
 
     def encode(self, cells: pd.Series) -> np.ndarray:
         x = as_floats(cells, self.name, self.dtype)
@@ -52,6 +56,10 @@ class NumberColumn:
 
     def decode(self, parts: np.ndarray) -> pd.Series:
         values = pd.Series(parts[0] / 10 ** (self.decimals or 0))
+        if self.spellings:
+            wholes = (np.array(self.spellings) * 10 ** (self.decimals or 0)).round()
+            places = np.searchsorted(wholes, parts[0]).clip(max=len(wholes) - 1)
+            values = values.mask(wholes[places] == parts[0], np.array(self.spellings)[places])
         if self.dtype.startswith("timedelta"):
             return pd.to_timedelta(values.round(), unit="us").astype(self.dtype)
         if self.cells != "number":

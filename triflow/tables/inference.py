@@ -130,6 +130,11 @@ def _number(name: Any, cells: pd.Series, kind: Number) -> tuple[Column, list[Par
     )
     content = {"string": "text", "decimal": "decimal"}.get(types.infer_dtype(cells), "number")
     column, unit = NumberColumn(name, str(dtype), decimals, content), 10.0 ** (decimals or 0)
+    if decimals is not None and not single:
+        distinct, counts = np.unique(x, return_counts=True)
+        column.spellings = distinct[
+            (counts >= 5) & (distinct != (distinct * unit).round() / unit)
+        ].tolist()
     step = 0 if decimals is None else kind.step and round(kind.step * unit)
     if step and (off := (column.encode(cells.dropna())[0] - (x[0] * unit).round()) % step).any():
         raise ValueError(f"column {name!r} holds {x[off != 0][0]}, off its step of {kind.step}")

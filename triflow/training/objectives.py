@@ -53,7 +53,9 @@ class StageGames:
     def __init__(self, layers: Layers, rows: float, hybrid: bool = False) -> None:
         self.hybrid = hybrid
         self.critic = Learner(copy.deepcopy(layers), rows)
-        self.generator = Learner(layers, rows) if hybrid else Learner(layers, None, _GENERATOR_PACE)
+        self.generator = (
+            Learner(layers, rows) if hybrid else Learner(layers, None, _GENERATOR_PACE, self.critic)
+        )
         self.learners = [self.generator, self.critic]
 
     def losses(self, batch: Batch, noise: torch.Generator) -> list[Tensor]:

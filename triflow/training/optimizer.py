@@ -18,6 +18,7 @@ _FIRST_PRECISION = 2.0
 _LATER_PRECISION = 0.1
 _LASSO = 0.25
 _LASSO_SMOOTHING = 0.02
+_HALF_PACE_LENGTH = 0.2
 
 
 class Learner:
@@ -28,10 +29,14 @@ class Learner:
         rows: The number of rows, against which the prior is weighed. None means no prior, so that
             the layers move only along their gradients.
         pace: A factor on the learning rate.
+        guide: A learner of the same stages. Weights of features that it has switched off move
+            slowly, or without a prior they would fill with noise.
     """
 
-    def __init__(self, layers: Layers, rows: float | None, pace: float = 1.0) -> None:
-        self.rows, self.pace, self.steps = rows, pace, 0
+    def __init__(
+        self, layers: Layers, rows: float | None, pace: float = 1.0, guide: "Learner | None" = None
+    ) -> None:
+        self.rows, self.pace, self.guide, self.steps = rows, pace, guide, 0
         self._bind(layers, copy.deepcopy(layers))
         self.moments = self.values.new_zeros(2, *self.values.shape)
         self.precisions = torch.zeros_like(self.values[:1])
@@ -58,6 +63,9 @@ class Learner:
         square.lerp_(gradient.square_(), 1 - _BETAS[1])
         correction = (1 - _BETAS[1] ** self.steps) ** 0.5 / (1 - _BETAS[0] ** self.steps)
         direction = torch.add(square, 1e-16, out=gradient).rsqrt_().mul_(mean)
+        if self.guide:
+            lengths = _feature_lengths(self.guide.averaged)
+            self._first(direction).mul_(lengths / (lengths + _HALF_PACE_LENGTH))
         self.values.addcmul_(direction, rates, value=-self.pace * correction)
         self.average.lerp_(self.values, max(8 / (self.steps + 8), _SLOWEST_AVERAGING))
 
@@ -87,11 +95,18 @@ class Learner:
 
     def _add_prior(self, gradient: Tensor, rows: float) -> None:
         gradient.addcmul_(self.values, self.precisions, value=1 / rows)
-        first = self.layers.networks.weights[0]
-        lengths = first.square().sum(1, keepdim=True).sqrt_().add_(_LASSO_SMOOTHING)
+        lengths = _feature_lengths(self.layers).add_(_LASSO_SMOOTHING)
         # The pull falls as the noise in a mean gradient does, so noise alone selects no feature.
-        view = dict(from_matrix(gradient, self.layers))[first]
-        view.addcdiv_(first, lengths, value=_LASSO / rows**0.5)
+        self._first(gradient).addcdiv_(self._first(self.values), lengths, value=_LASSO / rows**0.5)
+
+    def _first(self, matrix: Tensor) -> Tensor:
+        """The view of a matrix that stands for the first weights, which lead it."""
+        shape = self.layers.networks.weights[0].shape[1:]
+        return matrix[:, : shape.numel()].unflatten(1, shape)
+
+
+def _feature_lengths(layers: Layers) -> Tensor:
+    return layers.networks.weights[0].square().sum(1, keepdim=True).sqrt_()
 
 
 class ModuleLearner:
