@@ -1,7 +1,6 @@
 """What the layers learn from."""
 
 import copy
-import math
 from collections.abc import Callable
 from functools import partial
 
@@ -16,30 +15,31 @@ from triflow.training.optimizer import Learner
 _FAKES_PER_ROW = 2
 # A generator as fast as its critic overshoots, and loses the tails.
 _GENERATOR_PACE = 0.4
-_JITTER, _JITTER_ROWS = 0.25, 10_000
+# Dropout blurs sharp laws, so it fades above this many rows a column.
+_JITTER, _JITTER_ROWS = 0.25, 300
 
 
-def _jittered(learner: Learner, batch: Batch, noise: torch.Generator) -> Conditionals:
-    """The learner's laws, with Gaussian dropout that fades as rows are added."""
-    strength = _JITTER * min(_JITTER_ROWS / (learner.rows or math.inf), 1) ** 0.5
+def _jittered(layers: Layers, rows: float, batch: Batch, noise: torch.Generator) -> Conditionals:
+    """The layers' laws, with Gaussian dropout."""
+    strength = _JITTER * min(_JITTER_ROWS * (batch.x.shape[1] + batch.context.shape[1]) / rows, 1)
 
     def jitter(hidden: Tensor) -> Tensor:
         # The stages share the noise, which costs far less than a draw for each.
         return hidden * hidden.new_empty(hidden.shape[1:]).normal_(1, strength, generator=noise)
 
-    return learner.layers(batch.inputs, jitter=jitter)
+    return layers(batch.inputs, jitter=jitter)
 
 
 class Likelihood:
     """The generator maximises the likelihood of the real rows."""
 
     def __init__(self, layers: Layers, rows: float) -> None:
-        self.generator = Learner(layers, rows)
+        self.rows, self.generator = rows, Learner(layers, rows)
         self.learners = [self.generator]
 
     def losses(self, batch: Batch, noise: torch.Generator) -> list[Tensor]:
         """The loss ``(stages,)`` of each learner."""
-        laws = _jittered(self.generator, batch, noise)
+        laws = _jittered(self.generator.layers, self.rows, batch, noise)
         return [-laws.log_density(batch.residuals).mean(-1)]
 
 
@@ -51,7 +51,7 @@ class StageGames:
     """
 
     def __init__(self, layers: Layers, rows: float, hybrid: bool = False) -> None:
-        self.hybrid = hybrid
+        self.rows, self.hybrid = rows, hybrid
         self.critic = Learner(copy.deepcopy(layers), rows)
         self.generator = (
             Learner(layers, rows) if hybrid else Learner(layers, None, _GENERATOR_PACE, self.critic)
@@ -67,7 +67,7 @@ class StageGames:
         generator_density = laws.log_density(values)
 
         # Both of the critic's terms are least at the true density, and together they are steadier.
-        critic_density = _jittered(self.critic, batch, noise).log_density(values)
+        critic_density = _jittered(self.critic.layers, self.rows, batch, noise).log_density(values)
         logit = stage_game.discriminator_logit(critic_density, generator_density)
         critic_loss = stage_game.discriminator_loss(logit) - critic_density[0].mean(-1)
 
