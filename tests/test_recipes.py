@@ -23,8 +23,9 @@ def chain(n, seed=0):
 TRAIN, TEST = chain(1500), chain(1500, seed=1)
 
 
+@torch.no_grad()
 def conditionals(flow, x=TEST):
-    return flow.conditional_log_probs(x[:, : flow.features]).detach()
+    return flow.conditional_log_probs(x[:, : flow.features])
 
 
 def test_only_the_named_stages_change():

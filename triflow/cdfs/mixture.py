@@ -19,10 +19,10 @@ from triflow.cdfs.functions import (
 from triflow.cdfs.roots import find_roots
 from triflow.checks import check_count
 
-_BASE_LOG_SCALE = -1.3
-_LOG_SCALE_RANGE = (-8.0, 2.3)  # around the base
+BASE_LOG_SCALE = -1.3
+LOG_SCALE_RANGE = (-8.0, 2.3)  # around the base
 # Below these log-odds, float32 probabilities near underflow and the search must use logs.
-_FAR_TAIL = -50.0
+FAR_TAIL = -50.0
 
 
 @dataclass(frozen=True)
@@ -45,15 +45,15 @@ class Mixture(CDF):
         """Equal weights at equally spaced quantiles, and narrower where those crowd together."""
         count, parts = len(quantiles), 2 * self.components
         edges = quantiles[(torch.arange(parts + 1) * count // parts).clamp(max=count - 1)]
-        narrowing = (3 * edges[::2].diff(dim=0) / math.exp(_BASE_LOG_SCALE)).clamp(1e-3, 1)
+        narrowing = (3 * edges[::2].diff(dim=0) / math.exp(BASE_LOG_SCALE)).clamp(1e-3, 1)
         # Drawn in a little, because the components add a spread of their own.
         locations = edges[1::2] * (1 - 0.08 * narrowing)
-        raw_scales = unsquash(narrowing.log(), *_LOG_SCALE_RANGE)
+        raw_scales = unsquash(narrowing.log(), *LOG_SCALE_RANGE)
         return torch.cat([torch.zeros_like(locations), locations, raw_scales])
 
     def log_scales(self, raw: Tensor) -> Tensor:
         """The components' log scales, from their parameters."""
-        return squash(raw, *_LOG_SCALE_RANGE) + _BASE_LOG_SCALE
+        return squash(raw, *LOG_SCALE_RANGE) + BASE_LOG_SCALE
 
     def log_density(self, y: Tensor, parameters: Tensor) -> Tensor:
         logits, locations, raw_scales = parameters.chunk(3)
@@ -80,11 +80,11 @@ class Mixture(CDF):
         return locations.gather(0, chosen)[0].addcmul_(scale, logistic_noise(u.shape, u, generator))
 
     def solve(self, log_odds: Tensor, parameters: Tensor) -> Tensor:
-        far = log_odds.abs() > -_FAR_TAIL
+        far = log_odds.abs() > -FAR_TAIL
         logits, locations, raw_scales = parameters.chunk(3)
         # Mirror the upper half, so that only small probabilities, which are accurate, matter.
         sign = torch.ones_like(log_odds).copysign_(-log_odds)
-        target = (log_odds * sign).clamp_(min=_FAR_TAIL)
+        target = (log_odds * sign).clamp_(min=FAR_TAIL)
         locations, scales = locations * sign, self.log_scales(raw_scales).exp_()
         weights = _relative_weights(logits)
         weights /= weights.sum(0)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 PLAIN_FEATURES = 2
 RESIDUAL_FEATURE = 1
-_LIMIT = 12.0
+LIMIT = 12.0
 
 
 def feature_count(frequencies: int) -> int:
@@ -19,8 +19,8 @@ def bound(value: Tensor) -> Tensor:
     The eighth power keeps it within 0.05% of the identity up to 6, and linear relations linear.
     """
     # Past the clamp the function is flat to rounding in float64, and the power cannot overflow.
-    value = value.clamp(-100 * _LIMIT, 100 * _LIMIT)
-    return value * (1 + (value / _LIMIT).square().square().square()).rsqrt().rsqrt().rsqrt()
+    value = value.clamp(-100 * LIMIT, 100 * LIMIT)
+    return value * (1 + (value / LIMIT).square().square().square()).rsqrt().rsqrt().rsqrt()
 
 
 def describe(

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
+from triflow import native
 from triflow.checks import check_count, check_widths
 from triflow.conditioners.features import feature_count
 from triflow.conditioners.wiring import Section, Sight
-
 
 # Perturbs hidden units ``(networks, units, n)`` in training.
 Jitter = Callable[[Tensor], Tensor] | None
@@ -107,6 +107,8 @@ class StageNetworks(nn.Module):
     def forward_one(self, stage: int, inputs: Tensor) -> Tensor:
         """One dense network's outputs ``(tiles, outputs, n)`` from ``(tiles, seen, n)``."""
         tiles, seen, rows = inputs.shape
+        if tiles == 1 and seen and native.available(self, inputs):
+            return native.run_network(self, stage, inputs[0])[None]
         # A network that sees nothing gives every row the same output.
         hidden = inputs if seen else inputs[:1, :, :1]
         for depth, (weights, biases) in enumerate(zip(self.weights, self.biases, strict=True)):

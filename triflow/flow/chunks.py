@@ -12,8 +12,8 @@ from triflow.flow.layers import Layers
 def scoring_chunk(layers: Layers, stages: int | None = None) -> int:
     """Rows at a time for a pass through leading layers: cache-sized on the CPU, large elsewhere."""
     units = layers.networks.biases[0][:stages]
-    rows, numbers = (8192, 2**20) if units.is_cpu else (2**20, 2**25)
-    return min(max(numbers // units.numel(), 256), rows)
+    rows, numbers = (8192, 2**21) if units.is_cpu else (2**20, 2**25)
+    return min(max(numbers // units.numel(), 1024), rows)
 
 
 def sampling_chunk(layers: Layers, context: int) -> int:

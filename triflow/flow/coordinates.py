@@ -64,6 +64,16 @@ class Coordinates(nn.Module):
             levels = torch.cat([self.context_scaling(context.T)[0], levels])
         return levels, log_slopes.index_select(0, order)
 
+    def restore(self, levels: Tensor) -> Tensor:
+        """The rows ``(n, d)`` with these levels ``(d, n)``."""
+        return self.scaling.inverse(self.in_data_order(levels)).T
+
+    def of_context(self, context: Tensor) -> tuple[Tensor, Tensor]:
+        """The bounded levels and the features of contexts ``(n, c)``."""
+        if not self.context:
+            return context.T, context.T
+        return self.whiten(self.context_scaling(context.T)[0])[:2]
+
     def whiten(self, levels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Bounded levels, network inputs and residuals, for the context and leading sections."""
         bounded = bound(levels)

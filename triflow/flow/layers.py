@@ -10,10 +10,12 @@ from triflow.cdfs.circular import Circular, LineOrCircle
 from triflow.cdfs.functions import squash
 from triflow.conditioners import Architecture, Jitter, Section, StageNetworks, Wiring
 
+LOG_SCALE_RANGE = (-7.0, 2.5)
+
 
 def log_scale_of(output: Tensor) -> Tensor:
     """A network's output as a log scale that can neither vanish nor explode."""
-    return squash(output, -7.0, 2.5)
+    return squash(output, *LOG_SCALE_RANGE)
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,11 @@ from torch import Tensor, nn
 
 from triflow import checks
 from triflow.cdfs import CDF
-from triflow.cdfs.functions import logistic_noise
 from triflow.cdfs.normal import log_odds_to_normal, normal_to_log_odds
 from triflow.checks import Data
 from triflow.conditioners import Architecture, Section
 from triflow.files import FilePath
-from triflow.flow import config
+from triflow.flow import config, fused, sampler
 from triflow.flow.calibration import calibrate
 from triflow.flow.chunks import map_rows, sampling_chunk, scoring_chunk
 from triflow.flow.conditioning import draw_given
@@ -27,7 +26,6 @@ from triflow.flow.layers import Conditionals, Layers
 from triflow.flow.model_file import write_model
 from triflow.flow.parts import leading_block
 from triflow.flow.rows import RowSource, default_to_cpu
-from triflow.flow.sampler import Choice, generate
 from triflow.supports import Support
 
 
@@ -182,7 +180,7 @@ class TriangularFlow(nn.Module):
             generator: Makes the draws repeatable.
         """
         if given is None and not qmc:
-            return self._draw(n, context, lambda _, laws, __: laws.sample(generator))
+            return self._draw(n, context, generator)
         contexts = checks.as_context(context, self.context)
         shape, rows = checks.check_sample_shape(n), tuple(contexts.shape[:-1])
         values = checks.as_given(
@@ -215,13 +213,7 @@ class TriangularFlow(nn.Module):
         generator: torch.Generator | None = None,
     ) -> Tensor:
         """Like ``sample``, with gradients in the parameters and the context."""
-        return self._draw(
-            n,
-            context,
-            lambda _, laws, __: laws.quantile(
-                logistic_noise(laws.location.shape, laws.location, generator)
-            ),
-        )
+        return self._draw(n, context, generator)
 
     def distribution(self, context: Data | None = None) -> FlowDistribution:
         """The flow as a ``torch.distributions.Distribution``, with one law for each context."""
@@ -307,8 +299,13 @@ class TriangularFlow(nn.Module):
         return laws, Encoded(inputs, residuals[section.start :], log_slopes[section.start :])
 
     def _log_densities(self, section: Section, x: Tensor, context: Tensor) -> Tensor:
-        laws, encoded = self._laws(section, x, context)
-        densities = laws.log_density(encoded.residuals) + encoded.log_slopes
+        if fused.applies(self.coordinates, self.layers, x.T, section):
+            densities = fused.score(self.coordinates, self.layers, x[:, : section.stop], context)[
+                section.start :
+            ]
+        else:
+            laws, encoded = self._laws(section, x, context)
+            densities = laws.log_density(encoded.residuals) + encoded.log_slopes
         below, above = self.coordinates.outside(x.T[: section.stop], closed=True)
         densities = self.coordinates.in_data_order(densities, section.start)
         return densities.masked_fill((below | above)[section.start :], -math.inf)
@@ -339,21 +336,19 @@ class TriangularFlow(nn.Module):
     ) -> Tensor:
         def invert(points: Tensor, context: Tensor) -> Tensor:
             targets = log_odds(points.T.index_select(0, self.coordinates.order))
-
-            def choose(stages: int | Tensor, laws: Conditionals, _: Tensor) -> Tensor:
-                return laws.quantile(targets[stages].view_as(laws.location))
-
-            return generate(self.coordinates, self.layers, context, choose)
+            return sampler.invert(self.coordinates, self.layers, context, targets)
 
         return self._map(invert, points, name, context, sampling_chunk(self.layers, self.context))
 
-    def _draw(self, n: int | Sequence[int], context: Data | None, choose: Choice) -> Tensor:
+    def _draw(
+        self, n: int | Sequence[int], context: Data | None, generator: torch.Generator | None
+    ) -> Tensor:
         contexts = checks.as_context(context, self.context)
         batch = checks.check_sample_shape(n) + contexts.shape[:-1]
 
         def draw(context: Tensor) -> Tensor:
             context = context.to(self.device, self.dtype)
-            return generate(self.coordinates, self.layers, context, choose)
+            return sampler.draw(self.coordinates, self.layers, context, generator)
 
         return map_rows(draw, batch, (contexts,), sampling_chunk(self.layers, self.context))
 

@@ -6,7 +6,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from triflow.cdfs.functions import logistic_noise, uniform_noise
+from triflow.cdfs.mixture import FAR_TAIL
 from triflow.conditioners import bound
+from triflow.flow import fused
 from triflow.flow.coordinates import Coordinates
 from triflow.flow.layers import Conditionals, Layers
 
@@ -19,10 +22,34 @@ _STAGES_AT_ONCE = 32
 
 def generate(coordinates: Coordinates, layers: Layers, context: Tensor, choose: Choice) -> Tensor:
     """Rows ``(n, d)`` in the dtype of the contexts ``(n, c)``, where c may be zero."""
-    bounded, inputs, _ = coordinates.whiten(coordinates.context_scaling(context.T)[0])
+    bounded, inputs = coordinates.of_context(context)
     build = _in_tiles if coordinates.wiring.dense else _in_waves
     levels = build(coordinates, layers, bounded, inputs.to(layers.dtype), choose)
-    return coordinates.scaling.inverse(coordinates.in_data_order(levels)).T
+    return coordinates.restore(levels)
+
+
+def invert(coordinates: Coordinates, layers: Layers, context: Tensor, log_odds: Tensor) -> Tensor:
+    """The rows whose conditional CDFs have these log-odds ``(stages, n)``."""
+    if fused.applies(coordinates, layers, log_odds) and log_odds.abs().max() <= -FAR_TAIL:
+        return coordinates.restore(fused.run(coordinates, layers, context, "invert", log_odds))
+
+    def choose(stages: int | Tensor, laws: Conditionals, _: Tensor) -> Tensor:
+        return laws.quantile(log_odds[stages].view_as(laws.location))
+
+    return generate(coordinates, layers, context, choose)
+
+
+def draw(
+    coordinates: Coordinates, layers: Layers, context: Tensor, generator: torch.Generator | None
+) -> Tensor:
+    """Random rows, with gradients if those are on."""
+    noise = (coordinates.wiring.stages, len(context)), layers.networks.biases[0], generator
+    if torch.is_grad_enabled():
+        return invert(coordinates, layers, context, logistic_noise(*noise))
+    if fused.applies(coordinates, layers, context.T):
+        both = logistic_noise(*noise), uniform_noise(*noise)
+        return coordinates.restore(fused.run(coordinates, layers, context, "draw", *both))
+    return generate(coordinates, layers, context, lambda _, laws, __: laws.sample(generator))
 
 
 def _in_tiles(

@@ -19,6 +19,8 @@ from triflow.tables.stages import BODY, MISSING, Stage
 
 FAMILY = Mixture()
 _FARTHEST, _WIDEST = 5.0, -0.3  # a component's location and log scale
+# The log weight, location and log scale of a fixed component, which caps the cost of an outlier.
+_BROAD = (-13.0, 0.0, -0.5)
 _NEVER = -1e4  # a logit whose probability is zero in any precision
 
 
@@ -161,7 +163,9 @@ class TableLayers(nn.Module):
         # The line is about standard normal. Held to it, an odd prefix cannot give an absurd value.
         locations = torch.addcmul(prediction + spread * location[0], offsets, log_scale.exp())
         log_scales = (FAMILY.log_scales(raw_scales) + log_scale).clamp(max=_WIDEST)
-        body = torch.cat([weights, locations.clamp(-_FARTHEST, _FARTHEST), log_scales])
+        own = weights.log_softmax(0), locations.clamp(-_FARTHEST, _FARTHEST), log_scales
+        broad = (torch.full_like(log_scale[None], value) for value in _BROAD)
+        body = torch.cat([part for pair in zip(own, broad, strict=True) for part in pair])
         logits = logits + self.log_shares[stages].transpose(0, 1)
         logits[MISSING] -= 2 * _NEVER * gate
         return Outcomes(
