@@ -100,14 +100,16 @@ class TableFlow(nn.Module):
         )
         first, sets = distinct_rows(torch.from_numpy(given.T))
 
+        fresh = [None if matters else generator for matters in needed.any(0).tolist()]
+
         def weigh(noise: Tensor, which: Tensor) -> Tensor:
-            return torch.from_numpy(self._build(noise, given, which, weighing=True)[1])
+            return torch.from_numpy(self._build(noise, given, which, fresh, weighing=True)[1])
 
         noise = torch.randn(len(conditions), len(self.stages), generator=generator)
         condition_noise(
             noise, first[sets][conditions], needed[:, : len(self.stages)], weigh, generator
         )
-        return self._build(noise, given, conditions, weighing=False)[0]
+        return self._build(noise, given, conditions, fresh, weighing=False)[0]
 
     def blueprint(self) -> object:
         """A value whose ``repr`` tells a checkpoint whether it belongs to this flow."""
@@ -128,9 +130,17 @@ class TableFlow(nn.Module):
         )
 
     def _build(
-        self, noise: Tensor, given: np.ndarray, conditions: Tensor, weighing: bool
+        self,
+        noise: Tensor,
+        given: np.ndarray,
+        conditions: Tensor,
+        fresh: list[torch.Generator | None],
+        weighing: bool,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The rows of this noise, and the log-probability of their conditions along the way."""
+        """The rows of this noise, and the log-probability of their conditions along the way.
+
+        A stage on which no condition depends has a generator in ``fresh``.
+        """
         whole, log_weights = given[:, conditions.numpy()], np.zeros(len(noise))
         wanted = {rule.part: whole[rule.part].copy() for rule in self.rules}
         for rows in self._chunks(len(noise)):
@@ -141,7 +151,9 @@ class TableFlow(nn.Module):
                 laws, values = self.layers.forward_one(index, inputs), parts[stage.part]
                 free, present = np.isinf(values), values == PRESENT
                 if free.any():
-                    picked, z = laws.pick(noise[rows, index].double(), torch.from_numpy(present))
+                    picked, z = laws.pick(
+                        noise[rows, index].double(), torch.from_numpy(present), fresh[index]
+                    )
                     np.copyto(values, stage.decode(picked.numpy(), z.numpy()), where=free)
                 outcomes, cells = stage.encode(values)
                 if weighing:

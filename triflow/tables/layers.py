@@ -39,7 +39,7 @@ class _Body(Mixture):
         return (logits.log_softmax(0) + ends + (2 * half / (1 + half)).log()).logsumexp(0)
 
 
-_BODY = _Body()
+_BODY = _Body(FAMILY.components + 1)
 
 
 class Grids(NamedTuple):
@@ -78,10 +78,13 @@ class Outcomes:
         lower = z - (z - start) % width
         return torch.stack([outcomes.clamp(max=len(totals) - 1), lower, lower + width, width], -1)
 
-    def pick(self, noise: Tensor, present: Tensor) -> tuple[Tensor, Tensor]:
+    def pick(
+        self, noise: Tensor, present: Tensor, generator: torch.Generator | None
+    ) -> tuple[Tensor, Tensor]:
         """The generalised inverse at normal scores, for one stage: the outcomes, and their places.
 
-        Where ``present`` is set, the law is that given that the value is not missing.
+        Where ``present`` is set, the law is that given that the value is not missing. With
+        a generator the places are fresh draws instead, which need no root search.
         """
         log_shares = self.log_shares[:, 0].double()
         log_shares[MISSING].masked_fill_(present, -math.inf)
@@ -90,6 +93,8 @@ class Outcomes:
         outcomes = (totals <= u.clamp(max=1 - 1e-15) * totals[-1]).sum(0)
         if not shares[BODY].any():
             return outcomes, noise
+        if generator:
+            return outcomes, _BODY.sample(self.body, generator)[0].double()
         # The upper side is measured from the top, which keeps that tail accurate.
         below, above = u - shares[MISSING], rest - shares[BODY + 1 :].sum(0)
         log_odds = below.clamp(min=1e-30).log() - above.clamp(min=1e-30).log()
