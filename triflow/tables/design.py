@@ -93,7 +93,8 @@ def design(
 
 def start_of(flow: TableFlow, values: np.ndarray) -> torch.Tensor:
     """The quantiles ``(m, stages)`` of what the regressions leave of each body."""
-    levels, quantiles = _levels(flow, values), []
+    levels = _levels(flow, values)
+    quantiles: list[torch.Tensor] = []
     residuals = (levels - flow.regression.double() @ levels) / flow.layers.spread
     for stage, own in zip(flow.stages, residuals, strict=True):
         outcomes, cells = stage.encode(values[stage.part])

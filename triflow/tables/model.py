@@ -255,7 +255,14 @@ def _fit(
         check_possible(old, kept.flow, values[: old.size], frame, "frame")
     order_rare_categories(schema, values, old.size)
     flow = design(
-        schema, parts, values, order, parents, hidden_features, generator, kept and kept.flow
+        schema,
+        parts,
+        values,
+        order,
+        parents,
+        hidden_features,
+        generator,
+        kept.flow if kept else None,
     )
     model, first = TableModel(schema, flow), len(kept.flow.stages) if kept else 0
     if settings.progress:

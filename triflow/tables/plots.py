@@ -60,26 +60,18 @@ def plot_pairs(
             jitter = [
                 isinstance(columns[j], CategoryColumn) * rng.uniform(-0.3, 0.3, size) for j in pair
             ]
-            axes.scatter(
-                *(table[list(pair)] + jitter),
-                s=min(3000 / size + 2, 10),
-                c=colour,
-                alpha=0.5,
-                lw=0,
-                rasterized=True,
-            )
+            x, y = table[list(pair)] + jitter
+            axes.scatter(x, y, min(3000 / size + 2, 10), colour, alpha=0.5, lw=0, rasterized=True)
             axes.set_title(name, fontsize="small")
             axes.set_xlabel(_short(columns[pair[0]].name, 32), parse_math=False)
             axes.tick_params(labelsize="small", labelleft=axes is left)
         left.set_ylabel(_short(columns[pair[1]].name, 28), parse_math=False)
-        for axis, limit, j in zip(
-            (left.xaxis, left.yaxis), (left.set_xlim, left.set_ylim), pair, strict=True
-        ):
+        for letter, j in zip("xy", pair, strict=True):
             low, high = _range([table[j] for table in tables])
             margin = 0.5 if isinstance(columns[j], CategoryColumn) else 0.05 * (high - low)
-            limit(low - margin, high + margin)
-            for own in (axis, getattr(right, f"{axis.axis_name}axis")):
-                _label(own, columns[j])
+            left.set(**{f"{letter}lim": (low - margin, high + margin)})
+            for axes in (left, right):
+                _label(getattr(axes, f"{letter}axis"), columns[j])
     return figure
 
 

@@ -196,8 +196,9 @@ def _convert(name: Any, cells: pd.Series, kind: Kind | None, layout: Layout) -> 
             return typed.astype(bool) if typed.notna().all() else typed
         if layout.decimal == "," and text.is_number(values).all() and not numeric.all():
             raise ValueError(
-                f"column {name!r} holds {values[~numeric].iloc[0]!r}, with a point; leave out --decimal, "
-                f"remove thousands separators, or pass {how_to_declare(name, 'category')}"
+                f"column {name!r} holds {values[~numeric].iloc[0]!r}, with a point; leave out "
+                "--decimal, remove thousands separators, or pass "
+                f"{how_to_declare(name, 'category')}"
             )
         text.check_not_numbers(name, present)
     return distinct.map(unescape).reindex(cells).set_axis(cells.index)

@@ -84,7 +84,7 @@ def _find_bound(
     limit: float,
     unit: float,
 ) -> float:
-    """The upper bound of ascending values: where they stop short, or where their sign would change."""
+    """The upper bound of ascending values: where they stop short, or would change sign."""
     if declared is not None:
         return min(declared, limit)
     if counts[-1] >= 3 and not step:
@@ -139,15 +139,16 @@ class _Cutter:
             heaps[[0, -1]] |= counts[[0, -1]] >= 3
         if len(x) <= _FEW_VALUES:
             heaps |= counts >= _HEAP
-        knots = np.unique(np.searchsorted(counts.cumsum(), _KNOTS * counts.sum()))
-        knots = [k for k in knots if min(counts[: k + 1].sum(), counts[k + 1 :].sum()) >= _HEAP]
+        places = np.unique(np.searchsorted(counts.cumsum(), _KNOTS * counts.sum()))
+        knots = [k for k in places if min(counts[: k + 1].sum(), counts[k + 1 :].sum()) >= _HEAP]
         pieces = [_Segment(x[0], x[-1])]
         for place in sorted({*knots, *np.flatnonzero(heaps)}):
             if heaps[place]:
                 pieces += self._around(pieces.pop(), x[place])
             else:
                 pieces += self._after(pieces.pop(), self._between(x[place], x[place + 1]))
-        waiting, done = deque(pieces), []
+        waiting = deque(pieces)
+        done: list[_Segment] = []
         while waiting:
             piece = waiting.popleft()
             parts = self._refine(piece) if len(waiting) + len(done) < _MOST_SEGMENTS else [piece]

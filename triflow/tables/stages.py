@@ -55,9 +55,7 @@ class Stage:
         body = present[present >= logits] if part.levels is not None else present
         if part.levels is not None:
             part = Part(part.label, low=logits, high=part.levels - 1, step=1)
-        counts = (
-            np.bincount(present[present < logits].astype(int), minlength=logits) if logits else []
-        )
+        counts = np.bincount(present[present < logits].astype(int) if logits else [], None, logits)
         shares = np.r_[len(values) - len(present), len(body), counts] / len(values)
         margin = fit_margin(body, part) if len(body) else None
 
@@ -79,7 +77,7 @@ class Stage:
         return smooth + len(self.flags) + 2 * len(self.periods)
 
     def encode(self, values: np.ndarray) -> tuple[np.ndarray, Cells]:
-        """Each value's outcome and cell. Where that is no value of the margin, the cell is a dummy."""
+        """Each value's outcome and cell. The cell is a dummy unless the outcome is the body."""
         logits = len(self.shares) - FIRST_CATEGORY
         listed = (values >= 0) & (values < logits)
         outcomes = np.where(
@@ -129,4 +127,6 @@ class Stage:
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Stage":
-        return cls(**config | {"margin": config["margin"] and Margin(**config["margin"])})
+        fields = dict(config)
+        fields["margin"] = config["margin"] and Margin(**config["margin"])
+        return cls(**fields)

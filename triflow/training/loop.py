@@ -45,7 +45,9 @@ class Block:
         self.stages = torch.tensor(stages, device=flow.device)
         self.trained = torch.isin(self.stages, self.stages.new_tensor(task.stages))
         # Only a TriangularFlow can be tied.
-        self.live: Any = cast(TriangularFlow, flow).marginal(len(stages)) if self.tied else flow
+        self.live = cast(TriangularFlow, flow)
+        if self.tied:
+            self.live = self.live.marginal(len(stages))
         layers = self.live.layers if self.tied else select_stages(flow.layers, self.stages)
         self.active = list(range(len(stages)))
         self.stoppings = [Stopping(task.steps, feed.validation.effective_count) for _ in stages]
