@@ -45,9 +45,12 @@ class Architecture:
 class StageNetworks(nn.Module):
     """Independent SiLU networks. Index s of every parameter and buffer belongs to network s.
 
-    The last weights start at zero, so a new network gives its last bias whatever it sees.
+    The last weights start at zero, so a new network gives its last bias whatever it sees. The
+    first hidden unit, which starts at zero too, also goes straight to the first output: that lets
+    the location follow a line more exactly than SiLUs, or dropout, would allow.
     """
 
+    bypass = 0.3
     visible: Tensor
     mask: Tensor
     eager: Tensor
@@ -84,6 +87,7 @@ class StageNetworks(nn.Module):
         for weight in hidden:
             weight.copy_(normal(weight) / weight.shape[2] ** 0.5)
         self.biases[0].copy_(0.5 * normal(self.biases[0]))
+        first[:, 0], self.biases[0][:, 0] = 0, 0
 
     def forward(
         self, inputs: Tensor, section: Section | None = None, jitter: Jitter = None
@@ -116,6 +120,9 @@ class StageNetworks(nn.Module):
                 hidden = silu(hidden, inplace=not hidden.requires_grad)
             weight = weights[stage, :, : hidden.shape[1]].expand(len(hidden), -1, -1)
             hidden = torch.baddbmm(biases[stage], weight, hidden)
+            if not depth:
+                bypass = self.bypass * hidden[:, 0]
+        hidden[:, 0] += bypass
         return hidden.expand(tiles, -1, rows)
 
     def _run(
@@ -135,6 +142,7 @@ class StageNetworks(nn.Module):
             seen = inputs.unflatten(0, (-1, self.features)).index_select(0, sources.flatten())
             seen = seen.view(len(first), first.shape[2], inputs.shape[1])
             hidden = torch.baddbmm(biases[0], first, seen)
+        bypass = self.bypass * hidden[:, :1]
         for weight, bias in zip(weights[1:], biases[1:], strict=True):
             hidden = torch.baddbmm(bias, weight, jitter(silu(hidden)) if jitter else silu(hidden))
-        return hidden
+        return torch.cat([hidden[:, :1] + bypass, hidden[:, 1:]], dim=1)

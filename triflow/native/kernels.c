@@ -13,10 +13,11 @@ typedef struct { /* mirrors _Networks in kernels.py */
     long depth, widest, features;
     const long *sizes, *visible;
     const float **weights, **biases;
+    double bypass;
 } Networks;
 
 static void layer(const float *weights, const float *biases, long stride, long inputs, long outputs,
-                  int activate, const Floats *x, Floats *y) {
+                  const Floats *x, Floats *y) {
     for (long first = 0; first < outputs; first += 4) {
         Floats sums[4][VECTORS];
         long units[4];
@@ -37,19 +38,22 @@ static void layer(const float *weights, const float *biases, long stride, long i
         for (int u = 0; u < 4; u++)
             for (int v = 0; v < VECTORS; v++) y[units[u] * VECTORS + v] = sums[u][v];
     }
-#pragma GCC unroll 4
-    for (long i = 0; i < outputs * VECTORS * activate; i++) y[i] /= 1 + two_to(y[i] * -LOG2_E);
 }
 
 /* The outputs, which are in `room`: two blocks of the widest layer. */
 static Floats *network(const Networks *n, long stage, const Floats *x, Floats *room) {
-    Floats *y = room;
+    Floats *y = room, bypass[VECTORS];
     for (long k = 0; k < n->depth; k++, x = y) {
         long before = n->sizes[k], after = n->sizes[k + 1];
         y = room + k % 2 * n->widest * VECTORS;
         layer(n->weights[k] + stage * after * before, n->biases[k] + stage * after, before,
-              k ? before : n->visible[stage] * n->features, after, k + 1 < n->depth, x, y);
+              k ? before : n->visible[stage] * n->features, after, x, y);
+        if (!k) memcpy(bypass, y, sizeof bypass);
+        if (k + 1 == n->depth) break;
+#pragma GCC unroll 4
+        for (long i = 0; i < after * VECTORS; i++) y[i] /= 1 + two_to(y[i] * -LOG2_E);
     }
+    for (int v = 0; v < VECTORS; v++) y[v] += (float)n->bypass * bypass[v];
     return y;
 }
 

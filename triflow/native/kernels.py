@@ -35,6 +35,7 @@ class _Networks(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_long) for name in ("depth", "widest", "features")),
         *((name, ctypes.c_void_p) for name in ("sizes", "visible", "weights", "biases")),
+        ("bypass", ctypes.c_double),
     )
 
 
@@ -90,7 +91,9 @@ def _call(name: str, networks: Any, *arguments: int | Tensor) -> None:
     tables = [torch.tensor(values, device="cpu") for values in lists]
     tables.insert(1, networks.visible.contiguous())
     widest, threads = max(sizes[1:]), torch.get_num_threads()
-    shape = _Networks(len(weights), widest, networks.features, *(t.data_ptr() for t in tables))
+    shape = _Networks(
+        len(weights), widest, networks.features, *(t.data_ptr() for t in tables), networks.bypass
+    )
     # For each thread: two layers, all features, and the levels in float64.
     each = _GROUP * (2 * widest + sizes[0] + 2 * (sizes[0] // networks.features))
     scratch = torch.empty(threads, each, dtype=torch.float32, device="cpu")
