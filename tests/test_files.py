@@ -61,6 +61,8 @@ CASES = {
     "stray date": (with_cell("when", "soon"), "'when' holds dates.*'soon'", None),
     "currency": (with_cell("count", "$5"), "currency signs", None),
     "total": (lines(HEADER, *ROWS, "Total,12,,"), "row 32 has 'Total'", None),
+    "bare total": (lines(HEADER, *ROWS, f",{FRAME['count'].sum()},Sum,"), "row 32 .* total", None),
+    "spaces": (CLEAN.replace("007", " 007 ").encode(), None, {}),
     "cut off": (lines(HEADER, *ROWS, "0.5,1"), "row 32 .* has 2 cells", None),
     "too long": (lines(HEADER, *ROWS, "1,2,a,2020-01-01,9"), "row 32 .* has 5 cells", None),
     "no header": (lines(*ROWS), "looks like data", None),
@@ -93,6 +95,13 @@ def test_day_and_month_are_never_guessed(tmp_path):
     with pytest.raises(ValueError, match=r"could be %d/%m/%Y or %m/%d/%Y.*--date-format"):
         read_table(path)
     assert read_table(path, date_format="%d/%m/%Y").when.tolist() == FRAME.when[:12].tolist()
+
+
+def test_a_thousands_mark_is_never_guessed(tmp_path):
+    (path := tmp_path / "data.csv").write_bytes(lines("mass", *['"3,600"', '"12,050"', "900"] * 4))
+    with pytest.raises(ValueError, match="--thousands"):
+        read_table(path)
+    assert read_table(path, thousands=",").mass.tolist() == [3600, 12_050, 900] * 4
 
 
 def test_missing_words_codes_booleans_and_offsets(tmp_path):

@@ -10,7 +10,8 @@ from scipy import stats
 import triflow
 from triflow import native
 from triflow.cdfs import Mixture
-from triflow.native import kernels
+from triflow.flow.layers import LIMITS
+from triflow.native import library, networks
 
 pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="needs a compiler with OpenMP")
 ROWS = 1031  # not a whole number of blocks
@@ -25,8 +26,8 @@ SHAPES = {
 
 @pytest.fixture
 def calls(monkeypatch):
-    names, call = [], kernels._call
-    monkeypatch.setattr(kernels, "_call", lambda *given: names.append(given[0]) or call(*given))
+    names, call = [], networks._call
+    monkeypatch.setattr(networks, "_call", lambda *given: names.append(given[0]) or call(*given))
     return names
 
 
@@ -48,10 +49,10 @@ def test_the_kernels_give_torchs_results(shape, dtype, calls):
 
 
 def test_one_fused_network_gives_torchs_outputs(calls):
-    networks, inputs = SHAPES["odd widths"]().layers.networks, torch.randn(1, 6, ROWS)
+    own, inputs = SHAPES["odd widths"]().layers.networks, torch.randn(1, 6, ROWS)
     with torch.no_grad():
-        fused = networks.forward_one(3, inputs)
-    torch.testing.assert_close(fused, networks.forward_one(3, inputs))
+        fused = own.forward_one(3, inputs)
+    torch.testing.assert_close(fused, own.forward_one(3, inputs))
     assert calls == ["run_network"]
 
 
@@ -61,9 +62,9 @@ def test_narrower_vectors_give_the_same_rows(flags, monkeypatch):
         pytest.skip("these are x86 flags")
     flow = SHAPES["default"]()
     wide = flow.sample(ROWS, [0.0, 1.0], generator=seeded())
-    monkeypatch.setattr(kernels, "_FLAGS", f"{kernels._FLAGS} {flags}")
-    library = kernels._library.__wrapped__()
-    monkeypatch.setattr(kernels, "_library", lambda: library)
+    monkeypatch.setattr(library, "_FLAGS", f"{library._FLAGS} {flags}")
+    narrow = library.library.__wrapped__()
+    monkeypatch.setattr(library, "library", lambda: narrow)
     torch.testing.assert_close(
         flow.sample(ROWS, [0.0, 1.0], generator=seeded()), wide, atol=1e-3, rtol=1e-3
     )
@@ -82,8 +83,20 @@ def test_without_a_compiler_torch_draws_the_same_law(monkeypatch):
     flow = random_flow(2)
     fused = flow.sample(20_000, generator=seeded())
     monkeypatch.setenv("CC", "no-such-compiler")
-    monkeypatch.setattr(kernels, "_library", kernels._library.__wrapped__)
+    monkeypatch.setattr(networks, "library", library.library.__wrapped__)
     with torch.no_grad():
         assert not native.available(flow.layers.networks, fused.T)
     plain = flow.sample(20_000, generator=seeded(1))
     assert stats.ks_2samp(fused[:, 1], plain[:, 1]).pvalue > 0.01
+
+
+@pytest.mark.parametrize(("components", "rows"), [(12, 64), (1, 5), (5, 37)])
+def test_the_training_density_and_its_gradients_are_autograds(components, rows):
+    outputs = 2 * torch.randn(4, 2 + 3 * components, rows)
+    y, pulls = torch.randn(2, 3, 4, rows) * torch.tensor([1.0, 3, 300])[:, None, None]
+    parameters = outputs.transpose(0, 1)[2:].requires_grad_()
+    fused = native.mixture_log_density(y.requires_grad_(), parameters, LIMITS)
+    plain = Mixture(components).log_density(y.double(), parameters.double()[:, None]).float()
+    torch.testing.assert_close(fused, plain, atol=1e-5, rtol=1e-5)
+    gradients = (torch.autograd.grad(result, (y, parameters), pulls) for result in (fused, plain))
+    torch.testing.assert_close(*gradients, atol=2e-3, rtol=2e-3)

@@ -309,7 +309,7 @@ def test_kinds_overrule_what_is_inferred():
         (lambda _: quick(shop(5)), "rows must be at least 10"),
         (lambda _: quick(shop(50).to_numpy()), "must be a pandas DataFrame"),
         (lambda _: quick(shop(50).assign(size=np.inf)), "'size' holds inf"),
-        (lambda _: quick(shop(50), kinds={"size": Number(low=0)}), "not within"),
+        (lambda _: quick(shop(50), kinds={"size": Number(low=0)}), "within"),
         (lambda _: quick(shop(50), kinds={"size": "float"}), "the kind of 'size' must be"),
         (lambda _: quick(shop(50), schedule="joint"), "no gradient"),
         (

@@ -22,12 +22,14 @@ FEATURES = (1, 2, 4)
 
 
 @torch.no_grad()
-def measure(name: str, features: int, rows: int, seed: int) -> tuple[float, float]:
+def measure(
+    name: str, features: int, rows: int, seed: int, steps: int | None
+) -> tuple[float, float]:
     """The divergence, and the gap between the empirical and the true loss at the best D."""
     law = LAWS[name](features)
     generator = torch.Generator().manual_seed(rows + seed)
     real = law.sample(rows, generator=generator)
-    flow = triflow.fit(real, supports=law.supports, seed=seed, progress=False)
+    flow = triflow.fit(real, supports=law.supports, seed=seed, steps=steps, progress=False)
     divergence = js_divergence(law, flow, samples=50_000, seed=seed).value
     fake = flow.sample(rows, generator=generator)
     empirical = empirical_loss(*(law.log_prob(x) - flow.log_prob(x) for x in (real, fake)))
@@ -38,16 +40,19 @@ def main() -> None:
     parser = make_parser(__doc__, "convergence.png", seeds=5)
     parser.add_argument("--rows", type=int, nargs="+", default=[250, 1000, 4000, 16_000, 64_000])
     parser.add_argument("--law", choices=LAWS, default="Waves")
+    parser.add_argument("--steps", type=int)
     options = parser.parse_args()
     law, sizes, seeds = options.law, np.array(options.rows), range(options.seeds)
-    cases = list(itertools.product([law], FEATURES, options.rows, seeds))
+    cases = list(itertools.product([law], FEATURES, options.rows, seeds, [options.steps]))
     results = run_all(measure, cases, options.jobs)
 
     figure = Figure(figsize=(9, 4), layout="constrained")
     panels = figure.subplots(1, 2)
     table = []
     for features in FEATURES:
-        runs = np.array([[results[law, features, n, seed] for seed in seeds] for n in sizes])
+        runs = np.array(
+            [[results[law, features, n, seed, options.steps] for seed in seeds] for n in sizes]
+        )
         slopes = np.polyfit(np.log(sizes), np.log(runs[..., 0]), 1)[0]
         means = [f"{value:.5f}" for value in runs[..., 0].mean(1)]
         table.append([features, *means, mean_and_error(slopes, ".2f")])

@@ -1,5 +1,6 @@
 """The ``triflow`` command."""
 
+import io
 import os
 import signal
 import sys
@@ -12,6 +13,8 @@ from triflow.cli.parser import make_parser
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command. The exit code is 0, 1 for a refused input, 2 for bad usage, 130 for Ctrl-C."""
     options = make_parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack a name's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     # So that a terminated command, too, removes its unfinished file.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:

@@ -123,6 +123,7 @@ def _add_layout(parser: argparse.ArgumentParser) -> None:
         help="one character, or tab (default: a comma)",
     )
     add("--decimal", default=".", choices=".,", metavar="MARK", help="'.' (the default) or ','")
+    add("--thousands", metavar="MARK", help="the mark between groups of digits, if there is one")
     add("--encoding", default="utf-8-sig", help="such as cp1252 or utf-16 (default: UTF-8)")
     add("--skip-rows", type=int, default=0, metavar="N", help="lines above the header")
     add("--skip-after-header", type=int, default=0, metavar="N", help="rows below it, as of units")

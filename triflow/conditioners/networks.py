@@ -145,4 +145,5 @@ class StageNetworks(nn.Module):
         bypass = self.bypass * hidden[:, :1]
         for weight, bias in zip(weights[1:], biases[1:], strict=True):
             hidden = torch.baddbmm(bias, weight, jitter(silu(hidden)) if jitter else silu(hidden))
-        return torch.cat([hidden[:, :1] + bypass, hidden[:, 1:]], dim=1)
+        location, rest = hidden.split([1, hidden.shape[1] - 1], dim=1)
+        return torch.cat([location + bypass, rest], dim=1)

@@ -1,16 +1,12 @@
 """Send large batches through the native kernel, for flows of the usual kind."""
 
-import torch
 from torch import Tensor
 
 from triflow import native
 from triflow.cdfs import mixture
 from triflow.conditioners import Section
-from triflow.conditioners.features import LIMIT
 from triflow.flow.coordinates import Coordinates
-from triflow.flow.layers import LOG_SCALE_RANGE, Layers
-
-_LIMITS = native.Limits(LIMIT, *LOG_SCALE_RANGE, *mixture.LOG_SCALE_RANGE, mixture.BASE_LOG_SCALE)
+from triflow.flow.layers import LIMITS, Layers
 
 
 def applies(
@@ -33,11 +29,8 @@ def run(
 ) -> Tensor:
     """``native.run_flow``, in the dtype of the contexts."""
     bounded, inputs = coordinates.of_context(context)
-    count, limits = (
-        len(bounded) + len(values[0]),
-        torch.tensor(_LIMITS, dtype=torch.float64, device="cpu"),
-    )
-    fixed = limits, coordinates.regression[:count, :count], coordinates.spread, bounded
+    count = len(bounded) + len(values[0])
+    fixed = LIMITS.tensor(), coordinates.regression[:count, :count], coordinates.spread, bounded
     return native.run_flow(layers.networks, mode, fixed, inputs, *values).to(context.dtype)
 
 

@@ -5,17 +5,20 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from triflow.cdfs import CDF, Bernstein
+from triflow import native
+from triflow.cdfs import CDF, Bernstein, mixture
 from triflow.cdfs.circular import Circular, LineOrCircle
 from triflow.cdfs.functions import squash
 from triflow.conditioners import Architecture, Jitter, Section, StageNetworks, Wiring
+from triflow.conditioners.features import LIMIT
 
-LOG_SCALE_RANGE = (-7.0, 2.5)
+_LOG_SCALE_RANGE = (-7.0, 2.5)
+LIMITS = native.Limits(LIMIT, *_LOG_SCALE_RANGE, *mixture.LOG_SCALE_RANGE, mixture.BASE_LOG_SCALE)
 
 
 def log_scale_of(output: Tensor) -> Tensor:
     """A network's output as a log scale that can neither vanish nor explode."""
-    return squash(output, *LOG_SCALE_RANGE)
+    return squash(output, *_LOG_SCALE_RANGE)
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,13 @@ class Conditionals:
         extra = (None,) * (residual.ndim - self.location.ndim)
         parameters = self.parameters[(slice(None), *extra)]
         return self.cdf.log_density(self._standardise(residual), parameters) - self.log_scale
+
+    def log_densities(self, residuals: Tensor) -> Tensor:
+        """The same for training, with ``(values, stages, n)`` and first derivatives only."""
+        if type(self.cdf) is not mixture.Mixture or not native.mixture_applies(self.parameters):
+            return self.log_density(residuals)
+        y = self._standardise(residuals)
+        return native.mixture_log_density(y, self.parameters, LIMITS) - self.log_scale
 
     def log_odds(self, residual: Tensor) -> Tensor:
         return self.cdf.log_odds(self._standardise(residual), self.parameters)
@@ -107,7 +117,8 @@ class Layers(nn.Module):
     def _conditionals(self, outputs: Tensor, stages: int | slice | Tensor | None) -> Conditionals:
         """``stages`` is None if none of the outputs can be for an angle."""
         outputs = outputs.transpose(0, 1)
-        location, raw_scale, parameters = outputs[: 2 + self.cdf.size].split([1, 1, self.cdf.size])
+        spare = len(outputs) - 2 - self.cdf.size
+        location, raw_scale, parameters, _ = outputs.split([1, 1, self.cdf.size, spare])
         if isinstance(self.cdf, Bernstein):  # a law on the cube has nowhere to move or stretch
             location, raw_scale = torch.zeros_like(location), torch.zeros_like(raw_scale)
             return Conditionals(self.cdf, location[0], raw_scale[0], parameters)

@@ -3,6 +3,15 @@
 Torch's operations define every result, and the tests hold the kernels to them.
 """
 
-from triflow.native.kernels import Limits, available, run_flow, run_network
+from triflow.native.library import Limits
+from triflow.native.mixture import mixture_applies, mixture_log_density
+from triflow.native.networks import available, run_flow, run_network
 
-__all__ = ["Limits", "available", "run_flow", "run_network"]
+__all__ = [
+    "Limits",
+    "available",
+    "mixture_applies",
+    "mixture_log_density",
+    "run_flow",
+    "run_network",
+]

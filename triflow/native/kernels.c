@@ -9,7 +9,7 @@
 
 #include "mixture.h"
 
-typedef struct { /* mirrors _Networks in kernels.py */
+typedef struct { /* mirrors _Networks in networks.py */
     long depth, widest, features;
     const long *sizes, *visible;
     const float **weights, **biases;
@@ -179,4 +179,57 @@ void run_flow(const Networks *n, long threads, float *scratch, long each, long r
                          x + place * n->features * VECTORS);
             }
     }
+}
+
+/* Mixture.log_density of y (values, stages, rows), for parameters with these strides. With `pulls`,
+ * the gradient in the result, `out` gets the gradient in y and `slopes` that in the parameters. */
+void run_mixture(long threads, long values, long stages, long rows, long count, const Limits *limits,
+                 const float *parameters, long by_parameter, long by_stage, const float *y,
+                 const float *pulls, float *out, float *slopes) {
+#pragma omp parallel for num_threads(threads) collapse(2)
+    for (long s = 0; s < stages; s++)
+        for (long start = 0; start < rows; start += LANES) {
+            const Limits l = *limits;
+            const long used = rows - start;
+            Floats p[3 * count], sums[3 * count], rates[count], bends[count], terms[count];
+            Floats offsets[count], z[count], tails[count], top = all(-INFINITY), total = {0};
+            Floats *shares = p, *centres = p + count;
+            for (long i = 0; i < 3 * count; i++)
+                p[i] = fetch(parameters + i * by_parameter + s * by_stage + start, used), sums[i] = all(0);
+            for (long k = 0; k < count; k++) top = most(top, p[k]);
+            for (long k = 0; k < count; k++) {
+                Floats squashed = squash(p[2 * count + k], l.component_low, l.component_high);
+                bends[k] = (1 - squashed / (float)l.component_low) * (1 - squashed / (float)l.component_high);
+                offsets[k] = p[k] - top - (squashed + (float)l.component_base);
+                rates[k] = exp_of(-(squashed + (float)l.component_base));
+                total += shares[k] = exp_of(p[k] - top);
+            }
+            for (long at = s * rows + start; at < values * stages * rows; at += stages * rows) {
+                Floats own = fetch(y + at, used), highest = all(-INFINITY), sum = {0}, by_y = {0};
+                for (long k = 0; k < count; k++) {
+                    z[k] = (own - centres[k]) * rates[k];
+                    highest = most(highest, terms[k] = offsets[k] - size_of(z[k]));
+                }
+                for (long k = 0; k < count; k++) {
+                    tails[k] = sigmoid(size_of(z[k]));
+                    sum += terms[k] = exp_of(terms[k] - highest) * tails[k] * tails[k];
+                }
+                if (!pulls) {
+                    put(out + at, log_of(sum / total) + highest, used);
+                    continue;
+                }
+                Floats pull = fetch(pulls + at, used), by_sum = pull / sum, by_total = pull / total;
+                for (long k = 0; k < count; k++) {
+                    /* A share too small to matter would make subnormal numbers, which are slow. */
+                    Floats claim = where(terms[k] > 1e-15f, terms[k], all(0)) * by_sum;
+                    Floats fall = claim * (2 * tails[k] - 1), push = where(z[k] > 0, fall, -fall) * rates[k];
+                    sums[k] += claim - most(shares[k], all(1e-15f)) * by_total;
+                    sums[count + k] += push, by_y -= push;
+                    sums[2 * count + k] += (fall * size_of(z[k]) - claim) * bends[k];
+                }
+                put(out + at, by_y, used);
+            }
+            for (long i = 0; pulls && i < 3 * count; i++)
+                put(slopes + (s * 3 * count + i) * rows + start, sums[i], used);
+        }
 }

@@ -1,7 +1,7 @@
 /* The methods of cdfs.Mixture. `weights` starts as the logits, and the centres and raw scales follow
  * it. All three are overwritten. */
 
-typedef struct { /* mirrors Limits in kernels.py */
+typedef struct { /* mirrors Limits in library.py */
     double level, scale_low, scale_high, component_low, component_high, component_base;
 } Limits;
 

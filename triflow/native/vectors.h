@@ -34,6 +34,18 @@ INLINE int any(Mask m) {
 #define IN_REGISTER(x)
 #endif
 
+/* Loads and stores that stop after `used` numbers. */
+INLINE Floats fetch(const float *from, long used) {
+    Floats x = {0};
+    if (used >= LANES) return *(const Floats *)from;
+    return __builtin_memcpy(&x, from, 4 * used), x;
+}
+
+INLINE void put(float *to, Floats x, long used) {
+    if (used >= LANES) *(Floats *)to = x;
+    else __builtin_memcpy(to, &x, 4 * used);
+}
+
 /* Adding this rounds to a whole number, which is then in the last bits. */
 #define ROUNDER 12582912.0f
 

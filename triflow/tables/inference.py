@@ -121,8 +121,8 @@ def _number(name: Any, cells: pd.Series, kind: Number) -> tuple[Column, list[Par
     for place in np.flatnonzero(np.isinf(x) | (x < low) | (x > high))[:1]:
         raise ValueError(
             f"column {name!r} holds {x[place]} in {cells.index.name or 'row'} "
-            f"{cells.dropna().index[place]}, which is not within ({low}, {high}); correct it, or "
-            "make it missing"
+            f"{cells.dropna().index[place]}, which is not a finite number within "
+            f"[{low}, {high}]; correct it, or make it missing"
         )
     single = "float32" in str(dtype).lower()
     decimals = (

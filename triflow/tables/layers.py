@@ -68,6 +68,8 @@ class Outcomes:
         places = outcomes.long().view(-1, *outcomes.shape[-2:])
         return self.log_shares.gather(0, places).view_as(mass) + mass * (outcomes == BODY)
 
+    log_densities = log_density
+
     @torch.no_grad()
     def sample(self, generator: torch.Generator | None) -> Tensor:
         z, totals = _BODY.sample(self.body, generator), self.log_shares.exp().cumsum(0)

@@ -1,6 +1,7 @@
 """Read a CSV or Parquet file, and check that it is the table that it seems to be."""
 
 import csv
+import re
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ class Layout:
 
     separator: str = ","
     decimal: str = "."
+    thousands: str | None = None
     encoding: str = "utf-8-sig"
     skip_rows: int = 0
     skip_after_header: int = 0
@@ -44,8 +46,8 @@ def read_table(
     Args:
         path: The file. A CSV file may be compressed.
         kinds: As for ``fit_table``. A column declared a category stays text.
-        **layout: ``separator``, ``decimal``, ``encoding``, ``skip_rows``, ``skip_after_header``,
-            ``missing`` (words that mean a missing cell) and ``date_format``.
+        **layout: ``separator``, ``decimal``, ``thousands``, ``encoding``, ``skip_rows``,
+            ``skip_after_header``, ``missing`` (words for a missing cell) and ``date_format``.
     """
     options, declared = Layout(**layout), {k: as_kind(v, k) for k, v in (kinds or {}).items()}
     if is_parquet(path):
@@ -59,13 +61,17 @@ def read_table(
     for name, column in cells.items():
         ignored = name in declared and declared[name] is None
         typed[name] = column if ignored else _convert(name, column, declared.get(name), options)
-    return pd.DataFrame(typed)
+    frame = pd.DataFrame(typed)
+    _check_no_total(path, frame.select_dtypes("number").astype(float))
+    return frame
 
 
 def _read_cells(path: FilePath, layout: Layout) -> pd.DataFrame:
     """Text cells below their header, indexed by the row numbers that a spreadsheet shows."""
     if len(layout.separator) != 1 or layout.decimal not in (".", ","):
         raise ValueError("--separator must be one character, or tab; --decimal must be '.' or ','")
+    if layout.thousands == layout.decimal:
+        raise ValueError("--thousands and --decimal must differ; pass both")
     if Path(path).suffix.lower() in (".xlsx", ".xls", ".ods"):
         raise ValueError(f"{path} is a spreadsheet; save it as CSV")
     header = _read(path, layout, nrows=1, skip_blank_lines=True).iloc[0].tolist()
@@ -85,7 +91,8 @@ def _read_cells(path: FilePath, layout: Layout) -> pd.DataFrame:
     # There is room for trailing separators. A short row is filled with NaN; an empty cell is "".
     cells = _read(path, layout, names=range(len(header) + _SPARE), skip_blank_lines=False)
     cells.index = pd.RangeIndex(1, len(cells) + 1, name="row") + layout.skip_rows
-    blank = cells.apply(lambda column: column.fillna("").str.strip() == "")
+    cells = cells.map(str.strip, na_action="ignore").astype(object)
+    blank = cells.isna() | (cells == "")
     for row in cells.index[~blank.iloc[:, len(header) :].all(axis=1)]:
         raise ValueError(
             f"row {row} of {path} has {cells.loc[row].count()} cells, under a header of "
@@ -100,7 +107,7 @@ def _read_cells(path: FilePath, layout: Layout) -> pd.DataFrame:
             f"{cells.shape[1]}; complete or remove that row, or check --separator and --skip-rows"
         )
     cells, blank = _without_row_names(cells, blank)
-    names, body = cells.iloc[0].str.strip().map(unescape), slice(1 + layout.skip_after_header, None)
+    names, body = cells.iloc[0].map(unescape), slice(1 + layout.skip_after_header, None)
     _check_header(path, names, cells.iloc[body])
     cells = cells.mask(blank | cells.isin(layout.missing)).iloc[body]
     return cells.set_axis(names.tolist(), axis=1)
@@ -166,13 +173,25 @@ def _check_header(path: FilePath, names: pd.Series, body: pd.DataFrame) -> None:
         raise ValueError(f"{path} has two columns named {name!r}; rename one, or pass --skip-rows")
 
 
+def _check_no_total(path: FilePath, numbers: pd.DataFrame) -> None:
+    last, above = numbers.iloc[-1], numbers.iloc[:-1]
+    sums = ((last - above.sum()).abs() <= 1e-6 * last.abs()) & (last.abs() > 2 * above.abs().max())
+    if len(above) >= 10 and sums.any():
+        raise ValueError(
+            f"row {last.name} of {path} has the total of column {sums.idxmax()!r}; remove that row"
+        )
+
+
 def _convert(name: Any, cells: pd.Series, kind: Kind | None, layout: Layout) -> pd.Series:
     """The column as numbers, dates or booleans if all its cells are, and otherwise as text."""
     words = cells.dropna()
     distinct = pd.Series(words.unique(), words.unique(), dtype=object)
-    values = distinct[~distinct.str.strip().str.lower().isin(_NO_VALUE)]
+    values = distinct[~distinct.str.lower().isin(_NO_VALUE)]
     if not isinstance(kind, Category) and len(values):
-        plain = values.str.strip().str.replace("\u2212", "-")
+        plain = values.str.replace("\u2212", "-")
+        if layout.thousands:
+            grouping = rf"(?<=\d){re.escape(layout.thousands)}(?=\d{{3}}(?!\d))"
+            plain = plain.str.replace(grouping, "", regex=True)
         if layout.decimal == ",":  # a point is then no part of a number
             plain = plain.str.translate(str.maketrans(",.", ".,"))
         numeric = text.is_number(plain)
@@ -190,14 +209,14 @@ def _convert(name: Any, cells: pd.Series, kind: Kind | None, layout: Layout) -> 
             return _as_times(name, present, getattr(kind, "format", None), layout).reindex(
                 cells.index
             )
-        truth = values.str.strip().str.lower().map({"true": True, "false": False})
+        truth = values.str.lower().map({"true": True, "false": False})
         if truth.notna().all():
             typed = truth.astype("boolean").reindex(cells).set_axis(cells.index)
             return typed.astype(bool) if typed.notna().all() else typed
         if layout.decimal == "," and text.is_number(values).all() and not numeric.all():
             raise ValueError(
                 f"column {name!r} holds {values[~numeric].iloc[0]!r}, with a point; leave out "
-                "--decimal, remove thousands separators, or pass "
+                "--decimal, pass --thousands '.', or pass "
                 f"{how_to_declare(name, 'category')}"
             )
         text.check_not_numbers(name, present)

@@ -68,14 +68,13 @@ def explain(name: Any, text: pd.Series, odd: pd.Series, meant: str) -> str:
     """Why these odd values of a column are no numbers or dates, and the cure."""
     cells = text[text.isin(odd)]
     cell, where = cells.iloc[0], f"{text.index.name or 'row'} {cells.index[0]}"
+    cure = f"correct the cell, or if it marks a missing value, pass --missing {cell[:40]!r}"
     if matches(cells, _COMMA).all():
-        cure = "for a decimal comma read the file with --decimal ','; remove thousands separators"
-    elif len(cells) == 1 and cells.index[0] == text.index[0]:
-        cure = "if that is a row of units or a second header, pass --skip-after-header 1"
+        cure = "for a decimal comma pass --decimal ',', or else --thousands ','"
     elif matches(cells.iloc[:1], _DRESSED).all():
-        cure = "remove units, currency signs and thousands separators, and check --decimal"
-    else:
-        cure = f"correct the cell, or if it marks a missing value, pass --missing {cell[:40]!r}"
+        cure = "remove units and currency signs, and check --decimal and --thousands"
+    if len(cells) == 1 and cells.index[0] == text.index[0]:
+        cure += "; for a row of units or a second header pass --skip-after-header 1"
     return f"column {name!r} holds {meant}, but {where} has {cell[:40]!r}; {cure}"
 
 

@@ -80,7 +80,7 @@ class Feed(ABC):
     def score(self, layers: Layers, stages: Tensor) -> Tensor:
         """Each stage's mean log-likelihood of the validation rows, in the data's units."""
         parts = [
-            (layers(inputs).log_density(residuals[stages]) + log_slopes[stages]) @ shares
+            (layers(inputs).log_densities(residuals[None, stages])[0] + log_slopes[stages]) @ shares
             for (inputs, residuals, log_slopes), shares in self.kept_validation
             or self._encoded_validation()
         ]

@@ -40,7 +40,7 @@ class Likelihood:
     def losses(self, batch: Batch, noise: torch.Generator) -> list[Tensor]:
         """The loss ``(stages,)`` of each learner."""
         laws = _jittered(self.generator.layers, self.rows, batch, noise)
-        return [-laws.log_density(batch.residuals).mean(-1)]
+        return [-laws.log_densities(batch.residuals[None])[0].mean(-1)]
 
 
 class StageGames:
@@ -64,16 +64,18 @@ class StageGames:
         values = torch.stack(
             [batch.residuals, *(laws.sample(noise) for _ in range(_FAKES_PER_ROW))]
         )
-        generator_density = laws.log_density(values)
+        generator_density = laws.log_densities(values)
 
         # Both of the critic's terms are least at the true density, and together they are steadier.
-        critic_density = _jittered(self.critic.layers, self.rows, batch, noise).log_density(values)
+        critic_density = _jittered(self.critic.layers, self.rows, batch, noise).log_densities(
+            values
+        )
         logit = stage_game.discriminator_logit(critic_density, generator_density)
         critic_loss = stage_game.discriminator_loss(logit) - critic_density[0].mean(-1)
 
         # Against the live critic the generator would learn its jitter too, as a blur.
         with torch.no_grad():
-            steady_density = self.critic.averaged(batch.inputs).log_density(values)
+            steady_density = self.critic.averaged(batch.inputs).log_densities(values)
             logit = stage_game.discriminator_logit(steady_density, generator_density)
         generator_loss = stage_game.generator_loss(logit, generator_density)
         if self.hybrid:

@@ -15,7 +15,7 @@ class Trainable(Protocol):
     """What the loop needs of a flow, or of a table's.
 
     ``layers`` has ``networks`` and ``start_from``. Called on inputs, it gives laws that have
-    ``log_density`` and ``sample``.
+    ``log_densities`` and ``sample``.
     """
 
     history: History | None

@@ -1,34 +1,18 @@
-"""Compile ``kernels.c``, and pass tensors to it."""
+"""The kernels that run networks."""
 
 import ctypes
-import functools
-import os
-import shlex
-import subprocess
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from triflow.native.library import call, library
 
 # Smaller batches gain too little to wait for the compiler.
 _FEWEST_ROWS = 1024
 _GROUP = 512  # the most rows that a thread holds at once
 _MODES = ("score", "invert", "draw")
-_FLAGS = "-O3 -march=native -fno-math-errno -fno-trapping-math -fopenmp -shared -fPIC"
-
-
-class Limits(NamedTuple):
-    """Where levels, a layer's log scale and its components' log scales level off."""
-
-    level: float
-    scale_low: float
-    scale_high: float
-    component_low: float
-    component_high: float
-    component_base: float
 
 
 class _Networks(ctypes.Structure):
@@ -49,7 +33,7 @@ def available(networks: Any, inputs: Tensor) -> bool:
     if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
         return False
     plain = all(p.is_cpu and p.dtype == torch.float32 for p in networks.parameters())
-    return plain and inputs.is_cpu and _library() is not None
+    return plain and inputs.is_cpu and library() is not None
 
 
 def run_network(networks: Any, stage: int, inputs: Tensor) -> Tensor:
@@ -100,26 +84,4 @@ def _call(name: str, networks: Any, *arguments: int | Tensor) -> None:
     held = [
         a.contiguous() if isinstance(a, Tensor) else a for a in (threads, scratch, each, *arguments)
     ]
-    getattr(_library(), name)(
-        ctypes.byref(shape),
-        *(
-            ctypes.c_void_p(a.data_ptr()) if isinstance(a, Tensor) else ctypes.c_long(a)
-            for a in held
-        ),
-    )
-
-
-@functools.cache
-def _library() -> ctypes.CDLL | None:
-    """None if it cannot be built. It is built for this process, so no stale file can be loaded."""
-    if os.name != "posix":
-        return None
-    compiler, source = shlex.split(os.environ.get("CC", "cc")), Path(__file__).with_suffix(".c")
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            target = os.path.join(folder, "kernels.so")
-            command = [*compiler, *_FLAGS.split(), str(source), "-o", target, "-lm"]
-            subprocess.run(command, check=True, capture_output=True, timeout=60)
-            return ctypes.CDLL(target)
-    except (OSError, subprocess.SubprocessError):
-        return None
+    call(name, ctypes.addressof(shape), *held)

@@ -1,0 +1,87 @@
+"""Run every example and benchmark at a small size, on made-up files with the real ones' columns."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
+COMMANDS = [
+    "papers/slides.py --rows 2000 --steps 3 --seeds 2 --jobs 1",
+    "papers/convergence.py --rows 20 30 40 --seeds 2 --jobs 1 --steps 3",
+    "papers/real_data.py . --steps 2 --seeds 2 --jobs 1",
+    "recipes/pictures.py --crops 64 --steps 1 --raster-steps 1",
+    "recipes/stations.py . --steps 2",
+    "questions/waves.py . --steps 2",
+    "questions/markets.py . --steps 2 --draws 1024",
+    "questions/posteriors.py . --steps 2 --observations 1",
+    "benchmarks/fit.py . --sets htru2 --steps 2 --seeds 1 --settings B --jobs 1",
+    "benchmarks/speed.py . --columns 8 --threads 1 --steps 2 --rows 256",
+    "benchmarks/memory.py --rows 10000",
+    "benchmarks/scale.py --steps 1 --rows 50 --columns 20",
+    "benchmarks/tables.py . --sets abalone --models triflow vine --steps 2",
+    "benchmarks/commands.py abalone.csv --steps 2 --rows 100",
+]
+
+
+def make_files(folder: Path) -> None:
+    rng = np.random.default_rng(0)
+
+    def table(rows: int, *names: str) -> pd.DataFrame:
+        return pd.DataFrame(rng.gamma(3, size=(rows, len(names))).cumsum(1), columns=names)
+
+    for name, width in (("power_plant", 5), ("htru2", 8)):
+        train, valid, test = rng.standard_normal((3, 300, width), dtype=np.float32)
+        np.savez(folder / name, train=train, valid=valid, test=test)
+    hours = pd.date_range("2013-01-01", periods=400, freq="h").repeat(2)
+    moves = 0.01 * (rng.standard_t(4, (1400, 4)) + rng.standard_t(4, (1400, 1)))
+    files = {
+        "wavesurge.csv": table(200, "wave", "surge"),
+        "abalone.csv": table(200, "length", "rings").round(1).assign(sex=[*"MF"] * 100),
+        "eu_stock_markets.csv": pd.DataFrame(
+            np.exp(moves.cumsum(0)), columns=["DAX", "SMI", "CAC", "FTSE"]
+        ),
+        "nyc_weather.csv.gz": table(800, "temp", "dewp", "pressure").assign(
+            time_hour=hours, origin=["EWR", "JFK"] * 400
+        ),
+    }
+    for task, data, parameters in (("two_moons", 2, 2), ("slcp", 8, 5)):
+        files[f"{task}_observations.csv"] = (
+            table(1, *(f"data_{j}" for j in range(data))).set_axis([1]).reset_index()
+        )
+        files[f"{task}_reference_posterior.csv.gz"] = (
+            table(20, *"abcde"[:parameters]).set_axis([1] * 20).reset_index()
+        )
+    for name, frame in files.items():
+        frame.to_csv(folder / name, index=False)
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        make_files(Path(folder))
+
+        def failed(command: str) -> bool:
+            script, *options = command.split()
+            words, alone = [sys.executable, EXAMPLES / script, *options], {"OMP_NUM_THREADS": "1"}
+            run = subprocess.run(
+                words, cwd=folder, env=os.environ | alone, capture_output=True, text=True
+            )
+            print(
+                f"FAILED {command}\n{run.stderr[-3000:]}" if run.returncode else f"ok {script}",
+                flush=True,
+            )
+            return run.returncode != 0
+
+        with ThreadPoolExecutor(2) as pool:
+            sys.exit(
+                any(list(pool.map(failed, [c for c in COMMANDS if "".join(sys.argv[1:]) in c])))
+            )
+
+
+if __name__ == "__main__":
+    main()
