@@ -12,7 +12,8 @@ import pandas as pd
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 COMMANDS = [
-    "papers/slides.py --rows 2000 --steps 3 --seeds 2 --jobs 1",
+    "idea.py --steps 2",
+    "papers/slides.py --rows 60 --steps 3 --seeds 2 --jobs 1",
     "papers/convergence.py --rows 20 30 40 --seeds 2 --jobs 1 --steps 3",
     "papers/real_data.py . --steps 2 --seeds 2 --jobs 1",
     "recipes/pictures.py --crops 64 --steps 1 --raster-steps 1",

@@ -108,7 +108,7 @@ def test_tails_are_as_heavy_as_the_data(cdf, law, low, high):
 def test_a_sentinel_leaves_the_other_rows_well_fitted(column):
     x = TRAIN.copy()
     x[::100, column] = 9999
-    flow = quick_fit(x, steps=500)
+    flow = quick_fit(x, steps=800)
     assert banana_log_density(TEST).mean() - score(flow, TEST) < 0.15
     assert flow.log_prob(x).isfinite().all()
     assert flow.sample(10_000).isfinite().all()

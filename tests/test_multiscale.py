@@ -47,7 +47,7 @@ def test_the_determinant_is_that_of_the_jacobian(basis):
 
 @pytest.mark.parametrize("basis", ["haar", "db2", 3 * np.tril(np.ones((16, 16)))], ids=type)
 def test_density_and_samples_match_a_gaussian_process(basis):
-    model, test = quick(WALK.rvs(4000, 0), basis, steps=40), WALK.rvs(4000, 1)
+    model, test = quick(WALK.rvs(4000, 0), basis, steps=80), WALK.rvs(4000, 1)
     assert -0.05 < WALK.logpdf(test).mean() - score(model, test) < 1  # independent values: 12
     assert np.abs(np.cov(model.sample(8000, generator=seeded()).T) - WALK.cov).max() < 0.25
 

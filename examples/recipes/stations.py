@@ -1,4 +1,4 @@
-"""Correct one weather station's readings to another's, from unpaired days, with a cycle.
+"""Correct one weather station's readings to another's, with a cycle that sees no pairs.
 
 python examples/recipes/stations.py DATA/tables
 """
@@ -39,7 +39,7 @@ def main() -> None:
     table = table.pivot(index="time_hour", columns="origin", values=[*COLUMNS]).dropna()
     newark, kennedy = (table.xs(name, axis=1, level=1).to_numpy() for name in ("EWR", "JFK"))
     # Hours of one day resemble each other, so whole days are held out.
-    day = table.index.dayofyear.to_numpy()
+    day = table.index.day_of_year.to_numpy()
     train, valid, test = day % 5 > 1, day % 5 == 1, day % 5 == 0
 
     source, target = (

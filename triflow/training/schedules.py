@@ -87,13 +87,17 @@ def phases_of(schedule: Schedule) -> list[Stages | Joint]:
     ]
 
 
+def default_steps(rows: int) -> int:
+    return min(max(round(35 * math.sqrt(rows)), 300), 10_000)
+
+
 def plan(schedule: Schedule, shared: Stages, order: Sequence[int], rows: int) -> list[Task]:
     """The blocks to train, in turn. ``shared`` has the options of the whole run."""
     default = Task(
         stages=tuple(range(len(order))),
         game=None,
         objective="adversarial",
-        steps=min(max(round(35 * math.sqrt(rows)), 300), 10_000),
+        steps=default_steps(rows),
         batch_size=min(max(rows // 400, 256), 512),
         learning_rate=LEARNING_RATE,
         restart=False,

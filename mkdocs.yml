@@ -1,0 +1,44 @@
+site_name: triflow
+site_description: Triangular flows for PyTorch
+strict: true
+theme:
+  name: material
+  font: false
+  features: [navigation.sections, content.code.copy]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_source: false
+            heading_level: 3
+            members_order: source
+            separate_signature: true
+            filters: ["!^_", "!^(to_config|from_config|blueprint|arguments|evidence|extra_repr|load_state_dict)$"]
+markdown_extensions:
+  - pymdownx.superfences
+  - toc: {permalink: true}
+validation:
+  omitted_files: warn
+  anchors: warn
+nav:
+  - Quick start: index.md
+  - The idea: method.md
+  - Guides:
+      - flow.md
+      - questions.md
+      - tables.md
+      - commands.md
+      - training.md
+      - recipes.md
+      - interop.md
+      - families.md
+      - papers.md
+  - Reference:
+      - api.md
+      - format.md
+      - limits.md
+      - benchmarks.md
+      - contributing.md
