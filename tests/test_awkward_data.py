@@ -161,3 +161,9 @@ def test_copies_of_a_row_stay_on_one_side_of_the_split():
     assert len(training) + len(validation) == 6000
     assert len(validation) == pytest.approx(1200, rel=0.15)
     assert not torch.isin(validation[:].x[:, 0], training[:].x[:, 0]).any()
+
+
+def test_a_thousand_heavy_tailed_rows_start_with_a_heavy_tail(rng):
+    flows = (quick_fit(rng.standard_t(3, 1000), steps=1) for _ in range(9))
+    quantile = np.median([flow.inverse_rosenblatt([0.999]).item() for flow in flows])
+    assert 0.7 < quantile / stats.t(3).ppf(0.999) < 1.6

@@ -30,13 +30,11 @@ early, late = returns[:1200], returns[1200:]
 flow = triflow.fit(early, steps=options.steps)
 portfolio = flow.sample(options.draws, qmc=True).mean(1).numpy()
 dax = flow.sample(5000, given={returns.columns.get_loc("CAC"): -4.0})[:, 0].numpy()
-alone = triflow.fit(early.mean(axis=1), steps=options.steps)  # the portfolio as a column of its own
 
 vine = pyvinecopulib.Vinedist.from_data(early.to_numpy()).sample(options.draws, seeds=[0]).mean(1)
 student, levels = stats.t(*stats.t.fit(early.mean(axis=1))), np.array([0.01, 0.001])
 limits = {
     "triflow": np.quantile(portfolio, levels),
-    "triflow, 1 column": alone.inverse_rosenblatt(levels).detach().numpy()[:, 0],
     "Student t": student.ppf(levels),
     "vine": np.quantile(vine, levels),
 }
@@ -45,7 +43,7 @@ for name, own in limits.items():
     for level, limit in zip(levels, own, strict=True):
         breaches = int((late.mean(axis=1) < limit).sum())
         p = stats.binomtest(breaches, len(late), level).pvalue
-        print(f"  {name:18} {1 - level:.1%}: {-limit:.2f}%, {breaches} days (p = {p:.3f})")
+        print(f"  {name:10} {1 - level:.1%}: {-limit:.2f}%, {breaches} days (p = {p:.3f})")
 comparable = returns.DAX[returns.CAC.between(-5, -3)]
 print("DAX given CAC = -4%, at 5%, 50% and 95%:", np.quantile(dax, [0.05, 0.5, 0.95]).round(1))
 print(
@@ -56,10 +54,10 @@ print(
 figure = Figure(figsize=(10, 3.6), layout="constrained")
 left, right = figure.subplots(1, 2, width_ratios=[3, 2])
 left.plot(late.mean(axis=1), color="0.5", linewidth=0.7)
-for (name, own), colour in zip(limits.items(), ("C0", "C1", "C2", "C3"), strict=True):
+for (name, own), colour in zip(limits.items(), ("C0", "C1", "C2"), strict=True):
     left.axhline(own[1], color=colour, label=name)
 left.set(xlabel="trading day", ylabel="portfolio return (%)", title="99.9% value at risk")
-left.legend(ncols=2, loc="upper left")
+left.legend(ncols=3, loc="upper left")
 right.hist(dax, bins=np.linspace(-10, 3, 53), density=True, label="triflow")
 right.plot(comparable, [0.02] * len(comparable), "k|", markersize=16, label="CAC -5% to -3%")
 right.set(xlabel="DAX return (%)", title="Given a 4% fall of the CAC", yticks=[])

@@ -40,7 +40,14 @@ def c2st(reference: np.ndarray, draws: np.ndarray) -> float:
     return cross_val_score(classifier, rows.astype(np.float32), labels, cv=folds).mean()
 
 
-TASKS = {"two_moons": (two_moons, 2, 1.0), "slcp": (slcp, 5, 3.0)}
+def sort_draws(x: Tensor) -> Tensor:
+    """slcp's four draws are exchangeable, so their order says nothing."""
+    pairs = x.view(len(x), -1, 2)
+    return pairs.take_along_dim(pairs[..., :1].argsort(1), dim=1).flatten(1)
+
+
+# The simulator, the prior's reach, and the order: slcp's means are easier given its spreads.
+TASKS = {"two_moons": (two_moons, 1.0, [0, 1]), "slcp": (slcp, 3.0, [2, 3, 4, 0, 1])}
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data", type=Path, help="the folder with the observations and references")
 parser.add_argument("--steps", type=int)
@@ -50,7 +57,7 @@ options = parser.parse_args()
 torch.manual_seed(0)
 figure = Figure(figsize=(11, 2.9), layout="constrained")
 
-for panels, (task, (simulate, width, reach)) in zip(
+for panels, (task, (simulate, reach, order)) in zip(
     figure.subfigures(1, 2), TASKS.items(), strict=True
 ):
     observed = pd.read_csv(options.data / f"{task}_observations.csv", index_col=0).filter(
@@ -59,16 +66,18 @@ for panels, (task, (simulate, width, reach)) in zip(
     observed = observed[: options.observations]
     references = pd.read_csv(options.data / f"{task}_reference_posterior.csv.gz", index_col=0)
 
-    theta = reach * (2 * torch.rand(10_000, width) - 1)
-    flow = triflow.fit(
-        theta, simulate(theta), supports=Interval(-reach, reach), steps=options.steps
-    )
-    draws = flow.sample(10_000, context=observed).numpy()
+    theta = reach * (2 * torch.rand(10_000, len(order)) - 1)
+    x, box = sort_draws(simulate(theta)), Interval(-reach, reach)
+    flow = triflow.fit(theta, x, supports=box, order=order, steps=options.steps)
+    draws = flow.sample(10_000, context=sort_draws(torch.tensor(observed.to_numpy()))).numpy()
 
     truths = [references.loc[number].to_numpy() for number in observed.index]
     scores = [c2st(truth, draws[: len(truth), place]) for place, truth in enumerate(truths)]
     print(f"{task}: C2ST {np.mean(scores):.3f}, from {min(scores):.3f} to {max(scores):.3f}")
-    shown, sets = [0, 1] if width == 2 else [2, 3], {"reference": truths[0], "triflow": draws[:, 0]}
+    shown, sets = (
+        [0, 1] if len(order) == 2 else [2, 3],
+        {"reference": truths[0], "triflow": draws[:, 0]},
+    )
     for axes, (name, x) in zip(
         panels.subplots(1, 2, sharex=True, sharey=True), sets.items(), strict=True
     ):

@@ -48,6 +48,13 @@ class Mixture(CDF):
         narrowing = (3 * edges[::2].diff(dim=0) / math.exp(BASE_LOG_SCALE)).clamp(1e-3, 1)
         # Drawn in a little, because the components add a spread of their own.
         locations = edges[1::2] * (1 - 0.08 * narrowing)
+        # The outermost are widened until they reach the extreme quantiles.
+        reach = (quantiles[[0, -1]] - locations[[0, -1]]).abs() / math.log(
+            2 * count / self.components + 2
+        )
+        narrowing[[0, -1]] = (
+            (reach / math.exp(BASE_LOG_SCALE)).clamp(max=2).maximum(narrowing[[0, -1]])
+        )
         raw_scales = unsquash(narrowing.log(), *LOG_SCALE_RANGE)
         return torch.cat([torch.zeros_like(locations), locations, raw_scales])
 

@@ -1,6 +1,7 @@
 """Set a flow's coordinates and its starting point from quantiles and moments of the data."""
 
 import copy
+import math
 from collections.abc import Sequence
 
 import torch
@@ -18,9 +19,13 @@ from triflow.flow.ties import TieSpreader
 _LEVELS = torch.linspace(0.002, 0.998, 249, dtype=torch.float64, device="cpu")
 _CENTRE_LEVELS = (0.5, 0.001, 0.02, 0.1, 0.3, 0.7, 0.9, 0.98, 0.999)
 _KNEES = (0.25, 0.5, 1.0, 1.5, 2.0, 3.0, 5.0, 8.0)
+# With fewer rows, training cannot learn the tails, so the extremes help to choose the knee.
+_FEW_ROWS = 3000
 _STRAIGHT_KNEE = 30.0
 # Straight scaling gives up power-law tails, so it must gain this many nats a column.
 _STRAIGHT_MARGIN = 0.1
+# It is only for strong linear relations: those that explain this many nats a column.
+_STRONG_RELATIONS = 0.5
 
 
 @torch.no_grad()
@@ -76,11 +81,14 @@ def _try_scaling(
     levels, log_slopes = trial.levels(rows.x, rows.context)
     trial.regression, trial.spread = fit_regression(levels, weights, trial.wiring)
     residuals = ((levels - trial.predict(bound(levels))) / trial.spread[:, None])[trial.context :]
-    log_slopes = log_slopes - trial.spread[trial.context :, None].log()
-    losses = (_log_size(residuals, weights) - log_slopes) @ weights
-    looseness = float(losses[kept.wiring.stages if kept else 0 :].mean())
+    own = slice(kept.wiring.stages if kept else 0, None)
+    sizes = _log_size(residuals, weights) + trial.spread[trial.context :, None].log()
+    looseness = float(((sizes - log_slopes) @ weights)[own].mean())
+    explained = float(((_log_size(levels[trial.context :], weights) - sizes) @ weights)[own].mean())
+    if straight:
+        looseness += _STRAIGHT_MARGIN if explained > _STRONG_RELATIONS else math.inf
     start = starting_quantiles(residuals, weights, trial.wiring.angles)
-    return looseness + straight * _STRAIGHT_MARGIN, trial, start
+    return looseness, trial, start
 
 
 def _quantiles(columns: Tensor, weights: Tensor, levels: Tensor) -> Tensor:
@@ -132,10 +140,12 @@ def _choose_bend(
 ) -> tuple[Tensor, Tensor]:
     """The centre and knee under which a column's quantiles best match a normal law's."""
     rows = 1 / float(weights.square().sum())
-    matched = _LEVELS.clamp(0.5 / rows, 1 - 0.5 / rows)
+    matched = _LEVELS
+    if rows < _FEW_ROWS:
+        matched = (torch.arange(round(rows), dtype=torch.float64) + 0.5) / round(rows)
     levels = torch.cat([matched, _LEVELS.new_tensor([*_CENTRE_LEVELS, 0.16, 0.84])])
     quantiles, centres, (low, high) = _quantiles(values[None], weights, levels)[0].split(
-        [len(_LEVELS), len(_CENTRE_LEVELS), 2]
+        [len(matched), len(_CENTRE_LEVELS), 2]
     )
     median = centres[0]
     spread = (high - low) / 2 if high > low else (values - median).abs() @ weights
