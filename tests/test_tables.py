@@ -329,3 +329,9 @@ def test_kinds_overrule_what_is_inferred():
 def test_errors_name_the_cause(model, call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call(model)
+
+
+def test_repeated_rows_are_not_handed_back():
+    rows = shop(40)[["size"]].assign(owner=[f"owner {i}" for i in range(40)])
+    drawn = quick(pd.concat([rows] * 6)).sample(1000, seed=0)
+    assert not drawn["size"].isin(rows["size"]).any()

@@ -146,6 +146,8 @@ def _read(options: Namespace, path: Path, kinds: Mapping[Any, Any]) -> pd.DataFr
 def _read_for(model: TableModel, options: Namespace, path: Path) -> pd.DataFrame:
     """The file's columns as the model has them, whatever these rows alone would suggest."""
     kinds = {str(name): kind_of(column) for name, column in model.schema.columns.items()}
+    for name in model.summary.query("kind == 'boolean'").index:
+        del kinds[str(name)]  # as a category, NA would be a word
     frame = _read(options, path, kinds | dict.fromkeys(map(str, model.schema.left_out), "ignore"))
     return frame.rename(columns={str(name): name for name in model.schema.columns})
 

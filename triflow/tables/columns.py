@@ -91,7 +91,7 @@ class CategoryColumn:
                 codes |= dict.fromkeys((str(level).lower(), str(level).upper()), code)
             if isinstance(level, float) and level.is_integer():
                 codes[str(int(level))] = code
-            codes[str(level)] = code
+            codes |= {str(level).strip(): code, str(level): code}
         codes |= {level: code for code, level in enumerate(levels)}
         known = [codes.get(cell, codes.get(str(cell), IMPOSSIBLE)) for cell in distinct]
         return np.array([*known, math.nan], dtype=float)[found][None]

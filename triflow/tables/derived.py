@@ -9,6 +9,8 @@ from triflow.tables.columns import Part
 
 # A rule needs this many rows that could have broken it.
 _EVIDENCE = 20
+# With fewer rows behind each entry, a table of a category's values would be a copy of the rows.
+_ROWS_A_LEVEL = 10
 _FIRST_ROWS = 500
 
 
@@ -93,9 +95,10 @@ def _lookups(values: np.ndarray, source: int, levels: int, targets: list[int]) -
         table = values[part, example]
         _, outcomes = np.unique(table, return_inverse=True)
         repeats = np.bincount(outcomes, (np.bincount(codes, minlength=levels + 1) - 1).clip(0))
-        if repeats.sum() - repeats.max() >= _EVIDENCE or np.array_equal(
-            values[part], values[source], True
-        ):
+        evident = (
+            repeats.sum() - repeats.max() >= _EVIDENCE and len(codes) >= _ROWS_A_LEVEL * levels
+        )
+        if evident or np.array_equal(values[part], values[source], True):
             entries = [None if math.isnan(entry) else entry for entry in table.tolist()]
             rules.append(Rule(int(part), source, table=entries))
     return rules

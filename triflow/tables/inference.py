@@ -89,8 +89,9 @@ def _guess(name: Any, cells: pd.Series) -> Kind | str:
         words = cells.astype(str)
         if content == "string" and text.is_date(words.drop_duplicates()).all():
             return Time()
-        if not (_ID_NAME.search(str(name)) and words.is_unique):
-            text.check_not_numbers(name, words)
+        if _ID_NAME.search(str(name)) and words.nunique() > max(20, 0.02 * len(words)):
+            return "an identifier or free text"
+        text.check_not_numbers(name, words)
     # The share of values seen once estimates the chance that the next one is new.
     counts = cells.astype(str).value_counts()
     once = counts.index[counts == 1]

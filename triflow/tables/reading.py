@@ -1,6 +1,7 @@
 """Read a CSV or Parquet file, and check that it is the table that it seems to be."""
 
 import csv
+import math
 import re
 import zlib
 from collections.abc import Mapping, Sequence
@@ -187,7 +188,9 @@ def _convert(name: Any, cells: pd.Series, kind: Kind | None, layout: Layout) -> 
     words = cells.dropna()
     distinct = pd.Series(words.unique(), words.unique(), dtype=object)
     values = distinct[~distinct.str.lower().isin(_NO_VALUE)]
-    if not isinstance(kind, Category) and len(values):
+    if not isinstance(kind, Category):
+        if values.empty:
+            return pd.Series(math.nan, cells.index)
         plain = values.str.replace("\u2212", "-")
         if layout.thousands:
             grouping = rf"(?<=\d){re.escape(layout.thousands)}(?=\d{{3}}(?!\d))"

@@ -13,7 +13,7 @@ from triflow.tables.margins import Margin
 _END = 1000.0  # of the line
 _KNOTS = ndtr(np.arange(-4.0, 4.1, 0.4))
 _HEAP = 5  # the fewest rows of a point mass
-_FEW_VALUES = 64
+_FEW_VALUES, _FEW_LEVELS = 64, 20  # that can all be point masses: on a grid, and off one
 _MOST_SEGMENTS = 1500
 _TAIL_SEGMENTS = 28
 
@@ -87,11 +87,11 @@ def _find_bound(
     """The upper bound of ascending values: where they stop short, or would change sign."""
     if declared is not None:
         return min(declared, limit)
-    if counts[-1] >= 3 and not step:
+    if not step and counts[-1] >= 3 * (np.median(counts) if len(x) > _FEW_LEVELS else 1):
         return x[-1]
     # Among many values, a few rows at the end may be only a round number.
     least = _HEAP if len(x) <= 32 or counts[-1] > counts[:-1].max() else 4 * _HEAP
-    for cells in (1, 3) if len(x) <= _FEW_VALUES else (1,):
+    for cells in () if not step else (1, 3) if len(x) <= _FEW_VALUES else (1,):
         top = counts[x > x[-1] - cells * step].sum()
         before = counts[x > x[-1] - 2 * cells * step].sum() - top
         # Had the counts gone on falling at this rate, three more rows would lie beyond.
@@ -133,12 +133,14 @@ class _Cutter:
 
     def cut(self) -> list[_Segment]:
         x, counts = self.x, self.counts
-        heaps = np.zeros(len(x), dtype=bool)
-        if not self.step:  # a share of the rows, so that copies of a few rows are not learned
-            heaps = counts >= max(_HEAP, 0.001 * counts.sum())
-            heaps[[0, -1]] |= counts[[0, -1]] >= 3
-        if len(x) <= _FEW_VALUES:
-            heaps |= counts >= _HEAP
+        heaps = counts >= _HEAP
+        if not self.step and len(x) > _FEW_LEVELS:
+            # Relative to the usual count, so that repeated rows are not learned as point masses.
+            usual = np.median(counts)
+            heaps = counts >= max(_HEAP * usual, 0.001 * counts.sum())
+            heaps[[0, -1]] |= counts[[0, -1]] >= 3 * usual
+        elif len(x) > _FEW_VALUES:
+            heaps[:] = False  # on a grid, _refine finds them
         places = np.unique(np.searchsorted(counts.cumsum(), _KNOTS * counts.sum()))
         knots = [k for k in places if min(counts[: k + 1].sum(), counts[k + 1 :].sum()) >= _HEAP]
         pieces = [_Segment(x[0], x[-1])]

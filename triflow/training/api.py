@@ -218,7 +218,10 @@ def grow(
 
 def _check_flow(flow: TriangularFlow) -> None:
     if not isinstance(flow, TriangularFlow):
-        raise TypeError(f"flow must be a TriangularFlow, not {type(flow).__name__}; or call fit(x)")
+        raise TypeError(
+            f"flow must be a TriangularFlow, not {type(flow).__name__}; or call fit(x). A table "
+            "model has train and grow as methods"
+        )
 
 
 def _split(
