@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.special import ndtr, ndtri
 from scipy.stats import rankdata
 
 from triflow import checks
@@ -93,19 +94,16 @@ def design(
 
 def start_of(flow: TableFlow, values: np.ndarray) -> torch.Tensor:
     """The quantiles ``(m, stages)`` of what the regressions leave of each body."""
-    levels = _levels(flow, values)
-    quantiles: list[torch.Tensor] = []
-    residuals = (levels - flow.regression.double() @ levels) / flow.layers.spread
-    for stage, own in zip(flow.stages, residuals, strict=True):
+    predictions, quantiles = flow.regression.double() @ _levels(flow, values), []
+    fractions = (np.arange(1, values.shape[1] + 1) * (5**0.5 - 1) / 2) % 1
+    for stage, prediction, spread in zip(flow.stages, predictions, flow.layers.spread, strict=True):
         outcomes, cells = stage.encode(values[stage.part])
-        # A value stands for its whole cell, or the start would be spikes.
-        width = torch.from_numpy(cells.width.clip(max=2)) / flow.layers.spread[len(quantiles)]
-        own = own + width * ((torch.arange(len(own)) * (5**0.5 - 1) / 2) % 1 - 0.5)
+        # A value is spread over its cell as a normal law would be, or the start would be spikes.
+        low, high = ndtr(cells.lower), ndtr(cells.upper)
         own = (
-            own[outcomes == BODY]
-            if stage.shares[BODY] * len(own) >= 20
-            else torch.linspace(-2, 2, 99)
-        )
+            torch.from_numpy(ndtri(low + fractions * (high - low))).clamp(-6, 6) - prediction
+        ) / spread
+        own = own[outcomes == BODY] if (outcomes == BODY).sum() >= 20 else torch.linspace(-2, 2, 99)
         quantiles.append(
             starting_quantiles(own[None], torch.ones(len(own)).double(), ())[0].float()
         )
