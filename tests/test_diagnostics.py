@@ -65,7 +65,8 @@ def test_the_classifier_sees_shuffled_columns():
 @pytest.mark.parametrize(("share", "noise"), [(0.03, 0), (1, 0.02)], ids=["a few", "blurred"])
 def test_copied_training_rows_are_caught(share, noise):
     real, generated, training = FLOW.sample((3, 1000), generator=seeded()).numpy()
-    assert samples.copy_test(real, generated, training)[1] > 0.01
+    honest = [samples.copy_test(*rows)[1] for rows in FLOW.sample((9, 3, 300)).numpy()]
+    assert np.median(honest) > 0.2
     count = int(1000 * share)
     generated[:count] = training[:count] + noise * np.random.default_rng(0).normal(size=(count, 4))
     assert samples.copy_test(real, generated, training)[1] < 1e-3

@@ -42,6 +42,6 @@ def _run(y: Tensor, parameters: Tensor, limits: Limits, pulls: Any, slopes: Any)
     if y.shape[1:] != parameters.shape[1:] or y.dtype != parameters.dtype:
         raise ValueError(f"values {y.shape} do not match parameters {parameters.shape}")
     out, sizes = y.new_empty(y.shape), (torch.get_num_threads(), *y.shape, len(parameters) // 3)
-    laws = limits.tensor(), parameters, *parameters.stride()[:2]
+    laws = limits.tensor(), parameters, parameters.stride(0), parameters.stride(1)
     call("run_mixture", *sizes, *laws, y.contiguous(), pulls, out, slopes)
     return out
