@@ -39,5 +39,5 @@ axes = figure.add_subplot(xlabel="wave height (m)", ylabel="surge (m)")
 axes.scatter(sea.wave, sea.surge, s=4, color="0.5", label="observed")
 for chance, points in contours.items():
     axes.plot(*points.T, label=f"exceedance {chance:.0e}")
-axes.legend(loc="center right")
+figure.legend(loc="outside upper center", ncols=4, frameon=False)
 figure.savefig(options.figure, dpi=100)
