@@ -34,7 +34,7 @@ for qmc in (False, True):
     draws = [flow.sample(4096, qmc=qmc, generator=torch.manual_seed(seed)) for seed in range(50)]
     print(f"qmc={qmc}: mean wave of 4,096 draws ± {torch.stack(draws)[..., 0].mean(1).std():.5f} m")
 
-figure = Figure(figsize=(7, 4.2), layout="constrained")
+figure = Figure(figsize=(8, 4.4), layout="constrained")
 axes = figure.add_subplot(xlabel="wave height (m)", ylabel="surge (m)")
 axes.scatter(sea.wave, sea.surge, s=4, color="0.5", label="observed")
 for chance, points in contours.items():

@@ -157,7 +157,7 @@ def diagnose(
         level: The most that a true model's chance of failing may be.
         seed: Makes the result repeatable.
 
-    Example:
+    Examples:
         >>> flow = TriangularFlow(2)
         >>> diagnose(flow, flow.sample(500) * torch.tensor([1, 2])).retrain
         [1]

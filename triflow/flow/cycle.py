@@ -17,7 +17,7 @@ class Cycle(nn.Module):
         source: The flow of the rows that ``forward`` takes.
         target: The flow of the rows that it gives.
 
-    Example:
+    Examples:
         >>> cycle = Cycle(TriangularFlow(2), TriangularFlow(2))
         >>> x = cycle.source.sample(5)
         >>> cycle.inverse(cycle(x)).allclose(x, atol=1e-4)

@@ -52,7 +52,7 @@ class TriangularFlow(nn.Module):
         seed: Draws the starting weights. By default torch's global generator does.
         grown_from: The flow's earlier column counts, if ``triflow.grow`` made it.
 
-    Example:
+    Examples:
         >>> flow = TriangularFlow(3, context=2)
         >>> x = flow.sample(5, context=torch.zeros(4, 2))
         >>> x.shape, flow.log_prob(x, torch.zeros(4, 2)).shape

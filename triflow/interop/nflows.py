@@ -16,7 +16,7 @@ class TriangularTransform(Transform):
 
     With a ``StandardNormal`` base it makes an ``nflows.flows.Flow`` with the flow's density.
 
-    Example:
+    Examples:
         >>> transform = TriangularTransform(TriangularFlow(3))
         >>> scores, log_determinant = transform(transform.flow.sample(5))
         >>> scores.shape, log_determinant.shape
@@ -51,7 +51,7 @@ class NFlow(Flow):
         flow: The flow, trained or not. Its context is what ``embedding_net`` gives.
         embedding_net: A network that encodes contexts, as in nflows.
 
-    Example:
+    Examples:
         >>> model = NFlow(TriangularFlow(3, context=2))
         >>> model.sample(5, context=torch.zeros(4, 2)).shape
         torch.Size([4, 5, 3])

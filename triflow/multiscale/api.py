@@ -47,7 +47,7 @@ def fit_multiscale(
         **options: Those of ``fit``, for the flow of every level. ``order`` and ``parents`` go to
             the flows that model a whole level in one row.
 
-    Example:
+    Examples:
         >>> model = fit_multiscale(torch.randn(100, 16).cumsum(1), steps=20, progress=False)
         >>> model.sample(5).shape, model.sample(5, level=2).shape
         (torch.Size([5, 16]), torch.Size([5, 4]))

@@ -27,7 +27,7 @@ def contour(
         points: How many rows to give.
         context: The flow's context, if it takes one.
 
-    Example:
+    Examples:
         >>> contour(TriangularFlow(2), 1e-5).shape
         torch.Size([360, 2])
     """

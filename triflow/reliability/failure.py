@@ -43,7 +43,7 @@ def failure_probability(
         context: One context, if the flow takes one.
         seed: Makes the result repeatable.
 
-    Example:
+    Examples:
         >>> value, error = failure_probability(TriangularFlow(2), lambda x: 9 - x.sum(1))
         >>> error < 0.1 * value < 1e-5
         True

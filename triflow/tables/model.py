@@ -204,7 +204,7 @@ def fit_table(
         hidden_features: The widths of each stage's network.
         **options: Those of ``triflow.train``, such as ``objective``, ``schedule``, ``checkpoint``.
 
-    Example:
+    Examples:
         >>> frame = pd.DataFrame({"size": ["S", "M", "L"] * 20, "count": [1, 4, None, 2] * 15})
         >>> fit_table(frame, steps=10, progress=False).sample(5).shape
         (5, 2)

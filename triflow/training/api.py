@@ -62,7 +62,7 @@ def fit(
     ``parents="auto"`` find those from the training rows. The flow lives on ``device``: by default
     that of ``x``, or the CPU.
 
-    Example:
+    Examples:
         >>> flow = fit(torch.randn(500, 2), steps=20, progress=False)
         >>> flow.sample(1000).shape
         torch.Size([1000, 2])
@@ -179,7 +179,7 @@ def grow(
         parents: ``{new column: its parents}``, or ``"auto"``. By default all earlier columns.
         **options: Those of ``train``. A ``Stages`` without columns stands for the new ones.
 
-    Example:
+    Examples:
         >>> x = torch.randn(500, 3)
         >>> flow = fit(x[:, :2], steps=20, progress=False)
         >>> grow(flow, x, steps=20, progress=False).features

@@ -29,7 +29,7 @@ class Stages:
             ones. The latter is the joint game on the columns up to the block's last.
         restart: Start from new weights. The old layer stays unless the new one validates better.
 
-    Example:
+    Examples:
         >>> schedule = [Stages([0, 1], objective="likelihood"), Stages([2], steps=2000)]
     """
 
