@@ -34,5 +34,6 @@ from triflow.checks.options import (
     check_sample_shape,
     check_smoothness,
     check_widths,
+    draw_seed,
 )
 from triflow.checks.stored import as_flat_items, as_stored, as_table, as_weights, row_pieces

@@ -55,10 +55,15 @@ def check_sample_shape(n: int | Sequence[int]) -> tuple[int, ...]:
     return tuple(check_count(size, "n") for size in sizes)
 
 
+def draw_seed(generator: torch.Generator) -> int:
+    """A seed for another source of random numbers."""
+    return int(torch.randint(2**62, (), generator=generator, device=generator.device))
+
+
 def as_generator(seed: int | torch.Generator | None) -> torch.Generator:
     """A private CPU generator. For None, its seed is drawn from torch's global generator."""
     if seed is None:
         seed = torch.default_generator
     if isinstance(seed, torch.Generator):
-        seed = int(torch.randint(2**62, (), generator=seed, device=seed.device))
+        seed = draw_seed(seed)
     return torch.Generator("cpu").manual_seed(check_count(seed, "seed", maximum=2**64 - 1))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import triflow
 from triflow.cli import commands
+from triflow.tables.reading import Layout
 from triflow.training.objectives import OBJECTIVES
 
 _EXAMPLES = """examples:
@@ -118,13 +119,19 @@ def _add_layout(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("how a CSV file is written").add_argument
     add(
         "--separator",
-        default=",",
+        default=Layout.separator,
         type=lambda mark: "\t" if mark in ("tab", r"\t") else mark,
         help="one character, or tab (default: a comma)",
     )
-    add("--decimal", default=".", choices=".,", metavar="MARK", help="'.' (the default) or ','")
+    add(
+        "--decimal",
+        default=Layout.decimal,
+        choices=".,",
+        metavar="MARK",
+        help="'.' (the default) or ','",
+    )
     add("--thousands", metavar="MARK", help="the mark between groups of digits, if there is one")
-    add("--encoding", default="utf-8-sig", help="such as cp1252 or utf-16 (default: UTF-8)")
+    add("--encoding", default=Layout.encoding, help="such as cp1252 or utf-16 (default: UTF-8)")
     add("--skip-rows", type=int, default=0, metavar="N", help="lines above the header")
     add("--skip-after-header", type=int, default=0, metavar="N", help="rows below it, as of units")
     add(

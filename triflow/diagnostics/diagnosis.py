@@ -131,10 +131,7 @@ class Diagnosis:
         return plot_stages(self, columns)
 
     def __str__(self) -> str:
-        rows = self.table()
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([*lines, "", *self.summary()])
+        return "\n".join([aligned(self.table()), "", *self.summary()])
 
 
 @torch.no_grad()
@@ -235,6 +232,12 @@ def _examine(evidence: Evidence, level: float, seed: int) -> Diagnosis:
         copying = SampleCheck(*copy_test(real[:, first:], generated[:, first:], training))
     classifier = SampleCheck(*classifier_test(real, generated, seed))
     return Diagnosis(tuple(stages), classifier, copying, level, u, against)
+
+
+def aligned(rows: list[list[str]]) -> str:
+    """A table as lines of text."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def _mark(p: float, limit: float) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from triflow import checks
 from triflow.cdfs.normal import normal_to_log_odds
 from triflow.flow.chunks import map_rows, sampling_chunk
 from triflow.flow.coordinates import Coordinates
@@ -22,7 +23,7 @@ _MOST_DRAWS = 16_384
 
 def sobol_scores(count: int, width: int, generator: torch.Generator) -> Tensor:
     """The normal scores ``(count, width)`` of scrambled Sobol points, in float64."""
-    seed = int(torch.randint(2**62, (), generator=generator))
+    seed = checks.draw_seed(generator)
     with default_to_cpu():
         engine = torch.quasirandom.SobolEngine(width, scramble=True, seed=seed)
         points = engine.draw(max(count, 1), dtype=torch.float64)[:count]

@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from triflow import checks
 from triflow.flow.coordinates import Encoded
 from triflow.flow.history import History
 from triflow.flow.rows import Rows, RowSource
@@ -67,10 +68,7 @@ def train_flow(
         training, held_out = rows.subset(~last), rows.subset(last)
     else:
         training, held_out = split(rows, validation, generator)
-    settings, seed = (
-        replace(settings, schedule=phases),
-        int(torch.randint(2**62, (), generator=generator)),
-    )
+    settings, seed = replace(settings, schedule=phases), checks.draw_seed(generator)
     return Run(flow, lambda: TableFeed(flow, training, held_out), settings, seed).complete()
 
 

@@ -11,7 +11,7 @@ import torch
 
 from triflow import checks
 from triflow.cdfs import CDF
-from triflow.diagnostics.diagnosis import MOST_ROWS, Evidence
+from triflow.diagnostics.diagnosis import MOST_ROWS, Evidence, aligned
 from triflow.files import FilePath
 from triflow.flow.history import History
 from triflow.flow.model_file import write_model
@@ -24,7 +24,7 @@ from triflow.tables.flow import TableFlow
 from triflow.tables.inference import check_frame, infer
 from triflow.tables.kinds import Kind, how_to_declare
 from triflow.tables.schema import Schema
-from triflow.tables.summary import as_text, summarise
+from triflow.tables.summary import as_rows, summarise
 from triflow.training.api import training_mode
 from triflow.training.run import Settings
 
@@ -175,7 +175,7 @@ class TableModel:
         return pd.DataFrame(sums, frame.index)
 
     def __str__(self) -> str:
-        return as_text(self.summary)
+        return aligned(as_rows(self.summary))
 
 
 def fit_table(

@@ -14,6 +14,7 @@ from triflow.diagnostics import diagnose
 from triflow.diagnostics.diagnosis import MOST_ROWS
 from triflow.tables.model import TableModel
 from triflow.tables.plots import plot_marginals, plot_pairs
+from triflow.tables.summary import as_rows
 
 _MOST_COLUMNS = 60
 _PAGE = """<!doctype html>
@@ -42,7 +43,7 @@ def render_report(
         diagnosis = diagnose(model, frame, training=training, seed=seed)
     real = frame.sample(min(len(frame), MOST_ROWS), random_state=seed)
     generated = model.sample(max(len(real), 2000), seed=seed)
-    columns, summary = [*model.schema.columns.values()], model.summary
+    columns = [*model.schema.columns.values()]
     shown = columns[:_MOST_COLUMNS]
     parts = [
         "<ul>" + "".join(f"<li>{escape(line)}</li>" for line in diagnosis.summary()) + "</ul>",
@@ -51,7 +52,7 @@ def render_report(
         "find faults too small to matter, so judge by the AUC (0.5 is best) and the pictures too. "
         "This page shows real values, and samples carry no formal privacy guarantee.</p>",
         "<h2>Columns</h2>",
-        _table([["column", *summary.columns], *([name, *row] for name, row in summary.iterrows())]),
+        _table(as_rows(model.summary)),
         "<h2>Marginals</h2>",
         f"<p>The first {len(shown)} of {len(columns)} columns.</p>" * (len(shown) < len(columns)),
         _image(plot_marginals(shown, real, generated), "Real and generated values of each column"),

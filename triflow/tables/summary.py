@@ -35,11 +35,9 @@ def summarise(schema: Schema, flow: TableFlow) -> pd.DataFrame:
     return pd.DataFrame(list(rows.values()), list(rows), ["kind", "support", "missing"])
 
 
-def as_text(summary: pd.DataFrame) -> str:
-    """Aligned lines."""
-    rows = [["column", *summary.columns], *([str(name), *row] for name, row in summary.iterrows())]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+def as_rows(summary: pd.DataFrame) -> list[list[str]]:
+    """The summary as text, below a header."""
+    return [["column", *summary.columns], *([str(name), *row] for name, row in summary.iterrows())]
 
 
 def _describe(column: Column, stage: Stage) -> tuple[str, str]:

@@ -244,5 +244,5 @@ def _train(
     held_out.check_within(flow.supports)
     if flow.layers.is_untrained and not flow.coordinates.calibrated:
         calibrate(flow.coordinates, flow.layers, training.sample())
-    seed = int(torch.randint(2**62, (), generator=generator))
+    seed = checks.draw_seed(generator)
     return Run(flow, partial(FlowFeed, flow, training, held_out), settings, seed).complete()
