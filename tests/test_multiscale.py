@@ -45,11 +45,16 @@ def test_the_determinant_is_that_of_the_jacobian(basis):
     assert float(basis.log_determinant) == pytest.approx(jacobian.slogdet()[1].item())
 
 
-@pytest.mark.parametrize("basis", ["haar", "db2", 3 * np.tril(np.ones((16, 16)))], ids=type)
-def test_density_and_samples_match_a_gaussian_process(basis):
-    model, test = quick(WALK.rvs(4000, 0), basis, steps=80), WALK.rvs(4000, 1)
-    assert -0.05 < WALK.logpdf(test).mean() - score(model, test) < 1  # independent values: 12
-    assert np.abs(np.cov(model.sample(8000, generator=seeded()).T) - WALK.cov).max() < 0.25
+@pytest.mark.parametrize(
+    ("basis", "limit"),
+    [("haar", 0.3), ("db2", 0.3), (3 * np.tril(np.ones((16, 16))), 0.1)],
+    ids=["haar", "db2", "matrix"],
+)
+def test_density_and_samples_match_a_gaussian_process(basis, limit):
+    model, test = quick(WALK.rvs(4000, 0), basis, steps=250), WALK.rvs(4000, 1)
+    # The untrained wavelet models are over 3 nats short, and after 80 steps over 0.4.
+    assert -0.05 < WALK.logpdf(test).mean() - score(model, test) < limit
+    assert np.abs(np.cov(model.sample(8000, generator=seeded()).T) - WALK.cov).max() < 0.15
 
 
 def test_samples_of_images_follow_the_models_own_density():

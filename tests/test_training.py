@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import banana, banana_log_density, quick_fit, random_flow, same_state, score, seeded
-from scipy import integrate, stats
+from scipy import integrate, special, stats
 
 import triflow
 from triflow.adversarial import stage_game
@@ -69,23 +69,51 @@ def test_generator_stands_still_when_the_discriminator_is_one_half(objective, mo
     assert same_state(flow, start) != moves
 
 
-def test_generator_loss_is_the_jensen_shannon_divergence_with_its_gradient():
-    def divergence(mean):
+@pytest.mark.parametrize(
+    ("mean", "scale"), [(0.3, 1.0), (2.0, 1.0), (0.0, 0.4), (0.0, 3.0), (-4.0, 0.5)], ids=str
+)
+def test_generator_loss_and_gradient_agree_with_quadrature_far_from_the_optimum_too(mean, scale):
+    def integral(function):
+        return integrate.quad(function, -25, 25, points=[0, mean], limit=200)[0]
+
+    def divergence(mean, scale):
         def integrand(y):
-            p, q = stats.norm.pdf(y), stats.norm.pdf(y, mean)
-            return (p * np.log(2 * p / (p + q)) + q * np.log(2 * q / (p + q))) / 2
+            p, q = stats.norm.pdf(y), stats.norm.pdf(y, mean, scale)
+            return (special.rel_entr(p, (p + q) / 2) + special.rel_entr(q, (p + q) / 2)) / 2
 
-        return integrate.quad(integrand, -10, 10)[0]
+        return integral(integrand)
 
-    mean = torch.tensor(0.3, dtype=torch.float64, requires_grad=True)
-    noise = torch.special.ndtri((torch.arange(20_000, dtype=torch.float64) + 0.5) / 20_000)
-    values = torch.stack([noise, noise + 0.3])[:, None]
-    generator_density = -0.5 * (values - mean) ** 2
+    def pull_of_the_cap(score):
+        """Where D is above its cap, the pull -1 / 2e replaces (1 - D) log 2(1 - D)."""
+
+        def integrand(y):
+            p, q = stats.norm.pdf(y), stats.norm.pdf(y, mean, scale)
+            rest = q / (p + q)
+            extra = -1 / (2 * math.e) - special.xlogy(rest, 2 * rest)
+            return (p + q) / 2 * extra * score((y - mean) / scale) * (rest < 1 / (2 * math.e))
+
+        return integral(integrand)
+
+    parameters = torch.tensor([mean, scale], dtype=torch.float64, requires_grad=True)
+    noise = torch.special.ndtri((torch.arange(50_000, dtype=torch.float64) + 0.5) / 50_000)
+    values = torch.stack([noise, mean + scale * noise])[:, None]
+    generator_density = -0.5 * ((values - parameters[0]) / parameters[1]) ** 2 - parameters[1].log()
     logit = stage_game.discriminator_logit(-0.5 * values**2, generator_density)
     loss = stage_game.generator_loss(logit, generator_density)
     loss.backward()
-    assert loss.item() == pytest.approx(divergence(0.3), rel=1e-3)
-    assert mean.grad == pytest.approx((divergence(0.301) - divergence(0.299)) / 0.002, rel=1e-3)
+    slopes = (
+        np.array(
+            [
+                divergence(mean + a, scale + b) - divergence(mean - a, scale - b)
+                for a, b in 1e-3 * np.eye(2)
+            ]
+        )
+        / 2e-3
+    )
+    extras = [pull_of_the_cap(lambda z: z / scale), pull_of_the_cap(lambda z: (z**2 - 1) / scale)]
+    assert loss.item() == pytest.approx(divergence(mean, scale), rel=1e-3)
+    assert parameters.grad.tolist() == pytest.approx(slopes + extras, rel=2e-3, abs=1e-5)
+    assert parameters.grad.numpy() @ slopes > 0
 
 
 def test_a_real_value_that_the_generator_has_lost_still_pulls():
