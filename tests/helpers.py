@@ -73,3 +73,12 @@ def score(flow, x, *context):
 def same_state(first, second):
     first, second = first.state_dict(), second.state_dict()
     return first.keys() == second.keys() and all(torch.equal(first[k], second[k]) for k in first)
+
+
+def quick_table(frame, steps=1, **options):
+    return triflow.fit_table(frame, steps=steps, progress=False, **options)
+
+
+def reloaded(model, folder):
+    model.save(folder / "model")
+    return triflow.load(folder / "model")

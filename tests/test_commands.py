@@ -37,7 +37,8 @@ def inside(fitted, monkeypatch):
     monkeypatch.chdir(fitted)
 
 
-def test_the_demo_models_the_whole_table(tmp_path):
+def test_the_demo_models_the_whole_table(tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # threads that wait for a busy core are very slow
     command = [sys.executable, "-m", "triflow", "demo"]
     printed = subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, text=True)
     assert float(re.search(r"independent columns: (\S+)", printed.stdout)[1]) > 2
@@ -84,6 +85,15 @@ def test_the_report_is_self_contained_and_keeps_text_as_text():
     assert {NAME, *ODD_WORDS} <= set(pictures[0].itertext())
 
 
+def test_standard_input_gives_the_files_model(monkeypatch):
+    european = pd.read_csv("data.csv", dtype={"kind": str}, keep_default_na=False).to_csv(
+        index=False, sep=";", decimal=","
+    )
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(european.encode())))
+    assert main(["fit", "-", "-o", "piped", "--steps", "20", "--kind", "price=number:0:50"]) == 0
+    assert Path("piped").read_bytes() == Path("model").read_bytes()
+
+
 def test_info_shows_what_was_inferred(capsys):
     assert main(["info", "model"]) == 0
     assert re.search(r"price +rounded +0 to 50 by 0.01", capsys.readouterr().out)
@@ -103,6 +113,11 @@ def test_info_shows_what_was_inferred(capsys):
         ("sample model --given price=60 -o new", "outside its support"),
         ("sample model --given price=cheap", "'cheap'"),
         ("report model data.csv -o data.csv", "also an input"),
+        ("sample model -o new.xlsx", "format that is not written"),
+        ("score model data.csv -o new.csv.zip", "format that is not written"),
+        ("report model data.csv -o new.pdf", "another format than HTML"),
+        ("fit data.csv -o new.json", "another format"),
+        ("sample model -o /dev/null", "a pipe or a device"),
         ("demo -o data.csv", "--output"),
     ],
 )

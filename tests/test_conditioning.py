@@ -124,7 +124,7 @@ def test_sobol_points_have_the_same_law_and_a_far_smaller_error(flow):
     ("options", "message"),
     [
         ({"given": {2: 1.0}}, "columns in given must be at most 1"),
-        ({"given": {"wave": 1.0}}, "columns in given must be a whole number"),
+        ({"given": {"wave": 1.0}}, "these columns have no names"),
         ({"given": {1: -1.0}}, r"column 1 of given holds -1.0.*Positive"),
         ({"given": {0: np.nan}}, r"given\[0\] holds nan"),
         ({"given": {0: [1.0, 2.0]}}, "one for each row"),

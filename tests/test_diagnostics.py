@@ -7,7 +7,9 @@ from helpers import random_flow, seeded
 from scipy import stats
 
 import triflow
+from triflow.cdfs import Mixture
 from triflow.diagnostics import diagnosis, samples
+from triflow.supports import Positive
 
 FLOW = random_flow(4, order=[3, 0, 1, 2]).requires_grad_(False)
 
@@ -75,3 +77,32 @@ def test_copied_training_rows_are_caught(share, noise):
 def test_too_few_rows_are_refused():
     with pytest.raises(ValueError, match=f"at least {diagnosis.FEWEST_ROWS}"):
         triflow.diagnose(FLOW, FLOW.sample(10))
+
+
+@pytest.mark.parametrize("value", [-999, 1e6])
+def test_one_absurd_row_fails_its_stage(value, monkeypatch):
+    monkeypatch.setattr(samples, "_STEPS", 20)
+    x = FLOW.sample(1000, generator=seeded(2))
+    assert triflow.diagnose(FLOW, x).passed
+    x[0, 2] = value
+    assert triflow.diagnose(FLOW, x).retrain == [2]
+
+
+def test_a_row_in_an_empty_gap_fails_too(monkeypatch):
+    monkeypatch.setattr(samples, "_STEPS", 20)
+    flow = triflow.TriangularFlow(1, cdf=Mixture(2)).requires_grad_(False)
+    flow.layers.networks.biases[-1][0, 2:, 0] = torch.tensor([0, 0, -2, 2, -3, -3])
+    x = flow.sample(1000, generator=seeded())
+    assert triflow.diagnose(flow, x).passed
+    x[0] = 0
+    assert flow.rosenblatt(x[0]) == pytest.approx(0.5)
+    assert triflow.diagnose(flow, x).retrain == [0]
+
+
+def test_a_row_outside_the_support_fails(monkeypatch):
+    monkeypatch.setattr(samples, "_STEPS", 20)
+    flow = random_flow(2, supports=Positive())
+    x = flow.sample(300, generator=seeded())
+    x[0, 1] = -1
+    result = triflow.diagnose(flow, x)
+    assert (result.passed, result.retrain, result.impossible) == (False, [], {1: 1})

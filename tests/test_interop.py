@@ -128,3 +128,11 @@ def test_sbi_learns_a_known_normal_posterior(tmp_path, monkeypatch):
     draws = posterior.sample((2000,), show_progress_bars=False)
     assert abs(score(posterior, draws) - score(truth, draws)) < 0.05
     assert torch.allclose(draws.mean(0), truth.mean, atol=0.08)
+
+
+def test_sbi_standardises_before_an_embedding_network():
+    theta, x = torch.randn(2, 200, 2, generator=seeded())
+    scaled = x * torch.tensor([1e3, 1e-9]) + torch.tensor([5e3, 0])
+    network = nn.Linear(2, 3)
+    first, second = (builder(network, seed=0)(theta, own) for own in (x, scaled))
+    torch.testing.assert_close(first.embedding_net(x), second.embedding_net(scaled))

@@ -5,10 +5,11 @@ import json
 import os
 
 import numpy as np
+import pandas as pd
 import pytest
 import safetensors.torch
 import torch
-from helpers import SinhLogistic, banana, quick_fit, random_flow, same_state, seeded
+from helpers import SinhLogistic, banana, quick_fit, quick_table, random_flow, same_state, seeded
 
 import triflow
 from triflow.cdfs import Mixture, Spline
@@ -22,8 +23,10 @@ def path(tmp_path):
 
 
 def rewrite_header(path, change):
+    """The file is left with no checksum."""
     with safetensors.safe_open(path, "pt") as file:
         header = json.loads(file.metadata()["triflow"])
+    del header["checksum"]
     change(header)
     tensors = safetensors.torch.load(path.read_bytes())
     path.write_bytes(safetensors.torch.save(tensors, {"triflow": json.dumps(header)}))
@@ -122,3 +125,34 @@ def test_a_diverged_flow_does_not_replace_a_good_file(path):
 def test_a_missing_folder_is_named(tmp_path):
     with pytest.raises(FileNotFoundError, match="absent"):
         random_flow(2).save(tmp_path / "absent" / "model")
+
+
+def test_a_changed_bit_anywhere_is_refused(path):
+    content = path.read_bytes()
+    header = 8 + int.from_bytes(content[:8], "little")
+    for place in [*range(0, header - 8, 7), *range(header, len(content), 501)]:
+        path.write_bytes(content[:place] + bytes([content[place] ^ 1]) + content[place + 1 :])
+        with pytest.raises(ValueError, match=r"damaged|not a triflow model|newer format"):
+            triflow.load(path)
+
+
+def test_a_file_without_a_checksum_opens(path):
+    rewrite_header(path, lambda header: None)
+    assert same_state(triflow.load(path), random_flow(2))
+
+
+@pytest.mark.parametrize("kind", ["flow", "table"])
+def test_a_header_that_claims_a_huge_model_is_refused_before_it_is_built(kind, path, monkeypatch):
+    if kind == "table":
+        quick_table(pd.DataFrame(banana(50))).save(path)
+    rewrite_header(path, lambda header: header[kind].update(hidden_features=[8000] * 3))
+    monkeypatch.delattr("triflow.conditioners.StageNetworks.reset")
+    with pytest.raises(ValueError, match="far larger than the file"):
+        triflow.load(path)
+
+
+def test_a_pipe_is_not_replaced(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with pytest.raises(ValueError, match="a pipe or a device"):
+        random_flow(2).save(pipe)
+    assert pipe.is_fifo()

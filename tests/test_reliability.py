@@ -1,5 +1,7 @@
 """Contours and failure probabilities, against closed forms in normal scores."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -58,3 +60,37 @@ def test_a_failure_probability_is_right_within_its_standard_error(features, marg
 def test_errors_name_the_cause(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call(random_flow(1))
+
+
+@pytest.mark.parametrize("unit", [1e-3, 1e4])
+@pytest.mark.parametrize("join", [lambda m: m.amin(1), lambda m: m], ids=["least", "each"])
+def test_a_series_system_does_not_depend_on_its_margins_units(unit, join):
+    flow, truth = random_flow(3), stats.norm.sf([6, 5, 5.2]).sum()
+
+    def margins(x):
+        z = flow.to_normal(x)
+        return join(torch.stack([6 - z[:, 0], unit * (5 - z[:, 1]), (5.2 + z[:, 2]) / unit], 1))
+
+    value, error = failure_probability(flow, margins, n=20_000)
+    assert abs(value - truth) < 3.5 * error < 0.1 * truth
+
+
+def test_a_corner_that_the_draws_cannot_cover_is_refused():
+    flow = SimpleNamespace(
+        features=10,
+        dtype=torch.float32,
+        as_context=lambda _: torch.empty(0),
+        from_normal=lambda z, _: z,
+    )
+
+    def margin(z):  # the corner has 250 times the chance of the plane
+        return torch.minimum(6.5 + z[:, 0], 1e4 * (1 - z).amax(1))
+
+    with pytest.raises(ValueError, match="effective failures"):
+        failure_probability(flow, margin, n=5000)
+
+
+def test_a_formula_need_not_hold_far_beyond_any_likely_row():
+    flow = random_flow(1)
+    value, error = failure_probability(flow, lambda x: 3.5 - (flow.to_normal(x) + 9).sqrt())
+    assert abs(value - stats.norm.sf(3.5**2 - 9)) < 3.5 * error

@@ -37,26 +37,36 @@ def update_or_die(block, *arguments):
 Block._update = update_or_die
 flow = triflow.fit(X, schedule=SCHEDULE, checkpoint=triflow.Checkpoint("run", 1e-9), progress=False)
 flow.save(f"flow{rank}")
+
+# A user's own group can follow a shared fit.
+torch.distributed.init_process_group("gloo")
+torch.distributed.barrier()
+torch.distributed.destroy_process_group()
 """
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def start(folder, death, rank, ranks, port):
+    paths = os.pathsep.join(map(str, Path(__file__).parents[:2]))
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(ranks)}
+    return subprocess.Popen(
+        [sys.executable, "-c", SCRIPT, death],
+        cwd=folder,
+        env=os.environ | shared | {"RANK": str(rank), "PYTHONPATH": paths},
+        stderr=subprocess.PIPE,
+        text=True,
+    )
 
 
 def launch(folder, death, ranks=1):
     """The exit code and the errors of each process."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    paths = os.pathsep.join(map(str, Path(__file__).parents[:2]))
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(ranks)}
-    processes = [
-        subprocess.Popen(
-            [sys.executable, "-c", SCRIPT, death],
-            cwd=folder,
-            env=os.environ | shared | {"RANK": str(rank), "PYTHONPATH": paths},
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-        for rank in range(ranks)
-    ]
+    port = free_port()
+    processes = [start(folder, death, rank, ranks, port) for rank in range(ranks)]
     try:
         return [(process.communicate(timeout=90)[1], process.returncode) for process in processes]
     finally:
@@ -132,3 +142,20 @@ def test_memory_mapped_rows_are_read_in_pieces(tmp_path):
     tracemalloc.stop()
     assert peak < 0.8 * x.nbytes
     assert torch.allclose(flow.sample(5000).mean(0), torch.tensor(5e5).double(), rtol=0.05)
+
+
+def test_a_damaged_checkpoint_is_refused(tmp_path):
+    quick_fit(X, steps=2, checkpoint=(path := tmp_path / "run"))
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(ValueError, match="damaged"):
+        quick_fit(X, steps=2, checkpoint=path)
+
+
+def test_a_rank_that_waits_says_so(tmp_path):
+    with start(tmp_path, "none", 0, 2, free_port()) as process:
+        try:
+            assert "distributed=False" in process.stderr.readline()
+        finally:
+            process.kill()

@@ -10,21 +10,18 @@ import pandas as pd
 import pytest
 import safetensors
 import torch
+from helpers import quick_table as quick
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import integrate, stats
+from scipy import integrate, spatial, stats
 
 import triflow
 from triflow import Stages
 from triflow.tables import Category, Number, Time
-from triflow.tables.columns import Part
+from triflow.tables.parts import Part
 from triflow.tables.segments import fit_margin
 
 ODD_WORDS = ["NA", "007", "=1+1", "<b>", "東京"]
-
-
-def quick(frame, steps=1, **options):
-    return triflow.fit_table(frame, steps=steps, progress=False, **options)
 
 
 def shop(n, seed=0):
@@ -77,6 +74,25 @@ def test_residuals_of_its_own_samples_are_uniform_and_real_rows_pass(model):
     assert triflow.diagnose(model, shop(500, 2), training=shop(4000)).passed
     doubled = shop(500, 2).assign(items=lambda x: 2 * x["items"])
     assert triflow.diagnose(model, doubled).retrain[0] == "items"
+
+
+def test_an_absurd_or_impossible_row_fails_the_diagnosis(model):
+    for name, value in (("size", -999.0), ("price", 31.0)):
+        rows = shop(300, 2)
+        rows.loc[0, name] = value
+        result = triflow.diagnose(model, rows)
+        assert not result.passed
+        assert name in [*result.retrain, *result.impossible]
+
+
+def test_imputation_goes_on_without_a_cell_that_it_cannot_use(model):
+    rows = shop(20, 4).assign(size=np.nan)
+    rows.loc[3, ["kind", "price"]] = "new", 31.0
+    with pytest.warns(UserWarning, match="filled without it") as caught:
+        filled = model.impute(rows, ["size"], seed=0)
+    assert len(caught) == 2
+    assert filled["size"].notna().all()
+    pd.testing.assert_frame_equal(filled.drop(columns="size"), rows.drop(columns="size"))
 
 
 def test_probabilities_sum_to_one_and_are_the_frequencies_of_samples():
@@ -321,7 +337,7 @@ def test_kinds_overrule_what_is_inferred():
         (lambda _: quick(shop(50).assign(x=["01/02/2020", "03/04/2020"] * 25)), "could be"),
         (lambda _: quick(pd.DataFrame(np.zeros((10, 2001)))), "2,001 columns"),
         (
-            lambda _: quick(pd.DataFrame({"x": [f"c{i // 2}" for i in range(40_002)]})),
+            lambda _: quick(pd.DataFrame({"x": range(20_001)}), kinds={"x": "category"}),
             "limit is 20,000",
         ),
     ],
@@ -331,7 +347,11 @@ def test_errors_name_the_cause(model, call, message):
         call(model)
 
 
-def test_repeated_rows_are_not_handed_back():
-    rows = shop(40)[["size"]].assign(owner=[f"owner {i}" for i in range(40)])
-    drawn = quick(pd.concat([rows] * 6)).sample(1000, seed=0)
-    assert not drawn["size"].isin(rows["size"]).any()
+def test_repeated_rows_are_not_memorised():
+    rows, fresh = (pd.DataFrame(np.random.default_rng(n).normal(size=(n, 4))) for n in (60, 2000))
+    model, nearest = quick(pd.concat([rows] * 6), 300), spatial.KDTree(rows).query
+    drawn = model.sample(2000, seed=0)
+    assert not drawn[0].isin(rows[0]).any()
+    # With copies on both sides of the split, these are about 0.6 and 16.
+    assert np.median(nearest(drawn)[0]) / np.median(nearest(fresh)[0]) > 0.8
+    assert model.log_prob(rows).mean() - model.log_prob(fresh).mean() < 4

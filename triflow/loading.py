@@ -2,17 +2,19 @@
 
 from typing import Any
 
+from triflow import checks
 from triflow.cdfs import CDF
 from triflow.files import FilePath
 from triflow.flow import TriangularFlow
 from triflow.flow.model_file import read_model
-from triflow.flow.rows import default_to_cpu
+from triflow.modes import training_mode
 from triflow.multiscale import MultiscaleFlow
 from triflow.tables import TableModel
 
 _KINDS: dict[str, Any] = {"flow": TriangularFlow, "multiscale": MultiscaleFlow, "table": TableModel}
 
 
+@training_mode()  # so that the model can train, wherever it was loaded
 def load(path: FilePath, *, cdf: CDF | None = None) -> Any:
     """The model that was saved to this file, on the CPU.
 
@@ -22,12 +24,12 @@ def load(path: FilePath, *, cdf: CDF | None = None) -> Any:
     """
     kind, config, tensors = read_model(path)
     try:
-        with default_to_cpu():
+        with checks.building_from(sum(tensor.nbytes for tensor in tensors.values())):
             model = _KINDS[kind].from_config(config, cdf)
         model.load_state_dict(tensors, assign=True)
     except ValueError as error:
         raise ValueError(f"cannot load {path}: {error}") from error
-    except (KeyError, TypeError, RuntimeError) as error:
+    except (LookupError, TypeError, RuntimeError) as error:
         raise ValueError(
             f"cannot load {path}: its tensors and configuration do not match, so it is damaged "
             "or was saved with another cdf"

@@ -60,11 +60,12 @@ class NetworkDiscriminator(nn.Module):
         super().__init__()
         self.network = network
         self.coordinates = copy.deepcopy(generator.coordinates)
+        self.names, self.context_names = generator.all_names
 
     def forward(self, x: Data, context: Data | None = None) -> Tensor:
         coordinates = self.coordinates
-        points = checks.as_points(x, "x", len(coordinates.order))
-        contexts = checks.as_context(context, coordinates.context)
+        points = checks.as_points(x, "x", len(coordinates.order), self.names)
+        contexts = checks.as_context(context, coordinates.context, self.context_names)
         batch = checks.check_broadcast(points, "x", contexts)
         parts = [(points, coordinates.scaling)]
         if coordinates.context:

@@ -12,7 +12,6 @@ from triflow.checks.arrays import (
     check_context_expected,
     check_finite,
     check_range,
-    column_labels,
     refuse_cells,
 )
 from triflow.checks.conditions import as_given, check_supported
@@ -25,15 +24,29 @@ from triflow.checks.graphs import (
     check_parents,
     order_of_graph,
 )
-from triflow.checks.memory import check_memory
+from triflow.checks.memory import building_from, check_memory
+from triflow.checks.names import (
+    Name,
+    Names,
+    by_name,
+    check_names,
+    column_labels,
+    index_of,
+    keyed,
+    names_of,
+    with_indices,
+    with_leading,
+)
 from triflow.checks.options import (
     as_generator,
     check_between,
     check_choice,
     check_count,
+    check_device,
     check_sample_shape,
     check_smoothness,
     check_widths,
     draw_seed,
+    takes_options_of,
 )
 from triflow.checks.stored import as_flat_items, as_stored, as_table, as_weights, row_pieces

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from triflow.checks.names import Names, by_name, column_labels
+
 Data = Any  # a tensor, or anything that numpy.asarray reads as numbers
 
 
@@ -46,11 +48,6 @@ def _as_array(value: Data, name: str) -> np.ndarray:
     array = array.astype(np.float32 if single else np.float64, copy=False)
     viewable = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
     return array if viewable else array.copy()
-
-
-def column_labels(value: Data) -> list[Any]:
-    """A data frame's column names; empty for other input."""
-    return list(getattr(value, "columns", ()))
 
 
 def name_column(index: int, labels: Sequence[Any]) -> str:
@@ -102,9 +99,9 @@ def check_finite(values: Tensor, name: str, labels: Sequence[Any] = ()) -> None:
     check_range(values, name, -largest, largest, "drop that row or fill the value in", labels)
 
 
-def as_points(value: Data, name: str, width: int) -> Tensor:
+def as_points(value: Data, name: str, width: int, names: Names = None) -> Tensor:
     """Points ``(..., width)``. At width 1, a flat array is that many points, as in ``fit``."""
-    points = as_tensor(value, name)
+    points = as_tensor(by_name(value, name, names), name)
     if width == 1 and points.ndim <= 1 and points.shape != (1,):
         points = points[..., None]
     if points.ndim == 0 or points.shape[-1] != width:
@@ -120,13 +117,13 @@ def check_context_expected(value: Data | None, width: int, name: str) -> None:
         raise ValueError(f"{name} is not expected: this flow was built with context=0")
 
 
-def as_context(value: Data | None, width: int) -> Tensor:
+def as_context(value: Data | None, width: int, names: Names = None) -> Tensor:
     """Finite contexts ``(..., width)``. A flow without a context gets one of width zero."""
     check_context_expected(value, width, "context")
     if value is None:
         return torch.empty(0, device="cpu")
-    context = as_points(value, "context", width)
-    check_finite(context, "context", column_labels(value))
+    context = as_points(value, "context", width, names)
+    check_finite(context, "context", names or column_labels(value))
     return context
 
 
@@ -166,13 +163,16 @@ def as_items(value: Data, name: str, shape: tuple[int, ...]) -> Tensor:
     return items
 
 
-def as_margins(value: Data, rows: int) -> Tensor:
-    """What a limit state returned, as float64 ``(rows,)`` on the CPU."""
+def as_margins(value: Data, rows: int, allow_nan: bool = False) -> Tensor:
+    """What a limit state returned, as float64 ``(rows, margins)`` on the CPU."""
     name = "the result of limit_state"
     if str(getattr(value, "dtype", "")).endswith("bool"):
         raise TypeError(f"{name} must be a margin that is negative in failure, not True or False")
     margins = as_tensor(value, name).cpu().double()
-    if margins.shape not in ((rows,), (rows, 1)):
-        raise ValueError(f"{name} must have shape ({rows},), not {tuple(margins.shape)}")
-    check_range(margins, name, -torch.inf, torch.inf, "it must be a number for every row")
-    return margins.flatten().clone()
+    if margins.ndim not in (1, 2) or len(margins) != rows or not margins.numel():
+        raise ValueError(
+            f"{name} must have shape ({rows},) or ({rows}, m), not {tuple(margins.shape)}"
+        )
+    if not allow_nan:
+        check_range(margins, name, -torch.inf, torch.inf, "it must be a number for every row")
+    return margins.reshape(rows, -1).clone()

@@ -4,29 +4,34 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import pandas as pd
 import torch
 from torch import Tensor
 
 from triflow.checks.arrays import Data, as_tensor, check_finite, refuse_cells
 from triflow.checks.graphs import check_columns
+from triflow.checks.names import Names, keyed
 
 
 def as_given(
-    given: Mapping[int, Data], features: int, shape: tuple[int, ...], dtype: torch.dtype
+    given: Mapping[Any, Data],
+    features: int,
+    names: Names,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
 ) -> Tensor:
     """Rows ``(..., features)`` that broadcast to ``shape``, with NaN in the free columns."""
-    if not isinstance(given, Mapping):
-        raise TypeError(f"given must map column indices to values, such as {{0: 1.5}}: {given!r}")
+    if not isinstance(given, Mapping | pd.DataFrame):
+        raise TypeError(f"given must map columns to values, such as {{0: 1.5}}: {given!r}")
     columns = [torch.tensor(math.nan, dtype=dtype, device="cpu")] * features
-    for column, value in zip(
-        check_columns(given, "the columns in given", features), given.values(), strict=True
-    ):
-        values = as_tensor(value, f"given[{column}]").detach().cpu()
-        check_finite(values, f"given[{column}]")
+    indices = check_columns(keyed(given, "given", names), "the columns in given", features)
+    for column, (key, value) in zip(indices, given.items(), strict=True):
+        values = as_tensor(value, f"given[{key!r}]").detach().cpu()
+        check_finite(values, f"given[{key!r}]")
         sizes = zip(reversed(values.shape), reversed(shape), strict=False)
         if values.ndim > len(shape) or any(ours not in (1, theirs) for ours, theirs in sizes):
             raise ValueError(
-                f"given[{column}] has shape {tuple(values.shape)}; pass one value, or one for each "
+                f"given[{key!r}] has shape {tuple(values.shape)}; pass one value, or one for each "
                 f"row of the sample, {shape}"
             )
         columns[column] = values.to(dtype)

@@ -1,11 +1,51 @@
 """Counts, choices, seeds and other options."""
 
+import difflib
+import functools
+import inspect
 import math
 import numbers
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeVar, cast
 
 import torch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def takes_options_of(*others: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Make a function refuse a keyword that neither it nor these others take, with a hint."""
+
+    def decorate(function: Function) -> Function:
+        owners: list[Any] = [function, *others]
+        known = [
+            parameter.name
+            for owner in owners
+            for parameter in inspect.signature(owner).parameters.values()
+            if parameter.kind is not parameter.VAR_KEYWORD and parameter.name != "self"
+        ]
+
+        @functools.wraps(function)
+        def checked(*arguments: Any, **options: Any) -> Any:
+            for name in options.keys() - known:
+                near = difflib.get_close_matches(name, known, 1)
+                hint = f"did you mean {near[0]!r}?" if near else f"it has {sorted({*known})}"
+                raise TypeError(f"{function.__qualname__}() has no option {name!r}; {hint}")
+            return function(*arguments, **options)
+
+        return cast(Function, checked)
+
+    return decorate
+
+
+def check_device(device: torch.device | str) -> torch.device:
+    """A device that a flow can train on."""
+    if torch.device(device).type == "mps":
+        raise ValueError(
+            "training needs float64, which Apple's GPUs (mps) lack; pass device='cpu' to fit, or "
+            "move the flow with flow.cpu()"
+        )
+    return torch.device(device)
 
 
 def check_count(value: Any, name: str, minimum: int = 0, maximum: float = math.inf) -> int:

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from triflow.checks.arrays import Data, as_tensor, check_range, column_labels, refuse_cells
+from triflow.checks.arrays import Data, as_tensor, check_range, refuse_cells
+from triflow.checks.names import column_labels
 
 _CELLS_AT_ONCE = 2**19
 

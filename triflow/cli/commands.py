@@ -2,7 +2,9 @@
 
 import dataclasses
 import errno
+import functools
 import os
+import re
 import sys
 from argparse import Namespace
 from collections.abc import Collection, Iterator, Mapping
@@ -12,26 +14,32 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from pandas.api.types import is_numeric_dtype
 from tqdm.auto import tqdm
 
 from triflow import checks
-from triflow.files import replacing
+from triflow.files import check_replaceable, replacing
 from triflow.flow import TriangularFlow
 from triflow.loading import load
 from triflow.tables import Category, Number, TableModel, fit_table, read_table
 from triflow.tables.columns import kind_of
 from triflow.tables.kinds import NAMED
-from triflow.tables.reading import Layout
-from triflow.tables.writing import write_table
+from triflow.tables.layout import Layout
+from triflow.tables.times import TimeColumn
+from triflow.tables.writing import separator_for, write_table
 
 _CELLS_AT_ONCE = 2**19
+_OTHER_FORMATS = re.compile(
+    r"\.(?:csv|tsv|txt|parquet|pq|xls[xmb]?|ods|jsonl?|html?|gz|bz2|xz|zip|zst|tar|pkl|pickle|"
+    r"joblib|pth?|onnx|npz|npy|h5|feather|arrow)"
+)
 
 
 def fit(options: Namespace) -> None:
     """learn a table, and write a model file"""
     _check_output(options.output, options.data, options.checkpoint)
-    if options.output.suffix.lower() in (".csv", ".tsv", ".gz", ".parquet", ".pq"):
-        raise ValueError(f"{options.output} is the name of a table; try model.triflow")
+    if _OTHER_FORMATS.fullmatch(options.output.suffix.lower()):
+        raise ValueError(f"{options.output} names another format than a model's; try model.triflow")
     kinds = {name: _kind(kind) for name, kind in _pairs(options.kind, "--kind").items()}
     frame = _read(options, options.data, kinds)
     own = {name: getattr(options, name) for name in ("objective", "steps", "checkpoint")}
@@ -48,8 +56,8 @@ def fit(options: Namespace) -> None:
 
 
 def sample(options: Namespace) -> None:
-    """draw new rows, as CSV or Parquet"""
-    _check_output(options.output, options.model)
+    """draw new rows, as CSV, TSV or Parquet"""
+    output = _table_output(options.output, options.model)
     model, count = _load(options.model), checks.check_count(options.n, "-n")
     names = {str(name): name for name in model.schema.columns}
     given = {names.get(k, k): v or None for k, v in _pairs(options.given, "--given", names).items()}
@@ -62,19 +70,20 @@ def sample(options: Namespace) -> None:
                 yield model.sample(min(size, count - start), given, generator)
                 bar.update(min(size, count - start))
 
-    write_table(options.output, chunks(), options.verbatim)
+    write_table(output, chunks(), options.verbatim)
 
 
 def score(options: Namespace) -> None:
     """print the mean log-probability of a table's rows"""
-    _check_output(options.output, options.model, options.data)
+    output = _table_output(options.output, options.model, options.data)
     model = _load(options.model)
     scores = model.log_prob(_read_for(model, options, options.data)).numpy()
     if options.output:
-        write_table(options.output, [pd.DataFrame({"log_prob": scores})])
-    print(f"mean log_prob {scores.mean():.4f} over {len(scores):,} rows")
+        write_table(output, [pd.DataFrame({"log_prob": scores})])
+    say = functools.partial(print, file=sys.stderr if options.output and not output else sys.stdout)
+    say(f"mean log_prob {scores.mean():.4f} over {len(scores):,} rows")
     if 0 < (possible := np.isfinite(scores)).sum() < len(scores):
-        print(
+        say(
             f"mean log_prob {scores[possible].mean():.4f} over the {possible.sum():,} possible ones"
         )
 
@@ -84,6 +93,8 @@ def report(options: Namespace) -> None:
     from triflow.tables.report import render_report  # matplotlib is slow to import
 
     _check_output(options.output, options.model, options.data, options.training)
+    if options.output.suffix.lower() not in ("", ".html", ".htm"):
+        raise ValueError(f"{options.output} names another format than HTML; try report.html")
     model = _load(options.model)
     frame, training = _read_for(model, options, options.data), options.training
     title = f"{options.model.name} beside {options.data.name}"
@@ -102,6 +113,9 @@ def info(options: Namespace) -> None:
         print(f"{model}\n\nOrder: {', '.join(map(str, model.flow.order))}")
     elif isinstance(model, TriangularFlow):
         print(f"A flow with {model.extra_repr()}\nSupports: {model.supports}\nOrder: {model.order}")
+        for title, names in zip(("Columns", "Context"), model.all_names, strict=True):
+            if names:
+                print(f"{title}: {', '.join(map(str, names))}")
     else:
         print(f"A multiscale flow of items of shape {model.basis.shape}")
 
@@ -117,17 +131,25 @@ def demo(options: Namespace) -> None:
     run_demo(options.output)
 
 
-def _check_output(output: Path | None, *inputs: Path | None) -> None:
+def _table_output(output: Path | None, *inputs: Path) -> Path | None:
+    """A checked file for rows, or None for standard output."""
+    if output is None or str(output) == "-":
+        return None
+    _check_output(output, *inputs)
+    separator_for(output)
+    return output
+
+
+def _check_output(output: Path, *inputs: Path | None) -> None:
     """Refuse, before any work, an output that is an input or that cannot be written."""
-    if output is None:
-        return
+    if str(output) == "-":
+        raise ValueError("this output cannot go to standard output; name a file")
     for path in filter(None, inputs):
         if path.resolve() == output.resolve() or (
             output.exists() and path.exists() and output.samefile(path)
         ):
             raise ValueError(f"the output {output} is also an input; choose another name")
-    if output.exists() and not output.is_file():
-        raise ValueError(f"the output {output} is a folder or a device; name a file")
+    check_replaceable(output)
     if not os.access(folder := output.resolve().parent, os.W_OK):
         raise OSError(errno.EACCES, "this folder is missing, or cannot be written to", str(folder))
 
@@ -148,6 +170,9 @@ def _read_for(model: TableModel, options: Namespace, path: Path) -> pd.DataFrame
     kinds = {str(name): kind_of(column) for name, column in model.schema.columns.items()}
     for name in model.summary.query("kind == 'boolean'").index:
         del kinds[str(name)]  # as a category, NA would be a word
+    for name, column in model.schema.columns.items():
+        if isinstance(column, TimeColumn) and is_numeric_dtype(column.dtype):
+            kinds[str(name)] = "number"  # dates such as 20240131, perhaps with 0 for none
     frame = _read(options, path, kinds | dict.fromkeys(map(str, model.schema.left_out), "ignore"))
     return frame.rename(columns={str(name): name for name in model.schema.columns})
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import triflow
 from triflow.cli import commands
-from triflow.tables.reading import Layout
+from triflow.tables.layout import Layout
 from triflow.training.objectives import OBJECTIVES
 
 _EXAMPLES = """examples:
@@ -15,7 +15,7 @@ _EXAMPLES = """examples:
   triflow report model.triflow held_out.csv -o report.html
 
 exit codes: 0 done, 1 an input was refused, 2 bad usage, 130 interrupted"""
-_DATA = "a CSV file with a header, which may be compressed, or a Parquet file"
+_DATA = "a CSV, TSV, .xlsx or Parquet file; - is standard input"
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -76,7 +76,7 @@ def make_parser() -> argparse.ArgumentParser:
         "-o",
         "--output",
         type=Path,
-        help="a .csv, .csv.gz or .parquet file (default: standard output)",
+        help="a .csv, .tsv, .csv.gz or .parquet file (default: standard output)",
     )
 
     score = command(commands.score, "model", "data")
@@ -116,22 +116,21 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def _add_layout(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("how a CSV file is written").add_argument
+    add = parser.add_argument_group("for a file that is ambiguous").add_argument
     add(
         "--separator",
-        default=Layout.separator,
         type=lambda mark: "\t" if mark in ("tab", r"\t") else mark,
-        help="one character, or tab (default: a comma)",
+        help="one character, or tab",
     )
     add(
         "--decimal",
-        default=Layout.decimal,
         choices=".,",
         metavar="MARK",
-        help="'.' (the default) or ','",
+        help="'.' or ','",
     )
     add("--thousands", metavar="MARK", help="the mark between groups of digits, if there is one")
     add("--encoding", default=Layout.encoding, help="such as cp1252 or utf-16 (default: UTF-8)")
+    add("--sheet", metavar="NAME", help="of a workbook with several tables")
     add("--skip-rows", type=int, default=0, metavar="N", help="lines above the header")
     add("--skip-after-header", type=int, default=0, metavar="N", help="rows below it, as of units")
     add(
@@ -142,3 +141,4 @@ def _add_layout(parser: argparse.ArgumentParser) -> None:
         help="a cell that means missing, such as '?' (repeatable)",
     )
     add("--date-format", metavar="FORMAT", help="for dates that could be misread: '%%d/%%m/%%Y'")
+    add("--last-year", type=int, metavar="YEAR", help="the latest that a two-digit year can be")

@@ -1,7 +1,7 @@
 """All checks of a model on held-out rows, in one call."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from triflow.diagnostics import residuals as tests
 from triflow.diagnostics.samples import classifier_test, copy_test
 from triflow.flow import TriangularFlow
 from triflow.flow.rows import RowSource
+from triflow.modes import plain_mode
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -32,6 +33,7 @@ class StageCheck(NamedTuple):
         below: The share of rows below the first of those.
         above: The share above the second.
         follows: The earlier column on which the residual seems to depend most.
+        outliers: The p-value of no value being absurd under the stage's law.
     """
 
     column: Any
@@ -41,6 +43,11 @@ class StageCheck(NamedTuple):
     below: float
     above: float
     follows: Any
+    outliers: float
+
+    @property
+    def p_values(self) -> tuple[float, ...]:
+        return self.uniformity, self.independence, self.tails, self.outliers
 
 
 class SampleCheck(NamedTuple):
@@ -62,6 +69,8 @@ class Diagnosis:
         level: The most that a true model's chance of failing any of the checks can be.
         residuals: The Rosenblatt residuals ``(n, stages)``.
         against: For each stage, the ranks of the column that it ``follows``.
+        impossible: For each column that has any, the count of values that the model cannot give
+            at all. They fail the model, and the other checks leave their rows out.
     """
 
     stages: tuple[StageCheck, ...]
@@ -70,11 +79,13 @@ class Diagnosis:
     level: float
     residuals: np.ndarray = field(repr=False)
     against: np.ndarray = field(repr=False)
+    impossible: dict[Any, int] = field(default_factory=dict)
+    names: checks.Names = field(default=None, repr=False)
 
     @property
     def stage_limit(self) -> float:
         """The p-value below which a stage's check fails. The stages share 60% of the level."""
-        return 0.6 * self.level / (3 * len(self.stages))
+        return 0.6 * self.level / (4 * len(self.stages))
 
     @property
     def sample_limit(self) -> float:
@@ -84,20 +95,21 @@ class Diagnosis:
     @property
     def retrain(self) -> list[Any]:
         """The columns whose stages fail a check, the worst first."""
-        worst = sorted(self.stages, key=lambda stage: min(stage[1:4]))
-        return list(dict.fromkeys(s.column for s in worst if min(s[1:4]) < self.stage_limit))
+        worst = sorted(self.stages, key=lambda stage: min(stage.p_values))
+        return list(dict.fromkeys(s.column for s in worst if min(s.p_values) < self.stage_limit))
 
     @property
     def passed(self) -> bool:
         """Whether no check fails."""
         whole = [check.p for check in (self.classifier, self.copying) if check]
-        return not self.retrain and min(whole) >= self.sample_limit
+        return not (self.retrain or self.impossible) and min(whole) >= self.sample_limit
 
     def table(self) -> list[list[str]]:
         """The stages' results as text, below a header. A star marks a failure."""
-        rows = [["column", "uniform (p)", "independent (p)", "tails (p)", "below 1%", "above 99%"]]
+        titles = ["uniform (p)", "independent (p)", "tails (p)", "outliers (p)"]
+        rows = [["column", *titles, "below 1%", "above 99%"]]
         for stage in self.stages:
-            marked = [_mark(p, self.stage_limit) for p in stage[1:4]]
+            marked = [_mark(p, self.stage_limit) for p in stage.p_values]
             if stage.independence < self.stage_limit:
                 marked[1] += f" ({stage.follows})"
             rows.append([str(stage.column), *marked, f"{stage.below:.1%}", f"{stage.above:.1%}"])
@@ -114,6 +126,8 @@ class Diagnosis:
             for title, check in titled.items()
             if check
         ]
+        for column, count in self.impossible.items():
+            lines.append(f"Values of column {column!r} that the model cannot give: {count:,}*")
         verdict = "Passed" if self.passed else "Failed (*)"
         lines.append(f"{verdict} at level {self.level:g}, on {len(self.residuals):,} rows")
         if self.retrain:
@@ -135,6 +149,7 @@ class Diagnosis:
 
 
 @torch.no_grad()
+@plain_mode()
 def diagnose(
     model: Any,
     x: Data,
@@ -168,20 +183,23 @@ def diagnose(
         evidence = model.evidence(x, training, generator)
     else:
         raise TypeError(f"model must be a flow or a table model, not {type(model).__name__}")
-    return _examine(evidence, level, seed)
+    return replace(_examine(evidence, level, seed), names=getattr(model, "names", None))
 
 
 class Evidence(NamedTuple):
     """Numbers with a column for each context column, and then for each stage.
 
-    ``residuals`` and ``training`` have the stages alone.
+    From ``residuals`` on, the arrays have the stages alone. ``surprises`` are the log ratios of a
+    broad law's density to the model's, at the real values.
     """
 
     names: list[Any]
     real: np.ndarray
     generated: np.ndarray
     residuals: np.ndarray
+    surprises: np.ndarray
     training: np.ndarray | None
+    impossible: dict[Any, int]
 
 
 def _evidence_of_flow(
@@ -191,30 +209,38 @@ def _evidence_of_flow(
     training: Data | None,
     generator: torch.Generator,
 ) -> Evidence:
-    source, order = (
-        RowSource.checked(x, context, None, (flow.features, flow.context)),
-        [*flow.order],
-    )
+    source = RowSource.checked(x, context, None, (flow.features, flow.context), flow.all_names)
     real, contexts, _ = source[source.choose(MOST_ROWS, generator)]
-    if flow.context:
-        generated, u = (
-            flow.sample((), contexts, generator=generator),
-            flow.rosenblatt(real, contexts),
-        )
-    else:
-        generated, u = flow.sample(len(real), generator=generator), flow.rosenblatt(real)
+    log_densities = flow.conditional_log_probs(real, contexts if flow.context else None).cpu()
+    labels, impossible = flow.names or range(flow.features), log_densities.isinf().sum(0).tolist()
+    possible, order = log_densities.isfinite().all(1), [*flow.order]
+    real, contexts, log_densities = real[possible], contexts[possible], log_densities[possible]
+    given = contexts if flow.context else None
+    generated = flow.sample(() if flow.context else len(real), given, generator=generator).cpu()
+    if training is not None:
+        training = checks.by_name(training, "training", flow.names)
+        training = checks.as_stored(training, "training", len(order))[:, order]
+    broad = tests.broad_log_density(real.double().numpy(), generated.double().numpy())
     return Evidence(
-        [*(f"context {column}" for column in range(flow.context)), *order],
+        [
+            *(f"context {column}" for column in flow.context_names or range(flow.context)),
+            *(labels[column] for column in order),
+        ],
         np.hstack([contexts, real[:, order]]),
-        np.hstack([contexts, generated.cpu()[:, order]]),
-        u.cpu().double()[:, order].numpy(),
-        None if training is None else checks.as_stored(training, "training", len(order))[:, order],
+        np.hstack([contexts, generated[:, order]]),
+        # From normal scores, since in float32 a CDF rounds to 1 too soon.
+        torch.special.log_ndtr(flow.to_normal(real, given).cpu().double()).exp()[:, order].numpy(),
+        (broad - log_densities.numpy())[:, order],
+        training,
+        dict(zip(labels, impossible, strict=True)),
     )
 
 
 def _examine(evidence: Evidence, level: float, seed: int) -> Diagnosis:
-    names, real, generated, u, training = evidence
-    checks.check_count(len(real), "the number of held-out rows", FEWEST_ROWS)
+    names, real, generated, u, surprises, training, impossible = evidence
+    checks.check_count(
+        len(real), "the number of held-out rows that the model can give", FEWEST_ROWS
+    )
     rng, first = np.random.default_rng(seed), len(names) - u.shape[1]
     columns = tests.rank_shapes(real, rng)
     stages, against = [], np.zeros_like(u)
@@ -223,15 +249,19 @@ def _examine(evidence: Evidence, level: float, seed: int) -> Diagnosis:
         below, above, covered = tests.tail_coverage(u[:, stage])
         follows = None if suspect is None else names[suspect]
         uniform = tests.uniformity(u[:, stage])
+        outliers = tests.outliers(u[:, stage], surprises[:, stage])
         stages.append(
-            StageCheck(names[first + stage], uniform, independent, covered, below, above, follows)
+            StageCheck(
+                names[first + stage], uniform, independent, covered, below, above, follows, outliers
+            )
         )
         against[:, stage] = np.nan if suspect is None else 0.5 + columns[suspect, :, 0] / 12**0.5
     copying = None
     if training is not None:
         copying = SampleCheck(*copy_test(real[:, first:], generated[:, first:], training))
     classifier = SampleCheck(*classifier_test(real, generated, seed))
-    return Diagnosis(tuple(stages), classifier, copying, level, u, against)
+    impossible = {column: count for column, count in impossible.items() if count}
+    return Diagnosis(tuple(stages), classifier, copying, level, u, against, impossible)
 
 
 def aligned(rows: list[list[str]]) -> str:

@@ -25,6 +25,7 @@ def js_lower_bound(real: Data, generated: Data, *, seed: int = 0) -> Estimate:
     how far to trust it, and the rest give L. A value near zero, or below it, says that this
     discriminator found no difference, not that there is none.
     """
+    generated = checks.by_name(generated, "generated", checks.names_of(real, "real"))
     real = checks.as_table(real, "real")
     tables = {"real": real, "generated": checks.as_table(generated, "generated", real.shape[1])}
     generator = checks.as_generator(seed)

@@ -8,12 +8,16 @@ import numpy as np
 from matplotlib.figure import Figure
 from scipy import stats
 
+from triflow import checks
+
 _MOST_STAGES = 18
 
 
 def plot_stages(diagnosis: Any, columns: Sequence[Any] | None) -> Figure:
     """Two panels a stage, in red if the stage fails."""
     names = [stage.column for stage in diagnosis.stages]
+    if columns is not None and diagnosis.names:
+        columns = [diagnosis.names[checks.index_of(c, "columns", diagnosis.names)] for c in columns]
     if columns is not None and not (len(columns) and set(columns) <= set(names)):
         raise ValueError(f"columns must be among {names}, not {columns}")
     shown = [place for place, name in enumerate(names) if columns is None or name in columns]
@@ -27,7 +31,7 @@ def plot_stages(diagnosis: Any, columns: Sequence[Any] | None) -> Figure:
     band = stats.norm.ppf(stats.beta.interval(0.99, ranks, count + 1 - ranks))
     for panel, place in enumerate(shown):
         stage, u = diagnosis.stages[place], diagnosis.residuals[:, place]
-        colour = "#c0392b" if min(stage[1:4]) < diagnosis.stage_limit else "#1f6fb4"
+        colour = "#c0392b" if min(stage.p_values) < diagnosis.stage_limit else "#1f6fb4"
         left = figure.add_subplot(down, 2 * across, 2 * panel + 1)
         left.fill_between(expected, *band, color="0.85")
         left.plot(expected, stats.norm.ppf(np.sort(u).clip(1e-7, 1 - 1e-7)), ".", ms=2, c=colour)

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 from numpy.polynomial.legendre import legvander
 from scipy import stats
+from scipy.special import logsumexp
 
 TAIL = 0.01
 _SHAPES = 4
@@ -22,6 +23,24 @@ def tail_coverage(u: np.ndarray) -> tuple[float, float, float]:
     counts = int((u < TAIL).sum()), int((u > 1 - TAIL).sum())
     p = corrected([stats.binomtest(count, len(u), TAIL).pvalue for count in counts])
     return counts[0] / len(u), counts[1] / len(u), p
+
+
+def outliers(u: np.ndarray, surprises: np.ndarray) -> float:
+    """Whether any value is absurd: too far out in a tail, or where the model has no mass.
+
+    ``surprises`` are log(g / f), for the model's density f and any other law g. Under the model
+    g / f has a mean of at most 1, so by Markov's inequality 1 over its mean is a p-value.
+    """
+    farthest = 2 * len(u) * min(u.min(), 1 - u.max())
+    return corrected([farthest, np.exp(min(np.log(len(u)) - logsumexp(surprises), 0))])
+
+
+def broad_log_density(real: np.ndarray, generated: np.ndarray) -> np.ndarray:
+    """The log density, at each real value, of a Cauchy law as wide as its generated column."""
+    if not len(generated):
+        return real
+    low, high = np.quantile(generated, [0.05, 0.95], axis=0)
+    return stats.cauchy.logpdf(real, (low + high) / 2, np.maximum(high - low, 1e-300) / 2)
 
 
 def rank_shapes(columns: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -7,7 +7,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from triflow.adversarial import mlp
 from triflow.diagnostics.residuals import corrected
-from triflow.training.api import training_mode
+from triflow.modes import training_mode
 
 _STEPS = 400
 _CLOSEST_SHARES = (0.01, 0.05)
@@ -23,12 +23,14 @@ def classifier_test(real: np.ndarray, generated: np.ndarray, seed: int) -> tuple
     pairs = torch.tensor(_normal_scores(np.concatenate([real, generated]))).float()
     pairs = pairs.view(2, len(real), -1)[:, torch.randperm(len(real), generator=generator)]
     training, validation, test = pairs.tensor_split([len(real) // 2, len(real) * 6 // 10], dim=1)
-    network = mlp(pairs.shape[2], seed=generator)
+    network = mlp(pairs.shape[2], seed=generator).float()
     optimizer = torch.optim.Adam(network.parameters(), lr=5e-3)
 
     def loss(pairs: torch.Tensor) -> torch.Tensor:
         logits = network(pairs)[..., 0]
-        return binary_cross_entropy_with_logits(logits, torch.eye(2)[0, :, None].expand_as(logits))
+        return binary_cross_entropy_with_logits(
+            logits, logits.new_tensor([[1], [0]]).expand_as(logits)
+        )
 
     least, logits = np.inf, np.zeros(test.shape[:2])
     for step in range(1, _STEPS + 1):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from triflow.flow.layers import Layers
+from triflow.modes import full_precision
 
 
 def scoring_chunk(layers: Layers, stages: int | None = None) -> int:
@@ -26,6 +27,7 @@ def sampling_chunk(layers: Layers, context: int) -> int:
     return min(max(numbers // width // 256, 1) * 256, rows)
 
 
+@full_precision()
 def map_rows(
     function: Callable[..., Tensor],
     batch: tuple[int, ...],

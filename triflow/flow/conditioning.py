@@ -14,8 +14,8 @@ from triflow.flow.chunks import map_rows, sampling_chunk
 from triflow.flow.coordinates import Coordinates
 from triflow.flow.layers import Conditionals, Layers
 from triflow.flow.particles import Weigh, draw_noise
-from triflow.flow.rows import default_to_cpu
 from triflow.flow.sampler import generate
+from triflow.modes import plain_mode
 
 # More draws of one condition come from several independent populations.
 _MOST_DRAWS = 16_384
@@ -24,7 +24,7 @@ _MOST_DRAWS = 16_384
 def sobol_scores(count: int, width: int, generator: torch.Generator) -> Tensor:
     """The normal scores ``(count, width)`` of scrambled Sobol points, in float64."""
     seed = checks.draw_seed(generator)
-    with default_to_cpu():
+    with plain_mode():
         engine = torch.quasirandom.SobolEngine(width, scramble=True, seed=seed)
         points = engine.draw(max(count, 1), dtype=torch.float64)[:count]
     # The points lie on a grid that includes 0, so they move to the middle of its cells.
@@ -154,7 +154,7 @@ def draw_given(
     dtype = torch.promote_types(coordinates.spread.dtype, values.dtype)
     batch = torch.broadcast_shapes(values.shape[:-1], contexts.shape[:-1])
     count, width = math.prod(batch), values.shape[-1]
-    with default_to_cpu():
+    with plain_mode():
         values, contexts = (
             x.cpu().to(dtype).expand(*batch, -1).reshape(count, x.shape[-1])
             for x in (values, contexts)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from triflow import checks
@@ -14,13 +14,19 @@ from triflow.supports import Interval, Periodic, Positive, Real, Support
 _FAMILIES = {"Mixture": Mixture, "Spline": Spline, "Bernstein": Bernstein}
 _SUPPORTS = {"Real": Real, "Positive": Positive, "Interval": Interval, "Periodic": Periodic}
 
-Supports = Support | Sequence[Support] | None
+Supports = Support | Sequence[Support] | Mapping[Any, Support] | None
 
 
-def _resolve_supports(supports: Supports, features: int) -> tuple[Support, ...]:
+def _resolve_supports(
+    supports: Supports, features: int, names: checks.Names, default: Support
+) -> tuple[Support, ...]:
     """One support for each column."""
     if supports is None or isinstance(supports, Support):
-        return (supports or Real(),) * features
+        return (supports or default,) * features
+    if isinstance(supports, Mapping):
+        listed = checks.keyed(supports, "supports", names)
+        checks.check_columns(listed, "the columns in supports", features)
+        supports = [listed.get(column, default) for column in range(features)]
     if not isinstance(supports, Sequence) or not all(isinstance(s, Support) for s in supports):
         raise TypeError(
             f"supports must be one support, such as Positive(), or a list of them: {supports!r}"
@@ -30,11 +36,13 @@ def _resolve_supports(supports: Supports, features: int) -> tuple[Support, ...]:
     return tuple(supports)
 
 
-def resolve_scaling(supports: Supports, features: int, cdf: CDF) -> Scaling | CubeScaling:
+def resolve_scaling(
+    supports: Supports, features: int, cdf: CDF, names: checks.Names = None
+) -> Scaling | CubeScaling:
     """The scaling that goes with the family."""
     if not isinstance(cdf, Bernstein):
-        return Scaling(_resolve_supports(supports, features))
-    resolved = _resolve_supports(Interval(0, 1) if supports is None else supports, features)
+        return Scaling(_resolve_supports(supports, features, names, Real()))
+    resolved = _resolve_supports(supports, features, names, Interval(0, 1))
     if set(resolved) != {Interval(0, 1)}:
         raise ValueError(
             "a flow with a bound or cdf=Bernstein() is on the unit cube; omit supports"

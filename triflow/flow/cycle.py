@@ -34,6 +34,16 @@ class Cycle(nn.Module):
                     f"source and target must have the same {name}, not {getattr(source, name)} "
                     f"and {getattr(target, name)}"
                 )
+        for ours, theirs in zip(source.all_names, target.all_names, strict=True):
+            if (
+                ours
+                and theirs
+                and any(a != b and a in theirs for a, b in zip(ours, theirs, strict=True))
+            ):
+                raise ValueError(
+                    f"source has the columns {[*ours]}, and target has {[*theirs]}; fit both with "
+                    "their columns in the same order"
+                )
         self.source, self.target = source, target
 
     def forward(self, x: Data, context: Data | None = None) -> Tensor:
@@ -46,7 +56,8 @@ class Cycle(nn.Module):
 
 
 def _carry(start: TriangularFlow, end: TriangularFlow, x: Data, context: Data | None) -> Tensor:
-    points = checks.as_points(x, "x", start.features)
+    points = start.as_rows(x)
+    context = None if context is None else start.as_context(context)
     scores = start.to_normal(points, context)
     cure = "that is not strictly inside the column's support, so it has no image"
     checks.refuse_cells(scores.isinf().cpu(), points.cpu().expand(scores.shape), "x", cure)

@@ -12,15 +12,24 @@ from triflow.flow.module import TriangularFlow
 def widened(
     flow: TriangularFlow,
     count: int,
+    names: checks.Names,
     supports: Supports,
     parents: checks.Parents,
     generator: torch.Generator,
 ) -> TriangularFlow:
-    """An untrained flow that has ``count`` new columns after those of this one."""
+    """An untrained flow that has ``count`` new columns after those of this one.
+
+    ``names`` are those of all its columns, and ``parents`` has indices.
+    """
     arguments = flow.arguments()
     features = flow.features + count
     new = list(range(flow.features, features))
     graph = None
+    if isinstance(supports, Mapping):
+        listed = checks.keyed(supports, "supports", names)
+        if not set(listed) <= set(new):
+            raise ValueError(f"supports must map only new columns to their supports: {supports!r}")
+        supports = {column - flow.features: support for column, support in listed.items()}
     if parents is not None:
         if not isinstance(parents, Mapping) or not set(parents) <= set(new):
             raise ValueError(
@@ -32,11 +41,12 @@ def widened(
         graph = [*arguments["parents"], *(list(range(column)) for column in new)]
     arguments.update(
         features=features,
+        names=names,
         supports=[*flow.supports, *resolve_scaling(supports, count, flow.cdf).supports],
         order=[*flow.order, *new],
         parents=graph,
         grown_from=[*arguments["grown_from"], flow.features],
     )
-    grown = TriangularFlow(**arguments, seed=generator)
+    grown = TriangularFlow.from_arguments(arguments, generator)
     grown.layers.to(flow.layers.dtype)
     return grown.to(flow.device)

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from triflow import checks
+
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
@@ -49,6 +51,7 @@ class History:
 
     stages: list[StageHistory] = field(default_factory=list)
     interrupted: bool = False
+    names: checks.Names = None
 
     @property
     def best_validation(self) -> float:
@@ -57,6 +60,7 @@ class History:
 
     def stage(self, column: Any) -> StageHistory:
         """The record of this column's stage; a new one if it has not begun."""
+        column = self._index(column)
         for stage in self.stages:
             if stage.column == column:
                 return stage
@@ -72,7 +76,7 @@ class History:
         from matplotlib.figure import Figure  # slow to import
 
         records = {stage.column: stage for stage in self.stages}
-        shown = list(records)[:_MOST_PANELS] if columns is None else list(columns)
+        shown = list(records)[:_MOST_PANELS] if columns is None else [*map(self._index, columns)]
         if not shown or not set(shown) <= set(records):
             raise ValueError(f"columns must be among those that trained, {list(records)}: {shown}")
         across = min(len(shown), 4 if len(shown) <= 16 else 6)
@@ -82,7 +86,12 @@ class History:
             stage, axes = records[column], figure.add_subplot(down, across, place)
             axes.plot(stage.steps, stage.validation)
             axes.plot(stage.best_step, stage.best_validation, "o")
-            axes.set_title(f"column {column!r}", fontsize="medium", parse_math=False)
+            name = self.names[column] if self.names else column
+            axes.set_title(f"column {name!r}", fontsize="medium", parse_math=False)
         figure.supxlabel("steps", fontsize="medium")
         figure.supylabel("validation (nats)", fontsize="medium")
         return figure
+
+    def _index(self, column: Any) -> Any:
+        named = self.names and isinstance(column, str)
+        return checks.index_of(column, "the history", self.names) if named else column

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from triflow import checks
 from triflow.cdfs import CDF
 from triflow.cdfs.normal import log_odds_to_normal, normal_to_log_odds
-from triflow.checks import Data
+from triflow.checks import Data, Name
 from triflow.conditioners import Architecture, Section
 from triflow.files import FilePath
 from triflow.flow import config, fused, sampler
@@ -25,7 +25,8 @@ from triflow.flow.history import History
 from triflow.flow.layers import Conditionals, Layers
 from triflow.flow.model_file import write_model
 from triflow.flow.parts import leading_block
-from triflow.flow.rows import RowSource, default_to_cpu
+from triflow.flow.rows import RowSource
+from triflow.modes import plain_mode
 from triflow.supports import Support
 
 
@@ -33,13 +34,15 @@ class TriangularFlow(nn.Module):
     """A density over rows, made of one conditional CDF F(x_j | earlier columns, context) a column.
 
     Every method takes tensors or array-likes with any leading batch shape, in the data's own units
-    and column order. Contexts ``(..., context)`` broadcast against the rows.
+    and column order. Contexts ``(..., context)`` broadcast against the rows. If the flow has column
+    names, a data frame is matched by them, and they can stand for indices.
 
     Args:
         features: The number of columns.
         context: The number of context columns.
-        supports: One support for all columns, or one for each. ``Real()`` by default.
-        order: The column indices in the order in which they are modelled.
+        supports: One support for all columns, a list, or ``{column: support}``. ``Real()`` by
+            default.
+        order: The columns in the order in which they are modelled.
         parents: The columns that each column depends on, as ``{column: parents}``, a list for each
             column, a boolean matrix ``[column, parent]`` or a networkx ``DiGraph``. By default all
             earlier ones.
@@ -50,6 +53,8 @@ class TriangularFlow(nn.Module):
             20 parents, context included.
         frequencies: The sine waves it sees of each column: 6, or none above 20 parents.
         seed: Draws the starting weights. By default torch's global generator does.
+        names: The columns' names. Training on a data frame sets them.
+        context_names: Those of the context's columns.
         grown_from: The flow's earlier column counts, if ``triflow.grow`` made it.
 
     Examples:
@@ -59,12 +64,15 @@ class TriangularFlow(nn.Module):
         (torch.Size([5, 4, 3]), torch.Size([5, 4]))
     """
 
+    names: checks.Names = None
+    context_names: checks.Names = None
+
     def __init__(
         self,
         features: int,
         context: int = 0,
         supports: config.Supports = None,
-        order: Sequence[int] | None = None,
+        order: Sequence[Name] | None = None,
         parents: checks.Parents = None,
         *,
         cdf: CDF | None = None,
@@ -72,20 +80,29 @@ class TriangularFlow(nn.Module):
         hidden_features: Sequence[int] | None = None,
         frequencies: int | None = None,
         seed: int | torch.Generator | None = None,
+        names: Sequence[Name] | None = None,
+        context_names: Sequence[Name] | None = None,
         grown_from: Sequence[int] = (),
     ) -> None:
         super().__init__()
         self.features = checks.check_count(features, "features", minimum=1)
         self.context = checks.check_count(context, "context")
+        self.names = checks.check_names(names, "names", self.features)
+        self.context_names = checks.check_names(context_names, "context_names", self.context)
         cdf = config.resolve_cdf(cdf, bound, self.features)
-        scaling = config.resolve_scaling(supports, self.features, cdf)
-        order, wiring = config.resolve_graph(
-            self.features, self.context, order, parents, grown_from, scaling.supports
+        scaling = config.resolve_scaling(supports, self.features, cdf, self.names)
+        columns, wiring = config.resolve_graph(
+            self.features,
+            self.context,
+            checks.with_indices(order, "order", self.names),
+            checks.with_indices(parents, "parents", self.names),
+            grown_from,
+            scaling.supports,
         )
         self.architecture = Architecture.for_columns(wiring.slots, hidden_features, frequencies)
         size = 4 * self.features * self.architecture.weights(wiring.slots, 2 + cdf.size)
         checks.check_memory(2.5 * size, f"a flow of {features} columns", torch.get_default_device())
-        self.coordinates = Coordinates(scaling, wiring, order, self.architecture.frequencies)
+        self.coordinates = Coordinates(scaling, wiring, columns, self.architecture.frequencies)
         self.layers = Layers(wiring, cdf, self.architecture, checks.as_generator(seed))
         self.history: History | None = None
 
@@ -144,7 +161,7 @@ class TriangularFlow(nn.Module):
 
     def inverse_rosenblatt(self, u: Data, context: Data | None = None) -> Tensor:
         """The rows whose ``rosenblatt`` is u. They are finite also for u = 0 and u = 1."""
-        points = checks.as_points(u, "u", self.features)
+        points = self.as_rows(u, "u")
         checks.check_range(points, "u", 0, 1, "it must lie in [0, 1]")
         limits = torch.finfo(points.dtype)
 
@@ -155,7 +172,7 @@ class TriangularFlow(nn.Module):
 
     def from_normal(self, z: Data, context: Data | None = None) -> Tensor:
         """The rows whose ``to_normal`` is z."""
-        points = checks.as_points(z, "z", self.features)
+        points = self.as_rows(z, "z")
         checks.check_range(points, "z", -math.inf, math.inf, "it must be a number")
         return self._invert(points, "z", context, lambda z: normal_to_log_odds(z.clamp(-1e6, 1e6)))
 
@@ -164,7 +181,7 @@ class TriangularFlow(nn.Module):
         self,
         n: int | Sequence[int] = (),
         context: Data | None = None,
-        given: Mapping[int, Data] | None = None,
+        given: Mapping[Any, Data] | None = None,
         qmc: bool = False,
         generator: torch.Generator | None = None,
     ) -> Tensor:
@@ -181,10 +198,10 @@ class TriangularFlow(nn.Module):
         """
         if given is None and not qmc:
             return self._draw(n, context, generator)
-        contexts = checks.as_context(context, self.context)
+        contexts = self.as_context(context)
         shape, rows = checks.check_sample_shape(n), tuple(contexts.shape[:-1])
         values = checks.as_given(
-            {} if given is None else given, self.features, shape + rows, self.dtype
+            {} if given is None else given, self.features, self.names, shape + rows, self.dtype
         )
         checks.check_supported(values, "given", self.supports)
         draws = checks.as_generator(generator)
@@ -199,9 +216,9 @@ class TriangularFlow(nn.Module):
         generator: torch.Generator | None = None,
     ) -> Tensor:
         """Copies ``(*n, ..., d)`` of the rows, with each NaN drawn given the row's other cells."""
-        values = checks.as_points(x, "x", self.features)
+        values = self.as_rows(x)
         checks.check_supported(values, "x", self.supports)
-        contexts = checks.as_context(context, self.context)
+        contexts = self.as_context(context)
         shape, rows = checks.check_sample_shape(n), checks.check_broadcast(values, "x", contexts)
         draws = checks.as_generator(generator)
         return draw_given(self.coordinates, self.layers, shape, rows, values, contexts, draws)
@@ -217,7 +234,7 @@ class TriangularFlow(nn.Module):
 
     def distribution(self, context: Data | None = None) -> FlowDistribution:
         """The flow as a ``torch.distributions.Distribution``, with one law for each context."""
-        return FlowDistribution(self, checks.as_context(context, self.context))
+        return FlowDistribution(self, self.as_context(context))
 
     def marginal(self, k: int) -> "TriangularFlow":
         """A new flow of the columns ``sorted(order[:k])``, whose density is the exact marginal."""
@@ -228,12 +245,13 @@ class TriangularFlow(nn.Module):
         parents = arguments["parents"]
         arguments.update(
             features=len(order),
+            names=self.names and [self.names[column] for column in columns],
             supports=[self.supports[column] for column in columns],
             order=[place[column] for column in order],
             parents=parents and [[place[parent] for parent in parents[c]] for c in columns],
             grown_from=[count for count in arguments["grown_from"] if count < len(order)],
         )
-        flow = TriangularFlow(**arguments, seed=0)
+        flow = TriangularFlow.from_arguments(arguments, seed=0)
         state = {}
         for (name, ours), theirs in zip(
             self.state_dict().items(), flow.state_dict().values(), strict=True
@@ -255,11 +273,14 @@ class TriangularFlow(nn.Module):
         """
         if not self.layers.is_untrained:
             raise ValueError("this flow is trained, and new scaling would undo that; use a new one")
-        with default_to_cpu():
-            rows = RowSource.checked(x, context, weights, (self.features, self.context))
+        with plain_mode():
+            rows = RowSource.checked(
+                x, context, weights, (self.features, self.context), self.all_names
+            )
             rows.check_learnable()
             rows.check_within(self.supports)
             calibrate(self.coordinates, self.layers, rows.sample())
+        self.names, self.context_names = rows.names
 
     def save(self, path: FilePath) -> None:
         """Write a model file that ``triflow.load`` opens. A failure spares an earlier file."""
@@ -272,7 +293,29 @@ class TriangularFlow(nn.Module):
     @classmethod
     def from_config(cls, saved: dict[str, Any], cdf: CDF | None) -> "TriangularFlow":
         """An untrained flow of a saved shape."""
-        return cls(**config.from_json(saved, cdf), seed=0)
+        return cls.from_arguments(config.from_json(saved, cdf), seed=0)
+
+    @classmethod
+    def from_arguments(
+        cls, arguments: dict[str, Any], seed: int | torch.Generator
+    ) -> "TriangularFlow":
+        """The inverse of ``arguments``, whose numbers are indices even if names are numbers."""
+        flow = cls(**{key: arguments[key] for key in arguments.keys() - {"names"}}, seed=seed)
+        flow.names = checks.check_names(arguments.get("names"), "names", flow.features)
+        return flow
+
+    @property
+    def all_names(self) -> tuple[checks.Names, checks.Names]:
+        """The names of the columns, and those of the context's."""
+        return self.names, self.context_names
+
+    def as_rows(self, x: Data, argument: str = "x") -> Tensor:
+        """Rows ``(..., d)`` as a tensor in the flow's column order."""
+        return checks.as_points(x, argument, self.features, self.names)
+
+    def as_context(self, context: Data | None) -> Tensor:
+        """The same for contexts. A flow without a context gets one of width zero."""
+        return checks.as_context(context, self.context, self.context_names)
 
     def extra_repr(self) -> str:
         return f"features={self.features}, context={self.context}, cdf={self.cdf!r}"
@@ -280,9 +323,9 @@ class TriangularFlow(nn.Module):
     def arguments(self) -> dict[str, Any]:
         """The arguments that build a flow of this shape."""
         wiring = self.coordinates.wiring
-        names = ("features", "context", "supports", "order", "cdf")
+        plain = ("features", "context", "supports", "order", "cdf", "names", "context_names")
         return {
-            **{name: getattr(self, name) for name in names},
+            **{name: getattr(self, name) for name in plain},
             "parents": None if wiring.dense else self.parents,
             "grown_from": wiring.ends[:-1],
             **dataclasses.asdict(self.architecture),
@@ -321,7 +364,7 @@ class TriangularFlow(nn.Module):
     def _score(
         self, x: Data, context: Data | None, function: Callable[[Section, Tensor, Tensor], Tensor]
     ) -> Tensor:
-        points = checks.as_points(x, "x", self.features)
+        points = self.as_rows(x)
         checks.check_range(points, "x", -math.inf, math.inf, "drop that row or fill the value in")
         parts = [
             self._map(
@@ -343,7 +386,7 @@ class TriangularFlow(nn.Module):
     def _draw(
         self, n: int | Sequence[int], context: Data | None, generator: torch.Generator | None
     ) -> Tensor:
-        contexts = checks.as_context(context, self.context)
+        contexts = self.as_context(context)
         batch = checks.check_sample_shape(n) + contexts.shape[:-1]
 
         def draw(context: Tensor) -> Tensor:
@@ -360,7 +403,7 @@ class TriangularFlow(nn.Module):
         context: Data | None,
         chunk: int,
     ) -> Tensor:
-        contexts = checks.as_context(context, self.context)
+        contexts = self.as_context(context)
         batch = checks.check_broadcast(points, name, contexts)
         # Apple's GPUs have no float64.
         wide = points.dtype == torch.float64 and self.device.type != "mps"

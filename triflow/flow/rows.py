@@ -1,27 +1,20 @@
 """Weighted rows with their contexts, as calibration and training take them."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from triflow import checks
-from triflow.checks import Data
+from triflow.checks import Data, Names
 from triflow.supports import Support
 
 FEWEST_ROWS = 10
 _SAMPLE_CELLS = 2**21
 _SAMPLE_ROWS = (4000, 200_000)
-
-
-def default_to_cpu() -> AbstractContextManager[object]:
-    """Rows are prepared on the CPU, even after ``torch.set_default_device``."""
-    # A device context slows every operation, so it is entered only where it changes something.
-    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
 
 
 class Rows(NamedTuple):
@@ -42,7 +35,7 @@ class RowSource:
         weights: Their weights, or None for equal ones.
         index: The numbers of the rows that belong to this source, ascending.
         name: The argument that the rows came in, for errors.
-        labels: The names of the columns, if they have any.
+        names: The names of the columns and of the context's, where they have any.
     """
 
     x: np.ndarray
@@ -50,7 +43,7 @@ class RowSource:
     weights: Tensor | None
     index: Tensor
     name: str
-    labels: Sequence[Any]
+    names: tuple[Names, Names] = (None, None)
 
     @classmethod
     def checked(
@@ -59,23 +52,29 @@ class RowSource:
         context: Data | None,
         weights: Data | None = None,
         widths: tuple[int | None, int | None] = (None, None),
-        names: tuple[str, str] = ("x", "context"),
+        names: tuple[Names, Names] = (None, None),
+        arguments: tuple[str, str] = ("x", "context"),
     ) -> "RowSource":
-        """The rows with positive weight, all finite, and of these widths if any are given."""
+        """The rows with positive weight, all finite, and of these widths and names, if any."""
+        x, context = map(checks.by_name, (x, context), arguments, names)
+        found = (
+            names[0] or checks.names_of(x, arguments[0]),
+            names[1] or checks.names_of(context, arguments[1]),
+        )
         width, context_width = widths
-        table = checks.as_stored(x, names[0], width)
+        table = checks.as_stored(x, arguments[0], width)
         if len(table) == 0:
-            raise ValueError(f"{names[0]} has no rows")
+            raise ValueError(f"{arguments[0]} has no rows")
         if context_width is not None:
-            checks.check_context_expected(context, context_width, names[1])
+            checks.check_context_expected(context, context_width, arguments[1])
         contexts = table[:, :0]
         if context is not None:
-            contexts = checks.as_stored(context, names[1], context_width, len(table))
+            contexts = checks.as_stored(context, arguments[1], context_width, len(table))
         index = torch.arange(len(table), dtype=torch.int32 if len(table) < 2**31 else torch.int64)
         if weights is not None:
             weights = checks.as_weights(weights, len(table))
             index = index[weights > 0]
-        return cls(table, contexts, weights, index, names[0], checks.column_labels(x))
+        return cls(table, contexts, weights, index, arguments[0], found)
 
     def check_enough(self) -> None:
         """Refuse too few rows."""
@@ -87,7 +86,7 @@ class RowSource:
     def check_learnable(self) -> None:
         """Refuse rows from which no density can be learned."""
         self.check_enough()
-        checks.check_columns_differ(self.sample().x, self.labels)
+        checks.check_columns_differ(self.sample().x, self.names[0] or ())
 
     def check_within(self, supports: Sequence[Support]) -> None:
         """Refuse a value outside its column's support."""
@@ -99,7 +98,7 @@ class RowSource:
             x = self[piece].x
             low, high = x.new_tensor(ends).T
             bad = (x < low) | (x > high)
-            checks.refuse_cells(bad, x, self.name, cure, self.labels, self.index[piece])
+            checks.refuse_cells(bad, x, self.name, cure, self.names[0] or (), self.index[piece])
 
     @property
     def widths(self) -> tuple[int, int]:

@@ -8,13 +8,15 @@ from nflows.flows import Flow
 from nflows.transforms import Transform
 from torch import Tensor, nn
 
+from triflow import checks
 from triflow.flow import TriangularFlow
 
 
 class TriangularTransform(Transform):
     """Maps data to normal scores, the direction that nflows calls forward.
 
-    With a ``StandardNormal`` base it makes an ``nflows.flows.Flow`` with the flow's density.
+    With a ``StandardNormal`` base it makes an ``nflows.flows.Flow`` with the flow's density. Its
+    results have the dtype of its input, so it composes with other transforms.
 
     Examples:
         >>> transform = TriangularTransform(TriangularFlow(3))
@@ -30,18 +32,23 @@ class TriangularTransform(Transform):
     def forward(self, inputs: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The normal scores of rows, and the log-determinant of the map."""
         scores = self.flow.to_normal(inputs, context)
-        return scores, self._log_determinant(inputs, scores, context)
+        return _like(inputs, scores, self._log_determinant(inputs, scores, context))
 
     def inverse(self, inputs: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The rows with these normal scores, and the log-determinant of the inverse map."""
         rows = self.flow.from_normal(inputs, context)
-        return rows, -self._log_determinant(rows, inputs, context)
+        return _like(inputs, rows, -self._log_determinant(rows, inputs, context))
 
     def _log_determinant(self, rows: Tensor, scores: Tensor, context: Tensor | None) -> Tensor:
         # A row outside the supports has infinite scores; it must get -inf, and not inf - inf.
         scores = scores.masked_fill(scores.isinf(), 0)
         normal_density = -0.5 * (scores.square() + math.log(math.tau)).sum(-1)
         return self.flow.log_prob(rows, context) - normal_density
+
+
+def _like(inputs: Tensor, outputs: Tensor, log_determinant: Tensor) -> tuple[Tensor, Tensor]:
+    dtype = checks.as_tensor(inputs, "inputs").dtype
+    return outputs.to(dtype), log_determinant.to(dtype)
 
 
 class NFlow(Flow):
@@ -64,6 +71,14 @@ class NFlow(Flow):
     def flow(self) -> TriangularFlow:
         """The flow inside, which shares all parameters."""
         return self._transform.flow
+
+    def sample_and_log_prob(
+        self, num_samples: int, context: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Draws and their log densities, in the flow's precision."""
+        rows = self.sample(num_samples, context)
+        contexts = None if context is None else self._embedding_net(context)[:, None]
+        return rows, self.flow.log_prob(rows, contexts)
 
     def _log_prob(self, inputs: Tensor, context: Tensor | None) -> Tensor:
         return self.flow.log_prob(inputs, self._embedding_net(context))

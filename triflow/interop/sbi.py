@@ -5,9 +5,12 @@ from functools import partial
 from typing import Any
 
 import torch
+from sbi.neural_nets.embedding_nets import PermutationInvariantEmbedding
 from sbi.neural_nets.estimators import ConditionalDensityEstimator
+from sbi.utils.sbiutils import Standardize
 from torch import Tensor, nn
 
+from triflow import checks
 from triflow.flow import TriangularFlow
 
 
@@ -17,7 +20,9 @@ class FlowEstimator(ConditionalDensityEstimator):
     def __init__(
         self, theta: Tensor, x: Tensor, embedding_net: nn.Module | None = None, **options: Any
     ) -> None:
-        embedding = nn.Identity() if embedding_net is None else embedding_net
+        embedding: nn.Module = nn.Identity()
+        if embedding_net is not None:  # the flow scales its own context, but a network does not
+            embedding = nn.Sequential(_standardiser(x, embedding_net), embedding_net)
         with torch.no_grad():
             context = embedding(x).reshape(len(x), -1)
         flow = TriangularFlow(theta.shape[1], context.shape[1], **options)
@@ -48,6 +53,15 @@ class FlowEstimator(ConditionalDensityEstimator):
         return self.embedding(condition.reshape(-1, *self.condition_shape)).reshape(*batch, -1)
 
 
+def _standardiser(x: Tensor, embedding_net: nn.Module) -> nn.Module:
+    """Scales each entry of x alone. Exchangeable trials share a scale, and may be NaN."""
+    rows = x.flatten(0, 1) if isinstance(embedding_net, PermutationInvariantEmbedding) else x
+    mean = rows.double().nanmean(0)
+    deviation = (rows - mean).square().nanmean(0).sqrt()
+    return Standardize(mean.to(x.dtype), deviation.where(deviation > 0, 1).to(x.dtype))
+
+
+@checks.takes_options_of(TriangularFlow)
 def builder(
     embedding_net: nn.Module | None = None, **options: Any
 ) -> Callable[[Tensor, Tensor], FlowEstimator]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from sklearn.base import BaseEstimator, DensityMixin
 from sklearn.utils import check_random_state
@@ -47,6 +48,8 @@ class FlowDensity(DensityMixin, BaseEstimator):
         """Fit the rows ``(n, d)``."""
         X = validate_data(self, X, dtype=np.float64, ensure_min_samples=FEWEST_ROWS)
         options = self.get_params(deep=False)
+        if hasattr(self, "feature_names_in_"):
+            X = pd.DataFrame(X, columns=self.feature_names_in_)
         seed = _seed(options.pop("random_state"))
         # In float64 a row's score does not depend on the rows that it is scored with.
         self.flow_ = fit(X, seed=seed, progress=False, distributed=False, **options).double()

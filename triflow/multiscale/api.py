@@ -13,12 +13,14 @@ from triflow.checks import Data
 from triflow.flow import TriangularFlow
 from triflow.flow.rows import RowSource
 from triflow.flow.ties import TieSpreader
+from triflow.modes import training_mode
 from triflow.multiscale.bases import Basis, Linear, Wavelet
 from triflow.multiscale.module import MultiscaleFlow, as_rows, decompose
 from triflow.multiscale.neighbours import Local, Neighbours, neighbours_of
 from triflow.supports import Real
-from triflow.training.api import fit, training_mode
+from triflow.training.api import fit
 from triflow.training.checkpoints import as_checkpoint
+from triflow.training.run import Settings
 from triflow.training.split import split
 
 # A level trains on at most this many positions, and validates on a twenty-fifth as many.
@@ -27,6 +29,7 @@ _SHARED_WIDTHS = (96, 64, 48)
 
 
 @training_mode()
+@checks.takes_options_of(fit, Settings)
 def fit_multiscale(
     x: Data,
     basis: str | Basis | Data = "haar",

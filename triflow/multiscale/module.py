@@ -113,6 +113,9 @@ class MultiscaleFlow(nn.Module):
     @classmethod
     def from_config(cls, config: dict[str, Any], cdf: CDF | None) -> "MultiscaleFlow":
         """An untrained model of a saved shape."""
+        values = math.prod(config["basis"]["shape"])
+        if config["basis"]["kind"] == "Linear":
+            checks.check_memory(8.0 * values**2, "a basis", torch.device("cpu"))
         basis = basis_from_config(config["basis"])
         flows = [TriangularFlow.from_config(flow, cdf) for flow in config["flows"]]
         return cls(basis, neighbours_of(basis), flows)

@@ -39,5 +39,5 @@ def contour(
     else:
         directions = sobol_scores(points, flow.features, checks.as_generator(0))
     scores = radius * directions / directions.norm(dim=1, keepdim=True)
-    batch_axes = checks.as_context(context, flow.context).ndim - 1
+    batch_axes = flow.as_context(context).ndim - 1
     return flow.from_normal(scores.to(flow.dtype).view(points, *[1] * batch_axes, -1), context)

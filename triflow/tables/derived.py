@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from triflow.tables.columns import Part
+from triflow.tables.parts import Part
 
 # A rule needs this many rows that could have broken it.
 _EVIDENCE = 20
@@ -16,7 +16,11 @@ _FIRST_ROWS = 500
 
 @dataclass
 class Rule:
-    """``part = factor * source + shift``, or ``table[source]`` with missing as its last entry."""
+    """``part = factor * source + shift``, or ``table[source]`` with missing as its last entry.
+
+    A table has no entry for the source's ``pool`` of rare categories. In those rows the part is
+    learned, so such a part is a stage too.
+    """
 
     part: int
     source: int
@@ -24,6 +28,7 @@ class Rule:
     shift: float = 0.0
     whole: bool = False
     table: list[float | None] | None = None
+    pool: int | None = None
 
     def apply(self, source: np.ndarray) -> np.ndarray:
         if self.table is not None:
@@ -33,10 +38,15 @@ class Rule:
         )
         return values.round() if self.whole else values
 
+    def decides(self, parts: np.ndarray) -> np.ndarray:
+        """The rows in which the rule, and no stage, gives the part."""
+        return parts[self.source] != (math.inf if self.pool is None else self.pool)
+
     def holds(self, values: np.ndarray, source: np.ndarray) -> np.ndarray:
         """Which rows keep the rule."""
         slack = 1e-6 if self.factor and not self.whole else 0
-        return np.isclose(values, self.apply(source), slack, slack * abs(self.shift), True)
+        kept = np.isclose(values, self.apply(source), slack, slack * abs(self.shift), True)
+        return kept if self.pool is None else kept | (source == self.pool)
 
 
 def find_rules(values: np.ndarray, parts: list[Part], fixed: int, stages: list[int]) -> list[Rule]:
@@ -50,11 +60,12 @@ def find_rules(values: np.ndarray, parts: list[Part], fixed: int, stages: list[i
     sources = [*stages, *sorted(new, key=lambda part: -(parts[part].levels or 0))]
     likeness = abs(_correlations(values[:, :_FIRST_ROWS]))
     for place, source in enumerate(sources):
-        if source in rules:
+        if source in rules or parts[source].private:
             continue
         later = [p for p in sources[place + 1 :] if p >= fixed and p not in rules]
+        later = [p for p in later if not parts[p].learned]
         if parts[source].levels:
-            found = _lookups(values, source, parts[source].levels or 0, later)
+            found = _lookups(values, source, parts[source], later)
         else:
             alike = [p for p in later if likeness[source, p] > 0.999 and not parts[p].levels]
             found = [_line(values, part, source, parts[part].step != 0) for part in alike]
@@ -82,7 +93,16 @@ def _line(values: np.ndarray, part: int, source: int, whole: bool) -> Rule:
     return Rule(part, source, factor, y[low] - factor * x[low], whole)
 
 
-def _lookups(values: np.ndarray, source: int, levels: int, targets: list[int]) -> list[Rule]:
+def _lookups(values: np.ndarray, source: int, known: Part, targets: list[int]) -> list[Rule]:
+    levels, pool = known.levels or 0, known.pool
+    identity: list[float | None] = [*map(float, range(levels)), None]
+    copies = [part for part in targets if np.array_equal(values[part], values[source], True)]
+    rules = [Rule(part, source, table=identity) for part in copies]
+    targets = [part for part in targets if part not in copies]
+    if pool is not None:
+        values = values[:, values[source] != pool]
+    if not values.size:
+        return rules
     codes = _codes(values[source], levels)
     example = np.zeros(levels + 1, dtype=int)
     example[codes] = np.arange(len(codes))
@@ -90,17 +110,16 @@ def _lookups(values: np.ndarray, source: int, levels: int, targets: list[int]) -
         values[:, :_FIRST_ROWS][targets],
         values[:, example][targets][:, codes[:_FIRST_ROWS]],
     )
-    rules = []
     for part in np.array(targets, dtype=int)[np.isclose(early, expected, 0, 0, True).all(1)]:
-        table = values[part, example]
+        table = values[part, example]  # a code with no row takes the entry of row 0
         _, outcomes = np.unique(table, return_inverse=True)
         repeats = np.bincount(outcomes, (np.bincount(codes, minlength=levels + 1) - 1).clip(0))
         evident = (
             repeats.sum() - repeats.max() >= _EVIDENCE and len(codes) >= _ROWS_A_LEVEL * levels
         )
-        if evident or np.array_equal(values[part], values[source], True):
+        if evident:
             entries = [None if math.isnan(entry) else entry for entry in table.tolist()]
-            rules.append(Rule(int(part), source, table=entries))
+            rules.append(Rule(int(part), source, table=entries, pool=pool))
     return rules
 
 

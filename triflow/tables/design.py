@@ -15,11 +15,15 @@ from triflow.flow.calibration import starting_quantiles
 from triflow.flow.parts import copy_leading
 from triflow.flow.regression import fit_regression
 from triflow.flow.rows import Rows
-from triflow.tables.columns import CategoryColumn, Part, TimeColumn
-from triflow.tables.derived import find_rules
+from triflow.tables.categories import CategoryColumn
+from triflow.tables.derived import Rule, find_rules
 from triflow.tables.flow import TableFlow
+from triflow.tables.layers import count_weights
+from triflow.tables.parts import Part
+from triflow.tables.people import People
 from triflow.tables.schema import Schema
 from triflow.tables.stages import BODY, MISSING, MOST_LOGITS, Stage
+from triflow.tables.times import TimeColumn
 from triflow.training.structure import Dependence, is_auto
 
 _MOST_DENSE = 60  # columns; a wider table gets parents="auto"
@@ -49,6 +53,7 @@ def design(
     schema: Schema,
     parts: list[Part],
     values: np.ndarray,
+    people: People,
     order: Sequence[Any] | str | None,
     parents: Mapping[Any, Sequence[Any]] | str | None,
     hidden_features: Sequence[int] | None,
@@ -58,33 +63,36 @@ def design(
     """``parts`` are the last ones of the schema. The earlier ones stay as ``kept`` has them."""
     old, rules = ([*kept.stages], [*kept.rules]) if kept else ([], [])
     first, rows = schema.size - len(parts), values.shape[1]
-    known = [_part_of(schema, part) for part in range(first)] + parts
+    known = [Part(None)] * first + parts
+    for name, column in schema.columns.items():
+        if isinstance(column, CategoryColumn):  # the codes may have been put in a new order
+            own = schema.parts[name][0]
+            known[own] = known[own]._replace(levels=len(column.levels), pool=column.pool_code)
+            known[own] = known[own]._replace(private=name in people.reasons)
     rules += find_rules(values, known, first, [stage.part for stage in old])
-    carried = {rule.part for rule in rules}
+    carried = {rule.part for rule in rules if rule.pool is None}
     frequencies = 8 if rows >= 10_000 else 6
     new = {
-        part: Stage.fitted(part, known[part], values[part], frequencies)
+        part: Stage.fitted(part, known[part], values[part], frequencies, people.owners)
         for part in range(first, schema.size)
         if part not in carried
     }
     for name, column in schema.columns.items():
+        _share_holes([new[part] for part in schema.parts[name] if part in new])
         if isinstance(column, TimeColumn) and schema.parts[name][0] >= first:
             _join_time(column, schema.parts[name], new, values)
     sample = values[:, torch.randperm(rows, generator=generator)[:_MOST_ROWS].numpy()]
     if parents is None and len(schema.columns) > _MOST_DENSE:
         parents = "auto"
-    stages = _arrange(schema, old, new, sample, order, parents)
+    sources = {rule.part: rule.source for rule in rules if rule.pool is not None}
+    stages = _arrange(schema, old, new, sample, order, parents, sources)
+    rules = [rule for rule in rules if rule.pool is None or _can_overrule(rule, stages)]
 
     if hidden_features is None:
         large = rows >= 10_000 and len(stages) <= 30
         hidden_features = kept.hidden_features if kept else (96, 64, 64) if large else (48, 32, 32)
     hidden = checks.check_widths(hidden_features)
-    widths = np.array([stage.width for stage in stages])
-    widest = max(
-        widths[: i if s.parents is None else 0].sum() + widths[s.parents or []].sum()
-        for i, s in enumerate(stages)
-    )
-    checks.check_memory(72.0 * len(stages) * widest * hidden[0], "this table", TableFlow.device)
+    checks.check_memory(72.0 * count_weights(stages, hidden), "this table", TableFlow.device)
     flow = TableFlow(stages, rules, hidden, generator)
     _calibrate(flow, sample)
     if kept:
@@ -125,20 +133,28 @@ def _levels(flow: TableFlow, values: np.ndarray) -> torch.Tensor:
     return torch.tensor(np.array([s.encode(values[s.part])[1].level for s in flow.stages]))
 
 
-def _part_of(schema: Schema, part: int) -> Part:
-    column = next(schema.columns[name] for name, own in schema.parts.items() if part in own)
-    return Part(column.name, len(column.levels) if isinstance(column, CategoryColumn) else None)
+def _can_overrule(rule: Rule, stages: list[Stage]) -> bool:
+    """A lookup needs its source first, which an order that the user gave may prevent."""
+    order = [stage.part for stage in stages]
+    return order.index(rule.source) < order.index(rule.part)
+
+
+def _share_holes(own: list[Stage]) -> None:
+    """The later parts of a column are missing with its first, and only then."""
+    for stage in own[1:]:
+        if own[0].shares[MISSING]:
+            stage.gate, stage.shares[MISSING] = own[0].part, 0.0
 
 
 def _join_time(
     column: TimeColumn, parts: range, stages: dict[int, Stage], values: np.ndarray
 ) -> None:
-    """The later parts are missing with the first, and later columns see waves of the whole time."""
+    """A sentinel has no week, day or clock, and later parts see waves of the whole time."""
     lengths = [7 if column.calendar == "week" else 365.25 / 12, 1, 1 / 86_400e6]
+    which, parts = parts[0], parts[bool(column.sentinels) :][:3]
     own = [stages[part] for part in parts if part in stages]
-    for stage in own[1:]:
-        if own[0].shares[MISSING]:
-            stage.gate, stage.shares[MISSING] = own[0].part, 0.0
+    for stage in own if column.sentinels else ():
+        stage.gate, stage.gate_value, stage.shares[MISSING] = which, 0.0, 0.0
     if own:
         last = own[-1]
         last.timeline = [(stage.part, lengths[stage.part - parts[0]]) for stage in own]
@@ -155,8 +171,12 @@ def _arrange(
     values: np.ndarray,
     order: Sequence[Any] | str | None,
     parents: Mapping[Any, Sequence[Any]] | str | None,
+    sources: dict[int, int],
 ) -> list[Stage]:
-    """All stages in order, with the parents of the new ones set."""
+    """All stages in order, with the parents of the new ones set.
+
+    ``sources`` has the part that each partly learned part is looked up from.
+    """
     stages = {stage.part: stage for stage in old} | new
     learned = [name for name, own in schema.parts.items() if any(part in stages for part in own)]
     own = {name: [part for part in schema.parts[name] if part in stages] for name in learned}
@@ -171,7 +191,8 @@ def _arrange(
     if is_auto(order):
         place = {part: index for index, part in enumerate(dependence.order())}
         names.sort(key=lambda name: place[own[name][0]])
-    elif order is not None:
+    names.sort(key=lambda name: own[name][0] not in sources.values())
+    if order is not None and not is_auto(order):
         leading = [name for name in schema.check_names(order, "order") if name in added]
         names = list(dict.fromkeys(leading + names))
     graph = None
@@ -196,7 +217,10 @@ def _arrange(
                 if graph is None
                 else [p for c in graph.get(name, ()) for p in own.get(c, ())]
             )
+            earlier = (
+                [sources[part]] if place.get(sources.get(part, -1), math.inf) < place[part] else []
+            )
             stages[part].parents = sorted(
-                {place[p] for p in (*chosen, *own[name][: own[name].index(part)])}
+                {place[p] for p in (*chosen, *earlier, *own[name][: own[name].index(part)])}
             )
     return [stages[part] for part in parts]

@@ -40,12 +40,16 @@ def train_flow(
     flow: TableFlow,
     schema: Schema,
     values: np.ndarray,
+    groups: np.ndarray | None,
     validation: float | int | None,
     settings: Settings,
     generator: torch.Generator,
     first: int = 0,
 ) -> History:
-    """Train the stages from ``first`` on. ``validation`` is a share, or a count of last rows."""
+    """Train the stages from ``first`` on. ``validation`` is a share, or a count of last rows.
+
+    The rows of a group stay on one side of a random split.
+    """
     phases = []
     for phase in phases_of(settings.schedule):
         if not isinstance(phase, Stages) or phase.prefixes != "real" or settings.penalty:
@@ -62,12 +66,12 @@ def train_flow(
             )
         phases.append(replace(phase, columns=labels))
     table = np.ascontiguousarray(values.T)
-    rows = RowSource(table, table[:, :0], None, torch.arange(len(table)), "frame", ())
+    rows = RowSource(table, table[:, :0], None, torch.arange(len(table)), "frame")
     if isinstance(validation, int):
         last = np.arange(len(table)) >= len(table) - validation
         training, held_out = rows.subset(~last), rows.subset(last)
     else:
-        training, held_out = split(rows, validation, generator)
+        training, held_out = split(rows, validation, generator, groups)
     settings, seed = replace(settings, schedule=phases), checks.draw_seed(generator)
     return Run(flow, lambda: TableFeed(flow, training, held_out), settings, seed).complete()
 

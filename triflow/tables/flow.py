@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from triflow import checks
 from triflow.flow.conditioning import condition_noise, distinct_rows, upstream
 from triflow.flow.coordinates import Encoded
 from triflow.flow.history import History
 from triflow.tables.derived import Rule
-from triflow.tables.layers import TableLayers
+from triflow.tables.layers import TableLayers, count_weights
 from triflow.tables.margins import Cells
 from triflow.tables.stages import MISSING, Stage
 
@@ -36,8 +37,12 @@ class TableFlow(nn.Module):
     ) -> None:
         super().__init__()
         self.stages, self.rules, self.hidden_features = stages, rules, tuple(hidden_features)
-        self.layers = TableLayers(stages, hidden_features, generator)
-        self.register_buffer("regression", torch.zeros(len(stages), len(stages)))
+        # A rule with a pool overrules its part's stage. The other rules stand in for one.
+        self.overruling = {rule.part: rule for rule in rules if rule.pool is not None}
+        self.carried = [rule for rule in rules if rule.pool is None]
+        checks.check_memory(4.0 * count_weights(stages, hidden_features), "a model", self.device)
+        self.layers = TableLayers(stages, hidden_features, generator).float()
+        self.register_buffer("regression", torch.zeros(len(stages), len(stages)).float())
         self.starts = np.cumsum([0, *(stage.width for stage in stages)])
         self.chunk = min(max(_FEATURES_AT_ONCE // self.layers.features, 1024), 16_384)
         self.history: History | None = None
@@ -72,25 +77,31 @@ class TableFlow(nn.Module):
                 own = self.layers.forward_one(index, inputs).log_density(values[index, None])[0]
                 result[stage.part, rows] = (own + log_sizes[index]).numpy()
         for rule in self.rules:
-            result[rule.part] = np.where(
-                rule.holds(parts[rule.part], parts[rule.source]), 0, -np.inf
-            )
+            kept = np.where(rule.holds(parts[rule.part], parts[rule.source]), 0, -np.inf)
+            result[rule.part] = np.where(rule.decides(parts), kept, result[rule.part])
         return result
 
-    def rosenblatt(self, parts: np.ndarray, generator: torch.Generator) -> np.ndarray:
-        """The stages' conditional CDFs ``(stages, n)``, randomised within each step."""
+    def residuals(self, parts: np.ndarray, generator: torch.Generator) -> tuple[np.ndarray, ...]:
+        """The stages' conditional CDFs ``(stages, n)``, randomised within each step.
+
+        Also each value's ``Outcomes.surprise``.
+        """
         u = torch.rand(len(self.stages), parts.shape[1], dtype=torch.float64, generator=generator)
+        surprises = torch.zeros_like(u)
         for rows in self._chunks(parts.shape[1]):
             inputs, values, _ = self.encode(parts[:, rows])
             for index, own in enumerate(u[:, None, rows]):
-                own[:] = self.layers.forward_one(index, inputs).cdf(values[index, None], own)
-        return u.clamp(0, 1).numpy()
+                laws = self.layers.forward_one(index, inputs)
+                ruled = torch.from_numpy(self._is_ruled(self.stages[index], parts[:, rows]))
+                own[:] = own.where(ruled, laws.cdf(values[index, None], own))
+                surprises[index, rows] = laws.surprise(values[index, None])[0].where(~ruled, 0)
+        return u.clamp(0, 1).numpy(), surprises.numpy()
 
     def draw(self, given: np.ndarray, conditions: Tensor, generator: torch.Generator) -> np.ndarray:
         """A row for each index into the conditions ``(parts, m)``."""
-        order = [stage.part for stage in self.stages] + [rule.part for rule in self.rules]
+        order = [stage.part for stage in self.stages] + [rule.part for rule in self.carried]
         place = {part: index for index, part in enumerate(order)}
-        sources = [[place[rule.source]] * (rule.source != rule.part) for rule in self.rules]
+        sources = [[place[rule.source]] * (rule.source != rule.part) for rule in self.carried]
         fixed = ~np.isinf(given[order])
         weighted = fixed | (given[order] == PRESENT)
         for index, stage in enumerate(self.stages):
@@ -105,7 +116,7 @@ class TableFlow(nn.Module):
         def weigh(noise: Tensor, which: Tensor) -> Tensor:
             return torch.from_numpy(self._build(noise, given, which, fresh, weighing=True)[1])
 
-        noise = torch.randn(len(conditions), len(self.stages), generator=generator)
+        noise = torch.randn(len(conditions), len(self.stages), generator=generator).float()
         condition_noise(
             noise, first[sets][conditions], needed[:, : len(self.stages)], weigh, generator
         )
@@ -142,7 +153,7 @@ class TableFlow(nn.Module):
         A stage on which no condition depends has a generator in ``fresh``.
         """
         whole, log_weights = given[:, conditions.numpy()], np.zeros(len(noise))
-        wanted = {rule.part: whole[rule.part].copy() for rule in self.rules}
+        wanted = {rule.part: whole[rule.part].copy() for rule in self.carried}
         for rows in self._chunks(len(noise)):
             parts = whole[:, rows]
             inputs, levels = self._blank(parts.shape[1])
@@ -155,13 +166,20 @@ class TableFlow(nn.Module):
                         noise[rows, index].double(), torch.from_numpy(present), fresh[index]
                     )
                     np.copyto(values, stage.decode(picked.numpy(), z.numpy()), where=free)
+                ruled, allowed = self._is_ruled(stage, parts), True
+                if rule := self.overruling.get(stage.part):
+                    np.copyto(values, rule.apply(parts[rule.source]), where=free & ruled)
+                    allowed = rule.holds(values, parts[rule.source]) & ~(present & np.isnan(values))
                 outcomes, cells = stage.encode(values)
                 if weighing:
                     own = laws.log_density(_as_values(outcomes, cells)[None])[0].numpy()
+                    if stage.part in self.overruling:  # beside a rule's 1, the true mass counts
+                        own = own + cells.log_size
                     there = laws.log_shares[MISSING + 1 :, 0].logsumexp(0).numpy()
-                    log_weights[rows] += np.where(free, there * present, own)
+                    learned = np.where(free, there * present, own)
+                    log_weights[rows] += np.where(ruled, np.where(allowed, 0, -np.inf), learned)
                 self._record(index, inputs, levels, parts, cells)
-        for rule in self.rules:
+        for rule in self.carried:
             own, source = wanted[rule.part], whole[rule.source]
             drawn = rule.apply(source)
             kept = np.where(
@@ -171,18 +189,22 @@ class TableFlow(nn.Module):
             whole[rule.part] = np.where(np.isinf(own), drawn, own)
         return whole, log_weights
 
+    def _is_ruled(self, stage: Stage, parts: np.ndarray) -> np.ndarray:
+        rule = self.overruling.get(stage.part)
+        return rule.decides(parts) if rule else np.zeros(parts.shape[1], dtype=bool)
+
     def _chunks(self, count: int) -> Iterator[slice]:
         return (slice(start, start + self.chunk) for start in range(0, count, self.chunk))
 
     def _blank(self, count: int) -> tuple[Tensor, Tensor]:
         stages = len(self.stages)
-        return torch.empty(self.layers.features + 2 * stages, count), torch.empty(stages, count)
+        blank = self.regression.new_empty
+        return blank(self.layers.features + 2 * stages, count), blank(stages, count)
 
     def _prepare(self, index: int, inputs: Tensor, levels: Tensor, parts: np.ndarray) -> None:
         prediction, gate = self.layers.places[index]
         inputs[prediction] = self.regression[index, :index] @ levels[:index]
-        part = self.stages[index].gate
-        inputs[gate] = 0 if part is None else torch.from_numpy(np.isnan(parts[part]))
+        inputs[gate] = torch.from_numpy(self.stages[index].is_gated(parts))
 
     def _record(
         self, index: int, inputs: Tensor, levels: Tensor, parts: np.ndarray, cells: Cells

@@ -1,7 +1,5 @@
 """Decide what each column of a data frame is."""
 
-import dataclasses
-import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -9,24 +7,19 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
-from triflow.tables import text
-from triflow.tables.columns import (
-    CategoryColumn,
-    Column,
-    NumberColumn,
-    Part,
-    TimeColumn,
-    as_floats,
-    is_whole,
-)
-from triflow.tables.kinds import Category, Kind, Number, Time, as_kind, how_to_declare
+from triflow.tables import dates, dtypes, headings, text
+from triflow.tables.categories import MOST_CATEGORIES, fit_categories
+from triflow.tables.columns import Column
+from triflow.tables.headings import Heading
+from triflow.tables.integers import are_long, fit_long_integers
+from triflow.tables.kinds import Category, Kind, Number, Time, as_kind
+from triflow.tables.numbers import fit_numbers
+from triflow.tables.parts import Part
+from triflow.tables.people import People
+from triflow.tables.times import as_digits, fit_times
 
 MOST_COLUMNS = 2000
-MOST_CATEGORIES = 20_000
-_MOST_DECIMALS = 12
-_ID_NAME = re.compile(
-    r"(^|[\W_])(?i:id|uuid|guid|key|ssn|phone|index|unnamed)($|[\W_])|[a-z]I[dD]$"
-)
+_FREE_TEXT = "an identifier or free text"
 
 
 class Inferred(NamedTuple):
@@ -50,25 +43,34 @@ def check_frame(frame: pd.DataFrame, name: str) -> None:
             raise TypeError(f"a column's name must be text or a whole number, not {column!r}")
 
 
-def infer(frame: pd.DataFrame, kinds: Mapping[Any, Kind | str] | None) -> Inferred:
+def infer(frame: pd.DataFrame, kinds: Mapping[Any, Kind | str], people: People) -> Inferred:
     """``kinds`` overrides what is inferred."""
-    kinds = {} if kinds is None else kinds
     for name in kinds:
         if name not in frame:
             raise ValueError(f"kinds names {name!r}, which is not among {frame.columns.tolist()}")
     found = Inferred([], [], {})
     for name in frame.columns.tolist():
-        cells = frame[name]
-        kind = as_kind(kinds[name], name) if name in kinds else _guess(name, cells.dropna())
+        cells, declared = dtypes.plain(frame[name]), name in kinds
+        kind: Kind | str | None = as_kind(kinds[name], name) if declared else None
+        if kind or not declared:
+            dtypes.check_flat(name, cells)
+            kind = kind or people.reasons.get(name) or _guess(name, cells.dropna())
         if kind is None or isinstance(kind, str):
             found.left_out[name] = kind or "ignored"
             continue
+        column: Column
         if isinstance(kind, Category) or cells.isna().all():
-            column, parts = _category(name, cells, getattr(kind, "order", None))
+            order = getattr(kind, "order", None)
+            column, parts = fit_categories(name, cells, order, not declared, people.owners)
+            if column.levels == [column.pool] and cells.nunique() >= 10:
+                found.left_out[name] = _FREE_TEXT
+                continue
+        elif isinstance(kind, Time):
+            column, parts = fit_times(name, cells, kind)
+        elif kind.step != 0 and are_long(cells.dropna()):
+            column, parts = fit_long_integers(name, cells, kind)
         else:
-            column, parts = (
-                _time(name, cells, kind) if isinstance(kind, Time) else _number(name, cells, kind)
-            )
+            column, parts = fit_numbers(name, cells, kind, dtypes.decimal_room(frame[name]))
         found.columns.append(column)
         found.parts.extend(parts)
     if not found.columns:
@@ -84,141 +86,46 @@ def _guess(name: Any, cells: pd.Series) -> Kind | str:
     if content in ("datetime64", "datetime", "date", "time"):
         return Time()
     if content in ("integer", "floating", "mixed-integer-float", "decimal", "timedelta64"):
-        return "an identifier" if _is_numeric_identifier(name, cells) else Number()
-    if content in ("string", "mixed", "mixed-integer"):
-        words = cells.astype(str)
-        if content == "string" and text.is_date(words.drop_duplicates()).all():
-            return Time()
-        if _ID_NAME.search(str(name)) and words.nunique() > max(20, 0.02 * len(words)):
-            return "an identifier or free text"
-        text.check_not_numbers(name, words)
-    # The share of values seen once estimates the chance that the next one is new.
+        return _guess_numbers(name, cells)
     counts = cells.astype(str).value_counts()
+    distinct = pd.Series(counts.index, dtype=object)
+    if content in ("string", "mixed", "mixed-integer"):
+        if content == "string" and (
+            dates.is_date(distinct).all() or dates.compact_format(distinct)
+        ):
+            return Time()
+        text.check_not_numbers(name, cells.astype(str))
+    # The share of values seen once estimates the chance that the next one is new.
     once = counts.index[counts == 1]
     prose = len(once) >= 5 and np.mean([len(value) for value in once[:100]]) > 40
-    if prose or (len(once) > 0.3 * len(cells) and len(once) >= min(10, len(cells))):
-        return "an identifier or free text"
-    return Category()
+    unique = prose or (len(once) > 0.3 * len(cells) and len(once) >= min(10, len(cells)))
+    rare = len(counts) >= 10 and counts.median() < text.FEWEST_ROWS_TO_NAME
+    if (unique or (rare and content != "categorical")) and dates.resembles_dates(distinct):
+        raise ValueError(
+            f"column {name!r} seems to hold dates, such as {distinct[0]!r}, in a format that is "
+            f"not recognised; convert it, or {dates.cure(name)}"
+        )
+    return _FREE_TEXT if unique else Category()
 
 
-def _is_numeric_identifier(name: Any, cells: pd.Series) -> bool:
-    if cells.dtype.kind not in "iuf" or cells.nunique() < 0.9 * len(cells) or (cells % 1).any():
+def _guess_numbers(name: Any, cells: pd.Series) -> Kind | str:
+    distinct = pd.Series(cells.unique())
+    if cells.dtype.kind in "iuf" and not (distinct % 1).any():
+        if dates.compact_format(as_digits(distinct)):
+            return Time()
+        if len(distinct) >= 0.9 * len(cells) and _numbers_rows(Heading.of(name), distinct):
+            return "an identifier"
+    # Long numbers that repeat are codes, and those between them do not exist.
+    repeated = len(distinct) <= len(cells) / text.FEWEST_ROWS_TO_NAME
+    is_code = repeated and types.infer_dtype(cells) == "integer" and are_long(cells)
+    return Category() if is_code and len(distinct) <= MOST_CATEGORIES else Number()
+
+
+def _numbers_rows(heading: Heading, distinct: pd.Series) -> bool:
+    """Whether distinct whole numbers are row numbers or keys, and no measurement or date."""
+    if heading.is_about(headings.TIMES):
         return False
-    consecutive = float(cells.max()) - float(cells.min()) < 2 * len(cells) and len(cells) >= 20
-    return bool(consecutive or _ID_NAME.search(str(name)))
-
-
-def _number(name: Any, cells: pd.Series, kind: Number) -> tuple[Column, list[Part]]:
-    dtype = (
-        cells.dtype.categories.dtype
-        if isinstance(cells.dtype, pd.CategoricalDtype)
-        else cells.dtype
-    )
-    x = as_floats(cells.dropna(), name, str(dtype))
-    low, high = (
-        (-np.inf if kind.low is None else kind.low),
-        (np.inf if kind.high is None else kind.high),
-    )
-    for place in np.flatnonzero(np.isinf(x) | (x < low) | (x > high))[:1]:
-        raise ValueError(
-            f"column {name!r} holds {x[place]} in {cells.index.name or 'row'} "
-            f"{cells.dropna().index[place]}, which is not a finite number within "
-            f"[{low}, {high}]; correct it, or make it missing"
-        )
-    single = "float32" in str(dtype).lower()
-    decimals = (
-        None if kind.step == 0 else _decimals(np.array([kind.step]) if kind.step else x, single)
-    )
-    content = {"string": "text", "decimal": "decimal"}.get(types.infer_dtype(cells), "number")
-    column, unit = NumberColumn(name, str(dtype), decimals, content), 10.0 ** (decimals or 0)
-    if decimals is not None and not single:
-        distinct, counts = np.unique(x, return_counts=True)
-        column.spellings = distinct[
-            (counts >= 5) & (distinct != (distinct * unit).round() / unit)
-        ].tolist()
-    step = 0 if decimals is None else kind.step and round(kind.step * unit)
-    if step and (off := (column.encode(cells.dropna())[0] - (x[0] * unit).round()) % step).any():
-        raise ValueError(f"column {name!r} holds {x[off != 0][0]}, off its step of {kind.step}")
-    limits: Any = (-(2.0**52), 2.0**52) if decimals is not None else Part(name).limits
-    if dtype.kind in "iuf":
-        storage: Any = getattr(dtype, "numpy_dtype", dtype)
-        own = np.finfo(storage) if dtype.kind == "f" else np.iinfo(storage)
-        # The largest int64 rounds up to a float that no longer fits.
-        ends = (
-            float(own.min) * unit,
-            min(float(own.max), np.inf if dtype.kind == "f" else 9e18) * unit,
-        )
-        limits = max(limits[0], ends[0]), min(limits[1], ends[1])
-    declared = [
-        None if end is None else round(end * unit, 6 if decimals is not None else 300)
-        for end in (kind.low, kind.high)
-    ]
-    return column, [Part(name, None, declared[0], declared[1], step, limits, unit)]
-
-
-def _decimals(x: np.ndarray, single: bool) -> int | None:
-    """The fewest decimals that write all values, if that says more than their dtype does."""
-    for decimals in range(_MOST_DECIMALS + 1):
-        scaled = x * 10**decimals
-        if abs(scaled).max() > (2**52 if not decimals else 1e6 if single else 1e12):
-            break
-        if is_whole(scaled, single).all():
-            # Large floats are whole because they have no room for a fraction.
-            return None if single and abs(scaled).max() > 2**24 else decimals
-    return None
-
-
-def _category(name: Any, cells: pd.Series, order: Any) -> tuple[Column, list[Part]]:
-    column = CategoryColumn(name, str(cells.dtype), [])
-    try:
-        counts = cells.value_counts(sort=False)
-    except TypeError:
-        raise TypeError(f"column {name!r} holds lists or the like; leave it out") from None
-    seen = counts[counts > 0].sort_values(ascending=False, kind="stable").index.tolist()
-    if len(seen) > MOST_CATEGORIES:
-        raise ValueError(
-            f"column {name!r} has {len(seen):,} categories, and the limit is {MOST_CATEGORIES:,}; "
-            f"group them, or pass {how_to_declare(name, 'ignore')}"
-        )
-    if isinstance(cells.dtype, pd.CategoricalDtype):
-        declared = cells.dtype.categories
-        column.dtype, column.declared_ordered = str(declared.dtype), bool(cells.dtype.ordered)
-        column.declared = [_plain(name, column.dtype, level) for level in declared.tolist()]
-        order = declared if order is None and cells.dtype.ordered else order
-    if order is not None:
-        places = {level: place for place, level in enumerate(order)}
-        for level in set(seen) - set(places):
-            raise ValueError(f"column {name!r} holds {level!r}, which its order does not list")
-        seen, column.ordered = sorted(seen, key=places.__getitem__), True
-    column.levels = [_plain(name, column.dtype, level) for level in seen]
-    return column, [Part(name, levels=len(seen))]
-
-
-def _plain(name: Any, dtype: str, level: Any) -> Any:
-    """A level as JSON holds it."""
-    level = level.item() if isinstance(level, np.generic) else level
-    if dtype.startswith("interval"):
-        return [_plain(name, "", end) for end in (level.left, level.right)]
-    if dtype.startswith(("datetime", "timedelta", "period")) or level in (np.inf, -np.inf):
-        return str(level)
-    if not isinstance(level, str | int | float):
-        raise TypeError(f"column {name!r} holds {level!r}; convert it to text, or leave it out")
-    return level
-
-
-def _time(name: Any, cells: pd.Series, kind: Time) -> tuple[Column, list[Part]]:
-    present, content = cells.dropna(), types.infer_dtype(cells)
-    form, zone = content if content in ("date", "time") else "timestamp", None
-    if content == "string":
-        form = kind.format or text.date_format(name, present)
-        zone = text.parse_dates(present, form).dt.tz
-    elif form == "timestamp":
-        zone = getattr(present.iloc[0], "tzinfo", None)
-    column = TimeColumn(name, str(cells.dtype), form, zone and str(zone))
-    times = column.wall_clock(present)
-    if times.nunique() > 2 and (times.dt.is_month_start.all() or times.dt.is_month_end.all()):
-        calendar = "month start" if times.dt.is_month_start.all() else "month end"
-        column = dataclasses.replace(column, calendar=calendar)
-    else:
-        column.origin = int(times.to_numpy("datetime64[D]").min().view(np.int64))
-    return column, column.parts()
+    if heading.key in headings.OPAQUE_KEYS or heading.words in (("index",), ("unnamed",)):
+        return True
+    dense = len(distinct) >= 18 and int(distinct.max()) - int(distinct.min()) < 2 * len(distinct)
+    return dense and not heading.has(headings.MEASURES)

@@ -32,16 +32,30 @@ class Number:
 
 @dataclass(frozen=True)
 class Category:
-    """One of the values seen in training. ``order`` lists them all, if they have an order."""
+    """One of the values seen in training, each kept by name however rare it is.
+
+    Args:
+        order: All values, if they have an order.
+    """
 
     order: Sequence[Any] | None = None
 
 
 @dataclass(frozen=True)
 class Time:
-    """A date, a time, or both. For text, ``format`` is as for ``strptime``, such as "%d/%m/%Y"."""
+    """A date, a time, or both.
+
+    Args:
+        format: For text, as for ``strptime``, such as "%d/%m/%Y".
+        last_year: The latest year that a two-digit year can stand for.
+    """
 
     format: str | None = None
+    last_year: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.last_year is not None:
+            checks.check_count(self.last_year, "last_year", 100, 9999)
 
 
 Kind = Number | Category | Time

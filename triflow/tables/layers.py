@@ -1,5 +1,6 @@
 """Layers whose conditional CDFs have steps."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -69,6 +70,14 @@ class Outcomes:
         return self.log_shares.gather(0, places).view_as(mass) + mass * (outcomes == BODY)
 
     log_densities = log_density
+
+    def surprise(self, values: Tensor) -> Tensor:
+        """The log ratio to this law of a broad one: even outcomes, and a Cauchy body."""
+        outcomes, lower, upper, width = values.double().unbind(-1)
+        # The mass between the cell's ends, in a form that holds for a point too.
+        cauchy = torch.atan2(width, 1 + lower * upper) / (math.pi * width)
+        broad = cauchy.log() * (outcomes == BODY) - math.log(len(self.log_shares))
+        return broad - self.log_density(values)
 
     @torch.no_grad()
     def sample(self, generator: torch.Generator | None) -> Tensor:
@@ -178,6 +187,18 @@ class TableLayers(nn.Module):
         return Outcomes(
             logits.log_softmax(0), body, Grids(self.starts[stages], self.widths[stages])
         )
+
+
+def count_weights(stages: Sequence[Stage], hidden: Sequence[int]) -> int:
+    """The number of weights of all networks, without building any."""
+    widths = [stage.width for stage in stages]
+    before = [0, *itertools.accumulate(widths)]
+    seen = max(
+        before[index] if stage.parents is None else sum(widths[p] for p in stage.parents)
+        for index, stage in enumerate(stages)
+    )
+    sizes = [seen, *hidden, 2 + FAMILY.size + max(len(stage.shares) for stage in stages)]
+    return len(stages) * sum(a * b for a, b in itertools.pairwise(sizes)) + before[-1]
 
 
 def _sight(stages: Sequence[Stage]) -> Sight:

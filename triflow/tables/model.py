@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,17 +15,18 @@ from triflow.diagnostics.diagnosis import MOST_ROWS, Evidence, aligned
 from triflow.files import FilePath
 from triflow.flow.history import History
 from triflow.flow.model_file import write_model
-from triflow.flow.rows import FEWEST_ROWS, default_to_cpu
-from triflow.tables import columns as codecs
+from triflow.flow.rows import FEWEST_ROWS
+from triflow.modes import plain_mode, training_mode
+from triflow.tables import dtypes
 from triflow.tables.conditions import check_possible, encode_given, holes_of
 from triflow.tables.design import design, order_rare_categories
 from triflow.tables.fitting import train_flow, with_validation
 from triflow.tables.flow import TableFlow
 from triflow.tables.inference import check_frame, infer
-from triflow.tables.kinds import Kind, how_to_declare
+from triflow.tables.kinds import IGNORE, Kind, how_to_declare
+from triflow.tables.people import People, find_people
 from triflow.tables.schema import Schema
 from triflow.tables.summary import as_rows, summarise
-from triflow.training.api import training_mode
 from triflow.training.run import Settings
 
 Seed = int | torch.Generator | None
@@ -62,7 +63,7 @@ class TableModel:
             seed: Makes the draws repeatable.
         """
         n = checks.check_count(n, "n")
-        with default_to_cpu():
+        with plain_mode():
             values = encode_given(self.schema, self.flow, {} if given is None else given, n)
             conditions = torch.arange(values.shape[1]).expand(n)
             return self.schema.decode(self.flow.draw(values, conditions, checks.as_generator(seed)))
@@ -73,6 +74,8 @@ class TableModel:
     ) -> pd.DataFrame:
         """A copy with each missing cell drawn given the row's others, as if it had been observed.
 
+        A cell that the model cannot give, such as an unseen category, stays, and is not used.
+
         Args:
             frame: Rows with the model's columns.
             columns: The columns to fill. By default all that had a value in training.
@@ -82,15 +85,13 @@ class TableModel:
             self.schema.columns if columns is None else columns, "columns"
         )
         values, rows = holes_of(self.schema, self.flow, frame, names)
-        with default_to_cpu():
+        with plain_mode():
             parts = self.flow.draw(values, torch.arange(len(rows)), checks.as_generator(seed))
         drawn, filled = self.schema.decode(parts).set_axis(rows), frame.reset_index(drop=True)
         for name in names:
-            cells, holes = filled[name], drawn[name][filled[name].isna().to_numpy()[rows]].dropna()
+            holes = drawn[name][filled[name].isna().to_numpy()[rows]].dropna()
             if len(holes):
-                filled[name] = pd.concat(
-                    [cells.drop(holes.index), holes] if cells.count() else [holes]
-                ).reindex(cells.index)
+                filled[name] = dtypes.with_filled(filled[name], holes)
         return filled.set_axis(frame.index)
 
     def log_prob(self, frame: pd.DataFrame) -> torch.Tensor:
@@ -98,7 +99,7 @@ class TableModel:
 
         A row that the model cannot give gets -inf, and a warning that names the cell.
         """
-        return torch.tensor(self._score(frame).to_numpy().sum(1))
+        return torch.tensor(self._score(frame).to_numpy().sum(1), device="cpu")
 
     def conditional_log_probs(self, frame: pd.DataFrame) -> pd.DataFrame:
         """Each cell's log-probability given the earlier ones. A row sums to ``log_prob``."""
@@ -109,34 +110,44 @@ class TableModel:
         """Each stage's conditional CDF, randomised within its step, so that it is uniform."""
         values = self.schema.encode(frame)
         check_possible(self.schema, self.flow, values, frame, "frame")
-        with default_to_cpu():
-            u = self.flow.rosenblatt(values, checks.as_generator(seed))
+        with plain_mode():
+            u, _ = self.flow.residuals(values, checks.as_generator(seed))
         return pd.DataFrame(u.T, frame.index, list(self.flow.order))
 
     @training_mode()
+    @checks.takes_options_of(Settings)
     def train(self, frame: pd.DataFrame, validation: Any = None, **options: Any) -> History:
         """Train on, in place. The options are ``triflow.train``'s, with names in a ``Stages``."""
         settings, (frame, validation) = Settings(**options), with_validation(frame, validation)
         values = self.schema.encode(frame)
         check_possible(self.schema, self.flow, values, frame, "frame")
         generator = checks.as_generator(settings.seed)
-        return train_flow(self.flow, self.schema, values, validation, settings, generator)
+        groups = _people_in(frame, self.schema.columns).groups
+        return train_flow(self.flow, self.schema, values, groups, validation, settings, generator)
 
-    def grow(self, frame: pd.DataFrame, **options: Any) -> "TableModel":
+    @checks.takes_options_of(Settings)
+    def grow(
+        self,
+        frame: pd.DataFrame,
+        *,
+        kinds: Mapping[Any, Kind | str] | None = None,
+        validation: float | pd.DataFrame | None = None,
+        order: Sequence[Any] | str | None = None,
+        parents: Mapping[Any, Sequence[Any]] | str | None = None,
+        hidden_features: Sequence[int] | None = None,
+        **options: Any,
+    ) -> "TableModel":
         """A new model with the frame's further columns. The options are ``fit_table``'s."""
-        return _fit(frame, self, **options)
+        return _fit(frame, self, kinds, validation, order, parents, hidden_features, **options)
 
     def save(self, path: FilePath) -> None:
         """Write a model file that ``triflow.load`` opens. It holds no training rows."""
-        columns = [codecs.to_config(column) for column in self.schema.columns.values()]
-        config = {"columns": columns, "left_out": [*self.schema.left_out.items()]}
-        write_model(path, "table", config | self.flow.to_config(), self.flow)
+        write_model(path, "table", self.schema.to_config() | self.flow.to_config(), self.flow)
 
     @classmethod
     def from_config(cls, config: dict[str, Any], cdf: CDF | None) -> "TableModel":
         """An untrained model of a saved shape."""
-        schema = Schema([*map(codecs.from_config, config["columns"])], dict(config["left_out"]))
-        return cls(schema, TableFlow.from_config(config))
+        return cls(Schema.from_config(config), TableFlow.from_config(config))
 
     def load_state_dict(self, state: dict[str, torch.Tensor], assign: bool = False) -> None:
         self.flow.load_state_dict(state, assign=assign)
@@ -144,10 +155,14 @@ class TableModel:
     def evidence(
         self, frame: pd.DataFrame, training: pd.DataFrame | None, generator: torch.Generator
     ) -> Evidence:
-        """What ``triflow.diagnose`` examines. Rows that the model cannot give are left out."""
+        """What ``triflow.diagnose`` examines."""
         check_frame(frame, "x")
         frame = frame.iloc[torch.randperm(len(frame), generator=generator)[:MOST_ROWS].numpy()]
-        frame = frame[self.log_prob(frame).isfinite().numpy()]
+        values = self.schema.encode(frame)
+        impossible = np.isinf(pd.DataFrame(self._cell_scores(values)))
+        possible = ~impossible.to_numpy().any(1)
+        frame = frame[possible]
+        u, surprises = self.flow.residuals(values[:, possible], generator)
         order = [stage.part for stage in self.flow.stages]
 
         def numbers(rows: pd.DataFrame) -> np.ndarray:
@@ -157,14 +172,19 @@ class TableModel:
             list(self.flow.order),
             numbers(frame),
             numbers(self.sample(len(frame), seed=generator)),
-            self.rosenblatt(frame, generator).to_numpy(),
+            u.T,
+            surprises.T,
             None if training is None else numbers(training),
+            impossible.sum().to_dict(),
         )
 
+    def _cell_scores(self, values: np.ndarray) -> dict[Any, np.ndarray]:
+        with plain_mode(), torch.no_grad():
+            scores = self.flow.log_probs(values)
+        return {name: scores[parts].sum(0) for name, parts in self.schema.parts.items()}
+
     def _score(self, frame: pd.DataFrame) -> pd.DataFrame:
-        with default_to_cpu(), torch.no_grad():
-            scores = self.flow.log_probs(self.schema.encode(frame))
-        sums = {name: scores[parts].sum(0) for name, parts in self.schema.parts.items()}
+        sums = self._cell_scores(self.schema.encode(frame))
         for name, own in sums.items():
             if len(bad := np.flatnonzero(np.isinf(own))):
                 warnings.warn(
@@ -178,6 +198,7 @@ class TableModel:
         return aligned(as_rows(self.summary))
 
 
+@checks.takes_options_of(Settings)
 def fit_table(
     frame: pd.DataFrame,
     seed: Seed = 0,
@@ -191,6 +212,9 @@ def fit_table(
     **options: Any,
 ) -> TableModel:
     """Fit a data frame of numbers, categories, times and missing cells.
+
+    Columns that identify people are left out, and text categories with fewer than five rows are
+    pooled, unless ``kinds`` declares them.
 
     Args:
         frame: At least 10 rows. Its index is not modelled.
@@ -238,18 +262,21 @@ def _fit(
     check_frame(frame, "frame")
     checks.check_count(len(frame), "the number of rows", FEWEST_ROWS)
     frame, validation = with_validation(frame, validation)
-    old = kept.schema if kept else Schema([], {})
+    old, kinds = kept.schema if kept else Schema([], {}, {}), {} if kinds is None else kinds
+    people = _people_in(frame, {*old.columns, *(name for name in kinds if kinds[name] != IGNORE)})
     columns, parts, left_out = infer(
-        frame.drop(columns=[*old.columns, *old.left_out], errors="ignore"), kinds
+        frame.drop(columns=[*old.columns, *old.left_out], errors="ignore"), kinds, people
     )
     for name, reason in left_out.items():
-        if name not in (kinds or ()):
-            keep = how_to_declare(name, "number" if reason == "an identifier" else "category")
+        if name not in kinds:
+            keep = how_to_declare(name, "number" if frame[name].dtype.kind in "iuf" else "category")
             warnings.warn(
                 f"column {name!r} looks like {reason}, and is left out; to keep it, pass {keep}",
-                stacklevel=4,
+                stacklevel=5,
             )
-    schema = Schema([*old.columns.values(), *columns], old.left_out | left_out)
+    stored = {column.name: dtypes.arrow_type_of(frame[column.name]) for column in columns}
+    arrow_types = old.arrow_types | {name: own for name, own in stored.items() if own}
+    schema = Schema([*old.columns.values(), *columns], old.left_out | left_out, arrow_types)
     values, generator = schema.encode(frame), checks.as_generator(settings.seed)
     if kept:
         check_possible(old, kept.flow, values[: old.size], frame, "frame")
@@ -258,6 +285,7 @@ def _fit(
         schema,
         parts,
         values,
+        people,
         order,
         parents,
         hidden_features,
@@ -268,5 +296,11 @@ def _fit(
     if settings.progress:
         print(model, file=sys.stderr)
     if len(flow.stages) > first:
-        train_flow(flow, schema, values, validation, settings, generator, first)
+        train_flow(flow, schema, values, people.groups, validation, settings, generator, first)
     return model
+
+
+def _people_in(frame: pd.DataFrame, kept: Collection[Any]) -> People:
+    columns = {name: dtypes.plain(cells) for name, cells in frame.reset_index(drop=True).items()}
+    flat = {name: cells for name, cells in columns.items() if dtypes.is_flat(cells)}
+    return find_people(pd.DataFrame(flat), kept)

@@ -11,7 +11,11 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from triflow.tables.columns import CategoryColumn, Column, NumberColumn
+from triflow.tables import dtypes
+from triflow.tables.categories import CategoryColumn
+from triflow.tables.columns import Column
+from triflow.tables.numbers import NumberColumn
+from triflow.tables.times import TimeColumn
 
 COLOURS = {"real": "#1f6fb4", "generated": "#d9731a"}
 _MOST_BARS = 12
@@ -28,7 +32,8 @@ def plot_marginals(columns: list[Column], real: pd.DataFrame, generated: pd.Data
         cells = [_as_numbers(column, frame) for frame in (real, generated)]
         (_bars if isinstance(column, CategoryColumn) else _histogram)(axes, column, cells)
         missing = [np.isnan(own).mean() for own in cells]
-        note = f"\nmissing: {missing[0]:.1%} real, {missing[1]:.1%} generated" * bool(any(missing))
+        absent = "missing or sentinel" if getattr(column, "sentinels", ()) else "missing"
+        note = f"\n{absent}: {missing[0]:.1%} real, {missing[1]:.1%} generated" * bool(any(missing))
         axes.set_title(_short(column.name, 32) + note, fontsize="small", parse_math=False)
         axes.tick_params(labelsize="small")
     handles = [Patch(color=colour, label=name) for name, colour in COLOURS.items()]
@@ -77,14 +82,16 @@ def plot_pairs(
 
 def _as_numbers(column: Column, frame: pd.DataFrame) -> np.ndarray:
     """Numbers in their units, times in days, and categories as codes; -1 for an unseen one."""
-    cells = frame[column.name]
+    cells = dtypes.plain(frame[column.name])
     if isinstance(column, CategoryColumn):
         return column.encode(cells)[0].clip(-1)
     if isinstance(column, NumberColumn):
         return column.encode(cells)[0] / 10 ** (column.decimals or 0)
-    return (
-        column.wall_clock(cells).to_numpy("datetime64[us]") - np.datetime64(0, "us")
-    ) / np.timedelta64(1, "D")
+    if not isinstance(column, TimeColumn):
+        return cells.astype(object).map(float, na_action="ignore").to_numpy(float, na_value=np.nan)
+    times = column.wall_clock(cells)
+    days = (times - np.datetime64(0, "us")) / np.timedelta64(1, "D")
+    return np.where(np.isin(times.view(np.int64), column.sentinels), np.nan, days)
 
 
 def _range(cells: list[np.ndarray]) -> tuple[float, float]:
@@ -133,13 +140,13 @@ def _label(axis: Any, column: Column) -> None:
                 {"rotation": 45, "ha": "right"} if axis.axis_name == "x" and len(labels) > 3 else {}
             )
             axis.set_ticks(range(len(labels)), labels, parse_math=False, **turned)
-    elif isinstance(column, NumberColumn):
-        axis.set_major_locator(MaxNLocator(4, integer=column.decimals == 0))
+    elif not isinstance(column, TimeColumn):
+        axis.set_major_locator(MaxNLocator(4, integer=getattr(column, "decimals", 0) == 0))
     else:
         low, high = axis.get_view_interval()
-        form = "%H:%M" if high - low < 2 else "%Y-%m-%d"
+        shown = slice(-5, None) if high - low < 2 else slice(-6)  # of 2024-01-31T09:30
         axis.set_major_locator(MaxNLocator(3))
-        axis.set_major_formatter(lambda days, _: pd.Timestamp(days, unit="D").strftime(form))
+        axis.set_major_formatter(lambda days, _: str(np.datetime64(round(1440 * days), "m"))[shown])
 
 
 def _short(value: Any, length: int) -> str:

@@ -1,234 +1,189 @@
-"""Read a CSV or Parquet file, and check that it is the table that it seems to be."""
+"""Read a table from a file, and give its columns their types."""
 
-import csv
+import datetime
 import math
 import re
-import zlib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
-import pyarrow
 
+from triflow import checks
 from triflow.files import FilePath
-from triflow.tables import text
-from triflow.tables.inference import MOST_COLUMNS
+from triflow.tables import dates, text
+from triflow.tables.identifiers import identifies
 from triflow.tables.kinds import Category, Kind, Number, Time, as_kind, how_to_declare
-from triflow.tables.writing import is_parquet, unescape
+from triflow.tables.layout import Layout
+from triflow.tables.shape import cells_under_header, check_no_total
+from triflow.tables.sources import read_source
+from triflow.tables.writing import unescape
 
 # Beside numbers or dates these mean missing. In a column of words they are words.
 _NO_VALUE = ("na", "n/a", "#n/a", "nan", "nat", "null", "none", "<na>")
-_CURES = "for a title above the header pass --skip-rows, or check --separator, --decimal and quotes"
-_SPARE = 4
-_SEPARATORS = {",": "','", ";": "';'", "\t": "tab", "|": "'|'"}
+_OTHER_MARK = {".": ",", ",": "."}
 
 
-@dataclass(frozen=True)
-class Layout:
-    """How a CSV file is written. The fields are the commands' options of the same names."""
-
-    separator: str = ","
-    decimal: str = "."
-    thousands: str | None = None
-    encoding: str = "utf-8-sig"
-    skip_rows: int = 0
-    skip_after_header: int = 0
-    missing: Sequence[str] = ()
-    date_format: str | None = None
-
-
+@checks.takes_options_of(Layout)
 def read_table(
     path: FilePath, kinds: Mapping[Any, Kind | str] | None = None, **layout: Any
 ) -> pd.DataFrame:
-    """A Parquet file, or a CSV file with a header, with numbers, dates and booleans typed.
+    """A CSV file, a workbook or a Parquet file, with numbers, dates and booleans typed.
 
     Args:
-        path: The file. A CSV file may be compressed.
+        path: The file or pipe; "-" is standard input. A CSV file may be compressed.
         kinds: As for ``fit_table``. A column declared a category stays text.
-        **layout: ``separator``, ``decimal``, ``thousands``, ``encoding``, ``skip_rows``,
-            ``skip_after_header``, ``missing`` (words for a missing cell) and ``date_format``.
+        **layout: For a file that is ambiguous: ``separator``, ``decimal``, ``thousands``,
+            ``encoding``, ``sheet``, ``skip_rows``, ``skip_after_header``, ``missing`` (words for a
+            missing cell), ``date_format`` and ``last_year``.
     """
     options, declared = Layout(**layout), {k: as_kind(v, k) for k, v in (kinds or {}).items()}
-    if is_parquet(path):
-        try:
-            frame = pd.read_parquet(path)
-        except pyarrow.ArrowException as error:
-            raise ValueError(f"{path} cannot be read as Parquet: {error}") from error
-        return frame.reset_index(drop=frame.index.names == [None])
-    cells = _read_cells(path, options)
-    typed = {}
-    for name, column in cells.items():
-        ignored = name in declared and declared[name] is None
-        typed[name] = column if ignored else _convert(name, column, declared.get(name), options)
-    frame = pd.DataFrame(typed)
-    _check_no_total(path, frame.select_dtypes("number").astype(float))
+    source = read_source(path, options)
+    if isinstance(source, pd.DataFrame):
+        return source
+    cells = cells_under_header(path, source, options)
+    typed = [name for name in cells if name not in declared or declared[name]]
+    values = {name: _values_of(cells[name]) for name in typed}
+    undecided = [n for n in typed if not isinstance(declared.get(n), Category | Time)]
+    numbers = _read_numbers({name: values[name] for name in undecided}, source.separator, options)
+    frame = pd.DataFrame(
+        {
+            name: _convert(name, own, values[name], numbers.get(name), declared.get(name), options)
+            if name in typed
+            else own
+            for name, own in cells.items()
+        }
+    )
+    check_no_total(path, frame)
     return frame
 
 
-def _read_cells(path: FilePath, layout: Layout) -> pd.DataFrame:
-    """Text cells below their header, indexed by the row numbers that a spreadsheet shows."""
-    if len(layout.separator) != 1 or layout.decimal not in (".", ","):
-        raise ValueError("--separator must be one character, or tab; --decimal must be '.' or ','")
-    if layout.thousands == layout.decimal:
-        raise ValueError("--thousands and --decimal must differ; pass both")
-    if Path(path).suffix.lower() in (".xlsx", ".xls", ".ods"):
-        raise ValueError(f"{path} is a spreadsheet; save it as CSV")
-    header = _read(path, layout, nrows=1, skip_blank_lines=True).iloc[0].tolist()
-    if len(header) > MOST_COLUMNS + 1:
-        raise ValueError(f"{path} has {len(header):,} columns, and the limit is {MOST_COLUMNS:,}")
-    if "\0" in "".join(header):
-        raise ValueError(
-            f"{path} is not {layout.encoding} text; pass --encoding, such as utf-16-le"
+def _values_of(cells: pd.Series) -> pd.Series:
+    """The distinct cells that are no word for missing, indexed by themselves."""
+    words = cells.dropna().unique()
+    distinct = pd.Series(words, words, dtype=object)
+    return distinct[~distinct.str.lower().isin(_NO_VALUE)]
+
+
+def _read_numbers(
+    columns: dict[Any, pd.Series], separator: str | None, layout: Layout
+) -> dict[Any, pd.Series]:
+    """The columns that are numbers, in Python's spelling. A file has one decimal mark."""
+    stated = layout.decimal or _OTHER_MARK.get(layout.thousands or "")
+    readings = {
+        name: {
+            mark: plain
+            for mark in ([stated] if stated else ".,")
+            if (plain := _as_plain(values, mark, layout.thousands)) is not None
+        }
+        for name, values in columns.items()
+    }
+    evident = {mark for own in readings.values() if len(own) == 1 for mark in own}
+    mark = stated or ("," if evident == {","} else ".")
+    for name, own in readings.items():
+        # Semicolons come from countries where 1.234 may be a whole number.
+        doubtful = "[.,]" if separator == ";" and not layout.separator else ","
+        if len(own) == 2 and not evident:
+            for cell in columns[name][columns[name].str.contains(doubtful)][:1]:
+                used = "," if "," in cell else "."
+                raise ValueError(
+                    f"column {name!r} holds {cell!r}, which could have three decimals or be in "
+                    f"thousands; pass --decimal {used!r} or --thousands {used!r}"
+                )
+    return {name: own[mark] for name, own in readings.items() if mark in own}
+
+
+def _as_plain(values: pd.Series, decimal: str, thousands: str | None) -> pd.Series | None:
+    """None unless all values are numbers with this decimal mark."""
+    if len(values) > 50 and _as_plain(values[:50], decimal, thousands) is None:
+        return None
+    plain = values.str.replace("\u2212", "-")
+    if thousands:
+        plain = plain.str.replace(
+            rf"(?<=\d){re.escape(thousands)}(?=\d{{3}}(?!\d))", "", regex=True
         )
-    for mark in _SEPARATORS.keys() - {layout.separator} if len(header) == 1 else ():
-        if mark in header[0]:
-            raise ValueError(
-                f"{path} has one column, {header[0][:60]!r}; pass --separator {_SEPARATORS[mark]}, "
-                "or --skip-rows if that is a title"
-            )
-
-    # There is room for trailing separators. A short row is filled with NaN; an empty cell is "".
-    cells = _read(path, layout, names=range(len(header) + _SPARE), skip_blank_lines=False)
-    cells.index = pd.RangeIndex(1, len(cells) + 1, name="row") + layout.skip_rows
-    cells = cells.map(str.strip, na_action="ignore").astype(object)
-    blank = cells.isna() | (cells == "")
-    for row in cells.index[~blank.iloc[:, len(header) :].all(axis=1)]:
-        raise ValueError(
-            f"row {row} of {path} has {cells.loc[row].count()} cells, under a header of "
-            f"{len(header)}, {layout.separator.join(header)[:60]!r}; {_CURES}"
-        )
-    cells, blank = (table.loc[~blank.all(axis=1), ~blank.all()] for table in (cells, blank))
-    if len(cells) < 2 + layout.skip_after_header:
-        raise ValueError(f"{path} has no rows below its header")
-    for row in cells.index[cells.isna().any(axis=1)]:
-        raise ValueError(
-            f"row {row} of {path} has {cells.loc[row].count()} cells, and the header has "
-            f"{cells.shape[1]}; complete or remove that row, or check --separator and --skip-rows"
-        )
-    cells, blank = _without_row_names(cells, blank)
-    names, body = cells.iloc[0].map(unescape), slice(1 + layout.skip_after_header, None)
-    _check_header(path, names, cells.iloc[body])
-    cells = cells.mask(blank | cells.isin(layout.missing)).iloc[body]
-    return cells.set_axis(names.tolist(), axis=1)
+    group = f"[{_OTHER_MARK[decimal]} '\u2019]"
+    grouped = text.matches(plain, rf"[+-]?[1-9]\d{{0,2}}(?:{group}\d{{3}})+(?:[{decimal}]\d+)?")
+    plain = plain.mask(grouped, plain[grouped].str.replace(group, "", regex=True))
+    if decimal == ",":  # a point is then no part of a number
+        plain = plain.str.translate(str.maketrans(",.", ".,"))
+    return plain if text.is_number(plain).all() else None
 
 
-def _read(path: FilePath, layout: Layout, **options: Any) -> pd.DataFrame:
-    try:
-        return pd.read_csv(
-            path,
-            sep=layout.separator,
-            encoding=layout.encoding,
-            skiprows=layout.skip_rows,
-            header=None,
-            dtype=object,
-            keep_default_na=False,
-            engine="python",
-            **options,
-        )
-    except UnicodeError as error:
-        raise ValueError(
-            f"{path} is not {layout.encoding} text; pass --encoding, such as cp1252 or utf-16"
-        ) from error
-    except LookupError as error:
-        raise ValueError(f"--encoding: {error}") from error
-    except pd.errors.EmptyDataError as error:
-        raise ValueError(f"{path} has no rows") from error
-    except (pd.errors.ParserError, csv.Error, EOFError, zlib.error) as error:
-        raise ValueError(f"{path} cannot be read as CSV: {error}; {_CURES}") from error
-
-
-def _without_row_names(
-    cells: pd.DataFrame, blank: pd.DataFrame
-) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """pandas and R write row numbers as a first column with no name."""
-    first = cells.iloc[1:, 0]
-    if blank.iloc[0, 0] and cells.shape[1] > 1 and first.is_unique and first.str.isdigit().all():
-        return cells.iloc[:, 1:], blank.iloc[:, 1:]
-    return cells, blank
-
-
-def _check_header(path: FilePath, names: pd.Series, body: pd.DataFrame) -> None:
-    if (names == "").any():
-        raise ValueError(
-            f"column {(names == '').argmax() + 1} of {path} has no name in row {names.name}; name "
-            "it, or pass --skip-rows if that row is a title"
-        )
-    numbers = text.is_number(names)
-    for row in body.index[(body == names).all(axis=1) & (len(names) > 1) & ~numbers.any()]:
-        raise ValueError(f"row {row} of {path} repeats the header; remove it, or add a header")
-    fractions = (numbers & names.str.contains(".", regex=False)).any()
-    counting = (
-        numbers.all()
-        and not fractions
-        and len(names) > 1
-        and (names.astype(float).diff()[1:] > 0).all()
-    )
-    like_cells = (body.iloc[:1000] == names).any() | numbers | text.is_date(names)
-    if like_cells.all() and not counting:
-        raise ValueError(
-            f"row {names.name} of {path} looks like data, not a header; add column names"
-        )
-    for name in names[names.duplicated()]:
-        raise ValueError(f"{path} has two columns named {name!r}; rename one, or pass --skip-rows")
-
-
-def _check_no_total(path: FilePath, numbers: pd.DataFrame) -> None:
-    last, above = numbers.iloc[-1], numbers.iloc[:-1]
-    sums = ((last - above.sum()).abs() <= 1e-6 * last.abs()) & (last.abs() > 2 * above.abs().max())
-    if len(above) >= 10 and sums.any():
-        raise ValueError(
-            f"row {last.name} of {path} has the total of column {sums.idxmax()!r}; remove that row"
-        )
-
-
-def _convert(name: Any, cells: pd.Series, kind: Kind | None, layout: Layout) -> pd.Series:
-    """The column as numbers, dates or booleans if all its cells are, and otherwise as text."""
-    words = cells.dropna()
-    distinct = pd.Series(words.unique(), words.unique(), dtype=object)
-    values = distinct[~distinct.str.lower().isin(_NO_VALUE)]
+def _convert(
+    name: Any,
+    cells: pd.Series,
+    values: pd.Series,
+    numbers: pd.Series | None,
+    kind: Kind | None,
+    layout: Layout,
+) -> pd.Series:
+    """The column as numbers, dates or booleans if all its values are, and otherwise as text."""
     if not isinstance(kind, Category):
         if values.empty:
             return pd.Series(math.nan, cells.index)
-        plain = values.str.replace("\u2212", "-")
-        if layout.thousands:
-            grouping = rf"(?<=\d){re.escape(layout.thousands)}(?=\d{{3}}(?!\d))"
-            plain = plain.str.replace(grouping, "", regex=True)
-        if layout.decimal == ",":  # a point is then no part of a number
-            plain = plain.str.translate(str.maketrans(",.", ".,"))
-        numeric = text.is_number(plain)
-        if numeric.all() and (
-            isinstance(kind, Number) or (kind is None and not text.is_code(plain).any())
-        ):
-            whole = text.matches(plain, r"[+-]?\d{1,18}").all()
-            typed = plain.map(int).astype("Int64") if whole else plain.astype(float)
-            typed = typed.reindex(cells).set_axis(cells.index)
-            return typed.astype("int64") if whole and typed.notna().all() else typed
-        present = words[words.isin(values)]
+        present = cells[cells.isin(values)]
+        if numbers is not None and (kind or not text.is_code(numbers).any()):
+            return _spread(_typed_numbers(numbers), cells)
         if isinstance(kind, Number):
-            raise ValueError(text.explain(name, present, values[~numeric], "numbers"))
-        if isinstance(kind, Time) or text.is_date(values).all():
-            return _as_times(name, present, getattr(kind, "format", None), layout).reindex(
-                cells.index
+            raise ValueError(
+                text.explain(name, present, values[~text.is_number(values)], "numbers")
             )
+        form = getattr(kind, "format", None)
+        if not form and layout.date_format and dates.reads(values, layout.date_format):
+            form = layout.date_format
+        if kind or form or (dates.is_date(values[:50]).all() and dates.is_date(values).all()):
+            last_year = getattr(kind, "last_year", None) or layout.last_year
+            return _spread(_typed_times(name, values, form, last_year), cells)
         truth = values.str.lower().map({"true": True, "false": False})
         if truth.notna().all():
-            typed = truth.astype("boolean").reindex(cells).set_axis(cells.index)
-            return typed.astype(bool) if typed.notna().all() else typed
-        if layout.decimal == "," and text.is_number(values).all() and not numeric.all():
+            return _spread(truth.astype("boolean"), cells)
+        if numbers is None and text.is_number(values).all():
             raise ValueError(
-                f"column {name!r} holds {values[~numeric].iloc[0]!r}, with a point; leave out "
-                "--decimal, pass --thousands '.', or pass "
-                f"{how_to_declare(name, 'category')}"
+                f"column {name!r} holds {values[values.str.contains('[.]')].iloc[0]!r}, with a "
+                f"point; leave out --decimal, or pass {how_to_declare(name, 'category')}"
             )
-        text.check_not_numbers(name, present)
-    return distinct.map(unescape).reindex(cells).set_axis(cells.index)
+        if not identifies(name, present):
+            text.check_not_numbers(name, present)
+    words = cells.dropna().unique()
+    return _spread(pd.Series(words, words, dtype=object).map(unescape), cells)
 
 
-def _as_times(name: Any, cells: pd.Series, form: str | None, layout: Layout) -> pd.Series:
-    if form is None and layout.date_format and text.reads(cells, layout.date_format):
-        form = layout.date_format
-    form = form or text.date_format(name, cells)
-    times = text.parse_dates(cells, form)
-    return times.dt.time if form in text.CLOCK_FORMATS else times
+def _spread(typed: pd.Series, cells: pd.Series) -> pd.Series:
+    """Each cell's typed value, in a numpy dtype if no hole needs a nullable one."""
+    column = typed.reindex(cells).set_axis(cells.index)
+    nullable = column.dtype.kind in "iub" and column.notna().all()
+    return column.astype(column.dtype.numpy_dtype) if nullable else column
+
+
+def _typed_numbers(plain: pd.Series) -> pd.Series:
+    if not text.matches(plain, r"[+-]?\d{1,38}").all():
+        return plain.astype(float)
+    whole = [int(value) for value in plain]
+    fitting = [own for own in ("Int64", "UInt64") if _fits(whole, np.iinfo(own.lower()))]
+    return pd.Series(whole, plain.index, dtype=[*fitting, object][0])
+
+
+def _fits(whole: list[int], storage: np.iinfo) -> bool:
+    return storage.min <= min(whole) and max(whole) <= storage.max
+
+
+def _typed_times(
+    name: Any, values: pd.Series, form: str | None, last_year: int | None
+) -> pd.Series:
+    wall, offsets, form, _ = dates.parse(name, values, form, last_year)
+    times = pd.Series(wall, values.index)
+    if dates.is_clock(form):
+        return times.dt.time
+    if np.isnan(offsets).all():
+        return times
+    if np.isnan(offsets).any():
+        raise ValueError(
+            f"column {name!r} has times with a zone and times without, such as "
+            f"{values[np.isnan(offsets)].iloc[0]!r}; give all one"
+        )
+    parts = [
+        own.dt.tz_localize(datetime.timezone(datetime.timedelta(seconds=offset)))
+        for offset, own in times.groupby(offsets)
+    ]
+    return pd.concat(parts)

@@ -38,19 +38,18 @@ def render_report(
     model: TableModel, frame: pd.DataFrame, training: pd.DataFrame | None, title: str, seed: int = 0
 ) -> str:
     """The page. ``frame`` should be held out, and ``training`` adds the check for copied rows."""
-    with warnings.catch_warnings(record=True) as notes:
-        warnings.simplefilter("always", UserWarning)
-        diagnosis = diagnose(model, frame, training=training, seed=seed)
+    diagnosis = diagnose(model, frame, training=training, seed=seed)
     real = frame.sample(min(len(frame), MOST_ROWS), random_state=seed)
     generated = model.sample(max(len(real), 2000), seed=seed)
     columns = [*model.schema.columns.values()]
     shown = columns[:_MOST_COLUMNS]
     parts = [
         "<ul>" + "".join(f"<li>{escape(line)}</li>" for line in diagnosis.summary()) + "</ul>",
-        *(f"<p>Left out of the checks: {escape(str(note.message))}.</p>" for note in notes),
         "<p>The checks hold for rows that the model was not trained on. With many rows they also "
         "find faults too small to matter, so judge by the AUC (0.5 is best) and the pictures too. "
-        "This page shows real values, and samples carry no formal privacy guarantee.</p>",
+        "This page names no category that the model does not, and shows no column that it leaves "
+        "out. Its pictures show real numbers and dates. Samples carry no formal privacy "
+        "guarantee.</p>",
         "<h2>Columns</h2>",
         _table(as_rows(model.summary)),
         "<h2>Marginals</h2>",

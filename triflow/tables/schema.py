@@ -6,21 +6,24 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from triflow.tables.columns import Column, TimeColumn
+from triflow.tables import dtypes
+from triflow.tables.columns import Column, from_config, to_config
 from triflow.tables.inference import check_frame
 
 
 class Schema:
-    """The columns that are modelled, and why the others are left out."""
+    """The columns that are modelled, why the others are left out, and any Arrow types."""
 
-    def __init__(self, columns: list[Column], left_out: dict[Any, str]) -> None:
+    def __init__(
+        self, columns: list[Column], left_out: dict[Any, str], arrow_types: dict[Any, str]
+    ) -> None:
+        self.arrow_types = arrow_types
         self.columns, self.left_out = {column.name: column for column in columns}, left_out
         self.parts: dict[Any, range] = {}
         self.size = 0
         for column in columns:
-            count = 3 if isinstance(column, TimeColumn) else 1
-            self.parts[column.name] = range(self.size, self.size + count)
-            self.size += count
+            self.parts[column.name] = range(self.size, self.size + column.size)
+            self.size += column.size
 
     def check_names(self, names: Iterable[Any], option: str) -> list[Any]:
         """Refuse a name that is no modelled column."""
@@ -41,9 +44,23 @@ class Schema:
         check_frame(frame, name)
         if lacking := [column for column in self.columns if column not in frame]:
             raise ValueError(f"{name} lacks the columns {lacking}; it has {frame.columns.tolist()}")
-        return np.concatenate([column.encode(frame[key]) for key, column in self.columns.items()])
+        return np.concatenate(
+            [column.encode(dtypes.plain(frame[key])) for key, column in self.columns.items()]
+        )
 
     def decode(self, parts: np.ndarray) -> pd.DataFrame:
-        return pd.DataFrame(
-            {name: column.decode(parts[self.parts[name]]) for name, column in self.columns.items()}
-        )
+        cells = {name: own.decode(parts[self.parts[name]]) for name, own in self.columns.items()}
+        cells |= {name: dtypes.as_arrow(cells[name], own) for name, own in self.arrow_types.items()}
+        return pd.DataFrame(cells)
+
+    def to_config(self) -> dict[str, Any]:
+        return {
+            "columns": [to_config(column) for column in self.columns.values()],
+            "left_out": [*self.left_out.items()],
+            "arrow_types": [*self.arrow_types.items()],
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Schema":
+        columns, arrow_types = map(from_config, config["columns"]), config.get("arrow_types", ())
+        return cls([*columns], dict(config["left_out"]), dict(arrow_types))

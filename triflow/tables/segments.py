@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtr, ndtri, xlogy
 
-from triflow.tables.columns import Part
 from triflow.tables.margins import Margin
+from triflow.tables.parts import Part
 
 _END = 1000.0  # of the line
 _KNOTS = ndtr(np.arange(-4.0, 4.1, 0.4))
@@ -178,7 +178,9 @@ class _Cutter:
             cuts, rows = np.r_[x, x - self.step], np.r_[counts.cumsum(), counts.cumsum() - counts]
         else:
             cuts, rows = (x[:-1] + x[1:]) / 2, counts.cumsum()[:-1]
-        usable = (cuts >= piece.first) & (cuts < piece.last)
+        # A piece with very few rows would be a bump at their values.
+        fewest = np.minimum(rows, counts.sum() - rows)
+        usable = (cuts >= piece.first) & (cuts < piece.last) & ((fewest == 0) | (fewest >= _HEAP))
         by_cut = np.r_[gain(rows, (cuts - piece.first + self.step) / length) * usable, 0]
         by_heap = gain(counts, self.step / length) * (counts >= _HEAP) * bool(self.step)
         if by_heap.max() > max(by_cut.max(), 4 + math.log(length / (self.step or length))):

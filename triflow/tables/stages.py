@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from triflow.conditioners import describe, feature_count
-from triflow.tables.columns import Part
 from triflow.tables.margins import Cells, Margin
+from triflow.tables.parts import Part
+from triflow.tables.people import count_owners
 from triflow.tables.segments import fit_margin
+from triflow.tables.text import FEWEST_ROWS_TO_NAME
 
 # The outcomes of a stage: missing, a value of its margin, and the categories that have a logit.
 MISSING, BODY, FIRST_CATEGORY = 0, 1, 2
@@ -33,6 +35,7 @@ class Stage:
         flags: Values that they see an indicator of, each with its size. None is missing.
         parents: The earlier stages that it sees; None for all.
         gate: The part whose being missing makes this one missing too.
+        gate_value: If set, this one is missing unless the gate has this value.
         timeline: The parts of a time so far, each with its length in days.
         periods: The waves of that time that later stages see, in days.
     """
@@ -47,21 +50,30 @@ class Stage:
     gate: int | None = None
     timeline: list[tuple[int, float]] = field(default_factory=list)
     periods: list[float] = field(default_factory=list)
+    gate_value: float | None = None
 
     @classmethod
-    def fitted(cls, index: int, part: Part, values: np.ndarray, frequencies: int) -> "Stage":
-        """The stage of a part with these training values."""
+    def fitted(
+        cls, index: int, part: Part, values: np.ndarray, frequencies: int, owners: np.ndarray | None
+    ) -> "Stage":
+        """The stage of a part with these training values, whose rows may have owners."""
         present, logits = values[~np.isnan(values)], min(part.levels or 0, MOST_LOGITS)
         body = present[present >= logits] if part.levels is not None else present
         if part.levels is not None:
             part = Part(part.label, low=logits, high=part.levels - 1, step=1)
         counts = np.bincount(present[present < logits].astype(int) if logits else [], None, logits)
         shares = np.r_[len(values) - len(present), len(body), counts] / len(values)
+        counted = values
+        if owners is not None and not logits:
+            counted = _without_own_repeats(values, owners)
+            body = counted[~np.isnan(counted)]
         margin = fit_margin(body, part) if len(body) else None
 
-        distinct, rows = np.unique(values, return_counts=True)
+        distinct, rows = np.unique(counted, return_counts=True)
         common = np.argsort(-rows, kind="stable")[: _MOST_FLAGS if logits else 8]
-        flagged = [i for i in common if logits or rows[i] >= 0.05 * len(values)]
+        flagged = [
+            i for i in common if logits or rows[i] >= max(0.05 * len(values), FEWEST_ROWS_TO_NAME)
+        ]
         if shares[MISSING] and len(distinct) - 1 not in flagged:
             flagged.append(len(distinct) - 1)
         # A rare flag is made larger, or the prior would switch it off.
@@ -99,6 +111,13 @@ class Stage:
             log_size=np.where(allowed[outcomes], cells.log_size, -np.inf)
         )
 
+    def is_gated(self, parts: np.ndarray) -> np.ndarray:
+        """The rows in which an earlier part makes this one missing."""
+        if self.gate is None:
+            return np.zeros(parts.shape[1], dtype=bool)
+        gate = parts[self.gate]
+        return np.isnan(gate) if self.gate_value is None else gate != self.gate_value
+
     def decode(self, outcomes: np.ndarray, z: np.ndarray) -> np.ndarray:
         values = np.where(outcomes == MISSING, math.nan, outcomes - FIRST_CATEGORY)
         return np.where(outcomes == BODY, self.margin.decode(z), values) if self.margin else values
@@ -130,3 +149,11 @@ class Stage:
         fields = dict(config)
         fields["margin"] = config["margin"] and Margin(**config["margin"])
         return cls(**fields)
+
+
+def _without_own_repeats(values: np.ndarray, owners: np.ndarray) -> np.ndarray:
+    """A value that few people hold counts once for each, or one person's visits would be a heap."""
+    _, codes = np.unique(values, return_inverse=True)
+    kept = (count_owners(codes, owners) >= FEWEST_ROWS_TO_NAME)[codes]
+    kept[np.unique(np.stack([codes, owners]), axis=1, return_index=True)[1]] = True
+    return values[kept]

@@ -1,7 +1,6 @@
 """``fit``, ``train`` and ``grow``."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,7 +18,8 @@ from triflow.flow.config import Supports
 from triflow.flow.growth import widened
 from triflow.flow.history import History
 from triflow.flow.parts import copy_leading
-from triflow.flow.rows import RowSource, default_to_cpu
+from triflow.flow.rows import RowSource
+from triflow.modes import training_mode
 from triflow.training.checkpoints import Checkpoint
 from triflow.training.feed import FlowFeed
 from triflow.training.loop import Penalty
@@ -29,14 +29,8 @@ from triflow.training.split import split
 from triflow.training.structure import Dependence, find_structure, is_auto
 
 
-@contextmanager
-def training_mode() -> Iterator[None]:
-    """Training is the same whatever modes the caller has set."""
-    with torch.inference_mode(False), torch.enable_grad(), default_to_cpu():
-        yield
-
-
 @training_mode()
+@checks.takes_options_of(Settings)
 def fit(
     x: Data,
     context: Data | None = None,
@@ -47,7 +41,7 @@ def fit(
     progress: bool = True,
     *,
     supports: Supports = None,
-    order: Sequence[int] | str | None = None,
+    order: Sequence[checks.Name] | str | None = None,
     parents: checks.Parents = None,
     cdf: CDF | None = None,
     bound: float | None = None,
@@ -60,7 +54,7 @@ def fit(
 
     It takes the options of ``TriangularFlow`` and of ``train``. ``order="auto"`` and
     ``parents="auto"`` find those from the training rows. The flow lives on ``device``: by default
-    that of ``x``, or the CPU.
+    that of ``x``, or the CPU. It keeps the names of a data frame's columns.
 
     Examples:
         >>> flow = fit(torch.randn(500, 2), steps=20, progress=False)
@@ -68,9 +62,16 @@ def fit(
         torch.Size([1000, 2])
     """
     settings = Settings(objective, seed, progress, **options)
-    device = torch.device(device or (x.device if isinstance(x, torch.Tensor) else "cpu"))
+    device = checks.check_device(device or (x.device if isinstance(x, torch.Tensor) else "cpu"))
     rows = RowSource.checked(x, context, weights)
-    features, slots = rows.widths[0], sum(rows.widths)
+    features, slots, names = rows.widths[0], sum(rows.widths), rows.names[0]
+    settings = settings.with_indices(names)
+    if isinstance(supports, Mapping):
+        supports = checks.keyed(supports, "supports", names)
+    order, parents = (
+        checks.with_indices(order, "order", names),
+        checks.with_indices(parents, "parents", names),
+    )
     if parents is None:  # before the weights are drawn, which would take a while
         architecture = Architecture.for_columns(slots, hidden_features, frequencies)
         settings.check_memory(features, architecture.weights(slots, outputs=0), device)
@@ -91,6 +92,7 @@ def fit(
 
 
 @training_mode()
+@checks.takes_options_of()
 def train(
     flow: TriangularFlow,
     x: Data,
@@ -150,12 +152,14 @@ def train(
         checkpoint,
         distributed,
     )
-    rows = RowSource.checked(x, context, weights, (flow.features, flow.context))
+    rows = RowSource.checked(x, context, weights, (flow.features, flow.context), flow.all_names)
+    settings = settings.with_indices(rows.names[0])
     generator = checks.as_generator(seed)
     return _train(flow, rows, *_split(rows, validation, generator), settings, generator)
 
 
 @training_mode()
+@checks.takes_options_of(Settings)
 def grow(
     flow: TriangularFlow,
     x: Data,
@@ -171,7 +175,7 @@ def grow(
 
     Args:
         flow: A trained flow, which is left as it is.
-        x: Rows with the flow's columns first, and then the new ones.
+        x: Rows with the flow's columns first, and then the new ones. A frame is matched by name.
         context: As for ``train``.
         validation: As for ``train``.
         weights: As for ``train``.
@@ -186,9 +190,14 @@ def grow(
         3
     """
     _check_flow(flow)
-    settings = Settings(**options)
-    rows = RowSource.checked(x, context, weights, (None, flow.context))
+    x = checks.with_leading(x, "x", flow.names)
+    rows = RowSource.checked(x, context, weights, (None, flow.context), (None, flow.context_names))
     new = range(flow.features, rows.widths[0])
+    if flow.names and not rows.names[0]:  # an array's new columns are named by their indices
+        names = checks.check_names([*flow.names, *new], "x", flow.features + len(new))
+        rows = replace(rows, names=(names, rows.names[1]))
+    settings = Settings(**options).with_indices(rows.names[0])
+    parents = checks.with_indices(parents, "parents", rows.names[0])
     if not new:
         raise ValueError(
             f"x must have the flow's {flow.features} columns and then new ones, but it has "
@@ -208,7 +217,7 @@ def grow(
     if is_auto(parents):
         found = Dependence(training.sample()).parents([*flow.order, *new])
         parents = {column: found[column] for column in new}
-    grown = widened(flow, len(new), supports, parents, generator)
+    grown = widened(flow, len(new), rows.names[0], supports, parents, generator)
     rows.check_within(grown.supports)
     calibrate(grown.coordinates, grown.layers, training.sample(), kept=flow.coordinates)
     copy_leading(flow.layers, grown.layers)
@@ -222,6 +231,7 @@ def _check_flow(flow: TriangularFlow) -> None:
             f"flow must be a TriangularFlow, not {type(flow).__name__}; or call fit(x). A table "
             "model has train and grow as methods"
         )
+    checks.check_device(flow.device)
 
 
 def _split(
@@ -244,5 +254,6 @@ def _train(
     held_out.check_within(flow.supports)
     if flow.layers.is_untrained and not flow.coordinates.calibrated:
         calibrate(flow.coordinates, flow.layers, training.sample())
+    flow.names, flow.context_names = rows.names
     seed = checks.draw_seed(generator)
     return Run(flow, partial(FlowFeed, flow, training, held_out), settings, seed).complete()

@@ -5,6 +5,7 @@ import io
 import math
 import os
 import time
+import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 
 from triflow import checks
-from triflow.files import FilePath, replacing
+from triflow.files import FilePath, check_replaceable, replacing
 from triflow.flow.rows import RowSource
 
 _FORMAT = "triflow checkpoint 1"
@@ -77,6 +78,7 @@ class CheckpointFile:
         """The saved state, or None if the run is new."""
         if not self.path.exists():
             return None
+        check_replaceable(self.path)
         content = io.BytesIO(self.path.read_bytes())
         cure = "give checkpoint another path, or delete the file to start again"
         try:
@@ -84,6 +86,8 @@ class CheckpointFile:
             identity, state = saved[_FORMAT]
         except Exception as error:  # torch raises many kinds for a foreign file
             raise ValueError(f"{self.path} is not a checkpoint of this release; {cure}") from error
+        if zipfile.ZipFile(content).testzip():  # torch writes checksums, but does not read them
+            raise ValueError(f"{self.path} is damaged; {cure}")
         if changed := differences(self.identity, identity):
             raise ValueError(f"{self.path} is from a run with other {changed}; {cure}")
         return state

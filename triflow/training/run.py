@@ -17,7 +17,7 @@ from triflow.training import checkpoints
 from triflow.training.checkpoints import Checkpoint, CheckpointFile
 from triflow.training.feed import Feed, derive_seed
 from triflow.training.loop import Block, Penalty
-from triflow.training.schedules import LEARNING_RATE, Schedule, Stages, Task, plan
+from triflow.training.schedules import LEARNING_RATE, Schedule, Stages, Task, phases_of, plan
 from triflow.training.stages import Trainable
 from triflow.training.team import RankLostError, Team, team_size
 
@@ -75,6 +75,16 @@ class Settings:
     def shared(self) -> bool:
         return self.distributed and team_size() > 1
 
+    def with_indices(self, names: checks.Names) -> "Settings":
+        """The same, with an index for each column that the schedule names."""
+        phases = [
+            dataclasses.replace(phase, columns=checks.with_indices(phase.columns, "Stages", names))
+            if isinstance(phase, Stages)
+            else phase
+            for phase in phases_of(self.schedule)
+        ]
+        return dataclasses.replace(self, schedule=phases)
+
     def plan(self, order: Sequence[int], rows: int) -> list[Task]:
         """The blocks of the run."""
         options = Stages(
@@ -118,7 +128,7 @@ class Run:
         self.checkpoint = checkpoints.as_checkpoint(settings.checkpoint)
         self.file: CheckpointFile | None = None
         self.team: Team | None = None
-        self.history = flow.history = History()
+        self.history = flow.history = History(names=getattr(flow, "names", None))
         self.done = 0  # tasks
 
     def complete(self) -> History:

@@ -16,9 +16,12 @@ _MOST_COPIES = 10
 
 
 def split(
-    rows: RowSource, validation: Data | None, generator: torch.Generator
+    rows: RowSource,
+    validation: Data | None,
+    generator: torch.Generator,
+    groups: np.ndarray | None = None,
 ) -> tuple[RowSource, RowSource]:
-    """The training rows and the validation rows."""
+    """The training rows and the validation rows. Rows of one group stay together."""
     if validation is None:
         share = min(0.15 if len(rows) < 5000 else 0.1, _MOST_VALIDATION_ROWS / len(rows))
     elif isinstance(validation, numbers.Number):
@@ -26,15 +29,27 @@ def split(
     else:
         paired = rows.widths[1] and isinstance(validation, tuple) and len(validation) == 2
         x, context = validation if paired else (validation, None)
-        names = ("validation", "the context in validation=(rows, context)")
-        return rows, RowSource.checked(x, context, None, rows.widths, names)
+        arguments = ("validation", "the context in validation=(rows, context)")
+        return rows, RowSource.checked(x, context, None, rows.widths, rows.names, arguments)
 
-    drawn = rows.choose(max(round(share * len(rows)), 1), generator)
-    held_out = _with_copies(rows, drawn.sort().values)
+    count = max(round(share * len(rows)), 1)
+    if groups is None:
+        held_out = _with_copies(rows, rows.choose(count, generator).sort().values)
+    else:
+        held_out = _whole_groups(groups, count, generator)
     training = rows.subset(~held_out)
     if len(training) < 2:
         raise ValueError(f"validation leaves {len(training)} of {len(rows)} rows; hold out fewer")
     return training, rows.subset(held_out)
+
+
+def _whole_groups(groups: np.ndarray, count: int, generator: torch.Generator) -> np.ndarray:
+    """The mask of random groups with about ``count`` rows, or else of the smallest group."""
+    sizes = np.bincount(groups)
+    order = torch.randperm(len(sizes), generator=generator).numpy()
+    order = order[sizes[order] <= max(count, sizes.min())]
+    taken = abs(sizes[order].cumsum() - count).argmin() + 1
+    return np.isin(groups, order[:taken])
 
 
 def _with_copies(rows: RowSource, drawn: Tensor) -> np.ndarray:

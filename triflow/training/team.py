@@ -1,7 +1,9 @@
 """The processes that share a run's stages under ``torchrun``."""
 
-import atexit
+import functools
+import itertools
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +18,10 @@ from triflow.training.schedules import Task
 
 # How long a rank may be silent before the others take it for dead. A killed one is seen at once.
 _SILENCE = timedelta(minutes=2)
+_WAIT = 5 * _SILENCE  # for all ranks to arrive
 _PULSE_SECONDS = 0.25
+_NOTICE_SECONDS = 1.0
+_meetings = itertools.count()
 
 
 class RankLostError(RuntimeError):
@@ -32,14 +37,40 @@ def team_size() -> int:
     return int(os.environ.get("WORLD_SIZE", 1)) if "MASTER_ADDR" in os.environ else 1
 
 
+@functools.cache
+def _meeting_place() -> tuple[Any, int, int]:
+    """The launcher's store, the rank and the rank count. The store stays, as rank 0 may host it."""
+    return next(dist.rendezvous("env://", timeout=_WAIT))
+
+
+def _say_waiting(size: int) -> None:
+    print(
+        f"triflow: waiting for all {size} ranks to start this fit, so that they can share it. To "
+        "fit on this rank alone, pass distributed=False",
+        file=sys.stderr,
+        flush=True,
+    )
+
+
 class Team:
     """A gloo group of all ranks. They meet at the start and the end, and keep a pulse between."""
 
     def __init__(self) -> None:
-        if not dist.is_initialized():
-            dist.init_process_group("gloo", timeout=5 * _SILENCE)
-            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-        self.group = dist.new_group(backend="gloo", timeout=_SILENCE)
+        self.borrowed = dist.is_initialized()
+        notice = threading.Timer(_NOTICE_SECONDS, _say_waiting, [team_size()])
+        notice.start()
+        try:
+            if not self.borrowed:
+                store, rank, size = _meeting_place()
+                # Under a prefix of its own, so that no later group finds this one's addresses.
+                restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+                own = dist.PrefixStore(f"triflow/{restart}/{next(_meetings)}", store)
+                dist.init_process_group(
+                    "gloo", store=own, rank=rank, world_size=size, timeout=_WAIT
+                )
+            self.group = dist.new_group(backend="gloo", timeout=_SILENCE)
+        finally:
+            notice.cancel()
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.idle, self.failed, self.lost = threading.Event(), False, False
 
@@ -86,7 +117,8 @@ class Team:
         self.check()
 
     def close(self) -> None:
-        dist.destroy_process_group(self.group)
+        """Leave torch's groups as they were found."""
+        dist.destroy_process_group(self.group if self.borrowed else None)
 
     def _keep_pulse(self) -> None:
         working = True

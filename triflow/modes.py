@@ -1,0 +1,38 @@
+"""Keep torch's global modes, as a caller has set them, from changing a result."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+
+import torch
+
+_AUTOCAST_DEVICES = ("cpu", "cuda", "xpu")
+
+
+def default_to_cpu() -> AbstractContextManager[object]:
+    """Rows are prepared on the CPU, even after ``torch.set_default_device``."""
+    # A device context slows every operation, so it is entered only where it changes something.
+    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Switch autocast off: half precision is too coarse for a CDF, and for its inverse."""
+    with ExitStack() as stack:
+        for device in _AUTOCAST_DEVICES:
+            if torch.is_autocast_enabled(device):
+                stack.enter_context(torch.autocast(device, enabled=False))
+        yield
+
+
+@contextmanager
+def plain_mode() -> Iterator[None]:
+    """Full precision, with new tensors on the CPU."""
+    with full_precision(), default_to_cpu():
+        yield
+
+
+@contextmanager
+def training_mode() -> Iterator[None]:
+    """The same with gradients, whatever the caller has switched off."""
+    with torch.inference_mode(False), torch.enable_grad(), plain_mode():
+        yield

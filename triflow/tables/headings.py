@@ -1,0 +1,105 @@
+"""What the words of a column's name say about its values."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+PEOPLE = _words(
+    "person patient customer client cust user member employee emp staff worker student pupil "
+    "subject subj participant respondent applicant candidate borrower owner holder policyholder "
+    "cardholder insured claimant driver rider donor subscriber buyer author doctor physician nurse "
+    "teacher manager agent rep salesperson cashier operator player voter tenant resident recipient "
+    "sender beneficiary individual household account acct kunde kunden mitarbeiter cliente "
+    "paciente usuario utilisateur"
+)
+# Alone, these are often counts or amounts. Before a word such as "id" they are keys.
+PERSONAL = _words(
+    "passenger guest child mother father parent visitor family pat card tax social security "
+    "national insurance policy nhs medical record health loyalty membership personnel bank cell "
+    "license licence badge device"
+)
+CONTACTS = _words(
+    "email mail phone telephone tel mobile cellphone fax contact address addr street ip iban ssn "
+    "mrn npi passport plate imei login username nickname telefon telefono adresse konto"
+)
+PERSONAL_NAMES = _words(
+    "firstname lastname fullname givenname familyname middlename maidenname surname forename "
+    "fname lname vorname nachname apellido prenom"
+)
+OPAQUE_KEYS = _words("id uuid guid key")
+KEYS = OPAQUE_KEYS | _words("no nr nbr num number code ref hash token name identifier nummer")
+GOODS = _words(
+    "shop store branch outlet merchant product item article sku upc ean gtin isbn part brand "
+    "model make maker manufacturer supplier vendor company firm restaurant hotel warehouse"
+)
+PLACES = _words(
+    "city town village county state province region country district zone borough area location "
+    "site station airport port school hospital clinic origin destination zip zipcode postcode "
+    "postal plz fips tract neighborhood neighbourhood"
+)
+THINGS = (
+    GOODS
+    | PLACES
+    | _words(
+        "category cat class type kind label group level status diagnosis diag icd drug procedure "
+        "route flight line sensor machine plant batch lot gene species movie film book song title "
+        "course department team campaign ticker symbol color colour job occupation industry "
+        "description plan car vehicle dx medication variant version browser os"
+    )
+)
+TIMES = _words("date day time timestamp ts datetime week month year epoch period datum")
+MEASURES = _words(
+    "per amount balance price cost revenue sale sales income salary value total sum count spend "
+    "seconds minutes hours days years ns ms bytes size length volume population gdp cap rate score "
+    "duration distance weight age assets budget profit"
+)
+TRAITS = _words("sex gender age dob birth birthday birthdate born race ethnicity")
+
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+")
+_STEMS = PEOPLE | PERSONAL | CONTACTS | THINGS | TIMES
+
+
+@dataclass(frozen=True)
+class Heading:
+    """A name such as ``customerNo``: its words, and the one that says what it stands for.
+
+    Attributes:
+        words: All words, in lower case.
+        subject: The last word that is not one such as "id" or "name"; empty if there is none.
+        key: The word of that kind that goes with the subject; empty if there is none.
+    """
+
+    words: tuple[str, ...]
+    subject: str
+    key: str
+
+    @classmethod
+    def of(cls, name: Any) -> "Heading":
+        found = _WORD.findall(str(name).replace("#", " No "))
+        words = tuple(part for word in found for part in _split(word.lower()))
+        if "".join(words[-2:]) in PERSONAL_NAMES:
+            words = (*words[:-2], "".join(words[-2:]))
+        subject = next((word for word in reversed(words) if word not in KEYS), "")
+        # In front, only "id" and its like make a key: "num customer" is a count.
+        ends = [*KEYS.intersection(words[-1:]), *(OPAQUE_KEYS | {"name"}).intersection(words[:1])]
+        return cls(words, subject, ends[0] if ends else "")
+
+    def has(self, words: frozenset[str]) -> bool:
+        return not words.isdisjoint(self.words)
+
+    def is_about(self, words: frozenset[str]) -> bool:
+        """Whether the subject is one of these, in the singular or the plural."""
+        return self.subject in words or self.subject.removesuffix("s") in words
+
+
+def _split(word: str) -> list[str]:
+    """Part a word such as "customerid" or "emailaddress"."""
+    for ending in (*sorted(KEYS), "address"):
+        if word.endswith(ending) and word.removesuffix(ending) in _STEMS:
+            return [word] if word in PERSONAL_NAMES else [word.removesuffix(ending), ending]
+    return [word]
