@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import json
 import lzma
 import re
 import sys
@@ -57,20 +58,19 @@ def read_source(path: FilePath, layout: Layout) -> pd.DataFrame | Grid:
 
 
 def _read_parquet(path: FilePath, source: object) -> pd.DataFrame:
-    def exact(kind: pyarrow.DataType) -> pd.ArrowDtype | None:
-        return pd.ArrowDtype(kind) if pyarrow.types.is_decimal(kind) else None
-
     try:
         table = pyarrow.parquet.read_table(source)
     except pyarrow.ArrowException as error:
         raise ValueError(f"{path} cannot be read as Parquet: {error}") from error
-    # pandas cannot parse the names that it gives to its own nested Arrow dtypes.
-    notes = (table.schema.pandas_metadata or {}).get("columns", ())
-    backed = [note["field_name"] for note in notes if note["numpy_type"].endswith("[pyarrow]")]
-    nested = {
-        table[name].type for name in backed if not pyarrow.types.is_primitive(table[name].type)
-    }
-    frame = table.to_pandas(types_mapper=lambda k: pd.ArrowDtype(k) if k in nested else exact(k))
+    kept = {kind for kind in table.schema.types if pyarrow.types.is_decimal(kind)}
+    if notes := table.schema.pandas_metadata:
+        # pandas cannot parse the names that it gives to Arrow dtypes with parameters.
+        for note in notes["columns"]:
+            if re.search(r"[>)]\[pyarrow\]$", note["numpy_type"]):
+                kept.add(table[note["field_name"]].type)
+                note["numpy_type"] = "object"
+        table = table.replace_schema_metadata({"pandas": json.dumps(notes)})
+    frame = table.to_pandas(types_mapper={kind: pd.ArrowDtype(kind) for kind in kept}.get)
     for name, cells in frame.select_dtypes("floating").items():
         if name in table.column_names and pyarrow.types.is_integer(table[name].type):
             frame[name] = dtypes.from_arrow(table[name]).set_axis(cells.index)

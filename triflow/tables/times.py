@@ -4,6 +4,7 @@ import datetime
 import functools
 import math
 import re
+import zoneinfo
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -168,7 +169,7 @@ class TimeColumn:
             raise ValueError(f"column {self.name!r} has a time zone, and had none in training")
         instants = clocks.wall[foreign] - clocks.offsets[foreign].astype("timedelta64[s]")
         wall = clocks.wall.copy()
-        own = pd.DatetimeIndex(instants).tz_localize("UTC").tz_convert(self.zone)
+        own = pd.DatetimeIndex(instants).tz_localize("UTC").tz_convert(_as_zone(self.zone))
         wall[foreign] = own.tz_localize(None).to_numpy("datetime64[us]")
         return wall
 
@@ -244,14 +245,21 @@ def as_digits(numbers: pd.Series) -> pd.Series:
 
 
 def zone_name(zone: datetime.tzinfo) -> str:
-    """A name from which pandas builds the same zone."""
+    """A zone's name, behind that of its library if pandas would choose another."""
     library, kind = type(zone).__module__.partition(".")[0], type(zone).__name__
     if kind == "tzlocal":
         return "tzlocal()"
     if (fixed := zone.utcoffset(None)) is not None and kind in ("timezone", "tzoffset", "tzutc"):
         return str(_offset_name(fixed.total_seconds()))
     name = pyarrow.scalar(datetime.datetime(2000, 1, 1, tzinfo=zone)).type.tz
-    return f"dateutil/{name}" if library == "dateutil" else str(name)
+    own = type(pd.Timestamp(0, tz=name).tz) is type(zone) or "/" not in name
+    return name if own else f"{library}/{name}"
+
+
+def _as_zone(name: str) -> Any:
+    """pandas knows the prefixes of the other libraries."""
+    own = name.removeprefix("zoneinfo/")
+    return name if own == name else zoneinfo.ZoneInfo(own)
 
 
 @functools.cache
@@ -286,7 +294,7 @@ def _read_objects(name: Any, cells: pd.Series) -> Clocks:
 
 def _localised(times: pd.Series, zone: str) -> pd.Series:
     summer = np.ones(len(times), dtype=bool)
-    return times.dt.tz_localize(zone, ambiguous=summer, nonexistent="shift_forward")
+    return times.dt.tz_localize(_as_zone(zone), ambiguous=summer, nonexistent="shift_forward")
 
 
 def _find_sentinels(moments: np.ndarray) -> list[int]:
