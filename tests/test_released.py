@@ -4,14 +4,17 @@ import io
 import json
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
+from helpers import reloaded
 
 import triflow
 
 FOLDER = Path(__file__).parent / "released"
 EXPECTED = json.loads((FOLDER / "expected.json").read_text("utf-8"))
+TABLES = json.loads((FOLDER / "expected_tables.json").read_text("utf-8"))
 
 
 @pytest.mark.parametrize("name", EXPECTED)
@@ -22,3 +25,21 @@ def test_a_released_file_gives_its_outputs(name):
             arguments = [pd.read_csv(io.StringIO(arguments))]
         result = getattr(model, method)(*arguments).detach().double()
         torch.testing.assert_close(result, torch.tensor(expected).double(), atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_a_released_table_gives_its_outputs_and_its_law(name, tmp_path):
+    expected, model = TABLES[name], triflow.load(FOLDER / f"{name}.triflow")
+    exact = {"keep_default_na": False, "na_values": [""], "float_precision": "round_trip"}
+    rows = pd.read_csv(io.StringIO(expected["rows"]), **exact)
+    for each in (model, reloaded(model, tmp_path)):
+        scores, u = each.conditional_log_probs(rows), each.rosenblatt(rows, seed=0)
+        np.testing.assert_allclose(scores, expected["conditional_log_probs"], atol=1e-3)
+        np.testing.assert_allclose(u, expected["rosenblatt"], atol=1e-3)
+    assert (list(u), model.summary.kind.tolist()) == (expected["order"], expected["kinds"])
+    drawn = model.sample(20_000, seed=0)
+    assert drawn.isna().mean().to_dict() == pytest.approx(expected["missing"], abs=0.015)
+    for column, quartiles in expected["quartiles"].items():
+        cells = drawn[column].dropna().to_numpy()[:, None]
+        assert ((cells < np.add(quartiles, -1e-3)).mean(0) < np.array([0.28, 0.53, 0.78])).all()
+        assert ((cells <= np.add(quartiles, 1e-3)).mean(0) > np.array([0.22, 0.47, 0.72])).all()
