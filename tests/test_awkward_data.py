@@ -8,7 +8,7 @@ from scipy import stats
 
 import triflow
 from triflow.cdfs import Mixture, Spline
-from triflow.flow.rows import RowSource
+from triflow.rows import RowSource
 from triflow.supports import Interval, Positive
 from triflow.training.split import split
 

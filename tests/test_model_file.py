@@ -145,7 +145,9 @@ def test_a_file_without_a_checksum_opens(path):
 def test_a_header_that_claims_a_huge_model_is_refused_before_it_is_built(kind, path, monkeypatch):
     if kind == "table":
         quick_table(pd.DataFrame(banana(50))).save(path)
-    rewrite_header(path, lambda header: header[kind].update(hidden_features=[8000] * 3))
+    rewrite_header(
+        path, lambda header: header.get("table", header)["flow"].update(hidden_features=[8000] * 3)
+    )
     monkeypatch.delattr("triflow.conditioners.StageNetworks.reset")
     with pytest.raises(ValueError, match="far larger than the file"):
         triflow.load(path)

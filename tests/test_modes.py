@@ -10,7 +10,7 @@ from helpers import banana, quick_fit, quick_table, reloaded, same_state, seeded
 from nflows.transforms import CompositeTransform, LULinear
 
 import triflow
-from triflow.checks import memory
+from triflow import memory
 from triflow.interop.nflows import NFlow, TriangularTransform
 from triflow.reliability import failure_probability
 from triflow.tables import read_table

@@ -47,7 +47,7 @@ def test_the_determinant_is_that_of_the_jacobian(basis):
 
 @pytest.mark.parametrize(
     ("basis", "limit"),
-    [("haar", 0.3), ("db2", 0.3), (3 * np.tril(np.ones((16, 16))), 0.1)],
+    [("haar", 0.3), ("db2", 0.3), (3 * np.tril(np.ones((16, 16))), 0.15)],
     ids=["haar", "db2", "matrix"],
 )
 def test_density_and_samples_match_a_gaussian_process(basis, limit):

@@ -10,12 +10,23 @@ from scipy import stats
 import triflow
 from triflow import native
 from triflow.cdfs import Mixture
-from triflow.flow.layers import LIMITS
+from triflow.columns.laws import LIMITS
 from triflow.native import library, networks
 
 pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="needs a compiler with OpenMP")
 ROWS = 1031  # not a whole number of blocks
+
+
+def stretched(flow):
+    """With tails that begin early, so that many rows lie in them."""
+    stretch = flow.coordinates.margins.stretch
+    stretch.knots[:] = torch.linspace(1, 3, 9)[:, None, None]
+    stretch.images[:] = 1 + (stretch.knots - 1) ** 1.2 * torch.tensor([[0.7], [1.5]])
+    return flow
+
+
 SHAPES = {
+    "stretched": lambda: stretched(random_flow(3, 1, order=[2, 0, 1])),
     "default": lambda: random_flow(4, 2, order=[2, 0, 3, 1]),
     "one column": lambda: random_flow(1, cdf=Mixture(1)),
     "odd widths": lambda: scramble(
@@ -49,10 +60,10 @@ def test_the_kernels_give_torchs_results(shape, dtype, calls):
 
 
 def test_one_fused_network_gives_torchs_outputs(calls):
-    own, inputs = SHAPES["odd widths"]().layers.networks, torch.randn(1, 6, ROWS)
+    own, inputs = SHAPES["odd widths"]().layers.networks, torch.randn(6, ROWS)
     with torch.no_grad():
-        fused = own.forward_one(3, inputs)
-    torch.testing.assert_close(fused, own.forward_one(3, inputs))
+        fused = own.forward_some([3], inputs)
+    torch.testing.assert_close(fused, own.forward_some([3], inputs))
     assert calls == ["run_network"]
 
 

@@ -47,7 +47,7 @@ def test_a_sparse_flow_samples_its_own_density_and_inverts_its_map(tmp_path):
 def test_independent_layers_are_sampled_together(monkeypatch):
     calls, original = [], Layers.forward_some
     monkeypatch.setattr(
-        Layers, "forward_some", lambda *given: calls.append(given[1].tolist()) or original(*given)
+        Layers, "forward_some", lambda *given: calls.append(given[1]) or original(*given)
     )
     triflow.TriangularFlow(6, parents={j: [0] for j in range(1, 6)}).sample(3)
     assert calls == [[0], [1, 2, 3, 4, 5]]

@@ -59,7 +59,9 @@ def test_after_a_stage_the_leading_columns_are_the_final_model():
             marginals.append(progress.flow.marginal(2))
 
     flow = quick_fit(TRAIN[:, :3], steps=40, schedule="sequential", callbacks=[keep])
-    assert same_state(marginals[0], flow.marginal(2))
+    assert same_state(marginals[0].layers, flow.marginal(2).layers)
+    x = TRAIN[abs(TRAIN[:, 0]) < 2, :2]  # the far tails are matched at the end
+    assert torch.equal(marginals[0](x), flow.marginal(2)(x))
 
 
 def test_a_callback_can_end_the_run():

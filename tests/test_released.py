@@ -30,7 +30,7 @@ def test_a_released_file_gives_its_outputs(name):
 @pytest.mark.parametrize("name", TABLES)
 def test_a_released_table_gives_its_outputs_and_its_law(name, tmp_path):
     expected, model = TABLES[name], triflow.load(FOLDER / f"{name}.triflow")
-    exact = {"keep_default_na": False, "na_values": [""], "float_precision": "round_trip"}
+    exact = {"keep_default_na": False, "na_values": [""]}
     rows = pd.read_csv(io.StringIO(expected["rows"]), **exact)
     for each in (model, reloaded(model, tmp_path)):
         scores, u = each.conditional_log_probs(rows), each.rosenblatt(rows, seed=0)

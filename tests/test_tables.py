@@ -18,8 +18,9 @@ from scipy import integrate, spatial, stats
 import triflow
 from triflow import Stages
 from triflow.tables import Category, Number, Time
+from triflow.tables.cutting import fit_segments
+from triflow.tables.grids import find_range
 from triflow.tables.parts import Part
-from triflow.tables.segments import fit_margin
 
 ODD_WORDS = ["NA", "007", "=1+1", "<b>", "東京"]
 
@@ -88,7 +89,7 @@ def test_an_absurd_or_impossible_row_fails_the_diagnosis(model):
 def test_imputation_goes_on_without_a_cell_that_it_cannot_use(model):
     rows = shop(20, 4).assign(size=np.nan)
     rows.loc[3, ["kind", "price"]] = "new", 31.0
-    with pytest.warns(UserWarning, match="filled without it") as caught:
+    with pytest.warns(UserWarning, match="it is not used") as caught:
         filled = model.impute(rows, ["size"], seed=0)
     assert len(caught) == 2
     assert filled["size"].notna().all()
@@ -122,14 +123,16 @@ def test_a_point_mass_a_density_and_missing_add_up_to_one():
 )
 def test_a_margin_holds_its_values_and_gives_only_possible_ones(runs, continuous):
     values = np.repeat(*np.array(runs).T) * (0.37 if continuous else 1.0)
-    margin = fit_margin(values, Part("x", step=0 if continuous else None))
+    span = find_range(values, Part("x", step=0 if continuous else None))
+    training = np.delete(values, slice(None, None, 6))
+    margin, values = fit_segments(training, np.ones(len(training)), span), torch.tensor(values)
     cells = margin.encode(values)
     assert (np.diff(margin.edges) > 0).all()
-    assert np.isfinite(cells.log_size).all()
+    assert cells.log_size.isfinite().all()
     np.testing.assert_allclose(margin.decode((cells.lower + cells.upper) / 2), values, atol=1e-6)
-    drawn = margin.decode(np.linspace(-12, 12, 999))
-    assert np.isfinite(margin.encode(drawn).log_size).all()
-    assert (np.diff(drawn) >= 0).all()
+    drawn = margin.decode(torch.linspace(-12, 12, 999).double())
+    assert margin.encode(drawn).log_size.isfinite().all()
+    assert (drawn.diff() >= 0).all()
 
 
 def every_dtype(n=300):
@@ -197,7 +200,7 @@ def test_copies_and_lookups_are_carried_along():
         length=frame.kind.str.len(), inches=2.54 * frame["size"] + 1, again=frame.kind
     )
     model = quick(frame)
-    assert model.flow.order == ("kind", "size")
+    assert model.flow.names == ("kind", "size")
     drawn = model.sample(300, {"length": 3, "inches": 3.54}, seed=0)
     assert set(drawn.kind) == {"007", "<b>"}
     assert (drawn.again == drawn.kind).all()
@@ -276,7 +279,7 @@ def test_recipes_go_by_name(tmp_path):
     frame, quiet = shop(500), {"steps": 30, "progress": False, "objective": "likelihood"}
     graph = {"price": ["size"], "size": ["kind"]}
     small = triflow.fit_table(frame[["price", "size", "kind"]], parents=graph, **quiet)
-    assert small.flow.order == ("kind", "size", "price")
+    assert small.flow.names == ("kind", "size", "price")
     before = small.conditional_log_probs(frame)
     assert small.conditional_log_probs(frame.assign(kind="NA")).price.equals(before.price)
 
@@ -291,7 +294,7 @@ def test_recipes_go_by_name(tmp_path):
         .equals(before.drop(columns="member"))
     )
     found = quick(frame, order="auto", parents="auto").flow
-    assert [found.order[p] for p in found.stages[found.order.index("day")].parents] == []
+    assert found.parents[found.names.index("day")] == ()
 
 
 def test_kinds_overrule_what_is_inferred():

@@ -66,7 +66,7 @@ def test_generator_stands_still_when_the_discriminator_is_one_half(objective, mo
     # The live weights, not only the state that validation kept.
     assert torch.equal(generators[0], generators[15]) != moves
     assert not torch.equal(critics[0], critics[15])
-    assert same_state(flow, start) != moves
+    assert same_state(flow.layers, start.layers) != moves
 
 
 @pytest.mark.parametrize(
@@ -126,7 +126,7 @@ def test_a_real_value_that_the_generator_has_lost_still_pulls():
 def test_sequential_stages_leave_all_other_layers_bit_identical(monkeypatch):
     flow, seen = random_flow(3), {}
     before_each_update(
-        monkeypatch, lambda block: seen.setdefault(int(block.stages), copy.deepcopy(flow))
+        monkeypatch, lambda block: seen.setdefault(int(block.lineup.stages), copy.deepcopy(flow))
     )
     x = np.c_[TRAIN, banana(3000, seed=5)[:, 1]]
     triflow.train(flow, x, schedule="sequential", steps=40, progress=False)
@@ -161,15 +161,16 @@ def test_each_stage_stops_by_itself_and_keeps_its_best_state():
     for stage in flow.history.stages:
         assert len(stage.steps) == len(stage.validation) == len(stage.generator_loss)
         assert kept[stage.column].item() == pytest.approx(stage.best_validation, abs=1e-4)
-    assert curved.best_validation == max(curved.validation)
+    assert curved.validation[curved.steps.index(curved.best_step)] == max(curved.validation)
     assert noise.validation[-1] < noise.best_validation - 1e-3
 
 
-def test_training_again_keeps_the_scaling_and_never_loses_ground():
+def test_training_again_keeps_the_margins_and_never_loses_ground():
     flow = quick_fit(TRAIN, steps=60, validation=VALID)
     before = copy.deepcopy(flow)
     triflow.train(flow, TRAIN[:100] + 1, validation=VALID, steps=40, progress=False)
-    assert same_state(flow.coordinates, before.coordinates)
+    assert torch.equal(flow.coordinates.margins.centre, before.coordinates.margins.centre)
+    assert torch.equal(flow.coordinates.regression, before.coordinates.regression)
     assert score(flow, VALID) >= score(before, VALID) - 1e-6
 
 
@@ -183,7 +184,7 @@ def test_train_calibrates_a_new_module():
 @pytest.mark.parametrize("schedule", ["batched", "sequential"])
 def test_ctrl_c_keeps_the_best_state(schedule, monkeypatch):
     def interrupt(block):
-        if block.step == 75 and block.stages[-1] == 1:
+        if block.step == 75 and block.lineup.stages[-1] == 1:
             signal.raise_signal(signal.SIGINT)
 
     before_each_update(monkeypatch, interrupt)

@@ -10,9 +10,10 @@ from triflow import (
     tables,
     theory,
 )
+from triflow.columns import Tail
 from triflow.diagnostics import diagnose
 from triflow.flow import ConditioningError, Cycle, TriangularFlow
-from triflow.flow.history import History
+from triflow.history import History
 from triflow.loading import load
 from triflow.multiscale import fit_multiscale
 from triflow.tables import fit_table
@@ -27,6 +28,7 @@ __all__ = [
     "History",
     "Joint",
     "Stages",
+    "Tail",
     "TriangularFlow",
     "adversarial",
     "cdfs",

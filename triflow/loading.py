@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from triflow import checks
+from triflow import memory
 from triflow.cdfs import CDF
 from triflow.files import FilePath
 from triflow.flow import TriangularFlow
-from triflow.flow.model_file import read_model
 from triflow.modes import training_mode
 from triflow.multiscale import MultiscaleFlow
+from triflow.storage import read_model
 from triflow.tables import TableModel
 
 _KINDS: dict[str, Any] = {"flow": TriangularFlow, "multiscale": MultiscaleFlow, "table": TableModel}
@@ -24,7 +24,7 @@ def load(path: FilePath, *, cdf: CDF | None = None) -> Any:
     """
     kind, config, tensors = read_model(path)
     try:
-        with checks.building_from(sum(tensor.nbytes for tensor in tensors.values())):
+        with memory.building_from(sum(tensor.nbytes for tensor in tensors.values())):
             model = _KINDS[kind].from_config(config, cdf)
         model.load_state_dict(tensors, assign=True)
     except ValueError as error:

@@ -67,12 +67,12 @@ class NetworkDiscriminator(nn.Module):
         points = checks.as_points(x, "x", len(coordinates.order), self.names)
         contexts = checks.as_context(context, coordinates.context, self.context_names)
         batch = checks.check_broadcast(points, "x", contexts)
-        parts = [(points, coordinates.scaling)]
+        parts = [(points, coordinates.margins)]
         if coordinates.context:
-            parts.insert(0, (contexts, coordinates.context_scaling))
+            parts.insert(0, (contexts, coordinates.context_margins))
         scaled = [
-            scaling(part.to(coordinates.spread).expand(*batch, -1).reshape(-1, part.shape[-1]).T)[0]
-            for part, scaling in parts
+            margins(part.to(coordinates.spread).expand(*batch, -1).reshape(-1, part.shape[-1]).T)[0]
+            for part, margins in parts
         ]
         inputs = torch.cat(scaled).T
         logits = self.network(inputs.to(next(self.network.parameters(), inputs).dtype))

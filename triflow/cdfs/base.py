@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
 from triflow.cdfs.functions import logistic_log_density, logistic_noise
 from triflow.cdfs.roots import find_brackets, find_roots
@@ -33,6 +34,15 @@ class CDF(ABC):
     @abstractmethod
     def log_odds(self, y: Tensor, parameters: Tensor) -> Tensor:
         """log F(y) - log(1 - F(y))."""
+
+    def log_mass(self, low: Tensor, high: Tensor, width: Tensor, parameters: Tensor) -> Tensor:
+        """log(F(high) - F(low)). ``width`` is their distance, which may be far below rounding."""
+        below, above = self.log_odds(low, parameters), self.log_odds(high, parameters)
+        narrow = above - below < 0.01
+        # sigmoid(b) - sigmoid(a) = sigmoid(b) sigmoid(-a) (1 - exp(a - b))
+        rest = (-(below - above).masked_fill(narrow, -1).expm1()).log()
+        middle = self.log_density((low + high) / 2, parameters) + width.log()
+        return middle.where(narrow, logsigmoid(above) + logsigmoid(-below) + rest)
 
     def start(self, quantiles: Tensor) -> Tensor:
         """Parameters ``(size, d)`` to start training from.

@@ -1,7 +1,6 @@
 """The laws of periodic columns, whose density is smooth across the seam."""
 
 import math
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -53,44 +52,6 @@ class Circular(CDF):
         high = torch.full_like(log_odds, math.pi)
         start = (log_odds / 2).tanh() * high
         return find_roots(self._curve, (parameters,), log_odds, -high, high, start)
-
-
-@dataclass(frozen=True)
-class LineOrCircle(CDF):
-    """Lets a batch hold both kinds of law. The first parameter is 1 for the circular ones."""
-
-    line: CDF
-    circle = Circular()
-
-    @property
-    def size(self) -> int:
-        return 1 + max(self.circle.size, 2 + self.line.size)
-
-    def log_density(self, y: Tensor, parameters: Tensor) -> Tensor:
-        circular, circle, line = self._split(parameters)
-        on_circle = self.circle.log_density(y.where(circular, 0), circle)
-        return on_circle.where(circular, self.line.log_density(y, line))
-
-    def log_odds(self, y: Tensor, parameters: Tensor) -> Tensor:
-        circular, circle, line = self._split(parameters)
-        return self.circle.log_odds(y, circle).where(circular, self.line.log_odds(y, line))
-
-    def solve(self, log_odds: Tensor, parameters: Tensor) -> Tensor:
-        circular, circle, line = self._split(parameters)
-        y = torch.empty_like(log_odds)
-        y[circular] = self.circle.solve(log_odds[circular], circle[:, circular])
-        y[~circular] = self.line.solve(log_odds[~circular], line[:, ~circular])
-        return y
-
-    def sample(self, parameters: Tensor, generator: torch.Generator | None) -> Tensor:
-        circular, circle, line = self._split(parameters)
-        y = self.line.sample(line, generator)
-        y[circular] = self.circle.sample(circle[:, circular], generator)
-        return y
-
-    def _split(self, parameters: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        own = parameters[1:]
-        return parameters[0] > 0, own[: self.circle.size], own[2 : 2 + self.line.size]
 
 
 def _unpack(parameters: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -22,9 +22,7 @@ from triflow.checks.graphs import (
     check_members,
     check_order,
     check_parents,
-    order_of_graph,
 )
-from triflow.checks.memory import building_from, check_memory
 from triflow.checks.names import (
     Name,
     Names,

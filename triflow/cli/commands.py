@@ -110,7 +110,7 @@ def info(options: Namespace) -> None:
     """show what a model file holds"""
     model = load(options.model)
     if isinstance(model, TableModel):
-        print(f"{model}\n\nOrder: {', '.join(map(str, model.flow.order))}")
+        print(f"{model}\n\nOrder: {', '.join(map(str, model.flow.names or ()))}")
     elif isinstance(model, TriangularFlow):
         print(f"A flow with {model.extra_repr()}\nSupports: {model.supports}\nOrder: {model.order}")
         for title, names in zip(("Columns", "Context"), model.all_names, strict=True):

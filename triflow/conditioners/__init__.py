@@ -1,5 +1,5 @@
-"""Networks from the earlier columns of a row to the parameters of a layer."""
+"""The networks that turn a context and earlier columns into a layer's parameters."""
 
-from triflow.conditioners.features import RESIDUAL_FEATURE, bound, describe, feature_count
-from triflow.conditioners.networks import Architecture, Jitter, StageNetworks
-from triflow.conditioners.wiring import Section, Sight, Wiring
+from triflow.conditioners.features import Features, bound, describe, waves
+from triflow.conditioners.networks import Architecture, Jitter, StageNetworks, count_weights
+from triflow.conditioners.wiring import Section, Wiring

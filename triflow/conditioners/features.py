@@ -1,16 +1,28 @@
 """What a network sees of each earlier column."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-PLAIN_FEATURES = 2
-RESIDUAL_FEATURE = 1
 LIMIT = 12.0
 
 
-def feature_count(frequencies: int) -> int:
-    """The number of features of one column."""
-    return PLAIN_FEATURES + 2 * frequencies
+class Features(NamedTuple):
+    """The layout of one column's features.
+
+    Attributes:
+        sizes: For each feature, the relative size of its starting weights.
+        residual: Which of them is the column's residual, if one is.
+    """
+
+    sizes: list[float]
+    residual: int | None
+
+    @classmethod
+    def smooth(cls, frequencies: int) -> "Features":
+        """That of ``describe``. The weights of waves start at zero."""
+        return cls([1.0, 1.0] + [0.0] * (2 * frequencies), 1)
 
 
 def bound(value: Tensor) -> Tensor:
@@ -23,23 +35,17 @@ def bound(value: Tensor) -> Tensor:
     return value * (1 + (value / LIMIT).square().square().square()).rsqrt().rsqrt().rsqrt()
 
 
-def describe(
-    level: Tensor, residual: Tensor, frequencies: int, angular: Tensor | None = None
-) -> Tensor:
-    """Features ``(..., feature_count, n)`` of columns ``(..., n)``.
+def describe(level: Tensor, residual: Tensor, frequencies: int) -> Tensor:
+    """Features ``(..., 2 + 2 * frequencies, n)`` of columns ``(..., n)``.
 
-    They are the bounded level, the part of it that earlier columns do not predict, and sines and
-    cosines of the level. The waves resolve fine detail; they shrink as they get faster, so that
-    detail is learned last.
-
-    The residual of an ``angular`` column is its angle, which is seen only through waves.
+    They are the bounded level, the part of it that earlier columns do not predict, and its waves.
     """
     plain = torch.stack([level, bound(residual)], dim=-2)
-    if angular is not None:
-        circle = 2**0.5 * torch.stack([residual.cos(), residual.sin()], dim=-2)
-        level, plain = residual.where(angular, level), circle.where(angular[..., None], plain)
-    if not frequencies:
-        return plain
+    return torch.cat([plain, *waves(level, frequencies)], dim=-2) if frequencies else plain
+
+
+def waves(level: Tensor, frequencies: int) -> tuple[Tensor, Tensor]:
+    """Sines and cosines, for fine detail. Faster ones are smaller, so detail is learned last."""
     rates = torch.arange(frequencies, dtype=level.dtype, device=level.device).exp2()[:, None]
     phases, amplitudes = level[..., None, :] * rates, rates.rsqrt()
-    return torch.cat([plain, phases.sin() * amplitudes, phases.cos() * amplitudes], dim=-2)
+    return phases.sin() * amplitudes, phases.cos() * amplitudes

@@ -10,7 +10,6 @@ from torch.nn.functional import silu
 
 from triflow import native
 from triflow.checks import check_count, check_widths
-from triflow.conditioners.features import feature_count
 from triflow.conditioners.wiring import Section, Sight
 
 # Perturbs hidden units ``(networks, units, n)`` in training.
@@ -36,10 +35,10 @@ class Architecture:
             frequencies = 6 if narrow else 0
         return cls(check_widths(hidden_features), check_count(frequencies, "frequencies", 0, 16))
 
-    def weights(self, slots: int, outputs: int) -> int:
-        """The number of weights of one network."""
-        sizes = [slots * feature_count(self.frequencies), *self.hidden_features, outputs]
-        return sum(before * after for before, after in pairwise(sizes))
+
+def count_weights(inputs: int, hidden: Sequence[int], outputs: int) -> int:
+    """Those of one network."""
+    return sum(before * after for before, after in pairwise([inputs, *hidden, outputs]))
 
 
 class StageNetworks(nn.Module):
@@ -53,17 +52,17 @@ class StageNetworks(nn.Module):
     bypass = 0.3
     visible: Tensor
     mask: Tensor
-    eager: Tensor
+    sizes: Tensor
     sources: Tensor | None
 
     def __init__(
         self, sight: Sight, outputs: int, hidden: Sequence[int], generator: torch.Generator
     ) -> None:
         super().__init__()
-        self.features, stages = sight.features, len(sight.visible)
-        self.register_buffer("visible", sight.visible, persistent=False)
+        stages, self.widths = len(sight.visible), sight.visible
+        self.register_buffer("visible", torch.tensor(sight.visible), persistent=False)
         self.register_buffer("mask", sight.mask[:, None], persistent=False)
-        self.register_buffer("eager", sight.eager[:, None], persistent=False)
+        self.register_buffer("sizes", sight.sizes[:, None], persistent=False)
         self.register_buffer("sources", sight.sources, persistent=False)
 
         sizes = [sight.mask.shape[1], *hidden, outputs]
@@ -83,7 +82,7 @@ class StageNetworks(nn.Module):
         for parameter in self.parameters():
             parameter.zero_()
         first, *hidden, _ = self.weights
-        first.copy_(normal(first) * self.eager / self.eager.norm(dim=2, keepdim=True).clamp(min=1))
+        first.copy_(normal(first) * self.sizes / self.sizes.norm(dim=2, keepdim=True).clamp(min=1))
         for weight in hidden:
             weight.copy_(normal(weight) / weight.shape[2] ** 0.5)
         self.biases[0].copy_(0.5 * normal(self.biases[0]))
@@ -96,34 +95,31 @@ class StageNetworks(nn.Module):
         weights, biases = list(self.weights), list(self.biases)
         mask, sources = self.mask, self.sources
         if section:
-            own, width = slice(section.start, section.stop), section.slots * self.features
+            own, width = slice(section.start, section.stop), section.inputs
             weights, biases = [w[own] for w in weights], [b[own] for b in biases]
             weights[0], mask = weights[0][..., :width], mask[own, :, :width]
-            sources = None if sources is None or section.dense else sources[own, : section.slots]
+            sources = None if sources is None or section.dense else sources[own, :width]
         return self._run([weights[0] * mask, *weights[1:]], biases, sources, inputs, jitter)
 
-    def forward_some(self, stages: Tensor, inputs: Tensor) -> Tensor:
-        """Like ``forward``, for these networks alone."""
-        weights, biases = [w[stages] for w in self.weights], [b[stages] for b in self.biases]
-        sources = None if self.sources is None else self.sources[stages]
-        return self._run([weights[0] * self.mask[stages], *weights[1:]], biases, sources, inputs)
-
-    def forward_one(self, stage: int, inputs: Tensor) -> Tensor:
-        """One dense network's outputs ``(tiles, outputs, n)`` from ``(tiles, seen, n)``."""
-        tiles, seen, rows = inputs.shape
-        if tiles == 1 and seen and native.available(self, inputs):
-            return native.run_network(self, stage, inputs[0])[None]
-        # A network that sees nothing gives every row the same output.
-        hidden = inputs if seen else inputs[:1, :, :1]
-        for depth, (weights, biases) in enumerate(zip(self.weights, self.biases, strict=True)):
-            if depth:
-                hidden = silu(hidden, inplace=not hidden.requires_grad)
-            weight = weights[stage, :, : hidden.shape[1]].expand(len(hidden), -1, -1)
-            hidden = torch.baddbmm(biases[stage], weight, hidden)
-            if not depth:
-                bypass = self.bypass * hidden[:, 0]
-        hidden[:, 0] += bypass
-        return hidden.expand(tiles, -1, rows)
+    def forward_some(self, stages: Sequence[int], inputs: Tensor) -> Tensor:
+        """Like ``forward``, for these networks. They read no input beyond those that they see."""
+        width, rows = max(self.widths[stage] for stage in stages), inputs.shape[1]
+        own = slice(stages[0], stages[0] + 1) if len(stages) == 1 else list(stages)
+        sources = None if self.sources is None else self.sources[own, :width]
+        if len(stages) == 1 and width and native.available(self, inputs):
+            seen = (
+                inputs[:width]
+                if sources is None
+                else inputs[sources[0]] * self.mask[own][0, :, :width].T
+            )
+            return native.run_network(self, stages[0], seen)[None]
+        weights, biases = [w[own] for w in self.weights], [b[own] for b in self.biases]
+        weights[0] = weights[0][..., :width] * self.mask[own, :, :width]
+        if not width:  # a network that sees nothing gives every row the same output
+            return self._run(weights, biases, sources, inputs.new_zeros(0, 1)).expand(-1, -1, rows)
+        if sources is None and torch.is_grad_enabled():  # the caller may go on writing to inputs
+            inputs = inputs[:width].clone()
+        return self._run(weights, biases, sources, inputs)
 
     def _run(
         self,
@@ -139,7 +135,7 @@ class StageNetworks(nn.Module):
             hidden = torch.addmm(biases[0].flatten(0, 1), first.flatten(0, 1), seen)
             hidden = hidden.unflatten(0, first.shape[:2])
         else:
-            seen = inputs.unflatten(0, (-1, self.features)).index_select(0, sources.flatten())
+            seen = inputs.index_select(0, sources.flatten())
             seen = seen.view(len(first), first.shape[2], inputs.shape[1])
             hidden = torch.baddbmm(biases[0], first, seen)
         bypass = self.bypass * hidden[:, :1]

@@ -12,8 +12,8 @@ from triflow.checks import Data
 from triflow.diagnostics import residuals as tests
 from triflow.diagnostics.samples import classifier_test, copy_test
 from triflow.flow import TriangularFlow
-from triflow.flow.rows import RowSource
 from triflow.modes import plain_mode
+from triflow.rows import Rows, RowSource
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -177,13 +177,19 @@ def diagnose(
     checks.check_between(level, "level", 0, 1)
     generator = checks.as_generator(seed)
     if isinstance(model, TriangularFlow):
-        evidence = _evidence_of_flow(model, x, context, training, generator)
-    elif hasattr(model, "evidence"):
-        checks.check_context_expected(context, 0, "context")
-        evidence = model.evidence(x, training, generator)
+        rows = RowSource.checked(x, context, None, (model.features, model.context), model.all_names)
+        if training is not None:
+            training = checks.by_name(training, "training", model.names)
+            training = checks.as_stored(training, "training", model.features)
+        flow, broken = model, {}
+    elif hasattr(model, "as_rows"):
+        flow, (rows, broken) = model.flow, model.as_rows(x, context)
+        training = None if training is None else model.codec.learned_of(training, "training")
     else:
         raise TypeError(f"model must be a flow or a table model, not {type(model).__name__}")
-    return replace(_examine(evidence, level, seed), names=getattr(model, "names", None))
+    evidence = _gather(flow, rows[rows.choose(MOST_ROWS, generator)], training, generator)
+    evidence.impossible.update(broken)
+    return replace(_examine(evidence, level, seed), names=flow.names)
 
 
 class Evidence(NamedTuple):
@@ -202,45 +208,43 @@ class Evidence(NamedTuple):
     impossible: dict[Any, int]
 
 
-def _evidence_of_flow(
-    flow: TriangularFlow,
-    x: Data,
-    context: Data | None,
-    training: Data | None,
-    generator: torch.Generator,
+def _gather(
+    flow: TriangularFlow, rows: Rows, training: np.ndarray | None, generator: torch.Generator
 ) -> Evidence:
-    source = RowSource.checked(x, context, None, (flow.features, flow.context), flow.all_names)
-    real, contexts, _ = source[source.choose(MOST_ROWS, generator)]
+    real, contexts, _ = rows
     log_densities = flow.conditional_log_probs(real, contexts if flow.context else None).cpu()
     labels, impossible = flow.names or range(flow.features), log_densities.isinf().sum(0).tolist()
     possible, order = log_densities.isfinite().all(1), [*flow.order]
     real, contexts, log_densities = real[possible], contexts[possible], log_densities[possible]
+    checks.check_count(
+        len(real), "the number of held-out rows that the model can give", FEWEST_ROWS
+    )
     given = contexts if flow.context else None
     generated = flow.sample(() if flow.context else len(real), given, generator=generator).cpu()
-    if training is not None:
-        training = checks.by_name(training, "training", flow.names)
-        training = checks.as_stored(training, "training", len(order))[:, order]
-    broad = tests.broad_log_density(real.double().numpy(), generated.double().numpy())
+    # From normal scores, since in float32 a CDF rounds to 1 too soon.
+    u = torch.special.log_ndtr(flow.to_normal(real, given, generator).cpu().double()).exp()
+    pairs = zip(flow.types, real.T.double(), generated.T.double(), strict=True)
+    broad = torch.stack([own.broad_log_density(x, drawn) for own, x, drawn in pairs], 1)
+
+    def in_order(x: Any) -> np.ndarray:
+        return np.nan_to_num(np.asarray(x)[:, order], nan=-np.inf)
+
     return Evidence(
         [
             *(f"context {column}" for column in flow.context_names or range(flow.context)),
             *(labels[column] for column in order),
         ],
-        np.hstack([contexts, real[:, order]]),
-        np.hstack([contexts, generated[:, order]]),
-        # From normal scores, since in float32 a CDF rounds to 1 too soon.
-        torch.special.log_ndtr(flow.to_normal(real, given).cpu().double()).exp()[:, order].numpy(),
-        (broad - log_densities.numpy())[:, order],
-        training,
+        np.hstack([contexts, in_order(real)]),
+        np.hstack([contexts, in_order(generated)]),
+        in_order(u),
+        in_order(broad - log_densities),
+        None if training is None else in_order(training),
         dict(zip(labels, impossible, strict=True)),
     )
 
 
 def _examine(evidence: Evidence, level: float, seed: int) -> Diagnosis:
     names, real, generated, u, surprises, training, impossible = evidence
-    checks.check_count(
-        len(real), "the number of held-out rows that the model can give", FEWEST_ROWS
-    )
     rng, first = np.random.default_rng(seed), len(names) - u.shape[1]
     columns = tests.rank_shapes(real, rng)
     stages, against = [], np.zeros_like(u)

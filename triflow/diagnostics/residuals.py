@@ -35,14 +35,6 @@ def outliers(u: np.ndarray, surprises: np.ndarray) -> float:
     return corrected([farthest, np.exp(min(np.log(len(u)) - logsumexp(surprises), 0))])
 
 
-def broad_log_density(real: np.ndarray, generated: np.ndarray) -> np.ndarray:
-    """The log density, at each real value, of a Cauchy law as wide as its generated column."""
-    if not len(generated):
-        return real
-    low, high = np.quantile(generated, [0.05, 0.95], axis=0)
-    return stats.cauchy.logpdf(real, (low + high) / 2, np.maximum(high - low, 1e-300) / 2)
-
-
 def rank_shapes(columns: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Polynomials ``(columns, n, shapes)`` in the ranks of ``(n, columns)``. Ties are shuffled."""
     count = len(columns)

@@ -1,4 +1,4 @@
-"""The module, its sampler and its model file."""
+"""The module, its calibration, its sampler and its conditioning."""
 
 from triflow.flow.cycle import Cycle
 from triflow.flow.module import TriangularFlow

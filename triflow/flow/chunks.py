@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from triflow.flow.coordinates import Coordinates
 from triflow.flow.layers import Layers
 from triflow.modes import full_precision
 
@@ -17,14 +18,12 @@ def scoring_chunk(layers: Layers, stages: int | None = None) -> int:
     return min(max(numbers // units.numel(), 1024), rows)
 
 
-def sampling_chunk(layers: Layers, context: int) -> int:
+def sampling_chunk(coordinates: Coordinates) -> int:
     """Rows at a time for one layer after another, where each row keeps all its features."""
-    networks = layers.networks
-    rows, numbers = (32_768, 2**22) if networks.visible.is_cpu else (2**20, 2**27)
-    if networks.sources is not None:  # a sparse layer reads few of them, so they need not be cached
+    rows, numbers = (32_768, 2**22) if coordinates.spread.is_cpu else (2**20, 2**27)
+    if not coordinates.wiring.dense:  # a sparse layer reads few of them, so they need not be cached
         rows, numbers = rows // 8, 8 * numbers
-    width = (context + len(networks.visible)) * networks.features
-    return min(max(numbers // width // 256, 1) * 256, rows)
+    return min(max(numbers // coordinates.wiring.starts[-1] // 256, 4) * 256, rows)
 
 
 @full_precision()

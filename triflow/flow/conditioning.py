@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,11 +10,14 @@ from torch import Tensor
 
 from triflow import checks
 from triflow.cdfs.normal import normal_to_log_odds
+from triflow.columns import Mixed
+from triflow.columns.laws import Conditionals
+from triflow.columns.outcomes import MISSING
 from triflow.flow.chunks import map_rows, sampling_chunk
 from triflow.flow.coordinates import Coordinates
-from triflow.flow.layers import Conditionals, Layers
+from triflow.flow.layers import Layers
 from triflow.flow.particles import Weigh, draw_noise
-from triflow.flow.sampler import generate
+from triflow.flow.sampler import Draft, Known
 from triflow.modes import plain_mode
 
 # More draws of one condition come from several independent populations.
@@ -73,74 +76,76 @@ def condition_noise(
         )
 
 
-def distinct_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """The first of each set of equal rows, NaN included, and the set of each row."""
-    table = np.ascontiguousarray(rows.double().nan_to_num(math.inf).numpy())
-    keys = table.view(f"V{table.itemsize * table.shape[1]}")[:, 0]
+def distinct_rows(tables: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """The first of each set of rows that are equal in all tables, and the set of each row."""
+    table = np.hstack(
+        [np.ascontiguousarray(own.numpy()).view(np.uint8) for own in tables if own.shape[1]]
+    )
+    keys = np.ascontiguousarray(table).view(f"V{table.shape[1]}")[:, 0]
     _, first, sets = np.unique(keys, return_index=True, return_inverse=True)
     return torch.from_numpy(first), torch.from_numpy(sets)
 
 
-class Given(NamedTuple):
-    """Conditions on a flow: rows ``(conditions, d)`` with NaN where free, and their contexts."""
-
-    coordinates: Coordinates
-    layers: Layers
-    values: Tensor
-    context: Tensor
-
-    def draw(self, conditions: Tensor, noise: Tensor, generator: torch.Generator | None) -> Tensor:
-        """A row for each condition index, from normal noise ``(n, d)``.
-
-        Without a generator the noise must be used as it is, which only exact conditions allow.
-        """
-        wiring, order = self.coordinates.wiring, self.coordinates.order.cpu()
-        first, sets = distinct_rows(torch.cat([self.values, self.context], dim=1))
-        fixed = ~self.values[:, order].isnan()
-        needed = upstream(fixed, fixed, [wiring.of(stage) for stage in range(wiring.stages)])
-        if generator:
-            condition_noise(noise, first[sets][conditions], needed, self._weigh, generator)
-        elif needed.any():
-            raise ValueError(
-                "qmc=True can be given only columns whose parents are all given too; fit with "
-                "those columns first in order"
-            )
-        return self._map(noise, conditions, weighing=False)
-
-    def _weigh(self, noise: Tensor, conditions: Tensor) -> Tensor:
-        return self._map(noise, conditions, weighing=True)
-
-    def _map(self, noise: Tensor, conditions: Tensor, weighing: bool) -> Tensor:
-        coordinates, device = self.coordinates, self.coordinates.spread.device
-
-        def build(noise: Tensor, conditions: Tensor) -> Tensor:
-            values, context = (x[conditions[:, 0]].to(device) for x in (self.values, self.context))
-            fixed = ~values.T[coordinates.order].isnan()
-            levels = coordinates.levels(values.nan_to_num(0), context)[0][coordinates.context :]
-            targets = normal_to_log_odds(noise.T.to(device))
-            log_weights = torch.zeros_like(levels)
-            spread = coordinates.spread[coordinates.context :, None]
-            last = int(fixed.any(1).cumsum(0).argmax())  # later stages do not change the weights
-
-            def choose(stages: int | Tensor, laws: Conditionals, prediction: Tensor) -> Tensor:
-                known = fixed[stages].view_as(prediction)
-                residual = (levels[stages] - prediction.view_as(levels[stages])) / spread[stages]
-                residual = residual.view_as(prediction)
-                if weighing and known.any():
-                    densities = laws.log_density(residual).where(known, 0).to(levels.dtype)
-                    log_weights[stages] = densities.view_as(levels[stages])
-                if known.all() or (weighing and isinstance(stages, int) and stages > last):
-                    return residual
-                return residual.where(known, laws.quantile(targets[stages].view_as(prediction)))
-
-            rows = generate(coordinates, self.layers, context, choose)
-            return log_weights.sum(0) if weighing else rows.where(values.isnan(), values)
-
-        chunk = sampling_chunk(self.layers, coordinates.context)
-        return map_rows(build, (len(noise),), (noise, conditions[:, None]), chunk)
-
-
 def draw_given(
+    coordinates: Coordinates,
+    layers: Layers,
+    known: Known,
+    contexts: Tensor,
+    conditions: Tensor,
+    generator: torch.Generator,
+    noise: Tensor | None = None,
+) -> Tensor:
+    """A row for each index into the conditions: ``known`` and ``contexts``, which are on the CPU.
+
+    Normal ``noise`` ``(n, d)`` is used as it is, which only exact conditions allow.
+    """
+    wiring, order, device = coordinates.wiring, coordinates.order.cpu(), coordinates.spread.device
+    can_miss = [
+        isinstance(own, Mixed) and own.shares[MISSING] > 0 for own in coordinates.margins.types
+    ]
+    known = known._replace(present=known.present & torch.tensor(can_miss))
+    watched = torch.zeros_like(known.fixed)
+    for column, allowed in known.allowed.items():
+        watched[:, column] = ~allowed.all(1)
+    fixed, weighted = known.fixed[:, order], (known.fixed | known.present | watched)[:, order]
+    needed = upstream(weighted, fixed, [wiring.of(stage) for stage in range(wiring.stages)])
+    needed |= watched[:, order] & ~fixed
+    last = int(weighted.any(0).cumsum(0).argmax())  # later stages do not change the weights
+    # A stage on which no condition bears is drawn afresh, which needs no root search.
+    inverted = (needed.any(0) | (noise is not None)).tolist()
+
+    def build(noise: Tensor, which: Tensor, weighing: bool) -> Tensor:
+        targets = normal_to_log_odds(noise.T.to(device))
+
+        def choose(stages: list[int], laws: Conditionals) -> Tensor:
+            if any(inverted[stage] for stage in stages):
+                return laws.quantile(targets[stages])
+            return laws.sample(generator)
+
+        rows = which[:, 0]
+        draft = Draft(coordinates, layers, contexts[rows].to(device), known.take(rows, device))
+        return (
+            draft.complete(choose, last).log_weights if weighing else draft.complete(choose).rows()
+        )
+
+    def run(noise: Tensor, which: Tensor, weighing: bool = True) -> Tensor:
+        function, chunk = partial(build, weighing=weighing), sampling_chunk(coordinates)
+        return map_rows(function, (len(noise),), (noise, which[:, None]), chunk)
+
+    if noise is None:
+        noise = torch.randn(len(conditions), wiring.stages, generator=generator)
+        parts = known.values.nan_to_num(math.inf), known.fixed, known.present, contexts
+        first, sets = distinct_rows([*parts, *known.allowed.values()])
+        condition_noise(noise, first[sets][conditions], needed, run, generator)
+    elif needed.any():
+        raise ValueError(
+            "qmc=True can be given only columns whose parents are all given too; fit with "
+            "those columns first in order"
+        )
+    return run(noise, conditions, weighing=False)
+
+
+def draw_batch(
     coordinates: Coordinates,
     layers: Layers,
     n: tuple[int, ...],
@@ -149,8 +154,12 @@ def draw_given(
     contexts: Tensor,
     generator: torch.Generator,
     qmc: bool = False,
+    filling: bool = False,
 ) -> Tensor:
-    """Draws ``(*n, *rows, d)``. ``values`` ``(..., d)`` and ``contexts`` broadcast to that."""
+    """Draws ``(*n, *rows, d)``. ``values``, NaN where free, and ``contexts`` broadcast to that.
+
+    When ``filling``, a free value is drawn given that it is not missing.
+    """
     dtype = torch.promote_types(coordinates.spread.dtype, values.dtype)
     batch = torch.broadcast_shapes(values.shape[:-1], contexts.shape[:-1])
     count, width = math.prod(batch), values.shape[-1]
@@ -159,11 +168,10 @@ def draw_given(
             x.cpu().to(dtype).expand(*batch, -1).reshape(count, x.shape[-1])
             for x in (values, contexts)
         )
-        conditions = torch.arange(count).view(batch).expand(n + rows).flatten()
+        conditions, noise = torch.arange(count).view(batch).expand(n + rows).flatten(), None
         if qmc:  # every context gets the same points
             noise = sobol_scores(math.prod(n), width, generator).to(dtype)
             noise = noise.repeat_interleave(math.prod(rows), dim=0)
-        else:
-            noise = torch.randn(len(conditions), width, generator=generator)
-        given = Given(coordinates, layers, values, contexts)
-        return given.draw(conditions, noise, None if qmc else generator).view(*n, *rows, width)
+        known = Known(values, ~values.isnan(), values.isnan() & filling, {})
+        drawn = draw_given(coordinates, layers, known, contexts, conditions, generator, noise)
+        return drawn.view(*n, *rows, width)

@@ -7,47 +7,65 @@ from typing import Any
 
 from triflow import checks
 from triflow.cdfs import CDF, Bernstein, Mixture, Spline
-from triflow.conditioners import Wiring
-from triflow.flow.scaling import CubeScaling, Scaling
+from triflow.columns import Angle, ColumnType, Continuous, Cube, Mixed, Tail
+from triflow.columns.tails import Tails, as_tails
+from triflow.conditioners.ordering import order_of_graph
 from triflow.supports import Interval, Periodic, Positive, Real, Support
 
 _FAMILIES = {"Mixture": Mixture, "Spline": Spline, "Bernstein": Bernstein}
 _SUPPORTS = {"Real": Real, "Positive": Positive, "Interval": Interval, "Periodic": Periodic}
 
-Supports = Support | Sequence[Support] | Mapping[Any, Support] | None
+_Entry = Support | ColumnType
+Supports = _Entry | Sequence[_Entry] | Mapping[Any, _Entry] | None
+DeclaredTails = Mapping[Any, Tail | Tails] | None
 
 
-def _resolve_supports(
-    supports: Supports, features: int, names: checks.Names, default: Support
-) -> tuple[Support, ...]:
-    """One support for each column."""
-    if supports is None or isinstance(supports, Support):
-        return (supports or default,) * features
+def resolve_types(
+    supports: Supports, features: int, cdf: CDF, names: checks.Names = None
+) -> tuple[ColumnType, ...]:
+    """The type of each column: the one that is given, or the one for its support and the family."""
+    cube = isinstance(cdf, Bernstein)
+    default = Interval(0, 1) if cube else Real()
+    if supports is None or isinstance(supports, _Entry):
+        supports = [supports or default] * features
     if isinstance(supports, Mapping):
         listed = checks.keyed(supports, "supports", names)
         checks.check_columns(listed, "the columns in supports", features)
         supports = [listed.get(column, default) for column in range(features)]
-    if not isinstance(supports, Sequence) or not all(isinstance(s, Support) for s in supports):
+    if not isinstance(supports, Sequence) or not all(isinstance(s, _Entry) for s in supports):
         raise TypeError(
             f"supports must be one support, such as Positive(), or a list of them: {supports!r}"
         )
     if len(supports) != features:
         raise ValueError(f"supports must have {features} entries, one a column: {supports!r}")
-    return tuple(supports)
-
-
-def resolve_scaling(
-    supports: Supports, features: int, cdf: CDF, names: checks.Names = None
-) -> Scaling | CubeScaling:
-    """The scaling that goes with the family."""
-    if not isinstance(cdf, Bernstein):
-        return Scaling(_resolve_supports(supports, features, names, Real()))
-    resolved = _resolve_supports(supports, features, names, Interval(0, 1))
-    if set(resolved) != {Interval(0, 1)}:
+    if cube and set(supports) != {default}:
         raise ValueError(
             "a flow with a bound or cdf=Bernstein() is on the unit cube; omit supports"
         )
-    return CubeScaling(resolved)
+    return tuple(
+        own
+        if isinstance(own, ColumnType)
+        else Cube()
+        if cube
+        else Angle(own)
+        if isinstance(own, Periodic)
+        else Continuous(own)
+        for own in supports
+    )
+
+
+def entry_of(own: ColumnType) -> _Entry:
+    """What ``supports`` lists for a column of this type."""
+    return own if own.stepped else own.support
+
+
+def resolve_tails(tails: DeclaredTails, features: int, names: checks.Names) -> dict[int, Tails]:
+    """The lower and the upper tail of each column that has one declared. One alone is the upper."""
+    if not isinstance(tails, Mapping | None):
+        raise TypeError(f"tails must map columns to a Tail, or to a lower and an upper: {tails!r}")
+    listed = checks.keyed(tails or {}, "tails", names)
+    checks.check_columns(listed, "the columns in tails", features)
+    return {column: as_tails(own) for column, own in listed.items()}
 
 
 def resolve_cdf(cdf: CDF | None, bound: float | None, features: int) -> CDF:
@@ -69,26 +87,23 @@ def resolve_cdf(cdf: CDF | None, bound: float | None, features: int) -> CDF:
 
 def resolve_graph(
     features: int,
-    context: int,
     order: Sequence[int] | None,
     parents: checks.Parents,
     grown_from: Sequence[int],
-    supports: Sequence[Support],
-) -> tuple[list[int], Wiring]:
-    """The column of each stage, and what each stage sees."""
+) -> tuple[list[int], tuple[int, ...], Sequence[Sequence[int]] | None]:
+    """The column of each stage, the ends of the sections, and the stages that each stage sees."""
     ends = (*sorted(checks.check_columns(grown_from, "grown_from", features)), features)
     graph = None
     if parents is None:
         columns = checks.check_order(range(features) if order is None else order, features)
     else:
         listed = checks.check_parents(parents, features)
-        columns = checks.order_of_graph(listed, order)
+        columns = order_of_graph(listed, order)
         stage = {column: place for place, column in enumerate(columns)}
         graph = tuple(tuple(sorted(stage[p] for p in listed[c])) for c in columns)
     if not all(end and max(columns[:end]) < end for end in ends):
         raise ValueError(f"a flow that grew from {ends[:-1]} columns must model those first")
-    angles = [stage for stage, c in enumerate(columns) if isinstance(supports[c], Periodic)]
-    return columns, Wiring(context, ends, graph, angles)
+    return columns, ends, graph
 
 
 def to_json(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -98,10 +113,11 @@ def to_json(arguments: dict[str, Any]) -> dict[str, Any]:
     if type(cdf) in _FAMILIES.values():
         family = {"kind": type(cdf).__name__, **_fields(cdf)}
     supports = []
-    for support in arguments["supports"]:
-        if type(support) not in _SUPPORTS.values():
-            raise TypeError(f"a model file cannot hold the support {support!r}; use state_dict()")
-        supports.append({"kind": type(support).__name__, **_fields(support)})
+    for own in arguments["supports"]:
+        if not isinstance(own, Mixed) and type(own) not in _SUPPORTS.values():
+            raise TypeError(f"a model file cannot hold the support {own!r}; use state_dict()")
+        fields = own.to_config() if isinstance(own, Mixed) else _fields(own)
+        supports.append({"kind": type(own).__name__, **fields})
     return {**arguments, "cdf": family, "supports": supports}
 
 
@@ -115,7 +131,7 @@ def from_json(config: dict[str, Any], cdf: CDF | None) -> dict[str, Any]:
         cdf = saved
     elif type(cdf).__name__ != family["name"]:
         raise ValueError(f"its family is your own; pass cdf={family['name']}(...) as when training")
-    supports = [_build(_SUPPORTS, support) for support in config["supports"]]
+    supports = [_build(_SUPPORTS | {"Mixed": Mixed.from_config}, own) for own in config["supports"]]
     return {**config, "cdf": cdf, "supports": supports}
 
 

@@ -1,26 +1,47 @@
 """The fixed triangular change of coordinates in front of the layers."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
-from triflow.conditioners import Wiring, bound, describe
-from triflow.flow.scaling import CubeScaling, Scaling
-from triflow.supports import Real
+from triflow.columns import ColumnType, Continuous, Margins, Mixed
+from triflow.conditioners import Wiring
+from triflow.storage import upgrade_margins
 
 
 class Encoded(NamedTuple):
-    """Rows as the layers see them: one row a column, and the layers' order down the first axis."""
+    """Rows as the layers see them. The layers' order runs down the first axis.
 
-    inputs: Tensor  # features of the context and of every column
-    residuals: Tensor
-    log_slopes: Tensor  # of each residual in its own column
+    Attributes:
+        inputs: ``(features, n)``, of the context and of every column.
+        points: ``(stages, n, k)``, as the laws take them.
+        anchors: As in ``Steps``; of width zero if no column is mixed.
+        log_sizes: ``(stages, n)``: what turns a law's log density into the data's own units.
+    """
+
+    inputs: Tensor
+    points: Tensor
+    anchors: Tensor
+    log_sizes: Tensor
+
+    def of_stages(self, stages: Tensor | slice) -> "Encoded":
+        return Encoded(self.inputs, *(part[stages] for part in self[1:]))
+
+
+class Levels(NamedTuple):
+    """The margins' results, by place. ``cells`` has each mixed stage's points and free rows."""
+
+    levels: Tensor
+    log_sizes: Tensor
+    cells: dict[int, tuple[Tensor, Tensor]]
 
 
 class Coordinates(nn.Module):
-    """Scales each column to a level, then takes off what its parents' levels predict linearly.
+    """Maps each column to a level, then takes off what its parents' levels predict linearly.
 
     The context comes first in ``regression`` and ``spread``, then the columns in ``order``. The
     buffers take the dtype of the training data, whatever the dtype of the networks.
@@ -29,65 +50,81 @@ class Coordinates(nn.Module):
     order: Tensor
     regression: Tensor
     sources: Tensor | None
-    angular: Tensor | None
     spread: Tensor
     calibrated: Tensor
 
     def __init__(
-        self, scaling: Scaling | CubeScaling, wiring: Wiring, order: Sequence[int], frequencies: int
+        self, types: Sequence[ColumnType], wiring: Wiring, order: Sequence[int], frequencies: int
     ) -> None:
         super().__init__()
         self.wiring, self.context, self.frequencies = wiring, wiring.context, frequencies
-        self.scaling = scaling
-        self.context_scaling = Scaling([Real()] * self.context)
-        columns = self.context + len(order)
+        self.margins, self.context_margins = Margins(types), Margins([Continuous()] * self.context)
+        self.types = (*self.context_margins.types, *(types[column] for column in order))
+        self.mixed = {
+            place - self.context: own
+            for place, own in enumerate(self.types)
+            if isinstance(own, Mixed)
+        }
+        # Neighbouring places of one kind get their features in one call.
+        kinds = itertools.groupby(self.types, lambda own: id(own) if own.stepped else type(own))
+        self.run_ends = list(itertools.accumulate(len([*run]) for _, run in kinds))
         self.register_buffer("order", torch.tensor(order))
-        self.register_buffer("regression", torch.zeros(columns, wiring.slots))
+        self.register_buffer("regression", torch.zeros(len(self.types), wiring.slots))
         self.register_buffer("sources", wiring.sources(), persistent=False)
-        self.register_buffer("angular", wiring.angular(), persistent=False)
-        self.register_buffer("spread", torch.ones(columns))
+        self.register_buffer("spread", torch.ones(len(self.types)))
         self.register_buffer("calibrated", torch.tensor(False))
 
     def forward(self, x: Tensor, context: Tensor) -> Encoded:
         """Encode rows ``(n, d)``, or their leading sections, with contexts ``(n, c)``."""
-        levels, log_slopes = self.levels(x, context)
-        _, inputs, residuals = self.whiten(levels)
-        log_spread = self.spread[self.context : len(levels), None].to(x.dtype).log()
-        return Encoded(inputs, residuals[self.context :], log_slopes - log_spread)
+        levels, log_sizes, cells = self.levels(x, context)
+        _, inputs, predictions = self.whiten(levels, x.T)
+        own = slice(self.context, len(levels))
+        stretched, log_slopes = self.margins.stretch(levels[own], self.order[: x.shape[1]])
+        spread = self.spread[own, None].to(x.dtype)
+        points = ((stretched - predictions[own]) / spread)[..., None]
+        anchors, scaled = points[..., :0], log_sizes + log_slopes - spread.log()
+        if self.mixed:
+            points, free = pad(points, [0, 3]), torch.ones_like(log_sizes)
+            for stage, (own_points, own_free) in cells.items():
+                points[stage], free[stage], scaled[stage] = own_points, own_free, log_sizes[stage]
+            anchors = torch.stack([predictions[own], spread.expand_as(free), free], -1)
+        return Encoded(inputs, points, anchors, scaled)
 
-    def levels(self, x: Tensor, context: Tensor) -> tuple[Tensor, Tensor]:
-        """The levels ``(c + d, n)`` and the log-slopes ``(d, n)`` of the columns' scaling."""
-        order = self.order[: x.shape[1]]
-        levels, log_slopes = self.scaling(x.T.contiguous())
-        levels = levels.index_select(0, order)
+    def levels(self, x: Tensor, context: Tensor) -> Levels:
+        """The levels ``(c + d, n)``, and the log sizes ``(d, n)`` of the columns."""
+        order, columns, cells = self.order[: x.shape[1]], x.T.contiguous(), {}
+        levels, log_sizes = (part.index_select(0, order) for part in self.margins(columns))
+        for stage, own in self.mixed.items():
+            if stage < len(order):
+                levels[stage], log_sizes[stage], points, free = self.margins.cells(own, columns)
+                cells[stage] = points, free
         if self.context:
-            levels = torch.cat([self.context_scaling(context.T)[0], levels])
-        return levels, log_slopes.index_select(0, order)
+            levels = torch.cat([self.context_margins(context.T)[0], levels])
+        return Levels(levels, log_sizes, cells)
 
     def restore(self, levels: Tensor) -> Tensor:
-        """The rows ``(n, d)`` with these levels ``(d, n)``."""
-        return self.scaling.inverse(self.in_data_order(levels)).T
+        """The values ``(d, n)`` with these levels, for columns that are not mixed."""
+        return self.margins.inverse(self.in_data_order(levels))
 
     def of_context(self, context: Tensor) -> tuple[Tensor, Tensor]:
         """The bounded levels and the features of contexts ``(n, c)``."""
         if not self.context:
             return context.T, context.T
-        return self.whiten(self.context_scaling(context.T)[0])[:2]
+        return self.whiten(self.context_margins(context.T)[0], context.T)[:2]
 
-    def whiten(self, levels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Bounded levels, network inputs and residuals, for the context and leading sections."""
-        bounded = bound(levels)
-        residuals = (levels - self.predict(bounded)) / self.spread[: len(levels), None]
-        return (
-            bounded,
-            self.describe(slice(len(levels)), bounded, residuals).flatten(0, 1),
-            residuals,
-        )
+    def whiten(self, levels: Tensor, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The bounded levels, the features and the predictions of the leading places."""
+        bounded = self.bounded(levels)
+        predictions = self.predict(bounded)
+        residuals = (levels - predictions) / self.spread[: len(levels), None]
+        features = [
+            own.describe(bounded[run], residuals[run], self.frequencies, x).flatten(0, 1)
+            for run, own in self._runs(len(levels))
+        ]
+        return bounded, _joined(features), predictions
 
-    def describe(self, places: int | slice | Tensor, bounded: Tensor, residuals: Tensor) -> Tensor:
-        """The features of the columns at these places."""
-        angular = None if self.angular is None else self.angular[places]
-        return describe(bounded, residuals, self.frequencies, angular)
+    def bounded(self, levels: Tensor) -> Tensor:
+        return _joined([own.bounded(levels[run]) for run, own in self._runs(len(levels))])
 
     def predict(self, bounded: Tensor) -> Tensor:
         """What the parents predict of each level."""
@@ -98,32 +135,38 @@ class Coordinates(nn.Module):
             return self.regression[:count, :count].to(bounded.dtype).contiguous() @ bounded
         return self.predict_some(slice(count), bounded, section.slots)
 
-    def predict_some(self, places: Tensor | slice, bounded: Tensor, slots: int) -> Tensor:
-        """The same for these places of a sparse flow."""
-        assert self.sources is not None
-        weights = self.regression[places, None, :slots].to(bounded.dtype).contiguous()
-        return torch.bmm(weights, bounded[self.sources[places, :slots]])[:, 0]
-
-    def predict_next(self, bounded: Tensor) -> Tensor:
-        """A dense flow's prediction ``(tiles, n)`` of the level after ``(tiles, place, n)``."""
-        tiles, place, _ = bounded.shape
-        weights = self.regression[place, :place].to(bounded.dtype).expand(tiles, 1, place)
-        return torch.bmm(weights, bounded)[:, 0]
+    def predict_some(self, places: list[int] | slice, bounded: Tensor, slots: int) -> Tensor:
+        """The same for these places, from their first ``slots`` parents."""
+        weights = self.regression[places, :slots].to(bounded.dtype)
+        if self.sources is None:
+            return weights @ (
+                bounded[:slots].clone() if torch.is_grad_enabled() else bounded[:slots]
+            )
+        return torch.bmm(weights[:, None].contiguous(), bounded[self.sources[places, :slots]])[:, 0]
 
     def outside(self, x: Tensor, closed: bool) -> tuple[Tensor, Tensor]:
         """Which of the values ``(d, n)`` are below, and which above, their closed or open range."""
         largest = torch.finfo(x.dtype).max
-        supports = self.scaling.supports[: len(x)]
-        ends = x.new_tensor([[support.low, support.high] for support in supports])
-        low, high = ends.clamp(-largest, largest).split(1, dim=1)
+        ends = [[own.support.low, own.support.high] for own in self.margins.types[: len(x)]]
+        low, high = x.new_tensor(ends).clamp(-largest, largest).split(1, dim=1)
         return (x < low, x > high) if closed else (x <= low, x >= high)
 
     def in_data_order(self, values: Tensor, start: int = 0) -> Tensor:
         """Rearrange ``(d, n)``, or a section's part, from the layers' order to the data's."""
         return values.index_select(0, self.order[start : start + len(values)].argsort())
 
+    def _runs(self, count: int) -> Iterator[tuple[slice, ColumnType]]:
+        for start, stop in itertools.pairwise([0, *self.run_ends]):
+            if start < count:
+                yield slice(start, stop), self.types[start]
+
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         # A new module is float32. Copying into it would forget that the data were float64.
         if state.get(prefix + "spread", self.spread).dtype == torch.float64:
             self.double()
+        upgrade_margins(state, prefix, self.state_dict())
         super()._load_from_state_dict(state, prefix, *args)
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 import torch
 
 from triflow import checks
-from triflow.flow.config import Supports, resolve_scaling
+from triflow.conditioners.ordering import order_of_graph
+from triflow.flow.config import Supports, entry_of, resolve_types
 from triflow.flow.module import TriangularFlow
 
 
@@ -36,13 +37,13 @@ def widened(
                 f"parents must map new columns, of {new}, to their parents: {parents!r}"
             )
         graph = checks.check_parents(dict(enumerate(flow.parents)) | dict(parents), features)
-        new = checks.order_of_graph(graph, None)[flow.features :]
+        new = order_of_graph(graph, None)[flow.features :]
     elif arguments["parents"] is not None:
         graph = [*arguments["parents"], *(list(range(column)) for column in new)]
     arguments.update(
         features=features,
         names=names,
-        supports=[*flow.supports, *resolve_scaling(supports, count, flow.cdf).supports],
+        supports=[*arguments["supports"], *map(entry_of, resolve_types(supports, count, flow.cdf))],
         order=[*flow.order, *new],
         parents=graph,
         grown_from=[*arguments["grown_from"], flow.features],

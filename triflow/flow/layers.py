@@ -1,83 +1,59 @@
-"""The learned part of a flow: for each column, the law of its residual given the earlier ones."""
+"""The learned part of a flow: for each column, its law given the earlier ones."""
 
-from dataclasses import dataclass
+import copy
+import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
-from triflow import native
-from triflow.cdfs import CDF, Bernstein, mixture
-from triflow.cdfs.circular import Circular, LineOrCircle
-from triflow.cdfs.functions import squash
-from triflow.conditioners import Architecture, Jitter, Section, StageNetworks, Wiring
-from triflow.conditioners.features import LIMIT
-
-_LOG_SCALE_RANGE = (-7.0, 2.5)
-LIMITS = native.Limits(LIMIT, *_LOG_SCALE_RANGE, *mixture.LOG_SCALE_RANGE, mixture.BASE_LOG_SCALE)
-
-
-def log_scale_of(output: Tensor) -> Tensor:
-    """A network's output as a log scale that can neither vanish nor explode."""
-    return squash(output, *_LOG_SCALE_RANGE)
-
-
-@dataclass(frozen=True)
-class Conditionals:
-    """A batch of one-dimensional laws: ``location + exp(log_scale) * y``, with y from ``cdf``."""
-
-    cdf: CDF
-    location: Tensor
-    log_scale: Tensor
-    parameters: Tensor
-
-    def log_density(self, residual: Tensor) -> Tensor:
-        """``residual`` may have extra leading axes."""
-        extra = (None,) * (residual.ndim - self.location.ndim)
-        parameters = self.parameters[(slice(None), *extra)]
-        return self.cdf.log_density(self._standardise(residual), parameters) - self.log_scale
-
-    def log_densities(self, residuals: Tensor) -> Tensor:
-        """The same for training, with ``(values, stages, n)`` and first derivatives only."""
-        if type(self.cdf) is not mixture.Mixture or not native.mixture_applies(self.parameters):
-            return self.log_density(residuals)
-        y = self._standardise(residuals)
-        return native.mixture_log_density(y, self.parameters, LIMITS) - self.log_scale
-
-    def log_odds(self, residual: Tensor) -> Tensor:
-        return self.cdf.log_odds(self._standardise(residual), self.parameters)
-
-    def quantile(self, log_odds: Tensor) -> Tensor:
-        return self._restore(self.cdf.quantile(log_odds.to(self.location.dtype), self.parameters))
-
-    @torch.no_grad()
-    def sample(self, generator: torch.Generator | None) -> Tensor:
-        return self._restore(self.cdf.sample(self.parameters, generator))
-
-    def _standardise(self, residual: Tensor) -> Tensor:
-        return (residual.to(self.location.dtype) - self.location) * (-self.log_scale).exp()
-
-    def _restore(self, y: Tensor) -> Tensor:
-        return torch.addcmul(self.location, self.log_scale.exp(), y)
+from triflow import memory, native
+from triflow.cdfs import CDF
+from triflow.columns import ColumnType, Mixed
+from triflow.columns.laws import Conditionals, Joined, Law, Steps
+from triflow.columns.outcomes import NEVER
+from triflow.columns.segments import POINT
+from triflow.conditioners import Jitter, Section, StageNetworks, Wiring, count_weights
 
 
 class Layers(nn.Module):
-    """Conditional-CDF layers. Index s of every parameter and buffer belongs to layer s alone."""
+    """Conditional-CDF layers. Index s of every parameter and buffer belongs to layer s alone.
 
-    angular: Tensor | None
+    ``types`` are in the layers' order. Layers with the same law are computed together.
+    """
+
+    log_shares: Tensor
+    starts: Tensor
+    widths: Tensor
 
     def __init__(
-        self, wiring: Wiring, cdf: CDF, architecture: Architecture, generator: torch.Generator
+        self,
+        wiring: Wiring,
+        types: Sequence[ColumnType],
+        cdf: CDF,
+        hidden_features: Sequence[int],
+        generator: torch.Generator,
     ) -> None:
         super().__init__()
-        self.cdf, self.angles = cdf, wiring.angles
-        outputs = LineOrCircle(cdf).size - 1 if self.angles else 2 + cdf.size
-        sight = wiring.sight(architecture.frequencies)
-        self.networks = StageNetworks(sight, outputs, architecture.hidden_features, generator)
-        angular = wiring.angular()
-        own = None if angular is None else angular[wiring.context :]
-        self.register_buffer("angular", own, persistent=False)
-        levels = (torch.arange(256) + 0.5) / 256
-        self.start_from(torch.special.ndtri(levels)[:, None].expand(-1, wiring.stages))
+        self.cdf, self.laws = cdf, [own.law(cdf) for own in types]
+        tables = [_tables_of(own) for own in types]
+        outcomes = max(len(shares) for shares, _, _ in tables)
+        outputs = max(2 + cdf.size, *(law.outputs(outcomes) for law in self.laws))
+        size = 4 * len(types) * count_weights(wiring.inputs, hidden_features, outputs)
+        memory.check_memory(
+            2.5 * size, f"a flow of {len(types)} columns", torch.get_default_device()
+        )
+        self.networks = StageNetworks(wiring.sight(), outputs, hidden_features, generator)
+        shares, starts, widths = (
+            pad_sequence([*part], batch_first=True, padding_value=filler)
+            for part, filler in zip(zip(*tables, strict=True), (0.0, math.inf, 1.0), strict=True)
+        )
+        self.register_buffer("log_shares", shares.log().clamp(min=NEVER)[..., None], False)
+        self.register_buffer("starts", starts, persistent=False)
+        self.register_buffer("widths", widths.clamp(min=POINT), persistent=False)
+        normal = torch.special.ndtri((torch.arange(256) + 0.5) / 256)
+        self.start_from(normal[:, None].expand(-1, len(types)))
 
     @property
     def dtype(self) -> torch.dtype:
@@ -87,45 +63,71 @@ class Layers(nn.Module):
     def is_untrained(self) -> bool:
         return not self.networks.weights[-1].any()
 
+    def select(self, stages: Tensor) -> "Layers":
+        """An independent copy that holds only these stages, given as indices or as a mask."""
+        places = torch.arange(len(self.laws), device=stages.device)[stages].tolist()
+        lists: list[list] = [self.laws, self.networks.widths]
+        parts: dict[int, object] = {id(own): [own[place] for place in places] for own in lists}
+        parts |= {id(buffer): buffer[stages] for buffer in self.buffers()}
+        parts |= {id(p): nn.Parameter(p.detach()[stages]) for p in self.parameters()}
+        return copy.deepcopy(self, parts)
+
     @torch.no_grad()
     def start_from(self, quantiles: Tensor) -> None:
         """Start each layer near the law with these quantiles ``(m, d)``."""
         biases = self.networks.biases[-1][..., 0]
-        biases[:, 2 : 2 + self.cdf.size] = self.cdf.start(quantiles).T
-        if self.angular is not None:
-            circle = Circular().start(quantiles).T.to(biases)
-            biases[:, : Circular.size] = circle.where(self.angular, biases[:, : Circular.size])
+        for law, places in _grouped(self.laws):
+            start = law.start(quantiles[:, places]).T
+            biases[places, : start.shape[1]] = start.to(biases)
 
     def forward(
-        self, inputs: Tensor, section: Section | None = None, jitter: Jitter = None
+        self, inputs: Tensor, anchors: Tensor, section: Section | None = None, jitter: Jitter = None
     ) -> Conditionals:
         """The laws ``(layers, n)`` of all layers, or of a section's."""
-        outputs = self.networks(inputs.to(self.dtype), section, jitter)
-        if section and not any(section.start <= stage < section.stop for stage in self.angles):
-            return self._conditionals(outputs, None)
-        return self._conditionals(outputs, slice(*section[:2]) if section else slice(None))
+        inputs = inputs.to(self.dtype)
+        stages = range(section.start, section.stop) if section else range(len(self.laws))
+        if anchors.shape[-1] and native.available(self.networks, inputs):
+            # A table has many features, and one network at a time skips those that it does not see.
+            outputs = torch.cat([self.networks.forward_some([stage], inputs) for stage in stages])
+        else:
+            outputs = self.networks(inputs, section, jitter)
+        return self._conditionals(outputs, stages, anchors)
 
-    def forward_some(self, stages: Tensor, inputs: Tensor) -> Conditionals:
-        """The laws ``(stages, n)`` of these layers."""
-        return self._conditionals(self.networks.forward_some(stages, inputs), stages)
+    def forward_some(self, stages: Sequence[int], inputs: Tensor, anchors: Tensor) -> Conditionals:
+        """The laws ``(stages, n)`` of these layers, which read only what they see."""
+        return self._conditionals(self.networks.forward_some(stages, inputs), stages, anchors)
 
-    def forward_one(self, stage: int, inputs: Tensor) -> Conditionals:
-        """The laws ``(tiles, n)`` of one layer."""
-        outputs = self.networks.forward_one(stage, inputs)
-        return self._conditionals(outputs, stage if stage in self.angles else None)
+    def _conditionals(
+        self, outputs: Tensor, stages: Sequence[int], anchors: Tensor
+    ) -> Conditionals:
+        groups, parts = _grouped([self.laws[stage] for stage in stages]), []
+        for law, places in groups:
+            steps = None
+            if anchors.shape[-1]:
+                own = [stages[place] for place in places]
+                tables = self.log_shares[own], self.starts[own], self.widths[own]
+                steps = Steps(anchors[places].to(self.dtype), *tables)
+            if len(groups) == 1:
+                return law(outputs.transpose(0, 1), steps)
+            at = torch.tensor(places, device=outputs.device)
+            parts.append((at, law(outputs.index_select(0, at).transpose(0, 1), steps)))
+        return Joined(parts)
 
-    def _conditionals(self, outputs: Tensor, stages: int | slice | Tensor | None) -> Conditionals:
-        """``stages`` is None if none of the outputs can be for an angle."""
-        outputs = outputs.transpose(0, 1)
-        spare = len(outputs) - 2 - self.cdf.size
-        location, raw_scale, parameters, _ = outputs.split([1, 1, self.cdf.size, spare])
-        if isinstance(self.cdf, Bernstein):  # a law on the cube has nowhere to move or stretch
-            location, raw_scale = torch.zeros_like(location), torch.zeros_like(raw_scale)
-            return Conditionals(self.cdf, location[0], raw_scale[0], parameters)
-        location, log_scale = location.squeeze(0), log_scale_of(raw_scale.squeeze(0))
-        if self.angular is None or stages is None:
-            return Conditionals(self.cdf, location, log_scale, parameters)
-        angular = self.angular[stages].expand_as(location)
-        location, log_scale = location.masked_fill(angular, 0), log_scale.masked_fill(angular, 0)
-        parameters = torch.cat([angular[None].to(outputs.dtype), outputs])
-        return Conditionals(LineOrCircle(self.cdf), location, log_scale, parameters)
+
+def _grouped(laws: Sequence[Law]) -> list[tuple[Law, list[int]]]:
+    """Each distinct law, with its places. All have the flow's family, so the class tells."""
+    groups: dict[type, tuple[Law, list[int]]] = {}
+    for place, law in enumerate(laws):
+        groups.setdefault(type(law), (law, []))[1].append(place)
+    return list(groups.values())
+
+
+def _tables_of(own: ColumnType) -> list[Tensor]:
+    """A column's row of each table in ``Steps``."""
+    shares, starts, widths = [1.0], [-1e3], [1.0]
+    if isinstance(own, Mixed):
+        shares = own.shares
+        if segments := own.segments:
+            starts = segments.edges[:-1].tolist()
+            widths = (segments.widths * segments.discrete).tolist()
+    return [torch.tensor(row) for row in (shares, starts, widths)]

@@ -11,22 +11,26 @@ from torch import Tensor, nn
 
 from triflow import checks
 from triflow.cdfs import CDF
+from triflow.cdfs.functions import uniform_noise
 from triflow.cdfs.normal import log_odds_to_normal, normal_to_log_odds
 from triflow.checks import Data, Name
-from triflow.conditioners import Architecture, Section
+from triflow.columns import ColumnType, Continuous
+from triflow.columns.laws import Conditionals
+from triflow.conditioners import Architecture, Features, Section, Wiring
 from triflow.files import FilePath
 from triflow.flow import config, fused, sampler
 from triflow.flow.calibration import calibrate
 from triflow.flow.chunks import map_rows, sampling_chunk, scoring_chunk
-from triflow.flow.conditioning import draw_given
+from triflow.flow.conditioning import draw_batch
 from triflow.flow.coordinates import Coordinates, Encoded
 from triflow.flow.distribution import FlowDistribution
-from triflow.flow.history import History
-from triflow.flow.layers import Conditionals, Layers
-from triflow.flow.model_file import write_model
+from triflow.flow.layers import Layers
+from triflow.flow.matching import match_tails
 from triflow.flow.parts import leading_block
-from triflow.flow.rows import RowSource
+from triflow.history import History
 from triflow.modes import plain_mode
+from triflow.rows import Rows, RowSource
+from triflow.storage import write_model
 from triflow.supports import Support
 
 
@@ -90,20 +94,20 @@ class TriangularFlow(nn.Module):
         self.names = checks.check_names(names, "names", self.features)
         self.context_names = checks.check_names(context_names, "context_names", self.context)
         cdf = config.resolve_cdf(cdf, bound, self.features)
-        scaling = config.resolve_scaling(supports, self.features, cdf, self.names)
-        columns, wiring = config.resolve_graph(
-            self.features,
-            self.context,
-            checks.with_indices(order, "order", self.names),
-            checks.with_indices(parents, "parents", self.names),
-            grown_from,
-            scaling.supports,
+        types = config.resolve_types(supports, self.features, cdf, self.names)
+        order, parents = (
+            checks.with_indices(own, name, self.names)
+            for own, name in ((order, "order"), (parents, "parents"))
         )
-        self.architecture = Architecture.for_columns(wiring.slots, hidden_features, frequencies)
-        size = 4 * self.features * self.architecture.weights(wiring.slots, 2 + cdf.size)
-        checks.check_memory(2.5 * size, f"a flow of {features} columns", torch.get_default_device())
-        self.coordinates = Coordinates(scaling, wiring, columns, self.architecture.frequencies)
-        self.layers = Layers(wiring, cdf, self.architecture, checks.as_generator(seed))
+        columns, ends, graph = config.resolve_graph(self.features, order, parents, grown_from)
+        places = [Continuous()] * self.context + [types[column] for column in columns]
+        slots = Wiring(self.context, ends, graph, [Features([], None)] * len(places)).slots
+        self.architecture = Architecture.for_columns(slots, hidden_features, frequencies)
+        hidden_features, frequencies = dataclasses.astuple(self.architecture)
+        wiring = Wiring(self.context, ends, graph, [own.features(frequencies) for own in places])
+        generator = checks.as_generator(seed)
+        layers = Layers(wiring, places[self.context :], cdf, hidden_features, generator)
+        self.coordinates, self.layers = Coordinates(types, wiring, columns, frequencies), layers
         self.history: History | None = None
 
     @property
@@ -121,7 +125,12 @@ class TriangularFlow(nn.Module):
     @property
     def supports(self) -> tuple[Support, ...]:
         """The support of each column."""
-        return self.coordinates.scaling.supports
+        return tuple(own.support for own in self.types)
+
+    @property
+    def types(self) -> tuple[ColumnType, ...]:
+        """The type of each column."""
+        return self.coordinates.margins.types
 
     @property
     def cdf(self) -> CDF:
@@ -151,13 +160,22 @@ class TriangularFlow(nn.Module):
         """log f(x_j | earlier columns) as ``(..., d)``. It sums to ``log_prob``."""
         return self._score(x, context, lambda *rows: self._log_densities(*rows).T)
 
-    def rosenblatt(self, x: Data, context: Data | None = None) -> Tensor:
-        """u_j = F(x_j | earlier columns): independent and uniform where x follows the flow."""
-        return self._score(x, context, lambda *rows: self._log_odds(*rows).sigmoid().T)
+    def rosenblatt(
+        self, x: Data, context: Data | None = None, generator: torch.Generator | None = None
+    ) -> Tensor:
+        """u_j = F(x_j | earlier columns): independent and uniform where x follows the flow.
 
-    def to_normal(self, x: Data, context: Data | None = None) -> Tensor:
+        Where a table's CDF has a step, ``generator`` draws a place within it.
+        """
+        return self._score(x, context, lambda *rows: self._log_odds(generator, *rows).sigmoid().T)
+
+    def to_normal(
+        self, x: Data, context: Data | None = None, generator: torch.Generator | None = None
+    ) -> Tensor:
         """The normal scores of ``rosenblatt(x)``, accurate where u would round to 0 or 1."""
-        return self._score(x, context, lambda *rows: log_odds_to_normal(self._log_odds(*rows)).T)
+        return self._score(
+            x, context, lambda *rows: log_odds_to_normal(self._log_odds(generator, *rows)).T
+        )
 
     def inverse_rosenblatt(self, u: Data, context: Data | None = None) -> Tensor:
         """The rows whose ``rosenblatt`` is u. They are finite also for u = 0 and u = 1."""
@@ -205,7 +223,7 @@ class TriangularFlow(nn.Module):
         )
         checks.check_supported(values, "given", self.supports)
         draws = checks.as_generator(generator)
-        return draw_given(self.coordinates, self.layers, shape, rows, values, contexts, draws, qmc)
+        return draw_batch(self.coordinates, self.layers, shape, rows, values, contexts, draws, qmc)
 
     @torch.no_grad()
     def impute(
@@ -221,7 +239,9 @@ class TriangularFlow(nn.Module):
         contexts = self.as_context(context)
         shape, rows = checks.check_sample_shape(n), checks.check_broadcast(values, "x", contexts)
         draws = checks.as_generator(generator)
-        return draw_given(self.coordinates, self.layers, shape, rows, values, contexts, draws)
+        return draw_batch(
+            self.coordinates, self.layers, shape, rows, values, contexts, draws, filling=True
+        )
 
     def rsample(
         self,
@@ -230,6 +250,11 @@ class TriangularFlow(nn.Module):
         generator: torch.Generator | None = None,
     ) -> Tensor:
         """Like ``sample``, with gradients in the parameters and the context."""
+        for own in self.coordinates.mixed.values():
+            raise ValueError(
+                f"column {self.names[own.column] if self.names else own.column!r} has discrete "
+                "values, whose draws have no gradient; use sample"
+            )
         return self._draw(n, context, generator)
 
     def distribution(self, context: Data | None = None) -> FlowDistribution:
@@ -246,7 +271,7 @@ class TriangularFlow(nn.Module):
         arguments.update(
             features=len(order),
             names=self.names and [self.names[column] for column in columns],
-            supports=[self.supports[column] for column in columns],
+            supports=[arguments["supports"][column] for column in columns],
             order=[place[column] for column in order],
             parents=parents and [[place[parent] for parent in parents[c]] for c in columns],
             grown_from=[count for count in arguments["grown_from"] if count < len(order)],
@@ -256,7 +281,7 @@ class TriangularFlow(nn.Module):
         for (name, ours), theirs in zip(
             self.state_dict().items(), flow.state_dict().values(), strict=True
         ):
-            if name.startswith("coordinates.scaling."):
+            if name.startswith("coordinates.margins."):
                 state[name] = ours[..., columns]
             elif name == "coordinates.order":
                 state[name] = theirs.to(self.device)
@@ -266,21 +291,39 @@ class TriangularFlow(nn.Module):
         flow.load_state_dict(state, assign=True)
         return flow.to(self.device)
 
-    def calibrate(self, x: Data, context: Data | None = None, weights: Data | None = None) -> None:
-        """Set the scaling and the starting point from the data, before a training loop of your own.
+    def calibrate(
+        self,
+        x: Data,
+        context: Data | None = None,
+        weights: Data | None = None,
+        *,
+        tails: config.DeclaredTails = None,
+    ) -> None:
+        """Set the margins and the starting point from the data, before a training loop of your own.
 
         ``fit`` and ``train`` do this themselves.
         """
         if not self.layers.is_untrained:
-            raise ValueError("this flow is trained, and new scaling would undo that; use a new one")
+            raise ValueError("this flow is trained, and new margins would undo that; use a new one")
         with plain_mode():
             rows = RowSource.checked(
                 x, context, weights, (self.features, self.context), self.all_names
             )
             rows.check_learnable()
             rows.check_within(self.supports)
-            calibrate(self.coordinates, self.layers, rows.sample())
+            declared = config.resolve_tails(tails, self.features, rows.names[0])
+            calibrate(self.coordinates, self.layers, rows.sample(), declared)
         self.names, self.context_names = rows.names
+
+    def match_tails(self, context: Data | None = None) -> None:
+        """Give each column the tails that ``calibrate`` estimated, after a loop of your own.
+
+        ``fit`` and ``train`` do this themselves. ``context`` has the training rows' contexts.
+        """
+        with plain_mode():
+            contexts = torch.atleast_2d(self.as_context(context)).cpu()
+            rows = Rows(contexts, contexts, torch.ones(len(contexts)))
+            match_tails(self.coordinates, self.layers, range(self.features), rows, 2**20)
 
     def save(self, path: FilePath) -> None:
         """Write a model file that ``triflow.load`` opens. A failure spares an earlier file."""
@@ -323,9 +366,10 @@ class TriangularFlow(nn.Module):
     def arguments(self) -> dict[str, Any]:
         """The arguments that build a flow of this shape."""
         wiring = self.coordinates.wiring
-        plain = ("features", "context", "supports", "order", "cdf", "names", "context_names")
+        plain = ("features", "context", "order", "cdf", "names", "context_names")
         return {
             **{name: getattr(self, name) for name in plain},
+            "supports": tuple(map(config.entry_of, self.types)),
             "parents": None if wiring.dense else self.parents,
             "grown_from": wiring.ends[:-1],
             **dataclasses.asdict(self.architecture),
@@ -336,10 +380,11 @@ class TriangularFlow(nn.Module):
         return self.arguments() | {"cdf": (type(self.cdf).__name__, self.cdf.size)}
 
     def _laws(self, section: Section, x: Tensor, context: Tensor) -> tuple[Conditionals, Encoded]:
-        inputs, residuals, log_slopes = self.coordinates(x[:, : section.stop], context)
+        encoded = self.coordinates(x[:, : section.stop], context).of_stages(
+            slice(section.start, None)
+        )
         whole = section.stop - section.start == self.features
-        laws = self.layers(inputs, None if whole else section)
-        return laws, Encoded(inputs, residuals[section.start :], log_slopes[section.start :])
+        return self.layers(encoded.inputs, encoded.anchors, None if whole else section), encoded
 
     def _log_densities(self, section: Section, x: Tensor, context: Tensor) -> Tensor:
         if fused.applies(self.coordinates, self.layers, x.T, section):
@@ -348,14 +393,18 @@ class TriangularFlow(nn.Module):
             ]
         else:
             laws, encoded = self._laws(section, x, context)
-            densities = laws.log_density(encoded.residuals) + encoded.log_slopes
+            densities = laws.log_density(encoded.points) + encoded.log_sizes
         below, above = self.coordinates.outside(x.T[: section.stop], closed=True)
         densities = self.coordinates.in_data_order(densities, section.start)
         return densities.masked_fill((below | above)[section.start :], -math.inf)
 
-    def _log_odds(self, section: Section, x: Tensor, context: Tensor) -> Tensor:
-        laws, encoded = self._laws(section, x, context)
-        log_odds = laws.log_odds(encoded.residuals).to(x.dtype)
+    def _log_odds(
+        self, generator: torch.Generator | None, section: Section, x: Tensor, context: Tensor
+    ) -> Tensor:
+        (laws, encoded), within = self._laws(section, x, context), None
+        if self.coordinates.mixed:
+            within = uniform_noise(encoded.log_sizes.shape, x, generator)
+        log_odds = laws.log_odds(encoded.points, within).to(x.dtype)
         below, above = self.coordinates.outside(x.T[: section.stop], closed=False)
         log_odds = self.coordinates.in_data_order(log_odds, section.start)
         log_odds = log_odds.masked_fill(below[section.start :], -math.inf)
@@ -365,7 +414,10 @@ class TriangularFlow(nn.Module):
         self, x: Data, context: Data | None, function: Callable[[Section, Tensor, Tensor], Tensor]
     ) -> Tensor:
         points = self.as_rows(x)
-        checks.check_range(points, "x", -math.inf, math.inf, "drop that row or fill the value in")
+        if not self.coordinates.mixed:  # in a table, NaN is a value
+            checks.check_range(
+                points, "x", -math.inf, math.inf, "drop that row or fill the value in"
+            )
         parts = [
             self._map(
                 partial(function, s), points, "x", context, scoring_chunk(self.layers, s.stop)
@@ -381,7 +433,7 @@ class TriangularFlow(nn.Module):
             targets = log_odds(points.T.index_select(0, self.coordinates.order))
             return sampler.invert(self.coordinates, self.layers, context, targets)
 
-        return self._map(invert, points, name, context, sampling_chunk(self.layers, self.context))
+        return self._map(invert, points, name, context, sampling_chunk(self.coordinates))
 
     def _draw(
         self, n: int | Sequence[int], context: Data | None, generator: torch.Generator | None
@@ -393,7 +445,7 @@ class TriangularFlow(nn.Module):
             context = context.to(self.device, self.dtype)
             return sampler.draw(self.coordinates, self.layers, context, generator)
 
-        return map_rows(draw, batch, (contexts,), sampling_chunk(self.layers, self.context))
+        return map_rows(draw, batch, (contexts,), sampling_chunk(self.coordinates))
 
     def _map(
         self,

@@ -13,13 +13,13 @@ _RIDGES = (1e3, 1.0, 0.3, 0.1, 0.03, 1e-2, 1e-3, 1e-12)
 
 def fit_regression(levels: Tensor, weights: Tensor, wiring: Wiring) -> tuple[Tensor, Tensor]:
     """The coefficients ``(levels, slots)``, and the spread of what they leave."""
-    if (angular := wiring.angular()) is not None:  # a straight line would break at the seam
-        levels = levels.masked_fill(angular, 0)
     # Rows with an outlier count for less.
     weights = weights / (levels.abs().amax(0) / 8).clamp(min=1) ** 4
     weights = weights / weights.sum()
     weighted = bound(levels) * weights.sqrt()
     counts, sources = wiring.counts(), wiring.sources()
+    # A weaker ridge must cut the error by this factor. Noise alone would cut it by about one part
+    # in the row count for each coefficient, so the bar rises with the number of parents.
     chance = (-(4 + 0.25 * counts) * weights.square().sum()).exp()
     if sources is None:
         matrix, variance = _cross_validate(weighted, chance)
@@ -48,7 +48,6 @@ def _cross_validate(columns: Tensor, chance: Tensor) -> tuple[Tensor, Tensor]:
         for fold in folds:
             matrix = _residual_matrix((moments - fold) * (4 / 3), ridge)
             error += (matrix @ fold * matrix).sum(-1)
-        # A weaker ridge must win by more than chance would.
         better = error < least * chance
         best[better], least[better] = _residual_matrix(moments, ridge)[better], error[better]
     return best, least

@@ -1,117 +1,189 @@
 """Build rows one column after another, running each layer's network once."""
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from triflow.cdfs.functions import logistic_noise, uniform_noise
 from triflow.cdfs.mixture import FAR_TAIL
-from triflow.conditioners import bound
+from triflow.columns import Mixed
+from triflow.columns.laws import Conditionals
+from triflow.columns.outcomes import BODY, Outcomes
 from triflow.flow import fused
 from triflow.flow.coordinates import Coordinates
-from triflow.flow.layers import Conditionals, Layers
+from triflow.flow.layers import Layers
 
-# (a stage or several, their laws, their levels' predictions) -> the residual that each row takes
-Choice = Callable[[int | Tensor, Conditionals, Tensor], Tensor]
+# (some stages, their laws) -> the points that the rows take
+Choice = Callable[[list[int], Conditionals], Tensor]
 
-_TILES = 16
 _STAGES_AT_ONCE = 32
 
 
-def generate(coordinates: Coordinates, layers: Layers, context: Tensor, choose: Choice) -> Tensor:
-    """Rows ``(n, d)`` in the dtype of the contexts ``(n, c)``, where c may be zero."""
-    bounded, inputs = coordinates.of_context(context)
-    build = _in_tiles if coordinates.wiring.dense else _in_waves
-    levels = build(coordinates, layers, bounded, inputs.to(layers.dtype), choose)
-    return coordinates.restore(levels)
+class Known(NamedTuple):
+    """What is known of each row. Tensors are ``(n, d)``.
+
+    Attributes:
+        values: The values where ``fixed`` is set, among which NaN means missing.
+        present: Where a value is known not to be missing.
+        allowed: For some columns of categories, the codes ``(n, codes + 1)`` that a row may have.
+            The last stands for missing.
+    """
+
+    values: Tensor
+    fixed: Tensor
+    present: Tensor
+    allowed: dict[int, Tensor]
+
+    def take(self, rows: Tensor, device: torch.device) -> "Known":
+        values, fixed, present = (part[rows].to(device) for part in self[:3])
+        return Known(
+            values, fixed, present, {k: own[rows].to(device) for k, own in self.allowed.items()}
+        )
+
+
+class Draft:
+    """Rows in the making, for contexts ``(n, c)`` whose dtype they take.
+
+    Attributes:
+        levels: ``(stages, n)``. A mixed column has the body's draw, or NaN for another outcome.
+        log_weights: The log-probability of what is known, given the draws before it.
+    """
+
+    def __init__(
+        self, coordinates: Coordinates, layers: Layers, context: Tensor, known: Known | None = None
+    ) -> None:
+        self.coordinates, self.layers, self.known = coordinates, layers, known
+        wiring, (bounded, inputs) = coordinates.wiring, coordinates.of_context(context)
+        self.levels = context.new_zeros(wiring.stages, len(context))
+        self.bounded = torch.cat([bounded, self.levels])
+        self.inputs = context.new_empty(wiring.starts[-1], len(context), dtype=layers.dtype)
+        self.inputs[: len(inputs)] = inputs
+        if not wiring.dense:  # the weights of unused inputs are zero, and must not meet a NaN
+            self.inputs[len(inputs) :] = 0
+        self.values = torch.zeros_like(self.levels) if coordinates.mixed else self.levels[:0]
+        self.log_weights = context.new_zeros(len(context))
+        if known:
+            self.known_levels = coordinates.margins(known.values.T.nan_to_num(0))[0]
+
+    def complete(self, choose: Choice, last: float = math.inf) -> "Draft":
+        """Draw all stages, or those up to the last."""
+        for stages in _batches(self.coordinates):
+            if stages[0] <= last:
+                self._add(stages, choose)
+        return self
+
+    def rows(self) -> Tensor:
+        """``(n, d)``."""
+        x = self.coordinates.restore(
+            self.levels.nan_to_num(0) if self.coordinates.mixed else self.levels
+        )
+        for own in self.coordinates.mixed.values():
+            x[own.column] = self.values[own.column]
+        return self.known.values.where(self.known.fixed, x.T) if self.known else x.T
+
+    def _add(self, stages: list[int], choose: Choice) -> None:
+        coordinates, wiring = self.coordinates, self.coordinates.wiring
+        places = [wiring.context + stage for stage in stages]
+        own, spread = coordinates.types[places[0]], coordinates.spread[places, None]
+        slots = places[0] if wiring.dense else wiring.slots
+        prediction = coordinates.predict_some(places, self.bounded, slots)
+        if isinstance(own, Mixed):
+            level = self._draw_mixed(stages, own, prediction, spread, choose)
+        else:
+            self.levels[stages] = level = self._draw_smooth(stages, prediction, spread, choose)
+        if stages != [wiring.stages - 1]:
+            self.bounded[places] = bounded = own.bounded(level)
+            features = own.describe(
+                bounded, (level - prediction) / spread, coordinates.frequencies, self.values
+            )
+            for place, block in zip(places, features, strict=True):
+                self.inputs[wiring.starts[place] : wiring.starts[place + 1]] = block
+
+    def _draw_smooth(
+        self, stages: list[int], prediction: Tensor, spread: Tensor, choose: Choice
+    ) -> Tensor:
+        laws = self.layers.forward_some(stages, self.inputs, prediction[..., None][..., :0])
+        columns, stretch = self.coordinates.order[stages], self.coordinates.margins.stretch
+
+        def drawn() -> Tensor:
+            return stretch.inverse(prediction + spread * choose(stages, laws)[..., 0], columns)
+
+        if not self.known or not (fixed := self.known.fixed.T[columns]).any():
+            return drawn()
+        level = self.known_levels[columns]
+        residual = (stretch(level, columns)[0] - prediction) / spread
+        self.log_weights += laws.log_density(residual[..., None]).where(fixed, 0).sum(0)
+        return level if fixed.all() else level.where(fixed, drawn())
+
+    def _draw_mixed(
+        self, stages: list[int], own: Mixed, prediction: Tensor, spread: Tensor, choose: Choice
+    ) -> Tensor:
+        margins, known, column = self.coordinates.margins, self.known, own.column
+        forced, value = own.forced(self.values)
+        anchors = torch.stack(torch.broadcast_tensors(prediction, spread, ~forced), -1)
+        laws = drawn = cast(Outcomes, self.layers.forward_some(stages, self.inputs, anchors))
+        if known and (present := known.present[:, column]).any():
+            drawn, log_chance = laws.given_present(present[None])
+            self.log_weights += (
+                (~value.isnan()).log().where(forced, log_chance[0]).where(present, 0)
+            )
+        points = choose(stages, drawn)
+        outcomes, z = points[0, :, 3].to(value), points[..., 0].to(value)
+        z = margins.stretch.inverse(z, self.coordinates.order[stages])[0]
+        self.levels[stages[0]] = z.where((outcomes == BODY) & ~forced, math.nan)
+        x = value.where(forced, own.decode(outcomes, z))
+        self.values[column] = (
+            known.values[:, column].where(known.fixed[:, column], x) if known else x
+        )
+        level, log_size, points, _ = margins.cells(own, self.values)
+        if known and (fixed := known.fixed[:, column]).any():
+            self.log_weights += (laws.log_density(points[None])[0] + log_size).where(fixed, 0)
+        if known and column in known.allowed:
+            codes = self.values[column].nan_to_num(known.allowed[column].shape[1] - 1).long()
+            self.log_weights += known.allowed[column].gather(1, codes[:, None])[:, 0].log()
+        return level[None]
 
 
 def invert(coordinates: Coordinates, layers: Layers, context: Tensor, log_odds: Tensor) -> Tensor:
     """The rows whose conditional CDFs have these log-odds ``(stages, n)``."""
     if fused.applies(coordinates, layers, log_odds) and log_odds.abs().max() <= -FAR_TAIL:
-        return coordinates.restore(fused.run(coordinates, layers, context, "invert", log_odds))
-
-    def choose(stages: int | Tensor, laws: Conditionals, _: Tensor) -> Tensor:
-        return laws.quantile(log_odds[stages].view_as(laws.location))
-
-    return generate(coordinates, layers, context, choose)
+        return coordinates.restore(fused.run(coordinates, layers, context, "invert", log_odds)).T
+    draft = Draft(coordinates, layers, context)
+    return draft.complete(lambda stages, laws: laws.quantile(log_odds[stages])).rows()
 
 
 def draw(
-    coordinates: Coordinates, layers: Layers, context: Tensor, generator: torch.Generator | None
+    coordinates: Coordinates,
+    layers: Layers,
+    context: Tensor,
+    generator: torch.Generator | None,
+    as_levels: bool = False,
 ) -> Tensor:
-    """Random rows, with gradients if those are on."""
+    """Random rows, with gradients if those are on; or their ``Draft.levels``."""
     noise = (coordinates.wiring.stages, len(context)), layers.networks.biases[0], generator
     if torch.is_grad_enabled():
         return invert(coordinates, layers, context, logistic_noise(*noise))
     if fused.applies(coordinates, layers, context.T):
         both = logistic_noise(*noise), uniform_noise(*noise)
-        return coordinates.restore(fused.run(coordinates, layers, context, "draw", *both))
-    return generate(coordinates, layers, context, lambda _, laws, __: laws.sample(generator))
+        levels = fused.run(coordinates, layers, context, "draw", *both)
+        return levels if as_levels else coordinates.restore(levels).T
+    draft = Draft(coordinates, layers, context).complete(lambda _, laws: laws.sample(generator))
+    return draft.levels if as_levels else draft.rows()
 
 
-def _in_tiles(
-    coordinates: Coordinates, layers: Layers, known: Tensor, known_inputs: Tensor, choose: Choice
-) -> Tensor:
-    """The levels of a dense flow. Rows are cut into tiles, and tensors are (tiles, features, rows).
+def _batches(coordinates: Coordinates) -> Iterator[list[int]]:
+    """Stages of one kind that do not depend on each other."""
 
-    With the tiles first, every operation splits among threads in the same way, so data stay in the
-    cache of their core.
-    """
-    rows, stages, columns = known.shape[1], coordinates.wiring.stages, coordinates.wiring.slots
-    tiles = math.gcd(rows, _TILES) if rows >= 128 * _TILES else 1
-    bounded = _Stack(known, tiles, columns)
-    inputs = _Stack(known_inputs, tiles, columns * layers.networks.features)
-    levels = []
-    for stage, spread in enumerate(coordinates.spread[len(known) :]):
-        prediction = coordinates.predict_next(bounded.filled)
-        laws = layers.forward_one(stage, inputs.filled)
-        residual = choose(stage, laws, prediction).to(known.dtype)
-        levels.append(prediction + spread * residual)
-        if stage + 1 < stages:
-            level = bound(levels[-1])
-            bounded.push(level[:, None])
-            inputs.push(coordinates.describe(len(known) + stage, level, residual))
-    return torch.stack(levels).flatten(1)
+    def kind(stage: int) -> str:
+        own = coordinates.types[coordinates.context + stage]
+        return str(stage) if own.stepped else type(own).__name__
 
-
-def _in_waves(
-    coordinates: Coordinates, layers: Layers, known: Tensor, known_inputs: Tensor, choose: Choice
-) -> Tensor:
-    """The levels of a sparse flow. Layers that do not depend on each other run together."""
-    wiring, features = coordinates.wiring, layers.networks.features
-    context, rows = known.shape
-    levels = known.new_zeros(wiring.stages, rows)
-    bounded = torch.cat([known, levels])
-    inputs = known_inputs.new_zeros(len(bounded), features, rows)
-    inputs[:context] = known_inputs.view(context, features, rows)
-    for wave in wiring.waves:
-        for stages in torch.tensor(wave, device=known.device).split(_STAGES_AT_ONCE):
-            places = context + stages
-            prediction = coordinates.predict_some(places, bounded, wiring.slots)
-            laws = layers.forward_some(stages, inputs.flatten(0, 1))
-            residual = choose(stages, laws, prediction).to(known.dtype)
-            levels[stages] = level = prediction + coordinates.spread[places, None] * residual
-            bounded[places] = level = bound(level)
-            inputs[places] = coordinates.describe(places, level, residual).to(inputs.dtype)
-    return levels
-
-
-class _Stack:
-    """Tiles that gain features: in place, unless autograd needs the earlier versions."""
-
-    def __init__(self, start: Tensor, tiles: int, capacity: int) -> None:
-        rows = start.shape[1] // tiles
-        self.room = None if torch.is_grad_enabled() else start.new_empty(tiles, capacity, rows)
-        self.filled = start.new_empty(tiles, 0, rows)
-        self.push(start.reshape(len(start), tiles, rows).transpose(0, 1))
-
-    def push(self, features: Tensor) -> None:
-        if self.room is None:
-            self.filled = torch.cat([self.filled, features.to(self.filled.dtype)], dim=1)
-        else:
-            used = self.filled.shape[1]
-            self.filled = self.room[:, : used + features.shape[1]]
-            self.filled[:, used:] = features
+    for wave in coordinates.wiring.waves():
+        for _, run in itertools.groupby(sorted(wave, key=kind), kind):
+            stages = list(run)
+            for start in range(0, len(stages), _STAGES_AT_ONCE):
+                yield stages[start : start + _STAGES_AT_ONCE]

@@ -13,9 +13,9 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from triflow.cdfs import CDF
 from triflow.checks import Data, Parents
 from triflow.flow.config import Supports
-from triflow.flow.rows import FEWEST_ROWS
+from triflow.rows import FEWEST_ROWS
 from triflow.training import fit
-from triflow.training.schedules import LEARNING_RATE
+from triflow.training.recipe import LEARNING_RATE
 
 
 class FlowDensity(DensityMixin, BaseEstimator):

@@ -10,14 +10,14 @@ from torch import Tensor
 
 from triflow import checks
 from triflow.checks import Data
+from triflow.columns import Continuous
+from triflow.columns.ties import TieSpreader
 from triflow.flow import TriangularFlow
-from triflow.flow.rows import RowSource
-from triflow.flow.ties import TieSpreader
 from triflow.modes import training_mode
 from triflow.multiscale.bases import Basis, Linear, Wavelet
 from triflow.multiscale.module import MultiscaleFlow, as_rows, decompose
 from triflow.multiscale.neighbours import Local, Neighbours, neighbours_of
-from triflow.supports import Real
+from triflow.rows import RowSource
 from triflow.training.api import fit
 from triflow.training.checkpoints import as_checkpoint
 from triflow.training.run import Settings
@@ -71,7 +71,7 @@ def fit_multiscale(
     source.check_enough()
     training, held_out = split(source, validation, generator)
     # All pixels lie on one grid, and the basis would hide it from the flows.
-    spread = TieSpreader(training.sample().x.reshape(-1, 1), [Real()])
+    spread = TieSpreader(training.sample().x.reshape(-1, 1), [Continuous()])
 
     def items(source: RowSource, count: int) -> Iterator[Tensor]:
         chosen = source.choose(count, generator)

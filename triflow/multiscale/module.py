@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from triflow import checks
+from triflow import checks, memory
 from triflow.cdfs import CDF
 from triflow.checks import Data
 from triflow.files import FilePath
 from triflow.flow import TriangularFlow
 from triflow.flow.chunks import map_rows
-from triflow.flow.model_file import write_model
 from triflow.multiscale.bases import Basis, basis_from_config
 from triflow.multiscale.neighbours import Neighbours, neighbours_of
+from triflow.storage import write_model
 
 _VALUES_AT_ONCE = 2**19
 
@@ -115,7 +115,7 @@ class MultiscaleFlow(nn.Module):
         """An untrained model of a saved shape."""
         values = math.prod(config["basis"]["shape"])
         if config["basis"]["kind"] == "Linear":
-            checks.check_memory(8.0 * values**2, "a basis", torch.device("cpu"))
+            memory.check_memory(8.0 * values**2, "a basis", torch.device("cpu"))
         basis = basis_from_config(config["basis"])
         flows = [TriangularFlow.from_config(flow, cdf) for flow in config["flows"]]
         return cls(basis, neighbours_of(basis), flows)

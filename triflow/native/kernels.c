@@ -8,6 +8,7 @@
 #include "vectors.h"
 
 #include "mixture.h"
+#include "stretch.h"
 
 typedef struct { /* mirrors _Networks in networks.py */
     long depth, widest, features;
@@ -47,7 +48,7 @@ static Floats *network(const Networks *n, long stage, const Floats *x, Floats *r
         long before = n->sizes[k], after = n->sizes[k + 1];
         y = room + k % 2 * n->widest * VECTORS;
         layer(n->weights[k] + stage * after * before, n->biases[k] + stage * after, before,
-              k ? before : n->visible[stage] * n->features, after, x, y);
+              k ? before : n->visible[stage], after, x, y);
         if (!k) memcpy(bypass, y, sizeof bypass);
         if (k + 1 == n->depth) break;
 #pragma GCC unroll 4
@@ -83,7 +84,7 @@ void run_network(const Networks *n, long threads, float *scratch, long each, lon
     for (long start = 0; start < rows; start += ROWS) {
         Floats *room = (Floats *)(scratch + each * omp_get_thread_num());
         Floats *x = room + 2 * n->widest * VECTORS;
-        load(x, inputs, n->visible[stage] * n->features, rows, start, 4);
+        load(x, inputs, n->visible[stage], rows, start, 4);
         store(outputs, network(n, stage, x, room), n->sizes[n->depth], rows, start, 4);
     }
 }
@@ -119,8 +120,8 @@ enum Mode { SCORE, INVERT, DRAW };
  * that have `log_odds`. So does DRAW, within the components that the uniform `picks` choose. */
 void run_flow(const Networks *n, long threads, float *scratch, long each, long rows, long mode,
               long context, long stages, const Limits *limits, const double *regression,
-              const double *spread, const double *known, const float *known_inputs,
-              const float *log_odds, const float *picks, double *values) {
+              const double *spread, const double *stretches, const double *known,
+              const float *known_inputs, const float *log_odds, const float *picks, double *values) {
     long columns = context + stages, count = n->sizes[n->depth] / 3;
     long width = columns * n->features * VECTORS;
 #pragma omp parallel for num_threads(threads) schedule(dynamic)
@@ -142,15 +143,24 @@ void run_flow(const Networks *n, long threads, float *scratch, long each, long r
                 Floats *outputs = place || !b ? network(n, s, x, room) : memcpy(room, constant, size);
                 if (!place && !b) memcpy(constant, outputs, size);
                 double *bounded = earlier + b * columns * ROWS;
-                float *residual = (float *)(mode == SCORE ? given : out);
+                const double *table = stretches + s * STRETCH_SIZE;
+                double result[ROWS] = {0};
+                float residual[ROWS];
+                int outer = 0;
                 memset(prediction, 0, sizeof prediction);
                 for (long j = 0; j < place; j++)
                     for (int r = 0; r < ROWS; r++)
                         prediction[r] += regression[place * columns + j] * bounded[j * ROWS + r];
                 if (mode == SCORE) {
                     load(level, values + s * rows, 1, rows, start, 8);
-                    for (int r = 0; r < ROWS; r++)
+                    for (int r = 0; r < ROWS; r++) {
                         residual[r] = (level[r] - prediction[r]) / spread[place];
+                        outer |= is_outer(level[r], table);
+                    }
+                    memcpy(given, residual, sizeof given);
+                    for (int r = 0; outer && r < ROWS; r++)
+                        if (is_outer(level[r], table))
+                            ((float *)given)[r] = (stretched(level[r], table, result + r) - prediction[r]) / spread[place];
                 } else
                     load(given, log_odds + s * rows, 1, rows, start, 4);
                 if (mode == DRAW) load(u, picks + s * rows, 1, rows, start, 4);
@@ -168,10 +178,21 @@ void run_flow(const Networks *n, long threads, float *scratch, long each, long r
                     }
                 }
 
-                double result[ROWS];
-                for (int r = 0; r < ROWS; r++)
-                    if (mode == SCORE) result[r] = ((float *)out)[r];
-                    else result[r] = level[r] = prediction[r] + spread[place] * residual[r];
+                if (mode == SCORE)
+                    for (int r = 0; r < ROWS; r++) result[r] += ((float *)out)[r];
+                else {
+                    memcpy(residual, out, sizeof out);
+                    for (int r = 0; r < ROWS; r++) {
+                        level[r] = prediction[r] + spread[place] * residual[r];
+                        outer |= is_outer(level[r], table);
+                    }
+                    for (int r = 0; outer && r < ROWS; r++)
+                        if (is_outer(level[r], table)) {
+                            level[r] = unstretched(level[r], table);
+                            residual[r] = (level[r] - prediction[r]) / spread[place];
+                        }
+                    memcpy(result, level, sizeof level);
+                }
                 store(values + s * rows, result, 1, rows, start, 8);
 #pragma omp simd
                 for (int r = 0; r < ROWS; r++) bounded[place * ROWS + r] = bound(level[r], l.level);

@@ -38,23 +38,30 @@ def available(networks: Any, inputs: Tensor) -> bool:
 
 def run_network(networks: Any, stage: int, inputs: Tensor) -> Tensor:
     """One network's outputs ``(outputs, n)``, from the features ``(seen, n)`` that it sees."""
-    if len(inputs) != networks.visible[stage] * networks.features:
+    if len(inputs) != networks.visible[stage]:
         raise ValueError(f"network {stage} does not see {len(inputs)} features")
     outputs = inputs.new_empty(networks.biases[-1].shape[1], inputs.shape[1], dtype=torch.float32)
-    _call("run_network", networks, inputs.shape[1], stage, inputs.float(), outputs)
+    _call("run_network", networks, 0, inputs.shape[1], stage, inputs.float(), outputs)
     return outputs
 
 
 def run_flow(
-    networks: Any, mode: str, fixed: Sequence[Tensor], known_inputs: Tensor, *values: Tensor
+    networks: Any,
+    features: int,
+    mode: str,
+    fixed: Sequence[Tensor],
+    known_inputs: Tensor,
+    *values: Tensor,
 ) -> Tensor:
     """A float64 ``(stages, n)`` from one pass through the leading dense layers of mixtures.
 
     Args:
         networks: The layers' networks.
+        features: The number of features of each column.
         mode: "score" maps levels to their residuals' log densities, "invert" maps log-odds to
             levels, and "draw" maps log-odds and uniform noise to levels.
-        fixed: The ``Limits``, the square regression, the spread, and the context's bounded levels.
+        fixed: The ``Limits``, the square regression, the spread, the stages' stretches, and the
+            context's bounded levels.
         known_inputs: The context's features.
         *values: What the mode takes, each ``(stages, n)``.
     """
@@ -64,11 +71,12 @@ def run_flow(
         result.copy_(values[0])
     sizes = result.shape[1], _MODES.index(mode), len(fixed[-1]), len(result)
     tensors = *(tensor.double() for tensor in fixed), known_inputs.float(), *[*noise, 0, 0][:2]
-    _call("run_flow", networks, *sizes, *tensors, result)
+    _call("run_flow", networks, features, *sizes, *tensors, result)
     return result
 
 
-def _call(name: str, networks: Any, *arguments: int | Tensor) -> None:
+def _call(name: str, networks: Any, features: int, *arguments: int | Tensor) -> None:
+    """``features`` is the number that each column has, where the kernel is to work them out."""
     weights, biases = ([p.contiguous() for p in own] for own in (networks.weights, networks.biases))
     sizes = [weights[0].shape[2], *(weight.shape[1] for weight in weights)]
     lists = sizes, [w.data_ptr() for w in weights], [b.data_ptr() for b in biases]
@@ -76,10 +84,10 @@ def _call(name: str, networks: Any, *arguments: int | Tensor) -> None:
     tables.insert(1, networks.visible.contiguous())
     widest, threads = max(sizes[1:]), torch.get_num_threads()
     shape = _Networks(
-        len(weights), widest, networks.features, *(t.data_ptr() for t in tables), networks.bypass
+        len(weights), widest, features, *(t.data_ptr() for t in tables), networks.bypass
     )
     # For each thread: two layers, all features, and the levels in float64.
-    each = _GROUP * (2 * widest + sizes[0] + 2 * (sizes[0] // networks.features))
+    each = _GROUP * (2 * widest + sizes[0] + 2 * (features and sizes[0] // features))
     scratch = torch.empty(threads, each, dtype=torch.float32, device="cpu")
     held = [
         a.contiguous() if isinstance(a, Tensor) else a for a in (threads, scratch, each, *arguments)

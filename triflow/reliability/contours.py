@@ -40,4 +40,6 @@ def contour(
         directions = sobol_scores(points, flow.features, checks.as_generator(0))
     scores = radius * directions / directions.norm(dim=1, keepdim=True)
     batch_axes = flow.as_context(context).ndim - 1
-    return flow.from_normal(scores.to(flow.dtype).view(points, *[1] * batch_axes, -1), context)
+    rows = flow.from_normal(scores.to(flow.dtype).view(points, *[1] * batch_axes, -1), context)
+    # A batch's first and last rows can round differently, which would leave the ring open.
+    return torch.cat([rows[:-1], rows[:1]]) if flow.features == 2 else rows

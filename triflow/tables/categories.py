@@ -40,10 +40,10 @@ class CategoryColumn:
         return None if self.pool is None else self.levels.index(self.pool)
 
     def encode(self, cells: pd.Series) -> np.ndarray:
-        codes, pool = self.encode_named(cells), self.pool_code
+        codes, pool = self.encode_exactly(cells), self.pool_code
         return codes if pool is None else np.where(codes == IMPOSSIBLE, pool, codes)
 
-    def encode_named(self, cells: pd.Series) -> np.ndarray:
+    def encode_exactly(self, cells: pd.Series) -> np.ndarray:
         """Without the pool. A cell that is no level is tried as text, as a file has it."""
         levels, (found, distinct) = self._typed(self.levels), pd.factorize(cells)
         codes: dict[Any, int] = {}

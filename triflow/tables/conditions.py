@@ -1,25 +1,96 @@
-"""Conditions on a table's columns, as parts."""
+"""What is known of a table's rows, as conditions on its flow."""
 
 import warnings
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
+from triflow.columns import Mixed
+from triflow.columns.outcomes import MISSING
+from triflow.flow import TriangularFlow
+from triflow.flow.sampler import Known
 from triflow.tables import dtypes
-from triflow.tables.categories import CategoryColumn
-from triflow.tables.flow import FREE, PRESENT, TableFlow
-from triflow.tables.schema import Schema
-from triflow.tables.stages import MISSING
+from triflow.tables.codec import Codec
 from triflow.tables.summary import summarise
 
 
-def encode_given(schema: Schema, flow: TableFlow, given: Mapping[Any, Any], n: int) -> np.ndarray:
-    """``(parts, 1)``, or ``(parts, n)`` if a column has a value for each row."""
+@dataclass
+class Wanted:
+    """Parts ``(parts, m)`` that are ``fixed``, or else perhaps known to be ``present``."""
+
+    values: np.ndarray
+    fixed: np.ndarray
+    present: np.ndarray
+
+    def for_flow(self, codec: Codec) -> Known:
+        """A condition on a looked-up part leaves its source only some codes."""
+        column = {part: index for index, part in enumerate(codec.learned)}
+        allowed: dict[int, Any] = {}
+        for rule in codec.rules:
+            own, fixed, present = (
+                part[rule.part, :, None] for part in (self.values, self.fixed, self.present)
+            )
+            if rule.table is not None and (fixed | present).any():
+                table = np.array(rule.table, dtype=float)
+                fits = np.where(
+                    fixed, np.isclose(own, table, 0, 0, True), ~(present & np.isnan(table))
+                )
+                allowed[column[rule.source]] = allowed.get(
+                    column[rule.source], True
+                ) & torch.from_numpy(fits)
+        learned = (
+            np.ascontiguousarray(part[codec.learned].T)
+            for part in (self.values, self.fixed, self.present)
+        )
+        x, is_fixed, is_present = map(torch.from_numpy, learned)
+        return Known(x.where(is_fixed, 0), is_fixed, is_present & ~is_fixed, allowed)
+
+    def with_copies_solved(self, codec: Codec, flow: TriangularFlow) -> "Wanted":
+        """A condition on a copy is one on its source."""
+        values, fixed, present = self.values.copy(), self.fixed.copy(), self.present.copy()
+        for rule in codec.rules:
+            if rule.factor:
+                solved = (values[rule.part] - rule.shift) / rule.factor
+                source = flow.types[codec.learned.index(rule.source)]
+                if isinstance(source, Mixed) and source.segments and source.segments.discrete.all():
+                    solved = solved.round()
+                np.copyto(values[rule.source], solved, where=fixed[rule.part] & ~fixed[rule.source])
+                fixed[rule.source] |= fixed[rule.part]
+                present[rule.source] |= present[rule.part]
+        return Wanted(values, fixed, present)
+
+    def impossible(self, codec: Codec, flow: TriangularFlow) -> np.ndarray:
+        """The fixed parts that the model cannot give. A copy answers for its source's bounds."""
+        values, fixed, _ = vars(self.with_copies_solved(codec, flow)).values()
+        bad = np.zeros(values.shape, dtype=bool)
+        rows = torch.from_numpy(values[codec.learned])
+        for own, x, part in zip(flow.types, rows, codec.learned, strict=True):
+            bad[part] = ~own.is_possible(x).numpy() & fixed[part]
+            if isinstance(own, Mixed) and own.lookup:
+                source, (forced, value) = codec.learned[own.lookup[0]], own.forced(rows)
+                clash = forced.numpy() & ~np.isclose(x, value, 0, 0, True)
+                bad[part] |= clash & fixed[part] & fixed[source] & ~bad[source]
+        for rule in codec.rules:
+            own, known = values[rule.part], fixed[rule.source] & ~bad[rule.source]
+            bad[rule.part] = ~rule.holds(own, np.where(known, values[rule.source], 0))
+            bad[rule.part] &= known | (rule.source == rule.part)
+            if rule.table is not None:
+                listed = np.nan_to_num(np.array(rule.table, dtype=float), nan=-np.inf)
+                bad[rule.part] |= ~np.isin(np.where(np.isnan(own), -np.inf, own), listed)
+            elif rule.factor:
+                bad[rule.part] |= bad[rule.source] & ~self.fixed[rule.source]
+        return bad & self.fixed
+
+
+def wanted_of(codec: Codec, flow: TriangularFlow, given: Mapping[Any, Any], n: int) -> Wanted:
+    """One condition, or n if a column has a value for each row."""
     if not isinstance(given, Mapping | pd.DataFrame):
         raise TypeError(f"given must map column names to values, not be {given!r}")
-    columns = {}
+    schema, columns = codec.schema, {}
     for name in schema.check_names(given, "given"):
         value = given[name]
         cells = pd.Series(value if pd.api.types.is_list_like(value) else [value])
@@ -35,93 +106,62 @@ def encode_given(schema: Schema, flow: TableFlow, given: Mapping[Any, Any], n: i
             for name, cells in columns.items()
         }
     )
-    values = np.full((schema.size, count), FREE)
+    wanted = Wanted(np.zeros((schema.size, count)), *np.zeros((2, schema.size, count), dtype=bool))
     for name in columns:
-        column = schema.columns[name]
-        # A misspelt category must not pass for a rare one.
-        encode = column.encode_named if isinstance(column, CategoryColumn) else column.encode
-        values[schema.parts[name]] = encode(dtypes.plain(frame[name]))
-    _solve_copies(flow, values)
-    check_possible(schema, flow, values, frame, "given")
-    return values
+        # A misspelt category must not pass for a rare one, nor a number be rounded.
+        encode = getattr(schema.columns[name], "encode_exactly", schema.columns[name].encode)
+        wanted.values[schema.parts[name]] = encode(dtypes.plain(frame[name]))
+        wanted.fixed[schema.parts[name]] = True
+    _refuse(wanted.impossible(codec, flow), codec, flow, frame, "given")
+    return wanted.with_copies_solved(codec, flow)
 
 
 def holes_of(
-    schema: Schema, flow: TableFlow, frame: pd.DataFrame, names: list[Any]
-) -> tuple[np.ndarray, np.ndarray]:
+    codec: Codec, flow: TriangularFlow, frame: pd.DataFrame, names: list[Any]
+) -> tuple[Wanted, np.ndarray]:
     """The conditions of the rows that have a cell to fill, and their row numbers."""
-    values = schema.encode(frame)
-    empty = {stage.part for stage in flow.stages if stage.shares[MISSING] == 1}
-    gated = {stage.part for stage in flow.stages if stage.gate is not None}
-    holes = np.zeros(values.shape[1], dtype=bool)
+    schema, values = codec.schema, codec.schema.encode(frame)
+    mixed = {
+        part: own
+        for part, own in zip(codec.learned, flow.types, strict=True)
+        if isinstance(own, Mixed)
+    }
+    holes = np.zeros(values.shape, dtype=bool)
     for name in names:
-        parts, own = schema.parts[name], frame[name].isna().to_numpy()
-        if empty.isdisjoint(parts):
-            values[parts.start : parts.stop, own] = [
-                [FREE if part in gated else PRESENT] for part in parts
-            ]
-            holes |= own
-    rows = np.flatnonzero(holes)
-    values = values[:, rows]
-    bad = _impossible(flow, values)
-    _solve_copies(flow, solved := np.where(bad, FREE, values))
-    beyond = _impossible(flow, solved)
-    for rule in flow.rules:  # a copy may fit its rule, and yet put its source out of bounds
-        bad[rule.part] |= beyond[rule.source] & bool(rule.factor)
-    for name, parts in schema.parts.items():
-        if (own := bad[parts].any(0)).any():
-            values[parts.start : parts.stop, own] = FREE
+        if not any(
+            mixed[part].shares[MISSING] == 1 for part in schema.parts[name] if part in mixed
+        ):
+            holes[schema.parts[name]] = frame[name].isna().to_numpy()
+    rows = np.flatnonzero(holes.any(0))
+    wanted = Wanted(values[:, rows], ~holes[:, rows], holes[:, rows])
+    for name, bad in codec.by_column(wanted.impossible(codec, flow)).items():
+        if bad.any():
+            wanted.fixed[schema.parts[name]] &= bad == 0
             warnings.warn(
-                f"column {name!r} holds a value that the model cannot give in {own.sum():,} rows, "
-                f"such as {frame[name].iloc[rows[own][0]]!r}; they are filled without it",
+                f"column {name!r} holds a value that the model cannot give in {(bad > 0).sum():,} "
+                f"rows, such as {frame[name].iloc[rows[bad.argmax()]]!r}; it is not used",
                 stacklevel=4,
             )
-    _solve_copies(flow, values)
-    return values, rows
+    return wanted.with_copies_solved(codec, flow), rows
 
 
 def check_possible(
-    schema: Schema, flow: TableFlow, values: np.ndarray, frame: pd.DataFrame, name: str
+    codec: Codec, flow: TriangularFlow, values: np.ndarray, frame: pd.DataFrame
 ) -> None:
-    """Refuse a value that the model cannot give."""
-    bad = _impossible(flow, values)
-    # A copy's source may be at fault only through the copy, so the later columns are named first.
-    for column, parts in reversed(schema.parts.items()):
-        if column in frame and len(rows := np.flatnonzero(bad[parts].any(0))):
-            kind, support, _ = summarise(schema, flow).loc[column]
-            pool = getattr(schema.columns[column], "pool", None)
+    """Refuse parts ``(parts, n)`` that the model cannot give."""
+    fixed = np.ones(values.shape, dtype=bool)
+    _refuse(Wanted(values, fixed, ~fixed).impossible(codec, flow), codec, flow, frame, "frame")
+
+
+def _refuse(
+    bad: np.ndarray, codec: Codec, flow: TriangularFlow, frame: pd.DataFrame, argument: str
+) -> None:
+    for name, rows in codec.by_column(bad).items():
+        if rows.any():
+            kind, support, _ = summarise(codec, flow).loc[name]
+            pool = getattr(codec.schema.columns[name], "pool", None)
             hint = f"; rare categories go by the name {pool!r}" * bool(pool)
             raise ValueError(
-                f"{name} has {frame[column].tolist()[rows[0]]!r} in column {column!r}, which is "
-                f"outside its support ({kind}: {support}){hint}"
+                f"{argument} has {frame[name].tolist()[rows.argmax()]!r} in column {name!r}, which "
+                f"is outside its support ({kind}: {support}){hint}"
             )
-    if bad.any():
-        raise ValueError(f"{name} has a value that puts the column it follows outside its support")
-
-
-def _impossible(flow: TableFlow, values: np.ndarray) -> np.ndarray:
-    bad = np.zeros(values.shape, dtype=bool)
-    for stage in flow.stages:
-        bad[stage.part] = np.isinf(stage.encode(values[stage.part])[1].log_size)
-    for rule in flow.rules:
-        own, source = values[rule.part], values[rule.source]
-        known = ~np.isinf(source) & ~bad[rule.source]
-        bad[rule.part] |= ~rule.holds(own, np.where(known, source, 0)) & (
-            known | (rule.source == rule.part)
-        )
-        if rule.table is not None and rule.pool is None:
-            listed = np.nan_to_num(np.array(rule.table, dtype=float), nan=np.inf)
-            bad[rule.part] |= ~np.isin(np.nan_to_num(own, nan=np.inf), listed)
-    return bad & ~np.isinf(values)
-
-
-def _solve_copies(flow: TableFlow, values: np.ndarray) -> None:
-    """A condition on a copy is one on its source."""
-    for rule in flow.rules:
-        if rule.factor:
-            own, source = values[rule.part], values[rule.source]
-            stage = next(stage for stage in flow.stages if stage.part == rule.source)
-            solved = (own - rule.shift) / rule.factor
-            if stage.margin and stage.margin.discrete.all():
-                solved = solved.round()
-            np.copyto(source, solved, where=np.isinf(source) & ~np.isinf(own))

@@ -38,10 +38,6 @@ class Rule:
         )
         return values.round() if self.whole else values
 
-    def decides(self, parts: np.ndarray) -> np.ndarray:
-        """The rows in which the rule, and no stage, gives the part."""
-        return parts[self.source] != (math.inf if self.pool is None else self.pool)
-
     def holds(self, values: np.ndarray, source: np.ndarray) -> np.ndarray:
         """Which rows keep the rule."""
         slack = 1e-6 if self.factor and not self.whole else 0

@@ -1,87 +1,142 @@
-"""Drive the one training loop with a table's rows."""
+"""From a data frame to the rows, the types and the run of a flow."""
 
-from dataclasses import replace
+import warnings
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
 
 from triflow import checks
-from triflow.flow.coordinates import Encoded
-from triflow.flow.history import History
-from triflow.flow.rows import Rows, RowSource
-from triflow.tables.design import start_of
-from triflow.tables.flow import TableFlow
+from triflow.rows import FEWEST_ROWS, RowSource
+from triflow.tables import dtypes
+from triflow.tables.codec import Codec
+from triflow.tables.column_types import Sample
+from triflow.tables.contexts import as_frame
+from triflow.tables.inference import check_frame, infer
+from triflow.tables.kinds import Kind, how_to_declare
+from triflow.tables.parts import Part
+from triflow.tables.people import People, find_people
 from triflow.tables.schema import Schema
-from triflow.training.feed import Feed
-from triflow.training.run import Run, Settings
+from triflow.training.run import Settings
 from triflow.training.schedules import Stages, phases_of
 from triflow.training.split import split
 
 
-class TableFeed(Feed):
-    """Rows are the table's parts."""
+@dataclass(frozen=True)
+class Table:
+    """The rows of a run, validation rows included, since the supports must hold them all.
 
-    def __init__(self, flow: TableFlow, training: RowSource, validation: RowSource) -> None:
-        self.flow = flow
-        super().__init__(flow, training, validation, flow.layers.features, flow.chunk)
-
-    def starting_quantiles(self, stages: Tensor) -> Tensor:
-        return start_of(self.flow, self.training.sample().x.numpy().T)[:, stages]
-
-    def _encode(self, rows: Rows, generator: torch.Generator) -> tuple[Rows, Encoded]:
-        inputs, values, log_sizes = self.flow.encode(rows.x.numpy().T.copy())
-        return rows, Encoded(inputs, values, log_sizes.float())
-
-
-def train_flow(
-    flow: TableFlow,
-    schema: Schema,
-    values: np.ndarray,
-    groups: np.ndarray | None,
-    validation: float | int | None,
-    settings: Settings,
-    generator: torch.Generator,
-    first: int = 0,
-) -> History:
-    """Train the stages from ``first`` on. ``validation`` is a share, or a count of last rows.
-
-    The rows of a group stay on one side of a random split.
+    ``validation`` is the share to hold out, unless the last ``held_out`` rows were passed for that.
     """
-    phases = []
-    for phase in phases_of(settings.schedule):
-        if not isinstance(phase, Stages) or phase.prefixes != "real" or settings.penalty:
-            raise ValueError(
-                "a table's draws have no gradient, which a joint game, generated prefixes and a "
-                "penalty need"
+
+    frame: pd.DataFrame
+    context: pd.DataFrame | None
+    weights: np.ndarray
+    validation: float | None
+    held_out: int
+
+    @classmethod
+    def checked(cls, frame: pd.DataFrame, context: Any, weights: Any, validation: Any) -> "Table":
+        """Without the rows of weight zero."""
+        check_frame(frame, "frame")
+        contexts = None if context is None else _as_context(context, frame, "context")
+        own = np.ones(len(frame))
+        if weights is not None:
+            own = checks.as_weights(weights, len(frame)).numpy()
+            frame, contexts = frame[own > 0], None if contexts is None else contexts[own > 0]
+            own = own[own > 0]
+        checks.check_count(len(frame), "the number of rows", FEWEST_ROWS)
+        rows, theirs = validation if isinstance(validation, tuple) else (validation, None)
+        if not isinstance(rows, pd.DataFrame):
+            return cls(frame, contexts, own, None if rows is None else float(rows), 0)
+        if set(rows.columns) != set(frame.columns) or rows.empty:
+            raise ValueError("validation must have rows, and the same columns as frame")
+        name = "the context in validation=(rows, context)"
+        checks.check_context_expected(theirs, 0 if contexts is None else contexts.shape[1], name)
+        if contexts is not None:
+            contexts = pd.concat([contexts, _as_context(theirs, rows, name)[contexts.columns]])
+        own = np.r_[own, np.full(len(rows), own.mean())]
+        return cls(pd.concat([frame, rows]), contexts, own, None, len(rows))
+
+    def people(self, kept: Collection[Any]) -> People:
+        """Among the frame's columns and the context's."""
+        frames = [self.frame] if self.context is None else [self.context, self.frame]
+        columns = {
+            name: dtypes.plain(cells)
+            for own in frames
+            for name, cells in own.reset_index(drop=True).items()
+        }
+        return find_people(
+            pd.DataFrame({k: v for k, v in columns.items() if dtypes.is_flat(v)}), kept
+        )
+
+    def sample(self, values: np.ndarray, people: People, generator: torch.Generator) -> Sample:
+        """The parts ``(parts, n)``, with the rows that train. A person's rows stay on one side."""
+        training = np.arange(len(self.frame)) < len(self.frame) - self.held_out
+        if not self.held_out:
+            rows = RowSource(values.T, values.T[:, :0], None, torch.arange(len(training)), "frame")
+            training[split(rows, self.validation, generator, people.groups)[1].index] = False
+        return Sample(values, training, self.weights, people.owners)
+
+
+def sources_of(
+    sample: Sample, learned: list[int], contexts: np.ndarray | None, labels: checks.Names
+) -> tuple[RowSource, RowSource]:
+    """The flow's training rows and validation rows."""
+    x = np.ascontiguousarray(sample.values[learned].T)
+    weights = None if np.ptp(sample.weights) == 0 else torch.from_numpy(sample.weights)
+    rows = RowSource(
+        x,
+        x[:, :0] if contexts is None else contexts,
+        weights,
+        torch.arange(len(x)),
+        "frame",
+        (labels, None),
+    )
+    return rows.subset(sample.training), rows.subset(~sample.training)
+
+
+def infer_schema(
+    frame: pd.DataFrame, kinds: Mapping[Any, Kind | str], people: People, old: Schema
+) -> tuple[Schema, list[Part]]:
+    """``old`` with the frame's further columns, and their parts."""
+    further = frame.drop(columns=[*old.columns, *old.left_out], errors="ignore")
+    columns, parts, left_out = infer(further, kinds, people)
+    for name, reason in left_out.items():
+        if name not in kinds:
+            keep = how_to_declare(name, "number" if frame[name].dtype.kind in "iuf" else "category")
+            warnings.warn(
+                f"column {name!r} looks like {reason}, and is left out; to keep it, pass {keep}",
+                stacklevel=6,
             )
-        labels = flow.order[first:]
-        if phase.columns is not None:
+    stored = {column.name: dtypes.arrow_type_of(frame[column.name]) for column in columns}
+    arrow_types = old.arrow_types | {name: own for name, own in stored.items() if own}
+    return Schema([*old.columns.values(), *columns], old.left_out | left_out, arrow_types), parts
+
+
+def with_labels(settings: Settings, codec: Codec, labels: tuple[Any, ...]) -> Settings:
+    """The same, with each column that the schedule names replaced by the labels of its parts."""
+    schema, phases = codec.schema, []
+    for phase in phases_of(settings.schedule):
+        if isinstance(phase, Stages) and phase.columns is not None:
             names = [c for c in phase.columns if c not in labels or c in schema.columns]
             parts = {p for name in schema.check_names(names, "Stages") for p in schema.parts[name]}
-            labels = tuple(
-                s.label for s in flow.stages[first:] if s.part in parts or s.label in phase.columns
+            pairs = zip(codec.learned, labels, strict=True)
+            phase = replace(
+                phase, columns=[own for part, own in pairs if part in parts or own in phase.columns]
             )
-        phases.append(replace(phase, columns=labels))
-    table = np.ascontiguousarray(values.T)
-    rows = RowSource(table, table[:, :0], None, torch.arange(len(table)), "frame")
-    if isinstance(validation, int):
-        last = np.arange(len(table)) >= len(table) - validation
-        training, held_out = rows.subset(~last), rows.subset(last)
-    else:
-        training, held_out = split(rows, validation, generator, groups)
-    settings, seed = replace(settings, schedule=phases), checks.draw_seed(generator)
-    return Run(flow, lambda: TableFeed(flow, training, held_out), settings, seed).complete()
+        phases.append(phase)
+    return replace(settings, schedule=phases)
 
 
-def with_validation(
-    frame: pd.DataFrame, validation: Any
-) -> tuple[pd.DataFrame, float | int | None]:
-    """All rows in one frame, since the supports must hold them all, and which of them validate."""
-    if not isinstance(validation, pd.DataFrame):
-        return frame, None if validation is None else float(validation)
-    if set(validation.columns) != set(frame.columns) or validation.empty:
-        raise ValueError("validation must have rows, and the same columns as frame")
-    return pd.concat([frame, validation]), len(validation)
+def _as_context(context: Any, frame: pd.DataFrame, argument: str) -> pd.DataFrame:
+    contexts = as_frame(context)
+    check_frame(contexts, argument)
+    if len(contexts) != len(frame):
+        raise ValueError(
+            f"{argument} has {len(contexts):,} rows, and needs {len(frame):,}, one a row"
+        )
+    return contexts

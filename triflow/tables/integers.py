@@ -87,12 +87,13 @@ def fit_long_integers(
         raise ValueError(f"column {name!r} holds values off its step of {kind.step}")
     step = max(int(kind.step or step), 1)
     bits = ((values[-1] - values[0]) // step).bit_length()
-    size = 1 + max(math.ceil((bits - _EXACT_BITS) / _DIGIT_BITS), 0)
+    origin = values[0] - values[0] // step % 2**bits * step  # rounded down, so it is no row's value
+    size = 1 + max(math.ceil((bits + 1 - _EXACT_BITS) / _DIGIT_BITS), 0)
     content = {"string": "text", "decimal": "decimal"}.get(
         pd.api.types.infer_dtype(cells), "number"
     )
     column = LongIntegerColumn(
-        name, str(cells.dtype), content, values[0], step, size, math.ceil(low), math.floor(high)
+        name, str(cells.dtype), content, origin, step, size, math.ceil(low), math.floor(high)
     )
     first, last = (end >> (_DIGIT_BITS * (size - 1)) for end in column.count_range())
     limits = max(first, -(2.0**52)), min(last, 2.0**52)

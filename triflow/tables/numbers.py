@@ -11,6 +11,7 @@ import pandas as pd
 from pandas.api import types
 
 from triflow.tables import text
+from triflow.tables.grids import coarse_grid, few_enough
 from triflow.tables.kinds import Number
 from triflow.tables.parts import IMPOSSIBLE, Part
 
@@ -22,6 +23,7 @@ class NumberColumn:
     """``decimals`` is None if the values are not rounded.
 
     ``spellings`` are common values that miss their rounding by a last bit, as 0.1 + 0.2 does.
+    ``grid`` has a step and an offset if a few training values missed it. Such values are rounded.
     """
 
     name: Any
@@ -29,10 +31,15 @@ class NumberColumn:
     decimals: int | None
     cells: str = "number"  # or "decimal", or "text"
     spellings: list[float] = dataclasses.field(default_factory=list)
+    grid: tuple[int, int] | None = None
 
     size = 1
 
     def encode(self, cells: pd.Series) -> np.ndarray:
+        x, (step, offset) = self.encode_exactly(cells), self.grid or (0, 0)
+        return ((x - offset) / step).round() * step + offset if step else x
+
+    def encode_exactly(self, cells: pd.Series) -> np.ndarray:
         x = as_floats(cells, self.name, self.dtype)
         if self.decimals is not None:
             scaled = x * 10**self.decimals
@@ -83,8 +90,12 @@ def fit_numbers(
     )
     content = {"string": "text", "decimal": "decimal"}.get(types.infer_dtype(cells), "number")
     column, unit = NumberColumn(name, str(dtype), decimals, content), 10.0 ** (decimals or 0)
+    distinct, counts = np.unique(x, return_counts=True)
+    if decimals is not None and not kind.step:
+        slips = not is_whole(distinct * unit, single).all()
+        coarse = coarse_grid(*np.unique((x * unit).round(), return_counts=True))
+        column.grid = coarse or ((1, 0) if slips else None)
     if decimals is not None and not single:
-        distinct, counts = np.unique(x, return_counts=True)
         column.spellings = distinct[
             (counts >= 5) & (distinct != (distinct * unit).round() / unit)
         ].tolist()
@@ -110,12 +121,13 @@ def fit_numbers(
 
 
 def _decimals(x: np.ndarray, single: bool) -> int | None:
-    """The fewest decimals that write all values, if that says more than their dtype does."""
+    """The fewest decimals that write all values but a few slips, if the dtype allows more."""
+    x, counts = np.unique(x, return_counts=True)
     for decimals in range(_MOST_DECIMALS + 1):
         scaled = x * 10**decimals
         if abs(scaled).max() > (2**52 if not decimals else 1e6 if single else 1e12):
             break
-        if is_whole(scaled, single).all():
+        if few_enough(~is_whole(scaled, single), counts):
             # Large floats are whole because they have no room for a fraction.
             return None if single and abs(scaled).max() > 2**24 else decimals
     return None

@@ -4,9 +4,12 @@ A number is one part, in units of its last decimal. A category is one part, its 
 part for its week or month, one for the day within that, and one for the time of day.
 """
 
+import math
 from typing import Any, NamedTuple
 
-IMPOSSIBLE = -1e300  # marks a cell that no part can stand for
+from triflow.columns.tails import Tails
+
+IMPOSSIBLE = math.inf  # lies outside every support, so it stands for a cell that has no value
 
 
 class Part(NamedTuple):
@@ -22,3 +25,4 @@ class Part(NamedTuple):
     pool: int | None = None  # the code that stands for all rare categories
     private: bool = False  # nothing may be looked up from it
     learned: bool = False  # it may not be looked up from another
+    tails: Tails = (None, None)

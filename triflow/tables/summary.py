@@ -4,34 +4,44 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from scipy.special import ndtr
 
+from triflow.columns import ColumnType, Mixed
+from triflow.columns.outcomes import MISSING
+from triflow.columns.segments import Segments
+from triflow.diagnostics.diagnosis import aligned
+from triflow.flow import TriangularFlow
 from triflow.tables.categories import CategoryColumn
+from triflow.tables.codec import Codec
 from triflow.tables.columns import Column
-from triflow.tables.flow import TableFlow
-from triflow.tables.margins import Margin
 from triflow.tables.numbers import NumberColumn
-from triflow.tables.schema import Schema
-from triflow.tables.stages import MISSING, Stage
 from triflow.tables.times import TimeColumn
 
 # A bound this many times the size of the values is only that of a dtype, or of the last segment.
 _FAR = 1e12
 
 
-def summarise(schema: Schema, flow: TableFlow) -> pd.DataFrame:
+def describe(codec: Codec, flow: TriangularFlow) -> str:
+    """The summary as lines of text."""
+    return aligned(as_rows(summarise(codec, flow)))
+
+
+def summarise(codec: Codec, flow: TriangularFlow) -> pd.DataFrame:
     """A row for each column: its kind, its support, and the share of missing cells."""
-    stages, rules = {s.part: s for s in flow.stages}, {rule.part: rule for rule in flow.carried}
+    schema, rules = codec.schema, {rule.part: rule for rule in codec.rules}
+    types = dict(zip(codec.learned, flow.types, strict=True))
     owner = {part: name for name, parts in schema.parts.items() for part in parts}
     rows: dict[Any, tuple[str, str, str]] = {}
     for name, column in schema.columns.items():
         parts = schema.parts[name]
-        learned = [stages[part] for part in parts if part in stages]
-        if learned:
-            missing = learned[0].shares[MISSING]
-            kind, support = _describe(column, learned[0])
-            if rule := flow.overruling.get(learned[0].part):
-                support += f"; follows from {owner[rule.source]!r}, but for its rare values"
+        if own := next((types[part] for part in parts if part in types), None):
+            (kind, support), missing = _describe(column, own), 0.0
+            if isinstance(own, Mixed):
+                missing = own.shares[MISSING]
+                if own.lookup:
+                    source = owner[codec.learned[own.lookup[0]]]
+                    support += f"; follows from {source!r}, but for its rare values"
             rows[name] = (kind, support, f"{missing:.1%}" if missing else "")
         elif sources := [owner[rules[p].source] for p in parts if rules[p].source != p]:
             rows[name] = ("carried along", f"follows from {sources[0]!r}", "")
@@ -47,7 +57,7 @@ def as_rows(summary: pd.DataFrame) -> list[list[str]]:
     return [["column", *summary.columns], *([str(name), *row] for name, row in summary.iterrows())]
 
 
-def _describe(column: Column, stage: Stage) -> tuple[str, str]:
+def _describe(column: Column, own: ColumnType) -> tuple[str, str]:
     if isinstance(column, CategoryColumn):
         count, joint = len(column.levels), " < " if column.ordered else ", "
         listed = joint.join(str(level)[:20] for level in column.levels[:5])
@@ -55,8 +65,10 @@ def _describe(column: Column, stage: Stage) -> tuple[str, str]:
         kind = "boolean" if boolean else "ordered category" if column.ordered else "category"
         listed += f"{joint}... ({count:,} in all)" * (count > 5)
         return kind, listed + f"; rare ones are {column.pool}" * bool(column.pool)
-    if isinstance(column, NumberColumn) and stage.margin:
-        return _describe_number(column, stage.margin)
+    if not isinstance(own, Mixed):
+        return "continuous", f"{own.support.low + 0.0:.10g} to {own.support.high + 0.0:.10g}"
+    if isinstance(column, NumberColumn) and own.segments:
+        return _describe_number(column, own.segments)
     if not isinstance(column, TimeColumn):
         return "integer", "too long for float64, and kept exact"
     zones = [column.zone] if column.zone else column.zones
@@ -64,12 +76,17 @@ def _describe(column: Column, stage: Stage) -> tuple[str, str]:
     return "time", ", ".join([f"by {column.calendar}", *zones[:5]]) + "".join(sentinels)
 
 
-def _describe_number(column: NumberColumn, margin: Margin) -> tuple[str, str]:
+def _describe_number(column: NumberColumn, margin: Segments) -> tuple[str, str]:
     unit = 10 ** (column.decimals or 0)
-    size = abs(margin.decode(np.array([-2.5, 2.5]))).max() or 1.0
+    size = (
+        float(
+            margin.decode(torch.tensor([-2.5, 2.5], dtype=torch.float64, device="cpu")).abs().max()
+        )
+        or 1.0
+    )
 
     def show(value: float) -> str:
-        far = abs(value) > _FAR * size or abs(value) > max(2**51, 10 * size)
+        far = abs(value) > _FAR * size or abs(abs(value) / 2**52 - 1) < 1e-3
         return f"{np.sign(value) * np.inf if far else value / unit + 0.0:.10g}"
 
     low, high = margin.first[0], margin.last[-1]

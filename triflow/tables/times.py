@@ -234,7 +234,8 @@ def fit_times(name: Any, cells: pd.Series, kind: Time) -> tuple[TimeColumn, list
     if times.nunique() > 2 and (times.is_month_start.all() or times.is_month_end.all()):
         column.calendar = "month start" if times.is_month_start.all() else "month end"
     else:
-        column.origin = int(times.to_numpy("datetime64[D]").min().view(np.int64))
+        # Rounded down to whole years of weeks, so that it is no row's date.
+        column.origin = int(times.to_numpy("datetime64[D]").min().view(np.int64)) // 364 * 364
     return column, column.parts(clocks.wall)
 
 

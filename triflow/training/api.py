@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,23 +9,25 @@ import torch
 from triflow import checks
 from triflow.cdfs import CDF
 from triflow.checks import Data
-from triflow.conditioners import Architecture
+from triflow.columns import Continuous
+from triflow.columns.tails import Tails
+from triflow.conditioners import Architecture, count_weights
 from triflow.files import FilePath
 from triflow.flow import TriangularFlow
 from triflow.flow.calibration import calibrate
-from triflow.flow.config import Supports
+from triflow.flow.config import DeclaredTails, Supports, resolve_tails
 from triflow.flow.growth import widened
-from triflow.flow.history import History
 from triflow.flow.parts import copy_leading
-from triflow.flow.rows import RowSource
+from triflow.history import History
 from triflow.modes import training_mode
+from triflow.rows import RowSource
 from triflow.training.checkpoints import Checkpoint
-from triflow.training.feed import FlowFeed
-from triflow.training.loop import Penalty
+from triflow.training.recipe import LEARNING_RATE
 from triflow.training.run import Callback, Run, Settings
-from triflow.training.schedules import LEARNING_RATE, Schedule, Stages, phases_of
+from triflow.training.schedules import Schedule, Stages, phases_of
 from triflow.training.split import split
 from triflow.training.structure import Dependence, find_structure, is_auto
+from triflow.training.validation import Penalty
 
 
 @training_mode()
@@ -41,6 +42,7 @@ def fit(
     progress: bool = True,
     *,
     supports: Supports = None,
+    tails: DeclaredTails = None,
     order: Sequence[checks.Name] | str | None = None,
     parents: checks.Parents = None,
     cdf: CDF | None = None,
@@ -54,7 +56,8 @@ def fit(
 
     It takes the options of ``TriangularFlow`` and of ``train``. ``order="auto"`` and
     ``parents="auto"`` find those from the training rows. The flow lives on ``device``: by default
-    that of ``x``, or the CPU. It keeps the names of a data frame's columns.
+    that of ``x``, or the CPU. It keeps the names of a data frame's columns. ``tails`` maps a column
+    to its upper ``Tail``, or to a lower and an upper one.
 
     Examples:
         >>> flow = fit(torch.randn(500, 2), steps=20, progress=False)
@@ -74,7 +77,10 @@ def fit(
     )
     if parents is None:  # before the weights are drawn, which would take a while
         architecture = Architecture.for_columns(slots, hidden_features, frequencies)
-        settings.check_memory(features, architecture.weights(slots, outputs=0), device)
+        inputs = slots * len(Continuous().features(architecture.frequencies).sizes)
+        settings.check_memory(
+            range(features), count_weights(inputs, architecture.hidden_features, 0), device
+        )
     generator = checks.as_generator(seed)
     training, held_out = _split(rows, validation, generator)
     flow = TriangularFlow(
@@ -87,7 +93,7 @@ def fit(
         frequencies=frequencies,
         seed=generator,
     ).to(device)
-    _train(flow, rows, training, held_out, settings, generator)
+    train_on(flow, (training, held_out), settings, generator, resolve_tails(tails, features, names))
     return flow
 
 
@@ -114,7 +120,7 @@ def train(
 ) -> History:
     """Train a flow in place, and leave each layer at its best state on the validation rows.
 
-    A new flow is first calibrated on the data; a trained one keeps its scaling and goes on.
+    A new flow is first calibrated on the data; a trained one keeps its margins and goes on.
     Ctrl-C ends the run with a warning, and keeps the best states so far.
 
     Args:
@@ -155,7 +161,7 @@ def train(
     rows = RowSource.checked(x, context, weights, (flow.features, flow.context), flow.all_names)
     settings = settings.with_indices(rows.names[0])
     generator = checks.as_generator(seed)
-    return _train(flow, rows, *_split(rows, validation, generator), settings, generator)
+    return train_on(flow, _split(rows, validation, generator), settings, generator)
 
 
 @training_mode()
@@ -168,6 +174,7 @@ def grow(
     weights: Data | None = None,
     *,
     supports: Supports = None,
+    tails: DeclaredTails = None,
     parents: checks.Parents = None,
     **options: Any,
 ) -> TriangularFlow:
@@ -180,6 +187,7 @@ def grow(
         validation: As for ``train``.
         weights: As for ``train``.
         supports: The supports of the new columns.
+        tails: Their declared tails, as for ``fit``.
         parents: ``{new column: its parents}``, or ``"auto"``. By default all earlier columns.
         **options: Those of ``train``. A ``Stages`` without columns stands for the new ones.
 
@@ -203,26 +211,59 @@ def grow(
             f"x must have the flow's {flow.features} columns and then new ones, but it has "
             f"{rows.widths[0]}"
         )
+    settings = for_new_columns(settings, range(new.stop), flow.features, len(rows))
+    generator = checks.as_generator(settings.seed)
+    sources = _split(rows, validation, generator)
+    if is_auto(parents):
+        found = Dependence(sources[0].sample()).parents([*flow.order, *new])
+        parents = {column: found[column] for column in new}
+    grown = widened(flow, len(new), rows.names[0], supports, parents, generator)
+    declared = resolve_tails(tails, new.stop, rows.names[0])
+    train_on(grown, sources, settings, generator, declared, kept=flow)
+    return grown
+
+
+def for_new_columns(settings: Settings, labels: Sequence[Any], kept: int, rows: int) -> Settings:
+    """The settings of a run that leaves the first ``kept`` stages alone."""
     phases = [
-        replace(phase, columns=new)
+        replace(phase, columns=labels[kept:])
         if isinstance(phase, Stages) and phase.columns is None
         else phase
         for phase in phases_of(settings.schedule)
     ]
     settings = replace(settings, schedule=phases)
-    if any(task.stages[0] < new[0] for task in settings.plan(range(new.stop), len(rows))):
+    if any(task.stages[0] < kept for task in settings.plan(labels, rows)):
         raise ValueError("grow trains only new columns; call train on its result for the others")
-    generator = checks.as_generator(settings.seed)
-    training, held_out = _split(rows, validation, generator)
-    if is_auto(parents):
-        found = Dependence(training.sample()).parents([*flow.order, *new])
-        parents = {column: found[column] for column in new}
-    grown = widened(flow, len(new), rows.names[0], supports, parents, generator)
-    rows.check_within(grown.supports)
-    calibrate(grown.coordinates, grown.layers, training.sample(), kept=flow.coordinates)
-    copy_leading(flow.layers, grown.layers)
-    _train(grown, rows, training, held_out, settings, generator)
-    return grown
+    return settings
+
+
+def train_on(
+    flow: TriangularFlow,
+    rows: tuple[RowSource, RowSource],
+    settings: Settings,
+    generator: torch.Generator,
+    tails: Mapping[int, Tails] | None = None,
+    kept: TriangularFlow | None = None,
+    labels: Sequence[Any] | None = None,
+) -> History:
+    """Calibrate a new flow on the training rows, with ``kept`` as its first columns, and train."""
+    settings.check_memory(
+        labels or flow.order, sum(p[0].numel() for p in flow.parameters()), flow.device
+    )
+    for source in rows:
+        source.check_within(flow.supports)
+    if flow.layers.is_untrained and not flow.coordinates.calibrated:
+        calibrate(
+            flow.coordinates,
+            flow.layers,
+            rows[0].sample(),
+            tails or {},
+            kept.coordinates if kept else None,
+        )
+    if kept:
+        copy_leading(kept.layers, flow.layers)
+    flow.names, flow.context_names = rows[0].names
+    return Run(flow, rows, settings, checks.draw_seed(generator), labels).complete()
 
 
 def _check_flow(flow: TriangularFlow) -> None:
@@ -239,21 +280,3 @@ def _split(
 ) -> tuple[RowSource, RowSource]:
     rows.check_learnable()
     return split(rows, validation, generator)
-
-
-def _train(
-    flow: TriangularFlow,
-    rows: RowSource,
-    training: RowSource,
-    held_out: RowSource,
-    settings: Settings,
-    generator: torch.Generator,
-) -> History:
-    settings.check_memory(flow.features, sum(p[0].numel() for p in flow.parameters()), flow.device)
-    rows.check_within(flow.supports)
-    held_out.check_within(flow.supports)
-    if flow.layers.is_untrained and not flow.coordinates.calibrated:
-        calibrate(flow.coordinates, flow.layers, training.sample())
-    flow.names, flow.context_names = rows.names
-    seed = checks.draw_seed(generator)
-    return Run(flow, partial(FlowFeed, flow, training, held_out), settings, seed).complete()

@@ -15,7 +15,7 @@ import torch
 
 from triflow import checks
 from triflow.files import FilePath, check_replaceable, replacing
-from triflow.flow.rows import RowSource
+from triflow.rows import RowSource
 
 _FORMAT = "triflow checkpoint 1"
 

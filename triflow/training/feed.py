@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,14 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from triflow.columns.ties import TieSpreader
 from triflow.flow import TriangularFlow
 from triflow.flow.calibration import starting_quantiles
 from triflow.flow.chunks import scoring_chunk
 from triflow.flow.coordinates import Encoded
 from triflow.flow.layers import Layers
-from triflow.flow.rows import Rows, RowSource
-from triflow.flow.ties import TieSpreader
-from triflow.training.stages import Trainable
+from triflow.rows import Rows, RowSource
 
 _ROWS_AT_ONCE = 8192
 _FEATURES_AT_ONCE = 2**20
@@ -31,26 +29,36 @@ def derive_seed(*keys: int) -> int:
 
 
 class Batch(NamedTuple):
-    """Real rows, in the data's units and as the layers see them."""
+    """Real rows in the data's units, and the parts of their ``Encoded``."""
 
     x: Tensor
     context: Tensor
     inputs: Tensor
-    residuals: Tensor
+    points: Tensor
+    anchors: Tensor
 
     def of_stages(self, stages: Tensor) -> "Batch":
-        return self._replace(residuals=self.residuals[stages])
+        return self._replace(points=self.points[stages], anchors=self.anchors[stages])
 
 
-class Feed(ABC):
-    """Encodes a piece at a time. A row has ``width`` features; ``chunk`` are scored at once."""
+class Feed:
+    """Spreads ties, and encodes pieces in float64 on the CPU, whatever the flow runs on."""
 
     def __init__(
-        self, model: Trainable, training: RowSource, validation: RowSource, width: int, chunk: int
+        self,
+        flow: TriangularFlow,
+        training: RowSource,
+        validation: RowSource,
+        stretched: bool = False,
     ) -> None:
-        self.training, self.validation, self.width, self.chunk = training, validation, width, chunk
-        self.device, self.dtype = model.device, model.layers.dtype
-        small = len(validation) * width <= _FEATURES_KEPT
+        self.training, self.validation = training, validation
+        self.device, self.dtype, self.data_dtype = flow.device, flow.layers.dtype, flow.dtype
+        self.coordinates = copy.deepcopy(flow.coordinates).cpu().double()
+        if not stretched:  # the layers train as they are, and their tails are matched afterwards
+            self.coordinates.margins.stretch.release()
+        self.spread_ties = TieSpreader(training.sample().x, flow.types)
+        self.width, self.chunk = flow.coordinates.wiring.starts[-1], scoring_chunk(flow.layers)
+        small = len(validation) * self.width <= _FEATURES_KEPT
         self.kept_validation = list(self._encoded_validation()) if small else None
 
     def batches(self, size: int, seed: int, start: int) -> Iterator[Batch]:
@@ -58,8 +66,9 @@ class Feed(ABC):
         count = max(min(_ROWS_AT_ONCE, _FEATURES_AT_ONCE // self.width) // size, 1)
         weights = self.training.own_weights
         cumulative = None if weights is None else weights.cumsum(0) / weights.sum()
-        # A piece takes one row from each stratum. Golden steps within a stratum give each row its
-        # due sooner than independent draws would, and need no memory of earlier pieces.
+        # The rows are cut into as many equal stretches as a piece has rows, and each gives one.
+        # From piece to piece, the pick moves along its stretch by the golden ratio. That visits
+        # all rows more evenly than random draws do, and a resumed run can start at any piece.
         generator = torch.Generator().manual_seed(seed)
         offsets = torch.rand(count * size, dtype=torch.float64, generator=generator)
         for piece in itertools.count(start // count):
@@ -71,28 +80,29 @@ class Feed(ABC):
             else:
                 places = torch.searchsorted(cumulative, draws)
             chosen = self.training[places.clamp(max=len(self.training) - 1)]
-            rows, (inputs, residuals, _) = self._encode(chosen, generator)
+            rows, encoded = self._encode(chosen, generator)
             x, context = (part.split(size) for part in rows[:2])
-            batches = map(Batch, x, context, inputs.split(size, 1), residuals.split(size, 1))
+            batches = map(Batch, x, context, *(part.split(size, 1) for part in encoded[:3]))
             yield from itertools.islice(batches, max(start - piece * count, 0), None)
 
     @torch.no_grad()
     def score(self, layers: Layers, stages: Tensor) -> Tensor:
         """Each stage's mean log-likelihood of the validation rows, in the data's units."""
-        parts = [
-            (layers(inputs).log_densities(residuals[None, stages])[0] + log_slopes[stages]) @ shares
-            for (inputs, residuals, log_slopes), shares in self.kept_validation
-            or self._encoded_validation()
-        ]
+        parts = []
+        for encoded, shares in self.kept_validation or self._encoded_validation():
+            inputs, points, anchors, log_sizes = encoded.of_stages(stages)
+            parts.append(
+                (layers(inputs, anchors).log_densities(points[None])[0] + log_sizes) @ shares
+            )
         return torch.stack(parts).sum(0)
 
-    @abstractmethod
     def starting_quantiles(self, stages: Tensor) -> Tensor:
         """The quantiles ``(m, stages)`` of the training rows' residuals."""
-
-    @abstractmethod
-    def _encode(self, rows: Rows, generator: torch.Generator) -> tuple[Rows, Encoded]:
-        """The rows as the model would draw them, and as its layers see them."""
+        x, context, weights = self.training.sample()
+        x = self.spread_ties(x, torch.Generator().manual_seed(0))
+        return starting_quantiles(self.coordinates, Rows(x, context.double(), weights))[
+            stages.cpu()
+        ].T
 
     def _encoded_validation(self) -> Iterator[tuple[Encoded, Tensor]]:
         generator, weights = torch.Generator().manual_seed(0), self.validation.own_weights
@@ -101,26 +111,6 @@ class Feed(ABC):
             rows = self.validation[start : start + self.chunk]
             shares = (rows.weights / total).to(self.dtype).to(self.device)
             yield self._encode(rows, generator)[1], shares
-
-
-class FlowFeed(Feed):
-    """Spreads ties, and encodes in float64 on the CPU, whatever the flow runs on."""
-
-    def __init__(self, flow: TriangularFlow, training: RowSource, validation: RowSource) -> None:
-        self.coordinates, self.data_dtype = (
-            copy.deepcopy(flow.coordinates).cpu().double(),
-            flow.dtype,
-        )
-        self.spread_ties = TieSpreader(training.sample().x, flow.supports)
-        width = sum(training.widths) * flow.layers.networks.features
-        super().__init__(flow, training, validation, width, scoring_chunk(flow.layers))
-
-    def starting_quantiles(self, stages: Tensor) -> Tensor:
-        rows, generator = self.training.sample(), torch.Generator().manual_seed(0)
-        pieces = map(Rows, *(part.split(self.chunk) for part in rows))
-        residuals = torch.cat([self._encode(p, generator)[1].residuals.cpu() for p in pieces], 1)
-        angles = self.coordinates.wiring.angles
-        return starting_quantiles(residuals, rows.weights, angles)[stages.cpu()].T
 
     def _encode(self, rows: Rows, generator: torch.Generator) -> tuple[Rows, Encoded]:
         x, context = self.spread_ties(rows.x, generator), rows.context.double()

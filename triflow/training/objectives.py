@@ -8,26 +8,24 @@ import torch
 from torch import Tensor
 
 from triflow.adversarial import stage_game
-from triflow.flow.layers import Conditionals, Layers
+from triflow.columns.laws import Conditionals
+from triflow.flow.layers import Layers
+from triflow.training import recipe
 from triflow.training.feed import Batch
 from triflow.training.optimizer import Learner
-
-_FAKES_PER_ROW = 2
-# A generator as fast as its critic overshoots, and loses the tails.
-_GENERATOR_PACE = 0.4
-# Dropout blurs sharp laws, so it fades above this many rows a column.
-_JITTER, _JITTER_ROWS = 0.25, 300
 
 
 def _jittered(layers: Layers, rows: float, batch: Batch, noise: torch.Generator) -> Conditionals:
     """The layers' laws, with Gaussian dropout."""
-    strength = _JITTER * min(_JITTER_ROWS * (batch.x.shape[1] + batch.context.shape[1]) / rows, 1)
+    strength = recipe.DROPOUT * min(
+        recipe.DROPOUT_ROWS * (batch.x.shape[1] + batch.context.shape[1]) / rows, 1
+    )
 
     def jitter(hidden: Tensor) -> Tensor:
         # The stages share the noise, which costs far less than a draw for each.
         return hidden * hidden.new_empty(hidden.shape[1:]).normal_(1, strength, generator=noise)
 
-    return layers(batch.inputs, jitter=jitter)
+    return layers(batch.inputs, batch.anchors, jitter=jitter)
 
 
 class Likelihood:
@@ -40,7 +38,7 @@ class Likelihood:
     def losses(self, batch: Batch, noise: torch.Generator) -> list[Tensor]:
         """The loss ``(stages,)`` of each learner."""
         laws = _jittered(self.generator.layers, self.rows, batch, noise)
-        return [-laws.log_densities(batch.residuals[None])[0].mean(-1)]
+        return [-laws.log_densities(batch.points[None])[0].mean(-1)]
 
 
 class StageGames:
@@ -54,16 +52,17 @@ class StageGames:
         self.rows, self.hybrid = rows, hybrid
         self.critic = Learner(copy.deepcopy(layers), rows)
         self.generator = (
-            Learner(layers, rows) if hybrid else Learner(layers, None, _GENERATOR_PACE, self.critic)
+            Learner(layers, rows)
+            if hybrid
+            else Learner(layers, None, recipe.GENERATOR_PACE, self.critic)
         )
         self.learners = [self.generator, self.critic]
 
     def losses(self, batch: Batch, noise: torch.Generator) -> list[Tensor]:
         """The loss ``(stages,)`` of each learner."""
-        laws = self.generator.layers(batch.inputs)
-        values = torch.stack(
-            [batch.residuals, *(laws.sample(noise) for _ in range(_FAKES_PER_ROW))]
-        )
+        laws = self.generator.layers(batch.inputs, batch.anchors)
+        fakes = [laws.fakes(noise) for _ in range(recipe.FAKES_A_ROW)]
+        values = torch.stack([batch.points[..., : fakes[0].shape[-1]], *fakes])
         generator_density = laws.log_densities(values)
 
         # Both of the critic's terms are least at the true density, and together they are steadier.
@@ -75,7 +74,7 @@ class StageGames:
 
         # Against the live critic the generator would learn its jitter too, as a blur.
         with torch.no_grad():
-            steady_density = self.critic.averaged(batch.inputs).log_densities(values)
+            steady_density = self.critic.averaged(batch.inputs, batch.anchors).log_densities(values)
             logit = stage_game.discriminator_logit(steady_density, generator_density)
         generator_loss = stage_game.generator_loss(logit, generator_density)
         if self.hybrid:

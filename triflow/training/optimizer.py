@@ -8,17 +8,8 @@ from torch import Tensor, nn
 from torch.nn.functional import hardshrink
 
 from triflow.flow.layers import Layers
-from triflow.training.stages import bind_to_matrix, from_matrix, select_stages, to_matrix
-
-_BETAS = (0.9, 0.99)
-_LARGEST_GRADIENT = 2.0
-_SLOWEST_AVERAGING = 0.01
-# The prior: normal on all weights, and a group lasso that switches off unneeded features.
-_FIRST_PRECISION = 2.0
-_LATER_PRECISION = 0.1
-_LASSO = 0.25
-_LASSO_SMOOTHING = 0.02
-_HALF_PACE_LENGTH = 0.2
+from triflow.training import recipe
+from triflow.training.matrices import bind_to_matrix, from_matrix, to_matrix
 
 
 class Learner:
@@ -42,7 +33,7 @@ class Learner:
         self.precisions = torch.zeros_like(self.values[:1])
         views = dict(from_matrix(self.precisions, layers))
         for depth, weight in enumerate(layers.networks.weights):
-            views[weight].fill_(_LATER_PRECISION if depth else _FIRST_PRECISION)
+            views[weight].fill_(recipe.LATER_PRECISION if depth else recipe.FIRST_PRECISION)
 
     def parameters(self) -> list[Tensor]:
         return list(self.layers.parameters())
@@ -54,20 +45,22 @@ class Learner:
         self.layers.zero_grad()
         norm = gradient.norm(dim=1, keepdim=True)
         # A stage whose gradient is not finite sits this batch out.
-        gradient.mul_((_LARGEST_GRADIENT / norm).clamp_(max=1)).nan_to_num_(0.0)
+        gradient.mul_((recipe.LARGEST_GRADIENT / norm).clamp_(max=1)).nan_to_num_(0.0)
         if self.rows is not None:
             self._add_prior(gradient, self.rows)
         self.steps += 1
         mean, square = self.moments
-        mean.lerp_(gradient, 1 - _BETAS[0])
-        square.lerp_(gradient.square_(), 1 - _BETAS[1])
-        correction = (1 - _BETAS[1] ** self.steps) ** 0.5 / (1 - _BETAS[0] ** self.steps)
+        mean.lerp_(gradient, 1 - recipe.BETAS[0])
+        square.lerp_(gradient.square_(), 1 - recipe.BETAS[1])
+        correction = (1 - recipe.BETAS[1] ** self.steps) ** 0.5 / (
+            1 - recipe.BETAS[0] ** self.steps
+        )
         direction = torch.add(square, 1e-16, out=gradient).rsqrt_().mul_(mean)
         if self.guide:
             lengths = _feature_lengths(self.guide.averaged)
-            self._first(direction).mul_(lengths / (lengths + _HALF_PACE_LENGTH))
+            self._first(direction).mul_(lengths / (lengths + recipe.HALF_PACE_LENGTH))
         self.values.addcmul_(direction, rates, value=-self.pace * correction)
-        self.average.lerp_(self.values, max(8 / (self.steps + 8), _SLOWEST_AVERAGING))
+        self.average.lerp_(self.values, max(8 / (self.steps + 8), recipe.SLOWEST_AVERAGING))
 
     @torch.no_grad()
     def flush_tiny_values(self) -> None:
@@ -77,7 +70,7 @@ class Learner:
 
     def keep(self, stages: Tensor) -> None:
         """Drop all other stages."""
-        self._bind(select_stages(self.layers, stages), select_stages(self.averaged, stages))
+        self._bind(self.layers.select(stages), self.averaged.select(stages))
         self.moments = self.moments[:, stages]
 
     def state_dict(self) -> dict[str, Any]:
@@ -95,9 +88,11 @@ class Learner:
 
     def _add_prior(self, gradient: Tensor, rows: float) -> None:
         gradient.addcmul_(self.values, self.precisions, value=1 / rows)
-        lengths = _feature_lengths(self.layers).add_(_LASSO_SMOOTHING)
+        lengths = _feature_lengths(self.layers).add_(recipe.LASSO_SMOOTHING)
         # The pull falls as the noise in a mean gradient does, so noise alone selects no feature.
-        self._first(gradient).addcdiv_(self._first(self.values), lengths, value=_LASSO / rows**0.5)
+        self._first(gradient).addcdiv_(
+            self._first(self.values), lengths, value=recipe.LASSO / rows**0.5
+        )
 
     def _first(self, matrix: Tensor) -> Tensor:
         """The view of a matrix that stands for the first weights, which lead it."""
@@ -119,7 +114,7 @@ class ModuleLearner:
             raise ValueError("the discriminator has no parameters that can be trained")
         module.zero_grad()
         # Little momentum, because the generator keeps changing what there is to learn.
-        self.adam = torch.optim.Adam(self.trainable, betas=(0.5, _BETAS[1]))
+        self.adam = torch.optim.Adam(self.trainable, betas=(0.5, recipe.BETAS[1]))
 
     def parameters(self) -> list[Tensor]:
         return self.trainable
@@ -127,7 +122,7 @@ class ModuleLearner:
     def step(self, rates: Tensor) -> None:
         """Use up the gradients. The stages that a joint game trains all have the same rate."""
         self.adam.param_groups[0]["lr"] = self.pace * float(rates.max())
-        if nn.utils.clip_grad_norm_(self.trainable, _LARGEST_GRADIENT).isfinite():
+        if nn.utils.clip_grad_norm_(self.trainable, recipe.LARGEST_GRADIENT).isfinite():
             self.adam.step()
         self.adam.zero_grad()
 

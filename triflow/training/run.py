@@ -5,21 +5,25 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from tqdm.auto import tqdm
 
-from triflow import checks
+from triflow import checks, memory
 from triflow.files import FilePath
-from triflow.flow.history import History, StageHistory
-from triflow.training import checkpoints
+from triflow.flow import TriangularFlow
+from triflow.flow.matching import match_tails
+from triflow.history import History, StageHistory
+from triflow.rows import RowSource
+from triflow.training import checkpoints, recipe
 from triflow.training.checkpoints import Checkpoint, CheckpointFile
 from triflow.training.feed import Feed, derive_seed
-from triflow.training.loop import Block, Penalty
-from triflow.training.schedules import LEARNING_RATE, Schedule, Stages, Task, phases_of, plan
-from triflow.training.stages import Trainable
+from triflow.training.loop import Block
+from triflow.training.schedules import Schedule, Stages, Task, phases_of, plan
 from triflow.training.team import RankLostError, Team, team_size
+from triflow.training.validation import Penalty
 
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
 
@@ -35,7 +39,7 @@ class Progress(NamedTuple):
         finished: The columns whose stages have just ended.
     """
 
-    flow: Any
+    flow: TriangularFlow
     history: History
     columns: tuple[Any, ...]
     step: int
@@ -55,7 +59,7 @@ class Settings:
     schedule: Schedule = "batched"
     steps: int | None = None
     batch_size: int | None = None
-    learning_rate: float = LEARNING_RATE
+    learning_rate: float = recipe.LEARNING_RATE
     penalty: Penalty | None = None
     callbacks: Sequence[Callback] = ()
     checkpoint: Checkpoint | FilePath | None = None
@@ -85,7 +89,7 @@ class Settings:
         ]
         return dataclasses.replace(self, schedule=phases)
 
-    def plan(self, order: Sequence[int], rows: int) -> list[Task]:
+    def plan(self, order: Sequence[Any], rows: int) -> list[Task]:
         """The blocks of the run."""
         options = Stages(
             objective=self.objective,
@@ -105,34 +109,51 @@ class Settings:
             )
         return tasks
 
-    def check_memory(self, features: int, weights: int, device: torch.device) -> None:
+    def check_memory(self, labels: Sequence[Any], weights: int, device: torch.device) -> None:
         """Refuse a run whose largest block cannot fit, at this many weights a stage."""
         # The players, their averages, gradients and moments, in float32.
         copies = max(
             len(task.stages) * (10 if task.objective == "likelihood" else 17)
-            for task in self.plan(range(features), rows=1)
+            for task in self.plan(labels, rows=1)
         ) / (team_size() if self.shared else 1)
-        size = 4 * weights * (features + copies)
-        checks.check_memory(size, f"training a flow of {features} columns", device)
+        size = 4 * weights * (len(labels) + copies)
+        memory.check_memory(size, f"training a flow of {len(labels)} columns", device)
 
 
 class Run:
-    """Trains a calibrated flow in place."""
+    """Trains a calibrated flow in place. ``labels`` stand for its stages, in place of ``order``."""
 
     def __init__(
-        self, flow: Trainable, feed: Callable[[], Feed], settings: Settings, seed: int
+        self,
+        flow: TriangularFlow,
+        rows: tuple[RowSource, RowSource],
+        settings: Settings,
+        seed: int,
+        labels: Sequence[Any] | None = None,
     ) -> None:
-        self.flow, self.make_feed, self.settings, self.seed = flow, feed, settings, seed
-        self.feed = feed()
-        self.tasks = settings.plan(flow.order, len(self.feed.training))
+        self.flow, self.settings, self.seed, self.labels = (
+            flow,
+            settings,
+            seed,
+            labels or flow.order,
+        )
+        self.tasks = settings.plan(self.labels, len(rows[0]))
+        if flow.coordinates.mixed and (settings.penalty or any(task.game for task in self.tasks)):
+            raise ValueError(
+                "discrete draws have no gradient, which a joint game, generated prefixes and a "
+                "penalty need"
+            )
+        self.effort = recipe.TAIL_DRAWS_A_ROW * max(t.steps * t.batch_size for t in self.tasks)
+        self.make_feed = partial(Feed, flow, *rows)
         self.checkpoint = checkpoints.as_checkpoint(settings.checkpoint)
         self.file: CheckpointFile | None = None
         self.team: Team | None = None
-        self.history = flow.history = History(names=getattr(flow, "names", None))
+        self.history = flow.history = History(names=None if labels else flow.names)
         self.done = 0  # tasks
 
     def complete(self) -> History:
         """Train, alone or as one of the ranks."""
+        self.feed = self.make_feed()
         if self.settings.shared:
             with closing(Team()) as self.team:
                 self._train_with(self.team)
@@ -140,7 +161,30 @@ class Run:
             if self.checkpoint:
                 self.file = CheckpointFile(self.checkpoint, self._identity())
             self._train()
+            self._match_tails()
         return self.history
+
+    def _match_tails(self) -> None:
+        """Those of the layers that have changed, or that have had none so far."""
+        flow, stretch = self.flow, self.flow.coordinates.margins.stretch
+        records = {self.labels.index(record.column): record for record in self.history.stages}
+        stages = [
+            s
+            for s, own in records.items()
+            if own.best_step or not stretch.is_matched(flow.order[s])
+        ]
+        match_tails(flow.coordinates, flow.layers, stages, self.feed.training.sample(), self.effort)
+        if self.team:
+            self._take_first_state(self.team)
+        scores = self.make_feed(stretched=True).score(
+            flow.layers, torch.arange(flow.features, device=flow.device)
+        )
+        for stage, record in records.items():
+            record.best_validation = float(scores[stage])
+
+    def _take_first_state(self, team: Team) -> None:
+        state = {name: tensor.cpu() for name, tensor in self.flow.state_dict().items()}
+        self.flow.load_state_dict(team.first(state))
 
     def _identity(self) -> dict[str, str]:
         shape = self.flow.blueprint()
@@ -157,8 +201,7 @@ class Run:
                     "fit a flow each, pass distributed=False"
                 )
         # Machines may round differently, and every stage must have the same coordinates.
-        state = {name: tensor.cpu() for name, tensor in self.flow.state_dict().items()}
-        self.flow.load_state_dict(team.first(state))
+        self._take_first_state(team)
         self.feed = self.make_feed()
         self.tasks = team.share(self.tasks)
         name = "triflow-checkpoint-" + "".join(digest[:6] for digest in identity.values())
@@ -168,6 +211,7 @@ class Run:
             with team.working():
                 self._train()
             self._merge(team)
+            self._match_tails()
         except RankLostError as error:
             raise RankLostError(
                 f"{error}. This rank's work is saved in {self.file.path}; start the same command "
@@ -185,7 +229,7 @@ class Run:
             for parameter, theirs in zip(self.flow.layers.parameters(), layers, strict=True):
                 parameter[stages] = theirs.to(parameter.device)
         records = {record.column: record for *_, part in parts for record in part.stages}
-        self.history.stages = [records[column] for column in self.flow.order if column in records]
+        self.history.stages = [records[column] for column in self.labels if column in records]
         self.history.interrupted = any(part.interrupted for *_, part in parts)
 
     def _train(self) -> None:
@@ -209,19 +253,19 @@ class Run:
             )
 
     def _train_block(self, saved: dict[str, Any] | None, bar: tqdm, before: int) -> None:
-        task, order = self.tasks[self.done], self.flow.order
+        task, order = self.tasks[self.done], self.labels
         seed = derive_seed(self.seed, self.done)
         block = Block(self.flow, task, self.feed, self.settings.penalty, seed)
         if saved:
             block.load_state_dict(saved)
         columns = tuple(order[stage] for stage in task.stages)
         try:
-            for finished in block.run(self.history):
+            for finished in block.run({s: self.history.stage(order[s]) for s in task.stages}):
                 bar.set_postfix_str(f"validation {self.history.best_validation:.3f}", refresh=False)
                 bar.update(before + block.progress - bar.n)
                 self.done += not block.active
                 if self.settings.callbacks:
-                    block.publish()
+                    block.best.publish(self.flow)
                 ended = tuple(order[stage] for stage in finished)
                 progress = Progress(self.flow, self.history, columns, block.step, ended)
                 stop = any([callback(progress) is True for callback in self.settings.callbacks])
@@ -234,10 +278,10 @@ class Run:
                     self.history.interrupted = True
                     return
         finally:
-            block.publish()
+            block.best.publish(self.flow)
 
     def _state(self, block: Block) -> dict[str, Any]:
-        block.publish()
+        block.best.publish(self.flow)
         return {
             "flow": self.flow.state_dict(),
             "history": [dataclasses.asdict(record) for record in self.history.stages],

@@ -6,10 +6,9 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 from triflow import checks
+from triflow.training import recipe
 from triflow.training.joint import Joint
 from triflow.training.objectives import OBJECTIVES
-
-LEARNING_RATE = 0.02
 
 
 @dataclass(frozen=True)
@@ -87,19 +86,15 @@ def phases_of(schedule: Schedule) -> list[Stages | Joint]:
     ]
 
 
-def default_steps(rows: int) -> int:
-    return min(max(round(35 * math.sqrt(rows)), 300), 10_000)
-
-
 def plan(schedule: Schedule, shared: Stages, order: Sequence[int], rows: int) -> list[Task]:
     """The blocks to train, in turn. ``shared`` has the options of the whole run."""
     default = Task(
         stages=tuple(range(len(order))),
         game=None,
         objective="adversarial",
-        steps=default_steps(rows),
-        batch_size=min(max(rows // 400, 256), 512),
-        learning_rate=LEARNING_RATE,
+        steps=recipe.default_steps(rows),
+        batch_size=recipe.default_batch_size(rows),
+        learning_rate=recipe.LEARNING_RATE,
         restart=False,
     )
     default = _with_options(default, shared)

@@ -8,11 +8,9 @@ from torch import Tensor
 
 from triflow import checks
 from triflow.checks import Data
-from triflow.flow.rows import Rows, RowSource
-
-_MOST_VALIDATION_ROWS = 20_000
-# A row seen more often than this is taken for a common value, not for copies of one record.
-_MOST_COPIES = 10
+from triflow.columns.clusters import find_clusters
+from triflow.rows import Rows, RowSource
+from triflow.training import recipe
 
 
 def split(
@@ -23,7 +21,7 @@ def split(
 ) -> tuple[RowSource, RowSource]:
     """The training rows and the validation rows. Rows of one group stay together."""
     if validation is None:
-        share = min(0.15 if len(rows) < 5000 else 0.1, _MOST_VALIDATION_ROWS / len(rows))
+        share = recipe.default_validation_share(len(rows))
     elif isinstance(validation, numbers.Number):
         share = checks.check_between(validation, "validation, as a fraction,", 0, 1)
     else:
@@ -34,7 +32,11 @@ def split(
 
     count = max(round(share * len(rows)), 1)
     if groups is None:
-        held_out = _with_copies(rows, rows.choose(count, generator).sort().values)
+        spared = _in_small_clusters(rows)
+        drawn = rows.choose(count + int(spared.sum()), generator)
+        if spared.sum() < 0.2 * len(rows):
+            drawn = drawn[~spared[drawn.numpy()]]
+        held_out = _with_copies(rows, drawn[:count].sort().values)
     else:
         held_out = _whole_groups(groups, count, generator)
     training = rows.subset(~held_out)
@@ -50,6 +52,16 @@ def _whole_groups(groups: np.ndarray, count: int, generator: torch.Generator) ->
     order = order[sizes[order] <= max(count, sizes.min())]
     taken = abs(sizes[order].cumsum() - count).argmin() + 1
     return np.isin(groups, order[:taken])
+
+
+def _in_small_clusters(rows: RowSource) -> np.ndarray:
+    """Rows that must train, since their cluster could not spare a few and still be found."""
+    small, x = np.zeros(len(rows), dtype=bool), rows.sample().x.numpy()
+    for values in x.T if len(x) == len(rows) else ():
+        order = values.argsort()[: np.isfinite(values).sum()]
+        for run in find_clusters(values[order].astype(float), most=64):
+            small[order[run]] |= run.stop - run.start <= recipe.SMALL_CLUSTER
+    return small
 
 
 def _with_copies(rows: RowSource, drawn: Tensor) -> np.ndarray:
@@ -70,7 +82,7 @@ def _with_copies(rows: RowSource, drawn: Tensor) -> np.ndarray:
     for places, found in map(find, rows.pieces()):
         copies += found.bincount(minlength=len(keys))
         first.scatter_reduce_(0, found, places, "amin")
-    common = copies > _MOST_COPIES
+    common = copies > recipe.MOST_COPIES
     whole = torch.isin(first, drawn)
     whole[records[0]] |= not whole.any()
     mask = np.zeros(len(rows), dtype=bool)

@@ -5,26 +5,21 @@ import math
 import torch
 from torch import Tensor
 
-# A stage that has not improved for this share of the budget runs through the rest of it faster.
-_PATIENCE = 0.15
-_HURRY = 6.0
-# To leave its start, a stage must gain this many nats on all validation rows together. On a few
-# rows, one of many overfitted states would otherwise win by luck.
-_EVIDENCE = 3.0
+from triflow.training import recipe
 
 
 class Stopping:
     """One stage's clock, which runs from 0 to 1 while its learning rate falls to zero."""
 
     def __init__(self, budget: int, validation_rows: float) -> None:
-        self.budget, self.margin = budget, _EVIDENCE / validation_rows
+        self.budget, self.margin = budget, recipe.EVIDENCE / validation_rows
         self.clock = 0.0
         self.to_beat, self.peak, self.peak_step = -math.inf, -math.inf, 0
 
     def advance(self, step: int, steps: int) -> Tensor:
         """Move the clock on, and give the share of the learning rate for each of these steps."""
-        stalled = step - self.peak_step > _PATIENCE * self.budget
-        pace = (_HURRY if stalled else 1.0) / self.budget
+        stalled = step - self.peak_step > recipe.PATIENCE * self.budget
+        pace = (recipe.HURRY if stalled else 1.0) / self.budget
         times = (self.clock + torch.arange(steps + 1, dtype=torch.float64) * pace).clamp(max=1)
         self.clock = float(times[-1]) if times[-1] < 1 - 0.5 / self.budget else 1.0
         return (1 + (math.pi * times[:-1]).cos()) / 2

@@ -13,7 +13,7 @@ from scipy.special import chdtri
 from torch import Tensor
 
 from triflow import checks
-from triflow.flow.rows import Rows, RowSource
+from triflow.rows import Rows, RowSource
 
 MOST_PARENTS = 16
 _MOST_ROWS = 4000

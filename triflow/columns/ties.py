@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from triflow.supports import Periodic, Support
+from triflow.columns.types import ColumnType
+from triflow.supports import Periodic
 
 
 class TieSpreader:
@@ -16,10 +17,12 @@ class TieSpreader:
     one if that is less.
     """
 
-    def __init__(self, x: Tensor, supports: Sequence[Support]) -> None:
-        self.supports = supports
+    def __init__(self, x: Tensor, types: Sequence[ColumnType]) -> None:
+        self.supports = [own.support for own in types]
         self.cells: dict[int, tuple[Tensor, Tensor]] = {}
         for column, values in enumerate(x.T):
+            if types[column].stepped:  # its ties are what it models
+                continue
             distinct, counts = values.double().unique(return_counts=True)
             if len(distinct) > 1 and (len(distinct) < 0.9 * len(values) or counts.max() >= 5):
                 gaps = distinct.diff()

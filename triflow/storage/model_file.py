@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from triflow.files import FilePath, replacing
+from triflow.storage.migration import upgrade_table
 
 FORMAT_VERSION = 2
 _KEY = "triflow"
@@ -56,6 +57,11 @@ def read_model(path: FilePath) -> tuple[str, dict[str, Any], dict[str, Tensor]]:
         )
     if stated is not None and stated != checksum(header, tensors):
         raise ValueError(f"{path} is damaged: its checksum does not match; copy or save it again")
+    if version == 1 and kind == "table":
+        try:
+            upgrade_table(header[kind], tensors)
+        except (LookupError, TypeError, RuntimeError) as error:
+            raise ValueError(f"{path} is damaged; copy or save it again") from error
     return kind, header[kind], tensors
 
 

@@ -24,7 +24,7 @@ class StageHistory:
         generator_loss: The generator's mean loss since the check before; NaN at a start. In the
             stage games it is the discriminator's estimate of the Jensen-Shannon divergence.
         best_step: The step of the state that was kept.
-        best_validation: Its validation score.
+        best_validation: Its validation score, with the tails that the run matched at its end.
     """
 
     column: Any

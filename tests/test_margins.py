@@ -1,0 +1,177 @@
+"""Tails, clusters and grids, against the laws that the data were drawn from."""
+
+import json
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+import safetensors
+import torch
+from helpers import quick_fit, quick_table, reloaded, seeded
+from scipy import integrate, stats
+
+import triflow
+from triflow import Tail
+from triflow.columns.clusters import find_clusters
+from triflow.columns.tails import Ranked, upper_quantiles
+from triflow.supports import Positive, Real
+
+FAR = stats.norm.isf(1e-5)
+
+
+def estimate(values, declared=None):
+    data = Ranked.of(values, np.ones(len(values)))
+    return upper_quantiles(data, np.array([0.004, 1e-3, 1e-4, 1e-5]), declared)[-1]
+
+
+def test_a_far_quantile_is_nearer_than_a_generalised_pareto_fit():
+    errors = []
+    for law in (stats.norm(10, 2), stats.weibull_min(1.5), stats.gamma(3), stats.t(4)):
+        for seed in range(20):
+            values = np.sort(law.rvs(3000, random_state=seed))
+            shape, _, scale = stats.genpareto.fit(values[-300:] - values[-301], floc=0)
+            pareto = values[-301] + stats.genpareto.isf(1e-4, shape, 0, scale)
+            errors.append(np.log(np.array([estimate(values), pareto]) / law.isf(1e-5)))
+    ours, theirs = np.abs(errors).mean(0)
+    assert ours < 0.9 * theirs
+
+
+@pytest.fixture(scope="module")
+def dependent():
+    laws = [stats.weibull_min(1.5, scale=3), stats.norm(10, 2), stats.gamma(3)]
+    z = np.random.default_rng(1).multivariate_normal(np.zeros(3), 0.5 + 0.5 * np.eye(3), 3000)
+    x = np.column_stack([law.ppf(stats.norm.cdf(own)) for law, own in zip(laws, z.T, strict=True)])
+    return x, [law.isf(1e-5) for law in laws]
+
+
+@pytest.fixture(scope="module")
+def flow(dependent):
+    return quick_fit(
+        dependent[0], 500, objective="likelihood", supports=[Positive(), Real(), Real()]
+    )
+
+
+def test_every_column_of_a_flow_has_its_tail(flow, dependent):
+    drawn = flow.sample(2_000_000, generator=seeded()).numpy()
+    assert np.quantile(drawn, 1 - 1e-5, axis=0) == pytest.approx(dependent[1], rel=0.2)
+
+
+def test_a_rounded_column_of_a_table_has_its_tail(dependent):
+    model = quick_table(pd.DataFrame(dependent[0][:, 2].round(2)), 1000, objective="likelihood")
+    assert model.flow.from_normal([[FAR]]).item() / 100 == pytest.approx(dependent[1][2], rel=0.15)
+
+
+def test_a_declared_tail_overrules_the_data():
+    x = stats.expon.rvs(size=1000, random_state=0)
+    plain, heavy = (
+        quick_fit(x, 300, objective="likelihood", tails=tails).from_normal([[FAR]]).item()
+        for tails in (None, {0: Tail("pareto", 2)})
+    )
+    assert plain == pytest.approx(stats.expon.isf(1e-5), rel=0.3)
+    assert heavy > 5 * plain
+    with pytest.raises(TypeError, match="must be a Tail"):
+        quick_fit(x, tails={0: "heavy"})
+
+
+def test_a_loop_of_ones_own_can_match_the_tails(dependent):
+    flow = triflow.TriangularFlow(1, supports=Positive(), seed=0)
+    flow.calibrate(dependent[0][:, 0])
+    before = flow.from_normal([[FAR]]).item()
+    flow.match_tails()
+    assert before > 1.5 * dependent[1][0]
+    assert flow.from_normal([[FAR]]).item() == pytest.approx(dependent[1][0], rel=0.15)
+
+
+def with_cluster(rows, centre, deviation, seed=0):
+    rng = np.random.default_rng(seed)
+    return rng.permutation(np.r_[rng.normal(size=2000 - rows), rng.normal(centre, deviation, rows)])
+
+
+@pytest.mark.parametrize("as_table", [False, True], ids=["flow", "table"])
+@pytest.mark.parametrize(
+    ("rows", "centre", "deviation"), [(5, -999, 0), (5, 40, 0.5), (20, 1e6, 1e-2), (1000, 100, 1)]
+)
+def test_a_cluster_keeps_its_share_and_the_gap_stays_empty(rows, centre, deviation, as_table):
+    x = with_cluster(rows, centre, deviation)
+    if as_table:
+        drawn = quick_table(pd.DataFrame(x.round(3)), 100).sample(200_000, seed=0)[0].to_numpy()
+    else:
+        drawn = quick_fit(x, 100).sample(200_000, generator=seeded())[:, 0].numpy()
+    near = abs(drawn - centre) < 8 * deviation + 0.01
+    assert near.mean() * 2000 == pytest.approx(rows, abs=1.5 * rows**0.5)
+    assert (~near & (abs(drawn) > 7)).mean() < 5e-4
+
+
+def test_a_heap_at_a_cap_leaves_the_rows_below_it_their_share():
+    rng = np.random.default_rng(0)
+    bulk = stats.truncnorm(-np.inf, 1.8).rvs(3970, random_state=rng)
+    x = np.r_[bulk, rng.normal(1.85, 1e-3, 30)]
+    flow = quick_fit(rng.permutation(x)[:, None], 500)
+    assert flow.coordinates.margins.clustered
+    drawn = flow.sample(200_000, generator=seeded())[:, 0].numpy()
+    found, seen = (np.histogram(own, [1.65, 1.8, 1.86])[0] / len(own) for own in (drawn, x))
+    assert found == pytest.approx(seen, rel=0.35)
+
+
+@pytest.mark.parametrize("law", [stats.norm(), stats.cauchy(), stats.uniform(), stats.lognorm(1)])
+def test_a_plain_law_seldom_seems_to_have_a_cluster(law):
+    found = [find_clusters(np.sort(law.rvs(1000, random_state=seed))) for seed in range(200)]
+    assert np.mean([*map(bool, found)]) < 0.05
+
+
+def test_the_density_stays_exact_and_smooth_through_clusters_and_tails(tmp_path):
+    flow = reloaded(quick_fit(with_cluster(30, 12, 0.2), 100).double(), tmp_path)
+    assert flow.coordinates.margins.clustered
+    assert flow.coordinates.margins.stretch.is_matched(0)
+    x = torch.linspace(-12, 20, 200_001, dtype=torch.float64, requires_grad=True)
+    log_density, u = flow.log_prob(x), flow.rosenblatt(x)[:, 0]
+    density = log_density.detach().exp()
+    assert integrate.trapezoid(density, x.detach()) == pytest.approx(1, abs=1e-6)
+    torch.testing.assert_close(torch.autograd.grad(u.sum(), x)[0], density, rtol=1e-5, atol=1e-12)
+    assert log_density.diff().abs().max() < 0.05
+    z = torch.tensor(
+        [[-7.0], [-4.4], [0.3], [2.3], [4.5], [7]], dtype=torch.float64, requires_grad=True
+    )
+    torch.testing.assert_close(flow.to_normal(flow.from_normal(z)), z)
+    assert torch.autograd.gradcheck(flow.from_normal, z)
+
+
+def test_an_extreme_earlier_column_does_not_blow_up_a_later_one(flow, dependent):
+    drawn = flow.sample(20_000, given={0: 1e30}, generator=seeded())
+    assert drawn[:, 1:].abs().median(0).values.max() < 30 * dependent[0].max()
+
+
+@pytest.mark.parametrize(("step", "slip"), [(1, 0.5), (25, 3), (0.01, 1 / 300)])
+def test_one_odd_value_does_not_change_the_grid(step, slip):
+    x = step * np.random.default_rng(0).normal(200, 50, 400).round()
+    x[0] += slip
+    model = quick_table(frame := pd.DataFrame({"x": x.round(12)}))
+    steps = model.sample(5000, seed=0).x / step
+    np.testing.assert_allclose(steps, steps.round(), atol=1e-6)
+    assert model.log_prob(frame).isfinite().all()
+    with pytest.raises(ValueError, match="outside its support"):
+        model.sample(1, {"x": frame.x[0]})
+
+
+@pytest.mark.parametrize("kind", ["whole", "continuous", "with holes", "with zeros", "three rows"])
+def test_no_rare_value_is_stored_or_is_a_bump(kind, tmp_path):
+    rng = np.random.default_rng(0)
+    salary = np.r_[rng.lognormal(15, 0.5, 499), 987_654_321.4321]
+    salary = {
+        "whole": salary.round(),
+        "continuous": salary,
+        "with holes": np.where(np.arange(500) % 9, salary, np.nan),
+        "with zeros": salary.round() * (np.arange(500) > 470),
+        "three rows": np.where(np.arange(500) > 496, salary.round(), np.nan),
+    }[kind]
+    model = reloaded(quick_table(pd.DataFrame({"salary": salary}), 20), tmp_path)
+    with safetensors.safe_open(tmp_path / "model", "np") as file:
+        header = json.dumps(json.loads(file.metadata()["triflow"])["table"])
+        stored = [file.get_tensor(name).ravel() for name in file.keys()]  # noqa: SIM118
+    stored = np.concatenate([*stored, [*map(float, re.findall(r"\d+\.?\d*(?:e[+-]\d+)?", header))]])
+    rare = salary[salary > 0]
+    assert abs(stored[:, None] - rare).min() > 1e-2
+    assert abs(stored / rare.max() - 1).min() > 0.01
+    beside = pd.DataFrame({"salary": (np.sort(rare)[[0, -1], None] + [-1000, 0, 1000]).ravel()})
+    assert model.log_prob(beside).view(2, 3).diff().abs().max() < 0.1

@@ -1,0 +1,136 @@
+"""The fixed maps from the columns' own units and ranges to their levels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from triflow.columns.bend import Bend
+from triflow.columns.clusters import MOST_CLUSTERS, from_clusters, with_clusters
+from triflow.columns.mixed import Mixed, same
+from triflow.columns.outcomes import BODY
+from triflow.columns.stretch import Stretch
+from triflow.columns.types import ColumnType
+
+# A knee this many spreads out makes the bend linear. Bounded columns get it, because their
+# logarithm already gives heavy tails.
+LINEAR_KNEE = 1e4
+_DEFAULT_KNEE = 4.0
+_NARROW_CELL = 1e-6  # the slope measures such a cell better than the distance of its ends does
+
+
+class Margins(nn.Module):
+    """A value goes to the line by its type, and then through a ``Bend`` and any clusters.
+
+    Tensors hold one column a row, ``(d, n)``, and buffers have the columns on their last axis.
+
+    Attributes:
+        centre: The sum of two rows that each fit in float32, so that a cast cannot move it.
+        insets: How far inside its lower and upper bound a value on that bound is read.
+        clusters: Their distances from the centre, then their scales, then their shares.
+    """
+
+    centre: Tensor
+    knee: Tensor
+    gain: Tensor
+    shift: Tensor
+    insets: Tensor
+    clusters: Tensor
+    bent: Tensor | None
+
+    def __init__(self, types: Sequence[ColumnType]) -> None:
+        super().__init__()
+        self.types, count = tuple(types), len(types)
+        self.special = [column for column, own in enumerate(types) if not own.is_plain]
+        self.clustered: list[int] = []
+        knee = torch.tensor([_DEFAULT_KNEE if own.is_plain else LINEAR_KNEE for own in types])
+        self.register_buffer("centre", torch.zeros(2, count))
+        self.register_buffer("knee", knee)
+        self.register_buffer("gain", knee.clone())
+        self.register_buffer("shift", torch.zeros(count))
+        self.register_buffer("insets", torch.full((2, count), 1e-6))
+        unused = torch.tensor([0.0, 1.0, 0.0]).repeat_interleave(MOST_CLUSTERS)
+        self.register_buffer("clusters", unused[:, None].repeat(1, count))
+        bent = [[own.fitted] for own in types]
+        self.register_buffer("bent", torch.tensor(bent) if [False] in bent else None, False)
+        self.stretch = Stretch(count)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The levels and log-slopes of leading columns. Those of mixed ones come from ``cells``."""
+        y, log_slope = self.to_line(x)
+        coarse, fine, *bend = (part[: len(x), None].to(x.dtype) for part in self._bend())
+        centred = y - coarse - fine
+        t, steepness = Bend(*bend).curve(centred)
+        if clustered := [column for column in self.clustered if column < len(x)]:
+            t, steepness = t.clone(), steepness.clone()
+            for column in clustered:
+                t[column], steepness[column] = with_clusters(centred[column], self._mixture(column))
+        if self.bent is not None:
+            t, steepness = t.where(self.bent[: len(x)], y), steepness.where(self.bent[: len(x)], 0)
+        return t, log_slope + steepness
+
+    def inverse(self, t: Tensor) -> Tensor:
+        """Values that are finite and strictly inside their supports."""
+        largest = torch.finfo(t.dtype).max
+        coarse, fine, *bend = (part[:, None] for part in self._bend())
+        y = Bend(*bend).inverse(t)
+        for column in self.clustered:
+            y[column] = from_clusters(t[column], self._mixture(column))
+        y = (y + fine + coarse).clamp(-largest, largest)
+        y = y if self.bent is None else y.where(self.bent, t)
+        if not self.special:
+            return y
+        columns = list(y)
+        for column in self.special:
+            columns[column] = self.types[column].from_line(columns[column])
+        return torch.stack(columns)
+
+    def to_line(self, x: Tensor) -> tuple[Tensor, Tensor | float]:
+        if not (special := [column for column in self.special if column < len(x)]):
+            return x, 0.0
+        columns, log_slopes = list(x), list(torch.zeros_like(x))
+        for column in special:
+            insets = self.insets[:, column].to(x.dtype)
+            columns[column], log_slopes[column] = self.types[column].to_line(x[column], insets)
+        return torch.stack(columns), torch.stack(log_slopes)
+
+    def cells(self, own: Mixed, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """A mixed column's levels, log sizes and points, and the rows that are not forced.
+
+        A forced value has a log size of 0, and any other value in such a row has -inf.
+        """
+        outcomes, (lower, upper, width, log_size, level) = own.encode(x[own.column])
+        if own.segments:
+            ends, log_slope = self.stretch(torch.cat([lower, upper])[None], _index(own, x))
+            if log_slope.ndim:
+                (lower, upper), slope = ends.view(2, -1), log_slope.view(2, -1)[0].exp()
+                narrow = (width < _NARROW_CELL) | (outcomes != BODY)
+                ratio = slope.where(narrow, (upper - lower) / width)
+                width, log_size = width * ratio, log_size + ratio.log()
+        forced, value = own.forced(x)
+        log_size = same(x[own.column], value).to(x.dtype).log().where(forced, log_size)
+        return (
+            own.bounded(level),
+            log_size,
+            torch.stack([lower, upper, width, outcomes], -1),
+            ~forced,
+        )
+
+    def note_clusters(self) -> None:
+        """Call this after a change to ``clusters``."""
+        self.clustered = self.clusters[-MOST_CLUSTERS].nonzero()[:, 0].tolist()
+
+    def _bend(self) -> tuple[Tensor, ...]:
+        return *self.centre, self.knee, self.gain, self.shift
+
+    def _mixture(self, column: int) -> Tensor:
+        return torch.cat([torch.stack(self._bend()[2:])[:, column], self.clusters[:, column]])
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        super()._load_from_state_dict(*arguments)
+        self.note_clusters()
+
+
+def _index(own: Mixed, like: Tensor) -> Tensor:
+    return torch.tensor([own.column], device=like.device)

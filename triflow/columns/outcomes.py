@@ -1,0 +1,166 @@
+"""Conditional laws whose CDFs have steps.
+
+Such a law first picks an *outcome*: missing, the *body*, or a category. The body is a law on the
+margin's line, where a value with a probability of its own is a *cell*. A point has four numbers:
+its cell's lower end, upper end and width, and its outcome.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from triflow.cdfs import Mixture
+from triflow.cdfs.functions import uniform_noise
+from triflow.columns.laws import LineLaw, Smooth, Steps, log_scale_of
+
+MISSING, BODY, FIRST_CATEGORY = 0, 1, 2
+NEVER = -1e4  # a logit whose probability is zero in any precision
+# The line is about standard normal. Held to it, an odd prefix cannot give an absurd value.
+_FARTHEST, _WIDEST = 5.0, -0.3  # a component's location and log scale
+# The log weight, location and log scale of a fixed component, which caps the cost of an outlier.
+_BROAD = (-13.0, 0.0, -0.5)
+
+
+@dataclass(frozen=True)
+class DiscreteLaw(LineLaw):
+    """Outcomes alone. Their logits follow the outputs that a body would read."""
+
+    def outputs(self, outcomes: int) -> int:
+        return 2 + self.cdf.size + outcomes
+
+    def __call__(self, outputs: Tensor, steps: Steps | None) -> "Outcomes":
+        assert steps is not None
+        logits = outputs[2 + self.cdf.size :][: steps.log_shares.shape[1]]
+        log_shares = (logits + steps.log_shares.transpose(0, 1)).log_softmax(0)
+        return Outcomes(log_shares, self.body(outputs, steps), steps)
+
+    def body(self, outputs: Tensor, steps: Steps) -> Smooth | None:
+        return None
+
+
+@dataclass(frozen=True)
+class MixedLaw(DiscreteLaw):
+    """Outcomes, of which the body follows the family."""
+
+    def body(self, outputs: Tensor, steps: Steps) -> Smooth:
+        prediction, spread, _ = steps.anchors.unbind(-1)
+        location = prediction + spread * outputs[0]
+        log_scale, parameters = (
+            log_scale_of(outputs[1]) + spread.log(),
+            outputs[2 : 2 + self.cdf.size],
+        )
+        if type(self.cdf) is not Mixture:
+            location = location.clamp(-_FARTHEST, _FARTHEST)
+            return Smooth(self.cdf, location, log_scale.clamp(max=-_WIDEST), parameters)
+        logits, offsets, raw_scales = parameters.chunk(3)
+        own = (
+            logits.log_softmax(0),
+            torch.addcmul(location, offsets, log_scale.exp()).clamp(-_FARTHEST, _FARTHEST),
+            (self.cdf.log_scales(raw_scales) + log_scale).clamp(max=_WIDEST),
+        )
+        broad = (torch.full_like(log_scale[None], value) for value in _BROAD)
+        parameters = torch.cat([part for pair in zip(own, broad, strict=True) for part in pair])
+        zero = torch.zeros_like(location)
+        return Smooth(_Components(self.cdf.components + 1), zero, zero, parameters)
+
+
+class _Components(Mixture):
+    """A mixture whose parameters are its logits, locations and log scales as they stand."""
+
+    def log_scales(self, raw: Tensor) -> Tensor:
+        return raw.clone()
+
+    def log_mass(self, low: Tensor, high: Tensor, width: Tensor, parameters: Tensor) -> Tensor:
+        logits, locations, log_scales = parameters.chunk(3)
+        shrink = (-log_scales).exp()
+        # sigmoid(b) - sigmoid(a) = sigmoid(b) sigmoid(-a) (1 - exp(a - b))
+        ends = logsigmoid((high - locations) * shrink) + logsigmoid((locations - low) * shrink)
+        half = (0.5 * width * shrink).tanh()  # for 1 - exp(-w), and faster than expm1
+        return (logits.log_softmax(0) + ends + (2 * half / (1 + half)).log()).logsumexp(0)
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """The outcomes' log shares ``(outcomes, stages, n)``, and the law of the body."""
+
+    log_shares: Tensor
+    body: Smooth | None
+    steps: Steps
+
+    def log_density(self, points: Tensor) -> Tensor:
+        """The outcome's log share, and the body's mean log density over the cell. 0 if forced."""
+        lower, upper, width, outcomes = points.to(self.log_shares.dtype).unbind(-1)
+        places = outcomes.long().reshape(-1, *outcomes.shape[-2:])
+        total = self.log_shares.gather(0, places).view_as(lower)
+        if body := self.body:
+            parameters = body.parameters[(slice(None), *[None] * (points.ndim - 3))]
+            ends = body.standardise(lower), body.standardise(upper)
+            mass = body.cdf.log_mass(*ends, width * (-body.log_scale).exp(), parameters)
+            total = total + (mass - width.log()).where(outcomes == BODY, 0)
+        return total * self.steps.anchors[..., 2]
+
+    log_densities = log_density
+
+    def log_odds(self, points: Tensor, within: Tensor | None) -> Tensor:
+        assert within is not None
+        shares, outcomes = self.log_shares.double().softmax(0), points[..., 3].long()[None]
+        within = within.double()
+        below, above = within, 1 - within
+        if self.body:
+            low, high = (self.body.log_odds(points[..., end:]).double() for end in (0, 1))
+            below = torch.lerp(low.sigmoid(), high.sigmoid(), within).where(
+                outcomes[0] == BODY, below
+            )
+            above = torch.lerp((-low).sigmoid(), (-high).sigmoid(), within).where(
+                outcomes[0] == BODY, above
+            )
+        places = torch.arange(len(shares), device=shares.device)[:, None, None]
+        own = shares.gather(0, outcomes)[0]
+        below = (shares * (places < outcomes)).sum(0) + own * below
+        above = (shares * (places > outcomes)).sum(0) + own * above
+        return (below.log() - above.log()).where(self.steps.anchors[..., 2] > 0, within.logit())
+
+    def quantile(self, log_odds: Tensor) -> Tensor:
+        """The generalised inverse."""
+        shares, log_odds = self.log_shares.double().softmax(0), log_odds.double()
+        outcomes, z = self._pick(shares, log_odds.sigmoid().clamp(max=1 - 1e-15)), log_odds
+        if self.body:
+            # The upper side is measured from the top, which keeps that tail accurate.
+            below = log_odds.sigmoid() - shares[MISSING]
+            above = (-log_odds).sigmoid() - shares[BODY + 1 :].sum(0)
+            z = self.body.quantile(below.clamp(min=1e-30).log() - above.clamp(min=1e-30).log())[
+                ..., 0
+            ]
+        return self._points(z, outcomes)
+
+    @torch.no_grad()
+    def sample(self, generator: torch.Generator | None) -> Tensor:
+        u = uniform_noise(self.log_shares.shape[1:], self.log_shares, generator)
+        z = self.body.sample(generator)[..., 0] if self.body else u
+        return self._points(z, self._pick(self.log_shares.exp(), u))
+
+    @torch.no_grad()
+    def fakes(self, generator: torch.Generator | None) -> Tensor:
+        z, _, _, outcomes = self.sample(generator).unbind(-1)
+        z = z.clamp(-999, 999).contiguous()
+        segment = torch.searchsorted(self.steps.starts, z, right=True) - 1
+        start, width = self.steps.starts.gather(1, segment), self.steps.widths.gather(1, segment)
+        lower = z - (z - start) % width
+        return torch.stack([lower, lower + width, width, outcomes], -1)
+
+    def given_present(self, rows: Tensor) -> tuple["Outcomes", Tensor]:
+        """The laws given that these rows are not missing, and the log-probability of that."""
+        log_shares = self.log_shares.clone()
+        log_shares[MISSING].masked_fill_(rows, -math.inf)
+        log_chance = log_shares.logsumexp(0)
+        return replace(self, log_shares=log_shares - log_chance), log_chance
+
+    def _pick(self, shares: Tensor, u: Tensor) -> Tensor:
+        totals = shares.cumsum(0)
+        return (totals <= u * totals[-1]).sum(0).clamp(max=len(shares) - 1)
+
+    def _points(self, z: Tensor, outcomes: Tensor) -> Tensor:
+        return torch.stack([z, z, torch.zeros_like(z), outcomes.to(z.dtype)], -1)

@@ -1,0 +1,92 @@
+"""The margin of a mixed column: a map of its values to a line on which they are about normal.
+
+A value with a probability of its own gets a cell of that line. So a point mass, or a heap at a
+round value, is a wide cell, and a smooth law on the line gives it its share.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from scipy.special import ndtr, ndtri
+from torch import Tensor
+
+# The width that stands for a point. The mean density over so narrow a cell is the density.
+POINT = 1e-10
+
+
+class Cells(NamedTuple):
+    """Values on the line. Adding ``log_size`` to a mean log density there gives their log_prob."""
+
+    lower: Tensor
+    upper: Tensor
+    width: Tensor
+    log_size: Tensor
+    level: Tensor
+
+
+class Segments:
+    """Ascending segments, each of which is mapped linearly.
+
+    Args:
+        first: Each segment's first value.
+        last: Its last.
+        cells: How many equally spaced values it has; 0 if it has all between.
+        edges: The ends of the segments on the line.
+        tails: The share of the values in the estimated lower and upper tail; 0 if there is none.
+        clusters: The share in a small cluster at the lower and at the upper end.
+    """
+
+    def __init__(
+        self,
+        first: Any,
+        last: Any,
+        cells: Any,
+        edges: Any,
+        tails: Any = (0, 0),
+        clusters: Any = (0, 0),
+    ) -> None:
+        self.first, self.last, self.cells, self.edges, self.tails, self.clusters = (
+            np.array(values, dtype=float) for values in (first, last, cells, edges, tails, clusters)
+        )
+        lengths, self.discrete = self.last - self.first, self.cells > 0
+        # A continuous segment is like one cell, in which a value's place is a fraction.
+        self.steps = np.where(self.discrete, lengths / np.maximum(self.cells - 1, 1), lengths)
+        self.steps[self.steps == 0] = 1
+        self.widths = np.diff(self.edges) / np.maximum(self.cells, 1)
+        log_sizes = np.log(self.widths) - np.where(self.discrete, 0, np.log(self.steps))
+        medians = ndtri((ndtr(self.edges[:-1]) + ndtr(self.edges[1:])) / 2)
+        own = self.first, self.last, self.cells, self.steps, self.edges[:-1], self.widths
+        self._table = torch.from_numpy(np.stack([*own, log_sizes, medians]))
+
+    def encode(self, x: Tensor) -> Cells:
+        """``log_size`` is -inf for a value outside the support."""
+        table = self._table.to(x.device)
+        segment = (torch.searchsorted(table[0], x.contiguous(), right=True) - 1).clamp(min=0)
+        first, last, cells, step, edge, width, log_size, median = (row[segment] for row in table)
+        place, discrete = (x.clamp(first, last) - first) / step, cells > 0
+        possible = (x >= first) & (x <= last) & (~discrete | (place == place.round()))
+        lower, width = edge + place * width, width * discrete
+        level = median.where(cells == 1, lower + width / 2)
+        return Cells(
+            lower,
+            lower + width,
+            width.where(discrete, POINT),
+            log_size.where(possible, -torch.inf),
+            level,
+        )
+
+    def decode(self, z: Tensor) -> Tensor:
+        """The generalised inverse."""
+        table = self._table.to(z.device)
+        segment = torch.searchsorted(table[4, 1:], z.contiguous(), right=True)
+        first, last, cells, step, edge, width = (row[segment] for row in table[:6])
+        place = (z - edge) / width
+        return (first + place.floor().where(cells > 0, place) * step).clamp(first, last)
+
+    def __repr__(self) -> str:
+        return f"Segments(**{self.to_config()})"
+
+    def to_config(self) -> dict[str, list[float]]:
+        names = "first", "last", "cells", "edges", "tails", "clusters"
+        return {name: getattr(self, name).tolist() for name in names}

@@ -1,0 +1,67 @@
+"""``fit_table``."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+import torch
+
+from triflow import checks
+from triflow.cdfs import CDF
+from triflow.checks import Data
+from triflow.flow.config import DeclaredTails
+from triflow.tables.building import Shape, build
+from triflow.tables.fitting import Table
+from triflow.tables.kinds import Kind
+from triflow.tables.model import Seed, TableModel
+from triflow.training.run import Settings
+
+
+@checks.takes_options_of(Settings)
+def fit_table(
+    frame: pd.DataFrame,
+    seed: Seed = 0,
+    progress: bool = True,
+    *,
+    context: pd.DataFrame | None = None,
+    weights: Data | None = None,
+    kinds: Mapping[Any, Kind | str] | None = None,
+    tails: DeclaredTails = None,
+    validation: Any = None,
+    order: Sequence[Any] | str | None = None,
+    parents: Mapping[Any, Sequence[Any]] | str | None = None,
+    cdf: CDF | None = None,
+    hidden_features: Sequence[int] | None = None,
+    device: torch.device | str | None = None,
+    **options: Any,
+) -> TableModel:
+    """Fit a data frame of numbers, categories, times and missing cells.
+
+    Columns that identify people are left out, and text categories with fewer than five rows are
+    pooled, unless ``kinds`` declares them.
+
+    Args:
+        frame: At least 10 rows. Its index is not modelled.
+        seed: Makes the run repeatable.
+        progress: Whether to show what was inferred, and a progress bar, on standard error.
+        context: A frame with a row for each of ``frame``'s, by position. It is given, not modelled.
+        weights: Row weights. Only their ratios matter.
+        kinds: ``{column: kind}``, in place of what is inferred: a ``Number``, a ``Category`` or a
+            ``Time``, or "number", "integer", "continuous", "category", "time" or "ignore".
+        tails: ``{column: its upper Tail}``, or a lower and an upper one.
+        validation: The share of the rows to hold out, held-out rows, or ``(rows, context)``.
+        order: The names of the columns to model first, or "auto".
+        parents: ``{column: its parents}``, or "auto", which is the default above 60 columns.
+        cdf: The family of the numbers' laws. ``Mixture()`` by default.
+        hidden_features: The widths of each layer's network.
+        device: Where the flow lives and trains. The CPU by default.
+        **options: Those of ``triflow.train``, such as ``objective``, ``schedule``, ``checkpoint``.
+
+    Examples:
+        >>> frame = pd.DataFrame({"size": ["S", "M", "L"] * 20, "count": [1, 4, None, 2] * 15})
+        >>> fit_table(frame, steps=10, progress=False).sample(5).shape
+        (5, 2)
+    """
+    settings = Settings(seed=seed, progress=progress, **options)
+    shape = Shape(kinds or {}, tails, order, parents, cdf, hidden_features, device or "cpu")
+    return TableModel(*build(Table.checked(frame, context, weights, validation), shape, settings))

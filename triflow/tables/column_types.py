@@ -1,0 +1,94 @@
+"""The flow's column type for one part of a table.
+
+Only what is possible, such as a bound or a list of categories, is read off all rows. All that makes
+one value likelier than another comes from the training rows.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from triflow.columns import ColumnType, Continuous, Mixed
+from triflow.supports import Interval, Real
+from triflow.tables.cutting import fit_segments, has_point_masses
+from triflow.tables.grids import find_range
+from triflow.tables.parts import Part
+from triflow.tables.people import count_owners
+from triflow.tables.text import FEWEST_ROWS_TO_NAME
+
+MOST_LOGITS = 64  # categories of one column; the rarer ones share its line
+_MOST_FLAGS = 256
+_UNSEEN_ROWS = 0.5  # for an outcome that only validation rows have
+_NO_BOUND = 1e30
+
+
+class Sample(NamedTuple):
+    """A table's parts ``(parts, n)``, and for each row whether it trains, its weight and owner."""
+
+    values: np.ndarray
+    training: np.ndarray
+    weights: np.ndarray
+    owners: np.ndarray | None
+
+
+def type_of(column: int, part: Part, sample: Sample, index: int, stepped: bool) -> ColumnType:
+    """The type of the part at ``index``. It is continuous if it can be, unless ``stepped``."""
+    everything, logits = sample.values[index], min(part.levels or 0, MOST_LOGITS)
+    values, weights = everything[sample.training], sample.weights[sample.training]
+    weights = weights / weights.mean()
+    counted = np.ones(len(values), dtype=bool)
+    if sample.owners is not None and not logits:
+        counted = _without_own_repeats(values, sample.owners[sample.training])
+    if part.levels is not None:
+        part = Part(part.label, low=logits, high=part.levels - 1, step=1)
+
+    def outcomes(x: np.ndarray) -> np.ndarray:
+        listed = (x >= 0) & (x < logits)
+        return np.where(listed, 2 + np.nan_to_num(x), ~np.isnan(x)).astype(int)
+
+    body, segments = counted & (outcomes(values) == 1), None
+    if len(known := everything[outcomes(everything) == 1]):
+        if sample.owners is not None and not logits:
+            known = known[_without_own_repeats(known, sample.owners[outcomes(everything) == 1])]
+        span = find_range(known, part)
+        smooth = not (stepped or span.step or np.isnan(everything).any())
+        if smooth and body.sum() > FEWEST_ROWS_TO_NAME and not has_point_masses(known):
+            low, high = (
+                math.copysign(math.inf, end) if abs(end) > _NO_BOUND else end * (abs(end) > 1e-36)
+                for end in span[1:3]
+            )
+            return Continuous(
+                Real() if math.isinf(low) and math.isinf(high) else Interval(low, high)
+            )
+        segments = fit_segments(values[body], weights[body], span, part.tails)
+
+    shares = np.bincount(outcomes(values), weights, 2 + logits)
+    shares = np.where(
+        shares > 0, shares, _UNSEEN_ROWS * np.isin(range(2 + logits), outcomes(everything))
+    )
+    distinct, rows = np.unique(values[counted], return_counts=True)
+    common = np.argsort(-rows, kind="stable")[: _MOST_FLAGS if logits else 8]
+    flagged = [
+        i for i in common if logits or rows[i] >= max(0.05 * len(values), FEWEST_ROWS_TO_NAME)
+    ]
+    if np.isnan(distinct[-1]) and len(distinct) - 1 not in flagged:
+        flagged.append(len(distinct) - 1)
+    # A rare flag is made larger, or the prior would switch it off.
+    sizes = np.sqrt(0.5 * len(values) / rows).clip(max=5).tolist()
+    frequencies = min(8 if len(everything) >= 10_000 else 6, (len(distinct) - 1).bit_length())
+    return Mixed(
+        column=column,
+        shares=(shares / shares.sum()).tolist(),
+        segments=segments,
+        frequencies=frequencies if segments else 0,
+        flags=[(None if np.isnan(distinct[i]) else float(distinct[i]), sizes[i]) for i in flagged],
+    )
+
+
+def _without_own_repeats(values: np.ndarray, owners: np.ndarray) -> np.ndarray:
+    """A value that few people hold counts once for each, or one person's visits would be a heap."""
+    _, codes = np.unique(values, return_inverse=True)
+    kept = (count_owners(codes, owners) >= FEWEST_ROWS_TO_NAME)[codes]
+    kept[np.unique(np.stack([codes, owners]), axis=1, return_index=True)[1]] = True
+    return kept
