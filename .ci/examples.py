@@ -26,6 +26,8 @@ COMMANDS = [
     "benchmarks/memory.py --rows 10000",
     "benchmarks/scale.py --steps 1 --rows 50 --columns 20",
     "benchmarks/tables.py . --sets abalone --models triflow vine --steps 2",
+    "benchmarks/tails.py quantiles --seeds 1 --steps 2 --draws 1000",
+    "benchmarks/tails.py spread . --sets abalone --seeds 1 --steps 2 --draws 1000",
     "benchmarks/commands.py abalone.csv --steps 2 --rows 100",
 ]
 
