@@ -16,7 +16,7 @@ plugins:
             heading_level: 3
             members_order: source
             separate_signature: true
-            filters: ["!^_", "!^(to_config|from_config|from_arguments|all_names|as_rows|as_context|blueprint|arguments|evidence|extra_repr|load_state_dict)$"]
+            filters: ["!^_", "!^(to_config|from_config|from_arguments|all_names|as_rows|as_context|blueprint|arguments|schema|extra_repr|load_state_dict)$"]
 markdown_extensions:
   - pymdownx.superfences
   - toc: {permalink: true}
@@ -38,6 +38,7 @@ nav:
       - papers.md
   - Reference:
       - api.md
+      - glossary.md
       - format.md
       - limits.md
       - benchmarks.md
