@@ -13,6 +13,7 @@ from triflow.supports import Interval, Positive
 from triflow.training.split import split
 
 TRAIN, TEST = banana(2000), banana(4000, seed=1)
+SETTLED = 600  # steps after which rounding no longer decides where a game ends
 
 
 @pytest.fixture
@@ -22,7 +23,7 @@ def rng():
 
 @pytest.fixture(scope="module")
 def plain_score():
-    return score(quick_fit(TRAIN), TEST)
+    return score(quick_fit(TRAIN, SETTLED), TEST)
 
 
 @pytest.mark.parametrize(
@@ -36,7 +37,7 @@ def plain_score():
 )
 def test_units_do_not_change_the_fit(scale, shift, precision, plain_score):
     train, test = ((x * scale + shift).astype(precision) for x in (TRAIN, TEST))
-    flow = quick_fit(train)
+    flow = quick_fit(train, SETTLED)
     assert score(flow, test) + np.log(scale).sum() == pytest.approx(plain_score, abs=0.01)
     samples = flow.sample(4000, generator=seeded()).numpy()
     assert samples.dtype == precision
