@@ -107,14 +107,11 @@ def upper_quantiles(data: Ranked, chances: np.ndarray, declared: Tail | None = N
     while not fit.trusted and depth / 2 >= max(_FEWEST_ROWS, chances[0] * data.rows):
         depth /= 2
         fit = _fit(data, depth, chances, declared)
-    steps = np.diff(fit.rises, prepend=0)
     # No end is known so well that a new row could not lie beyond it, so a tail that seems bounded
-    # keeps some of the slope that it has where the data stop.
-    log_steps = -np.diff(np.log(chances))
-    edge = int(np.clip((chances * data.rows > 1).sum() - 1, 0, len(steps) - 1))
-    steps[edge:] = np.maximum(steps, _LEAST_SLOPE * steps[edge] * log_steps / log_steps[edge])[
-        edge:
-    ]
+    # keeps some of the slope that its outer rows have.
+    slope = np.diff(data.at(np.array([_OUTER_ROWS, 2]))) / math.log(_OUTER_ROWS / 2)
+    least = _LEAST_SLOPE * slope * -np.diff(np.log(chances))
+    steps = np.maximum(np.diff(fit.rises, prepend=0), least)
     return data.at(chances[:1] * data.rows + 0.5) + np.r_[0, steps.cumsum()]
 
 

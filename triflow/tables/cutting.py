@@ -20,6 +20,7 @@ _KNOTS = ndtr(np.arange(-4.0, 4.1, 0.4))
 _MOST_SEGMENTS = 1500
 _TAIL_RISE, _TAIL_END = 0.25, 6.0  # of an estimated tail's segments, on the line
 _OUTER_SEGMENTS = 24
+_WELL_COUNTED = 30  # rows a value; with fewer, a share for each would be mostly noise
 _SPIKE = 8  # times the rows of the next value
 
 
@@ -113,7 +114,8 @@ def fit_segments(
 
 def _heaps(counts: np.ndarray, step: float) -> np.ndarray:
     """Which distinct values are point masses. On a fine grid, that is left to the cutting."""
-    if len(counts) <= (FEW_VALUES if step else FEW_OFF_GRID):
+    well_counted = step and len(counts) <= FEW_VALUES and counts.mean() >= _WELL_COUNTED
+    if well_counted or len(counts) <= FEW_OFF_GRID:
         return counts >= HEAP
     # Relative to the usual count, so that repeated rows are not learned as point masses.
     usual = np.median(counts)
