@@ -1,11 +1,12 @@
 """Match a trained flow's tails to the estimated ones, by setting its ``Stretch``."""
 
-import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from triflow.cdfs.functions import logistic_log_density, logistic_noise, uniform_noise
+from triflow.cdfs.mixture import FAR_TAIL
 from triflow.columns.stretch import Stretch
 from triflow.flow import sampler
 from triflow.flow.chunks import sampling_chunk
@@ -13,8 +14,10 @@ from triflow.flow.coordinates import Coordinates
 from triflow.flow.layers import Layers
 from triflow.rows import Rows
 
-_DRAWS = (2**13, 2**20)
-_MOST_VALUES = 2**23
+_FEWEST_DRAWS, _MOST_DRAWS, _MOST_VALUES = 2**13, 2**17, 2**22
+# Importance sampling reaches chances that millions of plain draws would not: in each row, the noise
+# of about one stage is this much wider.
+_WIDENING = 5.0
 # Beyond this rank among the draws, the tail is taken to be exponential, as the layers' own are.
 _LAST_RANK, _SLOPE_RANKS = 10, 40
 _SEED = 2**40  # unlike a user's, whose draws should not be those that set the tails
@@ -24,48 +27,51 @@ _GENTLEST = 0.02  # the least slope between two knots
 
 @torch.no_grad()
 def match_tails(
-    coordinates: Coordinates, layers: Layers, stages: Sequence[int], rows: Rows, effort: int
+    coordinates: Coordinates, layers: Layers, stages: Sequence[int], rows: Rows, effort: float
 ) -> None:
-    """Set these stages' tails from about ``effort`` draws, whose contexts come from the rows."""
+    """Set these stages' tails from at most ``effort`` draws, whose contexts come from the rows."""
     stretch, columns = coordinates.margins.stretch, coordinates.order[list(stages)]
     if not stretch.chances[..., columns].any():
         return
-    # Mixed columns are slow to draw. Fewer than half the draws would blur their far quantiles.
-    cost = 1 + len(coordinates.mixed) / coordinates.wiring.stages
-    count = min(effort, _DRAWS[1], _MOST_VALUES // coordinates.wiring.stages)
-    count = max(round(count / cost), _DRAWS[0])
+    width = coordinates.wiring.stages
+    count = int(max(min(effort, _MOST_DRAWS, _MOST_VALUES / width), _FEWEST_DRAWS))
     generator, chunk = torch.Generator().manual_seed(_SEED), sampling_chunk(coordinates)
     # A column's tails depend on those of its parents, so short rounds come first.
-    for size in (count // 8, count // 8, count):
+    for size in (count // 4, count // 4, count):
         contexts = rows.context[torch.multinomial(rows.weights, size, True, generator=generator)]
+        noise, weights = _widened_noise(width, size, generator)
         pieces = []
-        for piece in contexts.to(coordinates.spread).split(chunk):
-            levels = sampler.draw(coordinates, layers, piece, generator, as_levels=True)
+        for piece in zip(contexts.split(chunk), noise.split(chunk, 1), strict=True):
+            context, log_odds = (part.to(coordinates.spread) for part in piece)
+            levels = sampler.invert(coordinates, layers, context, log_odds, as_levels=True)
             pieces.append(stretch(levels[list(stages)], columns)[0].float().cpu())
         for stage, column, draws in zip(
             stages, columns.tolist(), torch.cat(pieces, 1), strict=True
         ):
-            draws, spread = draws[~draws.isnan()], coordinates.spread[coordinates.context + stage]
+            known = ~draws.isnan()
+            tight = bool(coordinates.spread[coordinates.context + stage] < _TIGHT)
             for side, sign in enumerate((-1, 1)):
-                _match(
-                    stretch,
-                    side,
-                    column,
-                    sign * draws,
-                    bool(coordinates.context),
-                    bool(spread < _TIGHT),
-                )
+                chances = stretch.chances[:, side, column].cpu().double()
+                if chances[0] and known.sum() >= 10 * _SLOPE_RANKS:
+                    images = _upper_quantiles(sign * draws[known], weights[known], chances)
+                    _match(stretch, side, column, images, bool(coordinates.context), tight)
+
+
+def _widened_noise(stages: int, rows: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Log-odds ``(stages, rows)``, and the rows' weights, under which those are logistic."""
+    share, like = min(1.5 / stages, 0.4), torch.empty(0, device="cpu")
+    noise = logistic_noise((stages, rows), like, generator)
+    wide = uniform_noise((stages, rows), like, generator) < share
+    noise = (noise * _WIDENING).where(wide, noise).clamp(FAR_TAIL, -FAR_TAIL)
+    ratios = (logistic_log_density(noise / _WIDENING) - logistic_log_density(noise)).exp()
+    return noise, (-(1 - share + share * ratios / _WIDENING).log().sum(0).double()).exp()
 
 
 def _match(
-    stretch: Stretch, side: int, column: int, draws: Tensor, conditional: bool, tight: bool
+    stretch: Stretch, side: int, column: int, images: Tensor, conditional: bool, tight: bool
 ) -> None:
-    """``draws`` are the layer's own, before the stretch is undone."""
-    bounds = stretch.chances, stretch.least, stretch.most
-    chances, least, most = (part[:, side, column].cpu().double() for part in bounds)
-    if not chances[0] or len(draws) < 10 * _SLOPE_RANKS:
-        return
-    images = _upper_quantiles(draws, chances)
+    """``images`` are the layer's own quantiles, before the stretch is undone."""
+    least, most = (part[:, side, column].cpu().double() for part in (stretch.least, stretch.most))
     # A column that its parents all but fix has their tails. A stretch would break the relation, so
     # it gets one only where it is far too heavy.
     most = torch.cat([most[1:], 2 * most[-1:] - most[-2:-1]]) if tight else most
@@ -87,8 +93,11 @@ def _ascending(values: Tensor, steps: Tensor) -> Tensor:
     return (values - floor).cummax(0).values + floor
 
 
-def _upper_quantiles(values: Tensor, chances: Tensor) -> Tensor:
-    ranks = chances * len(values)
-    top = values.topk(max(math.ceil(ranks[0]), _SLOPE_RANKS) + 1).values.double()
-    slope = top[:_SLOPE_RANKS].mean() - top[_SLOPE_RANKS]
-    return top[ranks.clamp(min=_LAST_RANK).long()] + slope * (_LAST_RANK / ranks).clamp(min=1).log()
+def _upper_quantiles(values: Tensor, weights: Tensor, chances: Tensor) -> Tensor:
+    values, order = values.double().sort(descending=True)
+    depths = -(weights[order].cumsum(0) / weights.sum()).log()
+    slope = (values[_LAST_RANK] - values[_SLOPE_RANKS]) / (
+        depths[_LAST_RANK] - depths[_SLOPE_RANKS]
+    )
+    ranks = torch.searchsorted(-depths, chances.log()).clamp(_LAST_RANK, len(values) - 1)
+    return values[ranks] + slope * (-chances.log() - depths[_LAST_RANK]).clamp(min=0)

@@ -323,7 +323,7 @@ class TriangularFlow(nn.Module):
         with plain_mode():
             contexts = torch.atleast_2d(self.as_context(context)).cpu()
             rows = Rows(contexts, contexts, torch.ones(len(contexts)))
-            match_tails(self.coordinates, self.layers, range(self.features), rows, 2**20)
+            match_tails(self.coordinates, self.layers, range(self.features), rows, math.inf)
 
     def save(self, path: FilePath) -> None:
         """Write a model file that ``triflow.load`` opens. A failure spares an earlier file."""

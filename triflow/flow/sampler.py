@@ -148,31 +148,35 @@ class Draft:
         return level[None]
 
 
-def invert(coordinates: Coordinates, layers: Layers, context: Tensor, log_odds: Tensor) -> Tensor:
-    """The rows whose conditional CDFs have these log-odds ``(stages, n)``."""
-    if fused.applies(coordinates, layers, log_odds) and log_odds.abs().max() <= -FAR_TAIL:
-        return coordinates.restore(fused.run(coordinates, layers, context, "invert", log_odds)).T
-    draft = Draft(coordinates, layers, context)
-    return draft.complete(lambda stages, laws: laws.quantile(log_odds[stages])).rows()
-
-
-def draw(
+def invert(
     coordinates: Coordinates,
     layers: Layers,
     context: Tensor,
-    generator: torch.Generator | None,
+    log_odds: Tensor,
     as_levels: bool = False,
 ) -> Tensor:
-    """Random rows, with gradients if those are on; or their ``Draft.levels``."""
+    """The rows whose conditional CDFs have these log-odds ``(stages, n)``; or their levels."""
+    if fused.applies(coordinates, layers, log_odds) and log_odds.abs().max() <= -FAR_TAIL:
+        levels = fused.run(coordinates, layers, context, "invert", log_odds)
+        return levels if as_levels else coordinates.restore(levels).T
+    draft = Draft(coordinates, layers, context)
+    draft.complete(lambda stages, laws: laws.quantile(log_odds[stages]))
+    return draft.levels if as_levels else draft.rows()
+
+
+def draw(
+    coordinates: Coordinates, layers: Layers, context: Tensor, generator: torch.Generator | None
+) -> Tensor:
+    """Random rows, with gradients if those are on."""
     noise = (coordinates.wiring.stages, len(context)), layers.networks.biases[0], generator
     if torch.is_grad_enabled():
         return invert(coordinates, layers, context, logistic_noise(*noise))
     if fused.applies(coordinates, layers, context.T):
         both = logistic_noise(*noise), uniform_noise(*noise)
-        levels = fused.run(coordinates, layers, context, "draw", *both)
-        return levels if as_levels else coordinates.restore(levels).T
-    draft = Draft(coordinates, layers, context).complete(lambda _, laws: laws.sample(generator))
-    return draft.levels if as_levels else draft.rows()
+        return coordinates.restore(fused.run(coordinates, layers, context, "draw", *both)).T
+    return (
+        Draft(coordinates, layers, context).complete(lambda _, laws: laws.sample(generator)).rows()
+    )
 
 
 def _batches(coordinates: Coordinates) -> Iterator[list[int]]:

@@ -24,8 +24,8 @@ def default_validation_share(rows: int) -> float:
 MOST_COPIES = 10
 # Up to this size a cluster's rows all train. Its share then grows by less than its sampling error.
 SMALL_CLUSTER = 15
-# Draws that match the tails, for each row that training read. They cost a few per cent of it.
-TAIL_DRAWS_A_ROW = 2
+# Draws that match the tails, for each row that training may read. They cost a few per cent of it.
+TAIL_DRAWS_A_ROW = 0.125
 
 # --- Adam
 
