@@ -15,6 +15,8 @@ import triflow
 from triflow import Tail
 from triflow.columns.clusters import find_clusters
 from triflow.columns.tails import Ranked, upper_quantiles
+from triflow.demo.penguins import load_penguins
+from triflow.flow import matching
 from triflow.supports import Positive, Real
 
 FAR = stats.norm.isf(1e-5)
@@ -81,6 +83,21 @@ def test_a_loop_of_ones_own_can_match_the_tails(dependent):
     flow.match_tails()
     assert before > 1.5 * dependent[1][0]
     assert flow.from_normal([[FAR]]).item() == pytest.approx(dependent[1][0], rel=0.15)
+
+
+def test_widened_draws_find_quantiles_far_beyond_their_number():
+    noise, weights = matching._widened_noise(4, 30_000, seeded())
+    total = torch.from_numpy(stats.norm.isf(stats.logistic.sf(noise[:2].double())).sum(0))
+    chances = torch.tensor([1e-3, 1e-5, 1e-7, 1e-9], dtype=torch.float64)
+    found = matching._upper_quantiles(total.clamp(min=-50), weights, chances)
+    assert found.numpy() == pytest.approx(stats.norm.isf(chances, scale=2**0.5), rel=0.03)
+
+
+def test_a_tail_that_seems_to_end_leaves_room_for_the_next_rows():
+    birds = load_penguins()[["bill_depth_mm"]].dropna()
+    model = quick_table(birds[birds.bill_depth_mm >= 13.5])
+    # Were the edge sharp, the 7 rows that would fill the gap are all absent with a chance of e^-7.
+    assert model.log_prob(pd.DataFrame({"bill_depth_mm": [13.2]})) > -7 - np.log(len(birds))
 
 
 def with_cluster(rows, centre, deviation, seed=0):

@@ -63,7 +63,7 @@ class Segments:
         """``log_size`` is -inf for a value outside the support."""
         table = self._table.to(x.device)
         segment = (torch.searchsorted(table[0], x.contiguous(), right=True) - 1).clamp(min=0)
-        first, last, cells, step, edge, width, log_size, median = (row[segment] for row in table)
+        first, last, cells, step, edge, width, log_size, median = _rows_at(table, segment)
         place, discrete = (x.clamp(first, last) - first) / step, cells > 0
         possible = (x >= first) & (x <= last) & (~discrete | (place == place.round()))
         lower, width = edge + place * width, width * discrete
@@ -80,7 +80,7 @@ class Segments:
         """The generalised inverse."""
         table = self._table.to(z.device)
         segment = torch.searchsorted(table[4, 1:], z.contiguous(), right=True)
-        first, last, cells, step, edge, width = (row[segment] for row in table[:6])
+        first, last, cells, step, edge, width = _rows_at(table[:6], segment)
         place = (z - edge) / width
         return (first + place.floor().where(cells > 0, place) * step).clamp(first, last)
 
@@ -90,3 +90,7 @@ class Segments:
     def to_config(self) -> dict[str, list[float]]:
         names = "first", "last", "cells", "edges", "tails", "clusters"
         return {name: getattr(self, name).tolist() for name in names}
+
+
+def _rows_at(table: Tensor, segment: Tensor) -> Tensor:
+    return table.gather(1, segment.expand(len(table), -1))

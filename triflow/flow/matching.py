@@ -16,7 +16,7 @@ from triflow.rows import Rows
 
 _FEWEST_DRAWS, _MOST_DRAWS, _MOST_VALUES = 2**13, 2**17, 2**22
 # Importance sampling reaches chances that millions of plain draws would not: in each row, the noise
-# of about one stage is this much wider.
+# of one or two stages is this much wider.
 _WIDENING = 5.0
 # Beyond this rank among the draws, the tail is taken to be exponential, as the layers' own are.
 _LAST_RANK, _SLOPE_RANKS = 10, 40

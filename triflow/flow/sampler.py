@@ -136,13 +136,14 @@ class Draft:
         z = margins.stretch.inverse(z, self.coordinates.order[stages])[0]
         self.levels[stages[0]] = z.where((outcomes == BODY) & ~forced, math.nan)
         x = value.where(forced, own.decode(outcomes, z))
-        self.values[column] = (
-            known.values[:, column].where(known.fixed[:, column], x) if known else x
-        )
+        if not known:
+            self.values[column] = x
+            return own.bounded(own.encode(x)[1].level)[None]
+        self.values[column] = known.values[:, column].where(known.fixed[:, column], x)
         level, log_size, points, _ = margins.cells(own, self.values)
-        if known and (fixed := known.fixed[:, column]).any():
+        if (fixed := known.fixed[:, column]).any():
             self.log_weights += (laws.log_density(points[None])[0] + log_size).where(fixed, 0)
-        if known and column in known.allowed:
+        if column in known.allowed:
             codes = self.values[column].nan_to_num(known.allowed[column].shape[1] - 1).long()
             self.log_weights += known.allowed[column].gather(1, codes[:, None])[:, 0].log()
         return level[None]

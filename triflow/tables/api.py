@@ -48,7 +48,7 @@ def fit_table(
         weights: Row weights. Only their ratios matter.
         kinds: ``{column: kind}``, in place of what is inferred: a ``Number``, a ``Category`` or a
             ``Time``, or "number", "integer", "continuous", "category", "time" or "ignore".
-        tails: ``{column: its upper Tail}``, or a lower and an upper one.
+        tails: ``{column: Tail}`` for its upper tail, or ``{column: (lower, upper)}``.
         validation: The share of the rows to hold out, held-out rows, or ``(rows, context)``.
         order: The names of the columns to model first, or "auto".
         parents: ``{column: its parents}``, or "auto", which is the default above 60 columns.
@@ -63,5 +63,5 @@ def fit_table(
         (5, 2)
     """
     settings = Settings(seed=seed, progress=progress, **options)
-    shape = Shape(kinds or {}, tails, order, parents, cdf, hidden_features, device or "cpu")
+    shape = Shape(kinds or {}, tails, order, parents, device or "cpu", cdf, hidden_features)
     return TableModel(*build(Table.checked(frame, context, weights, validation), shape, settings))

@@ -39,9 +39,9 @@ class Shape(NamedTuple):
     tails: DeclaredTails
     order: Sequence[Any] | str | None
     parents: Mapping[Any, Sequence[Any]] | str | None
-    cdf: CDF | None
-    hidden_features: Sequence[int] | None
     device: torch.device | str
+    cdf: CDF | None = None
+    hidden_features: Sequence[int] | None = None
 
 
 class Built(NamedTuple):

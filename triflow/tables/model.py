@@ -205,7 +205,7 @@ class TableModel:
         own = self.flow.architecture.hidden_features
         if hidden_features is not None and tuple(hidden_features) != own:
             raise ValueError(f"all layers have one shape, so hidden_features must stay {own}")
-        shape = Shape(kinds or {}, tails, order, parents, None, None, self.flow.device)
+        shape = Shape(kinds or {}, tails, order, parents, self.flow.device)
         table, kept = (
             Table.checked(frame, context, weights, validation),
             Built(self.codec, self.flow, self.context_codec),
