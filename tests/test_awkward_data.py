@@ -10,7 +10,7 @@ import triflow
 from triflow.cdfs import Mixture, Spline
 from triflow.rows import RowSource
 from triflow.supports import Interval, Positive
-from triflow.training.split import split
+from triflow.training.split import hold_out
 
 TRAIN, TEST = banana(2000), banana(4000, seed=1)
 SETTLED = 600  # steps after which rounding no longer decides where a game ends
@@ -158,7 +158,7 @@ def test_weight_zero_removes_a_row_altogether():
 
 
 def test_copies_of_a_row_stay_on_one_side_of_the_split():
-    training, validation = split(RowSource.checked(np.tile(TRAIN, (3, 1)), None), 0.2, seeded())
+    training, validation = hold_out(RowSource.checked(np.tile(TRAIN, (3, 1)), None), 0.2, seeded())
     assert len(training) + len(validation) == 6000
     assert len(validation) == pytest.approx(1200, rel=0.15)
     assert not torch.isin(validation[:].x[:, 0], training[:].x[:, 0]).any()

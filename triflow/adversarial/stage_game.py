@@ -1,7 +1,7 @@
 """The game of one stage, for many stages at once.
 
-Tensors are ``(1 + fakes, stages, n)``: the real value, then the generator's draws given the same
-real prefix. Losses are ``(stages,)``.
+The discriminator is D = c / (c + g), for the critic's density c and the generator's g. Tensors are
+``(values, stages, n)``, where the values of a row share its prefix. Losses are ``(stages,)``.
 """
 
 import math
@@ -11,28 +11,33 @@ from torch.nn.functional import logsigmoid
 
 
 def discriminator_logit(critic_log_density: Tensor, generator_log_density: Tensor) -> Tensor:
-    """The logit of D = f_critic / (f_critic + f_generator). Only the critic learns through it."""
-    return critic_log_density - generator_log_density.detach()
+    """The logit of D, held fixed."""
+    return (critic_log_density - generator_log_density).detach()
 
 
-def discriminator_loss(logit: Tensor) -> Tensor:
-    """The cross-entropy of telling real from fake; log 2 for a discriminator that cannot."""
-    return -0.5 * (logsigmoid(logit[0]).mean(-1) + logsigmoid(-logit[1:]).mean((0, -1)))
+def discriminator_loss(logit: Tensor, critic_log_density: Tensor, weights: Tensor | float) -> Tensor:
+    """A loss whose gradient is that of -E_real log D - E_g log(1 - D), in the critic's weights.
+
+    The two values are a real one and a draw from the critic, and ``weights`` are the rows'. With
+    s = grad log c, the gradient is E_g[D s] - E_real[(1 - D) s]. As g D = c (1 - D) and E_c[s] = 0,
+    the first term equals E_c[(1/2 - D) s]. That form has no noise where D = 1/2.
+    """
+    on_real, on_own = (-logit).sigmoid()
+    pulls = (on_own - 0.5) * critic_log_density[1] - on_real * critic_log_density[0]
+    return (pulls * weights).mean(-1)
 
 
 def generator_loss(logit: Tensor, generator_log_density: Tensor) -> Tensor:
-    """The discriminator's estimate of the Jensen-Shannon divergence, with D held fixed.
+    """The Jensen-Shannon divergence as D sees it, with the gradient of E_g log(2 (1 - D)) / 2.
 
-    The gradient is that of E_q log(2 (1 - D)) / 2. It is taken through the generator's density q,
-    over real and fake values alike: q is 2 (1 - D) times the density of their even mixture. Where
-    D = 1/2 it is exactly zero.
+    Half of the values are the critic's draws, and half the generator's: g is 2 (1 - D) times the
+    density of that mixture. Where D = 1/2 the gradient is exactly zero.
 
     In the gradient D is capped at 1 - 1/(2e), where a value's pull is strongest. Beyond that the
     pull would fade, and a rare mode that the generator had lost would stay lost.
     """
-    logit = logit.detach()
     capped = logit.clamp(max=math.log(2 * math.e - 1))
-    weight = (-capped).sigmoid() * (logsigmoid(-capped) + math.log(2))
-    score = weight * (generator_log_density - generator_log_density.detach())
-    gradient_only = 0.5 * (score[0].mean(-1) + score[1:].mean((0, -1)))
-    return math.log(2) - discriminator_loss(logit) + gradient_only
+    pulls = (-capped).sigmoid() * (logsigmoid(-capped) + math.log(2))
+    gradient_only = pulls * (generator_log_density - generator_log_density.detach())
+    negentropy = logit.sigmoid() * logit + logsigmoid(-logit)
+    return (math.log(2) + negentropy + gradient_only).mean((0, -1))

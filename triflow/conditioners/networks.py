@@ -88,6 +88,15 @@ class StageNetworks(nn.Module):
         self.biases[0].copy_(0.5 * normal(self.biases[0]))
         first[:, 0], self.biases[0][:, 0] = 0, 0
 
+    @torch.no_grad()
+    def redraw_unused(self, generator: torch.Generator) -> None:
+        """New starting weights for the networks that are untrained. No output changes."""
+        before, trained = [p.clone() for p in self.parameters()], self.weights[-1].any((1, 2))
+        self.reset(generator)
+        for parameter, old in zip(self.parameters(), before, strict=True):
+            parameter[trained] = old[trained]
+        self.biases[-1].copy_(before[-1])
+
     def forward(
         self, inputs: Tensor, section: Section | None = None, jitter: Jitter = None
     ) -> Tensor:

@@ -21,7 +21,7 @@ from triflow.rows import RowSource
 from triflow.training.api import fit
 from triflow.training.checkpoints import as_checkpoint
 from triflow.training.run import Settings
-from triflow.training.split import split
+from triflow.training.split import hold_out
 
 # A level trains on at most this many positions, and validates on a twenty-fifth as many.
 _MOST_ROWS = 500_000
@@ -69,7 +69,7 @@ def fit_multiscale(
     generator = checks.as_generator(seed)
     source = RowSource.checked(rows, None)
     source.check_enough()
-    training, held_out = split(source, validation, generator)
+    training, held_out = hold_out(source, validation, generator)
     # All pixels lie on one grid, and the basis would hide it from the flows.
     spread = TieSpreader(training.sample().x.reshape(-1, 1), [Continuous()])
 

@@ -20,7 +20,7 @@ from triflow.tables.conditions import check_possible
 from triflow.tables.contexts import ContextCodec
 from triflow.tables.derived import find_rules
 from triflow.tables.design import Design, design, order_rare_categories
-from triflow.tables.fitting import Table, infer_schema, sources_of, with_labels
+from triflow.tables.fitting import Table, infer_schema, with_columns, with_labels
 from triflow.tables.kinds import IGNORE, Kind
 from triflow.tables.parts import Part
 from triflow.tables.people import People
@@ -70,7 +70,7 @@ def build(table: Table, shape: Shape, settings: Settings, kept: Built | None = N
     kinds = {name: kind for name, kind in shape.kinds.items() if name not in elsewhere}
     schema, new_parts = infer_schema(table.frame, kinds, people, old.schema)
     generator, first = checks.as_generator(settings.seed), old.schema.size
-    sample = table.sample(schema.encode(table.frame), people, generator)
+    sample, split = table.split(schema.encode(table.frame), people, settings, generator)
     if kept:
         check_possible(old, kept.flow, sample.values[:first], table.frame)
 
@@ -94,7 +94,7 @@ def build(table: Table, shape: Shape, settings: Settings, kept: Built | None = N
     if kept:
         settings = for_new_columns(settings, labels, kept.flow.features, len(table.frame))
     tails = {column: parts[part].tails for column, part in enumerate(chosen.learned)}
-    rows = sources_of(sample, chosen.learned, contexts, labels)
+    rows = with_columns(split, sample, chosen.learned, contexts, labels)
     train_on(flow, rows, settings, generator, tails, kept.flow if kept else None, labels)
     return Built(codec, flow, context_codec)
 

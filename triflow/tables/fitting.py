@@ -22,7 +22,7 @@ from triflow.tables.people import People, find_people
 from triflow.tables.schema import Schema
 from triflow.training.run import Settings
 from triflow.training.schedules import Stages, phases_of
-from triflow.training.split import split
+from triflow.training.split import Split
 
 
 @dataclass(frozen=True)
@@ -73,30 +73,32 @@ class Table:
             pd.DataFrame({k: v for k, v in columns.items() if dtypes.is_flat(v)}), kept
         )
 
-    def sample(self, values: np.ndarray, people: People, generator: torch.Generator) -> Sample:
-        """The parts ``(parts, n)``, with the rows that train. A person's rows stay on one side."""
-        training = np.arange(len(self.frame)) < len(self.frame) - self.held_out
-        if not self.held_out:
-            rows = RowSource(values.T, values.T[:, :0], None, torch.arange(len(training)), "frame")
-            training[split(rows, self.validation, generator, people.groups)[1].index] = False
-        return Sample(values, training, self.weights, people.owners)
+    def split(
+        self, values: np.ndarray, people: People, settings: Settings, generator: torch.Generator
+    ) -> tuple[Sample, Split]:
+        """The parts ``(parts, n)``, and the rows that train. A person's rows stay on one side."""
+        places = np.arange(len(self.frame))
+        rows = RowSource(values.T, values.T[:, :0], None, torch.from_numpy(places), "frame")
+        passed = places >= len(places) - self.held_out
+        validation = rows.subset(passed) if self.held_out else self.validation
+        split = settings.split(rows.subset(~passed), validation, generator, people.groups)
+        training = np.isin(places, split.training.index)
+        return Sample(values, training, self.weights, people.owners), split
 
 
-def sources_of(
-    sample: Sample, learned: list[int], contexts: np.ndarray | None, labels: checks.Names
-) -> tuple[RowSource, RowSource]:
-    """The flow's training rows and validation rows."""
+def with_columns(
+    split: Split, sample: Sample, learned: list[int], contexts: np.ndarray | None, labels: checks.Names
+) -> Split:
+    """The same rows, with the flow's columns, contexts and weights."""
     x = np.ascontiguousarray(sample.values[learned].T)
-    weights = None if np.ptp(sample.weights) == 0 else torch.from_numpy(sample.weights)
-    rows = RowSource(
-        x,
-        x[:, :0] if contexts is None else contexts,
-        weights,
-        torch.arange(len(x)),
-        "frame",
-        (labels, None),
-    )
-    return rows.subset(sample.training), rows.subset(~sample.training)
+    content: dict[str, Any] = {
+        "x": x,
+        "context": x[:, :0] if contexts is None else contexts,
+        "weights": None if np.ptp(sample.weights) == 0 else torch.from_numpy(sample.weights),
+        "names": (labels, None),
+    }
+    validation = split.validation and replace(split.validation, **content)
+    return Split(replace(split.training, **content), validation, split.folds)
 
 
 def infer_schema(

@@ -24,7 +24,7 @@ from triflow.tables.building import Built, Shape, build, encode_context
 from triflow.tables.codec import Codec
 from triflow.tables.conditions import Wanted, check_possible, holes_of, wanted_of
 from triflow.tables.contexts import ContextCodec
-from triflow.tables.fitting import Table, sources_of, with_labels
+from triflow.tables.fitting import Table, with_columns, with_labels
 from triflow.tables.kinds import Kind
 from triflow.tables.schema import Schema
 from triflow.tables.summary import describe, summarise
@@ -180,9 +180,9 @@ class TableModel:
         settings = with_labels(Settings(**options), self.codec, labels)
         values, generator = self.schema.encode(table.frame), checks.as_generator(settings.seed)
         check_possible(self.codec, self.flow, values, table.frame)
-        sample = table.sample(values, table.people(self.schema.columns), generator)
-        rows = sources_of(
-            sample, self.codec.learned, encode_context(self.context_codec, table.context), labels
+        sample, split = table.split(values, table.people(self.schema.columns), settings, generator)
+        rows = with_columns(
+            split, sample, self.codec.learned, encode_context(self.context_codec, table.context), labels
         )
         return train_on(self.flow, rows, settings, generator, labels=labels)
 

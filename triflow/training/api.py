@@ -25,7 +25,7 @@ from triflow.training.checkpoints import Checkpoint
 from triflow.training.recipe import LEARNING_RATE
 from triflow.training.run import Callback, Run, Settings
 from triflow.training.schedules import Schedule, Stages, phases_of
-from triflow.training.split import split
+from triflow.training.split import Split
 from triflow.training.structure import Dependence, find_structure, is_auto
 from triflow.training.validation import Penalty
 
@@ -82,18 +82,18 @@ def fit(
             range(features), count_weights(inputs, architecture.hidden_features, 0), device
         )
     generator = checks.as_generator(seed)
-    training, held_out = _split(rows, validation, generator)
+    sources = _split(rows, validation, settings, generator)
     flow = TriangularFlow(
         *rows.widths,
         supports,
-        *find_structure(training, order, parents),
+        *find_structure(sources.training, order, parents),
         cdf=cdf,
         bound=bound,
         hidden_features=hidden_features,
         frequencies=frequencies,
         seed=generator,
     ).to(device)
-    train_on(flow, (training, held_out), settings, generator, resolve_tails(tails, features, names))
+    train_on(flow, sources, settings, generator, resolve_tails(tails, features, names))
     return flow
 
 
@@ -117,6 +117,7 @@ def train(
     callbacks: Sequence[Callback] = (),
     checkpoint: Checkpoint | FilePath | None = None,
     distributed: bool = True,
+    critics: int | None = None,
 ) -> History:
     """Train a flow in place, and leave each layer at its best state on the validation rows.
 
@@ -157,11 +158,12 @@ def train(
         callbacks,
         checkpoint,
         distributed,
+        critics,
     )
     rows = RowSource.checked(x, context, weights, (flow.features, flow.context), flow.all_names)
     settings = settings.with_indices(rows.names[0])
     generator = checks.as_generator(seed)
-    return train_on(flow, _split(rows, validation, generator), settings, generator)
+    return train_on(flow, _split(rows, validation, settings, generator), settings, generator)
 
 
 @training_mode()
@@ -213,9 +215,9 @@ def grow(
         )
     settings = for_new_columns(settings, range(new.stop), flow.features, len(rows))
     generator = checks.as_generator(settings.seed)
-    sources = _split(rows, validation, generator)
+    sources = _split(rows, validation, settings, generator)
     if is_auto(parents):
-        found = Dependence(sources[0].sample()).parents([*flow.order, *new])
+        found = Dependence(sources.training.sample()).parents([*flow.order, *new])
         parents = {column: found[column] for column in new}
     grown = widened(flow, len(new), rows.names[0], supports, parents, generator)
     declared = resolve_tails(tails, new.stop, rows.names[0])
@@ -239,7 +241,7 @@ def for_new_columns(settings: Settings, labels: Sequence[Any], kept: int, rows: 
 
 def train_on(
     flow: TriangularFlow,
-    rows: tuple[RowSource, RowSource],
+    rows: Split,
     settings: Settings,
     generator: torch.Generator,
     tails: Mapping[int, Tails] | None = None,
@@ -250,19 +252,19 @@ def train_on(
     settings.check_memory(
         labels or flow.order, sum(p[0].numel() for p in flow.parameters()), flow.device
     )
-    for source in rows:
+    for source in filter(None, rows[:2]):
         source.check_within(flow.supports)
     if flow.layers.is_untrained and not flow.coordinates.calibrated:
         calibrate(
             flow.coordinates,
             flow.layers,
-            rows[0].sample(),
+            rows.training.sample(),
             tails or {},
             kept.coordinates if kept else None,
         )
     if kept:
         copy_leading(kept.layers, flow.layers)
-    flow.names, flow.context_names = rows[0].names
+    flow.names, flow.context_names = rows.training.names
     return Run(flow, rows, settings, checks.draw_seed(generator), labels).complete()
 
 
@@ -276,7 +278,7 @@ def _check_flow(flow: TriangularFlow) -> None:
 
 
 def _split(
-    rows: RowSource, validation: Data | None, generator: torch.Generator
-) -> tuple[RowSource, RowSource]:
+    rows: RowSource, validation: Data | None, settings: Settings, generator: torch.Generator
+) -> Split:
     rows.check_learnable()
-    return split(rows, validation, generator)
+    return settings.split(rows, validation, generator)

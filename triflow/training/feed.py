@@ -2,7 +2,8 @@
 
 import copy
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -10,12 +11,14 @@ import torch
 from torch import Tensor
 
 from triflow.columns.ties import TieSpreader
+from triflow.conditioners import Section
 from triflow.flow import TriangularFlow
 from triflow.flow.calibration import starting_quantiles
 from triflow.flow.chunks import scoring_chunk
 from triflow.flow.coordinates import Encoded
 from triflow.flow.layers import Layers
-from triflow.rows import Rows, RowSource
+from triflow.rows import Rows
+from triflow.training.split import Split
 
 _ROWS_AT_ONCE = 8192
 _FEATURES_AT_ONCE = 2**20
@@ -36,6 +39,7 @@ class Batch(NamedTuple):
     inputs: Tensor
     points: Tensor
     anchors: Tensor
+    folds: Tensor
 
     def of_stages(self, stages: Tensor) -> "Batch":
         return self._replace(points=self.points[stages], anchors=self.anchors[stages])
@@ -44,22 +48,16 @@ class Batch(NamedTuple):
 class Feed:
     """Spreads ties, and encodes pieces in float64 on the CPU, whatever the flow runs on."""
 
-    def __init__(
-        self,
-        flow: TriangularFlow,
-        training: RowSource,
-        validation: RowSource,
-        stretched: bool = False,
-    ) -> None:
-        self.training, self.validation = training, validation
+    def __init__(self, flow: TriangularFlow, rows: Split, stretched: bool = False) -> None:
+        self.training, self.validation, self.folds = rows
         self.device, self.dtype, self.data_dtype = flow.device, flow.layers.dtype, flow.dtype
         self.coordinates = copy.deepcopy(flow.coordinates).cpu().double()
         if not stretched:  # the layers train as they are, and their tails are matched afterwards
             self.coordinates.margins.stretch.release()
-        self.spread_ties = TieSpreader(training.sample().x, flow.types)
+        self.sample = self.training.sample()
+        self.spread_ties = TieSpreader(self.sample.x, flow.types)
         self.width, self.chunk = flow.coordinates.wiring.starts[-1], scoring_chunk(flow.layers)
-        small = len(validation) * self.width <= _FEATURES_KEPT
-        self.kept_validation = list(self._encoded_validation()) if small else None
+        self.encoded: dict[int | None, list[tuple[Encoded, Tensor]]] = {}
 
     def batches(self, size: int, seed: int, start: int) -> Iterator[Batch]:
         """The batches of this seed from number ``start`` on. Rows come up as their weights say."""
@@ -79,41 +77,67 @@ class Feed:
                 places = (draws * len(self.training)).long()
             else:
                 places = torch.searchsorted(cumulative, draws)
-            chosen = self.training[places.clamp(max=len(self.training) - 1)]
-            rows, encoded = self._encode(chosen, generator)
-            x, context = (part.split(size) for part in rows[:2])
-            batches = map(Batch, x, context, *(part.split(size, 1) for part in encoded[:3]))
+            places = places.clamp(max=len(self.training) - 1)
+            rows = self._spread(self.training[places], generator)
+            batches = self.as_batches(rows, self.folds.of_rows[places], size)
             yield from itertools.islice(batches, max(start - piece * count, 0), None)
 
+    def as_batches(self, rows: Rows, folds: Tensor, size: int) -> Iterator[Batch]:
+        x, context = (part.to(self.data_dtype).to(self.device).split(size) for part in rows[:2])
+        encoded = (part.split(size, 1) for part in self._encode(rows)[:3])
+        return map(Batch, x, context, *encoded, folds.to(self.device).split(size))
+
     @torch.no_grad()
-    def score(self, layers: Layers, stages: Tensor) -> Tensor:
-        """Each stage's mean log-likelihood of the validation rows, in the data's units."""
+    def score(
+        self, layers: Layers, stages: Tensor, fold: int | None = None, section: Section | None = None
+    ) -> Tensor:
+        """Each stage's mean log-likelihood of the validation rows or a fold, in the data's units.
+
+        ``stages`` are those of the layers, or of their section.
+        """
         parts = []
-        for encoded, shares in self.kept_validation or self._encoded_validation():
+        for encoded, shares in self._held_out(fold):
             inputs, points, anchors, log_sizes = encoded.of_stages(stages)
-            parts.append(
-                (layers(inputs, anchors).log_densities(points[None])[0] + log_sizes) @ shares
-            )
-        return torch.stack(parts).sum(0)
+            log_densities = layers(inputs, anchors, section).log_densities(points[None])[0]
+            parts.append((log_densities + log_sizes) @ shares)
+        return torch.stack(parts).sum(0).nan_to_num(-math.inf, -math.inf, -math.inf)
+
+    def score_folds(self, layers: Layers, stages: Tensor, ends: list[int]) -> list[float]:
+        """The same for the layers between each two ends, on a fold each."""
+        whole, scores = self.coordinates.wiring.sections[-1], []
+        for fold, (start, stop) in enumerate(itertools.pairwise(ends)):
+            if start < stop:
+                section = whole._replace(start=start, stop=stop)
+                scores += self.score(layers, stages[start:stop], fold, section).tolist()
+        return scores
 
     def starting_quantiles(self, stages: Tensor) -> Tensor:
         """The quantiles ``(m, stages)`` of the training rows' residuals."""
-        x, context, weights = self.training.sample()
+        x, context, weights = self.sample
         x = self.spread_ties(x, torch.Generator().manual_seed(0))
         return starting_quantiles(self.coordinates, Rows(x, context.double(), weights))[
             stages.cpu()
         ].T
 
-    def _encoded_validation(self) -> Iterator[tuple[Encoded, Tensor]]:
-        generator, weights = torch.Generator().manual_seed(0), self.validation.own_weights
-        total = len(self.validation) if weights is None else weights.sum()
-        for start in range(0, len(self.validation), self.chunk):
-            rows = self.validation[start : start + self.chunk]
-            shares = (rows.weights / total).to(self.dtype).to(self.device)
-            yield self._encode(rows, generator)[1], shares
+    def _held_out(self, fold: int | None) -> Iterable[tuple[Encoded, Tensor]]:
+        """Pieces of the validation rows or of a fold, with each row's share of the weight."""
+        if fold in self.encoded:
+            return self.encoded[fold]
+        rows = self.validation if fold is None else self.training.subset((self.folds.of_rows == fold).numpy())
+        assert rows is not None
+        generator, weights = torch.Generator().manual_seed(0), rows.own_weights
+        total = len(rows) if weights is None else weights.sum()
+        pieces = (
+            (self._encode(self._spread(own, generator)), (own.weights / total).to(self.dtype).to(self.device))
+            for own in (rows[at : at + self.chunk] for at in range(0, len(rows), self.chunk))
+        )
+        if len(rows) * self.width * (1 if fold is None else self.folds.count) > _FEATURES_KEPT:
+            return pieces
+        return self.encoded.setdefault(fold, list(pieces))
 
-    def _encode(self, rows: Rows, generator: torch.Generator) -> tuple[Rows, Encoded]:
-        x, context = self.spread_ties(rows.x, generator), rows.context.double()
-        encoded = [part.to(self.dtype).to(self.device) for part in self.coordinates(x, context)]
-        x, context = (part.to(self.data_dtype).to(self.device) for part in (x, context))
-        return Rows(x, context, rows.weights), Encoded(*encoded)
+    def _spread(self, rows: Rows, generator: torch.Generator) -> Rows:
+        return Rows(self.spread_ties(rows.x, generator), rows.context.double(), rows.weights)
+
+    def _encode(self, rows: Rows) -> Encoded:
+        encoded = self.coordinates(rows.x, rows.context)
+        return Encoded(*(part.to(self.dtype).to(self.device) for part in encoded))

@@ -10,13 +10,15 @@ from torch import Tensor
 from triflow.flow import TriangularFlow
 from triflow.history import StageHistory
 from triflow.training import recipe
+from triflow.training.committee import Committee
+from triflow.training.prefixes import generated_batches
 from triflow.training.feed import Batch, Feed, derive_seed
 from triflow.training.joint import JointGame
 from triflow.training.lineup import Lineup
 from triflow.training.objectives import OBJECTIVES
 from triflow.training.optimizer import Learner
 from triflow.training.schedules import Task
-from triflow.training.stopping import Stopping
+from triflow.training.stopping import Stopping, rates_of
 from triflow.training.validation import BestStates, Penalty, Scores, validate
 
 
@@ -34,37 +36,54 @@ class Block:
         self.noise = torch.Generator(flow.device).manual_seed(derive_seed(seed) + 1)
         self.lineup = lineup = Lineup(flow, task, task.game is not None or penalty is not None)
         self.active = list(range(len(lineup.stages)))  # the places that still train
-        self.stoppings = [
-            Stopping(task.steps, feed.validation.effective_count) for _ in self.active
-        ]
-        self.best = BestStates(lineup)
-        self.opening = validate(lineup.layers, lineup, self.active, feed, penalty)
+        self.flow, self.best, self.committee = flow, BestStates(lineup), None
+        if feed.validation:
+            self.opening = validate(lineup.layers, lineup, self.active, feed, penalty)
         if task.restart:
             lineup.restart(feed, self.draws)
-        self.objective = (
-            JointGame(lineup.live, task.game, sorted(flow.order[: len(self.active)]), self.draws)
-            if task.game
-            else OBJECTIVES[task.objective](lineup.layers, feed.training.effective_count)
-        )
+        rows = feed.training.effective_count
+        self.objective: Any
+        if task.game:
+            columns = sorted(flow.order[: len(self.active)])
+            self.objective = JointGame(lineup.live, task.game, columns, self.draws)
+        elif task.objective == "adversarial" and feed.folds.count > 1:
+            self.objective = self.committee = Committee(lineup.layers, lineup.stages, feed, task, self.draws)
+        else:
+            self.objective = OBJECTIVES[task.objective](lineup.layers, rows)
+        margin = recipe.EVIDENCE / feed.validation.effective_count if feed.validation else 1e-9
+        own = (recipe.TAUGHT_PATIENCE, recipe.TAUGHT_HURRY) if self.committee else (recipe.PATIENCE, recipe.HURRY)
+        self.stoppings = [Stopping(task.steps, margin, *own) for _ in self.active]
         self.generator = self.objective.generator
+        if not feed.validation:
+            self.opening = self._validate()
         self.staged_learners = [one for one in self.objective.learners if isinstance(one, Learner)]
+
+    def _validate(self) -> Scores:
+        if self.committee and not self.feed.validation:
+            return Scores(*[self.committee.validation] * 2)
+        return validate(self.generator.averaged, self.lineup, self.active, self.feed, self.penalty)
 
     def run(self, records: Mapping[int, StageHistory]) -> Iterator[list[int]]:
         """Train to the end. After each check, yield the stages that have just ended."""
-        interval = len(self.feed.validation) * recipe.ROWS_BETWEEN_CHECKS // self.task.batch_size
+        size, feed = self.task.batch_size, self.feed
+        checked = len(feed.validation) if feed.validation else feed.folds.share * len(feed.training)
+        interval = int(checked * recipe.ROWS_BETWEEN_CHECKS / size)
         interval = max(interval, recipe.FEWEST_STEPS_BETWEEN_CHECKS)
         interval = min(interval, math.ceil(self.task.steps / recipe.FEWEST_CHECKS))
-        batches = self.feed.batches(self.task.batch_size, self.seed, self.step)
+        real = feed.batches(round(size * recipe.CRITIC_BATCH) if self.committee else size, self.seed, self.step)
         if self.step == 0:
             self._judge(records, 0, self.opening, [math.nan] * len(self.active))
         while self.active:
             stages = self.lineup.stages[self.active]
             schedule = self._next_rates(min(interval, self.task.steps - self.step))
+            batches = real
+            if self.committee:
+                if self.committee.playing:
+                    self.committee.play([next(real) for _ in schedule], self.step, self.noise)
+                self.best.publish(self.flow)
+                batches = generated_batches(self.flow, feed, len(schedule), size, self.draws)
             losses = [self._update(next(batches).of_stages(stages), rates) for rates in schedule]
-            scores = validate(
-                self.generator.averaged, self.lineup, self.active, self.feed, self.penalty
-            )
-            self._judge(records, len(schedule), scores, torch.stack(losses).mean(0).tolist())
+            self._judge(records, len(schedule), self._validate(), torch.stack(losses).mean(0).tolist())
             for learner in self.staged_learners:
                 learner.flush_tiny_values()
             going_on = [self.stoppings[place].clock < 1 for place in self.active]
@@ -104,10 +123,8 @@ class Block:
 
     def _next_rates(self, steps: int) -> Tensor:
         """The learning rates ``(steps, stages, 1)`` of the next steps."""
-        decay = torch.stack([self.stoppings[p].advance(self.step, steps) for p in self.active], 1)
-        warm_up = ((self.step + 1 + torch.arange(steps)) / recipe.WARM_UP_STEPS).clamp(max=1)
-        rates = (self.task.learning_rate * warm_up[:, None] * decay).to(self.best.weights)
-        return (rates * self.lineup.trained[self.active])[..., None]
+        rates = rates_of([self.stoppings[p] for p in self.active], self.task, self.step, steps)
+        return rates.to(self.best.weights) * self.lineup.trained[self.active, None]
 
     def _update(self, batch: Batch, rates: Tensor) -> Tensor:
         """One step of every learner; returns the generator's loss."""
@@ -147,6 +164,6 @@ class Block:
     def _keep(self, places: list[int]) -> None:
         if 0 < len(places) < len(self.active):
             rows = torch.isin(torch.tensor(self.active), torch.tensor(places))
-            for learner in self.staged_learners:
+            for learner in [self.committee] if self.committee else self.staged_learners:
                 learner.keep(rows.to(self.lineup.stages.device))
         self.active = places

@@ -12,10 +12,10 @@ from triflow.columns.laws import Conditionals
 from triflow.flow.layers import Layers
 from triflow.training import recipe
 from triflow.training.feed import Batch
-from triflow.training.optimizer import Learner
+from triflow.training.optimizer import Learner, feature_lengths
 
 
-def _jittered(layers: Layers, rows: float, batch: Batch, noise: torch.Generator) -> Conditionals:
+def jittered(layers: Layers, rows: float, batch: Batch, noise: torch.Generator) -> Conditionals:
     """The layers' laws, with Gaussian dropout."""
     strength = recipe.DROPOUT * min(
         recipe.DROPOUT_ROWS * (batch.x.shape[1] + batch.context.shape[1]) / rows, 1
@@ -28,6 +28,12 @@ def _jittered(layers: Layers, rows: float, batch: Batch, noise: torch.Generator)
     return layers(batch.inputs, batch.anchors, jitter=jitter)
 
 
+def stacked(*points: Tensor) -> Tensor:
+    """Real points are padded to the flow's longest, and draws are not."""
+    width = min(own.shape[-1] for own in points)
+    return torch.stack([own[..., :width] for own in points])
+
+
 class Likelihood:
     """The generator maximises the likelihood of the real rows."""
 
@@ -37,15 +43,15 @@ class Likelihood:
 
     def losses(self, batch: Batch, noise: torch.Generator) -> list[Tensor]:
         """The loss ``(stages,)`` of each learner."""
-        laws = _jittered(self.generator.layers, self.rows, batch, noise)
+        laws = jittered(self.generator.layers, self.rows, batch, noise)
         return [-laws.log_densities(batch.points[None])[0].mean(-1)]
 
 
 class StageGames:
-    """Each layer plays against a critic layer, on real and fake values that share a real prefix.
+    """Each layer plays against one critic layer, on real prefixes.
 
-    Unless ``hybrid`` is set the generator has no prior and no likelihood term: the discriminator
-    is all that moves it.
+    Both learn from the game alone, and only the critic has a prior. With ``hybrid``, both have a
+    prior and maximise the likelihood too.
     """
 
     def __init__(self, layers: Layers, rows: float, hybrid: bool = False) -> None:
@@ -54,38 +60,41 @@ class StageGames:
         self.generator = (
             Learner(layers, rows)
             if hybrid
-            else Learner(layers, None, recipe.GENERATOR_PACE, self.critic)
+            else Learner(layers, None, recipe.GENERATOR_PACE, self._feature_lengths)
         )
         self.learners = [self.generator, self.critic]
 
     def losses(self, batch: Batch, noise: torch.Generator) -> list[Tensor]:
         """The loss ``(stages,)`` of each learner."""
-        laws = self.generator.layers(batch.inputs, batch.anchors)
-        fakes = [laws.fakes(noise) for _ in range(recipe.FAKES_A_ROW)]
-        values = torch.stack([batch.points[..., : fakes[0].shape[-1]], *fakes])
-        generator_density = laws.log_densities(values)
-
-        # Both of the critic's terms are least at the true density, and together they are steadier.
-        critic_density = _jittered(self.critic.layers, self.rows, batch, noise).log_densities(
-            values
-        )
-        logit = stage_game.discriminator_logit(critic_density, generator_density)
-        critic_loss = stage_game.discriminator_loss(logit) - critic_density[0].mean(-1)
-
+        generator = self.generator.layers(batch.inputs, batch.anchors)
+        critic = jittered(self.critic.layers, self.rows, batch, noise)
         # Against the live critic the generator would learn its jitter too, as a blur.
         with torch.no_grad():
-            steady_density = self.critic.averaged(batch.inputs, batch.anchors).log_densities(values)
-            logit = stage_game.discriminator_logit(steady_density, generator_density)
-        generator_loss = stage_game.generator_loss(logit, generator_density)
-        if self.hybrid:
-            # Near the optimum the Jensen-Shannon divergence is a quarter of Kullback-Leibler's.
-            generator_loss = 4 * generator_loss - generator_density[0].mean(-1)
-        return [generator_loss, critic_loss]
+            steady = self.critic.averaged(batch.inputs, batch.anchors)
+            judged = stacked(batch.points, critic.fakes(noise))
+            played = stacked(steady.fakes(noise), generator.fakes(noise))
+            steady_density, opposed = steady.log_densities(played), generator.log_densities(judged)
+
+        density = critic.log_densities(judged)
+        logit = stage_game.discriminator_logit(density, opposed)
+        critic_loss = stage_game.discriminator_loss(logit, density, recipe.CRITIC_GAIN)
+
+        own_density = generator.log_densities(played)
+        logit = stage_game.discriminator_logit(steady_density, own_density)
+        generator_loss = stage_game.generator_loss(logit, own_density)
+        if not self.hybrid:
+            return [generator_loss, critic_loss]
+        # Near the optimum the Jensen-Shannon divergence is a quarter of Kullback-Leibler's.
+        return [
+            4 * generator_loss - generator.log_densities(judged[:1])[0].mean(-1),
+            (critic_loss - density[0].mean(-1)) / 2,
+        ]
+
+    def _feature_lengths(self) -> Tensor:
+        return feature_lengths(self.critic.averaged)
 
 
-Objective = Likelihood | StageGames
-
-OBJECTIVES: dict[str, Callable[[Layers, float], Objective]] = {
+OBJECTIVES: dict[str, Callable[[Layers, float], Likelihood | StageGames]] = {
     "adversarial": StageGames,
     "likelihood": Likelihood,
     "hybrid": partial(StageGames, hybrid=True),

@@ -1,6 +1,7 @@
 """Adam, with the clipping, the step size and the prior of each stage kept to that stage."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,12 +21,12 @@ class Learner:
         rows: The number of rows, against which the prior is weighed. None means no prior, so that
             the layers move only along their gradients.
         pace: A factor on the learning rate.
-        guide: A learner of the same stages. Weights of features that it has switched off move
-            slowly, or without a prior they would fill with noise.
+        guide: Gives the critic's ``feature_lengths``. Weights of features that it has switched off
+            move slowly, or without a prior they would fill with noise.
     """
 
     def __init__(
-        self, layers: Layers, rows: float | None, pace: float = 1.0, guide: "Learner | None" = None
+        self, layers: Layers, rows: float | None, pace: float = 1.0, guide: Callable[[], Tensor] | None = None
     ) -> None:
         self.rows, self.pace, self.guide, self.steps = rows, pace, guide, 0
         self._bind(layers, copy.deepcopy(layers))
@@ -57,7 +58,7 @@ class Learner:
         )
         direction = torch.add(square, 1e-16, out=gradient).rsqrt_().mul_(mean)
         if self.guide:
-            lengths = _feature_lengths(self.guide.averaged)
+            lengths = self.guide()
             self._first(direction).mul_(lengths / (lengths + recipe.HALF_PACE_LENGTH))
         self.values.addcmul_(direction, rates, value=-self.pace * correction)
         self.average.lerp_(self.values, max(8 / (self.steps + 8), recipe.SLOWEST_AVERAGING))
@@ -88,7 +89,7 @@ class Learner:
 
     def _add_prior(self, gradient: Tensor, rows: float) -> None:
         gradient.addcmul_(self.values, self.precisions, value=1 / rows)
-        lengths = _feature_lengths(self.layers).add_(recipe.LASSO_SMOOTHING)
+        lengths = feature_lengths(self.layers).add_(recipe.LASSO_SMOOTHING)
         # The pull falls as the noise in a mean gradient does, so noise alone selects no feature.
         self._first(gradient).addcdiv_(
             self._first(self.values), lengths, value=recipe.LASSO / rows**0.5
@@ -100,7 +101,8 @@ class Learner:
         return matrix[:, : shape.numel()].unflatten(1, shape)
 
 
-def _feature_lengths(layers: Layers) -> Tensor:
+def feature_lengths(layers: Layers) -> Tensor:
+    """That of the first weights on each feature, ``(stages, 1, features)``."""
     return layers.networks.weights[0].square().sum(1, keepdim=True).sqrt_()
 
 

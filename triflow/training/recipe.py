@@ -46,7 +46,7 @@ DROPOUT_ROWS = 300  # dropout blurs sharp laws, so it fades above this many rows
 
 # --- The stage game
 
-FAKES_A_ROW = 2  # they share a real row's network pass, so the second is nearly free
+CRITIC_GAIN = 2.5  # near D = 1/2 its gradient is half the likelihood's, which the prior is set for
 GENERATOR_PACE = 0.4  # a generator as fast as its critic overshoots, and loses the tails
 # A generator has no prior. Its weights move at half pace on a feature whose weights in the critic
 # have this length, or they would fill with noise.
@@ -65,3 +65,24 @@ HURRY = (
 # To leave its start, a stage must gain this many nats on all validation rows together. On a few
 # rows, one of many overfitted states would otherwise win by luck.
 EVIDENCE = 3.0
+
+# --- The committee
+
+CRITICS = 5
+FOLD = 0.2
+def default_critics(rows: int, columns: int) -> int:
+    return CRITICS if rows * columns < 50000 else 1
+TAUGHT_PACE = 0.4
+GUIDE = True
+CRITIC_PACE = 1.0
+CRITICS_BUDGET = 0.85
+CRITIC_EVIDENCE = 1.0
+CRITIC_PATIENCE = 0.15
+CRITIC_HURRY = 6.0
+TAUGHT_PATIENCE = 0.15
+TAUGHT_HURRY = 6.0
+FAKES = 1
+REAL = 0.25
+MIX = 1.0
+NEAR = 5
+CRITIC_BATCH = 1.0

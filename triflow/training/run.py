@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from tqdm.auto import tqdm
 
 from triflow import checks, memory
+from triflow.checks import Data
 from triflow.files import FilePath
 from triflow.flow import TriangularFlow
 from triflow.flow.matching import match_tails
@@ -22,6 +24,7 @@ from triflow.training.checkpoints import Checkpoint, CheckpointFile
 from triflow.training.feed import Feed, derive_seed
 from triflow.training.loop import Block
 from triflow.training.schedules import Schedule, Stages, Task, phases_of, plan
+from triflow.training.split import Split, split
 from triflow.training.team import RankLostError, Team, team_size
 from triflow.training.validation import Penalty
 
@@ -64,6 +67,7 @@ class Settings:
     callbacks: Sequence[Callback] = ()
     checkpoint: Checkpoint | FilePath | None = None
     distributed: bool = True
+    critics: int | None = None
 
     def __post_init__(self) -> None:
         if self.penalty is not None and not callable(self.penalty):
@@ -72,6 +76,8 @@ class Settings:
             )
         if not isinstance(self.callbacks, Sequence) or not all(map(callable, self.callbacks)):
             raise TypeError(f"callbacks must be a list of functions, not {self.callbacks!r}")
+        if self.critics is not None:
+            checks.check_count(self.critics, "critics", 1, 100)
         if self.seed is None and (self.checkpoint is not None or self.shared):
             raise ValueError("a run that resumes, or that ranks share, needs a seed, not None")
 
@@ -109,6 +115,24 @@ class Settings:
             )
         return tasks
 
+    def split(
+        self,
+        rows: RowSource,
+        validation: Data | RowSource | None,
+        generator: torch.Generator,
+        groups: np.ndarray | None = None,
+    ) -> Split:
+        """Rows are held out unless every phase has a committee, whose folds do that work."""
+        games = [
+            isinstance(phase, Stages)
+            and phase.prefixes == "real"
+            and (phase.objective or self.objective) == "adversarial"
+            and not self.penalty
+            for phase in phases_of(self.schedule)
+        ]
+        critics = self.critics or recipe.default_critics(len(rows), rows.widths[0])
+        return split(rows, validation, generator, critics if any(games) else 1, all(games), groups)
+
     def check_memory(self, labels: Sequence[Any], weights: int, device: torch.device) -> None:
         """Refuse a run whose largest block cannot fit, at this many weights a stage."""
         # The players, their averages, gradients and moments, in float32.
@@ -126,7 +150,7 @@ class Run:
     def __init__(
         self,
         flow: TriangularFlow,
-        rows: tuple[RowSource, RowSource],
+        rows: Split,
         settings: Settings,
         seed: int,
         labels: Sequence[Any] | None = None,
@@ -144,7 +168,7 @@ class Run:
                 "penalty need"
             )
         self.effort = recipe.TAIL_DRAWS_A_ROW * max(t.steps * t.batch_size for t in self.tasks)
-        self.make_feed = partial(Feed, flow, *rows)
+        self.make_feed = partial(Feed, flow, rows)
         self.checkpoint = checkpoints.as_checkpoint(settings.checkpoint)
         self.file: CheckpointFile | None = None
         self.team: Team | None = None
@@ -176,6 +200,8 @@ class Run:
         match_tails(flow.coordinates, flow.layers, stages, self.feed.training.sample(), self.effort)
         if self.team:
             self._take_first_state(self.team)
+        if self.feed.validation is None:
+            return
         scores = self.make_feed(stretched=True).score(
             flow.layers, torch.arange(flow.features, device=flow.device)
         )
@@ -190,7 +216,8 @@ class Run:
         shape = self.flow.blueprint()
         ranks = self.team.size if self.team else 1
         options = shape, self.tasks, self.seed, self.settings.penalty is None, ranks
-        return checkpoints.identify([self.feed.training, self.feed.validation], options)
+        sources = [rows for rows in (self.feed.training, self.feed.validation) if rows]
+        return checkpoints.identify(sources, (*options, self.feed.folds.count))
 
     def _train_with(self, team: Team) -> None:
         identity = self._identity()

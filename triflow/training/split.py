@@ -1,6 +1,7 @@
 """Decide which rows train and which validate."""
 
 import numbers
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,13 +14,83 @@ from triflow.rows import Rows, RowSource
 from triflow.training import recipe
 
 
+class Folds(NamedTuple):
+    """A committee's folds.
+
+    Attributes:
+        count: That of the critics. One critic leaves nothing out.
+        of_rows: For each training row, the critic that leaves it out, or -1.
+    """
+
+    count: int
+    of_rows: Tensor
+
+    @property
+    def share(self) -> float:
+        """The share of the rows that a critic leaves out."""
+        return float((self.of_rows >= 0).sum()) / len(self.of_rows) / self.count
+
+
+class Split(NamedTuple):
+    """The rows of a run. Without validation rows, the folds do their work."""
+
+    training: RowSource
+    validation: RowSource | None
+    folds: Folds
+
+
 def split(
     rows: RowSource,
-    validation: Data | None,
+    validation: Data | RowSource | None,
+    generator: torch.Generator,
+    critics: int,
+    folds_suffice: bool,
+    groups: np.ndarray | None = None,
+) -> Split:
+    """``groups`` numbers the groups of rows that must stay together, for all of ``rows.x``."""
+    training, held_out = rows, None
+    if validation is not None or critics == 1 or not folds_suffice:
+        training, held_out = hold_out(rows, validation, generator, groups)
+    own = None if groups is None else groups[training.index]
+    return Split(training, held_out, _folds(training, critics, generator, own))
+
+
+def _folds(
+    rows: RowSource, critics: int, generator: torch.Generator, groups: np.ndarray | None
+) -> Folds:
+    if critics == 1:
+        return Folds(1, torch.tensor(-1, dtype=torch.int8).expand(len(rows)))
+    records = _records(rows) if groups is None else torch.from_numpy(groups)
+    _, records, sizes = records.unique(return_inverse=True, return_counts=True)
+    spared = torch.from_numpy(_in_small_clusters(rows)) & (groups is None)
+    spared &= spared.sum() < 0.2 * len(rows)
+    sizes = sizes.index_fill(0, records[spared], 0)
+    order = torch.randperm(len(sizes), generator=generator)
+    order = order[sizes[order] > 0]
+    starts, folds = sizes[order].cumsum(0) - sizes[order], torch.full_like(sizes, -1)
+    parts = max(critics, round(1 / recipe.FOLD))
+    # A large group can fill several folds, so they are numbered again.
+    folds[order] = (starts * parts // sizes.sum()).unique(return_inverse=True)[1]
+    count = min(critics, int(folds.max()) + 1)
+    return Folds(count, folds.masked_fill(folds >= count, -1)[records])
+
+
+def _records(rows: RowSource) -> Tensor:
+    """A number for each row that its copies share, unless they are too many for one record."""
+    keys = torch.cat([_keys(rows[piece]) for piece in rows.pieces()])
+    _, records, copies = keys.unique(return_inverse=True, return_counts=True)
+    return records.where(copies[records] <= recipe.MOST_COPIES, -1 - torch.arange(len(rows)))
+
+
+def hold_out(
+    rows: RowSource,
+    validation: Data | RowSource | None,
     generator: torch.Generator,
     groups: np.ndarray | None = None,
 ) -> tuple[RowSource, RowSource]:
-    """The training rows and the validation rows. Rows of one group stay together."""
+    """The training rows and the validation rows."""
+    if isinstance(validation, RowSource):
+        return rows, validation
     if validation is None:
         share = recipe.default_validation_share(len(rows))
     elif isinstance(validation, numbers.Number):

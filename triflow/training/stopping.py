@@ -6,20 +6,21 @@ import torch
 from torch import Tensor
 
 from triflow.training import recipe
+from triflow.training.schedules import Task
 
 
 class Stopping:
     """One stage's clock, which runs from 0 to 1 while its learning rate falls to zero."""
 
-    def __init__(self, budget: int, validation_rows: float) -> None:
-        self.budget, self.margin = budget, recipe.EVIDENCE / validation_rows
+    def __init__(self, budget: int, margin: float, patience: float, hurry: float) -> None:
+        self.budget, self.margin, self.patience, self.hurry = budget, margin, patience, hurry
         self.clock = 0.0
         self.to_beat, self.peak, self.peak_step = -math.inf, -math.inf, 0
 
     def advance(self, step: int, steps: int) -> Tensor:
         """Move the clock on, and give the share of the learning rate for each of these steps."""
-        stalled = step - self.peak_step > recipe.PATIENCE * self.budget
-        pace = (recipe.HURRY if stalled else 1.0) / self.budget
+        stalled = step - self.peak_step > self.patience * self.budget
+        pace = (self.hurry if stalled else 1.0) / self.budget
         times = (self.clock + torch.arange(steps + 1, dtype=torch.float64) * pace).clamp(max=1)
         self.clock = float(times[-1]) if times[-1] < 1 - 0.5 / self.budget else 1.0
         return (1 + (math.pi * times[:-1]).cos()) / 2
@@ -28,7 +29,14 @@ class Stopping:
         """Whether the state with this validation score is the one to keep."""
         if score > self.peak:
             self.peak, self.peak_step = score, step
-        keep = step == 0 or score > self.to_beat
+        keep = step == 0 or score >= self.to_beat
         if keep:
             self.to_beat = score + self.margin if step == 0 else score
         return keep
+
+
+def rates_of(stoppings: list[Stopping], task: Task, step: int, steps: int) -> Tensor:
+    """Move the clocks on, and give the learning rates ``(steps, stages, 1)`` from this step on."""
+    decay = torch.stack([stopping.advance(step, steps) for stopping in stoppings], 1)
+    warm_up = ((step + 1 + torch.arange(steps)) / recipe.WARM_UP_STEPS).clamp(max=1)
+    return (task.learning_rate * warm_up[:, None] * decay)[..., None]

@@ -1,7 +1,6 @@
 """Score a block's states on the validation rows, and keep each stage's best."""
 
 import copy
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -29,8 +28,7 @@ def validate(
     layers: Layers, lineup: Lineup, places: list[int], feed: Feed, penalty: Penalty | None
 ) -> Scores:
     """``layers`` holds the stages at these places."""
-    measured = feed.score(layers, lineup.stages[places])
-    scores = measured.nan_to_num(-math.inf, -math.inf, -math.inf).tolist()
+    scores = feed.score(layers, lineup.stages[places]).tolist()
     if not lineup.tied:
         return Scores(scores, scores)
     merit = sum(scores)
