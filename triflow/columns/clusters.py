@@ -23,6 +23,7 @@ _FEWEST_ROWS = 5
 _NEIGHBOURS = 3  # the rows on each side that show how dense the surroundings are
 _LEAST_ISOLATION = 0.4  # the distance to those, over the cluster's own width
 _FALSE_FIND = 0.01
+_LUMP_SHARE, _LUMP_WIDTH = 0.02, 0.02  # of the rows, and of the range of their middle half
 
 
 def find_clusters(values: np.ndarray, most: int = MOST_CLUSTERS) -> list[slice]:
@@ -52,9 +53,12 @@ def find_clusters(values: np.ndarray, most: int = MOST_CLUSTERS) -> list[slice]:
     )
     chances = betainc(sizes - 1, _NEIGHBOURS, widths / (widths + room))
     # A run could have arisen by chance anywhere, but far out in a tail there are few places.
-    far = room > (values[3 * count // 4] - values[count // 4]) / 4
+    middle = values[3 * count // 4] - values[count // 4]
+    far = room > middle / 4
     outer = np.where(far, (np.minimum(starts, count - stops) + 1.0) ** 2, np.inf)
     chances *= np.minimum(outer, 10 * count)
+    # Layers learn a large, broad lump unaided, and a margin around it would bend the relations.
+    chances[~far & (sizes > _LUMP_SHARE * count) & (widths > _LUMP_WIDTH * middle)] = 1
     found: list[slice] = []
     for place in np.lexsort((-sizes, chances)):
         run = slice(int(starts[place]), int(stops[place]))

@@ -26,11 +26,13 @@ _PARAMETERS = {
     "pareto": _INDICES,
 }
 _DEEPEST = 0.4  # the largest share of the rows that counts as a tail
-_FEWEST_ROWS = 40  # a tail is not made shorter than this in search of a fit
+_FEWEST_ROWS = 40
+_SHORTEST = 16  # rows; a tail is not made shorter than this in search of a fit
 _OUTER_ROWS = 12
 _GAPS = 20
 _LEAST_SLOPE = 0.4
 _WILD_VARIANCE, _WILD_PENALTY, _DOUBT = 0.6, 4.0, 0.2
+_RULED_OUT = 30.0  # the penalty on wild tails if no standard one fits
 _MISFIT = 0.02  # the chance that a standard tail's own rows are taken not to fit it
 
 
@@ -102,11 +104,14 @@ def upper_quantiles(data: Ranked, chances: np.ndarray, declared: Tail | None = N
 
     The result starts at the data's own quantile. The tail is as deep as some standard one fits.
     """
-    depth = max(_DEEPEST * data.rows, 4)
-    fit = _fit(data, depth, chances, declared)
-    while not fit.trusted and depth / 2 >= max(_FEWEST_ROWS, chances[0] * data.rows):
-        depth /= 2
-        fit = _fit(data, depth, chances, declared)
+    depth, penalty = max(_DEEPEST * data.rows, 4), _WILD_PENALTY
+    fit = _fit(data, depth, chances, declared, penalty)
+    while not fit.trusted and depth / 2 >= max(_SHORTEST, chances[0] * data.rows):
+        # A heap of equal values looks like the start of a power law, and so can a few rows.
+        depth, penalty = depth / 2, penalty + _WILD_PENALTY / 2
+        fit = _fit(data, depth, chances, declared, penalty)
+    if not fit.trusted:
+        fit = _fit(data, min(depth, _OUTER_ROWS), chances, declared, _RULED_OUT)
     # No end is known so well that a new row could not lie beyond it, so a tail that seems bounded
     # keeps some of the slope that its outer rows have.
     slope = np.diff(data.at(np.array([_OUTER_ROWS, 2]))) / math.log(_OUTER_ROWS / 2)
@@ -122,7 +127,7 @@ class _Fit(NamedTuple):
     trusted: bool
 
 
-def _fit(data: Ranked, depth: float, chances: np.ndarray, declared: Tail | None) -> _Fit:
+def _fit(data: Ranked, depth: float, chances: np.ndarray, declared: Tail | None, penalty: float) -> _Fit:
     ranks = np.unique(np.geomspace(2, depth, _GAPS).round())[::-1]
     counts, gaps = -np.diff(ranks), np.diff(data.at(ranks))
     gaps = np.maximum(gaps, 1e-6 * gaps.mean() or 1e-300)
@@ -140,7 +145,7 @@ def _fit(data: Ranked, depth: float, chances: np.ndarray, declared: Tail | None)
     deviation = data.values.std() or 1.0
     far = (data.at(ranks[:1]) - data.values.mean() + scales * (beyond - inside[:, :1])) / deviation
     wild = (far[:, 1:] * far[:, :-1]) @ -np.diff(unseen) > _WILD_VARIANCE
-    posterior = softmax(log_prior + log_likelihoods - _WILD_PENALTY * wild)
+    posterior = softmax(log_prior + log_likelihoods - penalty * wild)
     # The outer rows are few, so they hardly count in the deviance. A wild tail must fit them too.
     outer = ranks[:-1] <= _OUTER_ROWS
     reached = counts[outer] @ (gaps / np.exp(posterior @ np.log(expected)))[outer]
