@@ -90,7 +90,20 @@ def test_widened_draws_find_quantiles_far_beyond_their_number():
     total = torch.from_numpy(stats.norm.isf(stats.logistic.sf(noise[:2].double())).sum(0))
     chances = torch.tensor([1e-3, 1e-5, 1e-7, 1e-9], dtype=torch.float64)
     found = matching._upper_quantiles(total.clamp(min=-50), weights, chances)
-    assert found.numpy() == pytest.approx(stats.norm.isf(chances, scale=2**0.5), rel=0.03)
+    assert found[:3].numpy() == pytest.approx(stats.norm.isf(chances[:3], scale=2**0.5), rel=0.03)
+    assert found[3] == total.max()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_heap_in_a_tail_is_not_taken_for_a_power_law(seed):
+    rng = np.random.default_rng(seed)
+    fares = np.r_[rng.lognormal(2.3, 0.65, 1660), 52 + rng.uniform(-0.25, 0.25, 40)]
+    assert estimate(fares) < 5 * stats.lognorm(0.65, scale=np.exp(2.3)).isf(1e-5)
+
+
+def test_broad_lumps_side_by_side_are_no_clusters():
+    rng = np.random.default_rng(0)
+    assert not find_clusters(np.sort(rng.uniform(0, 1, 800) + 2 * rng.integers(12, size=800)))
 
 
 def test_a_tail_that_seems_to_end_leaves_room_for_the_next_rows():

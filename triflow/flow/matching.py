@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from triflow.cdfs.functions import logistic_log_density, logistic_noise, uniform_noise
-from triflow.cdfs.mixture import FAR_TAIL
 from triflow.columns.stretch import Stretch
 from triflow.flow import sampler
 from triflow.flow.chunks import sampling_chunk
@@ -18,6 +17,7 @@ _FEWEST_DRAWS, _MOST_DRAWS, _MOST_VALUES = 2**13, 2**17, 2**22
 # Importance sampling reaches chances that millions of plain draws would not: in each row, the noise
 # of one or two stages is this much wider.
 _WIDENING = 5.0
+_FARTHEST = 30.0  # log-odds, for a chance of 1e-13
 # Beyond this rank among the draws, the tail is taken to be exponential, as the layers' own are.
 _LAST_RANK, _SLOPE_RANKS = 10, 40
 _SEED = 2**40  # unlike a user's, whose draws should not be those that set the tails
@@ -62,7 +62,7 @@ def _widened_noise(stages: int, rows: int, generator: torch.Generator) -> tuple[
     share, like = min(1.5 / stages, 0.4), torch.empty(0, device="cpu")
     noise = logistic_noise((stages, rows), like, generator)
     wide = uniform_noise((stages, rows), like, generator) < share
-    noise = (noise * _WIDENING).where(wide, noise).clamp(FAR_TAIL, -FAR_TAIL)
+    noise = (noise * _WIDENING).where(wide, noise).clamp(-_FARTHEST, _FARTHEST)
     ratios = (logistic_log_density(noise / _WIDENING) - logistic_log_density(noise)).exp()
     return noise, (-(1 - share + share * ratios / _WIDENING).log().sum(0).double()).exp()
 
@@ -100,4 +100,7 @@ def _upper_quantiles(values: Tensor, weights: Tensor, chances: Tensor) -> Tensor
         depths[_LAST_RANK] - depths[_SLOPE_RANKS]
     )
     ranks = torch.searchsorted(-depths, chances.log()).clamp(_LAST_RANK, len(values) - 1)
-    return values[ranks] + slope * (-chances.log() - depths[_LAST_RANK]).clamp(min=0)
+    found = values[ranks] + slope * (-chances.log() - depths[_LAST_RANK]).clamp(min=0)
+    # Nothing holds back a draw beyond the last knot, and one such can swamp a million others.
+    found[-1] = found[-1].maximum(values[0])
+    return found
