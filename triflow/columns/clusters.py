@@ -5,6 +5,7 @@ cluster is a logistic one. A gap then takes up none of the line, so no layer has
 """
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ _FEWEST_ROWS = 5
 _NEIGHBOURS = 3  # the rows on each side that show how dense the surroundings are
 _LEAST_ISOLATION = 0.4  # the distance to those, over the cluster's own width
 _FALSE_FIND = 0.01
+_APART = 37.0  # scales, beyond which a cluster's tail is below the rounding of float64
 _LUMP_SHARE, _LUMP_WIDTH = 0.02, 0.02  # of the rows, and of the range of their middle half
 
 
@@ -82,10 +84,11 @@ def _wider_before(gaps: np.ndarray, or_equal: bool = False) -> np.ndarray:
     return nearest
 
 
+@dataclass
 class _Mixture(CDF):
     """The parameters are a ``Bend``, and then the clusters' centres, scales and shares."""
 
-    size = 3 + 3 * MOST_CLUSTERS
+    size: int = 0
 
     def log_density(self, y: Tensor, parameters: Tensor) -> Tensor:
         t, log_slope, z, log_shares = _standardised(y, parameters)
@@ -105,20 +108,24 @@ class _Mixture(CDF):
             return log_odds
         shared = parameters[:, :1]  # all columns are the same
         bend, (centres, scales, shares) = Bend(*shared[:3]), shared[3:].chunk(3)
-        # The mixture's quantile lies among those of its components.
-        bulk = bend.inverse(log_odds_to_normal(log_odds))
-        own = torch.cat([bulk[None], (centres + scales * log_odds).where(shares > 0, bulk)])
-        low, high = own.amin(0), own.amax(0)
-        # Start as if the components did not overlap.
+        # Start as if the components did not overlap, which is exact far from every cluster.
         u = log_odds.sigmoid()
         within = (u - self.log_odds(centres.T, shared[:, None]).T.sigmoid()) / shares + 0.5
-        rest = (u - (shares * (within > 0.5)).sum(0)) / (1 - shares.sum())
-        start = bend.inverse(torch.special.ndtri(rest.clamp(1e-12, 1 - 1e-12)))
+        below = u - (shares * (within > 0.5)).sum(0)
+        above = (-log_odds).sigmoid() - (shares * (within <= 0.5)).sum(0)
+        rest = below.clamp(min=1e-300).log() - above.clamp(min=1e-300).log()
+        y = bend.inverse(log_odds_to_normal(rest))
         for centre, scale, place in zip(centres, scales, within, strict=True):
-            start = (centre + scale * place.logit()).where((place > 0) & (place < 1), start)
-        return find_roots(
-            lambda y: self._curve(y, shared), (), log_odds, low, high, start.clamp(low, high)
-        )
+            y = (centre + scale * place.logit()).where((place > 0) & (place < 1), y)
+        apart = ((y - centres).abs() / scales).amin(0) > _APART + rest.abs()
+        near = ~apart | (rest.abs() > _APART) | ((y > centres) != (within > 0.5)).any(0)
+        if near.any():  # the mixture's quantile lies among those of its components
+            target = log_odds[near]
+            own = torch.cat([bend.inverse(log_odds_to_normal(target))[None], centres + scales * target])
+            low, high = own.amin(0), own.amax(0)
+            start = y[near].clamp(low, high)
+            y[near] = find_roots(lambda y: self._curve(y, shared), (), target, low, high, start)
+        return y
 
 
 def _standardised(y: Tensor, parameters: Tensor) -> tuple[Tensor, ...]:
@@ -131,18 +138,16 @@ def _standardised(y: Tensor, parameters: Tensor) -> tuple[Tensor, ...]:
     )
 
 
-_MIXTURE = _Mixture()
-
-
 def with_clusters(y: Tensor, parameters: Tensor) -> tuple[Tensor, Tensor]:
     """The normal scores of centred values ``(n,)``, and their log-slopes."""
     wide, parameters = y.double(), parameters.double()[:, None]
-    t = log_odds_to_normal(_MIXTURE.log_odds(wide, parameters))
-    log_slope = _MIXTURE.log_density(wide, parameters) + 0.5 * (t.square() + math.log(math.tau))
+    mixture = _Mixture(len(parameters))
+    t = log_odds_to_normal(mixture.log_odds(wide, parameters))
+    log_slope = mixture.log_density(wide, parameters) + 0.5 * (t.square() + math.log(math.tau))
     return t.to(y.dtype), log_slope.to(y.dtype)
 
 
 def from_clusters(t: Tensor, parameters: Tensor) -> Tensor:
     """The inverse of ``with_clusters``, with gradients."""
     log_odds = normal_to_log_odds(t.double().clamp(-1e4, 1e4))
-    return _MIXTURE.quantile(log_odds, parameters.double()[:, None]).to(t.dtype)
+    return _Mixture(len(parameters)).quantile(log_odds, parameters.double()[:, None]).to(t.dtype)

@@ -43,7 +43,7 @@ class Margins(nn.Module):
         super().__init__()
         self.types, count = tuple(types), len(types)
         self.special = [column for column, own in enumerate(types) if not own.is_plain]
-        self.clustered: list[int] = []
+        self.clustered: dict[int, int] = {}  # the columns with clusters, and how many each has
         knee = torch.tensor([_DEFAULT_KNEE if own.is_plain else LINEAR_KNEE for own in types])
         self.register_buffer("centre", torch.zeros(2, count))
         self.register_buffer("knee", knee)
@@ -119,13 +119,15 @@ class Margins(nn.Module):
 
     def note_clusters(self) -> None:
         """Call this after a change to ``clusters``."""
-        self.clustered = self.clusters[-MOST_CLUSTERS].nonzero()[:, 0].tolist()
+        counts = (self.clusters[-MOST_CLUSTERS:] > 0).sum(0).tolist()
+        self.clustered = {column: count for column, count in enumerate(counts) if count}
 
     def _bend(self) -> tuple[Tensor, ...]:
         return *self.centre, self.knee, self.gain, self.shift
 
     def _mixture(self, column: int) -> Tensor:
-        return torch.cat([torch.stack(self._bend()[2:])[:, column], self.clusters[:, column]])
+        clusters = self.clusters[:, column].view(3, -1)[:, : self.clustered[column]]
+        return torch.cat([torch.stack(self._bend()[2:])[:, column], clusters.flatten()])
 
     def _load_from_state_dict(self, *arguments: Any) -> None:
         super()._load_from_state_dict(*arguments)

@@ -11,7 +11,7 @@ from triflow.flow import TriangularFlow
 from triflow.history import StageHistory
 from triflow.training import recipe
 from triflow.training.committee import Committee
-from triflow.training.prefixes import generated_batches
+from triflow.training.prefixes import Prefixes
 from triflow.training.feed import Batch, Feed, derive_seed
 from triflow.training.joint import JointGame
 from triflow.training.lineup import Lineup
@@ -42,6 +42,7 @@ class Block:
         if task.restart:
             lineup.restart(feed, self.draws)
         rows = feed.training.effective_count
+        self.prefixes = Prefixes(flow, feed, round(task.batch_size * recipe.GB))
         self.objective: Any
         if task.game:
             columns = sorted(flow.order[: len(self.active)])
@@ -81,7 +82,7 @@ class Block:
                 if self.committee.playing:
                     self.committee.play([next(real) for _ in schedule], self.step, self.noise)
                 self.best.publish(self.flow)
-                batches = generated_batches(self.flow, feed, len(schedule), size, self.draws)
+                batches = self.prefixes.batches(self.step, self.draws)
             losses = [self._update(next(batches).of_stages(stages), rates) for rates in schedule]
             self._judge(records, len(schedule), self._validate(), torch.stack(losses).mean(0).tolist())
             for learner in self.staged_learners:

@@ -57,6 +57,11 @@ class Learner:
             1 - recipe.BETAS[0] ** self.steps
         )
         direction = torch.add(square, 1e-16, out=gradient).rsqrt_().mul_(mean)
+        start = recipe.MUON if self.rows is not None else recipe.GMUON
+        if start < 9:
+            views = dict(from_matrix(direction, self.layers))
+            for weight in list(self.layers.networks.weights)[start:]:
+                views[weight].copy_(_orthogonalised(views[weight]))
         if self.guide:
             lengths = self.guide()
             self._first(direction).mul_(lengths / (lengths + recipe.HALF_PACE_LENGTH))
@@ -99,6 +104,17 @@ class Learner:
         """The view of a matrix that stands for the first weights, which lead it."""
         shape = self.layers.networks.weights[0].shape[1:]
         return matrix[:, : shape.numel()].unflatten(1, shape)
+
+
+def _orthogonalised(steps: Tensor) -> Tensor:
+    size = steps.norm(dim=(1, 2), keepdim=True) + 1e-20
+    tall = steps.shape[1] > steps.shape[2]
+    x = (steps.mT if tall else steps) / size
+    for _ in range(recipe.NS):
+        a = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(a, a, a, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    x = x * (recipe.MSCALE * size / (x.norm(dim=(1, 2), keepdim=True) + 1e-20))
+    return x.mT if tall else x
 
 
 def feature_lengths(layers: Layers) -> Tensor:

@@ -3,7 +3,9 @@
 On the real rows alone it would learn the committee's laws only where the critics have trained.
 """
 
+import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,21 +16,41 @@ from triflow.training import recipe
 from triflow.training.feed import Batch, Feed
 
 
-@torch.no_grad()
-def generated_batches(
-    flow: TriangularFlow, feed: Feed, count: int, size: int, generator: torch.Generator
-) -> Iterator[Batch]:
-    """Rows that the flow draws, mixed with some real ones."""
-    real = feed.sample
-    chosen = torch.multinomial(real.weights, count * size, True, generator=generator)
-    x, context = feed.spread_ties(real.x[chosen], generator), real.context[chosen].double()
-    new = torch.rand(len(x), generator=generator) >= recipe.REAL
-    if flow.context:
-        context[new] = _blended(context[new], real.context.double(), feed, generator)
-    if flow.features > 1 and new.any():
-        arguments = ((), context[new]) if flow.context else (int(new.sum()),)
-        x[new] = flow.sample(*arguments, generator=generator).to(x)
-    return feed.as_batches(Rows(x, context, real.weights[chosen]), 0 * chosen, size)
+class Prefixes:
+    """A pool of rows that the flow has drawn, mixed with some real ones, and renewed in time."""
+
+    def __init__(self, flow: TriangularFlow, feed: Feed, size: int) -> None:
+        self.flow, self.feed, self.size = flow, feed, size
+        self.rows: list[Tensor] = []
+        self.drawn_at = -recipe.POOL_STEPS
+        self.pool: list[Batch] = []
+
+    def batches(self, step: int, generator: torch.Generator) -> Iterator[Batch]:
+        """Those from this step on."""
+        if step >= self.drawn_at + recipe.POOL_STEPS:
+            self.load_state_dict({"rows": self._draw(generator), "drawn_at": step})
+        return (self.pool[at % len(self.pool)] for at in itertools.count(step))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rows": self.rows, "drawn_at": self.drawn_at}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.rows, self.drawn_at = state["rows"], state["drawn_at"]
+        unused = torch.zeros(len(self.rows[0]))
+        self.pool = [*self.feed.as_batches(Rows(*self.rows, unused), unused, self.size)]
+
+    @torch.no_grad()
+    def _draw(self, generator: torch.Generator) -> list[Tensor]:
+        flow, feed, real = self.flow, self.feed, self.feed.sample
+        chosen = torch.multinomial(real.weights, recipe.POOL_BATCHES * self.size, True, generator=generator)
+        x, context = feed.spread_ties(real.x[chosen], generator), real.context[chosen].double()
+        new = torch.rand(len(x), generator=generator) >= recipe.REAL
+        if flow.context:
+            context[new] = _blended(context[new], real.context.double(), feed, generator)
+        if flow.features > 1 and new.any():
+            arguments = ((), context[new]) if flow.context else (int(new.sum()),)
+            x[new] = flow.sample(*arguments, generator=generator).to(x)
+        return [x, context]
 
 
 def _blended(contexts: Tensor, real: Tensor, feed: Feed, generator: torch.Generator) -> Tensor:
