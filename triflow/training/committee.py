@@ -4,6 +4,7 @@ import math
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -41,6 +42,7 @@ class Committee:
         self.weights = bind_to_matrix(self.best)
         self.rows = feed.training.effective_count * (1 - feed.folds.share)
         self.critics = Learner(members, self.rows, recipe.CRITIC_PACE)
+        self.critics.lasso[:, 0, 0] = torch.logspace(*np.log10(recipe.SPREAD), self.size).repeat_interleave(len(stages))
         self.playing = list(range(len(seats)))
         budget = math.ceil(recipe.CRITICS_BUDGET * task.steps)
         evidence = recipe.CRITIC_EVIDENCE / (feed.training.effective_count * feed.folds.share)

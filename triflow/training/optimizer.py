@@ -31,6 +31,7 @@ class Learner:
         self.rows, self.pace, self.guide, self.steps = rows, pace, guide, 0
         self._bind(layers, copy.deepcopy(layers))
         self.moments = self.values.new_zeros(2, *self.values.shape)
+        self.lasso = self.values.new_ones(len(self.values), 1, 1)
         self.precisions = torch.zeros_like(self.values[:1])
         views = dict(from_matrix(self.precisions, layers))
         for depth, weight in enumerate(layers.networks.weights):
@@ -77,7 +78,7 @@ class Learner:
     def keep(self, stages: Tensor) -> None:
         """Drop all other stages."""
         self._bind(self.layers.select(stages), self.averaged.select(stages))
-        self.moments = self.moments[:, stages]
+        self.moments, self.lasso = self.moments[:, stages], self.lasso[stages]
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self.steps, "tensors": [self.values, self.average, self.moments]}
@@ -95,6 +96,7 @@ class Learner:
     def _add_prior(self, gradient: Tensor, rows: float) -> None:
         gradient.addcmul_(self.values, self.precisions, value=1 / rows)
         lengths = feature_lengths(self.layers).add_(recipe.LASSO_SMOOTHING)
+        lengths /= self.lasso
         # The pull falls as the noise in a mean gradient does, so noise alone selects no feature.
         self._first(gradient).addcdiv_(
             self._first(self.values), lengths, value=recipe.LASSO / rows**0.5
