@@ -38,6 +38,9 @@ def generator_loss(logit: Tensor, generator_log_density: Tensor) -> Tensor:
     """
     capped = logit.clamp(max=math.log(2 * math.e - 1))
     pulls = (-capped).sigmoid() * (logsigmoid(-capped) + math.log(2))
+    from triflow.training import recipe
+    if recipe.KL:
+        pulls = 0.5 - logit.sigmoid()
     gradient_only = pulls * (generator_log_density - generator_log_density.detach())
     negentropy = logit.sigmoid() * logit + logsigmoid(-logit)
     return (math.log(2) + negentropy + gradient_only).mean((0, -1))

@@ -65,7 +65,7 @@ class Committee:
             with torch.no_grad():
                 spread = stacked(batch.points[self.stages], values[0, :1].expand(len(self.stages), -1, -1))[0].repeat(1 + self.size, 1, 1, 1)
                 spread[1 + members, places] = values[1]
-                generator = self.generator.layers(batch.inputs, batch.anchors[self.stages])
+                generator = self.generator.averaged(batch.inputs, batch.anchors[self.stages])
                 opposed = generator.log_densities(spread)
                 opposed = torch.stack([opposed[0, places], opposed[1 + members, places]])
             density = laws.log_densities(values)

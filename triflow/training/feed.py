@@ -17,6 +17,7 @@ from triflow.flow.calibration import starting_quantiles
 from triflow.flow.chunks import scoring_chunk
 from triflow.flow.coordinates import Encoded
 from triflow.flow.layers import Layers
+from triflow.training import recipe
 from triflow.rows import Rows
 from triflow.training.split import Split
 
@@ -99,6 +100,9 @@ class Feed:
         for encoded, shares in self._held_out(fold):
             inputs, points, anchors, log_sizes = encoded.of_stages(stages)
             log_densities = layers(inputs, anchors, section).log_densities(points[None])[0]
+            if fold is not None and recipe.EPS:
+                st = self.__dict__.setdefault("st", {}).setdefault((fold, len(parts)), log_densities.clone())
+                log_densities = torch.logaddexp(log_densities + math.log(1 - recipe.EPS), st[stages] + math.log(recipe.EPS))
             parts.append((log_densities + log_sizes) @ shares)
         return torch.stack(parts).sum(0).nan_to_num(-math.inf, -math.inf, -math.inf)
 

@@ -60,7 +60,7 @@ class StageGames:
         self.generator = (
             Learner(layers, rows)
             if hybrid
-            else Learner(layers, None, recipe.GENERATOR_PACE, self._feature_lengths)
+            else Learner(layers, None, recipe.GENERATOR_PACE, self._feature_lengths if recipe.G1 else None)
         )
         self.learners = [self.generator, self.critic]
 
@@ -73,10 +73,11 @@ class StageGames:
             steady = self.critic.averaged(batch.inputs, batch.anchors)
             judged = stacked(batch.points, critic.fakes(noise))
             played = stacked(steady.fakes(noise), generator.fakes(noise))
-            steady_density, opposed = steady.log_densities(played), generator.log_densities(judged)
+            steady_density = steady.log_densities(played)
+            opposed = (self.generator.averaged(batch.inputs, batch.anchors) if recipe.AG else generator).log_densities(judged)
 
         density = critic.log_densities(judged)
-        logit = stage_game.discriminator_logit(density, opposed)
+        logit = stage_game.discriminator_logit(steady.log_densities(judged) if recipe.AC else density, opposed)
         critic_loss = stage_game.discriminator_loss(logit, density, recipe.CRITIC_GAIN)
 
         own_density = generator.log_densities(played)

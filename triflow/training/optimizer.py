@@ -47,15 +47,23 @@ class Learner:
         self.layers.zero_grad()
         norm = gradient.norm(dim=1, keepdim=True)
         # A stage whose gradient is not finite sits this batch out.
-        gradient.mul_((recipe.LARGEST_GRADIENT / norm).clamp_(max=1)).nan_to_num_(0.0)
+        largest = recipe.LARGEST_GRADIENT
+        if self.rows is None and self.steps > 20 and recipe.CLIP:
+            largest = (recipe.CLIP * (self.moments[1].sum(1, keepdim=True) / (1 - recipe.BETAS[1] ** self.steps)).sqrt()).clamp(1e-3, largest)
+        b1 = recipe.GB1 if self.rows is None else recipe.BETAS[0]
+        gradient.mul_((largest / norm).clamp_(max=1)).nan_to_num_(0.0)
         if self.rows is not None:
             self._add_prior(gradient, self.rows)
+        elif recipe.WD:
+            self.values.addcmul_(self.values, (self.precisions > 0) * rates, value=-recipe.WD * self.pace)
+        elif recipe.GP:
+            self._add_prior(gradient, 7000 * recipe.GP)
         self.steps += 1
         mean, square = self.moments
-        mean.lerp_(gradient, 1 - recipe.BETAS[0])
+        mean.lerp_(gradient, 1 - b1)
         square.lerp_(gradient.square_(), 1 - recipe.BETAS[1])
         correction = (1 - recipe.BETAS[1] ** self.steps) ** 0.5 / (
-            1 - recipe.BETAS[0] ** self.steps
+            1 - b1 ** self.steps
         )
         direction = torch.add(square, 1e-16, out=gradient).rsqrt_().mul_(mean)
         start = recipe.MUON if self.rows is not None else recipe.GMUON

@@ -48,8 +48,8 @@ class Prefixes:
         if flow.context:
             context[new] = _blended(context[new], real.context.double(), feed, generator)
         if flow.features > 1 and new.any():
-            arguments = ((), context[new]) if flow.context else (int(new.sum()),)
-            x[new] = flow.sample(*arguments, generator=generator).to(x)
+            z = recipe.TEMP * torch.randn(int(new.sum()), flow.features, generator=generator)
+            x[new] = flow.from_normal(z, context[new] if flow.context else None).to(x)
         return [x, context]
 
 
