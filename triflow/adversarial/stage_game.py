@@ -15,7 +15,9 @@ def discriminator_logit(critic_log_density: Tensor, generator_log_density: Tenso
     return (critic_log_density - generator_log_density).detach()
 
 
-def discriminator_loss(logit: Tensor, critic_log_density: Tensor, weights: Tensor | float) -> Tensor:
+def discriminator_loss(
+    logit: Tensor, critic_log_density: Tensor, weights: Tensor | float
+) -> Tensor:
     """A loss whose gradient is that of -E_real log D - E_g log(1 - D), in the critic's weights.
 
     The two values are a real one and a draw from the critic, and ``weights`` are the rows'. With
@@ -38,9 +40,6 @@ def generator_loss(logit: Tensor, generator_log_density: Tensor) -> Tensor:
     """
     capped = logit.clamp(max=math.log(2 * math.e - 1))
     pulls = (-capped).sigmoid() * (logsigmoid(-capped) + math.log(2))
-    from triflow.training import recipe
-    if recipe.KL:
-        pulls = 0.5 - logit.sigmoid()
     gradient_only = pulls * (generator_log_density - generator_log_density.detach())
     negentropy = logit.sigmoid() * logit + logsigmoid(-logit)
     return (math.log(2) + negentropy + gradient_only).mean((0, -1))

@@ -121,7 +121,9 @@ class _Mixture(CDF):
         near = ~apart | (rest.abs() > _APART) | ((y > centres) != (within > 0.5)).any(0)
         if near.any():  # the mixture's quantile lies among those of its components
             target = log_odds[near]
-            own = torch.cat([bend.inverse(log_odds_to_normal(target))[None], centres + scales * target])
+            own = torch.cat(
+                [bend.inverse(log_odds_to_normal(target))[None], centres + scales * target]
+            )
             low, high = own.amin(0), own.amax(0)
             start = y[near].clamp(low, high)
             y[near] = find_roots(lambda y: self._curve(y, shared), (), target, low, high, start)

@@ -50,8 +50,8 @@ class Steps(NamedTuple):
     """What laws with steps need besides their networks' outputs.
 
     Attributes:
-        anchors: ``(stages, n, 3)``: the predicted level, the spread around it, and 0 if earlier
-            columns force the value, or else 1.
+        anchors: ``(stages, n, 3 + outcomes)``: the predicted level, the spread around it, 0 if
+            earlier columns force the value or else 1, and the linear start of each logit.
         log_shares: ``(stages, outcomes, 1)``: each outcome's share of the training rows.
         starts: ``(stages, segments)``: where the margin's segments start on the line.
         widths: The width of their cells.

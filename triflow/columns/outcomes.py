@@ -34,7 +34,8 @@ class DiscreteLaw(LineLaw):
     def __call__(self, outputs: Tensor, steps: Steps | None) -> "Outcomes":
         assert steps is not None
         logits = outputs[2 + self.cdf.size :][: steps.log_shares.shape[1]]
-        log_shares = (logits + steps.log_shares.transpose(0, 1)).log_softmax(0)
+        start = steps.log_shares.transpose(0, 1) + steps.anchors[..., 3:].permute(2, 0, 1)
+        log_shares = (logits + start).log_softmax(0)
         return Outcomes(log_shares, self.body(outputs, steps), steps)
 
     def body(self, outputs: Tensor, steps: Steps) -> Smooth | None:
@@ -46,7 +47,7 @@ class MixedLaw(DiscreteLaw):
     """Outcomes, of which the body follows the family."""
 
     def body(self, outputs: Tensor, steps: Steps) -> Smooth:
-        prediction, spread, _ = steps.anchors.unbind(-1)
+        prediction, spread = steps.anchors[..., :2].unbind(-1)
         location = prediction + spread * outputs[0]
         log_scale, parameters = (
             log_scale_of(outputs[1]) + spread.log(),

@@ -127,7 +127,9 @@ class _Fit(NamedTuple):
     trusted: bool
 
 
-def _fit(data: Ranked, depth: float, chances: np.ndarray, declared: Tail | None, penalty: float) -> _Fit:
+def _fit(
+    data: Ranked, depth: float, chances: np.ndarray, declared: Tail | None, penalty: float
+) -> _Fit:
     ranks = np.unique(np.geomspace(2, depth, _GAPS).round())[::-1]
     counts, gaps = -np.diff(ranks), np.diff(data.at(ranks))
     gaps = np.maximum(gaps, 1e-6 * gaps.mean() or 1e-300)

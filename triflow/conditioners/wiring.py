@@ -108,6 +108,15 @@ class Wiring:
             sources[stage, : len(seen)] = torch.tensor(seen, dtype=torch.int64)
         return Sight(visible, mask, mask * sizes[sources], sources)
 
+    def plain_features(self, stage: int) -> list[int]:
+        """The levels and flags that a stage sees."""
+        return [
+            self.starts[place] + index
+            for place in self._places(stage)
+            for index, size in enumerate(self.features[place].sizes)
+            if size and index != self.features[place].residual
+        ]
+
     def waves(self) -> list[list[int]]:
         """Groups of stages, each of which sees only earlier groups."""
         if self.dense:

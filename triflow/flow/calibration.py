@@ -13,6 +13,7 @@ from triflow.columns.outcomes import BODY
 from triflow.columns.tails import Tails
 from triflow.columns.ties import TieSpreader
 from triflow.flow.coordinates import Coordinates
+from triflow.flow.effects import fit_effects
 from triflow.flow.layers import Layers
 from triflow.flow.parts import copy_leading
 from triflow.flow.regression import fit_regression
@@ -52,6 +53,8 @@ def calibrate(
     choices = (False, True) if any(own.fitted for own in blank.margins.types) else (False,)
     trials = [_try_margins(blank, rows, labels, straight, kept) for straight in choices]
     _, fitted = min(trials, key=lambda trial: trial[0])
+    if fitted.mixed:
+        fit_effects(fitted, rows, kept.wiring.stages if kept else 0)
     layers.start_from(starting_quantiles(fitted, rows).T)
     fitting.estimate_tails(fitted.margins, x.T, rows.weights, labels, tails)
     if kept:
@@ -63,7 +66,8 @@ def calibrate(
 def starting_quantiles(coordinates: Coordinates, rows: Rows) -> Tensor:
     """The quantiles ``(stages, m)`` of the residuals, which the layers start from."""
     levels, _, cells = coordinates.levels(rows.x, rows.context)
-    predictions, context = coordinates.predict(coordinates.bounded(levels)), coordinates.context
+    (_, inputs, predictions), context = coordinates.whiten(levels, rows.x.T), coordinates.context
+    moved = []
     levels, weights = levels[context:], rows.weights.repeat(len(levels) - context, 1)
     # Golden steps cover a cell evenly.
     within = (torch.arange(1, len(rows.x) + 1, dtype=torch.float64) * (5**0.5 - 1) / 2) % 1
@@ -73,6 +77,7 @@ def starting_quantiles(coordinates: Coordinates, rows: Rows) -> Tensor:
         levels[stage] = ndtri(torch.lerp(ndtr(lower), ndtr(upper), within)).clamp(-6, 6)
         if (body := (outcomes == BODY) & free).sum() >= _FEWEST_BODY_ROWS:
             weights[stage] *= body
+            moved.append(stage)
         else:
             levels[stage] = predictions[context + stage] + coordinates.spread[context + stage] * (
                 4 * within - 2
@@ -81,6 +86,10 @@ def starting_quantiles(coordinates: Coordinates, rows: Rows) -> Tensor:
     # New rows leave residuals of size 1. Those that the regression was fitted to leave less.
     size = ((residuals.square() * weights).sum(1) / weights.sum(1)).sqrt().clamp(0.1, 1)
     size[[not own.regressed for own in coordinates.types[context:]]] = 1
+    for stage in moved:  # by what the effects add to the prediction
+        place, free = context + stage, cells[stage][1]
+        located = coordinates.anchor(stage, inputs, predictions[place], free)[:, 0]
+        residuals[stage] = (levels[stage] - located) / coordinates.spread[place]
     return fitting.quantiles(residuals / size[:, None], weights, (torch.arange(256) + 0.5) / 256)
 
 

@@ -45,6 +45,12 @@ class Coordinates(nn.Module):
 
     The context comes first in ``regression`` and ``spread``, then the columns in ``order``. The
     buffers take the dtype of the training data, whatever the dtype of the networks.
+
+    Attributes:
+        effects: The linear start of the mixed stages. Each has a row for its body's location, and
+            one for each outcome's logit. The columns are a constant, and then its ``causes``.
+        causes: For each mixed stage, the features that it starts from.
+        blocks: For each mixed stage, its row of ``causes``, their count, and its effects' rows.
     """
 
     order: Tensor
@@ -52,6 +58,8 @@ class Coordinates(nn.Module):
     sources: Tensor | None
     spread: Tensor
     calibrated: Tensor
+    effects: Tensor
+    causes: Tensor
 
     def __init__(
         self, types: Sequence[ColumnType], wiring: Wiring, order: Sequence[int], frequencies: int
@@ -73,6 +81,19 @@ class Coordinates(nn.Module):
         self.register_buffer("sources", wiring.sources(), persistent=False)
         self.register_buffer("spread", torch.ones(len(self.types)))
         self.register_buffer("calibrated", torch.tensor(False))
+        causes = [wiring.plain_features(stage) for stage in self.mixed]
+        sizes, width = (
+            [1 + len(own.shares) for own in self.mixed.values()],
+            max(map(len, causes), default=0),
+        )
+        rows = itertools.starmap(slice, itertools.pairwise([0, *itertools.accumulate(sizes)]))
+        self.blocks = dict(
+            zip(self.mixed, zip(itertools.count(), map(len, causes), rows), strict=True)
+        )
+        self.outcomes = max(sizes, default=1) - 1
+        padded = [own + [0] * (width - len(own)) for own in causes]
+        self.register_buffer("causes", torch.tensor(padded, dtype=torch.int64), persistent=False)
+        self.register_buffer("effects", torch.zeros(sum(sizes), 1 + width))
 
     def forward(self, x: Tensor, context: Tensor) -> Encoded:
         """Encode rows ``(n, d)``, or their leading sections, with contexts ``(n, c)``."""
@@ -84,11 +105,29 @@ class Coordinates(nn.Module):
         points = ((stretched - predictions[own]) / spread)[..., None]
         anchors, scaled = points[..., :0], log_sizes + log_slopes - spread.log()
         if self.mixed:
-            points, free = pad(points, [0, 3]), torch.ones_like(log_sizes)
-            for stage, (own_points, own_free) in cells.items():
-                points[stage], free[stage], scaled[stage] = own_points, own_free, log_sizes[stage]
-            anchors = torch.stack([predictions[own], spread.expand_as(free), free], -1)
+            points, anchors = (
+                pad(points, [0, 3]),
+                points.new_zeros(*scaled.shape, 3 + self.outcomes),
+            )
+            for stage, (own_points, free) in cells.items():
+                points[stage], scaled[stage] = own_points, log_sizes[stage]
+                anchors[stage] = self.anchor(stage, inputs, predictions[own][stage], free)
         return Encoded(inputs, points, anchors, scaled)
+
+    def anchor(self, stage: int, inputs: Tensor, prediction: Tensor, free: Tensor) -> Tensor:
+        """A mixed stage's ``Steps.anchors``, from the features ``(..., n)`` so far."""
+        _, count, rows = self.blocks[stage]
+        effects = self.effects[rows, : 1 + count].to(prediction.dtype)
+        start = (
+            effects[:, 1:].contiguous() @ self.causes_of(stage, inputs).to(effects) + effects[:, :1]
+        )
+        spread = self.spread[self.context + stage].to(prediction.dtype).expand_as(prediction)
+        own = torch.stack([prediction + spread * start[0], spread, free.to(spread)])
+        return pad(torch.cat([own, start[1:]]), [0, 0, 0, 1 + self.outcomes - len(start)]).T
+
+    def causes_of(self, stage: int, inputs: Tensor) -> Tensor:
+        row, count, _ = self.blocks[stage]
+        return inputs.index_select(0, self.causes[row, :count])
 
     def levels(self, x: Tensor, context: Tensor) -> Levels:
         """The levels ``(c + d, n)``, and the log sizes ``(d, n)`` of the columns."""

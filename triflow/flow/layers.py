@@ -91,15 +91,14 @@ class Layers(nn.Module):
             outputs = torch.cat([self.networks.forward_some([stage], inputs) for stage in stages])
         else:
             outputs = self.networks(inputs, section, jitter)
-        return self._conditionals(outputs, stages, anchors)
+        return self.conditionals(outputs, stages, anchors)
 
     def forward_some(self, stages: Sequence[int], inputs: Tensor, anchors: Tensor) -> Conditionals:
         """The laws ``(stages, n)`` of these layers, which read only what they see."""
-        return self._conditionals(self.networks.forward_some(stages, inputs), stages, anchors)
+        return self.conditionals(self.networks.forward_some(stages, inputs), stages, anchors)
 
-    def _conditionals(
-        self, outputs: Tensor, stages: Sequence[int], anchors: Tensor
-    ) -> Conditionals:
+    def conditionals(self, outputs: Tensor, stages: Sequence[int], anchors: Tensor) -> Conditionals:
+        """The laws that these stages' networks mean by their outputs."""
         groups, parts = _grouped([self.laws[stage] for stage in stages]), []
         for law, places in groups:
             steps = None

@@ -92,7 +92,7 @@ class Draft:
         slots = places[0] if wiring.dense else wiring.slots
         prediction = coordinates.predict_some(places, self.bounded, slots)
         if isinstance(own, Mixed):
-            level = self._draw_mixed(stages, own, prediction, spread, choose)
+            level = self._draw_mixed(stages, own, prediction, choose)
         else:
             self.levels[stages] = level = self._draw_smooth(stages, prediction, spread, choose)
         if stages != [wiring.stages - 1]:
@@ -120,11 +120,11 @@ class Draft:
         return level if fixed.all() else level.where(fixed, drawn())
 
     def _draw_mixed(
-        self, stages: list[int], own: Mixed, prediction: Tensor, spread: Tensor, choose: Choice
+        self, stages: list[int], own: Mixed, prediction: Tensor, choose: Choice
     ) -> Tensor:
         margins, known, column = self.coordinates.margins, self.known, own.column
         forced, value = own.forced(self.values)
-        anchors = torch.stack(torch.broadcast_tensors(prediction, spread, ~forced), -1)
+        anchors = self.coordinates.anchor(stages[0], self.inputs, prediction[0], ~forced)[None]
         laws = drawn = cast(Outcomes, self.layers.forward_some(stages, self.inputs, anchors))
         if known and (present := known.present[:, column]).any():
             drawn, log_chance = laws.given_present(present[None])

@@ -19,7 +19,7 @@ def upgrade_margins(state: dict[str, Any], prefix: str, fresh: dict[str, Tensor]
         name = key[len(prefix) :].replace(".margins", ".insets").replace("scaling.", "margins.")
         state[prefix + name] = state.pop(key)
     for name, tensor in fresh.items() if old else ():
-        if "margins." in name:
+        if "margins." in name or name == "effects":
             state.setdefault(prefix + name, tensor)
 
 

@@ -87,7 +87,11 @@ class Table:
 
 
 def with_columns(
-    split: Split, sample: Sample, learned: list[int], contexts: np.ndarray | None, labels: checks.Names
+    split: Split,
+    sample: Sample,
+    learned: list[int],
+    contexts: np.ndarray | None,
+    labels: checks.Names,
 ) -> Split:
     """The same rows, with the flow's columns, contexts and weights."""
     x = np.ascontiguousarray(sample.values[learned].T)

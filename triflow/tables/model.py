@@ -182,7 +182,11 @@ class TableModel:
         check_possible(self.codec, self.flow, values, table.frame)
         sample, split = table.split(values, table.people(self.schema.columns), settings, generator)
         rows = with_columns(
-            split, sample, self.codec.learned, encode_context(self.context_codec, table.context), labels
+            split,
+            sample,
+            self.codec.learned,
+            encode_context(self.context_codec, table.context),
+            labels,
         )
         return train_on(self.flow, rows, settings, generator, labels=labels)
 

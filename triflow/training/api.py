@@ -129,7 +129,8 @@ def train(
         x: Rows ``(n, d)``, or ``(n,)`` for one column. A memory-mapped array is read in pieces.
         context: One context ``(n, c)`` for each row, if the flow takes one.
         validation: The share of ``x`` to hold out, or held-out rows, or a tuple
-            ``(rows, context)``. By default 15% of ``x``, or 10% from 5,000 rows on.
+            ``(rows, context)``. By default none with a committee, and else 15% of ``x``, or 10%
+            from 5,000 rows on.
         weights: Row weights ``(n,)``. Only their ratios matter.
         objective: ``"adversarial"``, ``"likelihood"``, or ``"hybrid"`` for their sum.
         seed: Makes the run repeatable. None takes a seed from torch's global generator.
@@ -144,6 +145,8 @@ def train(
         callbacks: Functions that get a ``Progress`` after each check. True from one ends the run.
         checkpoint: A file that the run saves itself to, and that the same call goes on from.
         distributed: Whether the ranks share the stages, under ``torchrun``.
+        critics: The size of each stage's committee in the adversarial stage games. By default 5
+            for few rows, and else 1.
     """
     _check_flow(flow)
     settings = Settings(
@@ -250,7 +253,10 @@ def train_on(
 ) -> History:
     """Calibrate a new flow on the training rows, with ``kept`` as its first columns, and train."""
     settings.check_memory(
-        labels or flow.order, sum(p[0].numel() for p in flow.parameters()), flow.device
+        labels or flow.order,
+        sum(p[0].numel() for p in flow.parameters()),
+        flow.device,
+        rows.folds.critics,
     )
     for source in filter(None, rows[:2]):
         source.check_within(flow.supports)

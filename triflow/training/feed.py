@@ -17,7 +17,6 @@ from triflow.flow.calibration import starting_quantiles
 from triflow.flow.chunks import scoring_chunk
 from triflow.flow.coordinates import Encoded
 from triflow.flow.layers import Layers
-from triflow.training import recipe
 from triflow.rows import Rows
 from triflow.training.split import Split
 
@@ -33,7 +32,7 @@ def derive_seed(*keys: int) -> int:
 
 
 class Batch(NamedTuple):
-    """Real rows in the data's units, and the parts of their ``Encoded``."""
+    """Rows in the data's units, the parts of their ``Encoded``, and their folds."""
 
     x: Tensor
     context: Tensor
@@ -59,6 +58,16 @@ class Feed:
         self.spread_ties = TieSpreader(self.sample.x, flow.types)
         self.width, self.chunk = flow.coordinates.wiring.starts[-1], scoring_chunk(flow.layers)
         self.encoded: dict[int | None, list[tuple[Encoded, Tensor]]] = {}
+
+    @property
+    def checked_rows(self) -> float:
+        """The effective count of the rows that validate a run."""
+        folded = self.folds.share * self.folds.critics
+        return (
+            self.validation.effective_count
+            if self.validation
+            else folded * self.training.effective_count
+        )
 
     def batches(self, size: int, seed: int, start: int) -> Iterator[Batch]:
         """The batches of this seed from number ``start`` on. Rows come up as their weights say."""
@@ -88,32 +97,26 @@ class Feed:
         encoded = (part.split(size, 1) for part in self._encode(rows)[:3])
         return map(Batch, x, context, *encoded, folds.to(self.device).split(size))
 
+    def score(self, layers: Layers, stages: Tensor) -> Tensor:
+        """Each stage's mean log-likelihood of the validation rows, in the data's units."""
+        return torch.stack([own @ shares for own, shares in self.row_scores(layers, stages)]).sum(0)
+
     @torch.no_grad()
-    def score(
-        self, layers: Layers, stages: Tensor, fold: int | None = None, section: Section | None = None
-    ) -> Tensor:
-        """Each stage's mean log-likelihood of the validation rows or a fold, in the data's units.
+    def row_scores(
+        self,
+        layers: Layers,
+        stages: Tensor,
+        fold: int | None = None,
+        section: Section | None = None,
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """In pieces, those ``(stages, n)`` of the validation rows or a fold, and the rows' shares.
 
         ``stages`` are those of the layers, or of their section.
         """
-        parts = []
         for encoded, shares in self._held_out(fold):
             inputs, points, anchors, log_sizes = encoded.of_stages(stages)
-            log_densities = layers(inputs, anchors, section).log_densities(points[None])[0]
-            if fold is not None and recipe.EPS:
-                st = self.__dict__.setdefault("st", {}).setdefault((fold, len(parts)), log_densities.clone())
-                log_densities = torch.logaddexp(log_densities + math.log(1 - recipe.EPS), st[stages] + math.log(recipe.EPS))
-            parts.append((log_densities + log_sizes) @ shares)
-        return torch.stack(parts).sum(0).nan_to_num(-math.inf, -math.inf, -math.inf)
-
-    def score_folds(self, layers: Layers, stages: Tensor, ends: list[int]) -> list[float]:
-        """The same for the layers between each two ends, on a fold each."""
-        whole, scores = self.coordinates.wiring.sections[-1], []
-        for fold, (start, stop) in enumerate(itertools.pairwise(ends)):
-            if start < stop:
-                section = whole._replace(start=start, stop=stop)
-                scores += self.score(layers, stages[start:stop], fold, section).tolist()
-        return scores
+            scores = layers(inputs, anchors, section).log_densities(points[None])[0] + log_sizes
+            yield scores.nan_to_num(-math.inf, -math.inf, -math.inf), shares
 
     def starting_quantiles(self, stages: Tensor) -> Tensor:
         """The quantiles ``(m, stages)`` of the training rows' residuals."""
@@ -127,15 +130,22 @@ class Feed:
         """Pieces of the validation rows or of a fold, with each row's share of the weight."""
         if fold in self.encoded:
             return self.encoded[fold]
-        rows = self.validation if fold is None else self.training.subset((self.folds.of_rows == fold).numpy())
+        rows = (
+            self.validation
+            if fold is None
+            else self.training.subset((self.folds.of_rows == fold).numpy())
+        )
         assert rows is not None
         generator, weights = torch.Generator().manual_seed(0), rows.own_weights
         total = len(rows) if weights is None else weights.sum()
         pieces = (
-            (self._encode(self._spread(own, generator)), (own.weights / total).to(self.dtype).to(self.device))
+            (
+                self._encode(self._spread(own, generator)),
+                (own.weights / total).to(self.dtype).to(self.device),
+            )
             for own in (rows[at : at + self.chunk] for at in range(0, len(rows), self.chunk))
         )
-        if len(rows) * self.width * (1 if fold is None else self.folds.count) > _FEATURES_KEPT:
+        if len(rows) * self.width * (1 if fold is None else self.folds.critics) > _FEATURES_KEPT:
             return pieces
         return self.encoded.setdefault(fold, list(pieces))
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from triflow import adversarial, checks
 from triflow.flow import TriangularFlow
 from triflow.training.feed import Batch
+from triflow.training.objectives import Objective
 from triflow.training.optimizer import Learner, ModuleLearner
 
 _DISCRIMINATORS = ("coupled", "pair", "mlp")
@@ -40,7 +41,7 @@ class Joint:
         checks.check_between(self.discriminator_pace, "discriminator_pace", 0, math.inf)
 
 
-class JointGame:
+class JointGame(Objective):
     """The discriminator climbs the empirical loss, and the generator descends through its draws.
 
     ``flow`` models these ``columns`` of the batches.
@@ -52,13 +53,12 @@ class JointGame:
         self.flow, self.columns, self.loss = flow, columns, _LOSSES[joint.loss]
         self.generator = Learner(flow.layers, None, joint.generator_pace)
         self.discriminator = _build(joint.discriminator, flow, generator).to(flow.device)
-        self.learners: list[Learner | ModuleLearner] = [
+        self.learners = [
             self.generator,
             ModuleLearner(self.discriminator, joint.discriminator_pace),
         ]
 
     def losses(self, batch: Batch, noise: torch.Generator) -> list[Tensor]:
-        """The loss of each learner."""
         if self.flow.context:
             fake = self.flow.rsample((), batch.context, generator=noise)
             contexts = batch.context.repeat(2, 1)

@@ -10,15 +10,14 @@ from torch import Tensor
 from triflow.flow import TriangularFlow
 from triflow.history import StageHistory
 from triflow.training import recipe
-from triflow.training.committee import Committee
-from triflow.training.prefixes import Prefixes
+from triflow.training.committee import CommitteeGames
 from triflow.training.feed import Batch, Feed, derive_seed
 from triflow.training.joint import JointGame
 from triflow.training.lineup import Lineup
-from triflow.training.objectives import OBJECTIVES
+from triflow.training.objectives import OBJECTIVES, Objective
 from triflow.training.optimizer import Learner
 from triflow.training.schedules import Task
-from triflow.training.stopping import Stopping, rates_of
+from triflow.training.stopping import Stopping, next_rates
 from triflow.training.validation import BestStates, Penalty, Scores, validate
 
 
@@ -36,57 +35,38 @@ class Block:
         self.noise = torch.Generator(flow.device).manual_seed(derive_seed(seed) + 1)
         self.lineup = lineup = Lineup(flow, task, task.game is not None or penalty is not None)
         self.active = list(range(len(lineup.stages)))  # the places that still train
-        self.flow, self.best, self.committee = flow, BestStates(lineup), None
-        if feed.validation:
-            self.opening = validate(lineup.layers, lineup, self.active, feed, penalty)
+        self.flow, self.best = flow, BestStates(lineup)
+        # A restart must beat the layers as they were.
+        opening = (
+            validate(lineup.layers, lineup, self.active, feed, penalty) if task.restart else None
+        )
         if task.restart:
             lineup.restart(feed, self.draws)
-        rows = feed.training.effective_count
-        self.prefixes = Prefixes(flow, feed, round(task.batch_size * recipe.GB))
-        self.objective: Any
-        if task.game:
-            columns = sorted(flow.order[: len(self.active)])
-            self.objective = JointGame(lineup.live, task.game, columns, self.draws)
-        elif task.objective == "adversarial" and feed.folds.count > 1:
-            self.objective = self.committee = Committee(lineup.layers, lineup.stages, feed, task, self.draws)
-        else:
-            self.objective = OBJECTIVES[task.objective](lineup.layers, rows)
-        margin = recipe.EVIDENCE / feed.validation.effective_count if feed.validation else 1e-9
-        own = (recipe.TAUGHT_PATIENCE, recipe.TAUGHT_HURRY) if self.committee else (recipe.PATIENCE, recipe.HURRY)
-        self.stoppings = [Stopping(task.steps, margin, *own) for _ in self.active]
-        self.generator = self.objective.generator
-        if not feed.validation:
-            self.opening = self._validate()
-        self.staged_learners = [one for one in self.objective.learners if isinstance(one, Learner)]
-
-    def _validate(self) -> Scores:
-        if self.committee and not self.feed.validation:
-            return Scores(*[self.committee.validation] * 2)
-        return validate(self.generator.averaged, self.lineup, self.active, self.feed, self.penalty)
+        self.objective = self._objective()
+        self.generator, rule = self.objective.generator, self.objective.stopping_rule
+        self.stoppings = [Stopping(task.steps, rule, feed.checked_rows) for _ in self.active]
+        self.opening = opening or self._validate()
 
     def run(self, records: Mapping[int, StageHistory]) -> Iterator[list[int]]:
         """Train to the end. After each check, yield the stages that have just ended."""
-        size, feed = self.task.batch_size, self.feed
+        task, feed = self.task, self.feed
         checked = len(feed.validation) if feed.validation else feed.folds.share * len(feed.training)
-        interval = int(checked * recipe.ROWS_BETWEEN_CHECKS / size)
+        interval = int(checked * recipe.ROWS_BETWEEN_CHECKS / task.batch_size)
         interval = max(interval, recipe.FEWEST_STEPS_BETWEEN_CHECKS)
-        interval = min(interval, math.ceil(self.task.steps / recipe.FEWEST_CHECKS))
-        real = feed.batches(round(size * recipe.CRITIC_BATCH) if self.committee else size, self.seed, self.step)
+        interval = min(interval, math.ceil(task.steps / recipe.FEWEST_CHECKS))
+        real = feed.batches(task.batch_size, self.seed, self.step)
         if self.step == 0:
             self._judge(records, 0, self.opening, [math.nan] * len(self.active))
         while self.active:
             stages = self.lineup.stages[self.active]
-            schedule = self._next_rates(min(interval, self.task.steps - self.step))
-            batches = real
-            if self.committee:
-                if self.committee.playing:
-                    self.committee.play([next(real) for _ in schedule], self.step, self.noise)
-                self.best.publish(self.flow)
-                batches = self.prefixes.batches(self.step, self.draws)
+            steps = range(self.step, min(self.step + interval, task.steps))
+            batches, schedule = self.objective.prepare(real, steps, self.noise), self._rates(steps)
             losses = [self._update(next(batches).of_stages(stages), rates) for rates in schedule]
-            self._judge(records, len(schedule), self._validate(), torch.stack(losses).mean(0).tolist())
-            for learner in self.staged_learners:
-                learner.flush_tiny_values()
+            self._judge(records, len(steps), self._validate(), torch.stack(losses).mean(0).tolist())
+            self.best.publish(self.flow)
+            for learner in self.objective.learners:
+                if isinstance(learner, Learner):
+                    learner.flush_tiny_values()
             going_on = [self.stoppings[place].clock < 1 for place in self.active]
             self._keep([place for place, going in zip(self.active, going_on, strict=True) if going])
             yield [
@@ -107,7 +87,7 @@ class Block:
             "active": self.active,
             "best": self.best.weights,
             "stoppings": [vars(stopping) for stopping in self.stoppings],
-            "learners": [learner.state_dict() for learner in self.objective.learners],
+            "objective": self.objective.state_dict(),
             "random": [self.draws.get_state(), self.noise.get_state()],
         }
 
@@ -117,15 +97,33 @@ class Block:
         self.best.weights.copy_(state["best"])
         for stopping, saved in zip(self.stoppings, state["stoppings"], strict=True):
             vars(stopping).update(saved)
-        for learner, saved in zip(self.objective.learners, state["learners"], strict=True):
-            learner.load_state_dict(saved)
+        self.objective.load_state_dict(state["objective"])
         for generator, saved in zip((self.draws, self.noise), state["random"], strict=True):
             generator.set_state(saved)
 
-    def _next_rates(self, steps: int) -> Tensor:
-        """The learning rates ``(steps, stages, 1)`` of the next steps."""
-        rates = rates_of([self.stoppings[p] for p in self.active], self.task, self.step, steps)
+    def _objective(self) -> Objective:
+        task, lineup, feed = self.task, self.lineup, self.feed
+        if task.game:
+            columns = sorted(self.flow.order[: len(self.active)])
+            return JointGame(lineup.live, task.game, columns, self.draws)
+        if task.objective == "adversarial" and feed.folds.critics > 1:
+            return CommitteeGames(self.flow, lineup, feed, task, self.draws)
+        return OBJECTIVES[task.objective](lineup.layers, feed.training.effective_count)
+
+    def _rates(self, steps: range) -> Tensor:
+        stoppings = [self.stoppings[place] for place in self.active]
+        rates = next_rates(stoppings, self.task.learning_rate, steps.start, len(steps))
         return rates.to(self.best.weights) * self.lineup.trained[self.active, None]
+
+    def _validate(self) -> Scores:
+        """A committee sets the pace, and without validation rows its own scores stand in."""
+        arguments = self.generator.averaged, self.lineup, self.active, self.feed, self.penalty
+        if not isinstance(self.objective, CommitteeGames):
+            return validate(*arguments)
+        scores, merits = self.objective.critics.means()
+        if self.feed.validation:
+            return validate(*arguments)._replace(progress=merits)
+        return Scores(scores, merits, merits)
 
     def _update(self, batch: Batch, rates: Tensor) -> Tensor:
         """One step of every learner; returns the generator's loss."""
@@ -149,7 +147,7 @@ class Block:
     ) -> None:
         stoppings = [self.stoppings[place] for place in self.active]
         kept = [
-            s.judge(self.step, merit) for s, merit in zip(stoppings, scores.merits, strict=True)
+            own.judge(self.step, *pair) for own, *pair in zip(stoppings, *scores[1:], strict=True)
         ]
         if steps_taken:
             # One assignment, so that Ctrl-C cannot leave tied stages at different states.
@@ -165,6 +163,5 @@ class Block:
     def _keep(self, places: list[int]) -> None:
         if 0 < len(places) < len(self.active):
             rows = torch.isin(torch.tensor(self.active), torch.tensor(places))
-            for learner in [self.committee] if self.committee else self.staged_learners:
-                learner.keep(rows.to(self.lineup.stages.device))
+            self.objective.keep(rows.to(self.lineup.stages.device))
         self.active = places

@@ -1,8 +1,10 @@
 """What the layers learn from."""
 
 import copy
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +14,7 @@ from triflow.columns.laws import Conditionals
 from triflow.flow.layers import Layers
 from triflow.training import recipe
 from triflow.training.feed import Batch
-from triflow.training.optimizer import Learner, feature_lengths
+from triflow.training.optimizer import Learner, ModuleLearner
 
 
 def jittered(layers: Layers, rows: float, batch: Batch, noise: torch.Generator) -> Conditionals:
@@ -34,7 +36,64 @@ def stacked(*points: Tensor) -> Tensor:
     return torch.stack([own[..., :width] for own in points])
 
 
-class Likelihood:
+def critics_loss(
+    critic: Conditionals,
+    generator: Conditionals,
+    real: Tensor,
+    weights: Tensor | float,
+    noise: torch.Generator,
+) -> Tensor:
+    """The critics' side of the game, on these real points."""
+    values = stacked(real, critic.fakes(noise))
+    density = critic.log_densities(values)
+    logit = stage_game.discriminator_logit(density, generator.log_densities(values))
+    return stage_game.discriminator_loss(logit, density, recipe.CRITIC_GAIN * weights)
+
+
+def generators_loss(generator: Conditionals, values: Tensor, critic_density: Tensor) -> Tensor:
+    """The generator's side, on as many draws from the critic as from itself."""
+    density = generator.log_densities(values)
+    return stage_game.generator_loss(
+        stage_game.discriminator_logit(critic_density, density), density
+    )
+
+
+def _likelihood_loss(laws: Conditionals, batch: Batch) -> Tensor:
+    return -laws.log_densities(batch.points[None])[0].mean(-1)
+
+
+class Objective(ABC):
+    """Learners that take their steps together. The generator is the first."""
+
+    generator: Learner
+    learners: Sequence[Learner | ModuleLearner]
+    stopping_rule = recipe.ALONE
+
+    @abstractmethod
+    def losses(self, batch: Batch, noise: torch.Generator) -> list[Tensor]:
+        """The loss of each learner, for each stage unless they are tied."""
+
+    def prepare(
+        self, real: Iterator[Batch], steps: range, noise: torch.Generator
+    ) -> Iterator[Batch]:
+        """The batches of these steps."""
+        return real
+
+    def keep(self, stages: Tensor) -> None:
+        """Drop the stages that this mask leaves out."""
+        for learner in self.learners:
+            if isinstance(learner, Learner):
+                learner.keep(stages)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"learners": [learner.state_dict() for learner in self.learners]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for learner, saved in zip(self.learners, state["learners"], strict=True):
+            learner.load_state_dict(saved)
+
+
+class Likelihood(Objective):
     """The generator maximises the likelihood of the real rows."""
 
     def __init__(self, layers: Layers, rows: float) -> None:
@@ -42,12 +101,11 @@ class Likelihood:
         self.learners = [self.generator]
 
     def losses(self, batch: Batch, noise: torch.Generator) -> list[Tensor]:
-        """The loss ``(stages,)`` of each learner."""
         laws = jittered(self.generator.layers, self.rows, batch, noise)
-        return [-laws.log_densities(batch.points[None])[0].mean(-1)]
+        return [_likelihood_loss(laws, batch)]
 
 
-class StageGames:
+class StageGames(Objective):
     """Each layer plays against one critic layer, on real prefixes.
 
     Both learn from the game alone, and only the critic has a prior. With ``hybrid``, both have a
@@ -60,42 +118,31 @@ class StageGames:
         self.generator = (
             Learner(layers, rows)
             if hybrid
-            else Learner(layers, None, recipe.GENERATOR_PACE, self._feature_lengths if recipe.G1 else None)
+            else Learner(layers, None, recipe.GENERATOR_PACE, self.critic)
         )
         self.learners = [self.generator, self.critic]
 
     def losses(self, batch: Batch, noise: torch.Generator) -> list[Tensor]:
-        """The loss ``(stages,)`` of each learner."""
         generator = self.generator.layers(batch.inputs, batch.anchors)
         critic = jittered(self.critic.layers, self.rows, batch, noise)
-        # Against the live critic the generator would learn its jitter too, as a blur.
+        # Each plays against the other's moving average, or it would learn that one's noise.
         with torch.no_grad():
             steady = self.critic.averaged(batch.inputs, batch.anchors)
-            judged = stacked(batch.points, critic.fakes(noise))
+            opponent = self.generator.averaged(batch.inputs, batch.anchors)
             played = stacked(steady.fakes(noise), generator.fakes(noise))
             steady_density = steady.log_densities(played)
-            opposed = (self.generator.averaged(batch.inputs, batch.anchors) if recipe.AG else generator).log_densities(judged)
-
-        density = critic.log_densities(judged)
-        logit = stage_game.discriminator_logit(steady.log_densities(judged) if recipe.AC else density, opposed)
-        critic_loss = stage_game.discriminator_loss(logit, density, recipe.CRITIC_GAIN)
-
-        own_density = generator.log_densities(played)
-        logit = stage_game.discriminator_logit(steady_density, own_density)
-        generator_loss = stage_game.generator_loss(logit, own_density)
+        critic_loss = critics_loss(critic, opponent, batch.points, 1.0, noise)
+        generator_loss = generators_loss(generator, played, steady_density)
         if not self.hybrid:
             return [generator_loss, critic_loss]
         # Near the optimum the Jensen-Shannon divergence is a quarter of Kullback-Leibler's.
         return [
-            4 * generator_loss - generator.log_densities(judged[:1])[0].mean(-1),
-            (critic_loss - density[0].mean(-1)) / 2,
+            4 * generator_loss + _likelihood_loss(generator, batch),
+            (critic_loss + _likelihood_loss(critic, batch)) / 2,
         ]
 
-    def _feature_lengths(self) -> Tensor:
-        return feature_lengths(self.critic.averaged)
 
-
-OBJECTIVES: dict[str, Callable[[Layers, float], Likelihood | StageGames]] = {
+OBJECTIVES: dict[str, Callable[[Layers, float], Objective]] = {
     "adversarial": StageGames,
     "likelihood": Likelihood,
     "hybrid": partial(StageGames, hybrid=True),

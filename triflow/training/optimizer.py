@@ -1,7 +1,6 @@
-"""Adam, with the clipping, the step size and the prior of each stage kept to that stage."""
+"""Adam with orthogonalised steps. Each stage has its own clipping, step size and prior."""
 
 import copy
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,17 +20,20 @@ class Learner:
         rows: The number of rows, against which the prior is weighed. None means no prior, so that
             the layers move only along their gradients.
         pace: A factor on the learning rate.
-        guide: Gives the critic's ``feature_lengths``. Weights of features that it has switched off
-            move slowly, or without a prior they would fill with noise.
+        guide: A learner of the same stages. Weights of features that it has switched off move
+            slowly, or without a prior they would fill with noise.
+
+    Attributes:
+        lassos: Each stage's strength of the lasso, ``(stages, 1, 1)``.
     """
 
     def __init__(
-        self, layers: Layers, rows: float | None, pace: float = 1.0, guide: Callable[[], Tensor] | None = None
+        self, layers: Layers, rows: float | None, pace: float = 1.0, guide: "Learner | None" = None
     ) -> None:
         self.rows, self.pace, self.guide, self.steps = rows, pace, guide, 0
         self._bind(layers, copy.deepcopy(layers))
         self.moments = self.values.new_zeros(2, *self.values.shape)
-        self.lasso = self.values.new_ones(len(self.values), 1, 1)
+        self.lassos = self.values.new_full((len(self.values), 1, 1), recipe.LASSO)
         self.precisions = torch.zeros_like(self.values[:1])
         views = dict(from_matrix(self.precisions, layers))
         for depth, weight in enumerate(layers.networks.weights):
@@ -47,32 +49,23 @@ class Learner:
         self.layers.zero_grad()
         norm = gradient.norm(dim=1, keepdim=True)
         # A stage whose gradient is not finite sits this batch out.
-        largest = recipe.LARGEST_GRADIENT
-        if self.rows is None and self.steps > 20 and recipe.CLIP:
-            largest = (recipe.CLIP * (self.moments[1].sum(1, keepdim=True) / (1 - recipe.BETAS[1] ** self.steps)).sqrt()).clamp(1e-3, largest)
-        b1 = recipe.GB1 if self.rows is None else recipe.BETAS[0]
-        gradient.mul_((largest / norm).clamp_(max=1)).nan_to_num_(0.0)
+        gradient.mul_((recipe.LARGEST_GRADIENT / norm).clamp_(max=1)).nan_to_num_(0.0)
         if self.rows is not None:
             self._add_prior(gradient, self.rows)
-        elif recipe.WD:
-            self.values.addcmul_(self.values, (self.precisions > 0) * rates, value=-recipe.WD * self.pace)
-        elif recipe.GP:
-            self._add_prior(gradient, 7000 * recipe.GP)
         self.steps += 1
         mean, square = self.moments
-        mean.lerp_(gradient, 1 - b1)
+        mean.lerp_(gradient, 1 - recipe.BETAS[0])
         square.lerp_(gradient.square_(), 1 - recipe.BETAS[1])
         correction = (1 - recipe.BETAS[1] ** self.steps) ** 0.5 / (
-            1 - b1 ** self.steps
+            1 - recipe.BETAS[0] ** self.steps
         )
         direction = torch.add(square, 1e-16, out=gradient).rsqrt_().mul_(mean)
-        start = recipe.MUON if self.rows is not None else recipe.GMUON
-        if start < 9:
-            views = dict(from_matrix(direction, self.layers))
-            for weight in list(self.layers.networks.weights)[start:]:
-                views[weight].copy_(_orthogonalised(views[weight]))
+        # Not the first weights, whose columns the lasso must be able to hold at zero.
+        views = dict(from_matrix(direction, self.layers))
+        for weight in list(self.layers.networks.weights)[1:]:
+            views[weight].copy_(_orthogonalised(views[weight]))
         if self.guide:
-            lengths = self.guide()
+            lengths = _feature_lengths(self.guide.averaged)
             self._first(direction).mul_(lengths / (lengths + recipe.HALF_PACE_LENGTH))
         self.values.addcmul_(direction, rates, value=-self.pace * correction)
         self.average.lerp_(self.values, max(8 / (self.steps + 8), recipe.SLOWEST_AVERAGING))
@@ -86,7 +79,7 @@ class Learner:
     def keep(self, stages: Tensor) -> None:
         """Drop all other stages."""
         self._bind(self.layers.select(stages), self.averaged.select(stages))
-        self.moments, self.lasso = self.moments[:, stages], self.lasso[stages]
+        self.moments, self.lassos = self.moments[:, stages], self.lassos[stages]
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self.steps, "tensors": [self.values, self.average, self.moments]}
@@ -103,12 +96,9 @@ class Learner:
 
     def _add_prior(self, gradient: Tensor, rows: float) -> None:
         gradient.addcmul_(self.values, self.precisions, value=1 / rows)
-        lengths = feature_lengths(self.layers).add_(recipe.LASSO_SMOOTHING)
-        lengths /= self.lasso
+        lengths = _feature_lengths(self.layers).add_(recipe.LASSO_SMOOTHING).div_(self.lassos)
         # The pull falls as the noise in a mean gradient does, so noise alone selects no feature.
-        self._first(gradient).addcdiv_(
-            self._first(self.values), lengths, value=recipe.LASSO / rows**0.5
-        )
+        self._first(gradient).addcdiv_(self._first(self.values), lengths, value=rows**-0.5)
 
     def _first(self, matrix: Tensor) -> Tensor:
         """The view of a matrix that stands for the first weights, which lead it."""
@@ -117,18 +107,24 @@ class Learner:
 
 
 def _orthogonalised(steps: Tensor) -> Tensor:
+    """Matrices with like singular vectors and nearly even singular values.
+
+    Weak directions then learn as fast as strong ones. The Newton-Schulz iteration and its
+    coefficients are those of Muon (Jordan et al. 2024).
+    """
     size = steps.norm(dim=(1, 2), keepdim=True) + 1e-20
     tall = steps.shape[1] > steps.shape[2]
     x = (steps.mT if tall else steps) / size
-    for _ in range(recipe.NS):
-        a = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(a, a, a, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-    x = x * (recipe.MSCALE * size / (x.norm(dim=(1, 2), keepdim=True) + 1e-20))
+    for _ in range(3):
+        gram = x @ x.mT
+        x = torch.baddbmm(
+            x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445
+        )
+    x *= recipe.ORTHOGONAL_PACE * size / (x.norm(dim=(1, 2), keepdim=True) + 1e-20)
     return x.mT if tall else x
 
 
-def feature_lengths(layers: Layers) -> Tensor:
-    """That of the first weights on each feature, ``(stages, 1, features)``."""
+def _feature_lengths(layers: Layers) -> Tensor:
     return layers.networks.weights[0].square().sum(1, keepdim=True).sqrt_()
 
 

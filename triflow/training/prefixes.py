@@ -3,7 +3,6 @@
 On the real rows alone it would learn the committee's laws only where the critics have trained.
 """
 
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,53 +13,57 @@ from triflow.flow import TriangularFlow
 from triflow.rows import Rows
 from triflow.training import recipe
 from triflow.training.feed import Batch, Feed
+from triflow.training.schedules import Task
+
+_CANDIDATES = 1024  # the real contexts among which neighbours are sought
 
 
 class Prefixes:
     """A pool of rows that the flow has drawn, mixed with some real ones, and renewed in time."""
 
-    def __init__(self, flow: TriangularFlow, feed: Feed, size: int) -> None:
-        self.flow, self.feed, self.size = flow, feed, size
-        self.rows: list[Tensor] = []
+    def __init__(
+        self, flow: TriangularFlow, feed: Feed, task: Task, draws: torch.Generator
+    ) -> None:
+        self.flow, self.feed, self.draws = flow, feed, draws
+        self.size = max(round(recipe.PREFIX_BATCH * task.batch_size), 1)
+        self.count = self.size * min(recipe.POOL_BATCHES, task.steps)
         self.drawn_at = -recipe.POOL_STEPS
-        self.pool: list[Batch] = []
 
-    def batches(self, step: int, generator: torch.Generator) -> Iterator[Batch]:
-        """Those from this step on."""
-        if step >= self.drawn_at + recipe.POOL_STEPS:
-            self.load_state_dict({"rows": self._draw(generator), "drawn_at": step})
-        return (self.pool[at % len(self.pool)] for at in itertools.count(step))
+    def batches(self, steps: range) -> Iterator[Batch]:
+        if steps.start >= self.drawn_at + recipe.POOL_STEPS:
+            self.load_state_dict({"rows": self._draw(), "drawn_at": steps.start})
+        return (self.pool[step % len(self.pool)] for step in steps)
 
     def state_dict(self) -> dict[str, Any]:
         return {"rows": self.rows, "drawn_at": self.drawn_at}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.rows, self.drawn_at = state["rows"], state["drawn_at"]
-        unused = torch.zeros(len(self.rows[0]))
-        self.pool = [*self.feed.as_batches(Rows(*self.rows, unused), unused, self.size)]
+        (x, context), ones = self.rows, torch.ones(self.count)
+        self.pool = [*self.feed.as_batches(Rows(x, context, ones), -ones, self.size)]
 
-    @torch.no_grad()
-    def _draw(self, generator: torch.Generator) -> list[Tensor]:
-        flow, feed, real = self.flow, self.feed, self.feed.sample
-        chosen = torch.multinomial(real.weights, recipe.POOL_BATCHES * self.size, True, generator=generator)
-        x, context = feed.spread_ties(real.x[chosen], generator), real.context[chosen].double()
-        new = torch.rand(len(x), generator=generator) >= recipe.REAL
+    def _draw(self) -> list[Tensor]:
+        flow, real, draws = self.flow, self.feed.sample, self.draws
+        chosen = torch.multinomial(real.weights, self.count, True, generator=draws)
+        x, context = self.feed.spread_ties(real.x[chosen], draws), real.context[chosen].double()
+        new = torch.rand(self.count, generator=draws) >= recipe.REAL_PREFIXES
         if flow.context:
-            context[new] = _blended(context[new], real.context.double(), feed, generator)
-        if flow.features > 1 and new.any():
-            z = recipe.TEMP * torch.randn(int(new.sum()), flow.features, generator=generator)
-            x[new] = flow.from_normal(z, context[new] if flow.context else None).to(x)
+            context[new] = self._blended(context[new])
+        if flow.features > 1:
+            shape, given = ((), context[new]) if flow.context else (int(new.sum()), None)
+            x[new] = flow.sample(shape, given, generator=draws).to(x)
         return [x, context]
 
+    def _blended(self, contexts: Tensor) -> Tensor:
+        """No flow draws contexts, so each column moves towards a neighbour's, or a little away.
 
-def _blended(contexts: Tensor, real: Tensor, feed: Feed, generator: torch.Generator) -> Tensor:
-    others = real[torch.randperm(len(real), generator=generator)[:1024]]
-    own, theirs = (feed.coordinates.context_margins(part.T)[0].T.float() for part in (contexts, others))
-    near = torch.cdist(own, theirs).topk(min(recipe.NEAR, len(others)), largest=False).indices
-    partners = others[near.gather(1, torch.randint(near.shape[1], (len(own), 1), generator=generator))[:, 0]]
-    u = torch.rand(contexts.shape, dtype=contexts.dtype, generator=generator)
-    if recipe.MIX == 0: return contexts
-    if recipe.MIX == 2: u = u.round()
-    if recipe.MIX == 3: u = (3*u-1).clamp(0,1)
-    if recipe.MIX == 4: u = 2*u-.5
-    return contexts.lerp(partners, u)
+        This is like MUNGE (Bucilua, Caruana and Niculescu-Mizil 2006).
+        """
+        real, margins = self.feed.sample.context, self.feed.coordinates.context_margins
+        others = real[torch.randperm(len(real), generator=self.draws)[:_CANDIDATES]].double()
+        own, theirs = (margins(part.T)[0].T.float() for part in (contexts, others))
+        count = min(recipe.NEIGHBOURS, len(others))
+        nearest = torch.cdist(own, theirs).topk(count, largest=False).indices
+        picks = torch.randint(count, (len(own), 1), generator=self.draws)
+        moves = 2 * torch.rand(contexts.shape, dtype=contexts.dtype, generator=self.draws) - 0.5
+        return contexts.lerp(others[nearest.gather(1, picks)[:, 0]], moves)

@@ -1,6 +1,7 @@
 """The numbers of the training recipe, each with its reason. They were chosen on validation rows."""
 
 import math
+from typing import NamedTuple
 
 # --- Budget
 
@@ -27,12 +28,13 @@ SMALL_CLUSTER = 15
 # Draws that match the tails, for each row that training may read. They cost a few per cent of it.
 TAIL_DRAWS_A_ROW = 0.125
 
-# --- Adam
+# --- The optimiser
 
 LEARNING_RATE = 0.02  # high, as the networks are small and their average is what is kept
 WARM_UP_STEPS = 30  # until Adam knows the gradients' sizes
 BETAS = (0.9, 0.99)  # a short memory of those sizes, since runs are short
 LARGEST_GRADIENT = 2.0  # of one stage, so that a batch with an outlier cannot throw it
+ORTHOGONAL_PACE = 2.0  # an orthogonalised step has no direction that it overshoots in first
 SLOWEST_AVERAGING = 0.01  # the kept weights are a mean over about 100 steps
 
 # --- The prior, which is weighed against the number of rows
@@ -46,11 +48,34 @@ DROPOUT_ROWS = 300  # dropout blurs sharp laws, so it fades above this many rows
 
 # --- The stage game
 
-CRITIC_GAIN = 2.5  # near D = 1/2 its gradient is half the likelihood's, which the prior is set for
+CRITIC_GAIN = 2.5  # near D = 1/2 a critic has half the likelihood's gradient; the prior expects all
 GENERATOR_PACE = 0.4  # a generator as fast as its critic overshoots, and loses the tails
 # A generator has no prior. Its weights move at half pace on a feature whose weights in the critic
 # have this length, or they would fill with noise.
 HALF_PACE_LENGTH = 0.2
+
+# --- The committee
+
+
+def default_critics(rows: int, columns: int) -> int:
+    """A committee's gain falls with the rows, and its cost grows with them and with the columns."""
+    return 5 if rows**2 * columns <= 1.2e8 and columns <= 100 else 1
+
+
+FEWEST_FOLDS = 5  # so that each critic of a small committee still has most of the rows
+CRITIC_LASSOS = (
+    0.5,
+    3.0,
+)  # factors; stages differ in what suits them, and unlike critics gain more
+CRITICS_BUDGET = 0.85  # of the steps; the generator needs the rest to catch up
+# A critic is judged as a mixture with this share of its start. The other critics cover a row that
+# it misses, so it can go on to sharper laws than it could alone.
+COVER = 0.15
+DRAWS_A_PREFIX = 2  # from each player; they share a network pass, so the second is nearly free
+PREFIX_BATCH = 0.5  # of the batch size, as the generator's gradient has little noise
+REAL_PREFIXES = 0.25  # the rest are generated
+POOL_BATCHES, POOL_STEPS = 16, 60  # drawing prefixes costs as much as a step, so each is used again
+NEIGHBOURS = 25  # a new context is a blend of a real one and one of these
 
 # --- Stopping
 
@@ -58,48 +83,24 @@ HALF_PACE_LENGTH = 0.2
 ROWS_BETWEEN_CHECKS = 8
 FEWEST_CHECKS = 10
 FEWEST_STEPS_BETWEEN_CHECKS = 10
-PATIENCE = 0.15  # a stage that has not improved for this share of its budget has stalled
-HURRY = (
-    6.0  # it then runs through the rest this much faster, as a falling rate still gains a little
-)
-# To leave its start, a stage must gain this many nats on all validation rows together. On a few
-# rows, one of many overfitted states would otherwise win by luck.
-EVIDENCE = 3.0
 
-# --- The committee
 
-CRITICS = 5
-FOLD = 0.2
-def default_critics(rows: int, columns: int) -> int:
-    return CRITICS if rows**2 * columns < 1.2e8 and columns <= 100 else 1
-TAUGHT_PACE = 0.7
-GUIDE = False
-CRITIC_PACE = 1.0
-CRITICS_BUDGET = 0.85
-CRITIC_EVIDENCE = 1.0
-CRITIC_PATIENCE = 0.09
-CRITIC_HURRY = 20.0
-TAUGHT_PATIENCE = 0.07
-TAUGHT_HURRY = 8.0
-FAKES = 1
-REAL = 0.25
-MIX = 4
-NEAR = 25
-CRITIC_BATCH = 1.0
-MUON = 1
-GMUON = 1
-NS = 3
-MSCALE = 2.0
-POOL_STEPS = 60
-POOL_BATCHES = 16
-GB = .5
-TEMP = 1.0
-PLAIN = 1.0
-SPREAD = (.5, 3)
-EPS = .15
-AG = 1
-AC = 0
-CLIP = 0
-GB1 = .9
-G1 = 1
-WD = GP = KL = 0
+class StoppingRule(NamedTuple):
+    """When a stage leaves its start, and when it ends.
+
+    Attributes:
+        evidence: The nats that it must gain on all validation rows together to leave its start. On
+            a few rows, one of many overfitted states would otherwise win by luck.
+        patience: If it has not improved for this share of its budget, it has stalled.
+        hurry: It then runs through the rest this much faster, as a falling rate gains a little.
+    """
+
+    evidence: float
+    patience: float
+    hurry: float
+
+
+ALONE = StoppingRule(3.0, 0.15, 6.0)
+# A critic's luck is averaged away, and on few rows it seldom recovers from a stall.
+IN_COMMITTEE = StoppingRule(1.0, 0.09, 20.0)
+AGAINST_COMMITTEE = StoppingRule(3.0, 0.07, 8.0)  # it stalls when all its critics have

@@ -123,21 +123,27 @@ class Settings:
         groups: np.ndarray | None = None,
     ) -> Split:
         """Rows are held out unless every phase has a committee, whose folds do that work."""
+        phases = phases_of(self.schedule)
         games = [
-            isinstance(phase, Stages)
+            phase
+            for phase in phases
+            if isinstance(phase, Stages)
             and phase.prefixes == "real"
             and (phase.objective or self.objective) == "adversarial"
-            and not self.penalty
-            for phase in phases_of(self.schedule)
         ]
         critics = self.critics or recipe.default_critics(len(rows), rows.widths[0])
-        return split(rows, validation, generator, critics if any(games) else 1, all(games), groups)
+        critics = critics if games and not self.penalty else 1
+        # A restart is held against the old layer, which has seen the folds.
+        folds_suffice = len(games) == len(phases) and not any(phase.restart for phase in games)
+        return split(rows, validation, generator, critics, folds_suffice, groups)
 
-    def check_memory(self, labels: Sequence[Any], weights: int, device: torch.device) -> None:
+    def check_memory(
+        self, labels: Sequence[Any], weights: int, device: torch.device, critics: int = 1
+    ) -> None:
         """Refuse a run whose largest block cannot fit, at this many weights a stage."""
         # The players, their averages, gradients and moments, in float32.
         copies = max(
-            len(task.stages) * (10 if task.objective == "likelihood" else 17)
+            len(task.stages) * (10 if task.objective == "likelihood" else 9 + 9 * critics)
             for task in self.plan(labels, rows=1)
         ) / (team_size() if self.shared else 1)
         size = 4 * weights * (len(labels) + copies)
@@ -197,7 +203,7 @@ class Run:
             for s, own in records.items()
             if own.best_step or not stretch.is_matched(flow.order[s])
         ]
-        match_tails(flow.coordinates, flow.layers, stages, self.feed.training.sample(), self.effort)
+        match_tails(flow.coordinates, flow.layers, stages, self.feed.sample, self.effort)
         if self.team:
             self._take_first_state(self.team)
         if self.feed.validation is None:
@@ -217,7 +223,7 @@ class Run:
         ranks = self.team.size if self.team else 1
         options = shape, self.tasks, self.seed, self.settings.penalty is None, ranks
         sources = [rows for rows in (self.feed.training, self.feed.validation) if rows]
-        return checkpoints.identify(sources, (*options, self.feed.folds.count))
+        return checkpoints.identify(sources, (*options, self.feed.folds.critics))
 
     def _train_with(self, team: Team) -> None:
         identity = self._identity()
@@ -291,8 +297,6 @@ class Run:
                 bar.set_postfix_str(f"validation {self.history.best_validation:.3f}", refresh=False)
                 bar.update(before + block.progress - bar.n)
                 self.done += not block.active
-                if self.settings.callbacks:
-                    block.best.publish(self.flow)
                 ended = tuple(order[stage] for stage in finished)
                 progress = Progress(self.flow, self.history, columns, block.step, ended)
                 stop = any([callback(progress) is True for callback in self.settings.callbacks])
@@ -308,7 +312,6 @@ class Run:
             block.best.publish(self.flow)
 
     def _state(self, block: Block) -> dict[str, Any]:
-        block.best.publish(self.flow)
         return {
             "flow": self.flow.state_dict(),
             "history": [dataclasses.asdict(record) for record in self.history.stages],

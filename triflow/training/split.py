@@ -18,17 +18,17 @@ class Folds(NamedTuple):
     """A committee's folds.
 
     Attributes:
-        count: That of the critics. One critic leaves nothing out.
+        critics: Their number. One critic leaves nothing out.
         of_rows: For each training row, the critic that leaves it out, or -1.
     """
 
-    count: int
+    critics: int
     of_rows: Tensor
 
     @property
     def share(self) -> float:
         """The share of the rows that a critic leaves out."""
-        return float((self.of_rows >= 0).sum()) / len(self.of_rows) / self.count
+        return float((self.of_rows >= 0).sum()) / len(self.of_rows) / self.critics
 
 
 class Split(NamedTuple):
@@ -52,7 +52,10 @@ def split(
     if validation is not None or critics == 1 or not folds_suffice:
         training, held_out = hold_out(rows, validation, generator, groups)
     own = None if groups is None else groups[training.index]
-    return Split(training, held_out, _folds(training, critics, generator, own))
+    folds = _folds(training, critics, generator, own)
+    if held_out is None and folds.critics == 1:  # the rows are all one record
+        return split(rows, None, generator, 1, False, groups)
+    return Split(training, held_out, folds)
 
 
 def _folds(
@@ -68,7 +71,7 @@ def _folds(
     order = torch.randperm(len(sizes), generator=generator)
     order = order[sizes[order] > 0]
     starts, folds = sizes[order].cumsum(0) - sizes[order], torch.full_like(sizes, -1)
-    parts = max(critics, round(1 / recipe.FOLD))
+    parts = max(critics, recipe.FEWEST_FOLDS)
     # A large group can fill several folds, so they are numbered again.
     folds[order] = (starts * parts // sizes.sum()).unique(return_inverse=True)[1]
     count = min(critics, int(folds.max()) + 1)

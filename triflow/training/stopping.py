@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from triflow.training import recipe
-from triflow.training.schedules import Task
 
 
 class Stopping:
     """One stage's clock, which runs from 0 to 1 while its learning rate falls to zero."""
 
-    def __init__(self, budget: int, margin: float, patience: float, hurry: float) -> None:
-        self.budget, self.margin, self.patience, self.hurry = budget, margin, patience, hurry
+    def __init__(self, budget: int, rule: recipe.StoppingRule, validation_rows: float) -> None:
+        self.budget, self.margin = budget, rule.evidence / validation_rows
+        self.patience, self.hurry = rule.patience, rule.hurry
         self.clock = 0.0
         self.to_beat, self.peak, self.peak_step = -math.inf, -math.inf, 0
 
@@ -25,18 +25,18 @@ class Stopping:
         self.clock = float(times[-1]) if times[-1] < 1 - 0.5 / self.budget else 1.0
         return (1 + (math.pi * times[:-1]).cos()) / 2
 
-    def judge(self, step: int, score: float) -> bool:
-        """Whether the state with this validation score is the one to keep."""
-        if score > self.peak:
-            self.peak, self.peak_step = score, step
-        keep = step == 0 or score >= self.to_beat
+    def judge(self, step: int, score: float, progress: float) -> bool:
+        """Whether to keep the state with this score. The stage stalls if ``progress`` does."""
+        if progress > self.peak:
+            self.peak, self.peak_step = progress, step
+        keep = step == 0 or (score >= self.to_beat and score > -math.inf)
         if keep:
             self.to_beat = score + self.margin if step == 0 else score
         return keep
 
 
-def rates_of(stoppings: list[Stopping], task: Task, step: int, steps: int) -> Tensor:
+def next_rates(stoppings: list[Stopping], largest: float, step: int, steps: int) -> Tensor:
     """Move the clocks on, and give the learning rates ``(steps, stages, 1)`` from this step on."""
     decay = torch.stack([stopping.advance(step, steps) for stopping in stoppings], 1)
     warm_up = ((step + 1 + torch.arange(steps)) / recipe.WARM_UP_STEPS).clamp(max=1)
-    return (task.learning_rate * warm_up[:, None] * decay)[..., None]
+    return (largest * warm_up[:, None] * decay)[..., None]

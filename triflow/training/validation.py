@@ -17,10 +17,11 @@ Penalty = Callable[[TriangularFlow, torch.Generator], Tensor]
 
 
 class Scores(NamedTuple):
-    """Some stages' validation scores, and the merits by which their states are chosen."""
+    """Some stages' validation scores, what chooses their states, and what shows them to stall."""
 
     scores: list[float]
     merits: list[float]
+    progress: list[float]
 
 
 @torch.no_grad()
@@ -30,12 +31,12 @@ def validate(
     """``layers`` holds the stages at these places."""
     scores = feed.score(layers, lineup.stages[places]).tolist()
     if not lineup.tied:
-        return Scores(scores, scores)
+        return Scores(scores, scores, scores)
     merit = sum(scores)
     if penalty:  # it counts in the choice of a state, or the choice would undo it
         flow = copy.deepcopy(lineup.live, {id(lineup.live.layers): layers})
         merit -= float(penalty(flow, torch.Generator().manual_seed(0)))
-    return Scores(scores, [merit] * len(scores))
+    return Scores(scores, *[[merit] * len(scores)] * 2)
 
 
 class BestStates:
