@@ -17,7 +17,7 @@ _MOST_ROWS = 4000  # with more, the networks find the rest
 _MOST_STEPS, _SETTLED = 150, 1e-3
 # An effect must exceed this share of the largest that chance would give among its causes. A full
 # share would keep only effects that are certain, and lose the many that are likely.
-_DOUBT = 0.55
+_DOUBT = 0.35
 _LARGEST_RESIDUAL = 4.0
 
 
@@ -71,12 +71,15 @@ def _lasso(
     x, weighted, targets, body, log_shares, rates, cuts = (
         part.float() for part in (x, weighted, targets, body, log_shares, rates, rates * penalties)
     )
+    curvatures = rates * torch.cat([(body.double() @ weights).view(1, 1), variances[1:]]).float()
     effects = ahead = torch.zeros_like(cuts)
     for step in range(_MOST_STEPS):
         fitted = ahead @ x
         fitted = torch.cat([fitted[:1] * body, (fitted[1:] + log_shares).softmax(0)])
         moved = ahead + rates * ((targets - fitted) @ weighted)
-        effects, before = moved - moved.clamp(-cuts, cuts), effects
+        # The penalty fades as an effect outgrows it, so that clear effects keep their full size.
+        own = cuts.square() / (cuts + curvatures * effects.abs()).clamp(min=1e-12)
+        effects, before = moved - moved.clamp(-own, own), effects
         if (effects - before).abs().max() < _SETTLED:
             break
         ahead = effects + step / (step + 3) * (effects - before)
