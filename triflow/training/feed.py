@@ -54,8 +54,7 @@ class Feed:
         self.coordinates = copy.deepcopy(flow.coordinates).cpu().double()
         if not stretched:  # the layers train as they are, and their tails are matched afterwards
             self.coordinates.margins.stretch.release()
-        self.sample = self.training.sample()
-        self.spread_ties = TieSpreader(self.sample.x, flow.types)
+        self.spread_ties = TieSpreader(self.training.sample().x, flow.types)
         self.width, self.chunk = flow.coordinates.wiring.starts[-1], scoring_chunk(flow.layers)
         self.encoded: dict[int | None, list[tuple[Encoded, Tensor]]] = {}
 
@@ -120,7 +119,7 @@ class Feed:
 
     def starting_quantiles(self, stages: Tensor) -> Tensor:
         """The quantiles ``(m, stages)`` of the training rows' residuals."""
-        x, context, weights = self.sample
+        x, context, weights = self.training.sample()
         x = self.spread_ties(x, torch.Generator().manual_seed(0))
         return starting_quantiles(self.coordinates, Rows(x, context.double(), weights))[
             stages.cpu()

@@ -24,7 +24,7 @@ class Prefixes:
     def __init__(
         self, flow: TriangularFlow, feed: Feed, task: Task, draws: torch.Generator
     ) -> None:
-        self.flow, self.feed, self.draws = flow, feed, draws
+        self.flow, self.feed, self.draws, self.real = flow, feed, draws, feed.training.sample()
         self.size = max(round(recipe.PREFIX_BATCH * task.batch_size), 1)
         self.count = self.size * min(recipe.POOL_BATCHES, task.steps)
         self.drawn_at = -recipe.POOL_STEPS
@@ -43,7 +43,7 @@ class Prefixes:
         self.pool = [*self.feed.as_batches(Rows(x, context, ones), -ones, self.size)]
 
     def _draw(self) -> list[Tensor]:
-        flow, real, draws = self.flow, self.feed.sample, self.draws
+        flow, real, draws = self.flow, self.real, self.draws
         chosen = torch.multinomial(real.weights, self.count, True, generator=draws)
         x, context = self.feed.spread_ties(real.x[chosen], draws), real.context[chosen].double()
         new = torch.rand(self.count, generator=draws) >= recipe.REAL_PREFIXES
@@ -59,7 +59,7 @@ class Prefixes:
 
         This is like MUNGE (Bucilua, Caruana and Niculescu-Mizil 2006).
         """
-        real, margins = self.feed.sample.context, self.feed.coordinates.context_margins
+        real, margins = self.real.context, self.feed.coordinates.context_margins
         others = real[torch.randperm(len(real), generator=self.draws)[:_CANDIDATES]].double()
         own, theirs = (margins(part.T)[0].T.float() for part in (contexts, others))
         count = min(recipe.NEIGHBOURS, len(others))

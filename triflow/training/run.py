@@ -203,7 +203,7 @@ class Run:
             for s, own in records.items()
             if own.best_step or not stretch.is_matched(flow.order[s])
         ]
-        match_tails(flow.coordinates, flow.layers, stages, self.feed.sample, self.effort)
+        match_tails(flow.coordinates, flow.layers, stages, self.feed.training.sample(), self.effort)
         if self.team:
             self._take_first_state(self.team)
         if self.feed.validation is None:

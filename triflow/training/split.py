@@ -79,10 +79,11 @@ def _folds(
 
 
 def _records(rows: RowSource) -> Tensor:
-    """A number for each row that its copies share, unless they are too many for one record."""
-    keys = torch.cat([_keys(rows[piece]) for piece in rows.pieces()])
-    _, records, copies = keys.unique(return_inverse=True, return_counts=True)
-    return records.where(copies[records] <= recipe.MOST_COPIES, -1 - torch.arange(len(rows)))
+    """The place of each row's first copy, or its own if the copies are too many for one record."""
+    keys = torch.cat([_keys(rows[piece]) for piece in rows.pieces()]).numpy()
+    _, first, records, copies = np.unique(keys, True, True, True)
+    rare = copies[records] <= recipe.MOST_COPIES
+    return torch.from_numpy(np.where(rare, first[records], np.arange(len(rows))))
 
 
 def hold_out(
