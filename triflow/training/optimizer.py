@@ -62,8 +62,9 @@ class Learner:
         direction = torch.add(square, 1e-16, out=gradient).rsqrt_().mul_(mean)
         # Not the first weights, whose columns the lasso must be able to hold at zero.
         views = dict(from_matrix(direction, self.layers))
+        pace = recipe.orthogonal_pace(self.steps)
         for weight in list(self.layers.networks.weights)[1:]:
-            views[weight].copy_(_orthogonalised(views[weight]))
+            views[weight].copy_(_orthogonalised(views[weight], pace))
         if self.guide:
             lengths = _feature_lengths(self.guide.averaged)
             self._first(direction).mul_(lengths / (lengths + recipe.HALF_PACE_LENGTH))
@@ -106,8 +107,8 @@ class Learner:
         return matrix[:, : shape.numel()].unflatten(1, shape)
 
 
-def _orthogonalised(steps: Tensor) -> Tensor:
-    """Matrices with like singular vectors and nearly even singular values.
+def _orthogonalised(steps: Tensor, pace: float) -> Tensor:
+    """Matrices ``pace`` times as large, with like singular vectors and nearly even values.
 
     Weak directions then learn as fast as strong ones. The Newton-Schulz iteration and its
     coefficients are those of Muon (Jordan et al. 2024).
@@ -120,7 +121,7 @@ def _orthogonalised(steps: Tensor) -> Tensor:
         x = torch.baddbmm(
             x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445
         )
-    x *= recipe.ORTHOGONAL_PACE * size / (x.norm(dim=(1, 2), keepdim=True) + 1e-20)
+    x *= pace * size / (x.norm(dim=(1, 2), keepdim=True) + 1e-20)
     return x.mT if tall else x
 
 

@@ -34,8 +34,14 @@ LEARNING_RATE = 0.02  # high, as the networks are small and their average is wha
 WARM_UP_STEPS = 30  # until Adam knows the gradients' sizes
 BETAS = (0.9, 0.99)  # a short memory of those sizes, since runs are short
 LARGEST_GRADIENT = 2.0  # of one stage, so that a batch with an outlier cannot throw it
-ORTHOGONAL_PACE = 2.0  # an orthogonalised step has no direction that it overshoots in first
 SLOWEST_AVERAGING = 0.01  # the kept weights are a mean over about 100 steps
+
+
+P0, PN = 0.7, 300
+def orthogonal_pace(step: int) -> float:
+    """Orthogonalised steps can be longer than Adam's, once the first and steepest fall is over."""
+    return min(P0 + (2 - P0) * step / PN, 2.0)
+
 
 # --- The prior, which is weighed against the number of rows
 
