@@ -22,6 +22,8 @@ COMMANDS = [
     "questions/markets.py . --steps 2 --draws 1024",
     "questions/posteriors.py . --steps 2 --observations 1",
     "benchmarks/fit.py . --sets htru2 --steps 2 --seeds 1 --settings B --jobs 1",
+    "benchmarks/few_rows.py . --sets htru2 --steps 2 --seeds 1",
+    "benchmarks/regression.py . --sets power --steps 2 --splits 2",
     "benchmarks/speed.py . --columns 8 --threads 1 --steps 2 --rows 256",
     "benchmarks/memory.py --rows 10000",
     "benchmarks/scale.py --steps 1 --rows 50 --columns 20",
@@ -41,6 +43,7 @@ def make_files(folder: Path) -> None:
     for name, width in (("power_plant", 5), ("htru2", 8)):
         train, valid, test = rng.standard_normal((3, 300, width), dtype=np.float32)
         np.savez(folder / name, train=train, valid=valid, test=test)
+    np.savez(folder / "power", x=train[:, 1:], y=train[:, 0], test=np.arange(60).reshape(2, -1))
     hours = pd.date_range("2013-01-01", periods=400, freq="h").repeat(2)
     moves = 0.01 * (rng.standard_t(4, (1400, 4)) + rng.standard_t(4, (1400, 1)))
     files = {

@@ -6,6 +6,7 @@ import torch
 
 import triflow
 from triflow.cdfs import CDF, Mixture, Spline
+from triflow.training import loop
 
 
 class SinhLogistic(CDF):
@@ -82,3 +83,13 @@ def quick_table(frame, steps=1, **options):
 def reloaded(model, folder):
     model.save(folder / "model")
     return triflow.load(folder / "model")
+
+
+def before_each_update(monkeypatch, action):
+    update = loop.Block._update
+
+    def spied(block, *arguments):
+        action(block)
+        return update(block, *arguments)
+
+    monkeypatch.setattr(loop.Block, "_update", spied)

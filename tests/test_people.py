@@ -149,9 +149,12 @@ def test_one_persons_rows_stay_on_one_side(kinds, monkeypatch):
     sides = []
 
     class Spy(run.Feed):
-        def __init__(self, flow, training, validation, **options):
-            sides.append([set(WHO[rows.index]) for rows in (training, validation)])
-            super().__init__(flow, training, validation, **options)
+        def __init__(self, flow, rows, **options):
+            who, folds = WHO[rows.training.index], rows.folds.of_rows.numpy()
+            sides.extend([set(who[folds != k]), set(who[folds == k])] for k in set(folds) - {-1})
+            if rows.validation:
+                sides.append([set(who), set(WHO[rows.validation.index])])
+            super().__init__(flow, rows, **options)
 
     monkeypatch.setattr(run, "Feed", Spy)
     frame, quiet = (
@@ -159,12 +162,12 @@ def test_one_persons_rows_stay_on_one_side(kinds, monkeypatch):
         {"steps": 1, "progress": False},
     )
     model = quick_table(frame, kinds=kinds)
-    model.train(frame, **quiet)
-    model.grow(frame.assign(more=RNG.normal(size=480)), **quiet)
-    assert len(sides) >= 3
+    model.train(frame, critics=1, **quiet)
+    model.grow(frame.assign(more=RNG.normal(size=480)), validation=0.15, **quiet)
+    assert len(sides) >= 5 + 1 + 6
     for training, validation in sides:
         assert training.isdisjoint(validation)
-        assert 4 <= len(validation) <= 8
+        assert 4 <= len(validation) <= 10
 
 
 def test_a_declared_key_is_kept_but_carries_nothing_along():

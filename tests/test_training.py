@@ -1,4 +1,4 @@
-"""The games, the schedules and the loop."""
+"""The objectives, the schedules and the loop."""
 
 import copy
 import math
@@ -7,13 +7,20 @@ import signal
 import numpy as np
 import pytest
 import torch
-from helpers import banana, banana_log_density, quick_fit, random_flow, same_state, score, seeded
-from scipy import integrate, special, stats
+from helpers import (
+    banana,
+    banana_log_density,
+    before_each_update,
+    quick_fit,
+    random_flow,
+    same_state,
+    score,
+    seeded,
+)
 
 import triflow
-from triflow.adversarial import stage_game
 from triflow.cdfs import Spline
-from triflow.training import loop
+from triflow.training import optimizer
 from triflow.training.optimizer import Learner
 
 TRAIN, VALID, TEST = banana(3000), banana(500, seed=1), banana(5000, seed=2)
@@ -23,24 +30,15 @@ def layer_of(flow, stage):
     return torch.cat([parameter.detach()[stage].flatten() for parameter in flow.parameters()])
 
 
-def before_each_update(monkeypatch, action):
-    update = loop.Block._update
-
-    def spied(block, *arguments):
-        action(block)
-        return update(block, *arguments)
-
-    monkeypatch.setattr(loop.Block, "_update", spied)
-
-
 @pytest.mark.parametrize(
     "options",
     [
         {},
+        {"critics": 1},
         {"objective": "likelihood"},
         {"objective": "hybrid"},
-        {"schedule": "sequential"},
-        {"cdf": Spline()},
+        {"schedule": "sequential", "critics": 2},
+        {"cdf": Spline(), "critics": 2},
     ],
     ids=str,
 )
@@ -48,79 +46,6 @@ def test_training_comes_close_to_the_true_density(options):
     flow = quick_fit(TRAIN, steps=300, **options)
     # The start is 0.9 nats away.
     assert 0 < banana_log_density(TEST).mean() - score(flow, TEST) < 0.05
-
-
-@pytest.mark.parametrize(("objective", "moves"), [("adversarial", False), ("hybrid", True)])
-def test_generator_stands_still_when_the_discriminator_is_one_half(objective, moves, monkeypatch):
-    monkeypatch.setattr(stage_game, "discriminator_logit", lambda critic, _: 0 * critic)
-    generators, critics = [], []
-
-    def record(block):
-        generators.append(block.objective.generator.values.clone())
-        critics.append(block.objective.critic.values.clone())
-
-    before_each_update(monkeypatch, record)
-    flow = random_flow(2).requires_grad_(False)
-    start = copy.deepcopy(flow)
-    triflow.train(flow, TRAIN.astype("f4"), objective=objective, steps=100, progress=False)
-    # The live weights, not only the state that validation kept.
-    assert torch.equal(generators[0], generators[15]) != moves
-    assert not torch.equal(critics[0], critics[15])
-    assert same_state(flow.layers, start.layers) != moves
-
-
-@pytest.mark.parametrize(
-    ("mean", "scale"), [(0.3, 1.0), (2.0, 1.0), (0.0, 0.4), (0.0, 3.0), (-4.0, 0.5)], ids=str
-)
-def test_generator_loss_and_gradient_agree_with_quadrature_far_from_the_optimum_too(mean, scale):
-    def integral(function):
-        return integrate.quad(function, -25, 25, points=[0, mean], limit=200)[0]
-
-    def divergence(mean, scale):
-        def integrand(y):
-            p, q = stats.norm.pdf(y), stats.norm.pdf(y, mean, scale)
-            return (special.rel_entr(p, (p + q) / 2) + special.rel_entr(q, (p + q) / 2)) / 2
-
-        return integral(integrand)
-
-    def pull_of_the_cap(score):
-        """Where D is above its cap, the pull -1 / 2e replaces (1 - D) log 2(1 - D)."""
-
-        def integrand(y):
-            p, q = stats.norm.pdf(y), stats.norm.pdf(y, mean, scale)
-            rest = q / (p + q)
-            extra = -1 / (2 * math.e) - special.xlogy(rest, 2 * rest)
-            return (p + q) / 2 * extra * score((y - mean) / scale) * (rest < 1 / (2 * math.e))
-
-        return integral(integrand)
-
-    parameters = torch.tensor([mean, scale], dtype=torch.float64, requires_grad=True)
-    noise = torch.special.ndtri((torch.arange(50_000, dtype=torch.float64) + 0.5) / 50_000)
-    values = torch.stack([noise, mean + scale * noise])[:, None]
-    generator_density = -0.5 * ((values - parameters[0]) / parameters[1]) ** 2 - parameters[1].log()
-    logit = stage_game.discriminator_logit(-0.5 * values**2, generator_density)
-    loss = stage_game.generator_loss(logit, generator_density)
-    loss.backward()
-    slopes = (
-        np.array(
-            [
-                divergence(mean + a, scale + b) - divergence(mean - a, scale - b)
-                for a, b in 1e-3 * np.eye(2)
-            ]
-        )
-        / 2e-3
-    )
-    extras = [pull_of_the_cap(lambda z: z / scale), pull_of_the_cap(lambda z: (z**2 - 1) / scale)]
-    assert loss.item() == pytest.approx(divergence(mean, scale), rel=1e-3)
-    assert parameters.grad.tolist() == pytest.approx(slopes + extras, rel=2e-3, abs=1e-5)
-    assert parameters.grad.numpy() @ slopes > 0
-
-
-def test_a_real_value_that_the_generator_has_lost_still_pulls():
-    generator_density = torch.zeros(2, 1, 1, requires_grad=True)
-    logit = torch.tensor([50.0, 0.0]).view(2, 1, 1)
-    stage_game.generator_loss(logit, generator_density).backward()
-    assert generator_density.grad.flatten().tolist() == pytest.approx([-1 / (4 * math.e), 0])
 
 
 def test_sequential_stages_leave_all_other_layers_bit_identical(monkeypatch):
@@ -154,7 +79,7 @@ def test_each_stage_stops_by_itself_and_keeps_its_best_state():
         return np.c_[x, np.random.default_rng(len(x)).normal(size=len(x))]
 
     valid = with_noise(VALID)
-    flow = quick_fit(with_noise(TRAIN[:400]), steps=400, validation=valid, order=[0, 1, 2])
+    flow = quick_fit(with_noise(TRAIN[:400]), steps=400, validation=valid, critics=1)
     _, curved, noise = flow.history.stages
     assert noise.steps[-1] < curved.steps[-1] <= 400
     kept = flow.conditional_log_probs(valid).mean(0)
@@ -234,4 +159,15 @@ def test_a_stage_with_a_gradient_that_is_not_finite_sits_the_batch_out():
         parameter.grad[0, 0] = math.inf
     learner.step(torch.full((2, 1), 0.01))
     assert torch.equal(learner.values[0], before[0])
-    torch.testing.assert_close(learner.values[1], before[1] - 0.01)
+    assert (learner.values[1] < before[1]).all()
+    assert (learner.values[1] - before[1]).mean() == pytest.approx(-0.01, rel=0.3)
+
+
+def test_an_orthogonalised_step_keeps_its_directions_and_evens_their_sizes():
+    left, right = (torch.linalg.qr(torch.randn(size, 8))[0] for size in (20, 12))
+    step = (left * torch.logspace(0, -1, 8)) @ right.T
+    found = optimizer._orthogonalised(step[None], 2.0)[0]
+    sizes = left.T @ found @ right
+    torch.testing.assert_close(sizes, sizes.diag().diag())
+    assert sizes.diag().max() / sizes.diag().min() < 2
+    assert found.norm() == pytest.approx(2 * step.norm(), rel=1e-5)

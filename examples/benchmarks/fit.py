@@ -38,13 +38,10 @@ def fit_triflow(train: Tensor, valid: Tensor, **options: Any) -> Fitted:
 
 
 def run(options: argparse.Namespace, name: str, model: str, setting: str, seed: int) -> Run:
-    label = f"{name}-{model}{setting}-{options.rows}-{options.steps}-{seed}"
+    label = f"{name}-{model}{setting}-{options.steps}-{seed}"
     file = options.results / f"{label}.json"
     if not file.exists():
         train, valid, test = load_set(options.data, name)
-        if options.rows:
-            training_rows = round(0.85 * options.rows)
-            train, valid = train[:training_rows], valid[: options.rows - training_rows]
         if model in OURS:
             score, curve = fit_triflow(
                 train, valid, objective=model, steps=options.steps, seed=seed
@@ -101,7 +98,6 @@ def main() -> None:
     parser.add_argument("--sets", nargs="+", default=SETS)
     parser.add_argument("--models", nargs="+", default=MODELS, choices=MODELS)
     parser.add_argument("--settings", default="ABC", help="those of zuko's to try")
-    parser.add_argument("--rows", type=int, help="keep this many rows, 85%% of them for training")
     parser.add_argument("--steps", type=int, help="a budget in place of each model's own")
     parser.add_argument("--seeds", type=int, default=3, help="for triflow; peers get one")
     parser.add_argument("--jobs", type=int, default=2, help="processes, of one thread each")

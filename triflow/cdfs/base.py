@@ -65,7 +65,7 @@ class CDF(ABC):
 
     def quantile(self, log_odds: Tensor, parameters: Tensor) -> Tensor:
         """The inverse of ``log_odds``, with exact first and second derivatives."""
-        shape = torch.broadcast_shapes(log_odds.shape, parameters.shape[1:])
+        shape = torch.broadcast_tensors(log_odds, parameters[0])[0].shape
         with torch.no_grad():
             columns = parameters.expand(self.size, *shape).flatten(1)
             y = self.solve(log_odds.expand(shape).flatten(), columns).view(shape)

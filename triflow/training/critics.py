@@ -89,10 +89,11 @@ class Critics:
             batch = batch.of_stages(stages)
             with torch.no_grad():
                 outputs = generator.networks(batch.inputs)[places]
+                steady = self.learner.averaged(batch.inputs, batch.anchors)
                 opponent = generator.conditionals(outputs, places, batch.anchors)
             laws = jittered(self.learner.layers, self.rows, batch, noise)
             weights = (batch.folds != folds[:, None]) / (1 - self.share)
-            critics_loss(laws, opponent, batch.points, weights, noise).sum().backward()
+            critics_loss(laws, steady, opponent, batch.points, weights, noise).sum().backward()
             self.learner.step(own_rates)
         self.learner.flush_tiny_values()
         self._judge(step + len(batches))

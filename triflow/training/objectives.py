@@ -38,15 +38,22 @@ def stacked(*points: Tensor) -> Tensor:
 
 def critics_loss(
     critic: Conditionals,
+    steady: Conditionals,
     generator: Conditionals,
     real: Tensor,
     weights: Tensor | float,
     noise: torch.Generator,
 ) -> Tensor:
-    """The critics' side of the game, on these real points."""
+    """The critics' side of the game, on these real points.
+
+    D takes ``steady``, their moving average. With its own density, a critic that had overshot would
+    see D near 1, where real values no longer pull it back.
+    """
     values = stacked(real, critic.fakes(noise))
     density = critic.log_densities(values)
-    logit = stage_game.discriminator_logit(density, generator.log_densities(values))
+    logit = stage_game.discriminator_logit(
+        steady.log_densities(values), generator.log_densities(values)
+    )
     return stage_game.discriminator_loss(logit, density, recipe.CRITIC_GAIN * weights)
 
 
@@ -131,7 +138,7 @@ class StageGames(Objective):
             opponent = self.generator.averaged(batch.inputs, batch.anchors)
             played = stacked(steady.fakes(noise), generator.fakes(noise))
             steady_density = steady.log_densities(played)
-        critic_loss = critics_loss(critic, opponent, batch.points, 1.0, noise)
+        critic_loss = critics_loss(critic, steady, opponent, batch.points, 1.0, noise)
         generator_loss = generators_loss(generator, played, steady_density)
         if not self.hybrid:
             return [generator_loss, critic_loss]

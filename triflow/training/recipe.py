@@ -37,10 +37,9 @@ LARGEST_GRADIENT = 2.0  # of one stage, so that a batch with an outlier cannot t
 SLOWEST_AVERAGING = 0.01  # the kept weights are a mean over about 100 steps
 
 
-P0, PN = 0.7, 300
 def orthogonal_pace(step: int) -> float:
     """Orthogonalised steps can be longer than Adam's, once the first and steepest fall is over."""
-    return min(P0 + (2 - P0) * step / PN, 2.0)
+    return min(0.7 + step / 230, 2.0)
 
 
 # --- The prior, which is weighed against the number of rows
@@ -106,6 +105,7 @@ class StoppingRule(NamedTuple):
     hurry: float
 
 
+LEAST_PATIENCE = 36  # steps; the moving averages lag by about as many
 ALONE = StoppingRule(3.0, 0.15, 6.0)
 # A critic's luck is averaged away, and on few rows it seldom recovers from a stall.
 IN_COMMITTEE = StoppingRule(1.0, 0.09, 20.0)

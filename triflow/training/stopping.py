@@ -13,13 +13,13 @@ class Stopping:
 
     def __init__(self, budget: int, rule: recipe.StoppingRule, validation_rows: float) -> None:
         self.budget, self.margin = budget, rule.evidence / validation_rows
-        self.patience, self.hurry = rule.patience, rule.hurry
+        self.patience, self.hurry = max(rule.patience * budget, recipe.LEAST_PATIENCE), rule.hurry
         self.clock = 0.0
         self.to_beat, self.peak, self.peak_step = -math.inf, -math.inf, 0
 
     def advance(self, step: int, steps: int) -> Tensor:
         """Move the clock on, and give the share of the learning rate for each of these steps."""
-        stalled = step - self.peak_step > self.patience * self.budget
+        stalled = step - self.peak_step > self.patience
         pace = (self.hurry if stalled else 1.0) / self.budget
         times = (self.clock + torch.arange(steps + 1, dtype=torch.float64) * pace).clamp(max=1)
         self.clock = float(times[-1]) if times[-1] < 1 - 0.5 / self.budget else 1.0

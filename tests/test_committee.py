@@ -1,0 +1,144 @@
+"""The committee of critics, and the linear start of mixed columns."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from helpers import (
+    banana,
+    before_each_update,
+    quick_fit,
+    quick_table,
+    reloaded,
+    same_state,
+    score,
+    seeded,
+)
+from scipy import special
+from sklearn.linear_model import LogisticRegression
+
+import triflow
+from triflow.rows import RowSource
+from triflow.training import critics
+from triflow.training.run import Settings
+
+
+def split_of(x, validation=None, **options):
+    return Settings(**options).split(RowSource.checked(x, None), validation, seeded())
+
+
+def test_every_row_trains_and_copies_share_a_fold():
+    rows = split_of(np.tile(banana(200), (3, 1)))
+    assert rows.validation is None
+    assert len(rows.training) == 600
+    spared, *sizes = (rows.folds.of_rows + 1).bincount().tolist()
+    assert spared < 60  # in what seem to be small clusters
+    assert sizes == pytest.approx([(600 - spared) / 5] * 5, abs=3)
+    assert (rows.folds.of_rows.view(3, -1).diff(dim=0) == 0).all()
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "count", "held_out"),
+    [
+        (400, {"validation": 0.25}, 5, 100),
+        (400, {"objective": "likelihood"}, 1, 60),
+        (400, {"critics": 1}, 1, 60),
+        (400, {"schedule": ["batched", "joint"]}, 5, 60),
+        (400, {"schedule": triflow.Stages(restart=True)}, 5, 60),
+        (20_000, {}, 1, 2000),
+        (20_000, {"critics": 2}, 2, 0),
+    ],
+)
+def test_rows_are_held_out_where_folds_cannot_stand_in(rows, options, count, held_out):
+    found = split_of(banana(rows), **options)
+    assert (found.folds.critics, len(found.validation or ())) == (count, held_out)
+
+
+def test_rows_that_are_all_one_group_are_refused_clearly():
+    with pytest.raises(ValueError, match="validation leaves 0"):
+        Settings().split(RowSource.checked(banana(20), None), None, seeded(), np.zeros(20, int))
+    with pytest.raises(ValueError, match="critics"):
+        quick_fit(banana(20), critics=0)
+
+
+def test_a_critic_learns_nothing_from_its_own_fold(monkeypatch):
+    play, states = critics.Critics.play, []
+
+    def spoiled(self, generator, batches, *rest):
+        if states:  # the second run
+            batches = [b._replace(points=b.points + 3 * (b.folds == 0)[:, None]) for b in batches]
+        play(self, generator, batches, *rest)
+        states.append(self.learner.values.view(5, -1).clone())
+
+    monkeypatch.setattr(critics.Critics, "play", spoiled)
+    for _ in range(2):
+        quick_fit(banana(300), callbacks=[lambda _: True])
+    assert [torch.equal(*pair) for pair in zip(*states, strict=True)] == [True] + [False] * 4
+
+
+def test_the_generator_meets_new_prefixes_and_new_contexts(monkeypatch):
+    x, context, seen = banana(200), banana(200, seed=1), []
+    before_each_update(monkeypatch, lambda block: seen.append(block.objective.prefixes.rows))
+    quick_fit(x, 16, context=context)
+    for drawn, real in zip(seen[0], (x, context), strict=True):
+        assert np.isin(drawn[:, 0], real[:, 0]).mean() == pytest.approx(0.25, abs=0.05)
+
+
+def test_a_committee_beats_likelihood_on_few_rows_and_the_history_is_honest():
+    def rows(count, seed):
+        z = np.random.default_rng(seed).normal(size=(count, 5))
+        return np.sin(2 * z[:, 0]) + z[:, 1] * z[:, 2] + 0.3 * z[:, 4], z[:, :4]
+
+    test, (y, context) = rows(5000, 9), rows(300, 0)
+    ours, alone = (
+        quick_fit(y, None, context=context, objective=own) for own in ("adversarial", "likelihood")
+    )
+    assert score(ours, *test) > score(alone, *test) + 0.05
+    # It is the score of single critics on rows that they left out.
+    assert score(ours, *test) - 0.3 < ours.history.best_validation < score(ours, y, context) - 0.1
+
+
+def test_a_run_goes_on_exactly_after_critics_and_stages_have_ended(tmp_path):
+    x = np.c_[banana(150), np.random.default_rng(1).normal(size=150)]
+    options = {"steps": 160, "hidden_features": (8,), "batch_size": 32, "critics": 2}
+    for stop in (30, 70, 100, 130, 999):
+        until = [lambda progress, stop=stop: progress.step >= stop]
+        flow = quick_fit(x, checkpoint=tmp_path / "run", callbacks=until, **options)
+    whole = quick_fit(x, **options)
+    assert len({stage.steps[-1] for stage in whole.history.stages}) > 1
+    assert same_state(flow, whole)
+
+
+@pytest.fixture(scope="module")
+def staff():
+    """Among 20 columns of noise, overtime moves the odds of leaving, and the rounded hours."""
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(rng.choice(["a", "b", "c"], (700, 20))).add_prefix("noise")
+    overtime = rng.random(700) < 0.3
+    leaves = rng.random(700) < special.expit(1.4 * overtime - 2.2)
+    return frame.assign(
+        overtime=overtime, leaves=leaves, hours=rng.normal(40 + 2 * overtime, 4).round()
+    )
+
+
+def test_a_weak_effect_is_there_from_the_start_and_is_saved(staff, tmp_path):
+    model = reloaded(quick_table(staff), tmp_path)
+    drawn = model.sample(20_000, seed=0)
+    ours, theirs = (
+        (
+            LogisticRegression(C=1e6).fit(own[["overtime"]], own.leaves).coef_.item(),
+            own.groupby("overtime").hours.mean().diff().iloc[1],
+        )
+        for own in (drawn, staff)
+    )
+    assert ours == pytest.approx(theirs, rel=0.2)
+    # Its density is the law of its draws, and the noise costs little.
+    assert model.rosenblatt(drawn, seed=0).leaves.std() == pytest.approx(12**-0.5, rel=0.01)
+    fresh = drawn.assign(
+        **{
+            f"noise{k}": drawn[f"noise{k}"].to_numpy()[np.random.default_rng(k).permutation(20_000)]
+            for k in range(20)
+        }
+    )
+    noise = model.conditional_log_probs(fresh).filter(like="noise").to_numpy()
+    assert noise.mean() > -np.log(3) - 0.015

@@ -1,0 +1,146 @@
+"""Both players learn from the game, and its gradients are right."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from helpers import banana, before_each_update, quick_fit
+from scipy import integrate, special, stats
+
+from triflow.adversarial import stage_game
+from triflow.training.optimizer import Learner
+
+TRAIN, VALID = banana(3000), banana(500, seed=1)
+
+
+def live_weights(monkeypatch, **options):
+    """The generator's and the critics' before each step, and not only the states that are kept."""
+    states = []
+
+    def record(block):
+        own = block.objective
+        critics = own.critics.learner if hasattr(own, "critics") else own.critic
+        states.append((own.generator.values.clone(), critics.values.clone()))
+
+    before_each_update(monkeypatch, record)
+    flow = quick_fit(TRAIN, steps=60, **options)
+    return flow, *zip(*states, strict=True)
+
+
+def without_gradient(loss):
+    return lambda *arguments: 0 * loss(*arguments)
+
+
+@pytest.mark.parametrize("critics", [1, 3])
+@pytest.mark.parametrize("removed", [None, "generator_loss", "discriminator_loss"])
+def test_nothing_is_learned_without_either_players_loss(removed, critics, monkeypatch):
+    if removed:
+        monkeypatch.setattr(stage_game, removed, without_gradient(getattr(stage_game, removed)))
+    flow, generators, _ = live_weights(monkeypatch, critics=critics, validation=VALID)
+    gain = flow.history.stage(1).best_validation - flow.history.stage(1).validation[0]
+    assert gain < 1e-3 if removed else gain > 0.4
+    if removed == "generator_loss":
+        assert torch.equal(generators[0], generators[20])
+
+
+@pytest.mark.parametrize(
+    ("options", "moves"), [({"critics": 1}, False), ({}, False), ({"objective": "hybrid"}, True)]
+)
+def test_generator_stands_still_when_the_discriminator_is_one_half(options, moves, monkeypatch):
+    monkeypatch.setattr(stage_game, "discriminator_logit", lambda critic, _: 0 * critic)
+    _, generators, critics = live_weights(monkeypatch, **options)
+    assert torch.equal(generators[0], generators[15]) != moves
+    assert not torch.equal(critics[0], critics[15])
+
+
+def test_critics_have_no_pull_from_values_that_the_discriminator_is_sure_of(monkeypatch):
+    # A likelihood term would pull all the same. The critic's own draws get D = 1/2.
+    def sure(critic, _):
+        return torch.zeros_like(critic).index_fill(0, torch.tensor(0), 50)
+
+    monkeypatch.setattr(stage_game, "discriminator_logit", sure)
+    monkeypatch.setattr(Learner, "_add_prior", lambda *_: None)
+    for critics in (1, 3):
+        own = live_weights(monkeypatch, critics=critics)[2]
+        torch.testing.assert_close(own[0], own[15])
+
+
+NORMALS = [(0.3, 1.0), (2.0, 1.0), (0.0, 0.4), (0.0, 3.0), (-4.0, 0.5)]
+SCORES = torch.special.ndtri((torch.arange(50_000, dtype=torch.float64) + 0.5) / 50_000)
+
+
+def normal_log_density(y, mean, scale):
+    return torch.distributions.Normal(mean, scale).log_prob(y)
+
+
+def slopes_of(function, mean, scale):
+    steps = 1e-3 * np.eye(2)
+    return (
+        np.array([function(mean + a, scale + b) - function(mean - a, scale - b) for a, b in steps])
+        / 2e-3
+    )
+
+
+@pytest.mark.parametrize("generator", [(0.0, 1.0), (0.5, 1.5), (-3.0, 0.7)], ids=str)
+@pytest.mark.parametrize(("mean", "scale"), NORMALS, ids=str)
+def test_the_discriminators_gradient_agrees_with_quadrature(mean, scale, generator):
+    y = np.linspace(-25, 25, 20_001)
+
+    def cross_entropy(mean, scale):
+        logit = stats.norm.logpdf(y, mean, scale) - stats.norm.logpdf(y, *generator)
+        real, fake = stats.norm.pdf(y), stats.norm.pdf(y, *generator)
+        return -integrate.simpson(
+            real * special.log_expit(logit) + fake * special.log_expit(-logit), x=y
+        )
+
+    parameters = torch.tensor([mean, scale], dtype=torch.float64, requires_grad=True)
+    values = torch.stack([SCORES, mean + scale * SCORES])[:, None]
+    density = normal_log_density(values, *parameters)
+    logit = stage_game.discriminator_logit(density, normal_log_density(values, *generator))
+    stage_game.discriminator_loss(logit, density, 1.0).backward()
+    expected = slopes_of(cross_entropy, mean, scale)
+    assert parameters.grad.tolist() == pytest.approx(expected, rel=2e-3, abs=2e-4)
+
+
+@pytest.mark.parametrize(("mean", "scale"), NORMALS, ids=str)
+def test_generator_loss_and_gradient_agree_with_quadrature_far_from_the_optimum_too(mean, scale):
+    def integral(function):
+        return integrate.quad(function, -25, 25, points=[0, mean], limit=200)[0]
+
+    def divergence(mean, scale):
+        def integrand(y):
+            p, q = stats.norm.pdf(y), stats.norm.pdf(y, mean, scale)
+            return (special.rel_entr(p, (p + q) / 2) + special.rel_entr(q, (p + q) / 2)) / 2
+
+        return integral(integrand)
+
+    def pull_of_the_cap(score):
+        """Where D is above its cap, the pull -1 / 2e replaces (1 - D) log 2(1 - D)."""
+
+        def integrand(y):
+            p, q = stats.norm.pdf(y), stats.norm.pdf(y, mean, scale)
+            rest = q / (p + q)
+            extra = -1 / (2 * math.e) - special.xlogy(rest, 2 * rest)
+            return (p + q) / 2 * extra * score((y - mean) / scale) * (rest < 1 / (2 * math.e))
+
+        return integral(integrand)
+
+    parameters = torch.tensor([mean, scale], dtype=torch.float64, requires_grad=True)
+    values = torch.stack([SCORES, mean + scale * SCORES])[:, None]
+    density = normal_log_density(values, *parameters)
+    logit = stage_game.discriminator_logit(normal_log_density(values, 0.0, 1.0), density)
+    loss = stage_game.generator_loss(logit, density)
+    loss.backward()
+    slopes = slopes_of(divergence, mean, scale)
+    extras = [pull_of_the_cap(lambda z: z / scale), pull_of_the_cap(lambda z: (z**2 - 1) / scale)]
+    assert loss.item() == pytest.approx(divergence(mean, scale), rel=1e-3)
+    assert parameters.grad.tolist() == pytest.approx(slopes + extras, rel=2e-3, abs=1e-5)
+    assert parameters.grad.numpy() @ slopes > 0
+
+
+def test_a_value_that_the_generator_has_lost_still_pulls():
+    generator_density = torch.zeros(2, 1, 1, requires_grad=True)
+    logit = torch.tensor([50.0, 0.0]).view(2, 1, 1)
+    stage_game.generator_loss(logit, generator_density).backward()
+    assert generator_density.grad.flatten().tolist() == pytest.approx([-1 / (4 * math.e), 0])
