@@ -17,7 +17,7 @@ from common import load_set, print_header, print_row
 import triflow
 
 SETS = ["power_plant", "htru2", "magic", "wine_white"]
-# Each model's options, and its number of flows. Those differ in their seeds, and so in their splits.
+# Each model's options, and its number of flows. Those differ in their seeds and splits.
 MODELS = {
     "committee": ({}, 1),
     "one critic": ({"critics": 1}, 1),
@@ -29,7 +29,7 @@ TIMED_ROWS = 20_000
 
 @torch.no_grad()
 def run(options: argparse.Namespace, name: str, model: str, seed: int) -> list[float]:
-    """The test log-likelihood, the fit's CPU seconds, and microseconds to draw and to score a row."""
+    """The test score, the fit's CPU seconds, and microseconds to draw and to score a row."""
     (train, _, test), (own, count) = load_set(options.data, name), MODELS[model]
     start, quiet = time.process_time(), {"steps": options.steps, "progress": False}
     flows = [

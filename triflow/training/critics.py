@@ -59,6 +59,8 @@ class Critics:
         self.learner.lassos *= factors.repeat_interleave(len(stages))[:, None, None].to(
             self.weights
         )
+        wiring = feed.coordinates.wiring
+        self.learner.lassos[..., : wiring.starts[wiring.context]] *= recipe.CONTEXT_LASSO
         budget = math.ceil(recipe.CRITICS_BUDGET * task.steps)
         self.seats = [
             Seat(

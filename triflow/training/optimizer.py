@@ -24,7 +24,7 @@ class Learner:
             slowly, or without a prior they would fill with noise.
 
     Attributes:
-        lassos: Each stage's strength of the lasso, ``(stages, 1, 1)``.
+        lassos: The strength of the lasso on each feature, ``(stages, 1, features)``.
     """
 
     def __init__(
@@ -33,7 +33,7 @@ class Learner:
         self.rows, self.pace, self.guide, self.steps = rows, pace, guide, 0
         self._bind(layers, copy.deepcopy(layers))
         self.moments = self.values.new_zeros(2, *self.values.shape)
-        self.lassos = self.values.new_full((len(self.values), 1, 1), recipe.LASSO)
+        self.lassos = torch.full_like(layers.networks.mask, recipe.LASSO)
         self.precisions = torch.zeros_like(self.values[:1])
         views = dict(from_matrix(self.precisions, layers))
         for depth, weight in enumerate(layers.networks.weights):
@@ -62,9 +62,8 @@ class Learner:
         direction = torch.add(square, 1e-16, out=gradient).rsqrt_().mul_(mean)
         # Not the first weights, whose columns the lasso must be able to hold at zero.
         views = dict(from_matrix(direction, self.layers))
-        pace = recipe.orthogonal_pace(self.steps)
         for weight in list(self.layers.networks.weights)[1:]:
-            views[weight].copy_(_orthogonalised(views[weight], pace))
+            views[weight].copy_(_orthogonalised(views[weight], recipe.ORTHOGONAL_PACE))
         if self.guide:
             lengths = _feature_lengths(self.guide.averaged)
             self._first(direction).mul_(lengths / (lengths + recipe.HALF_PACE_LENGTH))

@@ -25,7 +25,9 @@ class Prefixes:
         self, flow: TriangularFlow, feed: Feed, task: Task, draws: torch.Generator
     ) -> None:
         self.flow, self.feed, self.draws, self.real = flow, feed, draws, feed.training.sample()
-        self.size = max(round(recipe.PREFIX_BATCH * task.batch_size), 1)
+        self.size = (
+            task.batch_size if len(task.stages) <= recipe.FEW_STAGES else -(-task.batch_size // 2)
+        )
         self.count = self.size * min(recipe.POOL_BATCHES, task.steps)
         self.drawn_at = -recipe.POOL_STEPS
 

@@ -34,13 +34,8 @@ LEARNING_RATE = 0.02  # high, as the networks are small and their average is wha
 WARM_UP_STEPS = 30  # until Adam knows the gradients' sizes
 BETAS = (0.9, 0.99)  # a short memory of those sizes, since runs are short
 LARGEST_GRADIENT = 2.0  # of one stage, so that a batch with an outlier cannot throw it
+ORTHOGONAL_PACE = 2.0  # such a step can be longer than Adam's, which a few directions dominate
 SLOWEST_AVERAGING = 0.01  # the kept weights are a mean over about 100 steps
-
-
-def orthogonal_pace(step: int) -> float:
-    """Orthogonalised steps can be longer than Adam's, once the first and steepest fall is over."""
-    return min(0.7 + step / 230, 2.0)
-
 
 # --- The prior, which is weighed against the number of rows
 
@@ -72,15 +67,18 @@ CRITIC_LASSOS = (
     0.5,
     3.0,
 )  # factors; stages differ in what suits them, and unlike critics gain more
+CONTEXT_LASSO = 0.36  # a further factor: contexts were chosen as relevant, and earlier columns not
 CRITICS_BUDGET = 0.85  # of the steps; the generator needs the rest to catch up
 # A critic is judged as a mixture with this share of its start. The other critics cover a row that
 # it misses, so it can go on to sharper laws than it could alone.
 COVER = 0.15
 DRAWS_A_PREFIX = 2  # from each player; they share a network pass, so the second is nearly free
-PREFIX_BATCH = 0.5  # of the batch size, as the generator's gradient has little noise
-REAL_PREFIXES = 0.25  # the rest are generated
+# The generator's gradient has little noise, so it takes half batches, unless so few stages play
+# that a step costs the same.
+FEW_STAGES = 2
+REAL_PREFIXES = 0.4  # the rest are generated
 POOL_BATCHES, POOL_STEPS = 16, 60  # drawing prefixes costs as much as a step, so each is used again
-NEIGHBOURS = 25  # a new context is a blend of a real one and one of these
+NEIGHBOURS = 10  # a new context is a blend of a real one and one of these
 
 # --- Stopping
 
