@@ -150,6 +150,8 @@ class Critics:
                 if seat.stopping.judge(step, merit, merit):
                     seat.score, seat.merit = score, merit
                     self.weights[index] = self.learner.average[row]
+                elif not score > seat.score - recipe.FALL:
+                    self.learner.restore(row, self.weights[index])
             start = section.stop
         self._play_on([index for index in self.playing if self.seats[index].stopping.clock < 1])
 

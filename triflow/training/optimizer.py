@@ -76,6 +76,11 @@ class Learner:
         for tensor in (self.values, self.average, self.moments):
             tensor.copy_(hardshrink(tensor, 1e-18))
 
+    @torch.no_grad()
+    def restore(self, stage: int, weights: Tensor) -> None:
+        """Let one stage go on from these weights, without momentum."""
+        self.values[stage], self.average[stage], self.moments[0, stage] = weights, weights, 0
+
     def keep(self, stages: Tensor) -> None:
         """Drop all other stages."""
         self._bind(self.layers.select(stages), self.averaged.select(stages))

@@ -31,7 +31,7 @@ TAIL_DRAWS_A_ROW = 0.125
 # --- The optimiser
 
 LEARNING_RATE = 0.02  # high, as the networks are small and their average is what is kept
-WARM_UP_STEPS = 30  # until Adam knows the gradients' sizes
+WARM_UP_STEPS = 45  # until Adam knows the gradients' sizes, and the first steep fall is over
 BETAS = (0.9, 0.99)  # a short memory of those sizes, since runs are short
 LARGEST_GRADIENT = 2.0  # of one stage, so that a batch with an outlier cannot throw it
 ORTHOGONAL_PACE = 2.0  # such a step can be longer than Adam's, which a few directions dominate
@@ -72,6 +72,7 @@ CRITICS_BUDGET = 0.85  # of the steps; the generator needs the rest to catch up
 # A critic is judged as a mixture with this share of its start. The other critics cover a row that
 # it misses, so it can go on to sharper laws than it could alone.
 COVER = 0.15
+FALL = 0.5  # nats below its best; a critic that overshoots so far goes back, or it would stall
 DRAWS_A_PREFIX = 2  # from each player; they share a network pass, so the second is nearly free
 # The generator's gradient has little noise, so it takes half batches, unless so few stages play
 # that a step costs the same.
