@@ -89,7 +89,7 @@ def test_a_committee_beats_likelihood_on_few_rows_and_the_history_is_honest():
         z = np.random.default_rng(seed).normal(size=(count, 5))
         return np.sin(2 * z[:, 0]) + z[:, 1] * z[:, 2] + 0.3 * z[:, 4], z[:, :4]
 
-    test, (y, context) = rows(5000, 9), rows(300, 0)
+    test, (y, context) = rows(5000, 9), rows(150, 0)
     ours, alone = (
         quick_fit(y, None, context=context, objective=own) for own in ("adversarial", "likelihood")
     )

@@ -17,10 +17,11 @@ _FEWEST_DRAWS, _MOST_DRAWS, _MOST_VALUES = 2**13, 2**17, 2**22
 # Importance sampling reaches chances that millions of plain draws would not: in each row, the noise
 # of one or two stages is this much wider.
 _WIDENING = 5.0
-_FARTHEST = 30.0  # log-odds, for a chance of 1e-13
+_FARTHEST = 25.0  # log-odds, for a chance of 1e-11
 # Beyond this rank among the draws, the tail is taken to be exponential, as the layers' own are.
 _LAST_RANK, _SLOPE_RANKS = 10, 40
 _SEED = 2**40  # unlike a user's, whose draws should not be those that set the tails
+_HARMLESS = 3.0  # levels beyond the last knot; less room would cost real outliers their density
 _TIGHT = 0.2  # the spread that a regression leaves
 _GENTLEST = 0.02  # the least slope between two knots
 
@@ -101,6 +102,6 @@ def _upper_quantiles(values: Tensor, weights: Tensor, chances: Tensor) -> Tensor
     )
     ranks = torch.searchsorted(-depths, chances.log()).clamp(_LAST_RANK, len(values) - 1)
     found = values[ranks] + slope * (-chances.log() - depths[_LAST_RANK]).clamp(min=0)
-    # Nothing holds back a draw beyond the last knot, and one such can swamp a million others.
-    found[-1] = found[-1].maximum(values[0])
+    # Nothing holds back a draw far beyond the last knot, and one such can swamp a million others.
+    found[-1] = found[-1].maximum(values[2] - _HARMLESS)
     return found

@@ -107,5 +107,5 @@ class StoppingRule(NamedTuple):
 LEAST_PATIENCE = 36  # steps; the moving averages lag by about as many
 ALONE = StoppingRule(3.0, 0.15, 6.0)
 # A critic's luck is averaged away, and on few rows it seldom recovers from a stall.
-IN_COMMITTEE = StoppingRule(1.0, 0.09, 20.0)
-AGAINST_COMMITTEE = StoppingRule(3.0, 0.07, 8.0)  # it stalls when all its critics have
+IN_COMMITTEE = StoppingRule(1.0, 0.07, 25.0)
+AGAINST_COMMITTEE = StoppingRule(3.0, 0.05, 9.0)  # it stalls when all its critics have
