@@ -31,7 +31,9 @@ class CommitteeGames(Objective):
     ) -> None:
         self.critics = Critics(lineup.layers, lineup.stages, feed, task, draws)
         self.prefixes = Prefixes(flow, feed, task, draws)
-        self.generator = Learner(lineup.layers, None, recipe.GENERATOR_PACE)
+        self.generator = Learner(
+            lineup.layers, None, recipe.COMMITTEE_STRIDE, recipe.GENERATOR_PACE
+        )
         self.learners = [self.generator]
 
     def prepare(

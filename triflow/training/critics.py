@@ -53,8 +53,9 @@ class Critics:
         places = torch.arange(len(stages), device=stages.device).repeat(self.count)
         self.best, layers = generator.select(places), generator.select(places)
         layers.networks.redraw_unused(draws)
-        self.weights, self.rows = bind_to_matrix(self.best), rows * (1 - self.share)
-        self.learner = Learner(layers, self.rows)
+        self.weights, seen = bind_to_matrix(self.best), rows * (1 - self.share)
+        self.scarcity = recipe.scarcity(seen, sum(feed.training.widths))
+        self.learner = Learner(layers, seen, recipe.COMMITTEE_STRIDE)
         factors = torch.from_numpy(np.geomspace(*recipe.CRITIC_LASSOS, self.count))
         self.learner.lassos *= factors.repeat_interleave(len(stages))[:, None, None].to(
             self.weights
@@ -93,7 +94,7 @@ class Critics:
                 outputs = generator.networks(batch.inputs)[places]
                 steady = self.learner.averaged(batch.inputs, batch.anchors)
                 opponent = generator.conditionals(outputs, places, batch.anchors)
-            laws = jittered(self.learner.layers, self.rows, batch, noise)
+            laws = jittered(self.learner.layers, self.scarcity, batch, noise)
             weights = (batch.folds != folds[:, None]) / (1 - self.share)
             critics_loss(laws, steady, opponent, batch.points, weights, noise).sum().backward()
             self.learner.step(own_rates)

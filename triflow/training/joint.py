@@ -51,7 +51,7 @@ class JointGame(Objective):
         self, flow: TriangularFlow, joint: Joint, columns: list[int], generator: torch.Generator
     ) -> None:
         self.flow, self.columns, self.loss = flow, columns, _LOSSES[joint.loss]
-        self.generator = Learner(flow.layers, None, joint.generator_pace)
+        self.generator = Learner(flow.layers, None, pace=joint.generator_pace)
         self.discriminator = _build(joint.discriminator, flow, generator).to(flow.device)
         self.learners = [
             self.generator,

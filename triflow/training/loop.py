@@ -108,7 +108,9 @@ class Block:
             return JointGame(lineup.live, task.game, columns, self.draws)
         if task.objective == "adversarial" and feed.folds.critics > 1:
             return CommitteeGames(self.flow, lineup, feed, task, self.draws)
-        return OBJECTIVES[task.objective](lineup.layers, feed.training.effective_count)
+        rows = feed.training.effective_count
+        scarcity = recipe.scarcity(rows, sum(feed.training.widths))
+        return OBJECTIVES[task.objective](lineup.layers, rows, scarcity)
 
     def _rates(self, steps: range) -> Tensor:
         stoppings = [self.stoppings[place] for place in self.active]

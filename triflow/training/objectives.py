@@ -17,11 +17,9 @@ from triflow.training.feed import Batch
 from triflow.training.optimizer import Learner, ModuleLearner
 
 
-def jittered(layers: Layers, rows: float, batch: Batch, noise: torch.Generator) -> Conditionals:
+def jittered(layers: Layers, scarcity: float, batch: Batch, noise: torch.Generator) -> Conditionals:
     """The layers' laws, with Gaussian dropout."""
-    strength = recipe.DROPOUT * min(
-        recipe.DROPOUT_ROWS * (batch.x.shape[1] + batch.context.shape[1]) / rows, 1
-    )
+    strength = recipe.DROPOUT * scarcity
 
     def jitter(hidden: Tensor) -> Tensor:
         # The stages share the noise, which costs far less than a draw for each.
@@ -103,12 +101,12 @@ class Objective(ABC):
 class Likelihood(Objective):
     """The generator maximises the likelihood of the real rows."""
 
-    def __init__(self, layers: Layers, rows: float) -> None:
-        self.rows, self.generator = rows, Learner(layers, rows)
+    def __init__(self, layers: Layers, rows: float, scarcity: float) -> None:
+        self.scarcity, self.generator = scarcity, Learner(layers, rows, recipe.stride(scarcity))
         self.learners = [self.generator]
 
     def losses(self, batch: Batch, noise: torch.Generator) -> list[Tensor]:
-        laws = jittered(self.generator.layers, self.rows, batch, noise)
+        laws = jittered(self.generator.layers, self.scarcity, batch, noise)
         return [_likelihood_loss(laws, batch)]
 
 
@@ -119,19 +117,19 @@ class StageGames(Objective):
     prior and maximise the likelihood too.
     """
 
-    def __init__(self, layers: Layers, rows: float, hybrid: bool = False) -> None:
-        self.rows, self.hybrid = rows, hybrid
-        self.critic = Learner(copy.deepcopy(layers), rows)
+    def __init__(self, layers: Layers, rows: float, scarcity: float, hybrid: bool = False) -> None:
+        self.scarcity, self.hybrid, stride = scarcity, hybrid, recipe.stride(scarcity)
+        self.critic = Learner(copy.deepcopy(layers), rows, stride)
         self.generator = (
-            Learner(layers, rows)
+            Learner(layers, rows, stride)
             if hybrid
-            else Learner(layers, None, recipe.GENERATOR_PACE, self.critic)
+            else Learner(layers, None, stride, recipe.GENERATOR_PACE, self.critic)
         )
         self.learners = [self.generator, self.critic]
 
     def losses(self, batch: Batch, noise: torch.Generator) -> list[Tensor]:
         generator = self.generator.layers(batch.inputs, batch.anchors)
-        critic = jittered(self.critic.layers, self.rows, batch, noise)
+        critic = jittered(self.critic.layers, self.scarcity, batch, noise)
         # Each plays against the other's moving average, or it would learn that one's noise.
         with torch.no_grad():
             steady = self.critic.averaged(batch.inputs, batch.anchors)
@@ -149,7 +147,7 @@ class StageGames(Objective):
         ]
 
 
-OBJECTIVES: dict[str, Callable[[Layers, float], Objective]] = {
+OBJECTIVES: dict[str, Callable[[Layers, float, float], Objective]] = {
     "adversarial": StageGames,
     "likelihood": Likelihood,
     "hybrid": partial(StageGames, hybrid=True),

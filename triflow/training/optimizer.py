@@ -19,6 +19,7 @@ class Learner:
         layers: The layers to train, in place.
         rows: The number of rows, against which the prior is weighed. None means no prior, so that
             the layers move only along their gradients.
+        stride: The length of the orthogonalised steps of later weights, relative to Adam's.
         pace: A factor on the learning rate.
         guide: A learner of the same stages. Weights of features that it has switched off move
             slowly, or without a prior they would fill with noise.
@@ -28,9 +29,15 @@ class Learner:
     """
 
     def __init__(
-        self, layers: Layers, rows: float | None, pace: float = 1.0, guide: "Learner | None" = None
+        self,
+        layers: Layers,
+        rows: float | None,
+        stride: float = 1.0,
+        pace: float = 1.0,
+        guide: "Learner | None" = None,
     ) -> None:
         self.rows, self.pace, self.guide, self.steps = rows, pace, guide, 0
+        self.stride = stride
         self._bind(layers, copy.deepcopy(layers))
         self.moments = self.values.new_zeros(2, *self.values.shape)
         self.lassos = torch.full_like(layers.networks.mask, recipe.LASSO)
@@ -63,7 +70,7 @@ class Learner:
         # Not the first weights, whose columns the lasso must be able to hold at zero.
         views = dict(from_matrix(direction, self.layers))
         for weight in list(self.layers.networks.weights)[1:]:
-            views[weight].copy_(_orthogonalised(views[weight], recipe.ORTHOGONAL_PACE))
+            views[weight].copy_(_orthogonalised(views[weight], self.stride))
         if self.guide:
             lengths = _feature_lengths(self.guide.averaged)
             self._first(direction).mul_(lengths / (lengths + recipe.HALF_PACE_LENGTH))
@@ -111,8 +118,8 @@ class Learner:
         return matrix[:, : shape.numel()].unflatten(1, shape)
 
 
-def _orthogonalised(steps: Tensor, pace: float) -> Tensor:
-    """Matrices ``pace`` times as large, with like singular vectors and nearly even values.
+def _orthogonalised(steps: Tensor, stride: float) -> Tensor:
+    """Matrices ``stride`` times as large, with like singular vectors and nearly even values.
 
     Weak directions then learn as fast as strong ones. The Newton-Schulz iteration and its
     coefficients are those of Muon (Jordan et al. 2024).
@@ -125,7 +132,7 @@ def _orthogonalised(steps: Tensor, pace: float) -> Tensor:
         x = torch.baddbmm(
             x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445
         )
-    x *= pace * size / (x.norm(dim=(1, 2), keepdim=True) + 1e-20)
+    x *= stride * size / (x.norm(dim=(1, 2), keepdim=True) + 1e-20)
     return x.mT if tall else x
 
 

@@ -34,7 +34,6 @@ LEARNING_RATE = 0.02  # high, as the networks are small and their average is wha
 WARM_UP_STEPS = 45  # until Adam knows the gradients' sizes, and the first steep fall is over
 BETAS = (0.9, 0.99)  # a short memory of those sizes, since runs are short
 LARGEST_GRADIENT = 2.0  # of one stage, so that a batch with an outlier cannot throw it
-ORTHOGONAL_PACE = 2.0  # such a step can be longer than Adam's, which a few directions dominate
 SLOWEST_AVERAGING = 0.01  # the kept weights are a mean over about 100 steps
 
 # --- The prior, which is weighed against the number of rows
@@ -44,7 +43,17 @@ LATER_PRECISION = 0.1
 LASSO = 0.25  # on all weights of one feature together, to switch off those that are not needed
 LASSO_SMOOTHING = 0.02  # keeps its pull finite at zero
 DROPOUT = 0.25  # the standard deviation of the factors on hidden units
-DROPOUT_ROWS = 300  # dropout blurs sharp laws, so it fades above this many rows a column
+
+
+def scarcity(rows: float, columns: int) -> float:
+    """1 up to 300 rows a column. Beyond, it falls, and so does dropout, which blurs sharp laws."""
+    return min(300 * columns / rows, 1)
+
+
+def stride(scarcity: float) -> float:
+    """The length of orthogonalised steps, in Adam's. Long ones fit more detail, and more noise."""
+    return 2 - 1.2 * scarcity
+
 
 # --- The stage game
 
@@ -68,6 +77,7 @@ CRITIC_LASSOS = (
     3.0,
 )  # factors; stages differ in what suits them, and unlike critics gain more
 CONTEXT_LASSO = 0.36  # a further factor: contexts were chosen as relevant, and earlier columns not
+COMMITTEE_STRIDE = 2.0  # the noise that its critics fit is averaged away
 CRITICS_BUDGET = 0.85  # of the steps; the generator needs the rest to catch up
 # A critic is judged as a mixture with this share of its start. The other critics cover a row that
 # it misses, so it can go on to sharper laws than it could alone.
