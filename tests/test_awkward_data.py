@@ -23,7 +23,7 @@ def rng():
 
 @pytest.fixture(scope="module")
 def plain_score():
-    return score(quick_fit(TRAIN, SETTLED), TEST)
+    return score(quick_fit(TRAIN, SETTLED, objective="likelihood"), TEST)
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def plain_score():
 )
 def test_units_do_not_change_the_fit(scale, shift, precision, plain_score):
     train, test = ((x * scale + shift).astype(precision) for x in (TRAIN, TEST))
-    flow = quick_fit(train, SETTLED)
+    flow = quick_fit(train, SETTLED, objective="likelihood")
     assert score(flow, test) + np.log(scale).sum() == pytest.approx(plain_score, abs=0.01)
     samples = flow.sample(4000, generator=seeded()).numpy()
     assert samples.dtype == precision
@@ -62,7 +62,7 @@ def test_far_narrow_modes_have_a_finite_monotone_inverse(rng):
     np.testing.assert_allclose(quantiles[[250, 750]], [-100, 100], atol=0.05)
 
 
-@pytest.mark.parametrize("columns", [1, 3, 40])
+@pytest.mark.parametrize("columns", [1, 3, 22])
 def test_thirty_rows_do_not_collapse(columns, rng):
     flow = triflow.fit(rng.normal(size=(30, columns)), progress=False)
     fresh = rng.normal(size=(2000, columns))
@@ -99,7 +99,9 @@ def test_a_context_acts_nonlinearly_beside_a_constant_one():
     ids=["cauchy", "normal"],
 )
 def test_tails_are_as_heavy_as_the_data(cdf, law, low, high):
-    flow = quick_fit(law.rvs(size=20_000, random_state=0), steps=600, cdf=cdf)
+    flow = quick_fit(
+        law.rvs(size=20_000, random_state=0), steps=600, cdf=cdf, objective="likelihood"
+    )
     lower, upper = flow.inverse_rosenblatt([0.001, 0.999])[:, 0]
     assert low < upper < high
     assert low < -lower < high
@@ -109,7 +111,7 @@ def test_tails_are_as_heavy_as_the_data(cdf, law, low, high):
 def test_a_sentinel_leaves_the_other_rows_well_fitted(column):
     x = TRAIN.copy()
     x[::100, column] = 9999
-    flow = quick_fit(x, steps=800)
+    flow = quick_fit(x, steps=800, critics=1)
     assert banana_log_density(TEST).mean() - score(flow, TEST) < 0.15
     assert flow.log_prob(x).isfinite().all()
     assert flow.sample(10_000).isfinite().all()

@@ -19,7 +19,7 @@ from sklearn.linear_model import LogisticRegression
 
 import triflow
 from triflow.rows import RowSource
-from triflow.training import critics
+from triflow.training import critics, recipe
 from triflow.training.run import Settings
 
 
@@ -81,7 +81,9 @@ def test_the_generator_meets_new_prefixes_and_new_contexts(monkeypatch):
     before_each_update(monkeypatch, lambda block: seen.append(block.objective.prefixes.rows))
     quick_fit(x, 16, context=context)
     for drawn, real in zip(seen[0], (x, context), strict=True):
-        assert np.isin(drawn[:, 0], real[:, 0]).mean() == pytest.approx(0.25, abs=0.05)
+        assert np.isin(drawn[:, 0], real[:, 0]).mean() == pytest.approx(
+            recipe.REAL_PREFIXES, abs=0.05
+        )
 
 
 def test_a_committee_beats_likelihood_on_few_rows_and_the_history_is_honest():

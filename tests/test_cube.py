@@ -57,6 +57,6 @@ def test_the_family_passes_gradcheck():
 def test_a_bounded_flow_learns_a_law_within_its_bound_from_a_context():
     law = Waves(2)
     x, test = law.sample(4000, generator=seeded()), law.sample(10_000, generator=seeded(1))
-    flow = quick_fit(x[:, 1], context=1e4 * x[:, 0], bound=10, steps=300)
+    flow = quick_fit(x[:, 1], context=1e4 * x[:, 0], bound=10, steps=300, critics=1)
     truth = (law.log_prob(test) - Waves(1).log_prob(test[:, 0])).mean()
     assert truth - score(flow, test[:, 1], 1e4 * test[:, 0]) < 0.02

@@ -51,7 +51,7 @@ def test_a_mode_on_the_seam_and_a_column_that_follows_it_are_learned():
     rng = np.random.default_rng(0)
     angle = rng.vonmises(0, 3, size=6000)
     x = np.column_stack([np.degrees(angle) % 360, np.sin(angle) + 0.2 * rng.normal(size=6000)])
-    flow = quick_fit(x[:3000], supports=[DEGREES, Real()])
+    flow = quick_fit(x[:3000], supports=[DEGREES, Real()], critics=2)
     truth = stats.vonmises(3).logpdf(angle) + stats.norm(np.sin(angle), 0.2).logpdf(x[:, 1])
     assert score(flow, x[3000:]) > truth[3000:].mean() - np.log(180 / np.pi) - 0.05
     west = flow.sample(500, given={1: -0.7}, generator=seeded())[:, 0]

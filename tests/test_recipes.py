@@ -42,7 +42,7 @@ def test_only_the_named_stages_change():
 def test_blocks_budgets_and_objectives_follow_the_schedule():
     seen = []
     schedule = [Stages([0, 1, 2], block=2, steps=20), Stages([3], objective="likelihood", steps=30)]
-    flow = quick_fit(TRAIN, schedule=schedule, callbacks=[seen.append])
+    flow = quick_fit(TRAIN, schedule=schedule, callbacks=[seen.append], critics=2)
     assert list(dict.fromkeys(progress.columns for progress in seen)) == [(0, 1), (2,), (3,)]
     assert sorted(column for progress in seen for column in progress.finished) == [0, 1, 2, 3]
     assert max(stage.steps[-1] for stage in flow.history.stages[:3]) <= 20

@@ -47,7 +47,7 @@ def shop(n, seed=0):
 
 @pytest.fixture(scope="module")
 def model():
-    return quick(shop(4000), 400)
+    return quick(shop(4000), 400, critics=1)
 
 
 def test_samples_keep_point_masses_rounding_ranges_and_holes(model):

@@ -159,8 +159,7 @@ def test_a_stage_with_a_gradient_that_is_not_finite_sits_the_batch_out():
         parameter.grad[0, 0] = math.inf
     learner.step(torch.full((2, 1), 0.01))
     assert torch.equal(learner.values[0], before[0])
-    assert (learner.values[1] < before[1]).all()
-    assert (learner.values[1] - before[1]).mean() == pytest.approx(-0.01, rel=0.3)
+    torch.testing.assert_close(learner.values[1], before[1] - 0.01)
 
 
 def test_an_orthogonalised_step_keeps_its_directions_and_evens_their_sizes():
@@ -170,4 +169,4 @@ def test_an_orthogonalised_step_keeps_its_directions_and_evens_their_sizes():
     sizes = left.T @ found @ right
     torch.testing.assert_close(sizes, sizes.diag().diag())
     assert sizes.diag().max() / sizes.diag().min() < 2
-    assert found.norm() == pytest.approx(2 * step.norm(), rel=1e-5)
+    assert found.norm().item() == pytest.approx(2 * step.norm().item(), rel=1e-5)

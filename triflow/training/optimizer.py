@@ -1,15 +1,16 @@
 """Adam with orthogonalised steps. Each stage has its own clipping, step size and prior."""
 
 import copy
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.linalg import vector_norm
 from torch.nn.functional import hardshrink
 
 from triflow.flow.layers import Layers
 from triflow.training import recipe
-from triflow.training.matrices import bind_to_matrix, from_matrix, to_matrix
+from triflow.training.matrices import bind_to_matrix, from_matrix
 
 
 class Learner:
@@ -19,7 +20,8 @@ class Learner:
         layers: The layers to train, in place.
         rows: The number of rows, against which the prior is weighed. None means no prior, so that
             the layers move only along their gradients.
-        stride: The length of the orthogonalised steps of later weights, relative to Adam's.
+        stride: The length of the orthogonalised steps of later weights, relative to Adam's. None
+            leaves Adam's steps as they are.
         pace: A factor on the learning rate.
         guide: A learner of the same stages. Weights of features that it has switched off move
             slowly, or without a prior they would fill with noise.
@@ -32,7 +34,7 @@ class Learner:
         self,
         layers: Layers,
         rows: float | None,
-        stride: float = 1.0,
+        stride: float | None = None,
         pace: float = 1.0,
         guide: "Learner | None" = None,
     ) -> None:
@@ -47,13 +49,15 @@ class Learner:
             views[weight].fill_(recipe.LATER_PRECISION if depth else recipe.FIRST_PRECISION)
 
     def parameters(self) -> list[Tensor]:
-        return list(self.layers.parameters())
+        return self.trainable
 
     @torch.no_grad()
     def step(self, rates: Tensor) -> None:
         """Use up the layers' gradients, with a learning rate ``(stages, 1)``."""
-        gradient = to_matrix([p.grad for p in self.layers.parameters() if p.grad is not None])
-        self.layers.zero_grad()
+        gradient = self.direction
+        for parameter, view in zip(self.trainable, self.views, strict=True):
+            view.copy_(cast(Tensor, parameter.grad))
+            parameter.grad = None
         norm = gradient.norm(dim=1, keepdim=True)
         # A stage whose gradient is not finite sits this batch out.
         gradient.mul_((recipe.LARGEST_GRADIENT / norm).clamp_(max=1)).nan_to_num_(0.0)
@@ -67,10 +71,9 @@ class Learner:
             1 - recipe.BETAS[0] ** self.steps
         )
         direction = torch.add(square, 1e-16, out=gradient).rsqrt_().mul_(mean)
-        # Not the first weights, whose columns the lasso must be able to hold at zero.
-        views = dict(from_matrix(direction, self.layers))
-        for weight in list(self.layers.networks.weights)[1:]:
-            views[weight].copy_(_orthogonalised(views[weight], self.stride))
+        if self.stride:  # not the first weights, whose columns the lasso must hold at zero
+            for view in self.later:
+                view.copy_(_orthogonalised(view, self.stride))
         if self.guide:
             lengths = _feature_lengths(self.guide.averaged)
             self._first(direction).mul_(lengths / (lengths + recipe.HALF_PACE_LENGTH))
@@ -105,6 +108,10 @@ class Learner:
     def _bind(self, layers: Layers, averaged: Layers) -> None:
         self.layers, self.values = layers, bind_to_matrix(layers)
         self.averaged, self.average = averaged, bind_to_matrix(averaged)
+        self.trainable: list[Tensor] = list(layers.parameters())
+        self.direction = torch.empty_like(self.values)
+        self.views = [view for _, view in from_matrix(self.direction, layers)]
+        self.later = self.views[1 : len(layers.networks.weights)]
 
     def _add_prior(self, gradient: Tensor, rows: float) -> None:
         gradient.addcmul_(self.values, self.precisions, value=1 / rows)
@@ -124,7 +131,7 @@ def _orthogonalised(steps: Tensor, stride: float) -> Tensor:
     Weak directions then learn as fast as strong ones. The Newton-Schulz iteration and its
     coefficients are those of Muon (Jordan et al. 2024).
     """
-    size = steps.norm(dim=(1, 2), keepdim=True) + 1e-20
+    size = vector_norm(steps, dim=(1, 2), keepdim=True) + 1e-20
     tall = steps.shape[1] > steps.shape[2]
     x = (steps.mT if tall else steps) / size
     for _ in range(3):
@@ -132,7 +139,7 @@ def _orthogonalised(steps: Tensor, stride: float) -> Tensor:
         x = torch.baddbmm(
             x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445
         )
-    x *= stride * size / (x.norm(dim=(1, 2), keepdim=True) + 1e-20)
+    x *= stride * size / (vector_norm(x, dim=(1, 2), keepdim=True) + 1e-20)
     return x.mT if tall else x
 
 
