@@ -56,6 +56,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder with the .npz files")
     parser.add_argument("--sets", nargs="+", default=SETS)
+    parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS)
     parser.add_argument("--rows", type=int, default=1000)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--steps", type=int, help="a budget in place of the default")
@@ -63,7 +64,7 @@ def main() -> None:
     torch.set_num_threads(1)
     print_header("Model", *options.sets, "Fit (s)", "Sample (µs)", "Density (µs)")
     with multiprocessing.get_context("spawn").Pool(2, torch.set_num_threads, (1,)) as pool:
-        for model in MODELS:
+        for model in options.models:
             cases = [
                 (options, name, model, s) for name in options.sets for s in range(options.seeds)
             ]

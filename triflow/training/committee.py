@@ -24,12 +24,11 @@ class CommitteeGames(Objective):
     The critics play on real rows. The generator plays on prefixes, most of which ``flow`` draws.
     """
 
-    stopping_rule = recipe.AGAINST_COMMITTEE
-
     def __init__(
         self, flow: TriangularFlow, lineup: Lineup, feed: Feed, task: Task, draws: torch.Generator
     ) -> None:
         self.critics = Critics(lineup.layers, lineup.stages, feed, task, draws)
+        self.stopping_rule = recipe.committee_rules(self.critics.scarcity)[1]
         self.prefixes = Prefixes(flow, feed, task, draws)
         self.generator = Learner(
             lineup.layers, None, recipe.COMMITTEE_STRIDE, recipe.GENERATOR_PACE

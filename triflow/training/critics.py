@@ -61,13 +61,16 @@ class Critics:
             self.weights
         )
         wiring = feed.coordinates.wiring
-        self.learner.lassos[..., : wiring.starts[wiring.context]] *= recipe.CONTEXT_LASSO
+        self.learner.lassos[..., : wiring.starts[wiring.context]] *= (
+            recipe.CONTEXT_LASSO if self.scarcity == 1 else 1
+        )
+        rule = recipe.committee_rules(self.scarcity)[0]
         budget = math.ceil(recipe.CRITICS_BUDGET * task.steps)
         self.seats = [
             Seat(
                 fold,
                 stage,
-                Stopping(budget, recipe.IN_COMMITTEE, rows * self.share),
+                Stopping(budget, rule, rows * self.share),
                 torch.empty(0),
             )
             for fold in range(self.count)
@@ -148,7 +151,7 @@ class Critics:
             merits = cover.logaddexp(scores + math.log(1 - recipe.COVER)) @ shares
             results = zip(indices, seats, (scores @ shares).tolist(), merits.tolist(), strict=True)
             for row, (index, seat, score, merit) in enumerate(results, start):
-                if seat.stopping.judge(step, merit, merit):
+                if seat.stopping.judge(step, merit):
                     seat.score, seat.merit = score, merit
                     self.weights[index] = self.learner.average[row]
                 elif not score > seat.score - recipe.FALL:

@@ -14,7 +14,7 @@ from triflow.training.committee import CommitteeGames
 from triflow.training.feed import Batch, Feed, derive_seed
 from triflow.training.joint import JointGame
 from triflow.training.lineup import Lineup
-from triflow.training.objectives import OBJECTIVES, Objective
+from triflow.training.objectives import OBJECTIVES, Objective, StageGames
 from triflow.training.optimizer import Learner
 from triflow.training.schedules import Task
 from triflow.training.stopping import Stopping, next_rates
@@ -118,14 +118,18 @@ class Block:
         return rates.to(self.best.weights) * self.lineup.trained[self.active, None]
 
     def _validate(self) -> Scores:
-        """A committee sets the pace, and without validation rows its own scores stand in."""
-        arguments = self.generator.averaged, self.lineup, self.active, self.feed, self.penalty
-        if not isinstance(self.objective, CommitteeGames):
-            return validate(*arguments)
-        scores, merits = self.objective.critics.means()
-        if self.feed.validation:
-            return validate(*arguments)._replace(progress=merits)
-        return Scores(scores, merits, merits)
+        """Without validation rows, a committee's own scores stand in."""
+        objective, rest = self.objective, (self.lineup, self.active, self.feed, self.penalty)
+        if isinstance(objective, CommitteeGames):
+            scores, merits = objective.critics.means()
+            if not self.feed.validation:
+                return Scores(scores, merits, merits)
+            return validate(self.generator.averaged, *rest)._replace(of_critics=merits)
+        own = validate(self.generator.averaged, *rest)
+        # A generator can swing for a while. As long as its critic gains, it has not stalled.
+        if isinstance(objective, StageGames) and not self.lineup.tied:
+            return own._replace(of_critics=validate(objective.critic.averaged, *rest).merits)
+        return own
 
     def _update(self, batch: Batch, rates: Tensor) -> Tensor:
         """One step of every learner; returns the generator's loss."""
@@ -157,7 +161,7 @@ class Block:
             self.best.weights[[self.active[row] for row in rows]] = self.generator.average[rows]
         elif self.task.restart:  # the new layer has not stalled just because the old one is ahead
             for stopping in stoppings:
-                stopping.peak = -math.inf
+                stopping.peaks.clear()
         for row, stage in enumerate(self.lineup.stages[self.active].tolist()):
             if stage in records:
                 records[stage].add(steps_taken, scores.scores[row], losses[row], kept[row])

@@ -123,7 +123,13 @@ class StageGames(Objective):
         self.generator = (
             Learner(layers, rows, stride)
             if hybrid
-            else Learner(layers, None, stride, recipe.GENERATOR_PACE, self.critic)
+            else Learner(
+                layers,
+                None,
+                min(stride, recipe.GENERATOR_STRIDE),
+                recipe.GENERATOR_PACE,
+                self.critic,
+            )
         )
         self.learners = [self.generator, self.critic]
 

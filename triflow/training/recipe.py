@@ -59,6 +59,7 @@ def stride(scarcity: float) -> float:
 
 CRITIC_GAIN = 2.5  # near D = 1/2 a critic has half the likelihood's gradient; the prior expects all
 GENERATOR_PACE = 0.4  # a generator as fast as its critic overshoots, and loses the tails
+GENERATOR_STRIDE = 1.0  # at most, against one critic, which keeps moving
 # A generator has no prior. Its weights move at half pace on a feature whose weights in the critic
 # have this length, or they would fill with noise.
 HALF_PACE_LENGTH = 0.2
@@ -76,7 +77,9 @@ CRITIC_LASSOS = (
     0.5,
     3.0,
 )  # factors; stages differ in what suits them, and unlike critics gain more
-CONTEXT_LASSO = 0.36  # a further factor: contexts were chosen as relevant, and earlier columns not
+# Where rows are scarce, the lasso would lose weak inputs. Contexts, which were chosen as relevant,
+# then get this share of it.
+CONTEXT_LASSO = 0.36
 COMMITTEE_STRIDE = 2.0  # the noise that its critics fit is averaged away
 CRITICS_BUDGET = 0.85  # of the steps; the generator needs the rest to catch up
 # A critic is judged as a mixture with this share of its start. The other critics cover a row that
@@ -116,6 +119,13 @@ class StoppingRule(NamedTuple):
 
 LEAST_PATIENCE = 36  # steps; the moving averages lag by about as many
 ALONE = StoppingRule(3.0, 0.15, 6.0)
-# A critic's luck is averaged away, and on few rows it seldom recovers from a stall.
-IN_COMMITTEE = StoppingRule(1.0, 0.07, 25.0)
-AGAINST_COMMITTEE = StoppingRule(3.0, 0.05, 9.0)  # it stalls when all its critics have
+
+
+def committee_rules(scarcity: float) -> tuple[StoppingRule, StoppingRule]:
+    """Those of a critic, whose luck is averaged away, and of a generator, which stalls with them.
+
+    Where rows are scarce, a critic seldom recovers from a stall.
+    """
+    if scarcity < 1:
+        return StoppingRule(1.0, 0.12, 10.0), StoppingRule(3.0, 0.1, 6.0)
+    return StoppingRule(1.0, 0.07, 25.0), StoppingRule(3.0, 0.05, 9.0)

@@ -15,7 +15,8 @@ class Stopping:
         self.budget, self.margin = budget, rule.evidence / validation_rows
         self.patience, self.hurry = max(rule.patience * budget, recipe.LEAST_PATIENCE), rule.hurry
         self.clock = 0.0
-        self.to_beat, self.peak, self.peak_step = -math.inf, -math.inf, 0
+        self.to_beat, self.peak_step = -math.inf, 0
+        self.peaks: dict[int, float] = {}
 
     def advance(self, step: int, steps: int) -> Tensor:
         """Move the clock on, and give the share of the learning rate for each of these steps."""
@@ -25,10 +26,11 @@ class Stopping:
         self.clock = float(times[-1]) if times[-1] < 1 - 0.5 / self.budget else 1.0
         return (1 + (math.pi * times[:-1]).cos()) / 2
 
-    def judge(self, step: int, score: float, progress: float) -> bool:
-        """Whether to keep the state with this score. The stage stalls if ``progress`` does."""
-        if progress > self.peak:
-            self.peak, self.peak_step = progress, step
+    def judge(self, step: int, score: float, *others: float) -> bool:
+        """Whether to keep the state with this score. A stage stalls only if the others do too."""
+        for index, own in enumerate((score, *others)):
+            if own > self.peaks.get(index, -math.inf):
+                self.peaks[index], self.peak_step = own, step
         keep = step == 0 or (score >= self.to_beat and score > -math.inf)
         if keep:
             self.to_beat = score + self.margin if step == 0 else score

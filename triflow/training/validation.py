@@ -1,6 +1,7 @@
 """Score a block's states on the validation rows, and keep each stage's best."""
 
 import copy
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,11 +18,11 @@ Penalty = Callable[[TriangularFlow, torch.Generator], Tensor]
 
 
 class Scores(NamedTuple):
-    """Some stages' validation scores, what chooses their states, and what shows them to stall."""
+    """Some stages' validation scores, the merits that choose their states, and their critics'."""
 
     scores: list[float]
     merits: list[float]
-    progress: list[float]
+    of_critics: list[float]
 
 
 @torch.no_grad()
@@ -31,12 +32,12 @@ def validate(
     """``layers`` holds the stages at these places."""
     scores = feed.score(layers, lineup.stages[places]).tolist()
     if not lineup.tied:
-        return Scores(scores, scores, scores)
+        return Scores(scores, scores, [-math.inf] * len(scores))
     merit = sum(scores)
     if penalty:  # it counts in the choice of a state, or the choice would undo it
         flow = copy.deepcopy(lineup.live, {id(lineup.live.layers): layers})
         merit -= float(penalty(flow, torch.Generator().manual_seed(0)))
-    return Scores(scores, *[[merit] * len(scores)] * 2)
+    return Scores(scores, [merit] * len(scores), [-math.inf] * len(scores))
 
 
 class BestStates:
