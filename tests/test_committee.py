@@ -80,10 +80,10 @@ def test_the_generator_meets_new_prefixes_and_new_contexts(monkeypatch):
     x, context, seen = banana(200), banana(200, seed=1), []
     before_each_update(monkeypatch, lambda block: seen.append(block.objective.prefixes.rows))
     quick_fit(x, 16, context=context)
-    for drawn, real in zip(seen[0], (x, context), strict=True):
-        assert np.isin(drawn[:, 0], real[:, 0]).mean() == pytest.approx(
-            recipe.REAL_PREFIXES, abs=0.05
-        )
+    # A context can be blended with itself, as it is among its own neighbours.
+    real = recipe.REAL_PREFIXES + np.array([0, (1 - recipe.REAL_PREFIXES) / recipe.NEIGHBOURS])
+    shares = [np.isin(a[:, 0], b[:, 0]).mean() for a, b in zip(seen[0], (x, context), strict=True)]
+    assert shares == pytest.approx(real, abs=0.03)
 
 
 def test_a_committee_beats_likelihood_on_few_rows_and_the_history_is_honest():

@@ -132,7 +132,8 @@ def test_a_dead_rank_gives_an_error_and_two_ranks_then_finish_one_flow(unbroken,
     assert score(first, test) > score(quick_fit(X, steps=1), test) + 0.5
 
 
-def test_memory_mapped_rows_are_read_in_pieces(tmp_path):
+def test_memory_mapped_rows_are_read_in_pieces(tmp_path, monkeypatch):
+    monkeypatch.setattr("triflow.rows._SAMPLE_CELLS", 2**17)  # calibration is slow under tracing
     x = np.random.default_rng(0).integers(0, 10**6, size=(600_000, 16), dtype=np.int32)
     np.save(tmp_path / "x.npy", x)
     mapped = np.load(tmp_path / "x.npy", mmap_mode="r")
