@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import torch
+from torch.autograd import forward_ad
 
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu")
 
@@ -36,3 +37,16 @@ def training_mode() -> Iterator[None]:
     """The same with gradients, whatever the caller has switched off."""
     with torch.inference_mode(False), torch.enable_grad(), plain_mode():
         yield
+
+
+def is_eager(*tensors: torch.Tensor) -> bool:
+    """Whether these are no more than their memory on the CPU: not traced, batched or dual."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    return all(
+        own.is_cpu
+        and type(own) in (torch.Tensor, torch.nn.Parameter)
+        and torch.func.debug_unwrap(own) is own
+        and forward_ad.unpack_dual(own).tangent is None
+        for own in tensors
+    )

@@ -20,12 +20,13 @@ def discriminator_loss(
 ) -> Tensor:
     """A loss whose gradient is that of -E_real log D - E_g log(1 - D), in the critic's weights.
 
-    The two values are a real one and a draw from the critic, and ``weights`` are the rows'. With
+    The values are a real one and then draws from the critic, and ``weights`` are the rows'. With
     s = grad log c, the gradient is E_g[D s] - E_real[(1 - D) s]. As g D = c (1 - D) and E_c[s] = 0,
     the first term equals E_c[(1/2 - D) s]. That form has no noise where D = 1/2.
     """
-    on_real, on_own = (-logit).sigmoid()
-    pulls = (on_own - 0.5) * critic_log_density[1] - on_real * critic_log_density[0]
+    doubts = (-logit).sigmoid()
+    on_own = ((doubts[1:] - 0.5) * critic_log_density[1:]).mean(0)
+    pulls = on_own - doubts[0] * critic_log_density[0]
     return (pulls * weights).mean(-1)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from triflow.cdfs.functions import logistic_log_density, logistic_noise
+from triflow.cdfs.functions import Noise, logistic_log_density, logistic_noise
 from triflow.cdfs.roots import find_brackets, find_roots
 
 
@@ -62,6 +62,10 @@ class CDF(ABC):
     def sample(self, parameters: Tensor, generator: torch.Generator | None) -> Tensor:
         """One exact draw from each distribution, without gradients."""
         return self.quantile(logistic_noise(parameters[0].shape, parameters, generator), parameters)
+
+    def draw(self, parameters: Tensor, noise: Noise) -> Tensor:
+        """The same from noise that is already drawn, in the families that the kernels know."""
+        return self.sample(parameters, noise.generator)
 
     def quantile(self, log_odds: Tensor, parameters: Tensor) -> Tensor:
         """The inverse of ``log_odds``, with exact first and second derivatives."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from triflow.cdfs.base import CDF
-from triflow.cdfs.functions import logistic_log_density, squash
+from triflow.cdfs.functions import Noise, logistic_log_density, pick_component, squash
 from triflow.cdfs.roots import find_roots
 
 _COMPONENTS = 12
@@ -47,6 +47,16 @@ class Circular(CDF):
         below = below + weights[0] * (math.pi + y) / math.tau
         above = above + weights[0] * (math.pi - y) / math.tau
         return below.clamp(min=1e-30).log() - above.clamp(min=1e-30).log()
+
+    @torch.no_grad()
+    def draw(self, parameters: Tensor, noise: Noise) -> Tensor:
+        log_weights, centres, log_scales = _unpack(parameters)
+        chosen = pick_component(log_weights.roll(-1, 0).exp(), noise.picks)  # the uniform law last
+        bump = chosen.clamp(max=_COMPONENTS - 1)
+        centre, log_scale = (part.gather(0, bump)[0] for part in (centres, log_scales))
+        angle = centre + 2 * (log_scale.exp() * noise.log_odds).atan()
+        angle -= math.tau * (angle / math.tau).round()
+        return angle.where(chosen[0] < _COMPONENTS, math.pi * (noise.log_odds / 2).tanh())
 
     def solve(self, log_odds: Tensor, parameters: Tensor) -> Tensor:
         high = torch.full_like(log_odds, math.pi)

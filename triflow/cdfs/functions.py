@@ -1,6 +1,8 @@
 """Small functions that the families and the layers share."""
 
 import math
+from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +27,34 @@ def logistic_noise(
 ) -> Tensor:
     """Standard logistic draws, all finite."""
     return uniform_noise(shape, like, generator).logit_(torch.finfo(like.dtype).eps / 2)
+
+
+class Noise(NamedTuple):
+    """What a draw is made from, so that every way of computing it gives the same.
+
+    Attributes:
+        picks: Uniform numbers, which choose among outcomes and components.
+        log_odds: Logistic numbers, for the place within a component.
+        generator: For a family that draws in its own way.
+    """
+
+    picks: Tensor
+    log_odds: Tensor
+    generator: torch.Generator | None
+
+    @classmethod
+    def fresh(
+        cls, shape: tuple[int, ...], like: Tensor, generator: torch.Generator | None
+    ) -> "Noise":
+        log_odds = logistic_noise(shape, like, generator)
+        return cls(uniform_noise(shape, like, generator), log_odds, generator)
+
+
+def pick_component(weights: Tensor, picks: Tensor) -> Tensor:
+    """The index ``(1, ...)`` on which each uniform number falls. It overwrites the weights."""
+    for before, weight in pairwise(weights):  # far faster on the CPU than cumsum(0)
+        weight += before
+    return weights[:-1].lt_(picks * weights[-1]).sum(0, keepdim=True).long()
 
 
 def squash(value: Tensor, low: float, high: float) -> Tensor:

@@ -2,20 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from itertools import pairwise
 
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from triflow.cdfs.base import CDF
-from triflow.cdfs.functions import (
-    logistic_log_density,
-    logistic_noise,
-    squash,
-    uniform_noise,
-    unsquash,
-)
+from triflow.cdfs.functions import Noise, logistic_log_density, pick_component, squash, unsquash
 from triflow.cdfs.roots import find_roots
 from triflow.checks import check_count
 
@@ -75,16 +68,15 @@ class Mixture(CDF):
         below, above = log_weights + logsigmoid(z), log_weights + logsigmoid(-z)
         return below.logsumexp(0) - above.logsumexp(0)
 
-    @torch.no_grad()
     def sample(self, parameters: Tensor, generator: torch.Generator | None) -> Tensor:
+        return self.draw(parameters, Noise.fresh(parameters.shape[1:], parameters, generator))
+
+    @torch.no_grad()
+    def draw(self, parameters: Tensor, noise: Noise) -> Tensor:
         logits, locations, raw_scales = parameters.chunk(3)
-        cumulative = _relative_weights(logits)
-        for before, weight in pairwise(cumulative):  # far faster on the CPU than cumsum(0)
-            weight += before
-        u = uniform_noise(logits.shape[1:], logits, generator)
-        chosen = cumulative[:-1].le_(u * cumulative[-1]).sum(0, keepdim=True).long()
+        chosen = pick_component(_relative_weights(logits), noise.picks)
         scale = self.log_scales(raw_scales.gather(0, chosen)[0]).exp()
-        return locations.gather(0, chosen)[0].addcmul_(scale, logistic_noise(u.shape, u, generator))
+        return locations.gather(0, chosen)[0].addcmul_(scale, noise.log_odds)
 
     def solve(self, log_odds: Tensor, parameters: Tensor) -> Tensor:
         far = log_odds.abs() > -FAR_TAIL

@@ -88,8 +88,8 @@ def check_range(
     if torch.compiler.is_compiling() or values.numel() == 0:
         return
     values = values.detach()
-    # Unlike bool(), this works under vmap; torch.distributions checks its arguments so too.
-    if not torch._is_all_true((values.amin() >= low) & (values.amax() <= high)):
+    # Under vmap, bool() needs the whole batch's results.
+    if not torch.func.debug_unwrap((values.amin() >= low) & (values.amax() <= high)).all():
         refuse_cells(~((values >= low) & (values <= high)), values, name, cure, labels)
 
 

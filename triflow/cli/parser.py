@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import triflow
+from triflow import native
 from triflow.cli import commands
 from triflow.tables.layout import Layout
 from triflow.training.objectives import OBJECTIVES
@@ -25,7 +26,11 @@ def make_parser() -> argparse.ArgumentParser:
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--version", action="version", version=f"triflow {triflow.__version__}")
+    parser.add_argument(
+        "--version",
+        action="version",
+        version=f"triflow {triflow.__version__} ({native.describe_path()})",
+    )
     choices = parser.add_subparsers(required=True, metavar="command")
 
     def command(run: Callable[[argparse.Namespace], None], *inputs: str) -> argparse.ArgumentParser:

@@ -6,20 +6,18 @@ the k numbers is its residual. ``outcomes.py`` has the points of a column with s
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from triflow import native
-from triflow.cdfs import CDF, mixture
+from triflow.cdfs import CDF
 from triflow.cdfs.circular import Circular
-from triflow.cdfs.functions import squash
-from triflow.conditioners.features import LIMIT
+from triflow.cdfs.functions import Noise, squash
 
 _LOG_SCALE_RANGE = (-7.0, 2.5)
-LIMITS = native.Limits(LIMIT, *_LOG_SCALE_RANGE, *mixture.LOG_SCALE_RANGE, mixture.BASE_LOG_SCALE)
+LINE, MIXED, DISCRETE, CIRCLE = range(4)  # the kinds of law, as the kernels number them
 
 
 def log_scale_of(output: Tensor) -> Tensor:
@@ -32,17 +30,14 @@ class Conditionals(Protocol):
 
     def log_density(self, points: Tensor) -> Tensor: ...
 
-    def log_densities(self, points: Tensor) -> Tensor:
-        """The same for training: points are stacked, and there are first derivatives only."""
-
     def log_odds(self, points: Tensor, within: Tensor | None) -> Tensor:
         """Of the CDF, a share ``within`` of the way up any step at the point."""
 
     def quantile(self, log_odds: Tensor) -> Tensor: ...
 
-    def sample(self, generator: torch.Generator | None) -> Tensor: ...
+    def sample(self, noise: Noise) -> Tensor: ...
 
-    def fakes(self, generator: torch.Generator | None) -> Tensor:
+    def fakes(self, noise: Noise) -> Tensor:
         """Draws in the form that real values have."""
 
 
@@ -68,6 +63,7 @@ class LineLaw:
     """A family, moved and stretched. The outputs are the location, the scale and its parameters."""
 
     cdf: CDF
+    kind: ClassVar[int] = LINE
 
     def outputs(self, outcomes: int) -> int:
         """How many outputs it reads, if the flow's columns have at most this many outcomes."""
@@ -99,6 +95,7 @@ class CircleLaw(LineLaw):
     """Its family turns by itself, so all outputs are parameters."""
 
     cdf: CDF = Circular()
+    kind = CIRCLE
 
     def outputs(self, outcomes: int) -> int:
         return self.cdf.size
@@ -128,12 +125,6 @@ class Smooth:
         parameters = self.parameters[(slice(None), *[None] * (y.ndim - self.location.ndim))]
         return self.cdf.log_density(y, parameters) - self.log_scale
 
-    def log_densities(self, points: Tensor) -> Tensor:
-        if type(self.cdf) is not mixture.Mixture or not native.mixture_applies(self.parameters):
-            return self.log_density(points)
-        y = self.standardise(points[..., 0])
-        return native.mixture_log_density(y, self.parameters, LIMITS) - self.log_scale
-
     def log_odds(self, points: Tensor, within: Tensor | None = None) -> Tensor:
         return self.cdf.log_odds(self.standardise(points[..., 0]), self.parameters)
 
@@ -141,8 +132,8 @@ class Smooth:
         return self._restore(self.cdf.quantile(log_odds.to(self.location.dtype), self.parameters))
 
     @torch.no_grad()
-    def sample(self, generator: torch.Generator | None) -> Tensor:
-        return self._restore(self.cdf.sample(self.parameters, generator))
+    def sample(self, noise: Noise) -> Tensor:
+        return self._restore(self.cdf.draw(self.parameters, noise))
 
     fakes = sample
 
@@ -155,15 +146,15 @@ class Smooth:
 
 @dataclass(frozen=True)
 class Joined:
-    """Batches of unlike laws as one. Each part comes with its stages' places in the whole."""
+    """Batches of unlike laws as one. Each part comes with its stages' places in the whole.
+
+    All stages draw from the same noise ``(n,)``.
+    """
 
     parts: list[tuple[Tensor, Conditionals]]
 
     def log_density(self, points: Tensor) -> Tensor:
         return self._join(lambda at, laws: laws.log_density(points.index_select(-3, at)), -2)
-
-    def log_densities(self, points: Tensor) -> Tensor:
-        return self._join(lambda at, laws: laws.log_densities(points.index_select(-3, at)), -2)
 
     def log_odds(self, points: Tensor, within: Tensor | None) -> Tensor:
         def own(at: Tensor, laws: Conditionals) -> Tensor:
@@ -174,11 +165,11 @@ class Joined:
     def quantile(self, log_odds: Tensor) -> Tensor:
         return self._join(lambda at, laws: laws.quantile(log_odds[at]), -3)
 
-    def sample(self, generator: torch.Generator | None) -> Tensor:
-        return self._join(lambda _, laws: laws.sample(generator), -3)
+    def sample(self, noise: Noise) -> Tensor:
+        return self._join(lambda _, laws: laws.sample(noise), -3)
 
-    def fakes(self, generator: torch.Generator | None) -> Tensor:
-        return self._join(lambda _, laws: laws.fakes(generator), -3)
+    def fakes(self, noise: Noise) -> Tensor:
+        return self._join(lambda _, laws: laws.fakes(noise), -3)
 
     def _join(self, function: Callable[[Tensor, Any], Tensor], axis: int) -> Tensor:
         results = [function(*part) for part in self.parts]

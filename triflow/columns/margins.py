@@ -38,6 +38,7 @@ class Margins(nn.Module):
     insets: Tensor
     clusters: Tensor
     bent: Tensor | None
+    stepped: Tensor
 
     def __init__(self, types: Sequence[ColumnType]) -> None:
         super().__init__()
@@ -54,6 +55,7 @@ class Margins(nn.Module):
         self.register_buffer("clusters", unused[:, None].repeat(1, count))
         bent = [[own.fitted] for own in types]
         self.register_buffer("bent", torch.tensor(bent) if [False] in bent else None, False)
+        self.register_buffer("stepped", torch.tensor([[own.stepped] for own in types]), False)
         self.stretch = Stretch(count)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -76,7 +76,7 @@ class Mixed(ColumnType):
         if self.lookup:
             source, learned, table = self.lookup
             codes = x[source].nan_to_num(len(table) - 1).clamp(0, len(table) - 1).long()
-            rows, value = codes != learned, _tensor(table, x)[codes]
+            rows, value = codes != learned, with_missing(table).to(x)[codes]
         if self.gate is not None:
             gate = x[self.gate]
             shut = gate.isnan() if self.gate_value is None else gate != self.gate_value
@@ -108,7 +108,9 @@ class Mixed(ColumnType):
         if self.segments:
             rows.append(describe(single, residual.float() * ~own.isnan(), self.frequencies)[0])
         if self.flags:
-            flagged, sizes = (_tensor(part, x)[:, None] for part in zip(*self.flags, strict=True))
+            flagged, sizes = (
+                with_missing(part).to(x)[:, None] for part in zip(*self.flags, strict=True)
+            )
             rows.append(same(own, flagged) * sizes.float())
         if self.periods:
             days = sum(x[column].nan_to_num(0, 0, 0) * length for column, length in self.timeline)
@@ -133,5 +135,7 @@ def same(first: Tensor, second: Tensor) -> Tensor:
     return (first == second) | (first.isnan() & second.isnan())
 
 
-def _tensor(values: Any, like: Tensor) -> Tensor:
-    return like.new_tensor([math.nan if value is None else value for value in values])
+def with_missing(values: Any) -> Tensor:
+    """float64 numbers on the CPU, with NaN for None."""
+    numbers = [math.nan if value is None else value for value in values]
+    return torch.tensor(numbers, dtype=torch.float64, device="cpu")

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from triflow.cdfs import Mixture
-from triflow.cdfs.functions import uniform_noise
-from triflow.columns.laws import LineLaw, Smooth, Steps, log_scale_of
+from triflow.cdfs.functions import Noise
+from triflow.columns.laws import DISCRETE, MIXED, LineLaw, Smooth, Steps, log_scale_of
 
 MISSING, BODY, FIRST_CATEGORY = 0, 1, 2
 NEVER = -1e4  # a logit whose probability is zero in any precision
@@ -27,6 +27,8 @@ _BROAD = (-13.0, 0.0, -0.5)
 @dataclass(frozen=True)
 class DiscreteLaw(LineLaw):
     """Outcomes alone. Their logits follow the outputs that a body would read."""
+
+    kind = DISCRETE
 
     def outputs(self, outcomes: int) -> int:
         return 2 + self.cdf.size + outcomes
@@ -45,6 +47,8 @@ class DiscreteLaw(LineLaw):
 @dataclass(frozen=True)
 class MixedLaw(DiscreteLaw):
     """Outcomes, of which the body follows the family."""
+
+    kind = MIXED
 
     def body(self, outputs: Tensor, steps: Steps) -> Smooth:
         prediction, spread = steps.anchors[..., :2].unbind(-1)
@@ -103,8 +107,6 @@ class Outcomes:
             total = total + (mass - width.log()).where(outcomes == BODY, 0)
         return total * self.steps.anchors[..., 2]
 
-    log_densities = log_density
-
     def log_odds(self, points: Tensor, within: Tensor | None) -> Tensor:
         assert within is not None
         shares, outcomes = self.log_shares.double().softmax(0), points[..., 3].long()[None]
@@ -138,14 +140,18 @@ class Outcomes:
         return self._points(z, outcomes)
 
     @torch.no_grad()
-    def sample(self, generator: torch.Generator | None) -> Tensor:
-        u = uniform_noise(self.log_shares.shape[1:], self.log_shares, generator)
-        z = self.body.sample(generator)[..., 0] if self.body else u
-        return self._points(z, self._pick(self.log_shares.exp(), u))
+    def sample(self, noise: Noise) -> Tensor:
+        shares = self.log_shares.exp()
+        if not self.body:
+            return self.quantile(noise.log_odds.expand_as(shares[0])).to(shares)
+        # Where within the body's share a pick fell is uniform again.
+        picks = (noise.picks - shares[MISSING]) / shares[BODY].clamp(min=1e-30)
+        z = self.body.sample(noise._replace(picks=picks))[..., 0]
+        return self._points(z, self._pick(shares, noise.picks))
 
     @torch.no_grad()
-    def fakes(self, generator: torch.Generator | None) -> Tensor:
-        z, _, _, outcomes = self.sample(generator).unbind(-1)
+    def fakes(self, noise: Noise) -> Tensor:
+        z, _, _, outcomes = self.sample(noise).unbind(-1)
         z = z.clamp(-999, 999).contiguous()
         segment = torch.searchsorted(self.steps.starts, z, right=True) - 1
         start, width = self.steps.starts.gather(1, segment), self.steps.widths.gather(1, segment)

@@ -57,11 +57,11 @@ class Segments:
         log_sizes = np.log(self.widths) - np.where(self.discrete, 0, np.log(self.steps))
         medians = ndtri((ndtr(self.edges[:-1]) + ndtr(self.edges[1:])) / 2)
         own = self.first, self.last, self.cells, self.steps, self.edges[:-1], self.widths
-        self._table = torch.from_numpy(np.stack([*own, log_sizes, medians]))
+        self.table = torch.from_numpy(np.stack([*own, log_sizes, medians]))
 
     def encode(self, x: Tensor) -> Cells:
         """``log_size`` is -inf for a value outside the support."""
-        table = self._table.to(x.device)
+        table = self.table.to(x.device)
         segment = (torch.searchsorted(table[0], x.contiguous(), right=True) - 1).clamp(min=0)
         first, last, cells, step, edge, width, log_size, median = _rows_at(table, segment)
         place, discrete = (x.clamp(first, last) - first) / step, cells > 0
@@ -78,7 +78,7 @@ class Segments:
 
     def decode(self, z: Tensor) -> Tensor:
         """The generalised inverse."""
-        table = self._table.to(z.device)
+        table = self.table.to(z.device)
         segment = torch.searchsorted(table[4, 1:], z.contiguous(), right=True)
         first, last, cells, step, edge, width = _rows_at(table[:6], segment)
         place = (z - edge) / width

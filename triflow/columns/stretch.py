@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from triflow.cdfs.rational import Piece
+from triflow.modes import is_eager
 
-KNOTS = 9  # as in native/stretch.h
+KNOTS = 9  # as in native/c/stretch.h
 _UNUSED = 1e6  # no value comes this far
 
 
@@ -79,9 +80,8 @@ class Stretch(nn.Module):
         upper = values > high
         outer: tuple = ()
         column = torch.arange(len(values), device=values.device)[:, None]
-        # Picking out those few is faster, but traced code needs shapes that do not depend on data.
-        traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
-        if not (traced or values.is_meta or torch.jit.is_tracing()):
+        # Picking out those few is faster, but a trace or a GPU needs shapes that data do not change.
+        if is_eager(values):
             outer = (upper | (values < -low)).nonzero(as_tuple=True)
             if not len(column := outer[0]):
                 return outer, upper, None

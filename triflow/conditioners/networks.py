@@ -1,6 +1,6 @@
 """One small network for each layer, stored side by side and run as batched products."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -8,12 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
-from triflow import native
 from triflow.checks import check_count, check_widths
 from triflow.conditioners.wiring import Section, Sight
 
-# Perturbs hidden units ``(networks, units, n)`` in training.
-Jitter = Callable[[Tensor], Tensor] | None
+# Factors ``(hidden units, n)`` for dropout in training. All networks share them.
+Jitter = Tensor | None
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,7 @@ class StageNetworks(nn.Module):
         self.register_buffer("sizes", sight.sizes[:, None], persistent=False)
         self.register_buffer("sources", sight.sources, persistent=False)
 
-        sizes = [sight.mask.shape[1], *hidden, outputs]
+        self.shape = sizes = [sight.mask.shape[1], *hidden, outputs]
         self.weights = nn.ParameterList(
             torch.zeros(stages, after, before) for before, after in pairwise(sizes)
         )
@@ -110,18 +109,10 @@ class StageNetworks(nn.Module):
             sources = None if sources is None or section.dense else sources[own, :width]
         return self._run([weights[0] * mask, *weights[1:]], biases, sources, inputs, jitter)
 
-    def forward_some(self, stages: Sequence[int], inputs: Tensor) -> Tensor:
+    def forward_some(self, own: slice, inputs: Tensor) -> Tensor:
         """Like ``forward``, for these networks. They read no input beyond those that they see."""
-        width, rows = max(self.widths[stage] for stage in stages), inputs.shape[1]
-        own = slice(stages[0], stages[0] + 1) if len(stages) == 1 else list(stages)
+        width, rows = max(self.widths[own]), inputs.shape[1]
         sources = None if self.sources is None else self.sources[own, :width]
-        if len(stages) == 1 and width and native.available(self, inputs):
-            seen = (
-                inputs[:width]
-                if sources is None
-                else inputs[sources[0]] * self.mask[own][0, :, :width].T
-            )
-            return native.run_network(self, stages[0], seen)[None]
         weights, biases = [w[own] for w in self.weights], [b[own] for b in self.biases]
         weights[0] = weights[0][..., :width] * self.mask[own, :, :width]
         if not width:  # a network that sees nothing gives every row the same output
@@ -148,7 +139,9 @@ class StageNetworks(nn.Module):
             seen = seen.view(len(first), first.shape[2], inputs.shape[1])
             hidden = torch.baddbmm(biases[0], first, seen)
         bypass = self.bypass * hidden[:, :1]
-        for weight, bias in zip(weights[1:], biases[1:], strict=True):
-            hidden = torch.baddbmm(bias, weight, jitter(silu(hidden)) if jitter else silu(hidden))
+        factors = () if jitter is None else jitter.split(self.shape[1:-1])
+        for depth, (weight, bias) in enumerate(zip(weights[1:], biases[1:], strict=True)):
+            hidden = silu(hidden) * factors[depth] if factors else silu(hidden)
+            hidden = torch.baddbmm(bias, weight, hidden)
         location, rest = hidden.split([1, hidden.shape[1] - 1], dim=1)
         return torch.cat([location + bypass, rest], dim=1)

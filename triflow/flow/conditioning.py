@@ -3,21 +3,22 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from triflow import checks
+from triflow.cdfs.functions import Noise
 from triflow.cdfs.normal import normal_to_log_odds
 from triflow.columns import Mixed
-from triflow.columns.laws import Conditionals
 from triflow.columns.outcomes import MISSING
 from triflow.flow.chunks import map_rows, sampling_chunk
 from triflow.flow.coordinates import Coordinates
 from triflow.flow.layers import Layers
 from triflow.flow.particles import Weigh, draw_noise
-from triflow.flow.sampler import Draft, Known
+from triflow.flow.sampler import Known, complete
 from triflow.modes import plain_mode
 
 # More draws of one condition come from several independent populations.
@@ -113,20 +114,26 @@ def draw_given(
     last = int(weighted.any(0).cumsum(0).argmax())  # later stages do not change the weights
     # A stage on which no condition bears is drawn afresh, which needs no root search.
     inverted = (needed.any(0) | (noise is not None)).tolist()
+    like = layers.networks.mask
 
     def build(noise: Tensor, which: Tensor, weighing: bool) -> Tensor:
-        targets = normal_to_log_odds(noise.T.to(device))
-
-        def choose(stages: list[int], laws: Conditionals) -> Tensor:
-            if any(inverted[stage] for stage in stages):
-                return laws.quantile(targets[stages])
-            return laws.sample(generator)
-
-        rows = which[:, 0]
-        draft = Draft(coordinates, layers, contexts[rows].to(device), known.take(rows, device))
-        return (
-            draft.complete(choose, last).log_weights if weighing else draft.complete(choose).rows()
+        rows, stages = which[:, 0], last + 1 if weighing else wiring.stages
+        own, fresh = known.take(rows, device), Noise.fresh((stages, len(rows)), like, generator)
+        if chosen := [stage for stage in range(stages) if inverted[stage]]:
+            wide = normal_to_log_odds(noise.T[chosen].to(device))
+            fresh = fresh._replace(log_odds=fresh.log_odds.to(wide.dtype))
+            fresh.log_odds[chosen] = wide
+        values, _, scores = complete(
+            coordinates, layers, contexts[rows].to(device), fresh, inverted[:stages], own
         )
+        if not weighing:
+            return own.values.where(own.fixed, coordinates.restore(values).T)
+        log_weights = cast(Tensor, scores).sum(0)
+        for stage, column in enumerate(order[:stages].tolist()):
+            if (allowed := own.allowed.get(column)) is not None:
+                codes = values[stage].nan_to_num(allowed.shape[1] - 1).long()
+                log_weights += allowed.gather(1, codes[:, None])[:, 0].log()
+        return log_weights
 
     def run(noise: Tensor, which: Tensor, weighing: bool = True) -> Tensor:
         function, chunk = partial(build, weighing=weighing), sampling_chunk(coordinates)

@@ -142,7 +142,7 @@ class Coordinates(nn.Module):
         return Levels(levels, log_sizes, cells)
 
     def restore(self, levels: Tensor) -> Tensor:
-        """The values ``(d, n)`` with these levels, for columns that are not mixed."""
+        """The values ``(d, n)`` with these levels. A mixed column's values stay as they are."""
         return self.margins.inverse(self.in_data_order(levels))
 
     def of_context(self, context: Tensor) -> tuple[Tensor, Tensor]:
@@ -174,7 +174,7 @@ class Coordinates(nn.Module):
             return self.regression[:count, :count].to(bounded.dtype).contiguous() @ bounded
         return self.predict_some(slice(count), bounded, section.slots)
 
-    def predict_some(self, places: list[int] | slice, bounded: Tensor, slots: int) -> Tensor:
+    def predict_some(self, places: slice, bounded: Tensor, slots: int) -> Tensor:
         """The same for these places, from their first ``slots`` parents."""
         weights = self.regression[places, :slots].to(bounded.dtype)
         if self.sources is None:

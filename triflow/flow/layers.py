@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from triflow import memory, native
+from triflow import memory
 from triflow.cdfs import CDF
 from triflow.columns import ColumnType, Mixed
 from triflow.columns.laws import Conditionals, Joined, Law, Steps
 from triflow.columns.outcomes import NEVER
 from triflow.columns.segments import POINT
-from triflow.conditioners import Jitter, Section, StageNetworks, Wiring, count_weights
+from triflow.conditioners import Section, StageNetworks, Wiring, count_weights
 
 
 class Layers(nn.Module):
@@ -26,6 +26,7 @@ class Layers(nn.Module):
     log_shares: Tensor
     starts: Tensor
     widths: Tensor
+    kinds: Tensor
 
     def __init__(
         self,
@@ -52,6 +53,11 @@ class Layers(nn.Module):
         self.register_buffer("log_shares", shares.log().clamp(min=NEVER)[..., None], False)
         self.register_buffer("starts", starts, persistent=False)
         self.register_buffer("widths", widths.clamp(min=POINT), persistent=False)
+        kinds = [
+            (law.kind, len(own.shares) if isinstance(own, Mixed) else 0)
+            for law, own in zip(self.laws, types, strict=True)
+        ]
+        self.register_buffer("kinds", torch.tensor(kinds), persistent=False)
         normal = torch.special.ndtri((torch.arange(256) + 0.5) / 256)
         self.start_from(normal[:, None].expand(-1, len(types)))
 
@@ -81,21 +87,17 @@ class Layers(nn.Module):
             biases[places, : start.shape[1]] = start.to(biases)
 
     def forward(
-        self, inputs: Tensor, anchors: Tensor, section: Section | None = None, jitter: Jitter = None
+        self, inputs: Tensor, anchors: Tensor, section: Section | None = None
     ) -> Conditionals:
         """The laws ``(layers, n)`` of all layers, or of a section's."""
         inputs = inputs.to(self.dtype)
         stages = range(section.start, section.stop) if section else range(len(self.laws))
-        if anchors.shape[-1] and native.available(self.networks, inputs):
-            # A table has many features, and one network at a time skips those that it does not see.
-            outputs = torch.cat([self.networks.forward_some([stage], inputs) for stage in stages])
-        else:
-            outputs = self.networks(inputs, section, jitter)
-        return self.conditionals(outputs, stages, anchors)
+        return self.conditionals(self.networks(inputs, section), stages, anchors)
 
-    def forward_some(self, stages: Sequence[int], inputs: Tensor, anchors: Tensor) -> Conditionals:
+    def forward_some(self, stages: slice, inputs: Tensor, anchors: Tensor) -> Conditionals:
         """The laws ``(stages, n)`` of these layers, which read only what they see."""
-        return self.conditionals(self.networks.forward_some(stages, inputs), stages, anchors)
+        outputs = self.networks.forward_some(stages, inputs)
+        return self.conditionals(outputs, range(len(self.laws))[stages], anchors)
 
     def conditionals(self, outputs: Tensor, stages: Sequence[int], anchors: Tensor) -> Conditionals:
         """The laws that these stages' networks mean by their outputs."""

@@ -44,7 +44,7 @@ def match_tails(
         pieces = []
         for piece in zip(contexts.split(chunk), noise.split(chunk, 1), strict=True):
             context, log_odds = (part.to(coordinates.spread) for part in piece)
-            levels = sampler.invert(coordinates, layers, context, log_odds, as_levels=True)
+            levels = sampler.invert(coordinates, layers, context, log_odds).lines
             pieces.append(stretch(levels[list(stages)], columns)[0].float().cpu())
         for stage, column, draws in zip(
             stages, columns.tolist(), torch.cat(pieces, 1), strict=True
@@ -95,8 +95,12 @@ def _ascending(values: Tensor, steps: Tensor) -> Tensor:
 
 
 def _upper_quantiles(values: Tensor, weights: Tensor, chances: Tensor) -> Tensor:
-    values, order = values.double().sort(descending=True)
-    depths = -(weights[order].cumsum(0) / weights.sum()).log()
+    # Only the rows up to the first chance need sorting, and seldom are those more than an eighth.
+    for count in (max(len(values) // 8, 2 * _SLOPE_RANKS), len(values)):
+        top, order = values.topk(count)
+        if weights[order].sum() > chances[0] * weights.sum():
+            break
+    values, depths = top.double(), -(weights[order].cumsum(0) / weights.sum()).log()
     slope = (values[_LAST_RANK] - values[_SLOPE_RANKS]) / (
         depths[_LAST_RANK] - depths[_SLOPE_RANKS]
     )

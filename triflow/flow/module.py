@@ -387,7 +387,7 @@ class TriangularFlow(nn.Module):
         return self.layers(encoded.inputs, encoded.anchors, None if whole else section), encoded
 
     def _log_densities(self, section: Section, x: Tensor, context: Tensor) -> Tensor:
-        if fused.applies(self.coordinates, self.layers, x.T, section):
+        if fused.applies(self.layers, x.T, context):
             densities = fused.score(self.coordinates, self.layers, x[:, : section.stop], context)[
                 section.start :
             ]
@@ -431,7 +431,8 @@ class TriangularFlow(nn.Module):
     ) -> Tensor:
         def invert(points: Tensor, context: Tensor) -> Tensor:
             targets = log_odds(points.T.index_select(0, self.coordinates.order))
-            return sampler.invert(self.coordinates, self.layers, context, targets)
+            drawn = sampler.invert(self.coordinates, self.layers, context, targets)
+            return self.coordinates.restore(drawn.values).T
 
         return self._map(invert, points, name, context, sampling_chunk(self.coordinates))
 
@@ -443,7 +444,8 @@ class TriangularFlow(nn.Module):
 
         def draw(context: Tensor) -> Tensor:
             context = context.to(self.device, self.dtype)
-            return sampler.draw(self.coordinates, self.layers, context, generator)
+            drawn = sampler.draw(self.coordinates, self.layers, context, generator)
+            return self.coordinates.restore(drawn.values).T
 
         return map_rows(draw, batch, (contexts,), sampling_chunk(self.coordinates))
 

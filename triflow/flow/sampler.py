@@ -2,13 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from triflow.cdfs.functions import logistic_noise, uniform_noise
+from triflow.cdfs.functions import Noise, logistic_noise
 from triflow.cdfs.mixture import FAR_TAIL
 from triflow.columns import Mixed
 from triflow.columns.laws import Conditionals
@@ -16,9 +16,6 @@ from triflow.columns.outcomes import BODY, Outcomes
 from triflow.flow import fused
 from triflow.flow.coordinates import Coordinates
 from triflow.flow.layers import Layers
-
-# (some stages, their laws) -> the points that the rows take
-Choice = Callable[[list[int], Conditionals], Tensor]
 
 _STAGES_AT_ONCE = 32
 
@@ -45,150 +42,185 @@ class Known(NamedTuple):
         )
 
 
-class Draft:
-    """Rows in the making, for contexts ``(n, c)`` whose dtype they take.
+class Drawn(NamedTuple):
+    """Rows whose tensors are ``(stages, n)``.
 
     Attributes:
-        levels: ``(stages, n)``. A mixed column has the body's draw, or NaN for another outcome.
-        log_weights: The log-probability of what is known, given the draws before it.
+        values: Levels, or a mixed column's values.
+        lines: The same, but a mixed column has its body's draw, or NaN for another outcome.
+        scores: The log-probability of what is known of each cell, given the cells before it.
     """
 
+    values: Tensor
+    lines: Tensor
+    scores: Tensor | None
+
+
+def complete(
+    coordinates: Coordinates,
+    layers: Layers,
+    context: Tensor,
+    noise: Noise,
+    inverted: Sequence[bool],
+    known: Known | None = None,
+) -> Drawn:
+    """Draw the free cells of as many leading stages as ``inverted`` has entries.
+
+    An inverted stage takes the quantiles at the noise's log-odds, and the others draw faster. The
+    result has the dtype of the contexts ``(n, c)``.
+    """
+    stages, states, fixed = len(inverted), None, None
+    if known:
+        order = coordinates.order[:stages]
+        states = (known.present * fused.PRESENT).masked_fill(known.fixed, fused.FIXED).T[order]
+        usable = known.values.T.where(coordinates.margins.stepped, known.values.T.nan_to_num(0))
+        fixed = coordinates.margins(usable)[0][order]
+    if not fused.applies(layers, noise.log_odds, context) or (
+        any(inverted) and noise.log_odds.numel() and noise.log_odds.abs().max() > -FAR_TAIL
+    ):
+        return Draft(coordinates, layers, context, noise, inverted, states, fixed).complete()
+    values = context.new_empty(stages, len(context), dtype=torch.float64)
+    values = values if fixed is None else fixed.double()
+    lines = torch.empty_like(values) if coordinates.mixed else values
+    scores = fused.complete(coordinates, layers, context, values, noise, inverted, states, lines)
+    if coordinates.mixed:
+        smooth = [stage for stage in range(stages) if stage not in coordinates.mixed]
+        lines[smooth] = values[smooth]
+        return Drawn(values.to(context.dtype), lines.to(context.dtype), scores)
+    return Drawn(values := values.to(context.dtype), values, scores)
+
+
+class Draft:
+    """Rows in the making, by torch's operations. ``states`` tells which values are ``fixed``."""
+
     def __init__(
-        self, coordinates: Coordinates, layers: Layers, context: Tensor, known: Known | None = None
+        self,
+        coordinates: Coordinates,
+        layers: Layers,
+        context: Tensor,
+        noise: Noise,
+        inverted: Sequence[bool],
+        states: Tensor | None,
+        fixed: Tensor | None,
     ) -> None:
-        self.coordinates, self.layers, self.known = coordinates, layers, known
+        self.coordinates, self.layers, self.noise = coordinates, layers, noise
+        self.inverted, self.states, self.fixed = inverted, states, fixed
         wiring, (bounded, inputs) = coordinates.wiring, coordinates.of_context(context)
-        self.levels = context.new_zeros(wiring.stages, len(context))
-        self.bounded = torch.cat([bounded, self.levels])
+        self.lines = context.new_zeros(wiring.stages, len(context))
+        self.bounded = torch.cat([bounded, self.lines])
         self.inputs = context.new_empty(wiring.starts[-1], len(context), dtype=layers.dtype)
         self.inputs[: len(inputs)] = inputs
         if not wiring.dense:  # the weights of unused inputs are zero, and must not meet a NaN
             self.inputs[len(inputs) :] = 0
-        self.values = torch.zeros_like(self.levels) if coordinates.mixed else self.levels[:0]
-        self.log_weights = context.new_zeros(len(context))
-        if known:
-            self.known_levels = coordinates.margins(known.values.T.nan_to_num(0))[0]
+        # Those of the mixed columns, in the data's order.
+        self.values = torch.zeros_like(self.lines) if coordinates.mixed else self.lines[:0]
+        self.scores = self.lines[:0] if states is None else torch.zeros_like(self.lines)
 
-    def complete(self, choose: Choice, last: float = math.inf) -> "Draft":
-        """Draw all stages, or those up to the last."""
-        for stages in _batches(self.coordinates):
-            if stages[0] <= last:
-                self._add(stages, choose)
-        return self
+    def complete(self) -> Drawn:
+        count = len(self.inverted)
+        for stages in _batches(self.coordinates, self.inverted):
+            self._add(stages)
+        values = self.lines.clone() if self.coordinates.mixed else self.lines
+        for stage, own in self.coordinates.mixed.items():
+            values[stage] = self.values[own.column]
+        scores = None if self.states is None else self.scores[:count]
+        return Drawn(values[:count], self.lines[:count], scores)
 
-    def rows(self) -> Tensor:
-        """``(n, d)``."""
-        x = self.coordinates.restore(
-            self.levels.nan_to_num(0) if self.coordinates.mixed else self.levels
-        )
-        for own in self.coordinates.mixed.values():
-            x[own.column] = self.values[own.column]
-        return self.known.values.where(self.known.fixed, x.T) if self.known else x.T
-
-    def _add(self, stages: list[int], choose: Choice) -> None:
+    def _add(self, stages: slice) -> None:
         coordinates, wiring = self.coordinates, self.coordinates.wiring
-        places = [wiring.context + stage for stage in stages]
-        own, spread = coordinates.types[places[0]], coordinates.spread[places, None]
-        slots = places[0] if wiring.dense else wiring.slots
+        places = slice(wiring.context + stages.start, wiring.context + stages.stop, stages.step)
+        own, spread = coordinates.types[places.start], coordinates.spread[places, None]
+        slots = places.start if wiring.dense else wiring.slots
         prediction = coordinates.predict_some(places, self.bounded, slots)
         if isinstance(own, Mixed):
-            level = self._draw_mixed(stages, own, prediction, choose)
+            level = self._draw_mixed(stages, own, prediction)
         else:
-            self.levels[stages] = level = self._draw_smooth(stages, prediction, spread, choose)
-        if stages != [wiring.stages - 1]:
+            self.lines[stages] = level = self._draw_smooth(stages, prediction, spread)
+        if stages.start < wiring.stages - 1:
             self.bounded[places] = bounded = own.bounded(level)
             features = own.describe(
                 bounded, (level - prediction) / spread, coordinates.frequencies, self.values
             )
-            for place, block in zip(places, features, strict=True):
-                self.inputs[wiring.starts[place] : wiring.starts[place + 1]] = block
+            for start, block in zip(wiring.starts[places], features, strict=True):
+                self.inputs[start : start + len(block)] = block
 
-    def _draw_smooth(
-        self, stages: list[int], prediction: Tensor, spread: Tensor, choose: Choice
-    ) -> Tensor:
+    def _choose(self, stages: slice, laws: Conditionals) -> Tensor:
+        if self.inverted[stages.start]:
+            return laws.quantile(self.noise.log_odds[stages])
+        picks, log_odds, generator = self.noise
+        return laws.sample(Noise(picks[stages], log_odds[stages], generator))
+
+    def _draw_smooth(self, stages: slice, prediction: Tensor, spread: Tensor) -> Tensor:
         laws = self.layers.forward_some(stages, self.inputs, prediction[..., None][..., :0])
         columns, stretch = self.coordinates.order[stages], self.coordinates.margins.stretch
+        drawn = stretch.inverse(prediction + spread * self._choose(stages, laws)[..., 0], columns)
+        if self.states is None or self.fixed is None:
+            return drawn
+        fixed, (level, log_slope) = (
+            self.states[stages] == fused.FIXED,
+            stretch(self.fixed[stages], columns),
+        )
+        density = laws.log_density(((level - prediction) / spread)[..., None])
+        self.scores[stages] = (density + log_slope - spread.log()).where(fixed, 0)
+        return self.fixed[stages].where(fixed, drawn)
 
-        def drawn() -> Tensor:
-            return stretch.inverse(prediction + spread * choose(stages, laws)[..., 0], columns)
-
-        if not self.known or not (fixed := self.known.fixed.T[columns]).any():
-            return drawn()
-        level = self.known_levels[columns]
-        residual = (stretch(level, columns)[0] - prediction) / spread
-        self.log_weights += laws.log_density(residual[..., None]).where(fixed, 0).sum(0)
-        return level if fixed.all() else level.where(fixed, drawn())
-
-    def _draw_mixed(
-        self, stages: list[int], own: Mixed, prediction: Tensor, choose: Choice
-    ) -> Tensor:
-        margins, known, column = self.coordinates.margins, self.known, own.column
+    def _draw_mixed(self, stages: slice, own: Mixed, prediction: Tensor) -> Tensor:
+        margins, stage = self.coordinates.margins, stages.start
         forced, value = own.forced(self.values)
-        anchors = self.coordinates.anchor(stages[0], self.inputs, prediction[0], ~forced)[None]
+        anchors = self.coordinates.anchor(stage, self.inputs, prediction[0], ~forced)[None]
         laws = drawn = cast(Outcomes, self.layers.forward_some(stages, self.inputs, anchors))
-        if known and (present := known.present[:, column]).any():
+        if self.states is not None:
+            present = self.states[stage] == fused.PRESENT
             drawn, log_chance = laws.given_present(present[None])
-            self.log_weights += (
+            self.scores[stage] = (
                 (~value.isnan()).log().where(forced, log_chance[0]).where(present, 0)
             )
-        points = choose(stages, drawn)
+        points = self._choose(stages, drawn)
         outcomes, z = points[0, :, 3].to(value), points[..., 0].to(value)
         z = margins.stretch.inverse(z, self.coordinates.order[stages])[0]
-        self.levels[stages[0]] = z.where((outcomes == BODY) & ~forced, math.nan)
-        x = value.where(forced, own.decode(outcomes, z))
-        if not known:
-            self.values[column] = x
+        self.lines[stage] = z.where((outcomes == BODY) & ~forced, math.nan)
+        self.values[own.column] = x = value.where(forced, own.decode(outcomes, z))
+        if self.states is None or self.fixed is None:
             return own.bounded(own.encode(x)[1].level)[None]
-        self.values[column] = known.values[:, column].where(known.fixed[:, column], x)
+        fixed = self.states[stage] == fused.FIXED
+        self.values[own.column] = self.fixed[stage].where(fixed, x)
         level, log_size, points, _ = margins.cells(own, self.values)
-        if (fixed := known.fixed[:, column]).any():
-            self.log_weights += (laws.log_density(points[None])[0] + log_size).where(fixed, 0)
-        if column in known.allowed:
-            codes = self.values[column].nan_to_num(known.allowed[column].shape[1] - 1).long()
-            self.log_weights += known.allowed[column].gather(1, codes[:, None])[:, 0].log()
+        self.scores[stage] += (laws.log_density(points[None])[0] + log_size).where(fixed, 0)
         return level[None]
 
 
-def invert(
-    coordinates: Coordinates,
-    layers: Layers,
-    context: Tensor,
-    log_odds: Tensor,
-    as_levels: bool = False,
-) -> Tensor:
-    """The rows whose conditional CDFs have these log-odds ``(stages, n)``; or their levels."""
-    if fused.applies(coordinates, layers, log_odds) and log_odds.abs().max() <= -FAR_TAIL:
-        levels = fused.run(coordinates, layers, context, "invert", log_odds)
-        return levels if as_levels else coordinates.restore(levels).T
-    draft = Draft(coordinates, layers, context)
-    draft.complete(lambda stages, laws: laws.quantile(log_odds[stages]))
-    return draft.levels if as_levels else draft.rows()
+def invert(coordinates: Coordinates, layers: Layers, context: Tensor, log_odds: Tensor) -> Drawn:
+    """The rows whose conditional CDFs have these log-odds ``(stages, n)``."""
+    noise = Noise(log_odds, log_odds, None)  # nothing is picked
+    return complete(coordinates, layers, context, noise, [True] * len(log_odds))
 
 
 def draw(
     coordinates: Coordinates, layers: Layers, context: Tensor, generator: torch.Generator | None
-) -> Tensor:
+) -> Drawn:
     """Random rows, with gradients if those are on."""
-    noise = (coordinates.wiring.stages, len(context)), layers.networks.biases[0], generator
+    stages = coordinates.wiring.stages
+    noise = (stages, len(context)), layers.networks.mask, generator
     if torch.is_grad_enabled():
         return invert(coordinates, layers, context, logistic_noise(*noise))
-    if fused.applies(coordinates, layers, context.T):
-        both = logistic_noise(*noise), uniform_noise(*noise)
-        return coordinates.restore(fused.run(coordinates, layers, context, "draw", *both)).T
-    return (
-        Draft(coordinates, layers, context).complete(lambda _, laws: laws.sample(generator)).rows()
-    )
+    return complete(coordinates, layers, context, Noise.fresh(*noise), [False] * stages)
 
 
-def _batches(coordinates: Coordinates) -> Iterator[list[int]]:
-    """Stages of one kind that do not depend on each other."""
+def _batches(coordinates: Coordinates, inverted: Sequence[bool]) -> Iterator[slice]:
+    """Evenly spaced stages of one kind that do not depend on each other."""
 
-    def kind(stage: int) -> str:
+    def kind(stage: int) -> tuple[str, bool]:
         own = coordinates.types[coordinates.context + stage]
-        return str(stage) if own.stepped else type(own).__name__
+        return str(stage) if own.stepped else type(own).__name__, inverted[stage]
 
     for wave in coordinates.wiring.waves():
+        wave = [stage for stage in wave if stage < len(inverted)]
         for _, run in itertools.groupby(sorted(wave, key=kind), kind):
-            stages = list(run)
-            for start in range(0, len(stages), _STAGES_AT_ONCE):
-                yield stages[start : start + _STAGES_AT_ONCE]
+            batch = range(0)
+            for stage in run:
+                step = stage - batch[-1] if batch else 1
+                if len(batch) == _STAGES_AT_ONCE or (len(batch) > 1 and step != batch.step):
+                    yield slice(batch.start, batch.stop, batch.step)
+                    batch, step = range(0), 1
+                batch = range(batch.start if batch else stage, stage + 1, step)
+            yield slice(batch.start, batch.stop, batch.step)

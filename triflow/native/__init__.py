@@ -1,17 +1,9 @@
-"""Fused CPU kernels for large batches, compiled when first needed if a C compiler exists.
+"""Fused CPU kernels, which are built with the package if there is a C compiler.
 
 Torch's operations define every result, and the tests hold the kernels to them.
 """
 
-from triflow.native.library import Limits
-from triflow.native.mixture import mixture_applies, mixture_log_density
-from triflow.native.networks import available, run_flow, run_network
+from triflow.native.calls import Record, applies, record, run
+from triflow.native.library import describe_path, mention_slow_path
 
-__all__ = [
-    "Limits",
-    "available",
-    "mixture_applies",
-    "mixture_log_density",
-    "run_flow",
-    "run_network",
-]
+__all__ = ["Record", "applies", "describe_path", "mention_slow_path", "record", "run"]

@@ -1,54 +1,54 @@
-"""Compile ``kernels.c``, and call it."""
+"""Find the installed kernels, and choose the widest vectors that this CPU has."""
 
 import ctypes
 import functools
+import importlib.util
+import logging
 import os
-import shlex
-import subprocess
-import tempfile
-from pathlib import Path
+import platform
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-_FLAGS = "-O3 -march=native -fno-math-errno -fno-trapping-math -fopenmp -shared -fPIC"
-
-
-class Limits(NamedTuple):
-    """Where levels, a layer's log scale and its components' log scales level off."""
-
-    level: float
-    scale_low: float
-    scale_high: float
-    component_low: float
-    component_high: float
-    component_base: float
-
-    def tensor(self) -> Tensor:
-        return torch.tensor(self, dtype=torch.float64, device="cpu")
+_VECTORS = {"AVX2": "avx2", "AVX512": "avx512"}
 
 
-def call(name: str, *arguments: int | Tensor) -> None:
-    """A tensor is passed as its address, and 0 stands for none."""
-    numbers = (a.data_ptr() if isinstance(a, Tensor) else a for a in arguments)
-    getattr(library(), name)(*map(ctypes.c_long, numbers))
+class Kernels(NamedTuple):
+    """The library, and the suffix of its kernels for this CPU."""
+
+    library: ctypes.CDLL
+    vectors: str
 
 
 @functools.cache
-def library() -> ctypes.CDLL | None:
-    """None if it cannot be built. It is built for this process, so no stale file can be loaded."""
-    if os.name != "posix":
-        return None
-    compiler, source = (
-        shlex.split(os.environ.get("CC", "cc")),
-        Path(__file__).with_name("kernels.c"),
-    )
+def find_kernels() -> Kernels | str:
+    """The kernels, or why there are none."""
+    if os.environ.get("TRIFLOW_KERNELS") == "off":
+        return "TRIFLOW_KERNELS is off"
+    found = importlib.util.find_spec("triflow.native._kernels")
+    if not found or not found.origin:
+        return "its kernels were not built; install triflow again where gcc or clang is present"
     try:
-        with tempfile.TemporaryDirectory() as folder:
-            target = os.path.join(folder, "kernels.so")
-            command = [*compiler, *_FLAGS.split(), str(source), "-o", target, "-lm"]
-            subprocess.run(command, check=True, capture_output=True, timeout=60)
-            return ctypes.CDLL(target)
-    except (OSError, subprocess.SubprocessError):
-        return None
+        library = ctypes.CDLL(found.origin)
+    except OSError as error:
+        return f"its kernels cannot be loaded ({error}); install triflow again"
+    return Kernels(library, _VECTORS.get(torch.backends.cpu.get_cpu_capability(), "default"))
+
+
+def describe_path() -> str:
+    """Which path is in use, for people."""
+    kernels = find_kernels()
+    if isinstance(kernels, str):
+        return f"slow path: {kernels}"
+    machine = platform.machine().lower()
+    default = "NEON" if machine in ("arm64", "aarch64") else "portable"
+    return f"{default if kernels.vectors == 'default' else kernels.vectors.upper()} kernels"
+
+
+@functools.cache
+def mention_slow_path() -> None:
+    """Say once that the kernels are missing, if they are. Large jobs call it."""
+    if isinstance(reason := find_kernels(), str):
+        logging.getLogger("triflow").warning(
+            "triflow is on its slow path, which takes several times as long: %s", reason
+        )

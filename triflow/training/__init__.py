@@ -2,8 +2,7 @@
 
 from triflow.training.api import fit, grow, train
 from triflow.training.checkpoints import Checkpoint
-from triflow.training.joint import Joint
 from triflow.training.run import Progress
-from triflow.training.schedules import Stages
+from triflow.training.schedules import Joint, Stages
 
 __all__ = ["Checkpoint", "Joint", "Progress", "Stages", "fit", "grow", "train"]

@@ -1,61 +1,51 @@
 """The stage games against a committee of critics, which makes the most of few rows."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from triflow.flow import TriangularFlow
 from triflow.training import recipe
 from triflow.training.critics import Critics
-from triflow.training.feed import Batch, Feed
-from triflow.training.lineup import Lineup
-from triflow.training.objectives import Objective, generators_loss, stacked
-from triflow.training.optimizer import Learner
+from triflow.training.feed import Batches
+from triflow.training.games import Game, Player, StageGame
+from triflow.training.objectives import Objective, Setting
+from triflow.training.optimizer import Average, Learner
 from triflow.training.prefixes import Prefixes
-from triflow.training.schedules import Task
+from triflow.training.validation import Scores
 
 
-class CommitteeGames(Objective):
+class Committee(Objective):
     """The generator's discriminator has the mean density of the critics' best states.
 
-    The critics play on real rows. The generator plays on prefixes, most of which ``flow`` draws.
+    The critics play on real rows. The generator plays on prefixes, most of which the flow draws.
     """
 
-    def __init__(
-        self, flow: TriangularFlow, lineup: Lineup, feed: Feed, task: Task, draws: torch.Generator
-    ) -> None:
-        self.critics = Critics(lineup.layers, lineup.stages, feed, task, draws)
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        self.critics, self.prefixes = Critics(setting), Prefixes(setting)
         self.stopping_rule = recipe.committee_rules(self.critics.scarcity)[1]
-        self.prefixes = Prefixes(flow, feed, task, draws)
-        self.generator = Learner(
-            lineup.layers, None, recipe.COMMITTEE_STRIDE, recipe.GENERATOR_PACE
-        )
+        self.generator = Learner(setting.lineup.layers, None, recipe.GS, recipe.GP)
         self.learners = [self.generator]
 
-    def prepare(
-        self, real: Iterator[Batch], steps: range, noise: torch.Generator
-    ) -> Iterator[Batch]:
+    def game(self) -> Game:
+        seats = torch.arange(len(self.critics.seats)).view(self.critics.count, -1)
+        players = Player(self.generator, game=1), Player(self.critics.best)
+        return StageGame(self.stages, *players, seats)
+
+    def batches(self, steps: range) -> Iterable[Batches]:
         """The critics take their steps first."""
         if self.critics.playing:
-            batches = [next(real) for _ in steps]
-            self.critics.play(self.generator.averaged, batches, steps.start, noise)
-        return self.prefixes.batches(steps)
+            self.critics.play(self.generator, self.stages, steps)
+        return [self.prefixes.batches(steps)]
 
-    def losses(self, batch: Batch, noise: torch.Generator) -> list[Tensor]:
-        generator, count = self.generator.layers(batch.inputs, batch.anchors), self.critics.count
-        with torch.no_grad():
-            critics = self.critics.best(batch.inputs, batch.anchors.repeat(count, 1, 1))
-            # The rows take their draws from the critics in turn.
-            draws = critics.fakes(noise).unflatten(0, (count, -1))
-            rows = torch.arange(len(batch.x), device=draws.device)
-            turns = (rows + self.generator.steps + k for k in range(recipe.DRAWS_A_PREFIX))
-            theirs = [draws[turn % count, :, rows].transpose(0, 1) for turn in turns]
-            values = stacked(*theirs, *(generator.fakes(noise) for _ in theirs))
-            each = critics.log_densities(values.repeat(1, count, 1, 1)).unflatten(1, (count, -1))
-        return [generators_loss(generator, values, each.logsumexp(1) - math.log(count))]
+    def scores(self, validate: Callable[[Average], Scores]) -> Scores:
+        """Without validation rows, the critics' own scores stand in."""
+        scores, merits = self.critics.means()
+        if not self.setting.feed.validation:
+            return Scores(scores, merits)
+        return validate(self.generator)._replace(of_critics=merits)
 
     def keep(self, stages: Tensor) -> None:
         super().keep(stages)

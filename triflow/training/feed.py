@@ -1,7 +1,6 @@
-"""Rows as the layers see them: endless training batches, and the validation score."""
+"""Rows as the layers see them: the training batches, and the held-out rows."""
 
 import copy
-import itertools
 import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -11,18 +10,20 @@ import torch
 from torch import Tensor
 
 from triflow.columns.ties import TieSpreader
-from triflow.conditioners import Section
 from triflow.flow import TriangularFlow
 from triflow.flow.calibration import starting_quantiles
-from triflow.flow.chunks import scoring_chunk
 from triflow.flow.coordinates import Encoded
-from triflow.flow.layers import Layers
 from triflow.rows import Rows
+from triflow.training.schedules import Task
 from triflow.training.split import Split
 
-_ROWS_AT_ONCE = 8192
-_FEATURES_AT_ONCE = 2**20
-_FEATURES_KEPT = 2**25
+_ROWS_A_PIECE = 8192
+_NUMBERS_A_PIECE = 2**22
+_NUMBERS_AT_ONCE = 2**19  # in float64, so that they stay in the cache
+_NUMBERS_KEPT = 2**25
+# Kept rows with ties are spread in several ways: at least the first, and by choice the second, or
+# as many as make the third number of rows.
+_FEWEST_COPIES, _COPIES, _COPIED_ROWS = 3, 6, 2**15
 _GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -45,18 +46,43 @@ class Batch(NamedTuple):
         return self._replace(points=self.points[stages], anchors=self.anchors[stages])
 
 
+class Pool(NamedTuple):
+    """Encoded rows on the flow's device, from which batches are taken."""
+
+    x: Tensor
+    context: Tensor
+    encoded: Encoded
+    folds: Tensor
+
+
+class Batches(NamedTuple):
+    """The batches of some steps, as the ``places`` ``(steps, n)`` of their rows in a pool."""
+
+    pool: Pool
+    places: Tensor
+
+    def batch(self, step: int) -> Batch:
+        (x, context, (inputs, points, anchors, _), folds), own = self.pool, self.places[step]
+        encoded = inputs.T[own].T, points[:, own], anchors[:, own]
+        return Batch(x[own], context[own], *encoded, folds[own])
+
+
 class Feed:
-    """Spreads ties, and encodes pieces in float64 on the CPU, whatever the flow runs on."""
+    """Spreads ties, and encodes rows in float64. It keeps them on the flow's device if they fit."""
 
     def __init__(self, flow: TriangularFlow, rows: Split, stretched: bool = False) -> None:
         self.training, self.validation, self.folds = rows
         self.device, self.dtype, self.data_dtype = flow.device, flow.layers.dtype, flow.dtype
-        self.coordinates = copy.deepcopy(flow.coordinates).cpu().double()
+        self.coordinates = coordinates = copy.deepcopy(flow.coordinates).double()
         if not stretched:  # the layers train as they are, and their tails are matched afterwards
-            self.coordinates.margins.stretch.release()
-        self.spread_ties = TieSpreader(self.training.sample().x, flow.types)
-        self.width, self.chunk = flow.coordinates.wiring.starts[-1], scoring_chunk(flow.layers)
-        self.encoded: dict[int | None, list[tuple[Encoded, Tensor]]] = {}
+            coordinates.margins.stretch.release()
+        self.sample = self.training.sample()
+        self.spread_ties = TieSpreader(self.sample.x, flow.types)
+        cells = 9 + coordinates.outcomes if coordinates.mixed else 3
+        self.width = coordinates.wiring.starts[-1] + flow.features * cells
+        self.kept: Pool | None = None
+        self.piece: tuple[tuple[int, ...], Batches] | None = None
+        self.held: dict[int | None, list[tuple[Encoded, Tensor]]] = {}
 
     @property
     def checked_rows(self) -> float:
@@ -68,67 +94,30 @@ class Feed:
             else folded * self.training.effective_count
         )
 
-    def batches(self, size: int, seed: int, start: int) -> Iterator[Batch]:
-        """The batches of this seed from number ``start`` on. Rows come up as their weights say."""
-        count = max(min(_ROWS_AT_ONCE, _FEATURES_AT_ONCE // self.width) // size, 1)
-        weights = self.training.own_weights
-        cumulative = None if weights is None else weights.cumsum(0) / weights.sum()
-        # The rows are cut into as many equal stretches as a piece has rows, and each gives one.
-        # From piece to piece, the pick moves along its stretch by the golden ratio. That visits
-        # all rows more evenly than random draws do, and a resumed run can start at any piece.
-        generator = torch.Generator().manual_seed(seed)
-        offsets = torch.rand(count * size, dtype=torch.float64, generator=generator)
-        for piece in itertools.count(start // count):
-            generator.manual_seed(derive_seed(seed, piece))
-            strata = torch.randperm(len(offsets), generator=generator)
-            draws = (strata + (offsets[strata] + piece * _GOLDEN) % 1) / len(offsets)
-            if cumulative is None:
-                places = (draws * len(self.training)).long()
-            else:
-                places = torch.searchsorted(cumulative, draws)
-            places = places.clamp(max=len(self.training) - 1)
-            rows = self._spread(self.training[places], generator)
-            batches = self.as_batches(rows, self.folds.of_rows[places], size)
-            yield from itertools.islice(batches, max(start - piece * count, 0), None)
+    def batches(self, task: Task, seed: int, steps: range) -> Iterator[Batches]:
+        """Those of these steps, in runs. Rows come up as their weights say."""
+        size, copies = task.batch_size, self._copies(task)
+        rows = _ROWS_A_PIECE if copies else min(_ROWS_A_PIECE, _NUMBERS_A_PIECE // self.width)
+        count = max(min(rows // size, task.steps), 1)
+        for piece in range(steps.start // count, math.ceil(steps.stop / count)):
+            key = seed, piece, count, size, copies
+            if not self.piece or self.piece[0] != key:
+                self.piece = None  # frees its rows first
+                self.piece = key, self._draw_piece(*key)
+            (pool, places), first = self.piece[1], piece * count
+            yield Batches(pool, places[max(steps.start - first, 0) : steps.stop - first])
 
-    def as_batches(self, rows: Rows, folds: Tensor, size: int) -> Iterator[Batch]:
-        x, context = (part.to(self.data_dtype).to(self.device).split(size) for part in rows[:2])
-        encoded = (part.split(size, 1) for part in self._encode(rows)[:3])
-        return map(Batch, x, context, *encoded, folds.to(self.device).split(size))
+    def pool_of(self, x: Tensor, context: Tensor, folds: Tensor) -> Pool:
+        """Rows whose ties are already spread."""
+        plain = (part.to(self.device, self.data_dtype) for part in (x, context))
+        return Pool(
+            next(plain), next(plain), self._encode(x, context), folds.to(self.device).long()
+        )
 
-    def score(self, layers: Layers, stages: Tensor) -> Tensor:
-        """Each stage's mean log-likelihood of the validation rows, in the data's units."""
-        return torch.stack([own @ shares for own, shares in self.row_scores(layers, stages)]).sum(0)
-
-    @torch.no_grad()
-    def row_scores(
-        self,
-        layers: Layers,
-        stages: Tensor,
-        fold: int | None = None,
-        section: Section | None = None,
-    ) -> Iterator[tuple[Tensor, Tensor]]:
-        """In pieces, those ``(stages, n)`` of the validation rows or a fold, and the rows' shares.
-
-        ``stages`` are those of the layers, or of their section.
-        """
-        for encoded, shares in self._held_out(fold):
-            inputs, points, anchors, log_sizes = encoded.of_stages(stages)
-            scores = layers(inputs, anchors, section).log_densities(points[None])[0] + log_sizes
-            yield scores.nan_to_num(-math.inf, -math.inf, -math.inf), shares
-
-    def starting_quantiles(self, stages: Tensor) -> Tensor:
-        """The quantiles ``(m, stages)`` of the training rows' residuals."""
-        x, context, weights = self.training.sample()
-        x = self.spread_ties(x, torch.Generator().manual_seed(0))
-        return starting_quantiles(self.coordinates, Rows(x, context.double(), weights))[
-            stages.cpu()
-        ].T
-
-    def _held_out(self, fold: int | None) -> Iterable[tuple[Encoded, Tensor]]:
+    def held_out(self, fold: int | None = None) -> Iterable[tuple[Encoded, Tensor]]:
         """Pieces of the validation rows or of a fold, with each row's share of the weight."""
-        if fold in self.encoded:
-            return self.encoded[fold]
+        if fold in self.held:
+            return self.held[fold]
         rows = (
             self.validation
             if fold is None
@@ -137,20 +126,74 @@ class Feed:
         assert rows is not None
         generator, weights = torch.Generator().manual_seed(0), rows.own_weights
         total = len(rows) if weights is None else weights.sum()
+        size = min(max(_NUMBERS_A_PIECE // self.width, 64), _ROWS_A_PIECE)
         pieces = (
             (
-                self._encode(self._spread(own, generator)),
-                (own.weights / total).to(self.dtype).to(self.device),
+                self._encode(self.spread_ties(own.x, generator), own.context),
+                (own.weights / total).to(self.device, self.dtype),
             )
-            for own in (rows[at : at + self.chunk] for at in range(0, len(rows), self.chunk))
+            for own in (rows[at : at + size] for at in range(0, len(rows), size))
         )
-        if len(rows) * self.width * (1 if fold is None else self.folds.critics) > _FEATURES_KEPT:
+        if len(rows) * self.width * (1 if fold is None else self.folds.critics) > _NUMBERS_KEPT:
             return pieces
-        return self.encoded.setdefault(fold, list(pieces))
+        return self.held.setdefault(fold, list(pieces))
 
-    def _spread(self, rows: Rows, generator: torch.Generator) -> Rows:
-        return Rows(self.spread_ties(rows.x, generator), rows.context.double(), rows.weights)
+    def starting_quantiles(self, stages: Tensor) -> Tensor:
+        """The quantiles ``(m, stages)`` of the training rows' residuals."""
+        x, context, weights = self.sample
+        rows = Rows(
+            self.spread_ties(x, torch.Generator().manual_seed(0)), context.double(), weights
+        )
+        return starting_quantiles(copy.deepcopy(self.coordinates).cpu(), rows)[stages.cpu()].T
 
-    def _encode(self, rows: Rows) -> Encoded:
-        encoded = self.coordinates(rows.x, rows.context)
-        return Encoded(*(part.to(self.dtype).to(self.device) for part in encoded))
+    def _copies(self, task: Task) -> int:
+        """How many times the kept pool has each row; 0 if each piece is to be encoded anew."""
+        count = len(self.training)
+        visits, room = task.steps * task.batch_size // count, _NUMBERS_KEPT // (count * self.width)
+        if not self.spread_ties.cells:
+            return min(visits, room, 1)
+        copies = min(visits, room, max(_COPIES, _COPIED_ROWS // count))
+        return copies if copies >= _FEWEST_COPIES else 0
+
+    def _draw_piece(self, seed: int, piece: int, count: int, size: int, copies: int) -> Batches:
+        # The rows are cut into as many equal stretches as a piece has rows, and each gives one.
+        # From piece to piece, the pick moves along its stretch by the golden ratio. That visits
+        # all rows more evenly than random draws do, and a resumed run can start at any piece.
+        generator, rows = torch.Generator().manual_seed(seed), self.training
+        offsets = torch.rand(count * size, dtype=torch.float64, generator=generator)
+        generator.manual_seed(derive_seed(seed, piece))
+        strata = torch.randperm(len(offsets), generator=generator)
+        draws = (strata + (offsets[strata] + piece * _GOLDEN) % 1) / len(offsets)
+        if (weights := rows.own_weights) is None:
+            places = (draws * len(rows)).long()
+        else:
+            places = torch.searchsorted(weights.cumsum(0), draws * weights.sum())
+        places = places.clamp(max=len(rows) - 1)
+        if copies:
+            if not self.kept or len(self.kept.x) != copies * len(rows):
+                everything = torch.arange(len(rows)).repeat(copies)
+                self.kept = self._pool_at(everything, torch.Generator().manual_seed(1))
+            pool = self.kept
+            places += len(rows) * torch.randint(copies, places.shape, generator=generator)
+        else:
+            pool, places = self._pool_at(places, generator), torch.arange(len(places))
+        return Batches(pool, places.view(count, size).to(self.device))
+
+    def _pool_at(self, places: Tensor, generator: torch.Generator) -> Pool:
+        x, context, _ = self.training[places]
+        return self.pool_of(self.spread_ties(x, generator), context, self.folds.of_rows[places])
+
+    def _encode(self, x: Tensor, context: Tensor) -> Encoded:
+        """The features of each row lie side by side, so that a batch can gather them."""
+        size, whole = max(_NUMBERS_AT_ONCE // self.width, 256), None
+        for at in range(0, len(x), size):
+            rows = (part[at : at + size].to(self.device, torch.float64) for part in (x, context))
+            piece = self.coordinates(*rows)
+            if whole is None:
+                like = piece.inputs.new_empty(0, dtype=self.dtype)
+                rest = (like.new_empty(len(own), len(x), *own.shape[2:]) for own in piece[1:])
+                whole = Encoded(like.new_empty(len(x), len(piece.inputs)).T, *rest)
+            for part, own in zip(whole, piece, strict=True):
+                part[:, at : at + size] = own
+        assert whole
+        return whole

@@ -1,69 +1,44 @@
 """The joint game on whole generated rows, as Asatryan et al. state it."""
 
-import math
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor, nn
 
-from triflow import adversarial, checks
+from triflow import adversarial
 from triflow.flow import TriangularFlow
 from triflow.training.feed import Batch
-from triflow.training.objectives import Objective
+from triflow.training.games import Game, StepNoise
+from triflow.training.objectives import Objective, Setting
 from triflow.training.optimizer import Learner, ModuleLearner
+from triflow.training.schedules import Joint
 
-_DISCRIMINATORS = ("coupled", "pair", "mlp")
 _LOSSES = {"minimax": adversarial.minimax_loss, "non-saturating": adversarial.non_saturating_loss}
 
 
-@dataclass(frozen=True)
-class Joint:
-    """The schedule of the joint game; ``schedule="joint"`` is ``Joint()``.
+class JointObjective(Objective, Game):
+    """The discriminator climbs the empirical loss, and the generator descends through its draws."""
 
-    Args:
-        discriminator: ``"coupled"``, ``"pair"``, ``"mlp"``, or a network of your own, which is
-            trained in place. See ``triflow.adversarial``.
-        loss: The generator's loss: ``"minimax"`` or ``"non-saturating"``.
-        generator_pace: The generator's share of the learning rate.
-        discriminator_pace: The discriminator's.
-    """
-
-    discriminator: str | nn.Module = "coupled"
-    loss: str = "minimax"
-    generator_pace: float = 0.03
-    discriminator_pace: float = 0.25
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.discriminator, nn.Module):
-            checks.check_choice(self.discriminator, "discriminator, if no module,", _DISCRIMINATORS)
-        checks.check_choice(self.loss, "loss", _LOSSES)
-        checks.check_between(self.generator_pace, "generator_pace", 0, math.inf)
-        checks.check_between(self.discriminator_pace, "discriminator_pace", 0, math.inf)
-
-
-class JointGame(Objective):
-    """The discriminator climbs the empirical loss, and the generator descends through its draws.
-
-    ``flow`` models these ``columns`` of the batches.
-    """
-
-    def __init__(
-        self, flow: TriangularFlow, joint: Joint, columns: list[int], generator: torch.Generator
-    ) -> None:
-        self.flow, self.columns, self.loss = flow, columns, _LOSSES[joint.loss]
-        self.generator = Learner(flow.layers, None, pace=joint.generator_pace)
-        self.discriminator = _build(joint.discriminator, flow, generator).to(flow.device)
+    def __init__(self, setting: Setting, joint: Joint) -> None:
+        super().__init__(setting)
+        self.flow, self.loss = setting.lineup.live, _LOSSES[joint.loss]
+        self.columns = self.stages.new_tensor(sorted(setting.flow.order[: len(self.stages)]))
+        self.generator = Learner(self.flow.layers, None, pace=joint.generator_pace)
+        self.discriminator = _build(joint.discriminator, self.flow, setting.draws).to(
+            self.flow.device
+        )
         self.learners = [
             self.generator,
             ModuleLearner(self.discriminator, joint.discriminator_pace),
         ]
 
-    def losses(self, batch: Batch, noise: torch.Generator) -> list[Tensor]:
+    def game(self) -> Game:
+        return self
+
+    def losses(self, batch: Batch, noise: StepNoise, step: int) -> list[Tensor]:
         if self.flow.context:
-            fake = self.flow.rsample((), batch.context, generator=noise)
+            fake = self.flow.rsample((), batch.context, generator=noise.generator)
             contexts = batch.context.repeat(2, 1)
         else:
-            fake, contexts = self.flow.rsample(len(batch.x), generator=noise), None
+            fake, contexts = self.flow.rsample(len(batch.x), generator=noise.generator), None
         # One call, so that a network with batch statistics treats both kinds alike.
         rows = torch.cat([batch.x[:, self.columns], fake])
         on_real, on_fake = self.discriminator(rows, contexts).chunk(2)

@@ -1,21 +1,22 @@
 """The one training loop."""
 
+import copy
 import math
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from triflow.flow import TriangularFlow
 from triflow.history import StageHistory
 from triflow.training import recipe
-from triflow.training.committee import CommitteeGames
-from triflow.training.feed import Batch, Feed, derive_seed
-from triflow.training.joint import JointGame
+from triflow.training.committee import Committee
+from triflow.training.feed import Feed, derive_seed
+from triflow.training.joint import JointObjective
 from triflow.training.lineup import Lineup
-from triflow.training.objectives import OBJECTIVES, Objective, StageGames
-from triflow.training.optimizer import Learner
+from triflow.training.objectives import OBJECTIVES, Objective, Setting
+from triflow.training.optimizer import Average
 from triflow.training.schedules import Task
 from triflow.training.stopping import Stopping, next_rates
 from triflow.training.validation import BestStates, Penalty, Scores, validate
@@ -37,15 +38,13 @@ class Block:
         self.active = list(range(len(lineup.stages)))  # the places that still train
         self.flow, self.best = flow, BestStates(lineup)
         # A restart must beat the layers as they were.
-        opening = (
-            validate(lineup.layers, lineup, self.active, feed, penalty) if task.restart else None
-        )
+        opening = self._validate(Average(copy.deepcopy(lineup.layers))) if task.restart else None
         if task.restart:
             lineup.restart(feed, self.draws)
         self.objective = self._objective()
         self.generator, rule = self.objective.generator, self.objective.stopping_rule
         self.stoppings = [Stopping(task.steps, rule, feed.checked_rows) for _ in self.active]
-        self.opening = opening or self._validate()
+        self.opening = opening or self.objective.scores(self._validate)
 
     def run(self, records: Mapping[int, StageHistory]) -> Iterator[list[int]]:
         """Train to the end. After each check, yield the stages that have just ended."""
@@ -54,19 +53,14 @@ class Block:
         interval = int(checked * recipe.ROWS_BETWEEN_CHECKS / task.batch_size)
         interval = max(interval, recipe.FEWEST_STEPS_BETWEEN_CHECKS)
         interval = min(interval, math.ceil(task.steps / recipe.FEWEST_CHECKS))
-        real = feed.batches(task.batch_size, self.seed, self.step)
         if self.step == 0:
             self._judge(records, 0, self.opening, [math.nan] * len(self.active))
         while self.active:
             stages = self.lineup.stages[self.active]
             steps = range(self.step, min(self.step + interval, task.steps))
-            batches, schedule = self.objective.prepare(real, steps, self.noise), self._rates(steps)
-            losses = [self._update(next(batches).of_stages(stages), rates) for rates in schedule]
-            self._judge(records, len(steps), self._validate(), torch.stack(losses).mean(0).tolist())
+            losses = self._advance(steps)
+            self._judge(records, len(steps), self.objective.scores(self._validate), losses)
             self.best.publish(self.flow)
-            for learner in self.objective.learners:
-                if isinstance(learner, Learner):
-                    learner.flush_tiny_values()
             going_on = [self.stoppings[place].clock < 1 for place in self.active]
             self._keep([place for place, going in zip(self.active, going_on, strict=True) if going])
             yield [
@@ -102,47 +96,28 @@ class Block:
             generator.set_state(saved)
 
     def _objective(self) -> Objective:
-        task, lineup, feed = self.task, self.lineup, self.feed
+        task, feed = self.task, self.feed
+        setting = Setting(self.flow, self.lineup, feed, task, self.seed, self.draws, self.noise)
         if task.game:
-            columns = sorted(self.flow.order[: len(self.active)])
-            return JointGame(lineup.live, task.game, columns, self.draws)
+            return JointObjective(setting, task.game)
         if task.objective == "adversarial" and feed.folds.critics > 1:
-            return CommitteeGames(self.flow, lineup, feed, task, self.draws)
-        rows = feed.training.effective_count
-        scarcity = recipe.scarcity(rows, sum(feed.training.widths))
-        return OBJECTIVES[task.objective](lineup.layers, rows, scarcity)
+            return Committee(setting)
+        return OBJECTIVES[task.objective](setting)
 
-    def _rates(self, steps: range) -> Tensor:
+    def _advance(self, steps: range) -> list[float]:
+        """Take these steps; gives the generator's mean loss in each stage."""
         stoppings = [self.stoppings[place] for place in self.active]
-        rates = next_rates(stoppings, self.task.learning_rate, steps.start, len(steps))
-        return rates.to(self.best.weights) * self.lineup.trained[self.active, None]
+        rates = next_rates(stoppings, self.task.learning_rate, steps).to(self.best.weights)
+        game = self.objective.game()
+        game.penalty = self.penalty and partial(self.penalty, self.lineup.live, self.draws)
+        losses = self.objective.setting.play(
+            game, self.objective.batches(steps), rates * self.lineup.trained[self.active, None]
+        )
+        self.step = steps.stop
+        return losses.tolist()
 
-    def _validate(self) -> Scores:
-        """Without validation rows, a committee's own scores stand in."""
-        objective, rest = self.objective, (self.lineup, self.active, self.feed, self.penalty)
-        if isinstance(objective, CommitteeGames):
-            scores, merits = objective.critics.means()
-            if not self.feed.validation:
-                return Scores(scores, merits, merits)
-            return validate(self.generator.averaged, *rest)._replace(of_critics=merits)
-        own = validate(self.generator.averaged, *rest)
-        # A generator can swing for a while. As long as its critic gains, it has not stalled.
-        if isinstance(objective, StageGames) and not self.lineup.tied:
-            return own._replace(of_critics=validate(objective.critic.averaged, *rest).merits)
-        return own
-
-    def _update(self, batch: Batch, rates: Tensor) -> Tensor:
-        """One step of every learner; returns the generator's loss."""
-        losses = self.objective.losses(batch, self.noise)
-        totals = [loss.sum() for loss in losses]
-        if self.penalty:
-            totals[0] = totals[0] + self.penalty(self.lineup.live, self.draws)
-        for total, learner in zip(totals, self.objective.learners, strict=True):
-            total.backward(inputs=learner.parameters(), retain_graph=True)
-        for learner in self.objective.learners:
-            learner.step(rates)
-        self.step += 1
-        return losses[0].detach().expand(len(self.active))
+    def _validate(self, layers: Average) -> Scores:
+        return validate(layers, self.lineup, self.active, self.feed, self.penalty)
 
     def _judge(
         self,
@@ -152,9 +127,8 @@ class Block:
         losses: list[float],
     ) -> None:
         stoppings = [self.stoppings[place] for place in self.active]
-        kept = [
-            own.judge(self.step, *pair) for own, *pair in zip(stoppings, *scores[1:], strict=True)
-        ]
+        merits = zip(*filter(None, scores[1:]), strict=True)
+        kept = [own.judge(self.step, *pair) for own, pair in zip(stoppings, merits, strict=True)]
         if steps_taken:
             # One assignment, so that Ctrl-C cannot leave tied stages at different states.
             rows = [row for row, keep in enumerate(kept) if keep]

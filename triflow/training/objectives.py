@@ -2,90 +2,71 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from triflow.adversarial import stage_game
-from triflow.columns.laws import Conditionals
-from triflow.flow.layers import Layers
-from triflow.training import recipe
-from triflow.training.feed import Batch
-from triflow.training.optimizer import Learner, ModuleLearner
+from triflow.flow import TriangularFlow
+from triflow.training import fused, recipe
+from triflow.training.feed import Batches, Feed
+from triflow.training.games import Game, Player, StageGame
+from triflow.training.lineup import Lineup
+from triflow.training.optimizer import Average, Learner, ModuleLearner
+from triflow.training.schedules import Task
+from triflow.training.validation import Scores
 
 
-def jittered(layers: Layers, scarcity: float, batch: Batch, noise: torch.Generator) -> Conditionals:
-    """The layers' laws, with Gaussian dropout."""
-    strength = recipe.DROPOUT * scarcity
+class Setting(NamedTuple):
+    """What a block gives its objective. ``draws`` is on the CPU, and ``noise`` on the device."""
 
-    def jitter(hidden: Tensor) -> Tensor:
-        # The stages share the noise, which costs far less than a draw for each.
-        return hidden * hidden.new_empty(hidden.shape[1:]).normal_(1, strength, generator=noise)
+    flow: TriangularFlow
+    lineup: Lineup
+    feed: Feed
+    task: Task
+    seed: int
+    draws: torch.Generator
+    noise: torch.Generator
 
-    return layers(batch.inputs, batch.anchors, jitter=jitter)
+    def real_batches(self, steps: range) -> Iterable[Batches]:
+        return self.feed.batches(self.task, self.seed, steps)
 
-
-def stacked(*points: Tensor) -> Tensor:
-    """Real points are padded to the flow's longest, and draws are not."""
-    width = min(own.shape[-1] for own in points)
-    return torch.stack([own[..., :width] for own in points])
-
-
-def critics_loss(
-    critic: Conditionals,
-    steady: Conditionals,
-    generator: Conditionals,
-    real: Tensor,
-    weights: Tensor | float,
-    noise: torch.Generator,
-) -> Tensor:
-    """The critics' side of the game, on these real points.
-
-    D takes ``steady``, their moving average. With its own density, a critic that had overshot would
-    see D near 1, where real values no longer pull it back.
-    """
-    values = stacked(real, critic.fakes(noise))
-    density = critic.log_densities(values)
-    logit = stage_game.discriminator_logit(
-        steady.log_densities(values), generator.log_densities(values)
-    )
-    return stage_game.discriminator_loss(logit, density, recipe.CRITIC_GAIN * weights)
-
-
-def generators_loss(generator: Conditionals, values: Tensor, critic_density: Tensor) -> Tensor:
-    """The generator's side, on as many draws from the critic as from itself."""
-    density = generator.log_densities(values)
-    return stage_game.generator_loss(
-        stage_game.discriminator_logit(critic_density, density), density
-    )
-
-
-def _likelihood_loss(laws: Conditionals, batch: Batch) -> Tensor:
-    return -laws.log_densities(batch.points[None])[0].mean(-1)
+    def play(self, game: Game, batches: Iterable[Batches], rates: Tensor) -> Tensor:
+        """A step for each row of the rates; gives the first learner's mean loss in each stage."""
+        total, done = rates.new_zeros(rates.shape[1]), 0
+        for own in batches:
+            total += fused.play(game, own, rates[done : done + len(own.places)], self.noise)
+            done += len(own.places)
+        return total / done
 
 
 class Objective(ABC):
-    """Learners that take their steps together. The generator is the first."""
+    """The learners of a block, of which the generator is the first, and the game that they play."""
 
     generator: Learner
     learners: Sequence[Learner | ModuleLearner]
-    stopping_rule = recipe.ALONE
+    stopping_rule: recipe.StoppingRule
+
+    def __init__(self, setting: Setting) -> None:
+        self.setting, self.stages = setting, setting.lineup.stages
+        self.stopping_rule = recipe.ALONE
 
     @abstractmethod
-    def losses(self, batch: Batch, noise: torch.Generator) -> list[Tensor]:
-        """The loss of each learner, for each stage unless they are tied."""
+    def game(self) -> Game:
+        """That of the stages that still train."""
 
-    def prepare(
-        self, real: Iterator[Batch], steps: range, noise: torch.Generator
-    ) -> Iterator[Batch]:
-        """The batches of these steps."""
-        return real
+    def batches(self, steps: range) -> Iterable[Batches]:
+        """The generator's, for these steps."""
+        return self.setting.real_batches(steps)
+
+    def scores(self, validate: Callable[[Average], Scores]) -> Scores:
+        return validate(self.generator)
 
     def keep(self, stages: Tensor) -> None:
         """Drop the stages that this mask leaves out."""
+        self.stages = self.stages[stages]
         for learner in self.learners:
             if isinstance(learner, Learner):
                 learner.keep(stages)
@@ -101,60 +82,62 @@ class Objective(ABC):
 class Likelihood(Objective):
     """The generator maximises the likelihood of the real rows."""
 
-    def __init__(self, layers: Layers, rows: float, scarcity: float) -> None:
-        self.scarcity, self.generator = scarcity, Learner(layers, rows, recipe.stride(scarcity))
-        self.learners = [self.generator]
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        rows, scarcity = _rows_and_scarcity(setting.feed)
+        self.generator = Learner(setting.lineup.layers, rows, recipe.stride(scarcity))
+        self.learners, self.dropout = [self.generator], recipe.DROPOUT * scarcity
 
-    def losses(self, batch: Batch, noise: torch.Generator) -> list[Tensor]:
-        laws = jittered(self.generator.layers, self.scarcity, batch, noise)
-        return [_likelihood_loss(laws, batch)]
+    def game(self) -> Game:
+        return StageGame(self.stages, Player(self.generator, likelihood=1, dropout=self.dropout))
 
 
-class StageGames(Objective):
+class Duels(Objective):
     """Each layer plays against one critic layer, on real prefixes.
 
     Both learn from the game alone, and only the critic has a prior. With ``hybrid``, both have a
     prior and maximise the likelihood too.
     """
 
-    def __init__(self, layers: Layers, rows: float, scarcity: float, hybrid: bool = False) -> None:
-        self.scarcity, self.hybrid, stride = scarcity, hybrid, recipe.stride(scarcity)
+    def __init__(self, setting: Setting, hybrid: bool = False) -> None:
+        super().__init__(setting)
+        layers, (rows, scarcity) = setting.lineup.layers, _rows_and_scarcity(setting.feed)
+        stride, dropout = recipe.stride(scarcity), recipe.DROPOUT * scarcity
         self.critic = Learner(copy.deepcopy(layers), rows, stride)
-        self.generator = (
-            Learner(layers, rows, stride)
-            if hybrid
-            else Learner(
-                layers,
-                None,
-                min(stride, recipe.GENERATOR_STRIDE),
-                recipe.GENERATOR_PACE,
-                self.critic,
+        if hybrid:
+            self.generator = Learner(layers, rows, stride)
+            # Near the optimum the Jensen-Shannon divergence is a quarter of Kullback-Leibler's.
+            self.players = (
+                Player(self.generator, 4, 1),
+                Player(self.critic, recipe.CRITIC_GAIN / 2, 1 / 2, dropout),
             )
-        )
+        else:
+            stride = recipe.GENERATOR_STRIDE
+            self.generator = Learner(layers, None, stride, recipe.GENERATOR_PACE, self.critic)
+            self.players = (
+                Player(self.generator, 1),
+                Player(self.critic, recipe.CRITIC_GAIN, dropout=dropout),
+            )
         self.learners = [self.generator, self.critic]
 
-    def losses(self, batch: Batch, noise: torch.Generator) -> list[Tensor]:
-        generator = self.generator.layers(batch.inputs, batch.anchors)
-        critic = jittered(self.critic.layers, self.scarcity, batch, noise)
-        # Each plays against the other's moving average, or it would learn that one's noise.
-        with torch.no_grad():
-            steady = self.critic.averaged(batch.inputs, batch.anchors)
-            opponent = self.generator.averaged(batch.inputs, batch.anchors)
-            played = stacked(steady.fakes(noise), generator.fakes(noise))
-            steady_density = steady.log_densities(played)
-        critic_loss = critics_loss(critic, steady, opponent, batch.points, 1.0, noise)
-        generator_loss = generators_loss(generator, played, steady_density)
-        if not self.hybrid:
-            return [generator_loss, critic_loss]
-        # Near the optimum the Jensen-Shannon divergence is a quarter of Kullback-Leibler's.
-        return [
-            4 * generator_loss + _likelihood_loss(generator, batch),
-            (critic_loss + _likelihood_loss(critic, batch)) / 2,
-        ]
+    def game(self) -> Game:
+        return StageGame(self.stages, *self.players, torch.arange(len(self.stages))[None])
+
+    def scores(self, validate: Callable[[Average], Scores]) -> Scores:
+        """A generator can swing for a while. As long as its critic gains, it has not stalled."""
+        own = validate(self.generator)
+        if self.setting.lineup.tied:
+            return own
+        return own._replace(of_critics=validate(self.critic).merits)
 
 
-OBJECTIVES: dict[str, Callable[[Layers, float, float], Objective]] = {
-    "adversarial": StageGames,
+def _rows_and_scarcity(feed: Feed) -> tuple[float, float]:
+    rows = feed.training.effective_count
+    return rows, recipe.scarcity(rows, sum(feed.training.widths))
+
+
+OBJECTIVES: dict[str, Callable[[Setting], Objective]] = {
+    "adversarial": Duels,
     "likelihood": Likelihood,
-    "hybrid": partial(StageGames, hybrid=True),
+    "hybrid": partial(Duels, hybrid=True),
 }

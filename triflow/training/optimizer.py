@@ -9,11 +9,18 @@ from torch.linalg import vector_norm
 from torch.nn.functional import hardshrink
 
 from triflow.flow.layers import Layers
+from triflow.flow.matrices import bind_to_matrix, from_matrix
 from triflow.training import recipe
-from triflow.training.matrices import bind_to_matrix, from_matrix
 
 
-class Learner:
+class Average:
+    """Layers that others play against or score. Their parameters are views of ``average``."""
+
+    def __init__(self, layers: Layers) -> None:
+        self.averaged, self.average = layers, bind_to_matrix(layers)
+
+
+class Learner(Average):
     """A set of layers with its optimiser, and ``averaged``: a moving average of its weights.
 
     Args:
@@ -94,7 +101,7 @@ class Learner:
     def keep(self, stages: Tensor) -> None:
         """Drop all other stages."""
         self._bind(self.layers.select(stages), self.averaged.select(stages))
-        self.moments, self.lassos = self.moments[:, stages], self.lassos[stages]
+        self.moments, self.lassos = self.moments[:, stages].contiguous(), self.lassos[stages]
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self.steps, "tensors": [self.values, self.average, self.moments]}
@@ -107,7 +114,7 @@ class Learner:
 
     def _bind(self, layers: Layers, averaged: Layers) -> None:
         self.layers, self.values = layers, bind_to_matrix(layers)
-        self.averaged, self.average = averaged, bind_to_matrix(averaged)
+        super().__init__(averaged)
         self.trainable: list[Tensor] = list(layers.parameters())
         self.direction = torch.empty_like(self.values)
         self.views = [view for _, view in from_matrix(self.direction, layers)]

@@ -3,17 +3,14 @@
 On the real rows alone it would learn the committee's laws only where the critics have trained.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from triflow.flow import TriangularFlow
-from triflow.rows import Rows
 from triflow.training import recipe
-from triflow.training.feed import Batch, Feed
-from triflow.training.schedules import Task
+from triflow.training.feed import Batches
+from triflow.training.objectives import Setting
 
 _CANDIDATES = 1024  # the real contexts among which neighbours are sought
 
@@ -21,31 +18,35 @@ _CANDIDATES = 1024  # the real contexts among which neighbours are sought
 class Prefixes:
     """A pool of rows that the flow has drawn, mixed with some real ones, and renewed in time."""
 
-    def __init__(
-        self, flow: TriangularFlow, feed: Feed, task: Task, draws: torch.Generator
-    ) -> None:
-        self.flow, self.feed, self.draws, self.real = flow, feed, draws, feed.training.sample()
+    def __init__(self, setting: Setting) -> None:
+        self.flow, self.feed, self.draws, task = (
+            setting.flow,
+            setting.feed,
+            setting.draws,
+            setting.task,
+        )
         self.size = (
             task.batch_size if len(task.stages) <= recipe.FEW_STAGES else -(-task.batch_size // 2)
         )
         self.count = self.size * min(recipe.POOL_BATCHES, task.steps)
         self.drawn_at = -recipe.POOL_STEPS
 
-    def batches(self, steps: range) -> Iterator[Batch]:
+    def batches(self, steps: range) -> Batches:
         if steps.start >= self.drawn_at + recipe.POOL_STEPS:
             self.load_state_dict({"rows": self._draw(), "drawn_at": steps.start})
-        return (self.pool[step % len(self.pool)] for step in steps)
+        places = torch.arange(steps.start * self.size, steps.stop * self.size) % self.count
+        return Batches(self.pool, places.view(-1, self.size).to(self.feed.device))
 
     def state_dict(self) -> dict[str, Any]:
         return {"rows": self.rows, "drawn_at": self.drawn_at}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.rows, self.drawn_at = state["rows"], state["drawn_at"]
-        (x, context), ones = self.rows, torch.ones(self.count)
-        self.pool = [*self.feed.as_batches(Rows(x, context, ones), -ones, self.size)]
+        x, context = self.rows
+        self.pool = self.feed.pool_of(x, context, torch.full((self.count,), -1))
 
     def _draw(self) -> list[Tensor]:
-        flow, real, draws = self.flow, self.real, self.draws
+        flow, real, draws = self.flow, self.feed.sample, self.draws
         chosen = torch.multinomial(real.weights, self.count, True, generator=draws)
         x, context = self.feed.spread_ties(real.x[chosen], draws), real.context[chosen].double()
         new = torch.rand(self.count, generator=draws) >= recipe.REAL_PREFIXES
@@ -61,9 +62,11 @@ class Prefixes:
 
         This is like MUNGE (Bucilua, Caruana and Niculescu-Mizil 2006).
         """
-        real, margins = self.real.context, self.feed.coordinates.context_margins
+        real, margins = self.feed.sample.context, self.feed.coordinates.context_margins
         others = real[torch.randperm(len(real), generator=self.draws)[:_CANDIDATES]].double()
-        own, theirs = (margins(part.T)[0].T.float() for part in (contexts, others))
+        own, theirs = (
+            margins(part.T.to(self.feed.device))[0].T.float().cpu() for part in (contexts, others)
+        )
         count = min(recipe.NEIGHBOURS, len(others))
         nearest = torch.cdist(own, theirs).topk(count, largest=False).indices
         picks = torch.randint(count, (len(own), 1), generator=self.draws)

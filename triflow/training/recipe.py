@@ -86,7 +86,6 @@ CRITICS_BUDGET = 0.85  # of the steps; the generator needs the rest to catch up
 # it misses, so it can go on to sharper laws than it could alone.
 COVER = 0.15
 FALL = 0.5  # nats below its best; a critic that overshoots so far goes back, or it would stall
-DRAWS_A_PREFIX = 2  # from each player; they share a network pass, so the second is nearly free
 # The generator's gradient has little noise, so it takes half batches, unless so few stages play
 # that a step costs the same.
 FEW_STAGES = 2
@@ -129,3 +128,6 @@ def committee_rules(scarcity: float) -> tuple[StoppingRule, StoppingRule]:
     if scarcity < 1:
         return StoppingRule(1.0, 0.12, 10.0), StoppingRule(3.0, 0.1, 6.0)
     return StoppingRule(1.0, 0.07, 25.0), StoppingRule(3.0, 0.05, 9.0)
+
+
+GS, GP = 2.0, 0.4

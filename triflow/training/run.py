@@ -1,5 +1,6 @@
 """A whole run: its blocks in turn, with progress, callbacks, checkpoints and other ranks."""
 
+import copy
 import dataclasses
 import warnings
 from collections.abc import Callable, Sequence
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 from tqdm.auto import tqdm
 
-from triflow import checks, memory
+from triflow import checks, memory, native
 from triflow.checks import Data
 from triflow.files import FilePath
 from triflow.flow import TriangularFlow
@@ -23,11 +24,13 @@ from triflow.training import checkpoints, recipe
 from triflow.training.checkpoints import Checkpoint, CheckpointFile
 from triflow.training.feed import Feed, derive_seed
 from triflow.training.loop import Block
+from triflow.training.optimizer import Average
 from triflow.training.schedules import Schedule, Stages, Task, phases_of, plan
 from triflow.training.split import Split, split
 from triflow.training.team import RankLostError, Team, team_size
-from triflow.training.validation import Penalty
+from triflow.training.validation import Penalty, mean_scores
 
+_MANY_STEPS = 1000
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
 
 
@@ -184,6 +187,8 @@ class Run:
     def complete(self) -> History:
         """Train, alone or as one of the ranks."""
         self.feed = self.make_feed()
+        if sum(task.steps * len(task.stages) for task in self.tasks) >= _MANY_STEPS:
+            native.mention_slow_path()
         if self.settings.shared:
             with closing(Team()) as self.team:
                 self._train_with(self.team)
@@ -203,16 +208,18 @@ class Run:
             for s, own in records.items()
             if own.best_step or not stretch.is_matched(flow.order[s])
         ]
-        match_tails(flow.coordinates, flow.layers, stages, self.feed.training.sample(), self.effort)
+        match_tails(flow.coordinates, flow.layers, stages, self.feed.sample, self.effort)
         if self.team:
             self._take_first_state(self.team)
         if self.feed.validation is None:
             return
-        scores = self.make_feed(stretched=True).score(
-            flow.layers, torch.arange(flow.features, device=flow.device)
+        layers, all_stages = (
+            Average(copy.deepcopy(flow.layers)),
+            flow.coordinates.order.sort().values,
         )
+        scores = mean_scores(layers, all_stages, self.make_feed(stretched=True))
         for stage, record in records.items():
-            record.best_validation = float(scores[stage])
+            record.best_validation = scores[stage]
 
     def _take_first_state(self, team: Team) -> None:
         state = {name: tensor.cpu() for name, tensor in self.flow.state_dict().items()}

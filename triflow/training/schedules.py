@@ -5,10 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
+from torch import nn
+
 from triflow import checks
 from triflow.training import recipe
-from triflow.training.joint import Joint
-from triflow.training.objectives import OBJECTIVES
+
+_OBJECTIVES = ("adversarial", "likelihood", "hybrid")
+_DISCRIMINATORS, _LOSSES = ("coupled", "pair", "mlp"), ("minimax", "non-saturating")
 
 
 @dataclass(frozen=True)
@@ -47,10 +50,35 @@ class Stages:
             if getattr(self, name) is not None:
                 checks.check_count(getattr(self, name), name, minimum=1)
         if self.objective is not None:
-            checks.check_choice(self.objective, "objective", OBJECTIVES)
+            checks.check_choice(self.objective, "objective", _OBJECTIVES)
         if self.learning_rate is not None:
             checks.check_between(self.learning_rate, "learning_rate", 0, math.inf)
         checks.check_choice(self.prefixes, "prefixes", ("real", "generated"))
+
+
+@dataclass(frozen=True)
+class Joint:
+    """The schedule of the joint game; ``schedule="joint"`` is ``Joint()``.
+
+    Args:
+        discriminator: ``"coupled"``, ``"pair"``, ``"mlp"``, or a network of your own, which is
+            trained in place. See ``triflow.adversarial``.
+        loss: The generator's loss: ``"minimax"`` or ``"non-saturating"``.
+        generator_pace: The generator's share of the learning rate.
+        discriminator_pace: The discriminator's.
+    """
+
+    discriminator: str | nn.Module = "coupled"
+    loss: str = "minimax"
+    generator_pace: float = 0.03
+    discriminator_pace: float = 0.25
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.discriminator, nn.Module):
+            checks.check_choice(self.discriminator, "discriminator, if no module,", _DISCRIMINATORS)
+        checks.check_choice(self.loss, "loss", _LOSSES)
+        checks.check_between(self.generator_pace, "generator_pace", 0, math.inf)
+        checks.check_between(self.discriminator_pace, "discriminator_pace", 0, math.inf)
 
 
 Schedule = str | Stages | Joint | Sequence[str | Stages | Joint]

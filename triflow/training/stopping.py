@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,13 +19,12 @@ class Stopping:
         self.to_beat, self.peak_step = -math.inf, 0
         self.peaks: dict[int, float] = {}
 
-    def advance(self, step: int, steps: int) -> Tensor:
-        """Move the clock on, and give the share of the learning rate for each of these steps."""
-        stalled = step - self.peak_step > self.patience
+    def advance(self, step: int, steps: int) -> tuple[float, float]:
+        """Move the clock on by these steps; gives its time before them, and its pace."""
+        stalled, start = step - self.peak_step > self.patience, self.clock
         pace = (self.hurry if stalled else 1.0) / self.budget
-        times = (self.clock + torch.arange(steps + 1, dtype=torch.float64) * pace).clamp(max=1)
-        self.clock = float(times[-1]) if times[-1] < 1 - 0.5 / self.budget else 1.0
-        return (1 + (math.pi * times[:-1]).cos()) / 2
+        self.clock = end if (end := start + steps * pace) < 1 - 0.5 / self.budget else 1.0
+        return start, pace
 
     def judge(self, step: int, score: float, *others: float) -> bool:
         """Whether to keep the state with this score. A stage stalls only if the others do too."""
@@ -37,8 +37,10 @@ class Stopping:
         return keep
 
 
-def next_rates(stoppings: list[Stopping], largest: float, step: int, steps: int) -> Tensor:
-    """Move the clocks on, and give the learning rates ``(steps, stages, 1)`` from this step on."""
-    decay = torch.stack([stopping.advance(step, steps) for stopping in stoppings], 1)
-    warm_up = ((step + 1 + torch.arange(steps)) / recipe.WARM_UP_STEPS).clamp(max=1)
-    return (largest * warm_up[:, None] * decay)[..., None]
+def next_rates(stoppings: list[Stopping], largest: float, steps: range) -> Tensor:
+    """Move the clocks on, and give the learning rates ``(steps, stages, 1)``."""
+    starts, paces = np.array([own.advance(steps.start, len(steps)) for own in stoppings]).T
+    counts = np.arange(len(steps))[:, None]
+    decay = (1 + np.cos(math.pi * np.minimum(starts + counts * paces, 1))) / 2
+    warm_up = np.minimum((steps.start + 1 + counts) / recipe.WARM_UP_STEPS, 1)
+    return torch.from_numpy(largest * warm_up * decay)[..., None]

@@ -2,17 +2,18 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from triflow.flow import TriangularFlow
-from triflow.flow.layers import Layers
+from triflow.flow.matrices import from_matrix, to_matrix
+from triflow.training import fused
 from triflow.training.feed import Feed
 from triflow.training.lineup import Lineup
-from triflow.training.matrices import from_matrix, to_matrix
+from triflow.training.optimizer import Average
 
 Penalty = Callable[[TriangularFlow, torch.Generator], Tensor]
 
@@ -22,29 +23,47 @@ class Scores(NamedTuple):
 
     scores: list[float]
     merits: list[float]
-    of_critics: list[float]
+    of_critics: list[float] | None = None
+
+
+def row_scores(
+    layers: Average, stages: Tensor, feed: Feed, fold: int | None = None, own: slice = slice(None)
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """In pieces, the log-likelihoods ``(stages, n)`` of held-out rows, and the rows' shares.
+
+    They are the validation rows, or a fold. ``stages`` are those of the ``own`` layers.
+    """
+    for encoded, shares in feed.held_out(fold):
+        scores = fused.log_densities(layers, own, encoded, stages) + encoded.log_sizes[stages]
+        yield scores.nan_to_num(-math.inf, -math.inf, -math.inf), shares
+
+
+def mean_scores(layers: Average, stages: Tensor, feed: Feed) -> list[float]:
+    """Each stage's mean log-likelihood of the validation rows, in the data's units."""
+    pieces = row_scores(layers, stages, feed)
+    return torch.stack([(own * shares).sum(1) for own, shares in pieces]).sum(0).tolist()
 
 
 @torch.no_grad()
 def validate(
-    layers: Layers, lineup: Lineup, places: list[int], feed: Feed, penalty: Penalty | None
+    layers: Average, lineup: Lineup, places: list[int], feed: Feed, penalty: Penalty | None
 ) -> Scores:
     """``layers`` holds the stages at these places."""
-    scores = feed.score(layers, lineup.stages[places]).tolist()
+    scores = mean_scores(layers, lineup.stages[places], feed)
     if not lineup.tied:
-        return Scores(scores, scores, [-math.inf] * len(scores))
+        return Scores(scores, scores)
     merit = sum(scores)
     if penalty:  # it counts in the choice of a state, or the choice would undo it
-        flow = copy.deepcopy(lineup.live, {id(lineup.live.layers): layers})
+        flow = copy.deepcopy(lineup.live, {id(lineup.live.layers): layers.averaged})
         merit -= float(penalty(flow, torch.Generator().manual_seed(0)))
-    return Scores(scores, [merit] * len(scores), [-math.inf] * len(scores))
+    return Scores(scores, [merit] * len(scores))
 
 
 class BestStates:
     """The weights to keep, with one row for each place of a lineup."""
 
     def __init__(self, lineup: Lineup) -> None:
-        self.lineup, self.weights = lineup, to_matrix(list(lineup.layers.parameters()))
+        self.lineup, self.weights = lineup, to_matrix(lineup.layers)
 
     @torch.no_grad()
     def publish(self, flow: TriangularFlow) -> None:

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor, nn
 
 
-def to_matrix(tensors: list[Tensor]) -> Tensor:
-    """Parameters, or their gradients, as one row a stage."""
-    return torch.cat([tensor.detach().flatten(1) for tensor in tensors], dim=1)
+@torch.no_grad()
+def to_matrix(module: nn.Module) -> Tensor:
+    """A copy of its parameters."""
+    return torch.cat([parameter.flatten(1) for parameter in module.parameters()], dim=1)
 
 
 def from_matrix(matrix: Tensor, module: nn.Module) -> list[tuple[nn.Parameter, Tensor]]:
@@ -20,7 +21,7 @@ def from_matrix(matrix: Tensor, module: nn.Module) -> list[tuple[nn.Parameter, T
 
 def bind_to_matrix(module: nn.Module) -> Tensor:
     """Move the module's parameters into one matrix, so that one operation updates them all."""
-    matrix = to_matrix(list(module.parameters()))
+    matrix = to_matrix(module)
     for parameter, view in from_matrix(matrix, module):
         parameter.data = view
     return matrix

@@ -1,0 +1,116 @@
+/* What later stages see of a column, and the cells of a columns.Mixed. */
+
+#define LIMIT 12.0
+#define FARTHEST_LEVEL 6.0
+
+INLINE double clamped(double x, double low, double high) { return x < low ? low : x > high ? high : x; }
+INLINE int same(double a, double b) { return (a == b) | ((a != a) & (b != b)); }
+
+/* features.bound, for a block. Nearly always its power series is exact to rounding. */
+INLINE void bound(double *restrict bounded, const double *x) {
+    int far = 0;
+    EACH(r, ROWS) {
+        double square = x[r] * x[r] * (1 / (LIMIT * LIMIT)), e = square * square * (square * square);
+        bounded[r] = x[r] * (1 - e * (1 / 8. - e * (9 / 128. - e * (51 / 1024.)))), far |= e > 2e-4;
+    }
+    if (far) EACH(r, ROWS) if (fabs(x[r]) > 4) {
+        double own = clamped(x[r], -100 * LIMIT, 100 * LIMIT), square = own * own * (1 / (LIMIT * LIMIT));
+        bounded[r] = own / sqrt(sqrt(sqrt(1 + square * square * (square * square))));
+    }
+}
+
+/* features.describe, or Angle.describe. `level` is already bounded. */
+static void describe(Floats *x, const Column *c, Count law, const double *level, const double *residual) {
+    double bounded[ROWS];
+    bound(bounded, residual);
+    EACH(r, ROWS) ((float *)x)[r] = law == CIRCLE ? residual[r] : level[r], ((float *)x)[ROWS + r] = bounded[r];
+    Floats sine, cosine;
+    EACH(w, c->frequencies) {
+        float rate = 1 << w, size = 1 / sqrtf(rate);
+        EACH(v, VECTORS) {
+            sine_and_cosine(x[v] * rate, &sine, &cosine);
+            x[(2 + w) * VECTORS + v] = sine * size, x[(2 + c->frequencies + w) * VECTORS + v] = cosine * size;
+        }
+    }
+    if (law == CIRCLE) EACH(v, VECTORS) {
+        sine_and_cosine(x[v], &sine, &cosine);
+        x[v] = 1.41421356f * cosine, x[VECTORS + v] = 1.41421356f * sine;
+    }
+}
+
+/* A mixed column's further features. `values` has those of the stages so far, a block for each. */
+static void describe_mixed(Floats *x, const Column *c, const double *values, Count stage) {
+    EACH(f, c->flags) {
+        double flagged = c->flagged[f];
+        float size = c->flag_sizes[f], *own = (float *)(x + f * VECTORS);
+        EACH(r, ROWS) own[r] = same(values[stage * ROWS + r], flagged) ? size : 0;
+    }
+    x += c->flags * VECTORS;
+    double days[ROWS] = {0};
+    EACH(i, c->clocks) EACH(r, ROWS) {
+        double value = values[c->clock_stages[i] * ROWS + r];
+        days[r] += isfinite(value) ? value * c->clock_days[i] : 0;
+    }
+    EACH(i, c->periods) {
+        Floats *sines = x + i * VECTORS, *cosines = sines + c->periods * VECTORS;
+        EACH(r, ROWS) ((float *)sines)[r] = days[r] / c->period_days[i] - trunc(days[r] / c->period_days[i]);
+        EACH(v, VECTORS) sine_and_cosine(2 * PI * sines[v], sines + v, cosines + v);
+    }
+}
+
+/* Whether the earlier values of a row, which are ROWS apart, force this column's. */
+INLINE int is_forced(const Column *c, const double *earlier, double *value) {
+    int forced = 0;
+    *value = NAN;
+    if (c->lookup >= 0) {
+        double source = earlier[c->lookup * ROWS];
+        Count code = source != source ? c->codes - 1 : clamped(source, 0, c->codes - 1);
+        forced = code != c->learned_code, *value = c->looked_up[code];
+    }
+    if (c->gate >= 0) {
+        double gate = earlier[c->gate * ROWS];
+        if (c->gate_value != c->gate_value ? gate != gate : gate != c->gate_value) forced = 1, *value = NAN;
+    }
+    return forced;
+}
+
+enum { FIRST, LAST, CELLS, STEP, EDGE, WIDTH, LOG_SIZE, MEDIAN }; /* the rows of Segments' table */
+#define OF_SEGMENT(row) c->segment_table[(row) * c->segments + segment]
+
+typedef struct {
+    Count outcome;
+    double lower, upper, width, log_size, level;
+} Cell;
+
+/* Mixed.encode. */
+INLINE Cell encode(const Column *c, Count outcomes, double x) {
+    int listed = x >= 0 && x < outcomes - FIRST_CATEGORY && x == (Count)x;
+    Cell cell = {listed ? FIRST_CATEGORY + (Count)x : x != x ? MISSING : BODY, .width = 1};
+    if (cell.outcome == BODY && c->segments) {
+        FIND(segment, c->segment_table, c->segments, x);
+        double first = OF_SEGMENT(FIRST), last = OF_SEGMENT(LAST), cells = OF_SEGMENT(CELLS);
+        double place = (clamped(x, first, last) - first) / OF_SEGMENT(STEP), width = cells ? OF_SEGMENT(WIDTH) : 0;
+        int possible = x >= first && x <= last && (!cells || place == rint(place));
+        cell.lower = OF_SEGMENT(EDGE) + place * OF_SEGMENT(WIDTH), cell.upper = cell.lower + width;
+        cell.width = cells ? width : 1e-10, cell.log_size = possible ? OF_SEGMENT(LOG_SIZE) : -INFINITY;
+        cell.level = clamped(cells == 1 ? OF_SEGMENT(MEDIAN) : cell.lower + width / 2, -FARTHEST_LEVEL, FARTHEST_LEVEL);
+    }
+    if (!(c->shares[cell.outcome] > 0)) cell.log_size = -INFINITY;
+    return cell;
+}
+
+/* Mixed.decode. */
+INLINE double decode(const Column *c, Count outcome, double z) {
+    if (outcome != BODY || !c->segments) return outcome == MISSING ? NAN : outcome - FIRST_CATEGORY;
+    FIND(segment, c->segment_table + EDGE * c->segments, c->segments, z);
+    double place = (z - OF_SEGMENT(EDGE)) / OF_SEGMENT(WIDTH), first = OF_SEGMENT(FIRST);
+    return clamped(first + (OF_SEGMENT(CELLS) ? floor(place) : place) * OF_SEGMENT(STEP), first, OF_SEGMENT(LAST));
+}
+
+/* As in Margins.cells. */
+static Cell stretched_cell(Cell cell, const double *table) {
+    if (cell.outcome != BODY || !(is_outer(cell.lower, table) | is_outer(cell.upper, table))) return cell;
+    double ratio, unused, lower = stretched(cell.lower, table, &ratio), upper = stretched(cell.upper, table, &unused);
+    if (cell.width >= 1e-6) ratio = (upper - lower) / cell.width;
+    return (Cell){BODY, lower, upper, cell.width * ratio, cell.log_size + log(ratio), cell.level};
+}
