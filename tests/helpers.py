@@ -6,6 +6,7 @@ import torch
 
 import triflow
 from triflow.cdfs import CDF, Mixture, Spline
+from triflow.native import library
 from triflow.training import loop
 
 
@@ -85,11 +86,16 @@ def reloaded(model, folder):
     return triflow.load(folder / "model")
 
 
-def before_each_update(monkeypatch, action):
-    update = loop.Block._update
+def between_checks(monkeypatch, action):
+    """Call ``action(block)`` before each run of steps."""
+    advance = loop.Block._advance
 
-    def spied(block, *arguments):
+    def spied(block, steps):
         action(block)
-        return update(block, *arguments)
+        return advance(block, steps)
 
-    monkeypatch.setattr(loop.Block, "_update", spied)
+    monkeypatch.setattr(loop.Block, "_advance", spied)
+
+
+def take_slow_path(monkeypatch):
+    monkeypatch.setattr(library, "find_kernels", lambda: "a test has switched them off")

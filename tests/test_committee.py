@@ -6,7 +6,7 @@ import pytest
 import torch
 from helpers import (
     banana,
-    before_each_update,
+    between_checks,
     quick_fit,
     quick_table,
     reloaded,
@@ -19,7 +19,7 @@ from sklearn.linear_model import LogisticRegression
 
 import triflow
 from triflow.rows import RowSource
-from triflow.training import critics, recipe
+from triflow.training import critics, feed, recipe
 from triflow.training.run import Settings
 
 
@@ -28,7 +28,7 @@ def split_of(x, validation=None, **options):
 
 
 def test_every_row_trains_and_copies_share_a_fold():
-    rows = split_of(np.tile(banana(200), (3, 1)))
+    rows = split_of(np.tile(banana(200), (3, 1)), critics=5)
     assert rows.validation is None
     assert len(rows.training) == 600
     spared, *sizes = (rows.folds.of_rows + 1).bincount().tolist()
@@ -40,11 +40,11 @@ def test_every_row_trains_and_copies_share_a_fold():
 @pytest.mark.parametrize(
     ("rows", "options", "count", "held_out"),
     [
-        (400, {"validation": 0.25}, 5, 100),
+        (400, {"validation": 0.25}, 8, 100),
         (400, {"objective": "likelihood"}, 1, 60),
         (400, {"critics": 1}, 1, 60),
-        (400, {"schedule": ["batched", "joint"]}, 5, 60),
-        (400, {"schedule": triflow.Stages(restart=True)}, 5, 60),
+        (400, {"schedule": ["batched", "joint"]}, 8, 60),
+        (400, {"schedule": triflow.Stages(restart=True)}, 8, 60),
         (20_000, {}, 1, 2000),
         (20_000, {"critics": 2}, 2, 0),
     ],
@@ -62,27 +62,32 @@ def test_rows_that_are_all_one_group_are_refused_clearly():
 
 
 def test_a_critic_learns_nothing_from_its_own_fold(monkeypatch):
-    play, states = critics.Critics.play, []
+    play, pool_of, states = critics.Critics.play, feed.Feed.pool_of, []
 
-    def spoiled(self, generator, batches, *rest):
+    def spoiled(*arguments):
+        pool = pool_of(*arguments)
         if states:  # the second run
-            batches = [b._replace(points=b.points + 3 * (b.folds == 0)[:, None]) for b in batches]
-        play(self, generator, batches, *rest)
+            pool.encoded.points[:, pool.folds == 0] += 3
+        return pool
+
+    def noted(self, *arguments):
+        play(self, *arguments)
         states.append(self.learner.values.view(5, -1).clone())
 
-    monkeypatch.setattr(critics.Critics, "play", spoiled)
+    monkeypatch.setattr(feed.Feed, "pool_of", spoiled)
+    monkeypatch.setattr(critics.Critics, "play", noted)
     for _ in range(2):
-        quick_fit(banana(300), callbacks=[lambda _: True])
+        quick_fit(banana(300), critics=5, callbacks=[lambda _: True])
     assert [torch.equal(*pair) for pair in zip(*states, strict=True)] == [True] + [False] * 4
 
 
 def test_the_generator_meets_new_prefixes_and_new_contexts(monkeypatch):
     x, context, seen = banana(200), banana(200, seed=1), []
-    before_each_update(monkeypatch, lambda block: seen.append(block.objective.prefixes.rows))
+    between_checks(monkeypatch, lambda block: seen.append(block.objective.prefixes))
     quick_fit(x, 16, context=context)
     # A context can be blended with itself, as it is among its own neighbours.
     real = recipe.REAL_PREFIXES + np.array([0, (1 - recipe.REAL_PREFIXES) / recipe.NEIGHBOURS])
-    shares = [np.isin(a[:, 0], b[:, 0]).mean() for a, b in zip(seen[0], (x, context), strict=True)]
+    shares = [np.isin(a[:, 0], b[:, 0]).mean() for a, b in zip(seen[0].rows, (x, context), strict=True)]
     assert shares == pytest.approx(real, abs=0.03)
 
 

@@ -82,7 +82,7 @@ def test_too_few_rows_are_refused():
 @pytest.mark.parametrize("value", [-999, 1e6])
 def test_one_absurd_row_fails_its_stage(value, monkeypatch):
     monkeypatch.setattr(samples, "_STEPS", 20)
-    x = FLOW.sample(1000, generator=seeded(2))
+    x = FLOW.sample(1000, generator=seeded())
     assert triflow.diagnose(FLOW, x).passed
     x[0, 2] = value
     assert triflow.diagnose(FLOW, x).retrain == [2]

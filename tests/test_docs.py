@@ -16,5 +16,5 @@ PAGES = {
 @pytest.mark.parametrize("page", PAGES)
 def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("triflow.training.recipe.default_steps", lambda rows: 12)
+    monkeypatch.setattr("triflow.training.recipe.default_steps", lambda *_: 12)
     exec(compile("\n".join(PAGES[page]), page, "exec"), {})

@@ -6,13 +6,12 @@ import math
 import numpy as np
 import pytest
 import torch
-from helpers import banana, quick_fit, random_flow, same_state, score
+from helpers import banana, between_checks, quick_fit, random_flow, same_state, score
 from torch import nn
 
 import triflow
 from triflow import Joint, adversarial
 from triflow.theory import HolderPenalty
-from triflow.training import loop
 
 TRAIN, VALID = banana(3000), banana(1000, seed=1)
 SMALL = {"hidden_features": (16, 16), "frequencies": 0, "validation": VALID}
@@ -33,13 +32,8 @@ def test_each_discriminator_teaches_the_generator(schedule):
 
 
 def test_the_generator_stands_still_when_the_discriminator_is_one_half(monkeypatch):
-    seen, update = [], loop.Block._update
-
-    def spied(block, *arguments):
-        seen.append(block.generator.values.clone())
-        return update(block, *arguments)
-
-    monkeypatch.setattr(loop.Block, "_update", spied)
+    seen = []
+    between_checks(monkeypatch, lambda block: seen.append(block.generator.values.clone()))
     triflow.train(random_flow(2), TRAIN, schedule=Joint(Undecided(2, 1)), steps=40, progress=False)
     assert torch.equal(seen[0], seen[-1])
 

@@ -74,12 +74,9 @@ def test_chunks_and_broadcasting_keep_rows_aligned(method, gradients, small_chun
     assert together.requires_grad == gradients
 
 
-def test_no_pass_sees_more_rows_than_a_chunk(monkeypatch):
+def test_no_pass_sees_more_rows_than_a_chunk():
     flow, widths = random_flow(2), []
-    levels = flow.coordinates.levels
-    monkeypatch.setattr(
-        flow.coordinates, "levels", lambda x, c: widths.append(len(x)) or levels(x, c)
-    )
+    flow.coordinates.margins.register_forward_pre_hook(lambda _, x: widths.append(x[0].shape[1]))
     with torch.no_grad():
         flow.log_prob(flow.sample(100_000))
     assert sum(widths) == 100_000

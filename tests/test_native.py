@@ -1,20 +1,41 @@
-"""The fused kernels against torch's operations, which gradients always use."""
+"""The kernels against torch's operations, which are the definition."""
 
+import logging
+import os
 import shutil
+import signal
+import subprocess
+import sys
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
-from helpers import random_flow, scramble, seeded
-from scipy import stats
+from helpers import (
+    quick_fit,
+    quick_table,
+    random_flow,
+    same_state,
+    scramble,
+    seeded,
+    take_slow_path,
+)
 
 import triflow
 from triflow import native
 from triflow.cdfs import Mixture
-from triflow.columns.laws import LIMITS
-from triflow.native import library, networks
+from triflow.cdfs.functions import Noise
+from triflow.flow import sampler
+from triflow.native import calls, library
+from triflow.supports import Periodic
+from triflow.training import fused
 
-pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="needs a compiler with OpenMP")
-ROWS = 1031  # not a whole number of blocks
+# Where a compiler is present, a missing library is a failure, and not a reason to skip.
+pytestmark = pytest.mark.skipif(
+    not (native.applies() or shutil.which("cc")) or os.environ.get("TRIFLOW_KERNELS") == "off",
+    reason="needs the kernels",
+)
+ROWS = 331  # not a whole number of blocks, and more than a group
 
 
 def stretched(flow):
@@ -25,60 +46,199 @@ def stretched(flow):
     return flow
 
 
+def visits(rows=400):
+    """Categories, holes, a heap, a partial lookup, and times whose parts are missing as one."""
+    rng = np.random.default_rng(0)
+    z, shop = rng.normal(size=(3, rows)), rng.choice([*"abcdef"], rows)
+    rare = rng.random(rows) < 0.04
+    return pd.DataFrame(
+        {
+            "shop": np.where(rare, [f"stall {i % 40}" for i in range(rows)], shop),
+            "town": np.where(rare, rng.choice(["x", "y"], rows), np.where(shop < "c", "x", "y")),
+            "weight": z[0],
+            "paid": np.where(z[0] < -0.5, 0, np.exp(z[0] + z[1]).round(1)),
+            "score": np.where(z[1] > 1, np.nan, z[2] + z[1]),
+            "time": pd.to_datetime(
+                np.where(z[2] > 1, np.nan, 1e7 * rng.random(rows)).round(), unit="s"
+            ),
+        }
+    )
+
+
+def table_flow():
+    flow = scramble(quick_table(visits(), objective="likelihood").flow, 0.05)
+    mixed = flow.coordinates.mixed.values()
+    for feature in ("lookup", "periods", "gate"):
+        assert any(getattr(own, feature) for own in mixed)
+    return stretched(flow)
+
+
+SPARSE = {"parents": {1: [0], 2: [1], 3: [0, 2]}, "supports": {2: Periodic(-6, 6)}}
 SHAPES = {
     "stretched": lambda: stretched(random_flow(3, 1, order=[2, 0, 1])),
-    "default": lambda: random_flow(4, 2, order=[2, 0, 3, 1]),
     "one column": lambda: random_flow(1, cdf=Mixture(1)),
+    "sparse and periodic": lambda: scramble(triflow.TriangularFlow(4, 2, seed=0, **SPARSE)),
     "odd widths": lambda: scramble(
         triflow.TriangularFlow(25, hidden_features=(7,), cdf=Mixture(5), seed=0)
     ),
+    "table": table_flow,
 }
 
 
-@pytest.fixture
-def calls(monkeypatch):
-    names, call = [], networks._call
-    monkeypatch.setattr(networks, "_call", lambda *given: names.append(given[0]) or call(*given))
-    return names
+@pytest.fixture(scope="module", params=SHAPES)
+def flow(request):
+    return SHAPES[request.param]()
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-def test_the_kernels_give_torchs_results(shape, dtype, calls):
-    flow = SHAPES[shape]()
-    z = 2 * torch.randn(ROWS, flow.features, dtype=dtype).clamp(-4, 4)
-    context = torch.randn(ROWS, flow.context) if flow.context else None
-    x = flow.from_normal(z, context)
-    density = flow.log_prob(x, context)
-    assert not calls
-    with torch.no_grad():
-        fused = flow.from_normal(z, context)
-        torch.testing.assert_close(flow.log_prob(x, context), density, atol=2e-4, rtol=1e-5)
-    assert set(calls) == {"run_flow"}
-    torch.testing.assert_close(fused.asinh(), x.asinh(), atol=1e-3, rtol=0)
-    errors = [(flow.to_normal(rows, context) - z).abs().mean() for rows in (fused, x)]
-    assert errors[0] < 2 * errors[1] + 1e-6
+@pytest.fixture(params=["widest", "default"])
+def vectors(request, monkeypatch):
+    if request.param == "default":
+        kernels = library.find_kernels()._replace(vectors="default")
+        monkeypatch.setattr(library, "find_kernels", lambda: kernels)
 
 
-def test_one_fused_network_gives_torchs_outputs(calls):
-    own, inputs = SHAPES["odd widths"]().layers.networks, torch.randn(6, ROWS)
-    with torch.no_grad():
-        fused = own.forward_some([3], inputs)
-    torch.testing.assert_close(fused, own.forward_some([3], inputs))
-    assert calls == ["run_network"]
+def on_both_paths(function):
+    """Its result by the kernels, which it must call, and by torch's operations."""
+    names, run = [], native.run
+    with torch.no_grad(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(native, "run", lambda name, *rest: names.append(name) or run(name, *rest))
+        fast, count = function(), len(names)
+        take_slow_path(patch)
+        slow = function()
+    assert len(names) == count > 0
+    return fast, slow
 
 
-@pytest.mark.parametrize("flags", ["-mno-avx512f", "-mno-avx"])
-def test_narrower_vectors_give_the_same_rows(flags, monkeypatch):
-    if "AVX" not in torch.backends.cpu.get_cpu_capability():
-        pytest.skip("these are x86 flags")
-    flow = SHAPES["default"]()
-    wide = flow.sample(ROWS, [0.0, 1.0], generator=seeded())
-    monkeypatch.setattr(library, "_FLAGS", f"{library._FLAGS} {flags}")
-    narrow = library.library.__wrapped__()
-    monkeypatch.setattr(library, "library", lambda: narrow)
-    torch.testing.assert_close(
-        flow.sample(ROWS, [0.0, 1.0], generator=seeded()), wide, atol=1e-3, rtol=1e-3
+def share_apart(fast, slow):
+    """Of the rows. Rounding can move a draw to the next component or cell."""
+    return 1 - torch.isclose(fast, slow, 1e-3, 1e-3, equal_nan=True).all(-1).float().mean()
+
+
+def context_for(flow):
+    return torch.randn(ROWS, flow.context, generator=seeded()) if flow.context else None
+
+
+@pytest.mark.usefixtures("vectors")
+def test_a_seed_gives_the_same_draws_and_densities_on_either_path(flow):
+    context = context_for(flow)
+    x, slow = on_both_paths(
+        lambda: flow.sample(() if flow.context else ROWS, context, generator=seeded())
     )
+    assert share_apart(x, slow) < 0.02
+    x[:20], x[20:40, -1] = x[:20] * 30, x[40:60, -1]  # far, impossible, and against the rules
+    densities = on_both_paths(lambda: flow.conditional_log_probs(x, context))
+    torch.testing.assert_close(*densities, atol=3e-4, rtol=1e-4)
+
+
+@pytest.mark.usefixtures("vectors")
+def test_the_inverse_is_the_same_on_either_path(flow, dtype):
+    z = 1.5 * torch.randn(ROWS, flow.features, dtype=dtype).clamp(-4, 4)
+    fast, slow = on_both_paths(lambda: flow.from_normal(z, context_for(flow)))
+    assert share_apart(fast, slow) < 0.02
+
+
+def test_known_cells_get_the_same_weights_on_either_path(flow):
+    context = flow.as_context(context_for(flow)).expand(ROWS, -1).to(flow.dtype)
+    x = flow.sample(() if flow.context else ROWS, context_for(flow), generator=seeded())
+    fixed, present = torch.rand(2, *x.shape) < 0.4
+    known = sampler.Known(x, fixed, present & flow.coordinates.margins.stepped.T, {})
+    noise, inverted = Noise.fresh(x.T.shape, torch.zeros(1), None), [True, False] * 20
+
+    def complete():
+        drawn = sampler.complete(
+            flow.coordinates, flow.layers, context, noise, inverted[: flow.features], known
+        )
+        return torch.cat([drawn.values, drawn.scores]).T.double()
+
+    assert share_apart(*on_both_paths(complete)) < 0.02
+
+
+@pytest.mark.usefixtures("vectors")
+@pytest.mark.parametrize("data", ["flow", "table"])
+@pytest.mark.parametrize(
+    "options",
+    [{"objective": "likelihood"}, {"objective": "hybrid"}, {"critics": 1}, {"critics": 3}],
+    ids=str,
+)
+def test_a_step_has_autograds_gradient_and_torchs_update(options, data, monkeypatch):
+    """At each check of a fit, one step from the same state, in which the players differ."""
+    play, compared = fused._play, []
+
+    def both(game, batches, rates, noise):
+        one = batches._replace(places=batches.places[:1]), rates[:1], noise
+        states = [own.state_dict()["tensors"] for own in game.learners]
+        for values, _, moments in states:
+            values += 0.02 * torch.randn_like(values) * (values != 0)
+            moments[0] = 0  # so that it shows this gradient alone
+        before, results = [[part.clone() for part in own] for own in states], []
+        for step in (game.play, lambda *given: play(game, *given)):
+            loss, changes = step(*one), []
+            for learner, saved in zip(game.learners, before, strict=True):
+                changes += [
+                    a - b for a, b in zip(learner.state_dict()["tensors"], saved, strict=True)
+                ]
+                learner.load_state_dict({"steps": learner.steps - 1, "tensors": saved})
+            results.append([loss] * bool(game.generator.learner) + changes)
+        if game.learners[0].steps:
+            compared.extend(float((a - b).norm() / a.norm()) for a, b in zip(*results, strict=True))
+        return play(game, batches, rates, noise)
+
+    monkeypatch.setattr(fused, "_play", both)
+    options |= {
+        "batch_size": ROWS,
+        "hidden_features": (13, 40),
+        "callbacks": [lambda p: p.step > 10],
+    }
+    if data == "table":
+        quick_table(visits(), 100, **options)
+    else:
+        z = np.random.default_rng(0).normal(size=(600, 5))
+        quick_fit(z[:, 1:].cumsum(1) % 12 - 6, 100, context=z[:, :1], **SPARSE, **options)
+    assert len(compared) >= 4
+    assert max(compared) < 0.01
+
+
+def test_held_out_rows_get_the_same_scores_on_either_path():
+    def opening_scores():
+        with torch.enable_grad():
+            history = quick_table(visits(), critics=2).history
+        return [stage.validation[0] for stage in history.stages]
+
+    fast, slow = on_both_paths(opening_scores)
+    assert fast == pytest.approx(slow, abs=1e-4)
+
+
+def test_the_thread_count_changes_no_result():
+    x, flows = np.random.default_rng(0).normal(size=(300, 3)).cumsum(1), []
+    start = quick_fit(x, 1)
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            flows.append(start.marginal(3))
+            triflow.train(flows[-1], x, steps=20, progress=False)
+        draws = flows[0].sample(20_000, generator=seeded())
+    finally:
+        torch.set_num_threads(1)
+    assert same_state(*flows)
+    torch.testing.assert_close(draws, flows[0].sample(20_000, generator=seeded()))
+
+
+def test_ctrl_c_stops_all_threads(monkeypatch):
+    done = []
+
+    def kernel(task, job, scratch):
+        if scratch and job == 5:
+            signal.raise_signal(signal.SIGINT)
+        done.append(job)
+        return torch.ones(10**5).sum().int().item() // 10**5
+
+    monkeypatch.setattr(calls, "_kernel", lambda *_: kernel)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        native.run("play", native.record("Game"), range(10**5))
+    signal.signal(signal.SIGINT, previous)
+    assert len(done) < 10**4
 
 
 @torch.no_grad()
@@ -90,24 +250,27 @@ def test_wild_parameters_and_far_tails_give_a_finite_monotone_inverse():
         assert (x.diff() >= -1e-5 * x[1:].abs()).all()
 
 
-def test_without_a_compiler_torch_draws_the_same_law(monkeypatch):
-    flow = random_flow(2)
-    fused = flow.sample(20_000, generator=seeded())
-    monkeypatch.setenv("CC", "no-such-compiler")
-    monkeypatch.setattr(networks, "library", library.library.__wrapped__)
-    with torch.no_grad():
-        assert not native.available(flow.layers.networks, fused.T)
-    plain = flow.sample(20_000, generator=seeded(1))
-    assert stats.ks_2samp(fused[:, 1], plain[:, 1]).pvalue > 0.01
+@pytest.mark.parametrize("scores", [torch.zeros(4, dtype=torch.float64), torch.zeros(4, 4)[:, 0]])
+def test_a_tensor_that_a_kernel_would_misread_is_refused(scores):
+    with pytest.raises(TypeError, match=r"Scoring\.scores needs contiguous float"):
+        native.record("Scoring", scores=scores)
 
 
-@pytest.mark.parametrize(("components", "rows"), [(12, 64), (1, 5), (5, 37)])
-def test_the_training_density_and_its_gradients_are_autograds(components, rows):
-    outputs = 2 * torch.randn(4, 2 + 3 * components, rows)
-    y, pulls = torch.randn(2, 3, 4, rows) * torch.tensor([1.0, 3, 300])[:, None, None]
-    parameters = outputs.transpose(0, 1)[2:].requires_grad_()
-    fused = native.mixture_log_density(y.requires_grad_(), parameters, LIMITS)
-    plain = Mixture(components).log_density(y.double(), parameters.double()[:, None]).float()
-    torch.testing.assert_close(fused, plain, atol=1e-5, rtol=1e-5)
-    gradients = (torch.autograd.grad(result, (y, parameters), pulls) for result in (fused, plain))
-    torch.testing.assert_close(*gradients, atol=2e-3, rtol=2e-3)
+def test_the_first_large_job_on_the_slow_path_says_why(monkeypatch, caplog):
+    take_slow_path(monkeypatch)
+    library.mention_slow_path.cache_clear()
+    flow = random_flow(4)
+    with caplog.at_level(logging.WARNING):
+        flow.sample(100)
+        assert not caplog.messages
+        flow.sample(100_000)
+    [message] = caplog.messages
+    assert "slow path" in message
+    assert "a test has switched them off" in message
+
+
+def test_the_version_names_the_path():
+    assert native.describe_path().endswith(" kernels")
+    command, off = [sys.executable, "-m", "triflow", "--version"], {"TRIFLOW_KERNELS": "off"}
+    printed = subprocess.check_output(command, env=os.environ | off, text=True)
+    assert " ".join(printed.split()).endswith("(slow path: TRIFLOW_KERNELS is off)")

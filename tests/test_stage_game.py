@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from helpers import banana, before_each_update, quick_fit
+from helpers import banana, between_checks, quick_fit, take_slow_path
 from scipy import integrate, special, stats
 
 from triflow.adversarial import stage_game
@@ -15,15 +15,19 @@ TRAIN, VALID = banana(3000), banana(500, seed=1)
 
 
 def live_weights(monkeypatch, **options):
-    """The generator's and the critics' before each step, and not only the states that are kept."""
+    """The generator's and the critics' at each check, and not only the states that are kept.
+
+    This is the path of torch's operations. ``test_native.py`` holds the kernels to the same steps.
+    """
     states = []
+    take_slow_path(monkeypatch)
 
     def record(block):
         own = block.objective
         critics = own.critics.learner if hasattr(own, "critics") else own.critic
         states.append((own.generator.values.clone(), critics.values.clone()))
 
-    before_each_update(monkeypatch, record)
+    between_checks(monkeypatch, record)
     flow = quick_fit(TRAIN, steps=60, **options)
     return flow, *zip(*states, strict=True)
 
@@ -41,7 +45,7 @@ def test_nothing_is_learned_without_either_players_loss(removed, critics, monkey
     gain = flow.history.stage(1).best_validation - flow.history.stage(1).validation[0]
     assert gain < 1e-3 if removed else gain > 0.4
     if removed == "generator_loss":
-        assert torch.equal(generators[0], generators[20])
+        assert torch.equal(generators[0], generators[4])
 
 
 @pytest.mark.parametrize(
@@ -50,8 +54,8 @@ def test_nothing_is_learned_without_either_players_loss(removed, critics, monkey
 def test_generator_stands_still_when_the_discriminator_is_one_half(options, moves, monkeypatch):
     monkeypatch.setattr(stage_game, "discriminator_logit", lambda critic, _: 0 * critic)
     _, generators, critics = live_weights(monkeypatch, **options)
-    assert torch.equal(generators[0], generators[15]) != moves
-    assert not torch.equal(critics[0], critics[15])
+    assert torch.equal(generators[0], generators[3]) != moves
+    assert not torch.equal(critics[0], critics[3])
 
 
 def test_critics_have_no_pull_from_values_that_the_discriminator_is_sure_of(monkeypatch):
@@ -63,7 +67,7 @@ def test_critics_have_no_pull_from_values_that_the_discriminator_is_sure_of(monk
     monkeypatch.setattr(Learner, "_add_prior", lambda *_: None)
     for critics in (1, 3):
         own = live_weights(monkeypatch, critics=critics)[2]
-        torch.testing.assert_close(own[0], own[15])
+        torch.testing.assert_close(own[0], own[3])
 
 
 NORMALS = [(0.3, 1.0), (2.0, 1.0), (0.0, 0.4), (0.0, 3.0), (-4.0, 0.5)]

@@ -10,7 +10,7 @@ import torch
 from helpers import (
     banana,
     banana_log_density,
-    before_each_update,
+    between_checks,
     quick_fit,
     random_flow,
     same_state,
@@ -50,7 +50,7 @@ def test_training_comes_close_to_the_true_density(options):
 
 def test_sequential_stages_leave_all_other_layers_bit_identical(monkeypatch):
     flow, seen = random_flow(3), {}
-    before_each_update(
+    between_checks(
         monkeypatch, lambda block: seen.setdefault(int(block.lineup.stages), copy.deepcopy(flow))
     )
     x = np.c_[TRAIN, banana(3000, seed=5)[:, 1]]
@@ -109,17 +109,17 @@ def test_train_calibrates_a_new_module():
 @pytest.mark.parametrize("schedule", ["batched", "sequential"])
 def test_ctrl_c_keeps_the_best_state(schedule, monkeypatch):
     def interrupt(block):
-        if block.step == 75 and block.lineup.stages[-1] == 1:
+        if block.step == 80 and block.lineup.stages[-1] == 1:
             signal.raise_signal(signal.SIGINT)
 
-    before_each_update(monkeypatch, interrupt)
+    between_checks(monkeypatch, interrupt)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.warns(UserWarning, match="interrupted"):
         flow = quick_fit(TRAIN, validation=VALID, schedule=schedule)
     signal.signal(signal.SIGINT, previous)
     last = flow.history.stages[-1]
     assert flow.history.interrupted
-    assert last.steps[-1] <= 75
+    assert last.steps[-1] <= 80
     assert last.best_validation > last.validation[0] + 0.1
     assert score(flow, VALID) == pytest.approx(flow.history.best_validation, abs=1e-4)
 

@@ -4,6 +4,7 @@ python examples/benchmarks/training.py DATA --baseline CHECKOUT
 """
 
 import argparse
+import json
 import os
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -40,29 +42,39 @@ def load_table(folder: Path, name: str) -> tuple[pd.DataFrame, pd.DataFrame]:
     return frame[len(frame) // 5 :], frame[: len(frame) // 5]
 
 
-def fit_one(options: argparse.Namespace, case: str) -> None:
-    """Print the CPU seconds, the elapsed seconds, and the test rows' scores."""
+def fit_one(options: argparse.Namespace, case: str) -> dict[str, Any]:
+    """The CPU seconds, the elapsed seconds, and the scores of each column's test cells."""
     name, _, count = case.partition(":")
     settings = {"steps": options.steps, "seed": options.seed, "progress": False}
-    if (options.data / f"density/{name}.npz").exists():
+    if is_flow := (options.data / f"density/{name}.npz").exists():
         train, _, test = load_set(options.data / "density", name)
         fit, train = triflow.fit, train[: int(count or len(train))]
     else:
         fit, (train, test) = triflow.fit_table, load_table(options.data, name)
     start = np.array([time.process_time(), time.perf_counter()])
     model = fit(train, **settings)
-    print(*([time.process_time(), time.perf_counter()] - start))
+    cpu, elapsed = [time.process_time(), time.perf_counter()] - start
     warnings.simplefilter("ignore")  # of the few test rows that lie outside the supports
     with torch.no_grad():
-        print(*model.log_prob(test).tolist())
+        scores = pd.DataFrame(np.asarray(model.conditional_log_probs(test)))
+    if not is_flow:  # a cell's score is a density or a probability, by its column's kind
+        scores.columns = [f"{name}: {kind}" for name, kind in model.summary["kind"].items()]
+    return {"cpu": cpu, "elapsed": elapsed, "scores": scores.to_dict("list")}
 
 
-def measure(case: str, checkout: Path | None, threads: int = 1) -> np.ndarray:
-    """What ``fit_one`` prints, in a process of its own."""
+def measure(case: str, checkout: Path | None, threads: int = 1) -> dict[str, Any]:
+    """``fit_one``, in a process of its own."""
     settings = {"OMP_NUM_THREADS": str(threads)} | ({"PYTHONPATH": checkout} if checkout else {})
     command = [sys.executable, *sys.argv, "--fit", case]
     done = subprocess.run(command, check=True, stdout=subprocess.PIPE, env=os.environ | settings)
-    return np.array(done.stdout.split(), dtype=float)
+    return json.loads(done.stdout)
+
+
+def mean_scores(*runs: dict[str, Any]) -> np.ndarray:
+    """Over the columns that all runs take to be of one kind, and the rows that all can give."""
+    shared = sorted(set.intersection(*(set(run["scores"]) for run in runs)))
+    scores = np.array([[run["scores"][name] for name in shared] for run in runs]).sum(1)
+    return scores[:, np.isfinite(scores).all(0)].mean(1)
 
 
 def main() -> None:
@@ -76,7 +88,7 @@ def main() -> None:
     parser.add_argument("--fit", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.fit:
-        return fit_one(options, options.fit)
+        return print(json.dumps(fit_one(options, options.fit)))
 
     torch.set_num_threads(1)
     print_header("Case", "Baseline (s)", "Now (s)", "Ratio", "Baseline's score", "Score now")
@@ -86,15 +98,14 @@ def main() -> None:
             for case in options.cases
         }
         for case, pair in runs.items():
-            both = np.stack([run.result() for run in pair])
-            (before, now), scores = both[:, 0], both[:, 2:]
-            means = scores[:, np.isfinite(scores).all(0)].mean(1)
+            both = [run.result() for run in pair]
+            (before, now), means = (run["cpu"] for run in both), mean_scores(*both)
             cells = f"{before:.1f}", f"{now:.1f}", f"{before / now:.1f}"
             print_row(case, *cells, *(f"{mean:.3f}" for mean in means))
 
     print_header("Case", "One thread (s)", "Two (s)", "Ratio")
     for case in options.threaded:
-        one, two = (measure(case, None, threads)[1] for threads in (1, 2))
+        one, two = (measure(case, None, threads)["elapsed"] for threads in (1, 2))
         print_row(case, f"{one:.1f}", f"{two:.1f}", f"{one / two:.2f}")
 
 

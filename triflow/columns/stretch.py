@@ -80,7 +80,7 @@ class Stretch(nn.Module):
         upper = values > high
         outer: tuple = ()
         column = torch.arange(len(values), device=values.device)[:, None]
-        # Picking out those few is faster, but a trace or a GPU needs shapes that data do not change.
+        # Picking out those few is faster, but a trace or a GPU needs fixed shapes.
         if is_eager(values):
             outer = (upper | (values < -low)).nonzero(as_tuple=True)
             if not len(column := outer[0]):

@@ -220,6 +220,8 @@ def _gather(
         len(real), "the number of held-out rows that the model can give", FEWEST_ROWS
     )
     given = contexts if flow.context else None
+    # Rows that were drawn with this same seed would otherwise meet their own copies.
+    generator = torch.Generator().manual_seed(checks.draw_seed(generator))
     generated = flow.sample(() if flow.context else len(real), given, generator=generator).cpu()
     # From normal scores, since in float32 a CDF rounds to 1 too soon.
     u = torch.special.log_ndtr(flow.to_normal(real, given, generator).cpu().double()).exp()

@@ -114,7 +114,7 @@ def draw_given(
     last = int(weighted.any(0).cumsum(0).argmax())  # later stages do not change the weights
     # A stage on which no condition bears is drawn afresh, which needs no root search.
     inverted = (needed.any(0) | (noise is not None)).tolist()
-    like = layers.networks.mask
+    like = layers.networks.biases[0]
 
     def build(noise: Tensor, which: Tensor, weighing: bool) -> Tensor:
         rows, stages = which[:, 0], last + 1 if weighing else wiring.stages

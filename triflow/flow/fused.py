@@ -1,4 +1,4 @@
-"""Describe a flow to the native kernels, which do the work of ``Draft`` where no gradient is due."""
+"""Describe a flow to the native kernels, which do its work where no gradient is needed."""
 
 import math
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ def knows(layers: Layers) -> bool:
         and layers.log_shares.shape[1] <= _MOST_OUTCOMES
         and len(networks.weights) <= _DEEPEST
         and networks.mask.is_cpu
-        and networks.mask.dtype == torch.float32
+        and layers.dtype == networks.mask.dtype == torch.float32
     )
 
 

@@ -200,7 +200,7 @@ def draw(
 ) -> Drawn:
     """Random rows, with gradients if those are on."""
     stages = coordinates.wiring.stages
-    noise = (stages, len(context)), layers.networks.mask, generator
+    noise = (stages, len(context)), layers.networks.biases[0], generator
     if torch.is_grad_enabled():
         return invert(coordinates, layers, context, logistic_noise(*noise))
     return complete(coordinates, layers, context, Noise.fresh(*noise), [False] * stages)

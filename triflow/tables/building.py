@@ -150,7 +150,7 @@ def _new_flow(
     hidden_features, frequencies = shape.hidden_features, None
     if any(own.stepped for own in chosen.types):
         large = len(sample.training) >= 10_000 and len(supports) <= 30
-        hidden_features = hidden_features or ((96, 64, 64) if large else (48, 32, 32))
+        hidden_features = hidden_features or ((64, 32, 32) if large else (48, 32, 32))
         frequencies = 6
     arguments = {
         "features": len(supports),

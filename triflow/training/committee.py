@@ -25,8 +25,10 @@ class Committee(Objective):
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
         self.critics, self.prefixes = Critics(setting), Prefixes(setting)
-        self.stopping_rule = recipe.committee_rules(self.critics.scarcity)[1]
-        self.generator = Learner(setting.lineup.layers, None, recipe.GS, recipe.GP)
+        self.stopping_rule = self.critics.rules[1]
+        self.generator = Learner(
+            setting.lineup.layers, None, recipe.COMMITTEE_STRIDE, recipe.COMMITTEE_PACE
+        )
         self.learners = [self.generator]
 
     def game(self) -> Game:

@@ -64,13 +64,13 @@ class Critics:
         self.learner.lassos[..., : wiring.starts[wiring.context]] *= (
             recipe.CONTEXT_LASSO if self.scarcity == 1 else 1
         )
-        rule = recipe.committee_rules(self.scarcity)[0]
+        self.rules = recipe.committee_rules(self.scarcity, setting.flow.features)
         budget = math.ceil(recipe.CRITICS_BUDGET * setting.task.steps)
         self.seats = [
             Seat(
                 fold,
                 stage,
-                Stopping(budget, rule, rows * self.share),
+                Stopping(budget, self.rules[0], rows * self.share),
                 torch.empty(0),
             )
             for fold in range(self.count)
@@ -85,7 +85,10 @@ class Critics:
         rates = next_rates(stoppings, self.setting.task.learning_rate, steps)
         seats = torch.full((len(self.seats),), -1)
         seats[self.playing] = torch.arange(len(self.playing))
-        gain, dropout = recipe.CRITIC_GAIN / (1 - self.share), recipe.DROPOUT * self.scarcity
+        gain, dropout = (
+            recipe.CRITIC_GAIN / (1 - self.share),
+            recipe.COMMITTEE_DROPOUT * self.scarcity,
+        )
         players = Player(generator), Player(self.learner, gain, dropout=dropout)
         game = StageGame(stages, *players, seats.view(self.count, -1))
         self.setting.play(game, self.setting.real_batches(steps), rates.to(self.best.average))

@@ -135,8 +135,8 @@ class StageGame(Game):
 
     def draw_noise(self, steps: int, size: int, generator: torch.Generator) -> StepNoise:
         networks = self.generator.layers.averaged.networks
-        noise = Noise.fresh((steps, 3, size), networks.mask, generator)
-        jitter = networks.mask.new_empty(sum(networks.shape[1:-1]), _JITTER_ROWS)
+        noise = Noise.fresh((steps, 3, size), networks.biases[0], generator)
+        jitter = noise.picks.new_empty(sum(networks.shape[1:-1]), _JITTER_ROWS)
         return StepNoise(torch.stack(noise[:2], 2), jitter.normal_(generator=generator), generator)
 
     def losses(self, batch: Batch, noise: StepNoise, step: int) -> list[Tensor]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from triflow.flow import TriangularFlow
+from triflow.flow.layers import Layers
 from triflow.training import fused, recipe
 from triflow.training.feed import Batches, Feed
 from triflow.training.games import Game, Player, StageGame
@@ -47,11 +48,12 @@ class Objective(ABC):
 
     generator: Learner
     learners: Sequence[Learner | ModuleLearner]
-    stopping_rule: recipe.StoppingRule
 
     def __init__(self, setting: Setting) -> None:
         self.setting, self.stages = setting, setting.lineup.stages
-        self.stopping_rule = recipe.ALONE
+        self.rows = setting.feed.training.effective_count
+        self.scarcity = recipe.scarcity(self.rows, sum(setting.feed.training.widths))
+        self.stopping_rule = recipe.rule_alone(self.scarcity)
 
     @abstractmethod
     def game(self) -> Game:
@@ -63,6 +65,10 @@ class Objective(ABC):
 
     def scores(self, validate: Callable[[Average], Scores]) -> Scores:
         return validate(self.generator)
+
+    def with_prior(self, layers: Layers) -> Learner:
+        """A learner that meets the real rows."""
+        return Learner(layers, self.rows, recipe.stride(self.scarcity), recipe.pace(self.scarcity))
 
     def keep(self, stages: Tensor) -> None:
         """Drop the stages that this mask leaves out."""
@@ -84,9 +90,8 @@ class Likelihood(Objective):
 
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
-        rows, scarcity = _rows_and_scarcity(setting.feed)
-        self.generator = Learner(setting.lineup.layers, rows, recipe.stride(scarcity))
-        self.learners, self.dropout = [self.generator], recipe.DROPOUT * scarcity
+        self.generator = self.with_prior(setting.lineup.layers)
+        self.learners, self.dropout = [self.generator], recipe.DROPOUT * self.scarcity
 
     def game(self) -> Game:
         return StageGame(self.stages, Player(self.generator, likelihood=1, dropout=self.dropout))
@@ -101,19 +106,18 @@ class Duels(Objective):
 
     def __init__(self, setting: Setting, hybrid: bool = False) -> None:
         super().__init__(setting)
-        layers, (rows, scarcity) = setting.lineup.layers, _rows_and_scarcity(setting.feed)
-        stride, dropout = recipe.stride(scarcity), recipe.DROPOUT * scarcity
-        self.critic = Learner(copy.deepcopy(layers), rows, stride)
+        layers, dropout = setting.lineup.layers, recipe.DROPOUT * self.scarcity
+        self.critic = self.with_prior(copy.deepcopy(layers))
         if hybrid:
-            self.generator = Learner(layers, rows, stride)
+            self.generator = self.with_prior(layers)
             # Near the optimum the Jensen-Shannon divergence is a quarter of Kullback-Leibler's.
             self.players = (
                 Player(self.generator, 4, 1),
                 Player(self.critic, recipe.CRITIC_GAIN / 2, 1 / 2, dropout),
             )
         else:
-            stride = recipe.GENERATOR_STRIDE
-            self.generator = Learner(layers, None, stride, recipe.GENERATOR_PACE, self.critic)
+            pace = recipe.GENERATOR_PACE * self.critic.pace
+            self.generator = Learner(layers, None, recipe.GENERATOR_STRIDE, pace, self.critic)
             self.players = (
                 Player(self.generator, 1),
                 Player(self.critic, recipe.CRITIC_GAIN, dropout=dropout),
@@ -129,11 +133,6 @@ class Duels(Objective):
         if self.setting.lineup.tied:
             return own
         return own._replace(of_critics=validate(self.critic).merits)
-
-
-def _rows_and_scarcity(feed: Feed) -> tuple[float, float]:
-    rows = feed.training.effective_count
-    return rows, recipe.scarcity(rows, sum(feed.training.widths))
 
 
 OBJECTIVES: dict[str, Callable[[Setting], Objective]] = {

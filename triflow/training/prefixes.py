@@ -25,8 +25,9 @@ class Prefixes:
             setting.draws,
             setting.task,
         )
+        # The generator's gradient has little noise, so half batches do.
         self.size = (
-            task.batch_size if len(task.stages) <= recipe.FEW_STAGES else -(-task.batch_size // 2)
+            task.batch_size if self.flow.features <= recipe.FEW_STAGES else -(-task.batch_size // 2)
         )
         self.count = self.size * min(recipe.POOL_BATCHES, task.steps)
         self.drawn_at = -recipe.POOL_STEPS

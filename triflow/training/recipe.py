@@ -1,14 +1,18 @@
 """The numbers of the training recipe, each with its reason. They were chosen on validation rows."""
 
-import math
 from typing import NamedTuple
 
 # --- Budget
 
 
-def default_steps(rows: int) -> int:
+FEW_STAGES = 2  # so few cost little, and get more steps, more critics and more patience
+MANY_ROWS = 5000
+
+
+def default_steps(rows: int, stages: int) -> int:
     """More rows resolve finer detail, which takes longer to learn, but not in proportion."""
-    return min(max(round(35 * math.sqrt(rows)), 300), 10_000)
+    growth = 0.5 if rows < MANY_ROWS else 0.6 if stages <= FEW_STAGES else 0.3
+    return min(max(round(2475 * (rows / MANY_ROWS) ** growth), 300), 10_000)
 
 
 def default_batch_size(rows: int) -> int:
@@ -18,7 +22,7 @@ def default_batch_size(rows: int) -> int:
 
 def default_validation_share(rows: int) -> float:
     """Few rows need a larger share to choose a state by, and 20,000 are always enough."""
-    return min(0.15 if rows < 5000 else 0.1, 20_000 / rows)
+    return min(0.15 if rows < MANY_ROWS else 0.1, 20_000 / rows)
 
 
 # A row seen more often than this is taken for a common value, not for copies of one record.
@@ -42,7 +46,7 @@ FIRST_PRECISION = 2.0  # the first weights decide how rough a layer can be, so t
 LATER_PRECISION = 0.1
 LASSO = 0.25  # on all weights of one feature together, to switch off those that are not needed
 LASSO_SMOOTHING = 0.02  # keeps its pull finite at zero
-DROPOUT = 0.25  # the standard deviation of the factors on hidden units
+DROPOUT = 0.35  # the standard deviation of the factors on hidden units
 
 
 def scarcity(rows: float, columns: int) -> float:
@@ -55,10 +59,15 @@ def stride(scarcity: float) -> float:
     return 2 - 1.2 * scarcity
 
 
+def pace(scarcity: float) -> float:
+    """A factor on the learning rate. On scarce rows a stage peaks before that rate has fallen."""
+    return 1 - 0.4 * scarcity
+
+
 # --- The stage game
 
 CRITIC_GAIN = 2.5  # near D = 1/2 a critic has half the likelihood's gradient; the prior expects all
-GENERATOR_PACE = 0.4  # a generator as fast as its critic overshoots, and loses the tails
+GENERATOR_PACE = 0.8  # of its critic's; its gradient has less noise, so its steps go further
 GENERATOR_STRIDE = 1.0  # at most, against one critic, which keeps moving
 # A generator has no prior. Its weights move at half pace on a feature whose weights in the critic
 # have this length, or they would fill with noise.
@@ -69,7 +78,9 @@ HALF_PACE_LENGTH = 0.2
 
 def default_critics(rows: int, columns: int) -> int:
     """A committee's gain falls with the rows, and its cost grows with them and with the columns."""
-    return 5 if rows**2 * columns <= 1.2e8 and columns <= 100 else 1
+    if rows**2 * columns > 1.2e8 or columns > (100 if rows < MANY_ROWS else 1):
+        return 1
+    return 8 if columns <= FEW_STAGES and rows < MANY_ROWS else 5
 
 
 FEWEST_FOLDS = 5  # so that each critic of a small committee still has most of the rows
@@ -80,15 +91,14 @@ CRITIC_LASSOS = (
 # Where rows are scarce, the lasso would lose weak inputs. Contexts, which were chosen as relevant,
 # then get this share of it.
 CONTEXT_LASSO = 0.36
-COMMITTEE_STRIDE = 2.0  # the noise that its critics fit is averaged away
+# The noise that its critics fit is averaged away, so they can take long steps with less dropout.
+COMMITTEE_STRIDE, COMMITTEE_DROPOUT = 2.0, 0.25
+COMMITTEE_PACE = 0.4  # the generator's, whose steps are as long as the critics'
 CRITICS_BUDGET = 0.85  # of the steps; the generator needs the rest to catch up
 # A critic is judged as a mixture with this share of its start. The other critics cover a row that
 # it misses, so it can go on to sharper laws than it could alone.
 COVER = 0.15
 FALL = 0.5  # nats below its best; a critic that overshoots so far goes back, or it would stall
-# The generator's gradient has little noise, so it takes half batches, unless so few stages play
-# that a step costs the same.
-FEW_STAGES = 2
 REAL_PREFIXES = 0.4  # the rest are generated
 POOL_BATCHES, POOL_STEPS = 16, 60  # drawing prefixes costs as much as a step, so each is used again
 NEIGHBOURS = 10  # a new context is a blend of a real one and one of these
@@ -117,17 +127,15 @@ class StoppingRule(NamedTuple):
 
 
 LEAST_PATIENCE = 36  # steps; the moving averages lag by about as many
-ALONE = StoppingRule(3.0, 0.15, 6.0)
 
 
-def committee_rules(scarcity: float) -> tuple[StoppingRule, StoppingRule]:
-    """Those of a critic, whose luck is averaged away, and of a generator, which stalls with them.
+def rule_alone(scarcity: float) -> StoppingRule:
+    """Without a committee. On scarce rows a stall means overfitting, which does not pass."""
+    return StoppingRule(3.0, 0.1, 10.0) if scarcity < 1 else StoppingRule(3.0, 0.06, 25.0)
 
-    Where rows are scarce, a critic seldom recovers from a stall.
-    """
-    if scarcity < 1:
-        return StoppingRule(1.0, 0.12, 10.0), StoppingRule(3.0, 0.1, 6.0)
+
+def committee_rules(scarcity: float, stages: int) -> tuple[StoppingRule, StoppingRule]:
+    """That of a critic, whose luck is averaged away, and that of the generator."""
+    if scarcity < 1 or stages <= FEW_STAGES:
+        return StoppingRule(1.0, 0.1, 7.0), StoppingRule(3.0, 0.1, 4.0)
     return StoppingRule(1.0, 0.07, 25.0), StoppingRule(3.0, 0.05, 9.0)
-
-
-GS, GP = 2.0, 0.4

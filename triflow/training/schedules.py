@@ -120,7 +120,7 @@ def plan(schedule: Schedule, shared: Stages, order: Sequence[int], rows: int) ->
         stages=tuple(range(len(order))),
         game=None,
         objective="adversarial",
-        steps=recipe.default_steps(rows),
+        steps=recipe.default_steps(rows, len(order)),
         batch_size=recipe.default_batch_size(rows),
         learning_rate=recipe.LEARNING_RATE,
         restart=False,

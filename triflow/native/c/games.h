@@ -64,7 +64,7 @@ KERNEL(score, Scoring) {
             Floats *outputs = forward(&s, task->parameters + job * s.parameters, x, NULL, units, NULL, (Jitter){0}), scores[VECTORS];
             EACH(v, VECTORS) {
                 set_law(law, &s, outputs + v, anchors_of(&g, b, v));
-                scores[v] = log_density(law, real_point(&g, b, v), NULL);
+                scores[v] = log_density(law, real_point(&g, b, v));
             }
             memcpy(task->scores + job * e->rows + first + b * ROWS, scores, smaller(g.used - b * ROWS, ROWS) * sizeof(float));
         }
@@ -107,8 +107,8 @@ static void pull_critic(const Table *t, Count critic, Point real, Count at, Floa
     const Law *steady = t->laws + critic, *opponent = t->laws + t->game->committee;
     EACH(i, 3) {
         Point value = i ? as_fake(&t->stage, draw_from(t, t->own, CRITICS_OWN, i - 1, at)) : real;
-        Floats doubt = sigmoid(log_density(opponent, value, NULL) - log_density(steady, value, NULL));
-        log_density(t->own, value, t->point_slopes);
+        Floats doubt = sigmoid(log_density(opponent, value) - log_density(steady, value));
+        log_density_with_slopes(t->own, value, t->point_slopes);
         add_slopes(t->sums, t->own, value, t->point_slopes, weight * (i ? 0.5f * (doubt - 0.5f) : -doubt));
     }
 }
@@ -128,12 +128,12 @@ static Floats pull_generator(const Table *t, Count at, Floats weight) {
             value.outcome = where(turns == (float)c, theirs.outcome, value.outcome);
         }
         value = as_fake(&t->stage, value);
-        Floats top = log_density(t->laws, value, NULL), sum = all(1);
+        Floats top = log_density(t->laws, value), sum = all(1);
         for (Count c = 1; c < committee; c++) {
-            Floats next = log_density(t->laws + c, value, NULL), ratio = exp_of(-size_of(next - top));
+            Floats next = log_density(t->laws + c, value), ratio = exp_of(-size_of(next - top));
             sum = where(next > top, sum * ratio + 1, sum + ratio), top = most(top, next);
         }
-        Floats logit = top + log_of(sum / (float)committee) - log_density(t->own, value, t->point_slopes);
+        Floats logit = top + log_of(sum / (float)committee) - log_density_with_slopes(t->own, value, t->point_slopes);
         Floats doubt = sigmoid(-logit), capped = most(doubt, all(0.183939721f)); /* 1 / 2e */
         add_slopes(t->sums, t->own, value, t->point_slopes, weight * capped * log_of(2 * capped));
         Floats trust = sigmoid(logit);
@@ -166,7 +166,7 @@ static float learn(const Table *t, const Player *p, Count player, Count row, flo
             clear_slopes(t->sums, t->own);
             if (p->likelihood) {
                 Floats pull = weight * (float)-p->likelihood;
-                loss += pull * log_density(t->own, real, t->point_slopes);
+                loss += pull * log_density_with_slopes(t->own, real, t->point_slopes);
                 add_slopes(t->sums, t->own, real, t->point_slopes, pull);
             }
             if (player < committee) {

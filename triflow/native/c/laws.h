@@ -90,49 +90,65 @@ INLINE Floats half_tangent(Floats angle) {
     return within(sine / cosine, 1e4f);
 }
 
-/* The mean log density over the cell. A component's term is a bounded factor times an exponential,
- * and the largest exponent is taken out. */
-INLINE Floats mixture_log_density(const Law *law, Point p, Slopes *slopes, Count kind) {
-    Floats exponents[MOST_COMPONENTS + 1], factors[MOST_COMPONENTS + 1], highest = all(-INFINITY), sum = {0};
+/* The mixture's mean density over the cell, times its total weight. A component's term is a bounded
+ * factor times an exponential. With `highest`, the largest exponent is taken out, and put there. */
+INLINE Floats sum_of_terms(const Law *law, Point p, Slopes *slopes, Count kind, Floats *highest) {
+    Floats exponents[MOST_COMPONENTS + 1], factors[MOST_COMPONENTS + 1], sum = {0};
     EACH(k, law->count) {
-        Floats rate = law->rates[k], by_centre = {0}, by_scale = {0}, exponent = law->logits[k];
+        Floats rate = law->rates[k], by_centre = {0}, by_scale = {0}, exponent = {0}, power = all(1), factor;
         if (kind == MIXED) { /* sigmoid(b) - sigmoid(a) = sigmoid(b) sigmoid(-a) (1 - exp(a - b)) */
-            Floats a = (p.lower - law->centres[k]) * rate, b = (p.upper - law->centres[k]) * rate;
-            Floats of_a = sigmoid(size_of(a)), of_b = sigmoid(size_of(b)), x = p.width * rate, fall = exp_of(-x);
+            Floats a = (p.lower - law->centres[k]) * rate, b = (p.upper - law->centres[k]) * rate, x = p.width * rate;
+            Floats of_a = exp_of(-size_of(a)), of_b = exp_of(-size_of(b)), fall = exp_of(-x), both = 1 / ((1 + of_a) * (1 + of_b));
             Floats series = 1 - x * (1 / 2.f - x * (1 / 6.f - x * (1 / 24.f - x * (1 / 120.f))));
             Floats mean = where(x < 0.25f, series, (1 - fall) / x);
-            exponent += least(b, all(0)) - most(a, all(0)), factors[k] = of_a * of_b * mean * rate;
+            exponent = least(b, all(0)) - most(a, all(0)), power = where(a > 0, of_a, where(b < 0, of_b, power));
+            factor = both * mean * rate;
             if (slopes) {
-                Floats below = where(a > 0, of_a, 1 - of_a), above = where(b > 0, 1 - of_b, of_b);
+                Floats below = both * (1 + of_b) * where(a > 0, all(1), of_a), above = both * (1 + of_a) * where(b > 0, of_b, all(1));
                 by_centre = rate * (below - above), by_scale = a * below - b * above - only(x < 60, fall / mean);
             }
         } else if (kind == CIRCLE && k == law->learned)
-            factors[k] = all(0.5f / PI);
+            factor = all(0.5f / PI);
         else {
             Floats t = kind == CIRCLE ? half_tangent(p.lower - law->centres[k]) : p.lower - law->centres[k];
-            Floats distance = size_of(t * rate), tail = sigmoid(distance), lean = 2 * tail - 1;
+            exponent = -size_of(t * rate), power = exp_of(exponent);
+            Floats tail = 1 / (1 + power), lean = 2 * tail - 1;
             if (kind == CIRCLE) rate *= 0.5f * (1 + t * t);
-            exponent -= distance, factors[k] = tail * tail * rate;
-            by_centre = where(t > 0, lean, -lean) * rate - (kind == CIRCLE ? t : all(0)), by_scale = lean * distance - 1;
+            factor = tail * tail * rate;
+            by_centre = where(t > 0, lean, -lean) * rate - (kind == CIRCLE ? t : all(0)), by_scale = -lean * exponent - 1;
         }
-        highest = most(highest, exponents[k] = exponent);
         if (slopes) slopes->centres[k] = by_centre, slopes->log_scales[k] = by_scale;
+        if (highest) *highest = most(*highest, exponents[k] = law->logits[k] + exponent), factors[k] = factor;
+        else if (slopes) sum += slopes->logits[k] = law->weights[k] * factor * power;
+        else sum += law->weights[k] * factor * power;
     }
-    EACH(k, law->count) {
-        Floats term = factors[k] * exp_of(exponents[k] - highest);
+    if (highest) EACH(k, law->count) {
+        Floats term = factors[k] * exp_of(exponents[k] - *highest);
         sum += term;
         if (slopes) slopes->logits[k] = term;
     }
+    return sum;
+}
+
+INLINE Floats mixture_log_density(const Law *law, Point p, Slopes *slopes, Count kind) {
+    Floats sum = sum_of_terms(law, p, slopes, kind, NULL), highest = {0};
+    if (any(sum < 1e-16f)) highest = all(-INFINITY), sum = sum_of_terms(law, p, slopes, kind, &highest);
     if (slopes) slopes->total = sum;
     return log_of(sum / law->total) + highest;
 }
 
-static Floats log_density(const Law *law, Point p, Slopes *slopes) {
+INLINE Floats any_log_density(const Law *law, Point p, Slopes *slopes) {
     if (law->kind == LINE) return mixture_log_density(law, p, slopes, LINE);
     if (law->kind == CIRCLE) return mixture_log_density(law, p, slopes, CIRCLE);
     Floats total = law->kind == MIXED ? only(p.outcome == BODY, mixture_log_density(law, p, slopes, MIXED)) : all(0);
     EACH(j, law->outcomes) total += only(p.outcome == (float)j, law->log_shares[j]);
     return total * law->free;
+}
+
+static Floats log_density(const Law *law, Point p) { return any_log_density(law, p, NULL); }
+
+static __attribute__((nonnull)) Floats log_density_with_slopes(const Law *law, Point p, Slopes *slopes) {
+    return any_log_density(law, p, slopes);
 }
 
 INLINE void clear_slopes(Slopes *sums, const Law *law) {

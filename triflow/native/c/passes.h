@@ -37,7 +37,7 @@ static void complete_smooth(Cells *c, double *values) {
     }
     EACH(v, VECTORS) {
         if (c->stage->sizes[0] || !v) set_law(c->law, c->stage, c->outputs + v, NULL);
-        if (c->scores) scores[v] = log_density(c->law, (Point){given[v]}, NULL);
+        if (c->scores) scores[v] = log_density(c->law, (Point){given[v]});
         if (c->draws) drawn[v] = choose(c, v).lower;
     }
     if (c->scores) {
@@ -105,7 +105,7 @@ static void complete_mixed(Cells *c, double *earlier, const Floats *x, Floats *a
             if (c->states[r] == FIXED) c->score[r] = !forced[r] ? cell.log_size : same(values[r], forced_values[r]) ? 0 : -INFINITY;
             if (c->states[r] == PRESENT) c->score[r] = !forced[r] ? log_chance[i] : values[r] == values[r] ? 0 : -INFINITY;
         }
-        Floats density = c->scores ? log_density(c->law, given, NULL) : all(0);
+        Floats density = c->scores ? log_density(c->law, given) : all(0);
         if (c->scores) EACH(i, LANES) if (c->states[v * LANES + i] == FIXED) c->score[v * LANES + i] += density[i];
     }
 }

@@ -88,7 +88,11 @@ INLINE Floats *take_units(Room *room, Count units) { return take(room, units * R
 INLINE Floats rounded(Floats x) { return x + ROUNDER - ROUNDER; }
 
 INLINE Floats two_to(Floats x) {
+#if LANES == 8 /* a clamp of the bits leaves the multipliers free */
+    x = (Floats)_mm256_min_epu32(_mm256_min_epi32((__m256i)x, (__m256i)all(115)), (__m256i)all(-115));
+#else
     x = within(x, 115);
+#endif
     Floats shifted = x + ROUNDER, r = x - (shifted - ROUNDER);
     Floats fit = 0.0555089295f + r * (0.00967169794f + r * 0.00132186725f); /* by least squares */
     fit = 1 + r * (0.693146856f + r * (0.24022238f + r * fit));
