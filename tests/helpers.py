@@ -1,6 +1,7 @@
 """Flows and data that several test files use."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -99,3 +100,30 @@ def between_checks(monkeypatch, action):
 
 def take_slow_path(monkeypatch):
     monkeypatch.setattr(library, "find_kernels", lambda: "a test has switched them off")
+
+
+def stretched(flow):
+    """With tails that begin early, so that many rows lie in them."""
+    stretch = flow.coordinates.margins.stretch
+    stretch.knots[:] = torch.linspace(1, 3, 9)[:, None, None]
+    stretch.images[:] = 1 + (stretch.knots - 1) ** 1.2 * torch.tensor([[0.7], [1.5]])
+    return flow
+
+
+def visits(rows=400):
+    """Categories, holes, a heap, a partial lookup, and times whose parts are missing as one."""
+    rng = np.random.default_rng(0)
+    z, shop = rng.normal(size=(3, rows)), rng.choice([*"abcdef"], rows)
+    rare = rng.random(rows) < 0.04
+    return pd.DataFrame(
+        {
+            "shop": np.where(rare, [f"stall {i % 40}" for i in range(rows)], shop),
+            "town": np.where(rare, rng.choice(["x", "y"], rows), np.where(shop < "c", "x", "y")),
+            "weight": z[0],
+            "paid": np.where(z[0] < -0.5, 0, np.exp(z[0] + z[1]).round(1)),
+            "score": np.where(z[1] > 1, np.nan, z[2] + z[1]),
+            "time": pd.to_datetime(
+                np.where(z[2] > 1, np.nan, 1e7 * rng.random(rows)).round(), unit="s"
+            ),
+        }
+    )

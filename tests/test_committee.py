@@ -87,7 +87,9 @@ def test_the_generator_meets_new_prefixes_and_new_contexts(monkeypatch):
     quick_fit(x, 16, context=context)
     # A context can be blended with itself, as it is among its own neighbours.
     real = recipe.REAL_PREFIXES + np.array([0, (1 - recipe.REAL_PREFIXES) / recipe.NEIGHBOURS])
-    shares = [np.isin(a[:, 0], b[:, 0]).mean() for a, b in zip(seen[0].rows, (x, context), strict=True)]
+    shares = [
+        np.isin(a[:, 0], b[:, 0]).mean() for a, b in zip(seen[0].rows, (x, context), strict=True)
+    ]
     assert shares == pytest.approx(real, abs=0.03)
 
 

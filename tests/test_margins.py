@@ -186,6 +186,14 @@ def test_one_odd_value_does_not_change_the_grid(step, slip):
         model.sample(1, {"x": frame.x[0]})
 
 
+def test_a_common_cap_and_a_rare_slip_together_leave_the_grid_alone():
+    x = 100 * np.random.default_rng(0).normal(2000, 500, 600).round()
+    x = np.r_[x.clip(max=270_001), 14_999, 14_999]
+    drawn = quick_table(pd.DataFrame({"x": x})).sample(5000, seed=0).x
+    assert set(drawn[drawn % 100 != 0]) == {270_001}
+    assert (drawn == 270_001).mean() == pytest.approx((x == 270_001).mean(), abs=0.02)
+
+
 @pytest.mark.parametrize("kind", ["whole", "continuous", "with holes", "with zeros", "three rows"])
 def test_no_rare_value_is_stored_or_is_a_bump(kind, tmp_path):
     rng = np.random.default_rng(0)

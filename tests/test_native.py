@@ -8,7 +8,6 @@ import subprocess
 import sys
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 from helpers import (
@@ -18,7 +17,9 @@ from helpers import (
     same_state,
     scramble,
     seeded,
+    stretched,
     take_slow_path,
+    visits,
 )
 
 import triflow
@@ -36,33 +37,6 @@ pytestmark = pytest.mark.skipif(
     reason="needs the kernels",
 )
 ROWS = 331  # not a whole number of blocks, and more than a group
-
-
-def stretched(flow):
-    """With tails that begin early, so that many rows lie in them."""
-    stretch = flow.coordinates.margins.stretch
-    stretch.knots[:] = torch.linspace(1, 3, 9)[:, None, None]
-    stretch.images[:] = 1 + (stretch.knots - 1) ** 1.2 * torch.tensor([[0.7], [1.5]])
-    return flow
-
-
-def visits(rows=400):
-    """Categories, holes, a heap, a partial lookup, and times whose parts are missing as one."""
-    rng = np.random.default_rng(0)
-    z, shop = rng.normal(size=(3, rows)), rng.choice([*"abcdef"], rows)
-    rare = rng.random(rows) < 0.04
-    return pd.DataFrame(
-        {
-            "shop": np.where(rare, [f"stall {i % 40}" for i in range(rows)], shop),
-            "town": np.where(rare, rng.choice(["x", "y"], rows), np.where(shop < "c", "x", "y")),
-            "weight": z[0],
-            "paid": np.where(z[0] < -0.5, 0, np.exp(z[0] + z[1]).round(1)),
-            "score": np.where(z[1] > 1, np.nan, z[2] + z[1]),
-            "time": pd.to_datetime(
-                np.where(z[2] > 1, np.nan, 1e7 * rng.random(rows)).round(), unit="s"
-            ),
-        }
-    )
 
 
 def table_flow():

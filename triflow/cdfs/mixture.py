@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from triflow import modes
 from triflow.cdfs.base import CDF
 from triflow.cdfs.functions import Noise, logistic_log_density, pick_component, squash, unsquash
 from triflow.cdfs.roots import find_roots
@@ -79,6 +80,8 @@ class Mixture(CDF):
         return locations.gather(0, chosen)[0].addcmul_(scale, noise.log_odds)
 
     def solve(self, log_odds: Tensor, parameters: Tensor) -> Tensor:
+        if not modes.on_host(log_odds):
+            return self._solve_in_logs(log_odds, parameters)
         far = log_odds.abs() > -FAR_TAIL
         logits, locations, raw_scales = parameters.chunk(3)
         # Mirror the upper half, so that only small probabilities, which are accurate, matter.
@@ -93,8 +96,15 @@ class Mixture(CDF):
         arguments = (weights, locations, scales.reciprocal_())
         y = find_roots(_lower_curve, arguments, target, low, high, start) * sign
         if far.any():
-            y[far] = super().solve(log_odds[far], parameters[:, far])
+            y[far] = self._solve_in_logs(log_odds[far], parameters[:, far])
         return y
+
+    def _solve_in_logs(self, log_odds: Tensor, parameters: Tensor) -> Tensor:
+        """Slower, but right however far out."""
+        logits, locations, raw_scales = parameters.chunk(3)
+        own = torch.addcmul(locations, self.log_scales(raw_scales).exp_(), log_odds)
+        start = (own * logits.softmax(0)).sum(0)
+        return find_roots(self._curve, (parameters,), log_odds, own.amin(0), own.amax(0), start)
 
 
 def _relative_weights(logits: Tensor) -> Tensor:

@@ -6,6 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from triflow import modes
+
 # (y, *arguments) -> the function's value and slope at y. Every argument has one column per root.
 Curve = Callable[..., tuple[Tensor, Tensor]]
 
@@ -21,14 +23,16 @@ def find_roots(
     """Solve ``curve(y) = target`` for y in ``[low, high]``, without gradients.
 
     Takes Newton's step where it stays in the bracket and shrinks fast enough, and bisects
-    elsewhere. Solved columns leave the batch, so a few hard ones cost little.
+    elsewhere. On the CPU, solved columns leave the batch, so a few hard ones cost little. Other
+    devices take a fixed number of steps, as looking at the results would stall them.
     """
     eps = torch.finfo(target.dtype).eps
     roots = start.clone()
     places = torch.arange(len(target), device=target.device)
     tolerance = 8 * eps * (1 + target.abs())
     y, stride, earlier_stride = start, high - low, 2 * (high - low)
-    for _ in range(int(-6 * math.log2(eps))):
+    watched = modes.on_host(target)
+    for _ in range(int(-(6 if watched else 2) * math.log2(eps))):
         value, slope = curve(y, *arguments)
         error = value - target
         # A lerp with weight 0 or 1 is an exact where, without its mispredicted branches.
@@ -41,7 +45,8 @@ def find_roots(
         unsolved = (error.abs() > tolerance) & (proposal != y)
         earlier_stride, stride = stride, (proposal - y).abs()
         y = torch.lerp(y, proposal, unsolved.to(y.dtype))
-
+        if not watched:
+            continue
         remaining = int(unsolved.count_nonzero())
         if remaining == 0:
             break
@@ -64,7 +69,7 @@ def find_brackets(
     for _ in range(30):
         too_high = curve(low, *arguments)[0] > target
         too_low = curve(high, *arguments)[0] < target
-        if not (too_high | too_low).any():
+        if modes.on_host(target) and not (too_high | too_low).any():
             break
         low, high = torch.where(too_high, 4 * low, low), torch.where(too_low, 4 * high, high)
     return low, high

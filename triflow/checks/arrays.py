@@ -84,8 +84,9 @@ def refuse_cells(
 def check_range(
     values: Tensor, name: str, low: float, high: float, cure: str, labels: Sequence[Any] = ()
 ) -> None:
-    """Refuse NaN, and values outside [low, high]. Compiled code skips the check."""
-    if torch.compiler.is_compiling() or values.numel() == 0:
+    """Refuse NaN, and values outside [low, high]. Compiled code and CUDA graphs skip the check."""
+    capturing = values.is_cuda and torch.cuda.is_current_stream_capturing()
+    if capturing or torch.compiler.is_compiling() or values.numel() == 0:
         return
     values = values.detach()
     # Under vmap, bool() needs the whole batch's results.

@@ -13,6 +13,7 @@ from scipy.special import betainc
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from triflow import modes
 from triflow.cdfs import CDF
 from triflow.cdfs.functions import logistic_log_density
 from triflow.cdfs.normal import log_odds_to_normal, normal_to_log_odds
@@ -119,14 +120,14 @@ class _Mixture(CDF):
             y = (centre + scale * place.logit()).where((place > 0) & (place < 1), y)
         apart = ((y - centres).abs() / scales).amin(0) > _APART + rest.abs()
         near = ~apart | (rest.abs() > _APART) | ((y > centres) != (within > 0.5)).any(0)
-        if near.any():  # the mixture's quantile lies among those of its components
-            target = log_odds[near]
+        rows = near if modes.on_host(y) else slice(None)
+        if len(target := log_odds[rows]):  # the quantile lies among those of the components
             own = torch.cat(
                 [bend.inverse(log_odds_to_normal(target))[None], centres + scales * target]
             )
             low, high = own.amin(0), own.amax(0)
-            start = y[near].clamp(low, high)
-            y[near] = find_roots(lambda y: self._curve(y, shared), (), target, low, high, start)
+            start = y[rows].clamp(low, high)
+            y[rows] = find_roots(lambda y: self._curve(y, shared), (), target, low, high, start)
         return y
 
 

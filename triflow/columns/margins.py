@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from triflow import modes
 from triflow.columns.bend import Bend
 from triflow.columns.clusters import MOST_CLUSTERS, from_clusters, with_clusters
 from triflow.columns.mixed import Mixed, same
@@ -104,7 +105,8 @@ class Margins(nn.Module):
         """
         outcomes, (lower, upper, width, log_size, level) = own.encode(x[own.column])
         if own.segments:
-            ends, log_slope = self.stretch(torch.cat([lower, upper])[None], _index(own, x))
+            column = modes.constant((own.column,), x, torch.int64)
+            ends, log_slope = self.stretch(torch.cat([lower, upper])[None], column)
             if log_slope.ndim:
                 (lower, upper), slope = ends.view(2, -1), log_slope.view(2, -1)[0].exp()
                 narrow = (width < _NARROW_CELL) | (outcomes != BODY)
@@ -134,7 +136,3 @@ class Margins(nn.Module):
     def _load_from_state_dict(self, *arguments: Any) -> None:
         super()._load_from_state_dict(*arguments)
         self.note_clusters()
-
-
-def _index(own: Mixed, like: Tensor) -> Tensor:
-    return torch.tensor([own.column], device=like.device)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from triflow import modes
 from triflow.cdfs import CDF
 from triflow.columns.laws import Law
 from triflow.columns.outcomes import BODY, FIRST_CATEGORY, MISSING, DiscreteLaw, MixedLaw
@@ -63,7 +64,7 @@ class Mixed(ColumnType):
         if self.segments:
             body, own = outcomes == BODY, self.segments.encode(x.nan_to_num(0))
             cells = Cells(*(a.where(body, b) for a, b in zip(own, cells, strict=True)))
-        possible = x.new_tensor(self.shares)[outcomes.long()] > 0
+        possible = with_missing(self.shares, x)[outcomes.long()] > 0
         return outcomes, cells._replace(log_size=cells.log_size.where(possible, -math.inf))
 
     def decode(self, outcomes: Tensor, z: Tensor) -> Tensor:
@@ -76,7 +77,7 @@ class Mixed(ColumnType):
         if self.lookup:
             source, learned, table = self.lookup
             codes = x[source].nan_to_num(len(table) - 1).clamp(0, len(table) - 1).long()
-            rows, value = codes != learned, with_missing(table).to(x)[codes]
+            rows, value = codes != learned, with_missing(table, x)[codes]
         if self.gate is not None:
             gate = x[self.gate]
             shut = gate.isnan() if self.gate_value is None else gate != self.gate_value
@@ -109,12 +110,12 @@ class Mixed(ColumnType):
             rows.append(describe(single, residual.float() * ~own.isnan(), self.frequencies)[0])
         if self.flags:
             flagged, sizes = (
-                with_missing(part).to(x)[:, None] for part in zip(*self.flags, strict=True)
+                with_missing(part, x)[:, None] for part in zip(*self.flags, strict=True)
             )
             rows.append(same(own, flagged) * sizes.float())
         if self.periods:
             days = sum(x[column].nan_to_num(0, 0, 0) * length for column, length in self.timeline)
-            turns = (days / x.new_tensor(self.periods)[:, None]).frac().float()
+            turns = (days / with_missing(self.periods, x)[:, None]).frac().float()
             rows += [(math.tau * turns).sin(), (math.tau * turns).cos()]
         return torch.cat(rows)[None]
 
@@ -135,7 +136,7 @@ def same(first: Tensor, second: Tensor) -> Tensor:
     return (first == second) | (first.isnan() & second.isnan())
 
 
-def with_missing(values: Any) -> Tensor:
-    """float64 numbers on the CPU, with NaN for None."""
-    numbers = [math.nan if value is None else value for value in values]
-    return torch.tensor(numbers, dtype=torch.float64, device="cpu")
+def with_missing(values: Any, like: Tensor) -> Tensor:
+    """Numbers as a tensor like this one, with NaN for None."""
+    numbers = tuple(math.nan if value is None else value for value in values)
+    return modes.constant(numbers, like, like.dtype)

@@ -58,10 +58,11 @@ class Segments:
         medians = ndtri((ndtr(self.edges[:-1]) + ndtr(self.edges[1:])) / 2)
         own = self.first, self.last, self.cells, self.steps, self.edges[:-1], self.widths
         self.table = torch.from_numpy(np.stack([*own, log_sizes, medians]))
+        self._moved = self.table
 
     def encode(self, x: Tensor) -> Cells:
         """``log_size`` is -inf for a value outside the support."""
-        table = self.table.to(x.device)
+        table = self._table_on(x.device)
         segment = (torch.searchsorted(table[0], x.contiguous(), right=True) - 1).clamp(min=0)
         first, last, cells, step, edge, width, log_size, median = _rows_at(table, segment)
         place, discrete = (x.clamp(first, last) - first) / step, cells > 0
@@ -78,11 +79,16 @@ class Segments:
 
     def decode(self, z: Tensor) -> Tensor:
         """The generalised inverse."""
-        table = self.table.to(z.device)
+        table = self._table_on(z.device)
         segment = torch.searchsorted(table[4, 1:], z.contiguous(), right=True)
         first, last, cells, step, edge, width = _rows_at(table[:6], segment)
         place = (z - edge) / width
         return (first + place.floor().where(cells > 0, place) * step).clamp(first, last)
+
+    def _table_on(self, device: torch.device) -> Tensor:
+        if self._moved.device != device:
+            self._moved = self.table.to(device)
+        return self._moved
 
     def __repr__(self) -> str:
         return f"Segments(**{self.to_config()})"

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from triflow import modes
 from triflow.columns import ColumnType, Continuous, Margins, Mixed
 from triflow.conditioners import Wiring
 from triflow.storage import upgrade_margins
@@ -186,8 +187,8 @@ class Coordinates(nn.Module):
     def outside(self, x: Tensor, closed: bool) -> tuple[Tensor, Tensor]:
         """Which of the values ``(d, n)`` are below, and which above, their closed or open range."""
         largest = torch.finfo(x.dtype).max
-        ends = [[own.support.low, own.support.high] for own in self.margins.types[: len(x)]]
-        low, high = x.new_tensor(ends).clamp(-largest, largest).split(1, dim=1)
+        ends = tuple((own.support.low, own.support.high) for own in self.margins.types[: len(x)])
+        low, high = modes.constant(ends, x, x.dtype).clamp(-largest, largest).split(1, dim=1)
         return (x < low, x > high) if closed else (x <= low, x >= high)
 
     def in_data_order(self, values: Tensor, start: int = 0) -> Tensor:

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from triflow import native
+from triflow import modes, native
 from triflow.cdfs import Mixture
 from triflow.cdfs.functions import Noise
 from triflow.columns import Mixed
@@ -16,7 +16,6 @@ from triflow.columns.mixed import with_missing
 from triflow.flow.coordinates import Coordinates
 from triflow.flow.layers import Layers
 from triflow.flow.matrices import to_matrix
-from triflow.modes import is_eager
 
 FREE, FIXED, PRESENT = range(3)  # what is known of a cell
 _DEEPEST, _MOST_COMPONENTS, _MOST_OUTCOMES = 16, 64, 128  # as in the kernels
@@ -33,16 +32,16 @@ def knows(layers: Layers) -> bool:
         and cdf.components <= _MOST_COMPONENTS
         and layers.log_shares.shape[1] <= _MOST_OUTCOMES
         and len(networks.weights) <= _DEEPEST
-        and networks.mask.is_cpu
+        and modes.on_host(networks.mask)
         and layers.dtype == networks.mask.dtype == torch.float32
     )
 
 
 def applies(layers: Layers, cells: Tensor, *others: Tensor) -> bool:
     """Whether a pass through the layers, with these tensors, can go through the kernel."""
-    if torch.is_grad_enabled() or not is_eager(cells, *others):
+    if torch.is_grad_enabled() or not modes.is_eager(cells, *others):
         return False
-    if not (knows(layers) and is_eager(*layers.parameters())):
+    if not (knows(layers) and modes.is_eager(*layers.parameters())):
         return False
     if cells.numel() >= _MANY_CELLS:
         native.mention_slow_path()
@@ -162,7 +161,8 @@ def _describe_column(coordinates: Coordinates, place: int) -> native.Record:
         "clock_days": [days for _, days in own.timeline],
         "period_days": own.periods,
     }
-    fields |= {name: with_missing(listed) for name, listed in numbers.items()}
+    like = coordinates.spread.new_empty(0, dtype=torch.float64)
+    fields |= {name: with_missing(listed, like) for name, listed in numbers.items()}
     fields |= {
         "frequencies": own.frequencies,
         "segments": own.segments and len(own.segments.first),

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from triflow import memory
+from triflow import memory, modes
 from triflow.cdfs import CDF
 from triflow.columns import ColumnType, Mixed
 from triflow.columns.laws import Conditionals, Joined, Law, Steps
@@ -103,14 +103,13 @@ class Layers(nn.Module):
         """The laws that these stages' networks mean by their outputs."""
         groups, parts = _grouped([self.laws[stage] for stage in stages]), []
         for law, places in groups:
-            steps = None
+            steps, at = None, modes.constant(tuple(places), outputs, torch.int64)
             if anchors.shape[-1]:
-                own = [stages[place] for place in places]
+                own = modes.constant(tuple(stages[place] for place in places), outputs, torch.int64)
                 tables = self.log_shares[own], self.starts[own], self.widths[own]
-                steps = Steps(anchors[places].to(self.dtype), *tables)
+                steps = Steps(anchors[at].to(self.dtype), *tables)
             if len(groups) == 1:
                 return law(outputs.transpose(0, 1), steps)
-            at = torch.tensor(places, device=outputs.device)
             parts.append((at, law(outputs.index_select(0, at).transpose(0, 1), steps)))
         return Joined(parts)
 

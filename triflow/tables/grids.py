@@ -55,9 +55,15 @@ def few_enough(odd: np.ndarray, counts: np.ndarray) -> bool:
     return bool(not rows or (rows <= spare and counts[odd].max() < HEAP))
 
 
+def without_caps(counts: np.ndarray) -> slice:
+    """Of many distinct values, all but a common first or last one, which may be off their grid."""
+    many = len(counts) > 20
+    return slice(int(many and counts[0] >= HEAP), len(counts) - int(many and counts[-1] >= HEAP))
+
+
 def coarse_grid(whole: np.ndarray, counts: np.ndarray) -> tuple[int, int] | None:
     """The step and offset of a grid that only a few slips among the distinct values miss."""
-    whole = whole.astype(np.int64)
+    whole, counts = whole[without_caps(counts)].astype(np.int64), counts[without_caps(counts)]
     trials = (
         [whole[start::7][:8] for start in range(7)] if len(whole) >= 28 else [whole[counts >= HEAP]]
     )
@@ -75,10 +81,8 @@ def _find_grid(x: np.ndarray, counts: np.ndarray, part: Part) -> tuple[float, sl
         return part.step, slice(0, len(x))
     if len(x) == 1 or counts.sum() < HEAP:
         return 1, slice(0, len(x))
-    whole, inner = x.astype(np.int64), slice(0, len(x))
-    if len(x) > 20:
-        inner = slice(int(counts[0] >= HEAP), len(x) - int(counts[-1] >= HEAP))
-    step = int(np.gcd.reduce(np.diff(whole[inner])))
+    whole = x.astype(np.int64)
+    step = int(np.gcd.reduce(np.diff(whole[without_caps(counts)])))
     off = (whole[[0, -1]] - whole[1]) % step != 0
     return step, slice(int(off[0]), len(x) - int(off[1]))
 

@@ -11,7 +11,7 @@ import pandas as pd
 from pandas.api import types
 
 from triflow.tables import text
-from triflow.tables.grids import coarse_grid, few_enough
+from triflow.tables.grids import coarse_grid, few_enough, without_caps
 from triflow.tables.kinds import Number
 from triflow.tables.parts import IMPOSSIBLE, Part
 
@@ -23,7 +23,8 @@ class NumberColumn:
     """``decimals`` is None if the values are not rounded.
 
     ``spellings`` are common values that miss their rounding by a last bit, as 0.1 + 0.2 does.
-    ``grid`` has a step and an offset if a few training values missed it. Such values are rounded.
+    ``grid`` has a step and an offset if a few training values missed it. Such values are rounded,
+    but for the ``caps``: common values at either end.
     """
 
     name: Any
@@ -32,12 +33,15 @@ class NumberColumn:
     cells: str = "number"  # or "decimal", or "text"
     spellings: list[float] = dataclasses.field(default_factory=list)
     grid: tuple[int, int] | None = None
+    caps: list[float] = dataclasses.field(default_factory=list)
 
     size = 1
 
     def encode(self, cells: pd.Series) -> np.ndarray:
         x, (step, offset) = self.encode_exactly(cells), self.grid or (0, 0)
-        return ((x - offset) / step).round() * step + offset if step else x
+        if not step:
+            return x
+        return np.where(np.isin(x, self.caps), x, ((x - offset) / step).round() * step + offset)
 
     def encode_exactly(self, cells: pd.Series) -> np.ndarray:
         x = as_floats(cells, self.name, self.dtype)
@@ -93,7 +97,9 @@ def fit_numbers(
     distinct, counts = np.unique(x, return_counts=True)
     if decimals is not None and not kind.step:
         slips = not is_whole(distinct * unit, single).all()
-        coarse = coarse_grid(*np.unique((x * unit).round(), return_counts=True))
+        wholes, rows = np.unique((x * unit).round(), return_counts=True)
+        if coarse := coarse_grid(wholes, rows):
+            column.caps = np.delete(wholes, without_caps(rows)).tolist()
         column.grid = coarse or ((1, 0) if slips else None)
     if decimals is not None and not single:
         column.spellings = distinct[
