@@ -182,6 +182,7 @@ def test_held_out_rows_get_the_same_scores_on_either_path():
     assert fast == pytest.approx(slow, abs=1e-4)
 
 
+@pytest.mark.usefixtures("either_threads")
 def test_the_thread_count_changes_no_result():
     x, flows = np.random.default_rng(0).normal(size=(300, 3)).cumsum(1), []
     start = quick_fit(x, 1)
@@ -197,6 +198,13 @@ def test_the_thread_count_changes_no_result():
     torch.testing.assert_close(draws, flows[0].sample(20_000, generator=seeded()))
 
 
+@pytest.fixture(params=["torch's threads", "Python's threads"])
+def either_threads(request, monkeypatch):
+    if request.param == "Python's threads":
+        monkeypatch.setattr(calls, "_openmp", lambda: None)
+
+
+@pytest.mark.usefixtures("either_threads")
 def test_ctrl_c_stops_all_threads(monkeypatch):
     done = []
 

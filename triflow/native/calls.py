@@ -2,8 +2,9 @@
 
 import ctypes
 import functools
+import os
 import re
-from collections import deque
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, cast
 
@@ -14,6 +15,7 @@ from triflow.native import library
 
 Record = ctypes.Structure
 
+_WORK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _NUMBERS = {"Count": ctypes.c_int64, "double": ctypes.c_double}
 _DTYPES = {
     "Count": torch.int64,
@@ -55,28 +57,44 @@ def record(name: str, **fields: Any) -> Record:
 
 def run(name: str, task: Record, jobs: range, threaded: bool = True) -> None:
     """Do a kernel's jobs, which are independent, so that the thread count changes no result."""
-    kernel, waiting = _kernel(name, _kernels().vectors, type(task)), deque(jobs)
+    kernel, waiting = _kernel(name, _kernels().vectors, type(task)), iter(list(jobs))
     size = kernel(task, 0, None)
+    errors: list[BaseException] = []
 
-    def work() -> None:
-        scratch = torch.empty(size, dtype=torch.uint8, device="cpu")
+    def work(_: object) -> None:
         try:
-            while True:
-                kernel(task, waiting.popleft(), scratch.data_ptr())
-        except IndexError:
-            return
-        finally:
-            waiting.clear()  # after Ctrl-C the other threads begin no more jobs
+            scratch = torch.empty(size, dtype=torch.uint8, device="cpu")
+            for job in waiting:
+                if errors:  # such as Ctrl-C in another thread
+                    return
+                kernel(task, job, scratch.data_ptr())
+        except BaseException as error:
+            errors.append(error)
 
-    helpers = min(torch.get_num_threads(), len(jobs)) - 1
-    if helpers < 1 or not threaded:
-        return work()
-    # A pool that outlived the call would have no threads after a fork.
-    with ThreadPoolExecutor(helpers) as pool:
-        started = [pool.submit(work) for _ in range(helpers)]
-        work()
-    for future in started:
-        future.result()
+    _in_threads(work, min(torch.get_num_threads(), len(jobs)) if threaded else 1)
+    if errors:
+        raise errors[0]
+
+
+def _in_threads(work: Callable[[object], None], count: int) -> None:
+    """Torch's OpenMP threads spin between its operations, so threads beside them would crawl."""
+    if count <= 1:
+        work(None)
+    elif parallel := _openmp():
+        parallel(_WORK(work), None, count, 0)
+    else:
+        with ThreadPoolExecutor(count - 1) as pool:
+            pool.map(work, range(count - 1))
+            work(None)
+
+
+@functools.cache
+def _openmp() -> Any:
+    """The start of a parallel region in the OpenMP that is loaded already, if there is one."""
+    if os.name != "posix" or not hasattr(process := ctypes.CDLL(None), "GOMP_parallel"):
+        return None
+    prototype = ctypes.CFUNCTYPE(None, _WORK, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+    return prototype(("GOMP_parallel", process))
 
 
 def _kernels() -> library.Kernels:

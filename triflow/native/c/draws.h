@@ -28,6 +28,20 @@ static Point draw(const Law *law, Floats pick, Floats log_odds) {
     return p;
 }
 
+/* The same for a law on the line, straight from its outputs. It needs only one component's scale. */
+INLINE Floats draw_on_line(const Floats *outputs, Count count, Floats pick, Floats log_odds) {
+    Floats logits[MOST_COMPONENTS], weights[MOST_COMPONENTS], unused;
+    const Floats *offsets = outputs + (2 + count) * VECTORS, *raw_scales = offsets + count * VECTORS;
+    logits[0] = outputs[2 * VECTORS];
+    EACH(k, count) logits[k] = outputs[(2 + k) * VECTORS];
+    Floats left = pick * weigh(logits, weights, count), offset = offsets[0], raw_scale = raw_scales[0];
+    EACH(k, count) {
+        offset = where(left > 0, offsets[k * VECTORS], offset), raw_scale = where(left > 0, raw_scales[k * VECTORS], raw_scale);
+        left -= weights[k];
+    }
+    return outputs[0] + scale_of(outputs[VECTORS], &unused) * (offset + log_odds / rate_of(raw_scale, &unused));
+}
+
 /* A bump's CDF, which gains 1 with each whole turn, and its density. */
 INLINE Floats winding_cdf(Floats angle, Floats rate, Floats *density) {
     Floats turns = rounded(angle * (0.5f / PI)), t = half_tangent(within(angle - 2 * PI * turns, PI - 2e-4f));

@@ -44,6 +44,9 @@ INLINE Floats weigh(Floats *logits, Floats *weights, Count count) {
     return total;
 }
 
+INLINE Floats scale_of(Floats output, Floats *slope) { return exp_of(squash(output, -7, 2.5f, slope)); }
+INLINE Floats rate_of(Floats output, Floats *slope) { return exp_of(1.3f - squash(output, -8, 2.3f, slope)); }
+
 static void set_law(Law *law, const Stage *s, const Floats *outputs, const Floats *anchors) {
     Count kind = law->kind = s->law, count = law->learned = kind == DISCRETE ? 0 : s->components;
     law->count = count + (kind == MIXED || kind == CIRCLE), law->outcomes = s->outcomes;
@@ -67,11 +70,11 @@ static void set_law(Law *law, const Stage *s, const Floats *outputs, const Float
         }
     } else {
         law->spread = kind == MIXED ? anchors[VECTORS] : all(1);
-        law->scale = law->spread * exp_of(squash(outputs[VECTORS], -7, 2.5f, &law->bend));
+        law->scale = law->spread * scale_of(outputs[VECTORS], &law->bend);
         Floats location = kind == MIXED ? anchors[0] + law->spread * outputs[0] : outputs[0], rate = 1 / law->scale;
         EACH(k, count) {
             law->centres[k] = location + law->scale * offsets[k * VECTORS];
-            law->rates[k] = rate * exp_of(1.3f - squash(raw_scales[k * VECTORS], -8, 2.3f, law->bends + k));
+            law->rates[k] = rate * rate_of(raw_scales[k * VECTORS], law->bends + k);
         }
         if (kind == LINE) return;
         EACH(k, count) {

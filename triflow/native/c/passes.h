@@ -35,7 +35,12 @@ static void complete_smooth(Cells *c, double *values) {
             c->score[r] = log(slope);
         }
     }
-    EACH(v, VECTORS) {
+    const Pass *p = c->pass;
+    if (c->stage->law == LINE && !c->scores && !p->inverted[c->index]) EACH(v, VECTORS) {
+        Count at = c->at + v * LANES, used = c->used - v * LANES;
+        drawn[v] = draw_on_line(c->outputs + v, c->stage->components, fetch(p->picks + at, used), fetch(p->log_odds + at, used));
+    }
+    else EACH(v, VECTORS) {
         if (c->stage->sizes[0] || !v) set_law(c->law, c->stage, c->outputs + v, NULL);
         if (c->scores) scores[v] = log_density(c->law, (Point){given[v]});
         if (c->draws) drawn[v] = choose(c, v).lower;
