@@ -96,6 +96,12 @@ def test_widened_draws_find_quantiles_far_beyond_their_number():
     assert matching._upper_quantiles(total.clamp(min=-50), weights, chances)[-1] > 35
 
 
+def test_far_knots_do_not_crowd_where_the_draws_have_run_out():
+    chances = torch.logspace(-4, -9, 6)
+    images = matching._cautious(torch.tensor([3.0, 3.9, 4.7, 4.8, 4.8, 4.9]), chances)
+    assert images.tolist() == pytest.approx([3.0, 3.9, 4.7, 5.5, 6.3, 7.1])
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_a_heap_in_a_tail_is_not_taken_for_a_power_law(seed):
     rng = np.random.default_rng(seed)

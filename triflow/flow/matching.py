@@ -20,6 +20,7 @@ _WIDENING = 5.0
 _FARTHEST = 25.0  # log-odds, for a chance of 1e-11
 # Beyond this rank among the draws, the tail is taken to be exponential, as the layers' own are.
 _LAST_RANK, _SLOPE_RANKS = 10, 40
+_TRUSTED_CHANCE = 3e-6
 _SEED = 2**40  # unlike a user's, whose draws should not be those that set the tails
 _HARMLESS = 3.0  # levels beyond the last knot; less room would cost real outliers their density
 _TIGHT = 0.2  # the spread that a regression leaves
@@ -55,7 +56,14 @@ def match_tails(
                 chances = stretch.chances[:, side, column].cpu().double()
                 if chances[0] and known.sum() >= 10 * _SLOPE_RANKS:
                     images = _upper_quantiles(sign * draws[known], weights[known], chances)
-                    _match(stretch, side, column, images, bool(coordinates.context), tight)
+                    _match(
+                        stretch,
+                        side,
+                        column,
+                        _cautious(images, chances),
+                        bool(coordinates.context),
+                        tight,
+                    )
 
 
 def _widened_noise(stages: int, rows: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
@@ -66,6 +74,16 @@ def _widened_noise(stages: int, rows: int, generator: torch.Generator) -> tuple[
     noise = (noise * _WIDENING).where(wide, noise).clamp(-_FARTHEST, _FARTHEST)
     ratios = (logistic_log_density(noise / _WIDENING) - logistic_log_density(noise)).exp()
     return noise, (-(1 - share + share * ratios / _WIDENING).log().sum(0).double()).exp()
+
+
+def _cautious(images: Tensor, chances: Tensor) -> Tensor:
+    """Far out, the draws miss rare routes into a tail, so it is never taken to fall faster there.
+
+    Otherwise several knots could share one image, and a draw just beyond it would pass them all.
+    """
+    steps = images.diff()[1:]  # the first may span a gap before a cluster
+    steps = steps.where(chances[2:] > _TRUSTED_CHANCE, steps.cummax(0).values)
+    return torch.cat([images[:2], images[1] + steps.cumsum(0)])
 
 
 def _match(
