@@ -25,6 +25,7 @@ COMMANDS = [
     "benchmarks/few_rows.py . --sets htru2 --steps 2 --seeds 1",
     "benchmarks/regression.py . --sets power --steps 2 --splits 2",
     "benchmarks/speed.py . --columns 8 --threads 1 --steps 2 --rows 256",
+    "benchmarks/training.py . --cases booleans --threaded --steps 1",
     "benchmarks/memory.py --rows 10000",
     "benchmarks/scale.py --steps 1 --rows 50 --columns 20",
     "benchmarks/tables.py . --sets abalone --models triflow vine --steps 2",

@@ -66,8 +66,8 @@ def calibrate(
 def starting_quantiles(coordinates: Coordinates, rows: Rows) -> Tensor:
     """The quantiles ``(stages, m)`` of the residuals, which the layers start from."""
     levels, _, cells = coordinates.levels(rows.x, rows.context)
-    (_, inputs, predictions), context = coordinates.whiten(levels, rows.x.T), coordinates.context
-    moved = []
+    predictions, context = coordinates.predict(coordinates.bounded(levels)), coordinates.context
+    inputs, moved = coordinates.whiten(levels, rows.x.T)[1] if cells else levels[:0], []
     levels, weights = levels[context:], rows.weights.repeat(len(levels) - context, 1)
     # Golden steps cover a cell evenly.
     within = (torch.arange(1, len(rows.x) + 1, dtype=torch.float64) * (5**0.5 - 1) / 2) % 1

@@ -146,7 +146,7 @@ def train(
         checkpoint: A file that the run saves itself to, and that the same call goes on from.
         distributed: Whether the ranks share the stages, under ``torchrun``.
         critics: The size of each stage's committee in the adversarial stage games. By default 5
-            for few rows, and else 1.
+            or 8 for few rows, and else 1.
     """
     _check_flow(flow)
     settings = Settings(

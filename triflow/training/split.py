@@ -20,15 +20,12 @@ class Folds(NamedTuple):
     Attributes:
         critics: Their number. One critic leaves nothing out.
         of_rows: For each training row, the critic that leaves it out, or -1.
+        share: The share of the rows that a critic leaves out.
     """
 
     critics: int
     of_rows: Tensor
-
-    @property
-    def share(self) -> float:
-        """The share of the rows that a critic leaves out."""
-        return float((self.of_rows >= 0).sum()) / len(self.of_rows) / self.critics
+    share: float
 
 
 class Split(NamedTuple):
@@ -62,11 +59,10 @@ def _folds(
     rows: RowSource, critics: int, generator: torch.Generator, groups: np.ndarray | None
 ) -> Folds:
     if critics == 1:
-        return Folds(1, torch.tensor(-1, dtype=torch.int8).expand(len(rows)))
+        return Folds(1, torch.tensor(-1, dtype=torch.int8).expand(len(rows)), 0.0)
     records = _records(rows) if groups is None else torch.from_numpy(groups)
     _, records, sizes = records.unique(return_inverse=True, return_counts=True)
     spared = torch.from_numpy(_in_small_clusters(rows)) & (groups is None)
-    spared &= spared.sum() < 0.2 * len(rows)
     sizes = sizes.index_fill(0, records[spared], 0)
     order = torch.randperm(len(sizes), generator=generator)
     order = order[sizes[order] > 0]
@@ -75,7 +71,8 @@ def _folds(
     # A large group can fill several folds, so they are numbered again.
     folds[order] = (starts * parts // sizes.sum()).unique(return_inverse=True)[1]
     count = min(critics, int(folds.max()) + 1)
-    return Folds(count, folds.masked_fill(folds >= count, -1)[records])
+    of_rows = folds.masked_fill(folds >= count, -1)[records]
+    return Folds(count, of_rows, float((of_rows >= 0).double().mean()) / max(count, 1))
 
 
 def _records(rows: RowSource) -> Tensor:
@@ -109,8 +106,7 @@ def hold_out(
     if groups is None:
         spared = _in_small_clusters(rows)
         drawn = rows.choose(count + int(spared.sum()), generator)
-        if spared.sum() < 0.2 * len(rows):
-            drawn = drawn[~spared[drawn.numpy()]]
+        drawn = drawn[~spared[drawn.numpy()]]
         held_out = _with_copies(rows, drawn[:count].sort().values)
     else:
         held_out = _whole_groups(groups, count, generator)
@@ -136,7 +132,7 @@ def _in_small_clusters(rows: RowSource) -> np.ndarray:
         order = values.argsort()[: np.isfinite(values).sum()]
         for run in find_clusters(values[order].astype(float), most=64):
             small[order[run]] |= run.stop - run.start <= recipe.SMALL_CLUSTER
-    return small
+    return small & (small.sum() < 0.2 * len(rows))  # or too few rows would be left to choose from
 
 
 def _with_copies(rows: RowSource, drawn: Tensor) -> np.ndarray:
