@@ -96,6 +96,14 @@ def test_widened_draws_find_quantiles_far_beyond_their_number():
     assert matching._upper_quantiles(total.clamp(min=-50), weights, chances)[-1] > 35
 
 
+def test_a_short_tail_is_widened_only_gently_beyond_the_chances_that_draws_can_check():
+    stretch = triflow.TriangularFlow(1).coordinates.margins.stretch
+    stretch.chances[:, 1, 0] = torch.logspace(-4, -8, 9)
+    stretch.least[:, 1, 0] = stretch.most[:, 1, 0] = 2 + 10 * torch.arange(9)
+    matching._match(stretch, 1, 0, 2 + torch.arange(9.0).double() / 4, False, False)
+    assert stretch.knots[:, 1, 0].tolist() == pytest.approx([2, 12, 22, 32, 33, 34, 35, 36, 37])
+
+
 def test_far_knots_do_not_crowd_where_the_draws_have_run_out():
     chances = torch.logspace(-4, -9, 6)
     images = matching._cautious(torch.tensor([3.0, 3.9, 4.7, 4.8, 4.8, 4.9]), chances)

@@ -24,6 +24,7 @@ _TRUSTED_CHANCE = 3e-6
 _SEED = 2**40  # unlike a user's, whose draws should not be those that set the tails
 _HARMLESS = 3.0  # levels beyond the last knot; less room would cost real outliers their density
 _TIGHT = 0.2  # the spread that a regression leaves
+_STEEPEST = 4.0  # levels for each unit of an image, beyond the trusted chance
 _GENTLEST = 0.02  # the least slope between two knots
 
 
@@ -97,6 +98,10 @@ def _match(
     # The training contexts do not reach as far as new ones will, so a conditional flow's draws say
     # only where its tails are too heavy.
     knots = images.minimum(most) if conditional or tight else images.clamp(least, most)
+    # Where the images are unsure, a steep stretch would throw a stray draw absurdly far.
+    for far in (stretch.chances[:, side, column] <= _TRUSTED_CHANCE).nonzero()[:, 0].tolist():
+        reach = knots[far - 1] + _STEEPEST * (images[far] - images[far - 1])
+        knots[far] = knots[far].minimum(reach)
     images[0] = knots[0] = images[0].minimum(most[0])
     if knots[0] > 0:
         knots = _ascending(knots, 0 * knots[1:])
