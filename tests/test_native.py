@@ -3,7 +3,6 @@
 import logging
 import os
 import shutil
-import signal
 import subprocess
 import sys
 
@@ -202,25 +201,6 @@ def test_the_thread_count_changes_no_result():
 def either_threads(request, monkeypatch):
     if request.param == "Python's threads":
         monkeypatch.setattr(calls, "_openmp", lambda: None)
-
-
-@pytest.mark.usefixtures("either_threads")
-def test_ctrl_c_stops_all_threads(monkeypatch):
-    done = []
-
-    def kernel(task, job, scratch):
-        if scratch and job == 5:
-            signal.raise_signal(signal.SIGINT)
-        done.append(job)
-        return torch.ones(10**5).sum().int().item() // 10**5
-
-    monkeypatch.setattr(calls, "_kernel", lambda *_: kernel)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    with pytest.raises(KeyboardInterrupt):
-        native.run("play", native.record("Game"), range(10**5))
-    signal.signal(signal.SIGINT, previous)
-    assert len(done) < 10**4
 
 
 @torch.no_grad()

@@ -35,10 +35,10 @@ def test_a_conditional_depends_on_its_parents_and_on_nothing_else(parents):
 def test_a_sparse_flow_samples_its_own_density_and_inverts_its_map(tmp_path):
     random_flow(5, parents=GRAPH).save(tmp_path / "sparse")
     flow = triflow.load(tmp_path / "sparse")
-    x = flow.sample(5000, generator=seeded())
+    x = flow.sample(20_000, generator=seeded())
     z = flow.to_normal(x).detach()
     assert min(stats.kstest(column, "norm").pvalue for column in z.T) > 1e-3
-    assert (torch.corrcoef(z.T) - torch.eye(5)).abs().max() < 0.05
+    assert (torch.corrcoef(z.T) - torch.eye(5)).abs().max() < 0.025
     assert torch.allclose(flow.from_normal(z), x, atol=1e-3)
     flow.rsample(5).sum().backward()
     assert (flow.layers.networks.weights[-1].grad.flatten(1).norm(dim=1) > 0).all()

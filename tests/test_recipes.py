@@ -101,7 +101,7 @@ def test_growing_leaves_the_old_conditionals_bit_identical(old, new, tmp_path):
         supports=supports,
         parents=new,
         objective="likelihood",
-        steps=80,
+        steps=120,
         progress=False,
     )
     grown.save(tmp_path / "grown")

@@ -27,14 +27,15 @@ from triflow.training.loop import Block
 from test_resume import SCHEDULE, X
 
 torch.set_num_threads(1)
-rank, update = os.environ.get("RANK", "0"), Block._update
+rank, advance = os.environ.get("RANK", "0"), Block._advance
 
-def update_or_die(block, *arguments):
-    if f"{rank}:{block.step}" == sys.argv[1]:
+def advance_or_die(block, steps):
+    losses = advance(block, steps)
+    if sys.argv[1] in [f"{rank}:{step}" for step in steps]:
         os.kill(os.getpid(), signal.SIGKILL)
-    return update(block, *arguments)
+    return losses
 
-Block._update = update_or_die
+Block._advance = advance_or_die
 flow = triflow.fit(X, schedule=SCHEDULE, checkpoint=triflow.Checkpoint("run", 1e-9), progress=False)
 flow.save(f"flow{rank}")
 

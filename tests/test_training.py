@@ -109,7 +109,7 @@ def test_train_calibrates_a_new_module():
 @pytest.mark.parametrize("schedule", ["batched", "sequential"])
 def test_ctrl_c_keeps_the_best_state(schedule, monkeypatch):
     def interrupt(block):
-        if block.step == 80 and block.lineup.stages[-1] == 1:
+        if block.step >= 70 and block.lineup.stages[-1] == 1:
             signal.raise_signal(signal.SIGINT)
 
     between_checks(monkeypatch, interrupt)
@@ -119,7 +119,7 @@ def test_ctrl_c_keeps_the_best_state(schedule, monkeypatch):
     signal.signal(signal.SIGINT, previous)
     last = flow.history.stages[-1]
     assert flow.history.interrupted
-    assert last.steps[-1] <= 80
+    assert last.steps[-1] < 90
     assert last.best_validation > last.validation[0] + 0.1
     assert score(flow, VALID) == pytest.approx(flow.history.best_validation, abs=1e-4)
 

@@ -125,7 +125,7 @@ def complete(
         lines=lines,
         scores=scores,
     )
-    native.run("complete", task, range(math.ceil(rows / size)))
+    native.run(task, math.ceil(rows / size))
     return scores
 
 

@@ -4,7 +4,6 @@ import ctypes
 import functools
 import os
 import re
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, cast
 
@@ -15,7 +14,8 @@ from triflow.native import library
 
 Record = ctypes.Structure
 
-_WORK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_JOBS_A_CALL = 64  # for each thread; Ctrl-C is seen between calls
 _NUMBERS = {"Count": ctypes.c_int64, "double": ctypes.c_double}
 _DTYPES = {
     "Count": torch.int64,
@@ -55,45 +55,40 @@ def record(name: str, **fields: Any) -> Record:
     return result
 
 
-def run(name: str, task: Record, jobs: range, threaded: bool = True) -> None:
-    """Do a kernel's jobs, which are independent, so that the thread count changes no result."""
-    kernel, waiting = _kernel(name, _kernels().vectors, type(task)), iter(list(jobs))
-    size = kernel(task, 0, None)
-    errors: list[BaseException] = []
-
-    def work(_: object) -> None:
-        try:
-            scratch = torch.empty(size, dtype=torch.uint8, device="cpu")
-            for job in waiting:
-                if errors:  # such as Ctrl-C in another thread
-                    return
-                kernel(task, job, scratch.data_ptr())
-        except BaseException as error:
-            errors.append(error)
-
-    _in_threads(work, min(torch.get_num_threads(), len(jobs)) if threaded else 1)
-    if errors:
-        raise errors[0]
-
-
-def _in_threads(work: Callable[[object], None], count: int) -> None:
-    """Torch's OpenMP threads spin between its operations, so threads beside them would crawl."""
-    if count <= 1:
-        work(None)
-    elif parallel := _openmp():
-        parallel(_WORK(work), None, count, 0)
-    else:
-        with ThreadPoolExecutor(count - 1) as pool:
-            pool.map(work, range(count - 1))
-            work(None)
+def run(task: Record, jobs: int, threaded: bool = True) -> None:
+    """Do a task's jobs. They are independent, so the thread count changes no result."""
+    kernel = _kernel(f"run_{type(task).__name__}_{_kernels().vectors}")
+    threads = max(min(torch.get_num_threads(), jobs), 1) if threaded else 1
+    shared: Any = record("Jobs")
+    shared.task, address = ctypes.addressof(task), ctypes.addressof(shared)
+    kernel(address)
+    scratch = torch.empty(threads, shared.scratch_size, dtype=torch.int8, device="cpu")
+    shared.scratch, size = scratch.data_ptr(), _JOBS_A_CALL * threads
+    for start in range(0, jobs, size):
+        shared.start, shared.stop, shared.taken, shared.threads = (
+            start,
+            min(start + size, jobs),
+            0,
+            0,
+        )
+        if threads == 1:
+            kernel(address)
+        elif parallel := _openmp():
+            parallel(kernel, address, threads, 0)
+        else:
+            with ThreadPoolExecutor(threads) as pool:
+                pool.map(kernel, [address] * threads)
 
 
 @functools.cache
 def _openmp() -> Any:
-    """The start of a parallel region in the OpenMP that is loaded already, if there is one."""
+    """The start of a parallel region in the OpenMP that is loaded already, if there is one.
+
+    Torch's threads spin between its operations, so other threads beside them would crawl.
+    """
     if os.name != "posix" or not hasattr(process := ctypes.CDLL(None), "GOMP_parallel"):
         return None
-    prototype = ctypes.CFUNCTYPE(None, _WORK, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+    prototype = ctypes.CFUNCTYPE(None, _KERNEL, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
     return prototype(("GOMP_parallel", process))
 
 
@@ -102,11 +97,8 @@ def _kernels() -> library.Kernels:
 
 
 @functools.cache
-def _kernel(name: str, vectors: str, task: type[Record]) -> Any:
-    prototype = ctypes.CFUNCTYPE(
-        ctypes.c_int64, ctypes.POINTER(task), ctypes.c_int64, ctypes.c_void_p
-    )
-    return prototype((f"{name}_{vectors}", _kernels().library))
+def _kernel(name: str) -> Any:
+    return _KERNEL((name, _kernels().library))
 
 
 @functools.cache

@@ -43,7 +43,7 @@ def log_densities(average: Average, own: slice, encoded: Encoded, stages: Tensor
         parameters=average.average[own],
         scores=scores,
     )
-    native.run("score", task, range(len(stages))[::-1], scores.numel() >= _ROWS_FOR_THREADS)
+    native.run(task, len(stages), scores.numel() >= _ROWS_FOR_THREADS)
     return scores
 
 
@@ -76,8 +76,7 @@ def _play(game: StageGame, batches: Batches, rates: Tensor, noise: StepNoise) ->
         jitter=noise.jitter,
         losses=losses,
     )
-    # Later stages see more and take longer, so they go first.
-    native.run("play", task, range(len(game.stages))[::-1])
+    native.run(task, len(game.stages))
     for own in game.learners:
         own.steps += steps
     return losses

@@ -91,7 +91,7 @@ class Likelihood(Objective):
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
         self.generator = self.with_prior(setting.lineup.layers)
-        self.learners, self.dropout = [self.generator], recipe.DROPOUT * self.scarcity
+        self.learners, self.dropout = [self.generator], recipe.dropout(self.scarcity)
 
     def game(self) -> Game:
         return StageGame(self.stages, Player(self.generator, likelihood=1, dropout=self.dropout))
@@ -106,7 +106,7 @@ class Duels(Objective):
 
     def __init__(self, setting: Setting, hybrid: bool = False) -> None:
         super().__init__(setting)
-        layers, dropout = setting.lineup.layers, recipe.DROPOUT * self.scarcity
+        layers, dropout = setting.lineup.layers, recipe.dropout(self.scarcity)
         self.critic = self.with_prior(copy.deepcopy(layers))
         if hybrid:
             self.generator = self.with_prior(layers)

@@ -46,12 +46,16 @@ FIRST_PRECISION = 2.0  # the first weights decide how rough a layer can be, so t
 LATER_PRECISION = 0.1
 LASSO = 0.25  # on all weights of one feature together, to switch off those that are not needed
 LASSO_SMOOTHING = 0.02  # keeps its pull finite at zero
-DROPOUT = 0.35  # the standard deviation of the factors on hidden units
 
 
 def scarcity(rows: float, columns: int) -> float:
-    """1 up to 300 rows a column. Beyond, it falls, and so does dropout, which blurs sharp laws."""
+    """1 up to 300 rows a column. Beyond, it falls."""
     return min(300 * columns / rows, 1)
+
+
+def dropout(scarcity: float) -> float:
+    """The standard deviation of the factors on hidden units. It blurs sharp laws, so it fades."""
+    return 0.35 * scarcity**2
 
 
 def stride(scarcity: float) -> float:
@@ -61,7 +65,7 @@ def stride(scarcity: float) -> float:
 
 def pace(scarcity: float) -> float:
     """A factor on the learning rate. On scarce rows a stage peaks before that rate has fallen."""
-    return 1 - 0.4 * scarcity
+    return 1 - 0.4 * scarcity**2
 
 
 # --- The stage game

@@ -48,7 +48,7 @@ static void run_frozen(Floats *outputs, const Stage *s, const float *parameters,
     }
 }
 
-KERNEL(score, Scoring) {
+KERNEL(Scoring) {
     const Layers *layers = task->layers;
     const Encoded *e = task->encoded;
     Count *lists = take(&room, 2 * layers->sizes[0] * sizeof(Count));
@@ -184,7 +184,7 @@ static float learn(const Table *t, const Player *p, Count player, Count row, flo
     return total_of(loss);
 }
 
-KERNEL(play, Game) {
+KERNEL(Game) {
     const Layers *layers = task->layers;
     const Player *generator = task->generator, *critics = task->critics;
     Count committee = task->committee, units = all_units(layers), parameters = 0, widest = 0;

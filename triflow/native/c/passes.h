@@ -126,7 +126,7 @@ INLINE void store(double *to, const double *block, Count used) {
     else memcpy(to, block, used * sizeof *block);
 }
 
-KERNEL(complete, Pass) {
+KERNEL(Pass) {
     const Layers *layers = task->layers;
     Count places = task->context + task->stages, rows = task->rows, blocks = smaller(BLOCKS, (rows + ROWS - 1) / ROWS);
     Count *lists = take(&room, 2 * layers->sizes[0] * sizeof(Count));

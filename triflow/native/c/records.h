@@ -22,6 +22,14 @@ typedef int64_t Count;
 #define RECORD(name, ...) typedef struct { __VA_ARGS__ } name;
 #endif
 
+/* Some jobs of a task, which is one of the records below. The last go first, as later stages see
+ * more and take longer. */
+RECORD(Jobs,
+    const void *task;
+    Count start, stop, taken, threads, scratch_size;
+    int8_t *scratch;          /* (threads, scratch_size) */
+)
+
 /* flow.layers.Layers without its parameters. Those come as a matrix with one row a stage: the
  * weights of each depth, and then the biases. */
 RECORD(Layers,
