@@ -126,6 +126,17 @@ INLINE void store(double *to, const double *block, Count used) {
     else memcpy(to, block, used * sizeof *block);
 }
 
+/* Coordinates.predict, for a block. */
+INLINE void predict(double *prediction, const Pass *p, Count place, const double *bounded) {
+    typedef double Doubles __attribute__((vector_size(4 * LANES), aligned(8)));
+    Doubles sums[2 * VECTORS] = {{0}};
+    EACH(j, p->columns[place].parents) {
+        const Doubles *parent = (const Doubles *)(bounded + (p->sources ? p->sources[place * p->slots + j] : j) * ROWS);
+        EACH(v, 2 * VECTORS) sums[v] += p->regression[place * p->slots + j] * parent[v];
+    }
+    EACH(v, 2 * VECTORS) ((Doubles *)prediction)[v] = sums[v];
+}
+
 KERNEL(Pass) {
     const Layers *layers = task->layers;
     Count places = task->context + task->stages, rows = task->rows, blocks = smaller(BLOCKS, (rows + ROWS - 1) / ROWS);
@@ -144,11 +155,8 @@ KERNEL(Pass) {
         for (Count b = 0, start = group; b < BLOCKS && start < rows; b++, start += ROWS) {
             Floats *x = features + b * task->features * VECTORS;
             double *bounded = all_bounded + b * places * ROWS, *earlier = all_values + b * task->stages * ROWS;
-            double prediction[ROWS] = {0}, residual[ROWS];
-            EACH(j, column->parents) {
-                const double *parent = bounded + (task->sources ? task->sources[place * task->slots + j] : j) * ROWS;
-                EACH(r, ROWS) prediction[r] += task->regression[place * task->slots + j] * parent[r];
-            }
+            double *prediction = c.prediction, residual[ROWS];
+            predict(prediction, task, place, bounded);
             c.used = smaller(rows - start, ROWS);
             if (c.index < 0)
                 load(c.level, task->context_levels + place * rows + start, c.used);
@@ -163,7 +171,7 @@ KERNEL(Pass) {
                     EACH(r, ROWS) c.draws |= c.states[r] != FIXED, c.scores |= c.states[r] != FREE;
                 }
                 if (c.scores) load(values, task->values + c.at, c.used);
-                memcpy(c.prediction, prediction, sizeof prediction), memset(c.score, 0, sizeof c.score);
+                memset(c.score, 0, sizeof c.score);
                 /* A network that sees nothing gives every block the same outputs. */
                 if (s.sizes[0] || !b) c.outputs = forward(&s, task->parameters + c.index * s.parameters, x, s.features, units, NULL, (Jitter){0});
                 if (s.outcomes) complete_mixed(&c, earlier, x, anchors);
