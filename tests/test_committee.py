@@ -9,10 +9,12 @@ from helpers import (
     between_checks,
     quick_fit,
     quick_table,
+    random_flow,
     reloaded,
     same_state,
     score,
     seeded,
+    take_slow_path,
 )
 from scipy import special
 from sklearn.linear_model import LogisticRegression
@@ -79,6 +81,20 @@ def test_a_critic_learns_nothing_from_its_own_fold(monkeypatch):
     for _ in range(2):
         quick_fit(banana(300), critics=5, callbacks=[lambda _: True])
     assert [torch.equal(*pair) for pair in zip(*states, strict=True)] == [True] + [False] * 4
+
+
+@pytest.mark.parametrize("slow", [False, True])
+def test_a_lone_critic_leaves_out_no_fold_of_a_later_phases_committee(slow, monkeypatch):
+    if slow:
+        take_slow_path(monkeypatch)
+    schedule, states = [triflow.Stages(objective="hybrid"), "batched"], []
+    between_checks(monkeypatch, lambda block: states.append(block.objective.critic.values))
+    for critics_later in (1, 5):
+        flow, stop = random_flow(2), [lambda _: True]
+        options = {"schedule": schedule, "critics": critics_later, "callbacks": stop}
+        monkeypatch.setattr(triflow.checks, "draw_seed", lambda _: 0)
+        triflow.train(flow, banana(300), validation=banana(50, 1), progress=False, **options)
+    assert torch.equal(*states)
 
 
 def test_the_generator_meets_new_prefixes_and_new_contexts(monkeypatch):

@@ -15,7 +15,6 @@ from triflow.columns import Mixed
 from triflow.columns.mixed import with_missing
 from triflow.flow.coordinates import Coordinates
 from triflow.flow.layers import Layers
-from triflow.flow.matrices import to_matrix
 
 FREE, FIXED, PRESENT = range(3)  # what is known of a cell
 _DEEPEST, _MOST_COMPONENTS, _MOST_OUTCOMES = 16, 64, 128  # as in the kernels
@@ -90,7 +89,7 @@ def complete(
         lines: Like ``values``. A mixed stage's row gets the draws of its body, or NaN.
     """
     (stages, rows), wiring = values.shape, coordinates.wiring
-    stretch = coordinates.margins.stretch
+    stretch, networks = coordinates.margins.stretch, layers.networks
     scores = torch.empty_like(values) if noise is None or states is not None else None
     if coordinates not in _columns:
         _columns[coordinates] = [
@@ -103,7 +102,7 @@ def complete(
         "Pass",
         layers=describe_layers(layers),
         columns=_columns[coordinates],
-        parameters=to_matrix(layers),
+        parameters=torch.cat([p.flatten(1) for p in (*networks.weights, *networks.biases)], 1),
         rows=rows,
         rows_a_job=size,
         context=wiring.context,
@@ -150,7 +149,8 @@ def _describe_column(coordinates: Coordinates, place: int) -> native.Record:
     }
     if not isinstance(own, Mixed):
         return native.record("Column", **fields)
-    stage_of = coordinates.order.tolist().index
+    # The kernel reads the columns that this one names, so a later one must be an error.
+    stage_of = coordinates.order[: stage + 1].tolist().index
     row, causes, effects = coordinates.blocks[stage]
     source, learned, table = own.lookup or (None, 0, [])
     numbers = {

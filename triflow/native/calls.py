@@ -58,19 +58,15 @@ def record(name: str, **fields: Any) -> Record:
 def run(task: Record, jobs: int, threaded: bool = True) -> None:
     """Do a task's jobs. They are independent, so the thread count changes no result."""
     kernel = _kernel(f"run_{type(task).__name__}_{_kernels().vectors}")
-    threads = max(min(torch.get_num_threads(), jobs), 1) if threaded else 1
+    threads = min(torch.get_num_threads(), jobs) if threaded else 1
     shared: Any = record("Jobs")
     shared.task, address = ctypes.addressof(task), ctypes.addressof(shared)
-    kernel(address)
+    kernel(address)  # without scratch memory, it only says how much it needs
     scratch = torch.empty(threads, shared.scratch_size, dtype=torch.int8, device="cpu")
-    shared.scratch, size = scratch.data_ptr(), _JOBS_A_CALL * threads
+    shared.scratch, size = scratch.data_ptr(), _JOBS_A_CALL * max(threads, 1)
     for start in range(0, jobs, size):
-        shared.start, shared.stop, shared.taken, shared.threads = (
-            start,
-            min(start + size, jobs),
-            0,
-            0,
-        )
+        shared.start, shared.stop = start, min(start + size, jobs)
+        shared.taken = shared.threads = 0
         if threads == 1:
             kernel(address)
         elif parallel := _openmp():

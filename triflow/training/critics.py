@@ -85,10 +85,8 @@ class Critics:
         rates = next_rates(stoppings, self.setting.task.learning_rate, steps)
         seats = torch.full((len(self.seats),), -1)
         seats[self.playing] = torch.arange(len(self.playing))
-        gain, dropout = (
-            recipe.CRITIC_GAIN / (1 - self.share),
-            recipe.COMMITTEE_DROPOUT * self.scarcity,
-        )
+        gain = recipe.CRITIC_GAIN / (1 - self.share)  # makes up for the rows that it leaves out
+        dropout = recipe.COMMITTEE_DROPOUT * self.scarcity
         players = Player(generator), Player(self.learner, gain, dropout=dropout)
         game = StageGame(stages, *players, seats.view(self.count, -1))
         self.setting.play(game, self.setting.real_batches(steps), rates.to(self.best.average))
@@ -105,10 +103,8 @@ class Critics:
         kept = mask.nonzero()[:, 0].tolist()
         self._play_on([index for index in self.playing if index in kept])
         self.playing = [kept.index(index) for index in self.playing]
-        self.seats, self.best = (
-            [self.seats[index] for index in kept],
-            Average(self.best.averaged.select(mask)),
-        )
+        self.seats = [self.seats[index] for index in kept]
+        self.best = Average(self.best.averaged.select(mask))
 
     def state_dict(self) -> dict[str, Any]:
         return {

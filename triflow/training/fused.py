@@ -12,7 +12,7 @@ from triflow.training.feed import Batches
 from triflow.training.games import Game, Player, StageGame, StepNoise
 from triflow.training.optimizer import Average
 
-_ROWS_FOR_THREADS = 2**12  # in all stages together; fewer take less time than starting a thread
+_ROWS_FOR_THREADS = 2**12  # in all stages together; fewer are not worth a second thread
 
 
 def applies(layers: Layers) -> bool:

@@ -168,7 +168,7 @@ class StageGame(Game):
             logit = stage_game.discriminator_logit(
                 steady.log_density(values), opponent.log_density(values)
             )
-            seen = batch.folds != self.folds[:, None]
+            seen = batch.folds != self.folds[:, None] if len(self.seats) > 1 else 1.0
             loss = stage_game.discriminator_loss(logit, laws.log_density(values), seen)
             losses.append(critics.game * loss + critics.likelihood_loss(laws, seated))
         return losses
@@ -177,10 +177,8 @@ class StageGame(Game):
         self, laws: Conditionals, steady: Conditionals, noise: StepNoise, step: int
     ) -> Tensor:
         """The discriminator has the critics' mean density. The rows draw from each in turn."""
-        committee, rows = (
-            len(self.seats),
-            torch.arange(noise.draws.shape[-1], device=noise.draws.device),
-        )
+        committee = len(self.seats)
+        rows = torch.arange(noise.draws.shape[-1], device=noise.draws.device)
         turns = (rows + self.learners[0].steps) % committee
         theirs = [
             draws.unflatten(0, (committee, -1))[turns, :, rows].transpose(0, 1)

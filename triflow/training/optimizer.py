@@ -9,8 +9,8 @@ from torch.linalg import vector_norm
 from torch.nn.functional import hardshrink
 
 from triflow.flow.layers import Layers
-from triflow.flow.matrices import bind_to_matrix, from_matrix
 from triflow.training import recipe
+from triflow.training.matrices import bind_to_matrix, from_matrix
 
 
 class Average:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from triflow.flow import TriangularFlow
-from triflow.flow.matrices import from_matrix, to_matrix
 from triflow.training import fused
 from triflow.training.feed import Feed
 from triflow.training.lineup import Lineup
+from triflow.training.matrices import from_matrix, to_matrix
 from triflow.training.optimizer import Average
 
 Penalty = Callable[[TriangularFlow, torch.Generator], Tensor]

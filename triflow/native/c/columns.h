@@ -13,17 +13,21 @@ INLINE void bound(double *restrict bounded, const double *x) {
         double square = x[r] * x[r] * (1 / (LIMIT * LIMIT)), e = square * square * (square * square);
         bounded[r] = x[r] * (1 - e * (1 / 8. - e * (9 / 128. - e * (51 / 1024.)))), far |= e > 2e-4;
     }
-    if (far) EACH(r, ROWS) if (fabs(x[r]) > 4) {
-        double own = clamped(x[r], -100 * LIMIT, 100 * LIMIT), square = own * own * (1 / (LIMIT * LIMIT));
-        bounded[r] = own / sqrt(sqrt(sqrt(1 + square * square * (square * square))));
-    }
+    if (far)
+        EACH(r, ROWS)
+            if (fabs(x[r]) > 4) {
+                double own = clamped(x[r], -100 * LIMIT, 100 * LIMIT),
+                       square = own * own * (1 / (LIMIT * LIMIT));
+                bounded[r] = own / sqrt(sqrt(sqrt(1 + square * square * (square * square))));
+            }
 }
 
 /* features.describe, or Angle.describe. `level` is already bounded. */
 static void describe(Floats *x, const Column *c, Count law, const double *level, const double *residual) {
     double bounded[ROWS];
     bound(bounded, residual);
-    EACH(r, ROWS) ((float *)x)[r] = law == CIRCLE ? residual[r] : level[r], ((float *)x)[ROWS + r] = bounded[r];
+    EACH(r, ROWS)
+        ((float *)x)[r] = law == CIRCLE ? residual[r] : level[r], ((float *)x)[ROWS + r] = bounded[r];
     Floats sine, cosine;
     EACH(w, c->frequencies) {
         float rate = 1 << w, size = 1 / sqrtf(rate);
@@ -32,10 +36,11 @@ static void describe(Floats *x, const Column *c, Count law, const double *level,
             x[(2 + w) * VECTORS + v] = sine * size, x[(2 + c->frequencies + w) * VECTORS + v] = cosine * size;
         }
     }
-    if (law == CIRCLE) EACH(v, VECTORS) {
-        sine_and_cosine(x[v], &sine, &cosine);
-        x[v] = 1.41421356f * cosine, x[VECTORS + v] = 1.41421356f * sine;
-    }
+    if (law == CIRCLE)
+        EACH(v, VECTORS) {
+            sine_and_cosine(x[v], &sine, &cosine);
+            x[v] = 1.41421356f * cosine, x[VECTORS + v] = 1.41421356f * sine;
+        }
 }
 
 /* A mixed column's further features. `values` has those of the stages so far, a block for each. */
@@ -47,10 +52,11 @@ static void describe_mixed(Floats *x, const Column *c, const double *values, Cou
     }
     x += c->flags * VECTORS;
     double days[ROWS] = {0};
-    EACH(i, c->clocks) EACH(r, ROWS) {
-        double value = values[c->clock_stages[i] * ROWS + r];
-        days[r] += isfinite(value) ? value * c->clock_days[i] : 0;
-    }
+    EACH(i, c->clocks)
+        EACH(r, ROWS) {
+            double value = values[c->clock_stages[i] * ROWS + r];
+            days[r] += isfinite(value) ? value * c->clock_days[i] : 0;
+        }
     EACH(i, c->periods) {
         Floats *sines = x + i * VECTORS, *cosines = sines + c->periods * VECTORS;
         EACH(r, ROWS) ((float *)sines)[r] = days[r] / c->period_days[i] - trunc(days[r] / c->period_days[i]);
@@ -89,11 +95,13 @@ INLINE Cell encode(const Column *c, Count outcomes, double x) {
     if (cell.outcome == BODY && c->segments) {
         FIND(segment, c->segment_table, c->segments, x);
         double first = OF_SEGMENT(FIRST), last = OF_SEGMENT(LAST), cells = OF_SEGMENT(CELLS);
-        double place = (clamped(x, first, last) - first) / OF_SEGMENT(STEP), width = cells ? OF_SEGMENT(WIDTH) : 0;
+        double place = (clamped(x, first, last) - first) / OF_SEGMENT(STEP),
+               width = cells ? OF_SEGMENT(WIDTH) : 0;
         int possible = x >= first && x <= last && (!cells || place == rint(place));
         cell.lower = OF_SEGMENT(EDGE) + place * OF_SEGMENT(WIDTH), cell.upper = cell.lower + width;
         cell.width = cells ? width : 1e-10, cell.log_size = possible ? OF_SEGMENT(LOG_SIZE) : -INFINITY;
-        cell.level = clamped(cells == 1 ? OF_SEGMENT(MEDIAN) : cell.lower + width / 2, -FARTHEST_LEVEL, FARTHEST_LEVEL);
+        cell.level = clamped(cells == 1 ? OF_SEGMENT(MEDIAN) : cell.lower + width / 2, -FARTHEST_LEVEL,
+                             FARTHEST_LEVEL);
     }
     if (!(c->shares[cell.outcome] > 0)) cell.log_size = -INFINITY;
     return cell;
@@ -104,13 +112,15 @@ INLINE double decode(const Column *c, Count outcome, double z) {
     if (outcome != BODY || !c->segments) return outcome == MISSING ? NAN : outcome - FIRST_CATEGORY;
     FIND(segment, c->segment_table + EDGE * c->segments, c->segments, z);
     double place = (z - OF_SEGMENT(EDGE)) / OF_SEGMENT(WIDTH), first = OF_SEGMENT(FIRST);
-    return clamped(first + (OF_SEGMENT(CELLS) ? floor(place) : place) * OF_SEGMENT(STEP), first, OF_SEGMENT(LAST));
+    return clamped(first + (OF_SEGMENT(CELLS) ? floor(place) : place) * OF_SEGMENT(STEP), first,
+                   OF_SEGMENT(LAST));
 }
 
 /* As in Margins.cells. */
 static Cell stretched_cell(Cell cell, const double *table) {
     if (cell.outcome != BODY || !(is_outer(cell.lower, table) | is_outer(cell.upper, table))) return cell;
-    double ratio, unused, lower = stretched(cell.lower, table, &ratio), upper = stretched(cell.upper, table, &unused);
+    double ratio, unused, lower = stretched(cell.lower, table, &ratio),
+                          upper = stretched(cell.upper, table, &unused);
     if (cell.width >= 1e-6) ratio = (upper - lower) / cell.width;
     return (Cell){BODY, lower, upper, cell.width * ratio, cell.log_size + log(ratio), cell.level};
 }

@@ -21,10 +21,12 @@ static Point draw(const Law *law, Floats pick, Floats log_odds) {
         beyond = left, left -= law->weights[k];
     }
     Floats offset = log_odds / rate;
-    if (law->kind == CIRCLE) EACH(i, LANES) offset[i] = 2 * atanf(offset[i]);
+    if (law->kind == CIRCLE)
+        EACH(i, LANES) offset[i] = 2 * atanf(offset[i]);
     p.lower = centre + offset;
     if (law->kind == CIRCLE)
-        p.lower = where(beyond > 0, PI * (2 * sigmoid(log_odds) - 1), p.lower - 2 * PI * rounded(p.lower * (0.5f / PI)));
+        p.lower = where(beyond > 0, PI * (2 * sigmoid(log_odds) - 1),
+                        p.lower - 2 * PI * rounded(p.lower * (0.5f / PI)));
     return p;
 }
 
@@ -36,10 +38,12 @@ INLINE Floats draw_on_line(const Floats *outputs, Count count, Floats pick, Floa
     EACH(k, count) logits[k] = outputs[(2 + k) * VECTORS];
     Floats left = pick * weigh(logits, weights, count), offset = offsets[0], raw_scale = raw_scales[0];
     EACH(k, count) {
-        offset = where(left > 0, offsets[k * VECTORS], offset), raw_scale = where(left > 0, raw_scales[k * VECTORS], raw_scale);
+        offset = where(left > 0, offsets[k * VECTORS], offset),
+        raw_scale = where(left > 0, raw_scales[k * VECTORS], raw_scale);
         left -= weights[k];
     }
-    return outputs[0] + scale_of(outputs[VECTORS], &unused) * (offset + log_odds / rate_of(raw_scale, &unused));
+    return outputs[0] +
+           scale_of(outputs[VECTORS], &unused) * (offset + log_odds / rate_of(raw_scale, &unused));
 }
 
 /* A bump's CDF, which gains 1 with each whole turn, and its density. */
@@ -53,7 +57,8 @@ INLINE Floats winding_cdf(Floats angle, Floats rate, Floats *density) {
 /* Newton's steps in a bracket, as in cdfs.roots, on the lower half of the mirrored law. */
 static Floats solve(const Law *law, Floats log_odds) {
     Floats sign = where(log_odds > 0, all(-1), all(1)), target = log_odds * sign, total = law->total;
-    Floats centres[MOST_COMPONENTS + 1], seam[MOST_COMPONENTS], y = {0}, low = all(INFINITY), high = -low, slope;
+    Floats centres[MOST_COMPONENTS + 1], seam[MOST_COMPONENTS], y = {0}, low = all(INFINITY), high = -low,
+                                                                slope;
     EACH(k, law->count) {
         Floats own = (centres[k] = law->centres[k] * sign) + target / law->rates[k];
         y += law->weights[k] * own, low = least(low, own), high = most(high, own);
@@ -69,7 +74,8 @@ static Floats solve(const Law *law, Floats log_odds) {
         if (law->kind == CIRCLE) {
             density = law->weights[law->learned] * (0.5f / PI), mass = density * (y + PI);
             EACH(k, law->learned) {
-                mass += law->weights[k] * most(winding_cdf(y - centres[k], law->rates[k], &slope) - seam[k], all(0));
+                mass += law->weights[k] *
+                        most(winding_cdf(y - centres[k], law->rates[k], &slope) - seam[k], all(0));
                 density += law->weights[k] * slope;
             }
         } else
@@ -96,17 +102,20 @@ static Point quantile(const Law *law, Floats log_odds) {
     if (law->outcomes) {
         Floats u = sigmoid(log_odds), below = u - law->shares[MISSING], above = sigmoid(-log_odds);
         for (Count j = FIRST_CATEGORY; j < law->outcomes; j++) above -= law->shares[j];
-        p.outcome = where((below > 0) & (above > 0) & (law->shares[BODY] > 0), all(BODY), pick_outcome(law, u));
-        log_odds = only(p.outcome == BODY, log_of(most(below, all(1e-30f))) - log_of(most(above, all(1e-30f))));
+        p.outcome =
+            where((below > 0) & (above > 0) & (law->shares[BODY] > 0), all(BODY), pick_outcome(law, u));
+        log_odds =
+            only(p.outcome == BODY, log_of(most(below, all(1e-30f))) - log_of(most(above, all(1e-30f))));
     }
     if (law->count) p.lower = solve(law, log_odds);
     return p;
 }
 
 /* The last of some ascending numbers that is at most x, or else the first. */
-#define FIND(index, ascending, count, x) \
-    Count index = 0;                     \
-    for (Count left = (count), half; (half = left / 2); left -= half) index += (ascending)[index + half] <= (x) ? half : 0
+#define FIND(index, ascending, count, x)                              \
+    Count index = 0;                                                  \
+    for (Count left = (count), half; (half = left / 2); left -= half) \
+    index += (ascending)[index + half] <= (x) ? half : 0
 
 /* A draw in the form that real values have: a mixed one is its whole cell. */
 static Point as_fake(const Stage *s, Point p) {

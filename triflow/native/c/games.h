@@ -7,18 +7,25 @@ typedef struct {
 } Group;
 
 INLINE Group take_group(Room *room, const Layers *layers, const Encoded *e) {
-    return (Group){0, 0, e->anchor_size, take_units(room, BLOCKS * layers->sizes[0]), take_units(room, BLOCKS * 4),
+    return (Group){0,
+                   0,
+                   e->anchor_size,
+                   take_units(room, BLOCKS * layers->sizes[0]),
+                   take_units(room, BLOCKS * 4),
                    take_units(room, BLOCKS * e->anchor_size)};
 }
 
 /* Rows `first` and on of `places`, or of all rows if there are none. */
-static void gather(Group *g, const Stage *s, const Encoded *e, Count stage, const Count *places, Count first, Count count) {
+static void gather(Group *g, const Stage *s, const Encoded *e, Count stage, const Count *places, Count first,
+                   Count count) {
     g->used = smaller(count - first, GROUP), g->blocks = (g->used + ROWS - 1) / ROWS;
     EACH(r, g->blocks * ROWS) {
-        Count at = first + smaller(r, g->used - 1), row = places ? places[at] : at, own = stage * e->rows + row;
+        Count at = first + smaller(r, g->used - 1), row = places ? places[at] : at,
+              own = stage * e->rows + row;
         if (places) { /* the rows lie far apart */
             Count later = places[smaller(at + 8, count - 1)];
-            for (Count i = 0; i < s->sizes[0]; i += 8) __builtin_prefetch(e->inputs + later * e->features + s->features[i]);
+            for (Count i = 0; i < s->sizes[0]; i += 8)
+                __builtin_prefetch(e->inputs + later * e->features + s->features[i]);
             __builtin_prefetch(e->points + (stage * e->rows + later) * e->point_size);
             __builtin_prefetch(e->anchors + (stage * e->rows + later) * e->anchor_size);
         }
@@ -37,14 +44,18 @@ INLINE Point real_point(const Group *g, Count b, Count v) {
     return (Point){own[0], own[VECTORS], own[2 * VECTORS], own[3 * VECTORS]};
 }
 
-INLINE const Floats *anchors_of(const Group *g, Count b, Count v) { return g->anchors + b * g->anchor_size * VECTORS + v; }
+INLINE const Floats *anchors_of(const Group *g, Count b, Count v) {
+    return g->anchors + b * g->anchor_size * VECTORS + v;
+}
 
 /* Each block's outputs, one after another. */
-static void run_frozen(Floats *outputs, const Stage *s, const float *parameters, const Group *g, Floats *units) {
+static void run_frozen(Floats *outputs, const Stage *s, const float *parameters, const Group *g,
+                       Floats *units) {
     Count size = s->sizes[s->depth] * VECTORS;
     EACH(b, g->blocks) {
         const Floats *x = g->inputs + b * s->sizes[0] * VECTORS;
-        memcpy(outputs + b * size, forward(s, parameters, x, NULL, units, NULL, (Jitter){0}), size * sizeof(Floats));
+        memcpy(outputs + b * size, forward(s, parameters, x, NULL, units, NULL, (Jitter){0}),
+               size * sizeof(Floats));
     }
 }
 
@@ -61,12 +72,15 @@ KERNEL(Scoring) {
         gather(&g, &s, e, e->stages[job], NULL, first, e->rows);
         EACH(b, g.blocks) {
             const Floats *x = g.inputs + b * s.sizes[0] * VECTORS;
-            Floats *outputs = forward(&s, task->parameters + job * s.parameters, x, NULL, units, NULL, (Jitter){0}), scores[VECTORS];
+            Floats *outputs =
+                       forward(&s, task->parameters + job * s.parameters, x, NULL, units, NULL, (Jitter){0}),
+                   scores[VECTORS];
             EACH(v, VECTORS) {
                 set_law(law, &s, outputs + v, anchors_of(&g, b, v));
                 scores[v] = log_density(law, real_point(&g, b, v));
             }
-            memcpy(task->scores + job * e->rows + first + b * ROWS, scores, smaller(g.used - b * ROWS, ROWS) * sizeof(float));
+            memcpy(task->scores + job * e->rows + first + b * ROWS, scores,
+                   smaller(g.used - b * ROWS, ROWS) * sizeof(float));
         }
     }
     return 0;
@@ -77,10 +91,10 @@ typedef struct {
     const Game *game;
     Stage stage;
     Group group;
-    Count step, first;             /* of the group, in its batch */
-    Floats *opponents;             /* for each player and block, the outputs that others play against */
+    Count step, first; /* of the group, in its batch */
+    Floats *opponents; /* for each player and block, the outputs that others play against */
     Floats *units, *slopes, *spare;
-    Law *own, *laws;               /* that of the player who learns, and those of the opponents */
+    Law *own, *laws; /* that of the player who learns, and those of the opponents */
     Slopes *sums, *point_slopes;
 } Table;
 
@@ -133,7 +147,8 @@ static Floats pull_generator(const Table *t, Count at, Floats weight) {
             Floats next = log_density(t->laws + c, value), ratio = exp_of(-size_of(next - top));
             sum = where(next > top, sum * ratio + 1, sum + ratio), top = most(top, next);
         }
-        Floats logit = top + log_of(sum / (float)committee) - log_density_with_slopes(t->own, value, t->point_slopes);
+        Floats logit =
+            top + log_of(sum / (float)committee) - log_density_with_slopes(t->own, value, t->point_slopes);
         Floats doubt = sigmoid(-logit), capped = most(doubt, all(0.183939721f)); /* 1 / 2e */
         add_slopes(t->sums, t->own, value, t->point_slopes, weight * capped * log_of(2 * capped));
         Floats trust = sigmoid(logit);
@@ -149,18 +164,22 @@ static float learn(const Table *t, const Player *p, Count player, Count row, flo
     const Group *g = &t->group;
     const float *parameters = p->values + row * s->parameters;
     Count block = s->units[s->depth] * VECTORS, committee = game->committee, size = game->batch_size;
+    Count has_fold = committee > 1 && player < committee;
     Floats loss = {0};
     EACH(b, g->blocks) {
         Count first = t->first + b * ROWS;
         Floats *slopes = t->slopes + b * block;
-        Floats *outputs = forward(s, parameters, g->inputs + b * s->sizes[0] * VECTORS, NULL, t->units + b * block, slopes,
-                                  (Jitter){game->jitter + first % GROUP, GROUP, p->dropout});
-        if (player == committee) memcpy(outputs_of(t, player, b), outputs, s->sizes[s->depth] * VECTORS * sizeof(Floats));
+        Floats *outputs =
+            forward(s, parameters, g->inputs + b * s->sizes[0] * VECTORS, NULL, t->units + b * block, slopes,
+                    (Jitter){game->jitter + first % GROUP, GROUP, p->dropout});
+        if (player == committee)
+            memcpy(outputs_of(t, player, b), outputs, s->sizes[s->depth] * VECTORS * sizeof(Floats));
         EACH(v, VECTORS) {
             Count at = first + v * LANES;
             Floats weight = {0};
+            const Count *places = game->places + t->step * size + at;
             EACH(i, smaller(size - at, LANES))
-                weight[i] = player == committee || game->folds[game->places[t->step * size + at + i]] != player ? 1.f / size : 0;
+                weight[i] = has_fold && game->folds[places[i]] == player ? 0 : 1.f / size;
             Point real = real_point(g, b, v);
             set_law(t->own, s, outputs + v, anchors_of(g, b, v));
             clear_slopes(t->sums, t->own);
@@ -195,7 +214,8 @@ KERNEL(Game) {
     Count *lists = take(&room, 2 * layers->sizes[0] * sizeof(Count));
     Table t = {task, .group = take_group(&room, layers, task->encoded)};
     t.opponents = take_units(&room, (committee + 1) * BLOCKS * layers->sizes[layers->depth]);
-    t.units = take_units(&room, BLOCKS * units), t.slopes = take_units(&room, BLOCKS * units), t.spare = take_units(&room, units);
+    t.units = take_units(&room, BLOCKS * units), t.slopes = take_units(&room, BLOCKS * units),
+    t.spare = take_units(&room, units);
     t.own = take(&room, sizeof(Law)), t.laws = take(&room, (committee + 1) * sizeof(Law));
     t.sums = take(&room, sizeof(Slopes)), t.point_slopes = take(&room, sizeof(Slopes));
     float *gradients = take(&room, (committee + 1) * parameters * sizeof(float));
@@ -211,17 +231,29 @@ KERNEL(Game) {
     unsigned mode = flush_subnormals();
     for (t.step = 0; t.step < task->steps; t.step++) {
         for (t.first = 0; t.first < task->batch_size; t.first += GROUP) {
-            gather(&t.group, s, task->encoded, task->encoded->stages[job], task->places + t.step * task->batch_size, t.first, task->batch_size);
-            EACH(c, committee) if (seats[c] >= 0)
-                run_frozen(outputs_of(&t, c, 0), s, critics->average + seats[c] * parameters, &t.group, t.spare);
-            if (generator->rates) task->losses[job] += learn(&t, generator, committee, job, gradients + committee * parameters);
-            else if (critics_learn) run_frozen(outputs_of(&t, committee, 0), s, generator->average + job * parameters, &t.group, t.spare);
-            EACH(c, committee) if (critics_learn && seats[c] >= 0) learn(&t, critics, c, seats[c], gradients + c * parameters);
+            gather(&t.group, s, task->encoded, task->encoded->stages[job],
+                   task->places + t.step * task->batch_size, t.first, task->batch_size);
+            EACH(c, committee)
+                if (seats[c] >= 0)
+                    run_frozen(outputs_of(&t, c, 0), s, critics->average + seats[c] * parameters, &t.group,
+                               t.spare);
+            if (generator->rates)
+                task->losses[job] += learn(&t, generator, committee, job, gradients + committee * parameters);
+            else if (critics_learn)
+                run_frozen(outputs_of(&t, committee, 0), s, generator->average + job * parameters, &t.group,
+                           t.spare);
+            EACH(c, committee)
+                if (critics_learn && seats[c] >= 0)
+                    learn(&t, critics, c, seats[c], gradients + c * parameters);
         }
         const float *guide = task->guided ? critics->average + seats[0] * parameters : NULL;
-        if (generator->rates) update(s, generator, task->recipe, job, t.step, gradients + committee * parameters, guide, lengths, matrices);
-        EACH(c, committee) if (critics_learn && seats[c] >= 0)
-            update(s, critics, task->recipe, seats[c], t.step, gradients + c * parameters, NULL, lengths, matrices);
+        if (generator->rates)
+            update(s, generator, task->recipe, job, t.step, gradients + committee * parameters, guide,
+                   lengths, matrices);
+        EACH(c, committee)
+            if (critics_learn && seats[c] >= 0)
+                update(s, critics, task->recipe, seats[c], t.step, gradients + c * parameters, NULL, lengths,
+                       matrices);
     }
     restore_mode(mode);
     return 0;

@@ -4,7 +4,7 @@
  * thread that enters takes a part of the scratch memory, and then jobs until none is left. */
 #define KERNEL(Task)                                                                            \
     static Count run_##Task(const Task *task, Count job, Room room);                            \
-    EXPORT void NAMED(run_##Task)(Jobs *jobs) {                                                 \
+    EXPORT void NAMED(run_##Task)(Jobs * jobs) {                                                \
         if (!jobs->scratch) {                                                                   \
             jobs->scratch_size = run_##Task(jobs->task, 0, (Room){0});                          \
             return;                                                                             \

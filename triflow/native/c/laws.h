@@ -4,7 +4,7 @@
 enum { MISSING, BODY, FIRST_CATEGORY };
 enum { MOST_COMPONENTS = 64, MOST_OUTCOMES = 128 };
 #define FARTHEST 5.0f
-#define LEAST_RATE 1.34985881f  /* from the widest log scale */
+#define LEAST_RATE 1.34985881f /* from the widest log scale */
 #define BROAD_LOGIT -13.0f
 #define BROAD_RATE 1.64872127f
 
@@ -52,8 +52,10 @@ static void set_law(Law *law, const Stage *s, const Floats *outputs, const Float
     law->count = count + (kind == MIXED || kind == CIRCLE), law->outcomes = s->outcomes;
     if (s->outcomes) {
         const Floats *logits = outputs + (count ? 2 + 3 * count : 0) * VECTORS;
-        EACH(j, s->outcomes) law->log_shares[j] = logits[j * VECTORS] + (s->log_shares[j] + anchors[(3 + j) * VECTORS]);
-        Floats total = weigh(law->log_shares, law->shares, s->outcomes), log_total = log_of(total), inverse = 1 / total;
+        EACH(j, s->outcomes)
+            law->log_shares[j] = logits[j * VECTORS] + (s->log_shares[j] + anchors[(3 + j) * VECTORS]);
+        Floats total = weigh(law->log_shares, law->shares, s->outcomes), log_total = log_of(total),
+               inverse = 1 / total;
         EACH(j, s->outcomes) law->log_shares[j] -= log_total, law->shares[j] *= inverse;
         law->free = anchors[2 * VECTORS];
     }
@@ -71,7 +73,8 @@ static void set_law(Law *law, const Stage *s, const Floats *outputs, const Float
     } else {
         law->spread = kind == MIXED ? anchors[VECTORS] : all(1);
         law->scale = law->spread * scale_of(outputs[VECTORS], &law->bend);
-        Floats location = kind == MIXED ? anchors[0] + law->spread * outputs[0] : outputs[0], rate = 1 / law->scale;
+        Floats location = kind == MIXED ? anchors[0] + law->spread * outputs[0] : outputs[0],
+               rate = 1 / law->scale;
         EACH(k, count) {
             law->centres[k] = location + law->scale * offsets[k * VECTORS];
             law->rates[k] = rate * rate_of(raw_scales[k * VECTORS], law->bends + k);
@@ -100,15 +103,20 @@ INLINE Floats sum_of_terms(const Law *law, Point p, Slopes *slopes, Count kind, 
     EACH(k, law->count) {
         Floats rate = law->rates[k], by_centre = {0}, by_scale = {0}, exponent = {0}, power = all(1), factor;
         if (kind == MIXED) { /* sigmoid(b) - sigmoid(a) = sigmoid(b) sigmoid(-a) (1 - exp(a - b)) */
-            Floats a = (p.lower - law->centres[k]) * rate, b = (p.upper - law->centres[k]) * rate, x = p.width * rate;
-            Floats of_a = exp_of(-size_of(a)), of_b = exp_of(-size_of(b)), fall = exp_of(-x), both = 1 / ((1 + of_a) * (1 + of_b));
+            Floats a = (p.lower - law->centres[k]) * rate, b = (p.upper - law->centres[k]) * rate,
+                   x = p.width * rate;
+            Floats of_a = exp_of(-size_of(a)), of_b = exp_of(-size_of(b)), fall = exp_of(-x),
+                   both = 1 / ((1 + of_a) * (1 + of_b));
             Floats series = 1 - x * (1 / 2.f - x * (1 / 6.f - x * (1 / 24.f - x * (1 / 120.f))));
             Floats mean = where(x < 0.25f, series, (1 - fall) / x);
-            exponent = least(b, all(0)) - most(a, all(0)), power = where(a > 0, of_a, where(b < 0, of_b, power));
+            exponent = least(b, all(0)) - most(a, all(0)),
+            power = where(a > 0, of_a, where(b < 0, of_b, power));
             factor = both * mean * rate;
             if (slopes) {
-                Floats below = both * (1 + of_b) * where(a > 0, all(1), of_a), above = both * (1 + of_a) * where(b > 0, of_b, all(1));
-                by_centre = rate * (below - above), by_scale = a * below - b * above - only(x < 60, fall / mean);
+                Floats below = both * (1 + of_b) * where(a > 0, all(1), of_a),
+                       above = both * (1 + of_a) * where(b > 0, of_b, all(1));
+                by_centre = rate * (below - above),
+                by_scale = a * below - b * above - only(x < 60, fall / mean);
             }
         } else if (kind == CIRCLE && k == law->learned)
             factor = all(0.5f / PI);
@@ -118,18 +126,23 @@ INLINE Floats sum_of_terms(const Law *law, Point p, Slopes *slopes, Count kind, 
             Floats tail = 1 / (1 + power), lean = 2 * tail - 1;
             if (kind == CIRCLE) rate *= 0.5f * (1 + t * t);
             factor = tail * tail * rate;
-            by_centre = where(t > 0, lean, -lean) * rate - (kind == CIRCLE ? t : all(0)), by_scale = -lean * exponent - 1;
+            by_centre = where(t > 0, lean, -lean) * rate - (kind == CIRCLE ? t : all(0)),
+            by_scale = -lean * exponent - 1;
         }
         if (slopes) slopes->centres[k] = by_centre, slopes->log_scales[k] = by_scale;
-        if (highest) *highest = most(*highest, exponents[k] = law->logits[k] + exponent), factors[k] = factor;
-        else if (slopes) sum += slopes->logits[k] = law->weights[k] * factor * power;
-        else sum += law->weights[k] * factor * power;
+        if (highest)
+            *highest = most(*highest, exponents[k] = law->logits[k] + exponent), factors[k] = factor;
+        else if (slopes)
+            sum += slopes->logits[k] = law->weights[k] * factor * power;
+        else
+            sum += law->weights[k] * factor * power;
     }
-    if (highest) EACH(k, law->count) {
-        Floats term = factors[k] * exp_of(exponents[k] - *highest);
-        sum += term;
-        if (slopes) slopes->logits[k] = term;
-    }
+    if (highest)
+        EACH(k, law->count) {
+            Floats term = factors[k] * exp_of(exponents[k] - *highest);
+            sum += term;
+            if (slopes) slopes->logits[k] = term;
+        }
     return sum;
 }
 
@@ -143,7 +156,8 @@ INLINE Floats mixture_log_density(const Law *law, Point p, Slopes *slopes, Count
 INLINE Floats any_log_density(const Law *law, Point p, Slopes *slopes) {
     if (law->kind == LINE) return mixture_log_density(law, p, slopes, LINE);
     if (law->kind == CIRCLE) return mixture_log_density(law, p, slopes, CIRCLE);
-    Floats total = law->kind == MIXED ? only(p.outcome == BODY, mixture_log_density(law, p, slopes, MIXED)) : all(0);
+    Floats total =
+        law->kind == MIXED ? only(p.outcome == BODY, mixture_log_density(law, p, slopes, MIXED)) : all(0);
     EACH(j, law->outcomes) total += only(p.outcome == (float)j, law->log_shares[j]);
     return total * law->free;
 }
@@ -163,7 +177,8 @@ INLINE void clear_slopes(Slopes *sums, const Law *law) {
 static void add_slopes(Slopes *sums, const Law *law, Point p, const Slopes *own, Floats pull) {
     if (law->outcomes) {
         pull *= law->free;
-        EACH(j, law->outcomes) sums->outcomes[j] += pull * (only(p.outcome == (float)j, all(1)) - law->shares[j]);
+        EACH(j, law->outcomes)
+            sums->outcomes[j] += pull * (only(p.outcome == (float)j, all(1)) - law->shares[j]);
         pull = only(p.outcome == BODY, pull);
     }
     if (law->count) pull /= own->total;

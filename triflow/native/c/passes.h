@@ -7,8 +7,8 @@ typedef struct {
     const Pass *pass;
     const Stage *stage;
     const Column *column;
-    Count index, at, used;       /* the stage, the block's start in its matrices, and the real rows */
-    int draws, scores;           /* whether any cell is drawn, and whether any is scored */
+    Count index, at, used; /* the stage, the block's start in its matrices, and the real rows */
+    int draws, scores;     /* whether any cell is drawn, and whether any is scored */
     int8_t states[ROWS];
     double spread, prediction[ROWS], level[ROWS], score[ROWS];
     const double *stretch;
@@ -20,7 +20,8 @@ INLINE Point choose(const Cells *c, Count v) {
     const Pass *p = c->pass;
     Count at = c->at + v * LANES, used = c->used - v * LANES;
     Floats log_odds = fetch(p->log_odds + at, used);
-    return p->inverted[c->index] ? quantile(c->law, log_odds) : draw(c->law, fetch(p->picks + at, used), log_odds);
+    return p->inverted[c->index] ? quantile(c->law, log_odds)
+                                 : draw(c->law, fetch(p->picks + at, used), log_odds);
 }
 
 /* `values` has the levels of the fixed cells, and gets the others'. */
@@ -28,33 +29,47 @@ static void complete_smooth(Cells *c, double *values) {
     Floats given[VECTORS], drawn[VECTORS], scores[VECTORS];
     int outer = 0;
     if (c->scores) {
-        EACH(r, ROWS) ((float *)given)[r] = (values[r] - c->prediction[r]) / c->spread, outer |= is_outer(values[r], c->stretch);
-        if (outer) EACH(r, ROWS) if (is_outer(values[r], c->stretch)) {
-            double slope;
-            ((float *)given)[r] = (stretched(values[r], c->stretch, &slope) - c->prediction[r]) / c->spread;
-            c->score[r] = log(slope);
-        }
+        EACH(r, ROWS)
+            ((float *)given)[r] = (values[r] - c->prediction[r]) / c->spread,
+                    outer |= is_outer(values[r], c->stretch);
+        if (outer)
+            EACH(r, ROWS)
+                if (is_outer(values[r], c->stretch)) {
+                    double slope;
+                    ((float *)given)[r] =
+                        (stretched(values[r], c->stretch, &slope) - c->prediction[r]) / c->spread;
+                    c->score[r] = log(slope);
+                }
     }
     const Pass *p = c->pass;
-    if (c->stage->law == LINE && !c->scores && !p->inverted[c->index]) EACH(v, VECTORS) {
-        Count at = c->at + v * LANES, used = c->used - v * LANES;
-        drawn[v] = draw_on_line(c->outputs + v, c->stage->components, fetch(p->picks + at, used), fetch(p->log_odds + at, used));
-    }
-    else EACH(v, VECTORS) {
-        if (c->stage->sizes[0] || !v) set_law(c->law, c->stage, c->outputs + v, NULL);
-        if (c->scores) scores[v] = log_density(c->law, (Point){given[v]});
-        if (c->draws) drawn[v] = choose(c, v).lower;
-    }
+    if (c->stage->law == LINE && !c->scores && !p->inverted[c->index])
+        EACH(v, VECTORS) {
+            Count at = c->at + v * LANES, used = c->used - v * LANES;
+            drawn[v] = draw_on_line(c->outputs + v, c->stage->components, fetch(p->picks + at, used),
+                                    fetch(p->log_odds + at, used));
+        }
+    else
+        EACH(v, VECTORS) {
+            if (c->stage->sizes[0] || !v) set_law(c->law, c->stage, c->outputs + v, NULL);
+            if (c->scores) scores[v] = log_density(c->law, (Point){given[v]});
+            if (c->draws) drawn[v] = choose(c, v).lower;
+        }
     if (c->scores) {
         double log_spread = log(c->spread);
-        EACH(r, ROWS) c->score[r] = c->states[r] == FIXED ? c->score[r] + ((float *)scores)[r] - log_spread : 0;
+        EACH(r, ROWS)
+            c->score[r] = c->states[r] == FIXED ? c->score[r] + ((float *)scores)[r] - log_spread : 0;
     }
     if (c->draws) {
         outer = 0;
-        EACH(r, ROWS) c->level[r] = c->prediction[r] + c->spread * ((float *)drawn)[r], outer |= is_outer(c->level[r], c->stretch);
-        if (outer) EACH(r, ROWS) c->level[r] = unstretched(c->level[r], c->stretch);
-        if (c->scores) EACH(r, ROWS) values[r] = c->states[r] == FIXED ? values[r] : c->level[r];
-        else memcpy(values, c->level, sizeof c->level);
+        EACH(r, ROWS)
+            c->level[r] = c->prediction[r] + c->spread * ((float *)drawn)[r],
+            outer |= is_outer(c->level[r], c->stretch);
+        if (outer)
+            EACH(r, ROWS) c->level[r] = unstretched(c->level[r], c->stretch);
+        if (c->scores)
+            EACH(r, ROWS) values[r] = c->states[r] == FIXED ? values[r] : c->level[r];
+        else
+            memcpy(values, c->level, sizeof c->level);
     }
     memcpy(c->level, values, sizeof c->level);
 }
@@ -85,10 +100,12 @@ static void complete_mixed(Cells *c, double *earlier, const Floats *x, Floats *a
     const float *effects = p->effects + own->first_effect * p->effect_size;
     float constants[1 + MOST_OUTCOMES], *plain = (float *)anchors;
     EACH(j, 1 + outcomes) constants[j] = effects[j * p->effect_size];
-    product(anchors + 2 * VECTORS, (Matrix){effects + 1, 1 + outcomes, own->causes, p->effect_size, 1}, x, VECTORS, own->cause_features, constants);
+    product(anchors + 2 * VECTORS, (Matrix){effects + 1, 1 + outcomes, own->causes, p->effect_size, 1}, x,
+            VECTORS, own->cause_features, constants);
     EACH(r, ROWS) {
         forced[r] = is_forced(own, earlier + r, forced_values + r);
-        plain[r] = c->prediction[r] + c->spread * plain[2 * ROWS + r], plain[ROWS + r] = c->spread, plain[2 * ROWS + r] = !forced[r];
+        plain[r] = c->prediction[r] + c->spread * plain[2 * ROWS + r], plain[ROWS + r] = c->spread,
+        plain[2 * ROWS + r] = !forced[r];
     }
     EACH(v, VECTORS) {
         set_law(c->law, c->stage, c->outputs + v, anchors + v);
@@ -98,7 +115,9 @@ static void complete_mixed(Cells *c, double *earlier, const Floats *x, Floats *a
             Count r = v * LANES + i;
             if (c->states[r] != FIXED) {
                 int in_body = drawn.outcome[i] == BODY && !forced[r];
-                double z = in_body && is_outer(drawn.lower[i], c->stretch) ? unstretched(drawn.lower[i], c->stretch) : drawn.lower[i];
+                double z = in_body && is_outer(drawn.lower[i], c->stretch)
+                               ? unstretched(drawn.lower[i], c->stretch)
+                               : drawn.lower[i];
                 values[r] = forced[r] ? forced_values[r] : decode(own, drawn.outcome[i], z);
                 if (p->lines && r < c->used) p->lines[c->at + r] = in_body ? z : NAN;
             }
@@ -106,24 +125,33 @@ static void complete_mixed(Cells *c, double *earlier, const Floats *x, Floats *a
             c->level[r] = cell.level;
             if (!c->scores) continue;
             cell = stretched_cell(cell, c->stretch);
-            given.lower[i] = cell.lower, given.upper[i] = cell.upper, given.width[i] = cell.width, given.outcome[i] = cell.outcome;
-            if (c->states[r] == FIXED) c->score[r] = !forced[r] ? cell.log_size : same(values[r], forced_values[r]) ? 0 : -INFINITY;
-            if (c->states[r] == PRESENT) c->score[r] = !forced[r] ? log_chance[i] : values[r] == values[r] ? 0 : -INFINITY;
+            given.lower[i] = cell.lower, given.upper[i] = cell.upper, given.width[i] = cell.width,
+            given.outcome[i] = cell.outcome;
+            if (c->states[r] == FIXED)
+                c->score[r] = !forced[r] ? cell.log_size : same(values[r], forced_values[r]) ? 0 : -INFINITY;
+            if (c->states[r] == PRESENT)
+                c->score[r] = !forced[r] ? log_chance[i] : values[r] == values[r] ? 0 : -INFINITY;
         }
         Floats density = c->scores ? log_density(c->law, given) : all(0);
-        if (c->scores) EACH(i, LANES) if (c->states[v * LANES + i] == FIXED) c->score[v * LANES + i] += density[i];
+        if (c->scores)
+            EACH(i, LANES)
+                if (c->states[v * LANES + i] == FIXED) c->score[v * LANES + i] += density[i];
     }
 }
 
 /* A block from a matrix, and back. The last block may be short. */
 INLINE void load(double *block, const double *from, Count used) {
-    if (used == ROWS) memcpy(block, from, ROWS * sizeof *block);
-    else EACH(r, ROWS) block[r] = from[smaller(r, used - 1)];
+    if (used == ROWS)
+        memcpy(block, from, ROWS * sizeof *block);
+    else
+        EACH(r, ROWS) block[r] = from[smaller(r, used - 1)];
 }
 
 INLINE void store(double *to, const double *block, Count used) {
-    if (used == ROWS) memcpy(to, block, ROWS * sizeof *block);
-    else memcpy(to, block, used * sizeof *block);
+    if (used == ROWS)
+        memcpy(to, block, ROWS * sizeof *block);
+    else
+        memcpy(to, block, used * sizeof *block);
 }
 
 /* Coordinates.predict, for a block. */
@@ -131,7 +159,8 @@ INLINE void predict(double *prediction, const Pass *p, Count place, const double
     typedef double Doubles __attribute__((vector_size(4 * LANES), aligned(8)));
     Doubles sums[2 * VECTORS] = {{0}};
     EACH(j, p->columns[place].parents) {
-        const Doubles *parent = (const Doubles *)(bounded + (p->sources ? p->sources[place * p->slots + j] : j) * ROWS);
+        const Doubles *parent =
+            (const Doubles *)(bounded + (p->sources ? p->sources[place * p->slots + j] : j) * ROWS);
         EACH(v, 2 * VECTORS) sums[v] += p->regression[place * p->slots + j] * parent[v];
     }
     EACH(v, 2 * VECTORS) ((Doubles *)prediction)[v] = sums[v];
@@ -139,58 +168,69 @@ INLINE void predict(double *prediction, const Pass *p, Count place, const double
 
 KERNEL(Pass) {
     const Layers *layers = task->layers;
-    Count places = task->context + task->stages, rows = task->rows, blocks = smaller(BLOCKS, (rows + ROWS - 1) / ROWS);
+    Count places = task->context + task->stages, rows = task->rows,
+          blocks = smaller(BLOCKS, (rows + ROWS - 1) / ROWS);
     Count *lists = take(&room, 2 * layers->sizes[0] * sizeof(Count));
-    Floats *features = take_units(&room, blocks * task->features), *units = take_units(&room, all_units(layers));
+    Floats *features = take_units(&room, blocks * task->features),
+           *units = take_units(&room, all_units(layers));
     Floats *anchors = take_units(&room, 3 + layers->most_outcomes);
     double *all_bounded = take(&room, blocks * places * ROWS * sizeof(double));
     double *all_values = take(&room, blocks * task->stages * ROWS * sizeof(double));
     Cells c = {task, .law = take(&room, sizeof(Law))};
     if (!room.start) return room.used;
 
-    for (Count group = job * task->rows_a_job; group < smaller((job + 1) * task->rows_a_job, rows); group += GROUP) EACH(place, places) {
-        const Column *column = c.column = task->columns + place;
-        c.index = place - task->context, c.spread = task->spread[place];
-        Stage s = c.index < 0 ? (Stage){LINE} : stage_of(layers, c.index, lists);
-        for (Count b = 0, start = group; b < BLOCKS && start < rows; b++, start += ROWS) {
-            Floats *x = features + b * task->features * VECTORS;
-            double *bounded = all_bounded + b * places * ROWS, *earlier = all_values + b * task->stages * ROWS;
-            double *prediction = c.prediction, residual[ROWS];
-            predict(prediction, task, place, bounded);
-            c.used = smaller(rows - start, ROWS);
-            if (c.index < 0)
-                load(c.level, task->context_levels + place * rows + start, c.used);
-            else {
-                double *values = earlier + c.index * ROWS;
-                c.stage = &s, c.at = c.index * rows + start, c.stretch = task->stretches + c.index * STRETCH_SIZE;
-                c.draws = task->log_odds != NULL, c.scores = !c.draws;
-                memset(c.states, c.draws ? FREE : FIXED, ROWS);
-                if (task->states) {
-                    memcpy(c.states, task->states + c.at, c.used);
-                    c.draws = c.used < ROWS;
-                    EACH(r, ROWS) c.draws |= c.states[r] != FIXED, c.scores |= c.states[r] != FREE;
+    for (Count group = job * task->rows_a_job; group < smaller((job + 1) * task->rows_a_job, rows);
+         group += GROUP)
+        EACH(place, places) {
+            const Column *column = c.column = task->columns + place;
+            c.index = place - task->context, c.spread = task->spread[place];
+            Stage s = c.index < 0 ? (Stage){LINE} : stage_of(layers, c.index, lists);
+            for (Count b = 0, start = group; b < BLOCKS && start < rows; b++, start += ROWS) {
+                Floats *x = features + b * task->features * VECTORS;
+                double *bounded = all_bounded + b * places * ROWS,
+                       *earlier = all_values + b * task->stages * ROWS;
+                double *prediction = c.prediction, residual[ROWS];
+                predict(prediction, task, place, bounded);
+                c.used = smaller(rows - start, ROWS);
+                if (c.index < 0)
+                    load(c.level, task->context_levels + place * rows + start, c.used);
+                else {
+                    double *values = earlier + c.index * ROWS;
+                    c.stage = &s, c.at = c.index * rows + start,
+                    c.stretch = task->stretches + c.index * STRETCH_SIZE;
+                    c.draws = task->log_odds != NULL, c.scores = !c.draws;
+                    memset(c.states, c.draws ? FREE : FIXED, ROWS);
+                    if (task->states) {
+                        memcpy(c.states, task->states + c.at, c.used);
+                        c.draws = c.used < ROWS;
+                        EACH(r, ROWS) c.draws |= c.states[r] != FIXED, c.scores |= c.states[r] != FREE;
+                    }
+                    if (c.scores) load(values, task->values + c.at, c.used);
+                    memset(c.score, 0, sizeof c.score);
+                    /* A network that sees nothing gives every block the same outputs. */
+                    if (s.sizes[0] || !b)
+                        c.outputs = forward(&s, task->parameters + c.index * s.parameters, x, s.features,
+                                            units, NULL, (Jitter){0});
+                    if (s.outcomes)
+                        complete_mixed(&c, earlier, x, anchors);
+                    else
+                        complete_smooth(&c, values);
+                    if (c.draws) store(task->values + c.at, values, c.used);
+                    if (task->scores) store(task->scores + c.at, c.score, c.used);
                 }
-                if (c.scores) load(values, task->values + c.at, c.used);
-                memset(c.score, 0, sizeof c.score);
-                /* A network that sees nothing gives every block the same outputs. */
-                if (s.sizes[0] || !b) c.outputs = forward(&s, task->parameters + c.index * s.parameters, x, s.features, units, NULL, (Jitter){0});
-                if (s.outcomes) complete_mixed(&c, earlier, x, anchors);
-                else complete_smooth(&c, values);
-                if (c.draws) store(task->values + c.at, values, c.used);
-                if (task->scores) store(task->scores + c.at, c.score, c.used);
+                if (place + 1 == places) continue;
+                double *own = bounded + place * ROWS, rate = 1 / c.spread;
+                EACH(r, ROWS) residual[r] = (c.level[r] - prediction[r]) * rate;
+                if (s.outcomes) {
+                    memcpy(own, c.level, sizeof c.level);
+                    EACH(r, ROWS) residual[r] *= earlier[c.index * ROWS + r] == earlier[c.index * ROWS + r];
+                } else
+                    bound(own, c.level);
+                x += column->first_feature * VECTORS;
+                if (s.law != DISCRETE)
+                    describe(x, column, s.law, own, residual), x += (2 + 2 * column->frequencies) * VECTORS;
+                if (s.outcomes) describe_mixed(x, column, earlier, c.index);
             }
-            if (place + 1 == places) continue;
-            double *own = bounded + place * ROWS, rate = 1 / c.spread;
-            EACH(r, ROWS) residual[r] = (c.level[r] - prediction[r]) * rate;
-            if (s.outcomes) {
-                memcpy(own, c.level, sizeof c.level);
-                EACH(r, ROWS) residual[r] *= earlier[c.index * ROWS + r] == earlier[c.index * ROWS + r];
-            } else
-                bound(own, c.level);
-            x += column->first_feature * VECTORS;
-            if (s.law != DISCRETE) describe(x, column, s.law, own, residual), x += (2 + 2 * column->frequencies) * VECTORS;
-            if (s.outcomes) describe_mixed(x, column, earlier, c.index);
         }
-    }
     return 0;
 }

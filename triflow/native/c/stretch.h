@@ -12,7 +12,8 @@ INLINE int is_outer(double x, const double *table) { return (x < -table[0]) | (x
 static double slope_at(const double *knots, int k) {
     const double *images = knots + KNOTS;
     if (k == 0 || k == KNOTS - 1) return 1;
-    return sqrt((images[k + 1] - images[k]) / (knots[k + 1] - knots[k]) * (images[k] - images[k - 1]) / (knots[k] - knots[k - 1]));
+    return sqrt((images[k + 1] - images[k]) / (knots[k + 1] - knots[k]) * (images[k] - images[k - 1]) /
+                (knots[k] - knots[k - 1]));
 }
 
 /* The piece that holds x, among the knots (row 0) or their images (row 1). */
@@ -20,7 +21,8 @@ static Piece piece_at(double x, const double *table, int row) {
     const double *knots = table + (x > 0) * 2 * KNOTS, *images = knots + KNOTS;
     int k = 0;
     while (k < KNOTS - 2 && fabs(x) >= knots[row * KNOTS + k + 1]) k++;
-    return (Piece){knots[k], knots[k + 1] - knots[k], images[k], images[k + 1] - images[k], slope_at(knots, k), slope_at(knots, k + 1)};
+    return (Piece){knots[k],           knots[k + 1] - knots[k], images[k], images[k + 1] - images[k],
+                   slope_at(knots, k), slope_at(knots, k + 1)};
 }
 
 static double stretched(double x, const double *table, double *slope) {

@@ -38,13 +38,18 @@ INLINE Floats within(Floats x, float limit) { return least(most(x, all(-limit)),
 typedef float Four __attribute__((vector_size(16), aligned(4)));
 
 INLINE Four folded(Floats x) {
-    union { Floats whole; Four parts[LANES / 4]; } own = {x};
+    union {
+        Floats whole;
+        Four parts[LANES / 4];
+    } own = {x};
     Four sum = own.parts[0];
     for (int i = 1; i < LANES / 4; i++) sum += own.parts[i];
     return sum;
 }
 
-INLINE Four in_pairs(Four a, Four b) { return (Four){a[0], a[2], b[0], b[2]} + (Four){a[1], a[3], b[1], b[3]}; }
+INLINE Four in_pairs(Four a, Four b) {
+    return (Four){a[0], a[2], b[0], b[2]} + (Four){a[1], a[3], b[1], b[3]};
+}
 
 /* The sum of each of four vectors. */
 INLINE Four totals_of(const Floats x[4]) {
