@@ -142,8 +142,8 @@ def _standardised(y: Tensor, parameters: Tensor) -> tuple[Tensor, ...]:
 
 
 def with_clusters(y: Tensor, parameters: Tensor) -> tuple[Tensor, Tensor]:
-    """The normal scores of centred values ``(n,)``, and their log-slopes."""
-    wide, parameters = y.double(), parameters.double()[:, None]
+    """The normal scores of centred values ``(k, n)``, and their log-slopes."""
+    wide, parameters = y.double(), parameters.double()[..., None]
     mixture = _Mixture(len(parameters))
     t = log_odds_to_normal(mixture.log_odds(wide, parameters))
     log_slope = mixture.log_density(wide, parameters) + 0.5 * (t.square() + math.log(math.tau))

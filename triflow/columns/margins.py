@@ -65,10 +65,11 @@ class Margins(nn.Module):
         coarse, fine, *bend = (part[: len(x), None].to(x.dtype) for part in self._bend())
         centred = y - coarse - fine
         t, steepness = Bend(*bend).curve(centred)
-        if clustered := [column for column in self.clustered if column < len(x)]:
-            t, steepness = t.clone(), steepness.clone()
-            for column in clustered:
-                t[column], steepness[column] = with_clusters(centred[column], self._mixture(column))
+        for count in set(self.clustered.values()):  # columns with as many clusters go together
+            if alike := [c for c, own in self.clustered.items() if own == count and c < len(x)]:
+                at = modes.constant(tuple(alike), x, torch.int64)
+                found = with_clusters(centred[at], self._mixtures(at, count))
+                t, steepness = t.index_copy(0, at, found[0]), steepness.index_copy(0, at, found[1])
         if self.bent is not None:
             t, steepness = t.where(self.bent[: len(x)], y), steepness.where(self.bent[: len(x)], 0)
         return t, log_slope + steepness
@@ -78,8 +79,10 @@ class Margins(nn.Module):
         largest = torch.finfo(t.dtype).max
         coarse, fine, *bend = (part[:, None] for part in self._bend())
         y = Bend(*bend).inverse(t)
-        for column in self.clustered:
-            y[column] = from_clusters(t[column], self._mixture(column))
+        for column, count in self.clustered.items():
+            y[column] = from_clusters(
+                t[column], self._mixtures(slice(column, column + 1), count)[:, 0]
+            )
         y = (y + fine + coarse).clamp(-largest, largest)
         y = y if self.bent is None else y.where(self.bent, t)
         if not self.special:
@@ -129,9 +132,10 @@ class Margins(nn.Module):
     def _bend(self) -> tuple[Tensor, ...]:
         return *self.centre, self.knee, self.gain, self.shift
 
-    def _mixture(self, column: int) -> Tensor:
-        clusters = self.clusters[:, column].view(3, -1)[:, : self.clustered[column]]
-        return torch.cat([torch.stack(self._bend()[2:])[:, column], clusters.flatten()])
+    def _mixtures(self, columns: Tensor | slice, count: int) -> Tensor:
+        """The parameters ``(size, k)`` of columns that have this many clusters."""
+        clusters = self.clusters[:, columns].unflatten(0, (3, -1))[:, :count]
+        return torch.cat([torch.stack(self._bend()[2:])[:, columns], clusters.flatten(0, 1)])
 
     def _load_from_state_dict(self, *arguments: Any) -> None:
         super()._load_from_state_dict(*arguments)

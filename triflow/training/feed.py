@@ -14,16 +14,17 @@ from triflow.flow import TriangularFlow
 from triflow.flow.calibration import starting_quantiles
 from triflow.flow.coordinates import Encoded
 from triflow.rows import Rows
+from triflow.training import recipe
 from triflow.training.schedules import Task
 from triflow.training.split import Split
 
 _ROWS_A_PIECE = 8192
 _NUMBERS_A_PIECE = 2**22
 _NUMBERS_AT_ONCE = 2**19  # in float64, so that they stay in the cache
-_NUMBERS_KEPT = 2**25
-# Kept rows with ties are spread in several ways: at least the first, and by choice the second, or
-# as many as make the third number of rows.
-_FEWEST_COPIES, _COPIES, _COPIED_ROWS = 3, 6, 2**15
+_NUMBERS_KEPT = 2**26
+# Kept rows with ties are spread in several ways, or few rows would be learned with their noise.
+_FEWEST_COPIES, _COPIES = 3, 6
+_COPIED_ROWS = 2**15  # very few rows get as many copies as make this many
 _GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -153,7 +154,7 @@ class Feed:
         if not self.spread_ties.cells:
             return min(visits, room, 1)
         copies = min(visits, room, max(_COPIES, _COPIED_ROWS // count))
-        return copies if copies >= _FEWEST_COPIES else 0
+        return copies if copies >= _FEWEST_COPIES or count >= recipe.MANY_ROWS else 0
 
     def _draw_piece(self, seed: int, piece: int, count: int, size: int, copies: int) -> Batches:
         # The rows are cut into as many equal stretches as a piece has rows, and each gives one.
