@@ -94,7 +94,6 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--columns", type=int, nargs="+", default=[8, 64], choices=[8, 64])
-    parser.add_argument("--without", nargs="+", default=[], choices=["nflows", "pyvinecopulib"])
     parser.add_argument("--steps", type=int, default=600, help="to train triflow for")
     parser.add_argument("--rows", type=int, default=2**18, help="the largest batch to try")
     options = parser.parse_args()
@@ -105,7 +104,6 @@ def main() -> None:
         models, work = torch_models(rows, options.steps)
         if options.device == "cpu":
             models["pyvinecopulib"] = vine_model(rows)
-        models = {name: own for name, own in models.items() if name not in options.without}
         count, square = options.rows, torch.randn(1024, 1024, device=rows.device)
         u = torch.rand(count, columns, device=rows.device).clamp(1e-6, 1 - 1e-6)
         arguments = u, u, rows[torch.randint(len(rows), (count,))]
