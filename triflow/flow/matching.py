@@ -20,7 +20,7 @@ _WIDENING = 5.0
 _FARTHEST = 25.0  # log-odds, for a chance of 1e-11
 # Beyond this rank among the draws, the tail is taken to be exponential, as the layers' own are.
 _LAST_RANK, _SLOPE_RANKS = 10, 40
-_TRUSTED_CHANCE = 3e-6
+_TRUSTED_CHANCE = 3e-6  # the draws find a quantile well down to about here
 _SEED = 2**40  # unlike a user's, whose draws should not be those that set the tails
 _HARMLESS = 3.0  # levels beyond the last knot; less room would cost real outliers their density
 _TIGHT = 0.2  # the spread that a regression leaves
@@ -57,14 +57,8 @@ def match_tails(
                 chances = stretch.chances[:, side, column].cpu().double()
                 if chances[0] and known.sum() >= 10 * _SLOPE_RANKS:
                     images = _upper_quantiles(sign * draws[known], weights[known], chances)
-                    _match(
-                        stretch,
-                        side,
-                        column,
-                        _cautious(images, chances),
-                        bool(coordinates.context),
-                        tight,
-                    )
+                    images = _cautious(images, chances)
+                    _match(stretch, side, column, images, bool(coordinates.context), tight)
 
 
 def _widened_noise(stages: int, rows: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:

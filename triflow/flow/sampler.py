@@ -80,7 +80,7 @@ def complete(
     ):
         return Draft(coordinates, layers, context, noise, inverted, states, fixed).complete()
     values = context.new_empty(stages, len(context), dtype=torch.float64)
-    values = values if fixed is None else fixed.double()
+    values = values if fixed is None else fixed.double().contiguous()
     lines = torch.empty_like(values) if coordinates.mixed else values
     scores = fused.complete(coordinates, layers, context, values, noise, inverted, states, lines)
     if coordinates.mixed:

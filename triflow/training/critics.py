@@ -47,10 +47,8 @@ class Critics:
         self.setting, feed, stages = setting, setting.feed, setting.lineup.stages
         self.count, self.share = feed.folds.critics, feed.folds.share
         places = torch.arange(len(stages), device=stages.device).repeat(self.count)
-        self.best, layers = (
-            Average(setting.lineup.layers.select(places)),
-            setting.lineup.layers.select(places),
-        )
+        self.best = Average(setting.lineup.layers.select(places))
+        layers = setting.lineup.layers.select(places)
         layers.networks.redraw_unused(setting.draws)
         rows = feed.training.effective_count
         seen = rows * (1 - self.share)

@@ -30,7 +30,7 @@ from triflow.training.split import Split, split
 from triflow.training.team import RankLostError, Team, team_size
 from triflow.training.validation import Penalty, mean_scores
 
-_MANY_STEPS = 1000
+_MANY_STEPS = 1000  # of all stages together; from here on the slow path is worth a word
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
 
 
@@ -213,10 +213,8 @@ class Run:
             self._take_first_state(self.team)
         if self.feed.validation is None:
             return
-        layers, all_stages = (
-            Average(copy.deepcopy(flow.layers)),
-            flow.coordinates.order.sort().values,
-        )
+        layers = Average(copy.deepcopy(flow.layers))
+        all_stages = torch.arange(flow.features, device=flow.device)
         scores = mean_scores(layers, all_stages, self.make_feed(stretched=True))
         for stage, record in records.items():
             record.best_validation = scores[stage]
