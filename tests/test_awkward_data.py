@@ -13,7 +13,7 @@ from triflow.supports import Interval, Positive
 from triflow.training.split import hold_out
 
 TRAIN, TEST = banana(2000), banana(4000, seed=1)
-SETTLED = 600  # steps after which rounding no longer decides where a game ends
+EARLY = 60  # steps that make nearly all of the gain, before rounding has had time to grow
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def rng():
 
 @pytest.fixture(scope="module")
 def plain_score():
-    return score(quick_fit(TRAIN, SETTLED, objective="likelihood"), TEST)
+    return score(quick_fit(TRAIN, EARLY, objective="likelihood"), TEST)
 
 
 @pytest.mark.parametrize(
@@ -37,8 +37,8 @@ def plain_score():
 )
 def test_units_do_not_change_the_fit(scale, shift, precision, plain_score):
     train, test = ((x * scale + shift).astype(precision) for x in (TRAIN, TEST))
-    flow = quick_fit(train, SETTLED, objective="likelihood")
-    assert score(flow, test) + np.log(scale).sum() == pytest.approx(plain_score, abs=0.01)
+    flow = quick_fit(train, EARLY, objective="likelihood")
+    assert score(flow, test) + np.log(scale).sum() == pytest.approx(plain_score, abs=0.001)
     samples = flow.sample(4000, generator=seeded()).numpy()
     assert samples.dtype == precision
     assert stats.kstest((samples[:, 0] - shift) / scale[0], "norm").statistic < 0.04
