@@ -98,3 +98,36 @@ def test_training_steps_never_stall(options, monkeypatch):
     quick_table(visits(), 1, **options)
     assert counts
     assert not any(counts)
+
+
+class Numbers(TorchFunctionMode):
+    """Lists each call with the Python numbers that it got, which a CUDA graph would freeze."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        given = [*arguments, *(options or {}).values()]
+        self.calls.append((function.__name__, [x for x in given if isinstance(x, int | float)]))
+        return function(*arguments, **options or {})
+
+
+@pytest.mark.parametrize("critics", [1, 2])
+def test_a_later_training_step_makes_the_very_same_calls(critics, monkeypatch):
+    play, pairs = games.Game.play, []
+
+    def twice(*arguments):
+        play(*arguments)  # constants go to the device once
+        with Numbers() as first:
+            play(*arguments)
+        with Numbers() as second:
+            losses = play(*arguments)
+        pairs.append((first.calls, second.calls))
+        return losses
+
+    pretend(monkeypatch)
+    monkeypatch.setattr(games.Game, "play", twice)
+    quick_table(visits(), 1, critics=critics)
+    assert pairs
+    assert all(first == second for first, second in pairs)

@@ -8,7 +8,7 @@ import triflow
 from triflow import native
 from triflow.cli import commands
 from triflow.tables.layout import Layout
-from triflow.training.objectives import OBJECTIVES
+from triflow.training.schedules import OBJECTIVES
 
 _EXAMPLES = """examples:
   triflow fit data.csv -o model.triflow

@@ -141,9 +141,9 @@ class Outcomes:
 
     @torch.no_grad()
     def sample(self, noise: Noise) -> Tensor:
-        shares = self.log_shares.exp()
         if not self.body:
-            return self.quantile(noise.log_odds.expand_as(shares[0])).to(shares)
+            return self.quantile(noise.log_odds.expand_as(self.log_shares[0])).to(self.log_shares)
+        shares = self.log_shares.exp()
         # Where within the body's share a pick fell is uniform again.
         picks = (noise.picks - shares[MISSING]) / shares[BODY].clamp(min=1e-30)
         z = self.body.sample(noise._replace(picks=picks))[..., 0]

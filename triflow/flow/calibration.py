@@ -66,8 +66,11 @@ def calibrate(
 def starting_quantiles(coordinates: Coordinates, rows: Rows) -> Tensor:
     """The quantiles ``(stages, m)`` of the residuals, which the layers start from."""
     levels, _, cells = coordinates.levels(rows.x, rows.context)
-    predictions, context = coordinates.predict(coordinates.bounded(levels)), coordinates.context
-    inputs, moved = coordinates.whiten(levels, rows.x.T)[1] if cells else levels[:0], []
+    context, moved = coordinates.context, []
+    if cells:
+        _, inputs, predictions = coordinates.whiten(levels, rows.x.T)
+    else:  # only effects need the features, which are large
+        predictions = coordinates.predict(coordinates.bounded(levels))
     levels, weights = levels[context:], rows.weights.repeat(len(levels) - context, 1)
     # Golden steps cover a cell evenly.
     within = (torch.arange(1, len(rows.x) + 1, dtype=torch.float64) * (5**0.5 - 1) / 2) % 1

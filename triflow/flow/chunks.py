@@ -11,7 +11,7 @@ from triflow.flow.layers import Layers
 from triflow.modes import full_precision
 
 
-def scoring_chunk(layers: Layers, stages: int | None = None) -> int:
+def scoring_chunk(layers: Layers, stages: int) -> int:
     """Rows at a time for a pass through leading layers: cache-sized on the CPU, large elsewhere."""
     units = layers.networks.biases[0][:stages]
     rows, numbers = (8192, 2**21) if units.is_cpu else (2**20, 2**25)

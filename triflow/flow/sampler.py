@@ -79,15 +79,18 @@ def complete(
         any(inverted) and noise.log_odds.numel() and noise.log_odds.abs().max() > -FAR_TAIL
     ):
         return Draft(coordinates, layers, context, noise, inverted, states, fixed).complete()
-    values = context.new_empty(stages, len(context), dtype=torch.float64)
-    values = values if fixed is None else fixed.double().contiguous()
+    if fixed is None:
+        values = context.new_empty(stages, len(context), dtype=torch.float64)
+    else:
+        values = fixed.double().contiguous()
     lines = torch.empty_like(values) if coordinates.mixed else values
     scores = fused.complete(coordinates, layers, context, values, noise, inverted, states, lines)
     if coordinates.mixed:
         smooth = [stage for stage in range(stages) if stage not in coordinates.mixed]
         lines[smooth] = values[smooth]
         return Drawn(values.to(context.dtype), lines.to(context.dtype), scores)
-    return Drawn(values := values.to(context.dtype), values, scores)
+    values = values.to(context.dtype)
+    return Drawn(values, values, scores)
 
 
 class Draft:

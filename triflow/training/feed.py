@@ -110,10 +110,9 @@ class Feed:
 
     def pool_of(self, x: Tensor, context: Tensor, folds: Tensor) -> Pool:
         """Rows whose ties are already spread."""
-        plain = (part.to(self.device, self.data_dtype) for part in (x, context))
-        return Pool(
-            next(plain), next(plain), self._encode(x, context), folds.to(self.device).long()
-        )
+        encoded = self._encode(x, context)
+        x, context = (part.to(self.device, self.data_dtype) for part in (x, context))
+        return Pool(x, context, encoded, folds.to(self.device).long())
 
     def held_out(self, fold: int | None = None) -> Iterable[tuple[Encoded, Tensor]]:
         """Pieces of the validation rows or of a fold, with each row's share of the weight."""

@@ -88,7 +88,7 @@ def _describe_player(player: Player, rates: Tensor) -> native.Record:
     return native.record(
         "Player",
         stages=len(learner.values),
-        steps_taken=learner.steps,
+        steps_taken=int(learner.steps),
         rows=learner.rows,
         stride=learner.stride,
         pace=learner.pace,

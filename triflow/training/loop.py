@@ -15,7 +15,7 @@ from triflow.training.committee import Committee
 from triflow.training.feed import Feed, derive_seed
 from triflow.training.joint import JointObjective
 from triflow.training.lineup import Lineup
-from triflow.training.objectives import OBJECTIVES, Objective, Setting
+from triflow.training.objectives import Duels, Likelihood, Objective, Setting
 from triflow.training.optimizer import Average
 from triflow.training.schedules import Task
 from triflow.training.stopping import Stopping, next_rates
@@ -102,7 +102,7 @@ class Block:
             return JointObjective(setting, task.game)
         if task.objective == "adversarial" and feed.folds.critics > 1:
             return Committee(setting)
-        return OBJECTIVES[task.objective](setting)
+        return Likelihood(setting) if task.objective == "likelihood" else Duels(setting)
 
     def _advance(self, steps: range) -> list[float]:
         """Take these steps; gives the generator's mean loss in each stage."""

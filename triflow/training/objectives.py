@@ -3,7 +3,6 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -100,15 +99,15 @@ class Likelihood(Objective):
 class Duels(Objective):
     """Each layer plays against one critic layer, on real prefixes.
 
-    Both learn from the game alone, and only the critic has a prior. With ``hybrid``, both have a
-    prior and maximise the likelihood too.
+    Both learn from the game alone, and only the critic has a prior. Under the hybrid objective,
+    both have a prior and maximise the likelihood too.
     """
 
-    def __init__(self, setting: Setting, hybrid: bool = False) -> None:
+    def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
         layers, dropout = setting.lineup.layers, recipe.dropout(self.scarcity)
         self.critic = self.with_prior(copy.deepcopy(layers))
-        if hybrid:
+        if setting.task.objective == "hybrid":
             self.generator = self.with_prior(layers)
             # Near the optimum the Jensen-Shannon divergence is a quarter of Kullback-Leibler's.
             self.players = (
@@ -133,10 +132,3 @@ class Duels(Objective):
         if self.setting.lineup.tied:
             return own
         return own._replace(of_critics=validate(self.critic).merits)
-
-
-OBJECTIVES: dict[str, Callable[[Setting], Objective]] = {
-    "adversarial": Duels,
-    "likelihood": Likelihood,
-    "hybrid": partial(Duels, hybrid=True),
-}

@@ -35,6 +35,7 @@ class Learner(Average):
 
     Attributes:
         lassos: The strength of the lasso on each feature, ``(stages, 1, features)``.
+        steps: How many it has taken. A tensor, since a CUDA graph would freeze a Python number.
     """
 
     def __init__(
@@ -45,10 +46,10 @@ class Learner(Average):
         pace: float = 1.0,
         guide: "Learner | None" = None,
     ) -> None:
-        self.rows, self.pace, self.guide, self.steps = rows, pace, guide, 0
-        self.stride = stride
+        self.rows, self.stride, self.pace, self.guide = rows, stride, pace, guide
         self._bind(layers, copy.deepcopy(layers))
         self.moments = self.values.new_zeros(2, *self.values.shape)
+        self.steps = self.values.new_zeros((), dtype=torch.int64)
         self.lassos = torch.full_like(layers.networks.mask, recipe.LASSO)
         self.precisions = torch.zeros_like(self.values[:1])
         views = dict(from_matrix(self.precisions, layers))
@@ -74,9 +75,8 @@ class Learner(Average):
         mean, square = self.moments
         mean.lerp_(gradient, 1 - recipe.BETAS[0])
         square.lerp_(gradient.square_(), 1 - recipe.BETAS[1])
-        correction = (1 - recipe.BETAS[1] ** self.steps) ** 0.5 / (
-            1 - recipe.BETAS[0] ** self.steps
-        )
+        steps = self.steps.to(gradient.dtype)
+        correction = (1 - recipe.BETAS[1] ** steps).sqrt() / (1 - recipe.BETAS[0] ** steps)
         direction = torch.add(square, 1e-16, out=gradient).rsqrt_().mul_(mean)
         if self.stride:  # not the first weights, whose columns the lasso must hold at zero
             for view in self.later:
@@ -84,8 +84,8 @@ class Learner(Average):
         if self.guide:
             lengths = _feature_lengths(self.guide.averaged)
             self._first(direction).mul_(lengths / (lengths + recipe.HALF_PACE_LENGTH))
-        self.values.addcmul_(direction, rates, value=-self.pace * correction)
-        self.average.lerp_(self.values, max(8 / (self.steps + 8), recipe.SLOWEST_AVERAGING))
+        self.values.addcmul_(direction, rates * correction, value=-self.pace)
+        self.average.lerp_(self.values, (8 / (steps + 8)).clamp(min=recipe.SLOWEST_AVERAGING))
 
     @torch.no_grad()
     def flush_tiny_values(self) -> None:
@@ -104,11 +104,11 @@ class Learner(Average):
         self.moments, self.lassos = self.moments[:, stages].contiguous(), self.lassos[stages]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"steps": self.steps, "tensors": [self.values, self.average, self.moments]}
+        return {"steps": int(self.steps), "tensors": [self.values, self.average, self.moments]}
 
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.steps = state["steps"]
+        self.steps.fill_(state["steps"])
         for ours, saved in zip(self.state_dict()["tensors"], state["tensors"], strict=True):
             ours.copy_(saved)
 

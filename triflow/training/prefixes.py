@@ -19,12 +19,8 @@ class Prefixes:
     """A pool of rows that the flow has drawn, mixed with some real ones, and renewed in time."""
 
     def __init__(self, setting: Setting) -> None:
-        self.flow, self.feed, self.draws, task = (
-            setting.flow,
-            setting.feed,
-            setting.draws,
-            setting.task,
-        )
+        self.flow, self.feed, self.draws = setting.flow, setting.feed, setting.draws
+        task = setting.task
         # The generator's gradient has little noise, so half batches do.
         self.size = (
             task.batch_size if self.flow.features <= recipe.FEW_STAGES else -(-task.batch_size // 2)

@@ -10,7 +10,7 @@ from torch import nn
 from triflow import checks
 from triflow.training import recipe
 
-_OBJECTIVES = ("adversarial", "likelihood", "hybrid")
+OBJECTIVES = ("adversarial", "likelihood", "hybrid")
 _DISCRIMINATORS, _LOSSES = ("coupled", "pair", "mlp"), ("minimax", "non-saturating")
 
 
@@ -50,7 +50,7 @@ class Stages:
             if getattr(self, name) is not None:
                 checks.check_count(getattr(self, name), name, minimum=1)
         if self.objective is not None:
-            checks.check_choice(self.objective, "objective", _OBJECTIVES)
+            checks.check_choice(self.objective, "objective", OBJECTIVES)
         if self.learning_rate is not None:
             checks.check_between(self.learning_rate, "learning_rate", 0, math.inf)
         checks.check_choice(self.prefixes, "prefixes", ("real", "generated"))
