@@ -127,3 +127,18 @@ def visits(rows=400):
             ),
         }
     )
+
+
+def orders(rows=400):
+    """The visits, with a rule of each kind."""
+    frame, rng = visits(rows), np.random.default_rng(1)
+    items = rng.integers(1, 9, rows)
+    return frame.assign(
+        items=items,
+        returned=rng.integers(0, items + 1),
+        due=frame.paid + items,
+        left=frame.time + pd.to_timedelta(rng.integers(60, 900, rows), "s"),
+        floor=(100 * frame.shop.str[0].map(ord) + rng.normal(size=rows)).round(1),
+        till=np.where(frame.town == "x", rng.choice([*"pq"], rows), rng.choice([*"qrs"], rows)),
+        heavier=frame.weight.where(rng.random(rows) < 0.9) + 2 * rng.random(rows),
+    )

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from helpers import SinhLogistic, quick_fit, quick_table, random_flow, scramble, stretched, visits
+from helpers import SinhLogistic, orders, quick_fit, quick_table, random_flow, scramble, stretched
 from torch.overrides import TorchFunctionMode
 
 import triflow
@@ -65,7 +65,7 @@ FLOWS = {
     "spline": lambda: random_flow(2, cdf=Spline()),
     "a user's family": lambda: random_flow(2, cdf=SinhLogistic()),
     "clustered": clustered,
-    "table": lambda: stretched(quick_table(visits()).flow),
+    "table": lambda: stretched(quick_table(orders()).flow),
 }
 
 
@@ -95,7 +95,7 @@ def test_training_steps_never_stall(options, monkeypatch):
 
     pretend(monkeypatch)
     monkeypatch.setattr(games.Game, "play", counted)
-    quick_table(visits(), 1, **options)
+    quick_table(orders(), 1, **options)
     assert counts
     assert not any(counts)
 
@@ -128,6 +128,6 @@ def test_a_later_training_step_makes_the_very_same_calls(critics, monkeypatch):
 
     pretend(monkeypatch)
     monkeypatch.setattr(games.Game, "play", twice)
-    quick_table(visits(), 1, critics=critics)
+    quick_table(orders(), 1, critics=critics)
     assert pairs
     assert all(first == second for first, second in pairs)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
+    orders,
     quick_fit,
     quick_table,
     random_flow,
@@ -18,7 +19,6 @@ from helpers import (
     seeded,
     stretched,
     take_slow_path,
-    visits,
 )
 
 import triflow
@@ -39,10 +39,11 @@ ROWS = 331  # not a whole number of blocks, and more than a group
 
 
 def table_flow():
-    flow = scramble(quick_table(visits(), objective="likelihood").flow, 0.05)
+    flow = scramble(quick_table(orders(), objective="likelihood").flow, 0.05)
     mixed = flow.coordinates.mixed.values()
-    for feature in ("lookup", "periods", "gate"):
-        assert any(getattr(own, feature) for own in mixed)
+    assert any(own.periods for own in mixed)
+    for feature in ("lows", "highs", "formula", "base", "cases", "shifted"):
+        assert any(own.relations and getattr(own.relations, feature) for own in mixed), feature
     return stretched(flow)
 
 
@@ -163,7 +164,7 @@ def test_a_step_has_autograds_gradient_and_torchs_update(options, data, monkeypa
         "callbacks": [lambda p: p.step > 10],
     }
     if data == "table":
-        quick_table(visits(), 100, **options)
+        quick_table(orders(), 100, **options)
     else:
         z = np.random.default_rng(0).normal(size=(600, 5))
         quick_fit(z[:, 1:].cumsum(1) % 12 - 6, 100, context=z[:, :1], **SPARSE, **options)
@@ -174,7 +175,7 @@ def test_a_step_has_autograds_gradient_and_torchs_update(options, data, monkeypa
 def test_held_out_rows_get_the_same_scores_on_either_path():
     def opening_scores():
         with torch.enable_grad():
-            history = quick_table(visits(), critics=2).history
+            history = quick_table(orders(), critics=2).history
         return [stage.validation[0] for stage in history.stages]
 
     fast, slow = on_both_paths(opening_scores)

@@ -17,7 +17,8 @@ from triflow.cdfs.circular import Circular
 from triflow.cdfs.functions import Noise, squash
 
 _LOG_SCALE_RANGE = (-7.0, 2.5)
-LINE, MIXED, DISCRETE, CIRCLE = range(4)  # the kinds of law, as the kernels number them
+LINE, MIXED, DISCRETE, CIRCLE, CUT = range(5)  # the kinds of law, as the kernels number them
+FREE, RANGE, LOGITS = 2, slice(3, 6), 6  # places among the anchors
 
 
 def log_scale_of(output: Tensor) -> Tensor:
@@ -45,8 +46,9 @@ class Steps(NamedTuple):
     """What laws with steps need besides their networks' outputs.
 
     Attributes:
-        anchors: ``(stages, n, 3 + outcomes)``: the predicted level, the spread around it, 0 if
-            earlier columns force the value or else 1, and the linear start of each logit.
+        anchors: ``(stages, n, 6 + outcomes)``: the predicted level, the spread around it, 0 if
+            earlier columns force the value or else 1, the ends and the width of the range that
+            they leave on the line, and the start of each logit.
         log_shares: ``(stages, outcomes, 1)``: each outcome's share of the training rows.
         starts: ``(stages, segments)``: where the margin's segments start on the line.
         widths: The width of their cells.
@@ -124,6 +126,11 @@ class Smooth:
         y = self.standardise(points[..., 0])
         parameters = self.parameters[(slice(None), *[None] * (y.ndim - self.location.ndim))]
         return self.cdf.log_density(y, parameters) - self.log_scale
+
+    def log_mass(self, lower: Tensor, upper: Tensor, width: Tensor) -> Tensor:
+        parameters = self.parameters[(slice(None), *[None] * (lower.ndim - self.location.ndim))]
+        ends = self.standardise(lower), self.standardise(upper)
+        return self.cdf.log_mass(*ends, width * (-self.log_scale).exp(), parameters)
 
     def log_odds(self, points: Tensor, within: Tensor | None = None) -> Tensor:
         return self.cdf.log_odds(self.standardise(points[..., 0]), self.parameters)

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from triflow import modes
 from triflow.columns.bend import Bend
 from triflow.columns.clusters import MOST_CLUSTERS, from_clusters, with_clusters
-from triflow.columns.mixed import Mixed, same
-from triflow.columns.outcomes import BODY
+from triflow.columns.mixed import Choice, Mixed
+from triflow.columns.outcomes import BODY, NEVER
+from triflow.columns.segments import POINT
 from triflow.columns.stretch import Stretch
 from triflow.columns.types import ColumnType
 
@@ -102,27 +103,55 @@ class Margins(nn.Module):
         return torch.stack(columns), torch.stack(log_slopes)
 
     def cells(self, own: Mixed, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """A mixed column's levels, log sizes and points, and the rows that are not forced.
+        """A mixed column's levels, log sizes, points and ``terms``.
 
-        A forced value has a log size of 0, and any other value in such a row has -inf.
+        A forced value has a log size of 0, and a value that its relations rule out has -inf.
         """
-        outcomes, (lower, upper, width, log_size, level) = own.encode(x[own.column])
+        outcomes, (lower, upper, width, log_size, level) = own.encode(own.distance(x))
+        body = outcomes == BODY
         if own.segments:
-            column = modes.constant((own.column,), x, torch.int64)
-            ends, log_slope = self.stretch(torch.cat([lower, upper])[None], column)
-            if log_slope.ndim:
-                (lower, upper), slope = ends.view(2, -1), log_slope.view(2, -1)[0].exp()
-                narrow = (width < _NARROW_CELL) | (outcomes != BODY)
-                ratio = slope.where(narrow, (upper - lower) / width)
-                width, log_size = width * ratio, log_size + ratio.log()
-        forced, value = own.forced(x)
-        log_size = same(x[own.column], value).to(x.dtype).log().where(forced, log_size)
-        return (
-            own.bounded(level),
-            log_size,
-            torch.stack([lower, upper, width, outcomes], -1),
-            ~forced,
-        )
+            cell, ratio = self._stretched(own, lower, upper, width, body)
+            log_size = log_size + ratio.log()
+        else:
+            cell = torch.stack([lower, upper, width])
+        choice = own.choice(x) if own.relations else None
+        terms = self.terms(own, choice, x)
+        if own.relations and choice:
+            value, single = x[own.column], body & (choice.low == choice.high)
+            inside = (value >= choice.low) & (value <= choice.high)
+            inside |= single & ((value - choice.low).abs() <= own.relations.slack)
+            cell = terms[1:4].where(single, cell)
+            log_size = cell[2].log().where(single, log_size).where(terms[0] > 0, 0)
+            allowed = choice.outcomes.gather(0, outcomes.long()[None])[0] & (inside | ~body)
+            log_size = log_size.where(allowed, -torch.inf)
+        return own.bounded(level), log_size, torch.cat([cell, outcomes[None]]).T, terms
+
+    def terms(self, own: Mixed, choice: Choice | None, x: Tensor) -> Tensor:
+        """The part of a mixed column's ``Steps.anchors`` that its relations set, from the third on."""
+        count = len(own.shares)
+        terms = modes.constant((1.0, 0.0, 1.0, 1.0, *[0.0] * count), x, x.dtype)
+        terms = terms[:, None].expand(-1, x.shape[1])
+        if not choice:
+            return terms
+        span, several = terms[1:4], choice.outcomes[BODY] & (choice.low < choice.high)
+        if own.segments and own.relations and own.relations.has_range:
+            lower, upper = own.segments.encode(choice.first)[0], own.segments.encode(choice.last)[1]
+            width = (upper - lower).clamp(min=POINT)
+            span = self._stretched(own, lower, upper, width, torch.ones_like(several))[0]
+        free = several | (choice.outcomes.sum(0) > 1)
+        return torch.cat([free[None], span, NEVER * ~choice.outcomes]).to(x.dtype)
+
+    def _stretched(
+        self, own: Mixed, lower: Tensor, upper: Tensor, width: Tensor, real: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The ends and the widths of cells, of which some are ``real``, and the widths' factors."""
+        column = modes.constant((own.column,), lower, torch.int64)
+        ends, log_slope = self.stretch(torch.cat([lower, upper])[None], column)
+        ratio = torch.ones_like(width)
+        if log_slope.ndim:
+            (lower, upper), slope = ends.view(2, -1), log_slope.view(2, -1)[0].exp()
+            ratio = slope.where((width < _NARROW_CELL) | ~real, (upper - lower) / width)
+        return torch.stack([lower, upper, width * ratio]), ratio
 
     def note_clusters(self) -> None:
         """Call this after a change to ``clusters``."""

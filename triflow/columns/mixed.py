@@ -3,21 +3,42 @@
 import dataclasses
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from triflow import modes
 from triflow.cdfs import CDF
 from triflow.columns.laws import Law
-from triflow.columns.outcomes import BODY, FIRST_CATEGORY, MISSING, DiscreteLaw, MixedLaw
+from triflow.columns.outcomes import BODY, FIRST_CATEGORY, MISSING, CutLaw, DiscreteLaw, MixedLaw
+from triflow.columns.relations import Case, Cases, Relations
 from triflow.columns.segments import Cells, Segments
 from triflow.columns.types import ColumnType
 from triflow.conditioners import Features, describe
 from triflow.supports import Real, Support
 
 _FARTHEST_LEVEL = 6.0
+
+
+class Choice(NamedTuple):
+    """What each row's cell may be.
+
+    Attributes:
+        outcomes: ``(outcomes, n)``: which are allowed.
+        low: The least value of the body.
+        high: The greatest.
+        first: The least distance from the base.
+        last: The greatest.
+    """
+
+    outcomes: Tensor
+    low: Tensor
+    high: Tensor
+    first: Tensor
+    last: Tensor
+    base: Tensor
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -30,10 +51,8 @@ class Mixed(ColumnType):
         segments: The margin of the body, which has the numbers, or the rarer of many categories.
         frequencies: The sine waves of its level that later layers see.
         flags: Values that they see an indicator of, each with its size. None is missing.
-        gate: The column whose being missing makes this one missing too.
-        gate_value: If set, this one is missing unless the gate has this value.
-        lookup: A category column, the one code of it for which this column is learned, and the
-            value that each code forces otherwise, with a last one for missing.
+        relations: What earlier columns say about its value. With a base, all but the timeline are
+            about its distance from that.
         timeline: The columns of a time so far, each with its length in days.
         periods: The waves of that time that later layers see, in days.
     """
@@ -44,9 +63,7 @@ class Mixed(ColumnType):
     segments: Segments | None
     frequencies: int
     flags: list[tuple[float | None, float]]
-    gate: int | None = None
-    gate_value: float | None = None
-    lookup: tuple[int, int, list[float | None]] | None = None
+    relations: Relations | None = None
     timeline: list[tuple[int, float]] = dataclasses.field(default_factory=list)
     periods: list[float] = dataclasses.field(default_factory=list)
 
@@ -54,6 +71,32 @@ class Mixed(ColumnType):
     stepped = True
     # No two are alike, although all have one support.
     __eq__, __hash__ = object.__eq__, object.__hash__
+
+    @property
+    def has_base(self) -> bool:
+        return bool(self.relations and (self.relations.base or self.relations.shifted))
+
+    @property
+    def ends(self) -> tuple[float, float]:
+        """Its least and its greatest value, or distance."""
+        values: list[float] = [c for c, share in enumerate(self.shares[FIRST_CATEGORY:]) if share]
+        values += [self.segments.first[0], self.segments.last[-1]] if self.segments else []
+        return float(min(values, default=0)), float(max(values, default=0))
+
+    @property
+    def grid(self) -> tuple[float, float]:
+        """The step of its values, or 0 if some are continuous, and one of them."""
+        if not self.segments:
+            return 1.0, 0.0
+        several = self.segments.cells > 1
+        if not self.segments.discrete.all():
+            return 0.0, 0.0
+        step = float(self.segments.steps[several].min()) if several.any() else 1.0
+        return step, float(self.segments.first[len(several) // 2])
+
+    def on_grid(self, x: Tensor) -> Tensor:
+        step, origin = self.grid
+        return ((x - origin) / step).round() * step + origin if step else x
 
     def encode(self, x: Tensor) -> tuple[Tensor, Cells]:
         """Each value's outcome and cell. The cell is a dummy unless the outcome is the body."""
@@ -71,21 +114,63 @@ class Mixed(ColumnType):
         x = (outcomes - FIRST_CATEGORY).masked_fill(outcomes == MISSING, math.nan)
         return self.segments.decode(z).where(outcomes == BODY, x) if self.segments else x
 
-    def forced(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The rows in which earlier columns of ``x`` ``(d, n)`` force the value, and that value."""
-        rows, value = torch.zeros_like(x[0], dtype=torch.bool), torch.full_like(x[0], math.nan)
-        if self.lookup:
-            source, learned, table = self.lookup
-            codes = x[source].nan_to_num(len(table) - 1).clamp(0, len(table) - 1).long()
-            rows, value = codes != learned, with_missing(table, x)[codes]
-        if self.gate is not None:
-            gate = x[self.gate]
-            shut = gate.isnan() if self.gate_value is None else gate != self.gate_value
-            rows, value = rows | shut, value.masked_fill(shut, math.nan)
-        return rows, value
+    def distance(self, x: Tensor) -> Tensor:
+        """Its values among ``x`` ``(d, n)``, less their bases."""
+        return x[self.column] - self.relations.base_at(x) if self.relations else x[self.column]
+
+    def choice(self, x: Tensor) -> Choice:
+        """What the earlier columns of ``x`` leave. Where that is nothing, they are not heeded."""
+        assert self.relations
+        low, high, value, barred = self.relations.limits(x, len(self.shares))
+        base, pinned = self.relations.base_at(x), ~value.isnan()
+        low, high = value.where(pinned, low), value.where(pinned, high)
+        codes = torch.arange(len(self.shares), device=x.device)[:, None] - FIRST_CATEGORY
+        allowed, first, last = (codes >= low) & (codes <= high), low - base, high - base
+        if self.segments and self.relations.has_range:
+            inner = self.segments.snap(first, last)
+            first, last = first.where(pinned, inner[0]), last.where(pinned, inner[1])
+            low = low.maximum(base + first).where(~pinned, value)
+            high = high.minimum(base + last).where(~pinned, value)
+        allowed[MISSING] = True
+        allowed[BODY] = (low <= high) & ~(pinned & allowed[FIRST_CATEGORY:].any(0))
+        possible = with_missing(self.shares, x)[:, None] > 0
+        allowed &= possible & ~barred
+        bounded = allowed[BODY]
+        low, first = (own.where(bounded, -math.inf) for own in (low, first))
+        high, last = (own.where(bounded, math.inf) for own in (high, last))
+        return Choice(allowed | (possible & ~allowed.any(0)), low, high, first, last, base)
 
     def is_possible(self, x: Tensor) -> Tensor:
-        return self.encode(x)[1].log_size.isfinite() | (x.isnan() & (self.gate is not None))
+        """Whatever the earlier columns hold."""
+        if self.has_base or (self.relations and self.relations.formula):
+            return x.isfinite() | (x.isnan() & (self.shares[MISSING] > 0))
+        return self.encode(x)[1].log_size.isfinite()
+
+    def breaks_relations(self, x: Tensor) -> Tensor:
+        """In which rows of ``x`` ``(d, n)`` its value cannot follow those that are known."""
+        assert self.relations
+        own, (low, high, value, barred) = x[self.column], self.relations.limits(x, len(self.shares))
+        outcomes, cells = self.encode(self.distance(x))
+        off = ((own - value).abs() > self.relations.slack).where(
+            ~value.isnan(), (own < low) | (own > high)
+        )
+        if self.has_base:
+            off |= cells.log_size.isinf() & ~x[[*self.relations.sources]].isinf().any(0)
+        return off | barred.gather(0, outcomes.long()[None])[0]
+
+    def needs_a_hole(self, cases: Cases, x: np.ndarray) -> np.ndarray:
+        """Which of its values only the case for a missing key allows, as far as the cases say."""
+        distinct, places = np.unique(x, return_inverse=True)
+        outcomes = self.encode(torch.from_numpy(distinct))[0].long().tolist()
+        said = {case for case in cases.cases[:-1] if case != Case()}
+        found = [
+            bool(said)
+            and cases.cases[-1] != Case()
+            and cases.cases[-1].allows(*own)
+            and not any(case.allows(*own) for case in said)
+            for own in zip(distinct.tolist(), outcomes, strict=True)
+        ]
+        return np.array(found, dtype=bool)[places]
 
     def broad_log_density(self, x: Tensor, typical: Tensor) -> Tensor:
         """Even outcomes, and a Cauchy law on the line."""
@@ -104,7 +189,7 @@ class Mixed(ColumnType):
         return level.clamp(-_FARTHEST_LEVEL, _FARTHEST_LEVEL)
 
     def describe(self, bounded: Tensor, residual: Tensor, frequencies: int, x: Tensor) -> Tensor:
-        own, single = x[self.column], bounded.float()
+        own, single = self.distance(x), bounded.float()
         rows = [single[:0]]
         if self.segments:
             rows.append(describe(single, residual.float() * ~own.isnan(), self.frequencies)[0])
@@ -120,15 +205,19 @@ class Mixed(ColumnType):
         return torch.cat(rows)[None]
 
     def law(self, cdf: CDF) -> Law:
-        return MixedLaw(cdf) if self.segments else DiscreteLaw(cdf)
+        if not self.segments:
+            return DiscreteLaw(cdf)
+        return CutLaw(cdf) if self.relations and self.relations.has_range else MixedLaw(cdf)
 
     def to_config(self) -> dict[str, Any]:
         fields = {f.name: getattr(self, f.name) for f in dataclasses.fields(self)[1:]}
-        return fields | {"segments": self.segments and self.segments.to_config()}
+        parts = {name: fields[name] for name in ("segments", "relations")}
+        return fields | {name: own and own.to_config() for name, own in parts.items()}
 
     @classmethod
-    def from_config(cls, segments: dict[str, Any] | None, **fields: Any) -> "Mixed":
-        return cls(segments=Segments(**segments) if segments else None, **fields)
+    def from_config(cls, segments: Any, relations: Any, **fields: Any) -> "Mixed":
+        own = relations and Relations.from_config(relations)
+        return cls(segments=segments and Segments(**segments), relations=own, **fields)
 
 
 def same(first: Tensor, second: Tensor) -> Tensor:

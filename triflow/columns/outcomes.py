@@ -14,7 +14,18 @@ from torch.nn.functional import logsigmoid
 
 from triflow.cdfs import Mixture
 from triflow.cdfs.functions import Noise
-from triflow.columns.laws import DISCRETE, MIXED, LineLaw, Smooth, Steps, log_scale_of
+from triflow.columns.laws import (
+    CUT,
+    DISCRETE,
+    FREE,
+    LOGITS,
+    MIXED,
+    RANGE,
+    LineLaw,
+    Smooth,
+    Steps,
+    log_scale_of,
+)
 
 MISSING, BODY, FIRST_CATEGORY = 0, 1, 2
 NEVER = -1e4  # a logit whose probability is zero in any precision
@@ -36,9 +47,9 @@ class DiscreteLaw(LineLaw):
     def __call__(self, outputs: Tensor, steps: Steps | None) -> "Outcomes":
         assert steps is not None
         logits = outputs[2 + self.cdf.size :][: steps.log_shares.shape[1]]
-        start = steps.log_shares.transpose(0, 1) + steps.anchors[..., 3:].permute(2, 0, 1)
+        start = steps.log_shares.transpose(0, 1) + steps.anchors[..., LOGITS:].permute(2, 0, 1)
         log_shares = (logits + start).log_softmax(0)
-        return Outcomes(log_shares, self.body(outputs, steps), steps)
+        return Outcomes(log_shares, self.body(outputs, steps), steps, self.kind == CUT)
 
     def body(self, outputs: Tensor, steps: Steps) -> Smooth | None:
         return None
@@ -72,6 +83,13 @@ class MixedLaw(DiscreteLaw):
         return Smooth(_Components(self.cdf.components + 1), zero, zero, parameters)
 
 
+@dataclass(frozen=True)
+class CutLaw(MixedLaw):
+    """The same, with the body's law given that it lies in the range that its relations leave."""
+
+    kind = CUT
+
+
 class _Components(Mixture):
     """A mixture whose parameters are its logits, locations and log scales as they stand."""
 
@@ -94,18 +112,18 @@ class Outcomes:
     log_shares: Tensor
     body: Smooth | None
     steps: Steps
+    cut: bool
 
     def log_density(self, points: Tensor) -> Tensor:
         """The outcome's log share, and the body's mean log density over the cell. 0 if forced."""
         lower, upper, width, outcomes = points.to(self.log_shares.dtype).unbind(-1)
         places = outcomes.long().reshape(-1, *outcomes.shape[-2:])
         total = self.log_shares.gather(0, places).view_as(lower)
-        if body := self.body:
-            parameters = body.parameters[(slice(None), *[None] * (points.ndim - 3))]
-            ends = body.standardise(lower), body.standardise(upper)
-            mass = body.cdf.log_mass(*ends, width * (-body.log_scale).exp(), parameters)
+        if self.body:
+            mass = self.body.log_mass(lower, upper, width)
+            mass = mass - self.body.log_mass(*self._range()) if self.cut else mass
             total = total + (mass - width.log()).where(outcomes == BODY, 0)
-        return total * self.steps.anchors[..., 2]
+        return total * self.steps.anchors[..., FREE]
 
     def log_odds(self, points: Tensor, within: Tensor | None) -> Tensor:
         assert within is not None
@@ -113,7 +131,7 @@ class Outcomes:
         within = within.double()
         below, above = within, 1 - within
         if self.body:
-            low, high = (self.body.log_odds(points[..., end:]).double() for end in (0, 1))
+            low, high = (self._body_odds(self.body, points[..., end]).double() for end in (0, 1))
             below = torch.lerp(low.sigmoid(), high.sigmoid(), within).where(
                 outcomes[0] == BODY, below
             )
@@ -124,7 +142,7 @@ class Outcomes:
         own = shares.gather(0, outcomes)[0]
         below = (shares * (places < outcomes)).sum(0) + own * below
         above = (shares * (places > outcomes)).sum(0) + own * above
-        return (below.log() - above.log()).where(self.steps.anchors[..., 2] > 0, within.logit())
+        return (below.log() - above.log()).where(self.steps.anchors[..., FREE] > 0, within.logit())
 
     def quantile(self, log_odds: Tensor) -> Tensor:
         """The generalised inverse."""
@@ -134,9 +152,8 @@ class Outcomes:
             # The upper side is measured from the top, which keeps that tail accurate.
             below = log_odds.sigmoid() - shares[MISSING]
             above = (-log_odds).sigmoid() - shares[BODY + 1 :].sum(0)
-            z = self.body.quantile(below.clamp(min=1e-30).log() - above.clamp(min=1e-30).log())[
-                ..., 0
-            ]
+            inner = below.clamp(min=1e-30).log() - above.clamp(min=1e-30).log()
+            z = self._body_quantile(self.body, inner)
         return self._points(z, outcomes)
 
     @torch.no_grad()
@@ -144,6 +161,9 @@ class Outcomes:
         if not self.body:
             return self.quantile(noise.log_odds.expand_as(self.log_shares[0])).to(self.log_shares)
         shares = self.log_shares.exp()
+        if self.cut:
+            z = self._body_quantile(self.body, noise.log_odds)
+            return self._points(z, self._pick(shares, noise.picks))
         # Where within the body's share a pick fell is uniform again.
         picks = (noise.picks - shares[MISSING]) / shares[BODY].clamp(min=1e-30)
         z = self.body.sample(noise._replace(picks=picks))[..., 0]
@@ -164,6 +184,32 @@ class Outcomes:
         log_shares[MISSING].masked_fill_(rows, -math.inf)
         log_chance = log_shares.logsumexp(0)
         return replace(self, log_shares=log_shares - log_chance), log_chance
+
+    def _range(self) -> tuple[Tensor, ...]:
+        return self.steps.anchors[..., RANGE].unbind(-1)
+
+    def _body_odds(self, body: Smooth, z: Tensor) -> Tensor:
+        if not self.cut:
+            return body.log_odds(z[..., None])
+        low, high, _ = self._range()
+        z = z.to(low).clamp(low, high)
+        sides = [body.log_mass(a, b, (b - a).clamp(min=1e-30)) for a, b in ((low, z), (z, high))]
+        return sides[0] - sides[1]
+
+    def _body_quantile(self, body: Smooth, log_odds: Tensor) -> Tensor:
+        """Within a range, the CDF is a blend of its values at the ends, and so is its complement."""
+        if not self.cut:
+            return body.quantile(log_odds)[..., 0]
+        low, high, _ = self._range()
+        ends = [body.log_odds(end[..., None]) for end in (low, high)]
+        below, above = (
+            torch.logaddexp(
+                logsigmoid(sign * ends[0]) + logsigmoid(-log_odds),
+                logsigmoid(sign * ends[1]) + logsigmoid(log_odds),
+            )
+            for sign in (1, -1)
+        )
+        return body.quantile(below - above)[..., 0].clamp(low, high)
 
     def _pick(self, shares: Tensor, u: Tensor) -> Tensor:
         totals = shares.cumsum(0)

@@ -85,6 +85,18 @@ class Segments:
         place = (z - edge) / width
         return (first + place.floor().where(cells > 0, place) * step).clamp(first, last)
 
+    def snap(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        """The first value from ``low`` on, and the last up to ``high``; infinite if there is none."""
+        table = self._table_on(low.device)
+        segment = torch.searchsorted(table[1], low.contiguous()).clamp(max=table.shape[1] - 1)
+        first, last, cells, step = _rows_at(table[:4], segment)
+        above = (first + ((low - first) / step).ceil() * step).where(cells > 0, low).maximum(first)
+        above = above.where(low <= last, torch.inf)
+        segment = (torch.searchsorted(table[0], high.contiguous(), right=True) - 1).clamp(min=0)
+        first, last, cells, step = _rows_at(table[:4], segment)
+        below = (first + ((high - first) / step).floor() * step).where(cells > 0, high)
+        return above, below.minimum(last).where(high >= first, -torch.inf)
+
     def _table_on(self, device: torch.device) -> Tensor:
         if self._moved.device != device:
             self._moved = self.table.to(device)

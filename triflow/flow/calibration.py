@@ -74,11 +74,11 @@ def starting_quantiles(coordinates: Coordinates, rows: Rows) -> Tensor:
     levels, weights = levels[context:], rows.weights.repeat(len(levels) - context, 1)
     # Golden steps cover a cell evenly.
     within = (torch.arange(1, len(rows.x) + 1, dtype=torch.float64) * (5**0.5 - 1) / 2) % 1
-    for stage, (points, free) in cells.items():
+    for stage, (points, terms) in cells.items():
         # A value is spread over its cell as a normal law would be, or the start would be spikes.
         lower, upper, _, outcomes = points.T
         levels[stage] = ndtri(torch.lerp(ndtr(lower), ndtr(upper), within)).clamp(-6, 6)
-        if (body := (outcomes == BODY) & free).sum() >= _FEWEST_BODY_ROWS:
+        if (body := (outcomes == BODY) & (terms[0] > 0)).sum() >= _FEWEST_BODY_ROWS:
             weights[stage] *= body
             moved.append(stage)
         else:
@@ -90,8 +90,8 @@ def starting_quantiles(coordinates: Coordinates, rows: Rows) -> Tensor:
     size = ((residuals.square() * weights).sum(1) / weights.sum(1)).sqrt().clamp(0.1, 1)
     size[[not own.regressed for own in coordinates.types[context:]]] = 1
     for stage in moved:  # by what the effects add to the prediction
-        place, free = context + stage, cells[stage][1]
-        located = coordinates.anchor(stage, inputs, predictions[place], free)[:, 0]
+        place, terms = context + stage, cells[stage][1]
+        located = coordinates.anchor(stage, inputs, predictions[place], terms)[:, 0]
         residuals[stage] = (levels[stage] - located) / coordinates.spread[place]
     return fitting.quantiles(residuals / size[:, None], weights, (torch.arange(256) + 0.5) / 256)
 

@@ -17,8 +17,9 @@ from triflow.columns.outcomes import MISSING
 from triflow.flow.chunks import map_rows, sampling_chunk
 from triflow.flow.coordinates import Coordinates
 from triflow.flow.layers import Layers
-from triflow.flow.particles import Weigh, draw_noise
-from triflow.flow.sampler import Known, complete
+from triflow.flow.particles import BROKEN, Weigh, draw_noise
+from triflow.flow.sampler import Drawn, Known, complete
+from triflow.flow.solving import Solver
 from triflow.modes import plain_mode
 
 # More draws of one condition come from several independent populations.
@@ -110,11 +111,13 @@ def draw_given(
         watched[:, column] = ~allowed.all(1)
     fixed, weighted = known.fixed[:, order], (known.fixed | known.present | watched)[:, order]
     needed = upstream(weighted, fixed, [wiring.of(stage) for stage in range(wiring.stages)])
-    needed |= watched[:, order] & ~fixed
+    solver = Solver(coordinates.margins.types, known)
+    needed |= (watched & ~known.fixed | solver.noisy(watched))[:, order]
     last = int(weighted.any(0).cumsum(0).argmax())  # later stages do not change the weights
     # A stage on which no condition bears is drawn afresh, which needs no root search.
     inverted = (needed.any(0) | (noise is not None)).tolist()
     like = layers.networks.biases[0]
+    ruled = any(own.relations for own in coordinates.mixed.values())
 
     def build(noise: Tensor, which: Tensor, weighing: bool) -> Tensor:
         rows, stages = which[:, 0], last + 1 if weighing else wiring.stages
@@ -123,12 +126,19 @@ def draw_given(
             wide = normal_to_log_odds(noise.T[chosen].to(device))
             fresh = fresh._replace(log_odds=fresh.log_odds.to(wide.dtype))
             fresh.log_odds[chosen] = wide
-        values, _, scores = complete(
-            coordinates, layers, contexts[rows].to(device), fresh, inverted[:stages], own
-        )
+
+        def draw(count: int) -> Drawn:
+            leading = Noise(fresh.picks[:count], fresh.log_odds[:count], generator)
+            context = contexts[rows].to(device)
+            return complete(coordinates, layers, context, leading, inverted[:count], own)
+
+        log_weights = solver.solve(own, rows, noise, lambda count: draw(count).values.T)
+        values, _, scores = draw(stages)
         if not weighing:
             return own.values.where(own.fixed, coordinates.restore(values).T)
-        log_weights = cast(Tensor, scores).sum(0)
+        log_weights += (
+            cast(Tensor, scores).nan_to_num(-math.inf, None, BROKEN if ruled else -math.inf).sum(0)
+        )
         for stage, column in enumerate(order[:stages].tolist()):
             if (allowed := own.allowed.get(column)) is not None:
                 codes = values[stage].nan_to_num(allowed.shape[1] - 1).long()

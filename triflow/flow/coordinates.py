@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from triflow import modes
 from triflow.columns import ColumnType, Continuous, Margins, Mixed
+from triflow.columns.laws import LOGITS
 from triflow.conditioners import Wiring
 from triflow.storage import upgrade_margins
 
@@ -34,7 +35,7 @@ class Encoded(NamedTuple):
 
 
 class Levels(NamedTuple):
-    """The margins' results, by place. ``cells`` has each mixed stage's points and free rows."""
+    """The margins' results, by place. ``cells`` has each mixed stage's points and terms."""
 
     levels: Tensor
     log_sizes: Tensor
@@ -108,14 +109,14 @@ class Coordinates(nn.Module):
         if self.mixed:
             points, anchors = (
                 pad(points, [0, 3]),
-                points.new_zeros(*scaled.shape, 3 + self.outcomes),
+                points.new_zeros(*scaled.shape, LOGITS + self.outcomes),
             )
-            for stage, (own_points, free) in cells.items():
+            for stage, (own_points, terms) in cells.items():
                 points[stage], scaled[stage] = own_points, log_sizes[stage]
-                anchors[stage] = self.anchor(stage, inputs, predictions[own][stage], free)
+                anchors[stage] = self.anchor(stage, inputs, predictions[own][stage], terms)
         return Encoded(inputs, points, anchors, scaled)
 
-    def anchor(self, stage: int, inputs: Tensor, prediction: Tensor, free: Tensor) -> Tensor:
+    def anchor(self, stage: int, inputs: Tensor, prediction: Tensor, terms: Tensor) -> Tensor:
         """A mixed stage's ``Steps.anchors``, from the features ``(..., n)`` so far."""
         _, count, rows = self.blocks[stage]
         effects = self.effects[rows, : 1 + count].to(prediction.dtype)
@@ -123,8 +124,9 @@ class Coordinates(nn.Module):
             effects[:, 1:].contiguous() @ self.causes_of(stage, inputs).to(effects) + effects[:, :1]
         )
         spread = self.spread[self.context + stage].to(prediction.dtype).expand_as(prediction)
-        own = torch.stack([prediction + spread * start[0], spread, free.to(spread)])
-        return pad(torch.cat([own, start[1:]]), [0, 0, 0, 1 + self.outcomes - len(start)]).T
+        own = torch.cat([torch.stack([prediction + spread * start[0], spread]), terms.to(spread)])
+        own[LOGITS:] += start[1:]
+        return pad(own, [0, 0, 0, LOGITS + self.outcomes - len(own)]).T
 
     def causes_of(self, stage: int, inputs: Tensor) -> Tensor:
         row, count, _ = self.blocks[stage]
@@ -136,8 +138,8 @@ class Coordinates(nn.Module):
         levels, log_sizes = (part.index_select(0, order) for part in self.margins(columns))
         for stage, own in self.mixed.items():
             if stage < len(order):
-                levels[stage], log_sizes[stage], points, free = self.margins.cells(own, columns)
-                cells[stage] = points, free
+                levels[stage], log_sizes[stage], points, terms = self.margins.cells(own, columns)
+                cells[stage] = points, terms
         if self.context:
             levels = torch.cat([self.context_margins(context.T)[0], levels])
         return Levels(levels, log_sizes, cells)

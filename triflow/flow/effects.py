@@ -28,20 +28,26 @@ def fit_effects(coordinates: Coordinates, rows: Rows, first: int) -> None:
     levels, _, cells = coordinates.levels(x, context)
     _, inputs, predictions = coordinates.whiten(levels, x.T)
     residuals = ((levels - predictions) / coordinates.spread[:, None])[coordinates.context :]
-    for stage, (points, free) in cells.items():
-        _, count, block = coordinates.blocks[stage]
+    for stage, (points, terms) in cells.items():
+        (_, count, block), free = coordinates.blocks[stage], terms[0] > 0
         if stage >= first and count and free.sum() > 1:
             coordinates.effects[block, : 1 + count] = _lasso(
                 coordinates.causes_of(stage, inputs)[:, free].double(),
                 residuals[stage, free].clamp(-_LARGEST_RESIDUAL, _LARGEST_RESIDUAL),
                 points[free, 3].long(),
                 x.new_tensor(coordinates.mixed[stage].shares),
+                terms[4:, free],
                 weights[free] / weights[free].sum(),
             )
 
 
 def _lasso(
-    causes: Tensor, residuals: Tensor, outcomes: Tensor, shares: Tensor, weights: Tensor
+    causes: Tensor,
+    residuals: Tensor,
+    outcomes: Tensor,
+    shares: Tensor,
+    bars: Tensor,
+    weights: Tensor,
 ) -> Tensor:
     """By FISTA (Beck and Teboulle 2009). The losses are squares and cross-entropy."""
     means = causes @ weights
@@ -67,7 +73,7 @@ def _lasso(
     rates = torch.cat([x.new_ones(1), torch.full_like(shares, 2)])[:, None] / (
         1.1 * direction.norm()
     )
-    log_shares = shares.log().clamp(min=NEVER)[:, None]
+    log_shares = shares.log().clamp(min=NEVER)[:, None] + bars
     x, weighted, targets, body, log_shares, rates, cuts = (
         part.float() for part in (x, weighted, targets, body, log_shares, rates, rates * penalties)
     )

@@ -1,7 +1,7 @@
 """Describe a flow to the native kernels, which do its work where no gradient is needed."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,6 +13,7 @@ from triflow.cdfs import Mixture
 from triflow.cdfs.functions import Noise
 from triflow.columns import Mixed
 from triflow.columns.mixed import with_missing
+from triflow.columns.relations import Form, Relations
 from triflow.flow.coordinates import Coordinates
 from triflow.flow.layers import Layers
 
@@ -152,12 +153,10 @@ def _describe_column(coordinates: Coordinates, place: int) -> native.Record:
     # The kernel reads the columns that this one names, so a later one must be an error.
     stage_of = coordinates.order[: stage + 1].tolist().index
     row, causes, effects = coordinates.blocks[stage]
-    source, learned, table = own.lookup or (None, 0, [])
     numbers = {
         "shares": own.shares,
         "flagged": [value for value, _ in own.flags],
         "flag_sizes": [size for _, size in own.flags],
-        "looked_up": table,
         "clock_days": [days for _, days in own.timeline],
         "period_days": own.periods,
     }
@@ -168,11 +167,7 @@ def _describe_column(coordinates: Coordinates, place: int) -> native.Record:
         "segments": own.segments and len(own.segments.first),
         "segment_table": own.segments and own.segments.table,
         "flags": len(own.flags),
-        "gate": -1 if own.gate is None else stage_of(own.gate),
-        "gate_value": math.nan if own.gate_value is None else own.gate_value,
-        "lookup": -1 if source is None else stage_of(source),
-        "learned_code": learned,
-        "codes": len(table),
+        "relations": own.relations and _describe_relations(own.relations, stage_of),
         "clocks": len(own.timeline),
         "clock_stages": coordinates.order.new_tensor([stage_of(c) for c, _ in own.timeline]),
         "periods": len(own.periods),
@@ -181,3 +176,41 @@ def _describe_column(coordinates: Coordinates, place: int) -> native.Record:
         "first_effect": effects.start,
     }
     return native.record("Column", **fields)
+
+
+def _describe_relations(own: Relations, stage_of: Callable[[int], int]) -> native.Record:
+    def form(form: Form) -> native.Record:
+        stages = [stage_of(column) for column in form.columns]
+        return native.record(
+            "Form",
+            terms=len(stages),
+            stages=torch.tensor(stages, dtype=torch.int64, device="cpu"),
+            factors=torch.tensor(form.factors, dtype=torch.float64, device="cpu"),
+            constant=form.constant,
+            divisor=form.divisor,
+            step=form.step,
+            skip_missing=form.skip_missing,
+        )
+
+    cases = [
+        native.record(
+            "Cases",
+            key=form(cases.key),
+            count=len(cases.starts),
+            width=cases.table.shape[1],
+            starts=cases.starts,
+            table=cases.table,
+        )
+        for cases in own.cases
+    ]
+    return native.record(
+        "Relations",
+        lows=len(own.lows),
+        highs=len(own.highs),
+        keys=len(cases),
+        slack=own.slack,
+        bounds=[*map(form, own.lows + own.highs)],
+        formula=own.formula and form(own.formula),
+        base=own.base and form(own.base),
+        cases=cases,
+    )

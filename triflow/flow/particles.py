@@ -18,7 +18,12 @@ Weigh = Callable[[Tensor, Tensor], Tensor]
 _ISLANDS = 8
 _PARTICLES = (256, 4096)  # for one draw: when there are many conditions, and when there are few
 _PARTICLES_AT_ONCE = 2**16
-_EFFORTS = (1, 4, 16)
+# Times the particles, and whether they are tempered. Where weights come in spikes, as a sum in cents
+# gives them, moves find little, and many plain draws do better.
+_ATTEMPTS = ((1, True), (32, False), (4, True), (512, False), (16, True), (8192, False))
+_MOST_PARTICLES = 2**21  # of one condition
+# The log weight of each rule that a particle breaks. Tempering can then mend them one at a time.
+BROKEN = -1e4
 _MOST_TEMPERATURES = 40
 _LEAST_EFFECTIVE = (16, 400)
 
@@ -35,7 +40,7 @@ def draw_noise(
     least = min(max(2 * _PARTICLES[1] // len(conditions), _PARTICLES[0]), _PARTICLES[1])
     size = max(least, math.ceil(1.5 * draws))
     for some in torch.arange(len(conditions)).split(max(_PARTICLES_AT_ONCE // size, 1)):
-        noise[some] = _draw(weigh, conditions[some], width, draws, size, generator, _EFFORTS)
+        noise[some] = _draw(weigh, conditions[some], width, draws, size, generator, _ATTEMPTS)
     return noise
 
 
@@ -46,21 +51,22 @@ def _draw(
     draws: int,
     size: int,
     generator: torch.Generator,
-    efforts: tuple[int, ...],
+    attempts: tuple[tuple[int, bool], ...],
 ) -> Tensor:
-    effort, *later = efforts
-    population = _Population(weigh, conditions, effort * size, width, generator)
-    noise, effective = population.draw(draws, moves=round(6 * effort**0.5))
+    (effort, tempered), *later = attempts
+    count = min(effort * size, max(_MOST_PARTICLES * 8 // max(width, 8), size))
+    population = _Population(weigh, conditions, count, width, generator)
+    noise, effective = population.draw(draws, moves=round(6 * effort**0.5) * tempered)
     needed = min(max(draws // 20, _LEAST_EFFECTIVE[0]), _LEAST_EFFECTIVE[1])
     poor = (~(effective >= needed)).nonzero()[:, 0]
     if len(poor) and not later:
         raise ConditioningError(
-            f"the condition is too unlikely under the model: {effort * size:,} particles gave an "
+            f"the condition is too unlikely under the model: {count:,} particles gave an "
             f"effective sample size of {effective[poor[0]]:.0f}, and {needed} are needed. Check "
             "its values and units, or fit with the given columns first in order, which is exact"
         )
     # Few at a time, so that a hopeless condition is reported before the others are worked on.
-    for some in poor.split(max(len(conditions) // 8, 1)) if len(poor) else ():
+    for some in poor.split(max(_PARTICLES_AT_ONCE // (later[0][0] * size), 1)) if len(poor) else ():
         noise[some] = _draw(weigh, conditions[some], width, draws, size, generator, tuple(later))
     return noise
 
@@ -78,13 +84,14 @@ class _Population:
         self.stride = torch.ones(count, 1, 1, 1)
 
     def draw(self, draws: int, moves: int) -> tuple[Tensor, Tensor]:
-        """The draws of each condition, and the effective size of the sample behind them."""
+        """The draws of each condition, and the effective size behind them. 0 moves is no tempering."""
         weights = self.log_weights.flatten(1).softmax(1)
         effective = 1 / weights.square().sum(1)
         # Where the weights are even enough, resampling alone repeats almost nothing.
         tempered = ~(effective >= max(4 * draws, 3 * _LEAST_EFFECTIVE[0]))
-        possible = self.log_weights.flatten(1).amax(1) > -math.inf
-        which = (tempered & possible).nonzero()[:, 0]
+        best = self.log_weights.flatten(1).amax(1)
+        tempered |= best < BROKEN / 2
+        which = (tempered & (best > -math.inf) & bool(moves)).nonzero()[:, 0]
         for _ in range(_MOST_TEMPERATURES):
             if not len(which):
                 break
@@ -98,6 +105,7 @@ class _Population:
         noise = self.noise.flatten(1, 2).take_along_dim(places[..., None], dim=1)
 
         reached = self._effective_size(shares, noise) * (self.power[:, 0, 0] == 1)
+        reached *= self.log_weights.flatten(1).gather(1, places).amin(1) > BROKEN / 2
         return noise, reached.where(tempered, effective)
 
     def _heat(self, which: Tensor) -> None:

@@ -169,22 +169,27 @@ class Draft:
 
     def _draw_mixed(self, stages: slice, own: Mixed, prediction: Tensor) -> Tensor:
         margins, stage = self.coordinates.margins, stages.start
-        forced, value = own.forced(self.values)
-        anchors = self.coordinates.anchor(stage, self.inputs, prediction[0], ~forced)[None]
+        choice = own.choice(self.values) if own.relations else None
+        terms = margins.terms(own, choice, self.values)
+        anchors = self.coordinates.anchor(stage, self.inputs, prediction[0], terms)[None]
         laws = drawn = cast(Outcomes, self.layers.forward_some(stages, self.inputs, anchors))
-        if self.states is not None:
+        if self.states is not None:  # a hole that the relations force stays one
             present = self.states[stage] == fused.PRESENT
+            present = present & choice.outcomes[BODY:].any(0) if choice else present
             drawn, log_chance = laws.given_present(present[None])
-            self.scores[stage] = (
-                (~value.isnan()).log().where(forced, log_chance[0]).where(present, 0)
-            )
+            self.scores[stage] = log_chance[0].where(present, 0)
         points = self._choose(stages, drawn)
-        outcomes, z = points[0, :, 3].to(value), points[..., 0].to(value)
+        outcomes, z = points[0, :, 3].to(self.values), points[..., 0].to(self.values)
         z = margins.stretch.inverse(z, self.coordinates.order[stages])[0]
-        self.lines[stage] = z.where((outcomes == BODY) & ~forced, math.nan)
-        self.values[own.column] = x = value.where(forced, own.decode(outcomes, z))
+        x, on_line = own.decode(outcomes, z), outcomes == BODY
+        if choice:
+            inside = (x.clamp(choice.first, choice.last) + choice.base).clamp(
+                choice.low, choice.high
+            )
+            x, on_line = inside.where(on_line, x), on_line & (choice.low < choice.high)
+        self.lines[stage], self.values[own.column] = z.where(on_line, math.nan), x
         if self.states is None or self.fixed is None:
-            return own.bounded(own.encode(x)[1].level)[None]
+            return own.bounded(own.encode(own.distance(self.values))[1].level)[None]
         fixed = self.states[stage] == fused.FIXED
         self.values[own.column] = self.fixed[stage].where(fixed, x)
         level, log_size, points, _ = margins.cells(own, self.values)

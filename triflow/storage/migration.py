@@ -26,6 +26,7 @@ def upgrade_margins(state: dict[str, Any], prefix: str, fresh: dict[str, Tensor]
 def upgrade_table(config: dict[str, Any], tensors: dict[str, Tensor]) -> None:
     """In place. A table's stages become the mixed columns of a flow, in the same order."""
     stages, hidden_features = config.pop("stages"), config.pop("hidden_features")
+    config["carried"], config["rules"] = config["rules"], []
     config["learned"] = [stage["part"] for stage in stages]
     column = {part: index for index, part in enumerate(config["learned"])}
     parents = [[*range(i)] if s["parents"] is None else s["parents"] for i, s in enumerate(stages)]
@@ -35,7 +36,7 @@ def upgrade_table(config: dict[str, Any], tensors: dict[str, Tensor]) -> None:
             "column": index,
             **{name: stage[name] for name in ("shares", "frequencies", "flags", "periods")},
             "segments": stage["margin"],
-            "gate": column.get(stage["gate"]),
+            **_gate(stage, column),
             "timeline": [(column[part], length) for part, length in stage["timeline"]],
         }
         for index, stage in enumerate(stages)
@@ -64,6 +65,14 @@ def upgrade_table(config: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         # This marks the state as an old one, whose margins are to be filled in.
         "coordinates.context_scaling.knee": regression.new_zeros(0),
     }
+
+
+def _gate(stage: dict[str, Any], column: dict[int, int]) -> dict[str, Any]:
+    """A part that was missing if, and only if, its gate was. Now that is a relation's two cases."""
+    if stage["gate"] is None:
+        return {"relations": None}
+    key, cases = [[column[stage["gate"]]], [1.0]], [[None, None, [0], 0.0], [1.0, 0.0, [], 0.0]]
+    return {"shares": [0.5, *stage["shares"][1:]], "relations": {"cases": [[key, [], cases]]}}
 
 
 def _first_weights(stages: list[dict[str, Any]], parents: list[list[int]], old: Tensor) -> Tensor:

@@ -26,6 +26,8 @@ def fit_table(
     context: pd.DataFrame | None = None,
     weights: Data | None = None,
     kinds: Mapping[Any, Kind | str] | None = None,
+    rules: Sequence[str] = (),
+    drop_rules: Sequence[str] | str = (),
     tails: DeclaredTails = None,
     validation: Any = None,
     order: Sequence[Any] | str | None = None,
@@ -48,6 +50,9 @@ def fit_table(
         weights: Row weights. Only their ratios matter.
         kinds: ``{column: kind}``, in place of what is inferred: a ``Number``, a ``Category`` or a
             ``Time``, or "number", "integer", "continuous", "category", "time" or "ignore".
+        rules: What must hold besides the rules that are found, such as "end >= start" or
+            "total == fare + tip".
+        drop_rules: Found rules that need not hold, written as the summary lists them, or "all".
         tails: ``{column: Tail}`` for its upper tail, or ``{column: (lower, upper)}``.
         validation: The share of the rows to hold out, held-out rows, or ``(rows, context)``.
         order: The names of the columns to model first, or "auto".
@@ -63,5 +68,7 @@ def fit_table(
         (5, 2)
     """
     settings = Settings(seed=seed, progress=progress, **options)
-    shape = Shape(kinds or {}, tails, order, parents, device or "cpu", cdf, hidden_features)
+    shape = Shape(
+        kinds or {}, tails, order, parents, rules, drop_rules, device or "cpu", cdf, hidden_features
+    )
     return TableModel(*build(Table.checked(frame, context, weights, validation), shape, settings))

@@ -1,29 +1,36 @@
 """Build and train the flow of a table, or of its further columns."""
 
 import sys
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import pandas as pd
 import torch
 
 from triflow import checks
 from triflow.cdfs import CDF
+from triflow.columns import ColumnType
 from triflow.columns.tails import as_tails
 from triflow.flow import TriangularFlow
 from triflow.flow.config import DeclaredTails, entry_of
 from triflow.flow.growth import widened
 from triflow.modes import training_mode
+from triflow.tables import dtypes
 from triflow.tables.categories import CategoryColumn
 from triflow.tables.codec import Codec
 from triflow.tables.column_types import Sample
 from triflow.tables.conditions import check_possible
 from triflow.tables.contexts import ContextCodec
-from triflow.tables.derived import find_rules
-from triflow.tables.design import Design, design, order_rare_categories
+from triflow.tables.design import Design, design, order_rare_categories, precedence_of
 from triflow.tables.fitting import Table, infer_schema, with_columns, with_labels
 from triflow.tables.kinds import IGNORE, Kind
 from triflow.tables.parts import Part
 from triflow.tables.people import People
+from triflow.tables.rules.parsing import parse_all
+from triflow.tables.rules.recoding import recoded
+from triflow.tables.rules.search import Search, Wishes
+from triflow.tables.rules.survey import Survey
 from triflow.tables.schema import Schema
 from triflow.tables.summary import describe
 from triflow.training.api import for_new_columns, train_on
@@ -39,6 +46,8 @@ class Shape(NamedTuple):
     tails: DeclaredTails
     order: Sequence[Any] | str | None
     parents: Mapping[Any, Sequence[Any]] | str | None
+    rules: Sequence[str]
+    drop_rules: Sequence[str] | str
     device: torch.device | str
     cdf: CDF | None = None
     hidden_features: Sequence[int] | None = None
@@ -57,7 +66,7 @@ def build(table: Table, shape: Shape, settings: Settings, kept: Built | None = N
     """``kept`` has columns that are to stay as they are."""
     device, old = (
         checks.check_device(shape.device),
-        kept.codec if kept else Codec(_NO_COLUMNS, [], []),
+        kept.codec if kept else Codec(_NO_COLUMNS, [], [], []),
     )
     people = table.people(
         {*old.schema.columns, *(n for n, kind in shape.kinds.items() if kind != IGNORE)}
@@ -76,9 +85,12 @@ def build(table: Table, shape: Shape, settings: Settings, kept: Built | None = N
 
     order_rare_categories(schema, sample, first)
     parts = _all_parts(schema, [Part(None)] * first + new_parts, people, shape.tails)
-    rules = find_rules(sample.values, parts, first, old.learned)
-    chosen = design(schema, parts, rules, sample, old.learned, shape.order, shape.parents, first)
-    codec = Codec(schema, chosen.learned, old.rules + [r for r in rules if r.pool is None])
+    types = dict(zip(old.learned, kept.flow.types, strict=True)) if kept else {}
+    search = _search(Survey(schema, parts, sample, first, types), types, table.frame, shape)
+    schema, parts = search.survey.schema, search.survey.parts
+    chosen = design(search, types, shape.order, shape.parents)
+    carried, rules = [*search.carried.values()], search.texts(chosen.learned)
+    codec = Codec(schema, chosen.learned, old.carried + carried, old.rules + rules)
     if kept and not chosen.types:
         return Built(codec, kept.flow.marginal(kept.flow.features), context_codec)
     labels = (
@@ -105,6 +117,29 @@ def encode_context(codec: ContextCodec | None, context: Any) -> Any:
         fault = f"missing: this model needs {[*codec.schema.columns]}" if codec else "not expected"
         raise ValueError(f"context is {fault}")
     return codec and codec.encode(context)
+
+
+def _search(
+    survey: Survey, old: dict[int, ColumnType], frame: pd.DataFrame, shape: Shape
+) -> Search:
+    """It starts again after each change to a column's form, which also changes ``survey.values``."""
+    schema, parts = survey.schema, [*survey.parts]
+    dropped = (
+        None if shape.drop_rules == "all" else parse_all(shape.drop_rules, schema, "drop_rules")
+    )
+    wishes = Wishes(parse_all(shape.rules, schema, "rules"), dropped)
+    trained = [name for name in schema.columns if not survey.is_new(name)]
+    precedence = precedence_of(schema, trained, shape.order, shape.parents)
+    search = Search(survey, precedence, wishes, frame)
+    if changes := recoded(search, frame, shape.kinds):
+        for name, (column, own) in changes.items():
+            span = schema.parts[name]
+            schema.columns[name], parts[span.start : span.stop] = column, own
+            survey.values[span] = column.encode(dtypes.plain(frame[name]))
+        return _search(Survey(schema, parts, survey.sample, survey.first, old), old, frame, shape)
+    for text in {own.text for own in dropped or ()} - search.matched:
+        warnings.warn(f"drop_rules has {text!r}, but no such rule was found", stacklevel=2)
+    return search
 
 
 def _context_codec(

@@ -7,35 +7,39 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from triflow.tables.derived import Rule
+from triflow.tables.carried import Carried
 from triflow.tables.schema import Schema
 
 
 @dataclass(frozen=True)
 class Codec:
-    """Each part is a column of the flow, in the order of ``learned``, or has a rule."""
+    """Each part is a column of the flow, in the order of ``learned``, or is carried along.
+
+    ``rules`` has the text of each rule, with the column that is listed as keeping it.
+    """
 
     schema: Schema
     learned: list[int]
-    rules: list[Rule]
+    carried: list[Carried]
+    rules: list[tuple[Any, str]]
 
     def learned_of(self, frame: pd.DataFrame, argument: str = "frame") -> np.ndarray:
         """The flow's rows ``(n, d)``."""
         return np.ascontiguousarray(self.schema.encode(frame, argument)[self.learned].T)
 
     def broken(self, parts: np.ndarray) -> np.ndarray:
-        """Which of the parts ``(parts, n)`` break their rule."""
+        """Which of the parts ``(parts, n)`` are not what follows from their sources."""
         result = np.zeros(parts.shape, dtype=bool)
-        for rule in self.rules:
-            result[rule.part] = ~rule.holds(parts[rule.part], parts[rule.source])
+        for own in self.carried:
+            result[own.part] = ~own.holds(parts[own.part], parts[own.source])
         return result
 
     def parts_of(self, rows: np.ndarray) -> np.ndarray:
         """All parts, from the flow's rows."""
         parts = np.zeros((self.schema.size, len(rows)))
         parts[self.learned] = rows.T
-        for rule in self.rules:
-            parts[rule.part] = rule.apply(parts[rule.source])
+        for own in self.carried:
+            parts[own.part] = own.apply(parts[own.source])
         return parts
 
     def by_column(self, parts: np.ndarray) -> dict[Any, np.ndarray]:
@@ -43,10 +47,12 @@ class Codec:
         return {name: parts[own].sum(0) for name, own in self.schema.parts.items()}
 
     def to_config(self) -> dict[str, Any]:
-        rules = [dataclasses.asdict(rule) for rule in self.rules]
-        return self.schema.to_config() | {"learned": self.learned, "rules": rules}
+        carried = [dataclasses.asdict(own) for own in self.carried]
+        own = {"learned": self.learned, "carried": carried, "rules": self.rules}
+        return self.schema.to_config() | own
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Codec":
-        rules = [Rule(**rule) for rule in config["rules"]]
-        return cls(Schema.from_config(config), config["learned"], rules)
+        carried = [Carried(**own) for own in config["carried"]]
+        rules = [(name, text) for name, text in config["rules"]]
+        return cls(Schema.from_config(config), config["learned"], carried, rules)

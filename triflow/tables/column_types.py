@@ -32,9 +32,11 @@ class Sample(NamedTuple):
     owners: np.ndarray | None
 
 
-def type_of(column: int, part: Part, sample: Sample, index: int, stepped: bool) -> ColumnType:
-    """The type of the part at ``index``. It is continuous if it can be, unless ``stepped``."""
-    everything, logits = sample.values[index], min(part.levels or 0, MOST_LOGITS)
+def type_of(
+    column: int, part: Part, everything: np.ndarray, sample: Sample, stepped: bool
+) -> ColumnType:
+    """The type of a part with these values. It is continuous if it can be, unless ``stepped``."""
+    logits = min(part.levels or 0, MOST_LOGITS)
     values, weights = everything[sample.training], sample.weights[sample.training]
     weights = weights / weights.mean()
     counted = np.ones(len(values), dtype=bool)

@@ -15,6 +15,7 @@ from triflow.flow import TriangularFlow
 from triflow.flow.sampler import Known
 from triflow.tables import dtypes
 from triflow.tables.codec import Codec
+from triflow.tables.parts import IMPOSSIBLE
 from triflow.tables.summary import summarise
 
 
@@ -30,59 +31,61 @@ class Wanted:
         """A condition on a looked-up part leaves its source only some codes."""
         column = {part: index for index, part in enumerate(codec.learned)}
         allowed: dict[int, Any] = {}
-        for rule in codec.rules:
+        for copy in codec.carried:
             own, fixed, present = (
-                part[rule.part, :, None] for part in (self.values, self.fixed, self.present)
+                part[copy.part, :, None] for part in (self.values, self.fixed, self.present)
             )
-            if rule.table is not None and (fixed | present).any():
-                table = np.array(rule.table, dtype=float)
+            if copy.table is not None and (fixed | present).any():
+                table = np.array(copy.table, dtype=float)
                 fits = np.where(
                     fixed, np.isclose(own, table, 0, 0, True), ~(present & np.isnan(table))
                 )
-                allowed[column[rule.source]] = allowed.get(
-                    column[rule.source], True
+                allowed[column[copy.source]] = allowed.get(
+                    column[copy.source], True
                 ) & torch.from_numpy(fits)
         learned = (
             np.ascontiguousarray(part[codec.learned].T)
             for part in (self.values, self.fixed, self.present)
         )
         x, is_fixed, is_present = map(torch.from_numpy, learned)
+        for source, codes in allowed.items():  # a hole that is all that is left stays one
+            is_present[:, source] &= codes[:, :-1].any(1)
         return Known(x.where(is_fixed, 0), is_fixed, is_present & ~is_fixed, allowed)
 
     def with_copies_solved(self, codec: Codec, flow: TriangularFlow) -> "Wanted":
         """A condition on a copy is one on its source."""
         values, fixed, present = self.values.copy(), self.fixed.copy(), self.present.copy()
-        for rule in codec.rules:
-            if rule.factor:
-                solved = (values[rule.part] - rule.shift) / rule.factor
-                source = flow.types[codec.learned.index(rule.source)]
+        for copy in codec.carried:
+            if copy.factor:
+                solved = (values[copy.part] - copy.shift) / copy.factor
+                source = flow.types[codec.learned.index(copy.source)]
                 if isinstance(source, Mixed) and source.segments and source.segments.discrete.all():
                     solved = solved.round()
-                np.copyto(values[rule.source], solved, where=fixed[rule.part] & ~fixed[rule.source])
-                fixed[rule.source] |= fixed[rule.part]
-                present[rule.source] |= present[rule.part]
+                np.copyto(values[copy.source], solved, where=fixed[copy.part] & ~fixed[copy.source])
+                fixed[copy.source] |= fixed[copy.part]
+                present[copy.source] |= present[copy.part]
         return Wanted(values, fixed, present)
 
     def impossible(self, codec: Codec, flow: TriangularFlow) -> np.ndarray:
         """The fixed parts that the model cannot give. A copy answers for its source's bounds."""
         values, fixed, _ = vars(self.with_copies_solved(codec, flow)).values()
         bad = np.zeros(values.shape, dtype=bool)
-        rows = torch.from_numpy(values[codec.learned])
+        rows = torch.from_numpy(np.where(fixed, values, IMPOSSIBLE)[codec.learned])
         for own, x, part in zip(flow.types, rows, codec.learned, strict=True):
-            bad[part] = ~own.is_possible(x).numpy() & fixed[part]
-            if isinstance(own, Mixed) and own.lookup:
-                source, (forced, value) = codec.learned[own.lookup[0]], own.forced(rows)
-                clash = forced.numpy() & ~np.isclose(x, value, 0, 0, True)
-                bad[part] |= clash & fixed[part] & fixed[source] & ~bad[source]
-        for rule in codec.rules:
-            own, known = values[rule.part], fixed[rule.source] & ~bad[rule.source]
-            bad[rule.part] = ~rule.holds(own, np.where(known, values[rule.source], 0))
-            bad[rule.part] &= known | (rule.source == rule.part)
-            if rule.table is not None:
-                listed = np.nan_to_num(np.array(rule.table, dtype=float), nan=-np.inf)
-                bad[rule.part] |= ~np.isin(np.where(np.isnan(own), -np.inf, own), listed)
-            elif rule.factor:
-                bad[rule.part] |= bad[rule.source] & ~self.fixed[rule.source]
+            wrong = ~own.is_possible(x)
+            if isinstance(own, Mixed) and own.relations:
+                wrong |= own.breaks_relations(rows)
+            bad[part] = wrong.numpy() & fixed[part]
+            x[wrong] = IMPOSSIBLE  # which later columns take as unknown
+        for copy in codec.carried:
+            own, known = values[copy.part], fixed[copy.source] & ~bad[copy.source]
+            bad[copy.part] = ~copy.holds(own, np.where(known, values[copy.source], 0))
+            bad[copy.part] &= known | (copy.source == copy.part)
+            if copy.table is not None:
+                listed = np.nan_to_num(np.array(copy.table, dtype=float), nan=-np.inf)
+                bad[copy.part] |= ~np.isin(np.where(np.isnan(own), -np.inf, own), listed)
+            elif copy.factor:
+                bad[copy.part] |= bad[copy.source] & ~self.fixed[copy.source]
         return bad & self.fixed
 
 
@@ -133,7 +136,14 @@ def holes_of(
         ):
             holes[schema.parts[name]] = frame[name].isna().to_numpy()
     rows = np.flatnonzero(holes.any(0))
-    wanted = Wanted(values[:, rows], ~holes[:, rows], holes[:, rows])
+    # A hole that is to stay may, by a rule, rule out filling another. So it says nothing.
+    unknown = holes.copy()
+    for part, own in mixed.items():
+        for source in own.relations.sources if own.relations else ():
+            pair = [part, codec.learned[source]]
+            unknown[pair] |= np.isnan(values[pair]) & holes[pair[::-1]]
+    wanted = Wanted(values[:, rows], ~unknown[:, rows], holes[:, rows])
+    _keep_structural_holes(wanted, codec, flow)
     for name, bad in codec.by_column(wanted.impossible(codec, flow)).items():
         if bad.any():
             wanted.fixed[schema.parts[name]] &= bad == 0
@@ -143,6 +153,28 @@ def holes_of(
                 stacklevel=4,
             )
     return wanted.with_copies_solved(codec, flow), rows
+
+
+def _keep_structural_holes(wanted: Wanted, codec: Codec, flow: TriangularFlow) -> None:
+    """Where a later cell says that an earlier one is missing, that one is not filled."""
+    x, holes = wanted.values[codec.learned], wanted.present[codec.learned]
+    for own in flow.coordinates.mixed.values():
+        if not (relations := own.relations):
+            continue
+        kept = [
+            (cases.key.columns, own.needs_a_hole(cases, x[own.column])) for cases in relations.cases
+        ]
+        if (form := relations.formula) and form.skip_missing:  # the other terms are the whole total
+            error = abs(form(torch.from_numpy(x)).numpy() - x[own.column])
+            kept.append((form.columns, error <= relations.slack))
+        for columns, rows in kept:
+            for column in columns:
+                part, source = codec.learned[column], flow.types[column]
+                if isinstance(source, Mixed) and source.shares[MISSING]:
+                    left = rows & holes[column] & wanted.fixed[codec.learned[own.column]]
+                    for sibling in next(p for p in codec.schema.parts.values() if part in p):
+                        wanted.present[sibling] &= ~left
+                    wanted.fixed[part] |= left
 
 
 def check_possible(
@@ -158,9 +190,10 @@ def _refuse(
 ) -> None:
     for name, rows in codec.by_column(bad).items():
         if rows.any():
-            kind, support, _ = summarise(codec, flow).loc[name]
+            kind, support, _, rules = summarise(codec, flow).loc[name]
             pool = getattr(codec.schema.columns[name], "pool", None)
             hint = f"; rare categories go by the name {pool!r}" * bool(pool)
+            hint += f", or breaks a rule: {rules}" * bool(rules)
             raise ValueError(
                 f"{argument} has {frame[name].tolist()[rows.argmax()]!r} in column {name!r}, which "
                 f"is outside its support ({kind}: {support}){hint}"

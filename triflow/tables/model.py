@@ -55,8 +55,13 @@ class TableModel:
 
     @property
     def summary(self) -> pd.DataFrame:
-        """The kind, support and missing share of each column. ``print(model)`` shows it."""
+        """Each column's kind, support, missing share and rules. ``print(model)`` shows it."""
         return summarise(self.codec, self.flow)
+
+    @property
+    def rules(self) -> list[str]:
+        """The rules that were found or declared."""
+        return [text for _, text in self.codec.rules]
 
     @property
     def history(self) -> History | None:
@@ -198,6 +203,8 @@ class TableModel:
         context: pd.DataFrame | None = None,
         weights: Data | None = None,
         kinds: Mapping[Any, Kind | str] | None = None,
+        rules: Sequence[str] = (),
+        drop_rules: Sequence[str] | str = (),
         tails: DeclaredTails = None,
         validation: Any = None,
         order: Sequence[Any] | str | None = None,
@@ -209,7 +216,7 @@ class TableModel:
         own = self.flow.architecture.hidden_features
         if hidden_features is not None and tuple(hidden_features) != own:
             raise ValueError(f"all layers have one shape, so hidden_features must stay {own}")
-        shape = Shape(kinds or {}, tails, order, parents, self.flow.device)
+        shape = Shape(kinds or {}, tails, order, parents, rules, drop_rules, self.flow.device)
         table, kept = (
             Table.checked(frame, context, weights, validation),
             Built(self.codec, self.flow, self.context_codec),

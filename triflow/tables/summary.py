@@ -24,12 +24,13 @@ _FAR = 1e12
 
 def describe(codec: Codec, flow: TriangularFlow) -> str:
     """The summary as lines of text."""
-    return aligned(as_rows(summarise(codec, flow)))
+    lines = ["", "Rules:", *(f"  {text}" for _, text in codec.rules)] * bool(codec.rules)
+    return "\n".join([aligned(as_rows(summarise(codec, flow).drop(columns="rules"))), *lines])
 
 
 def summarise(codec: Codec, flow: TriangularFlow) -> pd.DataFrame:
-    """A row for each column: its kind, its support, and the share of missing cells."""
-    schema, rules = codec.schema, {rule.part: rule for rule in codec.rules}
+    """A row for each column: its kind, its support, the share of missing cells, and its rules."""
+    schema, carried = codec.schema, {own.part: own for own in codec.carried}
     types = dict(zip(codec.learned, flow.types, strict=True))
     owner = {part: name for name, parts in schema.parts.items() for part in parts}
     rows: dict[Any, tuple[str, str, str]] = {}
@@ -39,17 +40,16 @@ def summarise(codec: Codec, flow: TriangularFlow) -> pd.DataFrame:
             (kind, support), missing = _describe(column, own), 0.0
             if isinstance(own, Mixed):
                 missing = own.shares[MISSING]
-                if own.lookup:
-                    source = owner[codec.learned[own.lookup[0]]]
-                    support += f"; follows from {source!r}, but for its rare values"
             rows[name] = (kind, support, f"{missing:.1%}" if missing else "")
-        elif sources := [owner[rules[p].source] for p in parts if rules[p].source != p]:
+        elif sources := [owner[carried[p].source] for p in parts if carried[p].source not in parts]:
             rows[name] = ("carried along", f"follows from {sources[0]!r}", "")
         else:
-            value = column.decode(np.array([[rules[part].shift] for part in parts])).iloc[0]
+            value = column.decode(np.array([[carried[part].shift] for part in parts])).iloc[0]
             rows[name] = ("constant", str(value), "")
     rows |= {name: ("left out", reason, "") for name, reason in schema.left_out.items()}
-    return pd.DataFrame(list(rows.values()), list(rows), ["kind", "support", "missing"])
+    summary = pd.DataFrame(list(rows.values()), list(rows), ["kind", "support", "missing"])
+    texts = ["; ".join(text for own, text in codec.rules if own == name) for name in rows]
+    return summary.assign(rules=texts)
 
 
 def as_rows(summary: pd.DataFrame) -> list[list[str]]:
@@ -68,7 +68,8 @@ def _describe(column: Column, own: ColumnType) -> tuple[str, str]:
     if not isinstance(own, Mixed):
         return "continuous", f"{own.support.low + 0.0:.10g} to {own.support.high + 0.0:.10g}"
     if isinstance(column, NumberColumn) and own.segments:
-        return _describe_number(column, own.segments)
+        kind, support = _describe_number(column, own.segments)
+        return kind, "from its base: " * own.has_base + support
     if not isinstance(column, TimeColumn):
         return "integer", "too long for float64, and kept exact"
     zones = [column.zone] if column.zone else column.zones

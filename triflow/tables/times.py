@@ -6,6 +6,7 @@ import math
 import re
 import zoneinfo
 from dataclasses import dataclass, field
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from triflow.tables.text import FEWEST_ROWS_TO_NAME
 
 _DAY = 86_400 * 10**6
 _YEAR = 365 * _DAY
+_PERIODS = {"week": 7 * _DAY, "day": _DAY, "moment": 1}
 _MOST_SENTINELS = 3  # at each end
 
 
@@ -50,8 +52,9 @@ class TimeColumn:
     Attributes:
         cells: "timestamp", "date", "time", or the format of text or of numbers such as 20240131.
         zone: The zone of all cells, if they have one.
-        calendar: "week", or "month start" or "month end" for monthly dates.
-        origin: The day from which weeks are counted.
+        calendar: "week", or "month start" or "month end" for monthly dates. A time that is counted
+            from another may have "day" or "moment", which leave the later parts at 0.
+        origin: The day from which weeks, days or moments are counted.
         zones: The cells' zones, if they have several. A last part then says which.
         sentinels: Moments that stand apart, such as an open end in 9999. A first part then says
             which of them a cell is, or 0 for none.
@@ -71,6 +74,17 @@ class TimeColumn:
     @property
     def size(self) -> int:
         return bool(self.sentinels) + 3 + bool(self.zones)
+
+    @property
+    def is_monthly(self) -> bool:
+        return self.calendar not in _PERIODS
+
+    def lengths(self) -> tuple[list[Fraction], Fraction]:
+        """What one of each part is in seconds, and the origin; or in months, for monthly dates."""
+        if self.is_monthly:
+            return [Fraction(1)], Fraction(self.calendar == "month end", 2)
+        lengths = _PERIODS[self.calendar], _DAY, 1
+        return [Fraction(own, 10**6) for own in lengths], Fraction(self.origin * _DAY, 10**6)
 
     def wall_clock(self, cells: pd.Series) -> np.ndarray:
         """The cells as ``datetime64[us]``."""
@@ -109,7 +123,7 @@ class TimeColumn:
     def decode(self, parts: np.ndarray) -> pd.Series:
         whole, first = np.nan_to_num(parts).astype(np.int64), int(bool(self.sentinels))
         period, day, clock = whole[first : first + 3]
-        moments = (self._first_days(period) + day) * _DAY + clock
+        moments = self._starts(period) + day * _DAY + clock
         # The last week may run past the last day that a date can hold.
         low, high = self._range()
         moments -= _DAY * -((high - moments.clip(high)) // _DAY)
@@ -196,17 +210,20 @@ class TimeColumn:
 
     def _split(self, times: np.ndarray) -> np.ndarray:
         """The period, the day within it, and the time of day."""
-        days, clock = np.divmod(times.view(np.int64), _DAY)
-        if self.calendar == "week":
-            return np.stack([*np.divmod(days - self.origin, 7), clock])
-        period = times.astype("datetime64[M]").view(np.int64)
-        return np.stack([period, abs(days - self._first_days(period)), clock])
+        moments = times.view(np.int64)
+        if self.is_monthly:
+            period = times.astype("datetime64[M]").view(np.int64)
+        else:
+            period = (moments - self.origin * _DAY) // _PERIODS[self.calendar]
+        day, clock = np.divmod(moments - self._starts(period), _DAY)
+        return np.stack([period, abs(day), clock])
 
-    def _first_days(self, period: np.ndarray) -> np.ndarray:
-        if self.calendar == "week":
-            return self.origin + 7 * period
+    def _starts(self, period: np.ndarray) -> np.ndarray:
+        if not self.is_monthly:
+            return self.origin * _DAY + _PERIODS[self.calendar] * period
         end = self.calendar == "month end"
-        return (period + end).view("datetime64[M]").astype("datetime64[D]").view(np.int64) - end
+        days = (period + end).view("datetime64[M]").astype("datetime64[D]").view(np.int64) - end
+        return days * _DAY
 
 
 def fit_times(name: Any, cells: pd.Series, kind: Time) -> tuple[TimeColumn, list[Part]]:

@@ -79,7 +79,7 @@ class Feed:
             coordinates.margins.stretch.release()
         self.sample = self.training.sample()
         self.spread_ties = TieSpreader(self.sample.x, flow.types)
-        cells = 9 + coordinates.outcomes if coordinates.mixed else 3
+        cells = 12 + coordinates.outcomes if coordinates.mixed else 3
         self.width = coordinates.wiring.starts[-1] + flow.features * cells
         self.kept: Pool | None = None
         self.piece: tuple[tuple[int, ...], Batches] | None = None

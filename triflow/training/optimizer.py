@@ -138,7 +138,8 @@ def _orthogonalised(steps: Tensor, stride: float) -> Tensor:
     Weak directions then learn as fast as strong ones. The Newton-Schulz iteration and its
     coefficients are those of Muon (Jordan et al. 2024).
     """
-    size = vector_norm(steps, dim=(1, 2), keepdim=True) + 1e-20
+    # The squares of tiny steps underflow, and a size that is too small makes the iteration diverge.
+    size = vector_norm(steps, dim=(1, 2), keepdim=True) + 1e-12
     tall = steps.shape[1] > steps.shape[2]
     x = (steps.mT if tall else steps) / size
     for _ in range(3):

@@ -2,6 +2,7 @@
 
 #define LIMIT 12.0
 #define FARTHEST_LEVEL 6.0
+#define POINT 1e-10
 
 INLINE double clamped(double x, double low, double high) { return x < low ? low : x > high ? high : x; }
 INLINE int same(double a, double b) { return (a == b) | ((a != a) & (b != b)); }
@@ -43,12 +44,13 @@ static void describe(Floats *x, const Column *c, Count law, const double *level,
         }
 }
 
-/* A mixed column's further features. `values` has those of the stages so far, a block for each. */
-static void describe_mixed(Floats *x, const Column *c, const double *values, Count stage) {
+/* A mixed column's further features. `values` has those of the stages so far, a block for each, and
+ * `distances` its own less their bases. */
+static void describe_mixed(Floats *x, const Column *c, const double *values, const double *distances) {
     EACH(f, c->flags) {
         double flagged = c->flagged[f];
         float size = c->flag_sizes[f], *own = (float *)(x + f * VECTORS);
-        EACH(r, ROWS) own[r] = same(values[stage * ROWS + r], flagged) ? size : 0;
+        EACH(r, ROWS) own[r] = same(distances[r], flagged) ? size : 0;
     }
     x += c->flags * VECTORS;
     double days[ROWS] = {0};
@@ -64,22 +66,6 @@ static void describe_mixed(Floats *x, const Column *c, const double *values, Cou
     }
 }
 
-/* Whether the earlier values of a row, which are ROWS apart, force this column's. */
-INLINE int is_forced(const Column *c, const double *earlier, double *value) {
-    int forced = 0;
-    *value = NAN;
-    if (c->lookup >= 0) {
-        double source = earlier[c->lookup * ROWS];
-        Count code = source != source ? c->codes - 1 : clamped(source, 0, c->codes - 1);
-        forced = code != c->learned_code, *value = c->looked_up[code];
-    }
-    if (c->gate >= 0) {
-        double gate = earlier[c->gate * ROWS];
-        if (c->gate_value != c->gate_value ? gate != gate : gate != c->gate_value) forced = 1, *value = NAN;
-    }
-    return forced;
-}
-
 enum { FIRST, LAST, CELLS, STEP, EDGE, WIDTH, LOG_SIZE, MEDIAN }; /* the rows of Segments' table */
 #define OF_SEGMENT(row) c->segment_table[(row) * c->segments + segment]
 
@@ -88,21 +74,26 @@ typedef struct {
     double lower, upper, width, log_size, level;
 } Cell;
 
+/* Segments.encode. */
+INLINE Cell cell_of(const Column *c, double x) {
+    FIND(segment, c->segment_table, c->segments, x);
+    double first = OF_SEGMENT(FIRST), last = OF_SEGMENT(LAST), cells = OF_SEGMENT(CELLS);
+    double place = (clamped(x, first, last) - first) / OF_SEGMENT(STEP),
+           width = cells ? OF_SEGMENT(WIDTH) : 0;
+    int possible = x >= first && x <= last && (!cells || place == rint(place));
+    double lower = OF_SEGMENT(EDGE) + place * OF_SEGMENT(WIDTH);
+    double level =
+        clamped(cells == 1 ? OF_SEGMENT(MEDIAN) : lower + width / 2, -FARTHEST_LEVEL, FARTHEST_LEVEL);
+    return (Cell){
+        BODY, lower, lower + width, cells ? width : POINT, possible ? OF_SEGMENT(LOG_SIZE) : -INFINITY,
+        level};
+}
+
 /* Mixed.encode. */
 INLINE Cell encode(const Column *c, Count outcomes, double x) {
     int listed = x >= 0 && x < outcomes - FIRST_CATEGORY && x == (Count)x;
     Cell cell = {listed ? FIRST_CATEGORY + (Count)x : x != x ? MISSING : BODY, .width = 1};
-    if (cell.outcome == BODY && c->segments) {
-        FIND(segment, c->segment_table, c->segments, x);
-        double first = OF_SEGMENT(FIRST), last = OF_SEGMENT(LAST), cells = OF_SEGMENT(CELLS);
-        double place = (clamped(x, first, last) - first) / OF_SEGMENT(STEP),
-               width = cells ? OF_SEGMENT(WIDTH) : 0;
-        int possible = x >= first && x <= last && (!cells || place == rint(place));
-        cell.lower = OF_SEGMENT(EDGE) + place * OF_SEGMENT(WIDTH), cell.upper = cell.lower + width;
-        cell.width = cells ? width : 1e-10, cell.log_size = possible ? OF_SEGMENT(LOG_SIZE) : -INFINITY;
-        cell.level = clamped(cells == 1 ? OF_SEGMENT(MEDIAN) : cell.lower + width / 2, -FARTHEST_LEVEL,
-                             FARTHEST_LEVEL);
-    }
+    if (cell.outcome == BODY && c->segments) cell = cell_of(c, x);
     if (!(c->shares[cell.outcome] > 0)) cell.log_size = -INFINITY;
     return cell;
 }

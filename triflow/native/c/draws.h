@@ -10,10 +10,13 @@ INLINE Floats pick_outcome(const Law *law, Floats left) {
     return outcome;
 }
 
+static Floats solve_within(const Law *law, Floats log_odds);
+
 /* The draw with these log-odds, within the outcome and the component that the uniform picks. */
 static Point draw(const Law *law, Floats pick, Floats log_odds) {
     Point p = {.outcome = pick_outcome(law, law->count ? pick : sigmoid(log_odds))};
     if (!law->count) return p;
+    if (law->cut) return p.lower = solve_within(law, log_odds), p;
     if (law->outcomes) pick = (pick - law->shares[MISSING]) / most(law->shares[BODY], all(1e-30f));
     Floats left = pick * law->total, centre = law->centres[0], rate = law->rates[0], beyond = left;
     EACH(k, law->count) {
@@ -96,6 +99,14 @@ static Floats solve(const Law *law, Floats log_odds) {
     return y * sign;
 }
 
+/* Outcomes._body_quantile. */
+static Floats solve_within(const Law *law, Floats log_odds) {
+    Floats up = sigmoid(log_odds), down = sigmoid(-log_odds), logs[2];
+    EACH(side, 2)
+        logs[side] = log_of(most(down * law->sides[0][side] + up * law->sides[1][side], all(1e-33f)));
+    return least(most(solve(law, logs[0] - logs[1]), law->range.lower), law->range.upper);
+}
+
 /* The generalised inverse. The body's upper side is measured from the top, to keep that tail. */
 static Point quantile(const Law *law, Floats log_odds) {
     Point p = {0};
@@ -107,7 +118,7 @@ static Point quantile(const Law *law, Floats log_odds) {
         log_odds =
             only(p.outcome == BODY, log_of(most(below, all(1e-30f))) - log_of(most(above, all(1e-30f))));
     }
-    if (law->count) p.lower = solve(law, log_odds);
+    if (law->count) p.lower = law->cut ? solve_within(law, log_odds) : solve(law, log_odds);
     return p;
 }
 

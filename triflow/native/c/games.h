@@ -34,7 +34,8 @@ static void gather(Group *g, const Stage *s, const Encoded *e, Count stage, cons
         float *anchors = (float *)g->anchors + r / ROWS * e->anchor_size * ROWS + r % ROWS;
         EACH(i, s->sizes[0]) inputs[i * ROWS] = e->inputs[row * e->features + s->features[i]];
         EACH(i, 4) point[i * ROWS] = i < e->point_size ? e->points[own * e->point_size + i] : 0;
-        EACH(i, s->outcomes ? 3 + s->outcomes : 0) anchors[i * ROWS] = e->anchors[own * e->anchor_size + i];
+        EACH(i, s->outcomes ? LOGITS + s->outcomes : 0)
+            anchors[i * ROWS] = e->anchors[own * e->anchor_size + i];
     }
 }
 
@@ -195,6 +196,7 @@ static float learn(const Table *t, const Player *p, Count player, Count row, flo
                 EACH(c, committee) set_opponent(t, c, b, v);
                 loss += pull_generator(t, at, weight * (float)p->game);
             }
+            if (s->cut) add_range_slopes(t->sums, t->own, t->point_slopes);
             pull_outputs(slopes + s->units[s->depth - 1] * VECTORS + v, t->own, outputs + v, t->sums);
         }
         backward(s, parameters, slopes, t->spare);

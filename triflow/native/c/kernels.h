@@ -42,4 +42,5 @@ static void restore_mode(unsigned mode) { (void)mode; }
 #include "columns.h"
 #include "games.h"
 
+#include "relations.h"
 #include "passes.h"

@@ -8,25 +8,27 @@ enum { MOST_COMPONENTS = 64, MOST_OUTCOMES = 128 };
 #define BROAD_LOGIT -13.0f
 #define BROAD_RATE 1.64872127f
 
+typedef struct {
+    Floats lower, upper, width, outcome;
+} Point;
+
 /* A mixture on the line or the circle. A mixed law's last component is the broad one, and a
  * circle's is uniform. */
 typedef struct {
-    Count kind, count, learned, outcomes;
+    Count kind, count, learned, outcomes, cut;
     Floats logits[MOST_COMPONENTS + 1], weights[MOST_COMPONENTS + 1], total; /* not normalised */
     Floats centres[MOST_COMPONENTS + 1], rates[MOST_COMPONENTS + 1];
     Floats log_shares[MOST_OUTCOMES], shares[MOST_OUTCOMES], free;
     Floats spread, scale, learned_total, bends[MOST_COMPONENTS], bend; /* for the gradient */
+    Point range;                  /* of a cut law, with what follows from it */
+    Floats log_mass, sides[2][2]; /* the mixture's mass there, and below and above each end */
 } Law;
-
-typedef struct {
-    Floats lower, upper, width, outcome;
-} Point;
 
 /* A gradient in a law's own terms. `log_density` gives one point's, before the components' claims
  * are applied: those are then in `logits`. */
 typedef struct {
     Floats logits[MOST_COMPONENTS + 1], centres[MOST_COMPONENTS + 1], log_scales[MOST_COMPONENTS + 1];
-    Floats outcomes[MOST_OUTCOMES], total;
+    Floats outcomes[MOST_OUTCOMES], total, of_body; /* the last sums the pulls on the body */
 } Slopes;
 
 /* cdfs.functions.squash, and its slope. */
@@ -47,17 +49,19 @@ INLINE Floats weigh(Floats *logits, Floats *weights, Count count) {
 INLINE Floats scale_of(Floats output, Floats *slope) { return exp_of(squash(output, -7, 2.5f, slope)); }
 INLINE Floats rate_of(Floats output, Floats *slope) { return exp_of(1.3f - squash(output, -8, 2.3f, slope)); }
 
+static void set_range(Law *law, const Floats *anchors);
+
 static void set_law(Law *law, const Stage *s, const Floats *outputs, const Floats *anchors) {
     Count kind = law->kind = s->law, count = law->learned = kind == DISCRETE ? 0 : s->components;
-    law->count = count + (kind == MIXED || kind == CIRCLE), law->outcomes = s->outcomes;
+    law->count = count + (kind == MIXED || kind == CIRCLE), law->outcomes = s->outcomes, law->cut = s->cut;
     if (s->outcomes) {
         const Floats *logits = outputs + (count ? 2 + 3 * count : 0) * VECTORS;
         EACH(j, s->outcomes)
-            law->log_shares[j] = logits[j * VECTORS] + (s->log_shares[j] + anchors[(3 + j) * VECTORS]);
+            law->log_shares[j] = logits[j * VECTORS] + (s->log_shares[j] + anchors[(LOGITS + j) * VECTORS]);
         Floats total = weigh(law->log_shares, law->shares, s->outcomes), log_total = log_of(total),
                inverse = 1 / total;
         EACH(j, s->outcomes) law->log_shares[j] -= log_total, law->shares[j] *= inverse;
-        law->free = anchors[2 * VECTORS];
+        law->free = anchors[IS_FREE * VECTORS];
     }
     if (!count) return;
     const Floats *offsets = outputs + (2 + count) * VECTORS, *raw_scales = offsets + count * VECTORS;
@@ -88,6 +92,7 @@ static void set_law(Law *law, const Stage *s, const Floats *outputs, const Float
     law->centres[count] = all(0), law->rates[count] = all(BROAD_RATE);
     law->logits[count] = log_of(law->total) + last;
     law->total += law->weights[count] = law->total * exp_of(last);
+    if (law->cut) set_range(law, anchors + RANGE * VECTORS);
 }
 
 INLINE Floats half_tangent(Floats angle) {
@@ -153,11 +158,25 @@ INLINE Floats mixture_log_density(const Law *law, Point p, Slopes *slopes, Count
     return log_of(sum / law->total) + highest;
 }
 
+static void set_range(Law *law, const Floats *anchors) {
+    law->range = (Point){anchors[0], anchors[VECTORS], anchors[2 * VECTORS], all(BODY)};
+    law->log_mass = mixture_log_density(law, law->range, NULL, MIXED) + log_of(law->range.width);
+    EACH(end, 2) {
+        Floats below = {0}, above = {0};
+        EACH(k, law->count) {
+            Floats t = (anchors[end * VECTORS] - law->centres[k]) * law->rates[k];
+            below += law->weights[k] * sigmoid(t), above += law->weights[k] * sigmoid(-t);
+        }
+        law->sides[end][0] = below, law->sides[end][1] = above;
+    }
+}
+
 INLINE Floats any_log_density(const Law *law, Point p, Slopes *slopes) {
     if (law->kind == LINE) return mixture_log_density(law, p, slopes, LINE);
     if (law->kind == CIRCLE) return mixture_log_density(law, p, slopes, CIRCLE);
     Floats total =
         law->kind == MIXED ? only(p.outcome == BODY, mixture_log_density(law, p, slopes, MIXED)) : all(0);
+    if (law->cut) total -= only(p.outcome == BODY, law->log_mass);
     EACH(j, law->outcomes) total += only(p.outcome == (float)j, law->log_shares[j]);
     return total * law->free;
 }
@@ -171,22 +190,33 @@ static __attribute__((nonnull)) Floats log_density_with_slopes(const Law *law, P
 INLINE void clear_slopes(Slopes *sums, const Law *law) {
     EACH(k, law->count) sums->logits[k] = sums->centres[k] = sums->log_scales[k] = all(0);
     EACH(j, law->outcomes) sums->outcomes[j] = all(0);
+    sums->of_body = all(0);
 }
 
-/* Adds `pull` times the gradient of a point's log density. */
-static void add_slopes(Slopes *sums, const Law *law, Point p, const Slopes *own, Floats pull) {
-    if (law->outcomes) {
-        pull *= law->free;
-        EACH(j, law->outcomes)
-            sums->outcomes[j] += pull * (only(p.outcome == (float)j, all(1)) - law->shares[j]);
-        pull = only(p.outcome == BODY, pull);
-    }
+INLINE void add_mixture_slopes(Slopes *sums, const Law *law, const Slopes *own, Floats pull) {
     if (law->count) pull /= own->total;
     EACH(k, law->count) {
         Floats claim = pull * own->logits[k];
         sums->logits[k] += claim;
         sums->centres[k] += claim * own->centres[k], sums->log_scales[k] += claim * own->log_scales[k];
     }
+}
+
+/* Adds `pull` times the gradient of a point's log density, but for the mass of a cut law's range. */
+static void add_slopes(Slopes *sums, const Law *law, Point p, const Slopes *own, Floats pull) {
+    if (law->outcomes) {
+        pull *= law->free;
+        EACH(j, law->outcomes)
+            sums->outcomes[j] += pull * (only(p.outcome == (float)j, all(1)) - law->shares[j]);
+        pull = only(p.outcome == BODY, pull), sums->of_body += pull;
+    }
+    add_mixture_slopes(sums, law, own, pull);
+}
+
+/* Adds that part, for all points at once. */
+static void add_range_slopes(Slopes *sums, const Law *law, Slopes *spare) {
+    log_density_with_slopes(law, law->range, spare);
+    add_mixture_slopes(sums, law, spare, -sums->of_body);
 }
 
 /* The chain rule through `set_law`. */

@@ -1,17 +1,18 @@
 /* conditioners.StageNetworks, for one stage. It skips the inputs that the stage does not see, and
  * the outputs that its law does not read. */
 
-enum { LINE, MIXED, DISCRETE, CIRCLE }; /* as in columns/laws.py */
+enum { LINE, MIXED, DISCRETE, CIRCLE, CUT }; /* as in columns/laws.py */
+enum { IS_FREE = 2, RANGE, LOGITS = 6 };
 enum { DEEPEST = 16, CIRCLE_COMPONENTS = 12, TILE = LANES == 16 ? 4 : 3 };
 #define BYPASS 0.3f
 
 typedef struct {
-    Count law, outcomes, components, depth;
-    Count sizes[DEEPEST + 1];                /* the inputs and units in use */
-    Count units[DEEPEST + 1];                /* where each depth's units start in a block */
-    Count weights[DEEPEST], biases[DEEPEST]; /* where they start among the parameters */
-    Count parameters, inputs, visible;       /* `inputs` with those unseen, all from `visible` on */
-    Count *slots, *features;                 /* of each input in use */
+    Count law, outcomes, components, depth, cut; /* a cut law counts as mixed */
+    Count sizes[DEEPEST + 1];                    /* the inputs and units in use */
+    Count units[DEEPEST + 1];                    /* where each depth's units start in a block */
+    Count weights[DEEPEST], biases[DEEPEST];     /* where they start among the parameters */
+    Count parameters, inputs, visible;           /* `inputs` with those unseen, all from `visible` on */
+    Count *slots, *features;                     /* of each input in use */
     Count segments;
     const float *log_shares, *starts, *widths;
 } Stage;
@@ -25,10 +26,11 @@ INLINE Count all_units(const Layers *layers) {
 /* `lists` has room for two counts for each input. */
 static Stage stage_of(const Layers *layers, Count index, Count *lists) {
     Count depth = layers->depth, inputs = layers->sizes[0], law = layers->kinds[2 * index];
-    Stage s = {law,
+    Stage s = {law == CUT ? MIXED : law,
                layers->kinds[2 * index + 1],
                law == CIRCLE ? CIRCLE_COMPONENTS : layers->components,
                depth,
+               law == CUT,
                .inputs = inputs,
                .slots = lists,
                .features = lists + inputs,

@@ -23,7 +23,7 @@ static void orthogonalise(float *steps, Count after, Count before, float stride,
     Count tall = after >= before, rows = tall ? after : before, columns = tall ? before : after;
     Count width = whole_blocks(columns), size = rows * width;
     float *x = room, *change = x + size, *gram = change + size, *squared = gram + size;
-    float length = sqrtf(sum_of_squares(steps, after * before)) + 1e-20f, factor = 1 / length;
+    float length = sqrtf(sum_of_squares(steps, after * before)) + 1e-12f, factor = 1 / length;
     memset(x, 0, size * sizeof *x);
     EACH(r, rows)
         EACH(c, columns) x[r * width + c] = (tall ? steps[r * before + c] : steps[c * before + r]) * factor;

@@ -10,7 +10,7 @@ typedef struct {
     Count index, at, used; /* the stage, the block's start in its matrices, and the real rows */
     int draws, scores;     /* whether any cell is drawn, and whether any is scored */
     int8_t states[ROWS];
-    double spread, prediction[ROWS], level[ROWS], score[ROWS];
+    double spread, prediction[ROWS], level[ROWS], distance[ROWS], score[ROWS];
     const double *stretch;
     const Floats *outputs;
     Law *law;
@@ -94,43 +94,57 @@ static void complete_mixed(Cells *c, double *earlier, const Floats *x, Floats *a
     const Column *own = c->column;
     const Pass *p = c->pass;
     Count outcomes = c->stage->outcomes;
-    double *values = earlier + c->index * ROWS, forced_values[ROWS];
-    int forced[ROWS];
+    double *values = earlier + c->index * ROWS;
     /* Coordinates.anchor. The effects' first row moves the body, and the others are the logits'. */
     const float *effects = p->effects + own->first_effect * p->effect_size;
     float constants[1 + MOST_OUTCOMES], *plain = (float *)anchors;
     EACH(j, 1 + outcomes) constants[j] = effects[j * p->effect_size];
-    product(anchors + 2 * VECTORS, (Matrix){effects + 1, 1 + outcomes, own->causes, p->effect_size, 1}, x,
-            VECTORS, own->cause_features, constants);
+    product(anchors + (LOGITS - 1) * VECTORS,
+            (Matrix){effects + 1, 1 + outcomes, own->causes, p->effect_size, 1}, x, VECTORS,
+            own->cause_features, constants);
     EACH(r, ROWS) {
-        forced[r] = is_forced(own, earlier + r, forced_values + r);
-        plain[r] = c->prediction[r] + c->spread * plain[2 * ROWS + r], plain[ROWS + r] = c->spread,
-        plain[2 * ROWS + r] = !forced[r];
+        plain[r] = c->prediction[r] + c->spread * plain[(LOGITS - 1) * ROWS + r];
+        plain[ROWS + r] = c->spread, plain[IS_FREE * ROWS + r] = 1;
     }
     EACH(v, VECTORS) {
+        Choice choices[LANES];
+        EACH(i, own->relations ? LANES : 0) {
+            Count r = v * LANES + i;
+            Choice *choice = choices + i;
+            set_choice(choice, own, c->stage, earlier + r, c->stretch);
+            float terms[] = {choice->free, choice->range.lower, choice->range.upper, choice->range.width};
+            EACH(j, 4) plain[(IS_FREE + j) * ROWS + r] = terms[j];
+            EACH(j, outcomes) plain[(LOGITS + j) * ROWS + r] += choice->outcomes[j] ? 0 : NEVER;
+            if (c->states[r] == PRESENT && !choice->may_be_present) c->states[r] = FREE;
+        }
         set_law(c->law, c->stage, c->outputs + v, anchors + v);
         Floats log_chance = c->scores ? given_present(c->law, c->states + v * LANES) : all(0);
         Point drawn = c->draws ? choose(c, v) : (Point){0}, given = {0};
         EACH(i, LANES) {
             Count r = v * LANES + i;
+            const Choice *choice = own->relations ? choices + i : NULL;
             if (c->states[r] != FIXED) {
-                int in_body = drawn.outcome[i] == BODY && !forced[r];
-                double z = in_body && is_outer(drawn.lower[i], c->stretch)
+                int on_line = drawn.outcome[i] == BODY;
+                double z = on_line && is_outer(drawn.lower[i], c->stretch)
                                ? unstretched(drawn.lower[i], c->stretch)
                                : drawn.lower[i];
-                values[r] = forced[r] ? forced_values[r] : decode(own, drawn.outcome[i], z);
-                if (p->lines && r < c->used) p->lines[c->at + r] = in_body ? z : NAN;
+                values[r] = decode(own, drawn.outcome[i], z);
+                if (choice && on_line) {
+                    double distance = clamped(values[r], choice->first, choice->last);
+                    values[r] = clamped(distance + choice->base, choice->low, choice->high);
+                    on_line = choice->low < choice->high;
+                }
+                if (p->lines && r < c->used) p->lines[c->at + r] = on_line ? z : NAN;
             }
-            Cell cell = encode(own, outcomes, values[r]);
+            c->distance[r] = choice ? values[r] - choice->base : values[r];
+            Cell cell = encode(own, outcomes, c->distance[r]);
             c->level[r] = cell.level;
             if (!c->scores) continue;
             cell = stretched_cell(cell, c->stretch);
+            if (choice) cell = chosen_cell(cell, values[r], choice, own->relations->slack);
             given.lower[i] = cell.lower, given.upper[i] = cell.upper, given.width[i] = cell.width,
             given.outcome[i] = cell.outcome;
-            if (c->states[r] == FIXED)
-                c->score[r] = !forced[r] ? cell.log_size : same(values[r], forced_values[r]) ? 0 : -INFINITY;
-            if (c->states[r] == PRESENT)
-                c->score[r] = !forced[r] ? log_chance[i] : values[r] == values[r] ? 0 : -INFINITY;
+            c->score[r] = c->states[r] == FIXED ? cell.log_size : log_chance[i];
         }
         Floats density = c->scores ? log_density(c->law, given) : all(0);
         if (c->scores)
@@ -173,7 +187,7 @@ KERNEL(Pass) {
     Count *lists = take(&room, 2 * layers->sizes[0] * sizeof(Count));
     Floats *features = take_units(&room, blocks * task->features),
            *units = take_units(&room, all_units(layers));
-    Floats *anchors = take_units(&room, 3 + layers->most_outcomes);
+    Floats *anchors = take_units(&room, LOGITS + layers->most_outcomes);
     double *all_bounded = take(&room, blocks * places * ROWS * sizeof(double));
     double *all_values = take(&room, blocks * task->stages * ROWS * sizeof(double));
     Cells c = {task, .law = take(&room, sizeof(Law))};
@@ -229,7 +243,7 @@ KERNEL(Pass) {
                 x += column->first_feature * VECTORS;
                 if (s.law != DISCRETE)
                     describe(x, column, s.law, own, residual), x += (2 + 2 * column->frequencies) * VECTORS;
-                if (s.outcomes) describe_mixed(x, column, earlier, c.index);
+                if (s.outcomes) describe_mixed(x, column, earlier, c.distance);
             }
         }
     return 0;

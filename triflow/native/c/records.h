@@ -90,13 +90,34 @@ RECORD(Game,
     float *losses;            /* (stages): the generator's, summed over the steps */
 )
 
+/* The classes of columns/relations.py. Columns are named by their stages. */
+RECORD(Form,
+    Count terms, skip_missing;
+    const Count *stages;
+    const double *factors;
+    double constant, divisor, step;
+)
+
+RECORD(Cases,
+    const Form *key;
+    Count count, width;
+    const double *starts, *table; /* (count), and (count + 1, width) */
+)
+
+RECORD(Relations,
+    Count lows, highs, keys;
+    double slack;
+    const Form *bounds, *formula, *base; /* the lows and then the highs; the others are optional */
+    const Cases *cases;       /* (keys) */
+)
+
 /* A place of a flow. All but the first line is of a columns.Mixed; other columns are named by their
- * stages, and none is -1. */
+ * stages. */
 RECORD(Column,
     Count first_feature, frequencies, parents;
-    Count segments, flags, gate, lookup, learned_code, codes, clocks, periods, causes, first_effect;
-    double gate_value;        /* NaN if the gate need only be present */
-    const double *shares, *segment_table, *flagged, *flag_sizes, *looked_up, *clock_days, *period_days;
+    Count segments, flags, clocks, periods, causes, first_effect;
+    const Relations *relations; /* optional */
+    const double *shares, *segment_table, *flagged, *flag_sizes, *clock_days, *period_days;
     const Count *clock_stages, *cause_features;
 )
 

@@ -1,0 +1,1 @@
+"""Rules among a table's columns: finding them, reading declared ones, and building them in."""

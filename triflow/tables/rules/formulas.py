@@ -1,0 +1,155 @@
+"""Find columns that are sums of others, with any factors, by regression."""
+
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+from scipy.linalg import solve_triangular
+
+from triflow.tables.rules.kinds import Formula
+from triflow.tables.rules.linear import Linear, simplest
+from triflow.tables.rules.survey import EVIDENCE, Precedence, Survey, entropy, resolution
+from triflow.tables.rules.times import calendar_for
+
+_MOST_ROWS, _MOST_COLUMNS = 5000, 300
+_CLOSE = 0.2  # of a column's spread; a rounded formula leaves less
+_TIE = 1e-7  # of a step; it decides which way a half is rounded
+_NUDGES = (0.0, _TIE, -_TIE, _TIE - 0.5, 0.5 - _TIE)  # to the nearest, down and up
+
+
+def candidates(survey: Survey) -> Iterator[tuple[Any, Linear]]:
+    """Columns, each with a short expression in earlier ones that all but equals it."""
+    usable, rows = survey.usable, survey.values.shape[1]
+    names, size = [*usable], max(min(rows - 2 * EVIDENCE, _MOST_COLUMNS), 2)
+    # A wide table is taken in overlapping runs, as the terms of a sum are mostly neighbours.
+    for start in range(0, max(len(names) - size // 2, 1), size // 2) if names else ():
+        own = names[start : start + size]
+        values = np.array([usable[name].values for name in own])
+        holes = np.isnan(values)
+        if holes.any():
+            yield from _regressions(own, np.nan_to_num(values))
+        kept = [*np.argsort(holes.sum(1), kind="stable")]
+        while kept and (~holes[kept].any(0)).sum() < len(kept) + EVIDENCE:
+            kept.pop()
+        kept.sort()
+        yield from _regressions([own[i] for i in kept], values[kept][:, ~holes[kept].any(0)])
+
+
+def as_formula(
+    survey: Survey, precedence: Precedence, linear: Linear, preferred: Any, taken: set[Any]
+) -> list[Formula]:
+    """The ways in which ``linear`` may be 0, as a formula for one of its columns, the best first.
+
+    That is the one with the most entropy, such as a total, since the others keep their own heaps.
+    """
+
+    times = [name for name in linear.terms if survey.quantities[name].is_time]
+    latest = max(times, key=lambda name: np.nanmean(survey.quantities[name].values), default=None)
+
+    def merit(name: Any) -> float:
+        own = survey.quantities[name]
+        bonus = 0.3 * (name == preferred) + (name == latest)
+        return entropy(own.values, resolution(own)) + bonus
+
+    formulas = []
+    for target in sorted(linear.terms, key=merit, reverse=True):
+        own, rest = survey.quantities[target], linear.solved_for(target)
+        if target in taken or not survey.is_new(target) or not own.linear.terms:
+            continue
+        if not precedence.allows(target, rest.terms):
+            continue
+        if (
+            own.is_time
+            and len(own.linear.terms) > 1
+            and not calendar_for(survey, target, rest, True)
+        ):
+            continue
+        step = float(1 / own.linear.scale) if own.step else 0.0
+        ways = [(0.0, 0.0)] if own.step else [(_noise(survey, target, rest), 0.0)]
+        if (
+            own.step
+            and target == preferred
+            and (survey.in_parts(rest) * own.linear.scale).scale > 1
+        ):
+            ways += [(step / 2, nudge * step) for nudge in _NUDGES]
+        holes = np.isnan(survey.at(rest)) & ~np.isnan(own.values)
+        timed = any(survey.quantities[name].is_time for name in rest.terms)
+        skips = (True, False) if holes.sum() >= EVIDENCE and not timed else (False,)
+        formulas += [Formula(target, rest, *way, skip) for skip in skips for way in ways]
+    return formulas
+
+
+def formula_for(
+    survey: Survey, precedence: Precedence, name: Any, rest: Linear, taken: set[Any]
+) -> Formula | None:
+    """The formula that a candidate stands for, if all rows keep one and chance would not."""
+    own, errors = survey.quantities[name], survey.at(Linear.of(name) - rest)
+    errors, step = errors[~np.isnan(errors)], 1 / own.linear.scale if own.step else Fraction(0)
+    noise = _noise(survey, name, rest)
+    if len(errors) < len(rest.terms) + EVIDENCE or np.ptp(errors) > max(step, 2 * noise):
+        return None
+    middle = float(errors.max() + errors.min()) / 2
+    constants = [round(middle / step + shift) * step for shift in (0, 0.5, -0.5) if step]
+    constants += [simplest(middle, noise / 2)] * bool(np.ptp(errors) <= 2 * noise)
+    for constant in dict.fromkeys(constants):
+        for formula in as_formula(
+            survey, precedence, Linear.of(name) - rest - constant, name, taken
+        ):
+            if not formula.broken(survey, survey.values).any():
+                formula.evidence = formula.broken(
+                    survey, survey.shuffled(formula.names(survey))
+                ).sum()
+                return formula if formula.evidence >= EVIDENCE else None
+    return None
+
+
+def _noise(survey: Survey, target: Any, rest: Linear) -> float:
+    """A bound on the rounding error of a formula in floats."""
+    terms = {target: Fraction(1), **rest.terms}
+    single = any("float32" in str(survey.schema.columns[name].dtype).lower() for name in terms)
+    size = sum(
+        float(abs(f)) * np.nanmax(abs(survey.quantities[n].values)) for n, f in terms.items()
+    )
+    return float(size) * (1e-6 if single else 1e-13)
+
+
+def _regressions(names: list[Any], values: np.ndarray) -> Iterator[tuple[Any, Linear]]:
+    """By Gram-Schmidt. A column that earlier ones give exactly is left out of later ones' sums."""
+    values = values[:, :: values.shape[1] // _MOST_ROWS + 1]
+    if values.shape[1] < EVIDENCE:
+        return
+    values = values / (sizes := abs(values).max(1, keepdims=True).clip(1e-300))
+    centred = values - values.mean(1, keepdims=True)
+    lengths = np.linalg.norm(centred, axis=1)
+    basis, triangle, kept = np.zeros_like(values), np.zeros((len(names),) * 2), []  # type: ignore[var-annotated]
+    for index in np.flatnonzero(lengths > 1e-12):
+        rest, count = centred[index] / lengths[index], len(kept)
+        for _ in range(2):  # once is not enough for columns as alike as two times
+            overlap = basis[:count] @ rest
+            rest = rest - overlap @ basis[:count]
+            triangle[:count, count] += overlap
+        if (left := np.linalg.norm(rest)) < _CLOSE:
+            noise = max(left / max(len(rest) - count, 1) ** 0.5, 1e-12)
+            units = (lengths * sizes[:, 0])[index] / (lengths * sizes[:, 0])[kept]
+            factors = _sparse(triangle[:count, :count], triangle[:count, count], noise, units)
+            if terms := {names[kept[i]]: factor for i, factor in factors.items() if factor}:
+                yield names[index], Linear(terms)
+        if left > 2e-7:  # more than float32 rounds off
+            basis[count], triangle[count, count] = rest / left, left
+            kept.append(index)
+        else:
+            triangle[:, count] = 0
+
+
+def _sparse(
+    triangle: np.ndarray, overlap: np.ndarray, noise: float, units: np.ndarray
+) -> dict[int, Fraction]:
+    """The factors that are clearly not 0, each as the simplest number that it may be."""
+    inverse = solve_triangular(triangle, np.eye(len(triangle)))
+    used = np.flatnonzero(abs(inverse @ overlap) > 6 * noise * np.linalg.norm(inverse, axis=1))
+    inverse = np.linalg.pinv(triangle[:, used], 1e-15)
+    factors, errors = inverse @ overlap * units[used], noise * np.linalg.norm(inverse, axis=1)
+    return {
+        i: simplest(f, 5 * e) for i, f, e in zip(used, factors, errors * units[used], strict=True)
+    }

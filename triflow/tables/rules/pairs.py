@@ -1,0 +1,118 @@
+"""Find pairs of categories, of codes or of holes that never occur together."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from triflow.tables.grids import FEW_VALUES
+from triflow.tables.numbers import NumberColumn
+from triflow.tables.rules.kinds import Bins, Pairs
+from triflow.tables.rules.linear import Linear
+from triflow.tables.rules.survey import EVIDENCE, Survey, count_holders
+from triflow.tables.text import FEWEST_ROWS_TO_NAME
+
+_HEAP = 0.05  # of the rows; a least or greatest value with so many is a state of its own
+# An empty cell is barred if chance would put at least one of these counts of rows in it.
+_THRESHOLDS = (0, 0.5, 1, 2, 4, 8, 16, 32)
+_MOST_RISK = 0.45  # which one cell with a single row exceeds
+_MOST_RULES = 8  # that one part gets with earlier ones
+
+
+class Side(NamedTuple):
+    """A part's states, each row's, and those that can be barred."""
+
+    part: int
+    bins: Bins
+    states: np.ndarray
+    named: np.ndarray
+
+
+def side_of(survey: Survey, part: int, holes_only: bool = False) -> Side:
+    values, known, name = survey.values[part], survey.parts[part], survey.owner[part]
+    edges = np.zeros(0)
+    if known.levels and not holes_only:
+        edges = np.arange(1.0, known.levels)
+    elif isinstance(survey.schema.columns[name], NumberColumn) and not holes_only:
+        distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
+        if len(distinct) <= FEW_VALUES:
+            edges = distinct[counts >= FEWEST_ROWS_TO_NAME][1:]
+        else:
+            heaped = counts[[0, -1]] >= max(_HEAP * len(values), FEWEST_ROWS_TO_NAME)
+            edges = np.array([np.nextafter(distinct[0], np.inf), distinct[-1]])[heaped]
+    bins = Bins(Linear.of(part), edges)
+    states = bins.at(survey.values)
+    named = count_holders(states, bins.count, survey.witnesses) >= FEWEST_ROWS_TO_NAME
+    named[-1] &= part == survey.schema.parts[name][0]  # a column's first part says if it is missing
+    if known.pool is not None and not holes_only:
+        named[known.pool] = False  # it stands for unseen categories too
+    return Side(part, bins, states, named)
+
+
+def find_pairs(survey: Survey, related: Collection[set[Any]], skipped: set[int]) -> list[Pairs]:
+    """Between ``related`` columns, whose values have a rule already, only holes count."""
+    hidden = survey.hidden | skipped
+    sides = [side_of(survey, part) for part in survey.owner if part not in hidden]
+    sides = [side for side in sides if side.named.sum() > 1]
+    starts = np.cumsum([0, *(side.bins.count for side in sides)])
+    states = np.array([side.states + start for side, start in zip(sides, starts, strict=False)])
+    shares = [
+        np.bincount(s.states, minlength=s.bins.count) * s.named / len(s.states) for s in sides
+    ]
+    rules = []
+    for index, later in enumerate(sides):
+        if not index or later.part < survey.first:
+            continue
+        # All earlier parts at once, to see which have enough empty cells to be worth a look.
+        seen = np.zeros((later.bins.count, starts[index]), dtype=bool)
+        seen[later.states, states[:index]] = True
+        empty = len(later.states) * (shares[index] @ ~seen) * np.concatenate(shares[:index])
+        evidence, found = np.add.reduceat(empty, starts[:index]), []
+        for other in np.argsort(-evidence, kind="stable")[: (evidence >= EVIDENCE).sum()]:
+            both, names = (
+                (sides[other], later),
+                {survey.owner[s.part] for s in (sides[other], later)},
+            )
+            if any(names <= group for group in related):
+                both = side_of(survey, both[0].part, True), side_of(survey, later.part, True)
+            if len(names) == 2 and len(found) < _MOST_RULES and (rule := _barred(survey, *both)):
+                found.append(rule)
+        rules += found
+    return rules
+
+
+def seen_pairs(survey: Survey, first: Side, second: Side) -> Pairs:
+    """The rule that allows only the pairs that were seen."""
+    named = np.outer(first.named, second.named)
+    return Pairs((first.bins, second.bins), named & (_count(survey, first, second) == 0))
+
+
+def has_gaps(rule: Pairs, side: int) -> bool:
+    """Whether some state of the other side allows values of this one with barred ones between."""
+    allowed = ~(rule.barred.T if side == 0 else rule.barred)[:, :-1]
+    between = (allowed.cumsum(1) > 0) & (allowed[:, ::-1].cumsum(1) > 0)[:, ::-1]
+    return bool((between & ~allowed).any())
+
+
+def _count(survey: Survey, first: Side, second: Side) -> np.ndarray:
+    shape = first.bins.count, second.bins.count
+    return count_holders(
+        first.states * shape[1] + second.states, shape[0] * shape[1], survey.witnesses
+    ).reshape(shape)
+
+
+def _barred(survey: Survey, first: Side, second: Side) -> Pairs | None:
+    """Where like cells hold one or two rows, the empty ones are only waiting for theirs.
+
+    That is Good and Turing's estimate of the unseen, smoothed over small counts.
+    """
+    counts = _count(survey, first, second)
+    expected = np.outer(counts.sum(1), counts.sum(0)) / counts.sum()
+    named = np.outer(first.named, second.named)
+    for threshold in _THRESHOLDS:
+        alike = named & (expected >= threshold)
+        barred = alike & (counts == 0)
+        evidence, risk = expected[barred].sum(), 0.02 + (0.5 ** counts[alike & ~barred]).sum()
+        if evidence >= max(EVIDENCE, 100 * risk) and risk <= _MOST_RISK:
+            return Pairs((first.bins, second.bins), barred, evidence=evidence, risk=risk)
+    return None
