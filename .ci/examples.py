@@ -28,7 +28,8 @@ COMMANDS = [
     "benchmarks/training.py . --cases booleans --threaded --steps 1",
     "benchmarks/memory.py --rows 10000",
     "benchmarks/scale.py --steps 1 --rows 50 --columns 20",
-    "benchmarks/tables.py . --sets abalone --models triflow vine --steps 2",
+    "benchmarks/tables.py . --sets abalone --models triflow CART --steps 2 --splits 1",
+    "benchmarks/synthesis.py . --sets magic --steps 2",
     "benchmarks/tails.py quantiles --seeds 1 --steps 2 --draws 1000",
     "benchmarks/tails.py spread . --sets abalone --seeds 1 --steps 2 --draws 1000",
     "benchmarks/commands.py abalone.csv --steps 2 --rows 100",
@@ -57,6 +58,8 @@ def make_files(folder: Path) -> None:
             time_hour=hours, origin=["EWR", "JFK"] * 400
         ),
     }
+    files |= {f"magic_{part}.csv.gz": files["abalone.csv"] for part in ("train", "test")}
+    (folder / "columns.json").write_text('{"magic": {"categorical": ["sex"]}}')
     for task, data, parameters in (("two_moons", 2, 2), ("slcp", 8, 5)):
         files[f"{task}_observations.csv"] = (
             table(1, *(f"data_{j}" for j in range(data))).set_axis([1]).reset_index()

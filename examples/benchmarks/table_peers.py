@@ -1,52 +1,58 @@
 """The table generators that triflow is measured against. Each gives as many rows as it got."""
 
+import tempfile
+
 import numpy as np
 import pandas as pd
-import torch
+from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
-# CTGAN's default of 300 epochs would take half an hour on the largest table.
-CTGAN_STEPS = 4000
-
-
-def with_sdv(train: pd.DataFrame, name: str, steps: int | None) -> pd.DataFrame:
-    """SDV's synthesizers, which keep rounding, ranges and missing shares themselves."""
-    from sdv.metadata import Metadata
-    from sdv.single_table import CTGANSynthesizer, GaussianCopulaSynthesizer
-
-    kinds = {"M": "datetime", "i": "numerical", "f": "numerical"}
-    columns = {
-        c: {"sdtype": kinds.get(cells.dtype.kind, "categorical")} for c, cells in train.items()
-    }
-    metadata = Metadata.load_from_dict({"tables": {"table": {"columns": columns}}})
-    torch.manual_seed(0)
-    if name == "CTGAN":
-        epochs = int(np.clip((steps or CTGAN_STEPS) // (len(train) // 500), 1, 300))
-        model = CTGANSynthesizer(metadata, epochs=epochs)
-    else:
-        model = GaussianCopulaSynthesizer(metadata)
-    model.fit({"table": train})
-    return model.sample(len(train))["table"]
+LEAF_ROWS = 5  # synthpop's default
+ARGN_MINUTES = 10
 
 
-def with_vine(train: pd.DataFrame) -> pd.DataFrame:
-    """A vine on ranks with random ties, and empirical margins, so every value is a real one."""
-    import pyvinecopulib
+def with_cart(train: pd.DataFrame, seed: int) -> pd.DataFrame:
+    """Sequential CART, as in synthpop (Nowok, Raab and Dibben 2016).
 
-    shuffled = train.sample(frac=1, random_state=0)
-    rng = np.random.default_rng(0)
-    ranks = [
-        cells.sample(frac=1, random_state=rng).rank(method="first", na_option="top")[shuffled.index]
-        for _, cells in shuffled.apply(
-            lambda c: pd.Series(pd.factorize(c, sort=True)[0], c.index)
-        ).items()
-    ]
-    u = np.column_stack(ranks) / (len(train) + 1)
-    controls = pyvinecopulib.FitControlsVinecop(family_set=[pyvinecopulib.BicopFamily.tll])
-    drawn = pyvinecopulib.Vinecop.from_data(u, controls=controls).sample(len(train), seeds=[0])
-    places = (drawn * len(train)).astype(int).clip(max=len(train) - 1)
-    return pd.DataFrame(
-        {
-            name: cells.sort_values(na_position="first").array[own]
-            for (name, cells), own in zip(train.items(), places.T, strict=True)
-        }
-    )
+    Each column gets a tree on the earlier ones, and a new row takes the value of a random real row
+    in its leaf. For a number, a first tree decides whether it is missing.
+    """
+    rng, rows, drawn = np.random.default_rng(seed), np.arange(len(train)), {}
+    real = new = np.zeros((len(train), 1), dtype=np.float32)
+
+    def donors(tree: type, target: np.ndarray, among: np.ndarray, takers: np.ndarray) -> np.ndarray:
+        fitted = tree(min_samples_leaf=LEAF_ROWS, random_state=seed).fit(real[among], target[among])
+        leaves, wanted = fitted.apply(real[among]), fitted.apply(new[takers])
+        order = leaves.argsort()
+        first, stop = (leaves[order].searchsorted(wanted, side) for side in ("left", "right"))
+        return among[order[rng.integers(first, stop)]]
+
+    for name, cells in train.items():
+        if cells.dtype.kind in "ifM":
+            numbers = (cells - cells.min()) / (cells.max() - cells.min())
+            values, missing = numbers.to_numpy(float), cells.isna().to_numpy()
+            chosen = donors(DecisionTreeClassifier, missing, rows, rows)
+            present = ~missing[chosen]
+            chosen[present] = donors(DecisionTreeRegressor, values, rows[~missing], present)
+            features = np.nan_to_num(values, nan=-1)[:, None]
+        else:
+            codes = pd.factorize(cells, use_na_sentinel=False)[0]
+            chosen = donors(DecisionTreeClassifier, codes, rows, rows)
+            features = np.eye(codes.max() + 1)[codes]
+        drawn[name] = cells.array[chosen]
+        real, new = (
+            np.hstack(pair, dtype=np.float32)
+            for pair in ((real, features), (new, features[chosen]))
+        )
+    return pd.DataFrame(drawn)
+
+
+def with_argn(train: pd.DataFrame, seed: int) -> pd.DataFrame:
+    """MOSTLY AI's TabularARGN (Tiwald et al. 2025), with its defaults and a time limit."""
+    from mostlyai.engine import TabularARGN
+
+    with tempfile.TemporaryDirectory() as folder:
+        model = TabularARGN(
+            max_training_time=ARGN_MINUTES, workspace_dir=folder, random_state=seed, verbose=0
+        )
+        rows = model.fit(train.reset_index(drop=True)).sample(n_samples=len(train))
+    return rows.replace("_RARE_", "(other)")

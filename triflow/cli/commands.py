@@ -43,6 +43,10 @@ def fit(options: Namespace) -> None:
     kinds = {name: _kind(kind) for name, kind in _pairs(options.kind, "--kind").items()}
     frame = _read(options, options.data, kinds)
     own = {name: getattr(options, name) for name in ("objective", "steps", "checkpoint")}
+    own |= {
+        "rules": options.rule,
+        "drop_rules": "all" if "all" in options.drop_rule else options.drop_rule,
+    }
     model = fit_table(
         frame, options.seed, not options.quiet, kinds=kinds, order=options.first, **own
     )
@@ -63,11 +67,17 @@ def sample(options: Namespace) -> None:
     given = {names.get(k, k): v or None for k, v in _pairs(options.given, "--given", names).items()}
     seed = torch.Generator().seed() if options.seed is None else options.seed
     generator, size = checks.as_generator(seed), max(_CELLS_AT_ONCE // len(names), 1024)
+    maker = (
+        model.schema.maker(checks.draw_seed(checks.as_generator(seed)))
+        if options.identifiers
+        else None
+    )
 
     def chunks() -> Iterator[pd.DataFrame]:
         with tqdm(total=count, unit=" rows", delay=1, disable=options.quiet) as bar:
             for start in range(0, max(count, 1), size):
-                yield model.sample(min(size, count - start), given, generator)
+                rows = model.sample(min(size, count - start), given, generator)
+                yield maker.added_to(rows) if maker else rows
                 bar.update(min(size, count - start))
 
     write_table(output, chunks(), options.verbatim)

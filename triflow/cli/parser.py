@@ -58,6 +58,19 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="COLUMN",
         help="model this column first, so that --given it is exact (repeatable)",
     )
+    fit.add_argument(
+        "--rule",
+        action="append",
+        default=[],
+        help="what must hold in every row, such as 'end >= start' (repeatable)",
+    )
+    fit.add_argument(
+        "--drop-rule",
+        action="append",
+        default=[],
+        metavar="RULE",
+        help="a found rule that need not hold, or all (repeatable)",
+    )
     fit.add_argument("--objective", choices=OBJECTIVES, default="adversarial")
     fit.add_argument("--steps", type=int, help="the most training steps (default: by row count)")
     fit.add_argument("--checkpoint", type=Path, help="a file from which a killed fit goes on")
@@ -71,6 +84,11 @@ def make_parser() -> argparse.ArgumentParser:
         default=[],
         metavar="COLUMN=VALUE",
         help="fix a column; no value means missing (repeatable)",
+    )
+    sample.add_argument(
+        "--identifiers",
+        action="store_true",
+        help="make up values for the columns that were left out as identifiers",
     )
     sample.add_argument(
         "--verbatim",

@@ -52,12 +52,14 @@ class Steps(NamedTuple):
         log_shares: ``(stages, outcomes, 1)``: each outcome's share of the training rows.
         starts: ``(stages, segments)``: where the margin's segments start on the line.
         widths: The width of their cells.
+        places: Like ``log_shares``: a point in the cell of each heap, and NaN for other outcomes.
     """
 
     anchors: Tensor
     log_shares: Tensor
     starts: Tensor
     widths: Tensor
+    places: Tensor
 
 
 @dataclass(frozen=True)

@@ -127,7 +127,7 @@ class Margins(nn.Module):
         return own.bounded(level), log_size, torch.cat([cell, outcomes[None]]).T, terms
 
     def terms(self, own: Mixed, choice: Choice | None, x: Tensor) -> Tensor:
-        """The part of a mixed column's ``Steps.anchors`` that its relations set, from the third on."""
+        """What a mixed column's relations put into its ``Steps.anchors``, from the third on."""
         count = len(own.shares)
         terms = modes.constant((1.0, 0.0, 1.0, 1.0, *[0.0] * count), x, x.dtype)
         terms = terms[:, None].expand(-1, x.shape[1])

@@ -47,10 +47,12 @@ class Mixed(ColumnType):
 
     Attributes:
         column: Its own index. Other columns are named by their indices too.
-        shares: The share of each outcome: missing, the body, and each category.
+        shares: The share of each outcome: missing, the body, and each category or heap.
         segments: The margin of the body, which has the numbers, or the rarer of many categories.
         frequencies: The sine waves of its level that later layers see.
         flags: Values that they see an indicator of, each with its size. None is missing.
+        heaps: Ascending values of the body that can also come as outcomes of their own, since a
+            smooth law could not make one of them likelier than its neighbours.
         relations: What earlier columns say about its value. With a base, all but the timeline are
             about its distance from that.
         timeline: The columns of a time so far, each with its length in days.
@@ -63,6 +65,7 @@ class Mixed(ColumnType):
     segments: Segments | None
     frequencies: int
     flags: list[tuple[float | None, float]]
+    heaps: list[float] = dataclasses.field(default_factory=list)
     relations: Relations | None = None
     timeline: list[tuple[int, float]] = dataclasses.field(default_factory=list)
     periods: list[float] = dataclasses.field(default_factory=list)
@@ -73,13 +76,20 @@ class Mixed(ColumnType):
     __eq__, __hash__ = object.__eq__, object.__hash__
 
     @property
+    def categories(self) -> int:
+        """How many have an outcome of their own."""
+        return len(self.shares) - FIRST_CATEGORY - len(self.heaps)
+
+    @property
     def has_base(self) -> bool:
         return bool(self.relations and (self.relations.base or self.relations.shifted))
 
     @property
     def ends(self) -> tuple[float, float]:
         """Its least and its greatest value, or distance."""
-        values: list[float] = [c for c, share in enumerate(self.shares[FIRST_CATEGORY:]) if share]
+        values: list[float] = [
+            c for c, share in enumerate(self.shares[FIRST_CATEGORY:][: self.categories]) if share
+        ]
         values += [self.segments.first[0], self.segments.last[-1]] if self.segments else []
         return float(min(values, default=0)), float(max(values, default=0))
 
@@ -94,13 +104,9 @@ class Mixed(ColumnType):
         step = float(self.segments.steps[several].min()) if several.any() else 1.0
         return step, float(self.segments.first[len(several) // 2])
 
-    def on_grid(self, x: Tensor) -> Tensor:
-        step, origin = self.grid
-        return ((x - origin) / step).round() * step + origin if step else x
-
     def encode(self, x: Tensor) -> tuple[Tensor, Cells]:
         """Each value's outcome and cell. The cell is a dummy unless the outcome is the body."""
-        listed = (x >= 0) & (x < len(self.shares) - FIRST_CATEGORY) & (x == x.round())
+        listed = (x >= 0) & (x < self.categories) & (x == x.round())
         outcomes = torch.where(listed, FIRST_CATEGORY + x, torch.where(x.isnan(), MISSING, BODY))
         zero = torch.zeros_like(x)
         cells = Cells(zero, zero, zero + 1, zero, zero)
@@ -131,6 +137,11 @@ class Mixed(ColumnType):
             first, last = first.where(pinned, inner[0]), last.where(pinned, inner[1])
             low = low.maximum(base + first).where(~pinned, value)
             high = high.minimum(base + last).where(~pinned, value)
+        if self.heaps:
+            heaps = with_missing(self.heaps, x)[:, None]
+            allowed[FIRST_CATEGORY:] = (
+                (heaps >= first) & (heaps <= last) & (low < high) & ~barred[BODY]
+            )
         allowed[MISSING] = True
         allowed[BODY] = (low <= high) & ~(pinned & allowed[FIRST_CATEGORY:].any(0))
         possible = with_missing(self.shares, x)[:, None] > 0
@@ -177,7 +188,9 @@ class Mixed(ColumnType):
         outcomes, (lower, upper, width, log_size, _) = self.encode(x)
         # The mean density between the cell's ends, in a form that holds for a point too.
         cauchy = torch.atan2(width, 1 + lower * upper) / (math.pi * width)
-        return (cauchy.log() + log_size).where(outcomes == BODY, 0) - math.log(len(self.shares))
+        return (cauchy.log() + log_size).where(outcomes == BODY, 0) - math.log(
+            FIRST_CATEGORY + self.categories
+        )
 
     def features(self, frequencies: int) -> Features:
         own = Features.smooth(self.frequencies) if self.segments else Features([], None)

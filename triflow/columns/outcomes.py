@@ -2,7 +2,8 @@
 
 Such a law first picks an *outcome*: missing, the *body*, or a category. The body is a law on the
 margin's line, where a value with a probability of its own is a *cell*. A point has four numbers:
-its cell's lower end, upper end and width, and its outcome.
+its cell's lower end, upper end and width, and its outcome. A *heap* is a further outcome that lands
+in one cell of the body, and counts as the body once it is drawn.
 """
 
 import math
@@ -122,39 +123,61 @@ class Outcomes:
         if self.body:
             mass = self.body.log_mass(lower, upper, width)
             mass = mass - self.body.log_mass(*self._range()) if self.cut else mass
-            total = total + (mass - width.log()).where(outcomes == BODY, 0)
+            heaped = self.log_shares.movedim(0, -1).where(self._within(lower, upper), NEVER)
+            inner = (total + mass).logaddexp(heaped.logsumexp(-1)) - width.log()
+            total = inner.where(outcomes == BODY, total)
         return total * self.steps.anchors[..., FREE]
 
     def log_odds(self, points: Tensor, within: Tensor | None) -> Tensor:
         assert within is not None
         shares, outcomes = self.log_shares.double().softmax(0), points[..., 3].long()[None]
-        within = within.double()
+        within, places = within.double(), self._places()
         below, above = within, 1 - within
+        # A heap comes before or after a point as its place does, or else as the body does.
+        ranks = torch.arange(len(shares), device=shares.device)[:, None, None]
+        earlier = ranks.where(places.isnan(), BODY) < outcomes
+        later = ranks.where(places.isnan(), BODY) > outcomes
+        own = shares.gather(0, outcomes)[0]
+        below, above = own * below, own * above
         if self.body:
             low, high = (self._body_odds(self.body, points[..., end]).double() for end in (0, 1))
-            below = torch.lerp(low.sigmoid(), high.sigmoid(), within).where(
-                outcomes[0] == BODY, below
+            body = outcomes[0] == BODY
+            earlier, later = (
+                earlier | (body & (places < points[..., 0])),
+                later | (body & (places > points[..., 1])),
             )
-            above = torch.lerp((-low).sigmoid(), (-high).sigmoid(), within).where(
-                outcomes[0] == BODY, above
-            )
-        places = torch.arange(len(shares), device=shares.device)[:, None, None]
-        own = shares.gather(0, outcomes)[0]
-        below = (shares * (places < outcomes)).sum(0) + own * below
-        above = (shares * (places > outcomes)).sum(0) + own * above
+            heaped = (shares * self._within(points[..., 0], points[..., 1]).movedim(-1, 0)).sum(0)
+            below = (
+                own * torch.lerp(low.sigmoid(), high.sigmoid(), within) + heaped * within
+            ).where(body, below)
+            above = (
+                own * torch.lerp((-low).sigmoid(), (-high).sigmoid(), within)
+                + heaped * (1 - within)
+            ).where(body, above)
+        below, above = below + (shares * earlier).sum(0), above + (shares * later).sum(0)
         return (below.log() - above.log()).where(self.steps.anchors[..., FREE] > 0, within.logit())
 
     def quantile(self, log_odds: Tensor) -> Tensor:
         """The generalised inverse."""
         shares, log_odds = self.log_shares.double().softmax(0), log_odds.double()
-        outcomes, z = self._pick(shares, log_odds.sigmoid().clamp(max=1 - 1e-15)), log_odds
-        if self.body:
-            # The upper side is measured from the top, which keeps that tail accurate.
-            below = log_odds.sigmoid() - shares[MISSING]
-            above = (-log_odds).sigmoid() - shares[BODY + 1 :].sum(0)
-            inner = below.clamp(min=1e-30).log() - above.clamp(min=1e-30).log()
-            z = self._body_quantile(self.body, inner)
-        return self._points(z, outcomes)
+        u = log_odds.sigmoid().clamp(max=1 - 1e-15)
+        if not self.body:
+            return self._points(log_odds, self._pick(shares, u))
+        places = self._places()
+        heaps, at = shares * ~places.isnan(), places.nan_to_num(0).expand_as(shares)
+        before = torch.stack([self._body_odds(self.body, z) for z in at]).double().sigmoid()
+        starts = shares[MISSING] + shares[BODY] * before + heaps.cumsum(0) - heaps
+        passed = heaps * (starts <= u)
+        hit = (passed > 0) & (u < starts + heaps)
+        # The upper side is measured from the top, which keeps that tail accurate.
+        below = u - shares[MISSING] - passed.sum(0)
+        above = (-log_odds).sigmoid() - (shares - passed)[BODY + 1 :].sum(0)
+        z = self._body_quantile(
+            self.body, below.clamp(min=1e-30).log() - above.clamp(min=1e-30).log()
+        )
+        return self._points(
+            at.where(hit, -math.inf).amax(0).where(hit.any(0), z), self._pick(shares, u)
+        )
 
     @torch.no_grad()
     def sample(self, noise: Noise) -> Tensor:
@@ -163,11 +186,12 @@ class Outcomes:
         shares = self.log_shares.exp()
         if self.cut:
             z = self._body_quantile(self.body, noise.log_odds)
-            return self._points(z, self._pick(shares, noise.picks))
-        # Where within the body's share a pick fell is uniform again.
-        picks = (noise.picks - shares[MISSING]) / shares[BODY].clamp(min=1e-30)
-        z = self.body.sample(noise._replace(picks=picks))[..., 0]
-        return self._points(z, self._pick(shares, noise.picks))
+        else:  # where within the body's share a pick fell is uniform again
+            picks = (noise.picks - shares[MISSING]) / shares[BODY].clamp(min=1e-30)
+            z = self.body.sample(noise._replace(picks=picks))[..., 0]
+        outcomes = self._pick(shares, noise.picks)
+        place = self.steps.places[..., 0].gather(1, outcomes)
+        return self._points(z.where(place.isnan(), place), outcomes)
 
     @torch.no_grad()
     def fakes(self, noise: Noise) -> Tensor:
@@ -185,6 +209,15 @@ class Outcomes:
         log_chance = log_shares.logsumexp(0)
         return replace(self, log_shares=log_shares - log_chance), log_chance
 
+    def _places(self) -> Tensor:
+        """``(outcomes, stages, 1)``."""
+        return self.steps.places.transpose(0, 1)
+
+    def _within(self, lower: Tensor, upper: Tensor) -> Tensor:
+        """Which outcomes ``(..., stages, n, outcomes)`` are heaps in these cells."""
+        places = self.steps.places.mT
+        return (places >= lower[..., None]) & (places <= upper[..., None])
+
     def _range(self) -> tuple[Tensor, ...]:
         return self.steps.anchors[..., RANGE].unbind(-1)
 
@@ -197,7 +230,7 @@ class Outcomes:
         return sides[0] - sides[1]
 
     def _body_quantile(self, body: Smooth, log_odds: Tensor) -> Tensor:
-        """Within a range, the CDF is a blend of its values at the ends, and so is its complement."""
+        """Within a range, the CDF and its complement are blends of their values at the ends."""
         if not self.cut:
             return body.quantile(log_odds)[..., 0]
         low, high, _ = self._range()
@@ -216,4 +249,5 @@ class Outcomes:
         return (totals <= u * totals[-1]).sum(0).clamp(max=len(shares) - 1)
 
     def _points(self, z: Tensor, outcomes: Tensor) -> Tensor:
+        outcomes = outcomes.where(self.steps.places[..., 0].gather(1, outcomes).isnan(), BODY)
         return torch.stack([z, z, torch.zeros_like(z), outcomes.to(z.dtype)], -1)

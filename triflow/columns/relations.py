@@ -1,7 +1,7 @@
 """What the values of earlier columns say about a mixed column's: its range, and its base.
 
-Columns are named by their indices into ``x`` ``(d, n)``, and all are mixed. An infinite value is one
-that is not known, and says nothing.
+Columns are named by their indices into ``x`` ``(d, n)``, and all are mixed. An infinite value is
+one that is not known, and says nothing.
 """
 
 import math
@@ -86,7 +86,7 @@ class Cases:
         ]
 
     def at(self, x: Tensor) -> Tensor:
-        """Each row's case ``(3 + outcomes, n)``: its low, high and shift, and 1 for what is barred."""
+        """Each row's case ``(3 + outcomes, n)``: its low, high and shift, and 1 where barred."""
         if self._moved[0].device != x.device:
             self._moved = [self.table.to(x.device), self.starts.to(x.device)]
         (table, starts), key = self._moved, self.key(x)
@@ -104,7 +104,7 @@ class Cases:
 
 
 class Limits(NamedTuple):
-    """For each row, the ends of the range, the one value that is left or NaN, and what is barred."""
+    """For each row, the ends of the range, the one value left or NaN, and what is barred."""
 
     low: Tensor
     high: Tensor
@@ -180,4 +180,5 @@ class Relations:
         lists = {name: [Form(*own) for own in config.get(name, ())] for name in ("lows", "highs")}
         forms = {name: Form(*config[name]) for name in ("formula", "base") if config.get(name)}
         cases = [Cases(*own) for own in config.get("cases", ())]
-        return cls(**config | lists | forms | {"cases": cases})
+        own: dict[str, Any] = config | lists | forms | {"cases": cases}
+        return cls(**own)

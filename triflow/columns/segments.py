@@ -85,8 +85,13 @@ class Segments:
         place = (z - edge) / width
         return (first + place.floor().where(cells > 0, place) * step).clamp(first, last)
 
+    def spikes(self, shares: np.ndarray) -> np.ndarray:
+        """Which segments are one value with a share of three times that of each neighbour."""
+        each = np.pad(shares / np.maximum(self.cells, 1) * self.discrete, 1)
+        return (self.cells == 1) & (shares > 3 * np.maximum(each[:-2], each[2:]))
+
     def snap(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
-        """The first value from ``low`` on, and the last up to ``high``; infinite if there is none."""
+        """The first value from ``low`` on, and the last up to ``high``; or else an infinity."""
         table = self._table_on(low.device)
         segment = torch.searchsorted(table[1], low.contiguous()).clamp(max=table.shape[1] - 1)
         first, last, cells, step = _rows_at(table[:4], segment)

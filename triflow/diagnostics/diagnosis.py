@@ -71,6 +71,8 @@ class Diagnosis:
         against: For each stage, the ranks of the column that it ``follows``.
         impossible: For each column that has any, the count of values that the model cannot give
             at all. They fail the model, and the other checks leave their rows out.
+        giveaways: For each column, how far the classifier's AUC falls when it is shuffled; the
+            largest first.
     """
 
     stages: tuple[StageCheck, ...]
@@ -80,6 +82,7 @@ class Diagnosis:
     residuals: np.ndarray = field(repr=False)
     against: np.ndarray = field(repr=False)
     impossible: dict[Any, int] = field(default_factory=dict)
+    giveaways: dict[Any, float] = field(default_factory=dict, repr=False)
     names: checks.Names = field(default=None, repr=False)
 
     @property
@@ -265,9 +268,12 @@ def _examine(evidence: Evidence, level: float, seed: int) -> Diagnosis:
     copying = None
     if training is not None:
         copying = SampleCheck(*copy_test(real[:, first:], generated[:, first:], training))
-    classifier = SampleCheck(*classifier_test(real, generated, seed))
+    auc, p, falls = classifier_test(real, generated, seed)
+    giveaways = dict(sorted(zip(names, falls, strict=True), key=lambda pair: -pair[1]))
     impossible = {column: count for column, count in impossible.items() if count}
-    return Diagnosis(tuple(stages), classifier, copying, level, u, against, impossible)
+    return Diagnosis(
+        tuple(stages), SampleCheck(auc, p), copying, level, u, against, impossible, giveaways
+    )
 
 
 def aligned(rows: list[list[str]]) -> str:

@@ -1,5 +1,7 @@
 """Tests of generated rows against held-out real ones."""
 
+import copy
+
 import numpy as np
 import torch
 from scipy import stats
@@ -14,8 +16,12 @@ _CLOSEST_SHARES = (0.01, 0.05)
 
 
 @training_mode()
-def classifier_test(real: np.ndarray, generated: np.ndarray, seed: int) -> tuple[float, float]:
-    """The AUC of a network on rows that it has not seen, and its p-value.
+def classifier_test(
+    real: np.ndarray, generated: np.ndarray, seed: int
+) -> tuple[float, float, list[float]]:
+    """The AUC of a network on rows that it has not seen, its p-value, and what each column adds.
+
+    That is how far the AUC falls when the column is shuffled among those rows.
 
     Row i of each table is used at the same step, since the two may share a context.
     """
@@ -32,15 +38,23 @@ def classifier_test(real: np.ndarray, generated: np.ndarray, seed: int) -> tuple
             logits, logits.new_tensor([[1], [0]]).expand_as(logits)
         )
 
-    least, logits = np.inf, np.zeros(test.shape[:2])
+    least, best = np.inf, network
     for step in range(1, _STEPS + 1):
         optimizer.zero_grad()
         loss(training[:, torch.randint(training.shape[1], (128,), generator=generator)]).backward()
         optimizer.step()
         if step % 20 == 0 and (now := loss(validation).item()) < least:
-            least, logits = now, network(test)[..., 0].detach().numpy()
-    ranked = stats.mannwhitneyu(*logits, alternative="greater")
-    return float(ranked.statistic) / test.shape[1] ** 2, float(ranked.pvalue)
+            least, best = now, copy.deepcopy(network)
+
+    def judge(rows: torch.Tensor) -> tuple[float, float]:
+        logits = best(rows.view_as(test))[..., 0].detach().numpy()
+        ranked = stats.mannwhitneyu(*logits, alternative="greater")
+        return float(ranked.statistic) / test.shape[1] ** 2, float(ranked.pvalue)
+
+    rows = test.flatten(0, 1)
+    others, (auc, p) = rows[torch.randperm(len(rows), generator=generator)], judge(rows)
+    columns = torch.eye(rows.shape[1], dtype=torch.bool)
+    return auc, p, [auc - judge(others.where(own, rows))[0] for own in columns]
 
 
 def copy_test(real: np.ndarray, generated: np.ndarray, training: np.ndarray) -> tuple[float, float]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from triflow.columns.outcomes import BODY, NEVER
+from triflow.columns.outcomes import BODY, FIRST_CATEGORY, NEVER
 from triflow.flow.coordinates import Coordinates
 from triflow.rows import Rows
 
@@ -31,12 +31,15 @@ def fit_effects(coordinates: Coordinates, rows: Rows, first: int) -> None:
     for stage, (points, terms) in cells.items():
         (_, count, block), free = coordinates.blocks[stage], terms[0] > 0
         if stage >= first and count and free.sum() > 1:
+            # No row says whether it came from its heap or from the body, so heaps get no effects.
+            own, bars = coordinates.mixed[stage], terms[4:, free]
+            bars[FIRST_CATEGORY + own.categories :] = NEVER
             coordinates.effects[block, : 1 + count] = _lasso(
                 coordinates.causes_of(stage, inputs)[:, free].double(),
                 residuals[stage, free].clamp(-_LARGEST_RESIDUAL, _LARGEST_RESIDUAL),
                 points[free, 3].long(),
-                x.new_tensor(coordinates.mixed[stage].shares),
-                terms[4:, free],
+                x.new_tensor(own.shares),
+                bars,
                 weights[free] / weights[free].sum(),
             )
 

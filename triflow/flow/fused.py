@@ -64,6 +64,7 @@ def describe_layers(layers: Layers, own: slice = slice(None)) -> native.Record:
         log_shares=layers.log_shares[own],
         starts=layers.starts[own],
         widths=layers.widths[own],
+        places=layers.places[own],
     )
 
 
@@ -155,6 +156,7 @@ def _describe_column(coordinates: Coordinates, place: int) -> native.Record:
     row, causes, effects = coordinates.blocks[stage]
     numbers = {
         "shares": own.shares,
+        "heaps": own.heaps,
         "flagged": [value for value, _ in own.flags],
         "flag_sizes": [size for _, size in own.flags],
         "clock_days": [days for _, days in own.timeline],
@@ -166,6 +168,7 @@ def _describe_column(coordinates: Coordinates, place: int) -> native.Record:
         "frequencies": own.frequencies,
         "segments": own.segments and len(own.segments.first),
         "segment_table": own.segments and own.segments.table,
+        "categories": own.categories,
         "flags": len(own.flags),
         "relations": own.relations and _describe_relations(own.relations, stage_of),
         "clocks": len(own.timeline),

@@ -26,6 +26,7 @@ class Layers(nn.Module):
     log_shares: Tensor
     starts: Tensor
     widths: Tensor
+    places: Tensor
     kinds: Tensor
 
     def __init__(
@@ -39,20 +40,23 @@ class Layers(nn.Module):
         super().__init__()
         self.cdf, self.laws = cdf, [own.law(cdf) for own in types]
         tables = [_tables_of(own) for own in types]
-        outcomes = max(len(shares) for shares, _, _ in tables)
+        outcomes = max(len(shares) for shares, *_ in tables)
         outputs = max(2 + cdf.size, *(law.outputs(outcomes) for law in self.laws))
         size = 4 * len(types) * count_weights(wiring.inputs, hidden_features, outputs)
         memory.check_memory(
             2.5 * size, f"a flow of {len(types)} columns", torch.get_default_device()
         )
         self.networks = StageNetworks(wiring.sight(), outputs, hidden_features, generator)
-        shares, starts, widths = (
+        shares, starts, widths, places = (
             pad_sequence([*part], batch_first=True, padding_value=filler)
-            for part, filler in zip(zip(*tables, strict=True), (0.0, math.inf, 1.0), strict=True)
+            for part, filler in zip(
+                zip(*tables, strict=True), (0.0, math.inf, 1.0, math.nan), strict=True
+            )
         )
         self.register_buffer("log_shares", shares.log().clamp(min=NEVER)[..., None], False)
         self.register_buffer("starts", starts, persistent=False)
         self.register_buffer("widths", widths.clamp(min=POINT), persistent=False)
+        self.register_buffer("places", places[..., None], persistent=False)
         kinds = [
             (law.kind, len(own.shares) if isinstance(own, Mixed) else 0)
             for law, own in zip(self.laws, types, strict=True)
@@ -106,7 +110,7 @@ class Layers(nn.Module):
             steps, at = None, modes.constant(tuple(places), outputs, torch.int64)
             if anchors.shape[-1]:
                 own = modes.constant(tuple(stages[place] for place in places), outputs, torch.int64)
-                tables = self.log_shares[own], self.starts[own], self.widths[own]
+                tables = self.log_shares[own], self.starts[own], self.widths[own], self.places[own]
                 steps = Steps(anchors[at].to(self.dtype), *tables)
             if len(groups) == 1:
                 return law(outputs.transpose(0, 1), steps)
@@ -125,9 +129,14 @@ def _grouped(laws: Sequence[Law]) -> list[tuple[Law, list[int]]]:
 def _tables_of(own: ColumnType) -> list[Tensor]:
     """A column's row of each table in ``Steps``."""
     shares, starts, widths = [1.0], [-1e3], [1.0]
+    places: list[float] = []
     if isinstance(own, Mixed):
         shares = own.shares
         if segments := own.segments:
             starts = segments.edges[:-1].tolist()
             widths = (segments.widths * segments.discrete).tolist()
-    return [torch.tensor(row) for row in (shares, starts, widths)]
+            places = segments.encode(
+                torch.tensor(own.heaps, dtype=torch.float64, device="cpu")
+            ).level.tolist()
+    places = [math.nan] * (len(shares) - len(places)) + places
+    return [torch.tensor(row) for row in (shares, starts, widths, places)]

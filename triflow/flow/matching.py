@@ -51,7 +51,7 @@ def match_tails(
         for stage, column, draws in zip(
             stages, columns.tolist(), torch.cat(pieces, 1), strict=True
         ):
-            known = ~draws.isnan()
+            known = ~(draws.isnan() | torch.isin(draws, layers.places[stage].float().cpu()))
             tight = bool(coordinates.spread[coordinates.context + stage] < _TIGHT)
             for side, sign in enumerate((-1, 1)):
                 chances = stretch.chances[:, side, column].cpu().double()

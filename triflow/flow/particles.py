@@ -18,8 +18,8 @@ Weigh = Callable[[Tensor, Tensor], Tensor]
 _ISLANDS = 8
 _PARTICLES = (256, 4096)  # for one draw: when there are many conditions, and when there are few
 _PARTICLES_AT_ONCE = 2**16
-# Times the particles, and whether they are tempered. Where weights come in spikes, as a sum in cents
-# gives them, moves find little, and many plain draws do better.
+# Times the particles, and whether they are tempered. Where weights come in spikes, as a sum in
+# cents gives them, moves find little, and many plain draws do better.
 _ATTEMPTS = ((1, True), (32, False), (4, True), (512, False), (16, True), (8192, False))
 _MOST_PARTICLES = 2**21  # of one condition
 # The log weight of each rule that a particle breaks. Tempering can then mend them one at a time.
@@ -84,7 +84,7 @@ class _Population:
         self.stride = torch.ones(count, 1, 1, 1)
 
     def draw(self, draws: int, moves: int) -> tuple[Tensor, Tensor]:
-        """The draws of each condition, and the effective size behind them. 0 moves is no tempering."""
+        """Each condition's draws, and the effective size behind them. No moves, no tempering."""
         weights = self.log_weights.flatten(1).softmax(1)
         effective = 1 / weights.square().sum(1)
         # Where the weights are even enough, resampling alone repeats almost nothing.

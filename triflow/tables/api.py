@@ -10,6 +10,7 @@ from triflow import checks
 from triflow.cdfs import CDF
 from triflow.checks import Data
 from triflow.flow.config import DeclaredTails
+from triflow.tables import dtypes
 from triflow.tables.building import Shape, build
 from triflow.tables.fitting import Table
 from triflow.tables.kinds import Kind
@@ -18,6 +19,7 @@ from triflow.training.run import Settings
 
 
 @checks.takes_options_of(Settings)
+@dtypes.takes_frames
 def fit_table(
     frame: pd.DataFrame,
     seed: Seed = 0,
@@ -43,7 +45,7 @@ def fit_table(
     pooled, unless ``kinds`` declares them.
 
     Args:
-        frame: At least 10 rows. Its index is not modelled.
+        frame: At least 10 rows, in a pandas, Polars or Arrow frame. An index is not modelled.
         seed: Makes the run repeatable.
         progress: Whether to show what was inferred, and a progress bar, on standard error.
         context: A frame with a row for each of ``frame``'s, by position. It is given, not modelled.

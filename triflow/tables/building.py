@@ -33,10 +33,11 @@ from triflow.tables.rules.search import Search, Wishes
 from triflow.tables.rules.survey import Survey
 from triflow.tables.schema import Schema
 from triflow.tables.summary import describe
+from triflow.tables.timelines import calendar_columns
 from triflow.training.api import for_new_columns, train_on
 from triflow.training.run import Settings
 
-_NO_COLUMNS = Schema([], {}, {})
+_NO_COLUMNS = Schema([], {}, {}, [])
 
 
 class Shape(NamedTuple):
@@ -122,7 +123,7 @@ def encode_context(codec: ContextCodec | None, context: Any) -> Any:
 def _search(
     survey: Survey, old: dict[int, ColumnType], frame: pd.DataFrame, shape: Shape
 ) -> Search:
-    """It starts again after each change to a column's form, which also changes ``survey.values``."""
+    """It starts again after a change to a column's form, which it writes into the survey."""
     schema, parts = survey.schema, [*survey.parts]
     dropped = (
         None if shape.drop_rules == "all" else parse_all(shape.drop_rules, schema, "drop_rules")
@@ -131,7 +132,7 @@ def _search(
     trained = [name for name in schema.columns if not survey.is_new(name)]
     precedence = precedence_of(schema, trained, shape.order, shape.parents)
     search = Search(survey, precedence, wishes, frame)
-    if changes := recoded(search, frame, shape.kinds):
+    if changes := recoded(search, frame, {*shape.kinds, *calendar_columns(schema)}):
         for name, (column, own) in changes.items():
             span = schema.parts[name]
             schema.columns[name], parts[span.start : span.stop] = column, own

@@ -44,7 +44,8 @@ def find_copies(
     survey: Survey, needed: Collection[int], wanted: Callable[[Carried], bool]
 ) -> dict[int, Carried]:
     """Constants, and copies up to a factor and a shift. ``needed`` parts stay in the flow."""
-    values, parts, found = survey.values, survey.parts, {}
+    values, parts = survey.values, survey.parts
+    found: dict[int, Carried] = {}
     new = [p for p in range(survey.first, len(parts)) if p not in needed]
     for part in new:
         if (values[part] == values[part, 0]).all() and len(found) + 1 < len(parts):

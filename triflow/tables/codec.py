@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from triflow.tables import dtypes
 from triflow.tables.carried import Carried
 from triflow.tables.schema import Schema
 
@@ -23,6 +24,7 @@ class Codec:
     carried: list[Carried]
     rules: list[tuple[Any, str]]
 
+    @dtypes.takes_frames
     def learned_of(self, frame: pd.DataFrame, argument: str = "frame") -> np.ndarray:
         """The flow's rows ``(n, d)``."""
         return np.ascontiguousarray(self.schema.encode(frame, argument)[self.learned].T)

@@ -8,18 +8,24 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from scipy.special import ndtr
 
 from triflow.columns import ColumnType, Continuous, Mixed
+from triflow.columns.segments import POINT, Segments
 from triflow.supports import Interval, Real
 from triflow.tables.cutting import fit_segments, has_point_masses
 from triflow.tables.grids import find_range
 from triflow.tables.parts import Part
 from triflow.tables.people import count_owners
 from triflow.tables.text import FEWEST_ROWS_TO_NAME
+from triflow.training.recipe import MANY_ROWS
 
 MOST_LOGITS = 64  # categories of one column; the rarer ones share its line
 _MOST_FLAGS = 256
 _UNSEEN_ROWS = 0.5  # for an outcome that only validation rows have
+_MOST_HEAPS, _HEAP_ROWS, _SHORT_LIST = 48, 20, 32
+_HEAP_SHARE = 0.8  # of a heap's rows start in its own outcome, and the rest in the body
 _NO_BOUND = 1e30
 
 
@@ -50,6 +56,7 @@ def type_of(
         return np.where(listed, 2 + np.nan_to_num(x), ~np.isnan(x)).astype(int)
 
     body, segments = counted & (outcomes(values) == 1), None
+    heaps, taken = np.zeros(0), 0 * weights
     if len(known := everything[outcomes(everything) == 1]):
         if sample.owners is not None and not logits:
             known = known[_without_own_repeats(known, sample.owners[outcomes(everything) == 1])]
@@ -64,16 +71,25 @@ def type_of(
                 Real() if math.isinf(low) and math.isinf(high) else Interval(low, high)
             )
         segments = fit_segments(values[body], weights[body], span, part.tails)
+        if not logits and len(heaps := _find_heaps(values[body], segments)):
+            taken = _HEAP_SHARE * weights * (body & np.isin(values, heaps))
+            segments = fit_segments(values[body], (weights - taken)[body], span, part.tails)
+            # A stretch that began at a cluster would move a heap near it out of its cell.
+            outer = ndtr(segments.encode(torch.from_numpy(heaps[[0, -1]])).level.numpy() * [1, -1])
+            segments.clusters[outer < 6 * segments.clusters] = 0
 
     shares = np.bincount(outcomes(values), weights, 2 + logits)
     shares = np.where(
         shares > 0, shares, _UNSEEN_ROWS * np.isin(range(2 + logits), outcomes(everything))
     )
+    shares = np.r_[shares, [taken[values == heap].sum() for heap in heaps]]
+    shares[1] -= taken.sum()
     distinct, rows = np.unique(values[counted], return_counts=True)
     common = np.argsort(-rows, kind="stable")[: _MOST_FLAGS if logits else 8]
     flagged = [
         i for i in common if logits or rows[i] >= max(0.05 * len(values), FEWEST_ROWS_TO_NAME)
     ]
+    flagged += [i for i in np.flatnonzero(np.isin(distinct, heaps)) if i not in flagged]
     if np.isnan(distinct[-1]) and len(distinct) - 1 not in flagged:
         flagged.append(len(distinct) - 1)
     # A rare flag is made larger, or the prior would switch it off.
@@ -83,9 +99,20 @@ def type_of(
         column=column,
         shares=(shares / shares.sum()).tolist(),
         segments=segments,
+        heaps=heaps.tolist(),
         frequencies=frequencies if segments else 0,
         flags=[(None if np.isnan(distinct[i]) else float(distinct[i]), sizes[i]) for i in flagged],
     )
+
+
+def _find_heaps(values: np.ndarray, segments: Segments) -> np.ndarray:
+    """Common values that stand out from their neighbours; given many rows, all of a short list."""
+    distinct, rows = np.unique(values, return_counts=True)
+    chosen = np.isin(distinct, segments.first[segments.spikes(np.diff(ndtr(segments.edges)))])
+    if len(distinct) <= _SHORT_LIST and len(values) >= MANY_ROWS:
+        chosen = segments.encode(torch.from_numpy(distinct)).width.numpy() > POINT
+    chosen &= (rows >= _HEAP_ROWS) & (len(distinct) > 2)
+    return np.sort(distinct[chosen][np.argsort(-rows[chosen], kind="stable")[:_MOST_HEAPS]])
 
 
 def _without_own_repeats(values: np.ndarray, owners: np.ndarray) -> np.ndarray:

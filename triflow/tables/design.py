@@ -1,6 +1,5 @@
 """Choose the flow for a table's parts: which are learned, their order, parents and types."""
 
-import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -18,9 +17,9 @@ from triflow.tables.parts import Part
 from triflow.tables.rules.kinds import Lookup
 from triflow.tables.rules.relating import Relating
 from triflow.tables.rules.search import Search
-from triflow.tables.rules.survey import Precedence, Survey
+from triflow.tables.rules.survey import Precedence
 from triflow.tables.schema import Schema
-from triflow.tables.times import TimeColumn
+from triflow.tables.timelines import with_timelines
 from triflow.training.structure import Dependence, is_auto
 
 _MOST_DENSE = 60  # columns; a wider table gets parents="auto"
@@ -101,9 +100,7 @@ def design(
         stepped = part in relating.involved or len(survey.schema.parts[survey.owner[part]]) > 1
         types[part] = type_of(relating.column[part], known, values, survey.sample, stepped)
     types = relating.finish(types)
-    for name in names:
-        if isinstance(time := survey.schema.columns[name], TimeColumn):
-            _add_timeline(time, survey, types)
+    types = with_timelines(survey, types)
 
     graph = None
     if parents is not None:
@@ -116,24 +113,6 @@ def design(
             seen |= relations.sources if relations else set()
             graph[relating.column[part]] = sorted(c for c in seen if c < relating.column[part])
     return Design(learned, [types[part] for part in new], graph)
-
-
-def _add_timeline(time: TimeColumn, survey: Survey, types: dict[int, Any]) -> None:
-    """Later layers see a time's parts as one, unless it only follows another."""
-    span = survey.schema.parts[time.name][bool(time.sentinels) :][:3]
-    clock = [part for part in span if part in types]
-    if not clock or types[clock[0]].has_base or time.calendar == "moment":
-        return
-    lengths = [365.25 / 12 if time.is_monthly else time.lengths()[0][0] / 86_400, 1, 1 / 86_400e6]
-    periods, rows = survey.values[span[0]], int(survey.sample.training.sum())
-    days = float((np.nanmax(periods) - np.nanmin(periods) + 1) * lengths[0])
-    # Beside the year and the day come waves from twice the whole span down to some 64 rows.
-    shortest, count = days / min(max(rows / 64, 2), 512), min(math.isqrt(rows) // 4, 64)
-    types[clock[-1]] = dataclasses.replace(
-        types[clock[-1]],
-        timeline=[(types[part].column, float(lengths[part - span[0]])) for part in clock],
-        periods=[365.25, 1.0, 0.5, *np.geomspace(2 * days, shortest, count).tolist()],
-    )
 
 
 def _dependence(sample: Sample) -> Dependence:

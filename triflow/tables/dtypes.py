@@ -1,13 +1,49 @@
 """Arrow-backed columns as the plain ones that are modelled, and back."""
 
 import base64
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
 import pandas as pd
 import pyarrow as pa
 from pyarrow import types as kinds
 
 from triflow.tables.kinds import how_to_declare
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def takes_frames(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Let it take Polars and Arrow frames. It gets them as pandas frames with Arrow dtypes."""
+
+    @functools.wraps(function)
+    def converting(*arguments: Any, **options: Any) -> _Result:
+        return function(
+            *map(_in_pandas, arguments), **{k: _in_pandas(v) for k, v in options.items()}
+        )
+
+    return converting
+
+
+def _in_pandas(value: Any) -> Any:
+    if type(value) is tuple:  # such as validation rows with their context
+        return tuple(map(_in_pandas, value))
+    if isinstance(value, pd.DataFrame) or not all(
+        hasattr(type(value), own) for own in ("__arrow_c_stream__", "columns")
+    ):
+        return value
+    table = pa.table(value)
+    schema = pa.schema([field.with_type(_without_views(field.type)) for field in table.schema])
+    return table.cast(schema).to_pandas(types_mapper=pd.ArrowDtype, ignore_metadata=True)
+
+
+def _without_views(kind: pa.DataType) -> pa.DataType:
+    """Polars gives its text as views, on which pandas cannot work."""
+    if kinds.is_dictionary(kind):
+        return pa.dictionary(pa.int32(), _without_views(kind.value_type), kind.ordered)
+    return pa.large_string() if str(kind) == "string_view" else kind
 
 
 def plain(cells: pd.Series) -> pd.Series:

@@ -15,8 +15,9 @@ from triflow.tables import dtypes
 from triflow.tables.codec import Codec
 from triflow.tables.column_types import Sample
 from triflow.tables.contexts import as_frame
-from triflow.tables.inference import check_frame, infer
+from triflow.tables.inference import IGNORED, check_frame, infer
 from triflow.tables.kinds import Kind, how_to_declare
+from triflow.tables.made_up import Likeness
 from triflow.tables.parts import Part
 from triflow.tables.people import People, find_people
 from triflow.tables.schema import Schema
@@ -120,7 +121,11 @@ def infer_schema(
             )
     stored = {column.name: dtypes.arrow_type_of(frame[column.name]) for column in columns}
     arrow_types = old.arrow_types | {name: own for name, own in stored.items() if own}
-    return Schema([*old.columns.values(), *columns], old.left_out | left_out, arrow_types), parts
+    likenesses = [
+        Likeness.of(n, frame, reason) for n, reason in left_out.items() if reason != IGNORED
+    ]
+    columns, left_out = [*old.columns.values(), *columns], old.left_out | left_out
+    return Schema(columns, left_out, arrow_types, old.likenesses + likenesses), parts
 
 
 def with_labels(settings: Settings, codec: Codec, labels: tuple[Any, ...]) -> Settings:

@@ -14,6 +14,7 @@ from triflow.tables import dates, headings, text
 from triflow.tables.headings import Heading
 
 PERSON_KEY, NAMES, NUMBERS = "a person's key", "personal names", "phone or account numbers"
+STREETS = "street addresses"
 # Nothing says whose these are, so they may be people's.
 UNKNOWN_KEY = "an identifier"
 MANY = 20  # values; a key of unknown meaning with no more is taken for a list of codes
@@ -75,7 +76,7 @@ def _of_text(heading: Heading, values: pd.Series) -> str | None:
     if len(digits) > 0.8 * len(values) and (found := _of_numbers(heading, [*map(int, digits)])):
         return found
     if values.str.contains(_STREETS).mean() >= 0.3 and not place:
-        return "street addresses"
+        return STREETS
     person = heading.subject in headings.PEOPLE
     if heading.subject in headings.PERSONAL_NAMES or (
         not place and _are_names(values, expected=person or heading.key == "name")

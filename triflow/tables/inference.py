@@ -19,6 +19,7 @@ from triflow.tables.people import People
 from triflow.tables.times import as_digits, fit_times
 
 MOST_COLUMNS = 2000
+IGNORED = "ignored"
 _FREE_TEXT = "an identifier or free text"
 
 
@@ -33,7 +34,9 @@ class Inferred(NamedTuple):
 def check_frame(frame: pd.DataFrame, name: str) -> None:
     """Refuse what is no data frame with distinct, plain column names."""
     if not isinstance(frame, pd.DataFrame):
-        raise TypeError(f"{name} must be a pandas DataFrame, not {type(frame).__name__}")
+        raise TypeError(
+            f"{name} must be a pandas DataFrame or the like, not {type(frame).__name__}"
+        )
     if not 0 < frame.shape[1] <= MOST_COLUMNS:
         raise ValueError(f"{name} has {frame.shape[1]:,} columns; from 1 to {MOST_COLUMNS:,} work")
     for column in frame.columns[frame.columns.duplicated()]:
@@ -56,7 +59,7 @@ def infer(frame: pd.DataFrame, kinds: Mapping[Any, Kind | str], people: People) 
             dtypes.check_flat(name, cells)
             kind = kind or people.reasons.get(name) or _guess(name, cells.dropna())
         if kind is None or isinstance(kind, str):
-            found.left_out[name] = kind or "ignored"
+            found.left_out[name] = kind or IGNORED
             continue
         column: Column
         if isinstance(kind, Category) or cells.isna().all():

@@ -74,6 +74,7 @@ class TableModel:
         return self
 
     @torch.no_grad()
+    @dtypes.takes_frames
     def sample(
         self,
         n: int,
@@ -82,6 +83,7 @@ class TableModel:
         *,
         context: pd.DataFrame | None = None,
         qmc: bool = False,
+        identifiers: bool = False,
     ) -> pd.DataFrame:
         """``n`` new rows, with the training frame's names, order, dtypes and rounding.
 
@@ -91,8 +93,12 @@ class TableModel:
             seed: Makes the draws repeatable.
             context: One context, or one for each row.
             qmc: Whether to use scrambled Sobol points. A power of two is the best count for them.
+            identifiers: Whether the columns that were left out as such come back, made up.
         """
         n, generator = checks.check_count(n, "n"), checks.as_generator(seed)
+        if identifiers:
+            rows = self.sample(n, given, seed, context=context, qmc=qmc)
+            return self.schema.maker(checks.draw_seed(generator)).added_to(rows)
         with plain_mode():
             contexts = self._contexts(context, n)
             wanted = wanted_of(self.codec, self.flow, {} if given is None else given, n)
@@ -106,6 +112,7 @@ class TableModel:
         return self.schema.decode(self.codec.parts_of(rows.cpu().numpy()))
 
     @torch.no_grad()
+    @dtypes.takes_frames
     def impute(
         self,
         frame: pd.DataFrame,
@@ -145,6 +152,7 @@ class TableModel:
             copies.append(filled.set_axis(frame.index))
         return copies[0] if n is None else copies
 
+    @dtypes.takes_frames
     def log_prob(self, frame: pd.DataFrame, context: pd.DataFrame | None = None) -> torch.Tensor:
         """The log-probability ``(n,)`` of each row, with a density for continuous cells.
 
@@ -152,6 +160,7 @@ class TableModel:
         """
         return torch.from_numpy(self._score(frame, context).to_numpy().sum(1))
 
+    @dtypes.takes_frames
     def conditional_log_probs(
         self, frame: pd.DataFrame, context: pd.DataFrame | None = None
     ) -> pd.DataFrame:
@@ -160,6 +169,7 @@ class TableModel:
 
     @torch.no_grad()
     @plain_mode()
+    @dtypes.takes_frames
     def rosenblatt(
         self, frame: pd.DataFrame, seed: Seed = None, *, context: pd.DataFrame | None = None
     ) -> pd.DataFrame:
@@ -171,6 +181,7 @@ class TableModel:
 
     @training_mode()
     @checks.takes_options_of(Settings)
+    @dtypes.takes_frames
     def train(
         self,
         frame: pd.DataFrame,
@@ -196,6 +207,7 @@ class TableModel:
         return train_on(self.flow, rows, settings, generator, labels=labels)
 
     @checks.takes_options_of(Settings)
+    @dtypes.takes_frames
     def grow(
         self,
         frame: pd.DataFrame,
@@ -240,6 +252,7 @@ class TableModel:
     def load_state_dict(self, state: dict[str, torch.Tensor], assign: bool = False) -> None:
         self.flow.load_state_dict(state, assign=assign)
 
+    @dtypes.takes_frames
     def as_rows(
         self, frame: pd.DataFrame, context: pd.DataFrame | None
     ) -> tuple[RowSource, dict[Any, int]]:

@@ -70,8 +70,9 @@ def find_people(frame: pd.DataFrame, kept: Collection[Any] = ()) -> People:
 
 def count_owners(codes: np.ndarray, owners: np.ndarray) -> np.ndarray:
     """How many people hold each code. Codes below zero are missing."""
-    pairs = np.unique(np.stack([codes, owners])[:, codes >= 0], axis=1)
-    return np.bincount(pairs[0], minlength=codes.max() + 1)
+    count = owners.max() + 1
+    pairs = pd.unique((codes * count + owners)[codes >= 0])
+    return np.bincount(pairs // count, minlength=codes.max() + 1)
 
 
 def _repeats(codes: np.ndarray) -> bool:

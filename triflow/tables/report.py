@@ -11,12 +11,13 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from triflow.diagnostics import diagnose
-from triflow.diagnostics.diagnosis import MOST_ROWS
+from triflow.diagnostics.diagnosis import MOST_ROWS, Diagnosis
 from triflow.tables.model import TableModel
 from triflow.tables.plots import plot_marginals, plot_pairs
+from triflow.tables.rules.audit import broken_shares
 from triflow.tables.summary import as_rows
 
-_MOST_COLUMNS = 60
+_MOST_COLUMNS, _MOST_GIVEAWAYS = 60, 8
 _PAGE = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
@@ -50,6 +51,10 @@ def render_report(
         "This page names no category that the model does not, and shows no column that it leaves "
         "out. Its pictures show real numbers and dates. Samples carry no formal privacy "
         "guarantee.</p>",
+        *_giveaways(diagnosis),
+        *_rules(
+            model, real if training is None else pd.concat([real, training[:MOST_ROWS]]), generated
+        ),
         "<h2>Columns</h2>",
         _table(as_rows(model.summary)),
         "<h2>Marginals</h2>",
@@ -66,6 +71,27 @@ def render_report(
         _image(diagnosis.plot(), "Each stage's residuals"),
     ]
     return _PAGE.format(title=escape(title), body="\n".join(parts))
+
+
+def _giveaways(diagnosis: Diagnosis) -> list[str]:
+    heading = "<h2>What gives the samples away</h2>"
+    if diagnosis.classifier.p >= diagnosis.level:
+        return [heading, "<p>Nothing: the classifier does no better than chance might.</p>"]
+    falls = [(name, f"{fall:.3f}") for name, fall in diagnosis.giveaways.items() if fall > 0]
+    return [
+        heading,
+        "<p>The classifier's AUC falls by this much when one column is shuffled. A column counts "
+        "if its own values are off, or its relation to others.</p>",
+        _table([("column", "fall in AUC"), *falls[:_MOST_GIVEAWAYS]]),
+    ]
+
+
+def _rules(model: TableModel, real: pd.DataFrame, generated: pd.DataFrame) -> list[str]:
+    shares = broken_shares(model.schema, real, generated)
+    broken = sorted((own for own in shares.items() if own[1]), key=lambda own: -own[1])
+    said = f"<p>Rules of the real rows: {len(shares)}. Broken by generated rows: {len(broken)}.</p>"
+    rows = [("rule", "generated rows that break it"), *((text, f"{s:.2%}") for text, s in broken)]
+    return ["<h2>Rules</h2>", said, _table(rows) * bool(broken)]
 
 
 def _table(rows: Sequence[Sequence[object]]) -> str:

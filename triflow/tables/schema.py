@@ -1,5 +1,6 @@
 """A table's columns together: data frames as parts, and back."""
 
+import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,16 +9,21 @@ import pandas as pd
 
 from triflow.tables import dtypes
 from triflow.tables.columns import Column, from_config, to_config
-from triflow.tables.inference import check_frame
+from triflow.tables.inference import IGNORED, check_frame
+from triflow.tables.made_up import Likeness, Maker
 
 
 class Schema:
-    """The columns that are modelled, why the others are left out, and any Arrow types."""
+    """The modelled columns, why others are left out and their forms, and any Arrow types."""
 
     def __init__(
-        self, columns: list[Column], left_out: dict[Any, str], arrow_types: dict[Any, str]
+        self,
+        columns: list[Column],
+        left_out: dict[Any, str],
+        arrow_types: dict[Any, str],
+        likenesses: list[Likeness],
     ) -> None:
-        self.arrow_types = arrow_types
+        self.arrow_types, self.likenesses = arrow_types, likenesses
         self.columns, self.left_out = {column.name: column for column in columns}, left_out
         self.parts: dict[Any, range] = {}
         self.size = 0
@@ -53,14 +59,26 @@ class Schema:
         cells |= {name: dtypes.as_arrow(cells[name], own) for name, own in self.arrow_types.items()}
         return pd.DataFrame(cells)
 
+    def maker(self, seed: int) -> Maker:
+        """Of made-up values for the identifiers."""
+        known = {own.name for own in self.likenesses}
+        for name, reason in self.left_out.items():
+            if reason != IGNORED and name not in known:
+                raise ValueError(
+                    f"this model is too old to know the form of {name!r}; fit it again"
+                )
+        return Maker(self.likenesses, seed)
+
     def to_config(self) -> dict[str, Any]:
         return {
             "columns": [to_config(column) for column in self.columns.values()],
             "left_out": [*self.left_out.items()],
             "arrow_types": [*self.arrow_types.items()],
+            "likenesses": [dataclasses.asdict(own) for own in self.likenesses],
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Schema":
         columns, arrow_types = map(from_config, config["columns"]), config.get("arrow_types", ())
-        return cls([*columns], dict(config["left_out"]), dict(arrow_types))
+        likenesses = [Likeness(**own) for own in config.get("likenesses", ())]
+        return cls([*columns], dict(config["left_out"]), dict(arrow_types), likenesses)

@@ -8,7 +8,7 @@ import torch
 from scipy.special import ndtr
 
 from triflow.columns import ColumnType, Mixed
-from triflow.columns.outcomes import MISSING
+from triflow.columns.outcomes import BODY, FIRST_CATEGORY, MISSING
 from triflow.columns.segments import Segments
 from triflow.diagnostics.diagnosis import aligned
 from triflow.flow import TriangularFlow
@@ -68,7 +68,7 @@ def _describe(column: Column, own: ColumnType) -> tuple[str, str]:
     if not isinstance(own, Mixed):
         return "continuous", f"{own.support.low + 0.0:.10g} to {own.support.high + 0.0:.10g}"
     if isinstance(column, NumberColumn) and own.segments:
-        kind, support = _describe_number(column, own.segments)
+        kind, support = _describe_number(column, own, own.segments)
         return kind, "from its base: " * own.has_base + support
     if not isinstance(column, TimeColumn):
         return "integer", "too long for float64, and kept exact"
@@ -77,7 +77,7 @@ def _describe(column: Column, own: ColumnType) -> tuple[str, str]:
     return "time", ", ".join([f"by {column.calendar}", *zones[:5]]) + "".join(sentinels)
 
 
-def _describe_number(column: NumberColumn, margin: Segments) -> tuple[str, str]:
+def _describe_number(column: NumberColumn, own: Mixed, margin: Segments) -> tuple[str, str]:
     unit = 10 ** (column.decimals or 0)
     size = (
         float(
@@ -96,9 +96,10 @@ def _describe_number(column: NumberColumn, margin: Segments) -> tuple[str, str]:
         support += f" by {show(steps[0])}"
     elif margin.discrete.all():
         support += f", {len(margin.cells)} values"
-    shares = np.diff(ndtr(margin.edges))
-    each = np.pad(shares / np.maximum(margin.cells, 1) * margin.discrete, 1)
-    spikes = (margin.cells == 1) & (shares > np.maximum(0.01, 3 * np.maximum(each[:-2], each[2:])))
+    shares = np.diff(ndtr(margin.edges)) * own.shares[BODY]
+    np.add.at(shares, margin.last.searchsorted(own.heaps), own.shares[FIRST_CATEGORY:])
+    shares /= shares.sum()
+    spikes = margin.spikes(shares) & (shares > 0.01)
     heaps = [index for index in np.argsort(-shares) if spikes[index]][:2]
     support += "".join(f"; {shares[i]:.0%} at {show(margin.first[i])}" for i in heaps)
     kind = "continuous" if column.decimals is None else "rounded" if column.decimals else "integer"

@@ -67,7 +67,12 @@ class Objective(ABC):
 
     def with_prior(self, layers: Layers) -> Learner:
         """A learner that meets the real rows."""
-        return Learner(layers, self.rows, recipe.stride(self.scarcity), recipe.pace(self.scarcity))
+        mixed = self.setting.flow.coordinates.mixed
+        lasso, pace = recipe.table_factors(self.scarcity) if mixed else (1, 1)
+        pace *= recipe.pace(self.scarcity)
+        learner = Learner(layers, self.rows, recipe.stride(self.scarcity), pace)
+        learner.lassos *= lasso
+        return learner
 
     def keep(self, stages: Tensor) -> None:
         """Drop the stages that this mask leaves out."""

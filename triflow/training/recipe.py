@@ -68,6 +68,14 @@ def pace(scarcity: float) -> float:
     return 1 - 0.4 * scarcity**2
 
 
+def table_factors(scarcity: float) -> tuple[float, float]:
+    """On the lasso and on the pace, with mixed columns.
+
+    Their many flags each have a small true effect, and sharp laws need a steadier game.
+    """
+    return max(scarcity**2, 0.24), max(scarcity**2, 0.5)
+
+
 # --- The stage game
 
 CRITIC_GAIN = 2.5  # near D = 1/2 a critic has half the likelihood's gradient; the prior expects all

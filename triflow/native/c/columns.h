@@ -90,8 +90,8 @@ INLINE Cell cell_of(const Column *c, double x) {
 }
 
 /* Mixed.encode. */
-INLINE Cell encode(const Column *c, Count outcomes, double x) {
-    int listed = x >= 0 && x < outcomes - FIRST_CATEGORY && x == (Count)x;
+INLINE Cell encode(const Column *c, double x) {
+    int listed = x >= 0 && x < c->categories && x == (Count)x;
     Cell cell = {listed ? FIRST_CATEGORY + (Count)x : x != x ? MISSING : BODY, .width = 1};
     if (cell.outcome == BODY && c->segments) cell = cell_of(c, x);
     if (!(c->shares[cell.outcome] > 0)) cell.log_size = -INFINITY;

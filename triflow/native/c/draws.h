@@ -13,7 +13,7 @@ INLINE Floats pick_outcome(const Law *law, Floats left) {
 static Floats solve_within(const Law *law, Floats log_odds);
 
 /* The draw with these log-odds, within the outcome and the component that the uniform picks. */
-static Point draw(const Law *law, Floats pick, Floats log_odds) {
+INLINE Point draw_outcome(const Law *law, Floats pick, Floats log_odds) {
     Point p = {.outcome = pick_outcome(law, law->count ? pick : sigmoid(log_odds))};
     if (!law->count) return p;
     if (law->cut) return p.lower = solve_within(law, log_odds), p;
@@ -30,6 +30,15 @@ static Point draw(const Law *law, Floats pick, Floats log_odds) {
     if (law->kind == CIRCLE)
         p.lower = where(beyond > 0, PI * (2 * sigmoid(log_odds) - 1),
                         p.lower - 2 * PI * rounded(p.lower * (0.5f / PI)));
+    return p;
+}
+
+/* The same, with a heap as the body at its place. */
+static Point draw(const Law *law, Floats pick, Floats log_odds) {
+    Point p = draw_outcome(law, pick, log_odds);
+    if (law->places)
+        EACH(i, LANES)
+            if (p.outcome[i] > BODY) p.lower[i] = law->places[(Count)p.outcome[i]], p.outcome[i] = BODY;
     return p;
 }
 
@@ -107,18 +116,40 @@ static Floats solve_within(const Law *law, Floats log_odds) {
     return least(most(solve(law, logs[0] - logs[1]), law->range.lower), law->range.upper);
 }
 
+/* The body's CDF. */
+INLINE Floats body_share_below(const Law *law, float z) {
+    Floats mass = {0};
+    EACH(k, law->count) mass += law->weights[k] * sigmoid((z - law->centres[k]) * law->rates[k]);
+    if (!law->cut) return mass / law->total;
+    Floats low = law->sides[0][0];
+    return least(most((mass - low) / most(law->sides[1][0] - low, all(1e-30f)), all(0)), all(1));
+}
+
 /* The generalised inverse. The body's upper side is measured from the top, to keep that tail. */
 static Point quantile(const Law *law, Floats log_odds) {
     Point p = {0};
+    Floats heap = all(NAN);
     if (law->outcomes) {
         Floats u = sigmoid(log_odds), below = u - law->shares[MISSING], above = sigmoid(-log_odds);
-        for (Count j = FIRST_CATEGORY; j < law->outcomes; j++) above -= law->shares[j];
+        Floats left = below;
+        for (Count j = FIRST_CATEGORY; j < law->outcomes; j++) {
+            Floats share = law->shares[j], passed = {0};
+            if (law->places) {
+                Floats into = left - law->shares[BODY] * body_share_below(law, law->places[j]);
+                heap = where((into >= 0) & (into < share), all(law->places[j]), heap);
+                passed = only(into >= 0, share), left -= share;
+            }
+            below -= passed, above -= share - passed;
+        }
         p.outcome =
             where((below > 0) & (above > 0) & (law->shares[BODY] > 0), all(BODY), pick_outcome(law, u));
+        if (law->places) p.outcome = least(p.outcome, all(BODY));
         log_odds =
             only(p.outcome == BODY, log_of(most(below, all(1e-30f))) - log_of(most(above, all(1e-30f))));
+        log_odds = only(heap != heap, log_odds);
     }
     if (law->count) p.lower = law->cut ? solve_within(law, log_odds) : solve(law, log_odds);
+    p.lower = where(heap == heap, heap, p.lower);
     return p;
 }
 

@@ -16,6 +16,7 @@ typedef struct {
  * circle's is uniform. */
 typedef struct {
     Count kind, count, learned, outcomes, cut;
+    const float *places; /* of the heaps, if the outcomes after the body are such */
     Floats logits[MOST_COMPONENTS + 1], weights[MOST_COMPONENTS + 1], total; /* not normalised */
     Floats centres[MOST_COMPONENTS + 1], rates[MOST_COMPONENTS + 1];
     Floats log_shares[MOST_OUTCOMES], shares[MOST_OUTCOMES], free;
@@ -29,6 +30,7 @@ typedef struct {
 typedef struct {
     Floats logits[MOST_COMPONENTS + 1], centres[MOST_COMPONENTS + 1], log_scales[MOST_COMPONENTS + 1];
     Floats outcomes[MOST_OUTCOMES], total, of_body; /* the last sums the pulls on the body */
+    Floats heap, smooth; /* of one point: the heap in its cell, and the body's part in its probability */
 } Slopes;
 
 /* cdfs.functions.squash, and its slope. */
@@ -54,6 +56,7 @@ static void set_range(Law *law, const Floats *anchors);
 static void set_law(Law *law, const Stage *s, const Floats *outputs, const Floats *anchors) {
     Count kind = law->kind = s->law, count = law->learned = kind == DISCRETE ? 0 : s->components;
     law->count = count + (kind == MIXED || kind == CIRCLE), law->outcomes = s->outcomes, law->cut = s->cut;
+    law->places = s->outcomes > FIRST_CATEGORY && !isnan(s->places[FIRST_CATEGORY]) ? s->places : NULL;
     if (s->outcomes) {
         const Floats *logits = outputs + (count ? 2 + 3 * count : 0) * VECTORS;
         EACH(j, s->outcomes)
@@ -178,6 +181,18 @@ INLINE Floats any_log_density(const Law *law, Point p, Slopes *slopes) {
         law->kind == MIXED ? only(p.outcome == BODY, mixture_log_density(law, p, slopes, MIXED)) : all(0);
     if (law->cut) total -= only(p.outcome == BODY, law->log_mass);
     EACH(j, law->outcomes) total += only(p.outcome == (float)j, law->log_shares[j]);
+    if (slopes) slopes->heap = all(-1), slopes->smooth = all(1);
+    if (law->places) {
+        Floats heap = all(-1), log_share = {0};
+        for (Count j = FIRST_CATEGORY; j < law->outcomes; j++) {
+            Mask inside = (p.lower <= law->places[j]) & (p.upper >= law->places[j]);
+            heap = where(inside, all(j), heap), log_share += only(inside, law->log_shares[j]);
+        }
+        Mask heaped = (heap > 0) & (p.outcome == BODY);
+        Floats lead = log_share - log_of(p.width) - total, smooth = sigmoid(-lead);
+        total += only(heaped, most(lead, all(0)) + log_of(1 + exp_of(-size_of(lead))));
+        if (slopes) slopes->heap = heap, slopes->smooth = where(heaped, smooth, all(1));
+    }
     return total * law->free;
 }
 
@@ -207,15 +222,16 @@ static void add_slopes(Slopes *sums, const Law *law, Point p, const Slopes *own,
     if (law->outcomes) {
         pull *= law->free;
         EACH(j, law->outcomes)
-            sums->outcomes[j] += pull * (only(p.outcome == (float)j, all(1)) - law->shares[j]);
-        pull = only(p.outcome == BODY, pull), sums->of_body += pull;
+            sums->outcomes[j] += pull * (only(p.outcome == (float)j, own->smooth) +
+                                         only(own->heap == (float)j, 1 - own->smooth) - law->shares[j]);
+        pull = only(p.outcome == BODY, pull * own->smooth), sums->of_body += pull;
     }
     add_mixture_slopes(sums, law, own, pull);
 }
 
 /* Adds that part, for all points at once. */
 static void add_range_slopes(Slopes *sums, const Law *law, Slopes *spare) {
-    log_density_with_slopes(law, law->range, spare);
+    mixture_log_density(law, law->range, spare, MIXED);
     add_mixture_slopes(sums, law, spare, -sums->of_body);
 }
 

@@ -14,7 +14,7 @@ typedef struct {
     Count parameters, inputs, visible;           /* `inputs` with those unseen, all from `visible` on */
     Count *slots, *features;                     /* of each input in use */
     Count segments;
-    const float *log_shares, *starts, *widths;
+    const float *log_shares, *places, *starts, *widths;
 } Stage;
 
 INLINE Count all_units(const Layers *layers) {
@@ -36,6 +36,7 @@ static Stage stage_of(const Layers *layers, Count index, Count *lists) {
                .features = lists + inputs,
                .segments = layers->most_segments,
                .log_shares = layers->log_shares + index * layers->most_outcomes,
+               .places = layers->places + index * layers->most_outcomes,
                .starts = layers->starts + index * layers->most_segments,
                .widths = layers->widths + index * layers->most_segments};
     EACH(i, inputs)

@@ -137,7 +137,7 @@ static void complete_mixed(Cells *c, double *earlier, const Floats *x, Floats *a
                 if (p->lines && r < c->used) p->lines[c->at + r] = on_line ? z : NAN;
             }
             c->distance[r] = choice ? values[r] - choice->base : values[r];
-            Cell cell = encode(own, outcomes, c->distance[r]);
+            Cell cell = encode(own, c->distance[r]);
             c->level[r] = cell.level;
             if (!c->scores) continue;
             cell = stretched_cell(cell, c->stretch);

@@ -38,7 +38,7 @@ RECORD(Layers,
     const Count *kinds;       /* (stages, 2): the kind of law, and the number of outcomes */
     const float *mask;        /* (stages, inputs) */
     const Count *sources;     /* (stages, inputs); none if input i is feature i */
-    const float *log_shares;  /* (stages, most_outcomes) */
+    const float *log_shares, *places; /* (stages, most_outcomes) */
     const float *starts, *widths; /* (stages, most_segments) */
 )
 
@@ -115,9 +115,9 @@ RECORD(Relations,
  * stages. */
 RECORD(Column,
     Count first_feature, frequencies, parents;
-    Count segments, flags, clocks, periods, causes, first_effect;
+    Count segments, categories, flags, clocks, periods, causes, first_effect;
     const Relations *relations; /* optional */
-    const double *shares, *segment_table, *flagged, *flag_sizes, *clock_days, *period_days;
+    const double *shares, *heaps, *segment_table, *flagged, *flag_sizes, *clock_days, *period_days;
     const Count *clock_stages, *cause_features;
 )
 

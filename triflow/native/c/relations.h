@@ -61,7 +61,7 @@ static void set_choice(Choice *choice, const Column *c, const Stage *s, const do
     if (isfinite(found)) value = found;
     int pinned = value == value, listed = 0, count = 0;
     if (pinned) low = high = value;
-    EACH(code, s->outcomes - FIRST_CATEGORY) {
+    EACH(code, c->categories) {
         int inside = code >= low && code <= high;
         allowed[FIRST_CATEGORY + code] &= inside, listed |= inside;
     }
@@ -70,6 +70,9 @@ static void set_choice(Choice *choice, const Column *c, const Stage *s, const do
         first = first_from(c, first), last = last_up_to(c, last);
         low = base + first > low ? base + first : low, high = base + last < high ? base + last : high;
     }
+    EACH(j, s->outcomes - FIRST_CATEGORY - c->categories)
+        allowed[FIRST_CATEGORY + j] &=
+            c->heaps[j] >= first && c->heaps[j] <= last && low < high && allowed[BODY];
     allowed[BODY] &= low <= high && !(pinned && listed);
     if (!allowed[BODY]) low = first = -INFINITY, high = last = INFINITY;
     EACH(j, s->outcomes) count += allowed[j];

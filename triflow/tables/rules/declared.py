@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from triflow.tables.rules.formulas import as_formula
-from triflow.tables.rules.kinds import Lookup, Order, Rule
+from triflow.tables.rules.formulas import as_formulas
+from triflow.tables.rules.kinds import Lookup, Near, Order, Rule
 from triflow.tables.rules.linear import Linear
 from triflow.tables.rules.lookups import find_lookups, keys_of
 from triflow.tables.rules.nearness import grouped_by, near_to
@@ -60,7 +60,7 @@ def declare(
         )
     for rule in ways[best]:
         target, *sources = rule.names(survey)
-        rule.evidence = np.inf
+        rule.evidence, rule.said = np.inf, statement.text
         if not isinstance(rule, Order) and not (
             survey.is_new(target) and precedence.add(target, sources)
         ):
@@ -81,9 +81,20 @@ def _comparisons(
                 1 / (parts.scale * (parts.constant * parts.scale).denominator) if whole else size
             )
         return [[Order(linear)]]
-    formulas = as_formula(survey, precedence, linear, statement.names[0], taken)
-    # On a grid, two orders say the same in any order of the columns.
-    return [[own] for own in formulas] + [[Order(linear), Order(linear * -1)]] * whole
+    formulas = as_formulas(survey, precedence, linear, taken)
+    ways: list[list[Rule]] = [[own] for own in formulas]
+    # On a grid, two orders say the same in any order of the columns, or with halves rounded freely.
+    ways += [[Order(linear), Order(linear * -1)]] * whole
+    for own in formulas:
+        if survey.quantities[own.target].step and own.slack and not own.nudge:
+            error, half = (
+                Linear.of(own.target) - own.linear,
+                1 / survey.quantities[own.target].linear.scale / 2,
+            )
+            ways.append(
+                [Order(error + half), Order(error * -1 + half), Near(own.target, own.linear)]
+            )
+    return ways
 
 
 def _lookups(statement: Statement, survey: Survey) -> list[list[Rule]]:

@@ -10,7 +10,7 @@ from scipy.linalg import solve_triangular
 from triflow.tables.rules.kinds import Formula
 from triflow.tables.rules.linear import Linear, simplest
 from triflow.tables.rules.survey import EVIDENCE, Precedence, Survey, entropy, resolution
-from triflow.tables.rules.times import calendar_for
+from triflow.tables.rules.times import costs
 
 _MOST_ROWS, _MOST_COLUMNS = 5000, 300
 _CLOSE = 0.2  # of a column's spread; a rounded formula leaves less
@@ -36,48 +36,44 @@ def candidates(survey: Survey) -> Iterator[tuple[Any, Linear]]:
         yield from _regressions([own[i] for i in kept], values[kept][:, ~holes[kept].any(0)])
 
 
-def as_formula(
-    survey: Survey, precedence: Precedence, linear: Linear, preferred: Any, taken: set[Any]
+def as_formulas(
+    survey: Survey, precedence: Precedence, linear: Linear, taken: set[Any]
 ) -> list[Formula]:
     """The ways in which ``linear`` may be 0, as a formula for one of its columns, the best first.
 
     That is the one with the most entropy, such as a total, since the others keep their own heaps.
     """
-
     times = [name for name in linear.terms if survey.quantities[name].is_time]
     latest = max(times, key=lambda name: np.nanmean(survey.quantities[name].values), default=None)
 
     def merit(name: Any) -> float:
-        own = survey.quantities[name]
-        bonus = 0.3 * (name == preferred) + (name == latest)
-        return entropy(own.values, resolution(own)) + bonus
+        own, later = survey.quantities[name], survey.schema.parts[name][0] / survey.schema.size
+        return entropy(own.values, resolution(own)) + (name == latest) + 0.1 * later
 
-    formulas = []
-    for target in sorted(linear.terms, key=merit, reverse=True):
+    exact, rounded = [], []
+    for target in sorted((n for n in linear.terms if n not in taken), key=merit, reverse=True):
         own, rest = survey.quantities[target], linear.solved_for(target)
-        if target in taken or not survey.is_new(target) or not own.linear.terms:
-            continue
-        if not precedence.allows(target, rest.terms):
-            continue
-        if (
-            own.is_time
-            and len(own.linear.terms) > 1
-            and not calendar_for(survey, target, rest, True)
+        if not (
+            survey.is_new(target) and own.linear.terms and precedence.allows(target, rest.terms)
         ):
             continue
-        step = float(1 / own.linear.scale) if own.step else 0.0
-        ways = [(0.0, 0.0)] if own.step else [(_noise(survey, target, rest), 0.0)]
-        if (
-            own.step
-            and target == preferred
-            and (survey.in_parts(rest) * own.linear.scale).scale > 1
-        ):
-            ways += [(step / 2, nudge * step) for nudge in _NUDGES]
+        if len(own.linear.terms) > 1 and "moment" not in costs(survey, target, rest):
+            continue
         holes = np.isnan(survey.at(rest)) & ~np.isnan(own.values)
         timed = any(survey.quantities[name].is_time for name in rest.terms)
-        skips = (True, False) if holes.sum() >= EVIDENCE and not timed else (False,)
-        formulas += [Formula(target, rest, *way, skip) for skip in skips for way in ways]
-    return formulas
+        for skip in (True, False) if holes.sum() >= EVIDENCE and not timed else (False,):
+            slack = 0.0 if own.step else _noise(survey, target, rest)
+            exact.append(Formula(target, rest, slack, 0.0, skip))
+            if own.step and _needs_rounding(survey, target, rest):
+                step = float(1 / own.linear.scale)
+                rounded += [Formula(target, rest, step / 2, n * step, skip) for n in _NUDGES]
+    return exact + rounded
+
+
+def _needs_rounding(survey: Survey, target: Any, rest: Linear) -> bool:
+    unit, terms = 1 / survey.quantities[target].linear.scale, rest.terms.items()
+    steps = [factor * survey.quantities[name].step / unit for name, factor in terms]
+    return any(not step or step.denominator > 1 for step in steps)
 
 
 def formula_for(
@@ -93,9 +89,7 @@ def formula_for(
     constants = [round(middle / step + shift) * step for shift in (0, 0.5, -0.5) if step]
     constants += [simplest(middle, noise / 2)] * bool(np.ptp(errors) <= 2 * noise)
     for constant in dict.fromkeys(constants):
-        for formula in as_formula(
-            survey, precedence, Linear.of(name) - rest - constant, name, taken
-        ):
+        for formula in as_formulas(survey, precedence, Linear.of(name) - rest - constant, taken):
             if not formula.broken(survey, survey.values).any():
                 formula.evidence = formula.broken(
                     survey, survey.shuffled(formula.names(survey))
@@ -122,8 +116,9 @@ def _regressions(names: list[Any], values: np.ndarray) -> Iterator[tuple[Any, Li
     values = values / (sizes := abs(values).max(1, keepdims=True).clip(1e-300))
     centred = values - values.mean(1, keepdims=True)
     lengths = np.linalg.norm(centred, axis=1)
-    basis, triangle, kept = np.zeros_like(values), np.zeros((len(names),) * 2), []  # type: ignore[var-annotated]
-    for index in np.flatnonzero(lengths > 1e-12):
+    basis, triangle = np.zeros_like(values), np.zeros((len(names), len(names)))
+    kept: list[int] = []
+    for index in np.flatnonzero(lengths > 1e-12).tolist():
         rest, count = centred[index] / lengths[index], len(kept)
         for _ in range(2):  # once is not enough for columns as alike as two times
             overlap = basis[:count] @ rest
@@ -151,5 +146,6 @@ def _sparse(
     inverse = np.linalg.pinv(triangle[:, used], 1e-15)
     factors, errors = inverse @ overlap * units[used], noise * np.linalg.norm(inverse, axis=1)
     return {
-        i: simplest(f, 5 * e) for i, f, e in zip(used, factors, errors * units[used], strict=True)
+        i: simplest(f, 5 * e)
+        for i, f, e in zip(used.tolist(), factors, errors * units[used], strict=True)
     }

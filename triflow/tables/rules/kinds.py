@@ -19,10 +19,12 @@ class Rule(ABC):
     Attributes:
         evidence: How many rows would break it, were those columns independent.
         risk: How many are expected to break it in a new table of the same size.
+        said: Its text, if it was declared.
     """
 
     evidence: float = math.inf
     risk: float = 0.0
+    said: str | None = None
 
     @abstractmethod
     def names(self, survey: Survey) -> list[Any]:
@@ -97,12 +99,12 @@ class Bins(NamedTuple):
         return cls(Linear.of(part), np.arange(1.0, levels))
 
     @property
-    def count(self) -> int:
+    def size(self) -> int:
         return len(self.edges) + 2
 
     def at(self, values: np.ndarray) -> np.ndarray:
         key = self.key.at(values)
-        return np.where(np.isnan(key), self.count - 1, self.edges.searchsorted(key, "right"))
+        return np.where(np.isnan(key), self.size - 1, self.edges.searchsorted(key, "right"))
 
 
 @dataclass(eq=False)

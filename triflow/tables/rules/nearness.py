@@ -84,11 +84,11 @@ def grouped_by(survey: Survey, name: Any, part: int) -> Near:
     bins, values = Bins.of_codes(part, levels), survey.values[next(iter(own.linear.terms))]
     states = np.where(survey.sample.training & ~np.isnan(values), bins.at(survey.values), -1)
     step = float(own.step * own.linear.scale)
-    shifts = np.full(bins.count, values[states >= 0].mean())
+    shifts = np.full(bins.size, values[states >= 0].mean())
     order = np.lexsort((values, states))
-    groups = np.split(values[order], states[order].searchsorted(np.arange(bins.count)))[1:]
+    groups = np.split(values[order], states[order].searchsorted(np.arange(bins.size)))[1:]
     for state in np.flatnonzero(
-        count_holders(states, bins.count, survey.witnesses) >= FEWEST_ROWS_TO_NAME
+        count_holders(states, bins.size, survey.witnesses) >= FEWEST_ROWS_TO_NAME
     ):
         group = groups[state]
         shared = (group == group[len(group) // 2]).sum() >= max(len(group) / 2, FEWEST_ROWS_TO_NAME)

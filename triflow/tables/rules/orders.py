@@ -7,6 +7,7 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import expit
 
 from triflow.tables.rules.kinds import Order
 from triflow.tables.rules.linear import Linear
@@ -23,11 +24,11 @@ from triflow.tables.text import FEWEST_ROWS_TO_NAME
 
 _MOST_PAIRS = 2000  # of a wide table, the most correlated are tried
 _WINDOWS = (30, 120)  # the rows nearest to an edge, from which those beyond it are estimated
-_SHARP = 12  # so many rows were to be expected beyond an edge that is no accident
-_FLAT = 0.6  # the counts fall no faster towards an edge that no heap marks
-_ALONG = 5  # times its window's width
+_SHARP = 5.0  # nats
+_FLAT = 0.2  # nats a row; an even density up to the edge gives 0.3
+_ALONG = 3  # times its window's width
 # The odds, before looking, that a bound is a law and not merely the last row so far.
-_ODDS_AT_ZERO, _ODDS_ELSEWHERE = 0.3, 0.02
+_ODDS_AT_ZERO, _ODDS_ELSEWHERE = 0.05, 0.005
 
 
 def find_orders(
@@ -95,46 +96,50 @@ def _lower_edge(survey: Survey, linear: Linear, shuffled: np.ndarray) -> Order |
     edge, wider = (_Edge.of(values[rows] - least, count, step) for count in _WINDOWS)
     # Only an edge that runs along a range of values is the columns' joint one, not a corner.
     spreads = [np.ptp(np.quantile(own.values[rows[: edge.rows]], [0.1, 0.9])) for own in members]
-    sharp = edge.beyond >= _SHARP and sorted(spreads)[-2] >= _ALONG * edge.width
+    along = sorted(spreads)[-2] >= _ALONG * edge.width > 0
+    flat = along and wider.sharpness >= max(_FLAT * wider.rows, 2 * _SHARP) and edge.sharpness > 1
 
     bound, risk = Fraction(0), 0.0
-    if (
-        sharp
-        and count_holders(np.where(values == least, 0, -1), 1, survey.witnesses)[0]
-        >= FEWEST_ROWS_TO_NAME
-    ):
+    holders = count_holders(np.where(values == least, 0, -1), 1, survey.witnesses)[0]
+    if (flat or (along and edge.sharpness >= _SHARP)) and holders >= FEWEST_ROWS_TO_NAME:
         scale = survey.in_parts(linear).scale
         bound = round(least * scale) / scale if step else Fraction(least)
-    elif sharp and edge.width and wider.fall >= _FLAT:
+    elif flat:
         finest = min(members, key=lambda own: own.step)
         bound, risk = _round_below(float(least), float(edge.width / edge.rows), finest), 0.05
     elif least < 0:
         return None
-    beyond = edge.beyond * edge.fall ** ((least - float(bound)) / edge.width if edge.width else 0)
-    accident = math.exp(-beyond)
-    risk += beyond * accident / (accident + (_ODDS_ELSEWHERE if bound else _ODDS_AT_ZERO))
+    edge = _Edge.of(values[rows] - float(bound), _WINDOWS[0], step)
+    odds = _ODDS_ELSEWHERE if bound else _ODDS_AT_ZERO
+    risk += min(edge.beyond, 1.5) * expit(-math.log(odds) - edge.sharpness - _SHARP * flat)
     evidence = (chance < float(bound)).sum()
     order = Order(linear - bound, evidence=evidence, risk=risk * total / len(rows))
     return order if evidence >= EVIDENCE and not order.broken(survey, survey.values).any() else None
 
 
 class _Edge(NamedTuple):
-    """The window next to an edge: its width, its rows, and their ratio to the next window's."""
+    """The rows next to a bound, as an exponential tail that is cut off there, or that runs on.
+
+    Attributes:
+        sharpness: The log-likelihood that the cut gains.
+        beyond: The rows to be expected beyond the bound, if the tail runs on.
+    """
 
     width: float
     rows: int
-    fall: float
+    sharpness: float
+    beyond: float
 
     @classmethod
     def of(cls, ascending: np.ndarray, count: int, step: float) -> "_Edge":
-        width = ascending[min(count, len(ascending) // 3)] + step
-        rows, both = ascending.searchsorted(np.array([1, 2]) * width - step / 2, "right")
-        return cls(width, rows, min(rows / max(both - rows, 1), 1))
-
-    @property
-    def beyond(self) -> float:
-        """The rows to be expected in the window beyond the edge, were the counts to go on falling."""
-        return self.rows * self.fall
+        """``ascending`` has the distances from the bound. A value fills its cell of the grid."""
+        last = max(ascending[min(count, len(ascending) * count // 250)], 2 * step)
+        inner, width = ascending[ascending <= last + step / 2] + step / 2, last + step
+        depth = max(1 - inner.mean() / width, 1e-3) if width else 1.0
+        slopes = np.arange(-20.25, 40, 0.5)
+        cut = np.log(slopes / -np.expm1(-slopes)) - slopes * depth
+        gain = max(cut.max() + math.log(depth) + 1, 0)
+        return cls(width, len(inner), len(inner) * gain, len(inner) * math.exp(-1 / depth))
 
 
 def _round_below(least: float, gap: float, member: Quantity) -> Fraction:
@@ -143,7 +148,7 @@ def _round_below(least: float, gap: float, member: Quantity) -> Fraction:
     A number that is rounder than chance would give is taken for the true edge.
     """
     clock = [Fraction(own) for own in SECONDS.values()] if member.in_seconds else []
-    unit = next((own for own in clock if own <= max(6 * gap, member.step)), Fraction(1))
+    unit = next((own for own in clock if own <= max(Fraction(6 * gap), member.step)), Fraction(1))
     fine = unit * Fraction(10) ** math.floor(math.log10(4 * gap / unit))
     for coarse in (*clock, 10 * fine, 100 * fine):
         if coarse >= 12 * gap and least - (bound := math.floor(least / coarse) * coarse) <= 6 * gap:

@@ -1,9 +1,11 @@
 """Find pairs of categories, of codes or of holes that never occur together."""
 
+import math
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import expit
 
 from triflow.tables.grids import FEW_VALUES
 from triflow.tables.numbers import NumberColumn
@@ -15,7 +17,8 @@ from triflow.tables.text import FEWEST_ROWS_TO_NAME
 _HEAP = 0.05  # of the rows; a least or greatest value with so many is a state of its own
 # An empty cell is barred if chance would put at least one of these counts of rows in it.
 _THRESHOLDS = (0, 0.5, 1, 2, 4, 8, 16, 32)
-_MOST_RISK = 0.45  # which one cell with a single row exceeds
+_MOST_RISK = 0.0005  # of the rows, or half a row
+_ODDS = 0.01  # before looking, that a cell is empty by law
 _MOST_RULES = 8  # that one part gets with earlier ones
 
 
@@ -42,7 +45,7 @@ def side_of(survey: Survey, part: int, holes_only: bool = False) -> Side:
             edges = np.array([np.nextafter(distinct[0], np.inf), distinct[-1]])[heaped]
     bins = Bins(Linear.of(part), edges)
     states = bins.at(survey.values)
-    named = count_holders(states, bins.count, survey.witnesses) >= FEWEST_ROWS_TO_NAME
+    named = count_holders(states, bins.size, survey.witnesses) >= FEWEST_ROWS_TO_NAME
     named[-1] &= part == survey.schema.parts[name][0]  # a column's first part says if it is missing
     if known.pool is not None and not holes_only:
         named[known.pool] = False  # it stands for unseen categories too
@@ -54,20 +57,19 @@ def find_pairs(survey: Survey, related: Collection[set[Any]], skipped: set[int])
     hidden = survey.hidden | skipped
     sides = [side_of(survey, part) for part in survey.owner if part not in hidden]
     sides = [side for side in sides if side.named.sum() > 1]
-    starts = np.cumsum([0, *(side.bins.count for side in sides)])
+    starts = np.cumsum([0, *(side.bins.size for side in sides)])
     states = np.array([side.states + start for side, start in zip(sides, starts, strict=False)])
-    shares = [
-        np.bincount(s.states, minlength=s.bins.count) * s.named / len(s.states) for s in sides
-    ]
+    shares = [np.bincount(s.states, minlength=s.bins.size) * s.named / len(s.states) for s in sides]
     rules = []
     for index, later in enumerate(sides):
         if not index or later.part < survey.first:
             continue
         # All earlier parts at once, to see which have enough empty cells to be worth a look.
-        seen = np.zeros((later.bins.count, starts[index]), dtype=bool)
+        seen = np.zeros((later.bins.size, starts[index]), dtype=bool)
         seen[later.states, states[:index]] = True
         empty = len(later.states) * (shares[index] @ ~seen) * np.concatenate(shares[:index])
-        evidence, found = np.add.reduceat(empty, starts[:index]), []
+        evidence = np.add.reduceat(empty, starts[:index])
+        found: list[Pairs] = []
         for other in np.argsort(-evidence, kind="stable")[: (evidence >= EVIDENCE).sum()]:
             both, names = (
                 (sides[other], later),
@@ -95,24 +97,34 @@ def has_gaps(rule: Pairs, side: int) -> bool:
 
 
 def _count(survey: Survey, first: Side, second: Side) -> np.ndarray:
-    shape = first.bins.count, second.bins.count
+    shape = first.bins.size, second.bins.size
     return count_holders(
         first.states * shape[1] + second.states, shape[0] * shape[1], survey.witnesses
     ).reshape(shape)
 
 
 def _barred(survey: Survey, first: Side, second: Side) -> Pairs | None:
-    """Where like cells hold one or two rows, the empty ones are only waiting for theirs.
-
-    That is Good and Turing's estimate of the unseen, smoothed over small counts.
-    """
     counts = _count(survey, first, second)
     expected = np.outer(counts.sum(1), counts.sum(0)) / counts.sum()
     named = np.outer(first.named, second.named)
     for threshold in _THRESHOLDS:
         alike = named & (expected >= threshold)
-        barred = alike & (counts == 0)
-        evidence, risk = expected[barred].sum(), 0.02 + (0.5 ** counts[alike & ~barred]).sum()
-        if evidence >= max(EVIDENCE, 100 * risk) and risk <= _MOST_RISK:
+        barred, filled = alike & (counts == 0), alike & (counts > 0)
+        # A cell with one row among barred ones would give that row away.
+        if (evidence := expected[barred].sum()) < EVIDENCE or counts[filled].min(initial=2) < 2:
+            continue
+        risk = _risk(counts[filled], expected[filled], evidence) if filled.any() else 1.0
+        if evidence >= 50 * risk and risk <= max(_MOST_RISK * counts.sum(), 0.5):
             return Pairs((first.bins, second.bins), barred, evidence=evidence, risk=risk)
     return None
+
+
+def _risk(counts: np.ndarray, expected: np.ndarray, evidence: float) -> float:
+    """The rows that the empty cells are only waiting for, judged by the filled ones.
+
+    Small counts foretell new cells (Good 1953). And where filled cells are already far below
+    chance, the empty ones may be just somewhat further below.
+    """
+    gradual = evidence * (counts / expected).min() / 3
+    accident = expit(-gradual - math.log(_ODDS))
+    return float((0.5**counts).sum() + 1 / counts.min() + gradual * accident)

@@ -13,7 +13,12 @@ from triflow.tables.schema import Schema
 
 _LONGEST = 20_000  # characters
 _UNITS = SECONDS | {"d": 86_400, "h": 3600, "min": 60, "s": 1}
-_SIGNS = {ast.GtE: (1, ">="), ast.Gt: (1, ">"), ast.LtE: (-1, ">="), ast.Lt: (-1, ">")}
+_SIGNS: dict[type, tuple[int, str]] = {
+    ast.GtE: (1, ">="),
+    ast.Gt: (1, ">"),
+    ast.LtE: (-1, ">="),
+    ast.Lt: (-1, ">"),
+}
 _FORMS = "'b >= a + 2', 'total == fare + tip', 'maker == lookup(product)' or 'pairs(a, b)'"
 
 
@@ -100,7 +105,7 @@ class _Parser:
     def _compared(self, linear: Linear, sign: ast.cmpop) -> Statement:
         if not linear.terms or type(sign) not in (*_SIGNS, ast.Eq):
             raise self._error()
-        factor, kind = _SIGNS.get(type(sign), (1, "=="))  # type: ignore[arg-type]
+        factor, kind = _SIGNS.get(type(sign), (1, "=="))
         return Statement(self.text, kind, [*linear.terms], linear * factor, self.has_unit)
 
     def _linear(self, node: ast.expr) -> Linear:

@@ -1,6 +1,7 @@
 """Give a column another form, where its rules need that."""
 
 import dataclasses
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,57 +13,51 @@ from triflow.tables.column_types import MOST_LOGITS
 from triflow.tables.columns import Column
 from triflow.tables.numbers import NumberColumn
 from triflow.tables.parts import Part
-from triflow.tables.rules.kinds import Formula, Near, Pairs
+from triflow.tables.rules.kinds import Formula, Near, Order, Pairs
 from triflow.tables.rules.pairs import has_gaps
 from triflow.tables.rules.search import Search
 from triflow.tables.times import TimeColumn
 
 
 def recoded(
-    search: Search, frame: pd.DataFrame, declared: Any
+    search: Search, frame: pd.DataFrame, settled: Collection[Any]
 ) -> dict[Any, tuple[Column, list[Part]]]:
-    """Times that are counted from another, and numbers that turn out to be codes.
-
-    A number's relations can leave it only a range, so one with barred values among the allowed
-    ones becomes a category, unless its kind is ``declared``.
-    """
-    survey, found = search.survey, {}
-    columns = survey.schema.columns
-    calendars = {
-        rule.target: rule.calendar
-        for rule in search.of_kind(Near)
-        if getattr(columns[rule.target], "calendar", None) == "week"
-    }
-    for rule in search.of_kind(Formula):
-        calendars[rule.target] = (
-            "moment" if len(survey.quantities[rule.target].linear.terms) > 1 else None
-        )
-    for name, calendar in calendars.items():
-        if isinstance(time := columns[name], TimeColumn) and calendar not in (None, time.calendar):
-            time = dataclasses.replace(time, calendar=calendar)  # type: ignore[arg-type]
+    """Times that are counted from another, and numbers that turn out to be codes."""
+    found: dict[Any, tuple[Column, list[Part]]] = {}
+    for name, calendar in _calendars(search).items():
+        time = search.survey.schema.columns[name]
+        if isinstance(time, TimeColumn) and time.calendar not in (calendar, "moment"):
+            time = dataclasses.replace(time, calendar=calendar)
             found[name] = time, time.parts(time.wall_clock(dtypes.plain(frame[name]).dropna()))
-    counted = {
-        n
-        for rule in search.rules
-        if not isinstance(rule, Pairs) and hasattr(rule, "linear")
-        for n in rule.names(survey)
+    for name in {*_codes(search)} - {*settled}:
+        found[name] = fit_categories(name, dtypes.plain(frame[name]), None, False, None)
+    return found
+
+
+def _calendars(search: Search) -> dict[Any, str]:
+    """A formula needs its column in one part."""
+    near = {
+        own.target: own.calendar
+        for own in search.of_kind(Near)
+        if own.calendar in ("day", "moment")
     }
+    targets = (own.target for own in search.of_kind(Formula))
+    return {name: str(calendar) for name, calendar in near.items()} | {
+        name: "moment" for name in targets if len(search.survey.quantities[name].linear.terms) > 1
+    }
+
+
+def _codes(search: Search) -> Iterator[Any]:
+    """A number can be left only a range, so one with barred values among allowed ones is a code."""
+    survey = search.survey
+    sums = [rule for rule in search.rules if isinstance(rule, Order | Formula | Near)]
+    counted = {name for rule in sums for name in rule.names(survey)}
     for pairs in search.of_kind(Pairs):
-        for side, (name, part) in enumerate(
-            zip(pairs.names(survey), pairs.parts(survey), strict=True)
-        ):
-            values = survey.values[part]
-            listed = (
-                len(np.unique(values[~np.isnan(values)]))
-                == pairs.sides[side].count - 1
-                <= MOST_LOGITS
-            )
-            free = survey.is_new(name) and name not in declared and name not in counted
-            if (
-                isinstance(columns[name], NumberColumn)
-                and listed
-                and free
-                and has_gaps(pairs, side)
-            ):
-                found[name] = fit_categories(name, dtypes.plain(frame[name]), None, False, None)  # type: ignore[assignment]
-    return found  # type: ignore[return-value]
+        for side, part in enumerate(pairs.parts(survey)):
+            name, values = survey.owner[part], survey.values[part]
+            if name in counted or not isinstance(survey.schema.columns[name], NumberColumn):
+                continue
+            count = len(np.unique(values[~np.isnan(values)]))
+            listed = count == pairs.sides[side].size - 1 <= MOST_LOGITS
+            if listed and survey.is_new(name) and has_gaps(pairs, side):
+                yield name

@@ -26,7 +26,7 @@ _DOWN = Fraction(1, 10**7) - Fraction(1, 2)  # added before rounding, to round d
 class Relating:
     """Collects the ``fields`` of each part's relations. ``learned`` are the flow's parts.
 
-    Bounds need the columns' supports, which in turn need the bases. So they come last, in ``finish``.
+    Bounds need the columns' supports, which in turn need the bases, so ``finish`` adds them.
     """
 
     def __init__(self, survey: Survey, rules: list[Rule], learned: list[int]) -> None:
@@ -36,15 +36,16 @@ class Relating:
         self.stated = [survey.in_parts(rule.linear) for rule in rules if isinstance(rule, Order)]
         self.equations: dict[int, Linear] = {}  # a part less its formula or its base
         self.involved = {part for rule in rules for part in rule.parts(survey)}
-        adders = {
-            Formula: self._add_formula,
-            Near: self._add_base,
-            Lookup: self._add_lookup,
-            Pairs: self._add_pairs,
-        }
         for rule in rules:
-            if type(rule) in adders:
-                adders[type(rule)](rule)  # type: ignore[operator]
+            match rule:
+                case Formula():
+                    self._add_formula(rule)
+                case Near():
+                    self._add_base(rule)
+                case Lookup():
+                    self._add_lookup(rule)
+                case Pairs():
+                    self._add_pairs(rule)
         for name in filter(survey.is_new, survey.schema.columns):
             self._tie_parts(name)
 
@@ -81,7 +82,7 @@ class Relating:
                     own = [b.solved_for(part) for b in bounds if sign * b.terms[part] > 0]
                     self.fields[part][side] = [*map(self._form, own)]
         return types | {
-            part: dataclasses.replace(types[part], relations=Relations(**own))  # type: ignore[call-arg]
+            part: dataclasses.replace(cast(Mixed, types[part]), relations=Relations(**own))
             for part, own in self.fields.items()
         }
 
@@ -110,7 +111,7 @@ class Relating:
         self.fields[part] |= {
             "formula": self._form(linear, float(bool(own.step)), rule.skip_missing),
             "exact": not (own.step and rule.slack),
-            "slack": 0.0 if own.step else 100 * rule.slack,
+            "slack": 0.0 if own.step else 3 * rule.slack,
         }
 
     def _add_base(self, rule: Near) -> None:

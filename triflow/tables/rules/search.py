@@ -70,7 +70,9 @@ class Search:
         """Each rule's text, with the last of its columns in the flow's order."""
         place, survey = {part: index for index, part in enumerate(learned)}, self.survey
         found = {
-            rule.text(survey): max(rule.parts(survey), key=lambda part: place.get(part, math.inf))
+            rule.said or rule.text(survey): max(
+                rule.parts(survey), key=lambda part: place.get(part, math.inf)
+            )
             for rule in [*self.rules, *self.reasons.values()]
         }
         return [
@@ -185,14 +187,13 @@ class Search:
                 lookup.part in rule.parts(self.survey) for rule in others
             ):
                 table = [None if math.isnan(own) else own for own in lookup.entries.tolist()]
-                self.carried[lookup.part] = Carried(
-                    lookup.part, *lookup.bins.key.terms, table=table
-                )
+                (source,) = lookup.bins.key.terms
+                self.carried[lookup.part] = Carried(lookup.part, source, table=table)
                 self.rules, self.reasons[lookup.part] = others, lookup
 
     def _is_whole(self, lookup: Lookup) -> bool:
         source, *more = lookup.bins.key.terms
-        by_code = not more and self.survey.parts[source].levels == lookup.bins.count - 1
+        by_code = not more and self.survey.parts[source].levels == lookup.bins.size - 1
         gated = (
             self.survey.parts[lookup.part].learned
             or len(self.survey.schema.parts[lookup.source]) > 1
@@ -207,7 +208,7 @@ class Search:
         return self._is_wanted(_KINDS[type(rule)], {*rule.names(self.survey)}, rule)
 
     def _is_wanted(self, kinds: tuple[str, ...], names: set[Any], rule: Rule | None = None) -> bool:
-        """A rule is dropped by its kind and its columns, whatever its numbers, but for its direction."""
+        """A rule is dropped by its kind, its columns and its direction, whatever its numbers."""
         if self.wishes.dropped is None:
             return False
         matches = {

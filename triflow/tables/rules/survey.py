@@ -56,7 +56,8 @@ class Precedence:
         self.before = {name: set(own) for name, own in before.items()}
 
     def allows(self, target: Any, sources: Collection[Any]) -> bool:
-        waiting, seen, rank = [*sources], set(), self.ranks.get(target, math.inf)
+        seen: set[Any] = set()
+        waiting, rank = [*sources], self.ranks.get(target, math.inf)
         while waiting:
             if (name := waiting.pop()) == target or self.ranks.get(name, math.inf) > rank:
                 return False
@@ -125,7 +126,7 @@ class Survey:
 
     @cached_property
     def records(self) -> np.ndarray | None:
-        """A number for each distinct row, if rows repeat whose numbers could not match by chance."""
+        """A number for each distinct row, if rows repeat that could not match by chance."""
         records = pd.factorize(
             pd.util.hash_pandas_object(pd.DataFrame(self.values.T), index=False)
         )[0]

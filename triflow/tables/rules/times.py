@@ -20,7 +20,7 @@ def costs(survey: Survey, target: Any, base: Linear) -> dict[str, float]:
     own = survey.quantities[target]
     values, starts, step = own.values, survey.at(base), resolution(own)
     if own.family[0]:  # monthly
-        return {survey.schema.columns[target].calendar: entropy(values - starts, 0.5)}  # type: ignore[union-attr]
+        return {"month": entropy(values - starts, 0.5)}
     both = ~np.isnan(values - starts)
     values, starts = values[both], starts[both]
     clock, weekdays = entropy(values % _DAY, step), values // _DAY % 7
@@ -40,11 +40,3 @@ def costs(survey: Survey, target: Any, base: Linear) -> dict[str, float]:
                 else entropy(values - starts, step) + 0.3
             )
     return found
-
-
-def calendar_for(survey: Survey, target: Any, base: Linear, one_part: bool) -> str | None:
-    """The best one; with ``one_part``, one in which the time is a single number, if that serves."""
-    found = costs(survey, target, base)
-    if one_part:
-        return "moment" if "moment" in found else None
-    return min(found, key=found.__getitem__)

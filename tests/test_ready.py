@@ -1,0 +1,121 @@
+"""Samples that load where the real table does, frames of other libraries, and the report."""
+
+import re
+import sqlite3
+import uuid
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+from helpers import orders, quick_table
+
+import triflow
+from triflow.cli import main
+from triflow.tables.report import render_report
+
+FORMS = {
+    "row_id": r"[1-9]\d*",
+    "order_id": r"ORD-\d{6}",
+    "session_id": r"[\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}",
+    "email": r"\w+@example\.\w+",
+    "phone": r"\+44 \d{4} \d{6}",
+    "surname": r"[A-Z][A-Za-z]+",
+    "customer_id": r"[1-9]\d{4}",
+}
+
+
+def customers(rows=300):
+    rng = np.random.default_rng(0)
+    numbers = rng.choice(10**6, rows, replace=False)
+    return pd.DataFrame(
+        {
+            "row_id": np.arange(1, rows + 1, dtype="int32"),
+            "order_id": [f"ORD-{own:06}" for own in numbers],
+            "amount": rng.gamma(2, 9, rows).round(2),
+            "session_id": [str(uuid.UUID(bytes=rng.bytes(16))) for _ in numbers],
+            "email": [f"box{own}@post.test" for own in numbers],
+            "phone": [f"+44 {7000 + own % 999} {own:06}" if own % 4 else None for own in numbers],
+            "surname": rng.choice(["Quillfeather", "Brambleworth", "Oakenshaw"], rows),
+            "customer_id": rng.choice(rng.integers(10_000, 99_999, 100), rows),
+            "note": "kept out",
+        }
+    )
+
+
+def test_identifiers_come_back_in_their_form_and_the_file_holds_none(tmp_path):
+    real = customers()
+    with pytest.warns(UserWarning, match="left out"):
+        quick_table(real, kinds={"note": "ignore"}).save(tmp_path / "model")
+    model, real = triflow.load(tmp_path / "model"), real.drop(columns="note")
+    drawn = model.sample(3000, seed=0, identifiers=True)
+    pd.testing.assert_series_equal(drawn.dtypes, real.dtypes)
+    pd.testing.assert_frame_equal(drawn, model.sample(3000, seed=0, identifiers=True))
+    pd.testing.assert_frame_equal(drawn[["amount"]], model.sample(3000, seed=0))
+    content = (tmp_path / "model").read_bytes().decode("latin-1")
+    for name, form in FORMS.items():
+        ours, theirs = (rows[name].dropna().astype(str) for rows in (drawn, real))
+        assert ours.str.fullmatch(form).all(), name
+        assert ours.is_unique == theirs.is_unique
+        assert drawn[name].isna().mean() == pytest.approx(real[name].isna().mean(), abs=0.04)
+        assert not any(own in content for own in theirs if len(own) > 6)
+    with sqlite3.connect(":memory:") as base:
+        base.execute("create table t (row_id integer primary key, order_id text unique not null)")
+        assert (
+            drawn[["row_id", "order_id"]].to_sql("t", base, if_exists="append", index=False) == 3000
+        )
+
+
+def test_a_form_that_runs_out_grows_and_a_dtype_that_does_is_refused():
+    frame = pd.DataFrame({"user_id": [f"U{i:02}" for i in range(90)], "x": np.arange(90) % 7})
+    with pytest.warns(UserWarning, match="left out"):
+        model = quick_table(frame.assign(id=np.arange(90, dtype="int8")))
+    drawn = model.sample(120, seed=0, identifiers=True)
+    assert drawn.user_id.is_unique
+    assert drawn.user_id.str.fullmatch(r"U\d{2,3}").all()
+    with pytest.raises(ValueError, match="'id' has no room"):
+        model.sample(200, identifiers=True)
+
+
+@pytest.mark.filterwarnings("default:::triflow")
+def test_the_commands_take_rules_and_keep_identifiers_unique_across_pieces(
+    tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("triflow.cli.commands._CELLS_AT_ONCE", 1)
+    customers()[["row_id", "amount"]].assign(cap=100.5 + np.arange(300) % 9).to_csv(
+        "t.csv", index=False
+    )
+    fit = ["fit", "t.csv", "-o", "m", "--steps", "1", "-q", "--rule"]
+    assert main([*fit, "amount >= cap"]) == 1
+    assert "is broken by" in capsys.readouterr().err
+    assert main([*fit, "amount <= cap", "--drop-rule", "all"]) == 0
+    assert triflow.load("m").rules == ["amount <= cap"]
+    assert main(["sample", "m", "-n", "3000", "--identifiers", "-o", "s.csv"]) == 0
+    assert pd.read_csv("s.csv").row_id.tolist() == [*range(1, 3001)]
+
+
+@pytest.mark.parametrize("library", ["polars", "arrow"])
+def test_a_frame_of_another_library_gives_pandas_results(library):
+    real = orders().drop(columns=["floor", "heavier"]).astype({"till": "category"})
+    real["count"] = real["items"].astype("Int16").mask(real.weight > 1) % 3
+    frame = pl.from_pandas(real) if library == "polars" else pa.Table.from_pandas(real)
+    model, plain = quick_table(frame), quick_table(real)
+    assert model.rules == plain.rules
+    assert abs(model.log_prob(frame).mean() - plain.log_prob(real).mean()) < 0.05
+    assert pl.from_pandas(model.sample(50, seed=0)).schema == pl.DataFrame(frame).schema
+    assert model.impute(frame[:20], ["score"], seed=0).score.notna().all()
+    assert len(triflow.diagnose(model, frame, training=frame).residuals) == len(real)
+
+
+def test_the_report_names_what_gives_samples_away_and_the_rules_that_they_break():
+    rng = np.random.default_rng(0)
+    a, b = np.sort(rng.random((2, 1500)), 0)
+    real = pd.DataFrame({"a": a, "b": b, "<c>": rng.normal(size=1500), "d": rng.normal(size=1500)})
+    model = quick_table(real, drop_rules="all")
+    page = render_report(model, real.assign(**{"<c>": real["<c>"] + 1.5}), None, "")
+    assert re.search(r"fall in AUC</th></tr><tr><td>&lt;c&gt;</td><td>0\.[1-4]", page)
+    share = float(re.search(r"<td>b &gt;= a</td><td>([\d.]+)%", page)[1]) / 100
+    assert share == pytest.approx(model.sample(20_000, seed=1).eval("b < a").mean(), abs=0.02)
+    assert share > 0
