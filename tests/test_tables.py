@@ -98,7 +98,7 @@ def test_imputation_goes_on_without_a_cell_that_it_cannot_use(model):
 
 def test_probabilities_sum_to_one_and_are_the_frequencies_of_samples():
     frame = shop(600)[["member", "items"]].assign(word=lambda x: x["items"].map({0: "a", 1: "b"}))
-    model = quick(frame, 40, kinds={"items": Number(0, 40)})
+    model = quick(frame, 40, kinds={"items": Number(0, 40)}, drop_rules="all")
     rows = itertools.product([False, True], range(41), ["a", "b", None])
     rows = pd.DataFrame(rows, columns=frame.columns)
     p = model.log_prob(rows).exp().numpy()
@@ -251,6 +251,7 @@ def test_scoring_matches_names_and_says_what_is_impossible(model):
 @pytest.mark.parametrize(
     "condition", [{"kind": "東京"}, {"price": 25.01}, {"note": 3.0}, {"note": None}], ids=str
 )
+@pytest.mark.filterwarnings("ignore:.*log_prob -inf")  # a rule may bar the condition
 def test_a_condition_gives_n_rows_that_follow_the_models_own_probabilities(model, condition):
     drawn = model.sample(1500, condition, seed=0)
     wanted = pd.DataFrame(condition, range(1500)).astype(drawn[[*condition]].dtypes)

@@ -19,6 +19,7 @@ from triflow.columns.types import ColumnType
 from triflow.conditioners import Features, describe
 from triflow.supports import Real, Support
 
+HEAP_SHARE = 0.8  # of a heap's rows start in its own outcome, and the rest in the body
 _FARTHEST_LEVEL = 6.0
 
 

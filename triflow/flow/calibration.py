@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.special import ndtr, ndtri
 
 from triflow.columns import fitting
+from triflow.columns.mixed import HEAP_SHARE
 from triflow.columns.outcomes import BODY
 from triflow.columns.tails import Tails
 from triflow.columns.ties import TieSpreader
@@ -79,7 +80,9 @@ def starting_quantiles(coordinates: Coordinates, rows: Rows) -> Tensor:
         lower, upper, _, outcomes = points.T
         levels[stage] = ndtri(torch.lerp(ndtr(lower), ndtr(upper), within)).clamp(-6, 6)
         if (body := (outcomes == BODY) & (terms[0] > 0)).sum() >= _FEWEST_BODY_ROWS:
-            weights[stage] *= body
+            own = coordinates.mixed[stage]
+            heaped = torch.isin(own.distance(rows.x.T), rows.x.new_tensor(own.heaps))
+            weights[stage] *= body * (1 - HEAP_SHARE * heaped)
             moved.append(stage)
         else:
             levels[stage] = predictions[context + stage] + coordinates.spread[context + stage] * (

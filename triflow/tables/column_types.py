@@ -12,6 +12,7 @@ import torch
 from scipy.special import ndtr
 
 from triflow.columns import ColumnType, Continuous, Mixed
+from triflow.columns.mixed import HEAP_SHARE
 from triflow.columns.segments import POINT, Segments
 from triflow.supports import Interval, Real
 from triflow.tables.cutting import fit_segments, has_point_masses
@@ -25,7 +26,6 @@ MOST_LOGITS = 64  # categories of one column; the rarer ones share its line
 _MOST_FLAGS = 256
 _UNSEEN_ROWS = 0.5  # for an outcome that only validation rows have
 _MOST_HEAPS, _HEAP_ROWS, _SHORT_LIST = 48, 20, 32
-_HEAP_SHARE = 0.8  # of a heap's rows start in its own outcome, and the rest in the body
 _NO_BOUND = 1e30
 
 
@@ -72,7 +72,7 @@ def type_of(
             )
         segments = fit_segments(values[body], weights[body], span, part.tails)
         if not logits and len(heaps := _find_heaps(values[body], segments)):
-            taken = _HEAP_SHARE * weights * (body & np.isin(values, heaps))
+            taken = HEAP_SHARE * weights * (body & np.isin(values, heaps))
             segments = fit_segments(values[body], (weights - taken)[body], span, part.tails)
             # A stretch that began at a cluster would move a heap near it out of its cell.
             outer = ndtr(segments.encode(torch.from_numpy(heaps[[0, -1]])).level.numpy() * [1, -1])

@@ -25,7 +25,7 @@ from triflow.tables.text import FEWEST_ROWS_TO_NAME
 _MOST_PAIRS = 2000  # of a wide table, the most correlated are tried
 _WINDOWS = (30, 120)  # the rows nearest to an edge, from which those beyond it are estimated
 _SHARP = 5.0  # nats
-_FLAT = 0.2  # nats a row; an even density up to the edge gives 0.3
+_FLAT = 0.15  # nats a row; an even density up to the edge gives 0.3
 _ALONG = 3  # times its window's width
 # The odds, before looking, that a bound is a law and not merely the last row so far.
 _ODDS_AT_ZERO, _ODDS_ELSEWHERE = 0.05, 0.005
@@ -104,7 +104,7 @@ def _lower_edge(survey: Survey, linear: Linear, shuffled: np.ndarray) -> Order |
     if (flat or (along and edge.sharpness >= _SHARP)) and holders >= FEWEST_ROWS_TO_NAME:
         scale = survey.in_parts(linear).scale
         bound = round(least * scale) / scale if step else Fraction(least)
-    elif flat:
+    elif flat and not 0 <= least < edge.width:  # so near to 0, the density may just fade there
         finest = min(members, key=lambda own: own.step)
         bound, risk = _round_below(float(least), float(edge.width / edge.rows), finest), 0.05
     elif least < 0:

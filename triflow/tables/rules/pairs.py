@@ -113,18 +113,21 @@ def _barred(survey: Survey, first: Side, second: Side) -> Pairs | None:
         # A cell with one row among barred ones would give that row away.
         if (evidence := expected[barred].sum()) < EVIDENCE or counts[filled].min(initial=2) < 2:
             continue
-        risk = _risk(counts[filled], expected[filled], evidence) if filled.any() else 1.0
+        risk = _risk(counts, expected, filled, barred) if filled.any() else 1.0
         if evidence >= 50 * risk and risk <= max(_MOST_RISK * counts.sum(), 0.5):
             return Pairs((first.bins, second.bins), barred, evidence=evidence, risk=risk)
     return None
 
 
-def _risk(counts: np.ndarray, expected: np.ndarray, evidence: float) -> float:
+def _risk(
+    counts: np.ndarray, expected: np.ndarray, filled: np.ndarray, barred: np.ndarray
+) -> float:
     """The rows that the empty cells are only waiting for, judged by the filled ones.
 
-    Small counts foretell new cells (Good 1953). And where filled cells are already far below
-    chance, the empty ones may be just somewhat further below.
+    Small counts foretell new cells (Good 1953). And where an empty cell's row and column both have
+    cells far below chance, it may be just somewhat further below.
     """
-    gradual = evidence * (counts / expected).min() / 3
+    ratios = np.where(filled, counts / expected.clip(1e-9), 1).clip(max=1)
+    gradual = (expected * np.maximum.outer(ratios.min(1), ratios.min(0)))[barred].sum() / 5
     accident = expit(-gradual - math.log(_ODDS))
-    return float((0.5**counts).sum() + 1 / counts.min() + gradual * accident)
+    return float((0.5 ** counts[filled]).sum() + 1 / counts[filled].min() + gradual * accident)
