@@ -7,7 +7,7 @@ import pandas as pd
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 LEAF_ROWS = 5  # synthpop's default
-ARGN_MINUTES = 10
+ARGN_MINUTES = 4
 
 
 def with_cart(train: pd.DataFrame, seed: int) -> pd.DataFrame:
@@ -47,12 +47,16 @@ def with_cart(train: pd.DataFrame, seed: int) -> pd.DataFrame:
 
 
 def with_argn(train: pd.DataFrame, seed: int) -> pd.DataFrame:
-    """MOSTLY AI's TabularARGN (Tiwald et al. 2025), with its defaults and a time limit."""
+    """MOSTLY AI's TabularARGN (Tiwald et al. 2025), in one fixed order, and with a time limit."""
     from mostlyai.engine import TabularARGN
 
     with tempfile.TemporaryDirectory() as folder:
         model = TabularARGN(
-            max_training_time=ARGN_MINUTES, workspace_dir=folder, random_state=seed, verbose=0
+            max_training_time=ARGN_MINUTES,
+            enable_flexible_generation=False,
+            workspace_dir=folder,
+            random_state=seed,
+            verbose=0,
         )
         rows = model.fit(train.reset_index(drop=True)).sample(n_samples=len(train))
     return rows.replace("_RARE_", "(other)")

@@ -100,7 +100,11 @@ class Search:
         """Gives the columns that have none, but are close to an expression."""
         offered = []
         for name, rest in formulas.candidates(self.survey):
-            if any({name, *rest.terms} <= group for group in self._groups(Formula)):
+            own = [self.survey.quantities[other] for other in (name, *rest.terms)]
+            clocks = {quantity.family for quantity in own if quantity.is_time}
+            if len(clocks) > 1 or any(
+                {name, *rest.terms} <= group for group in self._groups(Formula)
+            ):
                 continue
             formula = formulas.formula_for(
                 self.survey, self.precedence, name, rest, self._settled()
