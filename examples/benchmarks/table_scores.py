@@ -37,8 +37,10 @@ def detection_aucs(generated: pd.DataFrame, real: pd.DataFrame, classifier: obje
 
 
 def detection_auc(generated: pd.DataFrame, test: pd.DataFrame) -> float:
-    """That of boosted trees."""
-    return detection_aucs(generated, test, HistGradientBoostingClassifier(random_state=0)).mean()
+    """That of boosted trees, as a mean over as many runs of the generated rows as there are."""
+    starts = range(0, len(generated) - len(test) + 1, len(test))
+    trees = HistGradientBoostingClassifier(random_state=0)
+    return np.mean([detection_aucs(generated[start:], test, trees) for start in starts])
 
 
 def nearer_share(generated: pd.DataFrame, test: pd.DataFrame, train: pd.DataFrame) -> float:
