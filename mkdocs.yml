@@ -30,6 +30,7 @@ nav:
       - flow.md
       - questions.md
       - tables.md
+      - rules.md
       - commands.md
       - training.md
       - recipes.md

@@ -332,6 +332,15 @@ def test_rules_that_hold_by_accident_rule_out_few_new_rows(seed):
     assert scores[:-1].isinf().double().mean() < 0.005
 
 
+@pytest.mark.parametrize("shape", [1, 2, 3])
+def test_an_order_is_found_also_where_the_gaps_fade_towards_zero(shape):
+    rng = np.random.default_rng(0)
+    a, gap = rng.gamma([[4], [shape]], 400, (2, 1000)).round()
+    start = START + seconds(rng.integers(0, 10**7, 1000))
+    frame = pd.DataFrame({"a": a, "b": a + gap, "start": start, "end": start + seconds(gap[::-1])})
+    assert {"b >= a", "end >= start"} <= {*untrained(frame).rules}
+
+
 def test_a_lookup_keeps_no_entry_that_few_rows_hold(tmp_path):
     day = np.r_[np.arange(200) % 20, 30, 30, 31]
     rate = 1000 + 37 * (day**2 % 41)

@@ -28,7 +28,7 @@ _SHARP = 5.0  # nats
 _FLAT = 0.15  # nats a row; an even density up to the edge gives 0.3
 _ALONG = 3  # times its window's width
 # The odds, before looking, that a bound is a law and not merely the last row so far.
-_ODDS_AT_ZERO, _ODDS_ELSEWHERE = 0.05, 0.005
+_ODDS_OF_TIMES, _ODDS_AT_ZERO, _ODDS_ELSEWHERE = 20, 0.05, 0.005
 
 
 def find_orders(
@@ -109,9 +109,11 @@ def _lower_edge(survey: Survey, linear: Linear, shuffled: np.ndarray) -> Order |
         bound, risk = _round_below(float(least), float(edge.width / edge.rows), finest), 0.05
     elif least < 0:
         return None
-    edge = _Edge.of(values[rows] - float(bound), _WINDOWS[0], step)
-    odds = _ODDS_ELSEWHERE if bound else _ODDS_AT_ZERO
-    risk += min(edge.beyond, 1.5) * expit(-math.log(odds) - edge.sharpness - _SHARP * flat)
+    edge, wider = (_Edge.of(values[rows] - float(bound), count, step) for count in _WINDOWS)
+    # Among few rows the wider window takes in the bulk, where any law seems to fade.
+    sharpness = max(edge.sharpness + _SHARP * flat, wider.fading * min(len(rows) / 1200, 1))
+    odds = _ODDS_ELSEWHERE if bound else _ODDS_OF_TIMES if members[0].is_time else _ODDS_AT_ZERO
+    risk += min(edge.beyond, 1.5) * expit(-math.log(odds) - sharpness)
     evidence = (chance < float(bound)).sum()
     order = Order(linear - bound, evidence=evidence, risk=risk * total / len(rows))
     return order if evidence >= EVIDENCE and not order.broken(survey, survey.values).any() else None
@@ -122,12 +124,14 @@ class _Edge(NamedTuple):
 
     Attributes:
         sharpness: The log-likelihood that the cut gains.
+        fading: What a power law gains, whose density falls to 0 at the bound.
         beyond: The rows to be expected beyond the bound, if the tail runs on.
     """
 
     width: float
     rows: int
     sharpness: float
+    fading: float
     beyond: float
 
     @classmethod
@@ -139,7 +143,11 @@ class _Edge(NamedTuple):
         slopes = np.arange(-20.25, 40, 0.5)
         cut = np.log(slopes / -np.expm1(-slopes)) - slopes * depth
         gain = max(cut.max() + math.log(depth) + 1, 0)
-        return cls(width, len(inner), len(inner) * gain, len(inner) * math.exp(-1 / depth))
+        logs = min(np.log((inner / width).clip(1e-12)).mean(), -1e-3) if width else -1.0
+        fading = math.log(depth / -logs) - logs
+        return cls(
+            width, len(inner), *(len(inner) * own for own in (gain, fading, math.exp(-1 / depth)))
+        )
 
 
 def _round_below(least: float, gap: float, member: Quantity) -> Fraction:
