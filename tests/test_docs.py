@@ -13,6 +13,7 @@ PAGES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:column 'ring_id' looks like")  # that example needs it left out
 @pytest.mark.parametrize("page", PAGES)
 def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
