@@ -404,3 +404,22 @@ def test_a_grown_column_keeps_its_rules_with_the_old_ones():
         grown.flow.marginal(3).log_prob(old.codec.learned_of(frame)),
         old.flow.log_prob(old.codec.learned_of(frame)),
     )
+
+
+def test_a_near_column_is_judged_by_its_distance_in_a_diagnosis():
+    rng = np.random.default_rng(0)
+    start = rng.integers(0, 10**6, ROWS)
+    flow = untrained(pd.DataFrame({"a": start, "b": start + rng.poisson(30, ROWS)})).flow
+    x = torch.tensor([[1e3, 9e5], [1e3 + 30, 9e5 + 30]], dtype=torch.float64)
+    broad = flow.coordinates.margins.broad_log_densities(x, x)[1]
+    assert broad[0] == broad[1] > -6
+
+
+def test_a_time_that_a_later_category_rules_out_is_not_filled():
+    rng = np.random.default_rng(0)
+    left = rng.random(ROWS) < 0.5
+    times = (START + seconds(rng.integers(0, 10**7, ROWS))).where(left)
+    frame = pd.DataFrame({"left_at": times, "status": np.where(left, "gone", "here")})
+    model = untrained(frame, order=["left_at"])
+    filled = model.impute(frame[:40].assign(left_at=pd.NaT), seed=0)
+    assert filled.left_at.notna().tolist() == left[:40].tolist()

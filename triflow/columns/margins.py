@@ -153,6 +153,15 @@ class Margins(nn.Module):
             ratio = slope.where((width < _NARROW_CELL) | ~real, (upper - lower) / width)
         return torch.stack([lower, upper, width * ratio]), ratio
 
+    def broad_log_densities(self, x: Tensor, typical: Tensor) -> Tensor:
+        """Of each cell of ``x``, under a law that finds no value absurd. Both have all columns."""
+        return torch.stack(
+            [
+                own.broad_log_density(own.distance(x) if isinstance(own, Mixed) else values, usual)
+                for own, values, usual in zip(self.types, x, typical, strict=True)
+            ]
+        )
+
     def note_clusters(self) -> None:
         """Call this after a change to ``clusters``."""
         counts = (self.clusters[-MOST_CLUSTERS:] > 0).sum(0).tolist()

@@ -228,8 +228,7 @@ def _gather(
     generated = flow.sample(() if flow.context else len(real), given, generator=generator).cpu()
     # From normal scores, since in float32 a CDF rounds to 1 too soon.
     u = torch.special.log_ndtr(flow.to_normal(real, given, generator).cpu().double()).exp()
-    pairs = zip(flow.types, real.T.double(), generated.T.double(), strict=True)
-    broad = torch.stack([own.broad_log_density(x, drawn) for own, x, drawn in pairs], 1)
+    broad = flow.coordinates.margins.broad_log_densities(real.T.double(), generated.T.double()).T
 
     def in_order(x: Any) -> np.ndarray:
         return np.nan_to_num(np.asarray(x)[:, order], nan=-np.inf)

@@ -14,7 +14,9 @@ from triflow.tables.schema import Schema
 
 def broken_shares(schema: Schema, real: pd.DataFrame, generated: pd.DataFrame) -> dict[str, float]:
     """For each rule that is found in the real rows, the share of the others that break it."""
-    real = real[~np.isinf(schema.encode(real)).any(0)]
+    seen = schema.encode(real)
+    possible = ~np.isinf(seen).any(0)
+    real = real[possible]
     parts = []
     for name, column in schema.columns.items():
         own = Part(name, step=None if getattr(column, "decimals", 0) is not None else 0)
@@ -23,7 +25,7 @@ def broken_shares(schema: Schema, real: pd.DataFrame, generated: pd.DataFrame) -
         parts += [own] * column.size
     table = Table.checked(real, None, None, None)
     owners = table.people(schema.columns).owners
-    sample = Sample(schema.encode(real), table.weights > 0, table.weights, owners)
+    sample = Sample(seen[:, possible], table.weights > 0, table.weights, owners)
     survey = Survey(schema, parts, sample, 0, {})
     search, values = Search(survey, Precedence([], {}), Wishes(), real), schema.encode(generated)
     shares: dict[str, float] = {}

@@ -77,8 +77,10 @@ def find_pairs(survey: Survey, related: Collection[set[Any]], skipped: set[int])
             )
             if any(names <= group for group in related):
                 both = side_of(survey, both[0].part, True), side_of(survey, later.part, True)
-            if len(names) == 2 and len(found) < _MOST_RULES and (rule := _barred(survey, *both)):
+            if len(names) == 2 and (rule := _barred(survey, *both)):
                 found.append(rule)
+            if len(found) == _MOST_RULES:
+                break
         rules += found
     return rules
 

@@ -172,15 +172,19 @@ class Search:
                 ]
                 for lookup in _without_partial_times(survey, find_lookups(survey, key, targets)):
                     done.add(lookup.part)
-                    if self._keeps(lookup) and self.precedence.add(
-                        survey.owner[lookup.part], [source]
-                    ):
-                        self.rules.append(lookup)
-                        if self._is_whole(lookup):
-                            whole.add(lookup.part)
-                            # Two names for one thing have the same pairs, so one is enough.
-                            if len(np.unique(lookup.entries[:-1])) == len(lookup.entries) - 1:
-                                self.twins.add(lookup.part)
+                    if self._add_lookup(lookup) and self._is_whole(lookup):
+                        whole.add(lookup.part)
+
+    def _add_lookup(self, lookup: Lookup) -> bool:
+        target = self.survey.owner[lookup.part]
+        if not (self._keeps(lookup) and self.precedence.add(target, [lookup.source])):
+            return False
+        self.rules.append(lookup)
+        # Two names for one thing have the same pairs, so one is enough.
+        named = lookup.entries[:-1]
+        if self._is_whole(lookup) and len(np.unique(named)) == len(named):
+            self.twins.add(lookup.part)
+        return True
 
     def _carry_lookups(self) -> None:
         """A part that its category always decides needs no stage, unless another rule reads it."""
