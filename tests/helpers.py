@@ -142,3 +142,30 @@ def orders(rows=400):
         till=np.where(frame.town == "x", rng.choice([*"pq"], rows), rng.choice([*"qrs"], rows)),
         heavier=frame.weight.where(rng.random(rows) < 0.9) + 2 * rng.random(rows),
     )
+
+
+class Normal(CDF):
+    """The standard normal law, with a parameter that does nothing."""
+
+    size = 1
+
+    def log_odds(self, y, parameters):
+        return torch.special.log_ndtr(y) - torch.special.log_ndtr(-y) + 0 * parameters[0]
+
+    def log_density(self, y, parameters):
+        return -0.5 * (y**2 + np.log(2 * np.pi)) + 0 * parameters[0]
+
+
+def normal_flow(effects, spreads, **options):
+    """Exactly x = effects @ x + spreads * noise, within six of zero, and that normal law."""
+    effects, spreads = np.array(effects, dtype=float), np.array(spreads, dtype=float)
+    flow = triflow.TriangularFlow(len(spreads), cdf=Normal(), hidden_features=[4], **options)
+    flow = flow.double().requires_grad_(False)
+    flow.coordinates.margins.knee[:] = flow.coordinates.margins.gain[:] = 1e6
+    flow.coordinates.spread[:] = torch.tensor(spreads)
+    for column, parents in enumerate(flow.parents):
+        flow.coordinates.regression[column, : len(parents)] = torch.tensor(
+            effects[column, [*parents]]
+        )
+    root = np.linalg.inv(np.eye(len(spreads)) - effects) * spreads
+    return flow, root @ root.T

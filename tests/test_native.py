@@ -26,6 +26,7 @@ from triflow import native
 from triflow.cdfs import Mixture
 from triflow.cdfs.functions import Noise
 from triflow.flow import sampler
+from triflow.flow.known import Known
 from triflow.native import calls, library
 from triflow.supports import Periodic
 from triflow.training import fused
@@ -115,7 +116,7 @@ def test_known_cells_get_the_same_weights_on_either_path(flow):
     context = flow.as_context(context_for(flow)).expand(ROWS, -1).to(flow.dtype)
     x = flow.sample(() if flow.context else ROWS, context_for(flow), generator=seeded())
     fixed, present = torch.rand(2, *x.shape) < 0.4
-    known = sampler.Known(x, fixed, present & flow.coordinates.margins.stepped.T, {})
+    known = Known(x, fixed, present & flow.coordinates.margins.stepped.T, fixed & False)
     noise, inverted = Noise.fresh(x.T.shape, torch.zeros(1), None), [True, False] * 20
 
     def complete():

@@ -1,6 +1,7 @@
 """The interface of a CDF family."""
 
 from abc import ABC, abstractmethod
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -82,6 +83,12 @@ class CDF(ABC):
             error = self.log_odds(y, parameters) - log_odds
             y = y - (error - error.detach()) / slope
         return y
+
+    def __call__(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError(
+            "flow.cdf is the family of the flow's layers. For one column's CDF, call "
+            "flow.conditional(column).cdf(y); for all conditional CDFs, flow.rosenblatt(x)"
+        )
 
     def _curve(self, y: Tensor, parameters: Tensor) -> tuple[Tensor, Tensor]:
         log_odds = self.log_odds(y, parameters)

@@ -66,3 +66,25 @@ def squash(value: Tensor, low: float, high: float) -> Tensor:
 def unsquash(value: Tensor, low: float, high: float) -> Tensor:
     """The inverse of ``squash``."""
     return ((1 - value / low).log() - (1 - value / high).log()) * (-low * high / (high - low))
+
+
+def log_mass_between(low: Tensor, high: Tensor) -> Tensor:
+    """The log-probability between two places where a CDF has these log-odds."""
+    # sigmoid(b) - sigmoid(a) = sigmoid(b) sigmoid(-a) (1 - exp(a - b))
+    rest = (-(low - high).expm1()).log()
+    return (logsigmoid(high) + logsigmoid(-low) + rest).where(low < high, -math.inf)
+
+
+def log_odds_between(low: Tensor, high: Tensor, log_odds: Tensor) -> Tensor:
+    """Those of the CDF where the law that is cut to that range has ``log_odds``.
+
+    The CDF and its complement are blends of their values at the ends.
+    """
+    below, above = (
+        torch.logaddexp(
+            logsigmoid(sign * low) + logsigmoid(-log_odds),
+            logsigmoid(sign * high) + logsigmoid(log_odds),
+        )
+        for sign in (1, -1)
+    )
+    return below - above

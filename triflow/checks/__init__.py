@@ -7,6 +7,7 @@ from triflow.checks.arrays import (
     as_items,
     as_margins,
     as_points,
+    as_raw_items,
     as_tensor,
     check_broadcast,
     check_context_expected,
@@ -14,7 +15,7 @@ from triflow.checks.arrays import (
     check_range,
     refuse_cells,
 )
-from triflow.checks.conditions import as_given, check_supported
+from triflow.checks.conditions import as_given, as_ranges, check_supported
 from triflow.checks.copies import check_columns_differ
 from triflow.checks.graphs import (
     Parents,
@@ -36,9 +37,11 @@ from triflow.checks.names import (
     with_leading,
 )
 from triflow.checks.options import (
+    Seed,
     as_generator,
     check_between,
     check_choice,
+    check_copies_wanted,
     check_count,
     check_device,
     check_sample_shape,

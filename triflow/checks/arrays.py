@@ -177,3 +177,16 @@ def as_margins(value: Data, rows: int, allow_nan: bool = False) -> Tensor:
     if not allow_nan:
         check_range(margins, name, -torch.inf, torch.inf, "it must be a number for every row")
     return margins.reshape(rows, -1).clone()
+
+
+def as_raw_items(value: Data, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
+    """Finite items ``(..., *shape)`` for a user's network. Whole numbers keep their dtype."""
+    whole = not isinstance(value, Tensor) and np.asarray(value).dtype.kind in "iu"
+    items = value if isinstance(value, Tensor) else as_tensor(value, name)
+    items = torch.tensor(np.ascontiguousarray(value), device="cpu") if whole else items
+    if shape and tuple(items.shape[-len(shape) :]) != shape:
+        sizes = ", ".join(map(str, shape))
+        raise ValueError(f"{name} must have shape (..., {sizes}), not {tuple(items.shape)}")
+    if items.is_floating_point():
+        check_finite(items, name)
+    return items

@@ -4,38 +4,60 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import pandas as pd
 import torch
 from torch import Tensor
 
-from triflow.checks.arrays import Data, as_tensor, check_finite, refuse_cells
+from triflow.checks.arrays import Data, as_tensor, check_finite, name_column, refuse_cells
 from triflow.checks.graphs import check_columns
 from triflow.checks.names import Names, keyed
 
 
 def as_given(
     given: Mapping[Any, Data],
+    argument: str,
     features: int,
     names: Names,
-    shape: tuple[int, ...],
+    shape: tuple[int, ...] | None,
     dtype: torch.dtype,
+    holes: bool,
 ) -> Tensor:
-    """Rows ``(..., features)`` that broadcast to ``shape``, with NaN in the free columns."""
-    if not isinstance(given, Mapping | pd.DataFrame):
-        raise TypeError(f"given must map columns to values, such as {{0: 1.5}}: {given!r}")
+    """Rows ``(..., features)`` with NaN in the free columns, and in any ``holes``.
+
+    They broadcast to ``shape``, which by default is that of the largest value.
+    """
     columns = [torch.tensor(math.nan, dtype=dtype, device="cpu")] * features
-    indices = check_columns(keyed(given, "given", names), "the columns in given", features)
-    for column, (key, value) in zip(indices, given.items(), strict=True):
-        values = as_tensor(value, f"given[{key!r}]").detach().cpu()
-        check_finite(values, f"given[{key!r}]")
+    indices = check_columns(keyed(given, argument, names), f"the columns in {argument}", features)
+    tensors = {key: as_tensor(own, f"{argument}[{key!r}]") for key, own in given.items()}
+    if shape is None:
+        shape = tuple(max(tensors.values(), key=torch.numel, default=columns[0]).shape)
+    for column, (key, values) in zip(indices, tensors.items(), strict=True):
+        if not holes:
+            check_finite(values, f"{argument}[{key!r}]")
         sizes = zip(reversed(values.shape), reversed(shape), strict=False)
         if values.ndim > len(shape) or any(ours not in (1, theirs) for ours, theirs in sizes):
             raise ValueError(
-                f"given[{key!r}] has shape {tuple(values.shape)}; pass one value, or one for each "
-                f"row of the sample, {shape}"
+                f"{argument}[{key!r}] has shape {tuple(values.shape)}; pass one value, or one for "
+                f"each row, {shape}"
             )
-        columns[column] = values.to(dtype)
+        columns[column] = values.detach().cpu().to(dtype)
     return torch.stack(torch.broadcast_tensors(*columns), dim=-1)
+
+
+def as_ranges(
+    ranges: Mapping[Any, Any], names: Names, supports: Sequence[Any]
+) -> dict[int, tuple[float, float]]:
+    """The ends of each column's range, which must reach into its support."""
+    listed = keyed(ranges, "given", names)
+    for column in check_columns(listed, "the columns in given", len(supports)):
+        if (
+            listed[column].high <= supports[column].low
+            or listed[column].low >= supports[column].high
+        ):
+            raise ValueError(
+                f"given has {listed[column]!r} for {name_column(column, names or ())}, which is "
+                f"outside its support, {supports[column]!r}"
+            )
+    return {column: (own.low, own.high) for column, own in listed.items()}
 
 
 def check_supported(values: Tensor, name: str, supports: Sequence[Any]) -> None:

@@ -13,6 +13,9 @@ import torch
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+Seed = int | torch.Generator | None
+
+
 def takes_options_of(*others: Callable[..., Any]) -> Callable[[Function], Function]:
     """Make a function refuse a keyword that neither it nor these others take, with a hint."""
 
@@ -107,3 +110,10 @@ def as_generator(seed: int | torch.Generator | None) -> torch.Generator:
     if isinstance(seed, torch.Generator):
         seed = draw_seed(seed)
     return torch.Generator("cpu").manual_seed(check_count(seed, "seed", maximum=2**64 - 1))
+
+
+def check_copies_wanted(shape: tuple[int, ...], point: bool) -> tuple[int, ...] | None:
+    """The shape of an imputation's copies, or None for a point imputation."""
+    if point and shape:
+        raise ValueError("point=True gives the one best value for each hole, so leave n out")
+    return None if point else shape

@@ -126,6 +126,23 @@ class Margins(nn.Module):
             log_size = log_size.where(allowed, -torch.inf)
         return own.bounded(level), log_size, torch.cat([cell, outcomes[None]]).T, terms
 
+    def decode(self, own: Mixed, points: Tensor, choice: Choice | None) -> tuple[Tensor, Tensor]:
+        """A mixed column's values at its law's points, and their levels, or NaN off the line."""
+        outcomes, column = points[:, 3], modes.constant((own.column,), points, torch.int64)
+        z = self.stretch.inverse(points[None, :, 0], column)[0]
+        x, on_line = own.decode(outcomes, z), outcomes == BODY
+        if choice:
+            inside = x.clamp(choice.first, choice.last) + choice.base
+            x = inside.clamp(choice.low, choice.high).where(on_line, x)
+            on_line = on_line & (choice.low < choice.high)
+        return x, z.where(on_line, torch.nan)
+
+    def of_column(self, column: int) -> "Margins":
+        """Those of one column that is not mixed, in float64."""
+        own = Margins([self.types[column]]).to(self.centre.device, torch.float64)
+        own.load_state_dict({name: part[..., [column]] for name, part in self.state_dict().items()})
+        return own
+
     def terms(self, own: Mixed, choice: Choice | None, x: Tensor) -> Tensor:
         """What a mixed column's relations put into its ``Steps.anchors``, from the third on."""
         count = len(own.shares)

@@ -158,6 +158,12 @@ class Mixed(ColumnType):
             return x.isfinite() | (x.isnan() & (self.shares[MISSING] > 0))
         return self.encode(x)[1].log_size.isfinite()
 
+    def within(self, low: float, high: float) -> tuple[float, float]:
+        if not self.segments or self.has_base:
+            return low, high
+        least, most = self.segments.snap(*torch.tensor([[low], [high]], dtype=torch.float64))
+        return float(least), float(most)
+
     def breaks_relations(self, x: Tensor) -> Tensor:
         """In which rows of ``x`` ``(d, n)`` its value cannot follow those that are known."""
         assert self.relations

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from triflow.cdfs import Mixture
-from triflow.cdfs.functions import Noise
+from triflow.cdfs.functions import Noise, log_odds_between
 from triflow.columns.laws import (
     CUT,
     DISCRETE,
@@ -230,19 +230,11 @@ class Outcomes:
         return sides[0] - sides[1]
 
     def _body_quantile(self, body: Smooth, log_odds: Tensor) -> Tensor:
-        """Within a range, the CDF and its complement are blends of their values at the ends."""
         if not self.cut:
             return body.quantile(log_odds)[..., 0]
         low, high, _ = self._range()
-        ends = [body.log_odds(end[..., None]) for end in (low, high)]
-        below, above = (
-            torch.logaddexp(
-                logsigmoid(sign * ends[0]) + logsigmoid(-log_odds),
-                logsigmoid(sign * ends[1]) + logsigmoid(log_odds),
-            )
-            for sign in (1, -1)
-        )
-        return body.quantile(below - above)[..., 0].clamp(low, high)
+        ends = body.log_odds(low[..., None]), body.log_odds(high[..., None])
+        return body.quantile(log_odds_between(*ends, log_odds))[..., 0].clamp(low, high)
 
     def _pick(self, shares: Tensor, u: Tensor) -> Tensor:
         totals = shares.cumsum(0)

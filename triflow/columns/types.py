@@ -52,6 +52,11 @@ class ColumnType:
     def is_possible(self, x: Tensor) -> Tensor:
         return x.isfinite() & (x >= self.support.low) & (x <= self.support.high)
 
+    def within(self, low: float, high: float) -> tuple[float, float]:
+        """The least and the greatest value in this range. They are out of order if it has none."""
+        least, most = self.support.interior(torch.float64)
+        return max(low, least), min(high, most)
+
     def broad_log_density(self, x: Tensor, typical: Tensor) -> Tensor:
         """That of a law under which no value is absurd: a Cauchy law around the typical ones."""
         low, high = typical.quantile(typical.new_tensor([0.05, 0.95]))

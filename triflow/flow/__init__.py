@@ -1,7 +1,8 @@
 """The module, its calibration, its sampler and its conditioning."""
 
+from triflow.flow.conditional import Conditional
 from triflow.flow.cycle import Cycle
 from triflow.flow.module import TriangularFlow
 from triflow.flow.particles import ConditioningError
 
-__all__ = ["ConditioningError", "Cycle", "TriangularFlow"]
+__all__ = ["Conditional", "ConditioningError", "Cycle", "TriangularFlow"]

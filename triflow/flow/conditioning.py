@@ -1,13 +1,15 @@
-"""Draws given the values of some columns."""
+"""Draws and probabilities given what is known of some columns."""
 
 import math
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.special import ndtr
 
 from triflow import checks
 from triflow.cdfs.functions import Noise
@@ -15,10 +17,13 @@ from triflow.cdfs.normal import normal_to_log_odds
 from triflow.columns import Mixed
 from triflow.columns.outcomes import MISSING
 from triflow.flow.chunks import map_rows, sampling_chunk
+from triflow.flow.column_law import ColumnLaw
 from triflow.flow.coordinates import Coordinates
+from triflow.flow.importance import Sample, Weigh
+from triflow.flow.known import Known
 from triflow.flow.layers import Layers
-from triflow.flow.particles import BROKEN, Weigh, draw_noise
-from triflow.flow.sampler import Drawn, Known, complete
+from triflow.flow.particles import BROKEN, DISTINCT, ROUGH, ConditioningError, Demand, draw_noise
+from triflow.flow.sampler import Drawn, complete
 from triflow.flow.solving import Solver
 from triflow.modes import plain_mode
 
@@ -41,154 +46,233 @@ def upstream(weighted: Tensor, fixed: Tensor, parents: Sequence[Sequence[int]]) 
     needed = np.zeros(fixed.shape[::-1], dtype=bool)
     is_weighted, is_free = weighted.T.numpy(), ~fixed.T.numpy()
     for stage in reversed(range(len(parents))):
+        needed[stage] &= is_free[stage]
         needed[list(parents[stage])] |= is_weighted[stage] | needed[stage]
-    return torch.from_numpy(needed & is_free).T
+    return torch.from_numpy(needed).T
 
 
-def condition_noise(
-    noise: Tensor, conditions: Tensor, needed: Tensor, weigh: Weigh, generator: torch.Generator
-) -> None:
-    """Replace the entries of normal noise ``(n, stages)`` that each row's condition bears on.
+class Conditions:
+    """A flow, and a batch of conditions on it: ``known`` and ``contexts``, both on the CPU.
 
-    ``conditions`` ``(n,)`` indexes ``needed``, the result of ``upstream``. The weights are asked
-    for with noise of all stages.
+    A row is a function of normal noise. A known cell gives it a weight, its probability given the
+    cells before it. Only the noise that bears on that weight needs particles.
     """
-    rows = needed.any(1)[conditions].nonzero()[:, 0]
-    if not len(rows):
-        return
-    rows = rows[conditions[rows].argsort(stable=True)]
-    stages = needed.any(0).nonzero()[:, 0]
 
-    def weigh_needed(values: Tensor, which: Tensor) -> Tensor:
-        return weigh(
-            values.new_zeros(len(values), noise.shape[1]).index_copy_(1, stages, values), which
-        )
+    def __init__(
+        self,
+        coordinates: Coordinates,
+        layers: Layers,
+        known: Known,
+        contexts: Tensor,
+        generator: torch.Generator,
+    ) -> None:
+        self.coordinates, self.layers = coordinates, layers
+        self.contexts, self.generator = contexts, generator
+        self.types, self.order = coordinates.margins.types, coordinates.order.cpu()
+        can_miss = [isinstance(own, Mixed) and own.shares[MISSING] > 0 for own in self.types]
+        self.known = replace(known, present=known.present & torch.tensor(can_miss) & ~known.fixed)
+        self.ruled = any(own.relations for own in coordinates.mixed.values())
+        self.limited, self.picked = torch.zeros(2, *known.fixed.shape, dtype=torch.bool)
+        self.limited[:, [*known.ranges]] = True
+        for column, own in known.choices.items():
+            self.limited[:, column] |= own.picked | ~own.allowed.all(1)
+            self.picked[:, column] = own.picked & ~known.fixed[:, column]
+        self.weighted = (known.fixed & ~known.forced | self.known.present | self.limited)[
+            :, self.order
+        ]
 
-    # Populations of like size run together.
-    batches: dict[int, list[Tensor]] = {}
-    for own in rows.split(conditions[rows].unique_consecutive(return_counts=True)[1].tolist()):
-        for part in own.tensor_split(math.ceil(len(own) / _MOST_DRAWS)):
-            batches.setdefault((len(part) // 64).bit_length(), []).append(part)
-    for parts in batches.values():
-        counts = torch.tensor([len(part) for part in parts])
-        which, most = conditions[[int(part[0]) for part in parts]], int(counts.max())
-        drawn = draw_noise(weigh_needed, which, len(stages), most, generator)
-        noise[torch.cat(parts)[:, None], stages] = drawn[torch.arange(most) < counts[:, None]].to(
-            noise
-        )
+    def __len__(self) -> int:
+        return len(self.contexts)
 
+    def changed(self, known: Known, rows: Tensor | slice = slice(None)) -> "Conditions":
+        """Other conditions, with the contexts of these rows."""
+        return Conditions(self.coordinates, self.layers, known, self.contexts[rows], self.generator)
 
-def distinct_rows(tables: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """The first of each set of rows that are equal in all tables, and the set of each row."""
-    table = np.hstack(
-        [np.ascontiguousarray(own.numpy()).view(np.uint8) for own in tables if own.shape[1]]
-    )
-    keys = np.ascontiguousarray(table).view(f"V{table.shape[1]}")[:, 0]
-    _, first, sets = np.unique(keys, return_index=True, return_inverse=True)
-    return torch.from_numpy(first), torch.from_numpy(sets)
+    def take(self, rows: Tensor) -> "Conditions":
+        return self.changed(self.known.take(rows), rows)
 
+    @cached_property
+    def solver(self) -> Solver:
+        return Solver(self.types, replace(self.known, fixed=self.known.fixed | self.picked))
 
-def draw_given(
-    coordinates: Coordinates,
-    layers: Layers,
-    known: Known,
-    contexts: Tensor,
-    conditions: Tensor,
-    generator: torch.Generator,
-    noise: Tensor | None = None,
-) -> Tensor:
-    """A row for each index into the conditions: ``known`` and ``contexts``, which are on the CPU.
+    @cached_property
+    def needed(self) -> Tensor:
+        """The stages ``(conditions, stages)`` whose noise bears on the weight."""
+        wiring, fixed = self.coordinates.wiring, self.known.fixed
+        parents = [wiring.of(stage) for stage in range(wiring.stages)]
+        noisy = self.solver.noisy(fixed)
+        for column in self.known.choices:
+            noisy[:, column] |= self.limited[:, column] & ~fixed[:, column]
+        return upstream(self.weighted, fixed[:, self.order], parents) | noisy[:, self.order]
 
-    Normal ``noise`` ``(n, d)`` is used as it is, which only exact conditions allow.
-    """
-    wiring, order, device = coordinates.wiring, coordinates.order.cpu(), coordinates.spread.device
-    can_miss = [
-        isinstance(own, Mixed) and own.shares[MISSING] > 0 for own in coordinates.margins.types
-    ]
-    known = known._replace(present=known.present & torch.tensor(can_miss))
-    watched = torch.zeros_like(known.fixed)
-    for column, allowed in known.allowed.items():
-        watched[:, column] = ~allowed.all(1)
-    fixed, weighted = known.fixed[:, order], (known.fixed | known.present | watched)[:, order]
-    needed = upstream(weighted, fixed, [wiring.of(stage) for stage in range(wiring.stages)])
-    solver = Solver(coordinates.margins.types, known)
-    needed |= (watched & ~known.fixed | solver.noisy(watched))[:, order]
-    last = int(weighted.any(0).cumsum(0).argmax())  # later stages do not change the weights
-    # A stage on which no condition bears is drawn afresh, which needs no root search.
-    inverted = (needed.any(0) | (noise is not None)).tolist()
-    like = layers.networks.biases[0]
-    ruled = any(own.relations for own in coordinates.mixed.values())
+    def draw(self, which: Tensor, demand: Demand = DISTINCT, noise: Tensor | None = None) -> Tensor:
+        """A row ``(n, d)`` for each index. If the demand is not strict, one may be all NaN.
 
-    def build(noise: Tensor, which: Tensor, weighing: bool) -> Tensor:
-        rows, stages = which[:, 0], last + 1 if weighing else wiring.stages
-        own, fresh = known.take(rows, device), Noise.fresh((stages, len(rows)), like, generator)
-        if chosen := [stage for stage in range(stages) if inverted[stage]]:
-            wide = normal_to_log_odds(noise.T[chosen].to(device))
+        Normal ``noise`` ``(n, d)`` is used as it is, which only exact conditions allow.
+        """
+        if exact := noise is not None:
+            if self.needed.any():
+                raise ValueError(
+                    "qmc=True can be given only columns whose parents are all given too; fit with "
+                    "those columns first in order"
+                )
+        else:
+            noise = torch.randn(len(which), len(self.order), generator=self.generator)
+            if self.needed.any():
+                first, sets = self.known.kinds(self.contexts)
+                self._condition(noise, first[sets][which], demand)
+        assert noise is not None
+        rows = self._map(partial(self._rows, exact), noise, which)
+        met, rows = rows[:, -1] > 0, rows[:, :-1]
+        if demand.strict and not met.all():
+            raise ConditioningError(
+                f"the condition is impossible under the model, in row {int(met.byte().argmin())}; "
+                "check its ranges and sets against the columns' supports and rules"
+            )
+        return rows if met.all() else rows.where(met[:, None], math.nan)
+
+    def log_marginals(self, demand: Demand = ROUGH) -> Tensor:
+        """The log density or probability of all that is known, in the data's units, as float64."""
+        known, needed = self.known, self.needed.any(1)
+        totals = torch.zeros(len(self), dtype=torch.float64)
+        if len(plain := (~needed).nonzero()[:, 0]):
+            noise = torch.zeros(1, len(self.order)).expand(len(plain), -1)
+            totals[plain] = self._map(self._weigh, noise, plain).cpu().double()
+        for group in self._groups(needed.nonzero()[:, 0]):
+            totals[group] = self._populate(group, 1, demand)[0].log_evidence
+        x = known.values.T.to(self.coordinates.spread.device)
+        stepped, margins = self.coordinates.margins.stepped, self.coordinates.margins
+        slopes = margins(x.where(stepped, x.nan_to_num(0)))[1]
+        outside = torch.logical_or(*self.coordinates.outside(x, closed=True))
+        slopes = slopes.masked_fill(outside, -math.inf).T.cpu()
+        totals = totals.masked_fill(self._is_broken(totals), -math.inf)
+        return totals + slopes.where(known.fixed & ~known.forced, 0).sum(1)
+
+    def _is_broken(self, log_weights: Tensor) -> Tensor:
+        penalised = self.ruled or self.known.ranges or self.known.choices
+        return log_weights <= (BROKEN / 2 if penalised else -math.inf)
+
+    def _condition(self, noise: Tensor, which: Tensor, demand: Demand) -> None:
+        """Replace the entries of the noise that each row's condition bears on."""
+        rows = self.needed.any(1)[which].nonzero()[:, 0]
+        rows = rows[which[rows].argsort(stable=True)]
+        widths = self.needed.sum(1).tolist()
+        batches: dict[tuple[int, int], list[Tensor]] = {}  # populations of like size run together
+        for own in rows.split(which[rows].unique_consecutive(return_counts=True)[1].tolist()):
+            for part in own.tensor_split(math.ceil(len(own) / _MOST_DRAWS)):
+                key = widths[which[part[0]]], (len(part) // 64).bit_length()
+                batches.setdefault(key, []).append(part)
+        for parts in batches.values():
+            counts, places = torch.tensor([len(part) for part in parts]), torch.cat(parts)
+            group = which[[int(part[0]) for part in parts]]
+            sample, stages = self._populate(group, int(counts.max()), demand)
+            drawn = sample.noise[torch.arange(int(counts.max())) < counts[:, None]]
+            noise[places[:, None], stages.repeat_interleave(counts, 0)] = drawn
+
+    def _groups(self, conditions: Tensor) -> Iterator[Tensor]:
+        widths = self.needed.sum(1)[conditions]
+        return (conditions[widths == width] for width in widths.unique())
+
+    def _populate(self, group: Tensor, draws: int, demand: Demand) -> tuple[Sample, Tensor]:
+        """For conditions that need equally many stages; also gives those of each."""
+        stages = self.needed[group].nonzero()[:, 1].view(len(group), -1)
+
+        def weigh(values: Tensor, members: Tensor) -> Tensor:
+            noise = values.new_zeros(len(values), len(self.order))
+            return self._map(
+                self._weigh, noise.scatter_(1, stages[members], values), group[members]
+            )
+
+        members, width = torch.arange(len(group)), stages.shape[1]
+        share = replace(demand, rivals=int(self.needed.any(1).sum()))
+        return draw_noise(weigh, members, width, draws, self.generator, share), stages
+
+    def _map(self, function: Weigh, noise: Tensor, which: Tensor) -> Tensor:
+        def apply(noise: Tensor, which: Tensor) -> Tensor:
+            return function(noise, which[:, 0])
+
+        chunk = sampling_chunk(self.coordinates)
+        return map_rows(apply, (len(noise),), (noise, which[:, None]), chunk)
+
+    def _weigh(self, noise: Tensor, which: Tensor) -> Tensor:
+        present = which.unique_consecutive()
+        stages = int(self.weighted[present].any(0).cumsum(0).argmax()) + 1  # later ones add nothing
+        return self._build(noise, which, self.needed[present].any(0)[:stages].tolist())[1]
+
+    def _rows(self, exact: bool, noise: Tensor, which: Tensor) -> Tensor:
+        """With a further column, which is 1 where a row meets its condition."""
+        # A stage on which no condition bears is drawn afresh, which needs no root search.
+        inverted = (self.needed[which.unique_consecutive()].any(0) | exact).tolist()
+        rows, log_weights = self._build(noise, which, inverted, whole=True)
+        return torch.cat([rows, ~self._is_broken(log_weights)[:, None]], 1)
+
+    def _build(
+        self, noise: Tensor, which: Tensor, inverted: list[bool], whole: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """The log weights of as many leading stages as ``inverted`` has, and the ``whole`` rows."""
+        coordinates, like = self.coordinates, self.layers.networks.biases[0]
+        known, context = self.known.take(which, like.device), self.contexts[which].to(like.device)
+        noise = noise.to(like.device)
+        fresh = Noise.fresh((len(inverted), len(which)), like, self.generator)
+        if chosen := [stage for stage, own in enumerate(inverted) if own]:
+            wide = normal_to_log_odds(noise.T[chosen])
             fresh = fresh._replace(log_odds=fresh.log_odds.to(wide.dtype))
             fresh.log_odds[chosen] = wide
 
         def draw(count: int) -> Drawn:
-            leading = Noise(fresh.picks[:count], fresh.log_odds[:count], generator)
-            context = contexts[rows].to(device)
-            return complete(coordinates, layers, context, leading, inverted[:count], own)
+            leading = Noise(fresh.picks[:count], fresh.log_odds[:count], self.generator)
+            return complete(coordinates, self.layers, context, leading, inverted[:count], known)
 
-        log_weights = solver.solve(own, rows, noise, lambda count: draw(count).values.T)
-        values, _, scores = draw(stages)
-        if not weighing:
-            return own.values.where(own.fixed, coordinates.restore(values).T)
-        log_weights += (
-            cast(Tensor, scores).nan_to_num(-math.inf, None, BROKEN if ruled else -math.inf).sum(0)
+        def rows_of(values: Tensor) -> Tensor:
+            values = torch.cat([values, values.new_zeros(noise.shape[1] - len(values), len(which))])
+            return known.values.where(known.fixed, coordinates.restore(values).T)
+
+        log_weights = self._pick(known, which, noise)
+        ranged = [stage for stage in range(len(inverted)) if int(self.order[stage]) in known.ranges]
+        for start, stop in zip([-1, *ranged], [*ranged, len(inverted)], strict=True):
+            log_weights += self.solver.solve(
+                known, which, noise, lambda count: draw(count).values.T, range(start + 1, stop + 1)
+            )
+            if stop < len(inverted):
+                earlier = rows_of(draw(stop).values) if stop else known.values
+                log_weights += self._cut(known, stop, earlier, context, noise[:, stop])
+        values, _, scores = draw(len(inverted))
+        scores = cast(Tensor, scores).nan_to_num(
+            -math.inf, None, BROKEN if self.ruled else -math.inf
         )
-        for stage, column in enumerate(order[:stages].tolist()):
-            if (allowed := own.allowed.get(column)) is not None:
-                codes = values[stage].nan_to_num(allowed.shape[1] - 1).long()
-                log_weights += allowed.gather(1, codes[:, None])[:, 0].log()
+        log_weights += scores.where(~known.forced.T[self.order[: len(scores)]], 0).sum(0)
+        rows = rows_of(values) if whole or known.ranges or known.choices else known.values
+        return rows, log_weights + self._penalties(known, which, rows)
+
+    def _pick(self, known: Known, which: Tensor, noise: Tensor) -> Tensor:
+        """Fix each cell that has a set at one of its values, in place, with even chances."""
+        log_weights = noise.new_zeros(len(which), dtype=torch.float64)
+        for column, own in known.choices.items():
+            rows, u = self.picked[which, column].to(noise.device), ndtr(noise[:, column].double())
+            known.values[:, column] = own.pick(u).where(rows, known.values[:, column])
+            known.fixed[:, column] |= rows
+            log_weights += own.allowed.sum(1).log().where(rows, 0)
         return log_weights
 
-    def run(noise: Tensor, which: Tensor, weighing: bool = True) -> Tensor:
-        function, chunk = partial(build, weighing=weighing), sampling_chunk(coordinates)
-        return map_rows(function, (len(noise),), (noise, which[:, None]), chunk)
+    def _cut(self, known: Known, stage: int, x: Tensor, context: Tensor, noise: Tensor) -> Tensor:
+        """Draw a free cell within its range, in place. Its weight is the range's probability."""
+        column = int(self.order[stage])
+        law = ColumnLaw(self.coordinates, self.layers, column, x, context)
+        values, log_mass = law.within(*known.ranges[column], normal_to_log_odds(noise.double()))
+        rows = law.open & (log_mass > -math.inf) & ~known.fixed[:, column]
+        known.values[:, column] = values.where(rows, known.values[:, column])
+        known.fixed[:, column] |= rows
+        known.forced[:, column] |= rows
+        return log_mass.where(rows, 0)
 
-    if noise is None:
-        noise = torch.randn(len(conditions), wiring.stages, generator=generator)
-        parts = known.values.nan_to_num(math.inf), known.fixed, known.present, contexts
-        first, sets = distinct_rows([*parts, *known.allowed.values()])
-        condition_noise(noise, first[sets][conditions], needed, run, generator)
-    elif needed.any():
-        raise ValueError(
-            "qmc=True can be given only columns whose parents are all given too; fit with "
-            "those columns first in order"
-        )
-    return run(noise, conditions, weighing=False)
-
-
-def draw_batch(
-    coordinates: Coordinates,
-    layers: Layers,
-    n: tuple[int, ...],
-    rows: tuple[int, ...],
-    values: Tensor,
-    contexts: Tensor,
-    generator: torch.Generator,
-    qmc: bool = False,
-    filling: bool = False,
-) -> Tensor:
-    """Draws ``(*n, *rows, d)``. ``values``, NaN where free, and ``contexts`` broadcast to that.
-
-    When ``filling``, a free value is drawn given that it is not missing.
-    """
-    dtype = torch.promote_types(coordinates.spread.dtype, values.dtype)
-    batch = torch.broadcast_shapes(values.shape[:-1], contexts.shape[:-1])
-    count, width = math.prod(batch), values.shape[-1]
-    with plain_mode():
-        values, contexts = (
-            x.cpu().to(dtype).expand(*batch, -1).reshape(count, x.shape[-1])
-            for x in (values, contexts)
-        )
-        conditions, noise = torch.arange(count).view(batch).expand(n + rows).flatten(), None
-        if qmc:  # every context gets the same points
-            noise = sobol_scores(math.prod(n), width, generator).to(dtype)
-            noise = noise.repeat_interleave(math.prod(rows), dim=0)
-        known = Known(values, ~values.isnan(), values.isnan() & filling, {})
-        drawn = draw_given(coordinates, layers, known, contexts, conditions, generator, noise)
-        return drawn.view(*n, *rows, width)
+    def _penalties(self, known: Known, which: Tensor, rows: Tensor) -> Tensor | float:
+        """For cells outside their ranges and sets. Tempering can follow the gap into a range."""
+        total: Tensor | float = 0.0
+        for column, (low, high) in known.ranges.items():
+            x = rows[:, column]
+            gap = (x - x.clamp(low, high)).abs() / (x.abs() + x.clamp(low, high).abs())
+            total += (BROKEN * (1 + 100 * gap.nan_to_num(1))).where(~((x >= low) & (x <= high)), 0)
+        for column, own in known.choices.items():
+            watched = self.limited[which, column].to(rows.device)
+            total += BROKEN * (watched & ~own.allow(rows[:, column]))
+        return total

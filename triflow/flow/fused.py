@@ -17,7 +17,7 @@ from triflow.columns.relations import Form, Relations
 from triflow.flow.coordinates import Coordinates
 from triflow.flow.layers import Layers
 
-FREE, FIXED, PRESENT = range(3)  # what is known of a cell
+FREE, FIXED, PRESENT, SCORED = range(4)  # what is known of a cell; the last is free, and scored
 _DEEPEST, _MOST_COMPONENTS, _MOST_OUTCOMES = 16, 64, 128  # as in the kernels
 _CELLS_A_JOB = 2**13  # about a millisecond's work, which is worth a thread
 _MANY_CELLS = 2**16

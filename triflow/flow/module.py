@@ -1,5 +1,6 @@
 """The triangular flow."""
 
+import copy
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -13,17 +14,18 @@ from triflow import checks
 from triflow.cdfs import CDF
 from triflow.cdfs.functions import uniform_noise
 from triflow.cdfs.normal import log_odds_to_normal, normal_to_log_odds
-from triflow.checks import Data, Name
+from triflow.checks import Data, Name, Seed
 from triflow.columns import ColumnType, Continuous
 from triflow.columns.laws import Conditionals
 from triflow.conditioners import Architecture, Features, Section, Wiring
 from triflow.files import FilePath
-from triflow.flow import config, fused, sampler
+from triflow.flow import config, fused, questions, sampler
 from triflow.flow.calibration import calibrate
 from triflow.flow.chunks import map_rows, sampling_chunk, scoring_chunk
-from triflow.flow.conditioning import draw_batch
+from triflow.flow.conditional import Conditional
 from triflow.flow.coordinates import Coordinates, Encoded
-from triflow.flow.distribution import FlowDistribution
+from triflow.flow.distribution import FlowDistribution, FlowTransform, distribution_class
+from triflow.flow.embedding import Embedding
 from triflow.flow.layers import Layers
 from triflow.flow.matching import match_tails
 from triflow.flow.parts import leading_block
@@ -109,6 +111,7 @@ class TriangularFlow(nn.Module):
         layers = Layers(wiring, places[self.context :], cdf, hidden_features, generator)
         self.coordinates, self.layers = Coordinates(types, wiring, columns, frequencies), layers
         self.history: History | None = None
+        self.embedding: Embedding | None = None
 
     @property
     def order(self) -> tuple[int, ...]:
@@ -199,31 +202,50 @@ class TriangularFlow(nn.Module):
         self,
         n: int | Sequence[int] = (),
         context: Data | None = None,
-        given: Mapping[Any, Data] | None = None,
+        given: Mapping[Any, Any] | None = None,
         qmc: bool = False,
         generator: torch.Generator | None = None,
+        *,
+        do: Mapping[Any, Data] | None = None,
     ) -> Tensor:
         """Draws ``(*n, d)``, or ``(*n, B, d)`` for contexts ``(B, c)``, without gradients.
 
         Args:
             n: A count or a shape.
             context: One context, or a batch of them.
-            given: ``{column: value}``, with one value or one for each row. The draws are exact if
-                the parents of these columns are given too. Otherwise they come from a particle
-                sampler, which raises ``ConditioningError`` rather than give a poor sample.
+            given: ``{column: value}``, with one value, one for each row, or an ``Interval``. The
+                draws are exact if the parents of these columns have values too. Otherwise they come
+                from particles, and a poor sample raises ``ConditioningError``.
             qmc: Whether to use scrambled Sobol points. A power of two is the best count for them.
             generator: Makes the draws repeatable.
+            do: ``{column: value}`` to set from outside. Only the columns that depend on it change.
         """
-        if given is None and not qmc:
+        if given is None and do is None and not qmc:
             return self._draw(n, context, generator)
-        contexts = self.as_context(context)
-        shape, rows = checks.check_sample_shape(n), tuple(contexts.shape[:-1])
-        values = checks.as_given(
-            {} if given is None else given, self.features, self.names, shape + rows, self.dtype
+        shape, contexts = checks.check_sample_shape(n), self.as_context(context)
+        return questions.sample(
+            self, shape, contexts, given, do, qmc, checks.as_generator(generator)
         )
-        checks.check_supported(values, "given", self.supports)
-        draws = checks.as_generator(generator)
-        return draw_batch(self.coordinates, self.layers, shape, rows, values, contexts, draws, qmc)
+
+    @torch.no_grad()
+    def conditional(
+        self, column: Name, given: Any = None, context: Data | None = None, *, seed: Seed = 0
+    ) -> Conditional:
+        """The law of one column in each of B rows: its mean, quantiles, CDF, density and draws.
+
+        Args:
+            column: An index or a name.
+            given: A mapping as for ``sample``, with one value or B for each column, or a frame of B
+                rows. In a frame, NaN is not known, and the column itself is not read.
+            context: One context, or B.
+            seed: For a law that comes from draws.
+
+        Examples:
+            >>> law = TriangularFlow(2).conditional(1, {0: [-1.0, 0.0, 1.0]})
+            >>> law.quantile([0.05, 0.95]).shape
+            torch.Size([2, 3])
+        """
+        return questions.conditional(self, column, given, context, checks.as_generator(seed))
 
     @torch.no_grad()
     def impute(
@@ -232,16 +254,38 @@ class TriangularFlow(nn.Module):
         context: Data | None = None,
         n: int | Sequence[int] = (),
         generator: torch.Generator | None = None,
+        *,
+        point: bool = False,
     ) -> Tensor:
-        """Copies ``(*n, ..., d)`` of the rows, with each NaN drawn given the row's other cells."""
-        values = self.as_rows(x)
-        checks.check_supported(values, "x", self.supports)
-        contexts = self.as_context(context)
-        shape, rows = checks.check_sample_shape(n), checks.check_broadcast(values, "x", contexts)
-        draws = checks.as_generator(generator)
-        return draw_batch(
-            self.coordinates, self.layers, shape, rows, values, contexts, draws, filling=True
-        )
+        """Copies ``(*n, ..., d)`` of the rows, with each NaN drawn given the row's other cells.
+
+        With ``point``, there is one copy, and each NaN becomes the mean of its law.
+        """
+        shape = checks.check_copies_wanted(checks.check_sample_shape(n), point)
+        rows, contexts = self.as_rows(x), self.as_context(context)
+        return questions.impute(self, rows, contexts, shape, checks.as_generator(generator))
+
+    @torch.no_grad()
+    def marginal_log_prob(self, x: Data, context: Data | None = None, *, seed: Seed = 0) -> Tensor:
+        """The log density ``(...)`` of the cells that are not NaN.
+
+        It is exact if their parents are among them, and otherwise estimated by particles.
+        """
+        rows, contexts = self.as_rows(x), self.as_context(context)
+        return questions.marginal_log_prob(self, rows, contexts, checks.as_generator(seed))
+
+    @torch.no_grad()
+    def blame(self, x: Data, context: Data | None = None, *, seed: Seed = 0) -> Tensor:
+        """``(..., d)``: if one cell of a row is a stray value, the chance that it is each."""
+        rows, contexts = self.as_rows(x), self.as_context(context)
+        return questions.blame(self, rows, contexts, checks.as_generator(seed))
+
+    @torch.no_grad()
+    def counterfactual(
+        self, x: Data, do: Mapping[Any, Data], context: Data | None = None
+    ) -> Tensor:
+        """The rows as they would have been with these values set. Each cell keeps its rank."""
+        return questions.counterfactual(self, self.as_rows(x), do, self.as_context(context))
 
     def rsample(
         self,
@@ -250,16 +294,28 @@ class TriangularFlow(nn.Module):
         generator: torch.Generator | None = None,
     ) -> Tensor:
         """Like ``sample``, with gradients in the parameters and the context."""
-        for own in self.coordinates.mixed.values():
-            raise ValueError(
-                f"column {self.names[own.column] if self.names else own.column!r} has discrete "
-                "values, whose draws have no gradient; use sample"
-            )
+        self._check_differentiable()
         return self._draw(n, context, generator)
+
+    def sample_and_log_prob(
+        self,
+        n: int | Sequence[int] = (),
+        context: Data | None = None,
+        generator: torch.Generator | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Draws and their log densities, in one pass. It records gradients, as ``rsample`` does."""
+        if torch.is_grad_enabled():
+            self._check_differentiable()
+        both = self._draw(n, context, generator, scored=True)
+        return both[..., :-1].contiguous(), both[..., -1].contiguous()
 
     def distribution(self, context: Data | None = None) -> FlowDistribution:
         """The flow as a ``torch.distributions.Distribution``, with one law for each context."""
-        return FlowDistribution(self, self.as_context(context))
+        return distribution_class()(self.without_embedding(), self.as_context(context))
+
+    def transform(self, context: Data | None = None) -> FlowTransform:
+        """``from_normal`` as a ``torch.distributions.Transform``, with its log-determinant."""
+        return FlowTransform(self.without_embedding(), self.as_context(context))
 
     def marginal(self, k: int) -> "TriangularFlow":
         """A new flow of the columns ``sorted(order[:k])``, whose density is the exact marginal."""
@@ -279,7 +335,7 @@ class TriangularFlow(nn.Module):
         flow = TriangularFlow.from_arguments(arguments, seed=0)
         state = {}
         for (name, ours), theirs in zip(
-            self.state_dict().items(), flow.state_dict().values(), strict=True
+            self.without_embedding().state_dict().items(), flow.state_dict().values(), strict=True
         ):
             if name.startswith("coordinates.margins."):
                 state[name] = ours[..., columns]
@@ -289,6 +345,7 @@ class TriangularFlow(nn.Module):
                 block, state[name] = leading_block(ours, theirs), ours.new_zeros(theirs.shape)
                 leading_block(state[name], block).copy_(block)
         flow.load_state_dict(state, assign=True)
+        flow.embedding = copy.deepcopy(self.embedding)
         return flow.to(self.device)
 
     def calibrate(
@@ -331,12 +388,14 @@ class TriangularFlow(nn.Module):
 
     def to_config(self) -> dict[str, Any]:
         """The flow's shape, as the JSON of a model file."""
-        return config.to_json(self.arguments())
+        embedding = {"embedding": self.embedding.to_config()} if self.embedding else {}
+        return config.to_json(self.arguments()) | embedding
 
     @classmethod
     def from_config(cls, saved: dict[str, Any], cdf: CDF | None) -> "TriangularFlow":
         """An untrained flow of a saved shape."""
-        return cls.from_arguments(config.from_json(saved, cdf), seed=0)
+        own = {key: value for key, value in saved.items() if key != "embedding"}
+        return cls.from_arguments(config.from_json(own, cdf), seed=0)
 
     @classmethod
     def from_arguments(
@@ -358,7 +417,17 @@ class TriangularFlow(nn.Module):
 
     def as_context(self, context: Data | None) -> Tensor:
         """The same for contexts. A flow without a context gets one of width zero."""
+        if self.embedding and context is not None:
+            context = self.embedding(context)
         return checks.as_context(context, self.context, self.context_names)
+
+    def without_embedding(self) -> "TriangularFlow":
+        """The flow whose contexts are what ``as_context`` gives. It shares all layers."""
+        if not self.embedding:
+            return self
+        own = copy.copy(self)
+        own._modules = self._modules | {"embedding": None}
+        return own
 
     def extra_repr(self) -> str:
         return f"features={self.features}, context={self.context}, cdf={self.cdf!r}"
@@ -378,6 +447,13 @@ class TriangularFlow(nn.Module):
     def blueprint(self) -> object:
         """A value whose ``repr`` tells a checkpoint whether it belongs to this flow."""
         return self.arguments() | {"cdf": (type(self.cdf).__name__, self.cdf.size)}
+
+    def _check_differentiable(self) -> None:
+        for own in self.coordinates.mixed.values():
+            raise ValueError(
+                f"column {self.names[own.column] if self.names else own.column!r} has discrete "
+                "values, whose draws have no gradient; use sample"
+            )
 
     def _laws(self, section: Section, x: Tensor, context: Tensor) -> tuple[Conditionals, Encoded]:
         encoded = self.coordinates(x[:, : section.stop], context).of_stages(
@@ -416,7 +492,7 @@ class TriangularFlow(nn.Module):
         points = self.as_rows(x)
         if not self.coordinates.mixed:  # in a table, NaN is a value
             checks.check_range(
-                points, "x", -math.inf, math.inf, "drop that row or fill the value in"
+                points, "x", -math.inf, math.inf, "score a row with holes by marginal_log_prob"
             )
         parts = [
             self._map(
@@ -437,15 +513,24 @@ class TriangularFlow(nn.Module):
         return self._map(invert, points, name, context, sampling_chunk(self.coordinates))
 
     def _draw(
-        self, n: int | Sequence[int], context: Data | None, generator: torch.Generator | None
+        self,
+        n: int | Sequence[int],
+        context: Data | None,
+        generator: torch.Generator | None,
+        scored: bool = False,
     ) -> Tensor:
+        """If they are ``scored``, a further column has the log densities."""
         contexts = self.as_context(context)
         batch = checks.check_sample_shape(n) + contexts.shape[:-1]
 
         def draw(context: Tensor) -> Tensor:
             context = context.to(self.device, self.dtype)
-            drawn = sampler.draw(self.coordinates, self.layers, context, generator)
-            return self.coordinates.restore(drawn.values).T
+            drawn = sampler.draw(self.coordinates, self.layers, context, generator, scored)
+            x = self.coordinates.restore(drawn.values)
+            if drawn.scores is not None:
+                scores = (drawn.scores + self.coordinates.margins(x)[1]).sum(0, keepdim=True)
+                x = torch.cat([x, scores.to(x)])
+            return x.T
 
         return map_rows(draw, batch, (contexts,), sampling_chunk(self.coordinates))
 

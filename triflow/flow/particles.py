@@ -1,27 +1,37 @@
-"""Draw normal noise in proportion to a weight, by tempering: resample, move, and check the result.
+"""Draw normal noise in proportion to a weight, and check the result.
 
-Each condition gets a population, cut into islands that resample alone. The spread between the
-islands then measures the effective sample size, which weights alone would overstate.
+Importance sampling is tried first. Where it falls short, the weight is tempered: each condition
+gets a population, cut into islands that resample alone. The spread between the islands then
+measures the effective sample size, which weights alone would overstate.
 
 Tensors are ``(conditions, islands, particles, ...)``, on the CPU.
 """
 
 import math
-from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-# (noise (n, k), the condition of each row (n,)) -> log weights (n,)
-Weigh = Callable[[Tensor, Tensor], Tensor]
+from triflow.flow.importance import (
+    Sample,
+    Weigh,
+    adapt,
+    effective_size,
+    resample,
+    tempering,
+    weigh_all,
+)
 
 _ISLANDS = 8
-_PARTICLES = (256, 4096)  # for one draw: when there are many conditions, and when there are few
+_PARTICLES = (192, 8192)  # of a condition: when there are many, and when there are few
+_MOST_TEMPERED = 2048  # unless the draws are more
 _PARTICLES_AT_ONCE = 2**16
 # Times the particles, and whether they are tempered. Where weights come in spikes, as a sum in
 # cents gives them, moves find little, and many plain draws do better.
 _ATTEMPTS = ((1, True), (32, False), (4, True), (512, False), (16, True), (8192, False))
 _MOST_PARTICLES = 2**21  # of one condition
+_HOPELESS = 2**16  # if none of so many meets a condition, it is given up
 # The log weight of each rule that a particle breaks. Tempering can then mend them one at a time.
 BROKEN = -1e4
 _MOST_TEMPERATURES = 40
@@ -32,43 +42,90 @@ class ConditioningError(ValueError):
     """No sample of good quality could be drawn for a condition."""
 
 
+@dataclass(frozen=True)
+class Demand:
+    """What a sample must be.
+
+    Attributes:
+        each: The effective particles for each draw. With 4, next to none is repeated.
+        strict: Whether a poor sample is an error. Otherwise any is taken that meets the condition.
+        attempts: How many of the ever harder attempts are made.
+        rivals: The number of conditions that share the time.
+    """
+
+    each: float
+    strict: bool
+    attempts: int = len(_ATTEMPTS)
+    rivals: int = 1
+
+
+DISTINCT = Demand(4, strict=True)  # rows that a user sees
+FOR_STATISTICS = Demand(0.5, strict=True)
+FOR_HOLES = Demand(4, strict=False, attempts=4)
+ROUGH = Demand(0.5, strict=False, attempts=2)
+
+
 def draw_noise(
-    weigh: Weigh, conditions: Tensor, width: int, draws: int, generator: torch.Generator
-) -> Tensor:
-    """``(conditions, draws, width)``. A condition that goes badly is tried again, harder."""
-    noise = torch.empty(len(conditions), draws, width)
-    least = min(max(2 * _PARTICLES[1] // len(conditions), _PARTICLES[0]), _PARTICLES[1])
-    size = max(least, math.ceil(1.5 * draws))
-    for some in torch.arange(len(conditions)).split(max(_PARTICLES_AT_ONCE // size, 1)):
-        noise[some] = _draw(weigh, conditions[some], width, draws, size, generator, _ATTEMPTS)
-    return noise
-
-
-def _draw(
     weigh: Weigh,
     conditions: Tensor,
     width: int,
     draws: int,
-    size: int,
     generator: torch.Generator,
-    attempts: tuple[tuple[int, bool], ...],
-) -> Tensor:
-    (effort, tempered), *later = attempts
+    demand: Demand = DISTINCT,
+) -> Sample:
+    """Noise ``(conditions, draws, width)``. A condition that goes badly is tried again, harder."""
+    least = min(
+        max(4 * _PARTICLES[1] // max(len(conditions), demand.rivals), _PARTICLES[0]), _PARTICLES[1]
+    )
+    size = max(least, math.ceil(min(1.5, 2 * demand.each) * draws))
+    tempered = max(min(least, _MOST_TEMPERED), math.ceil(1.5 * draws))
+    wanted, parts = max(demand.each * draws, least / 4), []
+    for some in conditions.split(max(_PARTICLES_AT_ONCE // size, 1)):
+        sample = adapt(weigh, some, (draws, width), size, wanted, generator)
+        poor = (sample.effective < wanted) | (sample.log_evidence < BROKEN / 2)
+        _improve(sample, poor, weigh, some, tempered, wanted, generator, demand, 0)
+        parts.append(sample)
+    return Sample(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def _improve(
+    sample: Sample,
+    poor: Tensor,
+    weigh: Weigh,
+    conditions: Tensor,
+    size: int,
+    wanted: float,
+    generator: torch.Generator,
+    demand: Demand,
+    attempt: int,
+) -> None:
+    """Draw the poor conditions again, in place."""
+    (effort, tempered), (_, draws, width) = _ATTEMPTS[attempt], sample.noise.shape
     count = min(effort * size, max(_MOST_PARTICLES * 8 // max(width, 8), size))
-    population = _Population(weigh, conditions, count, width, generator)
-    noise, effective = population.draw(draws, moves=round(6 * effort**0.5) * tempered)
-    needed = min(max(draws // 20, _LEAST_EFFECTIVE[0]), _LEAST_EFFECTIVE[1])
-    poor = (~(effective >= needed)).nonzero()[:, 0]
-    if len(poor) and not later:
-        raise ConditioningError(
-            f"the condition is too unlikely under the model: {count:,} particles gave an "
-            f"effective sample size of {effective[poor[0]]:.0f}, and {needed} are needed. Check "
-            "its values and units, or fit with the given columns first in order, which is exact"
-        )
+    needed = min(max(draws // 20, _LEAST_EFFECTIVE[0]), _LEAST_EFFECTIVE[1]) if demand.strict else 1
     # Few at a time, so that a hopeless condition is reported before the others are worked on.
-    for some in poor.split(max(_PARTICLES_AT_ONCE // (later[0][0] * size), 1)) if len(poor) else ():
-        noise[some] = _draw(weigh, conditions[some], width, draws, size, generator, tuple(later))
-    return noise
+    for some in (
+        poor.nonzero()[:, 0].split(max(_PARTICLES_AT_ONCE // count, 1)) if poor.any() else ()
+    ):
+        population = _Population(weigh, conditions[some], count, width, generator)
+        own = population.draw(draws, wanted, moves=round(6 * effort**0.5) * tempered)
+        short = ~(own.effective >= needed)
+        unmet = own.log_evidence.maximum(sample.log_evidence[some]) < BROKEN / 2
+        hopeless = count >= _HOPELESS and bool(unmet.all())
+        if short.any() and attempt + 1 < demand.attempts and not hopeless:
+            _improve(
+                own, short, weigh, conditions[some], size, wanted, generator, demand, attempt + 1
+            )
+        elif short.any() and demand.strict:
+            raise ConditioningError(
+                f"the condition is impossible or too unlikely: {count:,} particles gave an "
+                f"effective sample size of {own.effective[short][0]:.0f}, and {needed} are needed. "
+                "Check its values and units, or fit with the given columns first in order, which "
+                "is exact"
+            )
+        better = own.log_evidence > sample.log_evidence[some] + BROKEN / 2
+        for whole, part in zip(sample, own, strict=True):
+            whole[some[better]] = part[better]
 
 
 class _Population:
@@ -83,50 +140,40 @@ class _Population:
         self.power = torch.zeros(count, 1, 1, dtype=torch.float64)
         self.stride = torch.ones(count, 1, 1, 1)
 
-    def draw(self, draws: int, moves: int) -> tuple[Tensor, Tensor]:
-        """Each condition's draws, and the effective size behind them. No moves, no tempering."""
-        weights = self.log_weights.flatten(1).softmax(1)
-        effective = 1 / weights.square().sum(1)
-        # Where the weights are even enough, resampling alone repeats almost nothing.
-        tempered = ~(effective >= max(4 * draws, 3 * _LEAST_EFFECTIVE[0]))
-        best = self.log_weights.flatten(1).amax(1)
-        tempered |= best < BROKEN / 2
-        which = (tempered & (best > -math.inf) & bool(moves)).nonzero()[:, 0]
+    def draw(self, draws: int, wanted: float, moves: int) -> Sample:
+        """With no moves, or where ``wanted`` particles are effective, there is no tempering."""
+        plain, best = self.log_weights.flatten(1).softmax(1), self.log_weights.flatten(1).amax(1)
+        tempered = ~(effective_size(plain) >= wanted) | (best < BROKEN / 2)
+        tempered &= (best > -math.inf) & bool(moves)
+        which = tempered.nonzero()[:, 0]
         for _ in range(_MOST_TEMPERATURES):
             if not len(which):
                 break
             self._heat(which)
             self._move(which, moves)
             which = which[self.power[which, 0, 0] < 1]
-        shares = self.log_masses.softmax(1).nan_to_num(1 / _ISLANDS)
-        even = shares.repeat_interleave(self.noise.shape[2], dim=1) / self.noise.shape[2]
-        places = self._resample(even.where(tempered[:, None], weights), draws)
+        left = ((1 - self.power) * self.log_weights).nan_to_num(-math.inf, None, -math.inf)
+        log_weights = (self.log_masses[..., None] + left).flatten(1)
+        weights = log_weights.softmax(1).nan_to_num(0)
+        places = resample(weights, draws, self.generator)
         places = places[:, torch.randperm(draws, generator=self.generator)]
         noise = self.noise.flatten(1, 2).take_along_dim(places[..., None], dim=1)
 
-        reached = self._effective_size(shares, noise) * (self.power[:, 0, 0] == 1)
+        shares = self.log_masses.softmax(1).nan_to_num(1 / _ISLANDS)
+        reached = effective_size(weights)
+        reached = self._effective_size(shares, noise).minimum(reached).where(tempered, reached)
         reached *= self.log_weights.flatten(1).gather(1, places).amin(1) > BROKEN / 2
-        return noise, reached.where(tempered, effective)
+        return Sample(noise, reached, log_weights.logsumexp(1) - math.log(weights.shape[1]))
 
     def _heat(self, which: Tensor) -> None:
         """Raise the weights' power as far as keeps half of the sample effective, and resample."""
         log_weights, power = self.log_weights[which], self.power[which]
         alive = (log_weights > -math.inf).sum((1, 2))
-
-        def keeps_half(step: Tensor) -> Tensor:
-            weights = (step * log_weights).flatten(1).softmax(1)
-            return (weights.square().sum(1) * alive <= 2)[:, None, None]
-
-        step, ratio = 1 - power, 2.0**16
-        whole = keeps_half(step)
-        for _ in range(10):  # bisection of the step's logarithm
-            step = (step * ratio).where(keeps_half(step), step / ratio).minimum(1 - power)
-            ratio **= 0.5
-        step = (1 - power).where(whole, step)
+        step = tempering(log_weights.flatten(1), 1 - power.flatten(), alive / 2)[:, None, None]
         self.power[which] = (power + step).where(step < 1 - power, 1)
-        self.log_masses[which] += (step * log_weights).logsumexp(2)
+        self.log_masses[which] += (step * log_weights).logsumexp(2) - math.log(log_weights.shape[2])
         weights = (step * log_weights).softmax(2).nan_to_num(1 / log_weights.shape[2])
-        places = self._resample(weights, weights.shape[2])
+        places = resample(weights, weights.shape[2], self.generator)
         self.noise[which] = self.noise[which].take_along_dim(places[..., None], dim=2)
         self.log_weights[which] = log_weights.gather(2, places)
 
@@ -196,15 +243,8 @@ class _Population:
         poor = (islands[:, 0] < 2.5) | (repeats > 0.05 * drawn.shape[1] + 0.5)
         return size.where(~poor, islands[:, 0]).nan_to_num(0)
 
-    def _resample(self, weights: Tensor, count: int) -> Tensor:
-        ticks = (torch.arange(count) + self._uniform((*weights.shape[:-1], 1)).double()) / count
-        totals = weights.cumsum(-1)
-        return torch.searchsorted(totals, ticks * totals[..., -1:], right=True)
-
     def _weigh(self, noise: Tensor, which: Tensor) -> Tensor:
-        conditions = self.conditions[which].repeat_interleave(noise[0, ..., 0].numel())
-        log_weights = self.weigh(noise.flatten(0, 2), conditions).cpu().double()
-        return log_weights.nan_to_num(-math.inf, -math.inf, -math.inf).view(noise.shape[:3])
+        return weigh_all(self.weigh, noise, self.conditions[which])
 
     def _normal(self, shape: tuple[int, ...]) -> Tensor:
         return torch.randn(shape, generator=self.generator)

@@ -1,7 +1,6 @@
 """Build rows one column after another, running each layer's network once."""
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, cast
 
@@ -15,31 +14,10 @@ from triflow.columns.laws import Conditionals
 from triflow.columns.outcomes import BODY, Outcomes
 from triflow.flow import fused
 from triflow.flow.coordinates import Coordinates
+from triflow.flow.known import Known
 from triflow.flow.layers import Layers
 
 _STAGES_AT_ONCE = 32
-
-
-class Known(NamedTuple):
-    """What is known of each row. Tensors are ``(n, d)``.
-
-    Attributes:
-        values: The values where ``fixed`` is set, among which NaN means missing.
-        present: Where a value is known not to be missing.
-        allowed: For some columns of categories, the codes ``(n, codes + 1)`` that a row may have.
-            The last stands for missing.
-    """
-
-    values: Tensor
-    fixed: Tensor
-    present: Tensor
-    allowed: dict[int, Tensor]
-
-    def take(self, rows: Tensor, device: torch.device) -> "Known":
-        values, fixed, present = (part[rows].to(device) for part in self[:3])
-        return Known(
-            values, fixed, present, {k: own[rows].to(device) for k, own in self.allowed.items()}
-        )
 
 
 class Drawn(NamedTuple):
@@ -63,11 +41,12 @@ def complete(
     noise: Noise,
     inverted: Sequence[bool],
     known: Known | None = None,
+    scored: bool = False,
 ) -> Drawn:
     """Draw the free cells of as many leading stages as ``inverted`` has entries.
 
     An inverted stage takes the quantiles at the noise's log-odds, and the others draw faster. The
-    result has the dtype of the contexts ``(n, c)``.
+    result has the dtype of the contexts ``(n, c)``. If all are free, the draws can be ``scored``.
     """
     stages, states, fixed = len(inverted), None, None
     if known:
@@ -75,6 +54,9 @@ def complete(
         states = (known.present * fused.PRESENT).masked_fill(known.fixed, fused.FIXED).T[order]
         usable = known.values.T.where(coordinates.margins.stepped, known.values.T.nan_to_num(0))
         fixed = coordinates.margins(usable)[0][order]
+    elif scored:
+        fixed = context.new_zeros(stages, len(context))
+        states = torch.full_like(fixed, fused.SCORED, dtype=torch.int8)
     if not fused.applies(layers, noise.log_odds, context) or (
         any(inverted) and noise.log_odds.numel() and noise.log_odds.abs().max() > -FAR_TAIL
     ):
@@ -159,13 +141,12 @@ class Draft:
         drawn = stretch.inverse(prediction + spread * self._choose(stages, laws)[..., 0], columns)
         if self.states is None or self.fixed is None:
             return drawn
-        fixed, (level, log_slope) = (
-            self.states[stages] == fused.FIXED,
-            stretch(self.fixed[stages], columns),
-        )
+        values = self.fixed[stages].where(self.states[stages] == fused.FIXED, drawn)
+        level, log_slope = stretch(values, columns)
         density = laws.log_density(((level - prediction) / spread)[..., None])
-        self.scores[stages] = (density + log_slope - spread.log()).where(fixed, 0)
-        return self.fixed[stages].where(fixed, drawn)
+        scored = (self.states[stages] == fused.FIXED) | (self.states[stages] == fused.SCORED)
+        self.scores[stages] = (density + log_slope - spread.log()).where(scored, 0)
+        return values
 
     def _draw_mixed(self, stages: slice, own: Mixed, prediction: Tensor) -> Tensor:
         margins, stage = self.coordinates.margins, stages.start
@@ -178,22 +159,16 @@ class Draft:
             present = present & choice.outcomes[BODY:].any(0) if choice else present
             drawn, log_chance = laws.given_present(present[None])
             self.scores[stage] = log_chance[0].where(present, 0)
-        points = self._choose(stages, drawn)
-        outcomes, z = points[0, :, 3].to(self.values), points[..., 0].to(self.values)
-        z = margins.stretch.inverse(z, self.coordinates.order[stages])[0]
-        x, on_line = own.decode(outcomes, z), outcomes == BODY
-        if choice:
-            inside = (x.clamp(choice.first, choice.last) + choice.base).clamp(
-                choice.low, choice.high
-            )
-            x, on_line = inside.where(on_line, x), on_line & (choice.low < choice.high)
-        self.lines[stage], self.values[own.column] = z.where(on_line, math.nan), x
+        points = self._choose(stages, drawn)[0].to(self.values)
+        x, self.lines[stage] = margins.decode(own, points, choice)
+        self.values[own.column] = x
         if self.states is None or self.fixed is None:
             return own.bounded(own.encode(own.distance(self.values))[1].level)[None]
         fixed = self.states[stage] == fused.FIXED
         self.values[own.column] = self.fixed[stage].where(fixed, x)
         level, log_size, points, _ = margins.cells(own, self.values)
-        self.scores[stage] += (laws.log_density(points[None])[0] + log_size).where(fixed, 0)
+        scored = fixed | (self.states[stage] == fused.SCORED)
+        self.scores[stage] += (laws.log_density(points[None])[0] + log_size).where(scored, 0)
         return level[None]
 
 
@@ -204,14 +179,22 @@ def invert(coordinates: Coordinates, layers: Layers, context: Tensor, log_odds: 
 
 
 def draw(
-    coordinates: Coordinates, layers: Layers, context: Tensor, generator: torch.Generator | None
+    coordinates: Coordinates,
+    layers: Layers,
+    context: Tensor,
+    generator: torch.Generator | None,
+    scored: bool = False,
 ) -> Drawn:
     """Random rows, with gradients if those are on."""
     stages = coordinates.wiring.stages
     noise = (stages, len(context)), layers.networks.biases[0], generator
     if torch.is_grad_enabled():
-        return invert(coordinates, layers, context, logistic_noise(*noise))
-    return complete(coordinates, layers, context, Noise.fresh(*noise), [False] * stages)
+        log_odds = logistic_noise(*noise)
+        own = Noise(log_odds, log_odds, None)
+    else:
+        own = Noise.fresh(*noise)
+    inverted = [torch.is_grad_enabled()] * stages
+    return complete(coordinates, layers, context, own, inverted, scored=scored)
 
 
 def _batches(coordinates: Coordinates, inverted: Sequence[bool]) -> Iterator[slice]:

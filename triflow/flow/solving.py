@@ -18,9 +18,9 @@ from triflow.columns import ColumnType, Mixed
 from triflow.columns.outcomes import MISSING
 from triflow.columns.relations import Form
 from triflow.columns.segments import POINT, Segments
-from triflow.flow.sampler import Known
+from triflow.flow.known import Known
 
-_FREE, _FIXED, _ABSENT = range(3)
+_FREE, _FIXED, _ABSENT, _FORCED = range(4)
 _ONE = 2**31
 # The factors of a sum that is 0. A key is a column, ~column for its distance, or _ONE.
 Equation = dict[int, float]
@@ -58,13 +58,19 @@ class Solver:
                 self.forms[column] = relations.base
         self.solutions: list[Solution] = []
         if columns := sorted(set(self.forms).union(*(own.columns for own in self.forms.values()))):
-            states = (known.fixed * (1 + known.values.isnan()))[:, columns]
+            states = (known.fixed * _FIXED).masked_fill(known.forced, _FORCED)
+            states = states.masked_fill(known.fixed & known.values.isnan(), _ABSENT)[:, columns]
             patterns, which = states.unique(dim=0, return_inverse=True)
             for index, pattern in enumerate(patterns.tolist()):
                 self.solutions += self._plan(
                     dict(zip(columns, pattern, strict=True)), which == index
                 )
         self.solutions.sort(key=lambda own: own.column)
+        self.involved = torch.zeros(
+            len(known.values), dtype=torch.bool
+        )  # which conditions have any
+        for solution in self.solutions:
+            self.involved |= solution.conditions
 
     def noisy(self, like: Tensor) -> Tensor:
         """The columns ``(conditions, d)`` whose noise draws a distance."""
@@ -75,14 +81,19 @@ class Solver:
         return marks
 
     def solve(
-        self, known: Known, conditions: Tensor, noise: Tensor, draw: Callable[[int], Tensor]
+        self,
+        known: Known,
+        conditions: Tensor,
+        noise: Tensor,
+        draw: Callable[[int], Tensor],
+        columns: range,
     ) -> Tensor:
-        """Fix the solved cells in place, and give what that adds to the log weights.
+        """Fix these columns' solved cells in place, and give what that adds to the log weights.
 
         ``draw`` gives the values ``(n, k)`` of k leading columns. ``noise`` ``(n, d)`` is normal.
         """
         log_weights, drawn = known.values.new_zeros(len(noise)), known.values[:, :0]
-        for own in self.solutions:
+        for own in (own for own in self.solutions if own.column in columns):
             if not len(rows := own.conditions[conditions].nonzero()[:, 0].to(drawn.device)):
                 continue
             read = [key for key in own.equation if 0 <= key < _ONE and key != own.column]
@@ -135,12 +146,13 @@ class Solver:
         return margin
 
     def _equation(self, column: int, states: dict[int, int]) -> Equation | None:
-        """None if a known hole has made it void."""
+        """None if a known hole or an intervention has made it void."""
         form = self.forms[column]
         terms = {
             k: f for k, f in zip(form.columns, form.factors, strict=True) if states[k] != _ABSENT
         }
-        if states[column] == _ABSENT or (len(terms) < len(form.columns) and not form.skip_missing):
+        lacking = len(terms) < len(form.columns) and not form.skip_missing
+        if states[column] in (_ABSENT, _FORCED) or lacking:
             return None
         if column in self.rounded or self.types[column].has_base:
             terms[~column] = form.divisor

@@ -8,13 +8,13 @@ import torch
 
 from triflow import checks
 from triflow.cdfs import CDF
-from triflow.checks import Data
+from triflow.checks import Data, Seed
 from triflow.flow.config import DeclaredTails
 from triflow.tables import dtypes
 from triflow.tables.building import Shape, build
 from triflow.tables.fitting import Table
 from triflow.tables.kinds import Kind
-from triflow.tables.model import Seed, TableModel
+from triflow.tables.model import TableModel
 from triflow.training.run import Settings
 
 

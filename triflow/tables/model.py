@@ -10,10 +10,10 @@ import torch
 
 from triflow import checks
 from triflow.cdfs import CDF
-from triflow.checks import Data
+from triflow.checks import Data, Seed
 from triflow.files import FilePath
 from triflow.flow import TriangularFlow
-from triflow.flow.conditioning import draw_given, sobol_scores
+from triflow.flow.conditional import Conditional
 from triflow.flow.config import DeclaredTails
 from triflow.history import History
 from triflow.modes import plain_mode, training_mode
@@ -22,16 +22,15 @@ from triflow.storage import write_model
 from triflow.tables import dtypes
 from triflow.tables.building import Built, Shape, build, encode_context
 from triflow.tables.codec import Codec
-from triflow.tables.conditions import Wanted, check_possible, holes_of, wanted_of
+from triflow.tables.conditions import check_possible
 from triflow.tables.contexts import ContextCodec
 from triflow.tables.fitting import Table, with_columns, with_labels
 from triflow.tables.kinds import Kind
+from triflow.tables.questions import Questions
 from triflow.tables.schema import Schema
 from triflow.tables.summary import describe, summarise
 from triflow.training.api import train_on
 from triflow.training.run import Settings
-
-Seed = int | torch.Generator | None
 
 
 class TableModel:
@@ -84,32 +83,41 @@ class TableModel:
         context: pd.DataFrame | None = None,
         qmc: bool = False,
         identifiers: bool = False,
+        do: Mapping[Any, Any] | None = None,
     ) -> pd.DataFrame:
         """``n`` new rows, with the training frame's names, order, dtypes and rounding.
 
         Args:
             n: The number of rows.
-            given: ``{column: value}``, with one value or one for each row. None means missing.
+            given: ``{column: value}``, with one value, one for each row, an ``Interval`` or a set.
+                None means missing.
             seed: Makes the draws repeatable.
             context: One context, or one for each row.
             qmc: Whether to use scrambled Sobol points. A power of two is the best count for them.
             identifiers: Whether the columns that were left out as such come back, made up.
+            do: ``{column: value}`` to set from outside. Only the columns that depend on it change.
         """
         n, generator = checks.check_count(n, "n"), checks.as_generator(seed)
         if identifiers:
-            rows = self.sample(n, given, seed, context=context, qmc=qmc)
+            rows = self.sample(n, given, seed, context=context, qmc=qmc, do=do)
             return self.schema.maker(checks.draw_seed(generator)).added_to(rows)
-        with plain_mode():
-            contexts = self._contexts(context, n)
-            wanted = wanted_of(self.codec, self.flow, {} if given is None else given, n)
-            if wanted.fixed.any() or qmc:
-                noise = sobol_scores(n, self.flow.features, generator) if qmc else None
-                return self._draw(wanted, contexts, n, generator, noise)
-            shape = (n,) if contexts is None or len(contexts) != n else ()
-            rows = self.flow.sample(shape, contexts, generator=generator).reshape(
-                n, self.flow.features
-            )
-        return self.schema.decode(self.codec.parts_of(rows.cpu().numpy()))
+        return self._questions(context, n, generator).sample(n, given, do, qmc)
+
+    @torch.no_grad()
+    @dtypes.takes_frames
+    def conditional(
+        self, column: Any, given: Any = None, context: Any = None, *, seed: Seed = 0
+    ) -> Conditional:
+        """The law of a column of numbers or categories in each of B rows.
+
+        Args:
+            column: Its name.
+            given: A mapping as for ``sample``, with one value or B for each column, or a frame of B
+                rows. Of a frame, the column itself and those that were left out are not read.
+            context: One context, or B.
+            seed: For a law that comes from draws.
+        """
+        return self._questions(context, None, seed).conditional(column, given, context)
 
     @torch.no_grad()
     @dtypes.takes_frames
@@ -121,10 +129,12 @@ class TableModel:
         *,
         context: pd.DataFrame | None = None,
         n: int | None = None,
+        point: bool = False,
     ) -> Any:
         """A copy with each missing cell drawn given the row's others, as if it had been observed.
 
-        A cell that the model cannot give, such as an unseen category, stays, and is not used.
+        A cell that the model cannot give, such as an unseen category, stays, and is not used. A
+        hole that the row's other cells call for stays too.
 
         Args:
             frame: Rows with the model's columns.
@@ -132,25 +142,42 @@ class TableModel:
             seed: Makes the draws repeatable.
             context: One context, or one for each row.
             n: If given, the result is a list of this many copies.
+            point: Whether to put in the best single value in place of a draw: the mean of a number,
+                or the likeliest category.
         """
         names = self.schema.check_names(
             self.schema.columns if columns is None else columns, "columns"
         )
-        count = 1 if n is None else checks.check_count(n, "n")
-        with plain_mode():
-            wanted, rows = holes_of(self.codec, self.flow, frame, names)
-            contexts = self._contexts(context, len(frame))
-            contexts = contexts if contexts is None or len(contexts) == 1 else contexts[rows]
-            drawn = self._draw(wanted, contexts, count * len(rows), checks.as_generator(seed))
-        copies = []
-        for copy in range(count):
-            own = drawn[copy * len(rows) : (copy + 1) * len(rows)].set_axis(rows)
-            filled = frame.reset_index(drop=True)
-            for name in names:
-                if len(holes := own[name][filled[name].isna().to_numpy()[rows]].dropna()):
-                    filled[name] = dtypes.with_filled(filled[name], holes)
-            copies.append(filled.set_axis(frame.index))
+        shape = checks.check_copies_wanted(
+            () if n is None else (checks.check_count(n, "n"),), point
+        )
+        copies = self._questions(context, len(frame), seed).impute(frame, names, shape)
         return copies[0] if n is None else copies
+
+    @torch.no_grad()
+    @dtypes.takes_frames
+    def counterfactual(
+        self, frame: pd.DataFrame, do: Mapping[Any, Any], context: Any = None, *, seed: Seed = 0
+    ) -> pd.DataFrame:
+        """The rows as they would have been with these values set.
+
+        Each cell keeps its rank. A discrete cell's is drawn within its step, by ``seed``.
+        """
+        return self._questions(context, len(frame), seed).counterfactual(frame, do)
+
+    @torch.no_grad()
+    @dtypes.takes_frames
+    def marginal_log_prob(
+        self, frame: pd.DataFrame, context: Any = None, *, seed: Seed = 0
+    ) -> torch.Tensor:
+        """The log-probability ``(n,)`` of the cells that each row has. A column may be absent."""
+        return self._questions(context, len(frame), seed).marginal_log_prob(frame)
+
+    @torch.no_grad()
+    @dtypes.takes_frames
+    def blame(self, frame: pd.DataFrame, context: Any = None, *, seed: Seed = 0) -> pd.DataFrame:
+        """If one cell of a row is a stray value, the chance that it is each."""
+        return self._questions(context, len(frame), seed).blame(frame)
 
     @dtypes.takes_frames
     def log_prob(self, frame: pd.DataFrame, context: pd.DataFrame | None = None) -> torch.Tensor:
@@ -274,42 +301,18 @@ class TableModel:
         x = values[self.codec.learned].T
         return np.where(np.isnan(x) & [not own.stepped for own in self.flow.types], np.inf, x)
 
-    def _contexts(self, context: pd.DataFrame | None, rows: int) -> np.ndarray | None:
+    def _contexts(self, context: pd.DataFrame | None, rows: int | None) -> np.ndarray | None:
         contexts = encode_context(self.context_codec, context)
-        if contexts is not None and len(contexts) not in (1, rows):
+        if contexts is not None and rows is not None and len(contexts) not in (1, rows):
             raise ValueError(
                 f"context has {len(contexts):,} rows; pass one, or one a row: {rows:,}"
             )
         return contexts
 
-    def _draw(
-        self,
-        wanted: Wanted,
-        contexts: np.ndarray | None,
-        n: int,
-        generator: torch.Generator,
-        noise: torch.Tensor | None = None,
-    ) -> pd.DataFrame:
-        """The rows take the conditions, of which there is one or as many as contexts, in turn."""
-        if not n:
-            return self.schema.decode(np.zeros((self.schema.size, 0)))
-        own = torch.zeros(1, 0).double() if contexts is None else torch.from_numpy(contexts)
-        count = max(wanted.fixed.shape[1], len(own))
-        places, conditions = torch.arange(count) % wanted.fixed.shape[1], torch.arange(n) % count
-        known = wanted.for_flow(self.codec).take(places, own.device)
-        rows = draw_given(
-            self.flow.coordinates,
-            self.flow.layers,
-            known,
-            own.expand(count, -1),
-            conditions,
-            generator,
-            noise,
-        )
-        values, fixed = (
-            part[:, places[conditions].numpy()] for part in (wanted.values, wanted.fixed)
-        )
-        return self.schema.decode(np.where(fixed, values, self.codec.parts_of(rows.cpu().numpy())))
+    def _questions(self, context: Any, rows: int | None, seed: Seed) -> Questions:
+        contexts = self._contexts(context, rows)
+        own = torch.from_numpy(np.zeros((1, 0)) if contexts is None else contexts)
+        return Questions(self.codec, self.flow, own, checks.as_generator(seed))
 
     def _score(self, frame: pd.DataFrame, context: pd.DataFrame | None) -> pd.DataFrame:
         values, contexts = self.schema.encode(frame), self._contexts(context, len(frame))

@@ -1,6 +1,7 @@
 /* flow.sampler.Draft: rows go through a flow's stages in turn. A job is a run of rows. */
 
-enum { FREE, FIXED, PRESENT }; /* what is known of a cell */
+enum { FREE, FIXED, PRESENT, SCORED }; /* what is known of a cell; the last is free, and scored */
+#define IS_SCORED(state) ((state) == FIXED || (state) == SCORED)
 
 /* One stage, for one block of rows. */
 typedef struct {
@@ -27,8 +28,8 @@ INLINE Point choose(const Cells *c, Count v) {
 /* `values` has the levels of the fixed cells, and gets the others'. */
 static void complete_smooth(Cells *c, double *values) {
     Floats given[VECTORS], drawn[VECTORS], scores[VECTORS];
-    int outer = 0;
-    if (c->scores) {
+    int outer = 0, scores_draws = c->states[0] == SCORED; /* all cells are, or none */
+    if (c->scores && !scores_draws) {
         EACH(r, ROWS)
             ((float *)given)[r] = (values[r] - c->prediction[r]) / c->spread,
                     outer |= is_outer(values[r], c->stretch);
@@ -51,13 +52,14 @@ static void complete_smooth(Cells *c, double *values) {
     else
         EACH(v, VECTORS) {
             if (c->stage->sizes[0] || !v) set_law(c->law, c->stage, c->outputs + v, NULL);
-            if (c->scores) scores[v] = log_density(c->law, (Point){given[v]});
             if (c->draws) drawn[v] = choose(c, v).lower;
+            if (scores_draws) given[v] = drawn[v];
+            if (c->scores) scores[v] = log_density(c->law, (Point){given[v]});
         }
     if (c->scores) {
         double log_spread = log(c->spread);
         EACH(r, ROWS)
-            c->score[r] = c->states[r] == FIXED ? c->score[r] + ((float *)scores)[r] - log_spread : 0;
+            c->score[r] = IS_SCORED(c->states[r]) ? c->score[r] + ((float *)scores)[r] - log_spread : 0;
     }
     if (c->draws) {
         outer = 0;
@@ -66,6 +68,12 @@ static void complete_smooth(Cells *c, double *values) {
             outer |= is_outer(c->level[r], c->stretch);
         if (outer)
             EACH(r, ROWS) c->level[r] = unstretched(c->level[r], c->stretch);
+        if (outer && scores_draws)
+            EACH(r, ROWS)
+                if (is_outer(c->level[r], c->stretch)) {
+                    double slope;
+                    stretched(c->level[r], c->stretch, &slope), c->score[r] += log(slope);
+                }
         if (c->scores)
             EACH(r, ROWS) values[r] = c->states[r] == FIXED ? values[r] : c->level[r];
         else
@@ -144,12 +152,12 @@ static void complete_mixed(Cells *c, double *earlier, const Floats *x, Floats *a
             if (choice) cell = chosen_cell(cell, values[r], choice, own->relations->slack);
             given.lower[i] = cell.lower, given.upper[i] = cell.upper, given.width[i] = cell.width,
             given.outcome[i] = cell.outcome;
-            c->score[r] = c->states[r] == FIXED ? cell.log_size : log_chance[i];
+            c->score[r] = IS_SCORED(c->states[r]) ? cell.log_size : log_chance[i];
         }
         Floats density = c->scores ? log_density(c->law, given) : all(0);
         if (c->scores)
             EACH(i, LANES)
-                if (c->states[v * LANES + i] == FIXED) c->score[v * LANES + i] += density[i];
+                if (IS_SCORED(c->states[v * LANES + i])) c->score[v * LANES + i] += density[i];
     }
 }
 

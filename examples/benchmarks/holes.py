@@ -1,0 +1,111 @@
+"""Imputation beside an iterated forest, and the blame for planted faults.
+
+python examples/benchmarks/holes.py DATA/tables
+"""
+
+import argparse
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from common import print_header, print_row
+from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
+
+import triflow
+
+SETS = ["abalone", "california_housing", "diamonds", "nyc_weather", "attrition"]
+HIDDEN, COPIES, FOREST_ROUNDS = 0.15, 9, 3
+
+
+def with_forest(train: pd.DataFrame, holes: pd.DataFrame, numbers: list[str]) -> pd.DataFrame:
+    """As missForest (Stekhoven and Bühlmann 2012), with forests from the whole training rows."""
+    levels = {name: pd.Index(train[name].dropna().unique()) for name in train if name not in numbers}
+    train, x = (
+        rows.assign(**{n: own.get_indexer(rows[n]) for n, own in levels.items()}).mask(rows.isna())
+        for rows in (train, holes)
+    )
+    start = pd.concat([train[numbers].mean(), train[[*levels]].mode().max()])
+    x, forests = x.fillna(start), {}
+    for name in train:
+        kind = RandomForestRegressor if name in numbers else RandomForestClassifier
+        known = train[train[name].notna()].fillna(start)
+        forest = kind(100, max_features=0.4, random_state=0)
+        forests[name] = forest.fit(known.drop(columns=name), known[name])
+    for name in [*train] * FOREST_ROUNDS:
+        x[name] = x[name].where(holes[name].notna(), forests[name].predict(x.drop(columns=name)))
+    return x.assign(**{name: own[x[name].astype(int)] for name, own in levels.items()})
+
+
+def errors(filled: pd.DataFrame, truth: pd.DataFrame, hidden: pd.DataFrame, numbers: list[str]) -> str:
+    """The mean over the numbers of RMSE / standard deviation, and the share of wrong categories."""
+    gaps = ((filled[numbers].astype(float) - truth[numbers]) / truth[numbers].std()).where(hidden)
+    wrong = (filled != truth).where(hidden).drop(columns=numbers).stack().dropna().mean()
+    return f"{((gaps**2).mean() ** 0.5).mean():.3f} / {wrong:.1%}"
+
+
+def coverage(copies: list[pd.DataFrame], truth: pd.DataFrame, hidden: pd.DataFrame) -> float:
+    """How often the truth lies between the least and the greatest of the draws, ties at random."""
+    rng, draws = np.random.default_rng(0), np.stack([own[[*truth]].astype(float) for own in copies])
+    ranks = rng.integers((draws < truth.values).sum(0), (draws <= truth.values).sum(0) + 1)
+    return ((ranks > 0) & (ranks < len(copies)))[hidden[[*truth]]].mean()
+
+
+def planted(rows: pd.DataFrame, numbers: list[str]) -> tuple[pd.DataFrame, np.ndarray]:
+    """One number in each row becomes a real value that lies two deviations or more from it."""
+    rng, faulty = np.random.default_rng(0), rows.dropna().reset_index(drop=True)
+    culprits = rng.choice(numbers, len(faulty))
+    for row, name in enumerate(culprits):
+        gaps = abs(rows[name] - faulty.loc[row, name]).dropna()
+        far = gaps[gaps >= min(2 * rows[name].std(), gaps.max())]
+        faulty.loc[row, name] = rows.loc[rng.choice(far.index), name]
+    return faulty, culprits
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder with the tables")
+    parser.add_argument("--sets", nargs="+", default=SETS)
+    parser.add_argument("--rows", type=int, default=250, help="held out")
+    parser.add_argument("--steps", type=int)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--draws-only", action="store_true", help="all that triflow 0.1.0 can do")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    columns = ["Point (s)", "Point", "One draw", "Forest (s)", "Forest", "Blame", "Lowest term"]
+    print_header("Table", "Nine draws (s)", "Coverage", *columns * (not options.draws_only))
+    for name in options.sets:
+        frame = pd.read_csv(next(options.data.glob(f"{name}.csv*"))).drop(columns="time_hour", errors="ignore")
+        frame = frame.sample(frac=1, random_state=options.seed).reset_index(drop=True)
+        truth, train = frame[: options.rows], frame[options.rows :][:5000]
+        model = triflow.fit_table(train, progress=False, steps=options.steps)
+        kept = [own for own in model.schema.columns if train[own].nunique() > 1]
+        numbers = [own for own in kept if train[own].dtype.kind in "if" and truth[own].std() > 0]
+        hidden = truth[kept].notna() & (np.random.default_rng(0).random(truth[kept].shape) < HIDDEN)
+        holes = truth.mask(hidden.reindex(columns=truth.columns, fill_value=False))
+        start = time.process_time()
+        copies = np.split(np.arange(COPIES * len(holes)), COPIES)
+        drawn = model.impute(pd.concat([holes] * COPIES, ignore_index=True), seed=0)
+        copies = [drawn.iloc[own].reset_index(drop=True) for own in copies]
+        cells = [f"{time.process_time() - start:.1f}", f"{coverage(copies, truth[numbers], hidden):.1%}"]
+        if not options.draws_only:
+            for fill in (
+                lambda: model.impute(holes, point=True, seed=0),  # noqa: B023
+                lambda: with_forest(train[kept], holes[kept], numbers),  # noqa: B023
+            ):
+                start, filled = time.process_time(), fill()
+                cells += [f"{time.process_time() - start:.1f}", errors(filled[kept], truth[kept], hidden, numbers)]
+            cells.insert(4, errors(copies[0][kept], truth[kept], hidden, numbers))
+            faulty, culprits = planted(truth, numbers)
+            named = model.blame(faulty).idxmax(axis=1)
+            usual = model.conditional_log_probs(train).median()
+            lowest = (model.conditional_log_probs(faulty) - usual).idxmin(axis=1)
+            cells += [f"{(own == culprits).mean():.0%}" for own in (named, lowest)]
+        print_row(name, *cells)
+
+
+if __name__ == "__main__":
+    main()

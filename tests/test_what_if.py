@@ -1,0 +1,207 @@
+"""Ranges, interventions, marginals and blame, against normal laws."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from helpers import normal_flow, orders, quick_table, random_flow, scramble, seeded
+from scipy import stats
+
+import triflow
+from triflow.supports import Interval, Positive
+
+# The first column confounds the effect of the second on the third. The last stands aside.
+EFFECTS = [[0, 0, 0, 0], [0.8, 0, 0, 0], [0.5, 0.4, 0, 0], [0.9, 0, 0, 0]]
+FLOW, COVARIANCE = normal_flow(EFFECTS, [1, 0.6, 0.3, 0.2], parents=[[], [0], [0, 1], [0]])
+
+
+@pytest.mark.parametrize(("column", "low", "high"), [(0, 5, np.inf), (1, 1, 1.01), (2, -6, -4.5)])
+def test_a_range_gives_the_truncated_law_and_moves_the_other_columns(column, low, high):
+    x = FLOW.sample(2000, given={column: Interval(low, high)}, generator=seeded()).numpy()
+    deviation = COVARIANCE[column, column] ** 0.5
+    truth = stats.truncnorm(low / deviation, high / deviation, scale=deviation)
+    assert stats.kstest(x[:, column], truth.cdf).statistic < 0.045
+    slopes = COVARIANCE[column] / deviation**2
+    assert abs(x.mean(0) - slopes * truth.mean()).max() < 0.06
+    assert len(np.unique(x, axis=0)) > 1950
+
+
+def test_a_range_goes_with_values_contexts_and_sobol_points():
+    flow = random_flow(3, 1, supports={1: Positive()}, order=[1, 2, 0])
+    given, context = {1: Interval(-5, 0.1), 2: Interval(0, 1)}, torch.tensor([[0.0], [-1.0]])
+    plain = flow.sample(200_000, context, generator=seeded())
+    x = flow.sample(1500, context, given, generator=seeded())
+    for row, own in enumerate(plain.unbind(1)):
+        kept = own[(own[:, 1] <= 0.1) & (own[:, 2] >= 0) & (own[:, 2] <= 1)]
+        assert min(stats.ks_2samp(x[:, row], kept).pvalue) > 0.001
+    assert (flow.sample(8, context, {1: Interval(9, 10)}, qmc=True)[..., 1] >= 9).all()
+
+
+def test_an_intervention_leaves_the_ancestors_alone():
+    x = FLOW.sample(20_000, do={1: 2.0}, generator=seeded())
+    assert x.mean(0).tolist() == pytest.approx([0, 2, 0.8, 0], abs=0.03)
+    assert x[:, 2].var() == pytest.approx(0.5**2 + 0.3**2, rel=0.04)
+    seen = FLOW.sample(2000, given={2: 1.8}, do={1: 2.0}, generator=seeded())
+    assert seen[:, 0].mean() == pytest.approx(0.5 / (0.5**2 + 0.3**2), abs=0.05)
+
+
+def test_a_counterfactual_keeps_each_rows_own_noise():
+    x = FLOW.sample(50, generator=seeded())
+    rows = FLOW.counterfactual(x, {1: x[:, 1] + 1})
+    assert torch.equal(rows[:, [0, 3]], x[:, [0, 3]])
+    assert torch.allclose(rows[:, 2], x[:, 2] + 0.4, atol=1e-4)
+    flow = random_flow(3, order=[2, 0, 1])
+    x = flow.sample(50)
+    assert torch.allclose(flow.counterfactual(x, {0: x[:, 0]}), x, atol=1e-3)
+
+
+def test_a_row_with_holes_is_scored_by_its_marginal():
+    x = FLOW.sample(60, generator=seeded()).numpy()
+    x[np.random.default_rng(0).random(x.shape) < 0.4] = np.nan
+    found = FLOW.marginal_log_prob(x).numpy()
+    for row, own in zip(x, found, strict=True):
+        seen = ~np.isnan(row)
+        truth = 0
+        if seen.any():
+            truth = stats.multivariate_normal(cov=COVARIANCE[seen][:, seen]).logpdf(row[seen])
+        assert own == pytest.approx(truth, abs=1e-4 if seen[:2].all() else 0.1)
+    flow = random_flow(2, supports=Positive())
+    x = torch.tensor([[0.5, 2.0], [-1.0, 1.0]])
+    assert torch.allclose(flow.marginal_log_prob(x), flow.log_prob(x))
+
+
+def test_a_point_imputation_is_the_conditional_mean():
+    x = FLOW.sample(100, generator=seeded())
+    filled = FLOW.impute(x.index_fill(1, torch.tensor([0, 2]), np.nan), point=True)
+    seen = COVARIANCE[np.ix_([1, 3], [1, 3])]
+    means = x[:, [1, 3]].numpy() @ np.linalg.solve(seen, COVARIANCE[[1, 3]])
+    assert abs(filled.numpy() - means).mean(0).max() < 0.04
+
+
+def test_the_stray_cell_is_blamed_and_not_its_children():
+    chain = [[0.95 * (j == i - 1) for j in range(5)] for i in range(5)]
+    flow, _ = normal_flow(chain, [1, 0.3, 0.3, 0.3, 0.3])
+    x, culprits = flow.sample(40, generator=seeded()), torch.arange(40) % 4
+    x[range(40), culprits] -= 2.5 * x[range(40), culprits].sign()
+    shares = flow.blame(x)
+    assert torch.allclose(shares.sum(1), torch.ones(40).double())
+    assert (shares.argmax(1) == culprits).float().mean() > 0.94
+    assert (flow.to_normal(x).abs().argmax(1) == culprits).float().mean() < 0.7
+
+
+@pytest.fixture(scope="module")
+def model():
+    model = quick_table(orders())
+    scramble(model.flow, 0.02)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("name", "condition"),
+    [
+        ("due", Interval(10, 12)),
+        ("paid", Interval(4, np.inf)),
+        ("floor", Interval(9700, 9800)),
+        ("heavier", Interval(-np.inf, -1)),
+        ("till", {"p", "s"}),
+        ("items", {2, 7}),
+    ],
+)
+def test_a_tables_range_or_set_gives_the_rows_that_filtering_would(model, name, condition):
+    plain = model.sample(40_000, seed=0)
+    rows, cells = model.sample(600, {name: condition}, seed=1), plain[name]
+    if isinstance(condition, set):
+        kept = plain[cells.isin(condition)]
+        assert {*rows[name]} == condition
+    else:
+        kept = plain[cells.between(condition.low, condition.high)]
+        assert rows[name].between(condition.low, condition.high).all()
+    numbers = ["weight", "paid", "items", "due", "floor"]
+    assert min(stats.ks_2samp(rows[numbers], kept[numbers]).pvalue) > 0.001
+    assert model.log_prob(rows).isfinite().all()
+
+
+def test_a_total_can_be_asked_to_lie_far_in_its_tail(model):
+    low = 1.5 * model.sample(20_000, seed=0).due.quantile(0.9999)
+    rows = model.sample(50, {"due": Interval(low, np.inf)}, seed=0)
+    assert (rows.due >= low).all()
+    assert np.allclose(rows.due, rows.paid + rows["items"])
+
+
+def test_a_tables_interventions_follow_its_rules(model):
+    rows, plain = model.sample(2000, do={"items": 8}, seed=0), model.sample(2000, seed=1)
+    assert np.allclose(rows.due, rows.paid + 8)
+    assert stats.ks_2samp(rows.weight, plain.weight).pvalue > 0.001
+    set_total = model.sample(2000, do={"due": 50.0}, seed=0)
+    assert stats.ks_2samp(set_total.paid, plain.paid).pvalue > 0.001
+
+    real = plain[:200].assign(note="kept").set_axis(range(5, 205))
+    changed = model.counterfactual(real, {"items": 8})
+    assert np.allclose(changed.due, real.paid + 8)
+    same = ["shop", "weight", "paid", "time", "note"]
+    pd.testing.assert_frame_equal(changed[same], real[same])
+    pd.testing.assert_frame_equal(
+        model.counterfactual(real, {"items": real["items"]}), real, atol=1e-3
+    )
+
+
+def test_a_tables_marginals_are_the_shares_of_its_samples(model):
+    plain = model.sample(40_000, seed=0)
+    rows = pd.DataFrame({"till": ["p", "q", None], "due": [None, 3.0, 5.0]})
+    shares = [(plain.till == "p"), (plain.till == "q") & (plain.due == 3), plain.due == 5]
+    truth = [own.mean() for own in shares]
+    assert model.marginal_log_prob(rows).exp().tolist() == pytest.approx(truth, rel=0.12)
+
+
+def test_a_cell_that_breaks_rules_or_its_support_is_blamed(model):
+    rows = model.sample(3, {"town": "x"}, seed=0)
+    rows.loc[0, "weight"], rows.loc[1, "paid"], rows.loc[2, "returned"] = -1e4, -3.0, 20
+    assert model.blame(rows).idxmax(axis=1).tolist() == ["weight", "paid", "returned"]
+
+
+def test_a_point_imputation_keeps_the_rules(model):
+    rows = model.sample(40, seed=0)
+    holes = rows.mask(np.random.default_rng(0).random(rows.shape) < 0.2)
+    filled = model.impute(holes, point=True, seed=0)
+    assert model.log_prob(filled).isfinite().all()
+    assert filled[["shop", "weight", "paid", "items", "due"]].notna().all(axis=None)
+    pd.testing.assert_frame_equal(filled.where(holes.notna()), holes, check_dtype=False)
+
+
+def test_a_row_that_nothing_completes_keeps_its_holes_and_spares_the_others():
+    rng = np.random.default_rng(0)
+    parts = rng.integers(0, 5, (2, 400))
+    model = quick_table(pd.DataFrame({"a": parts[0], "b": parts[1], "total": parts.sum(0)}))
+    rows = pd.DataFrame({"a": [1, 0], "b": np.nan, "total": [3, 8]})
+    for point in (False, True):
+        with pytest.warns(UserWarning, match="such as row 1; their holes stay"):
+            assert model.impute(rows, seed=0, point=point).b.fillna(-1).tolist() == [2, -1]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"given": {"till": set()}}, "empty set"),
+        ({"given": {"till": {"p", "z"}}}, "'z' in column 'till'"),
+        ({"given": {"till": Interval(0, 1)}}, "needs a column of numbers"),
+        ({"given": {"time": {pd.NaT}}}, "needs categories"),
+        ({"given": {"paid": Interval(-2, -1)}}, "support"),
+        ({"given": {"paid": Interval(1.01, 1.02)}}, "support"),
+        ({"given": {"items": 3}, "do": {"items": 3}}, "either observed or set"),
+        ({"do": {"items": Interval(1, 2)}}, "belongs in given"),
+        ({"do": {"item": 3}}, "do names 'item'"),
+    ],
+)
+def test_a_bad_range_set_or_intervention_is_refused(model, options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        model.sample(5, **options)
+
+
+def test_a_flow_refuses_the_same():
+    flow = triflow.TriangularFlow(2, supports=Positive())
+    with pytest.raises(ValueError, match="outside its support"):
+        flow.sample(5, given={1: Interval(-2, -1)})
+    with pytest.raises(ValueError, match="either observed or set"):
+        flow.sample(5, given={1: Interval(1, 2)}, do={1: 1.0})
+    with pytest.raises(TypeError, match="no categories"):
+        flow.sample(5, given={1: {1, 2}})

@@ -1,0 +1,109 @@
+"""The law of a table's column, from that of its flow's."""
+
+import math
+from typing import Any, NoReturn
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from triflow.flow.conditional import Conditional
+from triflow.flow.conditional.law import Units
+from triflow.flow.conditional.methods import Listed
+from triflow.flow.conditioning import Conditions
+from triflow.flow.questions import law_of, row_labels
+from triflow.tables import dtypes
+from triflow.tables.carried import Carried
+from triflow.tables.categories import CategoryColumn
+from triflow.tables.codec import Codec
+from triflow.tables.numbers import NumberColumn
+
+
+class CategoryLaw(Conditional):
+    """Quantiles and draws are arrays of categories. Only numbers and booleans have a mean."""
+
+    def __init__(self, column: CategoryColumn, log_masses: Tensor, index: pd.Index) -> None:
+        """``log_masses`` is ``(codes, B)``."""
+        labels = column.decode(np.arange(len(column.levels), dtype=float)[None]).to_numpy()
+        self.numeric = all(isinstance(level, int | float) for level in column.levels)
+        self.codes = np.argsort(column.levels) if self.numeric else np.arange(len(labels))
+        self.column, self.labels = column, labels[self.codes]
+        values = torch.tensor(np.array(self.labels if self.numeric else self.codes, dtype=float))
+        method = Listed(values, log_masses[self.codes])
+        units = Units(grid=(1.0, 0.0), values=values)
+        super().__init__([(torch.arange(len(index)), method)], index, column.name, units)
+
+    def mean(self) -> Tensor:
+        return self._moments()[0] if self.numeric else self._refuse("are not numbers")
+
+    def std(self) -> Tensor:
+        return super().std() if self.numeric else self._refuse("are not numbers")
+
+    def cdf(self, y: Any) -> Tensor:
+        return super().cdf(y) if self.numeric or self.column.ordered else self._refuse()
+
+    def quantile(self, q: Any) -> Any:
+        return super().quantile(q) if self.numeric or self.column.ordered else self._refuse()
+
+    def _encode(self, y: Any) -> Tensor:
+        if self.numeric:
+            return super()._encode(y)
+        cells = np.asarray(dtypes.plain(y) if isinstance(y, pd.Series) else y, dtype=object)
+        codes = self.column.encode(pd.Series(cells.ravel()))[0]
+        for cell in cells.ravel()[~np.isfinite(codes)][:1]:
+            raise ValueError(f"y holds {cell!r}, which is no category of column {self.name!r}")
+        return torch.from_numpy(codes.reshape(cells.shape))
+
+    def _decode(self, x: Tensor) -> Any:
+        assert self.units.values is not None
+        places = torch.searchsorted(self.units.values, x.nan_to_num(-math.inf)).numpy()
+        return (
+            np.where(x.isnan(), None, self.labels[places])
+            if x.isnan().any()
+            else self.labels[places]
+        )
+
+    def _refuse(self, cause: str = "have no order") -> NoReturn:
+        raise TypeError(f"the categories of column {self.name!r} {cause}; use probabilities()")
+
+
+def check_predictable(codec: Codec, name: Any) -> None:
+    column = codec.schema.columns[codec.schema.check_names([name], "column")[0]]
+    if not isinstance(column, NumberColumn | CategoryColumn) or (
+        isinstance(column, NumberColumn) and column.dtype.startswith("timedelta")
+    ):
+        raise TypeError(
+            f"conditional needs a column of numbers or categories, and {name!r} holds times, "
+            "durations or very long integers; draw those with sample(given=...)"
+        )
+
+
+def table_law(codec: Codec, conditions: Conditions, name: Any, frames: list[Any]) -> Conditional:
+    """A column that is carried along has its source's law, in other units or by other names."""
+    column, (part,) = codec.schema.columns[name], codec.schema.parts[name]
+    copy = next((own for own in codec.carried if own.part == part), Carried(part, part, 1.0))
+    if copy.source in codec.learned:
+        law = law_of(conditions, codec.learned.index(copy.source), name, frames)
+    else:  # a constant
+        index = row_labels(frames, len(conditions))
+        law = _listed(np.array([copy.shift]), torch.ones(1, len(conditions)).double(), index, name)
+    if copy.table is not None:
+        values = np.array(copy.table[:-1], dtype=float)
+        law = _listed(values, law.masses(torch.arange(len(values)).double()), law.index, name)
+    elif copy.factor:
+        law.units = law.units._replace(factor=copy.factor, shift=copy.shift)
+    if isinstance(column, CategoryColumn):
+        codes = torch.arange(len(column.levels)).double()
+        return CategoryLaw(column, law.masses(codes).log(), law.index)
+    law.units = law.units._replace(divisor=10.0 ** (getattr(column, "decimals", 0) or 0))
+    return law
+
+
+def _listed(values: np.ndarray, masses: Tensor, index: pd.Index, name: Any) -> Conditional:
+    """Equal values add their masses, and missing ones are left out."""
+    present = ~np.isnan(values)
+    distinct, places = map(torch.from_numpy, np.unique(values[present], return_inverse=True))
+    summed = masses.new_zeros(len(distinct), len(index)).index_add_(0, places, masses[present])
+    method, units = Listed(distinct, summed.log()), Units(grid=(1.0, 0.0), values=distinct)
+    return Conditional([(torch.arange(len(index)), method)], index, name, units)

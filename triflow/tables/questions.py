@@ -1,0 +1,189 @@
+"""A user's questions to a table model, as conditions on its flow."""
+
+import math
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from triflow.flow import Conditional, TriangularFlow
+from triflow.flow.conditioning import Conditions, sobol_scores
+from triflow.flow.holes import best_rows, fault_log_weights, fault_shares
+from triflow.flow.particles import FOR_HOLES, ROUGH
+from triflow.flow.questions import rerun
+from triflow.modes import plain_mode
+from triflow.tables import dtypes
+from triflow.tables.codec import Codec
+from triflow.tables.conditions import (
+    Wanted,
+    cells_of,
+    check_possible,
+    evidence_of,
+    holes_of,
+    wanted_of,
+)
+from triflow.tables.inference import check_frame
+from triflow.tables.laws import check_predictable, table_law
+
+
+@dataclass(frozen=True)
+class Questions:
+    """``contexts`` has one row, or one for each row that is asked about."""
+
+    codec: Codec
+    flow: TriangularFlow
+    contexts: Tensor
+    generator: torch.Generator
+
+    @plain_mode()
+    def sample(self, n: int, given: Any, do: Any, qmc: bool) -> pd.DataFrame:
+        wanted, width = wanted_of(self.codec, self.flow, given, do, n), self.flow.features
+        if n and (wanted.fixed.any() or wanted.ranges or wanted.sets or qmc):
+            conditions = self._conditions(wanted)
+            noise = sobol_scores(n, width, self.generator) if qmc else None
+            return self._decode(
+                wanted, conditions.draw(torch.arange(n) % len(conditions), noise=noise)
+            )
+        shape, contexts = ((), self.contexts) if self.flow.context else ((n,), None)
+        shape = shape if len(self.contexts) == n else (n,)
+        rows = self.flow.sample(shape, contexts, generator=self.generator).reshape(n, width)
+        return self.codec.schema.decode(self.codec.parts_of(rows.cpu().numpy()))
+
+    @plain_mode()
+    def conditional(self, column: Any, given: Any, context: Any) -> Conditional:
+        check_predictable(self.codec, column)
+        if isinstance(given, pd.DataFrame):
+            unread = {column, *self.codec.schema.left_out, *getattr(context, "columns", ())}
+            names = [n for n in given if n not in unread - {*self.codec.schema.columns} | {column}]
+            self.codec.schema.check_names(names, "given")
+            wanted = evidence_of(self.codec, self.flow, given, names)
+        else:
+            wanted = wanted_of(self.codec, self.flow, given, None, None)
+            if column in (given or ()) and wanted.fixed[self.codec.schema.parts[column]].any():
+                raise ValueError(f"given fixes {column!r}, the column whose law is asked for")
+        return table_law(self.codec, self._conditions(wanted), column, [given, context])
+
+    @plain_mode()
+    def impute(
+        self, frame: pd.DataFrame, names: list[Any], shape: tuple[int, ...] | None
+    ) -> list[pd.DataFrame]:
+        """As many copies as the shape has, or without one the best single values."""
+        wanted, rows = holes_of(self.codec, self.flow, frame, names)
+        count, contexts = math.prod(shape or ()), self.contexts
+        if not len(rows) or not count:
+            return [frame.copy() for _ in range(count)]
+        own = replace(self, contexts=contexts if len(contexts) == 1 else contexts[rows])
+        conditions = own._conditions(wanted)
+        if shape is None:
+            columns = [self._columns(name) for name in self.codec.schema.columns]
+            drawn = best_rows(conditions, [whole for whole in columns if len(whole) > 1])
+        else:
+            drawn = conditions.draw(torch.arange(len(rows)).repeat(count), FOR_HOLES).cpu()
+        valued = conditions.known.fixed & ~conditions.known.values.isnan()
+        failed = (drawn.isnan().all(1) & valued.any(1).repeat(count)).numpy()
+        if failed.any():
+            warnings.warn(
+                f"no values were found that complete {len({*np.tile(rows, count)[failed]}):,} rows "
+                f"within the rules, such as row {frame.index[rows[failed.argmax() % len(rows)]]!r}"
+                "; their holes stay",
+                stacklevel=5,
+            )
+        places = np.flatnonzero(~failed)
+        decoded = self._decode(wanted, drawn[places], places).set_axis(places)
+        return [
+            _filled(frame, names, decoded[places // len(rows) == copy], rows)
+            for copy in range(count)
+        ]
+
+    @plain_mode()
+    def counterfactual(self, frame: pd.DataFrame, do: Any) -> pd.DataFrame:
+        values = self.codec.schema.encode(frame)
+        check_possible(self.codec, self.flow, values, frame)
+        wanted = wanted_of(self.codec, self.flow, None, do, len(frame))
+        conditions = self._conditions(wanted, len(frame))
+        rows = rerun(self.flow, conditions, torch.from_numpy(values[self.codec.learned].T))
+        changed, result = self._decode(wanted, rows).set_axis(frame.index), frame.copy()
+        after = self.codec.schema.encode(changed)
+        for name, differ in self.codec.by_column(~np.isclose(values, after, 0, 0, True)).items():
+            if differ.any():
+                result[name] = changed[name]
+        return result
+
+    @plain_mode()
+    def marginal_log_prob(self, frame: pd.DataFrame) -> Tensor:
+        check_frame(frame, "frame")
+        if not (names := [name for name in self.codec.schema.columns if name in frame]):
+            raise ValueError(f"frame has none of the columns {[*self.codec.schema.columns]}")
+        return self._log_marginals(cells_of(self.codec, frame, names), ROUGH.attempts)
+
+    @plain_mode()
+    def blame(self, frame: pd.DataFrame) -> pd.DataFrame:
+        schema, values = self.codec.schema, self.codec.schema.encode(frame)
+        whole, parts = cells_of(self.codec, frame, schema.columns), []
+        if not len(frame):
+            return pd.DataFrame(0.0, frame.index, [*schema.columns])
+        x = torch.from_numpy(values[self.codec.learned].T)
+        stray = np.zeros(values.shape)
+        stray[self.codec.learned] = fault_log_weights(self._conditions(whole), x).T.numpy()
+        for copy in self.codec.carried:
+            stray[copy.part] = stray[copy.source] * (copy.factor != 0 or copy.table is not None)
+        for name, own in schema.parts.items():
+            others = replace(whole, fixed=whole.fixed.copy())
+            others.fixed[own] = False
+            weights = self._log_marginals(others, 1).numpy() + stray[own].sum(0)
+            parts.append(np.where(frame[name].notna(), weights, -np.inf))
+        impossible = [*self.codec.by_column(whole.impossible(self.codec, self.flow)).values()]
+        shares = fault_shares(*(torch.from_numpy(np.array(own).T) for own in (parts, impossible)))
+        return pd.DataFrame(shares.numpy(), frame.index, [*schema.columns])
+
+    def _log_marginals(self, wanted: Wanted, attempts: int) -> Tensor:
+        possible = torch.from_numpy(~wanted.impossible(self.codec, self.flow).any(0))
+        totals = torch.full((len(possible),), -math.inf, dtype=torch.float64)
+        conditions = self._conditions(wanted.with_copies_solved(self.codec, self.flow))
+        own = conditions.take(possible.nonzero()[:, 0])
+        totals[possible] = own.log_marginals(replace(ROUGH, attempts=attempts))
+        return totals
+
+    def _columns(self, name: Any) -> list[int]:
+        """Those of the flow."""
+        learned = self.codec.learned
+        return [learned.index(part) for part in self.codec.schema.parts[name] if part in learned]
+
+    def _conditions(self, wanted: Wanted, count: int | None = None) -> Conditions:
+        sizes = {wanted.fixed.shape[1], len(self.contexts)} - {1}
+        if len(sizes) > 1:
+            raise ValueError(
+                f"context has {len(self.contexts):,} rows; pass one, or one a row: "
+                f"{wanted.fixed.shape[1]:,}"
+            )
+        count = min(sizes, default=1) if count is None else count
+        known = wanted.for_flow(self.codec).take(
+            torch.arange(count) % max(wanted.fixed.shape[1], 1)
+        )
+        flow, contexts = self.flow, self.contexts.expand(count, -1)
+        return Conditions(flow.coordinates, flow.layers, known, contexts, self.generator)
+
+    def _decode(self, wanted: Wanted, rows: Tensor, places: Any = None) -> pd.DataFrame:
+        """The rows take the conditions in turn, unless ``places`` says which."""
+        places = (np.arange(len(rows)) if places is None else places) % max(
+            wanted.fixed.shape[1], 1
+        )
+        parts = self.codec.parts_of(rows.cpu().numpy())
+        return self.codec.schema.decode(
+            np.where(wanted.fixed[:, places], wanted.values[:, places], parts)
+        )
+
+
+def _filled(
+    frame: pd.DataFrame, names: list[Any], drawn: pd.DataFrame, rows: np.ndarray
+) -> pd.DataFrame:
+    """The index of ``drawn`` counts through ``rows``, which are places in the frame."""
+    filled, own = frame.reset_index(drop=True), drawn.set_axis(rows[drawn.index % len(rows)])
+    for name in names:
+        if len(holes := own[name][filled[name].isna().to_numpy()[own.index]].dropna()):
+            filled[name] = dtypes.with_filled(filled[name], holes)
+    return filled.set_axis(frame.index)
