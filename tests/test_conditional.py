@@ -9,6 +9,7 @@ import torch
 from helpers import normal_flow, quick_table, random_flow, scramble, stretched
 from scipy import stats
 
+import triflow
 from triflow.flow import particles
 from triflow.supports import Interval, Periodic, Positive, Real
 from triflow.tables import Category, Number
@@ -117,7 +118,7 @@ def model():
         group=lambda x: np.where(x.kind < "c", "low", "high"),
         left=lambda x: (30 - x.price).round(1),
     )
-    model.rows["p"] = model.log_prob(model.rows).exp()
+    model.rows["p"] = model.log_prob(model.rows).exp().numpy()
     assert model.rows.p.sum() == pytest.approx(1, abs=1e-4)
     return model
 

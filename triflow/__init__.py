@@ -10,6 +10,7 @@ from triflow import (
     tables,
     theory,
 )
+from triflow.bootstrapping import bootstrap
 from triflow.columns import Tail
 from triflow.diagnostics import diagnose
 from triflow.flow import ConditioningError, Cycle, TriangularFlow
@@ -17,7 +18,7 @@ from triflow.history import History
 from triflow.loading import load
 from triflow.multiscale import fit_multiscale
 from triflow.tables import fit_table
-from triflow.training import Checkpoint, Joint, Stages, fit, grow, train
+from triflow.training import Checkpoint, Joint, Stages, fit, fit_density, grow, train
 
 __version__ = "0.1.0"
 
@@ -31,10 +32,12 @@ __all__ = [
     "Tail",
     "TriangularFlow",
     "adversarial",
+    "bootstrap",
     "cdfs",
     "diagnose",
     "diagnostics",
     "fit",
+    "fit_density",
     "fit_multiscale",
     "fit_table",
     "grow",

@@ -22,7 +22,9 @@ HIDDEN, COPIES, FOREST_ROUNDS = 0.15, 9, 3
 
 def with_forest(train: pd.DataFrame, holes: pd.DataFrame, numbers: list[str]) -> pd.DataFrame:
     """As missForest (Stekhoven and Bühlmann 2012), with forests from the whole training rows."""
-    levels = {name: pd.Index(train[name].dropna().unique()) for name in train if name not in numbers}
+    levels = {
+        name: pd.Index(train[name].dropna().unique()) for name in train if name not in numbers
+    }
     train, x = (
         rows.assign(**{n: own.get_indexer(rows[n]) for n, own in levels.items()}).mask(rows.isna())
         for rows in (train, holes)
@@ -39,7 +41,9 @@ def with_forest(train: pd.DataFrame, holes: pd.DataFrame, numbers: list[str]) ->
     return x.assign(**{name: own[x[name].astype(int)] for name, own in levels.items()})
 
 
-def errors(filled: pd.DataFrame, truth: pd.DataFrame, hidden: pd.DataFrame, numbers: list[str]) -> str:
+def errors(
+    filled: pd.DataFrame, truth: pd.DataFrame, hidden: pd.DataFrame, numbers: list[str]
+) -> str:
     """The mean over the numbers of RMSE / standard deviation, and the share of wrong categories."""
     gaps = ((filled[numbers].astype(float) - truth[numbers]) / truth[numbers].std()).where(hidden)
     wrong = (filled != truth).where(hidden).drop(columns=numbers).stack().dropna().mean()
@@ -78,7 +82,9 @@ def main() -> None:
     columns = ["Point (s)", "Point", "One draw", "Forest (s)", "Forest", "Blame", "Lowest term"]
     print_header("Table", "Nine draws (s)", "Coverage", *columns * (not options.draws_only))
     for name in options.sets:
-        frame = pd.read_csv(next(options.data.glob(f"{name}.csv*"))).drop(columns="time_hour", errors="ignore")
+        frame = pd.read_csv(next(options.data.glob(f"{name}.csv*"))).drop(
+            columns="time_hour", errors="ignore"
+        )
         frame = frame.sample(frac=1, random_state=options.seed).reset_index(drop=True)
         truth, train = frame[: options.rows], frame[options.rows :][:5000]
         model = triflow.fit_table(train, progress=False, steps=options.steps)
@@ -90,14 +96,20 @@ def main() -> None:
         copies = np.split(np.arange(COPIES * len(holes)), COPIES)
         drawn = model.impute(pd.concat([holes] * COPIES, ignore_index=True), seed=0)
         copies = [drawn.iloc[own].reset_index(drop=True) for own in copies]
-        cells = [f"{time.process_time() - start:.1f}", f"{coverage(copies, truth[numbers], hidden):.1%}"]
+        cells = [
+            f"{time.process_time() - start:.1f}",
+            f"{coverage(copies, truth[numbers], hidden):.1%}",
+        ]
         if not options.draws_only:
             for fill in (
                 lambda: model.impute(holes, point=True, seed=0),  # noqa: B023
                 lambda: with_forest(train[kept], holes[kept], numbers),  # noqa: B023
             ):
                 start, filled = time.process_time(), fill()
-                cells += [f"{time.process_time() - start:.1f}", errors(filled[kept], truth[kept], hidden, numbers)]
+                cells += [
+                    f"{time.process_time() - start:.1f}",
+                    errors(filled[kept], truth[kept], hidden, numbers),
+                ]
             cells.insert(4, errors(copies[0][kept], truth[kept], hidden, numbers))
             faulty, culprits = planted(truth, numbers)
             named = model.blame(faulty).idxmax(axis=1)

@@ -5,6 +5,7 @@ from triflow.checks.arrays import (
     as_box,
     as_context,
     as_items,
+    as_log_densities,
     as_margins,
     as_points,
     as_raw_items,

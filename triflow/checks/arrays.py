@@ -190,3 +190,19 @@ def as_raw_items(value: Data, name: str, shape: tuple[int, ...] | None = None) -
     if items.is_floating_point():
         check_finite(items, name)
     return items
+
+
+def as_log_densities(value: Data, rows: Tensor) -> Tensor:
+    """What a user's function gave for these rows, in float64."""
+    values = as_tensor(value, "the result of log_density").detach().cpu().double()
+    if values.shape not in ((len(rows),), (len(rows), 1)):
+        raise ValueError(
+            f"log_density must give one number a row: it gave shape {tuple(values.shape)} for rows "
+            f"of shape {tuple(rows.shape)}"
+        )
+    for row in (~(values.flatten() < torch.inf)).nonzero()[:1, 0]:
+        raise ValueError(
+            f"log_density gave {values[row].item()} at {rows[row].tolist()}; declare the columns' "
+            "supports, or return -inf where the density is 0"
+        )
+    return values.flatten()

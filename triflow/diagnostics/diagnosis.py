@@ -180,6 +180,8 @@ def diagnose(
     checks.check_between(level, "level", 0, 1)
     generator = checks.as_generator(seed)
     if isinstance(model, TriangularFlow):
+        if model.embedding:
+            model, context = model.without_embedding(), model.as_context(context).cpu()
         rows = RowSource.checked(x, context, None, (model.features, model.context), model.all_names)
         if training is not None:
             training = checks.by_name(training, "training", model.names)

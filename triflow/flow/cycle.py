@@ -57,7 +57,8 @@ class Cycle(nn.Module):
 
 def _carry(start: TriangularFlow, end: TriangularFlow, x: Data, context: Data | None) -> Tensor:
     points = start.as_rows(x)
-    context = None if context is None else start.as_context(context)
+    if context is not None and not (start.embedding or end.embedding):
+        context = start.as_context(context)  # both take it in the start's column order
     scores = start.to_normal(points, context)
     cure = "that is not strictly inside the column's support, so it has no image"
     checks.refuse_cells(scores.isinf().cpu(), points.cpu().expand(scores.shape), "x", cure)

@@ -34,3 +34,14 @@ class Embedding(nn.Module):
 
     def to_config(self) -> dict[str, Any]:
         return {"name": type(self.network).__name__, "shape": self.shape}
+
+    @classmethod
+    def from_config(cls, saved: dict[str, Any] | None, network: nn.Module | None) -> "Embedding":
+        """A file holds no code, so the network comes from the user."""
+        if not saved:
+            raise ValueError("it has no embedding; leave that argument out")
+        if network is None:
+            raise ValueError(
+                f"it has an embedding; pass embedding={saved['name']}(...) as when training"
+            )
+        return cls(network, saved["shape"]).eval()

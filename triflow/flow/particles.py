@@ -88,6 +88,13 @@ def draw_noise(
     return Sample(*map(torch.cat, zip(*parts, strict=True)))
 
 
+def anneal(weigh: Weigh, width: int, size: int, generator: torch.Generator) -> Tensor:
+    """One condition's particles, as far as tempering gets them. None is left if all weigh 0."""
+    population = _Population(weigh, torch.arange(1), size, width, generator)
+    population.draw(2, math.inf, moves=4)
+    return population.noise[population.log_weights > -math.inf]
+
+
 def _improve(
     sample: Sample,
     poor: Tensor,

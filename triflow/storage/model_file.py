@@ -21,7 +21,10 @@ _SIGNATURE = b'{"__metadata__":{"triflow"'
 
 def write_model(path: FilePath, kind: str, config: dict[str, Any], model: nn.Module) -> None:
     """Write the file whole or not at all. ``kind`` is the header's key for the configuration."""
-    tensors = {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
+    # Copies, since a user's network may share weights, which safetensors refuses.
+    tensors = {
+        name: tensor.cpu().contiguous().clone() for name, tensor in model.state_dict().items()
+    }
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
         raise ValueError("the model has parameters that are not finite, so it was not saved")
     header: dict[str, Any] = {"format_version": FORMAT_VERSION, kind: config}

@@ -1,5 +1,6 @@
 """``fit``, ``train`` and ``grow``."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -22,7 +23,8 @@ from triflow.history import History
 from triflow.modes import training_mode
 from triflow.rows import RowSource
 from triflow.training.checkpoints import Checkpoint
-from triflow.training.recipe import LEARNING_RATE
+from triflow.training.embedding import Items, embed
+from triflow.training.recipe import EMBEDDING_BATCH, LEARNING_RATE
 from triflow.training.run import Callback, Run, Settings
 from triflow.training.schedules import Schedule, Stages, phases_of
 from triflow.training.split import Split
@@ -50,6 +52,7 @@ def fit(
     hidden_features: Sequence[int] | None = None,
     frequencies: int | None = None,
     device: torch.device | str | None = None,
+    embedding: torch.nn.Module | None = None,
     **options: Any,
 ) -> TriangularFlow:
     """Build a flow for the rows ``x`` and train it; the record of the run is ``flow.history``.
@@ -59,6 +62,9 @@ def fit(
     that of ``x``, or the CPU. It keeps the names of a data frame's columns. ``tails`` maps a column
     to its upper ``Tail``, or to a lower and an upper one.
 
+    ``embedding`` is a network of your own that turns a batch of contexts of any shape, such as
+    images, into ``(n, c)``. It is trained in place, and the flow's methods then take such contexts.
+
     Examples:
         >>> flow = fit(torch.randn(500, 2), steps=20, progress=False)
         >>> flow.sample(1000).shape
@@ -66,7 +72,12 @@ def fit(
     """
     settings = Settings(objective, seed, progress, **options)
     device = checks.check_device(device or (x.device if isinstance(x, torch.Tensor) else "cpu"))
-    rows = RowSource.checked(x, context, weights)
+    generator, items = checks.as_generator(seed), None
+    rows = RowSource.checked(x, context if embedding is None else None, weights)
+    if embedding is not None:
+        rows.check_learnable()
+        items = Items(embedding, rows, context, validation, device, generator)
+        rows, frequencies = items.split.training, frequencies or 0
     features, slots, names = rows.widths[0], sum(rows.widths), rows.names[0]
     settings = settings.with_indices(names)
     if isinstance(supports, Mapping):
@@ -81,8 +92,7 @@ def fit(
         settings.check_memory(
             range(features), count_weights(inputs, architecture.hidden_features, 0), device
         )
-    generator = checks.as_generator(seed)
-    sources = _split(rows, validation, settings, generator)
+    sources = items.split if items else _split(rows, validation, settings, generator)
     flow = TriangularFlow(
         *rows.widths,
         supports,
@@ -93,7 +103,11 @@ def fit(
         frequencies=frequencies,
         seed=generator,
     ).to(device)
-    train_on(flow, sources, settings, generator, resolve_tails(tails, features, names))
+    declared = resolve_tails(tails, features, names)
+    if items:
+        _train_with(items, flow, settings, generator, declared)
+    else:
+        train_on(flow, sources, settings, generator, declared)
     return flow
 
 
@@ -163,10 +177,12 @@ def train(
         distributed,
         critics,
     )
+    context, validation = embed(flow, context, validation)
     rows = RowSource.checked(x, context, weights, (flow.features, flow.context), flow.all_names)
     settings = settings.with_indices(rows.names[0])
     generator = checks.as_generator(seed)
-    return train_on(flow, _split(rows, validation, settings, generator), settings, generator)
+    sources = _split(rows, validation, settings, generator)
+    return train_on(flow, sources, settings, generator)
 
 
 @training_mode()
@@ -204,6 +220,7 @@ def grow(
     """
     _check_flow(flow)
     x = checks.with_leading(x, "x", flow.names)
+    context, validation = embed(flow, context, validation)
     rows = RowSource.checked(x, context, weights, (None, flow.context), (None, flow.context_names))
     new = range(flow.features, rows.widths[0])
     if flow.names and not rows.names[0]:  # an array's new columns are named by their indices
@@ -225,6 +242,7 @@ def grow(
     grown = widened(flow, len(new), rows.names[0], supports, parents, generator)
     declared = resolve_tails(tails, new.stop, rows.names[0])
     train_on(grown, sources, settings, generator, declared, kept=flow)
+    grown.embedding = copy.deepcopy(flow.embedding)
     return grown
 
 
@@ -254,7 +272,7 @@ def train_on(
     """Calibrate a new flow on the training rows, with ``kept`` as its first columns, and train."""
     settings.check_memory(
         labels or flow.order,
-        sum(p[0].numel() for p in flow.parameters()),
+        sum(p[0].numel() for p in flow.layers.parameters()),
         flow.device,
         rows.folds.critics,
     )
@@ -274,6 +292,27 @@ def train_on(
     return Run(flow, rows, settings, checks.draw_seed(generator), labels).complete()
 
 
+def _train_with(
+    items: Items,
+    flow: TriangularFlow,
+    settings: Settings,
+    generator: torch.Generator,
+    tails: Mapping[int, Tails],
+) -> None:
+    """A network with nothing to train only makes the contexts."""
+    if not any(own.requires_grad for own in items.embedding.parameters()):
+        train_on(flow, items.embedded(), settings, generator, tails)
+        flow.embedding = items.embedding
+        return
+    items.prepare(flow, tails)
+    flow.names, seed = items.split.training.names[0], checks.draw_seed(generator)
+    settings = replace(settings, batch_size=settings.batch_size or EMBEDDING_BATCH)
+    # A user's network may draw from the global generator, as dropout does.
+    with torch.random.fork_rng([flow.device] if flow.device.type == "cuda" else []):
+        torch.manual_seed(seed)
+        Run(flow, items.split, settings, seed, items=items).complete()
+
+
 def _check_flow(flow: TriangularFlow) -> None:
     if not isinstance(flow, TriangularFlow):
         raise TypeError(
@@ -284,7 +323,10 @@ def _check_flow(flow: TriangularFlow) -> None:
 
 
 def _split(
-    rows: RowSource, validation: Data | None, settings: Settings, generator: torch.Generator
+    rows: RowSource,
+    validation: Data | None,
+    settings: Settings,
+    generator: torch.Generator,
 ) -> Split:
     rows.check_learnable()
     return settings.split(rows, validation, generator)

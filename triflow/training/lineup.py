@@ -23,7 +23,7 @@ class Lineup:
         stages = range(task.stages[-1] + 1) if tied else task.stages
         self.stages = torch.tensor(stages, device=flow.device)
         self.trained = torch.isin(self.stages, self.stages.new_tensor(task.stages))
-        self.live = flow.marginal(len(stages)) if tied else flow
+        self.live = flow.without_embedding().marginal(len(stages)) if tied else flow
         if tied:
             self.live.coordinates.margins.stretch.release()
         self.layers = self.live.layers if tied else flow.layers.select(self.stages)

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -25,23 +25,30 @@ from triflow.training.validation import BestStates, Penalty, Scores, validate
 class Block:
     """Takes the steps of stages that train side by side. A finished stage leaves the batch.
 
-    What is validated and kept is the generator's moving average.
+    What is validated and kept is the generator's moving average. ``tying`` makes an objective that
+    ties the stages, in place of the task's own.
     """
 
     def __init__(
-        self, flow: TriangularFlow, task: Task, feed: Feed, penalty: Penalty | None, seed: int
+        self,
+        flow: TriangularFlow,
+        task: Task,
+        feed: Feed,
+        penalty: Penalty | None,
+        seed: int,
+        tying: Callable[[Setting], Objective] | None = None,
     ) -> None:
         self.task, self.feed, self.penalty, self.seed, self.step = task, feed, penalty, seed, 0
         self.draws = torch.Generator().manual_seed(derive_seed(seed))
         self.noise = torch.Generator(flow.device).manual_seed(derive_seed(seed) + 1)
-        self.lineup = lineup = Lineup(flow, task, task.game is not None or penalty is not None)
+        self.lineup = lineup = Lineup(flow, task, bool(task.game or penalty or tying))
         self.active = list(range(len(lineup.stages)))  # the places that still train
         self.flow, self.best = flow, BestStates(lineup)
         # A restart must beat the layers as they were.
         opening = self._validate(Average(copy.deepcopy(lineup.layers))) if task.restart else None
         if task.restart:
             lineup.restart(feed, self.draws)
-        self.objective = self._objective()
+        self.objective = self._objective(tying)
         self.generator, rule = self.objective.generator, self.objective.stopping_rule
         self.stoppings = [Stopping(task.steps, rule, feed.checked_rows) for _ in self.active]
         self.opening = opening or self.objective.scores(self._validate)
@@ -95,9 +102,11 @@ class Block:
         for generator, saved in zip((self.draws, self.noise), state["random"], strict=True):
             generator.set_state(saved)
 
-    def _objective(self) -> Objective:
+    def _objective(self, tying: Callable[[Setting], Objective] | None) -> Objective:
         task, feed = self.task, self.feed
         setting = Setting(self.flow, self.lineup, feed, task, self.seed, self.draws, self.noise)
+        if tying:
+            return tying(setting)
         if task.game:
             return JointObjective(setting, task.game)
         if task.objective == "adversarial" and feed.folds.critics > 1:
@@ -133,6 +142,8 @@ class Block:
             # One assignment, so that Ctrl-C cannot leave tied stages at different states.
             rows = [row for row, keep in enumerate(kept) if keep]
             self.best.weights[[self.active[row] for row in rows]] = self.generator.average[rows]
+            if rows:
+                self.objective.note_best()
         elif self.task.restart:  # the new layer has not stalled just because the old one is ahead
             for stopping in stoppings:
                 stopping.peaks.clear()

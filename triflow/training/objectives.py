@@ -65,6 +65,9 @@ class Objective(ABC):
     def scores(self, validate: Callable[[Average], Scores]) -> Scores:
         return validate(self.generator)
 
+    def note_best(self) -> None:  # noqa: B027
+        """Called when the generator's state is kept, for what must be kept with it."""
+
     def with_prior(self, layers: Layers) -> Learner:
         """A learner that meets the real rows."""
         mixed = self.setting.flow.coordinates.mixed

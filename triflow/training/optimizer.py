@@ -156,16 +156,18 @@ def _feature_lengths(layers: Layers) -> Tensor:
 
 
 class ModuleLearner:
-    """Any module with torch's Adam, for a discriminator that has no stages."""
+    """Any module with torch's Adam, for a discriminator or an embedding, which has no stages.
 
-    def __init__(self, module: nn.Module, pace: float) -> None:
+    A discriminator gets little momentum, because the generator keeps changing what is to learn.
+    """
+
+    def __init__(self, module: nn.Module, pace: float, momentum: float = 0.5) -> None:
         self.module, self.pace = module, pace
         self.trainable: list[Tensor] = [p for p in module.parameters() if p.requires_grad]
         if not self.trainable:
             raise ValueError("the discriminator has no parameters that can be trained")
         module.zero_grad()
-        # Little momentum, because the generator keeps changing what there is to learn.
-        self.adam = torch.optim.Adam(self.trainable, betas=(0.5, recipe.BETAS[1]))
+        self.adam = torch.optim.Adam(self.trainable, betas=(momentum, recipe.BETAS[1]))
 
     def parameters(self) -> list[Tensor]:
         return self.trainable

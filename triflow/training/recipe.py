@@ -115,6 +115,26 @@ REAL_PREFIXES = 0.4  # the rest are generated
 POOL_BATCHES, POOL_STEPS = 16, 60  # drawing prefixes costs as much as a step, so each is used again
 NEIGHBOURS = 10  # a new context is a blend of a real one and one of these
 
+# --- Fitting a log density
+
+FIRST_DRAWS, FIRST_SCALE, SEARCHES = 4096, 3.0, 8  # each search can move about 100 times as far
+# Short rounds find the target's extent, which grows a little with each. Long ones refine the fit.
+SHORT_ROUNDS, SHORT_DRAWS, SHORT_STEPS = (5, 16), 2**14, 200
+LONG_ROUNDS, LONG_DRAWS, LONG_STEPS = 2, 2**16, 1000
+FRESH_ROUNDS = (1, 3)  # margins that were set on the first, rough draws would hold a flow back
+DENSITY_RATE, DENSITY_BATCH = 0.008, 384  # the draws have no noise, so precision is what counts
+GOOD_SHARE = 0.97  # effective; there is little to gain beyond
+# In each draw about one normal score is this much wider, and its weight undoes only a part of that.
+# The flow then learns the ends of a funnel, where one poor draw can outweigh thousands.
+WIDENING, UNDONE = 2.0, 0.7
+CAPPED, LEAST_SHARE = 8, 0.05  # the largest weights are cut to one size; the rest are evened out
+
+# --- An embedding
+
+EMBEDDING_PACE = 0.2  # of the learning rate; a user's network is deeper than a layer's
+EMBEDDING_BATCH = 128  # its steps cost in proportion to their rows
+EMBEDDING_LASSO = 0.1  # a factor; the lasso must not switch a feature off before it is learned
+
 # --- Stopping
 
 # Between checks, training reads this many times the validation rows, so checks cost little.

@@ -22,6 +22,7 @@ from triflow.history import History, StageHistory
 from triflow.rows import RowSource
 from triflow.training import checkpoints, recipe
 from triflow.training.checkpoints import Checkpoint, CheckpointFile
+from triflow.training.embedding import Items
 from triflow.training.feed import Feed, derive_seed
 from triflow.training.loop import Block
 from triflow.training.optimizer import Average
@@ -154,7 +155,10 @@ class Settings:
 
 
 class Run:
-    """Trains a calibrated flow in place. ``labels`` stand for its stages, in place of ``order``."""
+    """Trains a calibrated flow in place. ``labels`` stand for its stages, in place of ``order``.
+
+    With ``items``, their network is trained too.
+    """
 
     def __init__(
         self,
@@ -163,6 +167,7 @@ class Run:
         settings: Settings,
         seed: int,
         labels: Sequence[Any] | None = None,
+        items: Items | None = None,
     ) -> None:
         self.flow, self.settings, self.seed, self.labels = (
             flow,
@@ -176,6 +181,9 @@ class Run:
                 "discrete draws have no gradient, which a joint game, generated prefixes and a "
                 "penalty need"
             )
+        self.items = items
+        if items:
+            self._check_embedding()
         self.effort = recipe.TAIL_DRAWS_A_ROW * max(t.steps * t.batch_size for t in self.tasks)
         self.make_feed = partial(Feed, flow, rows)
         self.checkpoint = checkpoints.as_checkpoint(settings.checkpoint)
@@ -196,8 +204,22 @@ class Run:
             if self.checkpoint:
                 self.file = CheckpointFile(self.checkpoint, self._identity())
             self._train()
+            if self.items:
+                self.make_feed = partial(Feed, self.flow, self.items.embedded())
+                self.feed = self.make_feed()
             self._match_tails()
         return self.history
+
+    def _check_embedding(self) -> None:
+        settings, (task, *more) = self.settings, self.tasks
+        if more or task.game or len(task.stages) < len(self.labels) or settings.penalty:
+            raise ValueError(
+                "an embedding ties all stages together; leave schedule and penalty out"
+            )
+        if settings.checkpoint is not None or settings.shared or (settings.critics or 1) > 1:
+            raise ValueError(
+                "an embedding trains in one process, with one critic and no checkpoint"
+            )
 
     def _match_tails(self) -> None:
         """Those of the layers that have changed, or that have had none so far."""
@@ -293,7 +315,8 @@ class Run:
     def _train_block(self, saved: dict[str, Any] | None, bar: tqdm, before: int) -> None:
         task, order = self.tasks[self.done], self.labels
         seed = derive_seed(self.seed, self.done)
-        block = Block(self.flow, task, self.feed, self.settings.penalty, seed)
+        tying = self.items.objective if self.items else None
+        block = Block(self.flow, task, self.feed, self.settings.penalty, seed, tying)
         if saved:
             block.load_state_dict(saved)
         columns = tuple(order[stage] for stage in task.stages)

@@ -27,6 +27,10 @@ class Folds(NamedTuple):
     of_rows: Tensor
     share: float
 
+    @classmethod
+    def none(cls, rows: int) -> "Folds":
+        return cls(1, torch.tensor(-1, dtype=torch.int8).expand(rows), 0.0)
+
 
 class Split(NamedTuple):
     """The rows of a run. Without validation rows, the folds do their work."""
@@ -59,7 +63,7 @@ def _folds(
     rows: RowSource, critics: int, generator: torch.Generator, groups: np.ndarray | None
 ) -> Folds:
     if critics == 1:
-        return Folds(1, torch.tensor(-1, dtype=torch.int8).expand(len(rows)), 0.0)
+        return Folds.none(len(rows))
     records = _records(rows) if groups is None else torch.from_numpy(groups)
     _, records, sizes = records.unique(return_inverse=True, return_counts=True)
     spared = torch.from_numpy(_in_small_clusters(rows)) & (groups is None)
