@@ -1,8 +1,9 @@
 """Error bars that include the fit: refit on resampled rows."""
 
 import copy
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,12 @@ from tqdm.auto import tqdm
 
 from triflow import checks
 from triflow.checks import Data, Seed
+from triflow.columns.tails import drawing
 from triflow.modes import plain_mode
-from triflow.rows import FEWEST_ROWS
 from triflow.tables import dtypes, fit_table
 from triflow.training import fit as fit_flow
+
+_ONE_AT_A_TIME = {"embedding", "callbacks", "penalty"}  # a user's code may not expect threads
 
 
 @dtypes.takes_frames
@@ -34,14 +37,15 @@ def bootstrap(
 ) -> Any:
     """``statistic(model)`` for models that are fitted anew, margins and tails included.
 
-    Each refit weighs a row by the number of times that it was drawn, with replacement.
+    Each refit gives the rows random weights, as in the Bayesian bootstrap (Rubin 1981), so no rare
+    row or category is ever lost. It also draws each tail from those that the rows allow.
 
     Args:
         statistic: A function of a fitted model.
         x: The rows.
         refits: How many models to fit.
-        groups: A label for each row. Whole groups are drawn, as for repeated measurements.
-        block: For rows in the order of time: draw runs of this many.
+        groups: A label for each row, as for repeated measurements. A group shares one weight.
+        block: For rows in the order of time: runs of this many share one weight.
         fit: ``triflow.fit`` or ``triflow.fit_table``. By default the second, if x is a frame with
             holes or with other cells than numbers.
         weights: The rows' own weights.
@@ -66,24 +70,32 @@ def bootstrap(
         raise ValueError("the refits cannot share a checkpoint")
     checks.check_count(refits, "refits", minimum=1)
     rng = np.random.default_rng(checks.draw_seed(checks.as_generator(seed)))
-    fit, counts = fit or _fit_for(x), _resampler(len(x), groups, block, rng)
+    fit, draw = fit or _fit_for(x), _resampler(len(x), groups, block, rng)
     with plain_mode():
         own = np.ones(len(x)) if weights is None else checks.as_weights(weights, len(x)).numpy()
 
     def refit(weights: np.ndarray, seed: int) -> Any:
-        given = options | {
-            name: copy.deepcopy(options[name]) for name in {"embedding"} & {*options}
-        }
-        model = fit(x, weights=weights, seed=seed, progress=False, **{"distributed": False} | given)
-        if model.history.interrupted:
-            raise KeyboardInterrupt
-        return model
+        drawing.set(np.random.default_rng(seed))
+        own = {"distributed": False} | options
+        own |= {name: copy.deepcopy(own[name]) for name in {"embedding"} & {*own}}
+        return fit(x, weights=weights, seed=seed, progress=False, **own)
 
-    tasks = ((own * counts(), int(rng.integers(2**62))) for _ in range(refits))
-    models = (refit(*task) for task in tasks)
-    return _stacked(
-        [statistic(own) for own in tqdm(models, "bootstrap", refits, disable=not progress)]
-    )
+    def models() -> Iterator[Any]:
+        # A fit shares out its stages among threads, so those of few columns go side by side.
+        width = np.shape(x)[1] if len(np.shape(x)) > 1 else 1
+        workers = 1 if options.keys() & _ONE_AT_A_TIME else max(torch.get_num_threads() // width, 1)
+        with ThreadPoolExecutor(workers) as pool:
+            for start in range(0, refits, workers):
+                count = min(workers, refits - start)
+                tasks = [(own * draw(), int(rng.integers(2**62))) for _ in range(count)]
+                others = [pool.submit(copy_context().run, refit, *task) for task in tasks[1:]]
+                first = copy_context().run(refit, *tasks[0])
+                if first.history.interrupted:
+                    raise KeyboardInterrupt
+                yield from [first, *(other.result() for other in others)]
+
+    shown = tqdm(models(), "bootstrap", refits, disable=not progress)
+    return _stacked([statistic(model) for model in shown])
 
 
 def _fit_for(x: Any) -> Callable[..., Any]:
@@ -97,8 +109,7 @@ def _fit_for(x: Any) -> Callable[..., Any]:
 def _resampler(
     rows: int, groups: Any, block: int | None, rng: np.random.Generator
 ) -> Callable[[], np.ndarray]:
-    """A function that gives how often each row is drawn."""
-    checks.check_count(rows, "the number of rows", 2 * FEWEST_ROWS)
+    """A function that draws a weight for each row."""
     if groups is not None and block is not None:
         raise ValueError("pass groups or block, not both")
     labels = np.arange(rows) if groups is None else pd.factorize(np.asarray(groups).ravel())[0]
@@ -109,13 +120,12 @@ def _resampler(
     length = 1 if block is None else checks.check_count(block, "block", 1, rows // 2)
     units = labels.max() + 1
 
-    def counts() -> np.ndarray:
-        # Blocks wrap around, so that every row is as likely (Politis and Romano 1992).
-        starts = rng.integers(units, size=(math.ceil(units / length), 1))
-        drawn = (starts + np.arange(length)).ravel()[:units] % units
-        return np.bincount(drawn, minlength=units)[labels]
+    def draw() -> np.ndarray:
+        # Blocks start anywhere, and wrap around (Politis and Romano 1992).
+        blocks = (labels + rng.integers(units)) % units // length
+        return rng.exponential(size=units)[blocks]
 
-    return counts
+    return draw
 
 
 def _stacked(results: list[Any]) -> Any:

@@ -31,7 +31,9 @@ def main() -> None:
     parser.add_argument("--steps", type=int)
     options = parser.parse_args()
     torch.set_num_threads(1)
-    print_header("Record", "Covered", "Too low", "Too high", "Width over the level", "CPU s a trial")
+    print_header(
+        "Record", "Covered", "Too low", "Too high", "Width over the level", "CPU s a trial"
+    )
     for name in ([*CASES][case] for case in options.cases):
         (law, rows, yearly), start = CASES[name], time.process_time()
         chance, ends = 1 - 1 / (100 * yearly), []
@@ -47,7 +49,9 @@ def main() -> None:
             ends.append(np.quantile(levels, [0.05, 0.95]) / law.ppf(chance))
         (low, high), seconds = np.array(ends).T, (time.process_time() - start) / options.trials
         shares = ((low <= 1) & (high >= 1)).mean(), (high < 1).mean(), (low > 1).mean()
-        print_row(name, *(f"{own:.0%}" for own in (*shares, np.median(high - low))), f"{seconds:.0f}")
+        print_row(
+            name, *(f"{own:.0%}" for own in (*shares, np.median(high - low))), f"{seconds:.0f}"
+        )
 
 
 if __name__ == "__main__":

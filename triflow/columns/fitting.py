@@ -14,7 +14,7 @@ from triflow.columns.clusters import MOST_CLUSTERS, find_clusters
 from triflow.columns.margins import LINEAR_KNEE, Margins
 from triflow.columns.mixed import Mixed
 from triflow.columns.stretch import KNOTS
-from triflow.columns.tails import Ranked, Tail, Tails, first_chance, upper_quantiles
+from triflow.columns.tails import Ranked, Tail, Tails, drawing, first_chance, upper_quantiles
 
 _CHANCES = torch.linspace(0.002, 0.998, 249, dtype=torch.float64, device="cpu")
 _CENTRE_CHANCES = (0.5, 0.001, 0.02, 0.1, 0.3, 0.7, 0.9, 0.98, 0.999)
@@ -85,11 +85,20 @@ def fit_bends(margins: Margins, x: Tensor, weights: Tensor, labels: Tensor, stra
 
 
 def estimate_tails(
-    margins: Margins, x: Tensor, weights: Tensor, labels: Tensor, declared: Mapping[int, Tails]
+    margins: Margins,
+    x: Tensor,
+    weights: Tensor,
+    labels: Tensor,
+    declared: Mapping[int, Tails],
+    alone: bool,
 ) -> None:
-    """Give the ``Stretch`` each tail's estimated quantiles. It stays the identity."""
+    """Give the ``Stretch`` each tail's estimated quantiles. It stays the identity.
+
+    A column that is ``alone``, without others or a context, has no relations to keep.
+    """
     rows, stretch = float(weights.sum() ** 2 / weights.square().sum()), margins.stretch
     y, levels = margins.to_line(x)[0], margins(x)[0]
+    early = alone or drawing.get() is not None
     for side, sign in enumerate((-1, 1)):
         chances, values = x.new_zeros(len(x), KNOTS), x[:, :1].repeat(1, 2 * KNOTS)
         # Where a margin gives normal scores, a knot needs no value.
@@ -97,7 +106,7 @@ def estimate_tails(
         for column, own in enumerate(margins.types):
             if isinstance(own, Mixed) and own.segments:
                 share, first = own.segments.clusters[side], own.segments.tails[side]
-                chances[column], scored[column] = _chances(first, share), True
+                chances[column], scored[column] = _chances(first, share, False), True
             elif own.fitted and first_chance(rows):
                 # Towards a bound, the tail is that of the distance's logarithm.
                 bounded = math.isfinite((own.support.low, own.support.high)[side])
@@ -105,7 +114,7 @@ def estimate_tails(
                 label = labels[column, line.topk(5).indices].max()
                 members = (labels[column] == label) & (label > 0)
                 share = _outermost_share(levels[column, members] * sign, weights[members])
-                chances[column] = _chances(first_chance(rows), share)
+                chances[column] = _chances(first_chance(rows), share, early)
                 tail = declared.get(column, (None, None))[side]
                 found = sign * _band(line, weights, members, chances[column], tail)
                 values[column] = own.from_line(found) if bounded else found
@@ -147,11 +156,12 @@ def _logistic_scale(values: Tensor) -> float:
     return float(values.std()) * 3**0.5 / math.pi
 
 
-def _chances(start: float, cluster: float) -> Tensor:
+def _chances(start: float, cluster: float, early: bool) -> Tensor:
     """At the knots of a tail whose estimate starts at this chance, with a cluster of this share.
 
     A knot at a small cluster's edge keeps its share. Otherwise the stretch begins far out, as each
     column is stretched alone, which bends its relations: beyond the rows, or at 1e-4 among many.
+    An ``early`` one takes over from the layer where the estimate does.
     """
     if 0 < cluster < _LARGEST_PINNED_SHARE:
         return torch.tensor(
@@ -159,9 +169,8 @@ def _chances(start: float, cluster: float) -> Tensor:
         )
     if not start:
         return torch.zeros(KNOTS, dtype=torch.float64)
-    return torch.from_numpy(
-        np.geomspace(min(max(start / 60, 1e-4), start / 2), _LAST_CHANCE, KNOTS)
-    )
+    first = start / 2 if early else min(max(start / 60, 1e-4), start / 2)
+    return torch.from_numpy(np.geomspace(first, _LAST_CHANCE, KNOTS))
 
 
 def _choose_bend(

@@ -7,6 +7,7 @@ probability. That is steadier than one generalised Pareto fit, whose shape is ve
 
 import functools
 import math
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -34,6 +35,11 @@ _LEAST_SLOPE = 0.4
 _WILD_VARIANCE, _WILD_PENALTY, _DOUBT = 0.6, 4.0, 0.2
 _RULED_OUT = 30.0  # the penalty on wild tails if no standard one fits
 _MISFIT = 0.02  # the chance that a standard tail's own rows are taken not to fit it
+
+
+# In a refit of the bootstrap. Resampled rows cannot show how little is known beyond them, so each
+# tail is then a draw from its posterior, in place of the mean.
+drawing: ContextVar[np.random.Generator | None] = ContextVar("drawing", default=None)
 
 
 @dataclass(frozen=True)
@@ -77,7 +83,10 @@ def as_tails(value: Tail | Tails) -> Tails:
 
 def first_chance(rows: float) -> float:
     """The share of the rows at each end that is left to the estimate; 0 if there are too few."""
-    return min(_OUTER_ROWS / rows, 0.1) if rows >= _FEWEST_ROWS else 0.0
+    enough = rows >= (
+        _FEWEST_ROWS / 4 if drawing.get() else _FEWEST_ROWS
+    )  # weights halve the count
+    return min(_OUTER_ROWS / rows, 0.1) if enough else 0.0
 
 
 class Ranked(NamedTuple):
@@ -152,6 +161,9 @@ def _fit(
     outer = ranks[:-1] <= _OUTER_ROWS
     reached = counts[outer] @ (gaps / np.exp(posterior @ np.log(expected)))[outer]
     doubtful = posterior @ wild > 0.2 and gammainc(counts[outer].sum(), reached) < _DOUBT
+    if rng := drawing.get():
+        posterior = rng.multinomial(1, softmax(log_prior + log_likelihoods - penalty / 2 * wild))
+        scales = scales * counts.sum() / rng.gamma(counts.sum())
     rises = np.exp(posterior @ np.log(scales * (asked[:, 1:] - asked[:, :1])))
     return _Fit(rises, not doubtful and deviances.min() < chdtri(len(gaps) - 1, _MISFIT))
 

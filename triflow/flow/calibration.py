@@ -57,7 +57,7 @@ def calibrate(
     if fitted.mixed:
         fit_effects(fitted, rows, kept.wiring.stages if kept else 0)
     layers.start_from(starting_quantiles(fitted, rows).T)
-    fitting.estimate_tails(fitted.margins, x.T, rows.weights, labels, tails)
+    fitting.estimate_tails(fitted.margins, x.T, rows.weights, labels, tails, len(fitted.types) == 1)
     if kept:
         _keep(kept, fitted)
     fitted.calibrated.fill_(True)
