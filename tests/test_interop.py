@@ -1,13 +1,16 @@
 """The flow inside torch's tools, scikit-learn and sbi."""
 
+import pickle
 import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from helpers import banana, random_flow, score, scramble, seeded
 from sbi.inference import NPE
+from scipy import stats
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -16,7 +19,7 @@ from torch import distributions, nn
 
 import triflow
 from triflow.interop.sbi import builder
-from triflow.interop.sklearn import FlowDensity
+from triflow.interop.sklearn import FlowClassifier, FlowDensity, FlowRegressor
 from triflow.supports import Interval, Periodic, Positive, Real
 
 MIXED = [Real(), Positive(), Interval(-1, 2)]
@@ -27,7 +30,7 @@ def test_importing_triflow_loads_no_optional_library():
     loaded = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, check=True, text=True
     )
-    assert not {"sbi", "sklearn", "nflows", "matplotlib"} & set(loaded.stdout.split())
+    assert not {"sbi", "pyro", "sklearn", "nflows", "matplotlib"} & set(loaded.stdout.split())
 
 
 def test_the_distribution_has_torchs_shapes_support_and_gradients():
@@ -103,9 +106,57 @@ def test_it_learns_as_the_generator_of_a_users_gan():
     assert model["flow"].sample(4000, generator=seeded()).median() == pytest.approx(2, abs=0.35)
 
 
-def test_the_estimator_passes_scikit_learns_checks():
-    results = check_estimator(FlowDensity(steps=2, hidden_features=(4,)), on_skip=None)
+@pytest.mark.parametrize("kind", [FlowDensity, FlowRegressor, FlowClassifier])
+def test_an_estimator_passes_scikit_learns_checks(kind):
+    results = check_estimator(
+        kind(steps=1, objective="likelihood", hidden_features=(4,)), on_skip=None
+    )
     assert sum(result["status"] == "passed" for result in results) > 30
+
+
+def test_the_predictors_find_known_laws_from_a_frame_with_categories_and_holes():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"y": rng.normal(size=2000), "shop": rng.choice(["a", "b", None], 2000)})
+    means = X.y + X.shop.map({"a": 1, "b": -1}).fillna(0)
+    regressor = FlowRegressor(steps=20).fit(X, rng.normal(means, 0.5))
+    assert abs(regressor.predict(X[:200]) - means[:200]).mean() < 0.08
+    assert regressor.predict_law(X[:200]).std().mean() == pytest.approx(0.5, abs=0.04)
+    unseen = pd.DataFrame({"y": [np.nan, 2], "shop": ["a", "new"]})
+    assert regressor.predict(unseen) == pytest.approx([1, 2], abs=0.3)
+    labels = np.where(rng.logistic(size=2000) < means, "no", "yes")
+    classifier = FlowClassifier(steps=20).fit(X, labels)
+    assert abs(classifier.predict_proba(X)[:, 0] - stats.logistic.cdf(means)).mean() < 0.04
+
+
+def test_pyro_takes_the_distribution_as_a_prior_and_as_a_guide():
+    import pyro
+
+    flow = random_flow(3, supports=MIXED)
+
+    def model():
+        with pyro.plate("rows", 4):
+            return pyro.sample("x", flow.distribution())
+
+    trace = pyro.poutine.trace(model).get_trace()
+    x = trace.nodes["x"]["value"]
+    assert x.shape == (4, 3)
+    assert torch.allclose(trace.log_prob_sum(), flow.log_prob(x).sum())
+    assert pyro.infer.Trace_ELBO().loss(model, model) == pytest.approx(0, abs=1e-4)
+    assert pyro.infer.autoguide.AutoNormal(
+        model, init_loc_fn=pyro.infer.autoguide.init_to_sample
+    )()["x"].shape == (4, 3)
+    assert pickle.loads(pickle.dumps(flow.distribution())).to_event(0).event_shape == (3,)
+
+
+def test_the_transform_has_autograds_determinant_and_gives_the_flows_density():
+    flow, context = random_flow(3, 1, torch.float64, supports=MIXED), torch.ones(1).double()
+    transform, z = flow.transform(context), torch.randn(3).double()
+    jacobian = torch.autograd.functional.jacobian(transform, z)
+    assert torch.allclose(transform.log_abs_det_jacobian(z, transform(z)), jacobian.logdet())
+    base = distributions.Independent(distributions.Normal(0 * z, 1), 1)
+    law = distributions.TransformedDistribution(base, transform)
+    x = law.sample((5,))
+    assert torch.allclose(law.log_prob(x), flow.log_prob(x, context))
 
 
 def test_a_grid_search_prefers_the_trained_estimator():

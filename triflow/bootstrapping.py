@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextvars import copy_context
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from tqdm.auto import tqdm
 
 from triflow import checks
 from triflow.checks import Data, Seed
-from triflow.columns.tails import drawing
+from triflow.columns.tails import drawn_tails
 from triflow.modes import plain_mode
 from triflow.tables import dtypes, fit_table
 from triflow.training import fit as fit_flow
@@ -75,10 +74,10 @@ def bootstrap(
         own = np.ones(len(x)) if weights is None else checks.as_weights(weights, len(x)).numpy()
 
     def refit(weights: np.ndarray, seed: int) -> Any:
-        drawing.set(np.random.default_rng(seed))
         own = {"distributed": False} | options
         own |= {name: copy.deepcopy(own[name]) for name in {"embedding"} & {*own}}
-        return fit(x, weights=weights, seed=seed, progress=False, **own)
+        with drawn_tails(seed):
+            return fit(x, weights=weights, seed=seed, progress=False, **own)
 
     def models() -> Iterator[Any]:
         # A fit shares out its stages among threads, so those of few columns go side by side.
@@ -88,8 +87,8 @@ def bootstrap(
             for start in range(0, refits, workers):
                 count = min(workers, refits - start)
                 tasks = [(own * draw(), int(rng.integers(2**62))) for _ in range(count)]
-                others = [pool.submit(copy_context().run, refit, *task) for task in tasks[1:]]
-                first = copy_context().run(refit, *tasks[0])
+                others = [pool.submit(refit, *task) for task in tasks[1:]]
+                first = refit(*tasks[0])
                 if first.history.interrupted:
                     raise KeyboardInterrupt
                 yield from [first, *(other.result() for other in others)]

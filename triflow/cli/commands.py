@@ -7,7 +7,7 @@ import os
 import re
 import sys
 from argparse import Namespace
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +21,13 @@ from triflow import checks
 from triflow.files import check_replaceable, replacing
 from triflow.flow import TriangularFlow
 from triflow.loading import load
-from triflow.tables import Category, Number, TableModel, fit_table, read_table
+from triflow.tables import Category, Number, TableModel, fit_table
+from triflow.tables.categories import CategoryColumn
 from triflow.tables.columns import kind_of
 from triflow.tables.kinds import NAMED
+from triflow.tables.laws import CategoryLaw
 from triflow.tables.layout import Layout
+from triflow.tables.reading import read_columns
 from triflow.tables.times import TimeColumn
 from triflow.tables.writing import separator_for, write_table
 
@@ -41,7 +44,7 @@ def fit(options: Namespace) -> None:
     if _OTHER_FORMATS.fullmatch(options.output.suffix.lower()):
         raise ValueError(f"{options.output} names another format than a model's; try model.triflow")
     kinds = {name: _kind(kind) for name, kind in _pairs(options.kind, "--kind").items()}
-    frame = _read(options, options.data, kinds)
+    frame = read_columns(options.data, kinds, _layout(options))
     own = {name: getattr(options, name) for name in ("objective", "steps", "checkpoint")}
     own |= {
         "rules": options.rule,
@@ -83,11 +86,50 @@ def sample(options: Namespace) -> None:
     write_table(output, chunks(), options.verbatim)
 
 
+def predict(options: Namespace) -> None:
+    """add one column's predicted law to each row: its mean and quantiles, or its chances"""
+    output = _table_output(options.output, options.model, options.data)
+    model = _load(options.model)
+    column = {str(name): name for name in model.schema.columns}.get(options.column, options.column)
+    frame = _read_for(model, options, options.data)
+    given = frame[[name for name in frame if name in model.schema.columns]]
+    if not len(given.columns.drop(column, errors="ignore")) and not model.context_codec:
+        raise ValueError(f"{options.data} has none of the model's other columns to predict from")
+    law = model.conditional(column, given, _context_in(model, frame), seed=options.seed)
+    if isinstance(law, CategoryLaw):
+        chances = law.probabilities()
+        found = {"predicted": chances.dropna().idxmax(axis=1)}
+        found |= {f"p_{value}": own for value, own in chances.items()}
+    else:
+        found = {"mean": law.mean().numpy(), "std": law.std().numpy()}
+        quantiles = zip(options.quantiles, law.quantile(options.quantiles).numpy(), strict=True)
+        found |= {f"q{chance:g}": own for chance, own in quantiles}
+    added = pd.DataFrame(found, frame.index).add_prefix(f"{column}_")
+    for name in added.columns.intersection(frame.columns):
+        raise ValueError(f"{options.data} has a column {name!r} already; rename it")
+    write_table(output, [frame.join(added)])
+
+
+def impute(options: Namespace) -> None:
+    """fill a table's missing cells"""
+    output = _table_output(options.output, options.model, options.data)
+    model = _load(options.model)
+    names = {str(name): name for name in model.schema.columns}
+    columns = options.column and [names.get(name, name) for name in options.column]
+    frame = _read_for(model, options, options.data)
+    context = _context_in(model, frame)
+    filled = model.impute(frame, columns, options.seed, context=context, point=options.point)
+    write_table(output, [filled])
+    before, after = (int(own.isna().to_numpy().sum()) for own in (frame, filled))
+    print(f"Filled {before - after:,} of {before:,} missing cells", file=sys.stderr)
+
+
 def score(options: Namespace) -> None:
     """print the mean log-probability of a table's rows"""
     output = _table_output(options.output, options.model, options.data)
     model = _load(options.model)
-    scores = model.log_prob(_read_for(model, options, options.data)).numpy()
+    frame = _read_for(model, options, options.data)
+    scores = model.log_prob(frame, _context_in(model, frame)).numpy()
     if options.output:
         write_table(output, [pd.DataFrame({"log_prob": scores})])
     say = functools.partial(print, file=sys.stderr if options.output and not output else sys.stdout)
@@ -170,21 +212,30 @@ def _load(path: Path) -> TableModel:
     return model
 
 
-def _read(options: Namespace, path: Path, kinds: Mapping[Any, Any]) -> pd.DataFrame:
-    layout = {field.name: getattr(options, field.name) for field in dataclasses.fields(Layout)}
-    return read_table(path, kinds, **layout)
+def _layout(options: Namespace) -> Layout:
+    return Layout(**{own.name: getattr(options, own.name) for own in dataclasses.fields(Layout)})
 
 
 def _read_for(model: TableModel, options: Namespace, path: Path) -> pd.DataFrame:
-    """The file's columns as the model has them, whatever these rows alone would suggest."""
-    kinds = {str(name): kind_of(column) for name, column in model.schema.columns.items()}
-    for name in model.summary.query("kind == 'boolean'").index:
-        del kinds[str(name)]  # as a category, NA would be a word
-    for name, column in model.schema.columns.items():
+    """The file's columns as the model has them, whatever these rows alone would suggest.
+
+    Any others stay text.
+    """
+    columns = (
+        model.context_codec.schema.columns if model.context_codec else {}
+    ) | model.schema.columns
+    kinds = {str(name): kind_of(column) for name, column in columns.items()}
+    for name, column in columns.items():
+        if isinstance(column, CategoryColumn) and column.is_boolean:
+            del kinds[str(name)]  # as a category, NA would be a word
         if isinstance(column, TimeColumn) and is_numeric_dtype(column.dtype):
             kinds[str(name)] = "number"  # dates such as 20240131, perhaps with 0 for none
-    frame = _read(options, path, kinds | dict.fromkeys(map(str, model.schema.left_out), "ignore"))
-    return frame.rename(columns={str(name): name for name in model.schema.columns})
+    frame = read_columns(path, kinds, _layout(options), {*map(str, columns)})
+    return frame.rename(columns={str(name): name for name in columns})
+
+
+def _context_in(model: TableModel, frame: pd.DataFrame) -> pd.DataFrame | None:
+    return frame if model.context_codec else None
 
 
 def _pairs(entries: list[str], option: str, names: Collection[str] = ()) -> dict[str, str]:

@@ -13,6 +13,7 @@ from triflow.training.schedules import OBJECTIVES
 _EXAMPLES = """examples:
   triflow fit data.csv -o model.triflow
   triflow sample model.triflow -n 1000 --given species=Adelie -o new.csv
+  triflow predict model.triflow new.csv --column price -o predicted.csv
   triflow report model.triflow held_out.csv -o report.html
 
 exit codes: 0 done, 1 an input was refused, 2 bad usage, 130 interrupted"""
@@ -95,12 +96,32 @@ def make_parser() -> argparse.ArgumentParser:
         action="store_true",
         help="in CSV, put no apostrophe before text that a spreadsheet would run, such as =1+1",
     )
-    sample.add_argument(
-        "-o",
-        "--output",
-        type=Path,
-        help="a .csv, .tsv, .csv.gz or .parquet file (default: standard output)",
+
+    predict = command(commands.predict, "model", "data")
+    predict.add_argument("--column", required=True, help="the column to predict from the others")
+    predict.add_argument(
+        "--quantiles",
+        type=float,
+        nargs="+",
+        default=[0.05, 0.5, 0.95],
+        metavar="CHANCE",
+        help="of a number (default: 0.05 0.5 0.95)",
     )
+
+    impute = command(commands.impute, "model", "data")
+    impute.add_argument("--column", action="append", help="fill only this column (repeatable)")
+    impute.add_argument(
+        "--point",
+        action="store_true",
+        help="put in the mean or the likeliest category, in place of a random draw",
+    )
+    for own in (sample, predict, impute):
+        own.add_argument(
+            "-o",
+            "--output",
+            type=Path,
+            help="a .csv, .tsv, .csv.gz or .parquet file (default: standard output)",
+        )
 
     score = command(commands.score, "model", "data")
     score.add_argument(
@@ -131,7 +152,7 @@ def make_parser() -> argparse.ArgumentParser:
         default=Path("triflow-demo"),
         help="the folder to write to (default: %(default)s)",
     )
-    for own, seed in ((fit, 0), (sample, None), (report, 0)):
+    for own, seed in ((fit, 0), (sample, None), (predict, 0), (impute, 0), (report, 0)):
         own.add_argument("--seed", type=int, default=seed, help="makes the result repeatable")
     for own in (fit, sample):
         own.add_argument("-q", "--quiet", action="store_true", help="show no progress")

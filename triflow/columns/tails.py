@@ -7,6 +7,8 @@ probability. That is steadier than one generalised Pareto fit, whose shape is ve
 
 import functools
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -37,9 +39,20 @@ _RULED_OUT = 30.0  # the penalty on wild tails if no standard one fits
 _MISFIT = 0.02  # the chance that a standard tail's own rows are taken not to fit it
 
 
-# In a refit of the bootstrap. Resampled rows cannot show how little is known beyond them, so each
-# tail is then a draw from its posterior, in place of the mean.
 drawing: ContextVar[np.random.Generator | None] = ContextVar("drawing", default=None)
+
+
+@contextmanager
+def drawn_tails(seed: int) -> Iterator[None]:
+    """Meanwhile, in this thread, each tail is a draw from its posterior in place of the mean.
+
+    It is for the bootstrap, whose resampled rows cannot show how little is known beyond them.
+    """
+    token = drawing.set(np.random.default_rng(seed))
+    try:
+        yield
+    finally:
+        drawing.reset(token)
 
 
 @dataclass(frozen=True)
@@ -162,7 +175,7 @@ def _fit(
     reached = counts[outer] @ (gaps / np.exp(posterior @ np.log(expected)))[outer]
     doubtful = posterior @ wild > 0.2 and gammainc(counts[outer].sum(), reached) < _DOUBT
     if rng := drawing.get():
-        posterior = rng.multinomial(1, softmax(log_prior + log_likelihoods - penalty / 2 * wild))
+        posterior = rng.multinomial(1, posterior)
         scales = scales * counts.sum() / rng.gamma(counts.sum())
     rises = np.exp(posterior @ np.log(scales * (asked[:, 1:] - asked[:, :1])))
     return _Fit(rises, not doubtful and deviances.min() < chdtri(len(gaps) - 1, _MISFIT))

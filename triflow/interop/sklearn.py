@@ -1,19 +1,23 @@
-"""A scikit-learn density estimator."""
+"""scikit-learn estimators: of a density, and of a number or a class given other columns."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from sklearn.base import BaseEstimator, DensityMixin
-from sklearn.utils import check_random_state
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.base import BaseEstimator, ClassifierMixin, DensityMixin, RegressorMixin
+from sklearn.utils import Tags, check_array, check_consistent_length, check_random_state
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
 from triflow.cdfs import CDF
 from triflow.checks import Data, Parents
+from triflow.flow import Conditional
 from triflow.flow.config import Supports
 from triflow.rows import FEWEST_ROWS
+from triflow.tables import Number, fit_table
 from triflow.training import fit
 from triflow.training.recipe import LEARNING_RATE
 
@@ -72,6 +76,121 @@ class FlowDensity(DensityMixin, BaseEstimator):
         check_is_fitted(self)
         generator = torch.Generator().manual_seed(_seed(random_state))
         return self.flow_.sample(n_samples, generator=generator).numpy()
+
+
+class _Predictor(BaseEstimator):
+    def __init__(
+        self,
+        *,
+        objective: str = "adversarial",
+        steps: int | None = None,
+        learning_rate: float = LEARNING_RATE,
+        hidden_features: Sequence[int] | None = None,
+        random_state: Any = 0,
+    ) -> None:
+        self.objective, self.steps, self.learning_rate = objective, steps, learning_rate
+        self.hidden_features, self.random_state = hidden_features, random_state
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def _fit(self, context: pd.DataFrame, y: np.ndarray, kind: Any) -> None:
+        check_consistent_length(context, y)
+        options = self.get_params(deep=False)
+        seed = _seed(options.pop("random_state"))
+        # A number is a feature, even where it looks like a key or a date.
+        kinds = {name: "continuous" for name, own in context.items() if own.dtype.kind in "iuf"}
+        name = "y" + "_" * max(len(str(own)) for own in context) * ("y" in context)
+        model = fit_table(
+            pd.DataFrame({name: y}),
+            seed,
+            False,
+            context=context,
+            kinds=kinds | {name: kind},
+            distributed=False,
+            **options,
+        )
+        if model.history and model.history.interrupted:  # or a search would go on
+            raise KeyboardInterrupt
+        assert model.context_codec
+        model.context_codec = replace(model.context_codec, lenient=True)
+        model.flow.double()  # so that a row's result does not depend on the rows beside it
+        self.model_ = model
+
+    def _law(self, X: Any) -> Conditional:
+        check_is_fitted(self)
+        context = self._context(X, reset=False)
+        return self.model_.conditional(next(iter(self.model_.schema.columns)), context=context)
+
+    def _context(self, X: Any, reset: bool) -> pd.DataFrame:
+        mixed = isinstance(X, pd.DataFrame) and any(own.kind not in "iuf" for own in X.dtypes)
+        rules = {
+            "ensure_all_finite": "allow-nan",
+            "ensure_min_samples": FEWEST_ROWS if reset else 1,
+        }
+        X = validate_data(self, X, reset=reset, skip_check_array=mixed, dtype=np.float64, **rules)
+        frame = pd.DataFrame(X).reset_index(drop=True)
+        return frame.set_axis(getattr(self, "feature_names_in_", range(frame.shape[1])), axis=1)
+
+    def _target(self, y: Any, dtype: Any) -> np.ndarray:
+        if y is None:
+            raise ValueError(
+                f"{type(self).__name__} requires y to be passed, but the target y is None"
+            )
+        return column_or_1d(check_array(y, ensure_2d=False, dtype=dtype, input_name="y"), warn=True)
+
+
+class FlowRegressor(RegressorMixin, _Predictor):
+    """Predicts the whole law of a number. The parameters are those of ``triflow.fit_table``.
+
+    X may be a frame with categories and holes.
+
+    Attributes:
+        model_: The fitted ``TableModel`` of y, with X as its context.
+    """
+
+    def fit(self, X: Any, y: Any) -> "FlowRegressor":
+        """Fit y given X."""
+        self._fit(self._context(X, reset=True), self._target(y, np.float64), Number())
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Each row's mean."""
+        return self._law(X).mean().numpy()
+
+    def predict_law(self, X: Any) -> Conditional:
+        """Each row's law, for its quantiles, intervals and density."""
+        return self._law(X)
+
+
+class FlowClassifier(ClassifierMixin, _Predictor):
+    """Predicts the chance of each class. The parameters are those of ``triflow.fit_table``.
+
+    X may be a frame with categories and holes.
+
+    Attributes:
+        classes_: The labels, in the order of ``predict_proba``.
+        model_: The fitted ``TableModel`` of their places in that order, with X as its context.
+    """
+
+    def fit(self, X: Any, y: Any) -> "FlowClassifier":
+        """Fit y given X."""
+        context, y = self._context(X, reset=True), self._target(y, None)
+        check_classification_targets(y)
+        self.classes_, codes = np.unique(y, return_inverse=True)
+        self._fit(context, codes, "category")
+        return self
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """``(n, classes)``."""
+        return self._law(X).probabilities().to_numpy(copy=True)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Each row's likeliest class."""
+        places = self.predict_proba(X).argmax(1)
+        return self.classes_[places]
 
 
 def _seed(random_state: Any) -> int:

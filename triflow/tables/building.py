@@ -80,7 +80,7 @@ def build(table: Table, shape: Shape, settings: Settings, kept: Built | None = N
     kinds = {name: kind for name, kind in shape.kinds.items() if name not in elsewhere}
     schema, new_parts = infer_schema(table.frame, kinds, people, old.schema)
     generator, first = checks.as_generator(settings.seed), old.schema.size
-    sample, split = table.split(schema.encode(table.frame), people, settings, generator)
+    sample, split = table.split(schema.encode(table.frame), contexts, people, settings, generator)
     if kept:
         check_possible(old, kept.flow, sample.values[:first], table.frame)
 

@@ -39,6 +39,15 @@ class CategoryColumn:
     def pool_code(self) -> int | None:
         return None if self.pool is None else self.levels.index(self.pool)
 
+    @property
+    def is_boolean(self) -> bool:
+        return bool(self.levels) and all(isinstance(level, bool) for level in self.levels)
+
+    @property
+    def is_numeric(self) -> bool:
+        """Booleans count."""
+        return all(isinstance(level, int | float) for level in self.levels)
+
     def encode(self, cells: pd.Series) -> np.ndarray:
         codes, pool = self.encode_exactly(cells), self.pool_code
         return codes if pool is None else np.where(codes == IMPOSSIBLE, pool, codes)

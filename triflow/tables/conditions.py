@@ -187,9 +187,7 @@ def _add_range(
     wanted: Wanted, codec: Codec, flow: TriangularFlow, name: Any, interval: Interval
 ) -> None:
     column, part = codec.schema.columns[name], codec.schema.parts[name][0]
-    if isinstance(column, CategoryColumn) and all(
-        isinstance(v, int | float) for v in column.levels
-    ):
+    if isinstance(column, CategoryColumn) and column.is_numeric:
         inside = [c for c, v in enumerate(column.levels) if interval.low <= v <= interval.high]
         ends, wanted.sets[part] = np.array([0, len(inside) - 1]), np.array(inside, dtype=float)
     elif isinstance(column, NumberColumn) and not column.dtype.startswith("timedelta"):

@@ -19,11 +19,13 @@ class ContextCodec:
         plans: For each part its label, its number of indicators, and whether it may be missing. A
             hole has an indicator too.
         fillers: What stands in for a missing number.
+        lenient: Whether a hole or a category that training lacked says nothing, or is an error.
     """
 
     schema: Schema
     plans: list[tuple[Any, int, bool]]
     fillers: list[float]
+    lenient: bool = False
 
     @classmethod
     def fitted(cls, schema: Schema, parts: list[Part], frame: pd.DataFrame) -> "ContextCodec":
@@ -42,14 +44,14 @@ class ContextCodec:
         for name, parts in self.schema.parts.items():
             for part in parts:
                 own, (_, count, may_miss) = values[part], self.plans[part]
-                for row in np.flatnonzero(np.isinf(own) | (np.isnan(own) & (not may_miss)))[:1]:
+                unseen = np.isinf(own) | (np.isnan(own) & (not may_miss))
+                for row in np.flatnonzero(unseen & (not self.lenient))[:1]:
                     raise ValueError(
                         f"context has {frame[name].iloc[row]!r} in column {name!r}, and no "
                         "training row had the like"
                     )
-                columns += [own == code for code in range(count)] or [
-                    np.nan_to_num(own, nan=self.fillers[part])
-                ]
+                indicators = [np.where(unseen, 1 / count, own == code) for code in range(count)]
+                columns += indicators or [np.where(np.isfinite(own), own, self.fillers[part])]
                 columns += [np.isnan(own)] * may_miss
         return np.array(columns, dtype=float).T
 

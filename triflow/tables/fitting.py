@@ -75,11 +75,17 @@ class Table:
         )
 
     def split(
-        self, values: np.ndarray, people: People, settings: Settings, generator: torch.Generator
+        self,
+        values: np.ndarray,
+        contexts: np.ndarray | None,
+        people: People,
+        settings: Settings,
+        generator: torch.Generator,
     ) -> tuple[Sample, Split]:
         """The parts ``(parts, n)``, and the rows that train. A person's rows stay on one side."""
         places = np.arange(len(self.frame))
-        rows = RowSource(values.T, values.T[:, :0], None, torch.from_numpy(places), "frame")
+        contexts = values.T[:, :0] if contexts is None else contexts  # copies share those too
+        rows = RowSource(values.T, contexts, None, torch.from_numpy(places), "frame")
         passed = places >= len(places) - self.held_out
         validation = rows.subset(passed) if self.held_out else self.validation
         split = settings.split(rows.subset(~passed), validation, generator, people.groups)

@@ -26,7 +26,7 @@ class CategoryLaw(Conditional):
     def __init__(self, column: CategoryColumn, log_masses: Tensor, index: pd.Index) -> None:
         """``log_masses`` is ``(codes, B)``."""
         labels = column.decode(np.arange(len(column.levels), dtype=float)[None]).to_numpy()
-        self.numeric = all(isinstance(level, int | float) for level in column.levels)
+        self.numeric = column.is_numeric
         self.codes = np.argsort(column.levels) if self.numeric else np.arange(len(labels))
         self.column, self.labels = column, labels[self.codes]
         values = torch.tensor(np.array(self.labels if self.numeric else self.codes, dtype=float))

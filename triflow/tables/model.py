@@ -223,14 +223,12 @@ class TableModel:
         settings = with_labels(Settings(**options), self.codec, labels)
         values, generator = self.schema.encode(table.frame), checks.as_generator(settings.seed)
         check_possible(self.codec, self.flow, values, table.frame)
-        sample, split = table.split(values, table.people(self.schema.columns), settings, generator)
-        rows = with_columns(
-            split,
-            sample,
-            self.codec.learned,
+        contexts, people = (
             encode_context(self.context_codec, table.context),
-            labels,
+            table.people(self.schema.columns),
         )
+        sample, split = table.split(values, contexts, people, settings, generator)
+        rows = with_columns(split, sample, self.codec.learned, contexts, labels)
         return train_on(self.flow, rows, settings, generator, labels=labels)
 
     @checks.takes_options_of(Settings)

@@ -3,7 +3,7 @@
 import datetime
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -37,12 +37,19 @@ def read_table(
             ``encoding``, ``sheet``, ``skip_rows``, ``skip_after_header``, ``missing`` (words for a
             missing cell), ``date_format`` and ``last_year``.
     """
-    options, declared = Layout(**layout), {k: as_kind(v, k) for k, v in (kinds or {}).items()}
+    return read_columns(path, kinds or {}, Layout(**layout))
+
+
+def read_columns(
+    path: FilePath, kinds: Mapping[Any, Kind | str], options: Layout, only: Set[str] | None = None
+) -> pd.DataFrame:
+    """The same, with types for ``only`` these columns. The others keep their text."""
+    declared = {name: as_kind(kind, name) for name, kind in kinds.items()}
     source = read_source(path, options)
     if isinstance(source, pd.DataFrame):
         return source
     cells = cells_under_header(path, source, options)
-    typed = [name for name in cells if name not in declared or declared[name]]
+    typed = [name for name in cells if declared.get(name, True) and (only is None or name in only)]
     values = {name: _values_of(cells[name]) for name in typed}
     undecided = [n for n in typed if not isinstance(declared.get(n), Category | Time)]
     numbers = _read_numbers({name: values[name] for name in undecided}, source.separator, options)

@@ -61,8 +61,9 @@ def _describe(column: Column, own: ColumnType) -> tuple[str, str]:
     if isinstance(column, CategoryColumn):
         count, joint = len(column.levels), " < " if column.ordered else ", "
         listed = joint.join(str(level)[:20] for level in column.levels[:5])
-        boolean = count and all(isinstance(level, bool) for level in column.levels)
-        kind = "boolean" if boolean else "ordered category" if column.ordered else "category"
+        kind = (
+            "boolean" if column.is_boolean else "ordered category" if column.ordered else "category"
+        )
         listed += f"{joint}... ({count:,} in all)" * (count > 5)
         return kind, listed + f"; rare ones are {column.pool}" * bool(column.pool)
     if not isinstance(own, Mixed):

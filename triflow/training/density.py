@@ -190,7 +190,7 @@ def _explore(target: LogDensity, types: Sequence[Any], generator: torch.Generato
     long as the draws end at its edge.
     """
     centre = torch.zeros(len(types), dtype=torch.float64)
-    scale, x = centre + recipe.FIRST_SCALE, None
+    scale, middle = centre + recipe.FIRST_SCALE, None
 
     def rows(noise: Tensor) -> Tensor:
         line = centre + scale * noise
@@ -206,14 +206,17 @@ def _explore(target: LogDensity, types: Sequence[Any], generator: torch.Generato
         if len(noise) < recipe.FIRST_DRAWS / 4:
             scale = 4 * scale
             continue
-        x, middle, spread = rows(noise), noise.median(0).values, noise.std(0)
+        middle, spread = noise.median(0).values, noise.std(0)
         if middle.abs().max() < 4 and spread.min() > 1e-3:
-            break
+            return rows(noise)
         centre = centre + scale * middle
         scale = scale * (4 * spread.clamp(min=1e-6)).maximum(middle.abs() * (middle.abs() > 4))
-    if x is None:
+    if middle is None:
         raise ValueError("log_density was -inf at nearly every point tried; declare its supports")
-    return x
+    raise ValueError(
+        "log_density seems to have no finite integral, as its draws run off or close in without "
+        "end; check its sign, and give every column a proper prior or a support"
+    )
 
 
 def _widened(flow: TriangularFlow, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:

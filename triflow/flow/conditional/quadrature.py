@@ -17,8 +17,9 @@ from triflow.flow.column_law import ColumnLaw
 # (values (n,), the row of each (n,)) -> log weights (n,)
 Likelihood = Callable[[Tensor, Tensor], Tensor]
 
-_FIRST_NODES, _NEW_NODES = 48, 32
-_ROUNDS = (3, 9)  # the fewest and the most
+_FIRST_NODES, _NEW_NODES = 80, 32
+_MOST_ROUNDS = 10
+_TOLERANCE = 1e-3  # by which a round may still move the CDF
 _LARGEST_SHARE = 0.04  # of one gap
 _FARTHEST = 37.0  # a normal score whose tail still fits in float64
 _NOTHING = -1e9  # a log weight
@@ -38,12 +39,15 @@ class Quadrature:
         rows, like = torch.arange(len(law.open), device=law.open.device), law.prediction
         first = 1.2 * torch.linspace(-3.9, 3.9, _FIRST_NODES).to(like).sinh()
         nodes = self._nodes(first[:, None].expand(-1, len(rows)), rows)
-        for done in range(_ROUNDS[1] + 1):
+        probes = before = nodes[2]
+        for done in range(_MOST_ROUNDS + 1):
             nodes = nodes.take_along_dim(nodes[0].argsort(0)[None], 1)
             self._assemble(*nodes)
-            rough = (self.shares[1::2].amax(0) > _LARGEST_SHARE) | (done < _ROUNDS[0])
-            if done == _ROUNDS[1] or not rough.any():
+            moved = (self.cdf(probes) - before).abs().amax(0)
+            rough = (self.shares[1::2].amax(0) > _LARGEST_SHARE) | (moved > _TOLERANCE) | (done < 3)
+            if done == _MOST_ROUNDS or not rough.any():
                 break
+            probes, before = normal_to_log_odds(self.scores[::2]), self.totals[::2]
             new = nodes[:, :1].repeat(1, _NEW_NODES, 1)  # a repeated node changes nothing
             new[..., rough] = self._nodes(self._refinement()[:, rough], rows[rough])
             nodes = torch.cat([nodes, new], 1)
