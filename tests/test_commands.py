@@ -166,7 +166,7 @@ def test_impute_fills_the_holes_and_changes_no_other_cell(options, capsys):
     rows.loc[:9, "price"] = rows.loc[5:14, NAME] = None
     rows.to_csv("holes.csv", index=False)
     assert main(["impute", "model", "holes.csv", "-o", "filled.csv", *options]) == 0
-    filled = pd.read_csv("filled.csv", **as_text)
+    filled = pd.read_csv("filled.csv", **as_text).replace("^'", "", regex=True)
     assert filled.notna().all(axis=None)
     assert filled.where(rows.notna()).astype({"price": float}).equals(rows.astype({"price": float}))
     assert f"Filled {rows.isna().sum().sum()} of" in capsys.readouterr().err

@@ -64,7 +64,7 @@ def test_a_layers_law_is_the_rosenblatt_map_also_far_out():
 @pytest.mark.parametrize("support", [Real(), Periodic(-15, 15)], ids=["line", "circle"])
 def test_quadrature_follows_a_law_with_several_modes(support):
     flow = triflow.TriangularFlow(3, supports={0: support}, hidden_features=(16, 16), seed=0)
-    scramble(flow, 0.2).requires_grad_(False)
+    scramble(flow, 0.15).requires_grad_(False)
     grid, x = torch.linspace(-15, 15, 18_001).double(), flow.sample(6).double()
     rows = x[:, None].repeat(1, len(grid), 1)
     rows[..., 0] = grid

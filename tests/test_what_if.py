@@ -187,6 +187,8 @@ def test_a_row_that_nothing_completes_keeps_its_holes_and_spares_the_others():
         ({"given": {"time": {pd.NaT}}}, "needs categories"),
         ({"given": {"paid": Interval(-2, -1)}}, "support"),
         ({"given": {"paid": Interval(1.01, 1.02)}}, "support"),
+        ({"given": {"due": Interval(0, 3), "items": Interval(5, 8)}}, "break a rule of 'due'"),
+        ({"given": {"returned": Interval(4, 9), "items": 2}}, "break a rule"),
         ({"given": {"items": 3}, "do": {"items": 3}}, "either observed or set"),
         ({"do": {"items": Interval(1, 2)}}, "belongs in given"),
         ({"do": {"item": 3}}, "do names 'item'"),
@@ -205,3 +207,19 @@ def test_a_flow_refuses_the_same():
         flow.sample(5, given={1: Interval(1, 2)}, do={1: 1.0})
     with pytest.raises(TypeError, match="no categories"):
         flow.sample(5, given={1: {1, 2}})
+
+
+@pytest.mark.parametrize("first", [["age", "joint"], ["income", "licensed"]])
+def test_a_hole_stays_where_like_rows_next_to_never_have_a_value(first):
+    rng = np.random.default_rng(0)
+    age, joint = rng.uniform(0, 60, 3000), rng.random(3000) < 0.3
+    frame = pd.DataFrame({"age": age, "joint": joint, "income": rng.gamma(5, size=3000)})
+    frame["income"] = frame.income.where(joint | (rng.random(3000) < 0.002))
+    frame["licensed"] = (age * rng.random(3000)).round().clip(1)
+    frame["licensed"] = frame.licensed.where(age > 18)
+    model = quick_table(frame, 300, order=first, objective="likelihood")
+    rows = frame[abs(age - 18) > 5][:60].assign(income=np.nan, licensed=np.nan)
+    filled = model.impute(rows, seed=0)
+    assert (filled.income.notna() == rows.joint).mean() > 0.95
+    assert (filled.licensed.notna() == (rows.age > 18)).mean() > 0.95
+    assert model.impute(rows, seed=0, structural=True).notna().all(axis=None)

@@ -6,7 +6,9 @@ python examples/benchmarks/holes.py DATA/tables
 import argparse
 import time
 import warnings
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,7 +18,8 @@ from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 
 import triflow
 
-SETS = ["abalone", "california_housing", "diamonds", "nyc_weather", "attrition"]
+SETS = ["abalone", "california_housing", "diamonds", "nyc_weather", "attrition", "taxis"]
+TIMES = ("pickup", "dropoff", "time_hour")
 HIDDEN, COPIES, FOREST_ROUNDS = 0.15, 9, 3
 
 
@@ -68,55 +71,54 @@ def planted(rows: pd.DataFrame, numbers: list[str]) -> tuple[pd.DataFrame, np.nd
     return faulty, culprits
 
 
+def timed(
+    function: Callable[..., pd.DataFrame], *arguments: Any, **options: Any
+) -> tuple[str, pd.DataFrame]:
+    start, result = time.process_time(), function(*arguments, **options)
+    return f"{time.process_time() - start:.1f}", result
+
+
+def measure(frame: pd.DataFrame, options: argparse.Namespace) -> Iterator[str]:
+    truth, train = frame[: options.rows], frame[options.rows :][:5000]
+    model = triflow.fit_table(train, progress=False, steps=options.steps)
+    # Times stay whole, and a forest does not see them, as it would take them for categories.
+    kept = [own for own in model.schema.columns if train[own].nunique() > 1 and own not in TIMES]
+    numbers = [own for own in kept if train[own].dtype.kind in "if" and truth[own].std() > 0]
+    hidden = truth[kept].notna() & (np.random.default_rng(0).random(truth[kept].shape) < HIDDEN)
+    holes = truth.mask(hidden.reindex(columns=truth.columns, fill_value=False))
+    seconds, drawn = timed(model.impute, pd.concat([holes] * COPIES), seed=0)
+    copies = [drawn[start : start + len(holes)] for start in range(0, len(drawn), len(holes))]
+    yield from (seconds, f"{coverage(copies, truth[numbers], hidden):.0%}")
+    if options.draws_only:
+        return
+    for seconds, filled in (
+        ("", copies[0]),
+        timed(model.impute, holes, point=True, seed=0),
+        timed(with_forest, train[kept], holes[kept], numbers),
+    ):
+        yield errors(filled[kept], truth[kept], hidden, numbers) + f" ({seconds})" * bool(seconds)
+    faulty, culprits = planted(truth, numbers)
+    named = model.blame(faulty[:100]).idxmax(axis=1)
+    usual = model.conditional_log_probs(train).median()
+    lowest = (model.conditional_log_probs(faulty[:100]) - usual).idxmin(axis=1)
+    yield from (f"{(own == culprits[:100]).mean():.0%}" for own in (named, lowest))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder with the tables")
     parser.add_argument("--sets", nargs="+", default=SETS)
     parser.add_argument("--rows", type=int, default=250, help="held out")
     parser.add_argument("--steps", type=int)
-    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--draws-only", action="store_true", help="all that triflow 0.1.0 can do")
     options = parser.parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    columns = ["Point (s)", "Point", "One draw", "Forest (s)", "Forest", "Blame", "Lowest term"]
-    print_header("Table", "Nine draws (s)", "Coverage", *columns * (not options.draws_only))
+    more = ["One draw", "Point (s)", "Forest (s)", "Blame", "Lowest term"]
+    print_header("Table", "Nine draws (s)", "Coverage", *more * (not options.draws_only))
     for name in options.sets:
-        frame = pd.read_csv(next(options.data.glob(f"{name}.csv*"))).drop(
-            columns="time_hour", errors="ignore"
-        )
-        frame = frame.sample(frac=1, random_state=options.seed).reset_index(drop=True)
-        truth, train = frame[: options.rows], frame[options.rows :][:5000]
-        model = triflow.fit_table(train, progress=False, steps=options.steps)
-        kept = [own for own in model.schema.columns if train[own].nunique() > 1]
-        numbers = [own for own in kept if train[own].dtype.kind in "if" and truth[own].std() > 0]
-        hidden = truth[kept].notna() & (np.random.default_rng(0).random(truth[kept].shape) < HIDDEN)
-        holes = truth.mask(hidden.reindex(columns=truth.columns, fill_value=False))
-        start = time.process_time()
-        copies = np.split(np.arange(COPIES * len(holes)), COPIES)
-        drawn = model.impute(pd.concat([holes] * COPIES, ignore_index=True), seed=0)
-        copies = [drawn.iloc[own].reset_index(drop=True) for own in copies]
-        cells = [
-            f"{time.process_time() - start:.1f}",
-            f"{coverage(copies, truth[numbers], hidden):.1%}",
-        ]
-        if not options.draws_only:
-            for fill in (
-                lambda: model.impute(holes, point=True, seed=0),  # noqa: B023
-                lambda: with_forest(train[kept], holes[kept], numbers),  # noqa: B023
-            ):
-                start, filled = time.process_time(), fill()
-                cells += [
-                    f"{time.process_time() - start:.1f}",
-                    errors(filled[kept], truth[kept], hidden, numbers),
-                ]
-            cells.insert(4, errors(copies[0][kept], truth[kept], hidden, numbers))
-            faulty, culprits = planted(truth, numbers)
-            named = model.blame(faulty).idxmax(axis=1)
-            usual = model.conditional_log_probs(train).median()
-            lowest = (model.conditional_log_probs(faulty) - usual).idxmin(axis=1)
-            cells += [f"{(own == culprits).mean():.0%}" for own in (named, lowest)]
-        print_row(name, *cells)
+        frame = pd.read_csv(next(options.data.glob(f"{name}.csv*")))
+        print_row(name, *measure(frame.sample(frac=1, random_state=0, ignore_index=True), options))
 
 
 if __name__ == "__main__":

@@ -41,6 +41,14 @@ def schools(x: Tensor) -> Tensor:
     return prior[:, 0] + each.sum(1)
 
 
+def standardised_schools(x: Tensor) -> Tensor:
+    """The non-centred form, in which each school's column is its normal score."""
+    mean, spread, scores = x[:, :1], x[:, 1:2], x[:, 2:]
+    prior = Normal(0, 5).log_prob(mean) + HalfCauchy(5).log_prob(spread)
+    each = Normal(0, 1).log_prob(scores) + Normal(mean + spread * scores, ERRORS).log_prob(EFFECTS)
+    return prior[:, 0] + each.sum(1)
+
+
 def schools_evidence() -> float:
     def given(spread: float) -> float:
         covariance = 25 + np.diag(spread**2 + ERRORS.numpy() ** 2)
@@ -54,5 +62,8 @@ def schools_evidence() -> float:
 TARGETS = {
     "banana": Target(banana, 2, {}, math.log(math.pi)),
     "funnel": Target(funnel, 5, {}, math.log(3) + 2.5 * math.log(math.tau)),
-    "eight schools": Target(schools, 10, {1: Positive()}, schools_evidence()),
+    "eight schools, centred": Target(schools, 10, {1: Positive()}, schools_evidence()),
+    "eight schools, non-centred": Target(
+        standardised_schools, 10, {1: Positive()}, schools_evidence()
+    ),
 }

@@ -86,6 +86,11 @@ class Mixed(ColumnType):
         return bool(self.relations and (self.relations.base or self.relations.shifted))
 
     @property
+    def is_derived(self) -> bool:
+        """Whether a base or a formula can take its values beyond its margin's."""
+        return self.has_base or bool(self.relations and self.relations.formula)
+
+    @property
     def ends(self) -> tuple[float, float]:
         """Its least and its greatest value, or distance."""
         values: list[float] = [
@@ -154,12 +159,12 @@ class Mixed(ColumnType):
 
     def is_possible(self, x: Tensor) -> Tensor:
         """Whatever the earlier columns hold."""
-        if self.has_base or (self.relations and self.relations.formula):
+        if self.is_derived:
             return x.isfinite() | (x.isnan() & (self.shares[MISSING] > 0))
         return self.encode(x)[1].log_size.isfinite()
 
     def within(self, low: float, high: float) -> tuple[float, float]:
-        if not self.segments or self.has_base:
+        if not self.segments or self.is_derived:
             return low, high
         least, most = self.segments.snap(*torch.tensor([[low], [high]], dtype=torch.float64))
         return float(least), float(most)

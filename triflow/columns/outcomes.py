@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from triflow import modes
 from triflow.cdfs import Mixture
 from triflow.cdfs.functions import Noise, log_odds_between
 from triflow.columns.laws import (
@@ -165,7 +166,11 @@ class Outcomes:
             return self._points(log_odds, self._pick(shares, u))
         places = self._places()
         heaps, at = shares * ~places.isnan(), places.nan_to_num(0).expand_as(shares)
-        before = torch.stack([self._body_odds(self.body, z) for z in at]).double().sigmoid()
+        before = torch.zeros_like(shares)
+        for heap in range(FIRST_CATEGORY, len(shares)):
+            # Another column's many categories need not slow this one.
+            if not modes.on_host(places) or not places[heap].isnan().all():
+                before[heap] = self._body_odds(self.body, at[heap]).sigmoid()
         starts = shares[MISSING] + shares[BODY] * before + heaps.cumsum(0) - heaps
         passed = heaps * (starts <= u)
         hit = (passed > 0) & (u < starts + heaps)

@@ -38,6 +38,13 @@ class Form(NamedTuple):
         total = total / self.divisor
         return (total / self.step).round() * self.step if self.step else total
 
+    def least(self, lows: Tensor, highs: Tensor) -> Tensor:
+        """Its least result where each column lies between these ends; NaN if one may be missing."""
+        falling = [c for c, factor in zip(self.columns, self.factors, strict=True) if factor < 0]
+        corner = lows.clone()
+        corner[falling] = highs[falling]
+        return self._replace(skip_missing=False)(corner)
+
 
 class Case(NamedTuple):
     """The least and the greatest value, outcomes that cannot occur, and an addition to the base."""
@@ -148,6 +155,15 @@ class Relations:
     def has_range(self) -> bool:
         ranged = any(case.is_range for own in self.cases for case in own.cases)
         return bool(ranged or self.lows or self.highs or self.formula)
+
+    def excludes(self, column: int, lows: Tensor, highs: Tensor) -> Tensor:
+        """In which rows no values between these ends ``(d, n)`` keep the bounds and the formula."""
+        formula, found = [self.formula] if self.formula else [], torch.zeros_like(lows[0]).bool()
+        for form in self.lows + formula:
+            found |= form.least(lows, highs) > highs[column] + self.slack
+        for form in self.highs + formula:
+            found |= form.least(highs, lows) < lows[column] - self.slack
+        return found
 
     def base_at(self, x: Tensor) -> Tensor:
         total = self.base(x).nan_to_num(0, 0, 0) if self.base else torch.zeros_like(x[0])

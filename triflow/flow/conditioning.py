@@ -13,6 +13,7 @@ from torch.special import ndtr
 
 from triflow import checks
 from triflow.cdfs.functions import Noise
+from triflow.cdfs.mixture import FAR_TAIL
 from triflow.cdfs.normal import normal_to_log_odds
 from triflow.columns import Mixed
 from triflow.columns.outcomes import MISSING
@@ -56,6 +57,12 @@ class Conditions:
 
     A row is a function of normal noise. A known cell gives it a weight, its probability given the
     cells before it. Only the noise that bears on that weight needs particles.
+
+    Attributes:
+        tied: The columns that have relations, or that those read.
+        limited: The cells ``(conditions, d)`` that have a range or a set.
+        picked: The free ones among them whose value is picked from their set.
+        weighted: The stages ``(conditions, stages)`` that give a weight.
     """
 
     def __init__(
@@ -71,7 +78,8 @@ class Conditions:
         self.types, self.order = coordinates.margins.types, coordinates.order.cpu()
         can_miss = [isinstance(own, Mixed) and own.shares[MISSING] > 0 for own in self.types]
         self.known = replace(known, present=known.present & torch.tensor(can_miss) & ~known.fixed)
-        self.ruled = any(own.relations for own in coordinates.mixed.values())
+        related = ((own.column, own.relations) for own in coordinates.mixed.values())
+        self.tied = {each for column, own in related if own for each in (column, *own.sources)}
         self.limited, self.picked = torch.zeros(2, *known.fixed.shape, dtype=torch.bool)
         self.limited[:, [*known.ranges]] = True
         for column, own in known.choices.items():
@@ -149,7 +157,7 @@ class Conditions:
         return totals + slopes.where(known.fixed & ~known.forced, 0).sum(1)
 
     def _is_broken(self, log_weights: Tensor) -> Tensor:
-        penalised = self.ruled or self.known.ranges or self.known.choices
+        penalised = self.tied or self.known.ranges or self.known.choices
         return log_weights <= (BROKEN / 2 if penalised else -math.inf)
 
     def _condition(self, noise: Tensor, which: Tensor, demand: Demand) -> None:
@@ -216,6 +224,9 @@ class Conditions:
         fresh = Noise.fresh((len(inverted), len(which)), like, self.generator)
         if chosen := [stage for stage, own in enumerate(inverted) if own]:
             wide = normal_to_log_odds(noise.T[chosen])
+            # A mixed law has long ended where the kernels' precision does.
+            stepped = coordinates.margins.stepped[self.order[chosen]]
+            wide = wide.clamp(FAR_TAIL, -FAR_TAIL).where(stepped, wide)
             fresh = fresh._replace(log_odds=fresh.log_odds.to(wide.dtype))
             fresh.log_odds[chosen] = wide
 
@@ -238,7 +249,7 @@ class Conditions:
                 log_weights += self._cut(known, stop, earlier, context, noise[:, stop])
         values, _, scores = draw(len(inverted))
         scores = cast(Tensor, scores).nan_to_num(
-            -math.inf, None, BROKEN if self.ruled else -math.inf
+            -math.inf, None, BROKEN if self.tied else -math.inf
         )
         log_weights += scores.where(~known.forced.T[self.order[: len(scores)]], 0).sum(0)
         rows = rows_of(values) if whole or known.ranges or known.choices else known.values

@@ -1,4 +1,4 @@
-"""The best single value for each hole, and which cell of an odd row is at fault."""
+"""Which holes are to stay, the best single value for the others, and which cell is at fault."""
 
 import math
 from collections.abc import Sequence
@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from triflow.columns import Angle, ColumnType, Mixed
+from triflow.columns.outcomes import MISSING
 from triflow.flow.conditioning import Conditions
 from triflow.flow.known import Known
 from triflow.flow.particles import ROUGH
 
 _DRAWS, _ROWS_AT_ONCE = 128, 1024
+_OFTEN_MISSING, _NEXT_TO_NEVER = 0.05, 0.02  # shares of the rows
 _ABSURD = -60.0  # the broad log density of a value that its column cannot have
 
 
@@ -23,15 +25,13 @@ def best_rows(conditions: Conditions, wholes: Sequence[Sequence[int]] = ()) -> T
     nearest to them. So do ``wholes``: the groups of columns that are parts of one value.
     """
     types, demand = conditions.types, replace(ROUGH, attempts=4)
-    relations = {c: own.relations for c, own in enumerate(types) if isinstance(own, Mixed)}
-    tied = sorted({own for c, rules in relations.items() if rules for own in (c, *rules.sources)})
     parted, pieces = [column for whole in wholes for column in whole], []
     for rows in torch.arange(len(conditions)).split(_ROWS_AT_ONCE):
         known = conditions.known.take(rows)
         draws = conditions.draw(rows.repeat(_DRAWS), demand).cpu().unflatten(0, (_DRAWS, -1))
         best = torch.stack([_centre(own, draws[..., c]) for c, own in enumerate(types)], 1)
         best = known.values.where(known.fixed, best)
-        if columns := sorted({*tied, *parted}):
+        if columns := sorted({*conditions.tied, *parted}):
             whole = Known(best, torch.ones_like(known.fixed), known.forced, known.forced)
             broken = conditions.changed(whole, rows).log_marginals() == -math.inf
             broken |= ~known.fixed[:, parted].all(1)
@@ -40,6 +40,23 @@ def best_rows(conditions: Conditions, wholes: Sequence[Sequence[int]] = ()) -> T
             best[:, columns] = nearest.where(broken[:, None], best)[:, columns]
         pieces.append(best.masked_fill(draws.isnan().all(2).all(0)[:, None], math.nan))
     return torch.cat(pieces)
+
+
+def structural_holes(conditions: Conditions) -> Tensor:
+    """The holes ``(n, d)`` where rows with the same other cells next to never have a value."""
+    shares = torch.tensor(
+        [own.shares[MISSING] if isinstance(own, Mixed) else 0 for own in conditions.types]
+    )
+    holes = conditions.known.present & (shares >= _OFTEN_MISSING)
+    rare = ((1 - shares) / 20).clamp(max=_NEXT_TO_NEVER)
+    for rows in holes.any(1).nonzero()[:, 0].split(_ROWS_AT_ONCE) if holes.any() else ():
+        known = conditions.known.take(rows)
+        open_minded = conditions.changed(replace(known, present=known.present & ~holes[rows]), rows)
+        draws = open_minded.draw(
+            torch.arange(len(rows)).repeat(2 * _DRAWS), replace(ROUGH, each=0.2)
+        )
+        holes[rows] &= (~draws.isnan()).cpu().unflatten(0, (2 * _DRAWS, -1)).float().mean(0) < rare
+    return holes
 
 
 def fault_log_weights(conditions: Conditions, x: Tensor) -> Tensor:
@@ -69,7 +86,7 @@ def _centre(own: ColumnType, draws: Tensor) -> Tensor:
     mean = draws.minimum(ordered[-2].nan_to_num(math.inf)).maximum(ordered[1]).nanmean(0)
     if not isinstance(own, Mixed) or not own.segments:
         return mean
-    if not own.has_base and not (own.relations and own.relations.formula):
+    if not own.is_derived:
         draws = torch.stack(own.segments.snap(mean, mean))
     nearest = draws.gather(0, (draws - mean).abs().nan_to_num(math.inf).argmin(0)[None])[0]
     return nearest.where(~ordered[len(ordered) // 2].isnan(), math.nan)

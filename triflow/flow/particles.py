@@ -82,7 +82,8 @@ def draw_noise(
     wanted, parts = max(demand.each * draws, least / 4), []
     for some in conditions.split(max(_PARTICLES_AT_ONCE // size, 1)):
         sample = adapt(weigh, some, (draws, width), size, wanted, generator)
-        poor = (sample.effective < wanted) | (sample.log_evidence < BROKEN / 2)
+        enough = wanted if demand.strict else wanted / 3
+        poor = (sample.effective < enough) | (sample.log_evidence < BROKEN / 2)
         _improve(sample, poor, weigh, some, tempered, wanted, generator, demand, 0)
         parts.append(sample)
     return Sample(*map(torch.cat, zip(*parts, strict=True)))
@@ -115,7 +116,9 @@ def _improve(
         poor.nonzero()[:, 0].split(max(_PARTICLES_AT_ONCE // count, 1)) if poor.any() else ()
     ):
         population = _Population(weigh, conditions[some], count, width, generator)
-        own = population.draw(draws, wanted, moves=round(6 * effort**0.5) * tempered)
+        own = population.draw(
+            draws, wanted, round((6 if demand.strict else 2) * effort**0.5) * tempered
+        )
         short = ~(own.effective >= needed)
         unmet = own.log_evidence.maximum(sample.log_evidence[some]) < BROKEN / 2
         hopeless = count >= _HOPELESS and bool(unmet.all())
@@ -153,12 +156,16 @@ class _Population:
         tempered = ~(effective_size(plain) >= wanted) | (best < BROKEN / 2)
         tempered &= (best > -math.inf) & bool(moves)
         which = tempered.nonzero()[:, 0]
+        earlier = [torch.full_like(best, -math.inf)] * 3
         for _ in range(_MOST_TEMPERATURES):
             if not len(which):
                 break
             self._heat(which)
             self._move(which, moves)
-            which = which[self.power[which, 0, 0] < 1]
+            earlier.append(best := self.log_weights.flatten(1).amax(1))
+            # A gap to a range that has stopped closing will not close.
+            stalled = (best < 1.01 * BROKEN) & (best - earlier[-4] < 0.02 * (BROKEN - best))
+            which = which[(self.power[which, 0, 0] < 1) & ~stalled[which]]
         left = ((1 - self.power) * self.log_weights).nan_to_num(-math.inf, None, -math.inf)
         log_weights = (self.log_masses[..., None] + left).flatten(1)
         weights = log_weights.softmax(1).nan_to_num(0)

@@ -56,16 +56,18 @@ class Solver:
                 self.rounded |= set() if relations.exact else {column}
             elif relations and relations.base and relations.exact:
                 self.forms[column] = relations.base
-        self.solutions: list[Solution] = []
+        distinct: dict[str, Solution] = {}
         if columns := sorted(set(self.forms).union(*(own.columns for own in self.forms.values()))):
             states = (known.fixed * _FIXED).masked_fill(known.forced, _FORCED)
             states = states.masked_fill(known.fixed & known.values.isnan(), _ABSENT)[:, columns]
             patterns, which = states.unique(dim=0, return_inverse=True)
             for index, pattern in enumerate(patterns.tolist()):
-                self.solutions += self._plan(
-                    dict(zip(columns, pattern, strict=True)), which == index
-                )
-        self.solutions.sort(key=lambda own: own.column)
+                for found in self._plan(dict(zip(columns, pattern, strict=True)), which == index):
+                    alike = distinct.setdefault(
+                        repr(found[1:]), found._replace(conditions=which < 0)
+                    )
+                    alike.conditions.logical_or_(found.conditions)
+        self.solutions = sorted(distinct.values(), key=lambda own: own.column)
         self.involved = torch.zeros(
             len(known.values), dtype=torch.bool
         )  # which conditions have any

@@ -154,9 +154,9 @@ def wanted_of(codec: Codec, flow: TriangularFlow, given: Any, do: Any, n: int | 
     )
     for copy in codec.carried:
         if copy.table is not None and settings.fixed[copy.part].any():
-            names = {part: name for name, own in codec.schema.parts.items() for part in own}
+            name, source = map(codec.schema.owner_of, (copy.part, copy.source))
             raise ValueError(
-                f"do names {names[copy.part]!r}, which is looked up from {names[copy.source]!r}, "
+                f"do names {name!r}, which is looked up from {source!r}, "
                 "so its own effect cannot be told; set that column instead"
             )
     np.copyto(wanted.values, settings.values, where=settings.fixed)
@@ -166,7 +166,25 @@ def wanted_of(codec: Codec, flow: TriangularFlow, given: Any, do: Any, n: int | 
         _add_range(wanted, codec, flow, name, ranges[name])
     for name in codec.schema.check_names(sets, "given"):
         _add_set(wanted, codec, flow, name, pd.Series([*sets[name]], name=name))
+    if ranges:
+        _check_ranges(wanted, codec, flow)
     return wanted
+
+
+def _check_ranges(wanted: Wanted, codec: Codec, flow: TriangularFlow) -> None:
+    """Refuse ranges that the rules leave no room for, which particles would take long to find."""
+    ends = np.empty((2, len(codec.learned), wanted.fixed.shape[1]))
+    for column, (part, own) in enumerate(zip(codec.learned, flow.types, strict=True)):
+        span = own.within(*wanted.ranges.get(part, (-np.inf, np.inf)))
+        may_miss = isinstance(own, Mixed) and own.shares[MISSING] and part not in wanted.ranges
+        free = np.array(span)[:, None] * (np.nan if may_miss else 1)
+        ends[:, column] = np.where(wanted.fixed[part], wanted.values[part], free)
+    for own in flow.coordinates.mixed.values():
+        ruled = own.relations if codec.learned[own.column] not in wanted.forced else None
+        if ruled and ruled.excludes(own.column, *torch.from_numpy(ends)).any():
+            name = codec.schema.owner_of(codec.learned[own.column])
+            rules = summarise(codec, flow).rules[name]
+            raise ValueError(f"given is impossible: its ranges break a rule of {name!r}: {rules}")
 
 
 def _values_of(

@@ -130,11 +130,13 @@ class TableModel:
         context: pd.DataFrame | None = None,
         n: int | None = None,
         point: bool = False,
+        structural: bool = False,
     ) -> Any:
         """A copy with each missing cell drawn given the row's others, as if it had been observed.
 
-        A cell that the model cannot give, such as an unseen category, stays, and is not used. A
-        hole that the row's other cells call for stays too.
+        A cell that the model cannot give, such as an unseen category, stays, and is not used.
+
+
 
         Args:
             frame: Rows with the model's columns.
@@ -144,6 +146,8 @@ class TableModel:
             n: If given, the result is a list of this many copies.
             point: Whether to put in the best single value in place of a draw: the mean of a number,
                 or the likeliest category.
+            structural: Whether to fill also the holes where like rows next to never have a value,
+                such as the joint income of a single applicant. One that a rule demands stays.
         """
         names = self.schema.check_names(
             self.schema.columns if columns is None else columns, "columns"
@@ -151,7 +155,7 @@ class TableModel:
         shape = checks.check_copies_wanted(
             () if n is None else (checks.check_count(n, "n"),), point
         )
-        copies = self._questions(context, len(frame), seed).impute(frame, names, shape)
+        copies = self._questions(context, len(frame), seed).impute(frame, names, shape, structural)
         return copies[0] if n is None else copies
 
     @torch.no_grad()

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from triflow.flow import Conditional, TriangularFlow
 from triflow.flow.conditioning import Conditions, sobol_scores
-from triflow.flow.holes import best_rows, fault_log_weights, fault_shares
+from triflow.flow.holes import best_rows, fault_log_weights, fault_shares, structural_holes
 from triflow.flow.particles import FOR_HOLES, ROUGH
 from triflow.flow.questions import rerun
 from triflow.modes import plain_mode
@@ -69,7 +69,7 @@ class Questions:
 
     @plain_mode()
     def impute(
-        self, frame: pd.DataFrame, names: list[Any], shape: tuple[int, ...] | None
+        self, frame: pd.DataFrame, names: list[Any], shape: tuple[int, ...] | None, structural: bool
     ) -> list[pd.DataFrame]:
         """As many copies as the shape has, or without one the best single values."""
         wanted, rows = holes_of(self.codec, self.flow, frame, names)
@@ -78,9 +78,16 @@ class Questions:
             return [frame.copy() for _ in range(count)]
         own = replace(self, contexts=contexts if len(contexts) == 1 else contexts[rows])
         conditions = own._conditions(wanted)
+        if not structural and (stay := structural_holes(conditions).T.numpy()).any():
+            for name in names:
+                if columns := self._columns(name):
+                    parts = self.codec.schema.parts[name]
+                    wanted.fixed[parts] |= stay[columns[0]]
+                    wanted.present[parts] &= ~stay[columns[0]]
+            conditions = own._conditions(wanted)
         if shape is None:
-            columns = [self._columns(name) for name in self.codec.schema.columns]
-            drawn = best_rows(conditions, [whole for whole in columns if len(whole) > 1])
+            wholes = map(self._columns, self.codec.schema.columns)
+            drawn = best_rows(conditions, [whole for whole in wholes if len(whole) > 1])
         else:
             drawn = conditions.draw(torch.arange(len(rows)).repeat(count), FOR_HOLES).cpu()
         valued = conditions.known.fixed & ~conditions.known.values.isnan()

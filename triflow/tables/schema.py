@@ -45,6 +45,10 @@ class Schema:
                 raise ValueError(f"{option} names {name!r}, which is not among {[*self.columns]}")
         return names
 
+    def owner_of(self, part: int) -> Any:
+        """The name of the column that it is a part of."""
+        return next(name for name, own in self.parts.items() if part in own)
+
     def encode(self, frame: pd.DataFrame, name: str = "frame") -> np.ndarray:
         """Parts ``(parts, n)``. Columns are matched by name, and further ones are not read."""
         check_frame(frame, name)

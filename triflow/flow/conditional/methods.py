@@ -20,7 +20,8 @@ from triflow.flow.particles import DISTINCT, FOR_STATISTICS
 
 _ROWS_AT_ONCE = 512
 _MOST_LISTED, _MOST_ESTIMATED = 64, 32  # values, where each is scored exactly or by particles
-_DRAWS, _MOST_DRAWS = (256, 2**16), 2**24  # for one row, and for all
+_DRAWS = 256, 2**12, 2**16  # for one row: the fewest, and the most with particles and without
+_MOST_DRAWS = 2**24  # for all rows
 _DRAWS_BEYOND = 4  # at least so many lie beyond a quantile
 
 
@@ -151,8 +152,8 @@ class Sampled(Scored):
 
     def __init__(self, conditions: Conditions, column: int) -> None:
         super().__init__(conditions, column)
-        budget = 2**17 if conditions.needed.any() else 2**20
-        self.count = min(max(budget // len(conditions), _DRAWS[0]), _DRAWS[1])
+        most = _DRAWS[1] if conditions.needed.any() else _DRAWS[2]
+        self.count = min(max(8 * most // len(conditions), _DRAWS[0]), most)
 
     @cached_property
     def draws(self) -> Tensor:
@@ -222,7 +223,7 @@ def log_joints(conditions: Conditions, column: int, y: Tensor) -> Tensor:
 
 def listed_values(own: ColumnType) -> Tensor | None:
     """All values of a column of categories, or of one with few."""
-    if not isinstance(own, Mixed) or own.has_base or (own.relations and own.relations.formula):
+    if not isinstance(own, Mixed) or own.is_derived:
         return None
     if own.categories:
         return torch.arange(own.ends[1] + 1, dtype=torch.float64)
@@ -239,7 +240,9 @@ def choose_methods(conditions: Conditions, column: int) -> Iterator[tuple[Tensor
     alone = ~conditions.changed(known.with_column(column, known.values[:, column])).needed.any(1)
     left, free = torch.ones_like(alone), ~known.fixed[:, column]
     if values is not None:
-        rows = (free & (alone | (len(values) <= _MOST_ESTIMATED))).nonzero()[:, 0]
+        # Particles would search in vain for each value that a rule bars.
+        estimated = len(values) <= _MOST_ESTIMATED and column not in conditions.tied
+        rows = (free & (alone | estimated)).nonzero()[:, 0]
         if len(rows):
             each = values[:, None].expand(-1, len(rows))
             log_weights = log_joints(conditions.take(rows), column, each)

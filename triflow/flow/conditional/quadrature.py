@@ -19,8 +19,9 @@ Likelihood = Callable[[Tensor, Tensor], Tensor]
 
 _FIRST_NODES, _NEW_NODES = 80, 32
 _MOST_ROUNDS = 10
-_TOLERANCE = 1e-3  # by which a round may still move the CDF
+_TOLERANCE = 5e-4  # by which a round may still move the CDF
 _LARGEST_SHARE = 0.04  # of one gap
+_LEFT_OUT = 1e-9  # of each tail, in the moments
 _FARTHEST = 37.0  # a normal score whose tail still fits in float64
 _NOTHING = -1e9  # a log weight
 
@@ -75,7 +76,7 @@ class Quadrature:
         rise, steps = self.rises, self.values.diff(dim=0)
         centre = (1 / -(-rise).expm1() - 1 / rise).where(rise.abs() > 1e-3, 0.5)
         # Far out, a value may be astronomic where its share has long been nothing.
-        kept = self.shares > 1e-14
+        kept = (self.totals[1:] > _LEFT_OUT) & (self.totals[:-1] < 1 - _LEFT_OUT)
         middles = (self.values[:-1] + steps * centre).where(kept, 0)
         mean = (self.shares * middles).sum(0)
         squares = (middles - mean).square() + steps.square() / (12 + rise.square())
