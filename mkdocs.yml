@@ -16,7 +16,7 @@ plugins:
             heading_level: 3
             members_order: source
             separate_signature: true
-            filters: ["!^_", "!^(to_config|from_config|from_arguments|all_names|as_rows|as_context|blueprint|arguments|schema|extra_repr|load_state_dict)$"]
+            filters: ["!^_", "!^(to_config|from_config|without_embedding|masses|from_arguments|all_names|as_rows|as_context|blueprint|arguments|schema|extra_repr|load_state_dict)$"]
 markdown_extensions:
   - pymdownx.superfences
   - toc: {permalink: true}
@@ -27,6 +27,12 @@ nav:
   - Quick start: index.md
   - The idea: method.md
   - Guides:
+      - predict.md
+      - extremes.md
+      - inference.md
+      - synthetic.md
+      - anomalies.md
+  - In detail:
       - flow.md
       - questions.md
       - tables.md

@@ -19,7 +19,7 @@ COMMANDS = [
     "recipes/pictures.py --crops 64 --steps 1 --raster-steps 1",
     "recipes/stations.py . --steps 2",
     "questions/waves.py . --steps 2",
-    "questions/markets.py . --steps 2 --draws 1024",
+    "questions/markets.py . --steps 2 --draws 64",
     "questions/posteriors.py . --steps 2 --observations 1",
     "benchmarks/fit.py . --sets htru2 --steps 2 --seeds 1 --settings B --jobs 1",
     "benchmarks/few_rows.py . --sets htru2 --steps 2 --seeds 1",
@@ -32,6 +32,9 @@ COMMANDS = [
     "benchmarks/synthesis.py . --sets magic --steps 2",
     "benchmarks/tails.py quantiles --seeds 1 --steps 2 --draws 1000",
     "benchmarks/tails.py spread . --sets abalone --seeds 1 --steps 2 --draws 1000",
+    "benchmarks/holes.py . --sets abalone --steps 2 --rows 60",
+    "benchmarks/densities.py --targets banana --seeds 1 --steps 2",
+    "benchmarks/coverage.py --cases 0 --trials 1 --refits 2 --steps 2",
     "benchmarks/commands.py abalone.csv --steps 2 --rows 100",
 ]
 

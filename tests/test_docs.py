@@ -1,9 +1,12 @@
 """The code in the manual runs."""
 
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
+
+import triflow
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -18,4 +21,8 @@ PAGES = {
 def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("triflow.training.recipe.default_steps", lambda *_: 12)
+    monkeypatch.setattr("triflow.training.recipe.GOOD_SHARE", 0)
+    monkeypatch.setattr(
+        "triflow.bootstrapping.fit_flow", partial(triflow.fit, steps=1, objective="likelihood")
+    )
     exec(compile("\n".join(PAGES[page]), page, "exec"), {})

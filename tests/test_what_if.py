@@ -217,7 +217,7 @@ def test_a_hole_stays_where_like_rows_next_to_never_have_a_value(first):
     frame["income"] = frame.income.where(joint | (rng.random(3000) < 0.002))
     frame["licensed"] = (age * rng.random(3000)).round().clip(1)
     frame["licensed"] = frame.licensed.where(age > 18)
-    model = quick_table(frame, 300, order=first, objective="likelihood")
+    model = quick_table(frame, 300, order=first, objective="likelihood", drop_rules="all")
     rows = frame[abs(age - 18) > 5][:60].assign(income=np.nan, licensed=np.nan)
     filled = model.impute(rows, seed=0)
     assert (filled.income.notna() == rows.joint).mean() > 0.95

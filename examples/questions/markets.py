@@ -1,4 +1,4 @@
-"""Value at risk of four European indices with a backtest, and the DAX given a fall of the CAC.
+"""Value at risk of four European indices, with their recent volatility as the context.
 
 python examples/questions/markets.py DATA/tables
 """
@@ -8,58 +8,98 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import pyvinecopulib
 import torch
 from matplotlib.figure import Figure
-from scipy import stats
+from scipy import optimize, signal, stats
 
 import triflow
+
+MEMORY, TRAINING_DAYS, HORIZON = 0.94, 1200, 20  # the first is RiskMetrics' daily decay
+CHANCES = np.array([0.05, 0.01, 0.001])
+
+
+def variances(daily: np.ndarray, floor: float, weight: float, memory: float) -> np.ndarray:
+    """For each day and the next, floor + weight * the last square + memory * the last variance."""
+    start = daily[:TRAINING_DAYS].var()
+    later = signal.lfilter([1], [1, -memory], floor + weight * daily**2, zi=[memory * start])[0]
+    return np.r_[start, later]
+
+
+def garch_limits(daily: np.ndarray) -> np.ndarray:
+    """Each day's quantiles under a GARCH(1, 1) with Student errors, fitted to the training days."""
+
+    def laws(parameters: np.ndarray) -> stats.rv_continuous:
+        mean, degrees, *recursion = parameters
+        return stats.t(degrees, mean, variances(daily - mean, *recursion)[:-1] ** 0.5)
+
+    def loss(parameters: np.ndarray) -> float:
+        return -laws(parameters).logpdf(daily)[:TRAINING_DAYS].mean()
+
+    bounds = [(-1, 1), (2.1, 50), (1e-6, 1), (0, 1), (0, 0.999)]
+    return laws(optimize.minimize(loss, [0, 6, 0.02, 0.05, 0.9], bounds=bounds).x).ppf(
+        CHANCES[:, None]
+    )
+
+
+def simulate(flow: triflow.TriangularFlow, variance: float, paths: int) -> np.ndarray:
+    """The portfolio's log returns so far ``(days, paths)``. Each draw feeds the next context."""
+    now, days = torch.full((paths,), variance, dtype=torch.float64), [torch.zeros(paths)]
+    for _ in range(HORIZON):
+        days.append(now.sqrt() * flow.sample(context=now.log()[:, None]).mean(1))
+        now = MEMORY * now + (1 - MEMORY) * days[-1] ** 2
+    return np.cumsum(days, 0)
+
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data", type=Path, help="the folder with eu_stock_markets.csv")
 parser.add_argument("--steps", type=int)
-parser.add_argument("--draws", type=int, default=2**18)
+parser.add_argument("--draws", type=int, default=2**14)
 parser.add_argument("--figure", type=Path, default=Path("markets.png"))
 options = parser.parse_args()
 torch.manual_seed(0)
-prices = pd.read_csv(options.data / "eu_stock_markets.csv")
-returns = 100 * np.log(prices).diff().dropna()
-returns = returns[returns.any(axis=1)]  # on a common holiday every price repeats
-early, late = returns[:1200], returns[1200:]
+returns = 100 * np.log(pd.read_csv(options.data / "eu_stock_markets.csv")).diff().dropna()
+returns = returns[returns.any(axis=1)].to_numpy()  # on a common holiday every price repeats
+portfolio = returns.mean(1)
+variance = variances(portfolio, 0, 1 - MEMORY, MEMORY)  # each day's uses only earlier days
+context, early, late = np.log(variance[:-1, None]), slice(TRAINING_DAYS), slice(TRAINING_DAYS, None)
 
-flow = triflow.fit(early, steps=options.steps)
-portfolio = flow.sample(options.draws, qmc=True).mean(1).numpy()
-dax = flow.sample(5000, given={returns.columns.get_loc("CAC"): -4.0})[:, 0].numpy()
-
-vine = pyvinecopulib.Vinedist.from_data(early.to_numpy()).sample(options.draws, seeds=[0]).mean(1)
-student, levels = stats.t(*stats.t.fit(early.mean(axis=1))), np.array([0.01, 0.001])
+# Returns are modelled in units of the volatility, which holds also on days stormier than any seen.
+volatility = variance[:-1, None] ** 0.5
+flow = triflow.fit((returns / volatility)[early], context[early], steps=options.steps)
+plain = triflow.fit(returns[early], steps=options.steps)
+draws = [flow.sample(options.draws, day, qmc=True).mean(1) for day in context[late]]
 limits = {
-    "triflow": np.quantile(portfolio, levels),
-    "Student t": student.ppf(levels),
-    "vine": np.quantile(vine, levels),
+    "triflow": np.quantile(draws, CHANCES, axis=1) * volatility[late, 0],
+    "GARCH": garch_limits(portfolio)[:, late],
+    "no context": np.quantile(plain.sample(16 * options.draws).mean(1), CHANCES[:, None]),
 }
-print(f"Value at risk from {len(early)} days, and the later {len(late)} days beyond it")
-for name, own in limits.items():
-    for level, limit in zip(levels, own, strict=True):
-        breaches = int((late.mean(axis=1) < limit).sum())
-        p = stats.binomtest(breaches, len(late), level).pvalue
-        print(f"  {name:10} {1 - level:.1%}: {-limit:.2f}%, {breaches} days (p = {p:.3f})")
-comparable = returns.DAX[returns.CAC.between(-5, -3)]
-print("DAX given CAC = -4%, at 5%, 50% and 95%:", np.quantile(dax, [0.05, 0.5, 0.95]).round(1))
 print(
-    f"On {len(comparable)} days of -5% to -3%:",
-    comparable.quantile([0.05, 0.5, 0.95]).round(1).values,
+    f"Of {len(draws)} later days, those beyond the value at risk; expected: {len(draws) * CHANCES}"
 )
+for name, own in limits.items():
+    breaches = (portfolio[late] < own).sum(1)
+    tests = [
+        stats.binomtest(k, len(draws), p).pvalue for k, p in zip(breaches, CHANCES, strict=True)
+    ]
+    print(f"  {name:11} {breaches}, p = {np.round(tests, 3)}")
 
 figure = Figure(figsize=(10, 3.6), layout="constrained")
 left, right = figure.subplots(1, 2, width_ratios=[3, 2])
-left.plot(late.mean(axis=1), color="0.5", linewidth=0.7)
-for (name, own), colour in zip(limits.items(), ("C0", "C1", "C2"), strict=True):
-    left.axhline(own[1], color=colour, label=name)
-left.set(xlabel="trading day", ylabel="portfolio return (%)", title="99.9% value at risk")
-left.legend(ncols=3, loc="upper left")
-right.hist(dax, bins=np.linspace(-10, 3, 53), density=True, label="triflow")
-right.plot(comparable, [0.02] * len(comparable), "k|", markersize=16, label="CAC -5% to -3%")
-right.set(xlabel="DAX return (%)", title="Given a 4% fall of the CAC", yticks=[])
+left.plot(portfolio[late], color="0.6", linewidth=0.7)
+for name, own in limits.items():
+    left.plot(np.broadcast_to(own[1], len(draws)), label=name, linewidth=1.1)
+left.set(xlabel="trading day", ylabel="portfolio return (%)", title="99% value at risk")
+left.legend(loc="upper left")
+for name, chance, colour in (("stormy", 0.95, "C3"), ("calm", 0.05, "C0")):
+    paths = simulate(flow, np.quantile(variance[early], chance), options.draws)
+    print(f"From a {name} day, {HORIZON} days' 1% quantile: {np.quantile(paths[-1], 0.01):.1f}%")
+    right.plot(paths[:, :12], color=colour, linewidth=0.5, alpha=0.6)
+    right.plot(
+        np.quantile(paths, 0.01, axis=1),
+        color=colour,
+        linewidth=2,
+        label=f"1% quantile, {name} start",
+    )
+right.set(xlabel="days ahead", title="Simulated paths", xticks=range(0, HORIZON + 1, 5))
 right.legend(loc="upper left")
 figure.savefig(options.figure, dpi=100)

@@ -136,8 +136,6 @@ class TableModel:
 
         A cell that the model cannot give, such as an unseen category, stays, and is not used.
 
-
-
         Args:
             frame: Rows with the model's columns.
             columns: The columns to fill. By default all that had a value in training.

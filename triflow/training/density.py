@@ -25,6 +25,7 @@ from triflow.rows import RowSource
 from triflow.training import recipe
 from triflow.training.api import train_on
 from triflow.training.run import Settings
+from triflow.training.split import Folds, Split
 
 LogDensity = Callable[[Tensor], Data]
 
@@ -234,7 +235,7 @@ def _train(
 ) -> History:
     weights = found.evened()
     if not flow.coordinates.calibrated:
-        flow.calibrate(found.x, weights=weights)
+        flow.calibrate(found.x[::2], weights=weights[::2])
         flow.coordinates.margins.stretch.chances.zero_()  # a proposal's tails are best left heavy
     settings = Settings(
         "likelihood",
@@ -245,7 +246,9 @@ def _train(
         distributed=False,
     )
     rows = RowSource.checked(found.x, None, weights, names=flow.all_names)
-    return train_on(flow, settings.split(rows, None, generator), settings, generator)
+    held_out = np.arange(len(rows)) % 10 == 0
+    split = Split(rows.subset(~held_out), rows.subset(held_out), Folds.none(int((~held_out).sum())))
+    return train_on(flow, split, settings, generator)
 
 
 def _report(history: History, found: Weighted) -> DensityHistory:

@@ -126,7 +126,7 @@ DENSITY_RATE, DENSITY_BATCH = 0.008, 384  # the draws have no noise, so precisio
 GOOD_SHARE = 0.97  # effective; there is little to gain beyond
 # In each draw about one normal score is this much wider, and its weight undoes only a part of that.
 # The flow then learns the ends of a funnel, where one poor draw can outweigh thousands.
-WIDENING, UNDONE = 2.0, 0.7
+WIDENING, UNDONE = 2.0, 0.8
 CAPPED, LEAST_SHARE = 8, 0.05  # the largest weights are cut to one size; the rest are evened out
 
 # --- An embedding
