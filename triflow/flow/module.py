@@ -28,7 +28,7 @@ from triflow.flow.distribution import FlowDistribution, FlowTransform, distribut
 from triflow.flow.embedding import Embedding
 from triflow.flow.layers import Layers
 from triflow.flow.matching import match_tails
-from triflow.flow.parts import leading_block
+from triflow.flow.parts import leading_arguments, leading_state
 from triflow.history import History
 from triflow.modes import plain_mode
 from triflow.rows import Rows, RowSource
@@ -320,30 +320,8 @@ class TriangularFlow(nn.Module):
     def marginal(self, k: int) -> "TriangularFlow":
         """A new flow of the columns ``sorted(order[:k])``, whose density is the exact marginal."""
         order = self.order[: checks.check_count(k, "k", minimum=1, maximum=self.features)]
-        columns = sorted(order)
-        place = {column: index for index, column in enumerate(columns)}
-        arguments = self.arguments()
-        parents = arguments["parents"]
-        arguments.update(
-            features=len(order),
-            names=self.names and [self.names[column] for column in columns],
-            supports=[arguments["supports"][column] for column in columns],
-            order=[place[column] for column in order],
-            parents=parents and [[place[parent] for parent in parents[c]] for c in columns],
-            grown_from=[count for count in arguments["grown_from"] if count < len(order)],
-        )
-        flow = TriangularFlow.from_arguments(arguments, seed=0)
-        state = {}
-        for (name, ours), theirs in zip(
-            self.without_embedding().state_dict().items(), flow.state_dict().values(), strict=True
-        ):
-            if name.startswith("coordinates.margins."):
-                state[name] = ours[..., columns]
-            elif name == "coordinates.order":
-                state[name] = theirs.to(self.device)
-            else:  # all else is in the order of the layers, so the marginal is a leading block
-                block, state[name] = leading_block(ours, theirs), ours.new_zeros(theirs.shape)
-                leading_block(state[name], block).copy_(block)
+        flow = TriangularFlow.from_arguments(leading_arguments(self.arguments(), order), seed=0)
+        state = leading_state(self.without_embedding(), flow, sorted(order))
         flow.load_state_dict(state, assign=True)
         flow.embedding = copy.deepcopy(self.embedding)
         return flow.to(self.device)

@@ -76,9 +76,8 @@ class NFlow(Flow):
         self, num_samples: int, context: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """Draws and their log densities, in the flow's precision."""
-        rows = self.sample(num_samples, context)
-        contexts = None if context is None else self._embedding_net(context)[:, None]
-        return rows, self.flow.log_prob(rows, contexts)
+        rows, densities = self.flow.sample_and_log_prob(num_samples, self._embedding_net(context))
+        return rows.movedim(0, -2).contiguous(), densities.movedim(0, -1).contiguous()
 
     def _log_prob(self, inputs: Tensor, context: Tensor | None) -> Tensor:
         return self.flow.log_prob(inputs, self._embedding_net(context))

@@ -18,14 +18,9 @@ from triflow.flow.questions import rerun
 from triflow.modes import plain_mode
 from triflow.tables import dtypes
 from triflow.tables.codec import Codec
-from triflow.tables.conditions import (
-    Wanted,
-    cells_of,
-    check_possible,
-    evidence_of,
-    holes_of,
-    wanted_of,
-)
+from triflow.tables.conditions import Wanted, check_possible
+from triflow.tables.given import wanted_of
+from triflow.tables.holes import cells_of, evidence_of, holes_of
 from triflow.tables.inference import check_frame
 from triflow.tables.laws import check_predictable, table_law
 
