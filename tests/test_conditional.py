@@ -87,6 +87,8 @@ def test_a_frames_rows_each_get_the_method_that_suits_them():
     assert law.mean().numpy() == pytest.approx([own.mean()[0] for own in truths], abs=0.02)
     assert law.quantile(0.5).shape == law.cdf(0.0).shape == (3,)
     assert law.sample(0).shape == (0, 3)
+    assert torch.equal(FLOW.conditional(1, frame.to_numpy()).mean(), law.mean())
+    assert law.log_prob([0, np.nan, 0]).isnan().tolist() == [False, True, False]
 
 
 def test_a_far_quantile_of_draws_gets_more_of_them():

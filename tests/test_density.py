@@ -19,12 +19,12 @@ def fit(log_density, features, **options):
 
 def test_the_evidence_and_the_moments_are_found_on_a_support_and_far_from_zero():
     def log_density(x):
-        return 7 + Gamma(2, 3).log_prob(x[:, 0]) + Normal(900 + x[:, 0], 0.5).log_prob(x[:, 1])
+        return -5e4 + Gamma(2, 3).log_prob(x[:, 0]) + Normal(900 + x[:, 0], 0.5).log_prob(x[:, 1])
 
     state = torch.get_rng_state()
     flow = fit(log_density, 2, supports={"rate": Positive()}, names=["rate", "level"])
     assert torch.equal(state, torch.get_rng_state())
-    assert flow.history.log_evidence == pytest.approx(7, abs=0.005)
+    assert flow.history.log_evidence == pytest.approx(-5e4, abs=0.005)
     assert flow.history.effective_share > 0.95
     assert flow.history.pareto_k < 0.7
     assert flow.conditional("rate").cdf(0.5).item() == pytest.approx(

@@ -23,11 +23,13 @@ class Embedding(nn.Module):
 
     @full_precision()
     def forward(self, context: Any) -> Tensor:
-        """Items ``(..., *shape)`` as ``(..., c)``. Whole numbers, such as tokens, stay whole."""
+        """Items ``(..., *shape)`` as ``(..., c)``. Tokens stay whole, and bytes become floats."""
         items = checks.as_raw_items(context, "context", self.shape)
         batch = items.shape[: items.ndim - len(self.shape)]
         like = next(self.network.parameters(), items)
-        dtype = like.dtype if items.is_floating_point() else items.dtype
+        dtype = (
+            like.dtype if items.is_floating_point() or items.dtype == torch.uint8 else items.dtype
+        )
         pieces = items.reshape(-1, *self.shape).split(_ITEMS_AT_ONCE)
         rows = torch.cat([self.network(own.to(like.device, dtype)) for own in pieces])
         return rows.reshape(*batch, rows.shape[1:].numel())

@@ -1,7 +1,7 @@
 """What is known of some rows: values, ranges, sets, and values that an intervention has set."""
 
 import math
-from collections.abc import Mapping, Set
+from collections.abc import Set
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from triflow import checks
 from triflow.supports import Interval
 
 
@@ -105,9 +106,9 @@ _CELLS = ("values", "fixed", "present", "forced")
 
 def split_given(given: Any, argument: str) -> tuple[dict, dict[Any, Interval], dict[Any, Set]]:
     """A user's conditions as the plain values, the ranges and the sets."""
-    if not (isinstance(given, Mapping) or hasattr(given, "columns")):
-        raise TypeError(f"{argument} must map columns to values, not be {given!r}")
-    entries = {name: given[name] for name in getattr(given, "columns", given)}
+    if not (names := checks.column_labels(given)) and not hasattr(given, "keys"):
+        raise TypeError(f"{argument} must map columns to values, not be a {type(given).__name__}")
+    entries = {name: given[name] for name in names or given.keys()}
     ranges = {name: own for name, own in entries.items() if isinstance(own, Interval)}
     sets = {name: own for name, own in entries.items() if isinstance(own, Set)}
     for name in (name for name, own in sets.items() if not own):

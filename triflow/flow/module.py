@@ -235,8 +235,8 @@ class TriangularFlow(nn.Module):
 
         Args:
             column: An index or a name.
-            given: A mapping as for ``sample``, with one value or B for each column, or a frame of B
-                rows. In a frame, NaN is not known, and the column itself is not read.
+            given: A mapping as for ``sample``, with one value or B for each column, or B rows as a
+                frame or an array. In those, NaN is not known, and the column itself is not read.
             context: One context, or B.
             seed: For a law that comes from draws.
 

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
@@ -94,12 +95,13 @@ def blame(flow: Flow, x: Tensor, contexts: Tensor, generator: torch.Generator) -
 def counterfactual(flow: Flow, x: Tensor, do: Any, contexts: Tensor) -> Tensor:
     checks.check_finite(x, "x")
     checks.check_supported(x, "x", flow.supports)
-    batch = checks.check_broadcast(x, "x", contexts)
-    known = _parse(flow, None, do, batch)
-    x = x.expand(*batch, -1)
+    checks.check_broadcast(x, "x", contexts)
+    known = _parse(flow, None, do, None)
+    x = x.expand(*checks.check_broadcast(x, "x, beside do,", known.values), -1)
     known = replace(known, values=known.values.to(x.dtype).expand_as(x))
-    conditions, _ = _conditions(flow, known, contexts, checks.as_generator(0))
-    return rerun(flow, conditions, x.reshape(-1, flow.features).cpu()).view(x.shape)
+    conditions, batch = _conditions(flow, known, contexts, checks.as_generator(0))
+    rows = x.expand(*batch, -1).reshape(-1, flow.features).cpu()
+    return rerun(flow, conditions, rows).view(*batch, flow.features)
 
 
 def rerun(flow: Flow, conditions: Conditions, x: Tensor) -> Tensor:
@@ -122,16 +124,18 @@ def conditional(
         [checks.index_of(column, "column", flow.names)], "column", flow.features
     )
     contexts, labels = flow.as_context(context), checks.column_labels(given)
-    if is_frame := bool(labels):
+    if labels:
         keys = checks.keyed(dict.fromkeys(labels), "given", flow.names)
         columns = {
             label: given[label] for label, own in zip(labels, keys, strict=True) if own != index
         }
-        known = _parse(flow, columns, None, None, holes=True)
-        known = replace(known, values=known.values.expand(len(given), -1))
-    else:
-        known = _parse(flow, given, None, None)
-    if not is_frame and known.fixed[..., index].any():
+        values = _parse(flow, columns, None, None, holes=True).values
+        known = Known.of(values.expand(len(given), -1))
+    elif isinstance(given, Tensor | np.ndarray):
+        values = flow.as_rows(given, "given").detach().cpu().double()
+        known = Known.of(values.index_fill(-1, torch.tensor(index), math.nan))
+        checks.check_supported(known.values, "given", flow.supports)
+    elif (known := _parse(flow, given, None, None)).fixed[..., index].any():
         raise ValueError(f"given fixes {column!r}, the column whose law is asked for")
     if max(known.values.ndim, contexts.ndim) > 2:
         raise ValueError("given and context must each have one row, or a flat batch of rows")

@@ -51,7 +51,7 @@ class CategoryLaw(Conditional):
             return super()._encode(y)
         cells = np.asarray(dtypes.plain(y) if isinstance(y, pd.Series) else y, dtype=object)
         codes = self.column.encode(pd.Series(cells.ravel()))[0]
-        for cell in cells.ravel()[~np.isfinite(codes)][:1]:
+        for cell in cells.ravel()[np.isinf(codes)][:1]:
             raise ValueError(f"y holds {cell!r}, which is no category of column {self.name!r}")
         return torch.from_numpy(codes.reshape(cells.shape))
 

@@ -58,7 +58,11 @@ class Questions:
             wanted = evidence_of(self.codec, self.flow, given, names)
         else:
             wanted = wanted_of(self.codec, self.flow, given, None, None)
-            if column in (given or ()) and wanted.fixed[self.codec.schema.parts[column]].any():
+            if (
+                given is not None
+                and column in given
+                and wanted.fixed[self.codec.schema.parts[column]].any()
+            ):
                 raise ValueError(f"given fixes {column!r}, the column whose law is asked for")
         return table_law(self.codec, self._conditions(wanted), column, [given, context])
 

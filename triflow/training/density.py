@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -197,13 +198,16 @@ def _explore(target: LogDensity, types: Sequence[Any], generator: torch.Generato
         line = centre + scale * noise
         return torch.stack([own.from_line(y) for own, y in zip(types, line.T, strict=True)], 1)
 
-    def weigh(noise: Tensor, _: Tensor) -> Tensor:
+    def weigh(offset: list[Tensor], noise: Tensor, _: Tensor) -> Tensor:
         x = rows(noise)
         slopes = sum(own.support.to_line(v)[1] for own, v in zip(types, x.T, strict=True))
-        return torch.as_tensor(target(x)) - slopes + 0.5 * noise.square().sum(1)
+        values = torch.as_tensor(target(x)) - slopes + 0.5 * noise.square().sum(1)
+        # Particles take a very low weight for a broken rule, so the first best counts as 0.
+        offset[:] = offset or [values.amax().nan_to_num(0, 0, 0)]
+        return values - offset[0]
 
     for _ in range(recipe.SEARCHES):
-        noise = anneal(weigh, len(types), recipe.FIRST_DRAWS, generator)
+        noise = anneal(partial(weigh, []), len(types), recipe.FIRST_DRAWS, generator)
         if len(noise) < recipe.FIRST_DRAWS / 4:
             scale = 4 * scale
             continue

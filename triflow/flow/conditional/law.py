@@ -38,7 +38,7 @@ class Conditional:
 
     Results are float64 tensors on the CPU, without gradients, whose last axis is the row. An
     argument ``y`` broadcasts against ``(B,)``: it is one value, one for each row, or ``(m, 1)`` for
-    m values in every row. A row in which a rule leaves the column missing has NaN.
+    m values in every row. NaN gives NaN, and so does a row in which a rule leaves the column missing.
     """
 
     def __init__(
@@ -134,7 +134,6 @@ class Conditional:
 
     def _encode(self, y: Data) -> Tensor:
         values = checks.as_tensor(y, "y").detach().cpu()
-        checks.check_range(values, "y", -math.inf, math.inf, "drop that row")
         factor, shift, divisor, (step, _), listed = self.units
         x, slack = (values.double() * divisor - shift) / factor, 4 * torch.finfo(values.dtype).eps
         if listed is not None:  # such as 0.1 in float32
@@ -164,5 +163,5 @@ class Conditional:
         x = x.expand(shape).reshape(-1, len(self))
         result = torch.empty_like(x)
         for rows, method in self.methods:
-            result[:, rows] = function(method)(x[:, rows])
-        return result.view(shape)
+            result[:, rows] = function(method)(x[:, rows].nan_to_num(0, math.inf, -math.inf))
+        return result.masked_fill(x.isnan(), math.nan).view(shape)
