@@ -48,7 +48,8 @@ def errors(
     filled: pd.DataFrame, truth: pd.DataFrame, hidden: pd.DataFrame, numbers: list[str]
 ) -> str:
     """The mean over the numbers of RMSE / standard deviation, and the share of wrong categories."""
-    gaps = ((filled[numbers].astype(float) - truth[numbers]) / truth[numbers].std()).where(hidden)
+    values = filled[numbers].astype(float).fillna(truth[numbers].mean())  # a structural hole stays
+    gaps = ((values - truth[numbers]) / truth[numbers].std()).where(hidden)
     wrong = (filled != truth).where(hidden).drop(columns=numbers).stack().dropna().mean()
     return f"{((gaps**2).mean() ** 0.5).mean():.3f} / {wrong:.1%}"
 

@@ -49,14 +49,17 @@ def structural_holes(conditions: Conditions) -> Tensor:
     )
     holes = conditions.known.present & (shares >= _OFTEN_MISSING)
     rare = ((1 - shares) / 20).clamp(max=_NEXT_TO_NEVER)
-    for rows in holes.any(1).nonzero()[:, 0].split(_ROWS_AT_ONCE) if holes.any() else ():
+    if not holes.any():
+        return holes
+    first, kinds = conditions.known.kinds(conditions.contexts)
+    for rows in first[holes[first].any(1)].split(_ROWS_AT_ONCE):
         known = conditions.known.take(rows)
         open_minded = conditions.changed(replace(known, present=known.present & ~holes[rows]), rows)
         draws = open_minded.draw(
             torch.arange(len(rows)).repeat(2 * _DRAWS), replace(ROUGH, each=0.2)
         )
         holes[rows] &= (~draws.isnan()).cpu().unflatten(0, (2 * _DRAWS, -1)).float().mean(0) < rare
-    return holes
+    return holes[first[kinds]]
 
 
 def fault_log_weights(conditions: Conditions, x: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ class Conditional:
 
     Results are float64 tensors on the CPU, without gradients, whose last axis is the row. An
     argument ``y`` broadcasts against ``(B,)``: it is one value, one for each row, or ``(m, 1)`` for
-    m values in every row. NaN gives NaN, and so does a row in which a rule leaves the column missing.
+    m values in every row. NaN gives NaN, as does a row where a rule leaves the column missing.
     """
 
     def __init__(
