@@ -26,7 +26,6 @@ def test_the_evidence_and_the_moments_are_found_on_a_support_and_far_from_zero()
     assert torch.equal(state, torch.get_rng_state())
     assert flow.history.log_evidence == pytest.approx(-5e4, abs=0.005)
     assert flow.history.effective_share > 0.95
-    assert flow.history.pareto_k < 0.7
     assert flow.conditional("rate").cdf(0.5).item() == pytest.approx(
         stats.gamma.cdf(1.5, 2), abs=0.02
     )

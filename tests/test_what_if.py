@@ -223,3 +223,13 @@ def test_a_hole_stays_where_like_rows_next_to_never_have_a_value(first):
     assert (filled.income.notna() == rows.joint).mean() > 0.95
     assert (filled.licensed.notna() == (rows.age > 18)).mean() > 0.95
     assert model.impute(rows, seed=0, structural=True).notna().all(axis=None)
+
+
+def test_filling_a_hole_does_not_make_the_row_like_those_that_have_the_value():
+    rng = np.random.default_rng(0)
+    wind = rng.normal(size=2000)
+    gust = np.where(rng.logistic(size=2000) < 2 * wind - 1, wind + rng.normal(size=2000), np.nan)
+    model = quick_table(pd.DataFrame({"wind": wind, "gust": gust}), drop_rules="all")
+    filled = model.impute(pd.DataFrame(np.nan, range(2000), ["wind", "gust"]), seed=0)
+    assert filled.gust.notna().all()
+    assert filled.wind.mean() == pytest.approx(wind.mean(), abs=0.1)

@@ -77,7 +77,8 @@ class Conditions:
         self.contexts, self.generator = contexts, generator
         self.types, self.order = coordinates.margins.types, coordinates.order.cpu()
         can_miss = [isinstance(own, Mixed) and own.shares[MISSING] > 0 for own in self.types]
-        self.known = replace(known, present=known.present & torch.tensor(can_miss) & ~known.fixed)
+        present = known.present & torch.tensor(can_miss) & ~known.fixed
+        self.known = replace(known, present=present, forced=known.forced & (known.fixed | present))
         related = ((own.column, own.relations) for own in coordinates.mixed.values())
         self.tied = {each for column, own in related if own for each in (column, *own.sources)}
         self.limited, self.picked = torch.zeros(2, *known.fixed.shape, dtype=torch.bool)
@@ -85,9 +86,7 @@ class Conditions:
         for column, own in known.choices.items():
             self.limited[:, column] |= own.picked | ~own.allowed.all(1)
             self.picked[:, column] = own.picked & ~known.fixed[:, column]
-        self.weighted = (known.fixed & ~known.forced | self.known.present | self.limited)[
-            :, self.order
-        ]
+        self.weighted = ((known.fixed | present) & ~known.forced | self.limited)[:, self.order]
 
     def __len__(self) -> int:
         return len(self.contexts)
@@ -101,7 +100,11 @@ class Conditions:
 
     @cached_property
     def solver(self) -> Solver:
-        return Solver(self.types, replace(self.known, fixed=self.known.fixed | self.picked))
+        known = self.known
+        return Solver(
+            self.types,
+            replace(known, fixed=known.fixed | self.picked, forced=known.forced & known.fixed),
+        )
 
     @cached_property
     def needed(self) -> Tensor:
@@ -262,6 +265,7 @@ class Conditions:
             rows, u = self.picked[which, column].to(noise.device), ndtr(noise[:, column].double())
             known.values[:, column] = own.pick(u).where(rows, known.values[:, column])
             known.fixed[:, column] |= rows
+            known.forced[:, column] &= ~rows
             log_weights += own.allowed.sum(1).log().where(rows, 0)
         return log_weights
 

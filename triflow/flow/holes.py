@@ -32,7 +32,7 @@ def best_rows(conditions: Conditions, wholes: Sequence[Sequence[int]] = ()) -> T
         best = torch.stack([_centre(own, draws[..., c]) for c, own in enumerate(types)], 1)
         best = known.values.where(known.fixed, best)
         if columns := sorted({*conditions.tied, *parted}):
-            whole = Known(best, torch.ones_like(known.fixed), known.forced, known.forced)
+            whole = replace(Known.of(best), fixed=torch.ones_like(known.fixed))
             broken = conditions.changed(whole, rows).log_marginals() == -math.inf
             broken |= ~known.fixed[:, parted].all(1)
             gaps = sum(_gaps(types[c], draws[..., c], best[:, c]) for c in columns)

@@ -46,7 +46,8 @@ class Known:
     Attributes:
         values: The values where ``fixed`` is set, among which NaN means missing.
         present: Where a value is known not to be missing.
-        forced: The fixed values that were set from outside, and so say nothing of earlier ones.
+        forced: Where the value, or its being present, was set from outside, and so says nothing of
+            earlier cells.
         ranges: The least and the greatest value of some columns, in all rows.
         choices: The sets of some columns.
     """

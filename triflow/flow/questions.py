@@ -56,7 +56,7 @@ def impute(
     """Draws of this shape for each row, or without one the best single values."""
     checks.check_supported(x, "x", flow.supports)
     checks.check_broadcast(x, "x", contexts)
-    known = replace(Known.of(x), present=x.isnan())
+    known = replace(Known.of(x), present=x.isnan(), forced=x.isnan())
     conditions, batch = _conditions(flow, known, contexts, generator)
     if shape is None:
         rows = best_rows(conditions).to(flow.device)

@@ -118,6 +118,7 @@ class Solver:
                 log_chance = _log_chance(self._margin(own.target), z[:, own.target])
                 log_weights[rows] -= log_chance.where(~x.isnan(), 0)
             known.values[rows, own.column], known.fixed[rows, own.column] = x, True
+            known.forced[rows, own.column] = False
         return log_weights
 
     def _value(self, own: Solution, values: Tensor, z: Tensor) -> Tensor:

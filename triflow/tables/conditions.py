@@ -39,7 +39,8 @@ class Wanted:
             torch.from_numpy(np.ascontiguousarray(part[codec.learned].T))
             for part in (self.values, self.fixed, self.present)
         )
-        forced = torch.zeros_like(fixed)
+        # A hole gets a value because it is asked for, which must not move the row's other holes.
+        forced = present & ~fixed
         forced[:, [column[part] for part in self.forced]] = True
         ranges = {column[part]: own for part, own in self.ranges.items() if part in column}
         present[:, [*ranges]] = True
