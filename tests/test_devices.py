@@ -94,6 +94,7 @@ def test_training_steps_never_stall(options, monkeypatch):
         return torch.zeros(arguments[2].shape[1])
 
     pretend(monkeypatch)
+    monkeypatch.setattr("triflow.training.run.match_tails", lambda *_: None)  # slow, and no step
     monkeypatch.setattr(games.Game, "play", counted)
     quick_table(orders(), 1, **options)
     assert counts
@@ -127,6 +128,7 @@ def test_a_later_training_step_makes_the_very_same_calls(critics, monkeypatch):
         return losses
 
     pretend(monkeypatch)
+    monkeypatch.setattr("triflow.training.run.match_tails", lambda *_: None)  # slow, and no step
     monkeypatch.setattr(games.Game, "play", twice)
     quick_table(orders(), 1, critics=critics)
     assert pairs

@@ -26,7 +26,7 @@ class Undecided(nn.Linear):
     "schedule", ["joint", Joint(loss="non-saturating"), Joint("pair"), Joint("mlp")], ids=repr
 )
 def test_each_discriminator_teaches_the_generator(schedule):
-    flow = quick_fit(TRAIN, schedule=schedule, steps=300, validation=VALID)
+    flow = quick_fit(TRAIN, schedule=schedule, steps=300, batch_size=128, validation=VALID)
     start = sum(stage.validation[0] for stage in flow.history.stages)
     assert score(flow, VALID) > start + 0.4  # the truth is 0.8 above the start
 

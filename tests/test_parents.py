@@ -102,6 +102,6 @@ def test_a_bad_graph_is_refused(options, message):
 
 def test_a_dense_flow_beyond_any_memory_is_refused():
     with pytest.raises(ValueError, match=r"needs about .* GB.*parents"):
-        triflow.TriangularFlow(200_000)
+        triflow.TriangularFlow(40_000)
     with pytest.raises(ValueError, match=r"needs about .* GB.*parents"):
-        triflow.fit(np.zeros((10, 100_000), dtype=np.float32))
+        triflow.fit(np.zeros((10, 40_000), dtype=np.float32))

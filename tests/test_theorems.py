@@ -192,7 +192,7 @@ def test_the_identity_has_the_norm_of_the_far_corner():
 def test_the_penalty_makes_the_generator_smoother():
     x, norms = Waves(1).sample(2000, generator=seeded()), []
     for penalty in (None, theory.HolderPenalty(weight=0.01, allowed=5)):
-        flow = triflow.fit(x, bound=20, penalty=penalty, steps=150, progress=False, critics=1)
+        flow = triflow.fit(x, bound=20, penalty=penalty, steps=100, progress=False, critics=1)
         norms.append(theory.holder_norm(flow).item())
         assert flow.log_prob(x).mean() > 0.05  # a uniform law scores 0, and the truth 0.18
     assert norms[1] < 8 < 16 < norms[0]

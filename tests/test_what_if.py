@@ -96,6 +96,11 @@ def model():
     return model
 
 
+@pytest.fixture(scope="module")
+def plain(model):
+    return model.sample(40_000, seed=0)
+
+
 @pytest.mark.parametrize(
     ("name", "condition"),
     [
@@ -107,8 +112,7 @@ def model():
         ("items", {2, 7}),
     ],
 )
-def test_a_tables_range_or_set_gives_the_rows_that_filtering_would(model, name, condition):
-    plain = model.sample(40_000, seed=0)
+def test_a_tables_range_or_set_gives_the_rows_that_filtering_would(model, plain, name, condition):
     rows, cells = model.sample(600, {name: condition}, seed=1), plain[name]
     if isinstance(condition, set):
         kept = plain[cells.isin(condition)]
@@ -121,8 +125,8 @@ def test_a_tables_range_or_set_gives_the_rows_that_filtering_would(model, name, 
     assert model.log_prob(rows).isfinite().all()
 
 
-def test_a_total_can_be_asked_to_lie_far_in_its_tail(model):
-    low = 1.5 * model.sample(20_000, seed=0).due.quantile(0.9999)
+def test_a_total_can_be_asked_to_lie_far_in_its_tail(model, plain):
+    low = 1.5 * plain.due.quantile(0.9999)
     rows = model.sample(50, {"due": Interval(low, np.inf)}, seed=0)
     assert (rows.due >= low).all()
     assert np.allclose(rows.due, rows.paid + rows["items"])
@@ -145,8 +149,7 @@ def test_a_tables_interventions_follow_its_rules(model):
     )
 
 
-def test_a_tables_marginals_are_the_shares_of_its_samples(model):
-    plain = model.sample(40_000, seed=0)
+def test_a_tables_marginals_are_the_shares_of_its_samples(model, plain):
     rows = pd.DataFrame({"till": ["p", "q", None], "due": [None, 3.0, 5.0]})
     shares = [(plain.till == "p"), (plain.till == "q") & (plain.due == 3), plain.due == 5]
     truth = [own.mean() for own in shares]

@@ -35,7 +35,7 @@ class CategoryLaw(Conditional):
         super().__init__([(torch.arange(len(index)), method)], index, column.name, units)
 
     def mean(self) -> Tensor:
-        return self._moments()[0] if self.numeric else self._refuse("are not numbers")
+        return super().mean() if self.numeric else self._refuse("are not numbers")
 
     def std(self) -> Tensor:
         return super().std() if self.numeric else self._refuse("are not numbers")
@@ -92,7 +92,7 @@ def table_law(codec: Codec, conditions: Conditions, name: Any, frames: list[Any]
         values = np.array(copy.table[:-1], dtype=float)
         law = _listed(values, law.masses(torch.arange(len(values)).double()), law.index, name)
     elif copy.factor:
-        law.units = law.units._replace(factor=copy.factor, shift=copy.shift)
+        law.units = law.units._replace(factor=copy.factor, shift=copy.shift, rounded=copy.whole)
     if isinstance(column, CategoryColumn):
         codes = torch.arange(len(column.levels)).double()
         return CategoryLaw(column, law.masses(codes).log(), law.index)

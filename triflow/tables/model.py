@@ -97,11 +97,11 @@ class TableModel:
             identifiers: Whether the columns that were left out as such come back, made up.
             do: ``{column: value}`` to set from outside. Only the columns that depend on it change.
         """
-        n, generator = checks.check_count(n, "n"), checks.as_generator(seed)
-        if identifiers:
-            rows = self.sample(n, given, seed, context=context, qmc=qmc, do=do)
-            return self.schema.maker(checks.draw_seed(generator)).added_to(rows)
-        return self._questions(context, n, generator).sample(n, given, do, qmc)
+        n = checks.check_count(n, "n")
+        rows = self._questions(context, n, seed).sample(n, given, do, qmc)
+        if not identifiers:
+            return rows
+        return self.schema.maker(checks.draw_seed(checks.as_generator(seed))).added_to(rows)
 
     @torch.no_grad()
     @dtypes.takes_frames

@@ -124,7 +124,15 @@ class Questions:
         check_frame(frame, "frame")
         if not (names := [name for name in self.codec.schema.columns if name in frame]):
             raise ValueError(f"frame has none of the columns {[*self.codec.schema.columns]}")
-        return self._log_marginals(cells_of(self.codec, frame, names), ROUGH.attempts)
+        totals = self._log_marginals(cells_of(self.codec, frame, names), FOR_HOLES.attempts)
+        if len(lost := totals.isinf().nonzero()[:, 0]):
+            warnings.warn(
+                f"{len(lost):,} of {len(totals):,} rows have -inf, such as row "
+                f"{frame.index[int(lost[0])]!r}: the model cannot give their cells, or no values "
+                "were found that complete them within the rules",
+                stacklevel=5,
+            )
+        return totals
 
     @plain_mode()
     def blame(self, frame: pd.DataFrame) -> pd.DataFrame:

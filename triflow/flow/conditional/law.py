@@ -24,6 +24,7 @@ class Units(NamedTuple):
     Attributes:
         grid: The step of x, or 0 if it has a density, and one of its values.
         values: All values of x, if there are few.
+        rounded: Whether the numerator is rounded to a whole number.
     """
 
     factor: float = 1.0
@@ -31,6 +32,7 @@ class Units(NamedTuple):
     divisor: float = 1.0
     grid: tuple[float, float] = (0.0, 0.0)
     values: Tensor | None = None
+    rounded: bool = False
 
 
 class Conditional:
@@ -52,7 +54,7 @@ class Conditional:
 
     def mean(self) -> Tensor:
         """The mean ``(B,)``."""
-        return self._decode(self._moments()[0])
+        return (self.units.factor * self._moments()[0] + self.units.shift) / self.units.divisor
 
     def std(self) -> Tensor:
         """The standard deviation ``(B,)``."""
@@ -134,18 +136,18 @@ class Conditional:
 
     def _encode(self, y: Data) -> Tensor:
         values = checks.as_tensor(y, "y").detach().cpu()
-        factor, shift, divisor, (step, _), listed = self.units
+        factor, shift, divisor, (step, _), listed, rounded = self.units
         x, slack = (values.double() * divisor - shift) / factor, 4 * torch.finfo(values.dtype).eps
         if listed is not None:  # such as 0.1 in float32
             nearest = listed[torch.searchsorted((listed[1:] + listed[:-1]) / 2, x.contiguous())]
         else:
             nearest = x.round() if step else x
-        return nearest.where(
-            (x - nearest).abs() <= slack * (nearest.abs() + abs(shift / factor)), x
-        )
+        room = slack * (nearest.abs() + abs(shift / factor)) + rounded * 0.5 / abs(factor)
+        return nearest.where((x - nearest).abs() <= room, x)
 
     def _decode(self, x: Tensor) -> Any:
-        return (self.units.factor * x + self.units.shift) / self.units.divisor
+        scaled = self.units.factor * x + self.units.shift
+        return (scaled.round() if self.units.rounded else scaled) / self.units.divisor
 
     @torch.no_grad()
     @plain_mode()

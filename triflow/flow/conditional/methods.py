@@ -190,7 +190,8 @@ class Sampled(Scored):
 
     def log_prob(self, y: Tensor) -> Tensor:
         known = self.conditions.known
-        same = (y == known.values[:, self.column]).log()
+        rounding = 0 if getattr(self.conditions.types[self.column], "grid", (0,))[0] else 1e-9
+        same = y.isclose(known.values[:, self.column], rounding, 0).log()
         return same.where(known.fixed[:, self.column], super().log_prob(y))
 
     def sample(self, u: Tensor, generator: torch.Generator) -> Tensor:
