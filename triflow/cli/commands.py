@@ -6,6 +6,7 @@ import functools
 import os
 import re
 import sys
+import warnings
 from argparse import Namespace
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -95,6 +96,11 @@ def predict(options: Namespace) -> None:
     given = frame[[name for name in frame if name in model.schema.columns]]
     if not len(given.columns.drop(column, errors="ignore")) and not model.context_codec:
         raise ValueError(f"{options.data} has none of the model's other columns to predict from")
+    model.schema.check_names([column], "--column")
+    if lacking := [name for name in model.schema.columns if name not in (column, *frame)]:
+        warnings.warn(
+            f"{options.data} lacks the columns {lacking}; they are taken as unknown", stacklevel=1
+        )
     law = model.conditional(column, given, _context_in(model, frame), seed=options.seed)
     if isinstance(law, CategoryLaw):
         chances = law.probabilities()
