@@ -149,6 +149,16 @@ def test_a_tables_interventions_follow_its_rules(model):
     )
 
 
+def test_a_counterfactual_keeps_the_name_of_a_rare_category_that_stays():
+    kinds = ["a", "b"] * 30 + ["rare"]
+    frame = pd.DataFrame({"size": np.arange(61) % 5, "kind": kinds})
+    model = quick_table(frame)
+    scramble(model.flow, 0.3)
+    changed = model.counterfactual(frame, {"size": [*(frame["size"][:60] + 2) % 5, 0]})
+    assert changed.kind[60] == "rare"
+    assert changed.kind.tolist() != kinds
+
+
 def test_a_tables_marginals_are_the_shares_of_its_samples(model, plain):
     rows = pd.DataFrame({"till": ["p", "q", None], "due": [None, 3.0, 5.0]})
     shares = [(plain.till == "p"), (plain.till == "q") & (plain.due == 3), plain.due == 5]

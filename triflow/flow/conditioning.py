@@ -134,7 +134,7 @@ class Conditions:
                 self._condition(noise, first[sets][which], demand)
         assert noise is not None
         rows = self._map(partial(self._rows, exact), noise, which)
-        met, rows = rows[:, -1] > 0, rows[:, :-1]
+        met, rows = rows[:, -1] > 0, rows[:, :-1].contiguous()
         if demand.strict and not met.all():
             raise ConditioningError(
                 f"the condition is impossible under the model, in row {int(met.byte().argmin())}; "

@@ -18,6 +18,7 @@ from triflow.cdfs.functions import logistic_log_density
 Weigh = Callable[[Tensor, Tensor], Tensor]
 
 _ROUNDS = 7
+_WIDEST = 32  # with more columns, a few hundred particles cannot fit a proposal
 _SCALE = 0.62  # a logistic law of this scale is a little wider than the normal one
 _DEFENCE = 8  # one particle in so many comes from the first proposal, which bounds the weights
 _LEAST_ROUND = 8  # a round with a lower effective size only steers the next
@@ -44,8 +45,8 @@ def adapt(
     noise, effective = torch.zeros(count, draws, width), torch.zeros(count, dtype=torch.float64)
     log_sums, which = torch.full_like(effective, -math.inf), torch.arange(count)
     mean = torch.zeros(count, 1, width, dtype=torch.float64)
-    factor = torch.eye(width, dtype=torch.float64).repeat(count, 1, 1)
-    for left in reversed(range(_ROUNDS)):
+    factor = torch.eye(width, dtype=torch.float64).expand(count, -1, -1)
+    for left in reversed(range(_ROUNDS * (width <= _WIDEST))):
         particles, log_ratios = _propose(mean, factor, size, generator)
         log_weights = log_ratios + weigh_all(weigh, particles.float(), conditions[which])
         weights = log_weights.softmax(1).nan_to_num(0)

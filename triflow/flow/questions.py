@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -20,7 +20,10 @@ from triflow.flow.known import Known, split_given
 from triflow.flow.particles import FOR_HOLES, ROUGH
 from triflow.modes import plain_mode
 
-Flow = Any  # a TriangularFlow, whose module imports this one
+if TYPE_CHECKING:
+    from triflow.flow.module import TriangularFlow
+
+Flow: TypeAlias = "TriangularFlow"
 
 
 @plain_mode()

@@ -51,18 +51,14 @@ class Questions:
     @plain_mode()
     def conditional(self, column: Any, given: Any, context: Any) -> Conditional:
         check_predictable(self.codec, column)
+        schema = self.codec.schema
         if isinstance(given, pd.DataFrame):
-            unread = {column, *self.codec.schema.left_out, *getattr(context, "columns", ())}
-            names = [n for n in given if n not in unread - {*self.codec.schema.columns} | {column}]
-            self.codec.schema.check_names(names, "given")
+            spare = {*schema.left_out, *getattr(context, "columns", ())} - {*schema.columns}
+            names = schema.check_names((n for n in given if n not in {column, *spare}), "given")
             wanted = evidence_of(self.codec, self.flow, given, names)
         else:
             wanted = wanted_of(self.codec, self.flow, given, None, None)
-            if (
-                given is not None
-                and column in given
-                and wanted.fixed[self.codec.schema.parts[column]].any()
-            ):
+            if given is not None and column in given and wanted.fixed[schema.parts[column]].any():
                 raise ValueError(f"given fixes {column!r}, the column whose law is asked for")
         return table_law(self.codec, self._conditions(wanted), column, [given, context])
 
@@ -117,6 +113,8 @@ class Questions:
         for name, differ in self.codec.by_column(~np.isclose(values, after, 0, 0, True)).items():
             if differ.any():
                 result[name] = changed[name]
+                if getattr(self.codec.schema.columns[name], "pool", None):  # a rare name stays
+                    result[name] = changed[name].where(differ > 0, frame[name].array)
         return result
 
     @plain_mode()
