@@ -18,7 +18,8 @@ from triflow.flow.column_law import ColumnLaw
 Likelihood = Callable[[Tensor, Tensor], Tensor]
 
 _FIRST_NODES, _NEW_NODES = 80, 32
-_MOST_ROUNDS = 10
+_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 10
+_PLAIN_ROUNDS = 2  # without a weight, there are only the jumps between modes to find
 _TOLERANCE = 5e-4  # by which a round may still move the CDF
 _LARGEST_SHARE = 0.04  # of one gap
 _LEFT_OUT = 1e-9  # of each tail, in the moments
@@ -41,17 +42,19 @@ class Quadrature:
         first = 1.2 * torch.linspace(-3.9, 3.9, _FIRST_NODES).to(like).sinh()
         nodes = self._nodes(first[:, None].expand(-1, len(rows)), rows)
         probes = before = nodes[2]
-        for done in range(_MOST_ROUNDS + 1):
-            nodes = nodes.take_along_dim(nodes[0].argsort(0)[None], 1)
-            self._assemble(*nodes)
-            moved = (self.cdf(probes) - before).abs().amax(0)
-            rough = (self.shares[1::2].amax(0) > _LARGEST_SHARE) | (moved > _TOLERANCE) | (done < 3)
-            if done == _MOST_ROUNDS or not rough.any():
+        for done in range(_MOST_ROUNDS if likelihood else _PLAIN_ROUNDS):
+            self._assemble(nodes[..., rows])
+            rough = torch.ones_like(rows, dtype=torch.bool)
+            if done >= _FEWEST_ROUNDS:
+                moved = (self.cdf(probes) - before).abs().amax(0)
+                rough = (self.shares[1::2].amax(0) > _LARGEST_SHARE) | (moved > _TOLERANCE)
+            if not len(rows := rows[rough]):
                 break
-            probes, before = normal_to_log_odds(self.scores[::2]), self.totals[::2]
+            probes, before = self.log_odds[:, rough], self.totals[::2, rough]
             new = nodes[:, :1].repeat(1, _NEW_NODES, 1)  # a repeated node changes nothing
-            new[..., rough] = self._nodes(self._refinement()[:, rough], rows[rough])
+            new[..., rows] = self._nodes(self._refinement()[:, rough], rows)
             nodes = torch.cat([nodes, new], 1)
+        self._assemble(nodes)
 
     def cdf(self, log_odds: Tensor) -> Tensor:
         """At the places ``(m, rows)`` where the layer's own CDF has these log-odds."""
@@ -96,9 +99,8 @@ class Quadrature:
         # They are sorted by their middles, since rounding can make far values equal.
         return torch.stack([ends[0] + ends[1], values, *ends, log_weights]).view(5, *scores.shape)
 
-    def _assemble(
-        self, _: Tensor, values: Tensor, lower: Tensor, upper: Tensor, log_weights: Tensor
-    ) -> None:
+    def _assemble(self, nodes: Tensor) -> None:
+        _, values, lower, upper, log_weights = nodes.gather(1, nodes[0].argsort(0).expand_as(nodes))
         self.scores = torch.stack([lower, upper], 1).flatten(0, 1).cummax(0).values
         self.values, each = (own.repeat_interleave(2, 0) for own in (values, log_weights))
         self.heights = each - 0.5 * (self.scores.square() + math.log(math.tau))
@@ -107,8 +109,10 @@ class Quadrature:
         highest = self.heights[1:].maximum(self.heights[:-1])
         shape = -(-self.rises.abs()).expm1() / self.rises.abs()
         log_masses = highest + (self.scores.diff(dim=0) * shape).log()
-        log_odds = normal_to_log_odds(self.scores)
-        log_masses[::2] = log_mass_between(log_odds[::2], log_odds[1::2]) + log_weights
+        self.log_odds = lows = normal_to_log_odds(self.scores[::2])
+        if self.law.type.stepped:
+            highs = normal_to_log_odds(self.scores[1::2])
+            log_masses[::2] = log_mass_between(lows, highs) + log_weights
         total = log_masses.logsumexp(0)
         self.shares = (log_masses - total).exp().nan_to_num(0)
         self.totals = torch.cat([torch.zeros_like(total[None]), self.shares.cumsum(0)])
