@@ -28,7 +28,8 @@ def with_cart(train: pd.DataFrame, seed: int) -> pd.DataFrame:
 
     for name, cells in train.items():
         if cells.dtype.kind in "ifM":
-            numbers = (cells - cells.min()) / (cells.max() - cells.min())
+            spread = cells.max() - cells.min()
+            numbers = (cells - cells.min()) / spread if spread else cells.where(cells.isna(), 0)
             values, missing = numbers.to_numpy(float), cells.isna().to_numpy()
             chosen = donors(DecisionTreeClassifier, missing, rows, rows)
             present = ~missing[chosen]

@@ -16,7 +16,7 @@ from triflow.checks.arrays import (
     check_range,
     refuse_cells,
 )
-from triflow.checks.conditions import as_given, as_ranges, check_supported
+from triflow.checks.conditions import as_given, as_ranges, check_numeric_ends, check_supported
 from triflow.checks.copies import check_columns_differ
 from triflow.checks.graphs import (
     Parents,

@@ -49,6 +49,7 @@ def as_ranges(
     """The ends of each column's range, which must reach into its support."""
     listed = keyed(ranges, "given", names)
     for column in check_columns(listed, "the columns in given", len(supports)):
+        check_numeric_ends(listed[column], "given")
         if (
             listed[column].high <= supports[column].low
             or listed[column].low >= supports[column].high
@@ -58,6 +59,12 @@ def as_ranges(
                 f"outside its support, {supports[column]!r}"
             )
     return {column: (own.low, own.high) for column, own in listed.items()}
+
+
+def check_numeric_ends(interval: Any, argument: str) -> None:
+    """Refuse a range of times or of text where numbers are meant."""
+    if not getattr(interval, "is_numeric", True):
+        raise TypeError(f"{argument} has {interval!r}, whose ends must be numbers there")
 
 
 def check_supported(values: Tensor, name: str, supports: Sequence[Any]) -> None:

@@ -107,9 +107,9 @@ def predict(options: Namespace) -> None:
         found = {"predicted": chances.dropna().idxmax(axis=1)}
         found |= {f"p_{value}": own for value, own in chances.items()}
     else:
-        found = {"mean": law.mean().numpy(), "std": law.std().numpy()}
-        quantiles = zip(options.quantiles, law.quantile(options.quantiles).numpy(), strict=True)
-        found |= {f"q{chance:g}": own for chance, own in quantiles}
+        found = {"mean": np.asarray(law.mean()), "std": np.asarray(law.std())}
+        quantiles = zip(options.quantiles, law.quantile(options.quantiles), strict=True)
+        found |= {f"q{chance:g}": np.asarray(own) for chance, own in quantiles}
     added = pd.DataFrame(found, frame.index).add_prefix(f"{column}_")
     for name in added.columns.intersection(frame.columns):
         raise ValueError(f"{options.data} has a column {name!r} already; rename it")

@@ -105,7 +105,7 @@ def make_parser() -> argparse.ArgumentParser:
         nargs="+",
         default=[0.05, 0.5, 0.95],
         metavar="CHANCE",
-        help="of a number (default: 0.05 0.5 0.95)",
+        help="of a number or a time (default: 0.05 0.5 0.95)",
     )
 
     impute = command(commands.impute, "model", "data")

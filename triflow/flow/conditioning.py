@@ -61,6 +61,7 @@ class Conditions:
     Attributes:
         tied: The columns that have relations, or that those read.
         limited: The cells ``(conditions, d)`` that have a range or a set.
+        spanned: The columns that share a range with others.
         picked: The free ones among them whose value is picked from their set.
         weighted: The stages ``(conditions, stages)`` that give a weight.
     """
@@ -82,7 +83,8 @@ class Conditions:
         related = ((own.column, own.relations) for own in coordinates.mixed.values())
         self.tied = {each for column, own in related if own for each in (column, *own.sources)}
         self.limited, self.picked = torch.zeros(2, *known.fixed.shape, dtype=torch.bool)
-        self.limited[:, [*known.ranges]] = True
+        self.spanned = [column for span in known.spans for column in span.columns]
+        self.limited[:, [*known.ranges, *self.spanned]] = True
         for column, own in known.choices.items():
             self.limited[:, column] |= own.picked | ~own.allowed.all(1)
             self.picked[:, column] = own.picked & ~known.fixed[:, column]
@@ -112,7 +114,7 @@ class Conditions:
         wiring, fixed = self.coordinates.wiring, self.known.fixed
         parents = [wiring.of(stage) for stage in range(wiring.stages)]
         noisy = self.solver.noisy(fixed)
-        for column in self.known.choices:
+        for column in (*self.known.choices, *self.spanned):
             noisy[:, column] |= self.limited[:, column] & ~fixed[:, column]
         return upstream(self.weighted, fixed[:, self.order], parents) | noisy[:, self.order]
 
@@ -160,7 +162,7 @@ class Conditions:
         return totals + slopes.where(known.fixed & ~known.forced, 0).sum(1)
 
     def _is_broken(self, log_weights: Tensor) -> Tensor:
-        penalised = self.tied or self.known.ranges or self.known.choices
+        penalised = self.tied or self.known.has_limits
         return log_weights <= (BROKEN / 2 if penalised else -math.inf)
 
     def _condition(self, noise: Tensor, which: Tensor, demand: Demand) -> None:
@@ -255,7 +257,7 @@ class Conditions:
             -math.inf, None, BROKEN if self.tied else -math.inf
         )
         log_weights += scores.where(~known.forced.T[self.order[: len(scores)]], 0).sum(0)
-        rows = rows_of(values) if whole or known.ranges or known.choices else known.values
+        rows = rows_of(values) if whole or known.has_limits else known.values
         return rows, log_weights + self._penalties(known, which, rows)
 
     def _pick(self, known: Known, which: Tensor, noise: Tensor) -> Tensor:
@@ -287,6 +289,9 @@ class Conditions:
             x = rows[:, column]
             gap = (x - x.clamp(low, high)).abs() / (x.abs() + x.clamp(low, high).abs())
             total += (BROKEN * (1 + 100 * gap.nan_to_num(1))).where(~((x >= low) & (x <= high)), 0)
+        for span in known.spans:
+            gap = span.gaps(rows)
+            total += BROKEN * (1 + 100 * gap) * (gap > 0)
         for column, own in known.choices.items():
             watched = self.limited[which, column].to(rows.device)
             total += BROKEN * (watched & ~own.allow(rows[:, column]))

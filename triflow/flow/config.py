@@ -36,6 +36,8 @@ def resolve_types(
         raise TypeError(
             f"supports must be one support, such as Positive(), or a list of them: {supports!r}"
         )
+    for support in supports:
+        checks.check_numeric_ends(support, "supports")
     if len(supports) != features:
         raise ValueError(f"supports must have {features} entries, one a column: {supports!r}")
     if cube and set(supports) != {default}:

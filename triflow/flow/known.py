@@ -1,7 +1,7 @@
 """What is known of some rows: values, ranges, sets, and values that an intervention has set."""
 
 import math
-from collections.abc import Set
+from collections.abc import Callable, Set
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -39,6 +39,17 @@ class Choices(NamedTuple):
         return (self.values[places] == x) & self.allowed.gather(1, places[:, None])[:, 0]
 
 
+class Span(NamedTuple):
+    """The range of a value that several columns make up, such as a time.
+
+    Attributes:
+        gaps: How far rows ``(n, d)`` lie outside it: 0 inside, and at most 1.
+    """
+
+    columns: list[int]
+    gaps: Callable[[Tensor], Tensor]
+
+
 @dataclass(frozen=True)
 class Known:
     """Tensors are ``(n, d)``, and columns are the flow's.
@@ -50,6 +61,7 @@ class Known:
             earlier cells.
         ranges: The least and the greatest value of some columns, in all rows.
         choices: The sets of some columns.
+        spans: Ranges that take several columns, in all rows.
     """
 
     values: Tensor
@@ -58,6 +70,11 @@ class Known:
     forced: Tensor
     ranges: dict[int, tuple[float, float]] = field(default_factory=dict)
     choices: dict[int, Choices] = field(default_factory=dict)
+    spans: list[Span] = field(default_factory=list)
+
+    @property
+    def has_limits(self) -> bool:
+        return bool(self.ranges or self.choices or self.spans)
 
     @classmethod
     def of(cls, values: Tensor) -> "Known":
@@ -72,7 +89,7 @@ class Known:
             column: Choices(own.values.to(device), *(part[rows].to(device) for part in own[1:]))
             for column, own in self.choices.items()
         }
-        return Known(values, fixed, present, forced, self.ranges, choices)
+        return Known(values, fixed, present, forced, self.ranges, choices, self.spans)
 
     def with_column(self, column: int, values: Tensor | None, forced: bool = False) -> "Known":
         """With these values in one column, or with none but the knowledge that it has one."""

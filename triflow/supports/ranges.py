@@ -1,5 +1,6 @@
 """Ranges of the real line, each with a smooth increasing map onto the whole line."""
 
+import datetime
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
@@ -7,6 +8,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 from torch import Tensor
+
+_TIMES = str | datetime.date | datetime.time | datetime.timedelta | np.datetime64 | np.timedelta64
 
 
 @dataclass(frozen=True)
@@ -51,9 +54,18 @@ class Real(Support):
 
 @dataclass(frozen=True)
 class Interval(Support):
-    """Numbers between ``low`` and ``high``. One of the two may be infinite."""
+    """Numbers between ``low`` and ``high``. One of the two may be infinite.
+
+    As a condition on a table, its ends may also be times or durations, or their text.
+    """
+
+    @property
+    def is_numeric(self) -> bool:
+        return not isinstance(self.low, _TIMES) and not isinstance(self.high, _TIMES)
 
     def __post_init__(self) -> None:
+        if not self.is_numeric:  # only its column can read and compare them
+            return
         # Plain floats, so that numpy's and torch's scalars hash and save like any other.
         object.__setattr__(self, "low", float(self.low))
         object.__setattr__(self, "high", float(self.high))

@@ -44,6 +44,17 @@ class Codec:
             parts[own.part] = own.apply(parts[own.source])
         return parts
 
+    def columns_behind(self, name: Any) -> list[int]:
+        """The flow's columns that hold a column's parts, or from which those are carried along."""
+        sources = {own.part: own.source for own in self.carried}
+        parts = {sources.get(part, part) for part in self.schema.parts[name]}
+        return [column for column, part in enumerate(self.learned) if part in parts]
+
+    def constant(self, part: int) -> float | None:
+        """A part's value wherever it is not missing, if it has only one."""
+        copies = (own for own in self.carried if own.part == part)
+        return next((own.shift for own in copies if not own.factor and own.table is None), None)
+
     def by_column(self, parts: np.ndarray) -> dict[Any, np.ndarray]:
         """The sum over each column's parts."""
         return {name: parts[own].sum(0) for name, own in self.schema.parts.items()}

@@ -8,7 +8,7 @@ import torch
 
 from triflow.columns import Mixed
 from triflow.flow import TriangularFlow
-from triflow.flow.known import Choices, Known
+from triflow.flow.known import Choices, Known, Span
 from triflow.tables.carried import Carried
 from triflow.tables.codec import Codec
 from triflow.tables.parts import IMPOSSIBLE
@@ -23,6 +23,7 @@ class Wanted:
         forced: The fixed parts that an intervention has set.
         ranges: The ends of some parts' ranges.
         sets: The values that some parts may have, among which NaN means missing.
+        spans: The ranges of times, in the flow's columns.
     """
 
     values: np.ndarray
@@ -31,6 +32,17 @@ class Wanted:
     forced: list[int] = field(default_factory=list)
     ranges: dict[int, tuple[float, float]] = field(default_factory=dict)
     sets: dict[int, np.ndarray] = field(default_factory=dict)
+    spans: list[Span] = field(default_factory=list)
+
+    @property
+    def has_limits(self) -> bool:
+        return bool(self.ranges or self.sets or self.spans)
+
+    def take(self, rows: np.ndarray) -> "Wanted":
+        """A copy of these conditions. One condition stands for all."""
+        rows = rows % max(self.fixed.shape[1], 1)
+        values, fixed, present = (own[:, rows] for own in (self.values, self.fixed, self.present))
+        return replace(self, values=values, fixed=fixed, present=present)
 
     def for_flow(self, codec: Codec) -> Known:
         """A condition on a part that is carried along is one on its source."""
@@ -54,11 +66,13 @@ class Wanted:
             if copy.table is not None and (fits := self._fitting_codes(copy)) is not None:
                 source = column[copy.source]
                 choices[source] = left = _narrowed(choices.get(source), torch.from_numpy(fits))
-                if not left.allowed.any(1).all() and (self.sets or self.ranges):
+                if not left.allowed.any(1).all() and self.has_limits:
                     raise ValueError("given is impossible: no category meets all of it")
                 # A hole that is all that is left stays one.
                 present[:, source] &= left.allowed[:, left.values.isfinite()].any(1)
-        return Known(x.where(fixed, 0), fixed, present & ~fixed, forced, ranges, choices)
+        return Known(
+            x.where(fixed, 0), fixed, present & ~fixed, forced, ranges, choices, self.spans
+        )
 
     def _fitting_codes(self, copy: Carried) -> np.ndarray | None:
         """``(m, codes + 1)``: which of its source's codes give a looked-up part what is wanted."""

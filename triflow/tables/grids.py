@@ -39,6 +39,7 @@ def find_range(values: np.ndarray, part: Part) -> Range:
     high = _find_bound(x, counts, step, part.high, part.limits[1], part.unit)
     declared = None if part.low is None else -part.low
     low = -_find_bound(-x[::-1], counts[::-1], step, declared, -part.limits[0], part.unit)
+    low = 0.0 if part.from_zero and low < x[0] else low
     caps = [*x[: inner.start], *x[inner.stop :]]
     low, high = x[0] if inner.start else low, x[-1] if inner.stop < len(x) else high
     # A short list of codes, each of which is common, has no others between them.

@@ -17,7 +17,7 @@ from triflow.tables import dtypes
 from triflow.tables.carried import Carried
 from triflow.tables.categories import CategoryColumn
 from triflow.tables.codec import Codec
-from triflow.tables.numbers import NumberColumn
+from triflow.tables.integers import LongIntegerColumn
 
 
 class CategoryLaw(Conditional):
@@ -70,18 +70,27 @@ class CategoryLaw(Conditional):
 
 def check_predictable(codec: Codec, name: Any) -> None:
     column = codec.schema.columns[codec.schema.check_names([name], "column")[0]]
-    if not isinstance(column, NumberColumn | CategoryColumn) or (
-        isinstance(column, NumberColumn) and column.dtype.startswith("timedelta")
-    ):
+    if isinstance(column, LongIntegerColumn):
         raise TypeError(
-            f"conditional needs a column of numbers or categories, and {name!r} holds times, "
-            "durations or very long integers; draw those with sample(given=...)"
+            f"column {name!r} holds integers too long for a law in float64; draw them with "
+            "sample(given=...)"
         )
 
 
 def table_law(codec: Codec, conditions: Conditions, name: Any, frames: list[Any]) -> Conditional:
-    """A column that is carried along has its source's law, in other units or by other names."""
+    """That of a column with one part."""
     column, (part,) = codec.schema.columns[name], codec.schema.parts[name]
+    law = part_law(codec, conditions, part, frames)
+    if isinstance(column, CategoryColumn):
+        codes = torch.arange(len(column.levels)).double()
+        return CategoryLaw(column, law.masses(codes).log(), law.index)
+    law.units = law.units._replace(divisor=10.0 ** (getattr(column, "decimals", 0) or 0))
+    return law
+
+
+def part_law(codec: Codec, conditions: Conditions, part: int, frames: list[Any]) -> Conditional:
+    """A part that is carried along has its source's law, in other units or by other names."""
+    name = codec.schema.owner_of(part)
     copy = next((own for own in codec.carried if own.part == part), Carried(part, part, 1.0))
     if copy.source in codec.learned:
         law = law_of(conditions, codec.learned.index(copy.source), name, frames)
@@ -93,10 +102,6 @@ def table_law(codec: Codec, conditions: Conditions, name: Any, frames: list[Any]
         law = _listed(values, law.masses(torch.arange(len(values)).double()), law.index, name)
     elif copy.factor:
         law.units = law.units._replace(factor=copy.factor, shift=copy.shift, rounded=copy.whole)
-    if isinstance(column, CategoryColumn):
-        codes = torch.arange(len(column.levels)).double()
-        return CategoryLaw(column, law.masses(codes).log(), law.index)
-    law.units = law.units._replace(divisor=10.0 ** (getattr(column, "decimals", 0) or 0))
     return law
 
 

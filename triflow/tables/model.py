@@ -108,7 +108,7 @@ class TableModel:
     def conditional(
         self, column: Any, given: Any = None, context: Any = None, *, seed: Seed = 0
     ) -> Conditional:
-        """The law of a column of numbers or categories in each of B rows.
+        """The law of a column in each of B rows.
 
         Args:
             column: Its name.

@@ -26,3 +26,4 @@ class Part(NamedTuple):
     private: bool = False  # nothing may be looked up from it
     learned: bool = False  # it may not be looked up from another
     tails: Tails = (None, None)
+    from_zero: bool = False  # zero is a value like any other, as midnight is

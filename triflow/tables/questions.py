@@ -3,6 +3,7 @@
 import math
 import warnings
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,8 @@ from triflow.tables.given import wanted_of
 from triflow.tables.holes import cells_of, evidence_of, holes_of
 from triflow.tables.inference import check_frame
 from triflow.tables.laws import check_predictable, table_law
+from triflow.tables.microseconds import holds_times
+from triflow.tables.time_laws import time_law
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Questions:
     @plain_mode()
     def sample(self, n: int, given: Any, do: Any, qmc: bool) -> pd.DataFrame:
         wanted, width = wanted_of(self.codec, self.flow, given, do, n), self.flow.features
-        if n and (wanted.fixed.any() or wanted.ranges or wanted.sets or qmc):
+        if n and (wanted.fixed.any() or wanted.has_limits or qmc):
             conditions = self._conditions(wanted)
             noise = sobol_scores(n, width, self.generator) if qmc else None
             return self._decode(
@@ -60,7 +63,10 @@ class Questions:
             wanted = wanted_of(self.codec, self.flow, given, None, None)
             if given is not None and column in given and wanted.fixed[schema.parts[column]].any():
                 raise ValueError(f"given fixes {column!r}, the column whose law is asked for")
-        return table_law(self.codec, self._conditions(wanted), column, [given, context])
+        conditions, frames = self._conditions(wanted), [given, context]
+        if not holds_times(schema.columns[column]):
+            return table_law(self.codec, conditions, column, frames)
+        return time_law(self.codec, conditions, column, frames, partial(self._log_joints, wanted))
 
     @plain_mode()
     def impute(
@@ -152,6 +158,14 @@ class Questions:
         shares = fault_shares(*(torch.from_numpy(np.array(own).T) for own in (parts, impossible)))
         return pd.DataFrame(shares.numpy(), frame.index, [*schema.columns])
 
+    def _log_joints(self, wanted: Wanted, rows: np.ndarray, parts: dict[int, np.ndarray]) -> Tensor:
+        """The log marginals of these conditions, with further parts fixed."""
+        own = wanted.take(rows)
+        for part, values in parts.items():
+            own.values[part], own.fixed[part] = values, True
+        contexts = self.contexts[rows % len(self.contexts)]
+        return replace(self, contexts=contexts)._log_marginals(own, ROUGH.attempts)
+
     def _log_marginals(self, wanted: Wanted, attempts: int) -> Tensor:
         possible = torch.from_numpy(~wanted.impossible(self.codec, self.flow).any(0))
         totals = torch.full((len(possible),), -math.inf, dtype=torch.float64)
@@ -173,21 +187,15 @@ class Questions:
                 f"{wanted.fixed.shape[1]:,}"
             )
         count = min(sizes, default=1) if count is None else count
-        known = wanted.for_flow(self.codec).take(
-            torch.arange(count) % max(wanted.fixed.shape[1], 1)
-        )
+        known = wanted.take(np.arange(count)).for_flow(self.codec)
         flow, contexts = self.flow, self.contexts.expand(count, -1)
         return Conditions(flow.coordinates, flow.layers, known, contexts, self.generator)
 
     def _decode(self, wanted: Wanted, rows: Tensor, places: Any = None) -> pd.DataFrame:
         """The rows take the conditions in turn, unless ``places`` says which."""
-        places = (np.arange(len(rows)) if places is None else places) % max(
-            wanted.fixed.shape[1], 1
-        )
+        own = wanted.take(np.arange(len(rows)) if places is None else places)
         parts = self.codec.parts_of(rows.cpu().numpy())
-        return self.codec.schema.decode(
-            np.where(wanted.fixed[:, places], wanted.values[:, places], parts)
-        )
+        return self.codec.schema.decode(np.where(own.fixed, own.values, parts))
 
 
 def _filled(

@@ -108,19 +108,32 @@ class TimeColumn:
 
     def encode(self, cells: pd.Series) -> np.ndarray:
         clocks = self.read(cells)
-        times = self._in_own_zone(clocks)
-        if self.cells == "time":  # text has it on another day
-            times = times - times.astype("datetime64[D]") + np.datetime64(0, "us")
-        parts = list(self._split(times))
-        if self.zones:
-            codes = {zone: float(code) for code, zone in enumerate(self.zones)}
-            parts.append(np.array([codes.get(zone, IMPOSSIBLE) for zone in clocks.zones]))
+        parts = self.parted(self._in_own_zone(clocks))
+        if not self.zones:
+            return parts
+        codes = {zone: float(code) for code, zone in enumerate(self.zones)}
+        own = [codes.get(zone, IMPOSSIBLE) for zone in clocks.zones]
+        return np.vstack([parts, np.where(np.isnan(parts[0]), math.nan, own)])
+
+    def parted(self, times: np.ndarray) -> np.ndarray:
+        """The parts of times on the wall clock, but for that of a zone."""
+        parts = list(self.split(times))
         if self.sentinels:
             which = pd.Index(self.sentinels).get_indexer(times.view(np.int64)) + 1
-            parts[:3] = [which, *np.where(which, math.nan, parts[:3])]
+            parts = [which, *np.where(which, math.nan, parts)]
         return np.where(np.isnat(times), math.nan, np.stack(parts))
 
     def decode(self, parts: np.ndarray) -> pd.Series:
+        times, codes = pd.Series(self.joined(parts)), np.nan_to_num(parts[-1])
+        if self.zones:
+            own = [localised(times[codes == k], zone) for k, zone in enumerate(self.zones)]
+            times = pd.concat([part.astype(object) for part in own]).sort_index()
+        elif self.zone:
+            times = localised(times, self.zone)
+        return self._as_cells(times)
+
+    def joined(self, parts: np.ndarray) -> np.ndarray:
+        """The times on the wall clock that these parts make up."""
         whole, first = np.nan_to_num(parts).astype(np.int64), int(bool(self.sentinels))
         period, day, clock = whole[first : first + 3]
         moments = self._starts(period) + day * _DAY + clock
@@ -130,13 +143,7 @@ class TimeColumn:
         moments = moments.clip(low)
         if self.sentinels:
             moments = np.where(whole[0], np.array([0, *self.sentinels])[whole[0]], moments)
-        times = pd.Series(moments.view("datetime64[us]")).mask(np.isnan(parts[0]))
-        if self.zones:
-            own = [_localised(times[whole[-1] == k], zone) for k, zone in enumerate(self.zones)]
-            times = pd.concat([part.astype(object) for part in own]).sort_index()
-        elif self.zone:
-            times = _localised(times, self.zone)
-        return self._as_cells(times)
+        return np.where(np.isnan(parts[0]), np.datetime64("NaT"), moments.view("datetime64[us]"))
 
     def parts(self, times: np.ndarray) -> list[Part]:
         """``times`` are the training cells on the wall clock."""
@@ -145,11 +152,11 @@ class TimeColumn:
         ends = np.array(
             [max(ordinary[0] - 100 * _YEAR, low), min(ordinary[-1] + 100 * _YEAR, high)]
         )
-        first, last = self._split(ends.view("datetime64[us]"))[0].tolist()
+        first, last = self.split(ends.view("datetime64[us]"))[0].tolist()
         parts = [
             Part(self.name, limits=(first, last), low=-math.inf),
             Part(f"{self.name} (day)", levels=7),
-            Part(f"{self.name} (clock)", limits=(0, _DAY - 1)),
+            Part(f"{self.name} (clock)", limits=(0, _DAY - 1), from_zero=True),
         ]
         if self.sentinels:
             parts.insert(0, Part(f"{self.name} (sentinel)", levels=1 + len(self.sentinels)))
@@ -176,15 +183,15 @@ class TimeColumn:
         return Clocks(wall, offsets, np.array([_offset_name(o) for o in offsets], dtype=object))
 
     def _in_own_zone(self, clocks: Clocks) -> np.ndarray:
-        foreign = ~np.isnan(clocks.offsets) & (clocks.zones != self.zone)
-        if self.zones or not foreign.any():
-            return clocks.wall
-        if self.zone is None:
-            raise ValueError(f"column {self.name!r} has a time zone, and had none in training")
-        instants = clocks.wall[foreign] - clocks.offsets[foreign].astype("timedelta64[s]")
-        wall = clocks.wall.copy()
-        own = pd.DatetimeIndex(instants).tz_localize("UTC").tz_convert(_as_zone(self.zone))
-        wall[foreign] = own.tz_localize(None).to_numpy("datetime64[us]")
+        wall, foreign = clocks.wall.copy(), ~np.isnan(clocks.offsets) & (clocks.zones != self.zone)
+        if foreign.any() and not self.zones:
+            if self.zone is None:
+                raise ValueError(f"column {self.name!r} has a time zone, and had none in training")
+            instants = wall[foreign] - clocks.offsets[foreign].astype("timedelta64[s]")
+            own = pd.DatetimeIndex(instants).tz_localize("UTC").tz_convert(_as_zone(self.zone))
+            wall[foreign] = own.tz_localize(None).to_numpy("datetime64[us]")
+        if self.cells == "time":  # text has it on another day
+            return wall - wall.astype("datetime64[D]") + np.datetime64(0, "us")
         return wall
 
     def _as_cells(self, times: pd.Series) -> pd.Series:
@@ -208,7 +215,7 @@ class TimeColumn:
     def _range(self) -> tuple[int, int]:
         return _NANOSECOND_RANGE if self.dtype.startswith("datetime64[ns") else _PYTHON_RANGE
 
-    def _split(self, times: np.ndarray) -> np.ndarray:
+    def split(self, times: np.ndarray) -> np.ndarray:
         """The period, the day within it, and the time of day."""
         moments = times.view(np.int64)
         if self.is_monthly:
@@ -310,7 +317,7 @@ def _read_objects(name: Any, cells: pd.Series) -> Clocks:
     return Clocks(wall, offsets, zones)
 
 
-def _localised(times: pd.Series, zone: str) -> pd.Series:
+def localised(times: pd.Series, zone: str) -> pd.Series:
     summer = np.ones(len(times), dtype=bool)
     return times.dt.tz_localize(_as_zone(zone), ambiguous=summer, nonexistent="shift_forward")
 

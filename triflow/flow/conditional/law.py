@@ -52,11 +52,11 @@ class Conditional:
     ) -> None:
         self.methods, self.index, self.name, self.units = methods, index, name, units
 
-    def mean(self) -> Tensor:
+    def mean(self) -> Any:
         """The mean ``(B,)``."""
         return (self.units.factor * self._moments()[0] + self.units.shift) / self.units.divisor
 
-    def std(self) -> Tensor:
+    def std(self) -> Any:
         """The standard deviation ``(B,)``."""
         return self._moments()[1].sqrt() * abs(self.units.factor) / self.units.divisor
 

@@ -199,6 +199,9 @@ class Sampled(Scored):
         own.generator = generator
         return self._draw(own, len(u), sorted=False).T
 
+    def _values(self, rows: Tensor) -> Tensor:
+        return rows[:, self.column]
+
     def _present(self) -> Tensor:
         return (~self.draws.isnan()).sum(1).double()
 
@@ -206,8 +209,8 @@ class Sampled(Scored):
         """For statistics they come ``sorted``, and may repeat."""
         demand, parts = FOR_STATISTICS if sorted else DISTINCT, []
         for rows in torch.arange(len(conditions)).split(max(2**18 // max(count, 1), 1)):
-            drawn = conditions.draw(rows.repeat_interleave(count), demand)[:, self.column]
-            parts.append(drawn.cpu().double().view(len(rows), count))
+            drawn = conditions.draw(rows.repeat_interleave(count), demand).cpu().double()
+            parts.append(self._values(drawn).view(len(rows), count))
         return torch.cat(parts).sort(1).values if sorted else torch.cat(parts)
 
 

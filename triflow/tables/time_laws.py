@@ -1,0 +1,98 @@
+"""The law of a column of times or durations."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from triflow.flow.conditional import Conditional
+from triflow.flow.conditional.law import Units
+from triflow.flow.conditional.methods import Sampled
+from triflow.flow.conditioning import Conditions
+from triflow.flow.questions import row_labels
+from triflow.tables import dtypes, microseconds
+from triflow.tables.codec import Codec
+from triflow.tables.columns import Column
+from triflow.tables.laws import part_law, table_law
+from triflow.tables.times import TimeColumn
+
+# (the condition of each row (n,), the values (n,) of some parts) -> log marginals (n,)
+LogJoints = Callable[[np.ndarray, dict[int, np.ndarray]], Tensor]
+
+
+class TimeLaw(Conditional):
+    """Means, deviations, quantiles and draws are arrays of times or durations."""
+
+    def __init__(self, column: Column, law: Conditional) -> None:
+        """``law`` is in microseconds."""
+        super().__init__(law.methods, law.index, law.name, law.units)
+        self.column = column
+
+    def mean(self) -> Any:
+        return microseconds.as_results(self.column, super().mean().numpy())
+
+    def std(self) -> Any:
+        return microseconds.as_durations(super().std().numpy())
+
+    def probabilities(self) -> pd.DataFrame:
+        """Without the days that no row has."""
+        chances = super().probabilities()
+        return chances.loc[:, chances.any()]
+
+    def _encode(self, y: Any) -> Tensor:
+        cells = np.asarray(dtypes.plain(y) if isinstance(y, pd.Series) else y)
+        counts = microseconds.from_cells(self.column, pd.Series(cells.ravel()).infer_objects())
+        return super()._encode(counts.reshape(cells.shape))
+
+    def _decode(self, x: Tensor) -> Any:
+        return microseconds.as_results(self.column, super()._decode(x).numpy())
+
+
+class _OfParts(Sampled):
+    """For a time that several of the flow's columns make up."""
+
+    def __init__(
+        self, codec: Codec, time: TimeColumn, conditions: Conditions, log_joints: LogJoints
+    ) -> None:
+        self.codec, self.time, self.log_joints = codec, time, log_joints
+        self.parts = codec.schema.parts[time.name]
+        first = (codec.columns_behind(time.name) or [0])[0]
+        if self.parts[0] in codec.learned:
+            conditions = conditions.changed(conditions.known.with_column(first, None))
+        super().__init__(conditions, first)
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        values = self.time.parted(microseconds.as_times(y.flatten().numpy()))
+        rows = np.arange(y.numel()) % y.shape[1]
+        joints = self.log_joints(rows, dict(zip(self.parts, values, strict=False)))
+        return joints.view(y.shape) - self.log_total - (self._present() / self.count).log()
+
+    def _values(self, rows: Tensor) -> Tensor:
+        times = self.time.joined(self.codec.parts_of(rows.numpy())[self.parts])
+        return torch.from_numpy(microseconds.from_times(times))
+
+
+def time_law(
+    codec: Codec, conditions: Conditions, name: Any, frames: list[Any], log_joints: LogJoints
+) -> TimeLaw:
+    """A time that is a count of one step has that count's law. Others come from draws."""
+    column, parts = codec.schema.columns[name], codec.schema.parts[name]
+    if not isinstance(column, TimeColumn):
+        return TimeLaw(column, table_law(codec, conditions, name, frames))
+    constants = [codec.constant(part) for part in parts[bool(column.sentinels) :][:3]]
+    varying = [place for place, own in enumerate(constants) if own is None]
+    if len(varying) == 1 and not column.is_monthly and not column.sentinels:
+        law = part_law(codec, conditions, parts[varying[0]], frames)
+        seconds, origin = column.lengths()
+        step = float(seconds[varying[0]] * 10**6)
+        start = origin + sum(int(own or 0) * s for own, s in zip(constants, seconds, strict=True))
+        factor, shift = step * law.units.factor, step * law.units.shift + float(start * 10**6)
+        law.units = law.units._replace(factor=factor, shift=shift)
+        return TimeLaw(column, law)
+    rows, step = torch.arange(len(conditions)), 1.0 if constants[2] is None else microseconds.DAY
+    methods = [(rows, _OfParts(codec, column, conditions, log_joints))] if len(rows) else []
+    law = Conditional(methods, row_labels(frames, len(rows)), name, Units(grid=(step, 0.0)))
+    return TimeLaw(column, law)
