@@ -63,6 +63,7 @@ class Critics:
             recipe.CONTEXT_LASSO if self.scarcity == 1 else 1
         )
         self.rules = recipe.committee_rules(self.scarcity, setting.flow.features)
+        self.cover = recipe.TABLE_COVER if feed.coordinates.mixed else recipe.COVER
         budget = math.ceil(recipe.CRITICS_BUDGET * setting.task.steps)
         self.seats = [
             Seat(
@@ -133,8 +134,8 @@ class Critics:
             scores, shares = (torch.cat(parts, -1) for parts in zip(*pieces, strict=True))
             for seat, own in zip(seats, scores, strict=True) if step == 0 else ():
                 seat.opening = own.clone()
-            cover = torch.stack([seat.opening for seat in seats]) + math.log(recipe.COVER)
-            merits = cover.logaddexp(scores + math.log(1 - recipe.COVER)) @ shares
+            cover = torch.stack([seat.opening for seat in seats]) + math.log(self.cover)
+            merits = cover.logaddexp(scores + math.log(1 - self.cover)) @ shares
             results = zip(indices, seats, (scores @ shares).tolist(), merits.tolist(), strict=True)
             for row, (index, seat, score, merit) in enumerate(results, start):
                 if seat.stopping.judge(step, merit):

@@ -108,8 +108,8 @@ COMMITTEE_STRIDE, COMMITTEE_DROPOUT = 2.0, 0.25
 COMMITTEE_PACE = 0.4  # the generator's, whose steps are as long as the critics'
 CRITICS_BUDGET = 0.85  # of the steps; the generator needs the rest to catch up
 # A critic is judged as a mixture with this share of its start. The other critics cover a row that
-# it misses, so it can go on to sharper laws than it could alone.
-COVER = 0.15
+# it misses, so it can go on to sharper laws than it could alone. Mixed columns gain from more.
+COVER, TABLE_COVER = 0.15, 0.5
 FALL = 0.5  # nats below its best; a critic that overshoots so far goes back, or it would stall
 REAL_PREFIXES = 0.4  # the rest are generated
 POOL_BATCHES, POOL_STEPS = 16, 60  # drawing prefixes costs as much as a step, so each is used again
