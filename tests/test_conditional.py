@@ -235,3 +235,20 @@ def test_a_bad_question_is_refused_at_once(model, ask, message, monkeypatch):
     monkeypatch.setattr(particles, "_Population", None)
     with pytest.raises((ValueError, TypeError), match=message):
         ask(model)
+
+
+def test_rows_in_which_the_rules_leave_no_value_do_not_stop_the_others():
+    rng = np.random.default_rng(0)
+    (a, b), joint = rng.integers(0, 5, (2, 600)), rng.random(600) < 0.5
+    partner = np.where(joint, rng.normal(size=600), np.nan)
+    frame = pd.DataFrame({"a": a, "b": b, "total": a + b, "partner": partner, "joint": joint})
+    model, rows = quick_table(frame), frame[:8].copy()
+    for given in (rows, rows[["joint"]], rows[~rows.joint]):
+        assert model.conditional("partner", given).mean().isfinite().tolist() == [*given.joint]
+
+    rows.loc[2, ["a", "total"]] = 0, 8
+    with pytest.warns(UserWarning, match="in 1 of 8 rows, such as the one at position 2"):
+        means = model.conditional("b", rows).mean().numpy()
+    assert means == pytest.approx(rows.b.mask(rows.index == 2), nan_ok=True)
+    with pytest.raises(ValueError, match="impossible"):
+        model.conditional("b", rows[2:3]).mean()

@@ -235,9 +235,10 @@ class Conditions:
             fresh = fresh._replace(log_odds=fresh.log_odds.to(wide.dtype))
             fresh.log_odds[chosen] = wide
 
-        def draw(count: int) -> Drawn:
-            leading = Noise(fresh.picks[:count], fresh.log_odds[:count], self.generator)
-            return complete(coordinates, self.layers, context, leading, inverted[:count], known)
+        def draw(count: int, rows: Tensor | slice = slice(None)) -> Drawn:
+            leading = Noise(fresh.picks[:count, rows], fresh.log_odds[:count, rows], self.generator)
+            own = known if isinstance(rows, slice) else known.take(rows, like.device)
+            return complete(coordinates, self.layers, context[rows], leading, inverted[:count], own)
 
         def rows_of(values: Tensor) -> Tensor:
             values = torch.cat([values, values.new_zeros(noise.shape[1] - len(values), len(which))])
@@ -247,7 +248,7 @@ class Conditions:
         ranged = [stage for stage in range(len(inverted)) if int(self.order[stage]) in known.ranges]
         for start, stop in zip([-1, *ranged], [*ranged, len(inverted)], strict=True):
             log_weights += self.solver.solve(
-                known, which, noise, lambda count: draw(count).values.T, range(start + 1, stop + 1)
+                known, which, noise, lambda *own: draw(*own).values.T, range(start + 1, stop + 1)
             )
             if stop < len(inverted):
                 earlier = rows_of(draw(stop).values) if stop else known.values

@@ -87,27 +87,22 @@ class Solver:
         known: Known,
         conditions: Tensor,
         noise: Tensor,
-        draw: Callable[[int], Tensor],
+        draw: Callable[[int, Tensor], Tensor],
         columns: range,
     ) -> Tensor:
         """Fix these columns' solved cells in place, and give what that adds to the log weights.
 
-        ``draw`` gives the values ``(n, k)`` of k leading columns. ``noise`` ``(n, d)`` is normal.
+        ``draw`` gives the values of k leading columns in some rows. ``noise`` ``(n, d)`` is normal.
         """
-        log_weights, drawn = known.values.new_zeros(len(noise)), known.values[:, :0]
+        log_weights = known.values.new_zeros(len(noise))
         for own in (own for own in self.solutions if own.column in columns):
-            if not len(rows := own.conditions[conditions].nonzero()[:, 0].to(drawn.device)):
+            if not len(rows := own.conditions[conditions].nonzero()[:, 0].to(noise.device)):
                 continue
             read = [key for key in own.equation if 0 <= key < _ONE and key != own.column]
-            given, z = known.fixed[rows][:, read].all(), noise.to(drawn)[rows]
-            if not given and drawn.shape[1] < own.column:
-                drawn = draw(own.column)
-            values = known.values[rows]
-            if not given:
-                leading = slice(drawn.shape[1])
-                values[:, leading] = values[:, leading].where(
-                    known.fixed[rows, leading], drawn[rows]
-                )
+            values, fixed, z = known.values[rows], known.fixed[rows], noise[rows].to(known.values)
+            if free := [key for key in read if not fixed[:, key].all()]:
+                count = max(free) + 1
+                values[:, :count] = values[:, :count].where(fixed[:, :count], draw(count, rows))
             x = self._value(own, values, z)
             rows, x, z = (part[~x.isnan()] for part in (rows, x, z))  # a hole leaves it free
             if own.first and self.types[own.column].shares[MISSING]:  # a coin chooses its own hole

@@ -77,7 +77,7 @@ def _without_impossible(
             wanted.fixed[codec.schema.parts[name]] &= bad == 0
             warnings.warn(
                 f"column {name!r} holds a value that the model cannot give in {(bad > 0).sum():,} "
-                f"rows, such as {frame[name].iloc[bad.argmax()]!r}; it is not used",
+                f"rows, such as {frame[name].tolist()[bad.argmax()]!r}; it is not used",
                 stacklevel=6,
             )
     return wanted.with_copies_solved(codec, flow)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from triflow.flow.conditional import Conditional
 from triflow.flow.conditional.law import Units
-from triflow.flow.conditional.methods import Sampled
+from triflow.flow.conditional.methods import Sampled, with_a_value
 from triflow.flow.conditioning import Conditions
 from triflow.flow.questions import row_labels
 from triflow.tables import dtypes, microseconds
@@ -52,7 +52,7 @@ class TimeLaw(Conditional):
 
 
 class _OfParts(Sampled):
-    """For a time that several of the flow's columns make up."""
+    """For a time that several of the flow's columns make up. It serves the conditions ``rows``."""
 
     def __init__(
         self, codec: Codec, time: TimeColumn, conditions: Conditions, log_joints: LogJoints
@@ -62,11 +62,12 @@ class _OfParts(Sampled):
         first = (codec.columns_behind(time.name) or [0])[0]
         if self.parts[0] in codec.learned:
             conditions = conditions.changed(conditions.known.with_column(first, None))
-        super().__init__(conditions, first)
+        self.rows = with_a_value(conditions, first, torch.arange(len(conditions)))
+        super().__init__(conditions.take(self.rows), first)
 
     def log_prob(self, y: Tensor) -> Tensor:
         values = self.time.parted(microseconds.as_times(y.flatten().numpy()))
-        rows = np.arange(y.numel()) % y.shape[1]
+        rows = self.rows.repeat(len(y)).numpy()
         joints = self.log_joints(rows, dict(zip(self.parts, values, strict=False)))
         return joints.view(y.shape) - self.log_total - (self._present() / self.count).log()
 
@@ -92,7 +93,9 @@ def time_law(
         factor, shift = step * law.units.factor, step * law.units.shift + float(start * 10**6)
         law.units = law.units._replace(factor=factor, shift=shift)
         return TimeLaw(column, law)
-    rows, step = torch.arange(len(conditions)), 1.0 if constants[2] is None else microseconds.DAY
-    methods = [(rows, _OfParts(codec, column, conditions, log_joints))] if len(rows) else []
-    law = Conditional(methods, row_labels(frames, len(rows)), name, Units(grid=(step, 0.0)))
-    return TimeLaw(column, law)
+    method, step = _OfParts(codec, column, conditions, log_joints), microseconds.DAY
+    units, index = (
+        Units(grid=(1.0 if constants[2] is None else step, 0.0)),
+        row_labels(frames, len(conditions)),
+    )
+    return TimeLaw(column, Conditional([(method.rows, method)], index, name, units))

@@ -40,7 +40,8 @@ class Conditional:
 
     Results are float64 tensors on the CPU, without gradients, whose last axis is the row. An
     argument ``y`` broadcasts against ``(B,)``: it is one value, one for each row, or ``(m, 1)`` for
-    m values in every row. NaN gives NaN, as does a row where a rule leaves the column missing.
+    m values in every row. NaN gives NaN, as does a row where the rules leave the column no
+    value.
     """
 
     def __init__(
@@ -50,7 +51,8 @@ class Conditional:
         name: Any,
         units: Units,
     ) -> None:
-        self.methods, self.index, self.name, self.units = methods, index, name, units
+        self.methods = [(rows, method) for rows, method in methods if len(rows)]
+        self.index, self.name, self.units = index, name, units
 
     def mean(self) -> Any:
         """The mean ``(B,)``."""
@@ -116,7 +118,7 @@ class Conditional:
 
     def _likely_values(self) -> Tensor:
         step, count = self.units.grid[0], math.inf
-        if step and len(self):
+        if step and self.methods:
             chances = torch.tensor(
                 [[_LEFT_OUT], [1 - _LEFT_OUT]], dtype=torch.float64, device="cpu"
             )
@@ -163,7 +165,7 @@ class Conditional:
         if not math.prod(shape):
             return x.new_empty(shape)
         x = x.expand(shape).reshape(-1, len(self))
-        result = torch.empty_like(x)
+        result = torch.full_like(x, math.nan)
         for rows, method in self.methods:
             result[:, rows] = function(method)(x[:, rows].nan_to_num(0, math.inf, -math.inf))
         return result.masked_fill(x.isnan(), math.nan).view(shape)

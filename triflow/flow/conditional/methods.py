@@ -4,19 +4,22 @@ Each serves some rows. Arguments and results are ``(m, rows)``, in float64, on t
 """
 
 import math
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from triflow.columns import ColumnType, Mixed
+from triflow.columns.outcomes import MISSING
 from triflow.flow.chunks import map_rows, sampling_chunk
 from triflow.flow.column_law import ColumnLaw
 from triflow.flow.conditional.quadrature import Quadrature
 from triflow.flow.conditioning import Conditions
-from triflow.flow.particles import DISTINCT, FOR_STATISTICS
+from triflow.flow.particles import DISTINCT, FOR_STATISTICS, ROUGH
 
 _ROWS_AT_ONCE = 512
 _MOST_LISTED, _MOST_ESTIMATED = 64, 32  # values, where each is scored exactly or by particles
@@ -153,7 +156,7 @@ class Sampled(Scored):
     def __init__(self, conditions: Conditions, column: int) -> None:
         super().__init__(conditions, column)
         most = _DRAWS[1] if conditions.needed.any() else _DRAWS[2]
-        self.count = min(max(8 * most // len(conditions), _DRAWS[0]), most)
+        self.count = min(max(8 * most // max(len(conditions), 1), _DRAWS[0]), most)
 
     @cached_property
     def draws(self) -> Tensor:
@@ -263,8 +266,32 @@ def choose_methods(conditions: Conditions, column: int) -> Iterator[tuple[Tensor
                 if own:
                     left[rows] = False
                     yield rows, own
-    if left.any():
-        yield (rows := left.nonzero()[:, 0]), Sampled(conditions.take(rows), column)
+    if len(rows := with_a_value(conditions, column, left.nonzero()[:, 0])):
+        yield rows, Sampled(conditions.take(rows), column)
+
+
+def with_a_value(conditions: Conditions, column: int, rows: Tensor) -> Tensor:
+    """Those of these rows in which the rules leave the column a value.
+
+    One impossible row must not stop the others. If all are, they stay, and the sampler raises.
+    """
+    if not len(rows) or not conditions.tied:
+        return rows
+    search = replace(ROUGH, attempts=3)
+    found = conditions.take(rows).log_marginals(search) > -math.inf
+    lost, own = rows[~found], conditions.types[column]
+    if len(lost) and isinstance(own, Mixed) and own.shares[MISSING]:
+        missing = conditions.known.take(lost).with_column(column, torch.tensor(math.nan))
+        lost = lost[conditions.changed(missing, lost).log_marginals(search) == -math.inf]
+    if len(lost) == len(conditions):
+        return rows
+    if len(lost):
+        warnings.warn(
+            f"no value was found that fits the rules in {len(lost):,} of {len(conditions):,} rows, "
+            f"such as the one at position {int(lost[0])}; their results are NaN",
+            stacklevel=2,
+        )
+    return rows[found]
 
 
 def _by_layer(
