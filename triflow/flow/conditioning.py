@@ -197,7 +197,7 @@ class Conditions:
             )
 
         members, width = torch.arange(len(group)), stages.shape[1]
-        share = replace(demand, rivals=int(self.needed.any(1).sum()))
+        share = replace(demand, rivals=max(demand.rivals, int(self.needed.any(1).sum())))
         return draw_noise(weigh, members, width, draws, self.generator, share), stages
 
     def _map(self, function: Weigh, noise: Tensor, which: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -28,9 +29,9 @@ def cells_of(codec: Codec, frame: pd.DataFrame, names: Iterable[Any]) -> Wanted:
 
 
 def evidence_of(
-    codec: Codec, flow: TriangularFlow, frame: pd.DataFrame, names: list[Any]
+    codec: Codec, flow: TriangularFlow, frame: pd.DataFrame, names: list[Any], asked: Any
 ) -> Wanted:
-    """What the rows say of another column. Where the model knows holes, a hole says something."""
+    """What the rows say of ``asked``. Where the model knows holes, a hole says something."""
     wanted = cells_of(codec, frame, names)
     for part, own in zip(codec.learned, flow.types, strict=True):
         named = any(part in codec.schema.parts[name] for name in names)
@@ -38,7 +39,10 @@ def evidence_of(
     bad = wanted.impossible(codec, flow)
     if len(frame) and bad.all(1).any():  # such as wrong units, or a misspelt category
         refuse(bad & bad.all(1, keepdims=True), codec, flow, frame, "given")
-    return _without_impossible(wanted, codec, flow, frame)
+    wanted = _without_impossible(wanted, codec, flow, frame)
+    wanted.present[codec.schema.parts[asked]] = True
+    _keep_structural_holes(wanted, codec, flow, by_totals=False)  # a term may be 0 as well
+    return replace(wanted, present=np.zeros_like(wanted.present))
 
 
 def holes_of(
@@ -65,7 +69,7 @@ def holes_of(
             pair = [part, codec.learned[source]]
             unknown[pair] |= np.isnan(values[pair]) & holes[pair[::-1]]
     wanted = Wanted(values[:, rows], ~unknown[:, rows], holes[:, rows])
-    _keep_structural_holes(wanted, codec, flow)
+    _keep_structural_holes(wanted, codec, flow, by_totals=True)
     return _without_impossible(wanted, codec, flow, frame.iloc[rows]), rows
 
 
@@ -83,7 +87,9 @@ def _without_impossible(
     return wanted.with_copies_solved(codec, flow)
 
 
-def _keep_structural_holes(wanted: Wanted, codec: Codec, flow: TriangularFlow) -> None:
+def _keep_structural_holes(
+    wanted: Wanted, codec: Codec, flow: TriangularFlow, by_totals: bool
+) -> None:
     """Where a later cell says that an earlier one is missing, that one is not filled."""
     x, holes = wanted.values[codec.learned], wanted.present[codec.learned]
     for own in flow.coordinates.mixed.values():
@@ -92,7 +98,8 @@ def _keep_structural_holes(wanted: Wanted, codec: Codec, flow: TriangularFlow) -
         kept = [
             (cases.key.columns, own.needs_a_hole(cases, x[own.column])) for cases in relations.cases
         ]
-        if (form := relations.formula) and form.skip_missing:  # the other terms are the whole total
+        form = relations.formula
+        if by_totals and form and form.skip_missing:  # the other terms are the whole total
             error = abs(form(torch.from_numpy(x)).numpy() - x[own.column])
             kept.append((form.columns, error <= relations.slack))
         for columns, rows in kept:

@@ -58,7 +58,7 @@ class Questions:
         if isinstance(given, pd.DataFrame):
             spare = {*schema.left_out, *getattr(context, "columns", ())} - {*schema.columns}
             names = schema.check_names((n for n in given if n not in {column, *spare}), "given")
-            wanted = evidence_of(self.codec, self.flow, given, names)
+            wanted = evidence_of(self.codec, self.flow, given, names, column)
         else:
             wanted = wanted_of(self.codec, self.flow, given, None, None)
             if given is not None and column in given and wanted.fixed[schema.parts[column]].any():

@@ -275,13 +275,15 @@ def with_a_value(conditions: Conditions, column: int, rows: Tensor) -> Tensor:
 
     One impossible row must not stop the others. If all are, they stay, and the sampler raises.
     """
+    known = conditions.known
+    rows = rows[~(known.fixed[rows, column] & known.values[rows, column].isnan())]
     if not len(rows) or not conditions.tied:
         return rows
-    search = replace(ROUGH, attempts=3)
+    search = replace(ROUGH, attempts=3, rivals=len(conditions))
     found = conditions.take(rows).log_marginals(search) > -math.inf
     lost, own = rows[~found], conditions.types[column]
     if len(lost) and isinstance(own, Mixed) and own.shares[MISSING]:
-        missing = conditions.known.take(lost).with_column(column, torch.tensor(math.nan))
+        missing = known.take(lost).with_column(column, torch.tensor(math.nan))
         lost = lost[conditions.changed(missing, lost).log_marginals(search) == -math.inf]
     if len(lost) == len(conditions):
         return rows
