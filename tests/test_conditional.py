@@ -252,3 +252,13 @@ def test_rows_in_which_the_rules_leave_no_value_do_not_stop_the_others():
     assert means == pytest.approx(rows.b.mask(rows.index == 2), nan_ok=True)
     with pytest.raises(ValueError, match="impossible"):
         model.conditional("b", rows[2:3]).mean()
+
+
+def test_a_looked_up_column_counts_the_entry_for_a_missing_key():
+    rng = np.random.default_rng(0)
+    card = pd.Series(rng.choice(["ad", "joke", None], 600, p=[0.2, 0.3, 0.5]))
+    frame = pd.DataFrame({"card": card, "plain": card.isna(), "tip": rng.normal(size=600)})
+    model = quick_table(frame)
+    assert model.rules == ["plain == lookup(card)"]
+    assert model.conditional("plain").mean().item() == pytest.approx(frame.plain.mean(), abs=0.03)
+    assert model.conditional("plain", frame[:9]).mean().tolist() == [*frame.plain[:9]]

@@ -246,3 +246,41 @@ def test_filling_a_hole_does_not_make_the_row_like_those_that_have_the_value():
     filled = model.impute(pd.DataFrame(np.nan, range(2000), ["wind", "gust"]), seed=0)
     assert filled.gust.notna().all()
     assert filled.wind.mean() == pytest.approx(wind.mean(), abs=0.1)
+
+
+@pytest.mark.parametrize(("factor", "decimals"), [(1, 0), (1, 2), (-2, 0), (3, None)])
+def test_a_source_is_solved_for_on_its_own_grid(factor, decimals):
+    rng = np.random.default_rng(0)
+    count = rng.normal(0, 300, 500).round()
+    reading = factor * count + rng.normal(0, 4, 500)
+    reading = reading if decimals is None else reading.round(decimals)
+    frame = pd.DataFrame({"count": count, "reading": reading})
+    rule = f"near(reading, {factor} * count)"
+    model = quick_table(frame, order=[*frame], rules=[rule], drop_rules="all")
+    rows = pd.DataFrame({"count": count[0] + np.arange(-40, 41), "reading": reading[0]})
+    joints = model.log_prob(rows)
+    found = model.marginal_log_prob(rows[["reading"]][:1]).item()
+    assert found == pytest.approx(joints.logsumexp(0).item(), abs=0.03)
+    drawn = model.sample(2000, {"reading": reading[0]}, seed=0)["count"]
+    shares = drawn.value_counts(normalize=True).reindex(rows["count"], fill_value=0)
+    assert abs(shares.cumsum().to_numpy() - joints.softmax(0).cumsum(0).numpy()).max() < 0.04
+
+
+def test_the_marginal_of_a_reading_integrates_a_continuous_source():
+    rng = np.random.default_rng(0)
+    size = rng.normal(0, 300, 500)
+    frame = pd.DataFrame({"size": size, "reading": 5 * size + rng.normal(0, 4, 500)})
+    model = quick_table(frame, order=[*frame], rules=["near(reading, 5 * size)"], drop_rules="all")
+    rows = pd.DataFrame({"size": size[0] + np.arange(-8, 8, 0.02), "reading": frame.reading[0]})
+    truth = model.log_prob(rows).logsumexp(0).item() + np.log(0.02)
+    assert model.marginal_log_prob(rows[["reading"]][:1]).item() == pytest.approx(truth, abs=0.03)
+
+
+def test_holes_in_a_code_and_its_flags_are_filled():
+    codes = np.random.default_rng(0).integers(0, 5, 600)
+    frame = pd.DataFrame({f"is{k}": (codes == k).astype(int) for k in range(4)})
+    frame = frame.assign(last=(codes == 4).astype(int), code=codes)
+    rules = ["code == 4 - 4 * is0 - 3 * is1 - 2 * is2 - is3", "last == 1 - is0 - is1 - is2 - is3"]
+    model = quick_table(frame, order=[*frame], rules=rules, drop_rules="all")
+    rows = frame[:20].assign(is0=np.nan, is3=np.nan)
+    assert (model.impute(rows, seed=0) == frame[:20]).all(axis=None)

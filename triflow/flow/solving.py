@@ -2,14 +2,15 @@
 
 Particles would all but never meet such a condition by luck. So the last free column of its equation
 is not drawn: it is solved for, and scored like a given one. For a base, the distance in that
-equation is drawn from its margin, and the weight is divided by its probability there. For a rounded
-formula, the distance is what was rounded off, and is drawn evenly.
+equation is drawn from its margin, and the weight is divided by the chance of all distances that
+give the same value. For a rounded formula, the distance is what was rounded off, drawn evenly.
 """
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.special import log_ndtr, ndtr
@@ -17,11 +18,12 @@ from torch.special import log_ndtr, ndtr
 from triflow.columns import ColumnType, Mixed
 from triflow.columns.outcomes import MISSING
 from triflow.columns.relations import Form
-from triflow.columns.segments import POINT, Segments
+from triflow.columns.segments import Segments
 from triflow.flow.known import Known
 
 _FREE, _FIXED, _ABSENT, _FORCED = range(4)
 _ONE = 2**31
+_HALF = 0.4871  # for rounding, and uneven, so that no distance falls on the edge of a cell
 # The factors of a sum that is 0. A key is a column, ~column for its distance, or _ONE.
 Equation = dict[int, float]
 
@@ -105,13 +107,15 @@ class Solver:
                 values[:, :count] = values[:, :count].where(fixed[:, :count], draw(count, rows))
             x = self._value(own, values, z)
             rows, x, z = (part[~x.isnan()] for part in (rows, x, z))  # a hole leaves it free
+            if own.last and self.types[own.target].has_base:
+                x, log_chance = self._on_grid(own, x, z[:, own.target])
+            else:
+                x, log_chance = self._rounded(own, x), torch.zeros_like(x)
             if own.first and self.types[own.column].shares[MISSING]:  # a coin chooses its own hole
                 tossed = ~known.present[rows, own.column]
                 x = x.masked_fill(tossed & (z[:, own.column] < 0), math.nan)
                 log_weights[rows[tossed]] += math.log(2)
-            if own.last and self.types[own.target].has_base:
-                log_chance = _log_chance(self._margin(own.target), z[:, own.target])
-                log_weights[rows] -= log_chance.where(~x.isnan(), 0)
+            log_weights[rows] -= log_chance.where(~x.isnan(), 0)
             known.values[rows, own.column], known.fixed[rows, own.column] = x, True
             known.forced[rows, own.column] = False
         return log_weights
@@ -121,12 +125,27 @@ class Solver:
         for key, factor in own.equation.items():
             if key not in (_ONE, own.column):
                 total += factor * (self._distance(~key, z[:, ~key]) if key < 0 else values[:, key])
-        x, (step, origin) = -total / own.equation[own.column], self.types[own.column].grid
+        return -total / own.equation[own.column]
+
+    def _rounded(self, own: Solution, x: Tensor) -> Tensor:
+        step, origin = self.types[own.column].grid
         if not own.last:
             return x.floor()
         if step and any(~key in self.rounded for key in own.equation):
             return ((x - origin) / step).round() * step + origin
         return x.round().where((x - x.round()).abs() < 1e-6, x) if step else x
+
+    def _on_grid(self, own: Solution, x: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
+        """The values nearest to x, and their chance or density. ``z`` drew the distance."""
+        margin, (step, origin) = self._margin(own.target), _common_grid(self.types[own.column])
+        distance, slope = margin.decode(z), -own.equation[~own.target] / own.equation[own.column]
+        if not step:
+            log_normal = -0.5 * (z.square() + math.log(math.tau))
+            return x, margin.encode(distance).log_size + log_normal - math.log(abs(slope))
+        below = _HALF if own.first else 1e-6  # the digits before it were rounded down
+        value = ((x - origin) / step + below).floor() * step + origin
+        ends = (distance + (value + step * (side - below) - x) / slope for side in (0, 1))
+        return value, _log_mass(margin, *torch.stack([*ends]).aminmax(dim=0))
 
     def _distance(self, column: int, z: Tensor) -> Tensor:
         """A rounding reaches half a source's step further, so that all that fit are as likely."""
@@ -164,16 +183,19 @@ class Solver:
             for column, own in equations.items()
             if states[column] == _FREE and not self.types[column].has_base
         }
-        waiting = [column for column in equations if states[column] == _FIXED]
+        waiting, taken = [column for column in equations if states[column] == _FIXED], {*pivots}
         while waiting:
             equation = equations[target := waiting.pop()]
             while (free := sorted(k for k in equation if states.get(k) == _FREE)) and free[
                 -1
             ] in pivots:
                 equation = _without(equation, free[-1], pivots[free[-1]])
-            digits = self._digits(equation, free, pivots)
+            if free and free[-1] in taken:  # a leading digit, whose equation has later columns too
+                continue
+            digits = self._digits(equation, free, taken)
+            pivots |= dict.fromkeys(free[-1:], equation)
+            taken |= {*digits}
             for place, (column, own) in enumerate(digits.items()):
-                pivots[column] = equation
                 yield Solution(
                     conditions, column, own, target, place == len(digits) - 1, place == 0
                 )
@@ -204,10 +226,18 @@ def _without(equation: Equation, column: int, pivot: Equation) -> Equation:
     return {key: own for key, own in left.items() if abs(own) > 1e-12 * abs(taken.get(key, 0))}
 
 
-def _log_chance(margin: Segments, z: Tensor) -> Tensor:
-    """The probability or density of the value that normal noise gives."""
-    lower, upper, width, log_size, _ = margin.encode(margin.decode(z))
-    far, near = (-lower).where(z > 0, upper), (-upper).where(z > 0, lower)
-    mass = log_ndtr(far) + (-(log_ndtr(near) - log_ndtr(far)).expm1()).log()
-    density = log_size - 0.5 * (z.square() + math.log(math.tau))
-    return mass.where(width > POINT, density)
+def _common_grid(own: Mixed) -> tuple[float, float]:
+    """Like its ``grid``, but fine enough for a cap, and for any base."""
+    step, origin = own.grid
+    if not step or not own.segments or own.is_derived:
+        return float(step > 0), 0.0
+    offsets = (own.segments.first - origin).astype(np.int64)
+    return float(np.gcd.reduce([int(step), *offsets])), origin
+
+
+def _log_mass(margin: Segments, low: Tensor, high: Tensor) -> Tensor:
+    """The chance that normal noise gives a value in this range."""
+    first, last = margin.snap(low, high)
+    lower, upper = margin.encode(first).lower, margin.encode(last).upper
+    far, near = (-lower).where(lower > 0, upper), (-upper).where(lower > 0, lower)
+    return log_ndtr(far) + (-(log_ndtr(near) - log_ndtr(far)).expm1()).log()

@@ -8,6 +8,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from triflow.columns import Mixed
+from triflow.columns.outcomes import MISSING
 from triflow.flow.conditional import Conditional
 from triflow.flow.conditional.law import Units
 from triflow.flow.conditional.methods import Listed
@@ -98,11 +100,29 @@ def part_law(codec: Codec, conditions: Conditions, part: int, frames: list[Any])
         index = row_labels(frames, len(conditions))
         law = _listed(np.array([copy.shift]), torch.ones(1, len(conditions)).double(), index, name)
     if copy.table is not None:
-        values = np.array(copy.table[:-1], dtype=float)
-        law = _listed(values, law.masses(torch.arange(len(values)).double()), law.index, name)
+        values = np.array(copy.table, dtype=float)
+        masses = law.masses(torch.arange(len(values) - 1).double())
+        missing = torch.zeros(1, len(conditions), dtype=torch.float64)
+        if not np.isnan(values[-1]):  # a hole in the source has an entry too
+            missing[0] = _chance_of_a_hole(conditions, codec.learned.index(copy.source))
+        masses = torch.cat([(masses * (1 - missing)).where(missing < 1, 0), missing])
+        law = _listed(values, masses, law.index, name)
     elif copy.factor:
         law.units = law.units._replace(factor=copy.factor, shift=copy.shift, rounded=copy.whole)
     return law
+
+
+def _chance_of_a_hole(conditions: Conditions, column: int) -> Tensor:
+    known, own = conditions.known, conditions.types[column]
+    chances, free = known.values[:, column].isnan().double(), ~known.fixed[:, column]
+    if isinstance(own, Mixed) and own.shares[MISSING] and free.any():
+        rows = conditions.take(free.nonzero()[:, 0])
+        absent, present = (
+            rows.changed(rows.known.with_column(column, value)).log_marginals()
+            for value in (torch.tensor(math.nan), None)
+        )
+        chances[free] = (absent - present).sigmoid()
+    return chances
 
 
 def _listed(values: np.ndarray, masses: Tensor, index: pd.Index, name: Any) -> Conditional:
