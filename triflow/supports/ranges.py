@@ -3,13 +3,15 @@
 import datetime
 import math
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-_TIMES = str | datetime.date | datetime.time | datetime.timedelta | np.datetime64 | np.timedelta64
+_TIMES = datetime.date | datetime.time | datetime.timedelta | np.datetime64 | np.timedelta64
 
 
 @dataclass(frozen=True)
@@ -61,14 +63,13 @@ class Interval(Support):
 
     @property
     def is_numeric(self) -> bool:
-        return not isinstance(self.low, _TIMES) and not isinstance(self.high, _TIMES)
+        return isinstance(self.low, float) and isinstance(self.high, float)
 
     def __post_init__(self) -> None:
-        if not self.is_numeric:  # only its column can read and compare them
+        object.__setattr__(self, "low", _as_end(self.low))
+        object.__setattr__(self, "high", _as_end(self.high))
+        if not self.is_numeric:  # only its column can read and compare times
             return
-        # Plain floats, so that numpy's and torch's scalars hash and save like any other.
-        object.__setattr__(self, "low", float(self.low))
-        object.__setattr__(self, "high", float(self.high))
         if not self.low < self.high:
             raise ValueError(f"an Interval needs low < high, not {self.low} and {self.high}")
         if math.isinf(self.low) and math.isinf(self.high):
@@ -124,3 +125,11 @@ class Periodic(Support):
 
     def from_line(self, y: Tensor) -> Tensor:
         return self.low + (y + math.pi) * ((self.high - self.low) / math.tau)
+
+
+def _as_end(end: Any) -> Any:
+    """A number as a plain float, so that numpy's and torch's scalars hash and save alike."""
+    if isinstance(end, str):
+        with suppress(ValueError):  # a model file has "inf"
+            return float(end)
+    return end if isinstance(end, str | _TIMES) else float(end)
