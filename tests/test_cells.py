@@ -210,3 +210,20 @@ def test_lists_are_named_as_the_cause():
 def test_the_summary_has_no_bound_that_the_values_do_not_have(scale):
     model = quick_table(pd.DataFrame({"x": scale * RNG.normal(size=N)}, dtype=float) * 1.000001)
     assert model.summary.support.x.startswith("-inf to inf")
+
+
+@pytest.mark.parametrize("cap", [97, 99])
+def test_a_short_scale_with_a_cap_and_a_slip_keeps_its_grid(cap):
+    rng = np.random.default_rng(0)
+    marks = np.r_[rng.choice([*range(0, 95, 5), cap], 600), 42, cap - 1]
+    model = quick_table(pd.DataFrame({"mark": marks}))
+    assert {*model.sample(5000, seed=0).mark} <= {*range(0, 100, 5), cap}
+    assert model.log_prob(pd.DataFrame({"mark": marks})).isfinite().all()
+
+
+def test_a_rounded_copy_has_the_chance_of_all_values_that_round_to_it():
+    fine = np.r_[np.random.default_rng(0).integers(100, 400, 600), 99, 402]
+    model = quick_table(pd.DataFrame({"fine": fine, "coarse": (fine / 3).round().astype(int)}))
+    share = (model.sample(50_000, seed=0).coarse == 80).mean()
+    assert model.conditional("coarse").log_prob(80).exp().item() == pytest.approx(share, rel=0.15)
+    assert {*model.sample(50, {"coarse": 80}, seed=0).fine} == {239, 240, 241}

@@ -284,3 +284,14 @@ def test_holes_in_a_code_and_its_flags_are_filled():
     model = quick_table(frame, order=[*frame], rules=rules, drop_rules="all")
     rows = frame[:20].assign(is0=np.nan, is3=np.nan)
     assert (model.impute(rows, seed=0) == frame[:20]).all(axis=None)
+
+
+@pytest.mark.parametrize("decimals", [None, 1])
+def test_the_law_of_a_total_of_continuous_terms_is_normalised(decimals):
+    a, b = np.random.default_rng(0).normal(size=(2, 500))
+    total = a + 4 * b if decimals is None else (a + 4 * b).round(decimals)
+    frame = pd.DataFrame({"a": a, "b": b, "total": total})
+    model = quick_table(frame, order=[*frame], rules=["total == a + 4 * b"], drop_rules="all")
+    points = torch.arange(-200, 201).double()[:, None] / 10
+    masses = model.conditional("total").log_prob(points).exp() * (0.1 if decimals is None else 1)
+    assert masses.sum().item() == pytest.approx(1, abs=0.02)

@@ -110,7 +110,7 @@ class Solver:
             if own.last and self.types[own.target].has_base:
                 x, log_chance = self._on_grid(own, x, z[:, own.target])
             else:
-                x, log_chance = self._rounded(own, x), torch.zeros_like(x)
+                x, log_chance = self._rounded(own, x), torch.full_like(x, self._log_chance(own))
             if own.first and self.types[own.column].shares[MISSING]:  # a coin chooses its own hole
                 tossed = ~known.present[rows, own.column]
                 x = x.masked_fill(tossed & (z[:, own.column] < 0), math.nan)
@@ -135,6 +135,15 @@ class Solver:
             return ((x - origin) / step).round() * step + origin
         return x.round().where((x - x.round()).abs() < 1e-6, x) if step else x
 
+    def _log_chance(self, own: Solution) -> float:
+        """That of a value from a formula. Without a step it is a density, in the value's units."""
+        step, factor = self.types[own.column].grid[0], own.equation[own.column]
+        if not own.last or (step and own.target not in self.rounded):
+            return 0.0
+        slope = abs(self.forms[own.target].divisor / factor)
+        reach = self._reach(own.target) if own.target in self.rounded else 1
+        return min(math.log(step / slope / reach), 0) if step else -math.log(slope * reach)
+
     def _on_grid(self, own: Solution, x: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
         """The values nearest to x, and their chance or density. ``z`` drew the distance."""
         margin, (step, origin) = self._margin(own.target), _common_grid(self.types[own.column])
@@ -148,14 +157,17 @@ class Solver:
         return value, _log_mass(margin, *torch.stack([*ends]).aminmax(dim=0))
 
     def _distance(self, column: int, z: Tensor) -> Tensor:
+        if column in self.rounded:
+            return (ndtr(z) - 0.5) * self._reach(column)
+        return self._margin(column).decode(z)
+
+    def _reach(self, column: int) -> float:
         """A rounding reaches half a source's step further, so that all that fit are as likely."""
-        if column not in self.rounded:
-            return self._margin(column).decode(z)
         form = self.forms[column]
         coarse = {part for key in form.columns for part, _ in self.types[key].timeline[:-1]}
         terms = zip(form.columns, form.factors, strict=True)
         step = max(abs(f) * self.types[key].grid[0] for key, f in terms if key not in coarse)
-        return (ndtr(z) - 0.5) * (1 + step / form.divisor)
+        return 1 + step / form.divisor
 
     def _margin(self, column: int) -> Segments:
         margin = self.types[column].segments

@@ -70,6 +70,8 @@ def find_copies(
                 copy = Carried(part, source, table=[*map(float, range(known.levels)), None])
             else:
                 copy = _line(values, part, source, parts[part].step != 0)
+                if copy.whole and abs(copy.factor) * _step(values[source], known.step) < 1 - 1e-9:
+                    continue  # it would merge the source's values, as only a formula can
             if copy.holds(values[part], values[source]).all() and wanted(copy):
                 found[part] = copy
     # A time with a part of its own is left whole, for the rules that it may have with the other.
@@ -79,6 +81,12 @@ def find_copies(
         if survey.owner[own.source] == survey.owner[part]
         or all(p in found for p in survey.schema.parts[survey.owner[part]])
     }
+
+
+def _step(values: np.ndarray, declared: float | None) -> float:
+    if declared is not None:
+        return declared
+    return int(np.gcd.reduce(np.diff(values[~np.isnan(values)]).astype(np.int64)))
 
 
 def _line(values: np.ndarray, part: int, source: int, whole: bool) -> Carried:

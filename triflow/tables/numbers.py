@@ -23,8 +23,8 @@ class NumberColumn:
     """``decimals`` is None if the values are not rounded.
 
     ``spellings`` are common values that miss their rounding by a last bit, as 0.1 + 0.2 does.
-    ``grid`` has a step and an offset if a few training values missed it. Such values are rounded,
-    but for the ``caps``: common values at either end.
+    ``grid`` has a step and an offset if a few training values missed it. Such values are rounded
+    to it, or to one of the ``caps``: common values at either end.
     """
 
     name: Any
@@ -41,7 +41,10 @@ class NumberColumn:
         x, (step, offset) = self.encode_exactly(cells), self.grid or (0, 0)
         if not step:
             return x
-        return np.where(np.isin(x, self.caps), x, ((x - offset) / step).round() * step + offset)
+        nearest = ((x - offset) / step).round() * step + offset
+        for cap in self.caps:
+            nearest = np.where(abs(x - cap) <= abs(x - nearest), cap, nearest)
+        return nearest
 
     def encode_exactly(self, cells: pd.Series) -> np.ndarray:
         x = as_floats(cells, self.name, self.dtype)
@@ -108,6 +111,8 @@ def fit_numbers(
     step = 0 if decimals is None else kind.step and round(kind.step * unit)
     if step and (off := (column.encode(cells.dropna())[0] - (x[0] * unit).round()) % step).any():
         raise ValueError(f"column {name!r} holds {x[off != 0][0]}, off its step of {kind.step}")
+    if column.grid and column.grid[0] > 1:
+        step = column.grid[0]
     limits: Any = (-(2.0**52), 2.0**52) if decimals is not None else Part(name).limits
     limits = max(limits[0], -room * unit), min(limits[1], room * unit)
     if dtype.kind in "iuf":
