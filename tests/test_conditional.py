@@ -262,3 +262,12 @@ def test_a_looked_up_column_counts_the_entry_for_a_missing_key():
     assert model.rules == ["plain == lookup(card)"]
     assert model.conditional("plain").mean().item() == pytest.approx(frame.plain.mean(), abs=0.03)
     assert model.conditional("plain", frame[:9]).mean().tolist() == [*frame.plain[:9]]
+
+
+def test_the_chances_of_a_column_that_a_rule_leaves_missing_add_up_to_one():
+    rng = np.random.default_rng(0)
+    married = rng.random(600) < 0.4
+    years = np.where(married, rng.integers(0, 90, 600), np.nan)
+    model = quick_table(pd.DataFrame({"married": married, "years": years}))
+    masses = model.conditional("years").log_prob(np.arange(200)[:, None]).exp()
+    assert masses.sum().item() == pytest.approx(1, abs=0.05)

@@ -423,3 +423,25 @@ def test_a_time_that_a_later_category_rules_out_is_not_filled():
     model = untrained(frame, order=["left_at"])
     filled = model.impute(frame[:40].assign(left_at=pd.NaT), seed=0)
     assert filled.left_at.notna().tolist() == left[:40].tolist()
+
+
+def test_a_flag_is_no_rounded_sum_of_other_columns():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"a": rng.integers(0, 2, 500), "b": rng.integers(0, 2, 500)})
+    frame["c"] = rng.integers(0, 2, 500)
+    frame["size"] = 100 * frame.a + 100 * frame.b + rng.integers(0, 20, 500)
+    frame["a"] = frame.pop("a")
+    model = quick_table(frame)
+    assert not [rule for rule in model.rules if "==" in rule and "lookup" not in rule]
+    assert {*model.sample(5000, seed=0).a} == {0, 1}
+
+
+def test_flags_that_make_up_a_number_stay_exclusive():
+    rng = np.random.default_rng(0)
+    waves, school = rng.integers(0, 5, (2, 600))
+    flags = {f"wave{k}": (waves == k).astype(int) for k in range(1, 5)}
+    products = {f"{name}_school": own * (school + 8) for name, own in flags.items()}
+    frame = pd.DataFrame({**flags, "year": 72 + 2 * waves, **products})
+    rows = quick_table(frame.assign(pay=rng.normal(size=600))).sample(5000, seed=0)
+    assert rows[[*flags]].sum(axis=1).max() == 1
+    assert ((rows.wave2_school > 0) == rows.wave2).all()

@@ -55,8 +55,10 @@ def structural_holes(conditions: Conditions) -> Tensor:
     for rows in first[holes[first].any(1)].split(_ROWS_AT_ONCE):
         known = conditions.known.take(rows)
         open_minded = conditions.changed(replace(known, present=known.present & ~holes[rows]), rows)
-        draws = open_minded.draw(torch.arange(len(rows)).repeat(_DRAWS), replace(ROUGH, each=0.4))
-        holes[rows] &= (~draws.isnan()).cpu().unflatten(0, (_DRAWS, -1)).float().mean(0) < rare
+        draws = open_minded.draw(
+            torch.arange(len(rows)).repeat(2 * _DRAWS), replace(ROUGH, each=0.2)
+        )
+        holes[rows] &= (~draws.isnan()).cpu().unflatten(0, (2 * _DRAWS, -1)).float().mean(0) < rare
     return holes[first[kinds]]
 
 

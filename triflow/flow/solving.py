@@ -138,11 +138,13 @@ class Solver:
     def _log_chance(self, own: Solution) -> float:
         """That of a value from a formula. Without a step it is a density, in the value's units."""
         step, factor = self.types[own.column].grid[0], own.equation[own.column]
-        if not own.last or (step and own.target not in self.rounded):
+        roundings = [key for key in own.equation if ~key in self.rounded]
+        if not own.last or (step and not roundings):
             return 0.0
-        slope = abs(self.forms[own.target].divisor / factor)
-        reach = self._reach(own.target) if own.target in self.rounded else 1
-        return min(math.log(step / slope / reach), 0) if step else -math.log(slope * reach)
+        # The widest rounding spreads the values evenly. Without one, the target's units change.
+        widths = [abs(own.equation[key]) * self._reach(~key) for key in roundings]
+        width = max(widths, default=self.forms[own.target].divisor) / abs(factor)
+        return min(math.log(step / width), 0) if step else -math.log(width)
 
     def _on_grid(self, own: Solution, x: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
         """The values nearest to x, and their chance or density. ``z`` drew the distance."""

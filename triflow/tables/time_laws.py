@@ -69,7 +69,7 @@ class _OfParts(Sampled):
         values = self.time.parted(microseconds.as_times(y.flatten().numpy()))
         rows = self.rows.repeat(len(y)).numpy()
         joints = self.log_joints(rows, dict(zip(self.parts, values, strict=False)))
-        return joints.view(y.shape) - self.log_total - (self._present() / self.count).log()
+        return joints.view(y.shape) - self.log_total
 
     def _values(self, rows: Tensor) -> Tensor:
         times = self.time.joined(self.codec.parts_of(rows.numpy())[self.parts])

@@ -163,6 +163,14 @@ class Sampled(Scored):
         """``(rows, count)``, ascending."""
         return self._draw(self.conditions, self.count, sorted=True)
 
+    @cached_property
+    def log_total(self) -> Tensor:
+        """The weights keep the rows in which a rule leaves the column missing, so those go here."""
+        total, own = self.conditions.log_marginals(), self.conditions.types[self.column]
+        if isinstance(own, Mixed) and own.shares[MISSING] and self.column in self.conditions.tied:
+            total = total + (self._present() / self.count).log()
+        return total
+
     def cdf(self, y: Tensor) -> Tensor:
         filled = self.draws.nan_to_num(math.inf)
         below = torch.searchsorted(filled, y.T.clamp(max=1e308).contiguous(), right=True)

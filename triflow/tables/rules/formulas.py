@@ -14,6 +14,7 @@ from triflow.tables.rules.times import costs
 
 _MOST_ROWS, _MOST_COLUMNS = 5000, 300
 _CLOSE = 0.2  # of a column's spread; a rounded formula leaves less
+_FEW_VALUES = 8
 _TIE = 1e-7  # of a step; it decides which way a half is rounded
 _NUDGES = (0.0, _TIE, -_TIE, _TIE - 0.5, 0.5 - _TIE)  # to the nearest, down and up
 
@@ -64,7 +65,7 @@ def as_formulas(
         for skip in (True, False) if holes.sum() >= EVIDENCE and not timed else (False,):
             slack = 0.0 if own.step else _noise(survey, target, rest)
             exact.append(Formula(target, rest, slack, 0.0, skip))
-            if own.step and _needs_rounding(survey, target, rest):
+            if own.step and _needs_rounding(survey, target, rest) and _may_round(own.values, rest):
                 step = float(1 / own.linear.scale)
                 rounded += [Formula(target, rest, step / 2, n * step, skip) for n in _NUDGES]
     return exact + rounded
@@ -74,6 +75,11 @@ def _needs_rounding(survey: Survey, target: Any, rest: Linear) -> bool:
     unit, terms = 1 / survey.quantities[target].linear.scale, rest.terms.items()
     steps = [factor * survey.quantities[name].step / unit for name, factor in terms]
     return any(not step or step.denominator > 1 for step in steps)
+
+
+def _may_round(values: np.ndarray, rest: Linear) -> bool:
+    """Some sum of several columns often rounds to a flag or a short code, and means nothing."""
+    return len(rest.terms) == 1 or len(np.unique(values[~np.isnan(values)])) > _FEW_VALUES
 
 
 def formula_for(

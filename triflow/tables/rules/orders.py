@@ -32,11 +32,11 @@ _ODDS_OF_TIMES, _ODDS_AT_ZERO, _ODDS_ELSEWHERE = 20, 0.05, 0.005
 
 
 def find_orders(
-    survey: Survey, distances: list[Linear], settled: list[set[Any]], summed: set[Any]
+    survey: Survey, distances: list[Linear], settled: list[set[Any]], grouped: set[Any]
 ) -> list[Order]:
     """Between pairs of columns, but for ``settled`` ones, and for both ends of some distances.
 
-    Flags that are ``summed`` in a formula need no order.
+    Flags that other rules have ``grouped`` need no order.
     """
     usable = {name: own for name, own in survey.usable.items() if own.family != FLAG}
     names, pairs = [*usable], []
@@ -56,7 +56,7 @@ def find_orders(
         for sign in (1, -1)
         if (order := _lower_edge(survey, own * sign, shuffled))
     ]
-    return [*found, *_exclusive_flags(survey, summed.union(*settled))]
+    return [*found, *exclusive_flags(survey, grouped)]
 
 
 def without_implied(orders: list[Order], survey: Survey) -> list[Order]:
@@ -165,7 +165,7 @@ def _round_below(least: float, gap: float, member: Quantity) -> Fraction:
     return math.floor((least - 3 * gap) / fine) * fine
 
 
-def _exclusive_flags(survey: Survey, grouped: set[Any]) -> Iterator[Order]:
+def exclusive_flags(survey: Survey, grouped: set[Any]) -> Iterator[Order]:
     """Only neighbours are tried. Among many rare flags, some are always exclusive by chance."""
     runs: list[list[Any]] = [[]]
     taken = np.zeros(survey.values.shape[1])

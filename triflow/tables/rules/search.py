@@ -14,10 +14,10 @@ from triflow.tables.rules.kinds import Formula, Lookup, Near, Order, Pairs, Rule
 from triflow.tables.rules.linear import Linear
 from triflow.tables.rules.lookups import find_lookups, keys_of
 from triflow.tables.rules.nearness import find_near
-from triflow.tables.rules.orders import find_orders, without_implied
+from triflow.tables.rules.orders import exclusive_flags, find_orders, without_implied
 from triflow.tables.rules.pairs import find_pairs
 from triflow.tables.rules.parsing import Statement
-from triflow.tables.rules.survey import DURATION, NUMBER, Precedence, Survey
+from triflow.tables.rules.survey import DURATION, FLAG, NUMBER, Precedence, Survey
 
 # The share of new real rows that all found rules together may be expected to rule out.
 RISK_SHARE, LEAST_RISK = 0.001, 0.3
@@ -86,7 +86,8 @@ class Search:
         numbers = [n for n, own in survey.usable.items() if own.family in (NUMBER, DURATION)]
         self._add_lookups([name for name in survey.schema.columns if name not in numbers])
         offered = self._add_formulas()
-        self._add_lookups(numbers)
+        runs = [{*own.linear.terms} for own in exclusive_flags(survey, set())]
+        self._add_lookups(numbers, runs)
         taken = self._settled() | self._targets(Near)
         self.rules += filter(self._keeps, find_near(survey, self.precedence, offered, taken))
         room = max(RISK_SHARE * survey.values.shape[1], LEAST_RISK)
@@ -126,14 +127,18 @@ class Search:
             for n, f in own.linear.terms.items()
             if f == 1
         ]
-        found = find_orders(survey, distances, terms + lookups, set().union(*self._groups(Formula)))
+        sources = {own.source for own in self.of_kind(Lookup)}
+        families = [set().union(*(own for own in lookups if source in own)) for source in sources]
+        flags = {name for name, own in survey.quantities.items() if own.family == FLAG}
+        one_hot = [own for own in self._groups(Formula) if own <= flags]
+        one_hot += [own for own in families if len(own & flags) > 1]
+        found = find_orders(survey, distances, terms + lookups, set().union(*one_hot))
         said = [own.linear.terms for own in self.of_kind(Order)]
         orders = [own for own in found if own.linear.terms not in said and self._keeps(own)]
         related = (
             self._groups(Formula) + self._groups(Order) + [{*own.linear.terms} for own in orders]
         )
-        sources = {own.source for own in self.of_kind(Lookup)}
-        related += [set().union(*(own for own in lookups if source in own)) for source in sources]
+        related += families
         known = lookups + self._groups(Pairs)
         pairs = [
             own
@@ -148,8 +153,11 @@ class Search:
         looked_up = {name for name, own in usable.items() if next(iter(own.linear.terms)) in parts}
         return looked_up | self._targets(Formula)
 
-    def _add_lookups(self, sources: list[Any]) -> None:
-        """A finer column can decide a coarser one, so it is tried first."""
+    def _add_lookups(self, sources: list[Any], runs: Sequence[set[Any]] = ()) -> None:
+        """A finer column can decide a coarser one, so it is tried first.
+
+        One flag alone of a run that is exclusive is not looked up, or it could not give way.
+        """
         survey = self.survey
         whole = {own.part for own in self.of_kind(Lookup) if self._is_whole(own)}
 
@@ -170,7 +178,10 @@ class Search:
                     for p in range(survey.first, len(survey.parts))
                     if p not in done and p not in whole
                 ]
-                for lookup in _without_partial_times(survey, find_lookups(survey, key, targets)):
+                found = _without_partial_times(survey, find_lookups(survey, key, targets))
+                names = {survey.owner[lookup.part] for lookup in found}
+                lone = set().union(*(run for run in runs if len(run & names) == 1))
+                for lookup in (own for own in found if survey.owner[own.part] not in lone):
                     done.add(lookup.part)
                     if self._add_lookup(lookup) and self._is_whole(lookup):
                         whole.add(lookup.part)
