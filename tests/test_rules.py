@@ -445,3 +445,26 @@ def test_flags_that_make_up_a_number_stay_exclusive():
     rows = quick_table(frame.assign(pay=rng.normal(size=600))).sample(5000, seed=0)
     assert rows[[*flags]].sum(axis=1).max() == 1
     assert ((rows.wave2_school > 0) == rows.wave2).all()
+
+
+def test_a_rounded_remainder_stays_within_its_own_range():
+    rng = np.random.default_rng(0)
+    used, left = rng.integers(0, 40, 500), rng.geometric(0.15, 500) - 1
+    minutes = 60 * (used + left) + rng.integers(-29, 30, 500)
+    frame = pd.DataFrame({"used": used, "minutes": minutes, "left": left})
+    model = quick_table(
+        frame, order=[*frame], drop_rules="all", rules=["left == minutes / 60 - used"]
+    )
+    assert model.sample(5000, seed=0).left.min() == 0
+    assert model.log_prob(frame).isfinite().all()
+
+
+def test_an_order_with_a_looked_up_column_restricts_the_other():
+    rng = np.random.default_rng(0)
+    age = rng.integers(20, 50, 1500)
+    wed = rng.integers(15, age + 1)
+    frame = pd.DataFrame({"wed": wed, "early": wed < 20, "square": age**2, "age": age})
+    model = quick_table(frame.assign(pay=rng.normal(size=1500)), rules=["age == lookup(square)"])
+    rows = model.sample(5000, seed=0)
+    assert {"early == lookup(wed)", "age >= wed"} <= {*model.rules}
+    assert (rows.age >= rows.wed).all()

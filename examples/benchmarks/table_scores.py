@@ -49,7 +49,9 @@ def nearer_share(generated: pd.DataFrame, test: pd.DataFrame, train: pd.DataFram
 
     def points(frame: pd.DataFrame) -> np.ndarray:
         scaled = (frame[numeric.columns] - numeric.mean()) / numeric.std()
-        return pd.get_dummies(frame.assign(**scaled.fillna(0))).to_numpy(float)
+        return pd.get_dummies(
+            frame.assign(**scaled.replace([-np.inf, np.inf], np.nan).fillna(0))
+        ).to_numpy(float)
 
     to_train, to_test = (
         NearestNeighbors(n_neighbors=1).fit(points(real)).kneighbors(points(generated[:5000]))[0]

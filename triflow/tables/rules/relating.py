@@ -71,7 +71,8 @@ class Relating:
                 ]
                 ends[part] = -math.inf, math.inf
             elif equation:
-                inner = 0, 0
+                rounding = 0.5 * (not self.fields[part]["exact"])
+                inner = -rounding, rounding
             if equation:
                 given[part] = between(equation, inner)
         for part, bounds in eliminate(
