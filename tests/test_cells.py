@@ -227,3 +227,9 @@ def test_a_rounded_copy_has_the_chance_of_all_values_that_round_to_it():
     share = (model.sample(50_000, seed=0).coarse == 80).mean()
     assert model.conditional("coarse").log_prob(80).exp().item() == pytest.approx(share, rel=0.15)
     assert {*model.sample(50, {"coarse": 80}, seed=0).fine} == {239, 240, 241}
+
+
+def test_unrounded_values_that_many_rows_share_come_back_as_they_are():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"score": np.log(rng.integers(1, 60, 1000)), "x": rng.normal(size=1000)})
+    assert quick_table(frame).sample(2000, seed=0).score.isin(frame.score).mean() > 0.98

@@ -14,6 +14,7 @@ from triflow.columns.clusters import find_clusters
 from triflow.columns.segments import Segments
 from triflow.columns.tails import Ranked, Tail, Tails, first_chance, upper_quantiles
 from triflow.tables.grids import FEW_OFF_GRID, FEW_VALUES, HEAP, Range
+from triflow.training.recipe import MOST_COPIES
 
 _END = 1000.0  # of the line
 _KNOTS = ndtr(np.arange(-4.0, 4.1, 0.4))
@@ -119,7 +120,9 @@ def _heaps(counts: np.ndarray, step: float) -> np.ndarray:
         return counts >= HEAP
     # Relative to the usual count, so that repeated rows are not learned as point masses.
     usual = np.median(counts)
-    heaps = counts >= max(HEAP * usual, 0.001 * counts.sum())
+    # Where most rows share their value more widely than copies would, the column is a list.
+    listed = counts[counts > MOST_COPIES].sum() >= counts.sum() / 2
+    heaps = counts >= max(HEAP * (1 if listed else usual), 0.001 * counts.sum())
     heaps[[0, -1]] |= counts[[0, -1]] >= max(HEAP, 3 * usual)
     return heaps & (not step)
 
