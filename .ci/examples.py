@@ -29,6 +29,7 @@ COMMANDS = [
     "benchmarks/memory.py --rows 10000",
     "benchmarks/scale.py --steps 1 --rows 50 --columns 20",
     "benchmarks/tables.py . --sets abalone --models triflow CART --steps 2 --splits 1",
+    "benchmarks/many_tables.py many --steps 2",
     "benchmarks/synthesis.py . --sets magic --steps 2",
     "benchmarks/tails.py quantiles --seeds 1 --steps 2 --draws 1000",
     "benchmarks/tails.py spread . --sets abalone --seeds 1 --steps 2 --draws 1000",
@@ -70,6 +71,8 @@ def make_files(folder: Path) -> None:
         files[f"{task}_reference_posterior.csv.gz"] = (
             table(20, *"abcde"[:parameters]).set_axis([1] * 20).reset_index()
         )
+    (folder / "many").mkdir()
+    files["many/shells.csv"] = table(900, *"abcd").round(1)
     for name, frame in files.items():
         frame.to_csv(folder / name, index=False)
 

@@ -27,7 +27,7 @@ mlc_churn OJ Sacramento storms txhousing Wage""".split()  # noqa: SIM905
 
 
 def pick(folder: Path) -> Iterator[tuple[str, pd.DataFrame]]:
-    files = sorted(folder.rglob("*.csv"))
+    files = [*{file.stem: file for file in sorted(folder.rglob("*.csv"))}.values()]
     for place in np.random.default_rng(0).permutation(len(files)):
         frame = pd.read_csv(files[place], low_memory=False).drop(
             columns="rownames", errors="ignore"
@@ -59,7 +59,7 @@ def measure(steps: int | None, table: tuple[str, pd.DataFrame]) -> list[float] |
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with CSV files, at any depth")
-    parser.add_argument("--count", type=int, default=80)
+    parser.add_argument("--count", type=int, default=60)
     parser.add_argument("--steps", type=int, help="a budget in place of triflow's own")
     options = parser.parse_args()
     tables, found = [*itertools.islice(pick(options.data), options.count)], []
