@@ -295,3 +295,13 @@ def test_the_law_of_a_total_of_continuous_terms_is_normalised(decimals):
     points = torch.arange(-200, 201).double()[:, None] / 10
     masses = model.conditional("total").log_prob(points).exp() * (0.1 if decimals is None else 1)
     assert masses.sum().item() == pytest.approx(1, abs=0.02)
+
+
+def test_a_hole_that_a_lookup_demands_does_not_stop_the_others_from_being_filled():
+    rng = np.random.default_rng(0)
+    visit = pd.Series(rng.choice(["first", "second", "none"], 300))
+    frame = pd.DataFrame({"visit": visit, "room": visit.map({"first": "a", "second": "b"})})
+    model = quick_table(frame.assign(size=rng.normal(size=300)))
+    filled = model.impute(frame[:20].assign(size=np.nan, room=None), seed=0)
+    assert filled["size"].notna().all()
+    assert filled.room.fillna("").tolist() == frame.room[:20].fillna("").tolist()

@@ -61,8 +61,8 @@ class Conditions:
     Attributes:
         tied: The columns that have relations, or that those read.
         limited: The cells ``(conditions, d)`` that have a range or a set.
-        spanned: The columns that share a range with others.
         picked: The free ones among them whose value is picked from their set.
+        spanned: The columns that share a range with others.
         weighted: The stages ``(conditions, stages)`` that give a weight.
     """
 

@@ -200,9 +200,7 @@ class Solver:
         waiting, taken = [column for column in equations if states[column] == _FIXED], {*pivots}
         while waiting:
             equation = equations[target := waiting.pop()]
-            while (free := sorted(k for k in equation if states.get(k) == _FREE)) and free[
-                -1
-            ] in pivots:
+            while (free := _free_in(equation, states)) and free[-1] in pivots:
                 equation = _without(equation, free[-1], pivots[free[-1]])
             if free and free[-1] in taken:  # a leading digit, whose equation has later columns too
                 continue
@@ -232,6 +230,10 @@ class Solver:
             constant = equation.get(_ONE, 0.0) + (low if equation[column] > 0 else high)
             found[column] = equation | {_ONE: constant}
         return found
+
+
+def _free_in(equation: Equation, states: dict[int, int]) -> list[int]:
+    return sorted(key for key in equation if states.get(key) == _FREE)
 
 
 def _without(equation: Equation, column: int, pivot: Equation) -> Equation:

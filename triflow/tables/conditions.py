@@ -77,10 +77,9 @@ class Wanted:
     def _fitting_codes(self, copy: Carried) -> np.ndarray | None:
         """``(m, codes + 1)``: which of its source's codes give a looked-up part what is wanted."""
         table = np.array(copy.table, dtype=float)
-        own, fixed, present = (
-            part[copy.part, :, None] for part in (self.values, self.fixed, self.present)
-        )
-        fits = np.where(fixed, np.isclose(own, table, 0, 0, True), ~(present & np.isnan(table)))
+        own, fixed = (part[copy.part, :, None] for part in (self.values, self.fixed))
+        # A hole that is to be filled rules out no code: where the entry is missing, it stays.
+        fits = ~fixed | np.isclose(own, table, 0, 0, True)
         if copy.part in self.ranges:
             fits &= (table >= self.ranges[copy.part][0]) & (table <= self.ranges[copy.part][1])
         if copy.part in self.sets:

@@ -60,14 +60,11 @@ def _values_of(
     schema = codec.schema
     wanted = Wanted(np.zeros((schema.size, count)), *np.zeros((2, schema.size, count), dtype=bool))
     for name in schema.check_names(frame, argument):
-        if frame[name].dtype == "interval" and not schema.columns[name].dtype.startswith(
-            "interval"
-        ):
-            raise TypeError(
-                f"write the range in {argument}[{name!r}] as a triflow.supports.Interval"
-            )
+        column, entry = schema.columns[name], f"{argument}[{name!r}]"
+        if frame[name].dtype == "interval" and not column.dtype.startswith("interval"):
+            raise TypeError(f"write the range in {entry} as a triflow.supports.Interval")
         # A misspelt category must not pass for a rare one, nor a number be rounded.
-        encode = getattr(schema.columns[name], "encode_exactly", schema.columns[name].encode)
+        encode = getattr(column, "encode_exactly", column.encode)
         wanted.values[schema.parts[name]] = encode(dtypes.plain(frame[name]))
         wanted.fixed[schema.parts[name]] = True
     refuse(wanted.impossible(codec, flow), codec, flow, frame, argument)

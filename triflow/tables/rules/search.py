@@ -103,12 +103,9 @@ class Search:
         """A looked-up value cannot give way, so another of the rule's columns should follow it."""
         names, looked_up = rule.names(self.survey), self._targets(Lookup)
         pinned = [name for name in names if name in looked_up]
-        for name in reversed(names) if pinned else ():
-            if (
-                name not in pinned
-                and self.survey.is_new(name)
-                and self.precedence.add(name, pinned)
-            ):
+        free = [name for name in names if name not in pinned and self.survey.is_new(name)]
+        for name in reversed(free):
+            if self.precedence.add(name, pinned):
                 return
 
     def _add_formulas(self) -> list[tuple[Any, Linear]]:
