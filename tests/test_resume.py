@@ -23,6 +23,7 @@ SCHEDULE = [Stages(block=3, steps=80), Stages([1], objective="likelihood", steps
 SCRIPT = """
 import os, signal, sys
 import torch, triflow
+from triflow.training.checkpoints import CheckpointFile
 from triflow.training.loop import Block
 from test_resume import SCHEDULE, X
 
@@ -36,6 +37,7 @@ def advance_or_die(block, steps):
     return losses
 
 Block._advance = advance_or_die
+CheckpointFile.due = True  # or a slow disk would put the next save off
 flow = triflow.fit(X, schedule=SCHEDULE, checkpoint=triflow.Checkpoint("run", 1e-9), progress=False)
 flow.save(f"flow{rank}")
 
