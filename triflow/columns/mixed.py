@@ -82,6 +82,10 @@ class Mixed(ColumnType):
         return len(self.shares) - FIRST_CATEGORY - len(self.heaps)
 
     @property
+    def missing_share(self) -> float:
+        return self.shares[MISSING]
+
+    @property
     def has_base(self) -> bool:
         return bool(self.relations and (self.relations.base or self.relations.shifted))
 
@@ -160,7 +164,7 @@ class Mixed(ColumnType):
     def is_possible(self, x: Tensor) -> Tensor:
         """Whatever the earlier columns hold."""
         if self.is_derived:
-            return x.isfinite() | (x.isnan() & (self.shares[MISSING] > 0))
+            return x.isfinite() | (x.isnan() & (self.missing_share > 0))
         return self.encode(x)[1].log_size.isfinite()
 
     def within(self, low: float, high: float) -> tuple[float, float]:

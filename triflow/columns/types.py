@@ -35,6 +35,10 @@ class ColumnType:
         """Whether ``to_line`` leaves values as they are."""
         return self.stepped or self.support == Real()
 
+    @property
+    def missing_share(self) -> float:
+        return 0.0
+
     def to_line(self, x: Tensor, insets: Tensor) -> tuple[Tensor, Tensor]:
         """The first step of the margin, and its log-slope.
 

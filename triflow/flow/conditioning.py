@@ -15,8 +15,6 @@ from triflow import checks
 from triflow.cdfs.functions import Noise
 from triflow.cdfs.mixture import FAR_TAIL
 from triflow.cdfs.normal import normal_to_log_odds
-from triflow.columns import Mixed
-from triflow.columns.outcomes import MISSING
 from triflow.flow.chunks import map_rows, sampling_chunk
 from triflow.flow.column_law import ColumnLaw
 from triflow.flow.coordinates import Coordinates
@@ -77,7 +75,7 @@ class Conditions:
         self.coordinates, self.layers = coordinates, layers
         self.contexts, self.generator = contexts, generator
         self.types, self.order = coordinates.margins.types, coordinates.order.cpu()
-        can_miss = [isinstance(own, Mixed) and own.shares[MISSING] > 0 for own in self.types]
+        can_miss = [own.missing_share > 0 for own in self.types]
         present = known.present & torch.tensor(can_miss) & ~known.fixed
         self.known = replace(known, present=present, forced=known.forced & (known.fixed | present))
         related = ((own.column, own.relations) for own in coordinates.mixed.values())

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from triflow.columns import Angle, ColumnType, Mixed
-from triflow.columns.outcomes import MISSING
 from triflow.flow.conditioning import Conditions
 from triflow.flow.known import Known
 from triflow.flow.particles import ROUGH
@@ -44,9 +43,7 @@ def best_rows(conditions: Conditions, wholes: Sequence[Sequence[int]] = ()) -> T
 
 def structural_holes(conditions: Conditions) -> Tensor:
     """The holes ``(n, d)`` where rows with the same other cells next to never have a value."""
-    shares = torch.tensor(
-        [own.shares[MISSING] if isinstance(own, Mixed) else 0 for own in conditions.types]
-    )
+    shares = torch.tensor([own.missing_share for own in conditions.types])
     holes = conditions.known.present & (shares >= _OFTEN_MISSING)
     rare = ((1 - shares) / 20).clamp(max=_NEXT_TO_NEVER)
     if not holes.any():

@@ -16,7 +16,6 @@ from torch import Tensor
 from torch.special import log_ndtr, ndtr
 
 from triflow.columns import ColumnType, Mixed
-from triflow.columns.outcomes import MISSING
 from triflow.columns.relations import Form
 from triflow.columns.segments import Segments
 from triflow.flow.known import Known
@@ -111,7 +110,7 @@ class Solver:
                 x, log_chance = self._on_grid(own, x, z[:, own.target])
             else:
                 x, log_chance = self._rounded(own, x), torch.full_like(x, self._log_chance(own))
-            if own.first and self.types[own.column].shares[MISSING]:  # a coin chooses its own hole
+            if own.first and self.types[own.column].missing_share:  # a coin chooses its own hole
                 tossed = ~known.present[rows, own.column]
                 x = x.masked_fill(tossed & (z[:, own.column] < 0), math.nan)
                 log_weights[rows[tossed]] += math.log(2)
@@ -212,7 +211,7 @@ class Solver:
                     conditions, column, own, target, place == len(digits) - 1, place == 0
                 )
             # A solved column with a base of its own would in turn be missed by luck.
-            if free and free[-1] in equations and not self.types[free[-1]].shares[MISSING]:
+            if free and free[-1] in equations and not self.types[free[-1]].missing_share:
                 waiting.append(free[-1])
 
     def _digits(
@@ -248,7 +247,7 @@ def _common_grid(own: Mixed) -> tuple[float, float]:
     if not step or not own.segments or own.is_derived:
         return float(step > 0), 0.0
     offsets = (own.segments.first - origin).astype(np.int64)
-    return float(np.gcd.reduce([int(step), *offsets])), origin
+    return float(np.gcd.reduce(offsets, initial=int(step))), origin
 
 
 def _log_mass(margin: Segments, low: Tensor, high: Tensor) -> Tensor:

@@ -78,8 +78,10 @@ def coarse_grid(whole: np.ndarray, counts: np.ndarray) -> tuple[int, int] | None
 
 def _find_grid(x: np.ndarray, counts: np.ndarray, part: Part) -> tuple[float, slice]:
     """The step, or 0, and the values that lie on its grid."""
-    if part.step == 0 or len(x) == 1 or (part.step is None and counts.sum() < HEAP):
-        return 1 if part.step is None else part.step, slice(0, len(x))
+    if part.step is None and (len(x) == 1 or counts.sum() < HEAP):
+        return 1, slice(0, len(x))
+    if part.step is not None and (len(x) == 1 or not part.step):
+        return part.step, slice(0, len(x))
     step = part.step or int(np.gcd.reduce(np.diff(x[without_caps(counts)].astype(np.int64))))
     off = (x[[0, -1]] - x[1]) % step != 0
     return step, slice(int(off[0]), len(x) - int(off[1]))

@@ -10,7 +10,6 @@ import pandas as pd
 import torch
 
 from triflow.columns import Mixed
-from triflow.columns.outcomes import MISSING
 from triflow.flow import TriangularFlow
 from triflow.tables import dtypes
 from triflow.tables.codec import Codec
@@ -35,7 +34,7 @@ def evidence_of(
     wanted = cells_of(codec, frame, names)
     for part, own in zip(codec.learned, flow.types, strict=True):
         named = any(part in codec.schema.parts[name] for name in names)
-        wanted.fixed[part] |= named and isinstance(own, Mixed) and own.shares[MISSING] > 0
+        wanted.fixed[part] |= named and own.missing_share > 0
     bad = wanted.impossible(codec, flow)
     if len(frame) and bad.all(1).any():  # such as wrong units, or a misspelt category
         refuse(bad & bad.all(1, keepdims=True), codec, flow, frame, "given")
@@ -57,9 +56,7 @@ def holes_of(
     }
     holes = np.zeros(values.shape, dtype=bool)
     for name in names:
-        if not any(
-            mixed[part].shares[MISSING] == 1 for part in schema.parts[name] if part in mixed
-        ):
+        if not any(mixed[part].missing_share == 1 for part in schema.parts[name] if part in mixed):
             holes[schema.parts[name]] = frame[name].isna().to_numpy()
     rows = np.flatnonzero(holes.any(0))
     # A hole that is to stay may, by a rule, rule out filling another. So it says nothing.
@@ -105,7 +102,7 @@ def _keep_structural_holes(
         for columns, rows in kept:
             for column in columns:
                 part, source = codec.learned[column], flow.types[column]
-                if isinstance(source, Mixed) and source.shares[MISSING]:
+                if source.missing_share:
                     left = rows & holes[column] & wanted.fixed[codec.learned[own.column]]
                     for sibling in next(p for p in codec.schema.parts.values() if part in p):
                         wanted.present[sibling] &= ~left

@@ -8,8 +8,6 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from triflow.columns import Mixed
-from triflow.columns.outcomes import MISSING
 from triflow.flow.conditional import Conditional
 from triflow.flow.conditional.law import Units
 from triflow.flow.conditional.methods import Listed
@@ -113,9 +111,9 @@ def part_law(codec: Codec, conditions: Conditions, part: int, frames: list[Any])
 
 
 def _chance_of_a_hole(conditions: Conditions, column: int) -> Tensor:
-    known, own = conditions.known, conditions.types[column]
+    known = conditions.known
     chances, free = known.values[:, column].isnan().double(), ~known.fixed[:, column]
-    if isinstance(own, Mixed) and own.shares[MISSING] and free.any():
+    if conditions.types[column].missing_share and free.any():
         rows = conditions.take(free.nonzero()[:, 0])
         absent, present = (
             rows.changed(rows.known.with_column(column, value)).log_marginals()

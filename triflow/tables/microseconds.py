@@ -10,12 +10,11 @@ import pandas as pd
 
 from triflow.tables import dates
 from triflow.tables.columns import Column
-from triflow.tables.numbers import NumberColumn
-from triflow.tables.times import TimeColumn, localised
+from triflow.tables.numbers import NumberColumn, as_floats
+from triflow.tables.times import PYTHON_RANGE, TimeColumn, localised
 
 _ONE, _EPOCH = np.timedelta64(1, "us"), np.datetime64(0, "us")
-DAY = 86_400e6
-_LAST = np.datetime64("9999-12-31T23:59:59.999999")  # float64 rounds it into the next year
+_LAST = np.datetime64(PYTHON_RANGE[1], "us")  # float64 rounds it into the next year
 
 
 def holds_times(column: Column) -> bool:
@@ -31,7 +30,7 @@ def from_cells(column: Column, cells: pd.Series) -> np.ndarray:
         return from_times(column.wall_clock(cells))
     if pd.api.types.is_numeric_dtype(cells) and cells.fillna(0).any():
         raise TypeError(f"column {column.name!r} holds durations, which need a unit: '90 min'")
-    return np.asarray(pd.to_timedelta(cells) / _ONE, dtype=float)
+    return as_floats(cells, column.name, column.dtype)
 
 
 def from_times(times: np.ndarray) -> np.ndarray:

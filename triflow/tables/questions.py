@@ -187,7 +187,9 @@ class Questions:
                 f"{wanted.fixed.shape[1]:,}"
             )
         count = min(sizes, default=1) if count is None else count
-        known = wanted.take(np.arange(count)).for_flow(self.codec)
+        # One condition is translated once, however many contexts share it.
+        rows = torch.arange(count) % max(wanted.fixed.shape[1], 1)
+        known = wanted.for_flow(self.codec).take(rows)
         flow, contexts = self.flow, self.contexts.expand(count, -1)
         return Conditions(flow.coordinates, flow.layers, known, contexts, self.generator)
 

@@ -11,8 +11,6 @@ import torch
 from torch import Tensor
 
 from triflow import checks
-from triflow.columns import Mixed
-from triflow.columns.outcomes import MISSING
 from triflow.flow import TriangularFlow
 from triflow.flow.known import Span
 from triflow.supports import Interval
@@ -22,7 +20,7 @@ from triflow.tables.codec import Codec
 from triflow.tables.conditions import Wanted
 from triflow.tables.numbers import NumberColumn, is_whole
 from triflow.tables.summary import summarise
-from triflow.tables.times import TimeColumn
+from triflow.tables.times import DAY, TimeColumn
 
 
 def add_ranges(
@@ -122,7 +120,7 @@ def _gaps(codec: Codec, column: TimeColumn, ends: np.ndarray, rows: Tensor) -> T
     parts = codec.parts_of(rows.cpu().numpy())[codec.schema.parts[column.name]]
     times = microseconds.from_times(column.joined(parts))
     gaps = abs(times - times.clip(*ends))
-    return torch.from_numpy(np.nan_to_num(gaps / (gaps + microseconds.DAY), nan=1)).to(rows)
+    return torch.from_numpy(np.nan_to_num(gaps / (gaps + DAY), nan=1)).to(rows)
 
 
 def _check_room(wanted: Wanted, codec: Codec, flow: TriangularFlow) -> None:
@@ -130,7 +128,7 @@ def _check_room(wanted: Wanted, codec: Codec, flow: TriangularFlow) -> None:
     ends = np.empty((2, len(codec.learned), wanted.fixed.shape[1]))
     for column, (part, own) in enumerate(zip(codec.learned, flow.types, strict=True)):
         span = own.within(*wanted.ranges.get(part, (-np.inf, np.inf)))
-        may_miss = isinstance(own, Mixed) and own.shares[MISSING] and part not in wanted.ranges
+        may_miss = own.missing_share and part not in wanted.ranges
         free = np.array(span)[:, None] * (np.nan if may_miss else 1)
         ends[:, column] = np.where(wanted.fixed[part], wanted.values[part], free)
     for own in flow.coordinates.mixed.values():

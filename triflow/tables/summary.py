@@ -8,7 +8,7 @@ import torch
 from scipy.special import ndtr
 
 from triflow.columns import ColumnType, Mixed
-from triflow.columns.outcomes import BODY, FIRST_CATEGORY, MISSING
+from triflow.columns.outcomes import BODY, FIRST_CATEGORY
 from triflow.columns.segments import Segments
 from triflow.diagnostics.diagnosis import aligned
 from triflow.flow import TriangularFlow
@@ -39,7 +39,7 @@ def summarise(codec: Codec, flow: TriangularFlow) -> pd.DataFrame:
         if own := next((types[part] for part in parts if part in types), None):
             (kind, support), missing = _describe(column, own), 0.0
             if isinstance(own, Mixed):
-                missing = own.shares[MISSING]
+                missing = own.missing_share
             rows[name] = (kind, support, f"{missing:.1%}" if missing else "")
         elif sources := [owner[carried[p].source] for p in parts if carried[p].source not in parts]:
             rows[name] = ("carried along", f"follows from {sources[0]!r}", "")

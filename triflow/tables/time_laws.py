@@ -17,7 +17,7 @@ from triflow.tables import dtypes, microseconds
 from triflow.tables.codec import Codec
 from triflow.tables.columns import Column
 from triflow.tables.laws import part_law, table_law
-from triflow.tables.times import TimeColumn
+from triflow.tables.times import DAY, TimeColumn
 
 # (the condition of each row (n,), the values (n,) of some parts) -> log marginals (n,)
 LogJoints = Callable[[np.ndarray, dict[int, np.ndarray]], Tensor]
@@ -93,9 +93,7 @@ def time_law(
         factor, shift = step * law.units.factor, step * law.units.shift + float(start * 10**6)
         law.units = law.units._replace(factor=factor, shift=shift)
         return TimeLaw(column, law)
-    method, step = _OfParts(codec, column, conditions, log_joints), microseconds.DAY
-    units, index = (
-        Units(grid=(1.0 if constants[2] is None else step, 0.0)),
-        row_labels(frames, len(conditions)),
-    )
+    method = _OfParts(codec, column, conditions, log_joints)
+    units = Units(grid=(1.0 if constants[2] is None else float(DAY), 0.0))
+    index = row_labels(frames, len(conditions))
     return TimeLaw(column, Conditional([(method.rows, method)], index, name, units))

@@ -19,9 +19,9 @@ from triflow.tables.kinds import Time
 from triflow.tables.parts import IMPOSSIBLE, Part
 from triflow.tables.text import FEWEST_ROWS_TO_NAME
 
-_DAY = 86_400 * 10**6
-_YEAR = 365 * _DAY
-_PERIODS = {"week": 7 * _DAY, "day": _DAY, "moment": 1}
+DAY = 86_400 * 10**6
+_YEAR = 365 * DAY
+_PERIODS = {"week": 7 * DAY, "day": DAY, "moment": 1}
 _MOST_SENTINELS = 3  # at each end
 
 
@@ -29,7 +29,7 @@ def _moment(text: str) -> int:
     return int(np.datetime64(text, "us").view(np.int64))
 
 
-_PYTHON_RANGE = _moment("0001-01-01"), _moment("9999-12-31T23:59:59.999999")
+PYTHON_RANGE = _moment("0001-01-01"), _moment("9999-12-31T23:59:59.999999")
 _NANOSECOND_RANGE = _moment("1677-09-23"), _moment("2262-04-10")
 # No record is this early or this late, so even one such date is a placeholder.
 _PLAUSIBLE_RANGE = _moment("1000-01-01"), _moment("2200-01-01")
@@ -83,8 +83,8 @@ class TimeColumn:
         """What one of each part is in seconds, and the origin; or in months, for monthly dates."""
         if self.is_monthly:
             return [Fraction(1)], Fraction(self.calendar == "month end", 2)
-        lengths = _PERIODS[self.calendar], _DAY, 1
-        return [Fraction(own, 10**6) for own in lengths], Fraction(self.origin * _DAY, 10**6)
+        lengths = _PERIODS[self.calendar], DAY, 1
+        return [Fraction(own, 10**6) for own in lengths], Fraction(self.origin * DAY, 10**6)
 
     def wall_clock(self, cells: pd.Series) -> np.ndarray:
         """The cells as ``datetime64[us]``."""
@@ -136,10 +136,10 @@ class TimeColumn:
         """The times on the wall clock that these parts make up."""
         whole, first = np.nan_to_num(parts).astype(np.int64), int(bool(self.sentinels))
         period, day, clock = whole[first : first + 3]
-        moments = self._starts(period) + day * _DAY + clock
+        moments = self._starts(period) + day * DAY + clock
         # The last week may run past the last day that a date can hold.
         low, high = self._range()
-        moments -= _DAY * -((high - moments.clip(high)) // _DAY)
+        moments -= DAY * -((high - moments.clip(high)) // DAY)
         moments = moments.clip(low)
         if self.sentinels:
             moments = np.where(whole[0], np.array([0, *self.sentinels])[whole[0]], moments)
@@ -156,7 +156,7 @@ class TimeColumn:
         parts = [
             Part(self.name, limits=(first, last), low=-math.inf),
             Part(f"{self.name} (day)", levels=7),
-            Part(f"{self.name} (clock)", limits=(0, _DAY - 1), from_zero=True),
+            Part(f"{self.name} (clock)", limits=(0, DAY - 1), from_zero=True),
         ]
         if self.sentinels:
             parts.insert(0, Part(f"{self.name} (sentinel)", levels=1 + len(self.sentinels)))
@@ -213,7 +213,7 @@ class TimeColumn:
         return written.where(present, None).astype(self.dtype).where(present)
 
     def _range(self) -> tuple[int, int]:
-        return _NANOSECOND_RANGE if self.dtype.startswith("datetime64[ns") else _PYTHON_RANGE
+        return _NANOSECOND_RANGE if self.dtype.startswith("datetime64[ns") else PYTHON_RANGE
 
     def split(self, times: np.ndarray) -> np.ndarray:
         """The period, the day within it, and the time of day."""
@@ -221,16 +221,16 @@ class TimeColumn:
         if self.is_monthly:
             period = times.astype("datetime64[M]").view(np.int64)
         else:
-            period = (moments - self.origin * _DAY) // _PERIODS[self.calendar]
-        day, clock = np.divmod(moments - self._starts(period), _DAY)
+            period = (moments - self.origin * DAY) // _PERIODS[self.calendar]
+        day, clock = np.divmod(moments - self._starts(period), DAY)
         return np.stack([period, abs(day), clock])
 
     def _starts(self, period: np.ndarray) -> np.ndarray:
         if not self.is_monthly:
-            return self.origin * _DAY + _PERIODS[self.calendar] * period
+            return self.origin * DAY + _PERIODS[self.calendar] * period
         end = self.calendar == "month end"
         days = (period + end).view("datetime64[M]").astype("datetime64[D]").view(np.int64) - end
-        return days * _DAY
+        return days * DAY
 
 
 def fit_times(name: Any, cells: pd.Series, kind: Time) -> tuple[TimeColumn, list[Part]]:

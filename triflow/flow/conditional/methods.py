@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from triflow.columns import ColumnType, Mixed
-from triflow.columns.outcomes import MISSING
 from triflow.flow.chunks import map_rows, sampling_chunk
 from triflow.flow.column_law import ColumnLaw
 from triflow.flow.conditional.quadrature import Quadrature
@@ -167,7 +166,7 @@ class Sampled(Scored):
     def log_total(self) -> Tensor:
         """The weights keep the rows in which a rule leaves the column missing, so those go here."""
         total, own = self.conditions.log_marginals(), self.conditions.types[self.column]
-        if isinstance(own, Mixed) and own.shares[MISSING] and self.column in self.conditions.tied:
+        if own.missing_share and self.column in self.conditions.tied:
             total = total + (self._present() / self.count).log()
         return total
 
@@ -289,8 +288,8 @@ def with_a_value(conditions: Conditions, column: int, rows: Tensor) -> Tensor:
         return rows
     search = replace(ROUGH, attempts=3, rivals=len(conditions))
     found = conditions.take(rows).log_marginals(search) > -math.inf
-    lost, own = rows[~found], conditions.types[column]
-    if len(lost) and isinstance(own, Mixed) and own.shares[MISSING]:
+    lost = rows[~found]
+    if len(lost) and conditions.types[column].missing_share:
         missing = known.take(lost).with_column(column, torch.tensor(math.nan))
         lost = lost[conditions.changed(missing, lost).log_marginals(search) == -math.inf]
     if len(lost) == len(conditions):

@@ -95,18 +95,19 @@ class Search:
             if rule.risk <= room:
                 self.rules.append(rule)
                 room -= rule.risk
-        for rule in (*self.of_kind(Order), *self.of_kind(Pairs)):
-            self._leave_a_choice_last(rule)
+        self._leave_choices_last()
         self._carry_lookups()
 
-    def _leave_a_choice_last(self, rule: Rule) -> None:
-        """A looked-up value cannot give way, so another of the rule's columns should follow it."""
-        names, looked_up = rule.names(self.survey), self._targets(Lookup)
-        pinned = [name for name in names if name in looked_up]
-        free = [name for name in names if name not in pinned and self.survey.is_new(name)]
-        for name in reversed(free):
-            if self.precedence.add(name, pinned):
-                return
+    def _leave_choices_last(self) -> None:
+        """A looked-up value cannot give way, so another of its rule's columns should follow it."""
+        looked_up = self._targets(Lookup)
+        for rule in (*self.of_kind(Order), *self.of_kind(Pairs)):
+            names = rule.names(self.survey)
+            pinned = [name for name in names if name in looked_up]
+            free = [name for name in names if name not in pinned and self.survey.is_new(name)]
+            for name in reversed(free):
+                if self.precedence.add(name, pinned):
+                    break
 
     def _add_formulas(self) -> list[tuple[Any, Linear]]:
         """Gives the columns that have none, but are close to an expression."""
