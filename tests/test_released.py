@@ -19,7 +19,8 @@ TABLES = json.loads((FOLDER / "expected_tables.json").read_text("utf-8"))
 
 @pytest.mark.parametrize("name", EXPECTED)
 def test_a_released_file_gives_its_outputs(name):
-    model = triflow.load(FOLDER / f"{name}.triflow")
+    network = torch.nn.Linear(4, 2) if name == "v2-embedding" else None
+    model = triflow.load(FOLDER / f"{name}.triflow", embedding=network)
     for method, arguments, expected in EXPECTED[name]:
         if isinstance(arguments, str):
             arguments = [pd.read_csv(io.StringIO(arguments))]
@@ -32,12 +33,15 @@ def test_a_released_table_gives_its_outputs_and_its_law(name, tmp_path):
     expected, model = TABLES[name], triflow.load(FOLDER / f"{name}.triflow")
     exact = {"keep_default_na": False, "na_values": [""]}
     rows = pd.read_csv(io.StringIO(expected["rows"]), **exact)
+    context = rows if name == "v2-table-context" else None
     for each in (model, reloaded(model, tmp_path)):
-        scores, u = each.conditional_log_probs(rows), each.rosenblatt(rows, seed=0)
+        scores = each.conditional_log_probs(rows, context)
+        u = each.rosenblatt(rows, seed=0, context=context)
+        assert each.rules == expected.get("rules", [])
         np.testing.assert_allclose(scores, expected["conditional_log_probs"], atol=1e-3)
         np.testing.assert_allclose(u, expected["rosenblatt"], atol=1e-3)
     assert (list(u), model.summary.kind.tolist()) == (expected["order"], expected["kinds"])
-    drawn = model.sample(20_000, seed=0)
+    drawn = model.sample(20_000, seed=0, context=None if context is None else context[:1])
     assert drawn.isna().mean().to_dict() == pytest.approx(expected["missing"], abs=0.015)
     for column, quartiles in expected["quartiles"].items():
         cells = drawn[column].dropna().to_numpy()[:, None]
