@@ -18,6 +18,7 @@ from scipy import integrate, spatial, stats
 import triflow
 from triflow import Stages
 from triflow.tables import Category, Number, Time
+from triflow.tables.column_types import find_preference
 from triflow.tables.cutting import fit_segments
 from triflow.tables.grids import find_range
 from triflow.tables.parts import Part
@@ -125,7 +126,9 @@ def test_a_margin_holds_its_values_and_gives_only_possible_ones(runs, continuous
     values = np.repeat(*np.array(runs).T) * (0.37 if continuous else 1.0)
     span = find_range(values, Part("x", step=0 if continuous else None))
     training = np.delete(values, slice(None, None, 6))
-    margin, values = fit_segments(training, np.ones(len(training)), span), torch.tensor(values)
+    preference = find_preference(training, span, Part("x"))
+    margin = fit_segments(training, np.ones(len(training)), span, preference)
+    values = torch.tensor(values)
     cells = margin.encode(values)
     assert (np.diff(margin.edges) > 0).all()
     assert cells.log_size.isfinite().all()

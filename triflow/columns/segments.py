@@ -1,7 +1,8 @@
 """The margin of a mixed column: a map of its values to a line on which they are about normal.
 
 A value with a probability of its own gets a cell of that line. So a point mass, or a heap at a
-round value, is a wide cell, and a smooth law on the line gives it its share.
+round value, is a wide cell, and a smooth law on the line gives it its share. Where values were
+rounded to several grids, the points of the coarser ones have wider cells too.
 """
 
 from typing import Any, NamedTuple
@@ -35,6 +36,9 @@ class Segments:
         edges: The ends of the segments on the line.
         tails: The share of the values in the estimated lower and upper tail; 0 if there is none.
         clusters: The share in a small cluster at the lower and at the upper end.
+        grids: Ascending steps that are coarser than the segments', each a multiple of the last.
+        bonuses: ``(grids, segments)``: the width that a value's cell gains for lying on each of
+            those grids, in widths of a cell that lies on none.
     """
 
     def __init__(
@@ -45,6 +49,8 @@ class Segments:
         edges: Any,
         tails: Any = (0, 0),
         clusters: Any = (0, 0),
+        grids: Any = (),
+        bonuses: Any = (),
     ) -> None:
         self.first, self.last, self.cells, self.edges, self.tails, self.clusters = (
             np.array(values, dtype=float) for values in (first, last, cells, edges, tails, clusters)
@@ -53,21 +59,31 @@ class Segments:
         # A continuous segment is like one cell, in which a value's place is a fraction.
         self.steps = np.where(self.discrete, lengths / np.maximum(self.cells - 1, 1), lengths)
         self.steps[self.steps == 0] = 1
-        self.widths = np.diff(self.edges) / np.maximum(self.cells, 1)
+        self.grids = np.array(grids, dtype=float)
+        self.bonuses = np.reshape(bonuses, (len(self.grids), len(self.first))) * (self.cells > 1)
+        steps = self.grids[:, None]
+        points = np.floor(self.last / steps) - np.ceil(self.first / steps) + 1
+        plain_cells = np.maximum(self.cells, 1) + (self.bonuses * points).sum(0)
+        self.widths = np.diff(self.edges) / plain_cells
         log_sizes = np.log(self.widths) - np.where(self.discrete, 0, np.log(self.steps))
         medians = ndtri((ndtr(self.edges[:-1]) + ndtr(self.edges[1:])) / 2)
         own = self.first, self.last, self.cells, self.steps, self.edges[:-1], self.widths
-        self.table = torch.from_numpy(np.stack([*own, log_sizes, medians]))
+        self.table = torch.from_numpy(np.stack([*own, log_sizes, medians, *self.bonuses]))
         self._moved = self.table
 
     def encode(self, x: Tensor) -> Cells:
         """``log_size`` is -inf for a value outside the support."""
         table = self._table_on(x.device)
         segment = (torch.searchsorted(table[0], x.contiguous(), right=True) - 1).clamp(min=0)
-        first, last, cells, step, edge, width, log_size, median = _rows_at(table, segment)
-        place, discrete = (x.clamp(first, last) - first) / step, cells > 0
+        first, last, cells, step, edge, width, log_size, median, *bonuses = _rows_at(table, segment)
+        inside, discrete = x.clamp(first, last), cells > 0
+        place = (inside - first) / step
         possible = (x >= first) & (x <= last) & (~discrete | (place == place.round()))
-        lower, width = edge + place * width, width * discrete
+        lower = edge + (place + self._bonus_between(first, inside, bonuses)) * width
+        if bonuses:
+            size = 1 + self._bonus_between(inside, inside + step, bonuses)
+            width, log_size = width * size, log_size + size.log()
+        width = width * discrete
         level = median.where(cells == 1, lower + width / 2)
         return Cells(
             lower,
@@ -81,9 +97,19 @@ class Segments:
         """The generalised inverse."""
         table = self._table_on(z.device)
         segment = torch.searchsorted(table[4, 1:], z.contiguous(), right=True)
-        first, last, cells, step, edge, width = _rows_at(table[:6], segment)
+        first, last, cells, step, edge, width, _, _, *bonuses = _rows_at(table, segment)
         place = (z - edge) / width
+        if bonuses:
+            return self._value_at(place, first, step, bonuses).clamp(first, last)
         return (first + place.floor().where(cells > 0, place) * step).clamp(first, last)
+
+    def usual_steps(self, x: Tensor) -> Tensor:
+        """Near each value, the coarsest of the grids that half of the mass lies on, or else 0."""
+        masses = np.vstack([1 / self.steps, self.bonuses / self.grids[:, None]])
+        held = masses[::-1].cumsum(0)[::-1] >= masses.sum(0) / 2
+        steps = torch.from_numpy(np.r_[0, self.grids][held.sum(0) - 1]).to(x.device)
+        starts = self._table_on(x.device)[0]
+        return steps[(torch.searchsorted(starts, x.contiguous(), right=True) - 1).clamp(min=0)]
 
     def spikes(self, shares: np.ndarray) -> np.ndarray:
         """Which segments are one value with a share of three times that of each neighbour."""
@@ -102,6 +128,31 @@ class Segments:
         below = (first + ((high - first) / step).floor() * step).where(cells > 0, high)
         return above, below.minimum(last).where(high >= first, -torch.inf)
 
+    def _bonus_between(self, low: Tensor, high: Tensor, bonuses: list[Tensor]) -> Tensor:
+        """The sum of the bonuses of the values from ``low`` on, and below ``high``."""
+        total = torch.zeros_like(low)
+        for grid, bonus in zip(self.grids.tolist(), bonuses, strict=True):
+            total += bonus * ((high / grid).ceil() - (low / grid).ceil())
+        return total
+
+    def _value_at(
+        self, place: Tensor, first: Tensor, step: Tensor, bonuses: list[Tensor]
+    ) -> Tensor:
+        """The value whose cell lies this many plain cells into its segment.
+
+        It is found as a number's digits are. The count starts just after a point of the coarsest
+        grid, so each stretch of one step of a grid ends with its widest cell.
+        """
+        grids = self.grids.tolist()
+        value = start = ((first / grids[-1]).ceil() - 1) * grids[-1] + step
+        place = place + (first - start) / step + self._bonus_between(start, first, bonuses)
+        room: Any = torch.inf
+        for grid in [*reversed(grids), step]:
+            length = grid / step + self._bonus_between(start, start + grid, bonuses)
+            digit = (place / length).floor().clamp(min=0).clamp(max=room / grid - 1)
+            value, place, room = value + digit * grid, place - digit * length, grid
+        return value
+
     def _table_on(self, device: torch.device) -> Tensor:
         if self._moved.device != device:
             self._moved = self.table.to(device)
@@ -111,7 +162,7 @@ class Segments:
         return f"Segments(**{self.to_config()})"
 
     def to_config(self) -> dict[str, list[float]]:
-        names = "first", "last", "cells", "edges", "tails", "clusters"
+        names = "first", "last", "cells", "edges", "tails", "clusters", "grids", "bonuses"
         return {name: getattr(self, name).tolist() for name in names}
 
 

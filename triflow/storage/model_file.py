@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from triflow.files import FilePath, replacing
 from triflow.storage.migration import upgrade_table
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _KEY = "triflow"
 # What follows the header's 8-byte length in each of our files.
 _SIGNATURE = b'{"__metadata__":{"triflow"'

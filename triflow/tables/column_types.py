@@ -16,9 +16,12 @@ from triflow.columns.mixed import HEAP_SHARE
 from triflow.columns.segments import POINT, Segments
 from triflow.supports import Interval, Real
 from triflow.tables.cutting import fit_segments, has_point_masses
-from triflow.tables.grids import find_range
+from triflow.tables.grids import Range, find_range
 from triflow.tables.parts import Part
 from triflow.tables.people import count_owners
+from triflow.tables.precisions import find_precisions
+from triflow.tables.preferences import Preference
+from triflow.tables.seasons import find_seasons
 from triflow.tables.text import FEWEST_ROWS_TO_NAME
 from triflow.training.recipe import MANY_ROWS
 
@@ -70,10 +73,12 @@ def type_of(
             return Continuous(
                 Real() if math.isinf(low) and math.isinf(high) else Interval(low, high)
             )
-        segments = fit_segments(values[body], weights[body], span, part.tails)
+        preference = find_preference(values[body], span, part)
+        segments = fit_segments(values[body], weights[body], span, preference, part.tails)
         if not logits and len(heaps := _find_heaps(values[body], segments)):
             taken = HEAP_SHARE * weights * (body & np.isin(values, heaps))
-            segments = fit_segments(values[body], (weights - taken)[body], span, part.tails)
+            left = (weights - taken)[body]
+            segments = fit_segments(values[body], left, span, preference, part.tails)
             # A stretch that began at a cluster would move a heap near it out of its cell.
             outer = ndtr(segments.encode(torch.from_numpy(heaps[[0, -1]])).level.numpy() * [1, -1])
             segments.clusters[outer < 6 * segments.clusters] = 0
@@ -103,6 +108,15 @@ def type_of(
         frequencies=frequencies if segments else 0,
         flags=[(None if np.isnan(distinct[i]) else float(distinct[i]), sizes[i]) for i in flagged],
     )
+
+
+def find_preference(values: np.ndarray, span: Range, part: Part) -> Preference:
+    """The seasons of a date, or the precisions of a rounded number."""
+    if not span.step or span.closed:
+        return Preference(span.step)
+    if part.year:
+        return find_seasons(values, span, part.year)
+    return find_precisions(values, span.step)
 
 
 def _find_heaps(values: np.ndarray, segments: Segments) -> np.ndarray:

@@ -8,12 +8,13 @@ from collections import deque
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtr, ndtri, xlogy
+from scipy.special import log_ndtr, logsumexp, ndtr, ndtri, ndtri_exp, xlogy
 
 from triflow.columns.clusters import find_clusters
 from triflow.columns.segments import Segments
 from triflow.columns.tails import Ranked, Tail, Tails, first_chance, upper_quantiles
 from triflow.tables.grids import FEW_OFF_GRID, FEW_VALUES, HEAP, Range
+from triflow.tables.preferences import Preference
 from triflow.training.recipe import MOST_COPIES
 
 _END = 1000.0  # of the line
@@ -21,6 +22,8 @@ _KNOTS = ndtr(np.arange(-4.0, 4.1, 0.4))
 _MOST_SEGMENTS = 1500
 _TAIL_RISE, _TAIL_END = 0.25, 6.0  # of an estimated tail's segments, on the line
 _OUTER_SEGMENTS = 24
+_LEAST_RISE = 1e-3  # of a tail's segment, so that float32 can tell its ends apart
+_FARTHEST_DRAW = 7.0  # on the line
 _WELL_COUNTED = 30  # rows a value; with fewer, a share for each would be mostly noise
 _SPIKE = 8  # times the rows of the next value
 
@@ -52,7 +55,11 @@ def has_point_masses(values: np.ndarray) -> bool:
 
 
 def fit_segments(
-    values: np.ndarray, weights: np.ndarray, span: Range, tails: Tails = (None, None)
+    values: np.ndarray,
+    weights: np.ndarray,
+    span: Range,
+    preference: Preference,
+    tails: Tails = (None, None),
 ) -> Segments:
     """``values`` has no NaN, and ``weights`` have a mean of about 1."""
     if span.closed and len(span.atoms) == 1:
@@ -67,14 +74,14 @@ def fit_segments(
     )
     heaps = _heaps(counts, step) | np.isin(x, required)
     # Spread over their cells, so that rounding does not pass for clusters, or for a bound.
-    spread = np.sort(values + step * ((np.arange(len(values)) * (5**0.5 - 1) / 2) % 1 - 0.5))
+    golden_steps = (np.arange(len(values)) * (5**0.5 - 1) / 2) % 1 - 0.5
+    spread = np.sort(values + preference.spacings(values) * golden_steps)
     ordered = np.sort(values)
     clusters = [ordered[[run.start, run.stop - 1]] for run in find_clusters(spread)]
     common = np.r_[x[heaps | (counts >= HEAP) & bool(step)], np.ravel(clusters)]
-    upper = _side(x, counts, masses, spread, common, span.high, step, tails[1])
-    lower = _side(
-        -x[::-1], counts[::-1], masses[::-1], -spread[::-1], -common, -span.low, step, tails[0]
-    )
+    upper = _side(x, counts, masses, spread, common, span.high, preference, 1, tails[1])
+    mirrored = -x[::-1], counts[::-1], masses[::-1], -spread[::-1], -common, -span.low
+    lower = _side(*mirrored, preference, -1, tails[0])
 
     inner = (x >= -lower.stop) & (x <= upper.stop) & ~np.isin(x, span.caps)
     whole = _Segment(-lower.stop, upper.stop)
@@ -83,7 +90,7 @@ def fit_segments(
             whole.first + (span.origin - whole.first) % step,
             whole.last - (whole.last - span.origin) % step,
         )
-    cutter = _Cutter(x[inner], counts[inner], heaps[inner], step)
+    cutter = _Cutter(x[inner], counts[inner], heaps[inner], preference)
     segments = sorted([*cutter.cut(whole, clusters), *(_Segment(cap, cap) for cap in span.caps)])
     first, last = np.array(segments).T
     totals = np.r_[0, masses.cumsum()]
@@ -103,6 +110,7 @@ def fit_segments(
     edges[[0, -1]] = -_END, _END
     first = np.r_[[-s.last for s in lower.segments[::-1]], first, [s.first for s in upper.segments]]
     last = np.r_[[-s.first for s in lower.segments[::-1]], last, [s.last for s in upper.segments]]
+    first, last, edges = _cut_at_changes(first, last, edges, preference)
     cells = (last - first) // step + 1 if step else first == last
     estimated = [side.weight / shares[-1] * (len(side.segments) > 2) for side in (lower, upper)]
     outer = [0.0, 0.0]
@@ -110,7 +118,27 @@ def fit_segments(
         outer[0] = ndtr(edges[np.searchsorted(first, clusters[0][1], "right")])
     if clusters and (ordered > clusters[-1][1]).sum() < HEAP:
         outer[1] = ndtr(-edges[np.searchsorted(last, clusters[-1][0])])
-    return Segments(first, last, cells, edges, np.minimum(estimated, 0.25), outer)
+    rounding = preference.grids, preference.bonuses(first)
+    return Segments(first, last, cells, edges, np.minimum(estimated, 0.25), outer, *rounding)
+
+
+def _cut_at_changes(
+    first: np.ndarray, last: np.ndarray, edges: np.ndarray, preference: Preference
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A segment within which the preference changes is cut there, and its parts share its line."""
+    changes, step = preference.changes, preference.step
+    segment = (first.searchsorted(changes) - 1).clip(0)
+    inside = (changes > first[segment]) & (changes <= last[segment])
+    changes, segment = changes[inside], segment[inside]
+    whole = preference.weight(first[segment], last[segment])
+    share_before = preference.weight(first[segment], changes - step) / whole
+    places = edges[segment] + share_before * np.diff(edges)[segment]
+    kept = abs(places) < _FARTHEST_DRAW
+    return (
+        np.sort(np.r_[first, changes[kept]]),
+        np.sort(np.r_[last, changes[kept] - step]),
+        np.sort(np.r_[edges, places[kept]]),
+    )
 
 
 def _heaps(counts: np.ndarray, step: float) -> np.ndarray:
@@ -148,11 +176,15 @@ def _side(
     spread: np.ndarray,
     common: np.ndarray,
     bound: float,
-    step: float,
+    preference: Preference,
+    sign: int,
     declared: Tail | None,
 ) -> _Side:
-    """The outer rows are left to an estimated tail, as far as no heap or cluster is among them."""
-    rows = counts.sum()
+    """The outer rows are left to an estimated tail, as far as no heap or cluster is among them.
+
+    ``sign`` is -1 where the values are mirrored.
+    """
+    rows, step = counts.sum(), preference.step
     beyond = rows - counts.cumsum()
     last = int(np.argmax(beyond <= min(max(first_chance(rows) * rows, 2), rows / 4)))
     last = max(last, int(np.searchsorted(x, common.max(initial=-np.inf))))
@@ -171,7 +203,8 @@ def _side(
         reaches = found[1:] - found[0]
     else:  # an exponential tail, as wide as the last few values suggest
         outer = spread[-beyond[last] :] - stop if beyond[last] else np.diff(spread[-HEAP:])
-        scale = max(outer.mean() if len(outer) else 0, step / 2) or abs(stop) / 100 or 1.0
+        spacing = preference.spacings(sign * x[-1:])[0]
+        scale = max(outer.mean() if len(outer) else 0, spacing / 2) or abs(stop) / 100 or 1.0
         reaches = scale * np.log(chance / chances[1:])
     # Beyond where samples land, segments grow quickly, so that any outlier has a fair score.
     outer = np.arange(1.0, _OUTER_SEGMENTS + 1)
@@ -191,9 +224,29 @@ def _side(
         if end <= bound and (first <= end if step else first < end):
             segments.append(_Segment(first, end))
             ends.append(end)
-    found = np.interp(np.array(ends[1:]) - stop, reaches, rises)
-    found = np.diff(found, prepend=0).clip(1e-3).cumsum()
-    return _Side(stop, segments, found, (masses[last + 1 :].sum() + 0.5) * bool(segments))
+    if not segments:
+        return _Side(stop, segments, np.zeros(0), 0.0)
+    first, final = np.sort(sign * np.array(segments), axis=1).T
+    favours = preference.weight(first, final) / (final - first + step)
+    estimated = np.interp(np.array(ends) - stop, reaches, rises)
+    found = _possible_rises(estimated, chance, favours)
+    return _Side(stop, segments, found, masses[last + 1 :].sum() + 0.5)
+
+
+def _possible_rises(rises: np.ndarray, chance: float, favours: np.ndarray) -> np.ndarray:
+    """How far along the line each segment of a tail ends, from the estimate's ``rises`` there.
+
+    The estimate knows neither the column's bound nor its preference. So the mass that it puts
+    beyond the last segment is shared among all, and each segment's is scaled by its ``favours``.
+    """
+    start = ndtri(chance)
+    log_beyond = log_ndtr(start - rises)
+    falls = np.diff(log_beyond).clip(max=-1e-12)
+    log_masses = log_beyond[:-1] + np.log(-np.expm1(falls)) + np.log(favours)
+    log_masses += math.log(chance) - logsumexp(log_masses)
+    log_beyond = np.logaddexp.accumulate(log_masses[::-1])[::-1]
+    inner = start - ndtri_exp(log_beyond)
+    return np.r_[np.diff(inner).clip(_LEAST_RISE).cumsum(), _END]
 
 
 def _leeways(x: np.ndarray, counts: np.ndarray, step: float) -> np.ndarray:
@@ -214,8 +267,12 @@ def _run(first: float, last: float) -> list[_Segment]:
 class _Cutter:
     """Cuts a range at clusters, heaps and quantiles, and further where it is clearly not even."""
 
-    def __init__(self, x: np.ndarray, counts: np.ndarray, heaps: np.ndarray, step: float) -> None:
-        self.x, self.counts, self.heaps, self.step = x, counts, heaps, step
+    def __init__(
+        self, x: np.ndarray, counts: np.ndarray, heaps: np.ndarray, preference: Preference
+    ) -> None:
+        self.x, self.counts, self.heaps = x, counts, heaps
+        self.preference = preference
+        self.step = step = preference.step
         # A cut comes just after a value, or else just before the next, which leaves a gap empty.
         self.after = x + _leeways(x, counts, step)
         self.before = x - _leeways(-x[::-1], counts[::-1], step)[::-1] - step
@@ -273,8 +330,9 @@ class _Cutter:
         # A piece with very few rows would be a bump at their values.
         fewest = np.minimum(rows, counts.sum() - rows)
         usable = (cuts >= piece.first) & (cuts < piece.last) & ((fewest == 0) | (fewest >= HEAP))
-        by_cut = np.r_[gain(rows, (cuts - piece.first + self.step) / length) * usable, 0]
-        by_heap = gain(counts, self.step / length) * (counts >= HEAP) * bool(self.step)
+        weight = self.preference.weight
+        by_cut = np.r_[gain(rows, weight(piece.first, cuts) / weight(*piece)) * usable, 0]
+        by_heap = gain(counts, weight(x, x) / weight(*piece)) * (counts >= HEAP) * bool(self.step)
         # The best of many trials must win more, the more there were.
         if by_heap.max() > max(by_cut.max(), 4 + math.log(length / (self.step or length))):
             return self._around(piece, x[by_heap.argmax()])

@@ -17,8 +17,9 @@ from triflow.tables.parts import Part
 from triflow.tables.rules.kinds import Lookup
 from triflow.tables.rules.relating import Relating
 from triflow.tables.rules.search import Search
-from triflow.tables.rules.survey import Precedence
+from triflow.tables.rules.survey import Precedence, Survey
 from triflow.tables.schema import Schema
+from triflow.tables.seasons import follows_the_seasons, spans_years
 from triflow.tables.timelines import with_timelines
 from triflow.training.structure import Dependence, is_auto
 
@@ -122,6 +123,19 @@ def _dependence(sample: Sample) -> Dependence:
     )
 
 
+def _has_seasons_of_earlier_columns(survey: Survey, name: Any) -> bool:
+    """Whether it is a date over several years, whose season goes with a column before it."""
+    rows = survey.sample.training
+    for part in survey.schema.parts[name]:
+        year, counts = survey.parts[part].year, survey.values[part]
+        dated = rows & ~np.isnan(counts)
+        earlier = range(survey.first, survey.schema.parts[name][0])
+        if year and earlier and spans_years(counts[dated], year):
+            others = survey.values[earlier][:, dated]
+            return follows_the_seasons(others, counts[dated] / year)
+    return False
+
+
 def _arranged(search: Search, own: dict[Any, list[int]], by: Dependence | None) -> list[Any]:
     """The new columns that have learned parts, in order."""
     survey, precedence = search.survey, search.precedence
@@ -130,6 +144,9 @@ def _arranged(search: Search, own: dict[Any, list[int]], by: Dependence | None) 
     names.sort(
         key=lambda name: len(getattr(survey.schema.columns[name], "levels", ())) <= MOST_LOGITS
     )
+    # So is a long record's date, whose season later layers see, but which none can choose.
+    timed = [name for name in names if _has_seasons_of_earlier_columns(survey, name)]
+    names.sort(key=lambda name: name not in timed)
     if by:
         place = {part: index for index, part in enumerate(by.order())}
         names.sort(key=lambda name: place[own[name][0]])

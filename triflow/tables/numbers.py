@@ -16,6 +16,9 @@ from triflow.tables.kinds import Number
 from triflow.tables.parts import IMPOSSIBLE, Part
 
 _MOST_DECIMALS = 12
+# With this share of rounded values a column is on a grid, which has so many further decimals.
+_LEAST_ROUNDED_SHARE = 0.1
+_FEWEST_FURTHER_DECIMALS, _MOST_FURTHER_DECIMALS = 3, 8
 
 
 @dataclass
@@ -134,13 +137,30 @@ def fit_numbers(
 def _decimals(x: np.ndarray, single: bool) -> int | None:
     """The fewest decimals that write all values but a few slips, if the dtype allows more."""
     x, counts = np.unique(x, return_counts=True)
+    written = []  # for each number of decimals, which values it writes
     for decimals in range(_MOST_DECIMALS + 1):
         scaled = x * 10**decimals
         if abs(scaled).max() > (2**52 if not decimals else 1e6 if single else 1e12):
             break
-        if few_enough(~is_whole(scaled, single), counts):
+        written.append(is_whole(scaled, single))
+        if few_enough(~written[-1], counts):
             # Large floats are whole because they have no room for a fraction.
             return None if single and abs(scaled).max() > 2**24 else decimals
+    return _decimals_if_partly_rounded(x, counts, written)
+
+
+def _decimals_if_partly_rounded(
+    x: np.ndarray, counts: np.ndarray, written: list[np.ndarray]
+) -> int | None:
+    """A density would never give the rounded values. So the others get a very fine grid."""
+    for decimals, whole in enumerate(written[:-_FEWEST_FURTHER_DECIMALS]):
+        rounded = whole & (x != 0)
+        share = counts[rounded].sum() / counts[x != 0].sum()
+        if rounded.sum() >= text.FEWEST_ROWS_TO_NAME and share >= _LEAST_ROUNDED_SHARE:
+            finest = min(decimals + _MOST_FURTHER_DECIMALS, len(written) - 1)
+            smallest = np.quantile(abs(x[~whole]), 0.01)
+            keeps_digits = smallest * 10 ** (finest - _FEWEST_FURTHER_DECIMALS) >= 1
+            return finest if keeps_digits else None
     return None
 
 

@@ -27,3 +27,4 @@ class Part(NamedTuple):
     learned: bool = False  # it may not be looked up from another
     tails: Tails = (None, None)
     from_zero: bool = False  # zero is a value like any other, as midnight is
+    year: float | None = None  # how many of its units make a year, if it counts through a calendar

@@ -94,7 +94,7 @@ def _describe_number(column: NumberColumn, own: Mixed, margin: Segments) -> tupl
     low, high = margin.first[0], margin.last[-1]
     support = f"{'above 0' if 0 < low < 1e-15 * size else show(low)} to {show(high)}"
     if (steps := margin.steps[margin.cells > 1]).size:
-        support += f" by {show(steps[0])}"
+        support += f" by {' or '.join(map(show, [steps[0], *margin.grids]))}"
     elif margin.discrete.all():
         support += f", {len(margin.cells)} values"
     shares = np.diff(ndtr(margin.edges)) * own.shares[BODY]

@@ -22,6 +22,7 @@ from triflow.tables.text import FEWEST_ROWS_TO_NAME
 DAY = 86_400 * 10**6
 _YEAR = 365 * DAY
 _PERIODS = {"week": 7 * DAY, "day": DAY, "moment": 1}
+_PERIODS_A_YEAR = {"week": 365.2425 / 7, "day": 365.2425}
 _MOST_SENTINELS = 3  # at each end
 
 
@@ -153,8 +154,9 @@ class TimeColumn:
             [max(ordinary[0] - 100 * _YEAR, low), min(ordinary[-1] + 100 * _YEAR, high)]
         )
         first, last = self.split(ends.view("datetime64[us]"))[0].tolist()
+        year = 12 if self.is_monthly else _PERIODS_A_YEAR.get(self.calendar)
         parts = [
-            Part(self.name, limits=(first, last), low=-math.inf),
+            Part(self.name, limits=(first, last), low=-math.inf, year=year),
             Part(f"{self.name} (day)", levels=7),
             Part(f"{self.name} (clock)", limits=(0, DAY - 1), from_zero=True),
         ]

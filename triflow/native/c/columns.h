@@ -66,7 +66,7 @@ static void describe_mixed(Floats *x, const Column *c, const double *values, con
     }
 }
 
-enum { FIRST, LAST, CELLS, STEP, EDGE, WIDTH, LOG_SIZE, MEDIAN }; /* the rows of Segments' table */
+enum { FIRST, LAST, CELLS, STEP, EDGE, WIDTH, LOG_SIZE, MEDIAN, BONUSES }; /* the rows of Segments' table */
 #define OF_SEGMENT(row) c->segment_table[(row) * c->segments + segment]
 
 typedef struct {
@@ -74,19 +74,41 @@ typedef struct {
     double lower, upper, width, log_size, level;
 } Cell;
 
+/* Segments._bonus_between. */
+INLINE double bonus_between(const Column *c, Count segment, double low, double high) {
+    double total = 0;
+    EACH(g, c->grids)
+        total += OF_SEGMENT(BONUSES + g) * (ceil(high / c->grid_steps[g]) - ceil(low / c->grid_steps[g]));
+    return total;
+}
+
+/* Segments._value_at. */
+static double value_at(const Column *c, Count segment, double place) {
+    double first = OF_SEGMENT(FIRST), step = OF_SEGMENT(STEP), coarsest = c->grid_steps[c->grids - 1];
+    double start = (ceil(first / coarsest) - 1) * coarsest + step, value = start, room = INFINITY;
+    place = place + (first - start) / step + bonus_between(c, segment, start, first);
+    for (Count g = c->grids - 1; g >= -1; g--) {
+        double grid = g < 0 ? step : c->grid_steps[g];
+        double length = grid / step + bonus_between(c, segment, start, start + grid);
+        double digit = clamped(floor(place / length), 0, room / grid - 1);
+        value += digit * grid, place -= digit * length, room = grid;
+    }
+    return value;
+}
+
 /* Segments.encode. */
 INLINE Cell cell_of(const Column *c, double x) {
     FIND(segment, c->segment_table, c->segments, x);
     double first = OF_SEGMENT(FIRST), last = OF_SEGMENT(LAST), cells = OF_SEGMENT(CELLS);
-    double place = (clamped(x, first, last) - first) / OF_SEGMENT(STEP),
-           width = cells ? OF_SEGMENT(WIDTH) : 0;
+    double inside = clamped(x, first, last), place = (inside - first) / OF_SEGMENT(STEP);
+    double size = 1 + bonus_between(c, segment, inside, inside + OF_SEGMENT(STEP));
+    double width = cells ? OF_SEGMENT(WIDTH) * size : 0;
+    double log_size = OF_SEGMENT(LOG_SIZE) + (size > 1 ? log(size) : 0);
     int possible = x >= first && x <= last && (!cells || place == rint(place));
-    double lower = OF_SEGMENT(EDGE) + place * OF_SEGMENT(WIDTH);
+    double lower = OF_SEGMENT(EDGE) + (place + bonus_between(c, segment, first, inside)) * OF_SEGMENT(WIDTH);
     double level =
         clamped(cells == 1 ? OF_SEGMENT(MEDIAN) : lower + width / 2, -FARTHEST_LEVEL, FARTHEST_LEVEL);
-    return (Cell){
-        BODY, lower, lower + width, cells ? width : POINT, possible ? OF_SEGMENT(LOG_SIZE) : -INFINITY,
-        level};
+    return (Cell){BODY, lower, lower + width, cells ? width : POINT, possible ? log_size : -INFINITY, level};
 }
 
 /* Mixed.encode. */
@@ -103,6 +125,7 @@ INLINE double decode(const Column *c, Count outcome, double z) {
     if (outcome != BODY || !c->segments) return outcome == MISSING ? NAN : outcome - FIRST_CATEGORY;
     FIND(segment, c->segment_table + EDGE * c->segments, c->segments, z);
     double place = (z - OF_SEGMENT(EDGE)) / OF_SEGMENT(WIDTH), first = OF_SEGMENT(FIRST);
+    if (c->grids) return clamped(value_at(c, segment, place), first, OF_SEGMENT(LAST));
     return clamped(first + (OF_SEGMENT(CELLS) ? floor(place) : place) * OF_SEGMENT(STEP), first,
                    OF_SEGMENT(LAST));
 }

@@ -115,9 +115,9 @@ RECORD(Relations,
  * stages. */
 RECORD(Column,
     Count first_feature, frequencies, parents;
-    Count segments, categories, flags, clocks, periods, causes, first_effect;
+    Count segments, grids, categories, flags, clocks, periods, causes, first_effect;
     const Relations *relations; /* optional */
-    const double *shares, *heaps, *segment_table, *flagged, *flag_sizes, *clock_days, *period_days;
+    const double *shares, *heaps, *segment_table, *grid_steps, *flagged, *flag_sizes, *clock_days, *period_days;
     const Count *clock_stages, *cause_features;
 )
 
