@@ -468,3 +468,46 @@ def test_an_order_with_a_looked_up_column_restricts_the_other():
     rows = model.sample(5000, seed=0)
     assert {"early == lookup(wed)", "age >= wed"} <= {*model.rules}
     assert (rows.age >= rows.wed).all()
+
+
+@pytest.mark.parametrize("rows", [14, 39])
+def test_an_exact_sum_needs_few_rows(rows):
+    rng = np.random.default_rng(0)
+    a, b, other = rng.gamma(3, 10, (3, rows)).round(2)
+    frame = pd.DataFrame({"a": a, "other": other, "b": b, "total": (a + b).round(2)})
+    drawn = quick_table(frame).sample(500, seed=0)
+    np.testing.assert_allclose(drawn.total, drawn.a + drawn.b)
+
+
+def test_a_few_odd_totals_leave_the_others_exact():
+    rng = np.random.default_rng(0)
+    goods, freight = rng.gamma([[3], [2]], [[300], [40]], (2, ROWS)).round(2)
+    odd = (rng.random(ROWS) < 0.05) * rng.uniform(-0.4, 0.4, ROWS)
+    total = (goods + freight).round(2) + odd
+    drawn = quick_table(pd.DataFrame({"total": total, "goods": goods, "freight": freight}))
+    errors = drawn.sample(5000, seed=0).eval("total - goods - freight").abs()
+    assert (errors < 1e-9).mean() == pytest.approx(0.95, abs=0.025)
+
+
+def test_a_near_relation_that_would_hide_round_values_is_not_kept():
+    rng = np.random.default_rng(0)
+    price = rng.uniform(50, 5000, ROWS).round(2)
+    paid = price + rng.normal(0, 20, ROWS)
+    paid = np.where(rng.random(ROWS) < 0.9, paid.round(), paid.round(2))
+    model = quick_table(pd.DataFrame({"price": price, "paid": paid}), order=["price"])
+    assert not model.rules
+    assert (model.sample(5000, seed=0).paid % 1 == 0).mean() == pytest.approx(0.9, abs=0.04)
+
+
+def test_a_small_part_is_not_left_to_be_the_difference_of_large_ones():
+    rng = np.random.default_rng(0)
+    loan, paid, interest = rng.gamma([[4], [2], [2]], [[5000], [300], [100]], (3, ROWS)).round(2)
+    odd = (rng.random((2, ROWS)) < 0.05) * rng.uniform(-0.004, 0.004, (2, ROWS))
+    balance, total = (loan - paid + 100 * odd[0]).round(2), (paid + interest).round(2) + odd[1]
+    columns = {"loan": loan, "balance": balance, "total": total, "paid": paid, "interest": interest}
+    frame = pd.DataFrame(columns)
+    drawn = quick_table(frame).sample(5000, seed=0)
+    for name in frame:
+        assert stats.ks_2samp(drawn[name], frame[name]).statistic < 0.07
+    for error in ("loan - balance - paid", "total - paid - interest"):
+        assert (drawn.eval(error).abs() < 0.0051).mean() > 0.9

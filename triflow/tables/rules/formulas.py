@@ -9,12 +9,14 @@ from scipy.linalg import solve_triangular
 
 from triflow.tables.rules.kinds import Formula
 from triflow.tables.rules.linear import Linear, simplest
-from triflow.tables.rules.survey import EVIDENCE, Precedence, Survey, entropy, resolution
+from triflow.tables.rules.survey import EVIDENCE, Precedence, Survey
 from triflow.tables.rules.times import costs
 
 _MOST_ROWS, _MOST_COLUMNS = 5000, 300
 _CLOSE = 0.2  # of a column's spread; a rounded formula leaves less
 _FEW_VALUES = 8
+# Any k rows fit a sum of k terms. So many further ones do not fit it exactly by chance.
+_SPARE_ROWS = 9
 _TIE = 1e-7  # of a step; it decides which way a half is rounded
 _NUDGES = (0.0, _TIE, -_TIE, _TIE - 0.5, 0.5 - _TIE)  # to the nearest, down and up
 
@@ -22,7 +24,7 @@ _NUDGES = (0.0, _TIE, -_TIE, _TIE - 0.5, 0.5 - _TIE)  # to the nearest, down and
 def candidates(survey: Survey) -> Iterator[tuple[Any, Linear]]:
     """Columns, each with a short expression in earlier ones that all but equals it."""
     usable, rows = survey.usable, survey.values.shape[1]
-    names, size = [*usable], max(min(rows - 2 * EVIDENCE, _MOST_COLUMNS), 2)
+    names, size = [*usable], max(min(rows - _SPARE_ROWS, rows * 2 // 3, _MOST_COLUMNS), 2)
     # A wide table is taken in overlapping runs, as the terms of a sum are mostly neighbours.
     for start in range(0, max(len(names) - size // 2, 1), size // 2) if names else ():
         own = names[start : start + size]
@@ -31,28 +33,35 @@ def candidates(survey: Survey) -> Iterator[tuple[Any, Linear]]:
         if holes.any():
             yield from _regressions(own, np.nan_to_num(values))
         kept = [*np.argsort(holes.sum(1), kind="stable")]
-        while kept and (~holes[kept].any(0)).sum() < len(kept) + EVIDENCE:
+        while kept and (~holes[kept].any(0)).sum() < len(kept) + _SPARE_ROWS:
             kept.pop()
         kept.sort()
         yield from _regressions([own[i] for i in kept], values[kept][:, ~holes[kept].any(0)])
 
 
-def as_formulas(
-    survey: Survey, precedence: Precedence, linear: Linear, taken: set[Any]
-) -> list[Formula]:
-    """The ways in which ``linear`` may be 0, as a formula for one of its columns, the best first.
+def merits(survey: Survey, linear: Linear, taken: set[Any]) -> dict[Any, float]:
+    """In nats, how well each column of an equation would serve as its result, the best first.
 
-    That is the one with the most entropy, such as a total, since the others keep their own heaps.
+    That is the one with the most entropy, such as a total. The others keep their own heaps, and
+    none has to come out as the small difference of large numbers.
     """
     times = [name for name in linear.terms if survey.quantities[name].is_time]
     latest = max(times, key=lambda name: np.nanmean(survey.quantities[name].values), default=None)
 
     def merit(name: Any) -> float:
-        own, later = survey.quantities[name], survey.schema.parts[name][0] / survey.schema.size
-        return entropy(own.values, resolution(own)) + (name == latest) + 0.1 * later
+        later = survey.schema.parts[name][0] / survey.schema.size
+        return survey.entropy_of(name) + (name == latest) + 0.1 * later
 
+    found = {name: merit(name) for name in linear.terms if name not in taken}
+    return dict(sorted(found.items(), key=lambda pair: -pair[1]))
+
+
+def as_formulas(
+    survey: Survey, precedence: Precedence, linear: Linear, taken: set[Any]
+) -> list[Formula]:
+    """The ways in which ``linear`` may be 0, as a formula for one of its columns, best first."""
     exact, rounded = [], []
-    for target in sorted((n for n in linear.terms if n not in taken), key=merit, reverse=True):
+    for target in merits(survey, linear, taken):
         own, rest = survey.quantities[target], linear.solved_for(target)
         if not (
             survey.is_new(target) and own.linear.terms and precedence.allows(target, rest.terms)
@@ -89,7 +98,7 @@ def formula_for(
     own, errors = survey.quantities[name], survey.at(Linear.of(name) - rest)
     errors, step = errors[~np.isnan(errors)], 1 / own.linear.scale if own.step else Fraction(0)
     noise = _noise(survey, name, rest)
-    if len(errors) < len(rest.terms) + EVIDENCE or np.ptp(errors) > max(step, 2 * noise):
+    if len(errors) < len(rest.terms) + _SPARE_ROWS or np.ptp(errors) > max(step, 2 * noise):
         return None
     middle = float(errors.max() + errors.min()) / 2
     constants = [round(middle / step + shift) * step for shift in (0, 0.5, -0.5) if step]
@@ -100,8 +109,16 @@ def formula_for(
                 formula.evidence = formula.broken(
                     survey, survey.shuffled(formula.names(survey))
                 ).sum()
-                return formula if formula.evidence >= EVIDENCE else None
+                return formula if _is_evident(survey, formula, len(errors)) else None
     return None
+
+
+def _is_evident(survey: Survey, formula: Formula, rows: int) -> bool:
+    """An exact sum needs few rows, if chance would break it in nearly all of them."""
+    is_rounded = survey.quantities[formula.target].step and formula.slack
+    if is_rounded:
+        return formula.evidence >= EVIDENCE and rows >= len(formula.linear.terms) + EVIDENCE
+    return formula.evidence >= min(EVIDENCE, max(0.75 * rows, _SPARE_ROWS))
 
 
 def _noise(survey: Survey, target: Any, rest: Linear) -> float:
@@ -117,7 +134,7 @@ def _noise(survey: Survey, target: Any, rest: Linear) -> float:
 def _regressions(names: list[Any], values: np.ndarray) -> Iterator[tuple[Any, Linear]]:
     """By Gram-Schmidt. A column that earlier ones give exactly is left out of later ones' sums."""
     values = values[:, :: values.shape[1] // _MOST_ROWS + 1]
-    if values.shape[1] < EVIDENCE:
+    if values.shape[1] <= _SPARE_ROWS:
         return
     values = values / (sizes := abs(values).max(1, keepdims=True).clip(1e-300))
     centred = values - values.mean(1, keepdims=True)

@@ -20,6 +20,7 @@ from triflow.tables.rules.survey import (
     resolution,
 )
 from triflow.tables.rules.times import costs
+from triflow.tables.rules.trial import hurts_held_out_rows
 from triflow.tables.text import FEWEST_ROWS_TO_NAME
 
 LEAST_GAIN = 2.0  # nats; below this, the regression on levels does as well, and keeps the heaps
@@ -53,9 +54,30 @@ def find_near(
     chosen: dict[Any, Near] = {}
     for near in sorted(options, key=lambda near: -near.evidence):
         target, *sources = near.names(survey)
-        if near.evidence >= LEAST_GAIN and target not in chosen and precedence.add(target, sources):
+        if near.evidence < LEAST_GAIN or target in chosen or not precedence.allows(target, sources):
+            continue
+        if not _hurts(survey, near):
+            precedence.add(target, sources)
             chosen[target] = near
     return [*chosen.values()]
+
+
+def _hurts(survey: Survey, near: Near) -> bool:
+    """Whether held-out rows score worse with it. A time's several parts have no other way."""
+    target = survey.quantities[near.target]
+    if target.is_time:
+        return False
+    (part,) = target.linear.terms
+    if near.group:
+        bins, shifts = near.group
+        bases = shifts[bins.at(survey.values)]
+    else:
+        bases = survey.at(near.linear, skip_missing=True) * float(target.linear.scale)
+    if step := float(target.step * target.linear.scale):
+        bases = (bases / step).round() * step
+    rows = np.flatnonzero(survey.sample.training & ~np.isnan(target.values))
+    persons = rows if survey.witnesses is None else survey.witnesses[rows]
+    return hurts_held_out_rows(survey.values[part, rows], bases[rows], bool(step), persons)
 
 
 def near_to(survey: Survey, name: Any, base: Linear) -> Near:

@@ -123,7 +123,10 @@ class Search:
                 self.survey, self.precedence, name, rest, self._settled()
             )
             if not formula:
-                offered.append((name, rest))
+                equation = Linear.of(name) - rest
+                best = [*formulas.merits(self.survey, equation, self._settled())][:1]
+                targets = dict.fromkeys([name, *best])
+                offered += [(target, equation.solved_for(target)) for target in targets]
             elif self._keeps(formula) and self.precedence.add(formula.target, formula.linear.terms):
                 self.rules.append(formula)
         return offered

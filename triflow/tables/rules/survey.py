@@ -94,6 +94,7 @@ class Survey:
         self.owner = {part: name for name, own in schema.parts.items() for part in own}
         self.hidden = self.carried | {part for part, own in old.items() if not own.stepped}
         self.hidden |= {part for part in self.owner if parts[part].private}
+        self._entropies: dict[Any, float] = {}
         self.rng = np.random.default_rng(0)
         found = {name: self._quantity(name) for name in schema.columns}
         self.quantities = {name: own for name, own in found.items() if own}
@@ -108,6 +109,12 @@ class Survey:
 
     def is_new(self, name: Any) -> bool:
         return self.schema.parts[name][0] >= self.first
+
+    def entropy_of(self, name: Any) -> float:
+        if name not in self._entropies:
+            quantity = self.quantities[name]
+            self._entropies[name] = entropy(quantity.values, resolution(quantity))
+        return self._entropies[name]
 
     def in_parts(self, linear: Linear) -> Linear:
         return linear.expanded(lambda name: self.quantities[name].linear)
