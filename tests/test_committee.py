@@ -57,8 +57,8 @@ def test_rows_are_held_out_where_folds_cannot_stand_in(rows, options, count, hel
 
 
 def test_rows_that_are_all_one_group_are_refused_clearly():
-    with pytest.raises(ValueError, match="validation leaves 0"):
-        Settings().split(RowSource.checked(banana(20), None), None, seeded(), np.zeros(20, int))
+    with pytest.raises(ValueError, match="all rows are in one group"):
+        quick_fit(banana(20), groups=np.zeros(20))
     with pytest.raises(ValueError, match="critics"):
         quick_fit(banana(20), critics=0)
 

@@ -185,9 +185,11 @@ def test_rare_categories_pool_and_score_unseen_ones(tmp_path):
     assert chances[2] == chances[3] == chances[4]
     with pytest.raises(ValueError, match=r"'fiv' .* rare categories go by the name '\(other\)'"):
         model.sample(1, {"x": "fiv"})
+    listed = quick_table(frame.astype("category")).sample(2000, seed=0).x
+    assert {*listed} == {*listed.cat.categories} == {"a", "five", "(other)"}
     for kept in (
         quick_table(frame, kinds={"x": "category"}),
-        quick_table(frame.astype("category")),
+        quick_table(frame.astype("category"), kinds={"x": "category"}),
     ):
         assert set(kept.sample(2000, seed=0).x) == set(frame.x)
 

@@ -44,7 +44,7 @@ def customers(rows=300):
     )
 
 
-def test_identifiers_come_back_in_their_form_and_the_file_holds_none(tmp_path):
+def test_identifiers_come_back_in_their_form(tmp_path):
     real = customers()
     with pytest.warns(UserWarning, match="left out"):
         quick_table(real, kinds={"note": "ignore"}).save(tmp_path / "model")
@@ -53,18 +53,36 @@ def test_identifiers_come_back_in_their_form_and_the_file_holds_none(tmp_path):
     pd.testing.assert_series_equal(drawn.dtypes, real.dtypes)
     pd.testing.assert_frame_equal(drawn, model.sample(3000, seed=0, identifiers=True))
     pd.testing.assert_frame_equal(drawn[["amount"]], model.sample(3000, seed=0))
-    content = (tmp_path / "model").read_bytes().decode("latin-1")
     for name, form in FORMS.items():
-        ours, theirs = (rows[name].dropna().astype(str) for rows in (drawn, real))
+        ours = drawn[name].dropna().astype(str)
         assert ours.str.fullmatch(form).all(), name
-        assert ours.is_unique == theirs.is_unique
+        assert ours.is_unique == (name != "surname")
         assert drawn[name].isna().mean() == pytest.approx(real[name].isna().mean(), abs=0.04)
-        assert not any(own in content for own in theirs if len(own) > 6)
     with sqlite3.connect(":memory:") as base:
         base.execute("create table t (row_id integer primary key, order_id text unique not null)")
         assert (
             drawn[["row_id", "order_id"]].to_sql("t", base, if_exists="append", index=False) == 3000
         )
+
+
+def test_a_model_file_is_the_same_whatever_the_identifiers_were(tmp_path):
+    """Short values turn up in any file by chance, so two tables with other values are compared."""
+    real = customers().drop(columns="note")
+    other_digits = str.maketrans("123456789", "234567891")
+    other = real.assign(
+        row_id=real.row_id[::-1].to_numpy(),
+        order_id=real.order_id.str.translate(other_digits),
+        session_id=real.session_id.str.translate(other_digits),
+        email=real.email.str.translate(other_digits),
+        phone=real.phone.str[:5] + real.phone.str[5:].str.translate(other_digits),
+        surname=real.surname.str[::-1].str.title(),
+        customer_id=real.customer_id.astype(str).str.translate(other_digits).astype(int),
+    )
+    assert (real != other)[[*FORMS]].mean().min() > 0.7
+    for name, frame in (("real", real), ("other", other)):
+        with pytest.warns(UserWarning, match="left out"):
+            quick_table(frame).save(tmp_path / name)
+    assert (tmp_path / "real").read_bytes() == (tmp_path / "other").read_bytes()
 
 
 def test_a_form_that_runs_out_grows_and_a_dtype_that_does_is_refused():

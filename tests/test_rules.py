@@ -499,15 +499,17 @@ def test_a_near_relation_that_would_hide_round_values_is_not_kept():
     assert (model.sample(5000, seed=0).paid % 1 == 0).mean() == pytest.approx(0.9, abs=0.04)
 
 
-def test_a_small_part_is_not_left_to_be_the_difference_of_large_ones():
+def test_two_near_sums_keep_each_column_and_its_point_mass():
     rng = np.random.default_rng(0)
     loan, paid, interest = rng.gamma([[4], [2], [2]], [[5000], [300], [100]], (3, ROWS)).round(2)
+    paid = np.where(rng.random(ROWS) < 0.06, loan, paid)
     odd = (rng.random((2, ROWS)) < 0.05) * rng.uniform(-0.004, 0.004, (2, ROWS))
-    balance, total = (loan - paid + 100 * odd[0]).round(2), (paid + interest).round(2) + odd[1]
+    balance, total = (loan - paid + 100 * abs(odd[0])).round(2), (paid + interest).round(2) + odd[1]
     columns = {"loan": loan, "balance": balance, "total": total, "paid": paid, "interest": interest}
     frame = pd.DataFrame(columns)
-    drawn = quick_table(frame).sample(5000, seed=0)
+    drawn = quick_table(frame, 100, objective="likelihood").sample(5000, seed=0)
     for name in frame:
         assert stats.ks_2samp(drawn[name], frame[name]).statistic < 0.07
+    assert (drawn.balance == 0).mean() == pytest.approx(0.06, abs=0.03)
     for error in ("loan - balance - paid", "total - paid - interest"):
         assert (drawn.eval(error).abs() < 0.0051).mean() > 0.9

@@ -356,7 +356,8 @@ def test_errors_name_the_cause(model, call, message):
 
 def test_repeated_rows_are_not_memorised():
     rows, fresh = (pd.DataFrame(np.random.default_rng(n).normal(size=(n, 4))) for n in (60, 2000))
-    model, nearest = quick(pd.concat([rows] * 6), 300), spatial.KDTree(rows).query
+    with pytest.warns(UserWarning, match="360 rows repeat 60 combinations"):
+        model, nearest = quick(pd.concat([rows] * 6), 300), spatial.KDTree(rows).query
     drawn = model.sample(2000, seed=0)
     assert not drawn[0].isin(rows[0]).any()
     # With copies on both sides of the split, these are about 0.6 and 16.

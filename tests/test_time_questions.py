@@ -81,7 +81,7 @@ def test_a_range_of_times_gives_the_plain_rows_that_lie_in_it(model, plain, name
 def test_a_range_of_times_may_be_a_minute_wide_or_lie_far_beyond_the_data(model):
     ranges = {"arrival": ("2024-01-17 23:59", "2024-01-18 00:00"), "wait": ("80 min", "90 min")}
     for name, (low, high) in ranges.items():
-        rows = model.sample(50, {name: Interval(low, high)}, seed=0)
+        rows = model.sample(300, {name: Interval(low, high)}, seed=0)
         assert rows[name].between(low, high).all()
         assert rows[name].nunique() > 1
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -36,6 +36,7 @@ class RowSource:
         index: The numbers of the rows that belong to this source, ascending.
         name: The argument that the rows came in, for errors.
         names: The names of the columns and of the context's, where they have any.
+        groups: For each of all rows, the number of a group that must stay on one side of a split.
     """
 
     x: np.ndarray
@@ -44,6 +45,7 @@ class RowSource:
     index: Tensor
     name: str
     names: tuple[Names, Names] = (None, None)
+    groups: np.ndarray | None = None
 
     @classmethod
     def checked(
@@ -75,6 +77,12 @@ class RowSource:
             weights = checks.as_weights(weights, len(table))
             index = index[weights > 0]
         return cls(table, contexts, weights, index, arguments[0], found)
+
+    def grouped(self, labels: Any) -> "RowSource":
+        """The same rows, in the groups that a user's labels give. None or False give none."""
+        if labels is None or labels is False:
+            return self
+        return replace(self, groups=checks.as_groups(labels, len(self.x)))
 
     def check_enough(self) -> None:
         """Refuse too few rows."""
@@ -108,6 +116,13 @@ class RowSource:
     @property
     def own_weights(self) -> Tensor | None:
         return None if self.weights is None else self.weights[self.index]
+
+    @property
+    def row_groups(self) -> np.ndarray | None:
+        """The groups of this source's rows, numbered from 0."""
+        if self.groups is None:
+            return None
+        return np.unique(self.groups[self.index.numpy()], return_inverse=True)[1]
 
     @property
     def effective_count(self) -> float:

@@ -27,6 +27,7 @@ def fit_table(
     *,
     context: pd.DataFrame | None = None,
     weights: Data | None = None,
+    groups: Any = None,
     kinds: Mapping[Any, Kind | str] | None = None,
     rules: Sequence[str] = (),
     drop_rules: Sequence[str] | str = (),
@@ -41,7 +42,7 @@ def fit_table(
 ) -> TableModel:
     """Fit a data frame of numbers, categories, times and missing cells.
 
-    Columns that identify people are left out, and text categories with fewer than five rows are
+    Columns that identify people are left out, and categories of fewer than five persons are
     pooled, unless ``kinds`` declares them.
 
     Args:
@@ -50,6 +51,9 @@ def fit_table(
         progress: Whether to show what was inferred, and a progress bar, on standard error.
         context: A frame with a row for each of ``frame``'s, by position. It is given, not modelled.
         weights: Row weights. Only their ratios matter.
+        groups: Whose each row is: the name of a column, which is left out, or a label for each row.
+            False says that no two rows are one person's. By default, keys and repeated
+            combinations of values decide.
         kinds: ``{column: kind}``, in place of what is inferred: a ``Number``, a ``Category`` or a
             ``Time``, or "number", "integer", "continuous", "category", "time" or "ignore".
         rules: What must hold besides the rules that are found, such as "end >= start" or
@@ -73,4 +77,5 @@ def fit_table(
     shape = Shape(
         kinds or {}, tails, order, parents, rules, drop_rules, device or "cpu", cdf, hidden_features
     )
-    return TableModel(*build(Table.checked(frame, context, weights, validation), shape, settings))
+    table = Table.checked(frame, context, weights, validation, groups)
+    return TableModel(*build(table, shape, settings))

@@ -23,10 +23,11 @@ from triflow.tables.column_types import Sample
 from triflow.tables.conditions import check_possible
 from triflow.tables.contexts import ContextCodec
 from triflow.tables.design import Design, design, order_rare_categories, precedence_of
-from triflow.tables.fitting import Table, infer_schema, with_columns, with_labels
+from triflow.tables.fitting import Table, infer_schema, rows_to_train_on, with_labels
 from triflow.tables.kinds import IGNORE, Kind
 from triflow.tables.parts import Part
 from triflow.tables.people import People
+from triflow.tables.pools import hide_in_frame
 from triflow.tables.rules.parsing import parse_all
 from triflow.tables.rules.recoding import recoded
 from triflow.tables.rules.search import Search, Wishes
@@ -72,8 +73,9 @@ def build(table: Table, shape: Shape, settings: Settings, kept: Built | None = N
     people = table.people(
         {*old.schema.columns, *(n for n, kind in shape.kinds.items() if kind != IGNORE)}
     )
+    people.warn_of_guesses()
     context_codec = kept.context_codec if kept else _context_codec(table, shape.kinds, people)
-    contexts = encode_context(context_codec, table.context)
+    contexts = training_contexts(context_codec, table, people)
     elsewhere = (
         () if table.context is None else table.context.columns.difference(table.frame.columns)
     )
@@ -107,7 +109,7 @@ def build(table: Table, shape: Shape, settings: Settings, kept: Built | None = N
     if kept:
         settings = for_new_columns(settings, labels, kept.flow.features, len(table.frame))
     tails = {column: parts[part].tails for column, part in enumerate(chosen.learned)}
-    rows = with_columns(split, sample, chosen.learned, contexts, labels)
+    rows = rows_to_train_on(split, sample, codec, flow, contexts, labels)
     train_on(flow, rows, settings, generator, tails, kept.flow if kept else None, labels)
     return Built(codec, flow, context_codec)
 
@@ -118,6 +120,13 @@ def encode_context(codec: ContextCodec | None, context: Any) -> Any:
         fault = f"missing: this model needs {[*codec.schema.columns]}" if codec else "not expected"
         raise ValueError(f"context is {fault}")
     return codec and codec.encode(context)
+
+
+def training_contexts(codec: ContextCodec | None, table: Table, people: People) -> Any:
+    """Those of the table's rows, with small pools hidden."""
+    if codec is None or table.context is None:
+        return encode_context(codec, table.context)
+    return codec.encode(hide_in_frame(table.context, codec.schema, people.persons))
 
 
 def _search(

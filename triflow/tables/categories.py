@@ -11,7 +11,7 @@ import pandas as pd
 
 from triflow.tables.kinds import how_to_declare
 from triflow.tables.parts import IMPOSSIBLE, Part
-from triflow.tables.people import count_owners
+from triflow.tables.persons import Persons
 from triflow.tables.text import FEWEST_ROWS_TO_NAME, canonical
 
 MOST_CATEGORIES = 20_000
@@ -86,19 +86,19 @@ def fit_categories(
     cells: pd.Series,
     order: Sequence[Any] | None,
     pooled: bool,
-    owners: np.ndarray | None,
+    persons: Persons,
 ) -> tuple[CategoryColumn, list[Part]]:
-    """If ``pooled``, text with few rows, or with one owner, is not kept by name."""
+    """If ``pooled``, an unordered category that few persons have is not kept by name."""
     column = CategoryColumn(name, str(cells.dtype), [])
+    if cells.dtype.kind in "OU" and order is None and cells.dtype != "category":
+        cells = _with_one_spelling(name, cells)
+    if pooled and cells.dtype.kind in "OU" and not _is_ordered_or_boolean(cells):
+        cells, column.pool = _with_pool(cells, persons)
     if isinstance(cells.dtype, pd.CategoricalDtype):
         declared = cells.dtype.categories
         column.dtype, column.declared_ordered = str(declared.dtype), bool(cells.dtype.ordered)
         column.declared = [_plain(name, column.dtype, level) for level in declared.tolist()]
         order = declared if order is None and cells.dtype.ordered else order
-    elif cells.dtype.kind in "OU" and order is None:
-        cells = _with_one_spelling(name, cells)
-        if pooled and pd.api.types.infer_dtype(cells) != "boolean":
-            cells, column.pool = _with_pool(cells, owners)
     counts = cells.value_counts(sort=False)
     seen = counts[counts > 0].sort_values(ascending=False, kind="stable").index.tolist()
     if len(seen) > MOST_CATEGORIES:
@@ -137,14 +137,24 @@ def _with_one_spelling(name: Any, cells: pd.Series) -> pd.Series:
     return cells.astype(object).map(lambda cell: chosen.get(cell, cell), na_action="ignore")
 
 
-def _with_pool(cells: pd.Series, owners: np.ndarray | None) -> tuple[pd.Series, str | None]:
+def _is_ordered_or_boolean(cells: pd.Series) -> bool:
+    if isinstance(cells.dtype, pd.CategoricalDtype):
+        return bool(cells.dtype.ordered) or cells.dtype.categories.inferred_type == "boolean"
+    return pd.api.types.infer_dtype(cells) == "boolean"
+
+
+def _with_pool(cells: pd.Series, persons: Persons) -> tuple[pd.Series, str | None]:
     codes, distinct = pd.factorize(cells)
-    rare = np.bincount(codes[codes >= 0], minlength=len(distinct)) < FEWEST_ROWS_TO_NAME
-    if owners is not None:
-        rare |= count_owners(codes, owners) == 1
-    if not rare.any() and _POOL not in distinct:
+    rare = persons.count(codes, len(distinct)) < FEWEST_ROWS_TO_NAME
+    if not rare.any() and _POOL not in [*distinct]:
         return cells, None
-    return cells.mask(np.append(rare, False)[codes], _POOL), _POOL
+    pooled = np.append(rare, False)[codes]
+    if not isinstance(cells.dtype, pd.CategoricalDtype):
+        return cells.mask(pooled, _POOL), _POOL
+    # The dtype must not list the rare levels either. Beside the pool's name, the others are text.
+    named = cells.mask(pooled).cat.remove_unused_categories().cat.rename_categories(str)
+    levels = dict.fromkeys([*named.cat.categories, _POOL])
+    return named.cat.set_categories([*levels]).mask(pooled, _POOL), _POOL
 
 
 def _plain(name: Any, dtype: str, level: Any) -> Any:

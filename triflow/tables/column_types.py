@@ -18,7 +18,7 @@ from triflow.supports import Interval, Real
 from triflow.tables.cutting import fit_segments, has_point_masses
 from triflow.tables.grids import Range, find_range
 from triflow.tables.parts import Part
-from triflow.tables.people import count_owners
+from triflow.tables.persons import Persons
 from triflow.tables.precisions import find_precisions
 from triflow.tables.preferences import Preference
 from triflow.tables.seasons import find_seasons
@@ -33,12 +33,12 @@ _NO_BOUND = 1e30
 
 
 class Sample(NamedTuple):
-    """A table's parts ``(parts, n)``, and for each row whether it trains, its weight and owner."""
+    """A table's parts ``(parts, n)``, and for each row whether it trains, its weight and person."""
 
     values: np.ndarray
     training: np.ndarray
     weights: np.ndarray
-    owners: np.ndarray | None
+    persons: Persons
 
 
 def type_of(
@@ -47,10 +47,12 @@ def type_of(
     """The type of a part with these values. It is continuous if it can be, unless ``stepped``."""
     logits = min(part.levels or 0, MOST_LOGITS)
     values, weights = everything[sample.training], sample.weights[sample.training]
+    # A person's repeats count once, or one patient's height would be a point mass.
+    persons = Persons() if logits else sample.persons
+    weights = persons.take(sample.training).weights(values, weights)
+    values, weights = values[weights > 0], weights[weights > 0]
     weights = weights / weights.mean()
-    counted = np.ones(len(values), dtype=bool)
-    if sample.owners is not None and not logits:
-        counted = _without_own_repeats(values, sample.owners[sample.training])
+    everything = persons.without_repeats(everything)
     if part.levels is not None:
         part = Part(part.label, low=logits, high=part.levels - 1, step=1)
 
@@ -58,11 +60,9 @@ def type_of(
         listed = (x >= 0) & (x < logits)
         return np.where(listed, 2 + np.nan_to_num(x), ~np.isnan(x)).astype(int)
 
-    body, segments = counted & (outcomes(values) == 1), None
+    body, segments = outcomes(values) == 1, None
     heaps, taken = np.zeros(0), 0 * weights
     if len(known := everything[outcomes(everything) == 1]):
-        if sample.owners is not None and not logits:
-            known = known[_without_own_repeats(known, sample.owners[outcomes(everything) == 1])]
         span = find_range(known, part)
         smooth = not (stepped or span.step or np.isnan(everything).any())
         if smooth and body.sum() > FEWEST_ROWS_TO_NAME and not has_point_masses(known):
@@ -89,7 +89,7 @@ def type_of(
     )
     shares = np.r_[shares, [taken[values == heap].sum() for heap in heaps]]
     shares[1] -= taken.sum()
-    distinct, rows = np.unique(values[counted], return_counts=True)
+    distinct, rows = np.unique(values, return_counts=True)
     common = np.argsort(-rows, kind="stable")[: _MOST_FLAGS if logits else 8]
     flagged = [
         i for i in common if logits or rows[i] >= max(0.05 * len(values), FEWEST_ROWS_TO_NAME)
@@ -99,7 +99,7 @@ def type_of(
         flagged.append(len(distinct) - 1)
     # A rare flag is made larger, or the prior would switch it off.
     sizes = np.sqrt(0.5 * len(values) / rows).clip(max=5).tolist()
-    frequencies = min(8 if len(everything) >= 10_000 else 6, (len(distinct) - 1).bit_length())
+    frequencies = min(8 if len(sample.training) >= 10_000 else 6, (len(distinct) - 1).bit_length())
     return Mixed(
         column=column,
         shares=(shares / shares.sum()).tolist(),
@@ -127,11 +127,3 @@ def _find_heaps(values: np.ndarray, segments: Segments) -> np.ndarray:
         chosen = segments.encode(torch.from_numpy(distinct)).width.numpy() > POINT
     chosen &= (rows >= _HEAP_ROWS) & (len(distinct) > 2)
     return np.sort(distinct[chosen][np.argsort(-rows[chosen], kind="stable")[:_MOST_HEAPS]])
-
-
-def _without_own_repeats(values: np.ndarray, owners: np.ndarray) -> np.ndarray:
-    """A value that few people hold counts once for each, or one person's visits would be a heap."""
-    _, codes = np.unique(values, return_inverse=True)
-    kept = (count_owners(codes, owners) >= FEWEST_ROWS_TO_NAME)[codes]
-    kept[np.unique(np.stack([codes, owners]), axis=1, return_index=True)[1]] = True
-    return kept

@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 
 from triflow import checks
+from triflow.flow import TriangularFlow
 from triflow.rows import FEWEST_ROWS, RowSource
 from triflow.tables import dtypes
 from triflow.tables.codec import Codec
@@ -19,7 +20,8 @@ from triflow.tables.inference import IGNORED, check_frame, infer
 from triflow.tables.kinds import Kind, how_to_declare
 from triflow.tables.made_up import Likeness
 from triflow.tables.parts import Part
-from triflow.tables.people import People, find_people
+from triflow.tables.people import GROUP_KEY, People, find_people
+from triflow.tables.pools import hide_in_parts
 from triflow.tables.schema import Schema
 from triflow.training.run import Settings
 from triflow.training.schedules import Stages, phases_of
@@ -31,6 +33,8 @@ class Table:
     """The rows of a run, validation rows included, since the supports must hold them all.
 
     ``validation`` is the share to hold out, unless the last ``held_out`` rows were passed for that.
+    ``groups`` numbers each row's person, if the user has said whose the rows are, and ``key`` is
+    the column in which they said it.
     """
 
     frame: pd.DataFrame
@@ -38,41 +42,62 @@ class Table:
     weights: np.ndarray
     validation: float | None
     held_out: int
+    groups: np.ndarray | None = None
+    key: Any = None
 
     @classmethod
-    def checked(cls, frame: pd.DataFrame, context: Any, weights: Any, validation: Any) -> "Table":
+    def checked(
+        cls, frame: pd.DataFrame, context: Any, weights: Any, validation: Any, groups: Any = None
+    ) -> "Table":
         """Without the rows of weight zero."""
         check_frame(frame, "frame")
         contexts = None if context is None else _as_context(context, frame, "context")
-        own = np.ones(len(frame))
+        key = groups if checks.is_column_name(groups) else None
+        labels = checks.take_groups(frame, groups, "frame")[1]
+        labels = np.arange(len(frame)) if labels is False else labels
+        numbers = None if labels is None else checks.as_groups(labels, len(frame))
+        row_weights = np.ones(len(frame))
         if weights is not None:
-            own = checks.as_weights(weights, len(frame)).numpy()
-            frame, contexts = frame[own > 0], None if contexts is None else contexts[own > 0]
-            own = own[own > 0]
+            row_weights = checks.as_weights(weights, len(frame)).numpy()
+            used = row_weights > 0
+            frame, row_weights = frame[used], row_weights[used]
+            contexts = None if contexts is None else contexts[used]
+            numbers = None if numbers is None else checks.as_groups(numbers[used], len(frame))
         checks.check_count(len(frame), "the number of rows", FEWEST_ROWS)
-        rows, theirs = validation if isinstance(validation, tuple) else (validation, None)
-        if not isinstance(rows, pd.DataFrame):
-            return cls(frame, contexts, own, None if rows is None else float(rows), 0)
-        if set(rows.columns) != set(frame.columns) or rows.empty:
+        table = cls(frame, contexts, row_weights, None, 0, numbers, key)
+        rows, their_context = validation if isinstance(validation, tuple) else (validation, None)
+        if isinstance(rows, pd.DataFrame):
+            return table._with_held_out(rows, their_context)
+        return replace(table, validation=None if rows is None else float(rows))
+
+    def _with_held_out(self, rows: pd.DataFrame, context: Any) -> "Table":
+        if set(rows.columns) != set(self.frame.columns) or rows.empty:
             raise ValueError("validation must have rows, and the same columns as frame")
-        name = "the context in validation=(rows, context)"
-        checks.check_context_expected(theirs, 0 if contexts is None else contexts.shape[1], name)
+        name, contexts, groups = "the context in validation=(rows, context)", self.context, None
+        checks.check_context_expected(context, 0 if contexts is None else contexts.shape[1], name)
         if contexts is not None:
-            contexts = pd.concat([contexts, _as_context(theirs, rows, name)[contexts.columns]])
-        own = np.r_[own, np.full(len(rows), own.mean())]
-        return cls(pd.concat([frame, rows]), contexts, own, None, len(rows))
+            contexts = pd.concat([contexts, _as_context(context, rows, name)[contexts.columns]])
+        frame = pd.concat([self.frame, rows])
+        if self.key is not None:
+            groups = checks.as_groups(frame[self.key], len(frame))
+        elif self.groups is not None:
+            groups = np.r_[self.groups, self.groups.max() + 1 + np.arange(len(rows))]
+        weights = np.r_[self.weights, np.full(len(rows), self.weights.mean())]
+        return Table(frame, contexts, weights, None, len(rows), groups, self.key)
 
     def people(self, kept: Collection[Any]) -> People:
-        """Among the frame's columns and the context's."""
+        """Among the frame's columns and the context's. ``kept`` ones are modelled in any case."""
         frames = [self.frame] if self.context is None else [self.context, self.frame]
         columns = {
             name: dtypes.plain(cells)
-            for own in frames
-            for name, cells in own.reset_index(drop=True).items()
+            for frame in frames
+            for name, cells in frame.reset_index(drop=True).items()
         }
-        return find_people(
-            pd.DataFrame({k: v for k, v in columns.items() if dtypes.is_flat(v)}), kept
-        )
+        flat = pd.DataFrame({k: v for k, v in columns.items() if dtypes.is_flat(v)})
+        people = find_people(flat, kept, self.groups)
+        if self.key is None:
+            return people
+        return replace(people, reasons=people.reasons | {self.key: GROUP_KEY})
 
     def split(
         self,
@@ -85,23 +110,26 @@ class Table:
         """The parts ``(parts, n)``, and the rows that train. A person's rows stay on one side."""
         places = np.arange(len(self.frame))
         contexts = values.T[:, :0] if contexts is None else contexts  # copies share those too
-        rows = RowSource(values.T, contexts, None, torch.from_numpy(places), "frame")
+        index = torch.from_numpy(places)
+        rows = RowSource(values.T, contexts, None, index, "frame", groups=people.groups)
         passed = places >= len(places) - self.held_out
         validation = rows.subset(passed) if self.held_out else self.validation
-        split = settings.split(rows.subset(~passed), validation, generator, people.groups)
+        split = settings.split(rows.subset(~passed), validation, generator)
         training = np.isin(places, split.training.index)
-        return Sample(values, training, self.weights, people.owners), split
+        return Sample(values, training, self.weights, people.persons), split
 
 
-def with_columns(
+def rows_to_train_on(
     split: Split,
     sample: Sample,
-    learned: list[int],
+    codec: Codec,
+    flow: TriangularFlow,
     contexts: np.ndarray | None,
     labels: checks.Names,
 ) -> Split:
-    """The same rows, with the flow's columns, contexts and weights."""
-    x = np.ascontiguousarray(sample.values[learned].T)
+    """The same rows, with the flow's columns, contexts and weights, and small pools hidden."""
+    values, usable = hide_in_parts(sample.values, codec, flow, sample.persons)
+    x = np.ascontiguousarray(values[codec.learned].T)
     content: dict[str, Any] = {
         "x": x,
         "context": x[:, :0] if contexts is None else contexts,
@@ -109,7 +137,7 @@ def with_columns(
         "names": (labels, None),
     }
     validation = split.validation and replace(split.validation, **content)
-    return Split(replace(split.training, **content), validation, split.folds)
+    return Split(replace(split.training, **content), validation, split.folds).keeping(usable)
 
 
 def infer_schema(
@@ -119,7 +147,7 @@ def infer_schema(
     further = frame.drop(columns=[*old.columns, *old.left_out], errors="ignore")
     columns, parts, left_out = infer(further, kinds, people)
     for name, reason in left_out.items():
-        if name not in kinds:
+        if name not in kinds and reason != GROUP_KEY:
             keep = how_to_declare(name, "number" if frame[name].dtype.kind in "iuf" else "category")
             warnings.warn(
                 f"column {name!r} looks like {reason}, and is left out; to keep it, pass {keep}",

@@ -58,7 +58,11 @@ MEASURES = _words(
     "seconds minutes hours days years ns ms bytes size length volume population gdp cap rate score "
     "duration distance weight age assets budget profit"
 )
-TRAITS = _words("sex gender age dob birth birthday birthdate born race ethnicity")
+BIRTH = _words("dob birth birthday birthdate born geburtsdatum naissance nacimiento")
+# Kinds of person, which no number gives by a formula.
+LASTING = _words("sex gender ethnicity religion hiv geschlecht sexe sexo")
+TRAITS = BIRTH | LASTING | _words("age race")
+BODY = _words("height bmi blood male female")
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+")
 _STEMS = PEOPLE | PERSONAL | CONTACTS | THINGS | TIMES
@@ -88,6 +92,11 @@ class Heading:
         # In front, only "id" and its like make a key: "num customer" is a count.
         ends = [*KEYS.intersection(words[-1:]), *(OPAQUE_KEYS | {"name"}).intersection(words[:1])]
         return cls(words, subject, ends[0] if ends else "")
+
+    @property
+    def is_personal(self) -> bool:
+        """Whether it names what only a person has, and no rate or count of such."""
+        return self.has(TRAITS | BODY) and not self.has(MEASURES - TRAITS)
 
     def has(self, words: frozenset[str]) -> bool:
         return not words.isdisjoint(self.words)

@@ -62,18 +62,20 @@ def infer(frame: pd.DataFrame, kinds: Mapping[Any, Kind | str], people: People) 
             found.left_out[name] = kind or IGNORED
             continue
         column: Column
+        # A rule that asks for five rows, such as that for a cap, is to count persons.
+        counted = people.persons.without_repeats(cells)
         if isinstance(kind, Category) or cells.isna().all():
             order = getattr(kind, "order", None)
-            column, parts = fit_categories(name, cells, order, not declared, people.owners)
+            column, parts = fit_categories(name, cells, order, not declared, people.persons)
             if column.levels == [column.pool] and cells.nunique() >= 10:
                 found.left_out[name] = _FREE_TEXT
                 continue
         elif isinstance(kind, Time):
-            column, parts = fit_times(name, cells, kind)
+            column, parts = fit_times(name, counted, kind)
         elif kind.step != 0 and are_long(cells.dropna()):
             column, parts = fit_long_integers(name, cells, kind)
         else:
-            column, parts = fit_numbers(name, cells, kind, dtypes.decimal_room(frame[name]))
+            column, parts = fit_numbers(name, counted, kind, dtypes.decimal_room(frame[name]))
         found.columns.append(column)
         found.parts.extend(parts)
     if not found.columns:

@@ -30,6 +30,7 @@ _BY_FORM = {
     "safe_email": r"\S+@\S+\.\w+",
 }
 _PROVIDERS = {*_BY_FORM, "street_address", "first_name", "last_name", "user_name", "sentence"}
+_SHARED_BY_STRANGERS = {"first_name", "last_name", "sentence"}
 
 
 @dataclass(frozen=True)
@@ -141,16 +142,12 @@ class Maker:
 
     def _column(self, own: Likeness, count: int) -> list[Any]:
         random, make = self.faker.random, self._maker(own)
-        made: list[Any] = []
         cells: list[Any] = []
         for _ in range(count):
             if random.random() < own.missing:
                 cells.append(None)
-            elif made and random.random() < own.repeats:
-                cells.append(random.choice(made))
             else:
-                made.append(self._new(own, make))
-                cells.append(made[-1])
+                cells.append(self._new(own, make))
         return cells
 
     def _new(self, own: Likeness, make: Callable[[], str]) -> Any:
@@ -159,8 +156,8 @@ class Maker:
             for _ in range(_TRIES):
                 text, digits = make(), self.faker.numerify("#" * self.extra[own.name])
                 text = text.replace("@", digits + "@") if "@" in text else text + digits
-                # Values that may repeat need not differ, and so keep their form.
-                if own.repeats or text not in seen:
+                # A key that came twice would make one person of two unrelated rows.
+                if text not in seen or (own.repeats and own.maker in _SHARED_BY_STRANGERS):
                     seen.add(text)
                     return int(text) if pd.api.types.is_numeric_dtype(own.dtype) else text
             self.extra[own.name] += 1

@@ -20,12 +20,13 @@ from triflow.modes import plain_mode, training_mode
 from triflow.rows import RowSource
 from triflow.storage import write_model
 from triflow.tables import dtypes
-from triflow.tables.building import Built, Shape, build, encode_context
+from triflow.tables.building import Built, Shape, build, encode_context, training_contexts
 from triflow.tables.codec import Codec
 from triflow.tables.conditions import check_possible
 from triflow.tables.contexts import ContextCodec
-from triflow.tables.fitting import Table, with_columns, with_labels
+from triflow.tables.fitting import Table, rows_to_train_on, with_labels
 from triflow.tables.kinds import Kind
+from triflow.tables.people import GROUP_KEY
 from triflow.tables.questions import Questions
 from triflow.tables.schema import Schema
 from triflow.tables.summary import describe, summarise
@@ -218,19 +219,19 @@ class TableModel:
         *,
         context: pd.DataFrame | None = None,
         weights: Data | None = None,
+        groups: Any = None,
         **options: Any,
     ) -> History:
         """Train on, in place. The options are ``triflow.train``'s, with names in a ``Stages``."""
-        table, labels = Table.checked(frame, context, weights, validation), self.flow.names or ()
+        table = Table.checked(frame, context, weights, validation, self._groups_in(frame, groups))
+        labels = self.flow.names or ()
         settings = with_labels(Settings(**options), self.codec, labels)
         values, generator = self.schema.encode(table.frame), checks.as_generator(settings.seed)
         check_possible(self.codec, self.flow, values, table.frame)
-        contexts, people = (
-            encode_context(self.context_codec, table.context),
-            table.people(self.schema.columns),
-        )
+        people = table.people(self.schema.columns)
+        contexts = training_contexts(self.context_codec, table, people)
         sample, split = table.split(values, contexts, people, settings, generator)
-        rows = with_columns(split, sample, self.codec.learned, contexts, labels)
+        rows = rows_to_train_on(split, sample, self.codec, self.flow, contexts, labels)
         return train_on(self.flow, rows, settings, generator, labels=labels)
 
     @checks.takes_options_of(Settings)
@@ -241,6 +242,7 @@ class TableModel:
         *,
         context: pd.DataFrame | None = None,
         weights: Data | None = None,
+        groups: Any = None,
         kinds: Mapping[Any, Kind | str] | None = None,
         rules: Sequence[str] = (),
         drop_rules: Sequence[str] | str = (),
@@ -256,10 +258,8 @@ class TableModel:
         if hidden_features is not None and tuple(hidden_features) != own:
             raise ValueError(f"all layers have one shape, so hidden_features must stay {own}")
         shape = Shape(kinds or {}, tails, order, parents, rules, drop_rules, self.flow.device)
-        table, kept = (
-            Table.checked(frame, context, weights, validation),
-            Built(self.codec, self.flow, self.context_codec),
-        )
+        table = Table.checked(frame, context, weights, validation, self._groups_in(frame, groups))
+        kept = Built(self.codec, self.flow, self.context_codec)
         return TableModel(*build(table, shape, Settings(**options), kept))
 
     def save(self, path: FilePath) -> None:
@@ -295,6 +295,12 @@ class TableModel:
             for name, own in self.codec.by_column(broken).items()
             if own.any()
         }
+
+    def _groups_in(self, frame: pd.DataFrame, groups: Any) -> Any:
+        """By default, the column that named the groups when the model was fitted."""
+        keys = (name for name, reason in self.schema.left_out.items() if reason == GROUP_KEY)
+        present = (key for key in keys if key in checks.column_labels(frame))
+        return next(present, None) if groups is None else groups
 
     def _for_flow(self, values: np.ndarray) -> np.ndarray:
         """A hole in a continuous column lies outside its support, as infinity does."""

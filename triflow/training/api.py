@@ -43,6 +43,7 @@ def fit(
     seed: int | torch.Generator | None = 0,
     progress: bool = True,
     *,
+    groups: Any = None,
     supports: Supports = None,
     tails: DeclaredTails = None,
     order: Sequence[checks.Name] | str | None = None,
@@ -73,7 +74,8 @@ def fit(
     settings = Settings(objective, seed, progress, **options)
     device = checks.check_device(device or (x.device if isinstance(x, torch.Tensor) else "cpu"))
     generator, items = checks.as_generator(seed), None
-    rows = RowSource.checked(x, context if embedding is None else None, weights)
+    x, validation, groups = _take_groups(x, validation, groups)
+    rows = RowSource.checked(x, context if embedding is None else None, weights).grouped(groups)
     if embedding is not None:
         rows.check_learnable()
         items = Items(embedding, rows, context, validation, device, generator)
@@ -123,6 +125,7 @@ def train(
     seed: int | torch.Generator | None = 0,
     progress: bool = True,
     *,
+    groups: Any = None,
     schedule: Schedule = "batched",
     steps: int | None = None,
     batch_size: int | None = None,
@@ -149,6 +152,8 @@ def train(
         objective: ``"adversarial"``, ``"likelihood"``, or ``"hybrid"`` for their sum.
         seed: Makes the run repeatable. None takes a seed from torch's global generator.
         progress: Whether to show a progress bar on standard error.
+        groups: A label for each row, or the name of the column of ``x`` that has them and is then
+            not modelled. Rows with one label, such as a patient's visits, are held out together.
         schedule: ``"batched"`` trains all stages at once, ``"sequential"`` one after another,
             and a ``Stages`` as it says. ``"joint"`` or a ``Joint`` plays the game on whole rows.
             A list runs in turn.
@@ -177,8 +182,10 @@ def train(
         distributed,
         critics,
     )
+    x, validation, groups = _take_groups(x, validation, groups)
     context, validation = embed(flow, context, validation)
     rows = RowSource.checked(x, context, weights, (flow.features, flow.context), flow.all_names)
+    rows = rows.grouped(groups)
     settings = settings.with_indices(rows.names[0])
     generator = checks.as_generator(seed)
     sources = _split(rows, validation, settings, generator)
@@ -194,6 +201,7 @@ def grow(
     validation: Data | None = None,
     weights: Data | None = None,
     *,
+    groups: Any = None,
     supports: Supports = None,
     tails: DeclaredTails = None,
     parents: checks.Parents = None,
@@ -207,6 +215,7 @@ def grow(
         context: As for ``train``.
         validation: As for ``train``.
         weights: As for ``train``.
+        groups: As for ``train``.
         supports: The supports of the new columns.
         tails: Their declared tails, as for ``fit``.
         parents: ``{new column: its parents}``, or ``"auto"``. By default all earlier columns.
@@ -219,9 +228,11 @@ def grow(
         3
     """
     _check_flow(flow)
+    x, validation, groups = _take_groups(x, validation, groups)
     x = checks.with_leading(x, "x", flow.names)
     context, validation = embed(flow, context, validation)
     rows = RowSource.checked(x, context, weights, (None, flow.context), (None, flow.context_names))
+    rows = rows.grouped(groups)
     new = range(flow.features, rows.widths[0])
     if flow.names and not rows.names[0]:  # an array's new columns are named by their indices
         names = checks.check_names([*flow.names, *new], "x", flow.features + len(new))
@@ -320,6 +331,19 @@ def _check_flow(flow: TriangularFlow) -> None:
             "model has train and grow as methods"
         )
     checks.check_device(flow.device)
+
+
+def _take_groups(x: Data, validation: Any, groups: Any) -> tuple[Data, Any, Any]:
+    """If ``groups`` names a column: the rows and any held-out ones without it, and its labels."""
+
+    def without_labels(rows: Any) -> Any:
+        has_labels = checks.is_column_name(groups) and groups in checks.column_labels(rows)
+        return checks.take_groups(rows, groups)[0] if has_labels else rows
+
+    if isinstance(validation, tuple):
+        validation = (without_labels(validation[0]), *validation[1:])
+    x, labels = checks.take_groups(x, groups)
+    return x, without_labels(validation), labels
 
 
 def _split(

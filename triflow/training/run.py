@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from tqdm.auto import tqdm
 
@@ -124,7 +123,6 @@ class Settings:
         rows: RowSource,
         validation: Data | RowSource | None,
         generator: torch.Generator,
-        groups: np.ndarray | None = None,
     ) -> Split:
         """Rows are held out unless every phase has a committee, whose folds do that work."""
         phases = phases_of(self.schedule)
@@ -139,7 +137,7 @@ class Settings:
         critics = critics if games and not self.penalty else 1
         # A restart is held against the old layer, which has seen the folds.
         folds_suffice = len(games) == len(phases) and not any(phase.restart for phase in games)
-        return split(rows, validation, generator, critics, folds_suffice, groups)
+        return split(rows, validation, generator, critics, folds_suffice)
 
     def check_memory(
         self, labels: Sequence[Any], weights: int, device: torch.device, critics: int = 1

@@ -39,6 +39,15 @@ class Split(NamedTuple):
     validation: RowSource | None
     folds: Folds
 
+    def keeping(self, usable: np.ndarray) -> "Split":
+        """Only the rows that are marked, among all that the sources read from."""
+        kept = usable[self.training.index.numpy()]
+        validation = self.validation
+        if validation and (held_out := usable[validation.index.numpy()]).any():
+            validation = validation.subset(held_out)
+        folds = self.folds._replace(of_rows=self.folds.of_rows[torch.from_numpy(kept)])
+        return Split(self.training.subset(kept), validation, folds)
+
 
 def split(
     rows: RowSource,
@@ -46,24 +55,21 @@ def split(
     generator: torch.Generator,
     critics: int,
     folds_suffice: bool,
-    groups: np.ndarray | None = None,
 ) -> Split:
-    """``groups`` numbers the groups of rows that must stay together, for all of ``rows.x``."""
+    """The rows of a group stay together, in one fold or among the validation rows."""
     training, held_out = rows, None
     if validation is not None or critics == 1 or not folds_suffice:
-        training, held_out = hold_out(rows, validation, generator, groups)
-    own = None if groups is None else groups[training.index]
-    folds = _folds(training, critics, generator, own)
+        training, held_out = hold_out(rows, validation, generator)
+    folds = _folds(training, critics, generator)
     if held_out is None and folds.critics == 1:  # the rows are all one record
-        return split(rows, None, generator, 1, False, groups)
+        return split(rows, None, generator, 1, False)
     return Split(training, held_out, folds)
 
 
-def _folds(
-    rows: RowSource, critics: int, generator: torch.Generator, groups: np.ndarray | None
-) -> Folds:
+def _folds(rows: RowSource, critics: int, generator: torch.Generator) -> Folds:
     if critics == 1:
         return Folds.none(len(rows))
+    groups = rows.row_groups
     records = _records(rows) if groups is None else torch.from_numpy(groups)
     _, records, sizes = records.unique(return_inverse=True, return_counts=True)
     spared = torch.from_numpy(_in_small_clusters(rows)) & (groups is None)
@@ -91,7 +97,6 @@ def hold_out(
     rows: RowSource,
     validation: Data | RowSource | None,
     generator: torch.Generator,
-    groups: np.ndarray | None = None,
 ) -> tuple[RowSource, RowSource]:
     """The training rows and the validation rows."""
     if isinstance(validation, RowSource):
@@ -107,7 +112,7 @@ def hold_out(
         return rows, RowSource.checked(x, context, None, rows.widths, rows.names, arguments)
 
     count = max(round(share * len(rows)), 1)
-    if groups is None:
+    if (groups := rows.row_groups) is None:
         spared = _in_small_clusters(rows)
         drawn = rows.choose(count + int(spared.sum()), generator)
         drawn = drawn[~spared[drawn.numpy()]]
@@ -123,6 +128,8 @@ def hold_out(
 def _whole_groups(groups: np.ndarray, count: int, generator: torch.Generator) -> np.ndarray:
     """The mask of random groups with about ``count`` rows, or else of the smallest group."""
     sizes = np.bincount(groups)
+    if len(sizes) < 2:
+        raise ValueError("all rows are in one group, so none can be held out; check groups")
     order = torch.randperm(len(sizes), generator=generator).numpy()
     order = order[sizes[order] <= max(count, sizes.min())]
     taken = abs(sizes[order].cumsum() - count).argmin() + 1

@@ -24,8 +24,8 @@ def broken_shares(schema: Schema, real: pd.DataFrame, generated: pd.DataFrame) -
             own = Part(name, len(column.levels), pool=column.pool_code)
         parts += [own] * column.size
     table = Table.checked(real, None, None, None)
-    owners = table.people(schema.columns).owners
-    sample = Sample(seen[:, possible], table.weights > 0, table.weights, owners)
+    persons = table.people(schema.columns).persons
+    sample = Sample(seen[:, possible], table.weights > 0, table.weights, persons)
     survey = Survey(schema, parts, sample, 0, {})
     search, values = Search(survey, Precedence([], {}), Wishes(), real), schema.encode(generated)
     shares: dict[str, float] = {}

@@ -9,10 +9,9 @@ import pandas as pd
 
 from triflow.tables.rules.kinds import Bins, Lookup
 from triflow.tables.rules.linear import Linear
-from triflow.tables.rules.survey import EVIDENCE, Survey, count_holders
+from triflow.tables.rules.survey import EVIDENCE, Survey
 from triflow.tables.rules.wording import SECONDS
 from triflow.tables.text import FEWEST_ROWS_TO_NAME
-from triflow.training.recipe import MOST_COPIES
 
 _FIRST_ROWS = 200
 _MOST_EDGES = 20_000
@@ -57,7 +56,7 @@ def keys_of(survey: Survey, name: Any) -> Iterator[Key]:
 def find_lookups(
     survey: Survey, key: Key, targets: list[int], declared: bool = False
 ) -> list[Lookup]:
-    """A code gets an entry only if several people or rows hold it, or that would copy a row."""
+    """A code gets an entry only if five persons hold it, or that would copy one."""
     codes, count = key.codes[key.bins.at(survey.values)], key.codes.max() + 1
     rows = np.flatnonzero(codes >= 0)
     example = np.zeros(count, dtype=int)
@@ -70,10 +69,8 @@ def find_lookups(
     parts = np.array(targets, dtype=int)
     if not declared and not len(parts := agreeing(agreeing(parts, rows[:_FIRST_ROWS]), rows)):
         return []
-    holders, lookups = count_holders(codes, count, survey.sample.owners), []
+    holders, lookups = survey.persons.count(codes, count), []
     shared = holders >= FEWEST_ROWS_TO_NAME
-    if survey.records is not None:  # copies of one record are no company for it
-        shared &= (count_holders(codes, count, survey.records) > 1) | (holders > MOST_COPIES)
     for part in parts.tolist():
         entries, listed = survey.values[part, example], shared
         if declared:

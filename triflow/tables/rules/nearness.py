@@ -15,7 +15,6 @@ from triflow.tables.rules.survey import (
     Precedence,
     Survey,
     correlations,
-    count_holders,
     entropy,
     resolution,
 )
@@ -27,6 +26,7 @@ LEAST_GAIN = 2.0  # nats; below this, the regression on levels does as well, and
 _TERM_COST = 0.15  # nats that each further term must gain
 _PARTNERS = 8  # the most correlated columns, among which a base is sought
 _MOST_GROUPINGS = 20
+_SPIKE = 5  # times the rows of the next commonest value
 
 
 def find_near(
@@ -52,14 +52,32 @@ def find_near(
         found = [near_to(survey, name, base) for base in bases]
         options += found if own.is_time else [*found, *_groupings(survey, name)]
     chosen: dict[Any, Near] = {}
-    for near in sorted(options, key=lambda near: -near.evidence):
+    options = [near for near in options if near.evidence >= LEAST_GAIN]
+    options.sort(key=lambda near: (_loses_a_point_mass(survey, near), -near.evidence))
+    for near in options:
         target, *sources = near.names(survey)
-        if near.evidence < LEAST_GAIN or target in chosen or not precedence.allows(target, sources):
+        if target in chosen or not precedence.allows(target, sources):
             continue
         if not _hurts(survey, near):
             precedence.add(target, sources)
             chosen[target] = near
     return [*chosen.values()]
+
+
+def _loses_a_point_mass(survey: Survey, near: Near) -> bool:
+    """Whether its column has a value far commoner than any other, that the base hits only by luck.
+
+    A balance is 0 where the payments equal the loan exactly, which no law of the payments gives. A
+    total is 0 where its terms all are, and that is learned.
+    """
+    values = survey.quantities[near.target].values
+    distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
+    if near.group or len(counts) < 2 or counts.max() < _SPIKE * np.sort(counts)[-2]:
+        return False
+    at_spike = survey.values[:, values == distinct[counts.argmax()]]
+    mixed = np.random.default_rng(0).permuted(at_spike, axis=1)
+    real, by_luck = (survey.at(near.linear, rows, skip_missing=True) for rows in (at_spike, mixed))
+    return bool(np.isclose(real, by_luck).mean() < 0.5)
 
 
 def _hurts(survey: Survey, near: Near) -> bool:
@@ -76,7 +94,7 @@ def _hurts(survey: Survey, near: Near) -> bool:
     if step := float(target.step * target.linear.scale):
         bases = (bases / step).round() * step
     rows = np.flatnonzero(survey.sample.training & ~np.isnan(target.values))
-    persons = rows if survey.witnesses is None else survey.witnesses[rows]
+    persons = survey.persons.numbers(len(bases))[rows]
     return hurts_held_out_rows(survey.values[part, rows], bases[rows], bool(step), persons)
 
 
@@ -108,13 +126,14 @@ def grouped_by(survey: Survey, name: Any, part: int) -> Near:
     step = float(own.step * own.linear.scale)
     shifts = np.full(bins.size, values[states >= 0].mean())
     order = np.lexsort((values, states))
-    groups = np.split(values[order], states[order].searchsorted(np.arange(bins.size)))[1:]
-    for state in np.flatnonzero(
-        count_holders(states, bins.size, survey.witnesses) >= FEWEST_ROWS_TO_NAME
-    ):
-        group = groups[state]
-        shared = (group == group[len(group) // 2]).sum() >= max(len(group) / 2, FEWEST_ROWS_TO_NAME)
-        shifts[state] = group[len(group) // 2] if shared else group.mean()
+    rows_of_state = np.split(order, states[order].searchsorted(np.arange(bins.size)))[1:]
+    for state in np.flatnonzero(survey.persons.count(states, bins.size) >= FEWEST_ROWS_TO_NAME):
+        rows = rows_of_state[state]
+        median = values[rows[len(rows) // 2]]
+        at_median = values[rows] == median
+        holders = survey.persons.take(rows).count(at_median - 1, 1)[0]
+        shared = at_median.mean() >= 0.5 and holders >= FEWEST_ROWS_TO_NAME
+        shifts[state] = median if shared else values[rows].mean()
     shifts = (shifts / step).round() * step if step else shifts
     distances = (values - shifts[states])[states >= 0] / float(own.linear.scale)
     left = entropy(distances, resolution(own)) + levels / len(distances)

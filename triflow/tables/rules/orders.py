@@ -17,7 +17,6 @@ from triflow.tables.rules.survey import (
     Quantity,
     Survey,
     correlations,
-    count_holders,
 )
 from triflow.tables.rules.wording import SECONDS
 from triflow.tables.text import FEWEST_ROWS_TO_NAME
@@ -84,12 +83,12 @@ def _lower_edge(survey: Survey, linear: Linear, shuffled: np.ndarray) -> Order |
     present, chance = ~np.isnan(values), survey.at(linear, shuffled)
     if present.sum() < 2 * EVIDENCE or (chance < (least := values[present].min())).sum() < EVIDENCE:
         return None
-    # Rows in which all are 0 tie at the edge, but say nothing of it. A witness counts once.
+    # Rows in which all are 0 tie at the edge, but say nothing of it. A person counts once.
     rows = np.flatnonzero(present & np.any([own.values != 0 for own in members], 0))
     rows = rows[values[rows].argsort()]
     total = len(rows)
-    if survey.witnesses is not None:
-        rows = rows[np.sort(np.unique(survey.witnesses[rows], return_index=True)[1])]
+    for numbers in survey.persons.numberings:
+        rows = rows[np.sort(np.unique(numbers[rows], return_index=True)[1])]
     if len(rows) < EVIDENCE:
         return None
     step = min(float(own.step) for own in members)
@@ -100,7 +99,7 @@ def _lower_edge(survey: Survey, linear: Linear, shuffled: np.ndarray) -> Order |
     flat = along and wider.sharpness >= max(_FLAT * wider.rows, 2 * _SHARP) and edge.sharpness > 1
 
     bound, risk = Fraction(0), 0.0
-    holders = count_holders(np.where(values == least, 0, -1), 1, survey.witnesses)[0]
+    holders = survey.persons.count(np.where(values == least, 0, -1), 1)[0]
     if (flat or (along and edge.sharpness >= _SHARP)) and holders >= FEWEST_ROWS_TO_NAME:
         scale = survey.in_parts(linear).scale
         bound = round(least * scale) / scale if step else Fraction(least)

@@ -11,7 +11,7 @@ from triflow.tables.grids import FEW_VALUES
 from triflow.tables.numbers import NumberColumn
 from triflow.tables.rules.kinds import Bins, Pairs
 from triflow.tables.rules.linear import Linear
-from triflow.tables.rules.survey import EVIDENCE, Survey, count_holders
+from triflow.tables.rules.survey import EVIDENCE, Survey
 from triflow.tables.text import FEWEST_ROWS_TO_NAME
 
 _HEAP = 0.05  # of the rows; a least or greatest value with so many is a state of its own
@@ -37,15 +37,17 @@ def side_of(survey: Survey, part: int, holes_only: bool = False) -> Side:
     if known.levels and not holes_only:
         edges = np.arange(1.0, known.levels)
     elif isinstance(survey.schema.columns[name], NumberColumn) and not holes_only:
-        distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
+        present = ~np.isnan(values)
+        distinct, counts = survey.persons.take(present).count_values(values[present])
         if len(distinct) <= FEW_VALUES:
             edges = distinct[counts >= FEWEST_ROWS_TO_NAME][1:]
         else:
-            heaped = counts[[0, -1]] >= max(_HEAP * len(values), FEWEST_ROWS_TO_NAME)
+            shares = (values[:, None] == distinct[[0, -1]]).mean(0)
+            heaped = (shares >= _HEAP) & (counts[[0, -1]] >= FEWEST_ROWS_TO_NAME)
             edges = np.array([np.nextafter(distinct[0], np.inf), distinct[-1]])[heaped]
     bins = Bins(Linear.of(part), edges)
     states = bins.at(survey.values)
-    named = count_holders(states, bins.size, survey.witnesses) >= FEWEST_ROWS_TO_NAME
+    named = survey.persons.count(states, bins.size) >= FEWEST_ROWS_TO_NAME
     named[-1] &= part == survey.schema.parts[name][0]  # a column's first part says if it is missing
     if known.pool is not None and not holes_only:
         named[known.pool] = False  # it stands for unseen categories too
@@ -100,9 +102,8 @@ def has_gaps(rule: Pairs, side: int) -> bool:
 
 def _count(survey: Survey, first: Side, second: Side) -> np.ndarray:
     shape = first.bins.size, second.bins.size
-    return count_holders(
-        first.states * shape[1] + second.states, shape[0] * shape[1], survey.witnesses
-    ).reshape(shape)
+    cells = first.states * shape[1] + second.states
+    return survey.persons.count(cells, shape[0] * shape[1]).reshape(shape)
 
 
 def _barred(survey: Survey, first: Side, second: Side) -> Pairs | None:

@@ -13,6 +13,7 @@ from triflow.tables.column_types import MOST_LOGITS
 from triflow.tables.columns import Column
 from triflow.tables.numbers import NumberColumn
 from triflow.tables.parts import Part
+from triflow.tables.persons import Persons
 from triflow.tables.rules.kinds import Formula, Near, Order, Pairs
 from triflow.tables.rules.pairs import has_gaps
 from triflow.tables.rules.search import Search
@@ -30,7 +31,7 @@ def recoded(
             time = dataclasses.replace(time, calendar=calendar)
             found[name] = time, time.parts(time.wall_clock(dtypes.plain(frame[name]).dropna()))
     for name in {*_codes(search)} - {*settled}:
-        found[name] = fit_categories(name, dtypes.plain(frame[name]), None, False, None)
+        found[name] = fit_categories(name, dtypes.plain(frame[name]), None, False, Persons())
     return found
 
 

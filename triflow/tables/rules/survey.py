@@ -3,18 +3,15 @@
 import math
 from collections.abc import Collection, Iterable, Mapping
 from fractions import Fraction
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from triflow.columns import ColumnType
 from triflow.tables.categories import CategoryColumn
 from triflow.tables.column_types import Sample
 from triflow.tables.numbers import NumberColumn
 from triflow.tables.parts import Part
-from triflow.tables.people import count_owners
 from triflow.tables.rules.linear import Linear
 from triflow.tables.schema import Schema
 from triflow.tables.times import TimeColumn
@@ -91,6 +88,7 @@ class Survey:
     ) -> None:
         self.schema, self.parts, self.sample, self.first = schema, parts, sample, first
         self.values, self.carried = sample.values, {*range(first)} - {*old}
+        self.persons = sample.persons
         self.owner = {part: name for name, own in schema.parts.items() for part in own}
         self.hidden = self.carried | {part for part, own in old.items() if not own.stepped}
         self.hidden |= {part for part in self.owner if parts[part].private}
@@ -131,23 +129,6 @@ class Survey:
             values[own] = self.values[own][:, self.rng.permutation(values.shape[1])]
         return values
 
-    @cached_property
-    def records(self) -> np.ndarray | None:
-        """A number for each distinct row, if rows repeat that could not match by chance."""
-        records = pd.factorize(
-            pd.util.hash_pandas_object(pd.DataFrame(self.values.T), index=False)
-        )[0]
-        if (count := records.max() + 1) == len(records):
-            return None
-        numbers = (own.values for own in self.quantities.values() if own.family != FLAG)
-        choices = sum(math.log(len(np.unique(own))) for own in numbers)
-        return records if choices > 1.9 * math.log(count) else None
-
-    @property
-    def witnesses(self) -> np.ndarray | None:
-        """Rows with the same number are one piece of evidence: one person's, or copies."""
-        return self.records if self.sample.owners is None else self.sample.owners
-
     def _quantity(self, name: Any) -> Quantity | None:
         column, own = self.schema.columns[name], self.schema.parts[name]
         family: Any = NUMBER
@@ -180,12 +161,6 @@ class Survey:
         if len(values) and values.min() < values.max():
             return Linear.of(part)
         return Linear({}, Fraction(values[0] if len(values) else 0))
-
-
-def count_holders(codes: np.ndarray, count: int, holders: np.ndarray | None) -> np.ndarray:
-    """How many holders, or else rows, have each of ``count`` codes. Those below 0 have none."""
-    found = np.bincount(codes[codes >= 0]) if holders is None else count_owners(codes, holders)
-    return np.pad(found, (0, count - len(found)))
 
 
 def entropy(values: np.ndarray, step: float) -> float:

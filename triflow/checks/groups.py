@@ -1,0 +1,40 @@
+"""Labels that say which rows belong together, as one person's do."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from triflow.checks.names import as_name, names_of
+
+
+def is_column_name(groups: Any) -> bool:
+    """Whether ``groups`` names a column, and is not itself a label for each row."""
+    return isinstance(groups, str | int | np.integer) and not isinstance(groups, bool)
+
+
+def as_groups(groups: Any, rows: int, argument: str = "groups") -> np.ndarray:
+    """A number from 0 for each row's group. A row without a label is a group by itself."""
+    labels = np.asarray(groups)
+    if labels.shape not in ((rows,), (rows, 1)):
+        raise ValueError(
+            f"{argument} must be a column's name, or a label for each of the {rows:,} rows, but "
+            f"it has shape {labels.shape}"
+        )
+    numbers = pd.factorize(labels.ravel())[0]
+    unlabelled = numbers < 0
+    numbers[unlabelled] = numbers.max(initial=-1) + 1 + np.arange(unlabelled.sum())
+    return numbers
+
+
+def take_groups(x: Any, groups: Any, argument: str = "x") -> tuple[Any, Any]:
+    """The rows without the column that ``groups`` names, and its labels; or else both."""
+    if not is_column_name(groups):
+        return x, groups
+    names = names_of(x, argument) or ()
+    if as_name(groups) not in names:
+        found = f"whose columns are {[*names]}" if names else "which has no column names"
+        raise ValueError(f"groups names {groups!r}, which is not in {argument}, {found}")
+    frame = x if isinstance(x, pd.DataFrame) else x.to_pandas()
+    column = frame.columns[names.index(as_name(groups))]
+    return frame.drop(columns=column), frame[column]

@@ -1,0 +1,62 @@
+"""Keep training from seeing whose rows a small pool of rare categories holds.
+
+A layer that learned the category "(other)" from one person would give that person's other cells
+with it. So in a pool of fewer than five persons, each row trains with a random row's category.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from triflow.flow import TriangularFlow
+from triflow.tables.codec import Codec
+from triflow.tables.persons import Persons
+from triflow.tables.schema import Schema
+from triflow.tables.text import FEWEST_ROWS_TO_NAME
+
+
+def hide_in_parts(
+    values: np.ndarray, codec: Codec, flow: TriangularFlow, persons: Persons
+) -> tuple[np.ndarray, np.ndarray]:
+    """The parts ``(parts, n)`` to train on, and which rows may be used.
+
+    Where a rule reads the column, another category could break it, so those rows are not used.
+    """
+    ruled: set[int] = set()
+    for column in flow.coordinates.mixed.values():
+        if column.relations:
+            ruled |= {codec.learned[c] for c in (column.column, *column.relations.sources)}
+    values, usable = values.copy(), np.ones(values.shape[1], dtype=bool)
+    for name, donors in _donors(codec.schema, values, persons):
+        (part,) = codec.schema.parts[name]
+        if part in ruled:
+            usable &= donors == np.arange(len(donors))
+        else:
+            values[part] = values[part, donors]
+    return values, usable
+
+
+def hide_in_frame(frame: pd.DataFrame, schema: Schema, persons: Persons) -> pd.DataFrame:
+    """The same for a context, which has no rules."""
+    frame = frame.copy()
+    for name, donors in _donors(schema, schema.encode(frame, "context"), persons):
+        frame[name] = frame[name].array.take(donors)
+    return frame
+
+
+def _donors(
+    schema: Schema, values: np.ndarray, persons: Persons
+) -> Iterator[tuple[Any, np.ndarray]]:
+    """Each column with a small pool, and for each row the one whose category it is to have."""
+    rng = np.random.default_rng(0)
+    for name, column in schema.columns.items():
+        if (pool := getattr(column, "pool_code", None)) is None:
+            continue
+        pooled = values[schema.parts[name][0]] == pool
+        members = persons.count(pooled - 1, 1)[0]
+        if 0 < members < FEWEST_ROWS_TO_NAME and not pooled.all():
+            donors = np.arange(len(pooled))
+            donors[pooled] = rng.choice(donors[~pooled], pooled.sum())
+            yield name, donors
