@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 _VECTORS = {"AVX2": "avx2", "AVX512": "avx512"}
+_REINSTALL = "install triflow-torch again, with `pip install .` in its clone"
 
 
 class Kernels(NamedTuple):
@@ -27,11 +28,11 @@ def find_kernels() -> Kernels | str:
         return "TRIFLOW_KERNELS is off"
     found = importlib.util.find_spec("triflow.native._kernels")
     if not found or not found.origin:
-        return "its kernels were not built; install triflow again where gcc or clang is present"
+        return f"its kernels were not built; with gcc or clang present, {_REINSTALL}"
     try:
         library = ctypes.CDLL(found.origin)
     except OSError as error:
-        return f"its kernels cannot be loaded ({error}); install triflow again"
+        return f"its kernels cannot be loaded ({error}); {_REINSTALL}"
     return Kernels(library, _VECTORS.get(torch.backends.cpu.get_cpu_capability(), "default"))
 
 
