@@ -6,6 +6,8 @@ import sys
 
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 import torch
 from helpers import banana, random_flow, score, scramble, seeded
@@ -109,7 +111,12 @@ def test_it_learns_as_the_generator_of_a_users_gan():
 @pytest.mark.parametrize("kind", [FlowDensity, FlowRegressor, FlowClassifier])
 def test_an_estimator_passes_scikit_learns_checks(kind):
     results = check_estimator(
-        kind(steps=1, objective="likelihood", hidden_features=(4,)), on_skip=None
+        kind(steps=1, objective="likelihood", hidden_features=(4,)),
+        expected_failed_checks={
+            "check_sample_weight_equivalence_on_dense_data": "It leaves nine rows, and wants "
+            "random batches to give the same fit to seven digits."
+        },
+        on_skip=None,
     )
     assert sum(result["status"] == "passed" for result in results) > 30
 
@@ -126,6 +133,47 @@ def test_the_predictors_find_known_laws_from_a_frame_with_categories_and_holes()
     labels = np.where(rng.logistic(size=2000) < means, "no", "yes")
     classifier = FlowClassifier(steps=20).fit(X, labels)
     assert abs(classifier.predict_proba(X)[:, 0] - stats.logistic.cdf(means)).mean() < 0.04
+
+
+def test_the_estimators_fit_the_weighted_law():
+    # Weights of exp(y) move a standard normal's mean to 1.
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(4000, 1)), rng.normal(size=4000)
+    weights, options = np.exp(y), {"steps": 20, "objective": "likelihood"}
+    regressor = FlowRegressor(**options).fit(X, y, sample_weight=weights)
+    assert regressor.predict(X[:100]).mean() == pytest.approx(1, abs=0.1)
+    density = FlowDensity(**options).fit(y[:, None], sample_weight=weights)
+    assert density.score(y[:, None], sample_weight=weights) == pytest.approx(
+        -stats.norm.entropy(), abs=0.08
+    )
+    labels = np.digitize(y, [-2, 0])
+    classifier = FlowClassifier(**options).fit(X, labels, sample_weight=weights * (labels > 0))
+    below = stats.norm.cdf(-1) - stats.norm.cdf(-3)
+    assert classifier.predict_proba(X).mean(0) == pytest.approx([0, below, 1 - below], abs=0.03)
+
+
+@pytest.mark.parametrize("kind", [pl.String, pl.Categorical, pl.Enum(["S", "M", "L"])], ids=str)
+def test_a_polars_frame_gives_the_predictions_of_a_pandas_one(kind):
+    rng = np.random.default_rng(0)
+    columns = {"size": rng.choice(["S", "M", "L", None], 200).tolist(), "x": [None, *range(199)]}
+    X, y = pd.DataFrame(columns), rng.normal(size=200)
+    if isinstance(kind, pl.Enum):
+        X = X.astype({"size": pd.CategoricalDtype(["S", "M", "L"], ordered=True)})
+    polar = pl.DataFrame(columns).cast({"size": kind})
+    expected = FlowRegressor(steps=2, objective="likelihood").fit(X, y).predict(X)
+    found = FlowRegressor(steps=2, objective="likelihood").fit(polar, y).predict(polar)
+    np.testing.assert_allclose(found, expected)
+
+
+def test_an_enum_comes_back_with_all_its_levels_in_their_order():
+    sizes = pl.Series(["L", "S", "L", None] * 10, dtype=pl.Enum(["S", "M", "L"]))
+    frame = pl.DataFrame({"size": sizes, "x": np.arange(40) % 7})
+    model = triflow.fit_table(frame, steps=2, progress=False)
+    for rows in (model.sample(50, seed=0), model.impute(frame, seed=0)):
+        drawn = pa.array(rows["size"]).to_pandas()
+        assert drawn.dtype == pd.CategoricalDtype(["S", "M", "L"], ordered=True)
+        assert set(drawn.dropna()) == {"S", "L"}
+        assert pl.from_pandas(rows, schema_overrides=frame.schema).schema == frame.schema
 
 
 def test_pyro_takes_the_distribution_as_a_prior_and_as_a_guide():

@@ -17,7 +17,7 @@ from triflow.checks import Data, Parents
 from triflow.flow import Conditional
 from triflow.flow.config import Supports
 from triflow.rows import FEWEST_ROWS
-from triflow.tables import Number, fit_table
+from triflow.tables import Number, dtypes, fit_table
 from triflow.training import fit
 from triflow.training.recipe import LEARNING_RATE
 
@@ -48,13 +48,14 @@ class FlowDensity(DensityMixin, BaseEstimator):
         self.supports, self.order, self.parents = supports, order, parents
         self.random_state = random_state
 
-    def fit(self, X: Data, y: None = None) -> "FlowDensity":
-        """Fit the rows ``(n, d)``."""
+    def fit(self, X: Data, y: None = None, sample_weight: Any = None) -> "FlowDensity":
+        """Fit the rows ``(n, d)``. Only the ratios of their weights matter."""
         X = validate_data(self, X, dtype=np.float64, ensure_min_samples=FEWEST_ROWS)
         options = self.get_params(deep=False)
         if hasattr(self, "feature_names_in_"):
             X = pd.DataFrame(X, columns=self.feature_names_in_)
         seed = _seed(options.pop("random_state"))
+        options["weights"] = _weights(sample_weight, X)
         # In float64 a row's score does not depend on the rows that it is scored with.
         self.flow_ = fit(X, seed=seed, progress=False, distributed=False, **options).double()
         if self.flow_.history and self.flow_.history.interrupted:  # or a search would go on
@@ -67,9 +68,14 @@ class FlowDensity(DensityMixin, BaseEstimator):
         check_is_fitted(self)
         return self.flow_.log_prob(validate_data(self, X, dtype=np.float64, reset=False)).numpy()
 
-    def score(self, X: Data, y: None = None) -> float:
+    def score(self, X: Data, y: None = None, sample_weight: Any = None) -> float:
         """The mean log density of the rows."""
-        return float(self.score_samples(X).mean())
+        scores = self.score_samples(X)
+        weights = _weights(sample_weight, scores, fewest=1)
+        if weights is None:
+            return float(scores.mean())
+        counted = weights > 0  # A row that does not count may have -inf.
+        return float(np.average(scores[counted], weights=weights[counted]))
 
     def sample(self, n_samples: int = 1, random_state: Any = None) -> np.ndarray:
         """Draws ``(n_samples, d)``."""
@@ -96,7 +102,7 @@ class _Predictor(BaseEstimator):
         tags.input_tags.allow_nan = True
         return tags
 
-    def _fit(self, context: pd.DataFrame, y: np.ndarray, kind: Any) -> None:
+    def _fit(self, context: pd.DataFrame, y: np.ndarray, kind: Any, sample_weight: Any) -> None:
         check_consistent_length(context, y)
         options = self.get_params(deep=False)
         seed = _seed(options.pop("random_state"))
@@ -108,6 +114,7 @@ class _Predictor(BaseEstimator):
             seed,
             False,
             context=context,
+            weights=_weights(sample_weight, y),
             kinds=kinds | {name: kind},
             distributed=False,
             **options,
@@ -124,6 +131,7 @@ class _Predictor(BaseEstimator):
         context = self._context(X, reset=False)
         return self.model_.conditional(next(iter(self.model_.schema.columns)), context=context)
 
+    @dtypes.takes_frames
     def _context(self, X: Any, reset: bool) -> pd.DataFrame:
         mixed = isinstance(X, pd.DataFrame) and any(own.kind not in "iuf" for own in X.dtypes)
         rules = {
@@ -151,9 +159,10 @@ class FlowRegressor(RegressorMixin, _Predictor):
         model_: The fitted ``TableModel`` of y, with X as its context.
     """
 
-    def fit(self, X: Any, y: Any) -> "FlowRegressor":
-        """Fit y given X."""
-        self._fit(self._context(X, reset=True), self._target(y, np.float64), Number())
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "FlowRegressor":
+        """Fit y given X. Only the ratios of the rows' weights matter."""
+        context = self._context(X, reset=True)
+        self._fit(context, self._target(y, np.float64), Number(), sample_weight)
         return self
 
     def predict(self, X: Any) -> np.ndarray:
@@ -175,22 +184,38 @@ class FlowClassifier(ClassifierMixin, _Predictor):
         model_: The fitted ``TableModel`` of their places in that order, with X as its context.
     """
 
-    def fit(self, X: Any, y: Any) -> "FlowClassifier":
-        """Fit y given X."""
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "FlowClassifier":
+        """Fit y given X. Only the ratios of the rows' weights matter."""
         context, y = self._context(X, reset=True), self._target(y, None)
         check_classification_targets(y)
         self.classes_, codes = np.unique(y, return_inverse=True)
-        self._fit(context, codes, "category")
+        self._fit(context, codes, "category", sample_weight)
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """``(n, classes)``."""
-        return self._law(X).probabilities().to_numpy(copy=True)
+        chances = self._law(X).probabilities()
+        # The model lacks a class whose rows all had weight zero.
+        return chances.reindex(columns=range(len(self.classes_)), fill_value=0).to_numpy(copy=True)
 
     def predict(self, X: Any) -> np.ndarray:
         """Each row's likeliest class."""
         places = self.predict_proba(X).argmax(1)
         return self.classes_[places]
+
+
+def _weights(sample_weight: Any, rows: Any, fewest: int = FEWEST_ROWS) -> np.ndarray | None:
+    if sample_weight is None:
+        return None
+    weights = check_array(sample_weight, ensure_2d=False, dtype=float, input_name="sample_weight")
+    if weights.shape != (len(rows),):
+        raise ValueError(f"sample_weight must have the shape {(len(rows),)}, not {weights.shape}")
+    if (count := np.count_nonzero(weights)) < fewest:
+        raise ValueError(
+            f"sample_weight is zero in all but {count} rows; {fewest} are needed, of any class or "
+            "value"
+        )
+    return weights
 
 
 def _seed(random_state: Any) -> int:

@@ -51,7 +51,8 @@ def plain(cells: pd.Series) -> pd.Series:
     if not isinstance(cells.dtype, pd.ArrowDtype):
         return cells
     array = pa.array(cells.array)
-    if kinds.is_dictionary(array.type):
+    # An ordered dictionary, such as a Polars Enum, becomes an ordered categorical.
+    if kinds.is_dictionary(array.type) and not array.type.ordered:
         array = array.cast(array.type.value_type)
     return from_arrow(array).set_axis(cells.index)
 
