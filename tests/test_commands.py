@@ -4,6 +4,7 @@ import base64
 import csv
 import io
 import re
+import signal
 import subprocess
 import sys
 from html.parser import HTMLParser
@@ -15,6 +16,7 @@ import pytest
 from test_tables import ODD_WORDS, shop
 
 import triflow
+from triflow import files
 from triflow.cli import commands, main
 from triflow.demo.penguins import load_penguins
 from triflow.tables import TableModel, read_table
@@ -91,7 +93,8 @@ def test_standard_input_gives_the_files_model(monkeypatch):
     )
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(european.encode())))
     assert main(["fit", "-", "-o", "piped", "--steps", "20", "--kind", "price=number:0:50"]) == 0
-    assert Path("piped").read_bytes() == Path("model").read_bytes()
+    piped, plain = (triflow.load(name).sample(50, seed=0) for name in ("piped", "model"))
+    pd.testing.assert_frame_equal(piped, plain)
 
 
 def test_info_shows_what_was_inferred(capsys):
@@ -170,3 +173,29 @@ def test_impute_fills_the_holes_and_changes_no_other_cell(options, capsys):
     assert filled.notna().all(axis=None)
     assert filled.where(rows.notna()).astype({"price": float}).equals(rows.astype({"price": float}))
     assert f"Filled {rows.isna().sum().sum()} of" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["SIGHUP", "SIGTERM"])
+def test_a_signal_while_writing_leaves_no_temporary_file(name, tmp_path):
+    (path := tmp_path / "kept.csv").write_text("earlier")
+    # The module is run alone, since importing the package would take seconds.
+    program = (
+        "import runpy, signal, sys\n"
+        f"signal.signal(signal.{name}, signal.SIG_DFL)\n"
+        "with runpy.run_path(sys.argv[1])['replacing'](sys.argv[2]):\n"
+        f"    signal.raise_signal(signal.{name})\n"
+    )
+    ended = subprocess.run([sys.executable, "-c", program, files.__file__, path], check=False)
+    assert ended.returncode == -getattr(signal, name)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
+
+
+def test_a_hangup_that_is_ignored_does_not_stop_the_writing(tmp_path):
+    previous = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        with files.replacing(tmp_path / "new") as file:
+            signal.raise_signal(signal.SIGHUP)
+            file.write(b"whole")
+    finally:
+        signal.signal(signal.SIGHUP, previous)
+    assert (tmp_path / "new").read_bytes() == b"whole"

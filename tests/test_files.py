@@ -1,10 +1,12 @@
 """Files as people save them give the clean table, or an error that names the option."""
 
+import datetime
 import gzip
 import io
 import os
 import threading
 import unicodedata
+import zipfile
 from decimal import Decimal
 
 import numpy as np
@@ -12,6 +14,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import xlsxwriter
 
 from triflow.tables import read_table
 from triflow.tables.writing import write_table
@@ -62,7 +65,27 @@ CASES = {
     "plain": (CLEAN.encode(), None, {}),
     "byte order mark": (CLEAN.encode("utf-8-sig"), None, {}),
     "windows lines": (CLEAN.replace("\n", "\r\n").encode(), None, {}),
-    "empty rows": (lines("", HEADER, "", *ROWS[:9], ",,,", *ROWS[9:], "", " "), None, {}),
+    "empty rows": (lines("", ",,,", HEADER, "", *ROWS[:9], " ", *ROWS[9:], "", " "), None, {}),
+    "padded end": (lines(HEADER, *ROWS, ",,,", ",,,", ""), None, {}),
+    "old mac lines": (CLEAN.replace("\n", "\r").encode(), None, {}),
+    "all in quotes": (FRAME.to_csv(index=False, quoting=1).encode(), None, {}),
+    "spaces before quotes": (CLEAN.replace(',"', ', "').encode(), None, {}),
+    "padded with NUL": (CLEAN.replace("NA,", "NA\0\0,", 1).encode() + b"\0\0", None, {}),
+    "some trailing separators": (lines(HEADER, *ROWS[:9], ROWS[9] + ",,", *ROWS[10:]), None, {}),
+    "another alphabet's separator": (
+        FRAME.to_csv(index=False, sep="¦").encode(),
+        None,
+        {"separator": "¦"},
+    ),
+    "text after a quote": (CLEAN.replace('"a, b"', '"a" b').encode(), "line 5", None),
+    "cut off in quotes": (lines("a,b", "1,x", '2,"y'), "line 3", None),
+    "hexadecimal": (with_cell("count", "0x10"), "row 6 has '0x10'", None),
+    "no such day": (with_cell("when", "2020-04-31"), "'when'.*no format", None),
+    "stray after blank lines": (
+        with_cell("count", "many").replace(b"\n", b"\n\n"),
+        "row 11 ",
+        None,
+    ),
     "trailing separator": (lines(*(row + "," for row in (HEADER, *ROWS))), None, {}),
     "the same below the header": (lines(HEADER, *(row + "," for row in ROWS)), None, {}),
     "row numbers": (FRAME.to_csv().encode(), None, {}),
@@ -268,3 +291,141 @@ def test_an_input_that_is_not_what_its_name_says_is_refused(name, tmp_path):
     (tmp_path / name).write_text(CLEAN, "utf-8")
     with pytest.raises(ValueError, match=r"cannot be (read|unpacked) as"):
         read_table(tmp_path / name)
+
+
+@pytest.mark.parametrize("suffix", ["csv", "tsv", "xlsx"])
+@pytest.mark.parametrize("columns", [["size", "word"], ["size"], ["word"]], ids=str)
+def test_a_record_whose_cells_are_all_missing_is_kept(suffix, columns, tmp_path):
+    frame = pd.DataFrame({"size": [0, 1.5, 0, 0, 2.5, 4.5], "word": [*"--a-bc"]})[columns]
+    frame = frame.mask(frame.isin([0, "-"]))
+    if suffix == "xlsx":
+        content = workbook(data=frame)
+    else:
+        frame = frame.reindex(range(8))
+        content = frame.to_csv(index=False, sep="\t" if suffix == "tsv" else ",").encode()
+    (path := tmp_path / f"data.{suffix}").write_bytes(content)
+    pd.testing.assert_frame_equal(read_table(path).reset_index(drop=True), frame)
+
+
+@pytest.mark.parametrize(
+    ("rows", "missing"),
+    [
+        (["a,b", "1,x", ",", "2,y"], [False, True, False]),
+        (["a,b", "1,x", "2,y", ","], [False, False, True]),
+        (["a", "1", "", "2"], [False, True, False]),
+        (["a", "1", "2", "", "", ""], [False, False]),
+        (["a\r\r", "1\r\r", "2"], [False, False]),
+    ],
+)
+def test_an_empty_record_among_complete_ones_is_kept(read, rows, missing):
+    assert read(*rows).a.isna().tolist() == missing
+
+
+def test_merged_cells_have_their_value_in_each_row_and_column(tmp_path):
+    with xlsxwriter.Workbook(path := tmp_path / "data.xlsx") as book:
+        sheet = book.add_worksheet()
+        sheet.merge_range("B2:D2", "Sales")
+        sheet.write_row("B3", ["region", "plan", "result"])
+        sheet.merge_range("B4:B5", "north")
+        sheet.merge_range("B7:B8", "south")
+        sheet.merge_range("C4:D4", 7)
+        sheet.write_column("C5", [1, 2, 3, 4])
+        sheet.write_column("D5", [5, 6, 8, 9])
+    frame = read_table(path)
+    assert frame.region.fillna("none").tolist() == ["north", "north", "none", "south", "south"]
+    assert frame.result.tolist() == [7, 5, 6, 8, 9]
+
+
+def test_merged_cells_of_an_open_document(tmp_path):
+    def cell(word, span=""):
+        content = f"<text:p>{word}</text:p>"
+        return f'<table:table-cell office:value-type="string" {span}>{content}</table:table-cell>'
+
+    rows = [
+        cell("shop") + cell("region"),
+        cell("a") + cell("north", 'table:number-rows-spanned="2"'),
+        cell("b") + "<table:covered-table-cell/>",
+        cell("c") + "<table:table-cell/>",
+    ]
+    spaces = " ".join(
+        f'xmlns:{name}="urn:oasis:names:tc:opendocument:xmlns:{name}:1.0"'
+        for name in ("office", "table", "text")
+    )
+    sheet = "".join(f"<table:table-row>{row}</table:table-row>" for row in rows)
+    with zipfile.ZipFile(path := tmp_path / "data.ods", "w") as archive:
+        archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        archive.writestr("META-INF/manifest.xml", "<manifest/>")
+        archive.writestr(
+            "content.xml",
+            f"<office:document-content {spaces}><office:body><office:spreadsheet>"
+            f'<table:table table:name="one">{sheet}</table:table>'
+            "</office:spreadsheet></office:body></office:document-content>",
+        )
+    assert read_table(path).region.fillna("none").tolist() == ["north", "north", "none"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "options"),
+    [
+        (["0 days 01:30:00", "1 days 13:30:00", "-1 days +23:00:00"], {}),
+        (["1:30:00", '"1 day, 13:30:00"', '"-1 day, 23:00:00"'], {}),
+        (["1:30:00", "37:30:00", "-1:00:00"], {}),
+        (["PT1H30M", "P1DT13H30M", "-PT3600S"], {}),
+        (["1:30", "37:30", "-1:00"], {"date_format": "%H:%M"}),
+        (["90:00", "2250:00", "-60:00"], {"date_format": "%M:%S"}),
+    ],
+    ids=["pandas", "python", "spreadsheet", "iso", "hours", "minutes"],
+)
+def test_durations_are_read(read, cells, options):
+    rows = ["x,y", *(f"{cell},1" for cell in [*cells, "NA"])]
+    minutes = read(*rows, **options).x / pd.Timedelta(minutes=1)
+    np.testing.assert_array_equal(minutes, [90, 2250, -60, np.nan])
+    if options:
+        with pytest.raises(ValueError, match="hours or with minutes"):
+            read(*rows)
+
+
+def test_durations_of_a_workbook_are_read(tmp_path):
+    durations = [datetime.timedelta(minutes=minutes) for minutes in (90, 2250, 0)]
+    with xlsxwriter.Workbook(path := tmp_path / "data.xlsx") as book:
+        sheet = book.add_worksheet()
+        sheet.write_column("A1", ["worked", *durations], book.add_format({"num_format": "[h]:mm"}))
+    assert read_table(path).worked.tolist() == durations
+
+
+def test_times_of_day_and_a_few_terms_are_no_durations(read):
+    frame = read("at,term", "01:30:00,30 days", "23:00:00,60 days")
+    assert frame["at"].tolist() == [datetime.time(1, 30), datetime.time(23)]
+    assert frame.term.tolist() == ["30 days", "60 days"]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+@pytest.mark.parametrize("labels", [FRAME.when, FRAME.word], ids=["times", "words"])
+def test_an_unnamed_index_that_holds_data_is_a_column(labels, suffix, tmp_path):
+    frame = pd.DataFrame({"city": [f"place {name}" for name in FRAME.word]}, labels.to_numpy())
+    getattr(frame, f"to_{suffix}")(path := tmp_path / f"data.{suffix}")
+    assert read_table(path).to_dict("list") == {"index": [*labels], "city": [*frame.city]}
+
+
+def test_dates_in_several_formats_keep_their_days_and_centuries(read):
+    cells = ["31/01/1912 10:30", "1/2/24", "29/02/2024", "3 May 2024"]
+    days = ["1912-01-31 10:30", "2024-02-01", "2024-02-29", "2024-05-03"]
+    assert read("x,y", *(f"{cell},1" for cell in cells)).x.tolist() == [*map(pd.Timestamp, days)]
+    with pytest.raises(ValueError, match="no format that fits"):
+        read("x,y", "30/01/2024,1", "31/04/2024,1")
+
+
+@pytest.mark.parametrize(
+    ("stray", "message"), [("1,5", "--decimal"), ("007", None), ("many", "row 5002 has 'many'")]
+)
+def test_a_late_cell_counts_as_much_as_an_early_one(read, stray, message):
+    rows = ["x;y", *(f"{i % 97}.25;a" for i in range(5000)), f"{stray};a"]
+    if message:
+        with pytest.raises(ValueError, match=message):
+            read(*rows)
+    else:
+        assert read(*rows).x.iloc[-1] == stray
+
+
+def test_a_row_longer_than_arrows_block_is_read(read):
+    assert read("x,y", "a,1", "b" * 3_000_000 + ",2").x.str.len().tolist() == [1, 3_000_000]

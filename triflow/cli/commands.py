@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from pandas.api.types import is_numeric_dtype
 from tqdm.auto import tqdm
 
 from triflow import checks
@@ -23,13 +22,11 @@ from triflow.files import check_replaceable, replacing
 from triflow.flow import TriangularFlow
 from triflow.loading import load
 from triflow.tables import Category, Number, TableModel, fit_table
-from triflow.tables.categories import CategoryColumn
-from triflow.tables.columns import kind_of
+from triflow.tables.expected import as_fitted
 from triflow.tables.kinds import NAMED
 from triflow.tables.laws import CategoryLaw
 from triflow.tables.layout import Layout
-from triflow.tables.reading import read_columns
-from triflow.tables.times import TimeColumn
+from triflow.tables.reading import read_for_model, read_table
 from triflow.tables.writing import separator_for, write_table
 
 _CELLS_AT_ONCE = 2**19
@@ -45,7 +42,7 @@ def fit(options: Namespace) -> None:
     if _OTHER_FORMATS.fullmatch(options.output.suffix.lower()):
         raise ValueError(f"{options.output} names another format than a model's; try model.triflow")
     kinds = {name: _kind(kind) for name, kind in _pairs(options.kind, "--kind").items()}
-    frame = read_columns(options.data, kinds, _layout(options))
+    frame = read_table(options.data, kinds, **dataclasses.asdict(_layout(options)))
     own = {name: getattr(options, name) for name in ("objective", "steps", "checkpoint")}
     own |= {
         "rules": options.rule,
@@ -84,7 +81,8 @@ def sample(options: Namespace) -> None:
                 yield maker.added_to(rows) if maker else rows
                 bar.update(min(size, count - start))
 
-    write_table(output, chunks(), options.verbatim)
+    has_empty_text = any("" in column.categories for column in as_fitted(model).values())
+    write_table(output, chunks(), options.verbatim, has_empty_text)
 
 
 def predict(options: Namespace) -> None:
@@ -223,21 +221,7 @@ def _layout(options: Namespace) -> Layout:
 
 
 def _read_for(model: TableModel, options: Namespace, path: Path) -> pd.DataFrame:
-    """The file's columns as the model has them, whatever these rows alone would suggest.
-
-    Any others stay text.
-    """
-    columns = (
-        model.context_codec.schema.columns if model.context_codec else {}
-    ) | model.schema.columns
-    kinds = {str(name): kind_of(column) for name, column in columns.items()}
-    for name, column in columns.items():
-        if isinstance(column, CategoryColumn) and column.is_boolean:
-            del kinds[str(name)]  # as a category, NA would be a word
-        if isinstance(column, TimeColumn) and is_numeric_dtype(column.dtype):
-            kinds[str(name)] = "number"  # dates such as 20240131, perhaps with 0 for none
-    frame = read_columns(path, kinds, _layout(options), {*map(str, columns)})
-    return frame.rename(columns={str(name): name for name in columns})
+    return read_for_model(path, model, _layout(options))
 
 
 def _context_in(model: TableModel, frame: pd.DataFrame) -> pd.DataFrame | None:

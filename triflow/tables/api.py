@@ -10,7 +10,7 @@ from triflow import checks
 from triflow.cdfs import CDF
 from triflow.checks import Data, Seed
 from triflow.flow.config import DeclaredTails
-from triflow.tables import dtypes
+from triflow.tables import dtypes, spellings
 from triflow.tables.building import Shape, build
 from triflow.tables.fitting import Table
 from triflow.tables.kinds import Kind
@@ -73,4 +73,6 @@ def fit_table(
     shape = Shape(
         kinds or {}, tails, order, parents, rules, drop_rules, device or "cpu", cdf, hidden_features
     )
-    return TableModel(*build(Table.checked(frame, context, weights, validation), shape, settings))
+    model = TableModel(*build(Table.checked(frame, context, weights, validation), shape, settings))
+    model.spellings = spellings.noted_on([context, frame])
+    return model

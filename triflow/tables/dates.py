@@ -1,15 +1,20 @@
 """Dates written as text or as digits."""
 
+import contextlib
 import datetime
 import functools
 import itertools
 import re
 import warnings
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
+from triflow.tables.cells import TEXT, as_mask, is_filled, map_distinct, some_of
 from triflow.tables.kinds import how_to_declare
 
 _MONTHS = "january february march april may june july august september october november december"
@@ -30,7 +35,7 @@ _TOKEN = re.compile(
 )
 _ZONE = re.compile(
     r"((?::\d\d|T\d{6})(?:[.,]\d+)?(?: ?[AaPp][Mm])?)"
-    r"( ?(?:(?:UTC|GMT)?[+-]\d\d(?::?\d\d)?|Z|UTC|GMT))(?= \d{4}$|$)"
+    r"( ?(?:(?:UTC|GMT)?[+-]\d\d(?::?\d\d(?::\d\d)?)?|Z|UTC|GMT))(?= \d{4}$|$)"
 )
 _ZONE_FORMAT = re.compile(r" ?(?:(?:UTC|GMT)?%[:#]?z|%Z|(?<!%)Z$|UTC|GMT)")
 _SPELLINGS = {r"(?<=\d)(?:st|nd|rd|th)\b": "", r"(?i)\bsept\b": "Sep", "[\xa0\u202f]": " "}
@@ -38,6 +43,12 @@ _SPELLINGS[r"(?i)\b([ap])\.m\."] = r"\1m"
 _ORDERS = ("dmy", "mdy", "ymd")
 _COMPACT = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 _LONGEST = 64
+_DATE_START = re.compile(rf"(?i)\W*(?:T?\d|(?:{'|'.join(_NAMED)}).*\d)")
+_SEASON = re.compile(r"\d{4}[-/](?:00|1[3-9]|[2-9]\d)|(?:00|1[3-9]|[2-9]\d)/\d{4}")
+_ISO_FORMAT = re.compile(r"%Y-%m-%d(?:[T ]%H:%M(?::%S(?:\.%f)?)?)?")
+# Arrow's strptime is the C library's, which lacks fractions of a second and names of zones.
+_ARROW_FORMAT = re.compile(r"(?:[^%]|%[YymdbBaAHIMSp])*")
+_NO_TIME = np.datetime64("NaT", "us")
 
 
 class Parsed(NamedTuple):
@@ -56,13 +67,41 @@ class Parsed(NamedTuple):
     last_year: int | None
 
 
+class _Reading(NamedTuple):
+    """One way to read a column.
+
+    Attributes:
+        wall: As in ``Parsed``, but two-digit years are in any century.
+        offsets: As in ``Parsed``.
+        has_short_year: Which cells have a year of two digits.
+        examples: Each format that some cells have, and one of these without its zone.
+        zone: The longest zone, as it is written.
+    """
+
+    wall: np.ndarray
+    offsets: np.ndarray
+    has_short_year: np.ndarray
+    examples: dict[str, str]
+    zone: str
+
+    @property
+    def form(self) -> str:
+        """The most detailed of the formats."""
+        return max(self.examples, key=lambda form: (len(form), "%B" in form))
+
+
+def has_date_shape(cell: str) -> bool:
+    """Whether the cell has the shape of a date, a time of day, or both."""
+    if len(cell) > _LONGEST or not _DATE_START.match(cell):
+        return False
+    bare, _ = _split_zone(_in_standard_spelling(cell))
+    return _format_of(bare, "dmy") is not None and not _SEASON.fullmatch(bare)
+
+
 def is_date(text: pd.Series) -> pd.Series:
     """Which cells have the shape of a date, a time of day, or both."""
-    short = text.astype(object).where(text.str.len() <= _LONGEST, "")
-    bare = _split_zones(short)[0]
-    shaped = bare.str.translate(_SHAPE).map(lambda shape: _template(shape, "dmy") is not None)
-    season = bare.str.fullmatch(r"\d{4}[-/](?:00|1[3-9]|[2-9]\d)|(?:00|1[3-9]|[2-9]\d)/\d{4}")
-    return shaped.astype(bool) & ~season.astype(bool)
+    shaped = [isinstance(cell, str) and has_date_shape(cell) for cell in text.tolist()]
+    return pd.Series(shaped, text.index, dtype=bool)
 
 
 def resembles_dates(text: pd.Series) -> bool:
@@ -80,7 +119,7 @@ def compact_format(digits: pd.Series) -> str | None:
         return None
     years = rf"(?:18|19|20|21|99|29)\d{{{len(digits.iloc[0]) - 2}}}"
     shaped = digits.str.fullmatch(years).all()
-    return form if shaped and _read_all(digits, form) is not None else None
+    return form if shaped and reads(digits, form) else None
 
 
 def is_clock(form: str) -> bool:
@@ -88,38 +127,41 @@ def is_clock(form: str) -> bool:
     return not re.search("%[YymbBdjxc]|ISO", form)
 
 
-def reads(text: pd.Series, form: str) -> bool:
-    """Whether one format reads all cells, none of which is missing."""
-    return _read_as(*_split_zones(text.drop_duplicates()), form) is not None
+def reads(text: Any, form: str) -> bool:
+    """Whether one format reads all cells of a series or a list."""
+    return _read_as(_as_arrow(text), form) is not None
 
 
 def parse(
-    name: Any, cells: pd.Series, form: str | None = None, last_year: int | None = None
+    name: Any,
+    cells: pd.Series | pa.Array,
+    form: str | None = None,
+    last_year: int | None = None,
+    likely_formats: Sequence[str] = (),
 ) -> Parsed:
-    """Read a column of text. Without a format, its cells must have only one reading."""
-    places, distinct = pd.factorize(cells)
-    text = pd.Series(np.asarray(distinct, dtype=object), dtype=object)
-    bare, zones = _split_zones(text)
-    if form in (None, "ISO8601"):
-        wall, form = _read_unaided(name, bare)
-        form = _with_zone(form, zones)
-    elif (given := _read_as(bare, zones, form)) is None:
-        odd = next(cell for cell in text if not reads(pd.Series([cell]), form))
-        raise ValueError(f"column {name!r} holds {odd[:40]!r}, which is no time in {form!r}")
+    """Read a column of text, in ``form`` or else in the first likely format that fits.
+
+    Failing those, the cells must have only one reading, or one in a likely order of day and month.
+    """
+    text = _as_arrow(cells)
+    if form and form != "ISO8601":
+        if (reading := _read_as(text, form)) is None:
+            odd = _first_misfit(text.drop_null(), form)
+            raise ValueError(f"column {name!r} holds {odd[:40]!r}, which is no time in {form!r}")
     else:
-        wall = given
-    if "%y" in form:
-        last_year = last_year or _last_year(name, wall)
-        wall = _into_century(wall, last_year)
-    offsets = zones.map({zone: _seconds(zone) for zone in zones.unique()}).to_numpy(float)
-    if "%Z" in form and np.isnan(offsets).all():  # zones by name, which were read as UTC
-        offsets = np.zeros(len(wall))
-    return Parsed(
-        np.append(wall, np.datetime64("NaT", "us"))[places],
-        np.append(offsets, np.nan)[places],
-        form,
-        last_year if "%y" in form else None,
-    )
+        for form in likely_formats:
+            if reading := _read_as(text, form):
+                break
+        else:
+            reading = _read_unaided(name, text, likely_formats)
+            form = _with_zone(reading.form, reading.zone)
+    wall, offsets, short = reading.wall, reading.offsets, reading.has_short_year
+    if short.any():
+        last_year = last_year or _last_year(name, wall[short])
+        wall[short] = _into_century(wall[short], last_year)
+    if "%Z" in form and np.isnan(offsets).all():  # Zones that have names were read as UTC.
+        offsets = np.where(np.isnat(wall), np.nan, 0)
+    return Parsed(wall, offsets, form, last_year if "%y" in form else None)
 
 
 def write(times: pd.Series, form: str) -> pd.Series:
@@ -130,32 +172,46 @@ def write(times: pd.Series, form: str) -> pd.Series:
             return time.isoformat()
         offset = time.strftime("%z")
         minutes = f":{offset[3:]}"
-        own = form.replace("%:z", offset[:3] + minutes).replace("%Y", f"{time.year:04}")
-        return time.strftime(own.replace("%#z", offset[:3] + minutes.removeprefix(":00")))
+        filled = form.replace("%:z", offset[:3] + minutes).replace("%Y", f"{time.year:04}")
+        return time.strftime(filled.replace("%#z", offset[:3] + minutes.removeprefix(":00")))
 
-    return times.astype(object).map(write_one, na_action="ignore")
+    written = [None if pd.isna(time) else write_one(time) for time in times]
+    return pd.Series(written, times.index, dtype=object)
 
 
-def _split_zones(text: pd.Series) -> tuple[pd.Series, pd.Series]:
-    """The cells in standard spelling without their zones, and those; "" where there is none."""
-    text = text.astype(object).str.strip()
+def _as_arrow(text: Any) -> pa.Array:
+    if isinstance(text, pa.Array):
+        return text
+    return pa.array(np.asarray(text, dtype=object), TEXT, from_pandas=True)
+
+
+def _in_standard_spelling(cell: str) -> str:
     for pattern, standard in _SPELLINGS.items():
-        text = text.str.replace(pattern, standard, regex=True)
-    zones = text.str.extract(_ZONE)[1].fillna("").astype(object)
-    return text.str.replace(_ZONE, r"\1", regex=True) if zones.any() else text, zones
+        cell = re.sub(pattern, standard, cell)
+    return cell.strip()
+
+
+def _split_zone(cell: str) -> tuple[str, str]:
+    """The cell without its zone, and that; "" if there is none."""
+    found = _ZONE.search(cell)
+    return (cell[: found.start(2)] + cell[found.end(2) :], found[2]) if found else (cell, "")
 
 
 def _seconds(zone: str) -> float:
-    if found := re.search(r"([+-])(\d\d):?(\d\d)?", zone):
-        return float(f"{found[1]}1") * (3600 * int(found[2]) + 60 * int(found[3] or 0))
+    if found := re.search(r"([+-])(\d\d):?(\d\d)?:?(\d\d)?", zone):
+        hours, minutes, seconds = (int(part or 0) for part in found.groups()[1:])
+        return float(f"{found[1]}1") * (3600 * hours + 60 * minutes + seconds)
     return 0.0 if zone else np.nan
 
 
-def _with_zone(form: str, zones: pd.Series) -> str:
-    zone = max(zones.unique(), key=len)
-    for pattern, directive in ((r"\d\d:\d\d", "%:z"), (r"\d{4}", "%z"), (r"\d\d", "%#z")):
+def _with_zone(form: str, zone: str) -> str:
+    for pattern, directive in ((r"\d\d:[\d:]+", "%:z"), (r"\d{4}", "%z"), (r"\d\d", "%#z")):
         zone = re.sub(f"[+-]{pattern}", directive, zone)
     return form[:-3] + zone + " %Y" if form.endswith("%S %Y") else form + zone
+
+
+def _format_of(cell: str, order: str) -> str | None:
+    return _template(cell[: _LONGEST + 1].translate(_SHAPE), order)
 
 
 @functools.lru_cache(4096)
@@ -176,7 +232,7 @@ def _template(shape: str, order: str) -> str | None:
         pieces.append(piece)
     sizes = [len(pieces[place]) for place in numbers]
     months, clocks = (
-        sum(piece[:2] in own for piece in pieces) for own in (("%b", "%B"), ("%H", "%I"))
+        sum(piece[:2] in starts for piece in pieces) for starts in (("%b", "%B"), ("%H", "%I"))
     )
     between = {"".join(pieces[a + 1 : b]) for a, b in itertools.pairwise(numbers)}
     fields = _fields(sizes, months, between, order) if sizes or months else [] if clocks else None
@@ -215,37 +271,46 @@ def _clock_template(shape: str) -> str:
     return re.sub("[AaPp][Mm]$", "%p", re.sub("0+", lambda _: next(directives), shape))
 
 
-def _read_unaided(name: Any, text: pd.Series) -> tuple[np.ndarray, str]:
-    """The times, and the most detailed of their formats."""
-    if form := compact_format(text):
-        wall = _read_all(text, form)
-        if wall is not None:
-            return wall, form
-    shapes, tried = text.str.translate(_SHAPE), []
-    readings: dict[str, np.ndarray] = {}
+def _read_unaided(name: Any, text: pa.Array, likely_formats: Sequence[str]) -> _Reading:
+    first_cell = text[int(is_filled(text).argmax())].as_py()
+    form = compact_format(text.drop_null().to_pandas()) if first_cell.isdigit() else None
+    if form and (reading := _read_as(text, form)):
+        return reading
+    readings: list[_Reading] = []
+    sample = some_of(text, 100)
     for order in _ORDERS:
-        forms = {shape: _template(shape[: _LONGEST + 1], order) or "" for shape in shapes.unique()}
-        if forms in tried or "" in forms.values() or len({*map(is_clock, forms.values())}) > 1:
+        if any(_follows(earlier, order) for earlier in readings):
             continue
-        tried.append(forms)
-        wall = np.empty(len(text), "datetime64[us]")
-        for form, own in text.groupby(shapes.map(forms)):
-            if (times := _read_all(own, form)) is None:
-                break
-            wall[own.index] = times
-        else:
-            # With two digits the year comes last, unless the dates lie closer if it comes first.
-            spans = [np.ptp(other) for other in readings.values()]
-            new = not any((wall == other).all() for other in readings.values())
-            if new and (order != "ymd" or all(np.ptp(wall) < span for span in spans)):
-                readings[max(forms.values(), key=lambda form: (len(form), "%B" in form))] = wall
-    if len(readings) == 1:
-        ((form, wall),) = readings.items()
-        return wall, form
-    cause = f"could be {' or '.join(readings)}" if readings else "have no format that fits them all"
+        if not _read_in_order(sample, order) or not (reading := _read_in_order(text, order)):
+            continue
+        if any(np.array_equal(reading.wall, other.wall, equal_nan=True) for other in readings):
+            continue
+        # With two digits the year comes last, unless the dates lie closer if it comes first.
+        if order != "ymd" or all(_span(reading) < _span(other) for other in readings):
+            readings.append(reading)
+    starts = {_first_field(form) for form in likely_formats if re.search("%-?m", form)}
+    likely = [reading for reading in readings if _first_field(reading.form) in starts]
+    for candidates in (readings, likely):
+        if len(candidates) == 1:
+            return candidates[0]
+    forms = " or ".join(reading.form for reading in readings)
+    cause = f"could be {forms}" if readings else "have no format that fits them all"
     raise ValueError(
-        f"the dates of column {name!r}, such as {text[0][:40]!r}, {cause}; {cure(name)}"
+        f"the dates of column {name!r}, such as {first_cell[:40]!r}, {cause}; {cure(name)}"
     )
+
+
+def _follows(reading: _Reading, order: str) -> bool:
+    """Whether this order of day, month and year gives the same formats."""
+    return all(_format_of(cell, order) == form for form, cell in reading.examples.items())
+
+
+def _span(reading: _Reading) -> np.timedelta64:
+    return np.nanmax(reading.wall) - np.nanmin(reading.wall)
+
+
+def _first_field(form: str) -> str:
+    return "".join(re.findall("%-?([dmyY])", form)[:1])
 
 
 def cure(name: Any) -> str:
@@ -256,20 +321,100 @@ def cure(name: Any) -> str:
     )
 
 
-def _read_as(text: pd.Series, zones: pd.Series, form: str) -> np.ndarray | None:
-    form = re.sub("%-", "%", _ZONE_FORMAT.sub("", form) if zones.any() else form)
-    return None if re.search("%[:#]", form) else _read_all(text, form)
+def _read_in_order(text: pa.Array, order: str) -> _Reading | None:
+    reading = _read(text, lambda cell, _: _format_of(cell, order))
+    return reading if reading and len(set(map(is_clock, reading.examples))) < 2 else None
 
 
-def _read_all(text: pd.Series, form: str) -> np.ndarray | None:
-    """None unless the format reads every cell."""
-    times = pd.to_datetime(text, format=form, errors="coerce", utc=True)
-    wall = times.dt.tz_localize(None).to_numpy("datetime64[us]", copy=True)
-    try:  # pandas 2 reads no year outside 1678 to 2261
-        for place in np.flatnonzero(np.isnat(wall)):
-            wall[place] = datetime.datetime.strptime(text.iloc[place], form)
-    except ValueError:
-        return None
+def _read_as(text: pa.Array, form: str) -> _Reading | None:
+    def without_zone(_: str, zone: str) -> str | None:
+        bare = (_ZONE_FORMAT.sub("", form) if zone else form).replace("%-", "%")
+        return None if re.search("%[:#]", bare) else bare
+
+    return _read(text, without_zone)
+
+
+def _first_misfit(text: pa.Array, form: str) -> str:
+    """The first cell that the format does not read, which is found by halving."""
+    while len(text) > 1:
+        half = len(text) // 2
+        text = text[half:] if _read_as(text[:half], form) else text[:half]
+    return text[0].as_py()
+
+
+def _read(text: pa.Array, format_of: Callable[[str, str], str | None]) -> _Reading | None:
+    """None unless all cells are read. ``format_of`` takes a cell without its zone, and the zone.
+
+    Each round reads all cells that have the format and the zone of the longest one that is left.
+    Most columns need one round.
+    """
+    wall = np.full(len(text), _NO_TIME)
+    offsets = np.full(len(text), np.nan)
+    has_short_year = np.zeros(len(text), dtype=bool)
+    examples: dict[str, str] = {}
+    longest_zone = ""
+    unread = np.flatnonzero(is_filled(text))
+    cells = text.drop_null()
+    while len(cells):
+        longest = int(pc.binary_length(cells).to_numpy().argmax())
+        example = cells[longest].as_py()
+        if example != _in_standard_spelling(example):
+            cells = map_distinct(cells, _in_standard_spelling)
+            continue
+        bare, zone = _split_zone(example)
+        if not (form := format_of(bare, zone)) or np.isnat(time := _strictly([bare], form)[0]):
+            return None
+        times = _quickly(_without_zone(cells, zone, at_end=example.endswith(zone)), form)
+        times[longest] = time  # So each round reads a cell, whatever Arrow makes of it.
+        is_read = ~np.isnat(times)
+        wall[unread] = times
+        if zone:
+            offsets[unread[is_read]] = _seconds(zone)
+        if "%y" in form:
+            has_short_year[unread[is_read]] = True
+        examples[form] = bare
+        longest_zone = max(longest_zone, zone, key=len)
+        unread, cells = unread[~is_read], cells.filter(~is_read)
+    return _Reading(wall, offsets, has_short_year, examples, longest_zone)
+
+
+def _without_zone(cells: pa.Array, zone: str, at_end: bool) -> pa.Array:
+    """Null for the cells that do not have this zone, at their end or else before their year."""
+    if not zone:
+        return cells
+    if at_end:
+        has_zone = pc.ends_with(cells, zone)
+        bare = pc.utf8_slice_codeunits(cells, 0, -len(zone))
+    else:
+        has_zone = pc.match_substring(cells, f"{zone} ")
+        bare = pc.replace_substring(cells, f"{zone} ", " ")
+    return pc.if_else(has_zone, bare, pa.scalar(None, TEXT))
+
+
+def _quickly(cells: pa.Array, form: str) -> np.ndarray:
+    """The times in one call to Arrow; NaT where the format does not fit."""
+    if _ISO_FORMAT.fullmatch(form):
+        with contextlib.suppress(pa.ArrowInvalid):
+            return cells.cast(pa.timestamp("us")).to_numpy(zero_copy_only=False, writable=True)
+    if not _ARROW_FORMAT.fullmatch(form):
+        return _strictly(cells.to_pylist(), form)
+    times = pc.strptime(cells, form, "us", error_is_null=True)
+    wall = times.to_numpy(zero_copy_only=False, writable=True)
+    # Arrow reads 24 as a year of four digits, and in some versions 31 April as 1 May.
+    early = np.flatnonzero(as_mask(pc.less_equal(pc.day(times), 3)))
+    rolled_over = early[as_mask(pc.match_substring_regex(cells.take(early), "29|30|31"))]
+    doubtful = np.union1d(rolled_over, np.flatnonzero(wall < np.datetime64("1000")))
+    wall[doubtful] = _strictly(cells.take(doubtful).to_pylist(), form)
+    return wall
+
+
+def _strictly(cells: list[str | None], form: str) -> np.ndarray:
+    """The times as Python reads them; NaT where the format does not fit."""
+    times = pd.to_datetime(np.array(cells, dtype=object), format=form, errors="coerce", utc=True)
+    wall = times.tz_localize(None).to_numpy("datetime64[us]", copy=True)
+    for place in np.flatnonzero(np.isnat(wall)):  # pandas 2 reads no year outside 1678 to 2261.
+        with contextlib.suppress(ValueError):
+            wall[place] = datetime.datetime.strptime(cells[place] or "", form)
     return wall
 
 

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from triflow import checks
 
+# The separators that need no option. Commas come last, since numbers and text are full of them.
+SEPARATORS = "\t;|,"
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -28,5 +31,7 @@ class Layout:
             checks.check_choice(self.decimal, "--decimal", (".", ","))
         if self.thousands and self.thousands == self.decimal:
             raise ValueError("--thousands and --decimal must differ")
+        if isinstance(self.missing, str):
+            raise TypeError(f"missing must list words, such as [{self.missing!r}]")
         checks.check_count(self.skip_rows, "--skip-rows")
         checks.check_count(self.skip_after_header, "--skip-after-header")

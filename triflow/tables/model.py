@@ -19,7 +19,7 @@ from triflow.history import History
 from triflow.modes import plain_mode, training_mode
 from triflow.rows import RowSource
 from triflow.storage import write_model
-from triflow.tables import dtypes
+from triflow.tables import dtypes, spellings
 from triflow.tables.building import Built, Shape, build, encode_context
 from triflow.tables.codec import Codec
 from triflow.tables.conditions import check_possible
@@ -41,12 +41,15 @@ class TableModel:
 
     Attributes:
         flow: The ``TriangularFlow`` inside. It has a column for each stage, in the model's order.
+        spellings: How its columns were written, if they came from ``read_table``. The commands read
+            later files alike.
     """
 
     def __init__(
         self, codec: Codec, flow: TriangularFlow, context_codec: ContextCodec | None
     ) -> None:
         self.codec, self.flow, self.context_codec = codec, flow, context_codec
+        self.spellings: dict[str, spellings.Spelling] = {}
 
     @property
     def schema(self) -> Schema:
@@ -260,21 +263,26 @@ class TableModel:
             Table.checked(frame, context, weights, validation),
             Built(self.codec, self.flow, self.context_codec),
         )
-        return TableModel(*build(table, shape, Settings(**options), kept))
+        grown = TableModel(*build(table, shape, Settings(**options), kept))
+        grown.spellings = self.spellings | spellings.noted_on([frame])
+        return grown
 
     def save(self, path: FilePath) -> None:
         """Write a model file that ``triflow.load`` opens. It holds no training rows."""
         context = self.context_codec and self.context_codec.to_config()
         config = self.codec.to_config() | {"context": context, "flow": self.flow.to_config()}
+        config["spellings"] = spellings.to_config(self.spellings)
         write_model(path, "table", config, self.flow)
 
     @classmethod
     def from_config(cls, config: dict[str, Any], cdf: CDF | None) -> "TableModel":
         """An untrained model of a saved shape."""
         context = ContextCodec.from_config(config["context"]) if config.get("context") else None
-        return cls(
+        model = cls(
             Codec.from_config(config), TriangularFlow.from_config(config["flow"], cdf), context
         )
+        model.spellings = spellings.from_config(config.get("spellings", {}))
+        return model
 
     def load_state_dict(self, state: dict[str, torch.Tensor], assign: bool = False) -> None:
         self.flow.load_state_dict(state, assign=assign)

@@ -1,6 +1,9 @@
 """Tell numbers in text from categories, and refuse text that was meant as numbers or dates."""
 
+import re
 import unicodedata
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
@@ -10,7 +13,7 @@ from triflow.tables.kinds import how_to_declare
 
 FEWEST_ROWS_TO_NAME = 5  # a rarer category could point to a person
 
-_NUMBER = r"[+-]?(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?|[iI]nf(?:inity)?)"
+NUMBER = r"[+-]?(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?|[iI]nf(?:inity)?)"
 _CODE = r"0[0-9]+|[0-9]{16,}"  # a number would lose its zeros, or its last digits
 _COMMA = r"[+-]?[0-9.]*[0-9],[0-9]+(?:[eE][+-]?[0-9]+)?"
 _SIGNS = "$\xa2-\xa5\u058f\u060b\u09f3\u0e3f\u17db\u20a0-\u20c0\ufdfc\uffe0-\uffe6"
@@ -31,7 +34,7 @@ _FEW = 10  # so few distinct numbers make good categories
 
 def canonical(cell: str) -> str:
     """One spelling for text that looks the same: composed letters, and plain single spaces."""
-    visible = cell.replace("\u200b", "").replace("\ufeff", "")
+    visible = cell.replace("\u200b", "").replace("\ufeff", "").replace("\0", "")
     return " ".join(unicodedata.normalize("NFC", visible).split())
 
 
@@ -42,11 +45,25 @@ def matches(text: pd.Series, pattern: str) -> pd.Series:
 
 
 def is_number(text: pd.Series) -> pd.Series:
-    return matches(text, _NUMBER)
+    return matches(text, NUMBER)
 
 
 def is_code(text: pd.Series) -> pd.Series:
     return matches(text, _CODE)
+
+
+def are_plainly_words(sample: Sequence[str]) -> bool:
+    """Whether a random sample of a column shows that ``check_not_numbers`` would let it pass."""
+    counts = Counter(cell[:_LONGEST] for cell in sample)
+    numeric = re.compile(f"{NUMBER}|{_DRESSED}|{_COMMA}")
+    words = [cell for cell in counts if not (numeric.fullmatch(cell) or dates.has_date_shape(cell))]
+    units = Counter(found[1] for cell in words if (found := re.match(_WITH_UNIT, cell[:40])))
+    return (
+        len(words) > 1
+        and sum(counts[word] for word in words) > 0.9 * len(sample)
+        and max(units.values(), default=0) <= max(_FEW / 2, 0.2 * len(counts))
+        and not all(re.fullmatch(_PLACEHOLDER, word) for word in words)
+    )
 
 
 def check_not_numbers(name: Any, text: pd.Series) -> None:
