@@ -385,6 +385,11 @@ def test_durations_are_read(read, cells, options):
             read(*rows)
 
 
+def test_durations_with_a_stray_word_do_not_become_categories(read):
+    with pytest.raises(ValueError, match="holds durations, but row 22 has 'sick'"):
+        read("x,y", *(f"0 days 0{i % 9}:30:00,1" for i in range(20)), "sick,1")
+
+
 def test_durations_of_a_workbook_are_read(tmp_path):
     durations = [datetime.timedelta(minutes=minutes) for minutes in (90, 2250, 0)]
     with xlsxwriter.Workbook(path := tmp_path / "data.xlsx") as book:

@@ -162,6 +162,13 @@ def test_numbers_and_durations_are_not_taken_for_each_other(cells, later, messag
     assert message in capsys.readouterr().err
 
 
+def test_names_match_in_any_letter_case_unless_another_matches_exactly():
+    model = quick_table(pd.DataFrame({"size": WHOLE / 4, "kind": WHOLE % 2}))
+    model.save("model")
+    expected = model.log_prob(pd.DataFrame({"size": [1.5], "kind": [1]})).tolist()
+    assert scores_of("Size,KIND ,size", "9,1,1.5") == pytest.approx(expected)
+
+
 def test_scores_line_up_with_the_rows_of_a_sheet_and_of_a_padded_file():
     frame = pd.DataFrame({"x": WHOLE / 4, "y": WHOLE % 2})
     model = quick_table(frame)

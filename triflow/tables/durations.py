@@ -32,6 +32,10 @@ def are_evidently_durations(cells: pa.Array) -> bool:
     return not all_match(cells, rf"{_DAYS}|P\d+D") or len(cells.drop_null().unique()) > _FEW
 
 
+def only_durations(cells: pa.Array) -> pa.Array:
+    return cells.filter(pc.match_substring_regex(cells, f"^(?:{_DURATION})$"))
+
+
 def parse(name: Any, cells: pa.Array, short_format: str | None) -> pd.Series:
     """``short_format`` says whether 37:30 has hours, with %H:%M, or minutes, with %M:%S."""
     short_cells = cells.filter(pc.match_substring_regex(cells, f"^{_SHORT_CLOCK}$"))

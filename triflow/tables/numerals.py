@@ -17,7 +17,7 @@ from triflow.tables.spellings import Spelling
 
 _OTHER_MARK = {".": ",", ",": "."}
 _NULLABLE = {pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype()}
-_LIKE_A_NUMBER = re.compile(r"(?i).?(?:[^a-z:/-]*(?:e.?\d+)?|inf(?:inity)?)")
+_LIKE_A_NUMBER = re.compile(r"(?i)[+\u2212-]?(?:[^a-z:/-]*(?:e.?\d+)?|inf(?:inity)?)")
 _MOST_DIGITS = 15  # A number that has more may be a key, whose last digits matter.
 
 
@@ -95,11 +95,11 @@ def _readings(
     if contains_any(cells, "\u2212"):
         cells = pc.replace_substring(cells, "\u2212", "-")
     parse = functools.partial(_parse, stated_thousands=stated_thousands, usual=usual_thousands)
-    if not contains_any(cells, ".,"):
-        numerals = parse(cells, ".")
-        return dict.fromkeys(marks, numerals) if numerals else {}
     # Arrow is slow to refuse a column in which most cells fail, so a few are tried first.
     likely = [mark for mark in marks if parse(cells[:100], mark)]
+    if likely and not contains_any(cells, ".,"):
+        numerals = parse(cells, ".")
+        return dict.fromkeys(marks, numerals) if numerals else {}
     return {mark: numerals for mark in likely if (numerals := parse(cells, mark))}
 
 

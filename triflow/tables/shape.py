@@ -51,7 +51,7 @@ def find_records(
     if len(filled_rows) <= layout.skip_after_header:
         raise ValueError(f"{path} has no rows below its header")
     header_row = filled_rows[0]
-    header = [_name_for(cells[header_row].as_py(), fitted) for cells in grid.columns]
+    header = _names_in(grid, header_row, fitted)
     width = max(place for place, name in enumerate(header, 1) if name is not None)
     if grid.separator and header[0] not in fitted:
         _check_separator(path, grid, filled_rows)
@@ -101,15 +101,23 @@ def _has_a_cell(columns: Sequence[pa.Array], rows: int) -> np.ndarray:
     return filled
 
 
-def _name_for(cell: str | None, fitted: Collection[Any]) -> Any:
-    """The name in a header cell, as the model has it if it has that column; None for no name."""
-    if cell is None:
-        return None
-    name = unescape(tidy(cell))
-    for candidate in (unescape(cell), name):
-        if candidate in fitted:
-            return candidate
-    return next((known for known in fitted if tidy(str(known)) == name), name or None)
+def _names_in(grid: Grid, row: int, fitted: Collection[Any]) -> list[Any]:
+    """The names in a row, and None for an empty cell.
+
+    A model's column keeps its name, even if the file has it with other padding or letter case.
+    """
+    written = [cells[row].as_py() for cells in grid.columns]
+    names: list[Any] = [unescape(tidy(cell or "")) or None for cell in written]
+    unmatched = {place: unescape(cell) for place, cell in enumerate(written) if cell is not None}
+    lacking = set(fitted)
+    for spell in (str, tidy, lambda name: tidy(name).casefold()):
+        known = {spell(str(name)): name for name in fitted if name in lacking}
+        for place, cell in list(unmatched.items()):
+            if (name := known.pop(spell(cell), None)) is not None:
+                names[place] = name
+                lacking.remove(name)
+                del unmatched[place]
+    return names
 
 
 def _places_of_columns(header: list[Any], body: Sequence[pa.Array]) -> list[int]:
@@ -189,9 +197,7 @@ def _from_header_on(
 ) -> np.ndarray:
     """The header's place, and those of the filled rows below it."""
     # A model's names are a header even if they are blank.
-    if len(grid.row_numbers) and all(
-        _name_for(cells[0].as_py(), fitted) in fitted for cells in grid.columns
-    ):
+    if len(grid.row_numbers) and all(name in fitted for name in _names_in(grid, 0, fitted)):
         return np.r_[0, filled_rows[filled_rows > 0]]
     return filled_rows[_count_title_rows(tidy_columns, filled_rows) :]
 
