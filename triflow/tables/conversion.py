@@ -12,13 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from triflow.tables import dates, durations, text
-from triflow.tables.cells import (
-    as_text,
-    contains_any,
-    emptied,
-    first_values,
-    some_of,
-)
+from triflow.tables.cells import as_text, contains_any, emptied, first_values, some_of
 from triflow.tables.expected import Expected
 from triflow.tables.identifiers import identifies
 from triflow.tables.kinds import how_to_declare

@@ -11,11 +11,7 @@ import pyarrow.compute as pc
 from triflow import checks
 from triflow.files import FilePath
 from triflow.tables import conversion, spellings
-from triflow.tables.cells import (
-    as_text,
-    emptied,
-    plain_allocation,
-)
+from triflow.tables.cells import as_text, emptied, plain_allocation
 from triflow.tables.expected import Expected, as_declared, as_fitted
 from triflow.tables.kinds import Kind
 from triflow.tables.layout import Layout
