@@ -10,7 +10,7 @@ from triflow import checks
 from triflow.cdfs import CDF
 from triflow.checks import Data, Seed
 from triflow.flow.config import DeclaredTails
-from triflow.tables import dtypes
+from triflow.tables import dtypes, spellings
 from triflow.tables.building import Shape, build
 from triflow.tables.fitting import Table
 from triflow.tables.kinds import Kind
@@ -78,4 +78,6 @@ def fit_table(
         kinds or {}, tails, order, parents, rules, drop_rules, device or "cpu", cdf, hidden_features
     )
     table = Table.checked(frame, context, weights, validation, groups)
-    return TableModel(*build(table, shape, settings))
+    model = TableModel(*build(table, shape, settings))
+    model.spellings = spellings.noted_on([context, frame])
+    return model
