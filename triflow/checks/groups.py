@@ -27,6 +27,20 @@ def as_groups(groups: Any, rows: int, argument: str = "groups") -> np.ndarray:
     return numbers
 
 
+def as_joint_groups(groups: Any, held_out: int, training: int) -> np.ndarray:
+    """The numbers of held-out rows and then of training rows, from a pair of their labels.
+
+    The held-out rows' labels alone say that no training row is in one of their groups.
+    """
+    if not (isinstance(groups, tuple) and len(groups) == 2):
+        numbers = as_groups(groups, held_out)
+        return np.r_[numbers, numbers.max() + 1 + np.arange(training)]
+    as_groups(groups[0], held_out, "groups[0]")
+    as_groups(groups[1], training, "groups[1]")
+    labels = np.concatenate([np.asarray(part, dtype=object).ravel() for part in groups])
+    return as_groups(labels, held_out + training)
+
+
 def take_groups(x: Any, groups: Any, argument: str = "x") -> tuple[Any, Any]:
     """The rows without the column that ``groups`` names, and its labels; or else both."""
     if not is_column_name(groups):

@@ -43,7 +43,7 @@ def fit(options: Namespace) -> None:
         raise ValueError(f"{options.output} names another format than a model's; try model.triflow")
     kinds = {name: _kind(kind) for name, kind in _pairs(options.kind, "--kind").items()}
     frame = read_table(options.data, kinds, **dataclasses.asdict(_layout(options)))
-    own = {name: getattr(options, name) for name in ("objective", "steps", "checkpoint")}
+    own = {name: getattr(options, name) for name in ("objective", "steps", "checkpoint", "groups")}
     own |= {
         "rules": options.rule,
         "drop_rules": "all" if "all" in options.drop_rule else options.drop_rule,
@@ -154,9 +154,8 @@ def report(options: Namespace) -> None:
     model = _load(options.model)
     frame, training = _read_for(model, options, options.data), options.training
     title = f"{options.model.name} beside {options.data.name}"
-    page = render_report(
-        model, frame, training and _read_for(model, options, training), title, options.seed
-    )
+    training = training and _read_for(model, options, training)
+    page = render_report(model, frame, training, title, options.seed, options.groups)
     with replacing(options.output) as file:
         file.write(page.encode())
     print(f"Wrote {options.output}", file=sys.stderr)

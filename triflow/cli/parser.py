@@ -143,6 +143,22 @@ def make_parser() -> argparse.ArgumentParser:
         "--training", type=Path, help="the training file, to check that samples do not copy it"
     )
 
+    for parser_of_command in (fit, report):
+        whose = parser_of_command.add_mutually_exclusive_group()
+        whose.add_argument(
+            "--groups",
+            metavar="COLUMN",
+            help="the column that says whose each row is (default: found from keys, and from "
+            "combinations of values that repeat)",
+        )
+        whose.add_argument(
+            "--no-groups",
+            dest="groups",
+            action="store_false",
+            default=None,
+            help="no two rows are one person's, even if they repeat a combination of values",
+        )
+
     command(commands.info, "model")
     demo = command(commands.demo)
     demo.add_argument(

@@ -69,7 +69,7 @@ def find_combinations(
         if not names:
             continue
         numbers = _without_defaults(number_rows([left[n].codes for n in names]), left[seed])
-        traits = [name for name in left if _is_constant_within(numbers, left[name].codes)]
+        traits = [name for name in left if is_constant_within(numbers, left[name].codes)]
         chosen = [left[name] for name in traits]
         if seed in traits and (seed in identifying or _is_distinctive(numbers, chosen)):
             yield Combination(traits, numbers)
@@ -151,7 +151,7 @@ def _repeated_rows(numbers: np.ndarray) -> np.ndarray:
     return first_rows[counts > 1]
 
 
-def _is_constant_within(numbers: np.ndarray, codes: np.ndarray) -> bool:
+def is_constant_within(numbers: np.ndarray, codes: np.ndarray) -> bool:
     """Whether it changes within a combination far less often than it would by chance."""
     repeats = len(numbers) - numbers.max() - 1
     changes = number_rows([numbers, codes]).max() - numbers.max()

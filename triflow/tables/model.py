@@ -26,7 +26,7 @@ from triflow.tables.conditions import check_possible
 from triflow.tables.contexts import ContextCodec
 from triflow.tables.fitting import Table, rows_to_train_on, with_labels
 from triflow.tables.kinds import Kind
-from triflow.tables.people import GROUP_KEY
+from triflow.tables.people import GROUP_KEY, People
 from triflow.tables.questions import Questions
 from triflow.tables.schema import Schema
 from triflow.tables.summary import describe, summarise
@@ -303,6 +303,15 @@ class TableModel:
             for name, own in self.codec.by_column(broken).items()
             if own.any()
         }
+
+    @dtypes.takes_frames
+    def people_in(self, frame: pd.DataFrame, training: pd.DataFrame, groups: Any) -> People:
+        """Among held-out rows and then training rows. ``groups`` is as for ``diagnose``."""
+        both = pd.concat([frame, training], join="inner")
+        if groups is not None and groups is not False and not checks.is_column_name(groups):
+            groups = checks.as_joint_groups(groups, len(frame), len(training))
+        table = Table.checked(both, None, None, None, self._groups_in(both, groups))
+        return table.people(self.schema.columns)
 
     def _groups_in(self, frame: pd.DataFrame, groups: Any) -> Any:
         """By default, the column that named the groups when the model was fitted."""

@@ -5,8 +5,10 @@ import io
 import warnings
 from collections.abc import Sequence
 from html import escape
+from typing import Any
 
 import matplotlib
+import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
@@ -14,6 +16,7 @@ from triflow.diagnostics import diagnose
 from triflow.diagnostics.diagnosis import MOST_ROWS, Diagnosis
 from triflow.tables.model import TableModel
 from triflow.tables.plots import plot_marginals, plot_pairs
+from triflow.tables.reproductions import count_reproductions
 from triflow.tables.rules.audit import broken_shares
 from triflow.tables.summary import as_rows
 
@@ -36,10 +39,18 @@ th, td {{ text-align: left; padding: .2rem 1.2rem .2rem 0; border-bottom: 1px so
 
 
 def render_report(
-    model: TableModel, frame: pd.DataFrame, training: pd.DataFrame | None, title: str, seed: int = 0
+    model: TableModel,
+    frame: pd.DataFrame,
+    training: pd.DataFrame | None,
+    title: str,
+    seed: int = 0,
+    groups: Any = None,
 ) -> str:
-    """The page. ``frame`` should be held out, and ``training`` adds the check for copied rows."""
-    diagnosis = diagnose(model, frame, training=training, seed=seed)
+    """The page. ``frame`` should be held out, and ``training`` adds the checks for copied rows.
+
+    ``groups`` is as for ``diagnose``.
+    """
+    diagnosis = diagnose(model, frame, training=training, groups=groups, seed=seed)
     real = frame.sample(min(len(frame), MOST_ROWS), random_state=seed)
     generated = model.sample(max(len(real), 2000), seed=seed)
     columns = [*model.schema.columns.values()]
@@ -52,6 +63,8 @@ def render_report(
         "out. Its pictures show real numbers and dates. Samples carry no formal privacy "
         "guarantee.</p>",
         *_giveaways(diagnosis),
+        "<h2>Real combinations in the samples</h2>",
+        *_reproductions(model, frame, training, groups, seed),
         *_rules(
             model, real if training is None else pd.concat([real, training[:MOST_ROWS]]), generated
         ),
@@ -84,6 +97,37 @@ def _giveaways(diagnosis: Diagnosis) -> list[str]:
         "if its own values are off, or its relation to others.</p>",
         _table([("column", "fall in AUC"), *falls[:_MOST_GIVEAWAYS]]),
     ]
+
+
+def _reproductions(
+    model: TableModel, frame: pd.DataFrame, training: pd.DataFrame | None, groups: Any, seed: int
+) -> list[str]:
+    if training is None:
+        return ["<p>These are counted if the report gets the training rows too.</p>"]
+    people = model.people_in(frame, training, groups)
+    is_held_out = np.arange(len(frame) + len(training)) < len(frame)
+    held_out = frame.sample(min(len(frame), MOST_ROWS), random_state=seed)
+    generated = model.sample(len(held_out), seed=seed)
+    persons = people.persons.take(~is_held_out)
+    rows = [
+        (", ".join(map(str, columns)) if len(columns) < generated.shape[1] else "all", *counts)
+        for columns, *counts in count_reproductions(
+            model.schema, training, persons, held_out, generated
+        )
+    ]
+    said = (
+        f"Of {len(generated):,} generated rows, and of as many held-out ones, so many have exactly "
+        "the values that one to four training persons have in these columns. Chance gives some. "
+        "Far more among the generated rows means that they copy people."
+    )
+    numbers = people.persons.numbers(len(is_held_out))
+    if returning := np.isin(numbers[is_held_out], numbers[~is_held_out]).sum():
+        said += (
+            f" Of all held-out rows, {returning:,} seem to be a training person's, which raises "
+            "their count; hold out whole persons."
+        )
+    table = _table([("columns", "generated rows", "held-out rows"), *rows])
+    return [f"<p>{said}</p>", table] if rows else ["<p>No combination of values is rare.</p>"]
 
 
 def _rules(model: TableModel, real: pd.DataFrame, generated: pd.DataFrame) -> list[str]:
