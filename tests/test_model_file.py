@@ -3,6 +3,8 @@
 import errno
 import json
 import os
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -13,6 +15,7 @@ from helpers import SinhLogistic, banana, quick_fit, quick_table, random_flow, s
 
 import triflow
 from triflow.cdfs import Mixture, Spline
+from triflow.storage import read_model, write_model
 from triflow.supports import Interval, Positive, Real
 
 
@@ -158,3 +161,46 @@ def test_a_pipe_is_not_replaced(tmp_path):
     with pytest.raises(ValueError, match="a pipe or a device"):
         random_flow(2).save(pipe)
     assert pipe.is_fifo()
+
+
+def first(entries, key):
+    return next(entry for entry in entries if entry.get(key))
+
+
+def relations(table, key):
+    return first([column["relations"] or {} for column in table["flow"]["supports"]], key)[key]
+
+
+MISMATCHES = {
+    "v2-table-rules": [
+        lambda table, _: table["columns"].pop(),
+        lambda table, _: table["learned"].pop(),
+        lambda table, _: table["carried"].pop(),
+        lambda table, _: first(table["columns"], "levels")["levels"].pop(),
+        lambda table, _: first(table["columns"], "levels")["levels"].append("more"),
+        lambda table, _: table["flow"]["supports"][0].update(column=50),
+        lambda table, _: relations(table, "cases")[0][1].append(1e9),
+        lambda table, _: relations(table, "lows")[0][1].append(1.0),
+    ],
+    "v2-table-dates": [lambda table, _: first(table["columns"], "sentinels")["sentinels"].pop()],
+    "v2-table-heaps": [lambda table, _: first(table["flow"]["supports"], "heaps")["heaps"].pop()],
+    "v2-table-context": [lambda table, _: table["context"]["plans"].pop()],
+    "v2-context": [
+        lambda _, tensors: tensors["coordinates.order"].add_(1),
+        lambda _, tensors: tensors.update(
+            {"coordinates.spread": tensors["coordinates.spread"] > 0}
+        ),
+    ],
+    "v2-multiscale": [lambda model, _: model["basis"]["shape"].append(4)],
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "change"), [(name, change) for name in MISMATCHES for change in MISMATCHES[name]]
+)
+def test_sizes_that_disagree_are_refused_under_a_valid_checksum(name, change, path):
+    kind, config, tensors = read_model(Path(__file__).parent / "released" / f"{name}.triflow")
+    change(config, tensors)
+    write_model(path, kind, config, SimpleNamespace(state_dict=lambda: tensors))
+    with pytest.raises(ValueError, match=r"cannot load .* damaged"):
+        triflow.load(path)

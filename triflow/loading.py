@@ -6,6 +6,7 @@ from torch import nn
 
 from triflow import memory
 from triflow.cdfs import CDF
+from triflow.consistency import check_model, check_tensors
 from triflow.files import FilePath
 from triflow.flow import TriangularFlow
 from triflow.flow.embedding import Embedding
@@ -30,14 +31,20 @@ def load(path: FilePath, *, cdf: CDF | None = None, embedding: nn.Module | None 
     try:
         with memory.building_from(sum(tensor.nbytes for tensor in tensors.values())):
             model = _KINDS[kind].from_config(config, cdf)
+        described = getattr(model, "flow", model).state_dict()
         if (saved := config.get("embedding")) or embedding is not None:
             model.embedding = Embedding.from_config(saved, embedding)
         model.load_state_dict(tensors, assign=True)
     except ValueError as error:
         raise ValueError(f"cannot load {path}: {error}") from error
-    except (LookupError, TypeError, RuntimeError) as error:
+    except (LookupError, TypeError, RuntimeError, AttributeError) as error:
         raise ValueError(
             f"cannot load {path}: its tensors and configuration do not match, so it is damaged "
             "or was saved with another cdf or embedding"
         ) from error
+    try:
+        check_tensors(described, tensors)
+        check_model(model)
+    except Exception as error:  # the trial runs pandas too, whose errors are of many kinds
+        raise ValueError(f"cannot load {path}: it is damaged ({error}); save it again") from error
     return model
