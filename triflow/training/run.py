@@ -316,7 +316,8 @@ class Run:
         task, order = self.tasks[self.done], self.labels
         seed = derive_seed(self.seed, self.done)
         tying = self.items.objective if self.items else None
-        block = Block(self.flow, task, self.feed, self.settings.penalty, seed, tying)
+        flow = self.flow.without_embedding()  # the rows' contexts have been through it
+        block = Block(flow, task, self.feed, self.settings.penalty, seed, tying)
         if saved:
             block.load_state_dict(saved)
         columns = tuple(order[stage] for stage in task.stages)
