@@ -1,9 +1,10 @@
 """Ordinary data that break density models. All fits use the default objective."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
-from helpers import banana, banana_log_density, quick_fit, same_state, score, seeded
+from helpers import banana, banana_log_density, quick_fit, quick_table, same_state, score, seeded
 from scipy import stats
 
 import triflow
@@ -170,3 +171,58 @@ def test_a_thousand_heavy_tailed_rows_start_with_a_heavy_tail(rng):
     flows = (quick_fit(rng.standard_t(3, 1000), steps=1) for _ in range(9))
     quantile = np.median([flow.inverse_rosenblatt([0.999]).item() for flow in flows])
     assert 0.7 < quantile / stats.t(3).ppf(0.999) < 1.6
+
+
+@pytest.mark.parametrize("precision", [np.float32, np.float64])
+def test_values_that_differ_by_a_rounding_error_give_no_spikes(precision, rng):
+    x = rng.normal(1000, 0.5, 3000).round(1).astype(precision)
+    x[::50] = np.nextafter(x[::50], np.inf)
+    flow = quick_fit(x, 100, objective="likelihood")
+    assert score(flow, x) == pytest.approx(-stats.norm(scale=0.5).entropy(), abs=0.05)
+
+
+def with_values(x, *runs):
+    values = np.concatenate(runs)
+    return np.r_[values, x[len(values) :]]
+
+
+Z = np.random.default_rng(0).normal(size=600)
+TWO_CLUSTERS = with_values(Z, Z[:20] / 100 - 50, Z[:20] / 100 + 50).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("x", "weights"),
+    [
+        (with_values(Z, np.full(20, -1e20), Z[:20] / 100 + 50), None),
+        (with_values(Z, np.full(20, -np.finfo(float).max)), None),
+        (TWO_CLUSTERS, with_values(np.full(600, 1e-12), np.ones(40))),
+        (TWO_CLUSTERS, with_values(np.ones(600), np.full(20, 1e-80))),
+    ],
+    ids=["a cluster of one value", "the lowest float", "a weightless bulk", "a weightless cluster"],
+)
+def test_degenerate_clusters_keep_their_shares(x, weights):
+    flow = quick_fit(x, 5, weights=weights, objective="likelihood")
+    assert flow.log_prob(x).isfinite().all()
+    drawn = flow.sample(20_000, generator=seeded())[:, 0].numpy()
+    for side in (-1, 1):
+        share = np.average(side * x > 25, weights=weights)
+        assert np.mean(side * drawn > 25) == pytest.approx(share, rel=0.3, abs=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["fit", "grow", "table", "density"])
+def test_no_fit_returns_a_model_that_cannot_score_its_rows(kind, monkeypatch):
+    x = banana(100)
+    first = quick_fit(x[:, 0], 1)
+    monkeypatch.setattr(
+        "triflow.training.run.match_tails", lambda coordinates, *_: coordinates.spread.fill_(np.nan)
+    )
+    fits = {
+        "fit": lambda: quick_fit(x, 1),
+        "grow": lambda: triflow.grow(first, x, steps=1, progress=False),
+        "table": lambda: quick_table(pd.DataFrame(x.round(1))),
+        "density": lambda: triflow.fit_density(lambda x: -x.square().sum(1), 1, progress=False),
+    }
+    with pytest.raises(
+        ValueError, match=r"in row \d+, column .*; the fitted model cannot score it"
+    ):
+        fits[kind]()

@@ -125,7 +125,8 @@ class _Mixture(CDF):
             own = torch.cat(
                 [bend.inverse(log_odds_to_normal(target))[None], centres + scales * target]
             )
-            low, high = own.amin(0), own.amax(0)
+            largest = torch.finfo(own.dtype).max / 2  # so that a bisection cannot overflow
+            low, high = own.clamp(-largest, largest).aminmax(dim=0)
             start = y[rows].clamp(low, high)
             y[rows] = find_roots(lambda y: self._curve(y, shared), (), target, low, high, start)
         return y

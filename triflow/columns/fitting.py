@@ -5,9 +5,8 @@ from collections.abc import Mapping
 
 import numpy as np
 import torch
-from scipy.special import logit
 from torch import Tensor
-from torch.special import ndtr, ndtri
+from torch.special import logit, ndtr, ndtri
 
 from triflow.columns.bend import Bend
 from triflow.columns.clusters import MOST_CLUSTERS, find_clusters
@@ -22,8 +21,10 @@ _KNEES = (0.25, 0.5, 1.0, 1.5, 2.0, 3.0, 5.0, 8.0)
 # With fewer rows, training cannot learn the tails, so the extremes help to choose the knee.
 _FEW_ROWS = 3000
 _STRAIGHT_KNEE = 30.0
-_LAST_CHANCE = 1e-9
+# Beyond the first, a layer's tail can be off by more than a gradual stretch can make up for.
+_FIRST_CHANCE, _LAST_CHANCE = 5e-4, 1e-9
 _GENTLEST_TAIL = 0.15  # spreads for each factor e in the chance; a normal tail has about 0.25
+_LEAST_SHARE = 1e-30  # of a cluster; in float32 a smaller one could become 0, which means unused
 _LARGEST_PINNED_SHARE = 0.05  # the layers get the share of a larger outer cluster right unaided
 
 
@@ -51,14 +52,13 @@ def label_clusters(margins: Margins, x: Tensor) -> Tensor:
         if margins.types[column].fitted:
             ordered, rows = y.sort()
             for label, run in enumerate(find_clusters(ordered.numpy()), 1):
-                labels[column, rows[run]] = (
-                    label if ordered[run.start] < ordered[run.stop - 1] else 0
-                )
+                labels[column, rows[run]] = label
     return labels
 
 
 def fit_bends(margins: Margins, x: Tensor, weights: Tensor, labels: Tensor, straight: bool) -> None:
     """``straight`` leaves a column linear where its tails allow that."""
+    one_row = weights.square().sum()  # its share, by Kish's effective count
     for column, y in enumerate(margins.to_line(x)[0]):
         if not margins.types[column].fitted:
             continue
@@ -78,8 +78,9 @@ def fit_bends(margins: Margins, x: Tensor, weights: Tensor, labels: Tensor, stra
         margins.knee[column], margins.gain[column], margins.shift[column] = knee, gain, mean * gain
         for label in range(int(labels[column].max())):
             members = labels[column] == label + 1
-            scale = _logistic_scale(y[members])
-            cluster = y.new_tensor([y[members].mean(), scale, weights[members].sum()])
+            # The bulk gets one row more, so that it has a share however little its rows weigh.
+            share = (weights[members].sum() / (1 + one_row)).clamp(min=_LEAST_SHARE)
+            cluster = y.new_tensor([*_fit_logistic(y[members]), share])
             margins.clusters[label::MOST_CLUSTERS, column] = cluster
     margins.note_clusters()
 
@@ -144,7 +145,8 @@ def _band(
     asked = np.r_[first_chance(data.rows), chances.numpy()]
     if cluster.any():
         within = (asked / float(weights[cluster].sum())).clip(max=0.5)
-        least = float(line[cluster].mean()) - _logistic_scale(line[cluster]) * logit(within)
+        centre, scale = _fit_logistic(line[cluster])
+        least = (centre - scale * logit(torch.from_numpy(within))).numpy()  # which may overflow
     else:
         least = upper_quantiles(data, asked, declared)
     spread = -np.diff(data.at(np.array([0.16, 0.84]) * data.rows)) / 2
@@ -152,8 +154,13 @@ def _band(
     return torch.from_numpy(np.r_[least[1:], np.maximum(least, gentlest)[1:]])
 
 
-def _logistic_scale(values: Tensor) -> float:
-    return float(values.std()) * 3**0.5 / math.pi
+def _fit_logistic(values: Tensor) -> tuple[float, float]:
+    """The centre and the scale, by moments. The spread is at least the values' rounding error."""
+    limits = torch.finfo(values.dtype)
+    # Sums would overflow for a sentinel such as the largest float.
+    unit = values.abs().max().clamp(min=limits.tiny)
+    deviation = (values / unit).std().clamp(min=limits.eps)
+    return float((values / unit).mean() * unit), float(deviation * unit) * 3**0.5 / math.pi
 
 
 def _chances(start: float, cluster: float, early: bool) -> Tensor:

@@ -166,8 +166,9 @@ def _fit(
     log_likelihoods = -deviances / 2 / max(deviances.min() / (2 * len(gaps)), 1)
 
     # A tail is *wild* if it adds much to the data's variance beyond them. That needs evidence.
-    deviation = data.values.std() or 1.0
-    far = (data.at(ranks[:1]) - data.values.mean() + scales * (beyond - inside[:, :1])) / deviation
+    with np.errstate(over="ignore", invalid="ignore"):  # none is beside a sentinel such as 1e308
+        mean, deviation = data.values.mean(), data.values.std() or 1.0
+        far = (data.at(ranks[:1]) - mean + scales * (beyond - inside[:, :1])) / deviation
     wild = (far[:, 1:] * far[:, :-1]) @ -np.diff(unseen) > _WILD_VARIANCE
     posterior = softmax(log_prior + log_likelihoods - penalty * wild)
     # The outer rows are few, so they hardly count in the deviance. A wild tail must fit them too.

@@ -13,7 +13,7 @@ from triflow.columns.ties import TieSpreader
 from triflow.flow import TriangularFlow
 from triflow.flow.calibration import starting_quantiles
 from triflow.flow.coordinates import Encoded
-from triflow.rows import Rows
+from triflow.rows import Rows, RowSource
 from triflow.training import recipe
 from triflow.training.schedules import Task
 from triflow.training.split import Split
@@ -84,6 +84,11 @@ class Feed:
         self.kept: Pool | None = None
         self.piece: tuple[tuple[int, ...], Batches] | None = None
         self.held: dict[int | None, list[tuple[Encoded, Tensor]]] = {}
+
+    @property
+    def sources(self) -> list[RowSource]:
+        """The training rows, and any validation rows."""
+        return [rows for rows in (self.training, self.validation) if rows]
 
     @property
     def checked_rows(self) -> float:

@@ -208,6 +208,7 @@ class Run:
                 self.make_feed = partial(Feed, self.flow, self.items.embedded())
                 self.feed = self.make_feed()
             self._match_tails()
+        self._check_scores()
         return self.history
 
     def _check_embedding(self) -> None:
@@ -230,7 +231,9 @@ class Run:
             for s, own in records.items()
             if own.best_step or not stretch.is_matched(flow.order[s])
         ]
-        match_tails(flow.coordinates, flow.layers, stages, self.feed.sample, self.effort)
+        match_tails(
+            flow.coordinates, flow.layers, stages, self.feed.sample, self.effort, self.feed.sources
+        )
         if self.team:
             self._take_first_state(self.team)
         if self.feed.validation is None:
@@ -241,6 +244,19 @@ class Run:
         for stage, record in records.items():
             record.best_validation = scores[stage]
 
+    @torch.no_grad()
+    def _check_scores(self) -> None:
+        """Never hand over a flow that gives one of its rows no finite density."""
+        flow = self.flow.without_embedding()
+        cure = "the fitted model cannot score it; rescale extreme values, or drop their rows"
+        for rows in self.feed.sources:
+            for piece in rows.pieces():
+                x, context, _ = rows[piece]
+                scores = flow.conditional_log_probs(x, context if flow.context else None).cpu()
+                # A user's validation rows may break a table's rules.
+                bad = ~scores.isfinite() if rows is self.feed.training else scores.isnan()
+                checks.refuse_cells(bad, x, rows.name, cure, flow.names or (), rows.index[piece])
+
     def _take_first_state(self, team: Team) -> None:
         state = {name: tensor.cpu() for name, tensor in self.flow.state_dict().items()}
         self.flow.load_state_dict(team.first(state))
@@ -249,8 +265,7 @@ class Run:
         shape = self.flow.blueprint()
         ranks = self.team.size if self.team else 1
         options = shape, self.tasks, self.seed, self.settings.penalty is None, ranks
-        sources = [rows for rows in (self.feed.training, self.feed.validation) if rows]
-        return checkpoints.identify(sources, (*options, self.feed.folds.critics))
+        return checkpoints.identify(self.feed.sources, (*options, self.feed.folds.critics))
 
     def _train_with(self, team: Team) -> None:
         identity = self._identity()
