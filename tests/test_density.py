@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from helpers import every_family, orders, quick_table, random_flow, seeded, stretched
@@ -9,7 +10,7 @@ from scipy import stats
 from torch.distributions import Gamma, Normal
 
 import triflow
-from triflow.supports import Interval, Positive, Real
+from triflow.supports import Interval, Periodic, Positive, Real
 from triflow.training.density import pareto_k
 
 
@@ -53,6 +54,27 @@ def test_a_funnel_is_followed_into_its_neck():
     assert flow.conditional(0).cdf(-6).item() == pytest.approx(stats.norm.cdf(-2), rel=0.4)
 
 
+def test_the_narrow_peak_of_a_frequency_is_found_among_its_aliases():
+    rng = np.random.default_rng(0)
+    t = torch.tensor(np.sort(rng.uniform(-1500, 1500, 30)))
+    y = torch.sin(math.tau * 0.731 * t + 3.1) + torch.tensor(0.4 * rng.normal(size=30))
+
+    def log_density(x):
+        waves = torch.sin(math.tau * x[:, :1].double() * t + x[:, 1:])
+        return -0.5 * ((y - waves) / 0.4).square().sum(1)
+
+    flow = fit(log_density, 2, supports=[Interval(0, 5), Periodic(-math.pi, math.pi)])
+    frequencies = 0.731 + 2e-6 * torch.arange(-100, 100).double()
+    grid = torch.cartesian_prod(frequencies, math.tau / 200 * torch.arange(200).double())
+    log_evidence = log_density(grid).logsumexp(0).item() + math.log(2e-6 * math.tau / 200)
+    assert flow.history.log_evidence == pytest.approx(log_evidence, abs=0.02)
+
+
+def test_a_narrow_peak_on_a_circle_is_found():
+    flow = fit(lambda x: Normal(1, 1e-3).log_prob(x[:, 0]), 1, supports=Periodic(0, math.tau))
+    assert flow.history.log_evidence == pytest.approx(0, abs=0.03)
+
+
 def test_a_poor_fit_warns():
     with pytest.warns(UserWarning, match="fit to the density is poor"):
         fit(lambda x: -((x.norm(dim=1) - 2) ** 2) * 1e4, 2, steps=1, hidden_features=[4])
@@ -71,6 +93,7 @@ def test_pareto_k_is_the_shape_of_the_weights_tail(shape):
         (lambda x: x.sum(), "one number a row"),
         (lambda x: x[:, 0] - math.inf, "-inf at nearly every point"),
         (lambda x: x.square().sum(1), "no finite integral"),
+        (lambda x: -((x.double() - 0.7) / 1e-9).square().sum(1), "too narrow for torch.float32"),
         (Normal(0, 1), "must be a function"),
     ],
 )

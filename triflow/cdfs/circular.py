@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from triflow.cdfs.base import CDF
-from triflow.cdfs.functions import Noise, logistic_log_density, pick_component, squash
+from triflow.cdfs.functions import Noise, logistic_log_density, pick_component, squash, unsquash
 from triflow.cdfs.roots import find_roots
 
 _COMPONENTS = 12
 _BASE_LOG_SCALE = -2.0
+_SCALES = -7.0, 2.0  # the range of a log scale, around the base
 _EDGE = math.pi / 2 - 1e-4
 
 
@@ -26,7 +27,11 @@ class Circular(CDF):
     def start(self, quantiles: Tensor) -> Tensor:
         levels = (torch.arange(_COMPONENTS) + 0.5) / _COMPONENTS
         parameters = super().start(quantiles)
-        parameters[2 + _COMPONENTS : -_COMPONENTS] = quantiles[(levels * len(quantiles)).long()]
+        centres = quantiles[(levels * len(quantiles)).long()]
+        # Training could not close in on a narrow peak, so the bumps start no wider than it.
+        log_scales = (4 * centres.diff(dim=0).median(0).values).log() - _BASE_LOG_SCALE
+        parameters[2 + _COMPONENTS : -_COMPONENTS] = centres
+        parameters[-_COMPONENTS:] = unsquash(log_scales.clamp(_SCALES[0] + 0.1, 0), *_SCALES)
         return parameters
 
     def log_density(self, y: Tensor, parameters: Tensor) -> Tensor:
@@ -68,7 +73,7 @@ def _unpack(parameters: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     turn, uniform, logits, centres, scales = parameters.split([1, 1, *[_COMPONENTS] * 3])
     # The uniform part keeps a share, so that every angle has a density and a quantile.
     logits = torch.cat([squash(uniform, -10.0, 6.0) - 3, logits.log_softmax(0)])
-    return logits.log_softmax(0), centres + turn, squash(scales, -7.0, 2.0) + _BASE_LOG_SCALE
+    return logits.log_softmax(0), centres + turn, squash(scales, *_SCALES) + _BASE_LOG_SCALE
 
 
 def _tangent(angle: Tensor) -> tuple[Tensor, Tensor]:

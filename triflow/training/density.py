@@ -31,6 +31,7 @@ from triflow.training.split import Folds, Split
 LogDensity = Callable[[Tensor], Data]
 
 _ROWS_A_CALL = 4096
+_FEWEST_VALUES = 4
 _POOR_K = 0.7  # the limit of Vehtari et al. (2024)
 _POOR_SHARES = (0.2, 0.5)  # effective, with k below that limit and above it
 _FARTHEST = 5.0  # a normal score; a user's function may overflow beyond
@@ -152,7 +153,8 @@ def fit_density(
         return Weighted(x, (target(x) - own).nan_to_num(-math.inf, -math.inf, -math.inf))
 
     flow, shares, long = new_flow(), [0.0], 0
-    x = _explore(target, flow.types, generator).to(dtype).unique(dim=0)
+    x = _explore(target, flow.types, generator).unique(dim=0).to(dtype)
+    _check_resolved(x)
     found = Weighted(x[torch.randperm(len(x), generator=generator)], torch.zeros(len(x)).double())
     with tqdm(desc="density", unit=" rounds", disable=not progress) as bar:
         while True:
@@ -222,6 +224,16 @@ def _explore(target: LogDensity, types: Sequence[Any], generator: torch.Generato
         "log_density seems to have no finite integral, as its draws run off or close in without "
         "end; check its sign, and give every column a proper prior or a support"
     )
+
+
+def _check_resolved(x: Tensor) -> None:
+    """Refuse a peak that falls between the numbers of the rows' dtype."""
+    for column, values in enumerate(x.T):
+        if len(values.unique()) < _FEWEST_VALUES:
+            raise ValueError(
+                f"the density's peak at {float(values[0]):g} in column {column} is too narrow for "
+                f"{x.dtype}; pass dtype=torch.float64, or measure that column from the peak"
+            )
 
 
 def _widened(flow: TriangularFlow, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
