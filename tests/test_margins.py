@@ -1,5 +1,6 @@
 """Tails, clusters and grids, against the laws that the data were drawn from."""
 
+import copy
 import json
 import re
 
@@ -13,6 +14,7 @@ from scipy import integrate, stats
 
 import triflow
 from triflow import Tail
+from triflow.cdfs import Mixture
 from triflow.columns.clusters import find_clusters
 from triflow.columns.tails import Ranked, upper_quantiles
 from triflow.demo.penguins import load_penguins
@@ -79,10 +81,60 @@ def test_a_declared_tail_overrules_the_data():
 def test_a_loop_of_ones_own_can_match_the_tails(dependent):
     flow = triflow.TriangularFlow(1, supports=Positive(), seed=0)
     flow.calibrate(dependent[0][:, 0])
+    optimizer = torch.optim.Adam(flow.parameters(), 3e-3)
+    for _ in range(100):
+        optimizer.zero_grad()
+        (-flow.log_prob(dependent[0][:, :1]).mean()).backward()
+        optimizer.step()
     before = flow.from_normal([[FAR]]).item()
     flow.match_tails()
     assert before > 1.5 * dependent[1][0]
     assert flow.from_normal([[FAR]]).item() == pytest.approx(dependent[1][0], rel=0.15)
+
+
+@pytest.mark.parametrize("side", [-1, 1])
+def test_a_stretch_moves_only_the_mass_beyond_its_first_chance(side):
+    """The flow has learned a law that reaches past its calibration rows, as from censored ones."""
+    flow = triflow.TriangularFlow(1, seed=0).double()
+    flow.calibrate(side * stats.truncnorm(-3, 0.5).rvs(3000, random_state=0))
+    flow.coordinates.spread *= 3
+    u = torch.linspace(0.0025, 0.9975, 200).double()[:, None]  # 6 rows of 3,000 are 0.002
+    before, far = flow.inverse_rosenblatt(u), flow.from_normal([[side * FAR]])
+    flow.match_tails()
+    torch.testing.assert_close(flow.inverse_rosenblatt(u), before)
+    assert side * flow.from_normal([[side * FAR]]) < side * far
+
+
+def far_too_heavy(x):
+    """A flow that gives one row in 3,000 a wide component, as training can leave one."""
+    flow = triflow.TriangularFlow(x.shape[1], cdf=Mixture(2), seed=0).double()
+    flow.calibrate(x)
+    with torch.no_grad():
+        flow.layers.networks.biases[-1][:, -6:, 0] = torch.tensor([0, -8, 0, 0, 1, 9])
+        flow.coordinates.spread *= 1.2
+    return flow
+
+
+def test_a_row_just_beyond_the_start_of_a_steep_stretch_keeps_its_density():
+    flow = far_too_heavy(np.random.default_rng(0).normal(size=(3000, 1)))
+    plain = copy.deepcopy(flow)
+    flow.match_tails()
+    assert flow.from_normal([[FAR]]) < plain.from_normal([[FAR]]) / 2
+    x = plain.inverse_rosenblatt([[0.998]]) + torch.linspace(0, 0.3, 10)[:, None]
+    assert (plain.log_prob(x) - flow.log_prob(x)).max() < 1
+
+
+@pytest.mark.parametrize("as_table", [False, True], ids=["flow", "table"])
+def test_a_stretch_that_would_cost_real_rows_begins_beyond_them(as_table):
+    rng = np.random.default_rng(0)
+    x = pd.DataFrame(rng.standard_t(3, (4000, 2)).round(2), columns=["a", "b"])
+    options = {"objective": "likelihood", "tails": {"b": Tail("bounded", 1.5)}}
+    fit = quick_table if as_table else quick_fit
+    model = fit(x[:300], 100, validation=x[300:], **options)
+    plain = copy.deepcopy(model)
+    getattr(plain, "flow", plain).coordinates.margins.stretch.release()
+    losses = plain.conditional_log_probs(x) - model.conditional_log_probs(x)
+    assert np.sum(losses.to_numpy() if as_table else losses.detach().numpy(), 0).max() < 6
 
 
 def test_widened_draws_find_quantiles_far_beyond_their_number():
@@ -98,9 +150,9 @@ def test_widened_draws_find_quantiles_far_beyond_their_number():
 
 def test_a_short_tail_is_widened_only_gently_beyond_the_chances_that_draws_can_check():
     stretch = triflow.TriangularFlow(1).coordinates.margins.stretch
-    stretch.chances[:, 1, 0] = torch.logspace(-4, -8, 9)
-    stretch.least[:, 1, 0] = stretch.most[:, 1, 0] = 2 + 10 * torch.arange(9)
-    matching._match(stretch, 1, 0, 2 + torch.arange(9.0).double() / 4, False, False)
+    steps = torch.arange(9.0).double()
+    tail = matching._Tail(1, 0, torch.logspace(-4, -8, 9), 2 + steps / 4, 2 + 10 * steps, onset=0.3)
+    matching._match(stretch, tail, start=2)
     assert stretch.knots[:, 1, 0].tolist() == pytest.approx([2, 12, 22, 32, 33, 34, 35, 36, 37])
 
 

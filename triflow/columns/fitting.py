@@ -167,7 +167,7 @@ def _chances(start: float, cluster: float, early: bool) -> Tensor:
     """At the knots of a tail whose estimate starts at this chance, with a cluster of this share.
 
     A knot at a small cluster's edge keeps its share. Otherwise the stretch begins far out, as each
-    column is stretched alone, which bends its relations: beyond the rows, or at 1e-4 among many.
+    column is stretched alone, which bends its relations: beyond the rows, or at 5e-4 among many.
     An ``early`` one takes over from the layer where the estimate does.
     """
     if 0 < cluster < _LARGEST_PINNED_SHARE:
@@ -176,7 +176,7 @@ def _chances(start: float, cluster: float, early: bool) -> Tensor:
         )
     if not start:
         return torch.zeros(KNOTS, dtype=torch.float64)
-    first = start / 2 if early else min(max(start / 60, 1e-4), start / 2)
+    first = start / 2 if early else min(max(start / 60, _FIRST_CHANCE), start / 2)
     return torch.from_numpy(np.geomspace(first, _LAST_CHANCE, KNOTS))
 
 
