@@ -22,7 +22,7 @@ _KNEES = (0.25, 0.5, 1.0, 1.5, 2.0, 3.0, 5.0, 8.0)
 _FEW_ROWS = 3000
 _STRAIGHT_KNEE = 30.0
 # Beyond the first, a layer's tail can be off by more than a gradual stretch can make up for.
-_FIRST_CHANCE, _LAST_CHANCE = 5e-4, 1e-9
+_FIRST_CHANCE, _LAST_CHANCE = 1e-3, 1e-9
 _GENTLEST_TAIL = 0.15  # spreads for each factor e in the chance; a normal tail has about 0.25
 _LEAST_SHARE = 1e-30  # of a cluster; in float32 a smaller one could become 0, which means unused
 _LARGEST_PINNED_SHARE = 0.05  # the layers get the share of a larger outer cluster right unaided
@@ -167,7 +167,7 @@ def _chances(start: float, cluster: float, early: bool) -> Tensor:
     """At the knots of a tail whose estimate starts at this chance, with a cluster of this share.
 
     A knot at a small cluster's edge keeps its share. Otherwise the stretch begins far out, as each
-    column is stretched alone, which bends its relations: beyond the rows, or at 5e-4 among many.
+    column is stretched alone, which bends its relations: beyond the rows, or at 1e-3 among many.
     An ``early`` one takes over from the layer where the estimate does.
     """
     if 0 < cluster < _LARGEST_PINNED_SHARE:

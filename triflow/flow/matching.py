@@ -135,7 +135,9 @@ def _cautious(images: Tensor, chances: Tensor) -> Tensor:
 def _targets(images: Tensor, least: Tensor, most: Tensor, conditional: bool, tight: bool) -> Tensor:
     """Where the layer's quantiles should go, given the band of the estimated ones."""
     # A column that its parents all but fix has their tails. A stretch would break the relation, so
-    # it gets one only where it is far too heavy.
+    # it gets one only if it is far too heavy, and then a knot's worth of room.
+    if tight and (images < most + _HARMLESS).all():
+        return images
     most = torch.cat([most[1:], 2 * most[-1:] - most[-2:-1]]) if tight else most
     # The training contexts do not reach as far as new ones will, so a conditional flow's draws say
     # only where its tails are too heavy.
