@@ -195,7 +195,7 @@ TWO_CLUSTERS = with_values(Z, Z[:20] / 100 - 50, Z[:20] / 100 + 50).astype(np.fl
     [
         (with_values(Z, np.full(20, -1e20), Z[:20] / 100 + 50), None),
         (with_values(Z, np.full(20, -np.finfo(float).max)), None),
-        (TWO_CLUSTERS, with_values(np.full(600, 1e-12), np.ones(40))),
+        (TWO_CLUSTERS, with_values(np.full(600, 1e-12), np.arange(1, 41))),
         (TWO_CLUSTERS, with_values(np.ones(600), np.full(20, 1e-80))),
     ],
     ids=["a cluster of one value", "the lowest float", "a weightless bulk", "a weightless cluster"],

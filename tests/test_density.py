@@ -73,6 +73,7 @@ def test_the_narrow_peak_of_a_frequency_is_found_among_its_aliases():
 def test_a_narrow_peak_on_a_circle_is_found():
     flow = fit(lambda x: Normal(1, 1e-3).log_prob(x[:, 0]), 1, supports=Periodic(0, math.tau))
     assert flow.history.log_evidence == pytest.approx(0, abs=0.03)
+    assert flow.history.effective_share > 0.4
 
 
 def test_a_poor_fit_warns():

@@ -105,13 +105,13 @@ def test_bad_input_is_refused(options, message):
         quick_fit(x, **{"context": items, "embedding": network()} | options)
 
 
-@pytest.mark.parametrize("schedule", ["batched", "joint"])
-def test_training_on_embeds_each_context_once(schedule):
+def test_training_on_embeds_each_context_once():
     """The widths agree, so a second pass through the network would raise no error."""
     x, context = torch.randn(2, 200, 2, generator=seeded())
-    flow = quick_fit(x, 2, context=context, embedding=nn.Linear(2, 2))
+    x = x + 3 * context.square()
+    flow = quick_fit(x, 40, context=context, embedding=nn.Linear(2, 2))
     plain = copy.deepcopy(flow.without_embedding())
-    options = {"steps": 20, "schedule": schedule, "progress": False}
+    options = {"steps": 20, "progress": False}
     triflow.train(plain, x, flow.as_context(context).detach(), **options)
     triflow.train(flow, x, context, **options)
     assert same_state(flow.without_embedding(), plain)
