@@ -271,3 +271,18 @@ def test_the_chances_of_a_column_that_a_rule_leaves_missing_add_up_to_one():
     model = quick_table(pd.DataFrame({"married": married, "years": years}))
     masses = model.conditional("years").log_prob(np.arange(200)[:, None]).exp()
     assert masses.sum().item() == pytest.approx(1, abs=0.05)
+
+
+def test_an_estimated_probability_is_at_most_one_and_a_density_need_not_be():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=3000)
+    flag, amount = np.arange(3000) < 6, rng.gamma(2, 0.01, 3000) * (x > 0)
+    frame = pd.DataFrame({"x": x, "y": rng.normal(size=3000), "flag": flag, "amount": amount})
+    model = quick_table(frame, 200, objective="likelihood")
+    chances = model.marginal_log_prob(frame[["flag"]][6:500]).exp()
+    assert chances.max() <= 1
+    assert chances.mean() == pytest.approx(0.998, abs=0.005)
+    law = model.conditional("amount", {"x": np.r_[1, np.linspace(-3, -1, 200)]})
+    assert 0.95 < law.log_prob(0)[1:].exp().min() <= law.log_prob(0).exp().max() <= 1
+    density = stats.gamma(2, scale=0.01).pdf(0.02)
+    assert law.log_prob(0.02)[0].exp() == pytest.approx(density, rel=0.25)

@@ -47,6 +47,14 @@ def test_a_failure_probability_is_right_within_its_standard_error(features, marg
     assert error < 0.05 * truth
 
 
+def test_a_certain_or_nearly_certain_failure_has_no_chance_above_one():
+    flow = random_flow(2)
+    assert failure_probability(flow, lambda x: -1 - x.square().sum(1), 2000) == (1, 0)
+    value, error = failure_probability(flow, lambda x: flow.to_normal(x)[:, 0] - 2.8, 5000)
+    assert abs(value - stats.norm.cdf(2.8)) < 3.5 * error
+    assert value + 2 * error < 1
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

@@ -15,6 +15,8 @@ from triflow import checks
 from triflow.cdfs.functions import Noise
 from triflow.cdfs.mixture import FAR_TAIL
 from triflow.cdfs.normal import normal_to_log_odds
+from triflow.columns import ColumnType, Mixed
+from triflow.columns.outcomes import BODY
 from triflow.flow.chunks import map_rows, sampling_chunk
 from triflow.flow.column_law import ColumnLaw
 from triflow.flow.coordinates import Coordinates
@@ -48,6 +50,16 @@ def upstream(weighted: Tensor, fixed: Tensor, parents: Sequence[Sequence[int]]) 
         needed[stage] &= is_free[stage]
         needed[list(parents[stage])] |= is_weighted[stage] | needed[stage]
     return torch.from_numpy(needed).T
+
+
+def has_mass(column: ColumnType, values: Tensor) -> Tensor:
+    """Which of a column's values surely have a probability, and not a density."""
+    if not isinstance(column, Mixed):
+        return torch.zeros_like(values, dtype=torch.bool)
+    if column.grid[0] or column.has_base:  # the base would be needed to find a value's cell
+        return torch.full_like(values, column.grid[0] > 0, dtype=torch.bool)
+    outcomes, cells = column.encode(values.double().flatten())
+    return ((outcomes != BODY) | (cells.upper > cells.lower)).view(values.shape)
 
 
 class Conditions:
@@ -157,7 +169,10 @@ class Conditions:
         outside = torch.logical_or(*self.coordinates.outside(x, closed=True))
         slopes = slopes.masked_fill(outside, -math.inf).T.cpu()
         totals = totals.masked_fill(self._is_broken(totals), -math.inf)
-        return totals + slopes.where(known.fixed & ~known.forced, 0).sum(1)
+        totals = totals + slopes.where(known.fixed & ~known.forced, 0).sum(1)
+        # Without a density among its cells it is a probability, whose estimate could exceed 1.
+        masses = torch.stack([*map(has_mass, self.types, known.values.T)], 1)
+        return totals.clamp(max=0).where((masses | ~known.fixed).all(1), totals)
 
     def _is_broken(self, log_weights: Tensor) -> Tensor:
         penalised = self.tied or self.known.has_limits

@@ -75,7 +75,7 @@ def failure_probability(
         failed, unknown = (results <= 0).any(1), results.isnan().any(1)
         if weights[unknown].sum() > _NEGLIGIBLE * weights[failed].sum():
             checks.as_margins(results, n)
-        weights *= failed
+        surviving, weights = weights * ~failed, weights * failed
         value = float(weights.mean())
         # The mean squared weight, by the draws and by each search: a search may have seen a region
         # that the draws were too few to reach.
@@ -86,6 +86,8 @@ def failure_probability(
             f"{n:,} draws gave only {effective:.0f} effective failures, too few for a standard "
             "error that can be trusted; raise n, and give each way to fail a margin of its own"
         )
+    if value > 0.5:  # the rarer event has the smaller error, and its complement cannot exceed 1
+        value, weights = 1 - float(surviving.mean()), surviving
     return Estimate(value, float(weights.std()) / math.sqrt(n))
 
 

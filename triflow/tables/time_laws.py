@@ -69,7 +69,21 @@ class _OfParts(Sampled):
         values = self.time.parted(microseconds.as_times(y.flatten().numpy()))
         rows = self.rows.repeat(len(y)).numpy()
         joints = self.log_joints(rows, dict(zip(self.parts, values, strict=False)))
-        return joints.view(y.shape) - self.log_total
+        return (joints.view(y.shape) - self.log_total).clamp(max=0)
+
+    def moments(self) -> tuple[Tensor, Tensor]:
+        """Without the sentinels. They are NaN in a row that can have nothing else."""
+        if not self.time.sentinels:
+            return super().moments()
+        draws = self.draws.masked_fill(torch.isin(self.draws, _sentinels_of(self.time)), math.nan)
+        if len(scarce := ((~draws.isnan()).sum(1) < _FEWEST_DRAWS).nonzero()[:, 0]):
+            asked = self.conditions.take(scarce)
+            ordinary = asked.changed(asked.known.with_column(self.column, draws.new_zeros(())))
+            which = torch.arange(len(scarce)).repeat_interleave(_FEWEST_DRAWS)
+            rows = ordinary.draw(which, replace(ROUGH, attempts=1)).cpu().double()
+            draws[scarce, -_FEWEST_DRAWS:] = self._values(rows).view(len(scarce), -1)
+        mean = draws.nanmean(1)
+        return mean, (draws - mean[:, None]).square().nanmean(1)
 
     def _values(self, rows: Tensor) -> Tensor:
         times = self.time.joined(self.codec.parts_of(rows.numpy())[self.parts])

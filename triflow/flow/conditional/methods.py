@@ -17,7 +17,7 @@ from triflow.columns import ColumnType, Mixed
 from triflow.flow.chunks import map_rows, sampling_chunk
 from triflow.flow.column_law import ColumnLaw
 from triflow.flow.conditional.quadrature import Quadrature
-from triflow.flow.conditioning import Conditions
+from triflow.flow.conditioning import Conditions, has_mass
 from triflow.flow.particles import DISTINCT, FOR_STATISTICS, ROUGH
 
 _ROWS_AT_ONCE = 512
@@ -94,7 +94,9 @@ class Scored(Method):
         return self.conditions.log_marginals()
 
     def log_prob(self, y: Tensor) -> Tensor:
-        return log_joints(self.conditions, self.column, y) - self.log_total
+        ratios = log_joints(self.conditions, self.column, y) - self.log_total
+        # Both may be estimates, whose ratio could put a probability above 1.
+        return ratios.clamp(max=0).where(has_mass(self.conditions.types[self.column], y), ratios)
 
 
 class OfLayer(Scored):
