@@ -95,9 +95,26 @@ def test_the_law_of_a_time_is_that_of_the_plain_rows(model, plain, name):
     median = law.quantile(0.5)[0]
     assert (cells < median).mean() - 0.02 < 0.5 < (cells <= median).mean() + 0.02
     assert model.conditional(name, seed=1).sample(7).shape == (7, 1)
-    if name != "until":
-        assert abs(law.mean()[0] - cells.mean()) < 0.05 * cells.std()
-        assert law.std()[0] / cells.std() == pytest.approx(1, abs=0.05)
+    cells = cells[cells.dt.year < 9999] if name == "until" else cells
+    assert abs(law.mean()[0] - cells.mean()) < 0.05 * cells.std()
+    assert law.std()[0] / cells.std() == pytest.approx(1, abs=0.05)
+
+
+def test_an_open_end_has_a_chance_and_is_no_part_of_a_mean():
+    rng, never = np.random.default_rng(0), pd.Timestamp("9999-12-31")
+    x = rng.normal(size=3000)
+    days = pd.to_timedelta((100 * x + rng.normal(0, 10, 3000)).round(), "D")
+    end = pd.Series(START + days, dtype="datetime64[us]")
+    frame = pd.DataFrame({"x": x, "end": end.mask(rng.logistic(size=3000) < 2 * x, never)})
+    model, given = quick_table(frame, 200, objective="likelihood"), np.array([-1.0, 0.0, 1.5])
+    # Among so many rows each has few draws, and the last next to no ordinary one.
+    law = model.conditional("end", {"x": np.tile(given, 700)})
+    chances = law.sentinel_probabilities()[never].to_numpy().reshape(-1, 3).mean(0)
+    assert chances == pytest.approx(stats.logistic.cdf(2 * given), abs=0.04)
+    days = (law.mean() - np.datetime64(START)) / np.timedelta64(1, "D")
+    assert days == pytest.approx(np.tile(100 * given, 700), abs=12)
+    holes = pd.DataFrame({"x": [-1.0, -0.5, 1.5], "end": frame.end[:3].where([False] * 3)})
+    assert model.impute(holes, point=True, seed=0).end.dt.year.tolist() == [2023, 2023, 9999]
 
 
 @pytest.mark.parametrize("name", ["booked", "until", "month"])
@@ -105,9 +122,8 @@ def test_the_days_of_a_date_have_their_shares(model, plain, name):
     law, shares = model.conditional(name), plain[name].value_counts(normalize=True)
     assert law.log_prob(shares.index[:3]).exp().tolist() == pytest.approx([*shares[:3]], rel=0.15)
     assert law.log_prob(shares.index[0] + pd.Timedelta(hours=1)).item() == -np.inf
-    if name != "until":
-        chances = law.probabilities().iloc[0]
-        assert abs(chances.sub(shares, fill_value=0)).max() < 0.008
+    chances = law.probabilities().iloc[0]
+    assert abs(chances.sub(shares, fill_value=0)).max() < 0.008
 
 
 def test_a_time_that_follows_another_has_its_layers_law(model, plain):

@@ -1,6 +1,8 @@
 """The law of a column of times or durations."""
 
+import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from triflow.flow.conditional import Conditional
 from triflow.flow.conditional.law import Units
 from triflow.flow.conditional.methods import Sampled, with_a_value
 from triflow.flow.conditioning import Conditions
+from triflow.flow.particles import ROUGH
 from triflow.flow.questions import row_labels
 from triflow.tables import dtypes, microseconds
 from triflow.tables.codec import Codec
@@ -19,12 +22,18 @@ from triflow.tables.columns import Column
 from triflow.tables.laws import part_law, table_law
 from triflow.tables.times import DAY, TimeColumn
 
+_FEWEST_DRAWS = 64  # behind a mean; a row that has fewer draws again, with no sentinel allowed
+
 # (the condition of each row (n,), the values (n,) of some parts) -> log marginals (n,)
 LogJoints = Callable[[np.ndarray, dict[int, np.ndarray]], Tensor]
 
 
 class TimeLaw(Conditional):
-    """Means, deviations, quantiles and draws are arrays of times or durations."""
+    """Means, deviations, quantiles and draws are arrays of times or durations.
+
+    A sentinel, such as an open end in 9999, is a mark and no date. So the mean and the deviation
+    are those of the other times, and ``sentinel_probabilities`` has its chance.
+    """
 
     def __init__(self, column: Column, law: Conditional) -> None:
         """``law`` is in microseconds."""
@@ -41,6 +50,19 @@ class TimeLaw(Conditional):
         """Without the days that no row has."""
         chances = super().probabilities()
         return chances.loc[:, chances.any()]
+
+    def sentinel_probabilities(self) -> pd.DataFrame:
+        """A row for each row, and a column for each sentinel that the column has."""
+        sentinels = _sentinels_of(self.column)
+        labels = pd.Index(self._decode(sentinels), name=self.name)
+        return pd.DataFrame(self.masses(sentinels).T.numpy(), self.index, labels)
+
+    def _likely_values(self) -> Tensor:
+        """Of days that are drawn, only those: the span up to a sentinel has too many."""
+        drawn = [method.draws for _, method in self.methods if isinstance(method, _OfParts)]
+        if drawn and self.units.grid[0] == DAY:
+            return drawn[0][~drawn[0].isnan()].unique()
+        return super()._likely_values()
 
     def _encode(self, y: Any) -> Tensor:
         cells = np.asarray(dtypes.plain(y) if isinstance(y, pd.Series) else y)
@@ -88,6 +110,12 @@ class _OfParts(Sampled):
     def _values(self, rows: Tensor) -> Tensor:
         times = self.time.joined(self.codec.parts_of(rows.numpy())[self.parts])
         return torch.from_numpy(microseconds.from_times(times))
+
+
+def _sentinels_of(column: Column) -> Tensor:
+    """In microseconds."""
+    moments = column.sentinels if isinstance(column, TimeColumn) else []
+    return torch.tensor(moments, dtype=torch.float64, device="cpu")
 
 
 def time_law(

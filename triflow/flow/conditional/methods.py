@@ -195,7 +195,7 @@ class Sampled(Scored):
         return mean, (self.draws - mean[:, None]).square().nanmean(1)
 
     def masses(self, y: Tensor) -> Tensor:
-        return self.cdf(y) - self.cdf(y.nextafter(y - 1))
+        return self.cdf(y) - self.cdf(y.nextafter(y.new_tensor(-math.inf)))
 
     def reach(self, q: Tensor) -> Tensor:
         return self.quantile(q.round())
