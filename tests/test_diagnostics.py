@@ -1,15 +1,19 @@
 """The checks pass a true model at their level, and catch planted faults."""
 
+import html
+
 import numpy as np
+import pandas as pd
 import pytest
 import torch
-from helpers import random_flow, seeded
+from helpers import quick_table, random_flow, seeded
 from scipy import stats
 
 import triflow
 from triflow.cdfs import Mixture
 from triflow.diagnostics import diagnosis, samples
 from triflow.supports import Positive
+from triflow.tables.report import render_report
 
 FLOW = random_flow(4, order=[3, 0, 1, 2]).requires_grad_(False)
 
@@ -80,29 +84,50 @@ def test_too_few_rows_are_refused():
 
 
 @pytest.mark.parametrize("value", [-999, 1e6])
-def test_one_absurd_row_fails_its_stage(value, monkeypatch):
+def test_one_absurd_row_is_named_and_ten_fail_their_stage(value, monkeypatch):
     monkeypatch.setattr(samples, "_STEPS", 20)
     x = FLOW.sample(1000, generator=seeded())
-    assert triflow.diagnose(FLOW, x).passed
-    x[0, 2] = value
-    assert triflow.diagnose(FLOW, x).retrain == [2]
+    assert not triflow.diagnose(FLOW, x).odd_rows
+    x[417, 0] = value
+    result = triflow.diagnose(FLOW, x)
+    assert (result.passed, result.retrain, result.odd_rows) == (True, [], {417: 0})
+    assert "row 417 in column 0" in str(result)
+    x[:9, 0] = value
+    assert 0 in triflow.diagnose(FLOW, x).retrain
 
 
-def test_a_row_in_an_empty_gap_fails_too(monkeypatch):
+def test_so_are_rows_in_an_empty_gap(monkeypatch):
     monkeypatch.setattr(samples, "_STEPS", 20)
     flow = triflow.TriangularFlow(1, cdf=Mixture(2)).requires_grad_(False)
     flow.layers.networks.biases[-1][0, 2:, 0] = torch.tensor([0, 0, -2, 2, -3, -3])
     x = flow.sample(1000, generator=seeded())
-    assert triflow.diagnose(flow, x).passed
     x[0] = 0
     assert flow.rosenblatt(x[0]) == pytest.approx(0.5)
+    result = triflow.diagnose(flow, x)
+    assert (result.passed, result.odd_rows) == (True, {0: 0})
+    x[:10] = 0
     assert triflow.diagnose(flow, x).retrain == [0]
 
 
-def test_a_row_outside_the_support_fails(monkeypatch):
+def test_so_are_rows_outside_the_support(monkeypatch):
     monkeypatch.setattr(samples, "_STEPS", 20)
     flow = random_flow(2, supports=Positive())
     x = flow.sample(300, generator=seeded())
-    x[0, 1] = -1
+    x[5, 1], x[200, 0] = -1, 1e30
     result = triflow.diagnose(flow, x)
-    assert (result.passed, result.retrain, result.impossible) == (False, [], {1: 1})
+    assert (result.passed, result.impossible, result.odd_rows) == (True, {1: 1}, {5: 1, 200: 0})
+    x[:5, 1] = -1
+    result = triflow.diagnose(flow, x)
+    assert (result.passed, result.retrain, result.impossible) == (False, [], {1: 6})
+
+
+def test_a_report_names_an_odd_row_by_its_label(monkeypatch):
+    monkeypatch.setattr(samples, "_STEPS", 20)
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(1300, 2)).round(2), columns=[*"ab"])
+    frame["twice"] = 2 * frame.a
+    model, held_out = quick_table(frame[:1000], 50, objective="likelihood"), frame[1000:].copy()
+    held_out.loc[1100, "b"], held_out.loc[1200, "twice"] = 40, 0.5
+    page = html.unescape(render_report(model, held_out, None, "odd"))
+    assert "row 1100 in column 'b', row 1200 in column 'twice'" in page
+    assert "Passed" in page
+    assert "retrain" not in page

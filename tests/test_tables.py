@@ -77,10 +77,10 @@ def test_residuals_of_its_own_samples_are_uniform_and_real_rows_pass(model):
     assert triflow.diagnose(model, doubled).retrain[0] == "items"
 
 
-def test_an_absurd_or_impossible_row_fails_the_diagnosis(model):
+def test_absurd_or_impossible_rows_fail_the_diagnosis(model):
     for name, value in (("size", -999.0), ("price", 31.0)):
         rows = shop(300, 2)
-        rows.loc[0, name] = value
+        rows.loc[:5, name] = value
         result = triflow.diagnose(model, rows)
         assert not result.passed
         assert name in [*result.retrain, *result.impossible]

@@ -12,6 +12,7 @@ from triflow.checks import Data
 from triflow.diagnostics import residuals as tests
 from triflow.diagnostics.samples import classifier_test, copy_test
 from triflow.flow import TriangularFlow
+from triflow.flow.questions import row_labels
 from triflow.modes import plain_mode
 from triflow.rows import Rows, RowSource
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 FEWEST_ROWS = 30
 MOST_ROWS = 10_000
+_MOST_NAMED = 10
 
 
 class StageCheck(NamedTuple):
@@ -33,7 +35,7 @@ class StageCheck(NamedTuple):
         below: The share of rows below the first of those.
         above: The share above the second.
         follows: The earlier column on which the residual seems to depend most.
-        outliers: The p-value of no value being absurd under the stage's law.
+        outliers: That of no more values being absurd under its law than stray ones would be.
     """
 
     column: Any
@@ -70,7 +72,10 @@ class Diagnosis:
         residuals: The Rosenblatt residuals ``(n, stages)``.
         against: For each stage, the ranks of the column that it ``follows``.
         impossible: For each column that has any, the count of values that the model cannot give
-            at all. They fail the model, and the other checks leave their rows out.
+            at all. The other checks leave their rows out.
+        odd_rows: For each row with an impossible or an absurd value, the column of the first such.
+            A row goes by its label in a pandas frame, and else by its position. They fail the model
+            only if a column has clearly more than one in a thousand.
         giveaways: For each column, how far the classifier's AUC falls when it is shuffled; the
             largest first.
     """
@@ -84,11 +89,12 @@ class Diagnosis:
     impossible: dict[Any, int] = field(default_factory=dict)
     giveaways: dict[Any, float] = field(default_factory=dict, repr=False)
     names: checks.Names = field(default=None, repr=False)
+    odd_rows: dict[Any, Any] = field(default_factory=dict)
 
     @property
     def stage_limit(self) -> float:
         """The p-value below which a stage's check fails. The stages share 60% of the level."""
-        return 0.6 * self.level / (4 * len(self.stages))
+        return _stage_limit(self.level, len(self.stages))
 
     @property
     def sample_limit(self) -> float:
@@ -105,7 +111,8 @@ class Diagnosis:
     def passed(self) -> bool:
         """Whether no check fails."""
         whole = [check.p for check in (self.classifier, self.copying) if check]
-        return not (self.retrain or self.impossible) and min(whole) >= self.sample_limit
+        impossible = any(map(self._are_too_many, self.impossible.values()))
+        return not (self.retrain or impossible) and min(whole) >= self.sample_limit
 
     def table(self) -> list[list[str]]:
         """The stages' results as text, below a header. A star marks a failure."""
@@ -130,7 +137,13 @@ class Diagnosis:
             if check
         ]
         for column, count in self.impossible.items():
-            lines.append(f"Values of column {column!r} that the model cannot give: {count:,}*")
+            star = "*" * self._are_too_many(count)
+            lines.append(f"Values of column {column!r} that the model cannot give: {count:,}{star}")
+        if self.odd_rows:
+            named = [f"row {row!r} in column {column!r}" for row, column in self.odd_rows.items()]
+            more = len(named) - _MOST_NAMED
+            ending = f", and {more:,} more rows" if more > 0 else ""
+            lines.append("Odd values to check: " + ", ".join(named[:_MOST_NAMED]) + ending)
         verdict = "Passed" if self.passed else "Failed (*)"
         lines.append(f"{verdict} at level {self.level:g}, on {len(self.residuals):,} rows")
         if self.retrain:
@@ -146,6 +159,10 @@ class Diagnosis:
         from triflow.diagnostics.plots import plot_stages  # matplotlib is slow to import
 
         return plot_stages(self, columns)
+
+    def _are_too_many(self, impossible: int) -> bool:
+        rows = len(self.residuals) + max(self.impossible.values())
+        return tests.strays(impossible, rows) < self.stage_limit
 
     def __str__(self) -> str:
         return "\n".join([aligned(self.table()), "", *self.summary()])
@@ -192,16 +209,23 @@ def diagnose(
         training = None if training is None else model.codec.learned_of(training, "training")
     else:
         raise TypeError(f"model must be a flow or a table model, not {type(model).__name__}")
-    evidence = _gather(flow, rows[rows.choose(MOST_ROWS, generator)], training, generator)
-    evidence.impossible.update(broken)
-    return replace(_examine(evidence, level, seed), names=flow.names)
+    chosen = rows.choose(MOST_ROWS, generator).numpy()
+    broken = {column: mask[chosen] for column, mask in broken.items()}
+    evidence = _gather(flow, rows[torch.from_numpy(chosen)], broken, training, generator)
+    diagnosis = _examine(evidence, level, seed)
+    labels = row_labels([x], len(rows))
+    columns = {chosen[place]: column for place, column in diagnosis.odd_rows.items()}
+    positions = sorted(columns)
+    odd_rows = dict(zip(labels[positions].tolist(), map(columns.get, positions), strict=True))
+    return replace(diagnosis, names=flow.names, odd_rows=odd_rows)
 
 
 class Evidence(NamedTuple):
     """Numbers with a column for each context column, and then for each stage.
 
     From ``residuals`` on, the arrays have the stages alone. ``surprises`` are the log ratios of a
-    broad law's density to the model's, at the real values.
+    broad law's density to the model's, at the real values. The arrays have only the ``possible``
+    rows, and ``impossible`` marks the others for each column that is at fault.
     """
 
     names: list[Any]
@@ -210,16 +234,25 @@ class Evidence(NamedTuple):
     residuals: np.ndarray
     surprises: np.ndarray
     training: np.ndarray | None
-    impossible: dict[Any, int]
+    possible: np.ndarray
+    impossible: dict[Any, np.ndarray]
 
 
 def _gather(
-    flow: TriangularFlow, rows: Rows, training: np.ndarray | None, generator: torch.Generator
+    flow: TriangularFlow,
+    rows: Rows,
+    broken: dict[Any, np.ndarray],
+    training: np.ndarray | None,
+    generator: torch.Generator,
 ) -> Evidence:
+    """``broken`` marks the rows in which a table's column is not what follows from its source."""
     real, contexts, _ = rows
     log_densities = flow.conditional_log_probs(real, contexts if flow.context else None).cpu()
-    labels, impossible = flow.names or range(flow.features), log_densities.isinf().sum(0).tolist()
-    possible, order = log_densities.isfinite().all(1), [*flow.order]
+    labels, order = flow.names or range(flow.features), [*flow.order]
+    impossible = {labels[column]: ~log_densities[:, column].isfinite().numpy() for column in order}
+    for column, mask in broken.items():
+        impossible[column] = mask | impossible.get(column, False)
+    possible = ~np.any([*impossible.values()], axis=0)
     real, contexts, log_densities = real[possible], contexts[possible], log_densities[possible]
     checks.check_count(
         len(real), "the number of held-out rows that the model can give", FEWEST_ROWS
@@ -245,21 +278,27 @@ def _gather(
         in_order(u),
         in_order(broad - log_densities),
         None if training is None else in_order(training),
-        dict(zip(labels, impossible, strict=True)),
+        possible,
+        {column: mask for column, mask in impossible.items() if mask.any()},
     )
 
 
 def _examine(evidence: Evidence, level: float, seed: int) -> Diagnosis:
-    names, real, generated, u, surprises, training, impossible = evidence
+    names, real, generated, u, surprises, training, possible, impossible = evidence
     rng, first = np.random.default_rng(seed), len(names) - u.shape[1]
     columns = tests.rank_shapes(real, rng)
     stages, against = [], np.zeros_like(u)
+    suspects = [(column, np.flatnonzero(mask)) for column, mask in impossible.items()]
     for stage, own in enumerate(tests.rank_shapes(u, rng)):
         independent, suspect = tests.independence(own, columns[: first + stage])
         below, above, covered = tests.tail_coverage(u[:, stage])
         follows = None if suspect is None else names[suspect]
         uniform = tests.uniformity(u[:, stage])
-        outliers = tests.outliers(u[:, stage], surprises[:, stage])
+        absurd = tests.absurd_values(
+            u[:, stage], surprises[:, stage], _stage_limit(level, u.shape[1])
+        )
+        outliers = tests.outliers(absurd, surprises[:, stage])
+        suspects.append((names[first + stage], np.flatnonzero(possible)[absurd]))
         stages.append(
             StageCheck(
                 names[first + stage], uniform, independent, covered, below, above, follows, outliers
@@ -271,10 +310,17 @@ def _examine(evidence: Evidence, level: float, seed: int) -> Diagnosis:
         copying = SampleCheck(*copy_test(real[:, first:], generated[:, first:], training))
     auc, p, falls = classifier_test(real, generated, seed)
     giveaways = dict(sorted(zip(names, falls, strict=True), key=lambda pair: -pair[1]))
-    impossible = {column: count for column, count in impossible.items() if count}
+    counts = {column: int(mask.sum()) for column, mask in impossible.items()}
+    # An odd value can make the later ones of its row look odd too, so the first is kept.
+    odd_rows = {place: column for column, places in reversed(suspects) for place in places}
+    classifier = SampleCheck(auc, p)
     return Diagnosis(
-        tuple(stages), SampleCheck(auc, p), copying, level, u, against, impossible, giveaways
+        tuple(stages), classifier, copying, level, u, against, counts, giveaways, None, odd_rows
     )
+
+
+def _stage_limit(level: float, stages: int) -> float:
+    return 0.6 * level / (4 * stages)
 
 
 def aligned(rows: list[list[str]]) -> str:

@@ -8,6 +8,7 @@ from scipy import stats
 from scipy.special import logsumexp
 
 TAIL = 0.01
+STRAY_SHARE = 0.001
 _SHAPES = 4
 _PAIRS_OF = 8
 
@@ -25,14 +26,28 @@ def tail_coverage(u: np.ndarray) -> tuple[float, float, float]:
     return counts[0] / len(u), counts[1] / len(u), p
 
 
-def outliers(u: np.ndarray, surprises: np.ndarray) -> float:
-    """Whether any value is absurd: too far out in a tail, or where the model has no mass.
+def absurd_values(u: np.ndarray, surprises: np.ndarray, limit: float) -> np.ndarray:
+    """Which values lie too far out in a tail, or where the model has no mass.
 
     ``surprises`` are log(g / f), for the model's density f and any other law g. Under the model
-    g / f has a mean of at most 1, so by Markov's inequality 1 over its mean is a p-value.
+    g / f has a mean of at most 1, so by Markov's inequality f / g is a p-value. Each test finds a
+    value among rows of the model itself with a chance of at most ``limit``.
     """
-    farthest = 2 * len(u) * min(u.min(), 1 - u.max())
-    return corrected([farthest, np.exp(min(np.log(len(u)) - logsumexp(surprises), 0))])
+    return (2 * np.minimum(u, 1 - u) < limit / len(u)) | (surprises > np.log(len(u) / limit))
+
+
+def outliers(absurd: np.ndarray, surprises: np.ndarray) -> float:
+    """Whether more values are absurd than stray ones would be, or the others are so together."""
+    together = np.exp(min(np.log(len(absurd)) - logsumexp(np.where(absurd, 0, surprises)), 0))
+    return corrected([strays(int(absurd.sum()), len(absurd)), together])
+
+
+def strays(count: int, rows: int) -> float:
+    """Whether this many odd values could be stray ones, such as typing errors.
+
+    No training would teach a model those, so they are a fault of their rows.
+    """
+    return float(stats.binom.sf(count - 1, rows, STRAY_SHARE))
 
 
 def rank_shapes(columns: np.ndarray, rng: np.random.Generator) -> np.ndarray:

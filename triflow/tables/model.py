@@ -282,19 +282,15 @@ class TableModel:
     @dtypes.takes_frames
     def as_rows(
         self, frame: pd.DataFrame, context: pd.DataFrame | None
-    ) -> tuple[RowSource, dict[Any, int]]:
-        """The flow's rows that keep the rules, and how many cells of each column break one."""
+    ) -> tuple[RowSource, dict[Any, np.ndarray]]:
+        """The flow's rows, and for each column those in which it breaks a rule."""
         values, contexts = self.schema.encode(frame, "x"), self._contexts(context, len(frame))
         x, broken = self._for_flow(values), self.codec.broken(values)
         contexts = (
             x[:, :0] if contexts is None else np.broadcast_to(contexts, (len(x), self.flow.context))
         )
-        rows = RowSource(x, contexts, None, torch.arange(len(x)), "x").subset(broken.sum(0) == 0)
-        return rows, {
-            name: int(own.astype(bool).sum())
-            for name, own in self.codec.by_column(broken).items()
-            if own.any()
-        }
+        rows = RowSource(x, contexts, None, torch.arange(len(x)), "x")
+        return rows, {name: count > 0 for name, count in self.codec.by_column(broken).items()}
 
     def _for_flow(self, values: np.ndarray) -> np.ndarray:
         """A hole in a continuous column lies outside its support, as infinity does."""
