@@ -84,9 +84,26 @@ def on_both_paths(function):
     return fast, slow
 
 
-def share_apart(fast, slow):
-    """Of the rows. Rounding can move a draw to the next component or cell."""
-    return 1 - torch.isclose(fast, slow, 1e-3, 1e-3, equal_nan=True).all(-1).float().mean()
+def assert_same_draws(draw):
+    """Every row of the kernels must be torch's, for the same noise or for that noise nudged.
+
+    Rounding can move a draw to the next component or cell, but only where a nudge does so too.
+    """
+    (fast, slow), draft = on_both_paths(draw), sampler.Draft
+    candidates = [slow]
+    for nudge in (-1e-5, 1e-5):
+
+        def nudged(coordinates, layers, context, noise, *rest, nudge=nudge):
+            noise = noise._replace(picks=noise.picks + nudge, log_odds=noise.log_odds + nudge)
+            return draft(coordinates, layers, context, noise, *rest)
+
+        with torch.no_grad(), pytest.MonkeyPatch.context() as patch:
+            take_slow_path(patch)
+            patch.setattr(sampler, "Draft", nudged)
+            candidates.append(draw())
+    matched = torch.isclose(fast, torch.stack(candidates), 1e-3, 1e-3, equal_nan=True).all(2).any(0)
+    assert matched.all(), (fast[~matched], slow[~matched])
+    return fast
 
 
 def context_for(flow):
@@ -96,10 +113,9 @@ def context_for(flow):
 @pytest.mark.usefixtures("vectors")
 def test_a_seed_gives_the_same_draws_and_densities_on_either_path(flow):
     context = context_for(flow)
-    x, slow = on_both_paths(
+    x = assert_same_draws(
         lambda: flow.sample(() if flow.context else ROWS, context, generator=seeded())
     )
-    assert share_apart(x, slow) < 0.02
     x[:20], x[20:40, -1] = x[:20] * 30, x[40:60, -1]  # far, impossible, and against the rules
     densities = on_both_paths(lambda: flow.conditional_log_probs(x, context))
     torch.testing.assert_close(*densities, atol=3e-4, rtol=1e-4)
@@ -108,8 +124,7 @@ def test_a_seed_gives_the_same_draws_and_densities_on_either_path(flow):
 @pytest.mark.usefixtures("vectors")
 def test_the_inverse_is_the_same_on_either_path(flow, dtype):
     z = 1.5 * torch.randn(ROWS, flow.features, dtype=dtype).clamp(-4, 4)
-    fast, slow = on_both_paths(lambda: flow.from_normal(z, context_for(flow)))
-    assert share_apart(fast, slow) < 0.02
+    assert_same_draws(lambda: flow.from_normal(z, context_for(flow)))
 
 
 def test_known_cells_get_the_same_weights_on_either_path(flow):
@@ -125,7 +140,7 @@ def test_known_cells_get_the_same_weights_on_either_path(flow):
         )
         return torch.cat([drawn.values, drawn.scores]).T.double()
 
-    assert share_apart(*on_both_paths(complete)) < 0.02
+    assert_same_draws(complete)
 
 
 @pytest.mark.usefixtures("vectors")
