@@ -1,4 +1,4 @@
-"""What a committee of critics gains on few rows, beside an ensemble of likelihood fits.
+"""What a committee of critics gains on few rows, beside likelihood fits that take as long together.
 
 python examples/benchmarks/few_rows.py DATA/density
 """
@@ -17,26 +17,37 @@ from common import load_set, print_header, print_row
 import triflow
 
 SETS = ["power_plant", "htru2", "magic", "wine_white"]
-# Each model's options, and its number of flows. Those differ in their seeds and splits.
 MODELS = {
-    "committee": ({}, 1),
-    "one critic": ({"critics": 1}, 1),
-    "likelihood": ({"objective": "likelihood"}, 1),
-    "ensemble": ({"objective": "likelihood"}, 5),
+    "committee": {},
+    "one critic": {"critics": 1},
+    "likelihood": {"objective": "likelihood"},
+    "ensemble": {"objective": "likelihood"},
 }
 TIMED_ROWS = 20_000
 
 
+def compare(options: argparse.Namespace, name: str, seed: int) -> list[list[float]]:
+    """The results of each model. The ensemble gets the CPU time that the committee took."""
+    train, _, test = load_set(options.data, name)
+    train, quiet = train[: options.rows], {"steps": options.steps, "progress": False}
+    triflow.fit(train, steps=1, progress=False)  # a first fit pays for imports
+    results = {}
+    for model, settings in MODELS.items():
+        budget = results["committee"][1] if model == "ensemble" else 0
+        start, seconds, flows = time.process_time(), 0.0, []
+        # Members differ in their seeds and splits. Their count is the one nearest to the budget.
+        while not flows or seconds * (1 + 0.5 / len(flows)) < budget:
+            flows.append(triflow.fit(train, seed=seed + 100 * len(flows), **settings, **quiet))
+            seconds = time.process_time() - start
+        score, *speeds = measure(flows, test)
+        results[model] = [score, seconds, len(flows), *speeds]
+    return [*results.values()]
+
+
 @torch.no_grad()
-def run(options: argparse.Namespace, name: str, model: str, seed: int) -> list[float]:
-    """The test score, the fit's CPU seconds, and microseconds to draw and to score a row."""
-    (train, _, test), (own, count) = load_set(options.data, name), MODELS[model]
-    start, quiet = time.process_time(), {"steps": options.steps, "progress": False}
-    flows = [
-        triflow.fit(train[: options.rows], seed=seed + 100 * member, **own, **quiet)
-        for member in range(count)
-    ]
-    seconds = time.process_time() - start
+def measure(flows: list[triflow.TriangularFlow], test: torch.Tensor) -> list[float]:
+    """The test score of the flows' mean density, and microseconds to draw and to score a row."""
+    count = len(flows)
 
     def sample() -> torch.Tensor:
         return torch.cat([flow.sample(TIMED_ROWS // count) for flow in flows])
@@ -49,30 +60,29 @@ def run(options: argparse.Namespace, name: str, model: str, seed: int) -> list[f
         min(timeit.repeat(call, timer=time.process_time, number=1, repeat=2))
         for call in (sample, lambda: log_prob(drawn))
     )
-    return [log_prob(test).mean().item(), seconds, *(1e6 * own / TIMED_ROWS for own in times)]
+    return [log_prob(test).mean().item(), *(1e6 * own / TIMED_ROWS for own in times)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder with the .npz files")
     parser.add_argument("--sets", nargs="+", default=SETS)
-    parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS)
     parser.add_argument("--rows", type=int, default=1000)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--steps", type=int, help="a budget in place of the default")
+    parser.add_argument("--processes", type=int, default=2)
     options = parser.parse_args()
     torch.set_num_threads(1)
-    print_header("Model", *options.sets, "Fit (s)", "Sample (µs)", "Density (µs)")
-    with multiprocessing.get_context("spawn").Pool(2, torch.set_num_threads, (1,)) as pool:
-        for model in options.models:
-            cases = [
-                (options, name, model, s) for name in options.sets for s in range(options.seeds)
-            ]
-            found = np.array(pool.starmap(run, cases, 1)).reshape(len(options.sets), -1, 4).mean(1)
-            costs = (f"{cost:.1f}" for cost in found[:, 1:].mean(0))
-            print_row(
-                model, *(f"{score:.2f} ({seconds:.0f})" for score, seconds in found[:, :2]), *costs
-            )
+    cases = [(options, name, seed) for name in options.sets for seed in range(options.seeds)]
+    spawning = multiprocessing.get_context("spawn")
+    with spawning.Pool(options.processes, torch.set_num_threads, (1,)) as pool:
+        results = np.array(pool.starmap(compare, cases, 1))
+    results = results.reshape(len(options.sets), options.seeds, len(MODELS), -1).mean(1)
+    print_header("Model", *options.sets, "Mean", "Fit (s)", "Flows", "Sample (µs)", "Density (µs)")
+    for model, by_set in zip(MODELS, results.swapaxes(0, 1), strict=True):
+        scores, costs = by_set[:, 0], by_set[:, 1:].mean(0)
+        cells = [f"{score:.2f}" for score in (*scores, scores.mean())]
+        print_row(model, *cells, *(f"{cost:.1f}" for cost in costs))
 
 
 if __name__ == "__main__":
