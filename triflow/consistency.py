@@ -72,12 +72,12 @@ def _check_table(model: TableModel) -> None:
     # A list of names that is too short would fail only at a rare draw of its last code.
     for part, column in zip(codec.learned, flow.types, strict=True):
         owner = schema.columns[schema.owner_of(part)]
-        if isinstance(column, Mixed) and (column.categories or isinstance(owner, CategoryColumn)):
+        if not isinstance(column, Mixed) or column.missing_share == 1:
+            continue
+        if column.categories or isinstance(owner, CategoryColumn):
             parts[part, 0] = column.ends[1]
-            if isinstance(owner, CategoryColumn) and not column.segments:
-                _require(
-                    column.categories == len(owner.levels), f"the categories of {owner.name!r}"
-                )
+        if column.categories and isinstance(owner, CategoryColumn):
+            _check_categories(owner, column.categories)
     for copy in codec.carried:
         parts[copy.part, 0] = max(filter(None, copy.table or ()), default=parts[copy.part, 0])
     schema.encode(schema.decode(parts))
@@ -90,11 +90,13 @@ def _check_context(model: TableModel) -> None:
         _require(len(codec.plans) == len(codec.fillers) == codec.schema.size, "the context's parts")
         for name, column in codec.schema.columns.items():
             if isinstance(column, CategoryColumn):
-                indicators = codec.plans[codec.schema.parts[name][0]][1]
-                expected = min(len(column.levels), MOST_LOGITS)
-                _require(indicators == expected, f"the categories of {name!r}")
+                _check_categories(column, codec.plans[codec.schema.parts[name][0]][1])
         width = sum(max(indicators, 1) + may_miss for _, indicators, may_miss in codec.plans)
     _require(width == model.flow.context, "the width of the context")
+
+
+def _check_categories(column: CategoryColumn, logits: int) -> None:
+    _require(logits == min(len(column.levels), MOST_LOGITS), f"the categories of {column.name!r}")
 
 
 def _require(holds: bool, what: str) -> None:
