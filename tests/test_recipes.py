@@ -60,7 +60,8 @@ def test_after_a_stage_the_leading_columns_are_the_final_model():
 
     flow = quick_fit(TRAIN[:, :3], steps=40, schedule="sequential", callbacks=[keep])
     assert same_state(marginals[0].layers, flow.marginal(2).layers)
-    x = TRAIN[abs(TRAIN[:, 0]) < 2, :2]  # the far tails are matched at the end
+    low, high = np.quantile(TRAIN[:, :2], [0.02, 0.98], axis=0)  # the tails are matched at the end
+    x = TRAIN[((TRAIN[:, :2] > low) & (TRAIN[:, :2] < high)).all(1), :2]
     assert torch.equal(marginals[0](x), flow.marginal(2)(x))
 
 

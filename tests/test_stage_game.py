@@ -42,7 +42,8 @@ def test_nothing_is_learned_without_either_players_loss(removed, critics, monkey
     if removed:
         monkeypatch.setattr(stage_game, removed, without_gradient(getattr(stage_game, removed)))
     flow, generators, _ = live_weights(monkeypatch, critics=critics, validation=VALID)
-    gain = flow.history.stage(1).best_validation - flow.history.stage(1).validation[0]
+    record = flow.history.stage(1)  # its list of scores leaves the stretch of the tails out
+    gain = record.validation[record.steps.index(record.best_step)] - record.validation[0]
     assert gain < 1e-3 if removed else gain > 0.4
     if removed == "generator_loss":
         assert torch.equal(generators[0], generators[4])
