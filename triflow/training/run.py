@@ -206,6 +206,7 @@ class Run:
                 self.make_feed = partial(Feed, self.flow, self.items.embedded())
                 self.feed = self.make_feed()
             self._match_tails()
+        self._check_scores()
         return self.history
 
     def _check_embedding(self) -> None:
@@ -228,7 +229,9 @@ class Run:
             for s, own in records.items()
             if own.best_step or not stretch.is_matched(flow.order[s])
         ]
-        match_tails(flow.coordinates, flow.layers, stages, self.feed.sample, self.effort)
+        match_tails(
+            flow.coordinates, flow.layers, stages, self.feed.sample, self.effort, self.feed.sources
+        )
         if self.team:
             self._take_first_state(self.team)
         if self.feed.validation is None:
@@ -239,6 +242,19 @@ class Run:
         for stage, record in records.items():
             record.best_validation = scores[stage]
 
+    @torch.no_grad()
+    def _check_scores(self) -> None:
+        """Never hand over a flow that gives one of its rows no finite density."""
+        flow = self.flow.without_embedding()
+        cure = "the fitted model cannot score it; rescale extreme values, or drop their rows"
+        for rows in self.feed.sources:
+            for piece in rows.pieces():
+                x, context, _ = rows[piece]
+                scores = flow.conditional_log_probs(x, context if flow.context else None).cpu()
+                # A user's validation rows may break a table's rules.
+                bad = ~scores.isfinite() if rows is self.feed.training else scores.isnan()
+                checks.refuse_cells(bad, x, rows.name, cure, flow.names or (), rows.index[piece])
+
     def _take_first_state(self, team: Team) -> None:
         state = {name: tensor.cpu() for name, tensor in self.flow.state_dict().items()}
         self.flow.load_state_dict(team.first(state))
@@ -247,8 +263,7 @@ class Run:
         shape = self.flow.blueprint()
         ranks = self.team.size if self.team else 1
         options = shape, self.tasks, self.seed, self.settings.penalty is None, ranks
-        sources = [rows for rows in (self.feed.training, self.feed.validation) if rows]
-        return checkpoints.identify(sources, (*options, self.feed.folds.critics))
+        return checkpoints.identify(self.feed.sources, (*options, self.feed.folds.critics))
 
     def _train_with(self, team: Team) -> None:
         identity = self._identity()
@@ -314,7 +329,8 @@ class Run:
         task, order = self.tasks[self.done], self.labels
         seed = derive_seed(self.seed, self.done)
         tying = self.items.objective if self.items else None
-        block = Block(self.flow, task, self.feed, self.settings.penalty, seed, tying)
+        flow = self.flow.without_embedding()  # the rows' contexts have been through it
+        block = Block(flow, task, self.feed, self.settings.penalty, seed, tying)
         if saved:
             block.load_state_dict(saved)
         columns = tuple(order[stage] for stage in task.stages)
