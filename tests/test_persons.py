@@ -1,13 +1,18 @@
 """Rows that are one person's count once, with a key, with ``groups``, or with neither."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from helpers import quick_fit, quick_table, reloaded
 from scipy import spatial
 
 import triflow
+from triflow.cli import main
 from triflow.tables.people import find_people
+from triflow.tables.report import render_report
 from triflow.training import run
 
 pytestmark = pytest.mark.filterwarnings("ignore:column .* is left out", "ignore:.* rows repeat")
@@ -236,3 +241,60 @@ def test_bad_groups_are_refused(groups, cause):
     for fit in (quick_fit, quick_table):
         with pytest.raises(ValueError, match=cause):
             fit(frame, groups=groups)
+
+
+def test_held_out_visits_of_training_persons_do_not_excuse_copying():
+    """This flow gives only its forty persons, who also have the held-out rows."""
+    rng = np.random.default_rng(0)
+    persons, who = 100 * rng.normal(size=(40, 1)), np.arange(800) % 40
+    x = persons[who] + 0.01 * rng.normal(size=(800, 1))
+    flow, frame = Copier(persons), pd.DataFrame({"a": x[:, 0], "who": who})
+    assert triflow.diagnose(flow, x[400:], training=x[:400]).copying.p > 0.01
+    labelled = triflow.diagnose(flow, x[400:], training=x[:400], groups=(who[400:], who[:400]))
+    named = triflow.diagnose(flow, frame[400:], training=frame[:400], groups="who")
+    assert labelled.copying == named.copying
+    assert named.copying.p < 1e-6
+
+
+class Copier(triflow.TriangularFlow):
+    def __init__(self, persons):
+        super().__init__(1, hidden_features=[4])
+        self.persons = torch.tensor(persons)
+        self.calibrate(persons)
+
+    def sample(self, count, context, generator):
+        rows = self.persons[torch.randint(len(self.persons), (count,), generator=generator)]
+        return rows + 0.01 * torch.randn(rows.shape, generator=generator)
+
+
+def test_the_report_counts_reproduced_persons_beside_held_out_ones():
+    frame, who = visits(150)
+    frame = frame[["birth_date", "sex", "height", "pulse"]]
+    training, held_out = frame[who < 100], frame[who >= 100]
+    counts = {}
+    for groups in (None, False):
+        page = render_report(quick_table(training, groups=groups), held_out, training, "")
+        found = re.search(r"<td>birth_date, sex, height</td><td>(\d+)</td><td>(\d+)<", page)
+        counts[groups] = int(found[1]), int(found[2])
+        assert "seem to be a training person's" not in page
+    assert counts[None] == (0, 0)
+    assert counts[False][0] > 0.1 * len(held_out)
+    assert counts[False][1] == 0
+    page = render_report(quick_table(training), frame, training, "")
+    assert "600 seem to be a training person's" in page
+
+
+@pytest.mark.filterwarnings("default:::triflow")
+def test_the_commands_take_groups(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    frame, who = visits()
+    frame[["birth_date", "height", "pulse"]].assign(k=3 * who**2).to_csv("t.csv", index=False)
+    fit = ["fit", "t.csv", "--steps", "1", "-q", "-o"]
+    assert main([*fit, "found"]) == 0
+    assert "--no-groups" in capsys.readouterr().err
+    assert main([*fit, "things", "--no-groups"]) == main([*fit, "m", "--groups", "k"]) == 0
+    assert not capsys.readouterr().err
+    assert "height == lookup(birth_date)" in triflow.load("things").rules
+    assert [*triflow.load("m").sample(1)] == ["birth_date", "height", "pulse"]
+    assert main(["report", "found", "t.csv", "--training", "t.csv", "--groups", "k"]) == 0
+    assert main([*fit, "m", "--groups", "nobody"]) == 1

@@ -20,7 +20,7 @@ from triflow.multiscale import fit_multiscale
 from triflow.tables import fit_table
 from triflow.training import Checkpoint, Joint, Stages, fit, fit_density, grow, train
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Checkpoint",

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -23,6 +24,18 @@ class Rows(NamedTuple):
     x: Tensor
     context: Tensor
     weights: Tensor
+
+
+def first_repeats(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """For each row, the first one with the same value in the same group."""
+    codes = pd.factorize(values, use_na_sentinel=False)[0]
+    pairs = pd.factorize(codes * (groups.max(initial=0) + 1) + groups)[0]
+    return np.unique(pairs, return_index=True)[1][pairs]
+
+
+def unit_share(weights: Tensor, groups: Tensor | None) -> Tensor:
+    """The share of one independent row or group, by Kish's effective count. Weights sum to 1."""
+    return (weights if groups is None else groups.bincount(weights)).square().sum()
 
 
 @dataclass(frozen=True)
@@ -151,10 +164,18 @@ class RowSource:
 
     def sample(self) -> Rows:
         """All rows, or a fixed random choice of as many as statistics of them need."""
+        return self[self._sample_places()]
+
+    def sample_groups(self) -> Tensor | None:
+        """The groups of the rows of ``sample``."""
+        groups = self.row_groups
+        return None if groups is None else torch.from_numpy(groups)[self._sample_places()]
+
+    def _sample_places(self) -> Tensor | slice:
         count = min(max(_SAMPLE_CELLS // sum(self.widths), _SAMPLE_ROWS[0]), _SAMPLE_ROWS[1])
         if len(self) <= count:
-            return self[:]
-        return self[self.choose(count, torch.Generator().manual_seed(0)).sort().values]
+            return slice(None)
+        return self.choose(count, torch.Generator().manual_seed(0)).sort().values
 
     def choose(self, count: int, generator: torch.Generator) -> Tensor:
         """Distinct random places."""

@@ -1,4 +1,7 @@
-"""Fit margins to training rows: each column's clusters, its bend, and the knots of its tails."""
+"""Fit margins to training rows: each column's clusters, its bend, and the knots of its tails.
+
+Values and their weights are ``(d, n)``. A value of weight zero is not counted.
+"""
 
 import math
 from collections.abc import Mapping
@@ -45,25 +48,26 @@ def fit_insets(margins: Margins, x: Tensor) -> None:
         margins.insets[:, column] = (nearest / 4).log2().round().exp2()  # which hides that value
 
 
-def label_clusters(margins: Margins, x: Tensor) -> Tensor:
+def label_clusters(margins: Margins, x: Tensor, weights: Tensor) -> Tensor:
     """For each value ``(d, n)``, the number of its cluster from 1 on, or 0 for the bulk."""
     labels = torch.zeros(x.shape, dtype=torch.int8)
     for column, y in enumerate(margins.to_line(x)[0]):
         if margins.types[column].fitted:
-            ordered, rows = y.sort()
-            for label, run in enumerate(find_clusters(ordered.numpy()), 1):
+            rows = y.argsort()
+            rows = rows[weights[column, rows] > 0]
+            for label, run in enumerate(find_clusters(y[rows].numpy()), 1):
                 labels[column, rows[run]] = label
     return labels
 
 
 def fit_bends(margins: Margins, x: Tensor, weights: Tensor, labels: Tensor, straight: bool) -> None:
     """``straight`` leaves a column linear where its tails allow that."""
-    one_row = weights.square().sum()  # its share, by Kish's effective count
     for column, y in enumerate(margins.to_line(x)[0]):
         if not margins.types[column].fitted:
             continue
-        bulk = labels[column] == 0
-        values, own = y[bulk], weights[bulk] / weights[bulk].sum()
+        one_row = weights[column].square().sum()  # its share, by Kish's effective count
+        bulk = (labels[column] == 0) & (weights[column] > 0)
+        values, own = y[bulk], weights[column, bulk] / weights[column, bulk].sum()
         centre, knee = _choose_bend(values, own, straight, column in margins.special)
         coarse = _to_single_precision(centre)
         margins.centre[:, column] = torch.stack([coarse, _to_single_precision(centre - coarse)])
@@ -79,7 +83,7 @@ def fit_bends(margins: Margins, x: Tensor, weights: Tensor, labels: Tensor, stra
         for label in range(int(labels[column].max())):
             members = labels[column] == label + 1
             # The bulk gets one row more, so that it has a share however little its rows weigh.
-            share = (weights[members].sum() / (1 + one_row)).clamp(min=_LEAST_SHARE)
+            share = (weights[column, members].sum() / (1 + one_row)).clamp(min=_LEAST_SHARE)
             cluster = y.new_tensor([*_fit_logistic(y[members]), share])
             margins.clusters[label::MOST_CLUSTERS, column] = cluster
     margins.note_clusters()
@@ -97,7 +101,8 @@ def estimate_tails(
 
     A column that is ``alone``, without others or a context, has no relations to keep.
     """
-    rows, stretch = float(weights.sum() ** 2 / weights.square().sum()), margins.stretch
+    counts = (weights.sum(1) ** 2 / weights.square().sum(1)).tolist()
+    stretch = margins.stretch
     y, levels = margins.to_line(x)[0], margins(x)[0]
     early = alone or drawing.get() is not None
     for side, sign in enumerate((-1, 1)):
@@ -108,16 +113,18 @@ def estimate_tails(
             if isinstance(own, Mixed) and own.segments:
                 share, first = own.segments.clusters[side], own.segments.tails[side]
                 chances[column], scored[column] = _chances(first, share, False), True
-            elif own.fitted and first_chance(rows):
+            elif own.fitted and first_chance(counts[column]):
                 # Towards a bound, the tail is that of the distance's logarithm.
                 bounded = math.isfinite((own.support.low, own.support.high)[side])
-                line = sign * (y if bounded else x)[column]
-                label = labels[column, line.topk(5).indices].max()
-                members = (labels[column] == label) & (label > 0)
-                share = _outermost_share(levels[column, members] * sign, weights[members])
-                chances[column] = _chances(first_chance(rows), share, early)
+                counted = weights[column] > 0
+                line = sign * (y if bounded else x)[column, counted]
+                shares, clusters = weights[column, counted], labels[column, counted]
+                label = clusters[line.topk(5).indices].max()
+                members = (clusters == label) & (label > 0)
+                share = _outermost_share(levels[column, counted][members] * sign, shares[members])
+                chances[column] = _chances(first_chance(counts[column]), share, early)
                 tail = declared.get(column, (None, None))[side]
-                found = sign * _band(line, weights, members, chances[column], tail)
+                found = sign * _band(line, shares, members, chances[column], tail)
                 values[column] = own.from_line(found) if bounded else found
                 scored[column] = (chances[column] >= 0.999 * share).repeat(2) & (share > 0)
         knots = (-ndtri(chances).repeat(1, 2)).where(scored, sign * margins(values)[0])

@@ -176,6 +176,7 @@ def diagnose(
     context: Data | None = None,
     *,
     training: Data | None = None,
+    groups: Any = None,
     level: float = 0.05,
     seed: int = 0,
 ) -> Diagnosis:
@@ -186,6 +187,9 @@ def diagnose(
         x: At least 30 held-out rows. Of more than 10,000, that many are drawn.
         context: Their contexts, if the flow takes one.
         training: The training rows, for the check that samples do not copy them.
+        groups: Whose the rows are, for that check: the name of a column of both ``x`` and
+            ``training``, a pair of their labels, or the labels of ``x`` if no group is in both. A
+            table model finds persons by itself, as in ``fit_table``.
         level: The most that a true model's chance of failing may be.
         seed: Makes the result repeatable.
 
@@ -196,22 +200,35 @@ def diagnose(
     """
     checks.check_between(level, "level", 0, 1)
     generator = checks.as_generator(seed)
+    numbers = None  # of the groups of the held-out rows, and then of the training rows
     if isinstance(model, TriangularFlow):
         if model.embedding:
             model, context = model.without_embedding(), model.as_context(context).cpu()
+        if checks.is_column_name(groups) and training is not None:
+            training, training_labels = checks.take_groups(training, groups, "training")
+            x, held_out_labels = checks.take_groups(x, groups)
+            groups = held_out_labels, training_labels
+        x, groups = checks.take_groups(x, groups)
         rows = RowSource.checked(x, context, None, (model.features, model.context), model.all_names)
         if training is not None:
             training = checks.by_name(training, "training", model.names)
             training = checks.as_stored(training, "training", model.features)
+            if groups is not None and groups is not False:
+                numbers = checks.as_joint_groups(groups, len(rows), len(training))
         flow, broken = model, {}
     elif hasattr(model, "as_rows"):
         flow, (rows, broken) = model.flow, model.as_rows(x, context)
-        training = None if training is None else model.codec.learned_of(training, "training")
+        if training is not None:
+            learned = model.codec.learned_of(training, "training")
+            training, numbers = learned, model.people_in(x, training, groups).groups
     else:
         raise TypeError(f"model must be a flow or a table model, not {type(model).__name__}")
     chosen = rows.choose(MOST_ROWS, generator).numpy()
     broken = {column: mask[chosen] for column, mask in broken.items()}
     evidence = _gather(flow, rows[torch.from_numpy(chosen)], broken, training, generator)
+    if numbers is not None:
+        held_out = numbers[chosen][evidence.possible]
+        evidence = evidence._replace(groups=(held_out, numbers[len(rows) :]))
     diagnosis = _examine(evidence, level, seed)
     labels = row_labels([x], len(rows))
     columns = {chosen[place]: column for place, column in diagnosis.odd_rows.items()}
@@ -225,7 +242,8 @@ class Evidence(NamedTuple):
 
     From ``residuals`` on, the arrays have the stages alone. ``surprises`` are the log ratios of a
     broad law's density to the model's, at the real values. The arrays have only the ``possible``
-    rows, and ``impossible`` marks the others for each column that is at fault.
+    rows, and ``impossible`` marks the others for each column that is at fault. ``groups`` numbers
+    those of the real rows and of the training rows.
     """
 
     names: list[Any]
@@ -236,6 +254,7 @@ class Evidence(NamedTuple):
     training: np.ndarray | None
     possible: np.ndarray
     impossible: dict[Any, np.ndarray]
+    groups: tuple[np.ndarray, np.ndarray] | None = None
 
 
 def _gather(
@@ -284,7 +303,7 @@ def _gather(
 
 
 def _examine(evidence: Evidence, level: float, seed: int) -> Diagnosis:
-    names, real, generated, u, surprises, training, possible, impossible = evidence
+    names, real, generated, u, surprises, training, possible, impossible, groups = evidence
     rng, first = np.random.default_rng(seed), len(names) - u.shape[1]
     columns = tests.rank_shapes(real, rng)
     stages, against = [], np.zeros_like(u)
@@ -307,7 +326,7 @@ def _examine(evidence: Evidence, level: float, seed: int) -> Diagnosis:
         against[:, stage] = np.nan if suspect is None else 0.5 + columns[suspect, :, 0] / 12**0.5
     copying = None
     if training is not None:
-        copying = SampleCheck(*copy_test(real[:, first:], generated[:, first:], training))
+        copying = SampleCheck(*copy_test(real[:, first:], generated[:, first:], training, groups))
     auc, p, falls = classifier_test(real, generated, seed)
     giveaways = dict(sorted(zip(names, falls, strict=True), key=lambda pair: -pair[1]))
     counts = {column: int(mask.sum()) for column, mask in impossible.items()}

@@ -57,16 +57,34 @@ def classifier_test(
     return auc, p, [auc - judge(others.where(own, rows))[0] for own in columns]
 
 
-def copy_test(real: np.ndarray, generated: np.ndarray, training: np.ndarray) -> tuple[float, float]:
+def copy_test(
+    real: np.ndarray,
+    generated: np.ndarray,
+    training: np.ndarray,
+    groups: tuple[np.ndarray, np.ndarray] | None = None,
+) -> tuple[float, float]:
     """Whether generated rows lie nearer to the training rows than held-out real ones do.
 
     Gives the ratio of their median distances to the nearest one, and a p-value that also looks at
     the closest few, where a small share of copies would show.
+
+    ``groups`` numbers the held-out rows and the training rows. One held-out row of each group is
+    used, as the others are no further evidence. Its group's training rows do not count as its
+    neighbours, since they would make copying look normal.
     """
+    if groups:
+        first_rows = np.unique(groups[0], return_index=True)[1]
+        real, generated = real[first_rows], generated[first_rows]
+        row_groups = torch.from_numpy(np.r_[groups[0][first_rows], np.full(len(real), -1)])
     scores = torch.tensor(_normal_scores(np.concatenate([real, generated, training])))
     rows, known = scores.split([2 * len(real), len(training)])
-    pieces = rows.split(max(2**23 // len(known), 1))
-    squares = torch.cat([torch.cdist(piece, known).square().amin(1) for piece in pieces])
+    nearest = []
+    for places in torch.arange(len(rows)).split(max(2**23 // len(known), 1)):
+        gaps = torch.cdist(rows[places], known)
+        if groups:
+            gaps.masked_fill_(row_groups[places, None] == torch.from_numpy(groups[1]), torch.inf)
+        nearest.append(gaps.amin(1))
+    squares = torch.cat(nearest).square()
     # Rounded, so that equal rows tie.
     theirs, ours = distances = squares.round(decimals=10).sqrt().view(2, -1).numpy()
     tests = [np.nan_to_num(stats.mannwhitneyu(ours, theirs, alternative="less").pvalue, nan=1)]

@@ -18,7 +18,7 @@ from triflow.flow.effects import fit_effects
 from triflow.flow.layers import Layers
 from triflow.flow.parts import copy_leading
 from triflow.flow.regression import fit_regression
-from triflow.rows import Rows
+from triflow.rows import Rows, first_repeats
 
 # Straight margins give up power-law tails, so they must gain this many nats a column.
 _STRAIGHT_MARGIN = 0.1
@@ -35,10 +35,12 @@ def calibrate(
     rows: Rows,
     tails: Mapping[int, Tails],
     kept: Coordinates | None = None,
+    groups: Tensor | None = None,
 ) -> None:
     """Fit the coordinates to the rows, and start the layers at their residuals' quantiles.
 
-    ``kept`` has the coordinates of leading columns that are to stay as they are.
+    ``kept`` has the coordinates of leading columns that are to stay as they are. ``groups`` numbers
+    the rows that belong together.
     """
     dtype = coordinates.spread.dtype
     for part in (rows.x, rows.context, *([kept.spread] if kept else [])):
@@ -46,18 +48,25 @@ def calibrate(
     blank = copy.deepcopy(coordinates).cpu().double()
     fitting.fit_insets(blank.margins, rows.x.T.double())
     x = TieSpreader(rows.x, blank.margins.types)(rows.x, torch.Generator().manual_seed(0))
-    rows = Rows(x, rows.context.double(), rows.weights / rows.weights.sum())
-    labels = fitting.label_clusters(blank.margins, x.T)
+    weights = rows.weights / rows.weights.sum()
+    value_weights = _value_weights(rows.x, weights, groups)
+    rows = Rows(x, rows.context.double(), weights)
+    labels = fitting.label_clusters(blank.margins, x.T, value_weights)
 
     # Bending each column towards a normal law helps most tables, but it also bends linear
     # relations. Keep whichever margins leave the tighter residuals.
     choices = (False, True) if any(own.fitted for own in blank.margins.types) else (False,)
-    trials = [_try_margins(blank, rows, labels, straight, kept) for straight in choices]
+    trials = [
+        _try_margins(blank, rows, groups, value_weights, labels, straight, kept)
+        for straight in choices
+    ]
     _, fitted = min(trials, key=lambda trial: trial[0])
     if fitted.mixed:
-        fit_effects(fitted, rows, kept.wiring.stages if kept else 0)
+        fit_effects(fitted, rows, groups, kept.wiring.stages if kept else 0)
     layers.start_from(starting_quantiles(fitted, rows).T)
-    fitting.estimate_tails(fitted.margins, x.T, rows.weights, labels, tails, len(fitted.types) == 1)
+    fitting.estimate_tails(
+        fitted.margins, x.T, value_weights, labels, tails, len(fitted.types) == 1
+    )
     if kept:
         _keep(kept, fitted)
     fitted.calibrated.fill_(True)
@@ -99,20 +108,37 @@ def starting_quantiles(coordinates: Coordinates, rows: Rows) -> Tensor:
     return fitting.quantiles(residuals / size[:, None], weights, (torch.arange(256) + 0.5) / 256)
 
 
+def _value_weights(x: Tensor, weights: Tensor, groups: Tensor | None) -> Tensor:
+    """``(d, n)``. A value that repeats within a group counts once, or it would be a cluster."""
+    if groups is None:
+        return weights.expand(x.shape[1], -1)
+    takers = (torch.from_numpy(first_repeats(values, groups.numpy())) for values in x.T.numpy())
+    return torch.stack([rows.bincount(weights, len(x)) for rows in takers])
+
+
 def _try_margins(
-    blank: Coordinates, rows: Rows, labels: Tensor, straight: bool, kept: Coordinates | None
+    blank: Coordinates,
+    rows: Rows,
+    groups: Tensor | None,
+    value_weights: Tensor,
+    labels: Tensor,
+    straight: bool,
+    kept: Coordinates | None,
 ) -> tuple[float, Coordinates]:
     """How loose the residuals are, and the fitted coordinates."""
     trial, weights, context = copy.deepcopy(blank), rows.weights, rows.context.T
-    fitting.fit_bends(trial.margins, rows.x.T, weights, labels, straight)
-    fitting.fit_bends(trial.context_margins, context, weights, torch.zeros_like(context), straight)
+    fitting.fit_bends(trial.margins, rows.x.T, value_weights, labels, straight)
+    unclustered = torch.zeros_like(context)
+    fitting.fit_bends(
+        trial.context_margins, context, weights.expand_as(context), unclustered, straight
+    )
     if kept:
         _keep(kept, trial)
     levels, log_sizes, _ = trial.levels(rows.x, rows.context)
     regressed = torch.tensor([own.regressed for own in trial.types])
     if regressed[trial.context :].any():
         trial.regression, trial.spread = fit_regression(
-            levels * regressed[:, None], weights, trial.wiring
+            levels * regressed[:, None], weights, trial.wiring, groups
         )
     for stage in trial.mixed:
         trial.spread[trial.context + stage].clamp_(min=_LEAST_MIXED_SPREAD)

@@ -11,7 +11,7 @@ from torch.nn.functional import one_hot
 
 from triflow.columns.outcomes import BODY, FIRST_CATEGORY, NEVER
 from triflow.flow.coordinates import Coordinates
-from triflow.rows import Rows
+from triflow.rows import Rows, unit_share
 
 _MOST_ROWS = 4000  # with more, the networks find the rest
 _MOST_STEPS, _SETTLED = 150, 1e-3
@@ -21,7 +21,7 @@ _DOUBT = 0.35
 _LARGEST_RESIDUAL = 4.0
 
 
-def fit_effects(coordinates: Coordinates, rows: Rows, first: int) -> None:
+def fit_effects(coordinates: Coordinates, rows: Rows, groups: Tensor | None, first: int) -> None:
     """Set the ``effects`` of the stages from ``first`` on, which must be zero."""
     chosen = torch.randperm(len(rows.x), generator=torch.Generator().manual_seed(0))[:_MOST_ROWS]
     x, context, weights = (part[chosen] for part in rows)
@@ -34,13 +34,15 @@ def fit_effects(coordinates: Coordinates, rows: Rows, first: int) -> None:
             # No row says whether it came from its heap or from the body, so heaps get no effects.
             own, bars = coordinates.mixed[stage], terms[4:, free]
             bars[FIRST_CATEGORY + own.categories :] = NEVER
+            row_shares = weights[free] / weights[free].sum()
             coordinates.effects[block, : 1 + count] = _lasso(
                 coordinates.causes_of(stage, inputs)[:, free].double(),
                 residuals[stage, free].clamp(-_LARGEST_RESIDUAL, _LARGEST_RESIDUAL),
                 points[free, 3].long(),
                 x.new_tensor(own.shares),
                 bars,
-                weights[free] / weights[free].sum(),
+                row_shares,
+                unit_share(row_shares, None if groups is None else groups[chosen][free]),
             )
 
 
@@ -51,8 +53,12 @@ def _lasso(
     shares: Tensor,
     bars: Tensor,
     weights: Tensor,
+    one_row: Tensor,
 ) -> Tensor:
-    """By FISTA (Beck and Teboulle 2009). The losses are squares and cross-entropy."""
+    """By FISTA (Beck and Teboulle 2009). The losses are squares and cross-entropy.
+
+    ``one_row`` is the share of one independent row, or group of rows.
+    """
     means = causes @ weights
     sizes = ((causes - means[:, None]).square() @ weights).sqrt()
     sizes = sizes.where(sizes > 1e-6, math.inf)
@@ -64,7 +70,6 @@ def _lasso(
 
     # The noise in a gradient, and one row's part in it, so that no effect rests on a single row.
     variances = torch.cat([(residuals.square() @ weights)[None], shares * (1 - shares)])[:, None]
-    one_row = weights.square().sum()
     noise = _DOUBT * (2 * math.log(len(x)) * variances * one_row).sqrt()
     penalties = noise + x.abs().amax(1) * one_row
     penalties[:, 0] = 0

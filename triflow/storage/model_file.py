@@ -56,7 +56,7 @@ def read_model(path: FilePath) -> tuple[str, dict[str, Any], dict[str, Tensor]]:
     if newer:
         raise ValueError(
             f"{path} has the newer format version {version}, and this release "
-            f"reads up to {FORMAT_VERSION}; upgrade triflow"
+            f"reads up to {FORMAT_VERSION}; upgrade triflow-torch"
         )
     if stated is not None and stated != checksum(header, tensors):
         raise ValueError(f"{path} is damaged: its checksum does not match; copy or save it again")

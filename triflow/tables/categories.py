@@ -12,7 +12,7 @@ import pandas as pd
 from triflow.tables.kinds import how_to_declare
 from triflow.tables.parts import IMPOSSIBLE, Part
 from triflow.tables.persons import Persons
-from triflow.tables.text import FEWEST_ROWS_TO_NAME, canonical
+from triflow.tables.text import FEWEST_PERSONS, canonical
 
 MOST_CATEGORIES = 20_000
 _POOL = "(other)"
@@ -145,7 +145,7 @@ def _is_ordered_or_boolean(cells: pd.Series) -> bool:
 
 def _with_pool(cells: pd.Series, persons: Persons) -> tuple[pd.Series, str | None]:
     codes, distinct = pd.factorize(cells)
-    rare = persons.count(codes, len(distinct)) < FEWEST_ROWS_TO_NAME
+    rare = persons.count(codes, len(distinct)) < FEWEST_PERSONS
     if not rare.any() and _POOL not in [*distinct]:
         return cells, None
     pooled = np.append(rare, False)[codes]

@@ -22,7 +22,7 @@ from triflow.tables.persons import Persons
 from triflow.tables.precisions import find_precisions
 from triflow.tables.preferences import Preference
 from triflow.tables.seasons import find_seasons
-from triflow.tables.text import FEWEST_ROWS_TO_NAME
+from triflow.tables.text import FEWEST_PERSONS
 from triflow.training.recipe import MANY_ROWS
 
 MOST_LOGITS = 64  # categories of one column; the rarer ones share its line
@@ -65,7 +65,7 @@ def type_of(
     if len(known := everything[outcomes(everything) == 1]):
         span = find_range(known, part)
         smooth = not (stepped or span.step or np.isnan(everything).any())
-        if smooth and body.sum() > FEWEST_ROWS_TO_NAME and not has_point_masses(known):
+        if smooth and body.sum() > FEWEST_PERSONS and not has_point_masses(known):
             low, high = (
                 math.copysign(math.inf, end) if abs(end) > _NO_BOUND else end * (abs(end) > 1e-36)
                 for end in span[1:3]
@@ -91,9 +91,7 @@ def type_of(
     shares[1] -= taken.sum()
     distinct, rows = np.unique(values, return_counts=True)
     common = np.argsort(-rows, kind="stable")[: _MOST_FLAGS if logits else 8]
-    flagged = [
-        i for i in common if logits or rows[i] >= max(0.05 * len(values), FEWEST_ROWS_TO_NAME)
-    ]
+    flagged = [i for i in common if logits or rows[i] >= max(0.05 * len(values), FEWEST_PERSONS)]
     flagged += [i for i in np.flatnonzero(np.isin(distinct, heaps)) if i not in flagged]
     if np.isnan(distinct[-1]) and len(distinct) - 1 not in flagged:
         flagged.append(len(distinct) - 1)

@@ -14,11 +14,11 @@ import pandas as pd
 from scipy.spatial import KDTree
 from scipy.special import xlogy
 
-from triflow.tables.text import FEWEST_ROWS_TO_NAME
+from triflow.tables.text import FEWEST_PERSONS
 
 _SEARCHED_ROWS = 2000
 _MOST_TRAITS = 12  # that the test for near matches reads
-_LEAST_CROWDING = xlogy(FEWEST_ROWS_TO_NAME, FEWEST_ROWS_TO_NAME) - 1e-9  # one person's five rows
+_LEAST_CROWDING = xlogy(FEWEST_PERSONS, FEWEST_PERSONS) - 1e-9  # one person's five rows
 # The most of the crowding that chance may explain, and the least of the repeats that stand alone:
 # where most combinations repeat, and where few do.
 _BY_CHANCE, _STANDING_ALONE = 0.35, 0.5
@@ -63,7 +63,7 @@ def find_combinations(
     for seed in [*left]:
         if seed not in left or not left[seed].is_ordered:
             continue
-        if left[seed].codes.max() + 1 < FEWEST_ROWS_TO_NAME or not left[seed].is_telling.any():
+        if left[seed].codes.max() + 1 < FEWEST_PERSONS or not left[seed].is_telling.any():
             continue
         names = _grown_from(seed, left) or [seed] * (seed in identifying)
         if not names:
@@ -98,7 +98,7 @@ def most_repeat(numbers: np.ndarray) -> bool:
 
 def _varies_and_repeats(codes: np.ndarray) -> bool:
     distinct = codes.max() + 1
-    return bool(1 < distinct <= (codes >= 0).sum() - (FEWEST_ROWS_TO_NAME - 1))
+    return bool(1 < distinct <= (codes >= 0).sum() - (FEWEST_PERSONS - 1))
 
 
 def _grown_from(seed: Any, columns: Mapping[Any, Coded]) -> list[Any]:

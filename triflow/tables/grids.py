@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from triflow.tables.parts import Part
-from triflow.tables.text import FEWEST_ROWS_TO_NAME as HEAP
+from triflow.tables.text import FEWEST_PERSONS as HEAP
 
 FEW_VALUES, FEW_OFF_GRID = 64, 20  # that can all be point masses: on a grid, and off one
 

@@ -55,7 +55,7 @@ def identifies(name: Any, cells: pd.Series) -> str | None:
     counts = cells.astype(str).value_counts()
     words = pd.Series(counts.index, dtype=object).str[:200]
     addresses = words.str.contains(_EMAIL).to_numpy(bool)
-    if addresses.mean() >= 0.3 or (counts[addresses] >= text.FEWEST_ROWS_TO_NAME).any():
+    if addresses.mean() >= 0.3 or (counts[addresses] >= text.FEWEST_PERSONS).any():
         return "e-mail addresses"
     words = words[:_LOOKED_AT].map(text.canonical)
     dated = (

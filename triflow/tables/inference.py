@@ -104,7 +104,7 @@ def _guess(name: Any, cells: pd.Series) -> Kind | str:
     once = counts.index[counts == 1]
     prose = len(once) >= 5 and np.mean([len(value) for value in once[:100]]) > 40
     unique = prose or (len(once) > 0.3 * len(cells) and len(once) >= min(10, len(cells)))
-    rare = len(counts) >= 10 and counts.median() < text.FEWEST_ROWS_TO_NAME
+    rare = len(counts) >= 10 and counts.median() < text.FEWEST_PERSONS
     if (unique or (rare and content != "categorical")) and dates.resembles_dates(distinct):
         raise ValueError(
             f"column {name!r} seems to hold dates, such as {distinct[0]!r}, in a format that is "
@@ -121,7 +121,7 @@ def _guess_numbers(name: Any, cells: pd.Series) -> Kind | str:
         if len(distinct) >= 0.9 * len(cells) and _numbers_rows(Heading.of(name), distinct):
             return "an identifier"
     # Long numbers that repeat are codes, and those between them do not exist.
-    repeated = len(distinct) <= len(cells) / text.FEWEST_ROWS_TO_NAME
+    repeated = len(distinct) <= len(cells) / text.FEWEST_PERSONS
     is_code = repeated and types.infer_dtype(cells) == "integer" and are_long(cells)
     return Category() if is_code and len(distinct) <= MOST_CATEGORIES else Number()
 

@@ -12,7 +12,7 @@ import pandas as pd
 
 from triflow.tables import dtypes, identifiers
 from triflow.tables.headings import Heading
-from triflow.tables.text import FEWEST_ROWS_TO_NAME, matches
+from triflow.tables.text import FEWEST_PERSONS, matches
 
 _LOOKED_AT = 2000
 _TRIES = 20  # for a value that is new; then the values get one more digit
@@ -89,7 +89,7 @@ def _form(name: Any, distinct: pd.Series, reason: str) -> tuple[str, str, str]:
     alike = itertools.takewhile(
         lambda pair: pair[0] == pair[1], zip(values.min(), values.max(), strict=False)
     )
-    shared = "".join(own for own, _ in alike) * (len(values) >= FEWEST_ROWS_TO_NAME)
+    shared = "".join(own for own, _ in alike) * (len(values) >= FEWEST_PERSONS)
     prefix = shared[: len(shared.rstrip(string.ascii_letters)) if spaced else None]
     prefix = re.split(r"(?<!\+)(?<!\+\d)\d", prefix)[0]  # no digits but a country's
     rest = values.str[len(prefix) :]

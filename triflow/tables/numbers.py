@@ -156,7 +156,7 @@ def _decimals_if_partly_rounded(
     for decimals, whole in enumerate(written[:-_FEWEST_FURTHER_DECIMALS]):
         rounded = whole & (x != 0)
         share = counts[rounded].sum() / counts[x != 0].sum()
-        if rounded.sum() >= text.FEWEST_ROWS_TO_NAME and share >= _LEAST_ROUNDED_SHARE:
+        if rounded.sum() >= text.FEWEST_PERSONS and share >= _LEAST_ROUNDED_SHARE:
             finest = min(decimals + _MOST_FURTHER_DECIMALS, len(written) - 1)
             smallest = np.quantile(abs(x[~whole]), 0.01)
             keeps_digits = smallest * 10 ** (finest - _FEWEST_FURTHER_DECIMALS) >= 1

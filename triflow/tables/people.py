@@ -21,7 +21,7 @@ from triflow.tables.keys import (
     repeats_a_value,
 )
 from triflow.tables.persons import Persons
-from triflow.tables.text import FEWEST_ROWS_TO_NAME
+from triflow.tables.text import FEWEST_PERSONS
 
 GROUP_KEY = "the key of the groups"
 _FEWEST_UNDER_A_KEY = 10  # fewer are more likely the doctors than the patients
@@ -51,7 +51,7 @@ class People:
         for traits, numbers in self.combinations:
             sizes = np.bincount(numbers)
             repeats = 1 - len(sizes) / len(numbers)
-            if sizes.max() >= FEWEST_ROWS_TO_NAME or repeats > _WORTH_A_WARNING:
+            if sizes.max() >= FEWEST_PERSONS or repeats > _WORTH_A_WARNING:
                 warnings.warn(
                     f"{sizes[sizes > 1].sum():,} rows repeat {(sizes > 1).sum():,} combinations of "
                     f"the columns {traits[:8]}, and are taken for so many persons' rows, whose "
@@ -73,7 +73,7 @@ def find_people(
     if groups is not None:
         if not repeats_a_value(groups):
             return People(reasons, Persons(), None, [])
-        counted = _counts_as_persons(groups, FEWEST_ROWS_TO_NAME, codes)
+        counted = _counts_as_persons(groups, FEWEST_PERSONS, codes)
         return People(reasons, Persons((groups,) * counted), groups, [])
 
     keys = [name for name in reasons if is_key_of_people(name, codes[name])]

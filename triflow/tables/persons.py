@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from triflow.tables.text import FEWEST_ROWS_TO_NAME
+from triflow.rows import first_repeats
+from triflow.tables.text import FEWEST_PERSONS
 
 _NEARLY_CONSTANT = 1.5  # values for each person, in a column that describes the person
 
@@ -31,8 +32,9 @@ class Persons:
         """How many persons hold each of ``size`` codes. A code below zero is nobody's."""
         counts = np.bincount(codes[codes >= 0], minlength=size)
         for numbers in self.numberings:
-            held = codes[~_pairs(codes, numbers).duplicated() & (codes >= 0)]
-            counts = np.minimum(counts, np.bincount(held, minlength=size))
+            people = numbers.max(initial=0) + 1
+            pairs = pd.unique((codes * people + numbers)[codes >= 0])
+            counts = np.minimum(counts, np.bincount(pairs // people, minlength=size))
         return counts
 
     def count_values(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -49,11 +51,10 @@ class Persons:
         if not self.numberings:
             return weights
         codes = pd.factorize(values, use_na_sentinel=False)[0]
-        is_rare = (self.count(codes, codes.max(initial=0) + 1) < FEWEST_ROWS_TO_NAME)[codes]
+        is_rare = (self.count(codes, codes.max(initial=0) + 1) < FEWEST_PERSONS)[codes]
         for numbers in self.numberings:
-            pairs, distinct = pd.factorize(_pairs(codes, numbers))
-            is_constant = len(distinct) <= _NEARLY_CONSTANT * len(pd.unique(numbers))
-            first_rows = np.unique(pairs, return_index=True)[1][pairs]
+            first_rows = first_repeats(codes, numbers)
+            is_constant = len(pd.unique(first_rows)) <= _NEARLY_CONSTANT * len(pd.unique(numbers))
             takers = np.where(is_rare | is_constant, first_rows, np.arange(len(codes)))
             weights = np.bincount(takers, weights, len(codes))
         return weights
@@ -61,8 +62,3 @@ class Persons:
     def without_repeats(self, values: np.ndarray | pd.Series) -> np.ndarray | pd.Series:
         """The values of the rows that keep a weight."""
         return values[self.weights(values, np.ones(len(values))) > 0]
-
-
-def _pairs(codes: np.ndarray, numbers: np.ndarray) -> pd.Index:
-    """A number for each row that only rows with the same code and the same person share."""
-    return pd.Index(codes * (numbers.max(initial=0) + 1) + numbers)

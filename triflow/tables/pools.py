@@ -14,7 +14,7 @@ from triflow.flow import TriangularFlow
 from triflow.tables.codec import Codec
 from triflow.tables.persons import Persons
 from triflow.tables.schema import Schema
-from triflow.tables.text import FEWEST_ROWS_TO_NAME
+from triflow.tables.text import FEWEST_PERSONS
 
 
 def hide_in_parts(
@@ -56,7 +56,7 @@ def _donors(
             continue
         pooled = values[schema.parts[name][0]] == pool
         members = persons.count(pooled - 1, 1)[0]
-        if 0 < members < FEWEST_ROWS_TO_NAME and not pooled.all():
+        if 0 < members < FEWEST_PERSONS and not pooled.all():
             donors = np.arange(len(pooled))
             donors[pooled] = rng.choice(donors[~pooled], pooled.sum())
             yield name, donors

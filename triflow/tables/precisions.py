@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import rel_entr
 
 from triflow.tables.preferences import Preference, change_points
-from triflow.tables.text import FEWEST_ROWS_TO_NAME
+from triflow.tables.text import FEWEST_PERSONS
 
 # The steps that people round to: decimal ones, and those of the calendar and the clock.
 _DECIMAL_STEPS = [digits * 10**power for digits in (1, 2, 5, 25) for power in range(15)]
@@ -98,7 +98,7 @@ def _find_steps(distinct: np.ndarray, step: int) -> list[int]:
         trials, hits = (multiples[other] - multiples[coarser] for other in (finer, middle))
         taken = finer / coarser if coarser else 0
         expected = trials * (finer / middle - taken) / (1 - taken)
-        if hits < max(expected, FEWEST_ROWS_TO_NAME):
+        if hits < max(expected, FEWEST_PERSONS):
             return 0.0
         return rel_entr(hits, expected) + rel_entr(trials - hits, trials - expected)
 

@@ -9,7 +9,7 @@ import math
 import numpy as np
 from scipy.special import xlogy
 
-from triflow.tables.text import FEWEST_ROWS_TO_NAME
+from triflow.tables.text import FEWEST_PERSONS
 
 
 class Preference:
@@ -47,7 +47,7 @@ def change_points(counts: np.ndarray) -> list[int]:
     before = counts.cumsum(0)[:-1]
     after = counts.sum(0) - before
     gains = _log_likelihood(before) + _log_likelihood(after) - _log_likelihood(counts.sum(0))
-    gains[np.minimum(before.sum(1), after.sum(1)) < FEWEST_ROWS_TO_NAME] = 0
+    gains[np.minimum(before.sum(1), after.sum(1)) < FEWEST_PERSONS] = 0
     by_chance = 2 + counts.shape[1] + math.log(len(counts)) / 2
     if gains.max(initial=0) <= by_chance:
         return []

@@ -13,7 +13,7 @@ from triflow.tables.combinations import is_constant_within, number_rows
 from triflow.tables.headings import Heading
 from triflow.tables.persons import Persons
 from triflow.tables.schema import Schema
-from triflow.tables.text import FEWEST_ROWS_TO_NAME
+from triflow.tables.text import FEWEST_PERSONS
 
 
 class Reproductions(NamedTuple):
@@ -45,7 +45,7 @@ def count_reproductions(
         combinations = number_rows([codes[name] for name in columns])
         real, theirs, ours = np.split(combinations, np.cumsum([len(training), len(held_out)]))
         holders = persons.count(real, combinations.max() + 1)
-        is_rare = (holders > 0) & (holders < FEWEST_ROWS_TO_NAME)
+        is_rare = (holders > 0) & (holders < FEWEST_PERSONS)
         if is_rare.any():
             found.append(Reproductions([*columns], is_rare[ours].sum(), is_rare[theirs].sum()))
     return found

@@ -11,7 +11,7 @@ import pandas as pd
 from triflow.tables import dates
 from triflow.tables.kinds import how_to_declare
 
-FEWEST_ROWS_TO_NAME = 5  # a rarer category could point to a person
+FEWEST_PERSONS = 5  # what fewer hold could point to one of them
 
 NUMBER = r"[+-]?(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?|[iI]nf(?:inity)?)"
 _CODE = r"0[0-9]+|[0-9]{16,}"  # a number would lose its zeros, or its last digits

@@ -17,7 +17,7 @@ from pandas.api import types
 from triflow.tables import dates
 from triflow.tables.kinds import Time
 from triflow.tables.parts import IMPOSSIBLE, Part
-from triflow.tables.text import FEWEST_ROWS_TO_NAME
+from triflow.tables.text import FEWEST_PERSONS
 
 DAY = 86_400 * 10**6
 _YEAR = 365 * DAY
@@ -333,7 +333,7 @@ def _find_sentinels(moments: np.ndarray) -> list[int]:
     found, rest, counts = distinct[odd].tolist(), distinct[~odd].tolist(), counts[~odd].tolist()
     for end, inner in ((0, 1), (-1, -2)):
         for _ in range(_MOST_SENTINELS):
-            if len(rest) < 10 or counts[end] < FEWEST_ROWS_TO_NAME:
+            if len(rest) < 10 or counts[end] < FEWEST_PERSONS:
                 break
             span = rest[len(rest) * 9 // 10] - rest[len(rest) // 10]
             if abs(rest[end] - rest[inner]) < max(5 * _YEAR, span / 4):

@@ -296,6 +296,7 @@ def train_on(
             rows.training.sample(),
             tails or {},
             kept.coordinates if kept else None,
+            rows.training.sample_groups(),
         )
     if kept:
         copy_leading(kept.layers, flow.layers)

@@ -63,7 +63,9 @@ class Items:
         self.split.training.check_within(flow.supports)
         sample, coordinates = self.split.training.sample(), flow.coordinates
         fresh = copy.deepcopy(coordinates.context_margins.state_dict())
-        calibrate(coordinates, flow.layers, sample._replace(context=0 * sample.context), tails)
+        blank = sample._replace(context=0 * sample.context)
+        groups = self.split.training.sample_groups()
+        calibrate(coordinates, flow.layers, blank, tails, groups=groups)
         coordinates.context_margins.load_state_dict(fresh)
         coordinates.regression[:, : flow.context], coordinates.spread[: flow.context] = 0, 1
         flow.embedding = self.embedding

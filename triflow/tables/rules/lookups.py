@@ -11,7 +11,7 @@ from triflow.tables.rules.kinds import Bins, Lookup
 from triflow.tables.rules.linear import Linear
 from triflow.tables.rules.survey import EVIDENCE, Survey
 from triflow.tables.rules.wording import SECONDS
-from triflow.tables.text import FEWEST_ROWS_TO_NAME
+from triflow.tables.text import FEWEST_PERSONS
 
 _FIRST_ROWS = 200
 _MOST_EDGES = 20_000
@@ -70,7 +70,7 @@ def find_lookups(
     if not declared and not len(parts := agreeing(agreeing(parts, rows[:_FIRST_ROWS]), rows)):
         return []
     holders, lookups = survey.persons.count(codes, count), []
-    shared = holders >= FEWEST_ROWS_TO_NAME
+    shared = holders >= FEWEST_PERSONS
     for part in parts.tolist():
         entries, listed = survey.values[part, example], shared
         if declared:
@@ -114,10 +114,7 @@ def _repeated(survey: Survey, name: Any, linear: Linear) -> Iterator[Key]:
     linear = linear * linear.scale
     values = linear.at(survey.values)
     distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
-    if (
-        counts[counts >= FEWEST_ROWS_TO_NAME].sum() >= counts.sum() / 2
-        and len(distinct) < _MOST_EDGES
-    ):
+    if counts[counts >= FEWEST_PERSONS].sum() >= counts.sum() / 2 and len(distinct) < _MOST_EDGES:
         edges = np.stack([distinct, np.nextafter(distinct, np.inf)], 1).ravel()
         codes = np.full(len(edges) + 2, -1)
         codes[1::2] = np.arange(len(distinct) + 1)

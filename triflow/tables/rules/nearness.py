@@ -20,7 +20,7 @@ from triflow.tables.rules.survey import (
 )
 from triflow.tables.rules.times import costs
 from triflow.tables.rules.trial import hurts_held_out_rows
-from triflow.tables.text import FEWEST_ROWS_TO_NAME
+from triflow.tables.text import FEWEST_PERSONS
 
 LEAST_GAIN = 2.0  # nats; below this, the regression on levels does as well, and keeps the heaps
 _TERM_COST = 0.15  # nats that each further term must gain
@@ -127,12 +127,12 @@ def grouped_by(survey: Survey, name: Any, part: int) -> Near:
     shifts = np.full(bins.size, values[states >= 0].mean())
     order = np.lexsort((values, states))
     rows_of_state = np.split(order, states[order].searchsorted(np.arange(bins.size)))[1:]
-    for state in np.flatnonzero(survey.persons.count(states, bins.size) >= FEWEST_ROWS_TO_NAME):
+    for state in np.flatnonzero(survey.persons.count(states, bins.size) >= FEWEST_PERSONS):
         rows = rows_of_state[state]
         median = values[rows[len(rows) // 2]]
         at_median = values[rows] == median
         holders = survey.persons.take(rows).count(at_median - 1, 1)[0]
-        shared = at_median.mean() >= 0.5 and holders >= FEWEST_ROWS_TO_NAME
+        shared = at_median.mean() >= 0.5 and holders >= FEWEST_PERSONS
         shifts[state] = median if shared else values[rows].mean()
     shifts = (shifts / step).round() * step if step else shifts
     distances = (values - shifts[states])[states >= 0] / float(own.linear.scale)
@@ -144,10 +144,7 @@ def _gain(survey: Survey, name: Any, distances: np.ndarray, left: float) -> floa
     own = survey.quantities[name]
     # Off a grid, a common distance would not survive being added to the base and taken off again.
     rounded = (distances[np.isfinite(distances) & (distances != 0)] / resolution(own)).round()
-    if (
-        not own.step
-        and np.unique(rounded, return_counts=True)[1].max(initial=0) >= FEWEST_ROWS_TO_NAME
-    ):
+    if not own.step and np.unique(rounded, return_counts=True)[1].max(initial=0) >= FEWEST_PERSONS:
         return 0.0
     return entropy(own.values[survey.sample.training], resolution(own)) - left
 

@@ -19,7 +19,7 @@ from triflow.tables.rules.survey import (
     correlations,
 )
 from triflow.tables.rules.wording import SECONDS
-from triflow.tables.text import FEWEST_ROWS_TO_NAME
+from triflow.tables.text import FEWEST_PERSONS
 
 _MOST_PAIRS = 2000  # of a wide table, the most correlated are tried
 _WINDOWS = (30, 120)  # the rows nearest to an edge, from which those beyond it are estimated
@@ -100,7 +100,7 @@ def _lower_edge(survey: Survey, linear: Linear, shuffled: np.ndarray) -> Order |
 
     bound, risk = Fraction(0), 0.0
     holders = survey.persons.count(np.where(values == least, 0, -1), 1)[0]
-    if (flat or (along and edge.sharpness >= _SHARP)) and holders >= FEWEST_ROWS_TO_NAME:
+    if (flat or (along and edge.sharpness >= _SHARP)) and holders >= FEWEST_PERSONS:
         scale = survey.in_parts(linear).scale
         bound = round(least * scale) / scale if step else Fraction(least)
     elif flat and not 0 <= least < edge.width:  # so near to 0, the density may just fade there

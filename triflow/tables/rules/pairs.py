@@ -12,7 +12,7 @@ from triflow.tables.numbers import NumberColumn
 from triflow.tables.rules.kinds import Bins, Pairs
 from triflow.tables.rules.linear import Linear
 from triflow.tables.rules.survey import EVIDENCE, Survey
-from triflow.tables.text import FEWEST_ROWS_TO_NAME
+from triflow.tables.text import FEWEST_PERSONS
 
 _HEAP = 0.05  # of the rows; a least or greatest value with so many is a state of its own
 # An empty cell is barred if chance would put at least one of these counts of rows in it.
@@ -40,14 +40,14 @@ def side_of(survey: Survey, part: int, holes_only: bool = False) -> Side:
         present = ~np.isnan(values)
         distinct, counts = survey.persons.take(present).count_values(values[present])
         if len(distinct) <= FEW_VALUES:
-            edges = distinct[counts >= FEWEST_ROWS_TO_NAME][1:]
+            edges = distinct[counts >= FEWEST_PERSONS][1:]
         else:
             shares = (values[:, None] == distinct[[0, -1]]).mean(0)
-            heaped = (shares >= _HEAP) & (counts[[0, -1]] >= FEWEST_ROWS_TO_NAME)
+            heaped = (shares >= _HEAP) & (counts[[0, -1]] >= FEWEST_PERSONS)
             edges = np.array([np.nextafter(distinct[0], np.inf), distinct[-1]])[heaped]
     bins = Bins(Linear.of(part), edges)
     states = bins.at(survey.values)
-    named = survey.persons.count(states, bins.size) >= FEWEST_ROWS_TO_NAME
+    named = survey.persons.count(states, bins.size) >= FEWEST_PERSONS
     named[-1] &= part == survey.schema.parts[name][0]  # a column's first part says if it is missing
     if known.pool is not None and not holes_only:
         named[known.pool] = False  # it stands for unseen categories too
