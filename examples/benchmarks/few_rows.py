@@ -60,7 +60,7 @@ def measure(flows: list[triflow.TriangularFlow], test: torch.Tensor) -> list[flo
         min(timeit.repeat(call, timer=time.process_time, number=1, repeat=2))
         for call in (sample, lambda: log_prob(drawn))
     )
-    return [log_prob(test).mean().item(), *(1e6 * own / TIMED_ROWS for own in times)]
+    return [log_prob(test).mean().item(), *(1e6 * seconds / TIMED_ROWS for seconds in times)]
 
 
 def main() -> None:

@@ -122,11 +122,11 @@ class _Mixture(CDF):
         near = ~apart | (rest.abs() > _APART) | ((y > centres) != (within > 0.5)).any(0)
         rows = near if modes.on_host(y) else slice(None)
         if len(target := log_odds[rows]):  # the quantile lies among those of the components
-            own = torch.cat(
+            quantiles = torch.cat(
                 [bend.inverse(log_odds_to_normal(target))[None], centres + scales * target]
             )
-            largest = torch.finfo(own.dtype).max / 2  # so that a bisection cannot overflow
-            low, high = own.clamp(-largest, largest).aminmax(dim=0)
+            largest = torch.finfo(y.dtype).max / 2  # so that a bisection cannot overflow
+            low, high = quantiles.clamp(-largest, largest).aminmax(dim=0)
             start = y[rows].clamp(low, high)
             y[rows] = find_roots(lambda y: self._curve(y, shared), (), target, low, high, start)
         return y
