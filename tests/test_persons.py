@@ -298,3 +298,10 @@ def test_the_commands_take_groups(tmp_path, monkeypatch, capsys):
     assert [*triflow.load("m").sample(1)] == ["birth_date", "height", "pulse"]
     assert main(["report", "found", "t.csv", "--training", "t.csv", "--groups", "k"]) == 0
     assert main([*fit, "m", "--groups", "nobody"]) == 1
+
+
+def test_too_few_persons_are_refused_and_any_column_can_be_the_key():
+    with pytest.raises(ValueError, match=r"only 3 persons.*groups=False"):
+        quick_table(visits(3, 20)[0])
+    model = quick_table(visits()[0], groups="birth_date")
+    assert model.sample(200, seed=0, identifiers=True).birth_date.is_unique

@@ -184,3 +184,13 @@ def test_a_flow_takes_no_range_of_times():
         triflow.TriangularFlow(1, supports=times)
     with pytest.raises(TypeError, match="must be numbers"):
         triflow.TriangularFlow(1).sample(1, given={0: times})
+
+
+def test_predict_gives_the_chance_of_an_open_end_and_the_mean_of_the_others(model, tmp_path):
+    model.save(tmp_path / "model")
+    stays()[:3].drop(columns="until").to_parquet(tmp_path / "rows.parquet")
+    files = [str(tmp_path / name) for name in ("model", "rows.parquet", "out.csv")]
+    assert main(["predict", *files[:2], "--column", "until", "-o", files[2]]) == 0
+    predicted = pd.read_csv(files[2])
+    assert predicted["until_p_9999-12-31"].between(0.1, 0.3).all()
+    assert predicted.until_mean.str.startswith("2024").all()

@@ -27,6 +27,7 @@ from triflow.tables.kinds import NAMED
 from triflow.tables.laws import CategoryLaw
 from triflow.tables.layout import Layout
 from triflow.tables.reading import read_for_model, read_table
+from triflow.tables.time_laws import TimeLaw
 from triflow.tables.writing import separator_for, write_table
 
 _CELLS_AT_ONCE = 2**19
@@ -108,6 +109,9 @@ def predict(options: Namespace) -> None:
         found = {"mean": np.asarray(law.mean()), "std": np.asarray(law.std())}
         quantiles = zip(options.quantiles, law.quantile(options.quantiles), strict=True)
         found |= {f"q{chance:g}": np.asarray(own) for chance, own in quantiles}
+        if isinstance(law, TimeLaw):
+            for time, chance in law.sentinel_probabilities().items():
+                found[f"p_{str(time).removesuffix(' 00:00:00')}"] = chance.to_numpy()
     added = pd.DataFrame(found, frame.index).add_prefix(f"{column}_")
     for name in added.columns.intersection(frame.columns):
         raise ValueError(f"{options.data} has a column {name!r} already; rename it")

@@ -55,7 +55,7 @@ def fit_multiscale(
         >>> model.sample(5).shape, model.sample(5, level=2).shape
         (torch.Size([5, 16]), torch.Size([5, 4]))
     """
-    for name in {"context", "weights", "supports", "bound"}.intersection(options):
+    for name in {"context", "weights", "groups", "supports", "bound"}.intersection(options):
         raise TypeError(f"fit_multiscale does not take {name}")
     if isinstance(x, Tensor):
         options.setdefault("device", x.device)

@@ -73,6 +73,7 @@ def build(table: Table, shape: Shape, settings: Settings, kept: Built | None = N
     people = table.people(
         {*old.schema.columns, *(n for n, kind in shape.kinds.items() if kind != IGNORE)}
     )
+    people.check_enough()
     people.warn_of_guesses()
     context_codec = kept.context_codec if kept else _context_codec(table, shape.kinds, people)
     contexts = training_contexts(context_codec, table, people)

@@ -63,7 +63,8 @@ def find_combinations(
     for seed in [*left]:
         if seed not in left or not left[seed].is_ordered:
             continue
-        if left[seed].codes.max() + 1 < FEWEST_PERSONS or not left[seed].is_telling.any():
+        has_enough_values = seed in identifying or left[seed].codes.max() + 1 >= FEWEST_PERSONS
+        if not (has_enough_values and left[seed].is_telling.any()):
             continue
         names = _grown_from(seed, left) or [seed] * (seed in identifying)
         if not names:

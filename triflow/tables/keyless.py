@@ -53,7 +53,7 @@ def _coded(cells: pd.Series) -> Coded:
 def _identifies_alone(name: Any, cells: pd.Series, columns: dict[Any, Coded]) -> bool:
     """A birth date does, and a number that fixes a sex or the like; unless all values occur."""
     if Heading.of(name).has(headings.BIRTH) and holds_dates(cells):
-        return not counts_up(cells)
+        return not (columns[name].is_fine and counts_up(cells))
     if Heading.of(name).is_personal or not columns[name].is_ordered or not columns[name].is_fine:
         return False
     lasting = {n: c.codes for n, c in columns.items() if Heading.of(n).has(headings.LASTING)}

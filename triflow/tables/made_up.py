@@ -60,6 +60,9 @@ class Likeness:
         cells = dtypes.plain(frame[name])
         distinct = pd.Series(np.asarray(cells.dropna().unique(), dtype=object))
         stored = str(cells.dtype), dtypes.arrow_type_of(frame[name]), frame.columns.get_loc(name)
+        if pd.api.types.infer_dtype(distinct).startswith(("date", "time")):
+            # A user's key of the groups can be a date, of which there may be too few.
+            distinct, stored = pd.Series(range(len(distinct))), ("Int64", None, stored[2])
         shares = 1 - len(distinct) / cells.count(), cells.isna().mean()
         # Rounded up, so that none is lost, and no count of rows shows.
         rounded = (float(np.ceil(100 * share) / 100) for share in shares)

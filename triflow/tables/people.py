@@ -46,6 +46,15 @@ class People:
     groups: np.ndarray | None
     combinations: list[Combination]
 
+    def check_enough(self) -> None:
+        """Refuse a table of so few persons that any model of it would be theirs."""
+        for numbers in self.persons.numberings:
+            if (count := numbers.max() + 1) < FEWEST_PERSONS:
+                raise ValueError(
+                    f"the rows seem to be those of only {count} persons, whom a model cannot hide; "
+                    "to fit them all the same, pass groups=False (--no-groups)"
+                )
+
     def warn_of_guesses(self) -> None:
         """Say which rows were taken for one person's without a key, where that changes much."""
         for traits, numbers in self.combinations:
