@@ -305,3 +305,12 @@ def test_too_few_persons_are_refused_and_any_column_can_be_the_key():
         quick_table(visits(3, 20)[0])
     model = quick_table(visits()[0], groups="birth_date")
     assert model.sample(200, seed=0, identifiers=True).birth_date.is_unique
+
+
+def test_repeated_visits_do_not_fail_a_true_model():
+    flow, who = triflow.TriangularFlow(3, seed=0), np.arange(1500) % 150
+    x = flow.sample(150)[who]
+    assert not triflow.diagnose(flow, x).passed
+    assert triflow.diagnose(flow, x, groups=who).passed
+    frame, who = visits(200)
+    assert len(triflow.diagnose(quick_table(frame[who < 120]), frame[who >= 120]).residuals) == 80

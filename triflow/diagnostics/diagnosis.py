@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 FEWEST_ROWS = 30
 MOST_ROWS = 10_000
+_LARGE_GROUP = 0.75  # as a quantile of the size of a row's group
 _MOST_NAMED = 10
 
 
@@ -187,9 +188,9 @@ def diagnose(
         x: At least 30 held-out rows. Of more than 10,000, that many are drawn.
         context: Their contexts, if the flow takes one.
         training: The training rows, for the check that samples do not copy them.
-        groups: Whose the rows are, for that check: the name of a column of both ``x`` and
-            ``training``, a pair of their labels, or the labels of ``x`` if no group is in both. A
-            table model finds persons by itself, as in ``fit_table``.
+        groups: Whose the rows are: the name of a column of both ``x`` and ``training``, a pair of
+            their labels, or the labels of ``x`` if no group is in both. A table model finds
+            persons by itself, as in ``fit_table``.
         level: The most that a true model's chance of failing may be.
         seed: Makes the result repeatable.
 
@@ -213,17 +214,19 @@ def diagnose(
         if training is not None:
             training = checks.by_name(training, "training", model.names)
             training = checks.as_stored(training, "training", model.features)
-            if groups is not None and groups is not False:
-                numbers = checks.as_joint_groups(groups, len(rows), len(training))
+        if groups is not None and groups is not False:
+            trained = 0 if training is None else len(training)
+            numbers = checks.as_joint_groups(groups, len(rows), trained)
         flow, broken = model, {}
     elif hasattr(model, "as_rows"):
         flow, (rows, broken) = model.flow, model.as_rows(x, context)
-        if training is not None:
-            learned = model.codec.learned_of(training, "training")
-            training, numbers = learned, model.people_in(x, training, groups).groups
+        learned = None if training is None else model.codec.learned_of(training, "training")
+        training, numbers = learned, model.people_in(x, training, groups).groups
     else:
         raise TypeError(f"model must be a flow or a table model, not {type(model).__name__}")
     chosen = rows.choose(MOST_ROWS, generator).numpy()
+    if numbers is not None:
+        chosen = chosen[_independent_rows(numbers[chosen], generator)]
     broken = {column: mask[chosen] for column, mask in broken.items()}
     evidence = _gather(flow, rows[torch.from_numpy(chosen)], broken, training, generator)
     if numbers is not None:
@@ -235,6 +238,19 @@ def diagnose(
     positions = sorted(columns)
     odd_rows = dict(zip(labels[positions].tolist(), map(columns.get, positions), strict=True))
     return replace(diagnosis, names=flow.names, odd_rows=odd_rows)
+
+
+def _independent_rows(groups: np.ndarray, generator: torch.Generator) -> np.ndarray:
+    """The places of at most one row of each group, unless that leaves too few. Rows come shuffled.
+
+    A group's rows repeat each other, and would fail a true model. Small groups are skipped at
+    random, since the model is one of rows, in which large groups weigh more.
+    """
+    _, first_rows, sizes = np.unique(groups, return_index=True, return_counts=True)
+    large = np.quantile(sizes.repeat(sizes), _LARGE_GROUP)
+    taken = first_rows[torch.rand(len(sizes), generator=generator).numpy() < sizes / large]
+    enough = (rows for rows in (taken, first_rows) if len(rows) >= FEWEST_ROWS)
+    return np.sort(next(enough, np.arange(len(groups))))
 
 
 class Evidence(NamedTuple):

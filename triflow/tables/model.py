@@ -301,11 +301,11 @@ class TableModel:
         return rows, {name: count > 0 for name, count in self.codec.by_column(broken).items()}
 
     @dtypes.takes_frames
-    def people_in(self, frame: pd.DataFrame, training: pd.DataFrame, groups: Any) -> People:
-        """Among held-out rows and then training rows. ``groups`` is as for ``diagnose``."""
+    def people_in(self, frame: pd.DataFrame, training: pd.DataFrame | None, groups: Any) -> People:
+        """Among held-out rows and then any training rows. ``groups`` is as for ``diagnose``."""
         both = pd.concat([frame, training], join="inner")
         if groups is not None and groups is not False and not checks.is_column_name(groups):
-            groups = checks.as_joint_groups(groups, len(frame), len(training))
+            groups = checks.as_joint_groups(groups, len(frame), len(both) - len(frame))
         table = Table.checked(both, None, None, None, self._groups_in(both, groups))
         return table.people(self.schema.columns)
 
