@@ -147,7 +147,7 @@ def test_a_cap_an_odd_date_and_a_long_number_of_one_person_are_not_stored(tmp_pa
 
 def test_a_measurement_that_is_constant_within_a_person_stays():
     frame, who = visits()
-    model = quick_table(frame.assign(id=who, locker=500 + who))
+    model = quick_table(frame.assign(id=who, locker=500 + who, loan=97 * frame.survival + 10**5))
     assert [*model.schema.left_out] == ["id", "locker"]
 
 
@@ -314,3 +314,30 @@ def test_repeated_visits_do_not_fail_a_true_model():
     assert triflow.diagnose(flow, x, groups=who).passed
     frame, who = visits(200)
     assert len(triflow.diagnose(quick_table(frame[who < 120]), frame[who >= 120]).residuals) == 80
+
+
+@pytest.mark.parametrize("name", ["postcode", "job_title", "store"])
+def test_a_place_or_a_job_that_each_person_has_alone_names_no_thing(name):
+    frame, who = visits(40)
+    labels = np.array([f"{a}{b}ton" for a in "bcdfghjk" for b in "aeiou"])
+    frame = frame[["birth_date", "survival", "pulse"]].assign(**{name: labels[who]})
+    if name != "store":
+        frame = frame.rename(columns={"birth_date": "since", "survival": "salary"})
+    assert same_partition(find_people(frame).groups, who)
+
+
+def test_groups_with_holes_or_too_few_labels_hide_nobody_less():
+    frame, who = visits()
+    frame = frame[["birth_date", "height", "hiv", "pulse"]].assign(empty=np.nan)
+    model = quick_table(frame.assign(patient=who), groups=np.where(who < 20, np.nan, who))
+    assert not model.rules
+    assert model.sample(3000, seed=0).birth_date.isin(frame.birth_date).mean() < 0.015
+    with pytest.raises(ValueError, match="only 4 persons"):
+        quick_table(frame[["height", "pulse"]], groups=who % 4)
+
+
+def test_a_rare_true_shows_nothing_of_its_persons():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"ill": np.arange(300) < 3, "a": rng.normal(size=300)})
+    frame.loc[:2, "a"] = [2.6, 2.7, 2.8]
+    assert abs(quick_table(frame, 100).sample(500, {"ill": True}, seed=0).a.mean()) < 0.4

@@ -40,7 +40,7 @@ def test_probabilities_on_several_grids_sum_to_one_and_are_those_of_samples(
 ):
     rng = np.random.default_rng(0)
     steps = rng.choice([1, 10, 50], 900)
-    frame = pd.DataFrame({"x": (rng.uniform(100, 7900, 900) / steps).round() * steps})
+    frame = pd.DataFrame({"x": (rng.uniform(100, 7900, 900) / steps).round() * steps - 1})
     model = reloaded(quick_table(frame, kinds={"x": Number(0, 8000)}), tmp_path)
     assert model.flow.types[0].segments.grids.tolist() == [10, 50]
     scramble(model.flow, 0.03)
@@ -67,6 +67,21 @@ def test_each_precision_keeps_its_share(coarse, share, decimals):
     drawn = drawn_from(x)
     assert is_multiple(drawn, coarse).mean() == pytest.approx(share, abs=0.035)
     assert stats.ks_2samp(drawn, x).statistic < 0.03
+
+
+@pytest.mark.parametrize("case", ["99 cents", "float32", "few halves"])
+def test_other_roundings_keep_their_share(case):
+    rng = np.random.default_rng(0)
+    x, odd = rng.gamma(3, 1000, 800), np.arange(800) % 10 == 0
+    if case == "99 cents":
+        drawn = drawn_from(np.where(odd, x, x.round() - 0.01).round(2))
+        assert is_multiple(drawn + 0.01, 1).mean() == pytest.approx(0.9, abs=0.03)
+    elif case == "float32":
+        drawn = drawn_from(x.round(2).astype("float32"))
+        assert (drawn == drawn.astype(float).round(2).astype("float32")).all()
+    else:
+        drawn = drawn_from((x[:60] / 200).round() + odd[:60] / 2)
+        assert is_multiple(drawn, 1).mean() == pytest.approx(0.9, abs=0.06)
 
 
 def test_only_infants_have_fractional_ages():

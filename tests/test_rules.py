@@ -513,3 +513,11 @@ def test_two_near_sums_keep_each_column_and_its_point_mass():
     assert (drawn.balance == 0).mean() == pytest.approx(0.06, abs=0.03)
     for error in ("loan - balance - paid", "total - paid - interest"):
         assert (drawn.eval(error).abs() < 0.0051).mean() > 0.9
+
+
+def test_a_formula_on_a_very_fine_grid_scores_its_own_rows():
+    year, month = np.random.default_rng(0).integers([[2000], [1]], [[2016], [13]], (2, ROWS))
+    frame = pd.DataFrame({"year": year, "month": month, "date": year + (month - 1) / 12})
+    model = quick_table(frame)
+    assert model.log_prob(frame).isfinite().all()
+    assert model.sample(500, seed=0).eval("date - year - (month - 1) / 12").abs().max() < 1e-7

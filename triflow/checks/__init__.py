@@ -25,7 +25,13 @@ from triflow.checks.graphs import (
     check_order,
     check_parents,
 )
-from triflow.checks.groups import as_groups, as_joint_groups, is_column_name, take_groups
+from triflow.checks.groups import (
+    as_group_codes,
+    as_groups,
+    as_joint_groups,
+    is_column_name,
+    take_groups,
+)
 from triflow.checks.names import (
     Name,
     Names,

@@ -13,15 +13,20 @@ def is_column_name(groups: Any) -> bool:
     return isinstance(groups, str | int | np.integer) and not isinstance(groups, bool)
 
 
-def as_groups(groups: Any, rows: int, argument: str = "groups") -> np.ndarray:
-    """A number from 0 for each row's group. A row without a label is a group by itself."""
+def as_group_codes(groups: Any, rows: int, argument: str = "groups") -> np.ndarray:
+    """A code from 0 for each row's label, or -1 where it has none."""
     labels = np.asarray(groups)
     if labels.shape not in ((rows,), (rows, 1)):
         raise ValueError(
             f"{argument} must be a column's name, or a label for each of the {rows:,} rows, but "
             f"it has shape {labels.shape}"
         )
-    numbers = pd.factorize(labels.ravel())[0]
+    return pd.factorize(labels.ravel())[0]
+
+
+def as_groups(groups: Any, rows: int) -> np.ndarray:
+    """A number from 0 for each row's group. A row without a label is a group by itself."""
+    numbers = as_group_codes(groups, rows)
     unlabelled = numbers < 0
     numbers[unlabelled] = numbers.max(initial=-1) + 1 + np.arange(unlabelled.sum())
     return numbers
@@ -35,8 +40,8 @@ def as_joint_groups(groups: Any, held_out: int, training: int) -> np.ndarray:
     if not (isinstance(groups, tuple) and len(groups) == 2):
         numbers = as_groups(groups, held_out)
         return np.r_[numbers, numbers.max() + 1 + np.arange(training)]
-    as_groups(groups[0], held_out, "groups[0]")
-    as_groups(groups[1], training, "groups[1]")
+    as_group_codes(groups[0], held_out, "groups[0]")
+    as_group_codes(groups[1], training, "groups[1]")
     labels = np.concatenate([np.asarray(part, dtype=object).ravel() for part in groups])
     return as_groups(labels, held_out + training)
 

@@ -39,6 +39,7 @@ class Segments:
         grids: Ascending steps that are coarser than the segments', each a multiple of the last.
         bonuses: ``(grids, segments)``: the width that a value's cell gains for lying on each of
             those grids, in widths of a cell that lies on none.
+        origin: A value that lies on all of them.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class Segments:
         clusters: Any = (0, 0),
         grids: Any = (),
         bonuses: Any = (),
+        origin: float = 0.0,
     ) -> None:
         self.first, self.last, self.cells, self.edges, self.tails, self.clusters = (
             np.array(values, dtype=float) for values in (first, last, cells, edges, tails, clusters)
@@ -59,10 +61,10 @@ class Segments:
         # A continuous segment is like one cell, in which a value's place is a fraction.
         self.steps = np.where(self.discrete, lengths / np.maximum(self.cells - 1, 1), lengths)
         self.steps[self.steps == 0] = 1
-        self.grids = np.array(grids, dtype=float)
+        self.grids, self.origin = np.array(grids, dtype=float), float(origin)
         self.bonuses = np.reshape(bonuses, (len(self.grids), len(self.first))) * (self.cells > 1)
         steps = self.grids[:, None]
-        points = np.floor(self.last / steps) - np.ceil(self.first / steps) + 1
+        points = (self.last - origin) // steps - np.ceil((self.first - origin) / steps) + 1
         plain_cells = np.maximum(self.cells, 1) + (self.bonuses * points).sum(0)
         self.widths = np.diff(self.edges) / plain_cells
         log_sizes = np.log(self.widths) - np.where(self.discrete, 0, np.log(self.steps))
@@ -103,13 +105,14 @@ class Segments:
             return self._value_at(place, first, step, bonuses).clamp(first, last)
         return (first + place.floor().where(cells > 0, place) * step).clamp(first, last)
 
-    def usual_steps(self, x: Tensor) -> Tensor:
-        """Near each value, the coarsest of the grids that half of the mass lies on, or else 0."""
+    def rounded(self, x: Tensor) -> Tensor:
+        """Each value on the coarsest of the grids that half of the mass near it lies on, if any."""
         masses = np.vstack([1 / self.steps, self.bonuses / self.grids[:, None]])
         held = masses[::-1].cumsum(0)[::-1] >= masses.sum(0) / 2
         steps = torch.from_numpy(np.r_[0, self.grids][held.sum(0) - 1]).to(x.device)
         starts = self._table_on(x.device)[0]
-        return steps[(torch.searchsorted(starts, x.contiguous(), right=True) - 1).clamp(min=0)]
+        step = steps[(torch.searchsorted(starts, x.contiguous(), right=True) - 1).clamp(min=0)]
+        return (((x - self.origin) / step).round() * step + self.origin).where(step > 0, x)
 
     def spikes(self, shares: np.ndarray) -> np.ndarray:
         """Which segments are one value with a share of three times that of each neighbour."""
@@ -130,7 +133,7 @@ class Segments:
 
     def _bonus_between(self, low: Tensor, high: Tensor, bonuses: list[Tensor]) -> Tensor:
         """The sum of the bonuses of the values from ``low`` on, and below ``high``."""
-        total = torch.zeros_like(low)
+        total, low, high = torch.zeros_like(low), low - self.origin, high - self.origin
         for grid, bonus in zip(self.grids.tolist(), bonuses, strict=True):
             total += bonus * ((high / grid).ceil() - (low / grid).ceil())
         return total
@@ -144,7 +147,8 @@ class Segments:
         grid, so each stretch of one step of a grid ends with its widest cell.
         """
         grids = self.grids.tolist()
-        value = start = ((first / grids[-1]).ceil() - 1) * grids[-1] + step
+        last_point = (((first - self.origin) / grids[-1]).ceil() - 1) * grids[-1] + self.origin
+        value = start = last_point + step
         place = place + (first - start) / step + self._bonus_between(start, first, bonuses)
         room: Any = torch.inf
         for grid in [*reversed(grids), step]:
@@ -161,9 +165,9 @@ class Segments:
     def __repr__(self) -> str:
         return f"Segments(**{self.to_config()})"
 
-    def to_config(self) -> dict[str, list[float]]:
+    def to_config(self) -> dict[str, Any]:
         names = "first", "last", "cells", "edges", "tails", "clusters", "grids", "bonuses"
-        return {name: getattr(self, name).tolist() for name in names}
+        return {name: getattr(self, name).tolist() for name in names} | {"origin": self.origin}
 
 
 def _rows_at(table: Tensor, segment: Tensor) -> Tensor:

@@ -170,6 +170,7 @@ def _describe_column(coordinates: Coordinates, place: int) -> native.Record:
         "segment_table": own.segments and own.segments.table,
         "grids": own.segments and len(own.segments.grids),
         "grid_steps": own.segments and torch.from_numpy(own.segments.grids),
+        "grid_origin": own.segments and own.segments.origin,
         "categories": own.categories,
         "flags": len(own.flags),
         "relations": own.relations and _describe_relations(own.relations, stage_of),

@@ -87,8 +87,7 @@ def _centre(own: ColumnType, draws: Tensor) -> Tensor:
     if not isinstance(own, Mixed) or not own.segments:
         return mean
     if not own.is_derived:
-        step = own.segments.usual_steps(mean)
-        mean = ((mean / step).round() * step).where(step > 0, mean)
+        mean = own.segments.rounded(mean)
         draws = torch.stack(own.segments.snap(mean, mean))
     nearest = draws.gather(0, (draws - mean).abs().nan_to_num(math.inf).argmin(0)[None])[0]
     return nearest.where(~ordered[len(ordered) // 2].isnan(), math.nan)

@@ -1,9 +1,13 @@
 """Find rows that repeat a distinctive combination of values, such as a birth date with a height.
 
-Such rows are about one person or one thing, although no column says so. Three things must hold. The
-combination repeats far more often than it would if its columns were independent. It is not the
-mere lattice of a few coarse columns, with others computed from those. And it stands alone: chance
-would give rows that nearly match, and so would one column that is a smooth function of another.
+Such rows are about one person or one thing, although no column says so. The search starts from each
+column in turn, the *seed*, and adds the columns that repeat with it. Repeats are measured by their
+*crowding*: the sum of m log m over the combinations, each with its m rows. Two things must hold.
+
+1. The columns crowd far more than they do when each is shuffled. Columns that are computed from
+   coarser ones, as a product is, are left out of that test.
+2. Other combinations seldom come close. Repeats by chance would come with near matches, and so
+   would those of a column and a smooth function of it.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,7 +28,7 @@ _LEAST_CROWDING = xlogy(FEWEST_PERSONS, FEWEST_PERSONS) - 1e-9  # one person's f
 _BY_CHANCE, _STANDING_ALONE = 0.35, 0.5
 _FEW_BY_CHANCE, _FEW_STANDING_ALONE = 0.1, 0.8
 _FOLLOWS = 0.995  # of the combinations are still told apart without a column that adds nothing
-_MOST = 0.75
+_MOST_ROWS = 0.75  # the share that counts as most
 _NEARLY = 0.9  # a few typing errors do not hide that a column is constant within a person
 _FEW_VALUES = 7  # a column with no more is coarse, as a scale or a weekday is
 _MANY_VALUES = 30  # among more, a near match may be two places off
@@ -66,8 +70,8 @@ def find_combinations(
         has_enough_values = seed in identifying or left[seed].codes.max() + 1 >= FEWEST_PERSONS
         if not (has_enough_values and left[seed].is_telling.any()):
             continue
-        names = _grown_from(seed, left) or [seed] * (seed in identifying)
-        if not names:
+        names = _grown_from(seed, left)
+        if len(names) == 1 and seed not in identifying:
             continue
         numbers = _without_defaults(number_rows([left[n].codes for n in names]), left[seed])
         traits = [name for name in left if is_constant_within(numbers, left[name].codes)]
@@ -94,7 +98,7 @@ def tell_apart(codes: Sequence[np.ndarray], numbers: np.ndarray) -> bool:
 
 def most_repeat(numbers: np.ndarray) -> bool:
     """Whether most rows share their number with another."""
-    return bool((np.bincount(numbers)[numbers] > 1).mean() > _MOST)
+    return bool((np.bincount(numbers)[numbers] > 1).mean() > _MOST_ROWS)
 
 
 def _varies_and_repeats(codes: np.ndarray) -> bool:
@@ -103,7 +107,7 @@ def _varies_and_repeats(codes: np.ndarray) -> bool:
 
 
 def _grown_from(seed: Any, columns: Mapping[Any, Coded]) -> list[Any]:
-    """The seed with the columns that raise its crowding the most above chance; or none."""
+    """The seed with the columns that raise its crowding the most above chance, if any do."""
     rng, names = np.random.default_rng(0), [*columns]
     # The rows of some of the seed's values, as a random choice of rows would miss their repeats.
     rows, seed_codes = np.flatnonzero(columns[seed].is_telling), columns[seed].codes
@@ -121,7 +125,7 @@ def _grown_from(seed: Any, columns: Mapping[Any, Coded]) -> list[Any]:
         excess = crowding - by_chance
         excess[chosen] = 0
         if excess.max() <= best:
-            return [names[place] for place in chosen] * (len(chosen) > 1)
+            return [names[place] for place in chosen]
         chosen.append(place := int(excess.argmax()))
         best = excess.max() * 1.02  # a further column must gain more than noise
         real_numbers = number_rows([real_numbers, real[place]])

@@ -118,7 +118,7 @@ def fit_segments(
         outer[0] = ndtr(edges[np.searchsorted(first, clusters[0][1], "right")])
     if clusters and (ordered > clusters[-1][1]).sum() < HEAP:
         outer[1] = ndtr(-edges[np.searchsorted(last, clusters[-1][0])])
-    rounding = preference.grids, preference.bonuses(first)
+    rounding = preference.grids, preference.bonuses(first), preference.origin
     return Segments(first, last, cells, edges, np.minimum(estimated, 0.25), outer, *rounding)
 
 
@@ -189,7 +189,8 @@ def _side(
     last = int(np.argmax(beyond <= min(max(first_chance(rows) * rows, 2), rows / 4)))
     last = max(last, int(np.searchsorted(x, common.max(initial=-np.inf))))
     stop = min(x[last] + _leeways(x, counts, step)[last], bound)
-    stop = x[last] + (stop - x[last]) // step * step if step else stop
+    if step:  # the outermost segment takes all the rest of the line, so it must be one value
+        stop, bound = (x[last] + (end - x[last]) // step * step for end in (stop, bound))
     chance = (beyond[last] + 0.5) / (rows + 1)
     rises = np.arange(_TAIL_RISE, _TAIL_END + ndtri(chance), _TAIL_RISE)
     chances = np.r_[chance, ndtr(ndtri(chance) - rises)]

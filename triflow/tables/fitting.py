@@ -33,8 +33,8 @@ class Table:
     """The rows of a run, validation rows included, since the supports must hold them all.
 
     ``validation`` is the share to hold out, unless the last ``held_out`` rows were passed for that.
-    ``groups`` numbers each row's person, if the user has said whose the rows are, and ``key`` is
-    the column in which they said it.
+    ``groups`` has a code for each row's person, if the user has said whose the rows are, and
+    ``key`` is the column in which they said it.
     """
 
     frame: pd.DataFrame
@@ -55,16 +55,17 @@ class Table:
         key = groups if checks.is_column_name(groups) else None
         labels = checks.take_groups(frame, groups, "frame")[1]
         labels = np.arange(len(frame)) if labels is False else labels
-        numbers = None if labels is None else checks.as_groups(labels, len(frame))
+        codes = None if labels is None else checks.as_group_codes(labels, len(frame))
         row_weights = np.ones(len(frame))
         if weights is not None:
             row_weights = checks.as_weights(weights, len(frame)).numpy()
             used = row_weights > 0
             frame, row_weights = frame[used], row_weights[used]
             contexts = None if contexts is None else contexts[used]
-            numbers = None if numbers is None else checks.as_groups(numbers[used], len(frame))
+            if codes is not None:  # numbered again, without the labels that are gone
+                codes = pd.factorize(np.where(codes < 0, np.nan, codes)[used])[0]
         checks.check_count(len(frame), "the number of rows", FEWEST_ROWS)
-        table = cls(frame, contexts, row_weights, None, 0, numbers, key)
+        table = cls(frame, contexts, row_weights, None, 0, codes, key)
         rows, their_context = validation if isinstance(validation, tuple) else (validation, None)
         if isinstance(rows, pd.DataFrame):
             return table._with_held_out(rows, their_context)
@@ -79,7 +80,7 @@ class Table:
             contexts = pd.concat([contexts, _as_context(context, rows, name)[contexts.columns]])
         frame = pd.concat([self.frame, rows])
         if self.key is not None:
-            groups = checks.as_groups(frame[self.key], len(frame))
+            groups = checks.as_group_codes(frame[self.key], len(frame))
         elif self.groups is not None:
             groups = np.r_[self.groups, self.groups.max() + 1 + np.arange(len(rows))]
         weights = np.r_[self.weights, np.full(len(rows), self.weights.mean())]

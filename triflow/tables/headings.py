@@ -62,7 +62,10 @@ BIRTH = _words("dob birth birthday birthdate born geburtsdatum naissance nacimie
 # Kinds of person, which no number gives by a formula.
 LASTING = _words("sex gender ethnicity religion hiv geschlecht sexe sexo")
 TRAITS = BIRTH | LASTING | _words("age race")
-BODY = _words("height bmi blood male female")
+# Besides those, what nothing but a person has; and what a building or a town can have too.
+PRIVATE = BIRTH | LASTING | _words("salary wage wages income hire hired bmi marital")
+OFTEN_PERSONAL = _words("age race height blood male female")
+AGGREGATES = _words("median mean avg average per capita rate total sum count pct percent share")
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+")
 _STEMS = PEOPLE | PERSONAL | CONTACTS | THINGS | TIMES
@@ -95,8 +98,8 @@ class Heading:
 
     @property
     def is_personal(self) -> bool:
-        """Whether it names what only a person has, and no rate or count of such."""
-        return self.has(TRAITS | BODY) and not self.has(MEASURES - TRAITS)
+        """Whether it names something that a person has, and no rate or mean of such."""
+        return self.has(PRIVATE | OFTEN_PERSONAL) and not self.has(AGGREGATES)
 
     def has(self, words: frozenset[str]) -> bool:
         return not words.isdisjoint(self.words)

@@ -54,14 +54,17 @@ def _identifies_alone(name: Any, cells: pd.Series, columns: dict[Any, Coded]) ->
     """A birth date does, and a number that fixes a sex or the like; unless all values occur."""
     if Heading.of(name).has(headings.BIRTH) and holds_dates(cells):
         return not (columns[name].is_fine and counts_up(cells))
-    if Heading.of(name).is_personal or not columns[name].is_ordered or not columns[name].is_fine:
+    if not (columns[name].is_ordered and columns[name].is_fine):
         return False
     lasting = {n: c.codes for n, c in columns.items() if Heading.of(n).has(headings.LASTING)}
     return fixes_a_trait(columns[name].codes, lasting) and not counts_up(cells)
 
 
 def _says_enough(combination: Combination, frame: pd.DataFrame, columns: dict[Any, Coded]) -> bool:
-    """Whether it has two fine values, or one and more evidence. A tax within a state has not."""
+    """Whether it could single out a person: by two fine columns, or by one and further evidence.
+
+    One number that repeats within a place, as a state's tax rate does, is not enough.
+    """
     traits = [name for name in combination.traits if not _names_things(name, frame[name])]
     fine = [name for name in traits if columns[name].is_fine and not _holds_words(frame[name])]
     if len(fine) != 1 or len(traits) == 1:
@@ -81,11 +84,13 @@ def _is_of_named_things(
     def are_named_by(names: Collection[Any]) -> bool:
         return bool(names) and tell_apart([columns[n].codes for n in names], combination.numbers)
 
-    if are_named_by([name for name, heading in traits.items() if heading.is_about(headings.GOODS)]):
-        return True
-    # A postcode or a job title can stand for a person, but no town has a sex or a birth date.
     personal = [heading for heading in traits.values() if heading.is_personal]
-    if len(personal) > 1 or any(h.has(headings.BIRTH | headings.LASTING) for h in personal):
+    # Clothes have a gender, but no product has a birth date.
+    goods = [name for name, heading in traits.items() if heading.is_about(headings.GOODS)]
+    if are_named_by(goods):
+        return not any(heading.has(headings.BIRTH) for heading in personal)
+    # A postcode or a job title can stand for a person, and then goes with a person's traits.
+    if len(personal) > 1 or any(heading.has(headings.PRIVATE) for heading in personal):
         return False
     things = [name for name in traits if _names_things(name, frame[name])]
     if are_named_by(things):

@@ -13,7 +13,6 @@ from triflow.tables.identifiers import MANY, PERSON_KEY, UNKNOWN_KEY, identifies
 
 _FEWEST_MATCHES = 5  # with fewer, two columns match one to one by chance
 _NEARLY = 0.95  # a few typing errors do not hide that two columns match
-_SHORTEST_CODE = 6  # digits
 
 
 def identifying_columns(frame: pd.DataFrame, codes: dict[Any, np.ndarray]) -> dict[Any, str]:
@@ -106,12 +105,9 @@ def _may_stand_for(name: Any, cells: pd.Series, reason: str) -> bool:
 
 
 def _are_codes(name: Any, numbers: pd.Series) -> bool:
-    """Whole numbers that count up, or are long and of one length. Others measure something."""
-    present = numbers.dropna()
-    if (present % 1).any() or Heading.of(name).has(headings.MEASURES | headings.TIMES):
-        return False
-    shortest, longest = (len(str(int(end))) for end in (present.min(), present.max()))
-    return counts_up(present) or _SHORTEST_CODE <= shortest == longest
+    """Whole numbers that count up. Others are taken to measure something, and are never copied."""
+    is_measured = Heading.of(name).has(headings.MEASURES | headings.TIMES)
+    return not (is_measured or (numbers.dropna() % 1).any()) and counts_up(numbers)
 
 
 def _match(key: np.ndarray, other: np.ndarray) -> bool:

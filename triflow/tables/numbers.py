@@ -140,7 +140,9 @@ def _decimals(x: np.ndarray, single: bool) -> int | None:
     written = []  # for each number of decimals, which values it writes
     for decimals in range(_MOST_DECIMALS + 1):
         scaled = x * 10**decimals
-        if abs(scaled).max() > (2**52 if not decimals else 1e6 if single else 1e12):
+        if abs(scaled).max() > (2**52 if not decimals else 2**23 if single else 1e12):
+            break
+        if single and decimals and np.median(abs(scaled)) > 1e6:  # any such float32 seems whole
             break
         written.append(is_whole(scaled, single))
         if few_enough(~written[-1], counts):

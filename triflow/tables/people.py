@@ -24,7 +24,7 @@ from triflow.tables.persons import Persons
 from triflow.tables.text import FEWEST_PERSONS
 
 GROUP_KEY = "the key of the groups"
-_FEWEST_UNDER_A_KEY = 10  # fewer are more likely the doctors than the patients
+_MANY_PERSONS = 10  # fewer are more likely the doctors than the patients
 _LARGEST_GROUP = 0.3  # of the rows
 _WORTH_A_WARNING = 0.05  # of the rows
 
@@ -75,21 +75,24 @@ def find_people(
 ) -> People:
     """``kept`` are the columns that are modelled whatever they hold, so they group no rows.
 
-    ``groups`` has the user's own number for each row's person, which settles that question.
+    ``groups`` has the user's code for each row's person, or -1. If every row has one, no others are
+    sought.
     """
     codes = {name: pd.factorize(cells)[0] for name, cells in frame.items()}
     reasons = identifying_columns(frame, codes)
-    if groups is not None:
-        if not repeats_a_value(groups):
-            return People(reasons, Persons(), None, [])
-        counted = _counts_as_persons(groups, FEWEST_PERSONS, codes)
-        return People(reasons, Persons((groups,) * counted), groups, [])
+    numberings = [_linked([groups])] if groups is not None and repeats_a_value(groups) else []
+    if groups is not None and groups.min() >= 0:
+        return People(reasons, Persons(tuple(numberings)), next(iter(numberings), None), [])
 
     keys = [name for name in reasons if is_key_of_people(name, codes[name])]
     keys = [key for key in keys if key not in kept and codes[key].max() > 0]
     keys.sort(key=lambda key: (reasons[key] == UNKNOWN_KEY, -codes[key].max()))
     by_keys = [_linked([codes[key]]) for key in keys]
-    numberings = [n for n in by_keys[:1] if _counts_as_persons(n, _FEWEST_UNDER_A_KEY, codes)]
+    for place, numbers in enumerate(by_keys):
+        # A key is of persons if it is the finest, has many values or fixes a trait: two of those.
+        signs = place == 0, numbers.max() + 1 >= _MANY_PERSONS, fixes_a_trait(numbers, codes)
+        if sum(signs) >= 2:
+            numberings.append(numbers)
     modelled = frame.drop(columns=[name for name in reasons if name not in kept])
     found = combinations_of_people(modelled, [name for name in kept if name not in reasons])
     found = [new for new in found if not any(decides(new.numbers, n) for n in numberings)]
@@ -105,10 +108,6 @@ def _groups_of(links: list[np.ndarray]) -> np.ndarray:
         joined = _linked([groups, numbers])
         groups = joined if np.bincount(joined).max() <= _LARGEST_GROUP * len(groups) else groups
     return groups
-
-
-def _counts_as_persons(numbers: np.ndarray, fewest: int, codes: dict[Any, np.ndarray]) -> bool:
-    return bool(numbers.max() + 1 >= fewest or fixes_a_trait(numbers, codes))
 
 
 def _linked(keys: list[np.ndarray]) -> np.ndarray:

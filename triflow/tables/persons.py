@@ -37,6 +37,10 @@ class Persons:
             counts = np.minimum(counts, np.bincount(pairs // people, minlength=size))
         return counts
 
+    def count_among(self, marked: np.ndarray) -> int:
+        """How many persons have one of the marked rows."""
+        return int(self.count(np.where(marked, 0, -1), 1)[0])
+
     def count_values(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The distinct values, ascending, and how many persons hold each."""
         distinct, codes = np.unique(values, return_inverse=True)

@@ -1,7 +1,8 @@
 """Keep training from seeing whose rows a small pool of rare categories holds.
 
 A layer that learned the category "(other)" from one person would give that person's other cells
-with it. So in a pool of fewer than five persons, each row trains with a random row's category.
+with it. So in a pool of fewer than five persons, each row trains with a random row's category. The
+same goes for a rare value of a boolean or of an ordered categorical.
 """
 
 from collections.abc import Iterator
@@ -11,10 +12,13 @@ import numpy as np
 import pandas as pd
 
 from triflow.flow import TriangularFlow
+from triflow.tables.categories import CategoryColumn
 from triflow.tables.codec import Codec
 from triflow.tables.persons import Persons
 from triflow.tables.schema import Schema
 from triflow.tables.text import FEWEST_PERSONS
+
+_RARE_SHARE = 0.02  # of the rows; a small table cannot spare its commoner values
 
 
 def hide_in_parts(
@@ -49,14 +53,20 @@ def hide_in_frame(frame: pd.DataFrame, schema: Schema, persons: Persons) -> pd.D
 def _donors(
     schema: Schema, values: np.ndarray, persons: Persons
 ) -> Iterator[tuple[Any, np.ndarray]]:
-    """Each column with a small pool, and for each row the one whose category it is to have."""
+    """Each column with rows to hide, and for each row the one whose category it is to have."""
     rng = np.random.default_rng(0)
     for name, column in schema.columns.items():
-        if (pool := getattr(column, "pool_code", None)) is None:
+        if not isinstance(column, CategoryColumn):
             continue
-        pooled = values[schema.parts[name][0]] == pool
-        members = persons.count(pooled - 1, 1)[0]
-        if 0 < members < FEWEST_PERSONS and not pooled.all():
-            donors = np.arange(len(pooled))
-            donors[pooled] = rng.choice(donors[~pooled], pooled.sum())
+        codes = np.nan_to_num(values[schema.parts[name][0]], nan=-1, posinf=-1).astype(int)
+        size = len(column.levels)
+        # These kinds have no pool, so a rare value stands in its place.
+        is_rare = np.bincount(codes[codes >= 0], minlength=size) < _RARE_SHARE * len(codes)
+        stands_out = is_rare & (column.is_boolean or column.declared_ordered)
+        stands_out |= np.arange(size) == column.pool_code
+        is_small = stands_out & (persons.count(codes, size) < FEWEST_PERSONS)
+        hidden = np.isin(codes, np.flatnonzero(is_small))
+        if hidden.any() and not hidden.all():
+            donors = np.arange(len(codes))
+            donors[hidden] = rng.choice(donors[~hidden], hidden.sum())
             yield name, donors

@@ -17,12 +17,14 @@ class Preference:
 
     Attributes:
         grids: Coarser steps, whose multiples are preferred.
+        origin: The value from which those count.
         changes: The ascending values from which on the preference is another.
     """
 
     def __init__(self, step: float) -> None:
         self.step = step
         self.grids = np.zeros(0)
+        self.origin = 0.0
         self.changes = np.zeros(0)
 
     def weight(self, first: np.ndarray | float, last: np.ndarray | float) -> np.ndarray:
@@ -34,7 +36,7 @@ class Preference:
         return np.full(len(values), self.step)
 
     def bonuses(self, values: np.ndarray) -> np.ndarray:
-        """``(grids, n)``: near each value, the ``bonuses`` of a margin's ``Segments``."""
+        """``(grids, n)``: near each value, the extra weight of a grid's points, in plain values."""
         return np.zeros((0, len(values)))
 
 

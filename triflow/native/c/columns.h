@@ -77,6 +77,7 @@ typedef struct {
 /* Segments._bonus_between. */
 INLINE double bonus_between(const Column *c, Count segment, double low, double high) {
     double total = 0;
+    low -= c->grid_origin, high -= c->grid_origin;
     EACH(g, c->grids)
         total += OF_SEGMENT(BONUSES + g) * (ceil(high / c->grid_steps[g]) - ceil(low / c->grid_steps[g]));
     return total;
@@ -85,7 +86,8 @@ INLINE double bonus_between(const Column *c, Count segment, double low, double h
 /* Segments._value_at. */
 static double value_at(const Column *c, Count segment, double place) {
     double first = OF_SEGMENT(FIRST), step = OF_SEGMENT(STEP), coarsest = c->grid_steps[c->grids - 1];
-    double start = (ceil(first / coarsest) - 1) * coarsest + step, value = start, room = INFINITY;
+    double start = (ceil((first - c->grid_origin) / coarsest) - 1) * coarsest + c->grid_origin + step;
+    double value = start, room = INFINITY;
     place = place + (first - start) / step + bonus_between(c, segment, start, first);
     for (Count g = c->grids - 1; g >= -1; g--) {
         double grid = g < 0 ? step : c->grid_steps[g];

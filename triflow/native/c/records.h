@@ -116,6 +116,7 @@ RECORD(Relations,
 RECORD(Column,
     Count first_feature, frequencies, parents;
     Count segments, grids, categories, flags, clocks, periods, causes, first_effect;
+    double grid_origin;
     const Relations *relations; /* optional */
     const double *shares, *heaps, *segment_table, *grid_steps, *flagged, *flag_sizes, *clock_days, *period_days;
     const Count *clock_stages, *cause_features;

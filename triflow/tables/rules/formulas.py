@@ -18,7 +18,7 @@ _FEW_VALUES = 8
 # Any k rows fit a sum of k terms. So many further ones do not fit it exactly by chance.
 _SPARE_ROWS = 9
 _TIE = 1e-7  # of a step; it decides which way a half is rounded
-_NUDGES = (0.0, _TIE, -_TIE, _TIE - 0.5, 0.5 - _TIE)  # to the nearest, down and up
+_FLOAT_ERROR = 1e-14  # relative; a smaller nudge would be lost in the sum
 
 
 def candidates(survey: Survey) -> Iterator[tuple[Any, Linear]]:
@@ -76,7 +76,10 @@ def as_formulas(
             exact.append(Formula(target, rest, slack, 0.0, skip))
             if own.step and _needs_rounding(survey, target, rest) and _may_round(own.values, rest):
                 step = float(1 / own.linear.scale)
-                rounded += [Formula(target, rest, step / 2, n * step, skip) for n in _NUDGES]
+                tie = max(_TIE * step, _FLOAT_ERROR * np.nanmax(abs(own.values)))
+                # To the nearest step, with halves either way; down; and up.
+                nudges = 0.0, tie, -tie, tie - step / 2, step / 2 - tie
+                rounded += [Formula(target, rest, step / 2, nudge, skip) for nudge in nudges]
     return exact + rounded
 
 

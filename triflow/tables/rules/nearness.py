@@ -131,7 +131,7 @@ def grouped_by(survey: Survey, name: Any, part: int) -> Near:
         rows = rows_of_state[state]
         median = values[rows[len(rows) // 2]]
         at_median = values[rows] == median
-        holders = survey.persons.take(rows).count(at_median - 1, 1)[0]
+        holders = survey.persons.take(rows).count_among(at_median)
         shared = at_median.mean() >= 0.5 and holders >= FEWEST_PERSONS
         shifts[state] = median if shared else values[rows].mean()
     shifts = (shifts / step).round() * step if step else shifts

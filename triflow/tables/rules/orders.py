@@ -99,7 +99,7 @@ def _lower_edge(survey: Survey, linear: Linear, shuffled: np.ndarray) -> Order |
     flat = along and wider.sharpness >= max(_FLAT * wider.rows, 2 * _SHARP) and edge.sharpness > 1
 
     bound, risk = Fraction(0), 0.0
-    holders = survey.persons.count(np.where(values == least, 0, -1), 1)[0]
+    holders = survey.persons.count_among(values == least)
     if (flat or (along and edge.sharpness >= _SHARP)) and holders >= FEWEST_PERSONS:
         scale = survey.in_parts(linear).scale
         bound = round(least * scale) / scale if step else Fraction(least)
