@@ -78,6 +78,7 @@ def test_rows_that_repeat_by_chance_or_by_a_formula_are_nobodys():
     frames = [
         {"years": years, "square": years**2, "log": np.log(years), "senior": years > 30},
         {"years": years, "school": school, "product": years * school, "sum": years + school},
+        {"years": years, "school": school, "ratio": (years / school + (size > 58) / 50).round(3)},
         {"length": size.round(1), "width": (size + rng.normal(0, 0.3, 3000)).round(1)},
         {"day": day, "rain": rng.gamma(2, 3, 200).round(1)[day.day_of_year - 1]},
         {"a": size * (size > 50), "b": rng.normal(size=3000) * (size > 50)},

@@ -17,6 +17,7 @@ import numpy as np
 import pandas as pd
 from scipy.spatial import KDTree
 from scipy.special import xlogy
+from scipy.stats import rankdata
 
 from triflow.tables.text import FEWEST_PERSONS
 
@@ -27,7 +28,8 @@ _LEAST_CROWDING = xlogy(FEWEST_PERSONS, FEWEST_PERSONS) - 1e-9  # one person's f
 # where most combinations repeat, and where few do.
 _BY_CHANCE, _STANDING_ALONE = 0.35, 0.5
 _FEW_BY_CHANCE, _FEW_STANDING_ALONE = 0.1, 0.8
-_FOLLOWS = 0.995  # of the combinations are still told apart without a column that adds nothing
+_MOSTLY_FIXED = 0.8  # of the combinations are still told apart without a computed column
+_SMOOTH = 0.1  # of all ranks, between neighbours; an unrelated column moves by a third
 _MOST_ROWS = 0.75  # the share that counts as most
 _NEARLY = 0.9  # a few typing errors do not hide that a column is constant within a person
 _FEW_VALUES = 7  # a column with no more is coarse, as a scale or a weekday is
@@ -169,28 +171,35 @@ def _is_distinctive(numbers: np.ndarray, traits: list[Coded]) -> bool:
     """Chance gives some repeats more easily than many, so those need stronger evidence."""
     finest_first = sorted(traits, key=lambda trait: -trait.codes.max())[:_MOST_TRAITS]
     needed = _without_computed(finest_first)
+    by_chance = _chance_share(needed)
     if most_repeat(numbers):
-        by_chance, alone = _BY_CHANCE, _STANDING_ALONE
-    elif any(trait.is_fine for trait in needed):
-        by_chance, alone = _FEW_BY_CHANCE, _FEW_STANDING_ALONE
-    else:
+        return by_chance <= _BY_CHANCE and _share_alone(numbers, finest_first) >= _STANDING_ALONE
+    if by_chance > _FEW_BY_CHANCE or not any(trait.is_fine for trait in needed):
         return False
-    return _chance_share(needed) <= by_chance and _share_alone(numbers, finest_first) >= alone
+    return _share_alone(numbers, needed) >= _FEW_STANDING_ALONE
 
 
 def _without_computed(finest_first: list[Coded]) -> list[Coded]:
-    """The columns without those that follow from a lattice of coarser ones, as a product does."""
-
-    def count(traits: list[Coded]) -> int:
-        return number_rows([trait.codes for trait in traits]).max() + 1
-
-    needed, combinations = [*finest_first], count(finest_first)
+    """The columns without those that follow smoothly from the others, as a product does."""
+    needed = [*finest_first]
     for trait in finest_first:
         others = [other for other in needed if other is not trait]
-        if others and count(others) >= _FOLLOWS * combinations:
+        if others and trait.is_ordered and _follows(trait, others):
             needed = others
-    is_lattice = count(needed[:1]) < _NEARLY * combinations
-    return needed if is_lattice else finest_first
+    return needed
+
+
+def _follows(trait: Coded, others: list[Coded]) -> bool:
+    """Whether the others mostly fix it, and it has a like value where theirs are alike."""
+    first_rows = np.unique(number_rows([other.codes for other in others]), return_index=True)[1]
+    combinations = number_rows([column.codes for column in (trait, *others)]).max() + 1
+    if len(first_rows) < _MOSTLY_FIXED * combinations:
+        return False
+    points = np.stack([rankdata(other.codes[first_rows]) for other in others], axis=1)
+    neighbours = KDTree(points).query(points[:_SEARCHED_ROWS], 2)[1][:, 1]
+    ranks = rankdata(trait.codes[first_rows])
+    steps = abs(ranks[:_SEARCHED_ROWS] - ranks[neighbours])
+    return bool(steps.mean() < _SMOOTH * len(ranks))
 
 
 def _chance_share(traits: list[Coded]) -> float:
