@@ -11,6 +11,7 @@ from scipy import spatial
 
 import triflow
 from triflow.cli import main
+from triflow.interop.sklearn import FlowRegressor
 from triflow.tables.people import find_people
 from triflow.tables.report import render_report
 from triflow.training import run
@@ -215,6 +216,7 @@ def test_groups_stay_on_one_side_of_every_split(splits):
     assert [*model.grow(labelled, **QUIET).sample(1)] == [*"abc"]
     quick_table(frame, groups=labelled.site, objective="likelihood")
     triflow.bootstrap(lambda flow: 0, frame, refits=1, groups=who, critics=1, **QUIET)
+    FlowRegressor(steps=1).fit(frame[["a", "b"]], frame.c, groups=who)
     assert len(splits) > 20
     for training, held_out in splits:
         assert len(held_out)

@@ -102,7 +102,9 @@ class _Predictor(BaseEstimator):
         tags.input_tags.allow_nan = True
         return tags
 
-    def _fit(self, context: pd.DataFrame, y: np.ndarray, kind: Any, sample_weight: Any) -> None:
+    def _fit(
+        self, context: pd.DataFrame, y: np.ndarray, kind: Any, sample_weight: Any, groups: Any
+    ) -> None:
         check_consistent_length(context, y)
         options = self.get_params(deep=False)
         seed = _seed(options.pop("random_state"))
@@ -115,6 +117,7 @@ class _Predictor(BaseEstimator):
             False,
             context=context,
             weights=_weights(sample_weight, y),
+            groups=groups,
             kinds=kinds | {name: kind},
             distributed=False,
             **options,
@@ -159,10 +162,10 @@ class FlowRegressor(RegressorMixin, _Predictor):
         model_: The fitted ``TableModel`` of y, with X as its context.
     """
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "FlowRegressor":
-        """Fit y given X. Only the ratios of the rows' weights matter."""
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> "FlowRegressor":
+        """Fit y given X. Only the weights' ratios matter. ``groups`` are labels, or False."""
         context = self._context(X, reset=True)
-        self._fit(context, self._target(y, np.float64), Number(), sample_weight)
+        self._fit(context, self._target(y, np.float64), Number(), sample_weight, groups)
         return self
 
     def predict(self, X: Any) -> np.ndarray:
@@ -184,12 +187,14 @@ class FlowClassifier(ClassifierMixin, _Predictor):
         model_: The fitted ``TableModel`` of their places in that order, with X as its context.
     """
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "FlowClassifier":
-        """Fit y given X. Only the ratios of the rows' weights matter."""
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None
+    ) -> "FlowClassifier":
+        """Fit y given X. Only the weights' ratios matter. ``groups`` are labels, or False."""
         context, y = self._context(X, reset=True), self._target(y, None)
         check_classification_targets(y)
         self.classes_, codes = np.unique(y, return_inverse=True)
-        self._fit(context, codes, "category", sample_weight)
+        self._fit(context, codes, "category", sample_weight, groups)
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:
