@@ -344,3 +344,12 @@ def test_a_rare_true_shows_nothing_of_its_persons():
     frame = pd.DataFrame({"ill": np.arange(300) < 3, "a": rng.normal(size=300)})
     frame.loc[:2, "a"] = [2.6, 2.7, 2.8]
     assert abs(quick_table(frame, 100).sample(500, {"ill": True}, seed=0).a.mean()) < 0.4
+
+
+def test_a_long_number_that_one_person_repeats_is_not_kept_as_a_code(tmp_path):
+    frame, who = visits()
+    numbers = np.random.default_rng(0).integers(10**17, 10**18, 100)
+    model = quick_table(frame[["sex", "height", "pulse"]].assign(x=numbers[who]))
+    model.save(tmp_path / "model")
+    assert not any(str(number).encode() in (tmp_path / "model").read_bytes() for number in numbers)
+    assert not model.sample(2000, seed=0).isin(numbers).any(axis=None)

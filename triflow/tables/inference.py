@@ -16,6 +16,7 @@ from triflow.tables.kinds import Category, Kind, Number, Time, as_kind
 from triflow.tables.numbers import fit_numbers
 from triflow.tables.parts import Part
 from triflow.tables.people import People
+from triflow.tables.persons import Persons
 from triflow.tables.times import as_digits, fit_times
 
 MOST_COLUMNS = 2000
@@ -57,7 +58,7 @@ def infer(frame: pd.DataFrame, kinds: Mapping[Any, Kind | str], people: People) 
         kind: Kind | str | None = as_kind(kinds[name], name) if declared else None
         if kind or not declared:
             dtypes.check_flat(name, cells)
-            kind = kind or people.reasons.get(name) or _guess(name, cells.dropna())
+            kind = kind or people.reasons.get(name) or _guess(name, cells, people.persons)
         if kind is None or isinstance(kind, str):
             found.left_out[name] = kind or IGNORED
             continue
@@ -83,15 +84,16 @@ def infer(frame: pd.DataFrame, kinds: Mapping[Any, Kind | str], people: People) 
     return found
 
 
-def _guess(name: Any, cells: pd.Series) -> Kind | str:
+def _guess(name: Any, cells: pd.Series, persons: Persons) -> Kind | str:
     """The kind of the cells that are present, or why to leave them out."""
+    cells, persons = cells.dropna(), persons.take(cells.notna().to_numpy())
     content = types.infer_dtype(cells)
     if content in ("boolean", "empty") or not len(cells):
         return Category()
     if content in ("datetime64", "datetime", "date", "time"):
         return Time()
     if content in ("integer", "floating", "mixed-integer-float", "decimal", "timedelta64"):
-        return _guess_numbers(name, cells)
+        return _guess_numbers(name, cells, persons)
     counts = cells.astype(str).value_counts()
     distinct = pd.Series(counts.index, dtype=object)
     if content in ("string", "mixed", "mixed-integer"):
@@ -113,15 +115,15 @@ def _guess(name: Any, cells: pd.Series) -> Kind | str:
     return _FREE_TEXT if unique else Category()
 
 
-def _guess_numbers(name: Any, cells: pd.Series) -> Kind | str:
+def _guess_numbers(name: Any, cells: pd.Series, persons: Persons) -> Kind | str:
     distinct = pd.Series(cells.unique())
     if cells.dtype.kind in "iuf" and not (distinct % 1).any():
         if dates.compact_format(as_digits(distinct)):
             return Time()
         if len(distinct) >= 0.9 * len(cells) and _numbers_rows(Heading.of(name), distinct):
             return "an identifier"
-    # Long numbers that repeat are codes, and those between them do not exist.
-    repeated = len(distinct) <= len(cells) / text.FEWEST_PERSONS
+    # Long numbers that several persons share are codes, and those between them do not exist.
+    repeated = len(distinct) <= len(persons.without_repeats(cells)) / text.FEWEST_PERSONS
     is_code = repeated and types.infer_dtype(cells) == "integer" and are_long(cells)
     return Category() if is_code and len(distinct) <= MOST_CATEGORIES else Number()
 
