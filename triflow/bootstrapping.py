@@ -70,7 +70,8 @@ def bootstrap(
     checks.check_count(refits, "refits", minimum=1)
     rng = np.random.default_rng(checks.draw_seed(checks.as_generator(seed)))
     fit, draw = fit or _fit_for(x), _resampler(len(x), groups, block, rng)
-    if groups is not None and fit is fit_flow:  # a table would take a town's rows for a person's
+    # A table takes each group for one person, but a bootstrap's groups may be towns or years.
+    if groups is not None and fit is fit_flow:
         options["groups"] = groups
     with plain_mode():
         own = np.ones(len(x)) if weights is None else checks.as_weights(weights, len(x)).numpy()

@@ -40,6 +40,7 @@ def as_joint_groups(groups: Any, held_out: int, training: int) -> np.ndarray:
     if not (isinstance(groups, tuple) and len(groups) == 2):
         numbers = as_groups(groups, held_out)
         return np.r_[numbers, numbers.max() + 1 + np.arange(training)]
+    # Each part's length is checked by itself, so that an error names the part.
     as_group_codes(groups[0], held_out, "groups[0]")
     as_group_codes(groups[1], training, "groups[1]")
     labels = np.concatenate([np.asarray(part, dtype=object).ravel() for part in groups])
@@ -47,7 +48,10 @@ def as_joint_groups(groups: Any, held_out: int, training: int) -> np.ndarray:
 
 
 def take_groups(x: Any, groups: Any, argument: str = "x") -> tuple[Any, Any]:
-    """The rows without the column that ``groups`` names, and its labels; or else both."""
+    """The rows without the column that ``groups`` names, and that column's labels.
+
+    If ``groups`` names no column, the rows and ``groups`` come back unchanged.
+    """
     if not is_column_name(groups):
         return x, groups
     names = names_of(x, argument) or ()

@@ -17,6 +17,7 @@ from triflow.columns.margins import LINEAR_KNEE, Margins
 from triflow.columns.mixed import Mixed
 from triflow.columns.stretch import KNOTS
 from triflow.columns.tails import Ranked, Tail, Tails, drawing, first_chance, upper_quantiles
+from triflow.rows import unit_share
 
 _CHANCES = torch.linspace(0.002, 0.998, 249, dtype=torch.float64, device="cpu")
 _CENTRE_CHANCES = (0.5, 0.001, 0.02, 0.1, 0.3, 0.7, 0.9, 0.98, 0.999)
@@ -24,7 +25,8 @@ _KNEES = (0.25, 0.5, 1.0, 1.5, 2.0, 3.0, 5.0, 8.0)
 # With fewer rows, training cannot learn the tails, so the extremes help to choose the knee.
 _FEW_ROWS = 3000
 _STRAIGHT_KNEE = 30.0
-# Beyond the first, a layer's tail can be off by more than a gradual stretch can make up for.
+# The tail chances between which a stretch has its knots. If it began further out, a layer's tail
+# could be off by more than a gradual stretch can make up for.
 _FIRST_CHANCE, _LAST_CHANCE = 1e-3, 1e-9
 _GENTLEST_TAIL = 0.15  # spreads for each factor e in the chance; a normal tail has about 0.25
 _LEAST_SHARE = 1e-30  # of a cluster; in float32 a smaller one could become 0, which means unused
@@ -65,7 +67,7 @@ def fit_bends(margins: Margins, x: Tensor, weights: Tensor, labels: Tensor, stra
     for column, y in enumerate(margins.to_line(x)[0]):
         if not margins.types[column].fitted:
             continue
-        one_row = weights[column].square().sum()  # its share, by Kish's effective count
+        one_row = unit_share(weights[column], None)
         bulk = (labels[column] == 0) & (weights[column] > 0)
         values, own = y[bulk], weights[column, bulk] / weights[column, bulk].sum()
         centre, knee = _choose_bend(values, own, straight, column in margins.special)
@@ -191,7 +193,7 @@ def _choose_bend(
     values: Tensor, weights: Tensor, straight: bool, bounded: bool
 ) -> tuple[Tensor, Tensor]:
     """The centre and knee under which a column's quantiles best match a normal law's."""
-    rows = 1 / float(weights.square().sum())
+    rows = 1 / float(unit_share(weights, None))
     matched = _CHANCES
     if rows < _FEW_ROWS:
         matched = (torch.arange(round(rows), dtype=torch.float64) + 0.5) / round(rows)

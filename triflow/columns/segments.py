@@ -76,7 +76,7 @@ class Segments:
     def encode(self, x: Tensor) -> Cells:
         """``log_size`` is -inf for a value outside the support."""
         table = self._table_on(x.device)
-        segment = (torch.searchsorted(table[0], x.contiguous(), right=True) - 1).clamp(min=0)
+        segment = _segment_of(table, x)
         first, last, cells, step, edge, width, log_size, median, *bonuses = _rows_at(table, segment)
         inside, discrete = x.clamp(first, last), cells > 0
         place = (inside - first) / step
@@ -110,8 +110,7 @@ class Segments:
         masses = np.vstack([1 / self.steps, self.bonuses / self.grids[:, None]])
         held = masses[::-1].cumsum(0)[::-1] >= masses.sum(0) / 2
         steps = torch.from_numpy(np.r_[0, self.grids][held.sum(0) - 1]).to(x.device)
-        starts = self._table_on(x.device)[0]
-        step = steps[(torch.searchsorted(starts, x.contiguous(), right=True) - 1).clamp(min=0)]
+        step = steps[_segment_of(self._table_on(x.device), x)]
         return (((x - self.origin) / step).round() * step + self.origin).where(step > 0, x)
 
     def spikes(self, shares: np.ndarray) -> np.ndarray:
@@ -126,7 +125,7 @@ class Segments:
         first, last, cells, step = _rows_at(table[:4], segment)
         above = (first + ((low - first) / step).ceil() * step).where(cells > 0, low).maximum(first)
         above = above.where(low <= last, torch.inf)
-        segment = (torch.searchsorted(table[0], high.contiguous(), right=True) - 1).clamp(min=0)
+        segment = _segment_of(table, high)
         first, last, cells, step = _rows_at(table[:4], segment)
         below = (first + ((high - first) / step).floor() * step).where(cells > 0, high)
         return above, below.minimum(last).where(high >= first, -torch.inf)
@@ -168,6 +167,11 @@ class Segments:
     def to_config(self) -> dict[str, Any]:
         names = "first", "last", "cells", "edges", "tails", "clusters", "grids", "bonuses"
         return {name: getattr(self, name).tolist() for name in names} | {"origin": self.origin}
+
+
+def _segment_of(table: Tensor, x: Tensor) -> Tensor:
+    """The last segment that starts at or below each value, or else the first."""
+    return (torch.searchsorted(table[0], x.contiguous(), right=True) - 1).clamp(min=0)
 
 
 def _rows_at(table: Tensor, segment: Tensor) -> Tensor:

@@ -42,9 +42,9 @@ def stretch_costs(
                 )
                 losses = (before - after).nan_to_num(0) * weights[rows] * worth
                 costs += losses.where(beyond[..., rows], 0).sum(2)
-    return coordinates.in_data_order(costs.T).T.cpu(), coordinates.in_data_order(
-        outermost.T
-    ).T.cpu()
+    costs = coordinates.in_data_order(costs.T).T
+    outermost = coordinates.in_data_order(outermost.T).T
+    return costs.cpu(), outermost.cpu()
 
 
 def _log_densities(coordinates: Coordinates, layers: Layers, x: Tensor, context: Tensor) -> Tensor:

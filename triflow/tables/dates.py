@@ -122,6 +122,11 @@ def compact_format(digits: pd.Series) -> str | None:
     return form if shaped and reads(digits, form) else None
 
 
+def is_compact(form: str) -> bool:
+    """Whether a format writes digits alone, as in 20240131."""
+    return bool(re.fullmatch(r"%Y(?:%[mdHMSj])*", form))
+
+
 def is_clock(form: str) -> bool:
     """Whether a format has a time of day and no date."""
     return not re.search("%[YymbBdjxc]|ISO", form)

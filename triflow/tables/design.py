@@ -144,7 +144,7 @@ def _arranged(search: Search, own: dict[Any, list[int]], by: Dependence | None) 
     names.sort(
         key=lambda name: len(getattr(survey.schema.columns[name], "levels", ())) <= MOST_LOGITS
     )
-    # So is a long record's date, whose season later layers see, but which none can choose.
+    # A date with seasons goes first: later layers see its season, but no layer can predict one.
     timed = [name for name in names if _has_seasons_of_earlier_columns(survey, name)]
     names.sort(key=lambda name: name not in timed)
     if by:

@@ -1,12 +1,12 @@
 """What is known of a column before a file is read: from the user, or from a fitted model."""
 
 import dataclasses
-import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from pandas.api import types
 
+from triflow.tables import dates
 from triflow.tables.categories import CategoryColumn
 from triflow.tables.columns import Column
 from triflow.tables.kinds import Kind, Number, Time, as_kind
@@ -77,7 +77,7 @@ def _content_of(column: Column) -> Content | None:
         return "durations"
     if isinstance(column, TimeColumn):
         # The column itself reads dates such as 20240131, which may have zeros for none.
-        return None if re.fullmatch("%Y(?:%[mdHMSj])*", column.cells) else "dates"
+        return None if dates.is_compact(column.cells) else "dates"
     if not isinstance(column, CategoryColumn):
         return "numbers"
     if column.is_boolean:

@@ -59,11 +59,12 @@ MEASURES = _words(
     "duration distance weight age assets budget profit"
 )
 BIRTH = _words("dob birth birthday birthdate born geburtsdatum naissance nacimiento")
-# Kinds of person, which no number gives by a formula.
+# Lasting traits that no measurement determines. A number that fixes one must identify the person.
 LASTING = _words("sex gender ethnicity religion hiv geschlecht sexe sexo")
 TRAITS = BIRTH | LASTING | _words("age race")
-# Besides those, what nothing but a person has; and what a building or a town can have too.
+# Only a person has these.
 PRIVATE = BIRTH | LASTING | _words("salary wage wages income hire hired bmi marital")
+# A building or a town can have these too.
 OFTEN_PERSONAL = _words("age race height blood male female")
 AGGREGATES = _words("median mean avg average per capita rate total sum count pct percent share")
 

@@ -63,8 +63,6 @@ def infer(frame: pd.DataFrame, kinds: Mapping[Any, Kind | str], people: People) 
             found.left_out[name] = kind or IGNORED
             continue
         column: Column
-        # A rule that asks for five rows, such as that for a cap, is to count persons.
-        counted = people.persons.without_repeats(cells)
         if isinstance(kind, Category) or cells.isna().all():
             order = getattr(kind, "order", None)
             column, parts = fit_categories(name, cells, order, not declared, people.persons)
@@ -72,10 +70,12 @@ def infer(frame: pd.DataFrame, kinds: Mapping[Any, Kind | str], people: People) 
                 found.left_out[name] = _FREE_TEXT
                 continue
         elif isinstance(kind, Time):
-            column, parts = fit_times(name, counted, kind)
+            column, parts = fit_times(name, people.persons.without_repeats(cells), kind)
         elif kind.step != 0 and are_long(cells.dropna()):
             column, parts = fit_long_integers(name, cells, kind)
         else:
+            # A value that one person repeats must not pass for one that many share, such as a cap.
+            counted = people.persons.without_repeats(cells)
             column, parts = fit_numbers(name, counted, kind, dtypes.decimal_room(frame[name]))
         found.columns.append(column)
         found.parts.extend(parts)

@@ -6,6 +6,7 @@ Where nothing says, they are taken for people's, since that mistake gives nobody
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from pandas.api import types
 
@@ -28,7 +29,8 @@ def combinations_of_people(frame: pd.DataFrame, declared: Collection[Any]) -> li
     """Those that are not a named thing's. Of a wide table, the first columns are searched."""
     names = sorted(frame, key=lambda name: not Heading.of(name).is_personal)[:_MOST_SEARCHED]
     columns = {name: _coded(frame[name]) for name in names}
-    identifying = [name for name in names if _identifies_alone(name, frame[name], columns)]
+    lasting = {n: c.codes for n, c in columns.items() if Heading.of(n).has(headings.LASTING)}
+    identifying = [n for n in names if _identifies_alone(n, frame[n], columns[n], lasting)]
     return [
         combination
         for combination in find_combinations(columns, identifying)
@@ -50,14 +52,18 @@ def _coded(cells: pd.Series) -> Coded:
     return Coded(codes, is_ordered, is_telling)
 
 
-def _identifies_alone(name: Any, cells: pd.Series, columns: dict[Any, Coded]) -> bool:
-    """A birth date does, and a number that fixes a sex or the like; unless all values occur."""
+def _identifies_alone(
+    name: Any, cells: pd.Series, coded: Coded, lasting: dict[Any, np.ndarray]
+) -> bool:
+    """Whether it is a birth date, or a fine number that fixes a lasting trait such as sex.
+
+    Neither tells persons apart if the table has nearly every value of its range.
+    """
     if Heading.of(name).has(headings.BIRTH) and holds_dates(cells):
-        return not (columns[name].is_fine and counts_up(cells))
-    if not (columns[name].is_ordered and columns[name].is_fine):
+        return not (coded.is_fine and counts_up(cells))
+    if not (coded.is_ordered and coded.is_fine):
         return False
-    lasting = {n: c.codes for n, c in columns.items() if Heading.of(n).has(headings.LASTING)}
-    return fixes_a_trait(columns[name].codes, lasting) and not counts_up(cells)
+    return fixes_a_trait(coded.codes, lasting) and not counts_up(cells)
 
 
 def _says_enough(combination: Combination, frame: pd.DataFrame, columns: dict[Any, Coded]) -> bool:
@@ -100,7 +106,7 @@ def _is_of_named_things(
 
 
 def _names_things(name: Any, cells: pd.Series) -> bool:
-    """The days or years of a calendar count, if the table has most of them."""
+    """Whether its values stand for things. Days or years do, if few in their range are absent."""
     heading = Heading.of(name)
     if heading.is_personal:
         return False

@@ -66,8 +66,8 @@ class Precisions(Preference):
 def find_precisions(values: np.ndarray, step: float) -> Preference:
     """The preference of whole numbers with this step. Without a coarser grid, it is a plain one."""
     distinct, counts = np.unique(values, return_counts=True)
-    # Zero lies on every grid, and a cap may lie on none.
     origin = _usual_ending(distinct, step)
+    # Zero lies on every grid, and a cap may lie on none, so neither says how values were rounded.
     usable = (distinct != 0) & ((distinct - origin) % step == 0)
     distinct, counts = distinct[usable] - origin, counts[usable]
     steps = np.array(_find_steps(distinct, counts, int(step)), dtype=float)

@@ -13,9 +13,10 @@ from triflow.tables.text import FEWEST_PERSONS
 
 
 class Preference:
-    """That of a column to which all values are alike. ``step`` is its grid's, or 0 if it has none.
+    """How much a column favours some values over their neighbours. This base class favours none.
 
     Attributes:
+        step: The step of the column's grid, or 0 if it has none.
         grids: Coarser steps, whose multiples are preferred.
         origin: The value from which those count.
         changes: The ascending values from which on the preference is another.
@@ -28,7 +29,7 @@ class Preference:
         self.changes = np.zeros(0)
 
     def weight(self, first: np.ndarray | float, last: np.ndarray | float) -> np.ndarray:
-        """That of all values from first to last. On average it is the length that they cover."""
+        """The total preference from first to last. On average it is the length covered."""
         return np.asarray(last - first + self.step)
 
     def spacings(self, values: np.ndarray) -> np.ndarray:

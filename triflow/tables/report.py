@@ -64,7 +64,7 @@ def render_report(
         "guarantee.</p>",
         *_giveaways(diagnosis),
         "<h2>Real combinations in the samples</h2>",
-        *_reproductions(model, frame, training, groups, seed),
+        *_reproductions(model, frame, real, training, groups, seed),
         *_rules(
             model, real if training is None else pd.concat([real, training[:MOST_ROWS]]), generated
         ),
@@ -100,13 +100,18 @@ def _giveaways(diagnosis: Diagnosis) -> list[str]:
 
 
 def _reproductions(
-    model: TableModel, frame: pd.DataFrame, training: pd.DataFrame | None, groups: Any, seed: int
+    model: TableModel,
+    frame: pd.DataFrame,
+    held_out: pd.DataFrame,
+    training: pd.DataFrame | None,
+    groups: Any,
+    seed: int,
 ) -> list[str]:
+    """``held_out`` are the rows of ``frame`` that the page compares."""
     if training is None:
         return ["<p>These are counted if the report gets the training rows too.</p>"]
     people = model.people_in(frame, training, groups)
     is_held_out = np.arange(len(frame) + len(training)) < len(frame)
-    held_out = frame.sample(min(len(frame), MOST_ROWS), random_state=seed)
     generated = model.sample(len(held_out), seed=seed)
     persons = people.persons.take(~is_held_out)
     rows = [

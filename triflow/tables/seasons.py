@@ -21,13 +21,14 @@ class Seasons(Preference):
         super().__init__(step)
         self.low = low
         self.totals = np.r_[0, weights.cumsum()] * step
+        self.places = np.arange(len(self.totals), dtype=float)
         self.changes = low + step * (1 + np.flatnonzero(np.diff(weights)))
 
     def weight(self, first: np.ndarray | float, last: np.ndarray | float) -> np.ndarray:
         return self._total_below(last + self.step) - self._total_below(first)
 
     def _total_below(self, value: np.ndarray | float) -> np.ndarray:
-        return np.interp((value - self.low) / self.step, np.arange(len(self.totals)), self.totals)
+        return np.interp((value - self.low) / self.step, self.places, self.totals)
 
 
 def spans_years(values: np.ndarray, year: float) -> bool:

@@ -167,11 +167,11 @@ class TimeColumn:
 
     def _read_written(self, cells: pd.Series) -> Clocks:
         is_text = types.infer_dtype(cells) == "string"
-        if not is_text and not _is_compact(self.cells):
+        if not is_text and not dates.is_compact(self.cells):
             raise TypeError(f"column {self.name!r} must hold times, not numbers")
         written = cells.astype(object) if is_text else as_digits(cells)
         placeholders = {}
-        if _is_compact(self.cells):
+        if dates.is_compact(self.cells):
             for moment, pattern in ((_ZEROS, "0+"), (_NINES, "9{6,}")):
                 placeholders[moment] = written.str.fullmatch(pattern, na=False).to_numpy(bool)
                 written = written.mask(placeholders[moment])
@@ -204,7 +204,9 @@ class TimeColumn:
             return times.dt.as_unit(unit[1]) if unit else times.astype(self.dtype)
         present, numeric = times.notna(), types.is_numeric_dtype(self.dtype)
         digits = (
-            len(datetime.date(2000, 1, 1).strftime(self.cells)) if _is_compact(self.cells) else 0
+            len(datetime.date(2000, 1, 1).strftime(self.cells))
+            if dates.is_compact(self.cells)
+            else 0
         )
         marks = {_ZEROS: "0" * digits, _NINES: "9" * digits} if digits else {}
         rows = {mark: times.to_numpy().view(np.int64) == moment for moment, mark in marks.items()}
@@ -245,7 +247,7 @@ def fit_times(name: Any, cells: pd.Series, kind: Time) -> tuple[TimeColumn, list
     elif content == "string" or types.is_numeric_dtype(cells):
         written = present.astype(object) if content == "string" else as_digits(present)
         column.cells = kind.format or dates.compact_format(written) or ""
-        if content == "string" and not _is_compact(column.cells):
+        if content == "string" and not dates.is_compact(column.cells):
             _, _, column.cells, column.last_year = dates.parse(
                 name, written, kind.format, kind.last_year
             )
@@ -295,10 +297,6 @@ def _offset_name(seconds: float) -> str | None:
         return None
     hours, minutes = divmod(abs(int(seconds)) // 60, 60)
     return f"{'-' if seconds < 0 else '+'}{hours:02}:{minutes:02}" if seconds else "UTC"
-
-
-def _is_compact(form: str) -> bool:
-    return bool(re.fullmatch(r"%Y(?:%[mdHMSj])*", form))
 
 
 def _read_objects(name: Any, cells: pd.Series) -> Clocks:

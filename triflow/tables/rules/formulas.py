@@ -39,8 +39,8 @@ def candidates(survey: Survey) -> Iterator[tuple[Any, Linear]]:
         yield from _regressions([own[i] for i in kept], values[kept][:, ~holes[kept].any(0)])
 
 
-def merits(survey: Survey, linear: Linear, taken: set[Any]) -> dict[Any, float]:
-    """In nats, how well each column of an equation would serve as its result, the best first.
+def ranked_targets(survey: Survey, linear: Linear, taken: set[Any]) -> list[Any]:
+    """The columns of an equation that could serve as its result, the best first.
 
     That is the one with the most entropy, such as a total. The others keep their own heaps, and
     none has to come out as the small difference of large numbers.
@@ -52,8 +52,7 @@ def merits(survey: Survey, linear: Linear, taken: set[Any]) -> dict[Any, float]:
         later = survey.schema.parts[name][0] / survey.schema.size
         return survey.entropy_of(name) + (name == latest) + 0.1 * later
 
-    found = {name: merit(name) for name in linear.terms if name not in taken}
-    return dict(sorted(found.items(), key=lambda pair: -pair[1]))
+    return sorted((name for name in linear.terms if name not in taken), key=merit, reverse=True)
 
 
 def as_formulas(
@@ -61,7 +60,7 @@ def as_formulas(
 ) -> list[Formula]:
     """The ways in which ``linear`` may be 0, as a formula for one of its columns, best first."""
     exact, rounded = [], []
-    for target in merits(survey, linear, taken):
+    for target in ranked_targets(survey, linear, taken):
         own, rest = survey.quantities[target], linear.solved_for(target)
         if not (
             survey.is_new(target) and own.linear.terms and precedence.allows(target, rest.terms)

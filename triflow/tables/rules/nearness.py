@@ -81,7 +81,10 @@ def _loses_a_point_mass(survey: Survey, near: Near) -> bool:
 
 
 def _hurts(survey: Survey, near: Near) -> bool:
-    """Whether held-out rows score worse with it. A time's several parts have no other way."""
+    """Whether held-out rows score worse if the column is modelled as a distance from its base.
+
+    A time always keeps its base, since its separate parts could not follow another column.
+    """
     target = survey.quantities[near.target]
     if target.is_time:
         return False

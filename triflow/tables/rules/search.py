@@ -124,7 +124,7 @@ class Search:
             )
             if not formula:
                 equation = Linear.of(name) - rest
-                best = [*formulas.merits(self.survey, equation, self._settled())][:1]
+                best = formulas.ranked_targets(self.survey, equation, self._settled())[:1]
                 targets = dict.fromkeys([name, *best])
                 offered += [(target, equation.solved_for(target)) for target in targets]
             elif self._keeps(formula) and self.precedence.add(formula.target, formula.linear.terms):
