@@ -7,7 +7,7 @@ from helpers import banana, quick_fit, random_flow, seeded
 from scipy import stats
 
 import triflow
-from triflow.flow import particles
+from triflow.inference import particles
 from triflow.supports import Positive, Real
 
 GRID = torch.linspace(-9, 9, 601, dtype=torch.float64)

@@ -13,7 +13,7 @@ import triflow
 from triflow.cdfs import Mixture
 from triflow.diagnostics import diagnosis, samples
 from triflow.supports import Positive
-from triflow.tables.report import render_report
+from triflow.tables.report.page import render_report
 
 FLOW = random_flow(4, order=[3, 0, 1, 2]).requires_grad_(False)
 

@@ -17,7 +17,7 @@ import pytest
 import xlsxwriter
 
 from triflow.tables import read_table
-from triflow.tables.writing import write_table
+from triflow.tables.io.writing import write_table
 
 RNG = np.random.default_rng(0)
 FRAME = pd.DataFrame(

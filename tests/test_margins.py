@@ -18,7 +18,7 @@ from triflow.cdfs import Mixture
 from triflow.columns.clusters import find_clusters
 from triflow.columns.tails import Ranked, upper_quantiles
 from triflow.demo.penguins import load_penguins
-from triflow.flow import matching
+from triflow.flow.calibration import matching
 from triflow.supports import Positive, Real
 
 FAR = stats.norm.isf(1e-5)

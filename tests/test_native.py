@@ -26,7 +26,7 @@ from triflow import native
 from triflow.cdfs import Mixture
 from triflow.cdfs.functions import Noise
 from triflow.flow import sampler
-from triflow.flow.known import Known
+from triflow.inference.evidence import Known
 from triflow.native import calls, library
 from triflow.supports import Periodic
 from triflow.training import fused

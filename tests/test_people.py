@@ -12,8 +12,8 @@ from helpers import quick_table, reloaded
 
 import triflow
 from triflow.tables import read_table
-from triflow.tables.people import find_people
-from triflow.tables.report import render_report
+from triflow.tables.privacy.people import find_people
+from triflow.tables.report.page import render_report
 from triflow.training import run
 
 pytestmark = pytest.mark.filterwarnings("ignore:column .* is left out")

@@ -12,8 +12,8 @@ from scipy import spatial
 import triflow
 from triflow.cli import main
 from triflow.interop.sklearn import FlowRegressor
-from triflow.tables.people import find_people
-from triflow.tables.report import render_report
+from triflow.tables.privacy.people import find_people
+from triflow.tables.report.page import render_report
 from triflow.training import run
 
 pytestmark = pytest.mark.filterwarnings("ignore:column .* is left out", "ignore:.* rows repeat")

@@ -13,7 +13,7 @@ from helpers import orders, quick_table
 
 import triflow
 from triflow.cli import main
-from triflow.tables.report import render_report
+from triflow.tables.report.page import render_report
 
 FORMS = {
     "row_id": r"[1-9]\d*",

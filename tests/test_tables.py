@@ -18,10 +18,10 @@ from scipy import integrate, spatial, stats
 import triflow
 from triflow import Stages
 from triflow.tables import Category, Number, Time
-from triflow.tables.column_types import find_preference
-from triflow.tables.cutting import fit_segments
-from triflow.tables.grids import find_range
-from triflow.tables.parts import Part
+from triflow.tables.margins.column_types import find_preference
+from triflow.tables.margins.cutting import fit_segments
+from triflow.tables.margins.grids import find_range
+from triflow.tables.schema.parts import Part
 
 ODD_WORDS = ["NA", "007", "=1+1", "<b>", "東京"]
 

@@ -14,7 +14,8 @@ from triflow import checks
 from triflow.checks import Data, Seed
 from triflow.columns.tails import drawn_tails
 from triflow.modes import plain_mode
-from triflow.tables import dtypes, fit_table
+from triflow.tables import fit_table
+from triflow.tables.schema import dtypes
 from triflow.training import fit as fit_flow
 
 _ONE_AT_A_TIME = {"embedding", "callbacks", "penalty"}  # a user's code may not expect threads

@@ -13,8 +13,8 @@ from triflow.columns import Mixed
 from triflow.flow import TriangularFlow
 from triflow.multiscale import MultiscaleFlow
 from triflow.tables import TableModel
-from triflow.tables.categories import CategoryColumn
-from triflow.tables.column_types import MOST_LOGITS
+from triflow.tables.margins.column_types import MOST_LOGITS
+from triflow.tables.schema.categories import CategoryColumn
 
 _TRIAL_ROWS = 2
 

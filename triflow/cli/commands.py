@@ -22,13 +22,13 @@ from triflow.files import check_replaceable, replacing
 from triflow.flow import TriangularFlow
 from triflow.loading import load
 from triflow.tables import Category, Number, TableModel, fit_table
-from triflow.tables.expected import as_fitted
+from triflow.tables.io.expected import as_fitted
+from triflow.tables.io.layout import Layout
+from triflow.tables.io.reading import read_for_model, read_table
+from triflow.tables.io.writing import separator_for, write_table
 from triflow.tables.kinds import NAMED
-from triflow.tables.laws import CategoryLaw
-from triflow.tables.layout import Layout
-from triflow.tables.reading import read_for_model, read_table
-from triflow.tables.time_laws import TimeLaw
-from triflow.tables.writing import separator_for, write_table
+from triflow.tables.queries.laws import CategoryLaw
+from triflow.tables.queries.time_laws import TimeLaw
 
 _CELLS_AT_ONCE = 2**19
 _OTHER_FORMATS = re.compile(
@@ -150,7 +150,7 @@ def score(options: Namespace) -> None:
 
 def report(options: Namespace) -> None:
     """compare the model with held-out rows, on one HTML page"""
-    from triflow.tables.report import render_report  # matplotlib is slow to import
+    from triflow.tables.report.page import render_report  # matplotlib is slow to import
 
     _check_output(options.output, options.model, options.data, options.training)
     if options.output.suffix.lower() not in ("", ".html", ".htm"):

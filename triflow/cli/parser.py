@@ -7,7 +7,7 @@ from pathlib import Path
 import triflow
 from triflow import native
 from triflow.cli import commands
-from triflow.tables.layout import Layout
+from triflow.tables.io.layout import Layout
 from triflow.training.schedules import OBJECTIVES
 
 _EXAMPLES = """examples:

@@ -10,8 +10,8 @@ from scipy import stats
 from triflow.diagnostics import diagnose
 from triflow.files import replacing
 from triflow.tables import fit_table, read_table
-from triflow.tables.report import render_report
-from triflow.tables.writing import write_table
+from triflow.tables.io.writing import write_table
+from triflow.tables.report.page import render_report
 
 CREDIT = "Palmer penguins: Horst, Hill and Gorman; Palmer Station LTER; CC0"
 

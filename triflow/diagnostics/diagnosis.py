@@ -12,7 +12,7 @@ from triflow.checks import Data
 from triflow.diagnostics import residuals as tests
 from triflow.diagnostics.samples import classifier_test, copy_test
 from triflow.flow import TriangularFlow
-from triflow.flow.questions import row_labels
+from triflow.inference.questions import row_labels
 from triflow.modes import plain_mode
 from triflow.rows import Rows, RowSource
 

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,21 +14,21 @@ from triflow import checks
 from triflow.cdfs import CDF
 from triflow.cdfs.functions import uniform_noise
 from triflow.cdfs.normal import log_odds_to_normal, normal_to_log_odds
-from triflow.checks import Data, Name, Seed
+from triflow.checks import Data, Name
 from triflow.columns import ColumnType, Continuous
 from triflow.columns.laws import Conditionals
 from triflow.conditioners import Architecture, Features, Section, Wiring
 from triflow.files import FilePath
-from triflow.flow import config, fused, questions, sampler
-from triflow.flow.calibration import calibrate
+from triflow.flow import config, fused, sampler
+from triflow.flow.calibration.matching import match_tails
+from triflow.flow.calibration.start import calibrate
 from triflow.flow.chunks import map_rows, sampling_chunk, scoring_chunk
-from triflow.flow.conditional import Conditional
 from triflow.flow.coordinates import Coordinates, Encoded
 from triflow.flow.distribution import FlowDistribution, FlowTransform, distribution_class
 from triflow.flow.embedding import Embedding
 from triflow.flow.layers import Layers
-from triflow.flow.matching import match_tails
 from triflow.flow.parts import leading_arguments, leading_state
+from triflow.flow.queries import FlowQueries
 from triflow.history import History
 from triflow.modes import plain_mode
 from triflow.rows import Rows, RowSource
@@ -36,7 +36,7 @@ from triflow.storage import write_model
 from triflow.supports import Support
 
 
-class TriangularFlow(nn.Module):
+class TriangularFlow(FlowQueries, nn.Module):
     """A density over rows, made of one conditional CDF F(x_j | earlier columns, context) a column.
 
     Every method takes tensors or array-likes with any leading batch shape, in the data's own units
@@ -196,96 +196,6 @@ class TriangularFlow(nn.Module):
         points = self.as_rows(z, "z")
         checks.check_range(points, "z", -math.inf, math.inf, "it must be a number")
         return self._invert(points, "z", context, lambda z: normal_to_log_odds(z.clamp(-1e6, 1e6)))
-
-    @torch.no_grad()
-    def sample(
-        self,
-        n: int | Sequence[int] = (),
-        context: Data | None = None,
-        given: Mapping[Any, Any] | None = None,
-        qmc: bool = False,
-        generator: torch.Generator | None = None,
-        *,
-        do: Mapping[Any, Data] | None = None,
-    ) -> Tensor:
-        """Draws ``(*n, d)``, or ``(*n, B, d)`` for contexts ``(B, c)``, without gradients.
-
-        Args:
-            n: A count or a shape.
-            context: One context, or a batch of them.
-            given: ``{column: value}``, with one value, one for each row, or an ``Interval``. The
-                draws are exact if the parents of these columns have values too. Otherwise they come
-                from particles, and a poor sample raises ``ConditioningError``.
-            qmc: Whether to use scrambled Sobol points. A power of two is the best count for them.
-            generator: Makes the draws repeatable.
-            do: ``{column: value}`` to set from outside. Only the columns that depend on it change.
-        """
-        if given is None and do is None and not qmc:
-            return self._draw(n, context, generator)
-        shape, contexts = checks.check_sample_shape(n), self.as_context(context)
-        return questions.sample(
-            self, shape, contexts, given, do, qmc, checks.as_generator(generator)
-        )
-
-    @torch.no_grad()
-    def conditional(
-        self, column: Name, given: Any = None, context: Data | None = None, *, seed: Seed = 0
-    ) -> Conditional:
-        """The law of one column in each of B rows: its mean, quantiles, CDF, density and draws.
-
-        Args:
-            column: An index or a name.
-            given: A mapping as for ``sample``, with one value or B for each column, or B rows as a
-                frame or an array. In those, NaN is not known, and the column itself is not read.
-            context: One context, or B.
-            seed: For a law that comes from draws.
-
-        Examples:
-            >>> law = TriangularFlow(2).conditional(1, {0: [-1.0, 0.0, 1.0]})
-            >>> law.quantile([0.05, 0.95]).shape
-            torch.Size([2, 3])
-        """
-        return questions.conditional(self, column, given, context, checks.as_generator(seed))
-
-    @torch.no_grad()
-    def impute(
-        self,
-        x: Data,
-        context: Data | None = None,
-        n: int | Sequence[int] = (),
-        generator: torch.Generator | None = None,
-        *,
-        point: bool = False,
-    ) -> Tensor:
-        """Copies ``(*n, ..., d)`` of the rows, with each NaN drawn given the row's other cells.
-
-        With ``point``, there is one copy, and each NaN becomes the mean of its law.
-        """
-        shape = checks.check_copies_wanted(checks.check_sample_shape(n), point)
-        rows, contexts = self.as_rows(x), self.as_context(context)
-        return questions.impute(self, rows, contexts, shape, checks.as_generator(generator))
-
-    @torch.no_grad()
-    def marginal_log_prob(self, x: Data, context: Data | None = None, *, seed: Seed = 0) -> Tensor:
-        """The log density ``(...)`` of the cells that are not NaN.
-
-        It is exact if their parents are among them, and otherwise estimated by particles.
-        """
-        rows, contexts = self.as_rows(x), self.as_context(context)
-        return questions.marginal_log_prob(self, rows, contexts, checks.as_generator(seed))
-
-    @torch.no_grad()
-    def blame(self, x: Data, context: Data | None = None, *, seed: Seed = 0) -> Tensor:
-        """``(..., d)``: if one cell of a row is a stray value, the chance that it is each."""
-        rows, contexts = self.as_rows(x), self.as_context(context)
-        return questions.blame(self, rows, contexts, checks.as_generator(seed))
-
-    @torch.no_grad()
-    def counterfactual(
-        self, x: Data, do: Mapping[Any, Data], context: Data | None = None
-    ) -> Tensor:
-        """The rows as they would have been with these values set. Each cell keeps its rank."""
-        return questions.counterfactual(self, self.as_rows(x), do, self.as_context(context))
 
     def rsample(
         self,

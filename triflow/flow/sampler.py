@@ -14,8 +14,8 @@ from triflow.columns.laws import Conditionals
 from triflow.columns.outcomes import BODY, Outcomes
 from triflow.flow import fused
 from triflow.flow.coordinates import Coordinates
-from triflow.flow.known import Known
 from triflow.flow.layers import Layers
+from triflow.inference.evidence import Known
 
 _STAGES_AT_ONCE = 32
 

@@ -17,7 +17,8 @@ from triflow.checks import Data, Parents
 from triflow.flow import Conditional
 from triflow.flow.config import Supports
 from triflow.rows import FEWEST_ROWS
-from triflow.tables import Number, dtypes, fit_table
+from triflow.tables import Number, fit_table
+from triflow.tables.schema import dtypes
 from triflow.training import fit
 from triflow.training.recipe import LEARNING_RATE
 

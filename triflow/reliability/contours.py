@@ -9,7 +9,7 @@ from torch import Tensor
 from triflow import checks
 from triflow.checks import Data
 from triflow.flow import TriangularFlow
-from triflow.flow.conditioning import sobol_scores
+from triflow.inference.conditioning import sobol_scores
 
 
 @torch.no_grad()

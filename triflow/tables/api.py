@@ -10,11 +10,12 @@ from triflow import checks
 from triflow.cdfs import CDF
 from triflow.checks import Data, Seed
 from triflow.flow.config import DeclaredTails
-from triflow.tables import dtypes, spellings
 from triflow.tables.building import Shape, build
 from triflow.tables.fitting import Table
+from triflow.tables.io import spellings
 from triflow.tables.kinds import Kind
 from triflow.tables.model import TableModel
+from triflow.tables.schema import dtypes
 from triflow.training.run import Settings
 
 

@@ -16,23 +16,23 @@ from triflow.flow import TriangularFlow
 from triflow.flow.config import DeclaredTails, entry_of
 from triflow.flow.growth import widened
 from triflow.modes import training_mode
-from triflow.tables import dtypes
-from triflow.tables.categories import CategoryColumn
 from triflow.tables.codec import Codec
-from triflow.tables.column_types import Sample
-from triflow.tables.conditions import check_possible
-from triflow.tables.contexts import ContextCodec
 from triflow.tables.design import Design, design, order_rare_categories, precedence_of
 from triflow.tables.fitting import Table, infer_schema, rows_to_train_on, with_labels
 from triflow.tables.kinds import IGNORE, Kind
-from triflow.tables.parts import Part
-from triflow.tables.people import People
-from triflow.tables.pools import hide_in_frame
+from triflow.tables.margins.column_types import Sample
+from triflow.tables.privacy.people import People
+from triflow.tables.privacy.pools import hide_in_frame
+from triflow.tables.queries.conditions import check_possible
 from triflow.tables.rules.parsing import parse_all
 from triflow.tables.rules.recoding import recoded
 from triflow.tables.rules.search import Search, Wishes
 from triflow.tables.rules.survey import Survey
-from triflow.tables.schema import Schema
+from triflow.tables.schema import dtypes
+from triflow.tables.schema.categories import CategoryColumn
+from triflow.tables.schema.contexts import ContextCodec
+from triflow.tables.schema.parts import Part
+from triflow.tables.schema.schema import Schema
 from triflow.tables.summary import describe
 from triflow.tables.timelines import calendar_columns
 from triflow.training.api import for_new_columns, train_on

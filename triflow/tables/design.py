@@ -11,15 +11,15 @@ from scipy.stats import rankdata
 from triflow.columns import ColumnType
 from triflow.conditioners.ordering import order_of_graph
 from triflow.rows import Rows
-from triflow.tables.categories import CategoryColumn
-from triflow.tables.column_types import MOST_LOGITS, Sample, type_of
-from triflow.tables.parts import Part
+from triflow.tables.margins.column_types import MOST_LOGITS, Sample, type_of
+from triflow.tables.margins.seasons import follows_the_seasons, spans_years
 from triflow.tables.rules.kinds import Lookup
 from triflow.tables.rules.relating import Relating
 from triflow.tables.rules.search import Search
 from triflow.tables.rules.survey import Precedence, Survey
-from triflow.tables.schema import Schema
-from triflow.tables.seasons import follows_the_seasons, spans_years
+from triflow.tables.schema.categories import CategoryColumn
+from triflow.tables.schema.parts import Part
+from triflow.tables.schema.schema import Schema
 from triflow.tables.timelines import with_timelines
 from triflow.training.structure import Dependence, is_auto
 

@@ -12,17 +12,17 @@ import torch
 from triflow import checks
 from triflow.flow import TriangularFlow
 from triflow.rows import FEWEST_ROWS, RowSource
-from triflow.tables import dtypes
 from triflow.tables.codec import Codec
-from triflow.tables.column_types import Sample
-from triflow.tables.contexts import as_frame
-from triflow.tables.inference import IGNORED, check_frame, infer
 from triflow.tables.kinds import Kind, how_to_declare
-from triflow.tables.made_up import Likeness
-from triflow.tables.parts import Part
-from triflow.tables.people import GROUP_KEY, People, find_people
-from triflow.tables.pools import hide_in_parts
-from triflow.tables.schema import Schema
+from triflow.tables.margins.column_types import Sample
+from triflow.tables.privacy.made_up import Likeness
+from triflow.tables.privacy.people import GROUP_KEY, People, find_people
+from triflow.tables.privacy.pools import hide_in_parts
+from triflow.tables.schema import dtypes
+from triflow.tables.schema.contexts import as_frame
+from triflow.tables.schema.guessing import IGNORED, check_frame, infer
+from triflow.tables.schema.parts import Part
+from triflow.tables.schema.schema import Schema
 from triflow.training.run import Settings
 from triflow.training.schedules import Stages, phases_of
 from triflow.training.split import Split

@@ -13,28 +13,28 @@ from triflow.cdfs import CDF
 from triflow.checks import Data, Seed
 from triflow.files import FilePath
 from triflow.flow import TriangularFlow
-from triflow.flow.conditional import Conditional
 from triflow.flow.config import DeclaredTails
 from triflow.history import History
 from triflow.modes import plain_mode, training_mode
 from triflow.rows import RowSource
 from triflow.storage import write_model
-from triflow.tables import dtypes, spellings
 from triflow.tables.building import Built, Shape, build, encode_context, training_contexts
 from triflow.tables.codec import Codec
-from triflow.tables.conditions import check_possible
-from triflow.tables.contexts import ContextCodec
 from triflow.tables.fitting import Table, rows_to_train_on, with_labels
+from triflow.tables.io import spellings
 from triflow.tables.kinds import Kind
-from triflow.tables.people import GROUP_KEY, People
-from triflow.tables.questions import Questions
-from triflow.tables.schema import Schema
+from triflow.tables.privacy.people import GROUP_KEY, People
+from triflow.tables.queries.conditions import check_possible
+from triflow.tables.queries.methods import TableQueries
+from triflow.tables.schema import dtypes
+from triflow.tables.schema.contexts import ContextCodec
+from triflow.tables.schema.schema import Schema
 from triflow.tables.summary import describe, summarise
 from triflow.training.api import train_on
 from triflow.training.run import Settings
 
 
-class TableModel:
+class TableModel(TableQueries):
     """A generator of rows with an exact likelihood. ``fit_table`` makes one.
 
     If it was fitted with a context, each method needs one: a frame with one row, or one for each.
@@ -75,115 +75,6 @@ class TableModel:
         """Move the flow, in place."""
         self.flow.to(checks.check_device(device))
         return self
-
-    @torch.no_grad()
-    @dtypes.takes_frames
-    def sample(
-        self,
-        n: int,
-        given: Mapping[Any, Any] | None = None,
-        seed: Seed = None,
-        *,
-        context: pd.DataFrame | None = None,
-        qmc: bool = False,
-        identifiers: bool = False,
-        do: Mapping[Any, Any] | None = None,
-    ) -> pd.DataFrame:
-        """``n`` new rows, with the training frame's names, order, dtypes and rounding.
-
-        Args:
-            n: The number of rows.
-            given: ``{column: value}``, with one value, one for each row, an ``Interval`` or a set.
-                None means missing.
-            seed: Makes the draws repeatable.
-            context: One context, or one for each row.
-            qmc: Whether to use scrambled Sobol points. A power of two is the best count for them.
-            identifiers: Whether the columns that were left out as such come back, made up.
-            do: ``{column: value}`` to set from outside. Only the columns that depend on it change.
-        """
-        n = checks.check_count(n, "n")
-        rows = self._questions(context, n, seed).sample(n, given, do, qmc)
-        if not identifiers:
-            return rows
-        return self.schema.maker(checks.draw_seed(checks.as_generator(seed))).added_to(rows)
-
-    @torch.no_grad()
-    @dtypes.takes_frames
-    def conditional(
-        self, column: Any, given: Any = None, context: Any = None, *, seed: Seed = 0
-    ) -> Conditional:
-        """The law of a column in each of B rows.
-
-        Args:
-            column: Its name.
-            given: A mapping as for ``sample``, with one value or B for each column, or a frame of B
-                rows. Of a frame, the column itself and those that were left out are not read.
-            context: One context, or B.
-            seed: For a law that comes from draws.
-        """
-        return self._questions(context, None, seed).conditional(column, given, context)
-
-    @torch.no_grad()
-    @dtypes.takes_frames
-    def impute(
-        self,
-        frame: pd.DataFrame,
-        columns: Sequence[Any] | None = None,
-        seed: Seed = None,
-        *,
-        context: pd.DataFrame | None = None,
-        n: int | None = None,
-        point: bool = False,
-        structural: bool = False,
-    ) -> Any:
-        """A copy with each missing cell drawn given the row's others, as if it had been observed.
-
-        A cell that the model cannot give, such as an unseen category, stays, and is not used.
-
-        Args:
-            frame: Rows with the model's columns.
-            columns: The columns to fill. By default all that had a value in training.
-            seed: Makes the draws repeatable.
-            context: One context, or one for each row.
-            n: If given, the result is a list of this many copies.
-            point: Whether to put in the best single value in place of a draw: the mean of a number,
-                or the likeliest category.
-            structural: Whether to fill also the holes where like rows next to never have a value,
-                such as the joint income of a single applicant. One that a rule demands stays.
-        """
-        names = self.schema.check_names(
-            self.schema.columns if columns is None else columns, "columns"
-        )
-        shape = checks.check_copies_wanted(
-            () if n is None else (checks.check_count(n, "n"),), point
-        )
-        copies = self._questions(context, len(frame), seed).impute(frame, names, shape, structural)
-        return copies[0] if n is None else copies
-
-    @torch.no_grad()
-    @dtypes.takes_frames
-    def counterfactual(
-        self, frame: pd.DataFrame, do: Mapping[Any, Any], context: Any = None, *, seed: Seed = 0
-    ) -> pd.DataFrame:
-        """The rows as they would have been with these values set.
-
-        Each cell keeps its rank. A discrete cell's is drawn within its step, by ``seed``.
-        """
-        return self._questions(context, len(frame), seed).counterfactual(frame, do)
-
-    @torch.no_grad()
-    @dtypes.takes_frames
-    def marginal_log_prob(
-        self, frame: pd.DataFrame, context: Any = None, *, seed: Seed = 0
-    ) -> torch.Tensor:
-        """The log-probability ``(n,)`` of the cells that each row has. A column may be absent."""
-        return self._questions(context, len(frame), seed).marginal_log_prob(frame)
-
-    @torch.no_grad()
-    @dtypes.takes_frames
-    def blame(self, frame: pd.DataFrame, context: Any = None, *, seed: Seed = 0) -> pd.DataFrame:
-        """If one cell of a row is a stray value, the chance that it is each."""
-        return self._questions(context, len(frame), seed).blame(frame)
 
     @dtypes.takes_frames
     def log_prob(self, frame: pd.DataFrame, context: pd.DataFrame | None = None) -> torch.Tensor:
@@ -327,11 +218,6 @@ class TableModel:
                 f"context has {len(contexts):,} rows; pass one, or one a row: {rows:,}"
             )
         return contexts
-
-    def _questions(self, context: Any, rows: int | None, seed: Seed) -> Questions:
-        contexts = self._contexts(context, rows)
-        own = torch.from_numpy(np.zeros((1, 0)) if contexts is None else contexts)
-        return Questions(self.codec, self.flow, own, checks.as_generator(seed))
 
     def _score(self, frame: pd.DataFrame, context: pd.DataFrame | None) -> pd.DataFrame:
         values, contexts = self.schema.encode(frame), self._contexts(context, len(frame))

@@ -12,11 +12,11 @@ from triflow.columns.outcomes import BODY, FIRST_CATEGORY
 from triflow.columns.segments import Segments
 from triflow.diagnostics.diagnosis import aligned
 from triflow.flow import TriangularFlow
-from triflow.tables.categories import CategoryColumn
 from triflow.tables.codec import Codec
-from triflow.tables.columns import Column
-from triflow.tables.numbers import NumberColumn
-from triflow.tables.times import TimeColumn
+from triflow.tables.schema.categories import CategoryColumn
+from triflow.tables.schema.columns import Column
+from triflow.tables.schema.numbers import NumberColumn
+from triflow.tables.schema.times import TimeColumn
 
 # A bound this many times the size of the values is only that of a dtype, or of the last segment.
 _FAR = 1e12

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from triflow.columns import ColumnType, Mixed
-from triflow.tables.headings import Heading
-from triflow.tables.numbers import NumberColumn
+from triflow.tables.privacy.headings import Heading
 from triflow.tables.rules.survey import Survey
-from triflow.tables.schema import Schema
-from triflow.tables.times import TimeColumn
+from triflow.tables.schema.numbers import NumberColumn
+from triflow.tables.schema.schema import Schema
+from triflow.tables.schema.times import TimeColumn
 
 _FIELDS = {"year": 365.25, "month": 365.25 / 12, "day": 1.0, "hour": 1 / 24}  # in days
 

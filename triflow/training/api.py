@@ -15,7 +15,7 @@ from triflow.columns.tails import Tails
 from triflow.conditioners import Architecture, count_weights
 from triflow.files import FilePath
 from triflow.flow import TriangularFlow
-from triflow.flow.calibration import calibrate
+from triflow.flow.calibration.start import calibrate
 from triflow.flow.config import DeclaredTails, Supports, resolve_tails
 from triflow.flow.growth import widened
 from triflow.flow.parts import copy_leading

@@ -18,9 +18,9 @@ from triflow import checks
 from triflow.checks import Data, Seed
 from triflow.flow import TriangularFlow
 from triflow.flow.config import Supports
-from triflow.flow.importance import effective_size, tempering
-from triflow.flow.particles import anneal
 from triflow.history import History
+from triflow.inference.importance import effective_size, tempering
+from triflow.inference.particles import anneal
 from triflow.modes import training_mode
 from triflow.rows import RowSource
 from triflow.training import recipe

@@ -13,7 +13,7 @@ from triflow import checks
 from triflow.checks import Data
 from triflow.columns.tails import Tails
 from triflow.flow import TriangularFlow
-from triflow.flow.calibration import calibrate
+from triflow.flow.calibration.start import calibrate
 from triflow.flow.embedding import Embedding
 from triflow.rows import RowSource
 from triflow.training import recipe

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from triflow.columns.ties import TieSpreader
 from triflow.flow import TriangularFlow
-from triflow.flow.calibration import starting_quantiles
+from triflow.flow.calibration.start import starting_quantiles
 from triflow.flow.coordinates import Encoded
 from triflow.rows import Rows, RowSource
 from triflow.training import recipe

@@ -16,7 +16,7 @@ from triflow import checks, memory, native
 from triflow.checks import Data
 from triflow.files import FilePath
 from triflow.flow import TriangularFlow
-from triflow.flow.matching import match_tails
+from triflow.flow.calibration.matching import match_tails
 from triflow.history import History, StageHistory
 from triflow.rows import RowSource
 from triflow.training import checkpoints, recipe

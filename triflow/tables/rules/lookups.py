@@ -11,7 +11,7 @@ from triflow.tables.rules.kinds import Bins, Lookup
 from triflow.tables.rules.linear import Linear
 from triflow.tables.rules.survey import EVIDENCE, Survey
 from triflow.tables.rules.wording import SECONDS
-from triflow.tables.text import FEWEST_PERSONS
+from triflow.tables.schema.text import FEWEST_PERSONS
 
 _FIRST_ROWS = 200
 _MOST_EDGES = 20_000

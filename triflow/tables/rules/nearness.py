@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from triflow.tables.grids import find_range
+from triflow.tables.margins.grids import find_range
 from triflow.tables.rules.kinds import Bins, Near
 from triflow.tables.rules.linear import Linear
 from triflow.tables.rules.survey import (
@@ -20,7 +20,7 @@ from triflow.tables.rules.survey import (
 )
 from triflow.tables.rules.times import costs
 from triflow.tables.rules.trial import hurts_held_out_rows
-from triflow.tables.text import FEWEST_PERSONS
+from triflow.tables.schema.text import FEWEST_PERSONS
 
 LEAST_GAIN = 2.0  # nats; below this, the regression on levels does as well, and keeps the heaps
 _TERM_COST = 0.15  # nats that each further term must gain

@@ -19,7 +19,7 @@ from triflow.tables.rules.survey import (
     correlations,
 )
 from triflow.tables.rules.wording import SECONDS
-from triflow.tables.text import FEWEST_PERSONS
+from triflow.tables.schema.text import FEWEST_PERSONS
 
 _MOST_PAIRS = 2000  # of a wide table, the most correlated are tried
 _WINDOWS = (30, 120)  # the rows nearest to an edge, from which those beyond it are estimated

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import expit
 
-from triflow.tables.grids import FEW_VALUES
-from triflow.tables.numbers import NumberColumn
+from triflow.tables.margins.grids import FEW_VALUES
 from triflow.tables.rules.kinds import Bins, Pairs
 from triflow.tables.rules.linear import Linear
 from triflow.tables.rules.survey import EVIDENCE, Survey
-from triflow.tables.text import FEWEST_PERSONS
+from triflow.tables.schema.numbers import NumberColumn
+from triflow.tables.schema.text import FEWEST_PERSONS
 
 _HEAP = 0.05  # of the rows; a least or greatest value with so many is a state of its own
 # An empty cell is barred if chance would put at least one of these counts of rows in it.

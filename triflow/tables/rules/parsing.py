@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from triflow.tables.rules.linear import Linear
 from triflow.tables.rules.wording import SECONDS
-from triflow.tables.schema import Schema
+from triflow.tables.schema.schema import Schema
 
 _LONGEST = 20_000  # characters
 _UNITS = SECONDS | {"d": 86_400, "h": 3600, "min": 60, "s": 1}

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from triflow.tables import dtypes
-from triflow.tables.categories import fit_categories
-from triflow.tables.column_types import MOST_LOGITS
-from triflow.tables.columns import Column
-from triflow.tables.numbers import NumberColumn
-from triflow.tables.parts import Part
-from triflow.tables.persons import Persons
+from triflow.tables.margins.column_types import MOST_LOGITS
+from triflow.tables.privacy.persons import Persons
 from triflow.tables.rules.kinds import Formula, Near, Order, Pairs
 from triflow.tables.rules.pairs import has_gaps
 from triflow.tables.rules.search import Search
-from triflow.tables.times import TimeColumn
+from triflow.tables.schema import dtypes
+from triflow.tables.schema.categories import fit_categories
+from triflow.tables.schema.columns import Column
+from triflow.tables.schema.numbers import NumberColumn
+from triflow.tables.schema.parts import Part
+from triflow.tables.schema.times import TimeColumn
 
 
 def recoded(

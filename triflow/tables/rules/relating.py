@@ -12,13 +12,13 @@ import torch
 from triflow.columns import ColumnType, Mixed
 from triflow.columns.outcomes import BODY, FIRST_CATEGORY, MISSING
 from triflow.columns.relations import ABSENT, PRESENT, Case, Cases, Form, Relations
-from triflow.tables.column_types import MOST_LOGITS
-from triflow.tables.grids import find_range
+from triflow.tables.margins.column_types import MOST_LOGITS
+from triflow.tables.margins.grids import find_range
 from triflow.tables.rules.elimination import between, eliminate, matters
 from triflow.tables.rules.kinds import Bins, Formula, Lookup, Near, Order, Pairs, Rule
 from triflow.tables.rules.linear import Linear
 from triflow.tables.rules.survey import Survey
-from triflow.tables.times import TimeColumn
+from triflow.tables.schema.times import TimeColumn
 
 _DOWN = Fraction(1, 10**7) - Fraction(1, 2)  # added before rounding, to round down
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import pandas as pd
 
-from triflow.tables.carried import Carried, find_copies
 from triflow.tables.rules import formulas
+from triflow.tables.rules.carried import Carried, find_copies
 from triflow.tables.rules.declared import declare
 from triflow.tables.rules.kinds import Formula, Lookup, Near, Order, Pairs, Rule
 from triflow.tables.rules.linear import Linear

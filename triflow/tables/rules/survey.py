@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from triflow.columns import ColumnType
-from triflow.tables.categories import CategoryColumn
-from triflow.tables.column_types import Sample
-from triflow.tables.numbers import NumberColumn
-from triflow.tables.parts import Part
+from triflow.tables.margins.column_types import Sample
 from triflow.tables.rules.linear import Linear
-from triflow.tables.schema import Schema
-from triflow.tables.times import TimeColumn
+from triflow.tables.schema.categories import CategoryColumn
+from triflow.tables.schema.numbers import NumberColumn
+from triflow.tables.schema.parts import Part
+from triflow.tables.schema.schema import Schema
+from triflow.tables.schema.times import TimeColumn
 
 # A rule is no accident if this many rows would break it, were its columns independent.
 EVIDENCE = 20

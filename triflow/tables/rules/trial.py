@@ -10,10 +10,10 @@ import torch
 from scipy.special import ndtr, ndtri
 from scipy.stats import norm, rankdata
 
-from triflow.tables.column_types import find_preference
-from triflow.tables.cutting import fit_segments
-from triflow.tables.grids import find_range
-from triflow.tables.parts import Part
+from triflow.tables.margins.column_types import find_preference
+from triflow.tables.margins.cutting import fit_segments
+from triflow.tables.margins.grids import find_range
+from triflow.tables.schema.parts import Part
 
 _MOST_ROWS = 4000
 _LEAST_SPREAD = 0.01  # that a layer's regression leaves of a mixed column's normal scores

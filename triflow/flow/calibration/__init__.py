@@ -1,0 +1,1 @@
+"""What is set from the data without gradients, before and after training."""

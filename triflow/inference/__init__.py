@@ -1,0 +1,1 @@
+"""Questions to a flow, given what is known of some columns."""

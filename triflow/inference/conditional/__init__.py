@@ -1,0 +1,5 @@
+"""The law of one column, given any others."""
+
+from triflow.inference.conditional.law import Conditional
+
+__all__ = ["Conditional"]

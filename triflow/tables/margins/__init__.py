@@ -1,0 +1,1 @@
+"""Fit the margin of each column that the flow learns."""

@@ -1,0 +1,1 @@
+"""Whose each row is, and what must not be learned of them."""

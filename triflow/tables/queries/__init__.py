@@ -1,0 +1,1 @@
+"""Frames as evidence, and the answers as frames."""

@@ -1,0 +1,1 @@
+"""Compare a table model with real rows, on one page."""

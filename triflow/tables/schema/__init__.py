@@ -1,0 +1,1 @@
+"""What each column of a frame is, and its cells as numbers."""
