@@ -16,7 +16,7 @@ from triflow.columns.clusters import MOST_CLUSTERS, find_clusters
 from triflow.columns.margins import LINEAR_KNEE, Margins
 from triflow.columns.mixed import Mixed
 from triflow.columns.stretch import KNOTS
-from triflow.columns.tails import Ranked, Tail, Tails, drawing, first_chance, upper_quantiles
+from triflow.columns.tails import Ranked, Tail, Tails, first_chance, upper_quantiles
 from triflow.rows import unit_share
 
 _CHANCES = torch.linspace(0.002, 0.998, 249, dtype=torch.float64, device="cpu")
@@ -98,6 +98,7 @@ def estimate_tails(
     labels: Tensor,
     declared: Mapping[int, Tails],
     alone: bool,
+    rng: np.random.Generator | None,
 ) -> None:
     """Give the ``Stretch`` each tail's estimated quantiles. It stays the identity.
 
@@ -106,7 +107,7 @@ def estimate_tails(
     counts = (weights.sum(1) ** 2 / weights.square().sum(1)).tolist()
     stretch = margins.stretch
     y, levels = margins.to_line(x)[0], margins(x)[0]
-    early = alone or drawing.get() is not None
+    early = alone or rng is not None
     for side, sign in enumerate((-1, 1)):
         chances, values = x.new_zeros(len(x), KNOTS), x[:, :1].repeat(1, 2 * KNOTS)
         # Where a margin gives normal scores, a knot needs no value.
@@ -115,7 +116,7 @@ def estimate_tails(
             if isinstance(own, Mixed) and own.segments:
                 share, first = own.segments.clusters[side], own.segments.tails[side]
                 chances[column], scored[column] = _chances(first, share, False), True
-            elif own.fitted and first_chance(counts[column]):
+            elif own.fitted and first_chance(counts[column], rng):
                 # Towards a bound, the tail is that of the distance's logarithm.
                 bounded = math.isfinite((own.support.low, own.support.high)[side])
                 counted = weights[column] > 0
@@ -124,9 +125,9 @@ def estimate_tails(
                 label = clusters[line.topk(5).indices].max()
                 members = (clusters == label) & (label > 0)
                 share = _outermost_share(levels[column, counted][members] * sign, shares[members])
-                chances[column] = _chances(first_chance(counts[column]), share, early)
+                chances[column] = _chances(first_chance(counts[column], rng), share, early)
                 tail = declared.get(column, (None, None))[side]
-                found = sign * _band(line, shares, members, chances[column], tail)
+                found = sign * _band(line, shares, members, chances[column], tail, rng)
                 values[column] = own.from_line(found) if bounded else found
                 scored[column] = (chances[column] >= 0.999 * share).repeat(2) & (share > 0)
         knots = (-ndtri(chances).repeat(1, 2)).where(scored, sign * margins(values)[0])
@@ -143,7 +144,12 @@ def _outermost_share(levels: Tensor, weights: Tensor) -> float:
 
 
 def _band(
-    line: Tensor, weights: Tensor, cluster: Tensor, chances: Tensor, declared: Tail | None
+    line: Tensor,
+    weights: Tensor,
+    cluster: Tensor,
+    chances: Tensor,
+    declared: Tail | None,
+    rng: np.random.Generator | None,
 ) -> Tensor:
     """The estimated upper quantiles, and then the farthest out that a flow's own may be left.
 
@@ -151,13 +157,13 @@ def _band(
     stragglers, so no tail is cut very short.
     """
     data = Ranked.of(line.numpy(), weights.numpy())
-    asked = np.r_[first_chance(data.rows), chances.numpy()]
+    asked = np.r_[first_chance(data.rows, rng), chances.numpy()]
     if cluster.any():
         within = (asked / float(weights[cluster].sum())).clip(max=0.5)
         centre, scale = _fit_logistic(line[cluster])
         least = (centre - scale * logit(torch.from_numpy(within))).numpy()  # which may overflow
     else:
-        least = upper_quantiles(data, asked, declared)
+        least = upper_quantiles(data, asked, declared, rng)
     spread = -np.diff(data.at(np.array([0.16, 0.84]) * data.rows)) / 2
     gentlest = least[0] + _GENTLEST_TAIL * spread * np.log(asked[0] / asked) * (not declared)
     return torch.from_numpy(np.r_[least[1:], np.maximum(least, gentlest)[1:]])

@@ -39,6 +39,7 @@ _RULED_OUT = 30.0  # the penalty on wild tails if no standard one fits
 _MISFIT = 0.02  # the chance that a standard tail's own rows are taken not to fit it
 
 
+# TRANSITIONAL: until the bootstrap passes ``tail_rng``.
 drawing: ContextVar[np.random.Generator | None] = ContextVar("drawing", default=None)
 
 
@@ -94,11 +95,9 @@ def as_tails(value: Tail | Tails) -> Tails:
     return pair[0], pair[1]
 
 
-def first_chance(rows: float) -> float:
+def first_chance(rows: float, rng: np.random.Generator | None = None) -> float:
     """The share of the rows at each end that is left to the estimate; 0 if there are too few."""
-    enough = rows >= (
-        _FEWEST_ROWS / 4 if drawing.get() else _FEWEST_ROWS
-    )  # weights halve the count
+    enough = rows >= (_FEWEST_ROWS / 4 if rng else _FEWEST_ROWS)  # weights halve the count
     return min(_OUTER_ROWS / rows, 0.1) if enough else 0.0
 
 
@@ -121,19 +120,24 @@ class Ranked(NamedTuple):
         return np.interp(ranks, self.ranks, self.values)
 
 
-def upper_quantiles(data: Ranked, chances: np.ndarray, declared: Tail | None = None) -> np.ndarray:
+def upper_quantiles(
+    data: Ranked,
+    chances: np.ndarray,
+    declared: Tail | None = None,
+    rng: np.random.Generator | None = None,
+) -> np.ndarray:
     """Ascending values that are exceeded with these descending chances, the first within the data.
 
     The result starts at the data's own quantile. The tail is as deep as some standard one fits.
     """
     depth, penalty = max(_DEEPEST * data.rows, 4), _WILD_PENALTY
-    fit = _fit(data, depth, chances, declared, penalty)
+    fit = _fit(data, depth, chances, declared, penalty, rng)
     while not fit.trusted and depth / 2 >= max(_SHORTEST, chances[0] * data.rows):
         # A heap of equal values looks like the start of a power law, and so can a few rows.
         depth, penalty = depth / 2, penalty + _WILD_PENALTY / 2
-        fit = _fit(data, depth, chances, declared, penalty)
+        fit = _fit(data, depth, chances, declared, penalty, rng)
     if not fit.trusted:
-        fit = _fit(data, min(depth, _OUTER_ROWS), chances, declared, _RULED_OUT)
+        fit = _fit(data, min(depth, _OUTER_ROWS), chances, declared, _RULED_OUT, rng)
     # No end is known so well that a new row could not lie beyond it, so a tail that seems bounded
     # keeps some of the slope that its outer rows have.
     slope = np.diff(data.at(np.array([_OUTER_ROWS, 2]))) / math.log(_OUTER_ROWS / 2)
@@ -150,7 +154,12 @@ class _Fit(NamedTuple):
 
 
 def _fit(
-    data: Ranked, depth: float, chances: np.ndarray, declared: Tail | None, penalty: float
+    data: Ranked,
+    depth: float,
+    chances: np.ndarray,
+    declared: Tail | None,
+    penalty: float,
+    rng: np.random.Generator | None,
 ) -> _Fit:
     ranks = np.unique(np.geomspace(2, depth, _GAPS).round())[::-1]
     counts, gaps = -np.diff(ranks), np.diff(data.at(ranks))
@@ -175,7 +184,7 @@ def _fit(
     outer = ranks[:-1] <= _OUTER_ROWS
     reached = counts[outer] @ (gaps / np.exp(posterior @ np.log(expected)))[outer]
     doubtful = posterior @ wild > 0.2 and gammainc(counts[outer].sum(), reached) < _DOUBT
-    if rng := drawing.get():
+    if rng:
         posterior = rng.multinomial(1, posterior)
         scales = scales * counts.sum() / rng.gamma(counts.sum())
     rises = np.exp(posterior @ np.log(scales * (asked[:, 1:] - asked[:, :1])))

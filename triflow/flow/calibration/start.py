@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.special import ndtr, ndtri
@@ -11,7 +12,7 @@ from torch.special import ndtr, ndtri
 from triflow.columns import fitting
 from triflow.columns.mixed import HEAP_SHARE
 from triflow.columns.outcomes import BODY
-from triflow.columns.tails import Tails
+from triflow.columns.tails import Tails, drawing
 from triflow.columns.ties import TieSpreader
 from triflow.flow.calibration.effects import fit_effects
 from triflow.flow.calibration.regression import fit_regression
@@ -36,11 +37,12 @@ def calibrate(
     tails: Mapping[int, Tails],
     kept: Coordinates | None = None,
     groups: Tensor | None = None,
+    tail_rng: np.random.Generator | None = None,
 ) -> None:
     """Fit the coordinates to the rows, and start the layers at their residuals' quantiles.
 
     ``kept`` has the coordinates of leading columns that are to stay as they are. ``groups`` numbers
-    the rows that belong together.
+    the rows that belong together. With ``tail_rng``, each tail is a draw from its posterior.
     """
     dtype = coordinates.spread.dtype
     for part in (rows.x, rows.context, *([kept.spread] if kept else [])):
@@ -65,7 +67,13 @@ def calibrate(
         fit_effects(fitted, rows, groups, kept.wiring.stages if kept else 0)
     layers.start_from(starting_quantiles(fitted, rows).T)
     fitting.estimate_tails(
-        fitted.margins, x.T, value_weights, labels, tails, len(fitted.types) == 1
+        fitted.margins,
+        x.T,
+        value_weights,
+        labels,
+        tails,
+        len(fitted.types) == 1,
+        tail_rng or drawing.get(),
     )
     if kept:
         _keep(kept, fitted)

@@ -14,6 +14,7 @@ from scipy.special import ndtr
 from triflow.columns import ColumnType, Continuous, Mixed
 from triflow.columns.mixed import HEAP_SHARE
 from triflow.columns.segments import POINT, Segments
+from triflow.columns.tails import drawing
 from triflow.supports import Interval, Real
 from triflow.tables.margins.cutting import fit_segments, has_point_masses
 from triflow.tables.margins.grids import Range, find_range
@@ -39,6 +40,7 @@ class Sample(NamedTuple):
     training: np.ndarray
     weights: np.ndarray
     persons: Persons
+    tail_rng: np.random.Generator | None = None  # for a bootstrap, which draws each tail
 
 
 def type_of(
@@ -73,12 +75,13 @@ def type_of(
             return Continuous(
                 Real() if math.isinf(low) and math.isinf(high) else Interval(low, high)
             )
+        rng = sample.tail_rng or drawing.get()
         preference = find_preference(values[body], span, part)
-        segments = fit_segments(values[body], weights[body], span, preference, part.tails)
+        segments = fit_segments(values[body], weights[body], span, preference, part.tails, rng)
         if not logits and len(heaps := _find_heaps(values[body], segments)):
             taken = HEAP_SHARE * weights * (body & np.isin(values, heaps))
             left = (weights - taken)[body]
-            segments = fit_segments(values[body], left, span, preference, part.tails)
+            segments = fit_segments(values[body], left, span, preference, part.tails, rng)
             # A stretch that began at a cluster would move a heap near it out of its cell.
             outer = ndtr(segments.encode(torch.from_numpy(heaps[[0, -1]])).level.numpy() * [1, -1])
             segments.clusters[outer < 6 * segments.clusters] = 0

@@ -60,6 +60,7 @@ def fit_segments(
     span: Range,
     preference: Preference,
     tails: Tails = (None, None),
+    rng: np.random.Generator | None = None,
 ) -> Segments:
     """``values`` has no NaN, and ``weights`` have a mean of about 1."""
     if span.closed and len(span.atoms) == 1:
@@ -79,9 +80,9 @@ def fit_segments(
     ordered = np.sort(values)
     clusters = [ordered[[run.start, run.stop - 1]] for run in find_clusters(spread)]
     common = np.r_[x[heaps | (counts >= HEAP) & bool(step)], np.ravel(clusters)]
-    upper = _side(x, counts, masses, spread, common, span.high, preference, 1, tails[1])
+    upper = _side(x, counts, masses, spread, common, span.high, preference, 1, tails[1], rng)
     mirrored = -x[::-1], counts[::-1], masses[::-1], -spread[::-1], -common, -span.low
-    lower = _side(*mirrored, preference, -1, tails[0])
+    lower = _side(*mirrored, preference, -1, tails[0], rng)
 
     inner = (x >= -lower.stop) & (x <= upper.stop) & ~np.isin(x, span.caps)
     whole = _Segment(-lower.stop, upper.stop)
@@ -179,6 +180,7 @@ def _side(
     preference: Preference,
     sign: int,
     declared: Tail | None,
+    rng: np.random.Generator | None,
 ) -> _Side:
     """The outer rows are left to an estimated tail, as far as no heap or cluster is among them.
 
@@ -186,7 +188,7 @@ def _side(
     """
     rows, step = counts.sum(), preference.step
     beyond = rows - counts.cumsum()
-    last = int(np.argmax(beyond <= min(max(first_chance(rows) * rows, 2), rows / 4)))
+    last = int(np.argmax(beyond <= min(max(first_chance(rows, rng) * rows, 2), rows / 4)))
     last = max(last, int(np.searchsorted(x, common.max(initial=-np.inf))))
     stop = min(x[last] + _leeways(x, counts, step)[last], bound)
     if step:  # the outermost segment takes all the rest of the line, so it must be one value
@@ -197,9 +199,9 @@ def _side(
     # What lies within the last spike, such as the zeros of an amount, says nothing of the tail.
     spikes = (counts >= HEAP) & (counts > _SPIKE * np.r_[counts[1:], 0])
     tail = spread[len(spread) - min(beyond[spikes].min(initial=rows), len(spread)) :]
-    if beyond[last] >= 2 and first_chance(len(tail)) and len(tail) > 3 * beyond[last]:
+    if beyond[last] >= 2 and first_chance(len(tail), rng) and len(tail) > 3 * beyond[last]:
         found = upper_quantiles(
-            Ranked.of(tail, np.ones(len(tail))), chances * rows / len(tail), declared
+            Ranked.of(tail, np.ones(len(tail))), chances * rows / len(tail), declared, rng
         )
         reaches = found[1:] - found[0]
     else:  # an exponential tail, as wide as the last few values suggest
