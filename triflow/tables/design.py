@@ -1,10 +1,13 @@
 """Choose the flow for a table's parts: which are learned, their order, parents and types."""
 
+import copy
 import math
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from scipy.stats import rankdata
 
@@ -13,19 +16,113 @@ from triflow.conditioners.ordering import order_of_graph
 from triflow.rows import Rows
 from triflow.tables.margins.column_types import MOST_LOGITS, Sample, type_of
 from triflow.tables.margins.seasons import follows_the_seasons, spans_years
+from triflow.tables.rules import search as searching
+from triflow.tables.rules.carried import Carried
 from triflow.tables.rules.kinds import Lookup
+from triflow.tables.rules.parsing import parse_all
+from triflow.tables.rules.recoding import recoded
 from triflow.tables.rules.relating import Relating
 from triflow.tables.rules.search import Search
 from triflow.tables.rules.survey import Precedence, Survey
+from triflow.tables.schema import dtypes
 from triflow.tables.schema.categories import CategoryColumn
 from triflow.tables.schema.parts import Part
 from triflow.tables.schema.schema import Schema
-from triflow.tables.timelines import with_timelines
+from triflow.tables.timelines import calendar_columns, with_timelines
 from triflow.training.structure import Dependence, is_auto
 
 _MOST_DENSE = 60  # columns; a wider table gets parents="auto"
 
 
+class Wishes(NamedTuple):
+    """The options of ``fit_table`` that bear on the design, as the user passed them.
+
+    Attributes:
+        declared_kinds: The columns whose kind the user has declared, and which therefore keep it.
+    """
+
+    rules: Sequence[str] = ()
+    drop_rules: Sequence[str] | str = ()
+    order: Sequence[Any] | str | None = None
+    parents: Any = None
+    declared_kinds: Collection[Any] = ()
+
+
+class TableDesign(NamedTuple):
+    """All that is decided about a table's model before its flow is built.
+
+    Attributes:
+        schema: The columns in their final form, which a rule may have changed.
+        parts: What is known of each part of that schema.
+        sample: The rows, encoded by that schema.
+        learned: The parts that are columns of the flow, in its order. Trained ones come first.
+        types: The column type of each new learned part.
+        parents: The parents of each new column of the flow, or None for all earlier columns.
+        carried: The new parts that follow from one other, and so are no columns of the flow.
+        rules: The text of each new rule, after the name of the column that keeps it.
+    """
+
+    schema: Schema
+    parts: list[Part]
+    sample: Sample
+    learned: list[int]
+    types: list[ColumnType]
+    parents: dict[int, list[int]] | None
+    carried: list[Carried]
+    rules: list[tuple[Any, str]]
+
+
+def design_table(
+    schema: Schema,
+    parts: list[Part],
+    sample: Sample,
+    frame: pd.DataFrame,
+    wishes: Wishes,
+    first_new: int,
+    trained: Mapping[int, ColumnType],
+) -> TableDesign:
+    """Find the rules of a table, and choose its flow's columns. No argument is changed.
+
+    The parts before ``first_new`` belong to a model that is being grown, and ``trained`` has the
+    types of those that it learned, in its flow's order.
+    """
+    schema, parts, old = copy.deepcopy(schema), [*parts], dict(trained)
+    sample = sample._replace(values=sample.values.copy())
+    order_rare_categories(schema, sample, first_new)
+    for name, column in schema.columns.items():
+        if isinstance(column, CategoryColumn):
+            part = schema.parts[name][0]
+            parts[part] = parts[part]._replace(pool=column.pool_code)
+    search = _search(Survey(schema, parts, sample, first_new, old), old, frame, wishes)
+    chosen = design(search, old, wishes.order, wishes.parents)
+    carried, rules = [*search.carried.values()], search.texts(chosen.learned)
+    return TableDesign(schema, search.survey.parts, sample, *chosen, carried, rules)
+
+
+def _search(
+    survey: Survey, old: dict[int, ColumnType], frame: pd.DataFrame, wishes: Wishes
+) -> Search:
+    """It starts again after a change to a column's form, which it writes into the survey."""
+    schema, parts = survey.schema, [*survey.parts]
+    dropped = (
+        None if wishes.drop_rules == "all" else parse_all(wishes.drop_rules, schema, "drop_rules")
+    )
+    parsed = searching.Wishes(parse_all(wishes.rules, schema, "rules"), dropped)
+    trained = [name for name in schema.columns if not survey.is_new(name)]
+    precedence = precedence_of(schema, trained, wishes.order, wishes.parents)
+    search = Search(survey, precedence, parsed, frame)
+    if changes := recoded(search, frame, {*wishes.declared_kinds, *calendar_columns(schema)}):
+        for name, (column, own) in changes.items():
+            span = schema.parts[name]
+            schema.columns[name], parts[span.start : span.stop] = column, own
+            survey.values[span] = column.encode(dtypes.plain(frame[name]))
+        return _search(Survey(schema, parts, survey.sample, survey.first, old), old, frame, wishes)
+    for text in {own.text for own in dropped or ()} - search.matched:
+        warnings.warn(f"drop_rules has {text!r}, but no such rule was found", stacklevel=2)
+    return search
+
+
+# TRANSITIONAL: building.py still calls what follows; design_table replaces it.
 class Design(NamedTuple):
     """The parts that a flow is to learn, in its order, with their types and their parents."""
 
