@@ -45,6 +45,7 @@ nav:
       - papers.md
   - Reference:
       - api.md
+      - defaults.md
       - glossary.md
       - format.md
       - limits.md

@@ -50,7 +50,7 @@ def main() -> None:
         (low, high), seconds = np.array(ends).T, (time.process_time() - start) / options.trials
         shares = ((low <= 1) & (high >= 1)).mean(), (high < 1).mean(), (low > 1).mean()
         print_row(
-            name, *(f"{own:.0%}" for own in (*shares, np.median(high - low))), f"{seconds:.0f}"
+            name, *(f"{share:.0%}" for share in (*shares, np.median(high - low))), f"{seconds:.0f}"
         )
 
 

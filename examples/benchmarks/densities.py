@@ -85,7 +85,7 @@ def main() -> None:
     for name in options.targets:
         runs = [measure(TARGETS[name], 10 + seed, options) for seed in range(options.seeds)]
         seconds, *middle, error = np.mean(runs, 0)
-        print_row(name, f"{seconds:.1f}", *(f"{own:.2f}" for own in middle), f"{error:+.3f}")
+        print_row(name, f"{seconds:.1f}", *(f"{score:.2f}" for score in middle), f"{error:+.3f}")
 
 
 if __name__ == "__main__":

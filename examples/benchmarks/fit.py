@@ -56,8 +56,8 @@ def run(options: argparse.Namespace, name: str, model: str, setting: str, seed: 
 
 def chosen(runs: list[Run], name: str, model: str) -> list[Run]:
     """All of our seeds; of a peer's settings, the best on the validation rows."""
-    own = [run for run in runs if (run["set"], run["model"]) == (name, model)]
-    return own if model in OURS else [max(own, key=lambda run: run["curve"][-1][1])]
+    matching = [run for run in runs if (run["set"], run["model"]) == (name, model)]
+    return matching if model in OURS else [max(matching, key=lambda run: run["curve"][-1][1])]
 
 
 def describe(runs: list[Run]) -> str:

@@ -29,7 +29,9 @@ def with_forest(train: pd.DataFrame, holes: pd.DataFrame, numbers: list[str]) ->
         name: pd.Index(train[name].dropna().unique()) for name in train if name not in numbers
     }
     train, x = (
-        rows.assign(**{n: own.get_indexer(rows[n]) for n, own in levels.items()}).mask(rows.isna())
+        rows.assign(
+            **{n: categories.get_indexer(rows[n]) for n, categories in levels.items()}
+        ).mask(rows.isna())
         for rows in (train, holes)
     )
     start = pd.concat([train[numbers].mean(), train[[*levels]].mode().max()])
@@ -41,7 +43,9 @@ def with_forest(train: pd.DataFrame, holes: pd.DataFrame, numbers: list[str]) ->
         forests[name] = forest.fit(known.drop(columns=name), known[name])
     for name in [*train] * FOREST_ROUNDS:
         x[name] = x[name].where(holes[name].notna(), forests[name].predict(x.drop(columns=name)))
-    return x.assign(**{name: own[x[name].astype(int)] for name, own in levels.items()})
+    return x.assign(
+        **{name: categories[x[name].astype(int)] for name, categories in levels.items()}
+    )
 
 
 def errors(
@@ -56,7 +60,10 @@ def errors(
 
 def coverage(copies: list[pd.DataFrame], truth: pd.DataFrame, hidden: pd.DataFrame) -> float:
     """How often the truth lies between the least and the greatest of the draws, ties at random."""
-    rng, draws = np.random.default_rng(0), np.stack([own[[*truth]].astype(float) for own in copies])
+    rng, draws = (
+        np.random.default_rng(0),
+        np.stack([copy[[*truth]].astype(float) for copy in copies]),
+    )
     ranks = rng.integers((draws < truth.values).sum(0), (draws <= truth.values).sum(0) + 1)
     return ((ranks > 0) & (ranks < len(copies)))[hidden[[*truth]]].mean()
 
@@ -83,8 +90,10 @@ def measure(frame: pd.DataFrame, options: argparse.Namespace) -> Iterator[str]:
     truth, train = frame[: options.rows], frame[options.rows :][:5000]
     model = triflow.fit_table(train, progress=False, steps=options.steps)
     # Times stay whole, and a forest does not see them, as it would take them for categories.
-    kept = [own for own in model.schema.columns if train[own].nunique() > 1 and own not in TIMES]
-    numbers = [own for own in kept if train[own].dtype.kind in "if" and truth[own].std() > 0]
+    kept = [
+        name for name in model.schema.columns if train[name].nunique() > 1 and name not in TIMES
+    ]
+    numbers = [name for name in kept if train[name].dtype.kind in "if" and truth[name].std() > 0]
     hidden = truth[kept].notna() & (np.random.default_rng(0).random(truth[kept].shape) < HIDDEN)
     holes = truth.mask(hidden.reindex(columns=truth.columns, fill_value=False))
     seconds, drawn = timed(model.impute, pd.concat([holes] * COPIES), seed=0)
@@ -102,7 +111,7 @@ def measure(frame: pd.DataFrame, options: argparse.Namespace) -> Iterator[str]:
     named = model.blame(faulty[:100]).idxmax(axis=1)
     usual = model.conditional_log_probs(train).median()
     lowest = (model.conditional_log_probs(faulty[:100]) - usual).idxmin(axis=1)
-    yield from (f"{(own == culprits[:100]).mean():.0%}" for own in (named, lowest))
+    yield from (f"{(guesses == culprits[:100]).mean():.0%}" for guesses in (named, lowest))
 
 
 def main() -> None:

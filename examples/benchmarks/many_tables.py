@@ -50,10 +50,10 @@ def measure(steps: int | None, table: tuple[str, pd.DataFrame]) -> list[float] |
     rows = model.sample(count, seed=0)
     generated = rows, with_cart(train[rows.columns], 0)
     *both, train, test = (
-        scores.as_numbers(own[rows.columns], train) for own in (*generated, train, test)
+        scores.as_numbers(frame[rows.columns], train) for frame in (*generated, train, test)
     )
-    aucs = [scores.detection_auc(own, test) for own in both]
-    return [*aucs, *(scores.nearer_share(own, test, train) for own in both), refused]
+    aucs = [scores.detection_auc(sample, test) for sample in both]
+    return [*aucs, *(scores.nearer_share(sample, test, train) for sample in both), refused]
 
 
 def main() -> None:
@@ -64,16 +64,16 @@ def main() -> None:
     options = parser.parse_args()
     tables, found = [*itertools.islice(pick(options.data), options.count)], []
 
-    def show(name: str, own: list[float]) -> None:
-        print_row(name, *(f"{x:.3f}" for x in own[:2]), *(f"{x:.2%}" for x in own[2:]))
+    def show(name: str, figures: list[float]) -> None:
+        print_row(name, *(f"{x:.3f}" for x in figures[:2]), *(f"{x:.2%}" for x in figures[2:]))
 
     print_header("Table", "AUC", "CART's", "Nearer", "CART's", "-inf")
     with multiprocessing.get_context("spawn").Pool(2, torch.set_num_threads, (1,)) as pool:
         results = pool.imap(partial(measure, options.steps), tables)
-        for (name, _), own in zip(tables, results, strict=True):
-            if own:
-                show(name, own)
-                found.append(own)
+        for (name, _), figures in zip(tables, results, strict=True):
+            if figures:
+                show(name, figures)
+                found.append(figures)
     show("Median", np.median(found, 0))
     auc, peer, nearer, _, refused = np.transpose(found)
     print(

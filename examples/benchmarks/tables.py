@@ -40,13 +40,13 @@ SETS = {
 MODELS = ["triflow", "CART", "TabularARGN"]
 
 
-def load(folder: Path, own: Set, seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:
+def load(folder: Path, table: Set, seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The rows to train on, and those held out."""
-    frame = pd.read_csv(next(folder.glob(f"{own.file}.csv*"))).sample(frac=1, random_state=seed)
+    frame = pd.read_csv(next(folder.glob(f"{table.file}.csv*"))).sample(frac=1, random_state=seed)
     for name in frame.columns.intersection(["time_hour", "pickup", "dropoff"]):
         frame[name] = pd.to_datetime(frame[name]).dt.tz_localize(None)
-    held_out = own.rows or len(frame) // 5
-    return frame[held_out:][: own.rows], frame[:held_out]
+    held_out = table.rows or len(frame) // 5
+    return frame[held_out:][: table.rows], frame[:held_out]
 
 
 def with_triflow(

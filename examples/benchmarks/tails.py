@@ -37,7 +37,7 @@ def dependent_columns(seed: int) -> pd.DataFrame:
         np.random.default_rng(seed).multivariate_normal(0 * places, correlation, ROWS)
     )
     return pd.DataFrame(
-        {name: LAWS[name].ppf(own) for name, own in zip(names.tolist(), u.T, strict=True)}
+        {name: LAWS[name].ppf(column) for name, column in zip(names.tolist(), u.T, strict=True)}
     )
 
 
@@ -77,7 +77,9 @@ def largest_spread(options: argparse.Namespace, file: Path, model: str, seed: in
     if model == "table":
         drawn = triflow.fit_table(frame, **quiet).sample(options.draws, seed=1)
     else:
-        supports = [Positive() if own else triflow.supports.Real() for own in frame.min() > 0]
+        supports = [
+            Positive() if positive else triflow.supports.Real() for positive in frame.min() > 0
+        ]
         flow = triflow.fit(frame, supports=supports if "supports" in model else None, **quiet)
         rows = flow.sample(options.draws, generator=torch.Generator().manual_seed(1))
         drawn = pd.DataFrame(rows.numpy(), columns=frame.columns)

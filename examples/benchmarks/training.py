@@ -91,7 +91,7 @@ def main() -> None:
         return print(json.dumps(fit_one(options, options.fit)))
 
     torch.set_num_threads(1)
-    print_header("Case", "Baseline (s)", "Now (s)", "Ratio", "Baseline's score", "Score now")
+    print_header("Case", "Baseline (s)", "This (s)", "Ratio", "Baseline's score", "This score")
     with ThreadPoolExecutor(2) as pool:
         runs = {
             case: [pool.submit(measure, case, checkout) for checkout in (options.baseline, None)]

@@ -76,8 +76,8 @@ limits = {
 print(
     f"Of {len(draws)} later days, those beyond the value at risk; expected: {len(draws) * CHANCES}"
 )
-for name, own in limits.items():
-    breaches = (portfolio[late] < own).sum(1)
+for name, limit in limits.items():
+    breaches = (portfolio[late] < limit).sum(1)
     tests = [
         stats.binomtest(k, len(draws), p).pvalue for k, p in zip(breaches, CHANCES, strict=True)
     ]
@@ -86,8 +86,8 @@ for name, own in limits.items():
 figure = Figure(figsize=(10, 3.6), layout="constrained")
 left, right = figure.subplots(1, 2, width_ratios=[3, 2])
 left.plot(portfolio[late], color="0.6", linewidth=0.7)
-for name, own in limits.items():
-    left.plot(np.broadcast_to(own[1], len(draws)), label=name, linewidth=1.1)
+for name, limit in limits.items():
+    left.plot(np.broadcast_to(limit[1], len(draws)), label=name, linewidth=1.1)
 left.set(xlabel="trading day", ylabel="portfolio return (%)", title="99% value at risk")
 left.legend(loc="upper left")
 for name, chance, colour in (("stormy", 0.95, "C3"), ("calm", 0.05, "C0")):

@@ -32,7 +32,9 @@ def crops(part: str, count: int) -> Tensor:
         grey = (255 * color.rgb2gray(picture)).round() if picture.ndim == 3 else picture
         pictures.append(np.lib.stride_tricks.sliding_window_view(grey, (SIDE, SIDE)))
     chosen = (pictures[index % len(pictures)] for index in range(count))
-    x = np.stack([own[tuple(rng.integers(own.shape[:2]))] for own in chosen]).astype(np.float32)
+    x = np.stack([crops[tuple(rng.integers(crops.shape[:2]))] for crops in chosen]).astype(
+        np.float32
+    )
     if part == "train":  # turned and mirrored, since there are few photographs
         x = np.stack([np.rot90(one[:: rng.choice([1, -1])], rng.integers(4)) for one in x])
     return torch.tensor(x + rng.random(x.shape, dtype=np.float32))
