@@ -10,12 +10,12 @@ from triflow import checks
 from triflow.cdfs import CDF
 from triflow.checks import Data, Seed
 from triflow.flow.config import DeclaredTails
+from triflow.tables import dtypes
 from triflow.tables.building import Shape, build
 from triflow.tables.fitting import Table
-from triflow.tables.io import spellings
+from triflow.tables.io import options as file_options
 from triflow.tables.kinds import Kind
 from triflow.tables.model import TableModel
-from triflow.tables.schema import dtypes
 from triflow.training.run import Settings
 
 
@@ -80,5 +80,5 @@ def fit_table(
     )
     table = Table.checked(frame, context, weights, validation, groups)
     model = TableModel(*build(table, shape, settings))
-    model.spellings = spellings.noted_on([context, frame])
+    model.spellings = file_options.attached_spellings([context, frame])
     return model

@@ -1,40 +1,31 @@
 """Build and train the flow of a table, or of its further columns."""
 
 import sys
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import pandas as pd
 import torch
 
 from triflow import checks
 from triflow.cdfs import CDF
-from triflow.columns import ColumnType
 from triflow.columns.tails import as_tails
 from triflow.flow import TriangularFlow
 from triflow.flow.config import DeclaredTails, entry_of
 from triflow.flow.growth import widened
 from triflow.modes import training_mode
 from triflow.tables.codec import Codec
-from triflow.tables.design import Design, design, order_rare_categories, precedence_of
+from triflow.tables.design import TableDesign, Wishes, design_table
 from triflow.tables.fitting import Table, infer_schema, rows_to_train_on, with_labels
 from triflow.tables.kinds import IGNORE, Kind
 from triflow.tables.margins.column_types import Sample
 from triflow.tables.privacy.people import People
 from triflow.tables.privacy.pools import hide_in_frame
 from triflow.tables.queries.conditions import check_possible
-from triflow.tables.rules.parsing import parse_all
-from triflow.tables.rules.recoding import recoded
-from triflow.tables.rules.search import Search, Wishes
-from triflow.tables.rules.survey import Survey
-from triflow.tables.schema import dtypes
 from triflow.tables.schema.categories import CategoryColumn
 from triflow.tables.schema.contexts import ContextCodec
 from triflow.tables.schema.parts import Part
 from triflow.tables.schema.schema import Schema
 from triflow.tables.summary import describe
-from triflow.tables.timelines import calendar_columns
 from triflow.training.api import for_new_columns, train_on
 from triflow.training.run import Settings
 
@@ -87,14 +78,12 @@ def build(table: Table, shape: Shape, settings: Settings, kept: Built | None = N
     if kept:
         check_possible(old, kept.flow, sample.values[:first], table.frame)
 
-    order_rare_categories(schema, sample, first)
     parts = _all_parts(schema, [Part(None)] * first + new_parts, people, shape.tails)
     types = dict(zip(old.learned, kept.flow.types, strict=True)) if kept else {}
-    search = _search(Survey(schema, parts, sample, first, types), types, table.frame, shape)
-    schema, parts = search.survey.schema, search.survey.parts
-    chosen = design(search, types, shape.order, shape.parents)
-    carried, rules = [*search.carried.values()], search.texts(chosen.learned)
-    codec = Codec(schema, chosen.learned, old.carried + carried, old.rules + rules)
+    wishes = Wishes(shape.rules, shape.drop_rules, shape.order, shape.parents, shape.kinds)
+    chosen = design_table(schema, parts, sample, table.frame, wishes, first, types)
+    schema, parts, sample = chosen.schema, chosen.parts, chosen.sample
+    codec = Codec(schema, chosen.learned, old.carried + chosen.carried, old.rules + chosen.rules)
     if kept and not chosen.types:
         return Built(codec, kept.flow.marginal(kept.flow.features), context_codec)
     labels = (
@@ -130,29 +119,6 @@ def training_contexts(codec: ContextCodec | None, table: Table, people: People) 
     return codec.encode(hide_in_frame(table.context, codec.schema, people.persons))
 
 
-def _search(
-    survey: Survey, old: dict[int, ColumnType], frame: pd.DataFrame, shape: Shape
-) -> Search:
-    """It starts again after a change to a column's form, which it writes into the survey."""
-    schema, parts = survey.schema, [*survey.parts]
-    dropped = (
-        None if shape.drop_rules == "all" else parse_all(shape.drop_rules, schema, "drop_rules")
-    )
-    wishes = Wishes(parse_all(shape.rules, schema, "rules"), dropped)
-    trained = [name for name in schema.columns if not survey.is_new(name)]
-    precedence = precedence_of(schema, trained, shape.order, shape.parents)
-    search = Search(survey, precedence, wishes, frame)
-    if changes := recoded(search, frame, {*shape.kinds, *calendar_columns(schema)}):
-        for name, (column, own) in changes.items():
-            span = schema.parts[name]
-            schema.columns[name], parts[span.start : span.stop] = column, own
-            survey.values[span] = column.encode(dtypes.plain(frame[name]))
-        return _search(Survey(schema, parts, survey.sample, survey.first, old), old, frame, shape)
-    for text in {own.text for own in dropped or ()} - search.matched:
-        warnings.warn(f"drop_rules has {text!r}, but no such rule was found", stacklevel=2)
-    return search
-
-
 def _context_codec(
     table: Table, kinds: Mapping[Any, Kind | str], people: People
 ) -> ContextCodec | None:
@@ -181,7 +147,7 @@ def _all_parts(
 
 
 def _new_flow(
-    chosen: Design,
+    chosen: TableDesign,
     labels: tuple[Any, ...],
     context: int,
     shape: Shape,

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from triflow.tables import dtypes
 from triflow.tables.rules.carried import Carried
-from triflow.tables.schema import dtypes
 from triflow.tables.schema.schema import Schema
 
 

@@ -12,13 +12,13 @@ import torch
 from triflow import checks
 from triflow.flow import TriangularFlow
 from triflow.rows import FEWEST_ROWS, RowSource
+from triflow.tables import dtypes
 from triflow.tables.codec import Codec
 from triflow.tables.kinds import Kind, how_to_declare
 from triflow.tables.margins.column_types import Sample
 from triflow.tables.privacy.made_up import Likeness
 from triflow.tables.privacy.people import GROUP_KEY, People, find_people
 from triflow.tables.privacy.pools import hide_in_parts
-from triflow.tables.schema import dtypes
 from triflow.tables.schema.contexts import as_frame
 from triflow.tables.schema.guessing import IGNORED, check_frame, infer
 from triflow.tables.schema.parts import Part

@@ -60,6 +60,7 @@ class Time:
 
 Kind = Number | Category | Time
 IGNORE = "ignore"
+MOST_COLUMNS = 2000
 NAMED: dict[str, Kind] = {
     "number": Number(),
     "integer": Number(step=1),

@@ -18,15 +18,15 @@ from triflow.history import History
 from triflow.modes import plain_mode, training_mode
 from triflow.rows import RowSource
 from triflow.storage import write_model
+from triflow.tables import dtypes
 from triflow.tables.building import Built, Shape, build, encode_context, training_contexts
 from triflow.tables.codec import Codec
 from triflow.tables.fitting import Table, rows_to_train_on, with_labels
-from triflow.tables.io import spellings
+from triflow.tables.io.options import ColumnHint, Spelling, attached_spellings
 from triflow.tables.kinds import Kind
 from triflow.tables.privacy.people import GROUP_KEY, People
 from triflow.tables.queries.conditions import check_possible
 from triflow.tables.queries.methods import TableQueries
-from triflow.tables.schema import dtypes
 from triflow.tables.schema.contexts import ContextCodec
 from triflow.tables.schema.schema import Schema
 from triflow.tables.summary import describe, summarise
@@ -50,7 +50,7 @@ class TableModel(TableQueries):
         self, codec: Codec, flow: TriangularFlow, context_codec: ContextCodec | None
     ) -> None:
         self.codec, self.flow, self.context_codec = codec, flow, context_codec
-        self.spellings: dict[str, spellings.Spelling] = {}
+        self.spellings: dict[str, Spelling] = {}
 
     @property
     def schema(self) -> Schema:
@@ -155,14 +155,29 @@ class TableModel(TableQueries):
         table = Table.checked(frame, context, weights, validation, self._groups_in(frame, groups))
         kept = Built(self.codec, self.flow, self.context_codec)
         grown = TableModel(*build(table, shape, Settings(**options), kept))
-        grown.spellings = self.spellings | spellings.noted_on([frame])
+        grown.spellings = self.spellings | attached_spellings([frame])
         return grown
+
+    def column_hints(self) -> dict[Any, ColumnHint]:
+        """Say how a later file must be read, for each column of the model and of its context."""
+        context = self.context_codec.schema.columns if self.context_codec else {}
+        summary = self.summary
+        # The summary gives no share of missing cells for a column that follows from another.
+        incomplete = summary.index[
+            (summary["missing"] != "") | (summary["kind"] == "carried along")
+        ]
+        return {
+            name: ColumnHint(
+                **self.spellings.get(name, {}) | column.hints, may_be_missing=name in incomplete
+            )
+            for name, column in (context | self.schema.columns).items()
+        }
 
     def save(self, path: FilePath) -> None:
         """Write a model file that ``triflow.load`` opens. It holds no training rows."""
         context = self.context_codec and self.context_codec.to_config()
         config = self.codec.to_config() | {"context": context, "flow": self.flow.to_config()}
-        config["spellings"] = spellings.to_config(self.spellings)
+        config["spellings"] = self.spellings
         write_model(path, "table", config, self.flow)
 
     @classmethod
@@ -172,7 +187,7 @@ class TableModel(TableQueries):
         model = cls(
             Codec.from_config(config), TriangularFlow.from_config(config["flow"], cdf), context
         )
-        model.spellings = spellings.from_config(config.get("spellings", {}))
+        model.spellings = config.get("spellings", {})
         return model
 
     def load_state_dict(self, state: dict[str, torch.Tensor], assign: bool = False) -> None:
@@ -236,5 +251,15 @@ class TableModel(TableQueries):
                 )
         return pd.DataFrame(sums, frame.index)
 
+    def _held_out(self, x: Any, context: Any, training: Any, groups: Any) -> tuple[Any, ...]:
+        """Give ``diagnose`` the flow's rows, the broken rules, the training rows and the groups."""
+        rows, broken = self.as_rows(x, context)
+        learned = None if training is None else self.codec.learned_of(training, "training")
+        return rows, broken, learned, self.people_in(x, training, groups).groups
+
     def __str__(self) -> str:
         return describe(self.codec, self.flow)
+
+
+table_from_config = TableModel.from_config
+people_in = TableModel.people_in

@@ -56,7 +56,7 @@ def as_fitted(model: TableModel) -> dict[Any, Expected]:
     incomplete = summary.index[(summary["missing"] != "") | (summary["kind"] == "carried along")]
     expected = {}
     for name, column in (context | model.schema.columns).items():
-        spelling = model.spellings.get(name, Spelling())
+        spelling = Spelling(**model.spellings.get(name, {}))
         if isinstance(column, TimeColumn) and "%" in column.cells:  # It was fitted to text.
             spelling = dataclasses.replace(
                 spelling, date_format=column.cells, last_year=column.last_year

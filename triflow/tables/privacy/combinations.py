@@ -19,7 +19,7 @@ from scipy.spatial import KDTree
 from scipy.special import xlogy
 from scipy.stats import rankdata
 
-from triflow.tables.schema.text import FEWEST_PERSONS
+from triflow.tables.privacy.persons import FEWEST_PERSONS
 
 _SEARCHED_ROWS = 2000
 _MOST_TRAITS = 12  # that the test for near matches reads

@@ -10,10 +10,10 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
-from triflow.tables.io import dates
+from triflow.tables.io import dates, text
 from triflow.tables.privacy import headings
 from triflow.tables.privacy.headings import Heading
-from triflow.tables.schema import text
+from triflow.tables.privacy.persons import FEWEST_PERSONS
 
 PERSON_KEY, NAMES, NUMBERS = "a person's key", "personal names", "phone or account numbers"
 STREETS = "street addresses"
@@ -57,7 +57,7 @@ def identifies(name: Any, cells: pd.Series) -> str | None:
     counts = cells.astype(str).value_counts()
     words = pd.Series(counts.index, dtype=object).str[:200]
     addresses = words.str.contains(_EMAIL).to_numpy(bool)
-    if addresses.mean() >= 0.3 or (counts[addresses] >= text.FEWEST_PERSONS).any():
+    if addresses.mean() >= 0.3 or (counts[addresses] >= FEWEST_PERSONS).any():
         return "e-mail addresses"
     words = words[:_LOOKED_AT].map(text.canonical)
     dated = (

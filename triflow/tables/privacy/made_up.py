@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from triflow.tables import dtypes
+from triflow.tables.io.text import matches
 from triflow.tables.privacy import identifiers
 from triflow.tables.privacy.headings import Heading
-from triflow.tables.schema import dtypes
-from triflow.tables.schema.text import FEWEST_PERSONS, matches
+from triflow.tables.privacy.persons import FEWEST_PERSONS
 
 _LOOKED_AT = 2000
 _TRIES = 20  # for a value that is new; then the values get one more digit

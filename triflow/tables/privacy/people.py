@@ -20,8 +20,7 @@ from triflow.tables.privacy.keys import (
     is_key_of_people,
     repeats_a_value,
 )
-from triflow.tables.privacy.persons import Persons
-from triflow.tables.schema.text import FEWEST_PERSONS
+from triflow.tables.privacy.persons import FEWEST_PERSONS, Persons
 
 GROUP_KEY = "the key of the groups"
 _MANY_PERSONS = 10  # fewer are more likely the doctors than the patients

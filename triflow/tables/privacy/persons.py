@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from triflow.rows import first_repeats
-from triflow.tables.schema.text import FEWEST_PERSONS
 
+FEWEST_PERSONS = 5  # What fewer persons hold could point to one of them.
 _NEARLY_CONSTANT = 1.5  # values for each person, in a column that describes the person
 
 

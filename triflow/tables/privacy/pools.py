@@ -13,10 +13,9 @@ import pandas as pd
 
 from triflow.flow import TriangularFlow
 from triflow.tables.codec import Codec
-from triflow.tables.privacy.persons import Persons
+from triflow.tables.privacy.persons import FEWEST_PERSONS, Persons
 from triflow.tables.schema.categories import CategoryColumn
 from triflow.tables.schema.schema import Schema
-from triflow.tables.schema.text import FEWEST_PERSONS
 
 _RARE_SHARE = 0.02  # of the rows; a small table cannot spare its commoner values
 

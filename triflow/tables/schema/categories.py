@@ -4,22 +4,24 @@ import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from triflow.tables.io.text import canonical
 from triflow.tables.kinds import how_to_declare
-from triflow.tables.privacy.persons import Persons
+from triflow.tables.privacy.persons import FEWEST_PERSONS, Persons
+from triflow.tables.schema.columns import FLAG, Column, Measure
 from triflow.tables.schema.parts import IMPOSSIBLE, Part
-from triflow.tables.schema.text import FEWEST_PERSONS, canonical
 
 MOST_CATEGORIES = 20_000
 _POOL = "(other)"
 
 
 @dataclass
-class CategoryColumn:
+class CategoryColumn(Column):
     """``levels`` are in the order of their codes. ``declared`` has a pandas categorical's own.
 
     ``pool`` is the level that stands for all rare and unseen categories, if there is one.
@@ -33,11 +35,42 @@ class CategoryColumn:
     declared_ordered: bool = False
     pool: str | None = None
 
-    size = 1
+    kind = "category"
 
     @property
-    def pool_code(self) -> int | None:
-        return None if self.pool is None else self.levels.index(self.pool)
+    def measure(self) -> Measure | None:
+        if len(self.levels) != 2 or self.pool:
+            return None
+        # The level that sorts last counts as 1, as True and "yes" do.
+        if str(self.levels[0]) < str(self.levels[1]):
+            return Measure(FLAG, {0: Fraction(1)})
+        return Measure(FLAG, {0: Fraction(-1)}, Fraction(1))
+
+    @property
+    def hints(self) -> dict[str, Any]:
+        words = frozenset(level for level in self.levels if isinstance(level, str))
+        is_float32 = self.dtype.lower() == "float32"
+        return {"content": self._content(), "categories": words, "is_float32": is_float32}
+
+    def _content(self) -> str | None:
+        if self.is_boolean:
+            return None
+        if self.dtype.startswith("timedelta"):
+            return "durations"
+        if self.dtype.startswith("datetime"):
+            return "dates"
+        return "numbers" if self.levels and pd.api.types.is_numeric_dtype(self.dtype) else "text"
+
+    def describe(self) -> tuple[str, str]:
+        separator = " < " if self.ordered else ", "
+        support = separator.join(str(level)[:20] for level in self.levels[:5])
+        if len(self.levels) > 5:
+            support += f"{separator}... ({len(self.levels):,} in all)"
+        if self.pool:
+            support += f"; rare ones are {self.pool}"
+        if self.is_boolean:
+            return "boolean", support
+        return "ordered category" if self.ordered else "category", support
 
     @property
     def is_boolean(self) -> bool:

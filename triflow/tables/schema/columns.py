@@ -1,29 +1,112 @@
-"""The kinds of fitted column, as a model file holds them."""
+"""What every kind of fitted column can do, so that no caller has to ask for its kind.
 
-import dataclasses
-from typing import Any
+A column turns a data frame's cells into parts (see ``parts.py``) and back. The kinds are in
+``numbers.py``, ``integers.py``, ``categories.py`` and ``times.py``. Each is a dataclass whose
+fields are what a model file holds of it.
+"""
 
-from triflow.tables.schema.categories import CategoryColumn
-from triflow.tables.schema.integers import LongIntegerColumn
-from triflow.tables.schema.numbers import NumberColumn
-from triflow.tables.schema.times import TimeColumn
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any, ClassVar, NamedTuple
 
-Column = NumberColumn | LongIntegerColumn | CategoryColumn | TimeColumn
-_KINDS = {
-    "number": NumberColumn,
-    "integer": LongIntegerColumn,
-    "category": CategoryColumn,
-    "time": TimeColumn,
-}
+import numpy as np
+import pandas as pd
 
-
-def kind_of(column: Column) -> str:
-    return next(name for name, kind in _KINDS.items() if isinstance(column, kind))
+NUMBER, DURATION, FLAG = "number", "duration", "flag"
 
 
-def to_config(column: Column) -> dict[str, Any]:
-    return {"kind": kind_of(column), **dataclasses.asdict(column)}
+class Measure(NamedTuple):
+    """A column's value in arithmetic, as ``offset + sum(factors[k] * parts[k])``.
+
+    Attributes:
+        family: Only columns of one family can be compared. It is ``NUMBER``, ``DURATION``, ``FLAG``
+            or, for a time, its clock: whether it is monthly, its zone, and whether it has no date.
+        factors: The worth of one unit of a part, by the part's place within the column. Times and
+            durations are in seconds, and monthly dates in months.
+        offset: The value where all parts are zero.
+    """
+
+    family: Any
+    factors: dict[int, Fraction]
+    offset: Fraction = Fraction(0)
 
 
-def from_config(config: dict[str, Any]) -> Column:
-    return _KINDS[config["kind"]](**{key: config[key] for key in config.keys() - {"kind"}})
+class Column(ABC):
+    """A fitted column. The defaults here suit a kind to which the question does not apply.
+
+    Attributes:
+        kind: The name of the kind in a model file.
+        name: The column's name in the frame.
+        dtype: The pandas dtype that its samples get.
+        size: The number of its parts.
+        levels: Its categories, in the order of their codes.
+        pool: The level that stands for all rare and unseen categories, if there is one.
+        sentinels: Times that are marks and no dates, in microseconds since 1970.
+    """
+
+    kind: ClassVar[str]
+    name: Any
+    dtype: str
+    size: int = 1
+    levels: Sequence[Any] = ()
+    pool: str | None = None
+    sentinels: Sequence[int] = ()
+
+    @abstractmethod
+    def encode_exactly(self, cells: pd.Series) -> np.ndarray:
+        """Turn n cells into parts ``(size, n)``, without pooling or rounding any of them."""
+
+    def encode(self, cells: pd.Series) -> np.ndarray:
+        """Turn n cells into the parts ``(size, n)`` that the model scores them as."""
+        return self.encode_exactly(cells)
+
+    @abstractmethod
+    def decode(self, parts: np.ndarray) -> pd.Series:
+        """Turn parts ``(size, n)`` into n cells of the column's dtype."""
+
+    def positions(self, cells: pd.Series) -> np.ndarray:
+        """Place n cells on a line ``(n,)``: as numbers, as codes, or as microseconds for times."""
+        return self.encode(cells)[0] / self.unit
+
+    @abstractmethod
+    def describe(self) -> tuple[str, str]:
+        """Give the kind and the support for a summary. A number leaves the latter to its margin."""
+
+    @property
+    def is_categorical(self) -> bool:
+        return self.kind == "category"
+
+    @property
+    def is_continuous(self) -> bool:
+        """Whether it holds numbers that are not rounded."""
+        return False
+
+    @property
+    def is_numeric(self) -> bool:
+        """Whether its values are numbers that float64 holds. Booleans and durations count."""
+        return False
+
+    @property
+    def holds_times(self) -> bool:
+        """Whether its values are times or durations, which are counted in microseconds."""
+        return False
+
+    @property
+    def unit(self) -> int:
+        """The value of the part where the cell is 1, such as 100 for two decimals."""
+        return 1
+
+    @property
+    def pool_code(self) -> int | None:
+        return None if self.pool is None else self.levels.index(self.pool)
+
+    @property
+    def measure(self) -> Measure | None:
+        """How it takes part in arithmetic, if it can."""
+        return None
+
+    @property
+    def hints(self) -> dict[str, Any]:
+        """What it knows of how to read it from a file, as fields of a ``ColumnHint``."""
+        return {"content": "numbers"}

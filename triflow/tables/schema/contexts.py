@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from triflow.tables.margins.column_types import MOST_LOGITS
-from triflow.tables.schema.parts import Part
+from triflow.tables.schema.parts import MOST_LOGITS, Part
 from triflow.tables.schema.schema import Schema
 
 

@@ -7,13 +7,13 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
-from triflow.tables.io import dates
-from triflow.tables.kinds import Category, Kind, Number, Time, as_kind
+from triflow.tables import dtypes
+from triflow.tables.io import dates, text
+from triflow.tables.kinds import MOST_COLUMNS, Category, Kind, Number, Time, as_kind
 from triflow.tables.privacy import headings
 from triflow.tables.privacy.headings import Heading
 from triflow.tables.privacy.people import People
-from triflow.tables.privacy.persons import Persons
-from triflow.tables.schema import dtypes, text
+from triflow.tables.privacy.persons import FEWEST_PERSONS, Persons
 from triflow.tables.schema.categories import MOST_CATEGORIES, fit_categories
 from triflow.tables.schema.columns import Column
 from triflow.tables.schema.integers import are_long, fit_long_integers
@@ -21,7 +21,6 @@ from triflow.tables.schema.numbers import fit_numbers
 from triflow.tables.schema.parts import Part
 from triflow.tables.schema.times import as_digits, fit_times
 
-MOST_COLUMNS = 2000
 IGNORED = "ignored"
 _FREE_TEXT = "an identifier or free text"
 
@@ -108,7 +107,7 @@ def _guess(name: Any, cells: pd.Series, persons: Persons) -> Kind | str:
     once = counts.index[counts == 1]
     prose = len(once) >= 5 and np.mean([len(value) for value in once[:100]]) > 40
     unique = prose or (len(once) > 0.3 * len(cells) and len(once) >= min(10, len(cells)))
-    rare = len(counts) >= 10 and counts.median() < text.FEWEST_PERSONS
+    rare = len(counts) >= 10 and counts.median() < FEWEST_PERSONS
     if (unique or (rare and content != "categorical")) and dates.resembles_dates(distinct):
         raise ValueError(
             f"column {name!r} seems to hold dates, such as {distinct[0]!r}, in a format that is "
@@ -125,7 +124,7 @@ def _guess_numbers(name: Any, cells: pd.Series, persons: Persons) -> Kind | str:
         if len(distinct) >= 0.9 * len(cells) and _numbers_rows(Heading.of(name), distinct):
             return "an identifier"
     # Long numbers that several persons share are codes, and those between them do not exist.
-    repeated = len(distinct) <= len(persons.without_repeats(cells)) / text.FEWEST_PERSONS
+    repeated = len(distinct) <= len(persons.without_repeats(cells)) / FEWEST_PERSONS
     is_code = repeated and types.infer_dtype(cells) == "integer" and are_long(cells)
     return Category() if is_code and len(distinct) <= MOST_CATEGORIES else Number()
 

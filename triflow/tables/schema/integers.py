@@ -1,7 +1,7 @@
 """A column of whole numbers that are too long for float64."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from triflow.tables.kinds import Number
+from triflow.tables.schema.columns import Column
 from triflow.tables.schema.parts import IMPOSSIBLE, Part
 
 _EXACT_BITS = 50  # a part's values stay this short, which leaves room for its tails
@@ -16,7 +17,7 @@ _DIGIT_BITS = 32
 
 
 @dataclass
-class LongIntegerColumn:
+class LongIntegerColumn(Column):
     """A value is ``origin + step * k``, and the parts are the digits of k in base 2^32.
 
     The first digit is signed, and takes all that the others leave. ``cells`` is "number", "decimal"
@@ -28,11 +29,19 @@ class LongIntegerColumn:
     cells: str
     origin: int
     step: int
-    size: int
+    size: int = field()
     low: int
     high: int
 
-    def encode(self, cells: pd.Series) -> np.ndarray:
+    kind = "integer"
+
+    def describe(self) -> tuple[str, str]:
+        return "integer", "too long for float64, and kept exact"
+
+    def positions(self, cells: pd.Series) -> np.ndarray:
+        return cells.astype(object).map(float, na_action="ignore").to_numpy(float, na_value=np.nan)
+
+    def encode_exactly(self, cells: pd.Series) -> np.ndarray:
         parts = np.full((self.size, len(cells)), math.nan)
         for place, cell in zip(np.flatnonzero(cells.notna()), cells.dropna().tolist(), strict=True):
             value = _exact(self.name, cell)

@@ -4,16 +4,19 @@ import dataclasses
 import math
 from dataclasses import dataclass
 from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from pandas.api import types
 
+from triflow.tables.io import text
 from triflow.tables.kinds import Number
-from triflow.tables.margins.grids import coarse_grid, few_enough, without_caps
-from triflow.tables.schema import text
+from triflow.tables.privacy.persons import FEWEST_PERSONS
+from triflow.tables.schema.columns import DURATION, NUMBER, Column, Measure
 from triflow.tables.schema.parts import IMPOSSIBLE, Part
+from triflow.tables.schema.slips import coarse_grid, few_enough, without_caps
 
 _MOST_DECIMALS = 12
 # With this share of rounded values a column is on a grid, which has so many further decimals.
@@ -22,7 +25,7 @@ _FEWEST_FURTHER_DECIMALS, _MOST_FURTHER_DECIMALS = 3, 8
 
 
 @dataclass
-class NumberColumn:
+class NumberColumn(Column):
     """``decimals`` is None if the values are not rounded.
 
     ``spellings`` are common values that miss their rounding by a last bit, as 0.1 + 0.2 does.
@@ -38,7 +41,39 @@ class NumberColumn:
     grid: tuple[int, int] | None = None
     caps: list[float] = dataclasses.field(default_factory=list)
 
-    size = 1
+    kind = "number"
+
+    @property
+    def is_continuous(self) -> bool:
+        return self.decimals is None
+
+    @property
+    def is_numeric(self) -> bool:
+        return True
+
+    @property
+    def holds_times(self) -> bool:
+        return self.dtype.startswith("timedelta")
+
+    @property
+    def unit(self) -> int:
+        return 10 ** (self.decimals or 0)
+
+    @property
+    def measure(self) -> Measure:
+        if self.holds_times:
+            return Measure(DURATION, {0: Fraction(1, self.unit * 10**6)})
+        return Measure(NUMBER, {0: Fraction(1, self.unit)})
+
+    @property
+    def hints(self) -> dict[str, Any]:
+        content = "durations" if self.holds_times else "numbers"
+        return {"content": content, "is_float32": self.dtype.lower() == "float32"}
+
+    def describe(self) -> tuple[str, str]:
+        if self.is_continuous:
+            return "continuous", ""
+        return "rounded" if self.decimals else "integer", ""
 
     def encode(self, cells: pd.Series) -> np.ndarray:
         x, (step, offset) = self.encode_exactly(cells), self.grid or (0, 0)
@@ -158,7 +193,7 @@ def _decimals_if_partly_rounded(
     for decimals, whole in enumerate(written[:-_FEWEST_FURTHER_DECIMALS]):
         rounded = whole & (x != 0)
         share = counts[rounded].sum() / counts[x != 0].sum()
-        if rounded.sum() >= text.FEWEST_PERSONS and share >= _LEAST_ROUNDED_SHARE:
+        if rounded.sum() >= FEWEST_PERSONS and share >= _LEAST_ROUNDED_SHARE:
             finest = min(decimals + _MOST_FURTHER_DECIMALS, len(written) - 1)
             smallest = np.quantile(abs(x[~whole]), 0.01)
             keeps_digits = smallest * 10 ** (finest - _FEWEST_FURTHER_DECIMALS) >= 1

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from triflow.columns.tails import Tails
 
+MOST_LOGITS = 64  # So many categories of a column get a logit each. Rarer ones share a line.
 IMPOSSIBLE = math.inf  # lies outside every support, so it stands for a cell that has no value
 
 

@@ -1,16 +1,22 @@
 """A table's columns together: data frames as parts, and back."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from triflow.tables import dtypes
 from triflow.tables.privacy.made_up import Likeness, Maker
-from triflow.tables.schema import dtypes
-from triflow.tables.schema.columns import Column, from_config, to_config
+from triflow.tables.schema.categories import CategoryColumn
+from triflow.tables.schema.columns import Column
 from triflow.tables.schema.guessing import IGNORED, check_frame
+from triflow.tables.schema.integers import LongIntegerColumn
+from triflow.tables.schema.numbers import NumberColumn
+from triflow.tables.schema.times import TimeColumn
+
+_KINDS = {cls.kind: cls for cls in (NumberColumn, LongIntegerColumn, CategoryColumn, TimeColumn)}
 
 
 class Schema:
@@ -30,6 +36,11 @@ class Schema:
         for column in columns:
             self.parts[column.name] = range(self.size, self.size + column.size)
             self.size += column.size
+
+    def with_columns(self, changed: Mapping[Any, Column]) -> "Schema":
+        """Give a schema in which these columns stand in place of their namesakes."""
+        columns = [*{**self.columns, **changed}.values()]
+        return Schema(columns, self.left_out, self.arrow_types, self.likenesses)
 
     def check_names(self, names: Iterable[Any], option: str) -> list[Any]:
         """Refuse a name that is no modelled column."""
@@ -75,7 +86,10 @@ class Schema:
 
     def to_config(self) -> dict[str, Any]:
         return {
-            "columns": [to_config(column) for column in self.columns.values()],
+            "columns": [
+                {"kind": column.kind, **dataclasses.asdict(column)}
+                for column in self.columns.values()
+            ],
             "left_out": [*self.left_out.items()],
             "arrow_types": [*self.arrow_types.items()],
             "likenesses": [dataclasses.asdict(own) for own in self.likenesses],
@@ -83,6 +97,14 @@ class Schema:
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Schema":
-        columns, arrow_types = map(from_config, config["columns"]), config.get("arrow_types", ())
+        columns, arrow_types = (
+            map(_column_from_config, config["columns"]),
+            config.get("arrow_types", ()),
+        )
         likenesses = [Likeness(**own) for own in config.get("likenesses", ())]
         return cls([*columns], dict(config["left_out"]), dict(arrow_types), likenesses)
+
+
+def _column_from_config(config: dict[str, Any]) -> Column:
+    fields = dict(config)
+    return _KINDS[fields.pop("kind")](**fields)

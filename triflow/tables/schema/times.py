@@ -16,8 +16,9 @@ from pandas.api import types
 
 from triflow.tables.io import dates
 from triflow.tables.kinds import Time
+from triflow.tables.privacy.persons import FEWEST_PERSONS
+from triflow.tables.schema.columns import Column, Measure
 from triflow.tables.schema.parts import IMPOSSIBLE, Part
-from triflow.tables.schema.text import FEWEST_PERSONS
 
 DAY = 86_400 * 10**6
 _YEAR = 365 * DAY
@@ -47,7 +48,7 @@ class Clocks(NamedTuple):
 
 
 @dataclass
-class TimeColumn:
+class TimeColumn(Column):
     """Times on the wall clock of their zone, to the microsecond.
 
     Attributes:
@@ -72,7 +73,44 @@ class TimeColumn:
     sentinels: list[int] = field(default_factory=list)
     last_year: int | None = None
 
+    kind = "time"
+
     @property
+    def holds_times(self) -> bool:
+        return True
+
+    @property
+    def calendar_parts(self) -> slice:
+        """Where the period, the day and the time of day are among its parts."""
+        return slice(1, 4) if self.sentinels else slice(0, 3)
+
+    @property
+    def measure(self) -> Measure | None:
+        if self.zones:
+            return None
+        lengths, origin = self.lengths()
+        clock = self.is_monthly, self.zone, self.cells == "time"
+        return Measure(clock, dict(enumerate(lengths, self.calendar_parts.start)), origin)
+
+    @property
+    def hints(self) -> dict[str, Any]:
+        # The column itself reads dates such as 20240131, which may have zeros for none.
+        hints: dict[str, Any] = {"content": None if dates.is_compact(self.cells) else "dates"}
+        if "%" in self.cells:
+            hints |= {"date_format": self.cells, "last_year": self.last_year}
+        return hints
+
+    def describe(self) -> tuple[str, str]:
+        zones = [self.zone] if self.zone else self.zones
+        support = ", ".join([f"by {self.calendar}", *zones[:5]])
+        for day in np.array(self.sentinels, "datetime64[us]").astype("datetime64[D]"):
+            support += f"; or {day}"
+        return "time", support
+
+    def positions(self, cells: pd.Series) -> np.ndarray:
+        return (self.wall_clock(cells) - np.datetime64(0, "us")) / np.timedelta64(1, "us")
+
+    @functools.cached_property
     def size(self) -> int:
         return bool(self.sentinels) + 3 + bool(self.zones)
 
@@ -107,7 +145,7 @@ class TimeColumn:
             return self._read_written(cells)
         return _read_objects(self.name, cells)
 
-    def encode(self, cells: pd.Series) -> np.ndarray:
+    def encode_exactly(self, cells: pd.Series) -> np.ndarray:
         clocks = self.read(cells)
         parts = self.parted(self._in_own_zone(clocks))
         if not self.zones:
