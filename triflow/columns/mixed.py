@@ -15,7 +15,7 @@ from triflow.columns.laws import Law
 from triflow.columns.outcomes import BODY, FIRST_CATEGORY, MISSING, CutLaw, DiscreteLaw, MixedLaw
 from triflow.columns.relations import Case, Cases, Relations
 from triflow.columns.segments import Cells, Segments
-from triflow.columns.types import ColumnType
+from triflow.columns.types import ColumnType, Positions
 from triflow.conditioners import Features, describe
 from triflow.supports import Real, Support
 
@@ -113,6 +113,79 @@ class Mixed(ColumnType):
             return 0.0, 0.0
         step = float(self.segments.steps[several].min()) if several.any() else 1.0
         return step, float(self.segments.first[len(several) // 2])
+
+    has_density = False
+    least_spread = 0.01
+
+    @property
+    def reads(self) -> frozenset[int]:
+        return frozenset(self.relations.sources if self.relations else ())
+
+    @property
+    def outcome_shares(self) -> list[float]:
+        return self.shares
+
+    @property
+    def solver(self) -> Any:  # TRANSITIONAL
+        if not self.relations:
+            return None
+        try:
+            from triflow.tables.rules.solving import Solver
+        except ImportError:
+            return None
+        return Solver
+
+    def has_mass(self, values: Tensor) -> Tensor:
+        if self.grid[0] or self.has_base:
+            return torch.full_like(values, self.grid[0] > 0, dtype=torch.bool)
+        outcomes, cells = self.encode(values.double().flatten())
+        return ((outcomes != BODY) | (cells.upper > cells.lower)).view(values.shape)
+
+    def listed_values(self) -> Tensor | None:
+        if self.is_derived:
+            return None
+        if self.categories:
+            return torch.arange(self.ends[1] + 1, dtype=torch.float64)
+        margin = self.segments
+        if not margin or not margin.discrete.all() or margin.cells.sum() > 64:
+            return None
+        parts = zip(margin.first, margin.steps, margin.cells, strict=True)
+        return torch.cat([a + step * torch.arange(n, dtype=torch.float64) for a, step, n in parts])
+
+    def centre(self, draws: Tensor) -> Tensor:
+        if self.categories or not self.segments:
+            return draws.nan_to_num(math.inf).mode(0).values.nan_to_num(posinf=math.nan)
+        ordered, mean = draws.sort(0).values, super().centre(draws)
+        if not self.is_derived:
+            mean = self.segments.rounded(mean)
+            draws = torch.stack(self.segments.snap(mean, mean))
+        nearest = draws.gather(0, (draws - mean).abs().nan_to_num(math.inf).argmin(0)[None])[0]
+        return nearest.where(~ordered[len(ordered) // 2].isnan(), math.nan)
+
+    def squared_gaps(self, draws: Tensor, centre: Tensor) -> Tensor:
+        return (
+            4.0 * ~same(draws, centre) if self.categories else super().squared_gaps(draws, centre)
+        )
+
+    @property
+    def tail_shares(self) -> Any:
+        return self.segments.tail_shares if self.segments else None
+
+    @property
+    def observed_outcomes(self) -> int:
+        return FIRST_CATEGORY + self.categories
+
+    def needs_missing_key(self, cases: Cases, x: np.ndarray) -> np.ndarray:
+        return self.needs_a_hole(cases, x)
+
+    def starting_levels(self, positions: Positions, uniform: Tensor) -> tuple[Tensor, Tensor]:
+        ndtr, ndtri = torch.special.ndtr, torch.special.ndtri
+        levels = ndtri(torch.lerp(ndtr(positions.lower), ndtr(positions.upper), uniform))
+        weights = (positions.in_body & positions.free).to(levels)
+        if self.segments:
+            spikes = self.segments.encode(levels.new_tensor(self.heaps)).level
+            weights = weights * (1 - HEAP_SHARE * torch.isin(positions.level, spikes))
+        return levels.clamp(-6, 6), weights
 
     def encode(self, x: Tensor) -> tuple[Tensor, Cells]:
         """Each value's outcome and cell. The cell is a dummy unless the outcome is the body."""

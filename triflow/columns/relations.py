@@ -6,6 +6,7 @@ one that is not known, and says nothing.
 
 import math
 from dataclasses import dataclass, field, fields
+from fractions import Fraction
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -29,6 +30,21 @@ class Form(NamedTuple):
     divisor: float = 1.0
     step: float = 0.0
     skip_missing: bool = False
+
+    @classmethod
+    def of(cls, linear: Any, step: float = 0.0, skip_missing: bool = False) -> "Form":
+        scale = linear.scale if linear.terms else Fraction(linear.constant.denominator)
+        scale *= scale.denominator  # so that the divisor is whole too
+        factors = [float(factor * scale) for factor in linear.terms.values()]
+        constant = float(linear.constant * scale)
+        return cls([*linear.terms], factors, constant, float(scale), step, skip_missing)
+
+    @property
+    def linear(self) -> Any:
+        from triflow.tables.rules.linear import Linear  # TRANSITIONAL
+
+        terms = dict(zip(self.columns, map(Fraction, self.factors), strict=True))
+        return Linear(terms, Fraction(self.constant)) * (1 / Fraction(self.divisor))
 
     def __call__(self, x: Tensor) -> Tensor:
         total = torch.full_like(x[0], self.constant)
@@ -150,6 +166,14 @@ class Relations:
     @cached_property
     def shifted(self) -> list[Cases]:
         return [own for own in self.cases if any(case.shift for case in own.cases)]
+
+    @property
+    def has_base(self) -> bool:
+        return bool(self.base or self.shifted)
+
+    @property
+    def is_derived(self) -> bool:
+        return self.has_base or bool(self.formula)
 
     @cached_property
     def has_range(self) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,16 @@ from triflow.cdfs.bernstein import CUBE_WIDTH
 from triflow.columns.laws import CircleLaw, FixedLaw, Law, LineLaw
 from triflow.conditioners import Features, bound, describe, waves
 from triflow.supports import Interval, Periodic, Real, Support
+
+
+class Positions(NamedTuple):
+    level: Tensor
+    lower: Tensor
+    upper: Tensor
+    outcome: Tensor
+    in_body: Tensor
+    free: Tensor
+    allowed: Tensor
 
 
 @dataclass(frozen=True)
@@ -38,6 +48,48 @@ class ColumnType:
     @property
     def missing_share(self) -> float:
         return 0.0
+
+    has_density: ClassVar[bool] = True
+    least_spread: ClassVar[float] = 0.0
+    solver: ClassVar[Any] = None
+
+    @property
+    def reads(self) -> frozenset[int]:
+        return frozenset()
+
+    @property
+    def grid(self) -> tuple[float, float]:
+        return 0.0, 0.0
+
+    @property
+    def outcome_shares(self) -> list[float]:
+        return []
+
+    def has_mass(self, values: Tensor) -> Tensor:
+        return torch.zeros_like(values, dtype=torch.bool)
+
+    def listed_values(self) -> Tensor | None:
+        return None
+
+    def centre(self, draws: Tensor) -> Tensor:
+        ordered = draws.sort(0).values
+        return draws.minimum(ordered[-2].nan_to_num(math.inf)).maximum(ordered[1]).nanmean(0)
+
+    def squared_gaps(self, draws: Tensor, centre: Tensor) -> Tensor:
+        gaps = (draws - centre).square()
+        gaps = gaps / gaps.nanmean(0).clamp(min=1e-300)
+        return gaps.nan_to_num(0) + 4 * (draws.isnan() != centre.isnan())
+
+    @property
+    def tail_shares(self) -> Any:
+        return None
+
+    @property
+    def observed_outcomes(self) -> int:
+        return 0
+
+    def starting_levels(self, positions: "Positions", uniform: Tensor) -> tuple[Tensor, Tensor]:
+        return positions.level, torch.ones_like(positions.level)
 
     def to_line(self, x: Tensor, insets: Tensor) -> tuple[Tensor, Tensor]:
         """The first step of the margin, and its log-slope.
@@ -110,6 +162,10 @@ class Angle(ColumnType):
     def describe(self, bounded: Tensor, residual: Tensor, frequencies: int, x: Tensor) -> Tensor:
         circle = 2**0.5 * torch.stack([residual.cos(), residual.sin()], dim=-2)
         return torch.cat([circle, *waves(residual, frequencies)], dim=-2)
+
+    def centre(self, draws: Tensor) -> Tensor:
+        angles = self.support.to_line(draws)[0]
+        return self.from_line(angles.sin().mean(0).atan2(angles.cos().mean(0)))
 
     def law(self, cdf: CDF) -> Law:
         return CircleLaw()

@@ -1,14 +1,8 @@
-"""Run a function of rows over any batch shape, a bounded number of rows at a time."""
+"""How many rows go through a flow at a time."""
 
-import math
-from collections.abc import Callable
-
-import torch
-from torch import Tensor
-
+from triflow.chunks import map_rows as map_rows  # TRANSITIONAL
 from triflow.flow.coordinates import Coordinates
 from triflow.flow.layers import Layers
-from triflow.modes import full_precision
 
 
 def scoring_chunk(layers: Layers, stages: int) -> int:
@@ -24,40 +18,3 @@ def sampling_chunk(coordinates: Coordinates) -> int:
     if not coordinates.wiring.dense:  # a sparse layer reads few of them, so they need not be cached
         rows, numbers = rows // 8, 8 * numbers
     return min(max(numbers // coordinates.wiring.starts[-1] // 256, 4) * 256, rows)
-
-
-@full_precision()
-def map_rows(
-    function: Callable[..., Tensor],
-    batch: tuple[int, ...],
-    inputs: tuple[Tensor, ...],
-    chunk: int,
-) -> Tensor:
-    """Apply ``function`` to chunks ``(n, width)`` of inputs that broadcast to ``batch``."""
-    total = math.prod(batch)
-    inputs = tuple(tensor.expand(*batch, tensor.shape[-1]) for tensor in inputs)
-    if torch.compiler.is_compiling() or total <= chunk:
-        result = function(*(tensor.reshape(total, tensor.shape[-1]) for tensor in inputs))
-        return result.contiguous().view((*batch, *result.shape[1:]))
-
-    pieces = (
-        function(*(_rows(tensor, start, min(start + chunk, total)) for tensor in inputs))
-        for start in range(0, total, chunk)
-    )
-    first = next(pieces)
-    if first.requires_grad:
-        result = torch.cat([first, *pieces])
-    else:
-        result = first.new_empty(total, *first.shape[1:])
-        result[:chunk] = first
-        for place, piece in zip(result[chunk:].split(chunk), pieces, strict=True):
-            place.copy_(piece)
-    return result.view((*batch, *result.shape[1:]))
-
-
-def _rows(tensor: Tensor, start: int, stop: int) -> Tensor:
-    """Rows of the flattened batch, without copying the whole of a broadcast tensor."""
-    if tensor.ndim == 2 or tensor.numel() == 0 or tensor.is_contiguous():
-        return tensor.flatten(0, -2)[start:stop]
-    flat = torch.arange(start, stop, device=tensor.device)
-    return tensor[torch.unravel_index(flat, tensor.shape[:-1])]

@@ -88,6 +88,16 @@ class ColumnLaw:
         values = self.quantile(log_odds_between(*ends, log_odds).nan_to_num(0)).clamp(least, most)
         return values, log_mass_between(*ends) + self.log_present
 
+    @property
+    def free(self) -> Tensor:
+        return self.open
+
+    def quantile_cell(self, log_odds: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        values = self.quantile(log_odds)
+        if not self.type.stepped:
+            return values, log_odds, log_odds
+        return values, self.log_odds(values, False), self.log_odds(values, True)
+
     def _laws(self) -> tuple[Conditionals, Tensor]:
         laws = self.layers.conditionals(self.outputs, [self.stage], self.anchors)
         if not isinstance(laws, Outcomes):

@@ -145,3 +145,15 @@ def _fields(value: Any) -> dict[str, Any]:
 
 def _build(kinds: dict[str, Any], entry: dict[str, Any]) -> Any:
     return kinds[entry["kind"]](**{name: v for name, v in entry.items() if name != "kind"})
+
+
+def to_config(flow: Any) -> dict[str, Any]:  # TRANSITIONAL bodies
+    return flow.to_config()
+
+
+def arguments_of(flow: Any) -> dict[str, Any]:
+    return flow.arguments()
+
+
+def blueprint(flow: Any) -> object:
+    return flow.blueprint()

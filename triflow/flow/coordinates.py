@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from triflow import modes
-from triflow.columns import ColumnType, Continuous, Margins, Mixed
+from triflow.columns import ColumnType, Continuous, Margins, Mixed, Positions
 from triflow.columns.laws import LOGITS
 from triflow.conditioners import Wiring
 from triflow.storage import upgrade_margins
@@ -40,6 +40,17 @@ class Levels(NamedTuple):
     levels: Tensor
     log_sizes: Tensor
     cells: dict[int, tuple[Tensor, Tensor]]
+
+    def positions(self, stage: int) -> Positions:
+        level = self.levels[stage - len(self.log_sizes)]
+        true = torch.ones_like(level, dtype=torch.bool)
+        if stage not in self.cells:
+            return Positions(level, level, level, true.long(), true, true, true[None][:0])
+        points, terms = self.cells[stage]
+        lower, upper, _, outcome = points.T
+        return Positions(
+            level, lower, upper, outcome.long(), outcome == 1, terms[0] > 0, terms[4:] == 0
+        )
 
 
 class Coordinates(nn.Module):
@@ -127,6 +138,27 @@ class Coordinates(nn.Module):
         own = torch.cat([torch.stack([prediction + spread * start[0], spread]), terms.to(spread)])
         own[LOGITS:] += start[1:]
         return pad(own, [0, 0, 0, LOGITS + self.outcomes - len(own)]).T
+
+    @property
+    def columns(self) -> tuple[ColumnType, ...]:
+        return self.types[self.context :]
+
+    def effects_of(self, stage: int) -> Tensor:
+        _, count, rows = self.blocks.get(stage, (0, 0, slice(0)))
+        return self.effects[rows, : 1 + count]
+
+    def locations(self, x: Tensor, context: Tensor) -> Tensor:
+        levels, _, cells = self.levels(x, context)
+        if not cells:
+            return self.predict(self.bounded(levels))[self.context :]
+        _, inputs, predictions = self.whiten(levels, x.T)
+        located = predictions[self.context :].clone()
+        for stage, (_, terms) in cells.items():
+            located[stage] = self.anchor(stage, inputs, located[stage], terms)[:, 0]
+        return located
+
+    def inputs(self, x: Tensor, context: Tensor) -> Tensor:
+        return self.whiten(self.levels(x, context).levels, x.T)[1]
 
     def causes_of(self, stage: int, inputs: Tensor) -> Tensor:
         row, count, _ = self.blocks[stage]

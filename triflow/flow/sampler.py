@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -15,7 +15,6 @@ from triflow.columns.outcomes import BODY, Outcomes
 from triflow.flow import fused
 from triflow.flow.coordinates import Coordinates
 from triflow.flow.layers import Layers
-from triflow.inference.evidence import Known
 
 _STAGES_AT_ONCE = 32
 
@@ -40,7 +39,7 @@ def complete(
     context: Tensor,
     noise: Noise,
     inverted: Sequence[bool],
-    known: Known | None = None,
+    known: Any = None,
     scored: bool = False,
 ) -> Drawn:
     """Draw the free cells of as many leading stages as ``inverted`` has entries.

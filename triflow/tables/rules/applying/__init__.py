@@ -1,0 +1,1 @@
+"""Rules as they act on a flow's columns."""
