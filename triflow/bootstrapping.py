@@ -80,7 +80,8 @@ def bootstrap(
     def refit(weights: np.ndarray, seed: int) -> Any:
         own = {"distributed": False} | options
         own |= {name: copy.deepcopy(own[name]) for name in {"embedding"} & {*own}}
-        with drawn_tails(seed):
+        own["tail_rng"] = np.random.default_rng(seed)
+        with drawn_tails(seed):  # TRANSITIONAL
             return fit(x, weights=weights, seed=seed, progress=False, **own)
 
     def models() -> Iterator[Any]:

@@ -13,7 +13,6 @@ from triflow.checks import Data
 from triflow.columns import Continuous
 from triflow.columns.tails import Tails
 from triflow.conditioners import Architecture, count_weights
-from triflow.files import FilePath
 from triflow.flow import TriangularFlow
 from triflow.flow.calibration.start import calibrate
 from triflow.flow.config import DeclaredTails, Supports, resolve_tails
@@ -22,26 +21,21 @@ from triflow.flow.parts import copy_leading
 from triflow.history import History
 from triflow.modes import training_mode
 from triflow.rows import RowSource
-from triflow.training.checkpoints import Checkpoint
 from triflow.training.embedding import Items, embed
-from triflow.training.recipe import EMBEDDING_BATCH, LEARNING_RATE
-from triflow.training.run import Callback, Run, Settings
-from triflow.training.schedules import Schedule, Stages, phases_of
-from triflow.training.split import Split
+from triflow.training.options import Options, plan, takes_options
+from triflow.training.recipe import EMBEDDING_BATCH
+from triflow.training.run import Run, check_memory
+from triflow.training.split import Split, split_rows
 from triflow.training.structure import Dependence, find_structure, is_auto
-from triflow.training.validation import Penalty
 
 
 @training_mode()
-@checks.takes_options_of(Settings)
+@takes_options("objective", "seed", "progress")
 def fit(
     x: Data,
     context: Data | None = None,
     validation: Data | None = None,
     weights: Data | None = None,
-    objective: str = "adversarial",
-    seed: int | torch.Generator | None = 0,
-    progress: bool = True,
     *,
     groups: Any = None,
     supports: Supports = None,
@@ -71,9 +65,9 @@ def fit(
         >>> flow.sample(1000).shape
         torch.Size([1000, 2])
     """
-    settings = Settings(objective, seed, progress, **options)
+    settings = Options(**options)
     device = checks.check_device(device or (x.device if isinstance(x, torch.Tensor) else "cpu"))
-    generator, items = checks.as_generator(seed), None
+    generator, items = checks.as_generator(settings.seed), None
     x, validation, groups = _take_groups(x, validation, groups)
     rows = RowSource.checked(x, context if embedding is None else None, weights).grouped(groups)
     if embedding is not None:
@@ -81,7 +75,7 @@ def fit(
         items = Items(embedding, rows, context, validation, device, generator)
         rows, frequencies = items.split.training, frequencies or 0
     features, slots, names = rows.widths[0], sum(rows.widths), rows.names[0]
-    settings = settings.with_indices(names)
+    settings = _with_indices(settings, names)
     if isinstance(supports, Mapping):
         supports = checks.keyed(supports, "supports", names)
     order, parents = (
@@ -91,8 +85,11 @@ def fit(
     if parents is None:  # before the weights are drawn, which would take a while
         architecture = Architecture.for_columns(slots, hidden_features, frequencies)
         inputs = slots * len(Continuous().features(architecture.frequencies).sizes)
-        settings.check_memory(
-            range(features), count_weights(inputs, architecture.hidden_features, 0), device
+        check_memory(
+            plan(settings, range(features), 1),
+            features,
+            count_weights(inputs, architecture.hidden_features, 0),
+            device,
         )
     sources = items.split if items else _split(rows, validation, settings, generator)
     flow = TriangularFlow(
@@ -114,27 +111,16 @@ def fit(
 
 
 @training_mode()
-@checks.takes_options_of()
+@takes_options("objective", "seed", "progress")
 def train(
     flow: TriangularFlow,
     x: Data,
     context: Data | None = None,
     validation: Data | None = None,
     weights: Data | None = None,
-    objective: str = "adversarial",
-    seed: int | torch.Generator | None = 0,
-    progress: bool = True,
     *,
     groups: Any = None,
-    schedule: Schedule = "batched",
-    steps: int | None = None,
-    batch_size: int | None = None,
-    learning_rate: float = LEARNING_RATE,
-    penalty: Penalty | None = None,
-    callbacks: Sequence[Callback] = (),
-    checkpoint: Checkpoint | FilePath | None = None,
-    distributed: bool = True,
-    critics: int | None = None,
+    **options: Any,
 ) -> History:
     """Train a flow in place, and leave each layer at its best state on the validation rows.
 
@@ -149,51 +135,22 @@ def train(
             ``(rows, context)``. By default none with a committee, and else 15% of ``x``, or 10%
             from 5,000 rows on.
         weights: Row weights ``(n,)``. Only their ratios matter.
-        objective: ``"adversarial"``, ``"likelihood"``, or ``"hybrid"`` for their sum.
-        seed: Makes the run repeatable. None takes a seed from torch's global generator.
-        progress: Whether to show a progress bar on standard error.
         groups: A label for each row, or the name of the column of ``x`` that has them and is then
             not modelled. Rows with one label, such as a patient's visits, are held out together.
-        schedule: ``"batched"`` trains all stages at once, ``"sequential"`` one after another,
-            and a ``Stages`` as it says. ``"joint"`` or a ``Joint`` plays the game on whole rows.
-            A list runs in turn.
-        steps: The most steps that a stage takes. By default it grows with the rows.
-        batch_size: The rows in a step. By default 256, and more for very long tables.
-        learning_rate: Adam's largest step size.
-        penalty: A function of the flow and a ``torch.Generator``, added to the generator's loss.
-        callbacks: Functions that get a ``Progress`` after each check. True from one ends the run.
-        checkpoint: A file that the run saves itself to, and that the same call goes on from.
-        distributed: Whether the ranks share the stages, under ``torchrun``.
-        critics: The size of each stage's committee in the adversarial stage games. By default 5
-            or 8 for few rows, and else 1.
     """
     _check_flow(flow)
-    settings = Settings(
-        objective,
-        seed,
-        progress,
-        schedule,
-        steps,
-        batch_size,
-        learning_rate,
-        penalty,
-        callbacks,
-        checkpoint,
-        distributed,
-        critics,
-    )
     x, validation, groups = _take_groups(x, validation, groups)
     context, validation = embed(flow, context, validation)
     rows = RowSource.checked(x, context, weights, (flow.features, flow.context), flow.all_names)
     rows = rows.grouped(groups)
-    settings = settings.with_indices(rows.names[0])
-    generator = checks.as_generator(seed)
+    settings = _with_indices(Options(**options), rows.names[0])
+    generator = checks.as_generator(settings.seed)
     sources = _split(rows, validation, settings, generator)
     return train_on(flow, sources, settings, generator)
 
 
 @training_mode()
-@checks.takes_options_of(Settings)
+@takes_options()
 def grow(
     flow: TriangularFlow,
     x: Data,
@@ -237,14 +194,13 @@ def grow(
     if flow.names and not rows.names[0]:  # an array's new columns are named by their indices
         names = checks.check_names([*flow.names, *new], "x", flow.features + len(new))
         rows = replace(rows, names=(names, rows.names[1]))
-    settings = Settings(**options).with_indices(rows.names[0])
+    settings = _with_indices(Options(**options), rows.names[0])
     parents = checks.with_indices(parents, "parents", rows.names[0])
     if not new:
         raise ValueError(
             f"x must have the flow's {flow.features} columns and then new ones, but it has "
             f"{rows.widths[0]}"
         )
-    settings = for_new_columns(settings, range(new.stop), flow.features, len(rows))
     generator = checks.as_generator(settings.seed)
     sources = _split(rows, validation, settings, generator)
     if is_auto(parents):
@@ -252,41 +208,34 @@ def grow(
         parents = {column: found[column] for column in new}
     grown = widened(flow, len(new), rows.names[0], supports, parents, generator)
     declared = resolve_tails(tails, new.stop, rows.names[0])
-    train_on(grown, sources, settings, generator, declared, kept=flow)
+    train_on(grown, sources, settings, generator, declared, frozen=flow)
     grown.embedding = copy.deepcopy(flow.embedding)
     return grown
 
 
-def for_new_columns(settings: Settings, labels: Sequence[Any], kept: int, rows: int) -> Settings:
-    """The settings of a run that leaves the first ``kept`` stages alone."""
-    phases = [
-        replace(phase, columns=labels[kept:])
-        if isinstance(phase, Stages) and phase.columns is None
-        else phase
-        for phase in phases_of(settings.schedule)
-    ]
-    settings = replace(settings, schedule=phases)
-    if any(task.stages[0] < kept for task in settings.plan(labels, rows)):
-        raise ValueError("grow trains only new columns; call train on its result for the others")
+def for_new_columns(settings: Options, *_: Any) -> Options:  # TRANSITIONAL
     return settings
+
+
+def _with_indices(options: Options, names: checks.Names) -> Options:
+    return options.map_columns(lambda columns: checks.with_indices(columns, "Stages", names))
 
 
 def train_on(
     flow: TriangularFlow,
     rows: Split,
-    settings: Settings,
+    options: Options,
     generator: torch.Generator,
     tails: Mapping[int, Tails] | None = None,
-    kept: TriangularFlow | None = None,
+    frozen: TriangularFlow | None = None,
     labels: Sequence[Any] | None = None,
 ) -> History:
-    """Calibrate a new flow on the training rows, with ``kept`` as its first columns, and train."""
-    settings.check_memory(
-        labels or flow.order,
-        sum(p[0].numel() for p in flow.layers.parameters()),
-        flow.device,
-        rows.folds.critics,
+    """Calibrate a new flow on the training rows, with ``frozen`` as its first columns; train it."""
+    tasks = plan(
+        options, labels or flow.order, len(rows.training), frozen.features if frozen else 0
     )
+    weights = sum(p[0].numel() for p in flow.layers.parameters())
+    check_memory(tasks, flow.features, weights, flow.device, rows.folds.critics)
     for source in filter(None, rows[:2]):
         source.check_within(flow.supports)
     if flow.layers.is_untrained and not flow.coordinates.calibrated:
@@ -295,19 +244,20 @@ def train_on(
             flow.layers,
             rows.training.sample(),
             tails or {},
-            kept.coordinates if kept else None,
+            frozen.coordinates if frozen else None,
             rows.training.sample_groups(),
+            options.tail_rng,
         )
-    if kept:
-        copy_leading(kept.layers, flow.layers)
+    if frozen:
+        copy_leading(frozen.layers, flow.layers)
     flow.names, flow.context_names = rows.training.names
-    return Run(flow, rows, settings, checks.draw_seed(generator), labels).complete()
+    return Run(flow, rows, options, tasks, checks.draw_seed(generator), labels).complete()
 
 
 def _train_with(
     items: Items,
     flow: TriangularFlow,
-    settings: Settings,
+    settings: Options,
     generator: torch.Generator,
     tails: Mapping[int, Tails],
 ) -> None:
@@ -316,13 +266,14 @@ def _train_with(
         train_on(flow, items.embedded(), settings, generator, tails)
         flow.embedding = items.embedding
         return
-    items.prepare(flow, tails)
+    items.prepare(flow, tails, settings.tail_rng)
     flow.names, seed = items.split.training.names[0], checks.draw_seed(generator)
     settings = replace(settings, batch_size=settings.batch_size or EMBEDDING_BATCH)
     # A user's network may draw from the global generator, as dropout does.
     with torch.random.fork_rng([flow.device] if flow.device.type == "cuda" else []):
         torch.manual_seed(seed)
-        Run(flow, items.split, settings, seed, items=items).complete()
+        tasks = plan(settings, flow.order, len(items.split.training))
+        Run(flow, items.split, settings, tasks, seed, items=items).complete()
 
 
 def _check_flow(flow: TriangularFlow) -> None:
@@ -350,8 +301,8 @@ def _take_groups(x: Data, validation: Any, groups: Any) -> tuple[Data, Any, Any]
 def _split(
     rows: RowSource,
     validation: Data | None,
-    settings: Settings,
+    settings: Options,
     generator: torch.Generator,
 ) -> Split:
     rows.check_learnable()
-    return settings.split(rows, validation, generator)
+    return split_rows(rows, validation, settings, generator)

@@ -58,14 +58,14 @@ class Items:
         training, held_out = (replace(own, context=numbers) for own in parts)
         self.split = Split(training, held_out, Folds.none(len(training)))
 
-    def prepare(self, flow: TriangularFlow, tails: Mapping[int, Tails]) -> None:
+    def prepare(self, flow: TriangularFlow, tails: Mapping[int, Tails], tail_rng: Any) -> None:
         """Calibrate the flow, with coordinates that leave its context as it comes."""
         self.split.training.check_within(flow.supports)
         sample, coordinates = self.split.training.sample(), flow.coordinates
         fresh = copy.deepcopy(coordinates.context_margins.state_dict())
         blank = sample._replace(context=0 * sample.context)
         groups = self.split.training.sample_groups()
-        calibrate(coordinates, flow.layers, blank, tails, groups=groups)
+        calibrate(coordinates, flow.layers, blank, tails, groups=groups, tail_rng=tail_rng)
         coordinates.context_margins.load_state_dict(fresh)
         coordinates.regression[:, : flow.context], coordinates.spread[: flow.context] = 0, 1
         flow.embedding = self.embedding

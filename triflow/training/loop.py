@@ -41,7 +41,7 @@ class Block:
         self.task, self.feed, self.penalty, self.seed, self.step = task, feed, penalty, seed, 0
         self.draws = torch.Generator().manual_seed(derive_seed(seed))
         self.noise = torch.Generator(flow.device).manual_seed(derive_seed(seed) + 1)
-        self.lineup = lineup = Lineup(flow, task, bool(task.game or penalty or tying))
+        self.lineup = lineup = Lineup(flow, task, bool(task.joint or penalty or tying))
         self.active = list(range(len(lineup.stages)))  # the places that still train
         self.flow, self.best = flow, BestStates(lineup)
         # A restart must beat the layers as they were.
@@ -107,8 +107,8 @@ class Block:
         setting = Setting(self.flow, self.lineup, feed, task, self.seed, self.draws, self.noise)
         if tying:
             return tying(setting)
-        if task.game:
-            return JointObjective(setting, task.game)
+        if task.joint:
+            return JointObjective(setting, task.joint)
         if task.objective == "adversarial" and feed.folds.critics > 1:
             return Committee(setting)
         return Likelihood(setting) if task.objective == "likelihood" else Duels(setting)

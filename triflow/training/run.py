@@ -3,9 +3,8 @@
 import copy
 import dataclasses
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,8 +12,6 @@ import torch
 from tqdm.auto import tqdm
 
 from triflow import checks, memory, native
-from triflow.checks import Data
-from triflow.files import FilePath
 from triflow.flow import TriangularFlow
 from triflow.flow.calibration.matching import match_tails
 from triflow.history import History, StageHistory
@@ -25,10 +22,10 @@ from triflow.training.embedding import Items
 from triflow.training.feed import Feed, derive_seed
 from triflow.training.loop import Block
 from triflow.training.optimizer import Average
-from triflow.training.schedules import Schedule, Stages, Task, phases_of, plan
-from triflow.training.split import Split, split
+from triflow.training.options import Options, Task
+from triflow.training.split import Split, split_rows
 from triflow.training.team import RankLostError, Team, team_size
-from triflow.training.validation import Penalty, mean_scores
+from triflow.training.validation import mean_scores
 
 _MANY_STEPS = 1000  # of all stages together; from here on the slow path is worth a word
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
@@ -52,104 +49,22 @@ class Progress(NamedTuple):
     finished: tuple[Any, ...]
 
 
-Callback = Callable[[Progress], object]
+class Settings(Options):  # TRANSITIONAL
+    def split(self, rows: RowSource, validation: Any, generator: torch.Generator) -> Split:
+        return split_rows(rows, validation, self, generator)
 
 
-@dataclass(frozen=True)
-class Settings:
-    """The options of a run; ``train`` describes them."""
-
-    objective: str = "adversarial"
-    seed: int | torch.Generator | None = 0
-    progress: bool = True
-    schedule: Schedule = "batched"
-    steps: int | None = None
-    batch_size: int | None = None
-    learning_rate: float = recipe.LEARNING_RATE
-    penalty: Penalty | None = None
-    callbacks: Sequence[Callback] = ()
-    checkpoint: Checkpoint | FilePath | None = None
-    distributed: bool = True
-    critics: int | None = None
-
-    def __post_init__(self) -> None:
-        if self.penalty is not None and not callable(self.penalty):
-            raise TypeError(
-                f"penalty must be a function of the flow and a generator: {self.penalty!r}"
-            )
-        if not isinstance(self.callbacks, Sequence) or not all(map(callable, self.callbacks)):
-            raise TypeError(f"callbacks must be a list of functions, not {self.callbacks!r}")
-        if self.critics is not None:
-            checks.check_count(self.critics, "critics", 1, 100)
-        if self.seed is None and (self.checkpoint is not None or self.shared):
-            raise ValueError("a run that resumes, or that ranks share, needs a seed, not None")
-
-    @property
-    def shared(self) -> bool:
-        return self.distributed and team_size() > 1
-
-    def with_indices(self, names: checks.Names) -> "Settings":
-        """The same, with an index for each column that the schedule names."""
-        phases = [
-            dataclasses.replace(phase, columns=checks.with_indices(phase.columns, "Stages", names))
-            if isinstance(phase, Stages)
-            else phase
-            for phase in phases_of(self.schedule)
-        ]
-        return dataclasses.replace(self, schedule=phases)
-
-    def plan(self, order: Sequence[Any], rows: int) -> list[Task]:
-        """The blocks of the run."""
-        options = Stages(
-            objective=self.objective,
-            steps=self.steps,
-            batch_size=self.batch_size,
-            learning_rate=self.learning_rate,
-        )
-        tasks = plan(self.schedule, options, order, rows)
-        if self.penalty and any(len(task.stages) < len(order) for task in tasks):
-            raise ValueError(
-                "a penalty ties all stages together, so they cannot be 'sequential', or in blocks"
-            )
-        if self.shared and (self.penalty or any(task.game for task in tasks)):
-            raise ValueError(
-                "ranks can share only independent stages, and a joint game, generated prefixes or "
-                "a penalty tie them together; pass distributed=False"
-            )
-        return tasks
-
-    def split(
-        self,
-        rows: RowSource,
-        validation: Data | RowSource | None,
-        generator: torch.Generator,
-    ) -> Split:
-        """Rows are held out unless every phase has a committee, whose folds do that work."""
-        phases = phases_of(self.schedule)
-        games = [
-            phase
-            for phase in phases
-            if isinstance(phase, Stages)
-            and phase.prefixes == "real"
-            and (phase.objective or self.objective) == "adversarial"
-        ]
-        critics = self.critics or recipe.default_critics(len(rows), rows.widths[0])
-        critics = critics if games and not self.penalty else 1
-        # A restart is held against the old layer, which has seen the folds.
-        folds_suffice = len(games) == len(phases) and not any(phase.restart for phase in games)
-        return split(rows, validation, generator, critics, folds_suffice)
-
-    def check_memory(
-        self, labels: Sequence[Any], weights: int, device: torch.device, critics: int = 1
-    ) -> None:
-        """Refuse a run whose largest block cannot fit, at this many weights a stage."""
-        # The players, their averages, gradients and moments, in float32.
-        copies = max(
-            len(task.stages) * (10 if task.objective == "likelihood" else 9 + 9 * critics)
-            for task in self.plan(labels, rows=1)
-        ) / (team_size() if self.shared else 1)
-        size = 4 * weights * (len(labels) + copies)
-        memory.check_memory(size, f"training a flow of {len(labels)} columns", device)
+def check_memory(
+    tasks: list[Task], stages: int, weights: int, device: torch.device, critics: int = 1
+) -> None:
+    """Refuse a run whose largest block cannot fit, at this many weights a stage."""
+    # The players, their averages, gradients and moments, in float32.
+    copies = max(
+        len(task.stages) * (10 if task.objective == "likelihood" else 9 + 9 * critics)
+        for task in tasks
+    ) / (team_size() if tasks[0].distributed else 1)
+    size = 4 * weights * (stages + copies)
+    memory.check_memory(size, f"training a flow of {stages} columns", device)
 
 
 class Run:
@@ -162,7 +77,8 @@ class Run:
         self,
         flow: TriangularFlow,
         rows: Split,
-        settings: Settings,
+        settings: Options,
+        tasks: list[Task],
         seed: int,
         labels: Sequence[Any] | None = None,
         items: Items | None = None,
@@ -173,8 +89,17 @@ class Run:
             seed,
             labels or flow.order,
         )
-        self.tasks = settings.plan(self.labels, len(rows[0]))
-        if flow.coordinates.mixed and (settings.penalty or any(task.game for task in self.tasks)):
+        self.tasks = tasks
+        self.shared = settings.distributed and team_size() > 1
+        if settings.seed is None and (settings.checkpoint is not None or self.shared):
+            raise ValueError("a run that resumes, or that ranks share, needs a seed, not None")
+        if settings.penalty and any(len(task.stages) < flow.features for task in tasks):
+            raise ValueError(
+                "a penalty ties all stages together, so they cannot be 'sequential', or in blocks"
+            )
+        if self.shared and (settings.penalty or any(task.joint for task in tasks)):
+            raise ValueError("ranks can share only independent stages; pass distributed=False")
+        if flow.coordinates.mixed and (settings.penalty or any(task.joint for task in self.tasks)):
             raise ValueError(
                 "discrete draws have no gradient, which a joint game, generated prefixes and a "
                 "penalty need"
@@ -195,7 +120,7 @@ class Run:
         self.feed = self.make_feed()
         if sum(task.steps * len(task.stages) for task in self.tasks) >= _MANY_STEPS:
             native.mention_slow_path()
-        if self.settings.shared:
+        if self.shared:
             with closing(Team()) as self.team:
                 self._train_with(self.team)
         else:
@@ -211,11 +136,11 @@ class Run:
 
     def _check_embedding(self) -> None:
         settings, (task, *more) = self.settings, self.tasks
-        if more or task.game or len(task.stages) < len(self.labels) or settings.penalty:
+        if more or task.joint or len(task.stages) < len(self.labels) or settings.penalty:
             raise ValueError(
                 "an embedding ties all stages together; leave schedule and penalty out"
             )
-        if settings.checkpoint is not None or settings.shared or (settings.critics or 1) > 1:
+        if settings.checkpoint is not None or self.shared or (settings.critics or 1) > 1:
             raise ValueError(
                 "an embedding trains in one process, with one critic and no checkpoint"
             )
@@ -262,7 +187,11 @@ class Run:
     def _identity(self) -> dict[str, str]:
         shape = self.flow.blueprint()
         ranks = self.team.size if self.team else 1
-        options = shape, self.tasks, self.seed, self.settings.penalty is None, ranks
+        tasks = [
+            (t.stages, t.joint, t.restart, t.objective, t.steps, t.batch_size, t.learning_rate)
+            for t in self.tasks
+        ]
+        options = shape, tasks, self.seed, self.settings.penalty is None, ranks
         return checkpoints.identify(self.feed.sources, (*options, self.feed.folds.critics))
 
     def _train_with(self, team: Team) -> None:

@@ -12,6 +12,7 @@ from triflow.checks import Data
 from triflow.columns.clusters import find_clusters
 from triflow.rows import Rows, RowSource
 from triflow.training import recipe
+from triflow.training.options import Options
 
 
 class Folds(NamedTuple):
@@ -47,6 +48,25 @@ class Split(NamedTuple):
             validation = validation.subset(held_out)
         folds = self.folds._replace(of_rows=self.folds.of_rows[torch.from_numpy(kept)])
         return Split(self.training.subset(kept), validation, folds)
+
+
+def split_rows(
+    rows: RowSource,
+    validation: Data | RowSource | None,
+    options: Options,
+    generator: torch.Generator,
+) -> Split:
+    """Decide which rows train, which validate, and which fold each critic leaves out."""
+    phases = options.phases
+    games = [
+        phase
+        for phase in phases
+        if not phase.joint and phase.overrides.get("objective", options.objective) == "adversarial"
+    ]
+    critics = options.critics or recipe.default_critics(len(rows), rows.widths[0])
+    critics = critics if games and not options.penalty else 1
+    folds_suffice = len(games) == len(phases) and not any(phase.restart for phase in games)
+    return split(rows, validation, generator, critics, folds_suffice)
 
 
 def split(
