@@ -22,8 +22,8 @@ from triflow.flow.column_law import ColumnLaw
 from triflow.flow.coordinates import Coordinates
 from triflow.flow.layers import Layers
 from triflow.flow.sampler import Drawn, complete
-from triflow.inference.evidence import Known
 from triflow.inference.importance import Sample, Weigh
+from triflow.inference.known import Known
 from triflow.inference.particles import (
     BROKEN,
     DISTINCT,

@@ -1,137 +1,223 @@
-"""What is known of some rows: values, ranges, sets, and values that an intervention has set."""
+"""What is known of some rows, in the one form that every query takes.
+
+Each cell has the range that its value lies in, and a flag for whether it may be missing instead.
+Those two say most of what can be known. Sets narrow a range further, and factors bear on several
+cells at once. Flows and tables build ``Evidence`` from their callers' arguments, and
+``posterior.py`` conditions a flow on it.
+"""
 
 import math
-from collections.abc import Callable, Set
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from triflow import checks
-from triflow.supports import Interval
+from triflow.inference.known import Known as Known  # TRANSITIONAL
 
 
-class Choices(NamedTuple):
-    """The values that one column may have.
+class ValueSet(NamedTuple):
+    """The values that one column may have in each row, unless it is missing.
 
     Attributes:
-        values: ``(k,)``, ascending. A last one of infinity stands for missing.
-        allowed: ``(n, k)``.
-        picked: ``(n,)``: where a draw is picked among them. Elsewhere so many are allowed that the
-            layer's own draw need only be checked.
+        values: The candidates ``(k,)``, ascending.
+        allowed: Which of them each row may have, ``(n, k)``.
+        exhaustive: Whether the column has no other values. A row that allows all is then free.
     """
 
     values: Tensor
     allowed: Tensor
-    picked: Tensor
+    exhaustive: bool = False
 
-    def pick(self, u: Tensor) -> Tensor:
-        """The allowed value on which each uniform number falls."""
-        totals = self.allowed.cumsum(1)
-        places = (totals <= (u.clamp(max=1 - 1e-7) * totals[:, -1])[:, None]).sum(1)
-        return self.values[places.clamp(max=len(self.values) - 1)].nan_to_num(posinf=math.nan)
-
-    def allow(self, x: Tensor) -> Tensor:
-        x = x.nan_to_num(math.inf).to(self.values).contiguous()
-        places = torch.searchsorted(self.values, x).clamp(max=len(self.values) - 1)
-        return (self.values[places] == x) & self.allowed.gather(1, places[:, None])[:, 0]
+    def contains(self, x: Tensor) -> Tensor:
+        """Tell which of the values ``(n, m)``, or ``(1, m)`` for all rows, each row allows."""
+        places = torch.searchsorted(self.values, x.contiguous()).clamp(max=len(self.values) - 1)
+        return (self.values[places] == x) & self.allowed.take_along_dim(places, 1)
 
 
-class Span(NamedTuple):
-    """The range of a value that several columns make up, such as a time.
+class Factor(NamedTuple):
+    """A weight on whole rows, such as the range of a time that several columns make up.
 
     Attributes:
-        gaps: How far rows ``(n, d)`` lie outside it: 0 inside, and at most 1.
+        columns: The columns that it reads.
+        weigh: Maps rows ``(n, d)`` to their log weights ``(n,)`` and their violations ``(n,)``. A
+            row with a violation above 0 is ruled out, and a smaller one leads the sampler back.
     """
 
-    columns: list[int]
-    gaps: Callable[[Tensor], Tensor]
+    columns: Sequence[int]
+    weigh: Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
 @dataclass(frozen=True)
-class Known:
-    """Tensors are ``(n, d)``, and columns are the flow's.
+class Evidence:
+    """What is known of n rows of d cells. All tensors are ``(n, d)``, on the CPU.
+
+    ===================  =========  =========  ==============
+    The cell is          low        high       may_be_missing
+    ===================  =========  =========  ==============
+    unknown              -inf       inf        yes
+    present              -inf       inf        no
+    within a range       a          b          no
+    a point              a          a          no
+    missing              inf        -inf       yes
+    ===================  =========  =========  ==============
 
     Attributes:
-        values: The values where ``fixed`` is set, among which NaN means missing.
-        present: Where a value is known not to be missing.
-        forced: Where the value, or its being present, was set from outside, and so says nothing of
-            earlier cells.
-        ranges: The least and the greatest value of some columns, in all rows.
-        choices: The sets of some columns.
-        spans: Ranges that take several columns, in all rows.
+        low: The least value that each cell may have.
+        high: The greatest.
+        may_be_missing: Whether it may have no value.
+        forced: Where an intervention has made the cell so. It then says nothing of earlier cells.
+        sets: For some columns, the values within the range that are allowed.
+        factors: Weights on all rows.
+
+    Examples:
+        >>> evidence = Evidence.observed(torch.tensor([[1.0, math.nan, math.nan]]))
+        >>> evidence = evidence.within(1, low=0.0)
+        >>> evidence.fixed.tolist(), evidence.bounded.tolist()
+        ([[True, False, False]], [[False, True, False]])
     """
 
-    values: Tensor
-    fixed: Tensor
-    present: Tensor
+    low: Tensor
+    high: Tensor
+    may_be_missing: Tensor
     forced: Tensor
-    ranges: dict[int, tuple[float, float]] = field(default_factory=dict)
-    choices: dict[int, Choices] = field(default_factory=dict)
-    spans: list[Span] = field(default_factory=list)
+    sets: Mapping[int, ValueSet] = field(default_factory=dict)
+    factors: tuple[Factor, ...] = ()
+
+    @classmethod
+    def unknown(cls, rows: int, columns: int, dtype: torch.dtype = torch.float64) -> "Evidence":
+        """Make the evidence that says nothing."""
+        high = torch.full((rows, columns), math.inf, dtype=dtype)
+        everywhere = torch.ones_like(high, dtype=torch.bool)
+        return cls(-high, high, may_be_missing=everywhere, forced=~everywhere)
+
+    @classmethod
+    def observed(cls, x: Tensor, cells: Tensor | None = None) -> "Evidence":
+        """Observe some cells of the rows ``x``, by default those that are not NaN.
+
+        An observed NaN says that the cell is missing.
+        """
+        cells = ~x.isnan() if cells is None else cells
+        return cls.unknown(len(x), x.shape[1], x.dtype).with_values(cells, x)
+
+    def __len__(self) -> int:
+        return len(self.low)
+
+    @cached_property
+    def values(self) -> Tensor:
+        """The value of each point, and NaN in all other cells."""
+        return self.low.where(self.low == self.high, math.nan)
+
+    @cached_property
+    def fixed(self) -> Tensor:
+        """The cells that are left one possibility: a point, or being missing."""
+        return torch.where(self.may_be_missing, self.low > self.high, self.low == self.high)
+
+    @cached_property
+    def bounded(self) -> Tensor:
+        """The other cells whose range has an end."""
+        return ~self.fixed & ~(self.low.isneginf() & self.high.isposinf())
+
+    @cached_property
+    def contradictory(self) -> Tensor:
+        """The rows ``(n,)`` in which some cell is left no possibility."""
+        return ((self.low > self.high) & ~self.may_be_missing).any(1)
 
     @property
     def has_limits(self) -> bool:
-        return bool(self.ranges or self.choices or self.spans)
+        """Whether there is any range, set or factor."""
+        return bool(self.sets or self.factors or self.bounded.any())
 
-    @classmethod
-    def of(cls, values: Tensor) -> "Known":
-        """From rows with NaN in their free cells."""
-        nowhere = torch.zeros_like(values, dtype=torch.bool)
-        return cls(values, ~values.isnan(), nowhere, nowhere)
+    def allows(self, column: int, x: Tensor) -> Tensor:
+        """Tell which of the values ``(n, m)`` or ``(1, m)`` each row allows. NaN is missing."""
+        inside = (x >= self.low[:, column, None]) & (x <= self.high[:, column, None])
+        if column in self.sets:
+            inside &= self.sets[column].contains(x)
+        return inside | (x.isnan() & self.may_be_missing[:, column, None])
 
-    def take(self, rows: Tensor, device: torch.device | str = "cpu") -> "Known":
-        """A copy of these rows."""
-        values, fixed, present, forced = (part[rows].to(device) for part in self._cells())
-        choices = {
-            column: Choices(own.values.to(device), *(part[rows].to(device) for part in own[1:]))
-            for column, own in self.choices.items()
+    def take(self, rows: Tensor) -> "Evidence":
+        """Select rows by their indices."""
+        sets = {
+            column: choices._replace(allowed=choices.allowed[rows])
+            for column, choices in self.sets.items()
         }
-        return Known(values, fixed, present, forced, self.ranges, choices, self.spans)
+        return Evidence(*(table[rows] for table in self.tables), sets, self.factors)
 
-    def with_column(self, column: int, values: Tensor | None, forced: bool = False) -> "Known":
-        """With these values in one column, or with none but the knowledge that it has one."""
-        own = replace(self, **{name: getattr(self, name).clone() for name in _CELLS})
-        own.present[:, column] = values is None
-        if values is not None:
-            own.values[:, column], own.fixed[:, column], own.forced[:, column] = (
-                values,
-                True,
-                forced,
-            )
-        return own
+    def with_values(
+        self, cells: Tensor, values: Tensor, forced: Tensor | bool = False
+    ) -> "Evidence":
+        """Fix the cells of a mask at these values, in place of their ranges. NaN is missing."""
+        low, high, missing = _as_ranges(values)
+        return self._replaced(cells, low, high, missing, forced)
 
-    def kinds(self, contexts: Tensor) -> tuple[Tensor, Tensor]:
-        """The first of each set of rows that are alike in all ways, and the set of each row."""
-        values, *masks = self._cells()
-        tables = [values.nan_to_num(math.inf), *masks, contexts]
-        tables += [own.allowed for own in self.choices.values()]
-        table = np.hstack(
-            [np.ascontiguousarray(own.numpy()).view(np.uint8) for own in tables if own.shape[1]]
+    def without(self, cells: Tensor) -> "Evidence":
+        """Forget the ranges of the cells of a mask."""
+        return self._replaced(cells, -math.inf, math.inf, may_be_missing=True, forced=False)
+
+    def requesting(self, cells: Tensor) -> "Evidence":
+        """Ask for a value in these cells, unless they are fixed.
+
+        It is an intervention: a cell that gets a value only because it is wanted must not make its
+        row resemble the rows that have one.
+        """
+        return self._replaced(cells & ~self.fixed, self.low, self.high, False, forced=True)
+
+    def within(
+        self,
+        column: int,
+        low: Tensor | float = -math.inf,
+        high: Tensor | float = math.inf,
+        may_be_missing: Tensor | bool = False,
+    ) -> "Evidence":
+        """Add a range to what is known of a column. Each argument is one value, or ``(n,)``.
+
+        By default this only says that the column is present.
+        """
+        lows, highs, missing = self.low.clone(), self.high.clone(), self.may_be_missing.clone()
+        lows[:, column].clamp_(min=low)
+        highs[:, column].clamp_(max=high)
+        missing[:, column] &= may_be_missing
+        return replace(self, low=lows, high=highs, may_be_missing=missing)
+
+    def observing(self, column: int, values: Tensor) -> "Evidence":
+        """Add a value ``()``, or values ``(n,)``, to what is known of a column. NaN is missing."""
+        return self.within(column, *_as_ranges(values.to(self.low)))
+
+    def among(
+        self, column: int, choices: ValueSet, may_be_missing: Tensor | bool = False
+    ) -> "Evidence":
+        """Add a set to what is known of a column."""
+        if earlier := self.sets.get(column):
+            in_both = earlier.allowed & choices.contains(earlier.values[None])
+            choices = earlier._replace(allowed=in_both)
+        # An empty set becomes an empty range, so that the cell counts as missing or contradictory.
+        high = torch.where(choices.allowed.any(1), math.inf, -math.inf)
+        narrowed = self.within(column, -high, high, may_be_missing)
+        return replace(narrowed, sets={**self.sets, column: choices})
+
+    @property
+    def tables(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The four tensors ``(n, d)``, in the order of the constructor."""
+        return self.low, self.high, self.may_be_missing, self.forced
+
+    def _replaced(
+        self,
+        cells: Tensor,
+        low: Tensor | float,
+        high: Tensor | float,
+        may_be_missing: Tensor | bool,
+        forced: Tensor | bool,
+    ) -> "Evidence":
+        new = low, high, may_be_missing, forced
+        tables = (
+            torch.where(cells, entry, table) for entry, table in zip(new, self.tables, strict=True)
         )
-        keys = np.ascontiguousarray(table).view(f"V{table.shape[1]}")[:, 0]
-        _, first, sets = np.unique(keys, return_index=True, return_inverse=True)
-        return torch.from_numpy(first), torch.from_numpy(sets)
-
-    def _cells(self) -> list[Tensor]:
-        return [getattr(self, name) for name in _CELLS]
+        return Evidence(*tables, self.sets, self.factors)
 
 
-_CELLS = ("values", "fixed", "present", "forced")
-
-
-def split_given(given: Any, argument: str) -> tuple[dict, dict[Any, Interval], dict[Any, Set]]:
-    """A user's conditions as the plain values, the ranges and the sets."""
-    if not (names := checks.column_labels(given)) and not hasattr(given, "keys"):
-        raise TypeError(f"{argument} must map columns to values, not be a {type(given).__name__}")
-    entries = {name: given[name] for name in names or given.keys()}
-    ranges = {name: own for name, own in entries.items() if isinstance(own, Interval)}
-    sets = {name: own for name, own in entries.items() if isinstance(own, Set)}
-    for name in (name for name, own in sets.items() if not own):
-        raise ValueError(f"{argument}[{name!r}] is an empty set, which no row can meet")
-    if argument == "do" and (ranges or sets):
-        raise TypeError("do sets a column to one value; a range or a set belongs in given")
-    plain = {name: own for name, own in entries.items() if name not in ranges and name not in sets}
-    return plain, ranges, sets
+def _as_ranges(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Give the ends of the ranges that stand for these values, and which of them are missing."""
+    missing = values.isnan()
+    return values.masked_fill(missing, math.inf), values.masked_fill(missing, -math.inf), missing

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from triflow.columns import Angle, ColumnType, Mixed
 from triflow.inference.conditioning import Conditions
-from triflow.inference.evidence import Known
+from triflow.inference.known import Known
 from triflow.inference.particles import ROUGH
 
 _DRAWS, _ROWS_AT_ONCE = 128, 1024

@@ -15,8 +15,8 @@ from triflow.inference.conditional import Conditional
 from triflow.inference.conditional.law import Units
 from triflow.inference.conditional.methods import choose_methods, listed_values
 from triflow.inference.conditioning import Conditions, sobol_scores
-from triflow.inference.evidence import Known, split_given
 from triflow.inference.holes import best_rows, fault_log_weights, fault_shares
+from triflow.inference.known import Known, split_given
 from triflow.inference.particles import FOR_HOLES, ROUGH
 from triflow.modes import plain_mode
 

@@ -18,7 +18,7 @@ from torch.special import log_ndtr, ndtr
 from triflow.columns import ColumnType, Mixed
 from triflow.columns.relations import Form
 from triflow.columns.segments import Segments
-from triflow.inference.evidence import Known
+from triflow.inference.known import Known
 
 _FREE, _FIXED, _ABSENT, _FORCED = range(4)
 _ONE = 2**31

@@ -8,7 +8,7 @@ import torch
 
 from triflow.columns import Mixed
 from triflow.flow import TriangularFlow
-from triflow.inference.evidence import Choices, Known, Span
+from triflow.inference.known import Choices, Known, Span
 from triflow.tables.codec import Codec
 from triflow.tables.rules.carried import Carried
 from triflow.tables.schema.parts import IMPOSSIBLE

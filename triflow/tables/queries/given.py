@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from triflow.flow import TriangularFlow
-from triflow.inference.evidence import split_given
+from triflow.inference.known import split_given
 from triflow.tables.codec import Codec
 from triflow.tables.queries.conditions import Wanted, refuse
 from triflow.tables.queries.ranges import add_ranges

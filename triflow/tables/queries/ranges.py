@@ -12,7 +12,7 @@ from torch import Tensor
 
 from triflow import checks
 from triflow.flow import TriangularFlow
-from triflow.inference.evidence import Span
+from triflow.inference.known import Span
 from triflow.supports import Interval
 from triflow.tables.codec import Codec
 from triflow.tables.queries.conditions import Wanted
