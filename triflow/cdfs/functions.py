@@ -1,6 +1,7 @@
 """Small functions that the families and the layers share."""
 
 import math
+from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -27,6 +28,24 @@ def logistic_noise(
 ) -> Tensor:
     """Standard logistic draws, all finite."""
     return uniform_noise(shape, like, generator).logit_(torch.finfo(like.dtype).eps / 2)
+
+
+def widen(
+    noise: Tensor,
+    log_density: Callable[[Tensor], Tensor],
+    factor: float,
+    probability: float,
+    generator: torch.Generator | None,
+) -> tuple[Tensor, Tensor]:
+    """Multiply each entry of standard noise by a factor, with this probability.
+
+    ``log_density`` is that of the noise's law. The second result has the log of each entry's new
+    density over that one, which an importance weight divides out.
+    """
+    is_wide = uniform_noise(noise.shape, noise, generator) < probability
+    noise = (factor * noise).where(is_wide, noise)
+    ratios = (log_density(noise / factor) - log_density(noise)).double().exp() / factor
+    return noise, (1 - probability + probability * ratios).log()
 
 
 class Noise(NamedTuple):

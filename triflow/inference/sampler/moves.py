@@ -1,0 +1,143 @@
+"""The particles of ``tempering``, and the Metropolis moves that spread them after resampling.
+
+Both kinds of move are preconditioned Crank-Nicolson steps (Cotter et al., 2013), which keep a
+normal law in any dimension. One keeps a law that is fitted to the particles, and so follows a
+narrow ridge. The other keeps the standard normal law, and can leap to another mode.
+"""
+
+import torch
+from torch import Tensor
+
+from triflow.inference.sampler.weights import Weigh, weigh_particles
+
+_ACCEPTANCE = 0.35  # The fitted move's stride is steered towards this rate.
+_STEERING = 3.0  # The log stride changes by this multiple of the rate's error.
+_STRIDES = (1e-4, 4.0)  # Strides scatter around this value, and those above 1 draw afresh.
+_BLIND_LOG_STRIDE = 3.0  # A blind move's log stride is uniform within this distance of 0.
+_MOST_CORRELATION = 0.5  # Particles that are less correlated with their starts have moved enough.
+_MOST_UNMOVED = (0.2, 0.02)  # These shares may stay put: on the way, and at the end.
+_FINAL_PATIENCE = 3  # The last step may take this multiple of the moves, as its copies are seen.
+_SAMPLING_ERROR = 1.5  # Luck moves a deviation by up to this multiple of sqrt(width / particles).
+_LEAST_VARIANCE = 1e-12
+
+
+class Population:
+    """For each condition, particles that follow a law on the way to the condition's.
+
+    Its density is the normal one times ``exp(power * log_weight)`` where the violation is at most
+    ``threshold``, and 0 elsewhere. Methods work in place, on the conditions that are ``active``.
+    """
+
+    def __init__(
+        self, weigh: Weigh, conditions: Tensor, start: Tensor, generator: torch.Generator
+    ) -> None:
+        self.weigh = weigh
+        self.conditions = conditions
+        self.generator = generator
+        self.noise = start.clone()
+        self.log_weight, self.violation = weigh_particles(weigh, start, conditions)
+        self.power = torch.zeros(len(start), dtype=torch.float64)
+        self.threshold = self.power + torch.inf
+        self.stride = torch.ones(len(start))
+
+    def advance(self, active: Tensor, survivors: Tensor, threshold: Tensor, power: Tensor) -> None:
+        """Pass to the next law, whose particles are the ``survivors`` ``(active, particles)``."""
+        for field in (self.noise, self.log_weight, self.violation):
+            field[active] = field[active[:, None], survivors]
+        self.threshold[active] = threshold
+        self.power[active] = power
+
+    def move(self, active: Tensor, moves: int) -> None:
+        """Move the particles until they have left their starts behind, or for so many rounds."""
+        start = self.noise.clone()
+        for done in range(1, _FINAL_PATIENCE * moves + 1):
+            if not len(active):
+                break
+            rate = self._accept(active, *self._fitted_proposal(active))
+            stride = self.stride[active] * (_STEERING * (rate - _ACCEPTANCE)).exp()
+            self.stride[active] = stride.clamp(*_STRIDES)
+            self._accept(active, self._blind_proposal(self.noise[active]), 0.0)
+
+            before, after = start[active], self.noise[active]
+            unmoved = (before == after).all(2).float().mean(1)
+            going = (self.power[active] == 1) & (unmoved > _MOST_UNMOVED[1])
+            if done < moves:
+                going |= unmoved > _MOST_UNMOVED[0]
+                going |= _correlation(before, after) > _MOST_CORRELATION
+            active = active[going]
+
+    def _accept(self, active: Tensor, proposal: Tensor, log_ratio: Tensor | float) -> Tensor:
+        """Take one Metropolis step, and return each condition's rate of acceptance.
+
+        ``log_ratio`` is the log of the Hastings ratio, but for the weights.
+        """
+        log_weight, violation = weigh_particles(self.weigh, proposal, self.conditions[active])
+        gain = self.power[active, None] * (log_weight - self.log_weight[active])
+        accepted = self._uniform(gain.shape).log() < gain + log_ratio
+        accepted &= violation <= self.threshold[active, None]
+        self.noise[active] = proposal.where(accepted[..., None], self.noise[active])
+        self.log_weight[active] = log_weight.where(accepted, self.log_weight[active])
+        self.violation[active] = violation.where(accepted, self.violation[active])
+        return accepted.float().mean(1)
+
+    def _fitted_proposal(self, active: Tensor) -> tuple[Tensor, Tensor]:
+        """Return a step within a fitted normal law, and the log of its Hastings ratio.
+
+        Each half of the particles uses the law of the other half, so that no particle's move
+        depends on where it is.
+        """
+        halves = self.noise[active].double().unflatten(1, (2, -1))
+        mean, axes, deviations = _principal_axes(halves.flip(1))
+        # Until the weight counts, the law is the normal one cut off, whose far side a fitted law
+        # would starve. So the step keeps the normal law, and only its length is fitted.
+        is_weighted = self.power[active, None, None, None] > 0
+        centre = mean.where(is_weighted, 0)
+        scales = deviations.where(is_weighted, 1)
+        scatter = self._normal(halves[..., :1].shape).exp()
+        stride = self.stride[active, None, None, None] * scatter * deviations / scales
+
+        white = (halves - centre) @ axes / scales
+        moved = self._step(white, stride)
+        proposal = centre + (moved * scales) @ axes.mT
+        log_ratio = (moved**2 - white**2 - proposal**2 + halves**2).sum(3) / 2
+        return proposal.flatten(1, 2).float(), log_ratio.flatten(1)
+
+    def _blind_proposal(self, noise: Tensor) -> Tensor:
+        """Return a step of a random length in some columns: from one of them to all."""
+        count, size, width = noise.shape
+        breadth, length = self._uniform((2, count, size, 1))
+        lots = self._uniform(noise.shape)
+        chosen = (lots < width**-breadth) | (lots == lots.amin(2, keepdim=True))
+        stride = (_BLIND_LOG_STRIDE * (2 * length - 1)).exp()
+        return self._step(noise, stride).where(chosen, noise)
+
+    def _step(self, white: Tensor, stride: Tensor) -> Tensor:
+        """Return a Crank-Nicolson step, which keeps the standard normal law."""
+        stride = stride.clamp(max=1)
+        return (1 - stride**2).sqrt() * white + stride * self._normal(white.shape)
+
+    def _normal(self, shape: tuple[int, ...]) -> Tensor:
+        return torch.randn(shape, generator=self.generator)
+
+    def _uniform(self, shape: tuple[int, ...]) -> Tensor:
+        return torch.rand(shape, generator=self.generator)
+
+
+def _principal_axes(noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the mean of particles ``(..., n, width)``, their axes, and the deviation along each.
+
+    A deviation that differs from 1 by no more than luck is set to 1.
+    """
+    size, width = noise.shape[-2:]
+    mean = noise.mean(-2, keepdim=True)
+    centred = noise - mean
+    variances, axes = torch.linalg.eigh(centred.mT @ centred / size)
+    deviations = variances.clamp(min=_LEAST_VARIANCE).sqrt().unsqueeze(-2)
+    is_real = (deviations - 1).abs() > _SAMPLING_ERROR * (width / size) ** 0.5
+    return mean, axes, deviations.where(is_real, 1)
+
+
+def _correlation(before: Tensor, after: Tensor) -> Tensor:
+    """Return the greatest correlation of any column, for two sets ``(conditions, n, width)``."""
+    centred = (noise - noise.mean(1, keepdim=True) for noise in (before, after))
+    return torch.cosine_similarity(*centred).amax(1)

@@ -1,0 +1,129 @@
+"""Sequential Monte Carlo (Del Moral, Doucet and Jasra, 2006): the sampler's thorough method.
+
+A population starts as normal noise, and passes through ever narrower laws. First a threshold on the
+violation falls to 0, which is subset simulation (Au and Beck, 2001). Then the power of the weight
+rises from 0 to 1. Each step reweighs the particles, resamples them, and ``moves`` them apart.
+``attempts``, ``reliability`` and ``fit_density`` all call ``temper``.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from triflow.inference.sampler.moves import Population
+from triflow.inference.sampler.weights import (
+    Sample,
+    Weigh,
+    effective_size,
+    greatest_power,
+    log_mean,
+    resample,
+)
+
+SURVIVING_SHARE = 0.2  # of the particles lie within the next threshold
+MOST_STEPS = 40
+_EFFECTIVE_SHARE = 0.5  # of the particles stay effective under the next power
+_SLOWEST_PROGRESS = 0.01  # A threshold that falls by a smaller share would not reach 0 in time.
+_FEWEST_FAMILIES = 2.5  # Fewer cannot tell how far the sample is from its law.
+_MOST_REPEATED = 0.05  # If a greater share of the particles are copies, the moves have failed.
+
+
+def temper(
+    weigh: Weigh,
+    conditions: Tensor,
+    start: Tensor,
+    moves: int,
+    generator: torch.Generator,
+    steps: int = MOST_STEPS,
+) -> Sample:
+    """Carry normal noise to the law of each condition, and return all the particles.
+
+    Args:
+        weigh: The weight function.
+        conditions: The indices ``(conditions,)`` that it is called with.
+        start: Normal noise ``(conditions, particles, width)``, with an even number of particles.
+        moves: The usual limit on the rounds of Metropolis moves in a step.
+        generator: The source of randomness.
+        steps: The most steps. The last goes all the way that is left.
+
+    Examples:
+        >>> from triflow.inference.sampler import Weights
+        >>> def beyond_five(noise, _):
+        ...     return Weights(torch.zeros(len(noise)), (5 - noise[:, 0]).clamp(min=0))
+        >>> generator = torch.Generator().manual_seed(0)
+        >>> start = torch.randn(1, 2000, 3, generator=generator)
+        >>> sample = temper(beyond_five, torch.arange(1), start, 3, generator)
+        >>> 1e-7 < sample.log_mean_weight.exp().item() < 1e-6  # The truth is 2.9e-7.
+        True
+    """
+    count, size, _ = start.shape
+    population = Population(weigh, conditions, start, generator)
+    ancestors = torch.arange(size).repeat(count, 1)
+    log_mean_weight = torch.zeros(count, dtype=torch.float64)
+    progress = torch.zeros_like(log_mean_weight)
+    active = torch.arange(count)
+    for steps_left in reversed(range(steps)):
+        violation = population.violation[active]
+        threshold = _next_threshold(violation)
+        fall = population.threshold[active] - threshold
+        # A threshold whose fall is both slight and slowing has met the violation's least value.
+        stalled = ~(fall > progress[active].minimum(_SLOWEST_PROGRESS * threshold))
+        progress[active] = fall.nan_to_num(posinf=0)
+        threshold = threshold.masked_fill(stalled | threshold.isinf() | (steps_left == 0), 0)
+
+        within = violation <= threshold[:, None]
+        log_weights = population.log_weight[active].where(within, -math.inf)
+        rise = left = 1 - population.power[active]
+        if steps_left:
+            rise = greatest_power(log_weights, left, _EFFECTIVE_SHARE * within.sum(1))
+            rise = rise.masked_fill(threshold > 0, 0)
+        increments = (rise[:, None] * log_weights).where(within, -math.inf)
+        log_mean_weight[active] += log_mean(increments)
+
+        survivors = resample(increments, size, generator)
+        ancestors[active] = ancestors[active].gather(1, survivors)
+        population.advance(active, survivors, threshold, 1 - (left - rise))
+        active = active[within.any(1)]
+        population.move(active, moves)
+        active = active[population.power[active] < 1]
+        if not len(active):
+            break
+    sizes = _effective_size(population.noise.double(), ancestors)
+    return Sample(population.noise, sizes.where(log_mean_weight > -math.inf, 0), log_mean_weight)
+
+
+def _next_threshold(violation: Tensor) -> Tensor:
+    """Return the greatest violation of each condition below their ``SURVIVING_SHARE`` quantile.
+
+    It lies strictly below, so that a plateau of equal violations is left behind. If none does, it
+    is the quantile itself.
+    """
+    rank = math.ceil(SURVIVING_SHARE * violation.shape[1])
+    quantile = violation.kthvalue(rank, dim=1, keepdim=True).values
+    least = violation.amin(1, keepdim=True)
+    return violation.where(violation < quantile, least).amax(1)
+
+
+def _effective_size(noise: Tensor, ancestors: Tensor) -> Tensor:
+    """Return the number of independent draws whose mean is as precise as these particles'.
+
+    The particles that descend from one ancestor are a family. Families are nearly independent, so
+    their disagreement gives the variance of the mean (Chan and Lai, 2013).
+    """
+    size = noise.shape[1]
+    members = torch.zeros_like(noise[..., 0]).scatter_add(
+        1, ancestors, torch.ones_like(noise[..., 0])
+    )
+    families = effective_size(members.log())
+    deviations = noise - noise.mean(1, keepdim=True)
+    family_sums = torch.zeros_like(noise).scatter_add(
+        1, ancestors[..., None].expand_as(noise), deviations
+    )
+    inflation = (family_sums.square().sum(1) / deviations.square().sum(1)).amax(1)
+    # Deviations from the families' own mean are too small by this factor, as a sample variance is.
+    sizes = (size * (1 - 1 / families) / inflation).clamp(max=size)
+
+    repeats = (noise.sum(2).sort().values.diff() == 0).sum(1)
+    trusted = (families >= _FEWEST_FAMILIES) & (repeats <= _MOST_REPEATED * size)
+    return sizes.where(trusted, families.clamp(max=_FEWEST_FAMILIES))
