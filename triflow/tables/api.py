@@ -1,4 +1,8 @@
-"""``fit_table``."""
+"""``fit_table``, the way into the table model.
+
+It only sorts its arguments into the rows (``Table``), the choices that shape the model
+(``Choices``) and the options of training. ``building.build`` does the work.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,23 +12,20 @@ import torch
 
 from triflow import checks
 from triflow.cdfs import CDF
-from triflow.checks import Data, Seed
+from triflow.checks import Data
 from triflow.flow.config import DeclaredTails
 from triflow.tables import dtypes
-from triflow.tables.building import Shape, build
+from triflow.tables.building import Choices, build
 from triflow.tables.fitting import Table
-from triflow.tables.io import options as file_options
 from triflow.tables.kinds import Kind
 from triflow.tables.model import TableModel
-from triflow.training.run import Settings
+from triflow.training import Options, takes_options
 
 
-@checks.takes_options_of(Settings)
+@takes_options("seed", "progress")
 @dtypes.takes_frames
 def fit_table(
     frame: pd.DataFrame,
-    seed: Seed = 0,
-    progress: bool = True,
     *,
     context: pd.DataFrame | None = None,
     weights: Data | None = None,
@@ -41,15 +42,13 @@ def fit_table(
     device: torch.device | str | None = None,
     **options: Any,
 ) -> TableModel:
-    """Fit a data frame of numbers, categories, times and missing cells.
+    """Fit a data frame of numbers, categories, times and missing values.
 
     Columns that identify people are left out, and categories of fewer than five persons are
     pooled, unless ``kinds`` declares them.
 
     Args:
         frame: At least 10 rows, in a pandas, Polars or Arrow frame. An index is not modelled.
-        seed: Makes the run repeatable.
-        progress: Whether to show what was inferred, and a progress bar, on standard error.
         context: A frame with a row for each of ``frame``'s, by position. It is given, not modelled.
         weights: Row weights. Only their ratios matter.
         groups: Whose each row is: the name of a column, which is left out, or a label for each row.
@@ -67,18 +66,17 @@ def fit_table(
         cdf: The family of the numbers' laws. ``Mixture()`` by default.
         hidden_features: The widths of each layer's network.
         device: Where the flow lives and trains. The CPU by default.
-        **options: Those of ``triflow.train``, such as ``objective``, ``schedule``, ``checkpoint``.
+        **options: The training options below. ``progress`` also shows what was inferred.
 
     Examples:
         >>> frame = pd.DataFrame({"size": ["S", "M", "L"] * 20, "count": [1, 4, None, 2] * 15})
         >>> fit_table(frame, steps=10, progress=False).sample(5).shape
         (5, 2)
     """
-    settings = Settings(seed=seed, progress=progress, **options)
-    shape = Shape(
-        kinds or {}, tails, order, parents, rules, drop_rules, device or "cpu", cdf, hidden_features
+    training = Options(**options)
+    device = checks.check_device(device or "cpu")
+    choices = Choices(
+        kinds or {}, tails, rules, drop_rules, order, parents, device, cdf, hidden_features
     )
     table = Table.checked(frame, context, weights, validation, groups)
-    model = TableModel(*build(table, shape, settings))
-    model.spellings = file_options.attached_spellings([context, frame])
-    return model
+    return TableModel(*build(table, choices, training))

@@ -1,4 +1,9 @@
-"""Build and train the flow of a table, or of its further columns."""
+"""Fit a table: the one pass of a frame through the rooms of ``tables``.
+
+``build`` is the whole pipeline behind ``fit_table`` and ``TableModel.grow``. Each step reads the
+results of the earlier ones and changes none of them: privacy gives the ``People``, the schema its
+columns, the rules a ``TableDesign``, and training the flow's weights.
+"""
 
 import sys
 from collections.abc import Mapping, Sequence
@@ -6,172 +11,172 @@ from typing import Any, NamedTuple
 
 import torch
 
-from triflow import checks
 from triflow.cdfs import CDF
 from triflow.columns.tails import as_tails
 from triflow.flow import TriangularFlow
+from triflow.flow.building import from_arguments, widened
 from triflow.flow.config import DeclaredTails, entry_of
-from triflow.flow.growth import widened
 from triflow.modes import training_mode
 from triflow.tables.codec import Codec
 from triflow.tables.design import TableDesign, Wishes, design_table
-from triflow.tables.fitting import Table, infer_schema, rows_to_train_on, with_labels
+from triflow.tables.fitting import Encoded, Table, train_flow
+from triflow.tables.io.options import Spelling, attached_spellings
 from triflow.tables.kinds import IGNORE, Kind
-from triflow.tables.margins.column_types import Sample
 from triflow.tables.privacy.people import People
-from triflow.tables.privacy.pools import hide_in_frame
 from triflow.tables.queries.conditions import check_possible
-from triflow.tables.schema.categories import CategoryColumn
 from triflow.tables.schema.contexts import ContextCodec
+from triflow.tables.schema.guessing import infer_schema
 from triflow.tables.schema.parts import Part
-from triflow.tables.schema.schema import Schema
+from triflow.tables.schema.schema import NO_COLUMNS, Schema
 from triflow.tables.summary import describe
-from triflow.training.api import for_new_columns, train_on
-from triflow.training.run import Settings
+from triflow.training import Options
 
-_NO_COLUMNS = Schema([], {}, {}, [])
+# The networks of a table that has mixed columns. They see flags and indicators besides levels, and
+# give logits besides a mixture, so their first layer is wider than a plain flow's.
+_HIDDEN_FEATURES, _FREQUENCIES = (48, 32, 32), 6
+# A long table can fit a wider one still, unless its many columns would make that slow.
+_WIDER_HIDDEN_FEATURES, _MANY_ROWS, _MANY_COLUMNS = (64, 32, 32), 10_000, 30
 
 
-class Shape(NamedTuple):
-    """The options of ``fit_table`` that shape the model."""
+class Choices(NamedTuple):
+    """The arguments of ``fit_table`` that shape the model. Its docstring describes them."""
 
     kinds: Mapping[Any, Kind | str]
     tails: DeclaredTails
-    order: Sequence[Any] | str | None
-    parents: Mapping[Any, Sequence[Any]] | str | None
     rules: Sequence[str]
     drop_rules: Sequence[str] | str
-    device: torch.device | str
+    order: Sequence[Any] | str | None
+    parents: Mapping[Any, Sequence[Any]] | str | None
+    device: torch.device
     cdf: CDF | None = None
     hidden_features: Sequence[int] | None = None
 
 
 class Built(NamedTuple):
-    """What a table model is made of."""
+    """What a ``TableModel`` is made of. Only a model of no columns has no flow."""
 
     codec: Codec
-    flow: TriangularFlow
+    flow: Any
     context_codec: ContextCodec | None
+    spellings: dict[str, Spelling]
+
+
+_NOTHING = Built(Codec(NO_COLUMNS, [], [], []), None, None, {})
 
 
 @training_mode()
-def build(table: Table, shape: Shape, settings: Settings, kept: Built | None = None) -> Built:
-    """``kept`` has columns that are to stay as they are."""
-    device, old = (
-        checks.check_device(shape.device),
-        kept.codec if kept else Codec(_NO_COLUMNS, [], [], []),
-    )
-    people = table.people(
-        {*old.schema.columns, *(n for n, kind in shape.kinds.items() if kind != IGNORE)}
-    )
+def build(table: Table, choices: Choices, options: Options, base: Built = _NOTHING) -> Built:
+    """Fit the table's columns. Those of ``base``, a model that is being grown, stay as they are."""
+    old = base.codec
+    spellings = base.spellings | attached_spellings([table.context, table.frame])
+
+    # Privacy: which columns identify people, and whose is each row?
+    declared = [name for name, kind in choices.kinds.items() if kind != IGNORE]
+    people = table.people({*old.schema.columns, *declared})
     people.check_enough()
     people.warn_of_guesses()
-    context_codec = kept.context_codec if kept else _context_codec(table, shape.kinds, people)
-    contexts = training_contexts(context_codec, table, people)
-    elsewhere = (
-        () if table.context is None else table.context.columns.difference(table.frame.columns)
-    )
-    kinds = {name: kind for name, kind in shape.kinds.items() if name not in elsewhere}
+
+    # Schema: what is each column, and what are its cells as numbers?
+    kinds, context_kinds = _share_out(choices.kinds, table)
+    context_codec = base.context_codec
+    if base.flow is None and table.context is not None:
+        context_schema = infer_schema(table.context, context_kinds, people)
+        context_codec = ContextCodec.fitted(*context_schema, table.context)
     schema, new_parts = infer_schema(table.frame, kinds, people, old.schema)
-    generator, first = checks.as_generator(settings.seed), old.schema.size
-    sample, split = table.split(schema.encode(table.frame), contexts, people, settings, generator)
-    if kept:
-        check_possible(old, kept.flow, sample.values[:first], table.frame)
+    encoded = table.encoded(schema, context_codec, people, options)
 
-    parts = _all_parts(schema, [Part(None)] * first + new_parts, people, shape.tails)
-    types = dict(zip(old.learned, kept.flow.types, strict=True)) if kept else {}
-    wishes = Wishes(shape.rules, shape.drop_rules, shape.order, shape.parents, shape.kinds)
-    chosen = design_table(schema, parts, sample, table.frame, wishes, first, types)
-    schema, parts, sample = chosen.schema, chosen.parts, chosen.sample
-    codec = Codec(schema, chosen.learned, old.carried + chosen.carried, old.rules + chosen.rules)
-    if kept and not chosen.types:
-        return Built(codec, kept.flow.marginal(kept.flow.features), context_codec)
-    labels = (
-        *((kept and kept.flow.names) or ()),
-        *(parts[p].label for p in chosen.learned[len(old.learned) :]),
+    # Rules and margins: which parts does the flow learn, in which order, and with which types?
+    parts = _all_parts(schema, new_parts, people, choices.tails)
+    design = _design(schema, parts, encoded, table, choices, base)
+    codec = Codec(
+        design.schema, design.learned, old.carried + design.carried, old.rules + design.rules
     )
-    width = 0 if contexts is None else contexts.shape[1]
-    flow = _new_flow(chosen, labels, width, shape, sample, generator, kept).to(device)
-    if settings.progress:
+    if not design.types:  # All further columns are carried along, so a copy of the flow will do.
+        return Built(codec, base.flow.marginal(base.flow.features), context_codec, spellings)
+
+    # Training.
+    flow = _new_flow(design, encoded, choices, base.flow).to(choices.device)
+    if options.progress:
         print(describe(codec, flow), file=sys.stderr)
-
-    settings = with_labels(settings, codec, labels)
-    if kept:
-        settings = for_new_columns(settings, labels, kept.flow.features, len(table.frame))
-    tails = {column: parts[part].tails for column, part in enumerate(chosen.learned)}
-    rows = rows_to_train_on(split, sample, codec, flow, contexts, labels)
-    train_on(flow, rows, settings, generator, tails, kept.flow if kept else None, labels)
-    return Built(codec, flow, context_codec)
+    tails = {column: design.parts[part].tails for column, part in enumerate(design.learned)}
+    train_flow(flow, codec, encoded._replace(sample=design.sample), options, tails, base.flow)
+    return Built(codec, flow, context_codec, spellings)
 
 
-def encode_context(codec: ContextCodec | None, context: Any) -> Any:
-    """The flow's context: an array, or None for a model without one."""
-    if (codec is None) != (context is None):
-        fault = f"missing: this model needs {[*codec.schema.columns]}" if codec else "not expected"
-        raise ValueError(f"context is {fault}")
-    return codec and codec.encode(context)
-
-
-def training_contexts(codec: ContextCodec | None, table: Table, people: People) -> Any:
-    """Those of the table's rows, with small pools hidden."""
-    if codec is None or table.context is None:
-        return encode_context(codec, table.context)
-    return codec.encode(hide_in_frame(table.context, codec.schema, people.persons))
-
-
-def _context_codec(
-    table: Table, kinds: Mapping[Any, Kind | str], people: People
-) -> ContextCodec | None:
-    if table.context is None:
-        return None
-    own = {name: kind for name, kind in kinds.items() if name in table.context}
-    return ContextCodec.fitted(
-        *infer_schema(table.context, own, people, _NO_COLUMNS), table.context
-    )
+def _share_out(kinds: Mapping[Any, Any], table: Table) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """Divide the declared kinds between the frame and the context. A name may be in both."""
+    given = () if table.context is None else table.context.columns
+    of_context = {name: kind for name, kind in kinds.items() if name in given}
+    of_frame = {
+        name: kind for name, kind in kinds.items() if name in table.frame or name not in given
+    }
+    return of_frame, of_context
 
 
 def _all_parts(
-    schema: Schema, parts: list[Part], people: People, tails: DeclaredTails
+    schema: Schema, new_parts: list[Part], people: People, tails: DeclaredTails
 ) -> list[Part]:
-    """With the categories' final codes, what is private, and the declared tails."""
+    """Describe the parts of trained columns too, and note what is private and the given tails."""
+    parts = [Part(None)] * (schema.size - len(new_parts)) + new_parts
+    tails = tails or {}
+    schema.check_names(tails, "tails")
     for name, column in schema.columns.items():
-        own = schema.parts[name][0]
-        if isinstance(column, CategoryColumn):
-            parts[own] = parts[own]._replace(
-                levels=len(column.levels), pool=column.pool_code, private=name in people.reasons
+        first = schema.parts[name].start
+        part = parts[first]
+        if column.is_categorical:
+            is_private = name in people.reasons
+            part = part._replace(
+                levels=len(column.levels), pool=column.pool_code, private=is_private
             )
-    for name in schema.check_names(tails or {}, "tails"):
-        own = schema.parts[name][0]
-        parts[own] = parts[own]._replace(tails=as_tails((tails or {})[name]))
+        if name in tails:
+            part = part._replace(tails=as_tails(tails[name]))
+        parts[first] = part
     return parts
 
 
+def _design(
+    schema: Schema, parts: list[Part], encoded: Encoded, table: Table, choices: Choices, base: Built
+) -> TableDesign:
+    """Find the rules and the types of the new parts, in rows that the base must be able to give."""
+    trained_parts, trained_types = base.codec.schema.size, {}
+    if base.flow is not None:
+        check_possible(base.codec, base.flow, encoded.sample.values[:trained_parts], table.frame)
+        trained_types = dict(zip(base.codec.learned, base.flow.types, strict=True))
+    wishes = Wishes(
+        choices.rules, choices.drop_rules, choices.order, choices.parents, choices.kinds
+    )
+    return design_table(
+        schema, parts, encoded.sample, table.frame, wishes, trained_parts, trained_types
+    )
+
+
 def _new_flow(
-    chosen: TableDesign,
-    labels: tuple[Any, ...],
-    context: int,
-    shape: Shape,
-    sample: Sample,
-    generator: torch.Generator,
-    kept: Built | None,
+    design: TableDesign, encoded: Encoded, choices: Choices, frozen: TriangularFlow | None
 ) -> TriangularFlow:
-    supports = [entry_of(own) for own in chosen.types]
-    if kept:
-        return widened(kept.flow, len(supports), labels, supports, chosen.parents, generator)
-    # A table of plain numbers gets the networks that fit gives it.
-    hidden_features, frequencies = shape.hidden_features, None
-    if any(own.stepped for own in chosen.types):
-        large = len(sample.training) >= 10_000 and len(supports) <= 30
-        hidden_features = hidden_features or ((64, 32, 32) if large else (48, 32, 32))
-        frequencies = 6
+    """Build the untrained flow, with the columns of ``frozen`` first."""
+    supports = [*map(entry_of, design.types)]
+    count = len(supports)
+    labels = tuple(design.parts[part].label for part in design.learned[-count:])
+    if frozen is not None:
+        labels = (*(frozen.names or ()), *labels)
+        return widened(frozen, count, labels, supports, design.parents, encoded.generator)
+
+    # A table of plain numbers gets the networks that ``fit`` would give it.
+    hidden_features, frequencies = choices.hidden_features, None
+    if not all(column_type.has_density for column_type in design.types):
+        is_long = design.sample.training.size >= _MANY_ROWS and count <= _MANY_COLUMNS
+        default = _WIDER_HIDDEN_FEATURES if is_long else _HIDDEN_FEATURES
+        hidden_features = hidden_features or default
+        frequencies = _FREQUENCIES
+    _, context_width = encoded.split.training.widths
     arguments = {
-        "features": len(supports),
-        "context": context,
+        "features": count,
+        "context": context_width,
         "supports": supports,
-        "parents": chosen.parents,
-        "cdf": shape.cdf,
+        "parents": design.parents,
+        "cdf": choices.cdf,
         "hidden_features": hidden_features,
         "frequencies": frequencies,
         "names": labels,
     }
-    return TriangularFlow.from_arguments(arguments, generator)
+    return from_arguments(arguments, encoded.generator)

@@ -1,4 +1,9 @@
-"""Data frames as a flow's rows, and back."""
+"""The link between a table's parts and the columns of its flow.
+
+A ``Schema`` turns cells into parts. Not every part needs a layer: a constant, a copy or a lookup
+follows from one other part, and is *carried along*. The ``Codec`` records which parts are learned
+and which are carried. ``building.py`` makes it, and the model and its queries read it.
+"""
 
 import dataclasses
 from dataclasses import dataclass
@@ -14,9 +19,13 @@ from triflow.tables.schema.schema import Schema
 
 @dataclass(frozen=True)
 class Codec:
-    """Each part is a column of the flow, in the order of ``learned``, or is carried along.
+    """Turns data frames into a flow's rows, and back.
 
-    ``rules`` has the text of each rule, with the column that is listed as keeping it.
+    Attributes:
+        schema: The columns and their parts.
+        learned: For each of the flow's d columns, the part that it models.
+        carried: How each other part follows from its source.
+        rules: The text of each rule, after the name of the column that keeps it.
     """
 
     schema: Schema
@@ -26,46 +35,55 @@ class Codec:
 
     @dtypes.takes_frames
     def learned_of(self, frame: pd.DataFrame, argument: str = "frame") -> np.ndarray:
-        """The flow's rows ``(n, d)``."""
-        return np.ascontiguousarray(self.schema.encode(frame, argument)[self.learned].T)
+        """Turn n rows of a frame into the flow's rows ``(n, d)``."""
+        return self.rows_of(self.schema.encode(frame, argument))
 
-    def broken(self, parts: np.ndarray) -> np.ndarray:
-        """Which of the parts ``(parts, n)`` are not what follows from their sources."""
-        result = np.zeros(parts.shape, dtype=bool)
-        for own in self.carried:
-            result[own.part] = ~own.holds(parts[own.part], parts[own.source])
-        return result
+    def rows_of(self, parts: np.ndarray) -> np.ndarray:
+        """Pick the flow's rows ``(n, d)`` from all parts ``(parts, n)``."""
+        return np.ascontiguousarray(parts[self.learned].T)
 
     def parts_of(self, rows: np.ndarray) -> np.ndarray:
-        """All parts, from the flow's rows."""
+        """Complete the flow's rows ``(n, d)`` to all parts ``(parts, n)``."""
         parts = np.zeros((self.schema.size, len(rows)))
         parts[self.learned] = rows.T
-        for own in self.carried:
-            parts[own.part] = own.apply(parts[own.source])
+        for carried in self.carried:
+            parts[carried.part] = carried.apply(parts[carried.source])
         return parts
 
+    def broken(self, parts: np.ndarray) -> np.ndarray:
+        """Mark the entries of ``(parts, n)`` that are not what follows from their sources."""
+        broken = np.zeros(parts.shape, dtype=bool)
+        for carried in self.carried:
+            broken[carried.part] = ~carried.holds(parts[carried.part], parts[carried.source])
+        return broken
+
+    def by_column(self, parts: np.ndarray) -> dict[Any, np.ndarray]:
+        """Sum values ``(parts, n)`` over the parts of each column, which gives ``(n,)`` each."""
+        return {name: parts[places].sum(0) for name, places in self.schema.parts.items()}
+
     def columns_behind(self, name: Any) -> list[int]:
-        """The flow's columns that hold a column's parts, or from which those are carried along."""
-        sources = {own.part: own.source for own in self.carried}
+        """List the flow's columns that hold a column's parts, or that those are carried from."""
+        sources = {carried.part: carried.source for carried in self.carried}
         parts = {sources.get(part, part) for part in self.schema.parts[name]}
         return [column for column, part in enumerate(self.learned) if part in parts]
 
     def constant(self, part: int) -> float | None:
-        """A part's value wherever it is not missing, if it has only one."""
-        copies = (own for own in self.carried if own.part == part)
-        return next((own.shift for own in copies if not own.factor and own.table is None), None)
-
-    def by_column(self, parts: np.ndarray) -> dict[Any, np.ndarray]:
-        """The sum over each column's parts."""
-        return {name: parts[own].sum(0) for name, own in self.schema.parts.items()}
+        """Give a part's value wherever it is not missing, if it has only one."""
+        for carried in self.carried:
+            if carried.part == part and not carried.factor and carried.table is None:
+                return carried.shift
+        return None
 
     def to_config(self) -> dict[str, Any]:
-        carried = [dataclasses.asdict(own) for own in self.carried]
-        own = {"learned": self.learned, "carried": carried, "rules": self.rules}
-        return self.schema.to_config() | own
+        return {
+            **self.schema.to_config(),
+            "learned": self.learned,
+            "carried": [*map(dataclasses.asdict, self.carried)],
+            "rules": self.rules,
+        }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Codec":
-        carried = [Carried(**own) for own in config["carried"]]
-        rules = [(name, text) for name, text in config["rules"]]
+        carried = [Carried(**fields) for fields in config["carried"]]
+        rules = [*map(tuple, config["rules"])]
         return cls(Schema.from_config(config), config["learned"], carried, rules)

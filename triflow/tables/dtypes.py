@@ -1,13 +1,19 @@
-"""Arrow-backed columns as the plain ones that are modelled, and back."""
+"""Convert between the dtypes that a user's frame may have and the plain ones that are modelled.
+
+Polars and Arrow frames come in as pandas frames with Arrow dtypes (``takes_frames``). All rooms of
+``tables`` work on ``plain`` columns, and samples get their Arrow types back through ``as_arrow``.
+"""
 
 import base64
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
-from pyarrow import types as kinds
+from pandas.api import types
 
 from triflow.tables.kinds import how_to_declare
 
@@ -16,85 +22,108 @@ _Result = TypeVar("_Result")
 
 
 def takes_frames(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """Let it take Polars and Arrow frames. It gets them as pandas frames with Arrow dtypes."""
+    """Let a function take Polars and Arrow frames. It gets them as pandas frames."""
 
     @functools.wraps(function)
     def converting(*arguments: Any, **options: Any) -> _Result:
-        return function(
-            *map(_in_pandas, arguments), **{k: _in_pandas(v) for k, v in options.items()}
-        )
+        options = {name: _in_pandas(value) for name, value in options.items()}
+        return function(*map(_in_pandas, arguments), **options)
 
     return converting
 
 
 def _in_pandas(value: Any) -> Any:
-    if type(value) is tuple:  # such as validation rows with their context
+    value_type = type(value)
+    if value_type is tuple:  # Validation rows come in a pair with their context.
         return tuple(map(_in_pandas, value))
-    if isinstance(value, pd.DataFrame) or not all(
-        hasattr(type(value), own) for own in ("__arrow_c_stream__", "columns")
-    ):
+    is_frame = hasattr(value_type, "__arrow_c_stream__") and hasattr(value_type, "columns")
+    if not is_frame or isinstance(value, pd.DataFrame):
         return value
     table = pa.table(value)
     schema = pa.schema([field.with_type(_without_views(field.type)) for field in table.schema])
     return table.cast(schema).to_pandas(types_mapper=pd.ArrowDtype, ignore_metadata=True)
 
 
-def _without_views(kind: pa.DataType) -> pa.DataType:
-    """Polars gives its text as views, on which pandas cannot work."""
-    if kinds.is_dictionary(kind):
-        return pa.dictionary(pa.int32(), _without_views(kind.value_type), kind.ordered)
-    return pa.large_string() if str(kind) == "string_view" else kind
+def _without_views(arrow_type: pa.DataType) -> pa.DataType:
+    """Replace the type in which Polars gives its text, since pandas cannot work on it."""
+    if pa.types.is_dictionary(arrow_type):
+        return pa.dictionary(pa.int32(), _without_views(arrow_type.value_type), arrow_type.ordered)
+    return pa.large_string() if pa.types.is_string_view(arrow_type) else arrow_type
 
 
 def plain(cells: pd.Series) -> pd.Series:
-    """The same values in the nearest numpy, nullable or object dtype."""
+    """Give the same values in the nearest numpy, nullable, categorical or object dtype.
+
+    Examples:
+        >>> plain(pd.Series([1, None], dtype="int8[pyarrow]")).dtype
+        Int8Dtype()
+    """
     if not isinstance(cells.dtype, pd.ArrowDtype):
         return cells
     array = pa.array(cells.array)
-    # An ordered dictionary, such as a Polars Enum, becomes an ordered categorical.
-    if kinds.is_dictionary(array.type) and not array.type.ordered:
+    # Only an ordered dictionary, such as a Polars Enum, becomes a categorical.
+    if pa.types.is_dictionary(array.type) and not array.type.ordered:
         array = array.cast(array.type.value_type)
     return from_arrow(array).set_axis(cells.index)
 
 
 def from_arrow(array: Any) -> pd.Series:
-    """As pyarrow converts it, but integers with holes stay integers."""
-    if kinds.is_integer(array.type) and array.null_count:
-        nullable = str(array.type).replace("int", "Int").replace("uI", "UI")
-        return array.to_pandas(types_mapper=lambda _: pd.api.types.pandas_dtype(nullable))
+    """Convert an array as pyarrow does, but let integers with missing values stay integers."""
+    if pa.types.is_integer(array.type) and array.null_count:
+        nullable = types.pandas_dtype(str(array.type).title().replace("Uint", "UInt"))
+        return array.to_pandas(types_mapper=lambda _: nullable)
     return array.to_pandas()
 
 
+def without_categories(cells: pd.Series) -> pd.Series:
+    """Give the values of a pandas categorical as objects, and other cells as they are."""
+    return cells.astype(object) if cells.dtype == "category" else cells
+
+
 def arrow_type_of(cells: pd.Series) -> str | None:
-    """The column's Arrow type as text for a model file: a serialised schema of one field."""
+    """Write the cells' Arrow type, if they have one, as text: a serialised schema of one field."""
     if not isinstance(cells.dtype, pd.ArrowDtype):
         return None
     return base64.b64encode(pa.schema([("", cells.dtype.pyarrow_dtype)]).serialize()).decode()
 
 
-def as_arrow(cells: pd.Series, stored: str) -> pd.Series:
-    """The cells in a type from ``arrow_type_of``."""
-    return to_arrow(cells, pa.ipc.read_schema(pa.py_buffer(base64.b64decode(stored))).types[0])
-
-
-def to_arrow(cells: pd.Series, kind: pa.DataType) -> pd.Series:
+def as_arrow(cells: pd.Series, stored_type: str | None) -> pd.Series:
+    """Give plain cells the type that ``arrow_type_of`` wrote. With None they stay as they are."""
+    if stored_type is None:
+        return cells
+    (arrow_type,) = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(stored_type))).types
     array = pa.array(cells, from_pandas=True)
-    if kinds.is_dictionary(kind) and not kinds.is_dictionary(array.type):
-        array = array.cast(kind.value_type).dictionary_encode()
-    return pd.Series(pd.arrays.ArrowExtensionArray(array.cast(kind)), cells.index)
+    if pa.types.is_dictionary(arrow_type) and not pa.types.is_dictionary(array.type):
+        array = array.cast(arrow_type.value_type).dictionary_encode()
+    return pd.Series(pd.arrays.ArrowExtensionArray(array.cast(arrow_type)), cells.index)
+
+
+def cell_type(cells: pd.Series) -> str:
+    """Say what the cells of a numeric column are in Python: "text", "decimal" or "number"."""
+    return {"string": "text", "decimal": "decimal"}.get(types.infer_dtype(cells), "number")
+
+
+def storage_range(dtype: Any) -> tuple[float, float]:
+    """Give the least and the greatest number of a plain dtype. For integers they are exact."""
+    storage = dtype.type  # A nullable dtype has numpy's scalar type here too.
+    if dtype.kind in "iu":
+        integers = np.iinfo(storage)
+        return integers.min, integers.max
+    largest = float(np.finfo(storage).max) if dtype.kind == "f" else math.inf
+    return -largest, largest
 
 
 def decimal_room(cells: pd.Series) -> float:
-    """The largest size that an Arrow decimal column can hold; infinite for other columns."""
-    kind = getattr(cells.dtype, "pyarrow_dtype", pa.null())
-    if not kinds.is_decimal(kind):
-        return float("inf")
-    return 10.0 ** (kind.precision - kind.scale) - 10.0**-kind.scale
+    """Give the largest size that an Arrow decimal column can hold, or infinity for any other."""
+    if isinstance(cells.dtype, pd.ArrowDtype) and pa.types.is_decimal(cells.dtype.pyarrow_dtype):
+        decimal = cells.dtype.pyarrow_dtype
+        return 10.0 ** (decimal.precision - decimal.scale) - 10.0**-decimal.scale
+    return math.inf
 
 
 def is_flat(cells: pd.Series) -> bool:
-    """Whether each cell is one value, and not a list or a record."""
-    return cells.dtype != object or not any(map(pd.api.types.is_list_like, cells))
+    """Say whether each of the plain cells is one value, and no list or record."""
+    return cells.dtype != object or not any(map(types.is_list_like, cells))
 
 
 def check_flat(name: Any, cells: pd.Series) -> None:
@@ -106,24 +135,26 @@ def check_flat(name: Any, cells: pd.Series) -> None:
 
 
 def with_filled(cells: pd.Series, drawn: pd.Series) -> pd.Series:
-    """The cells, in their own dtype where it can hold the values drawn for some of them."""
-    if isinstance(cells.dtype, pd.CategoricalDtype):
-        new = pd.Index(drawn.unique().tolist()).difference(cells.cat.categories, sort=False)
-        known = drawn.cat.categories if isinstance(drawn.dtype, pd.CategoricalDtype) else new[:0]
-        # The training frame's order, so that an ordered categorical keeps its meaning.
-        levels = known if len(new) and cells.cat.categories.isin(known).all() else None
-        dtype = pd.CategoricalDtype(
-            cells.cat.categories.append(new) if levels is None else levels, cells.dtype.ordered
-        )
-        return with_filled(cells.astype(object), drawn.astype(object)).astype(dtype)
-    arrow = getattr(cells.dtype, "pyarrow_dtype", pa.null())
+    """Put drawn values into the cells with their index. The dtype stays if it can hold them."""
+    if cells.dtype == "category":
+        filled = with_filled(cells.astype(object), drawn.astype(object))
+        return filled.astype(pd.CategoricalDtype(_all_levels(cells, drawn), cells.cat.ordered))
     if not cells.count():
         return drawn.reindex(cells.index)
-    if arrow != pa.null():
-        return to_arrow(with_filled(plain(cells), plain(drawn)), arrow)
+    if stored_type := arrow_type_of(cells):
+        return as_arrow(with_filled(plain(cells), drawn), stored_type)
     drawn = plain(drawn)
-    if getattr(cells.dtype, "tz", None) and getattr(drawn.dtype, "tz", None):
-        drawn = drawn.dt.tz_convert(cells.dtype.tz)
+    if isinstance(cells.dtype, pd.DatetimeTZDtype) and isinstance(drawn.dtype, pd.DatetimeTZDtype):
+        drawn = drawn.dt.tz_convert(cells.dt.tz)
     filled = pd.concat([cells.drop(drawn.index), drawn]).reindex(cells.index)
-    alike = pd.api.types.infer_dtype(cells) == pd.api.types.infer_dtype(drawn)
-    return filled.astype(cells.dtype) if alike else filled
+    are_alike = types.infer_dtype(cells) == types.infer_dtype(drawn)
+    return filled.astype(cells.dtype) if are_alike else filled
+
+
+def _all_levels(cells: pd.Series, drawn: pd.Series) -> pd.Index:
+    """List the levels of a pandas categorical, with any further ones that were drawn."""
+    levels = cells.cat.categories
+    further = pd.Index(drawn.unique().tolist()).difference(levels, sort=False)
+    if not further.empty and drawn.dtype == "category" and levels.isin(drawn.cat.categories).all():
+        return drawn.cat.categories  # In the training frame's order, an ordered one stays right.
+    return levels.append(further)

@@ -1,188 +1,213 @@
-"""From a data frame to the rows, the types and the run of a flow."""
+"""The rows of a training run on a table, from the user's arguments to the flow's training loop.
 
-import warnings
-from collections.abc import Collection, Mapping
+A ``Table`` holds the checked arguments. ``Table.encoded`` turns it into parts and splits those, and
+``train_flow`` hands them to ``triflow.training``. ``building.build`` and ``TableModel.train`` both
+take these steps; between them, ``build`` also designs the flow.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
 
 from triflow import checks
+from triflow.columns.tails import Tails
 from triflow.flow import TriangularFlow
+from triflow.history import History
 from triflow.rows import FEWEST_ROWS, RowSource
-from triflow.tables import dtypes
 from triflow.tables.codec import Codec
-from triflow.tables.kinds import Kind, how_to_declare
 from triflow.tables.margins.column_types import Sample
-from triflow.tables.privacy.made_up import Likeness
 from triflow.tables.privacy.people import GROUP_KEY, People, find_people
-from triflow.tables.privacy.pools import hide_in_parts
-from triflow.tables.schema.contexts import as_frame
-from triflow.tables.schema.guessing import IGNORED, check_frame, infer
-from triflow.tables.schema.parts import Part
-from triflow.tables.schema.schema import Schema
-from triflow.training.run import Settings
-from triflow.training.schedules import Stages, phases_of
-from triflow.training.split import Split
+from triflow.tables.privacy.persons import Persons
+from triflow.tables.rules.applying.wrapper import relations_of
+from triflow.tables.schema.contexts import ContextCodec, as_frame
+from triflow.tables.schema.schema import Schema, check_frame
+from triflow.training import Options, Split, split_rows, train_on
+
+_VALIDATION_CONTEXT = "the context in validation=(rows, context)"
+
+
+class Encoded(NamedTuple):
+    """A table's n rows as numbers.
+
+    Attributes:
+        sample: Their parts, weights and persons, and which of them train.
+        split: Which rows train and which validate, with their contexts ``(n, c)``.
+        generator: The run's source of randomness, from which the split was drawn.
+    """
+
+    sample: Sample
+    split: Split
+    generator: torch.Generator
 
 
 @dataclass(frozen=True)
 class Table:
-    """The rows of a run, validation rows included, since the supports must hold them all.
+    """The n rows of a run. Validation rows are among them, since the supports must hold them too.
 
-    ``validation`` is the share to hold out, unless the last ``held_out`` rows were passed for that.
-    ``groups`` has a code for each row's person, if the user has said whose the rows are, and
-    ``key`` is the column in which they said it.
+    Attributes:
+        frame: The columns to model.
+        context: The given columns, if there are any.
+        weights: The rows' weights ``(n,)``, all positive.
+        groups: A code ``(n,)`` for each row's person or -1, if the user has said whose they are.
+        key: The name of the column in which the user said that, if it was one.
+        validation: The share of the rows to hold out, or None for the default.
+        held_out: How many of the last rows the user passed to be held out, in place of a share.
     """
 
     frame: pd.DataFrame
     context: pd.DataFrame | None
     weights: np.ndarray
-    validation: float | None
-    held_out: int
-    groups: np.ndarray | None = None
-    key: Any = None
+    groups: np.ndarray | None
+    key: Any
+    validation: float | None = None
+    held_out: int = 0
 
     @classmethod
     def checked(
         cls, frame: pd.DataFrame, context: Any, weights: Any, validation: Any, groups: Any = None
     ) -> "Table":
-        """Without the rows of weight zero."""
+        """Check these arguments of ``fit_table``, and drop the rows of weight zero."""
         check_frame(frame, "frame")
-        contexts = None if context is None else _as_context(context, frame, "context")
+        count = len(frame)
+        context = None if context is None else _as_context(context, count, "context")
+        _, labels = checks.take_groups(frame, groups, "frame")
+        if labels is False:  # Each row is another person's.
+            labels = np.arange(count)
+        codes = None if labels is None else checks.as_group_codes(labels, count)
         key = groups if checks.is_column_name(groups) else None
-        labels = checks.take_groups(frame, groups, "frame")[1]
-        labels = np.arange(len(frame)) if labels is False else labels
-        codes = None if labels is None else checks.as_group_codes(labels, len(frame))
-        row_weights = np.ones(len(frame))
+
+        table = cls(frame, context, np.ones(count), codes, key)
         if weights is not None:
-            row_weights = checks.as_weights(weights, len(frame)).numpy()
-            used = row_weights > 0
-            frame, row_weights = frame[used], row_weights[used]
-            contexts = None if contexts is None else contexts[used]
-            if codes is not None:  # numbered again, without the labels that are gone
-                codes = pd.factorize(np.where(codes < 0, np.nan, codes)[used])[0]
-        checks.check_count(len(frame), "the number of rows", FEWEST_ROWS)
-        table = cls(frame, contexts, row_weights, None, 0, codes, key)
+            table = table._weighted(checks.as_weights(weights, count).numpy())
+        checks.check_count(len(table.frame), "the number of rows", FEWEST_ROWS)
+
         rows, their_context = validation if isinstance(validation, tuple) else (validation, None)
         if isinstance(rows, pd.DataFrame):
             return table._with_held_out(rows, their_context)
-        return replace(table, validation=None if rows is None else float(rows))
+        return table if rows is None else replace(table, validation=float(rows))
 
-    def _with_held_out(self, rows: pd.DataFrame, context: Any) -> "Table":
-        if set(rows.columns) != set(self.frame.columns) or rows.empty:
+    def people(self, declared: Collection[Any]) -> People:
+        """Search the frame and the context. The ``declared`` columns are modelled in any case."""
+        given = {} if self.context is None else self.context
+        people = find_people({**given, **self.frame}, declared, self.groups)
+        if self.key is None:
+            return people
+        return replace(people, reasons={**people.reasons, self.key: GROUP_KEY})
+
+    def encoded(
+        self, schema: Schema, context_codec: ContextCodec | None, people: People, options: Options
+    ) -> Encoded:
+        """Encode the rows and split them. The rows of one person stay on one side."""
+        parts = schema.encode(self.frame)
+        places = np.arange(len(self.frame))
+        contexts = encode_context(context_codec, self.context, people.persons)
+        if contexts is None:
+            contexts = parts.T[:, :0]
+        # The split looks at all parts, to keep the copies of a row together.
+        index = torch.from_numpy(places)
+        rows = RowSource(parts.T, contexts, None, index, "frame", groups=people.groups)
+
+        passed = places >= places.size - self.held_out
+        validation = rows.subset(passed) if self.held_out else self.validation
+        generator = checks.as_generator(options.seed)
+        split = split_rows(rows.subset(~passed), validation, options, generator)
+        trains = np.isin(places, split.training.index)
+        sample = Sample(parts, trains, self.weights, people.persons, options.tail_rng)
+        return Encoded(sample, split, generator)
+
+    def _weighted(self, weights: np.ndarray) -> "Table":
+        used = weights > 0
+        context = None if self.context is None else self.context[used]
+        groups = self.groups
+        if groups is not None:  # They are numbered again, since some may be gone.
+            groups, _ = pd.factorize(np.where(groups < 0, np.nan, groups)[used])
+        return Table(self.frame[used], context, weights[used], groups, self.key)
+
+    def _with_held_out(self, rows: pd.DataFrame, their_context: Any) -> "Table":
+        """Append validation rows. Unless a column says whose they are, they are new persons'."""
+        if {*rows.columns} != {*self.frame.columns} or rows.empty:
             raise ValueError("validation must have rows, and the same columns as frame")
-        name, contexts, groups = "the context in validation=(rows, context)", self.context, None
-        checks.check_context_expected(context, 0 if contexts is None else contexts.shape[1], name)
-        if contexts is not None:
-            contexts = pd.concat([contexts, _as_context(context, rows, name)[contexts.columns]])
+        context, groups, count = self.context, self.groups, len(rows)
+        width = 0 if context is None else context.columns.size
+        checks.check_context_expected(their_context, width, _VALIDATION_CONTEXT)
+        if context is not None:
+            further = _as_context(their_context, count, _VALIDATION_CONTEXT)
+            context = pd.concat([context, further[context.columns]])
         frame = pd.concat([self.frame, rows])
         if self.key is not None:
             groups = checks.as_group_codes(frame[self.key], len(frame))
-        elif self.groups is not None:
-            groups = np.r_[self.groups, self.groups.max() + 1 + np.arange(len(rows))]
-        weights = np.r_[self.weights, np.full(len(rows), self.weights.mean())]
-        return Table(frame, contexts, weights, None, len(rows), groups, self.key)
-
-    def people(self, kept: Collection[Any]) -> People:
-        """Among the frame's columns and the context's. ``kept`` ones are modelled in any case."""
-        frames = [self.frame] if self.context is None else [self.context, self.frame]
-        columns = {
-            name: dtypes.plain(cells)
-            for frame in frames
-            for name, cells in frame.reset_index(drop=True).items()
-        }
-        flat = pd.DataFrame({k: v for k, v in columns.items() if dtypes.is_flat(v)})
-        people = find_people(flat, kept, self.groups)
-        if self.key is None:
-            return people
-        return replace(people, reasons=people.reasons | {self.key: GROUP_KEY})
-
-    def split(
-        self,
-        values: np.ndarray,
-        contexts: np.ndarray | None,
-        people: People,
-        settings: Settings,
-        generator: torch.Generator,
-    ) -> tuple[Sample, Split]:
-        """The parts ``(parts, n)``, and the rows that train. A person's rows stay on one side."""
-        places = np.arange(len(self.frame))
-        contexts = values.T[:, :0] if contexts is None else contexts  # copies share those too
-        index = torch.from_numpy(places)
-        rows = RowSource(values.T, contexts, None, index, "frame", groups=people.groups)
-        passed = places >= len(places) - self.held_out
-        validation = rows.subset(passed) if self.held_out else self.validation
-        split = settings.split(rows.subset(~passed), validation, generator)
-        training = np.isin(places, split.training.index)
-        return Sample(values, training, self.weights, people.persons), split
+        elif groups is not None:
+            groups = np.append(groups, groups.max() + 1 + np.arange(count))
+        weights = np.pad(self.weights, (0, count), "mean")
+        return Table(frame, context, weights, groups, self.key, held_out=count)
 
 
-def rows_to_train_on(
-    split: Split,
-    sample: Sample,
-    codec: Codec,
+def encode_context(
+    codec: ContextCodec | None, context: Any, persons: Persons | None = None
+) -> np.ndarray | None:
+    """Give the flow's context ``(n, c)``, or None for a model that has and gets no context."""
+    if codec is None:
+        if context is not None:
+            raise ValueError("context is not expected")
+        return None
+    if context is None:
+        raise ValueError(f"context is missing: this model needs {[*codec.schema.columns]}")
+    return codec.encode(context, persons)
+
+
+def train_flow(
     flow: TriangularFlow,
-    contexts: np.ndarray | None,
-    labels: checks.Names,
-) -> Split:
-    """The same rows, with the flow's columns, contexts and weights, and small pools hidden."""
-    values, usable = hide_in_parts(sample.values, codec, flow, sample.persons)
-    x = np.ascontiguousarray(values[codec.learned].T)
-    content: dict[str, Any] = {
-        "x": x,
-        "context": x[:, :0] if contexts is None else contexts,
-        "weights": None if np.ptp(sample.weights) == 0 else torch.from_numpy(sample.weights),
-        "names": (labels, None),
-    }
+    codec: Codec,
+    encoded: Encoded,
+    options: Options,
+    tails: Mapping[int, Tails] | None = None,
+    frozen: TriangularFlow | None = None,
+) -> History:
+    """Train a table's flow in place. ``tails`` and ``frozen`` are as for ``train_on``."""
+    labels = flow.names or ()
+    options = options.map_columns(lambda names: _labels_of(names, codec, labels))
+    split = _as_flow_rows(encoded, codec, flow)
+    return train_on(flow, split, options, encoded.generator, tails, frozen, labels)
+
+
+def _as_flow_rows(encoded: Encoded, codec: Codec, flow: TriangularFlow) -> Split:
+    """Give the split the flow's columns and the weights, with small pools in disguise."""
+    sample, split, _ = encoded
+    real = codec.rows_of(sample.values)
+    x = codec.rows_of(codec.schema.disguised(sample.values, sample.persons))
+    weights = torch.from_numpy(sample.weights) if np.ptp(sample.weights) else None
+    content: dict[str, Any] = {"x": x, "weights": weights, "names": (flow.names, None)}
     validation = split.validation and replace(split.validation, **content)
-    return Split(replace(split.training, **content), validation, split.folds).keeping(usable)
+    split = Split(replace(split.training, **content), validation, split.folds)
+
+    # Where a rule reads the column, a disguise could break it, so such rows are not used at all.
+    ruled: set[int] = set()
+    for column, column_type in enumerate(flow.types):
+        if relations := relations_of(column_type):
+            ruled.update([column], relations.sources)
+    is_disguised = (x != real) & ~np.isnan(real)
+    return split.keeping(~is_disguised[:, [*ruled]].any(1))
 
 
-def infer_schema(
-    frame: pd.DataFrame, kinds: Mapping[Any, Kind | str], people: People, old: Schema
-) -> tuple[Schema, list[Part]]:
-    """``old`` with the frame's further columns, and their parts."""
-    further = frame.drop(columns=[*old.columns, *old.left_out], errors="ignore")
-    columns, parts, left_out = infer(further, kinds, people)
-    for name, reason in left_out.items():
-        if name not in kinds and reason != GROUP_KEY:
-            keep = how_to_declare(name, "number" if frame[name].dtype.kind in "iuf" else "category")
-            warnings.warn(
-                f"column {name!r} looks like {reason}, and is left out; to keep it, pass {keep}",
-                stacklevel=6,
-            )
-    stored = {column.name: dtypes.arrow_type_of(frame[column.name]) for column in columns}
-    arrow_types = old.arrow_types | {name: own for name, own in stored.items() if own}
-    likenesses = [
-        Likeness.of(n, frame, reason) for n, reason in left_out.items() if reason != IGNORED
+def _labels_of(listed: Sequence[Any], codec: Codec, labels: Sequence[Any]) -> list[Any]:
+    """Translate what a ``Stages`` lists, be it columns or single parts, into the flow's labels."""
+    schema = codec.schema
+    names = [name for name in listed if name not in labels or name in schema.columns]
+    schema.check_names(names, "Stages")
+    return [
+        label
+        for part, label in zip(codec.learned, labels, strict=True)
+        if label in listed or schema.owner_of(part) in names
     ]
-    columns, left_out = [*old.columns.values(), *columns], old.left_out | left_out
-    return Schema(columns, left_out, arrow_types, old.likenesses + likenesses), parts
 
 
-def with_labels(settings: Settings, codec: Codec, labels: tuple[Any, ...]) -> Settings:
-    """The same, with each column that the schedule names replaced by the labels of its parts."""
-    schema, phases = codec.schema, []
-    for phase in phases_of(settings.schedule):
-        if isinstance(phase, Stages) and phase.columns is not None:
-            names = [c for c in phase.columns if c not in labels or c in schema.columns]
-            parts = {p for name in schema.check_names(names, "Stages") for p in schema.parts[name]}
-            pairs = zip(codec.learned, labels, strict=True)
-            phase = replace(
-                phase, columns=[own for part, own in pairs if part in parts or own in phase.columns]
-            )
-        phases.append(phase)
-    return replace(settings, schedule=phases)
-
-
-def _as_context(context: Any, frame: pd.DataFrame, argument: str) -> pd.DataFrame:
-    contexts = as_frame(context)
-    check_frame(contexts, argument)
-    if len(contexts) != len(frame):
-        raise ValueError(
-            f"{argument} has {len(contexts):,} rows, and needs {len(frame):,}, one a row"
-        )
-    return contexts
+def _as_context(context: Any, rows: int, argument: str) -> pd.DataFrame:
+    frame = as_frame(context)
+    check_frame(frame, argument)
+    if len(frame) != rows:
+        raise ValueError(f"{argument} has {len(frame):,} rows, and needs {rows:,}, one a row")
+    return frame

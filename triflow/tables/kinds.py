@@ -1,4 +1,8 @@
-"""What a user can say about a column, in place of what would be inferred."""
+"""What a user can declare about a column, in place of what would be inferred.
+
+``fit_table`` and ``read_table`` take these as ``kinds={name: kind}``. The fitted columns, which
+have all that is left open here filled in, are in ``schema/``.
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,6 +11,8 @@ from typing import Any
 
 from triflow import checks
 
+MOST_COLUMNS = 2000  # A wider frame or file is refused.
+
 
 @dataclass(frozen=True)
 class Number:
@@ -14,8 +20,11 @@ class Number:
 
     Args:
         low: The least possible value; ``-math.inf`` for none.
-        high: The greatest.
+        high: The greatest possible value; ``math.inf`` for none.
         step: The grid that values are rounded to, such as 0.01; 0 for none.
+
+    Examples:
+        >>> kinds = {"price": Number(low=0, step=0.01)}
     """
 
     low: float | None = None
@@ -23,11 +32,18 @@ class Number:
     step: float | None = None
 
     def __post_init__(self) -> None:
-        low = -math.inf if self.low is None else self.low
-        if not low < (math.inf if self.high is None else self.high):
+        low, high = self.bounds
+        if not low < high:
             raise ValueError(f"a Number needs low < high, not {self.low} and {self.high}")
         if self.step:
             checks.check_between(self.step, "step", 0, math.inf)
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """The declared bounds, with infinity for one that is not declared."""
+        low = -math.inf if self.low is None else self.low
+        high = math.inf if self.high is None else self.high
+        return low, high
 
 
 @dataclass(frozen=True)
@@ -36,6 +52,9 @@ class Category:
 
     Args:
         order: All values, if they have an order.
+
+    Examples:
+        >>> kinds = {"size": Category(["S", "M", "L"])}
     """
 
     order: Sequence[Any] | None = None
@@ -48,6 +67,9 @@ class Time:
     Args:
         format: For text, as for ``strptime``, such as "%d/%m/%Y".
         last_year: The latest year that a two-digit year can stand for.
+
+    Examples:
+        >>> kinds = {"born": Time("%d/%m/%y", last_year=2025)}
     """
 
     format: str | None = None
@@ -60,7 +82,6 @@ class Time:
 
 Kind = Number | Category | Time
 IGNORE = "ignore"
-MOST_COLUMNS = 2000
 NAMED: dict[str, Kind] = {
     "number": Number(),
     "integer": Number(step=1),
@@ -71,12 +92,12 @@ NAMED: dict[str, Kind] = {
 
 
 def as_kind(value: Kind | str, column: Any) -> Kind | None:
-    """The kind that a name stands for; None for a column to leave out."""
+    """Give the kind that a user's value stands for, or None for a column to leave out."""
     if isinstance(value, Number | Category | Time):
         return value
     return NAMED.get(checks.check_choice(value, f"the kind of {column!r}", [*NAMED, IGNORE]))
 
 
 def how_to_declare(column: Any, kind: str) -> str:
-    """The option that declares a kind, for errors."""
+    """Write the option that declares this kind, for an error or a warning to suggest."""
     return f"kinds={{{column!r}: {kind!r}}} (--kind {f'{column}={kind}'!r})"

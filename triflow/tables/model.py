@@ -1,4 +1,8 @@
-"""The model of a table: a pandas codec around a flow."""
+"""The model of a table: a codec for data frames around a flow.
+
+``TableModel`` scores rows, trains on, grows and saves here. Its methods that draw or condition come
+from ``queries/methods.py``, and ``building.build`` makes its pieces.
+"""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -13,25 +17,28 @@ from triflow.cdfs import CDF
 from triflow.checks import Data, Seed
 from triflow.files import FilePath
 from triflow.flow import TriangularFlow
-from triflow.flow.config import DeclaredTails
+from triflow.flow.building import from_config
+from triflow.flow.config import DeclaredTails, to_config
 from triflow.history import History
 from triflow.modes import plain_mode, training_mode
 from triflow.rows import RowSource
 from triflow.storage import write_model
 from triflow.tables import dtypes
-from triflow.tables.building import Built, Shape, build, encode_context, training_contexts
+from triflow.tables.building import Built, Choices, build
 from triflow.tables.codec import Codec
-from triflow.tables.fitting import Table, rows_to_train_on, with_labels
-from triflow.tables.io.options import ColumnHint, Spelling, attached_spellings
+from triflow.tables.consistency import check_table
+from triflow.tables.fitting import Table, encode_context, train_flow
+from triflow.tables.io.options import ColumnHint, Spelling
 from triflow.tables.kinds import Kind
 from triflow.tables.privacy.people import GROUP_KEY, People
 from triflow.tables.queries.conditions import check_possible
 from triflow.tables.queries.methods import TableQueries
+from triflow.tables.rules.applying.saved import COLUMN_KINDS
 from triflow.tables.schema.contexts import ContextCodec
+from triflow.tables.schema.parts import IMPOSSIBLE
 from triflow.tables.schema.schema import Schema
 from triflow.tables.summary import describe, summarise
-from triflow.training.api import train_on
-from triflow.training.run import Settings
+from triflow.training import Options, takes_options
 
 
 class TableModel(TableQueries):
@@ -44,13 +51,32 @@ class TableModel(TableQueries):
         flow: The ``TriangularFlow`` inside. It has a column for each stage, in the model's order.
         spellings: How its columns were written, if they came from ``read_table``. The commands read
             later files alike.
+
+    Examples:
+        >>> from triflow import fit_table
+        >>> frame = pd.DataFrame({"size": ["S", "M", "L"] * 20, "count": [1, 4, None, 2] * 15})
+        >>> model = fit_table(frame, steps=1, progress=False)
+        >>> model.log_prob(frame).shape, model.conditional_log_probs(frame).shape
+        (torch.Size([60]), (60, 2))
+        >>> wider = model.grow(frame.assign(sold=[True, False] * 30), steps=1, progress=False)
+        >>> wider.summary.index.tolist()
+        ['size', 'count', 'sold']
     """
 
     def __init__(
-        self, codec: Codec, flow: TriangularFlow, context_codec: ContextCodec | None
+        self,
+        codec: Codec,
+        flow: TriangularFlow,
+        context_codec: ContextCodec | None,
+        spellings: dict[str, Spelling],
     ) -> None:
-        self.codec, self.flow, self.context_codec = codec, flow, context_codec
-        self.spellings: dict[str, Spelling] = {}
+        self.codec = codec
+        self.flow = flow
+        self.context_codec = context_codec
+        self.spellings = spellings
+
+    def __str__(self) -> str:
+        return describe(self.codec, self.flow)
 
     @property
     def schema(self) -> Schema:
@@ -78,7 +104,7 @@ class TableModel(TableQueries):
 
     @dtypes.takes_frames
     def log_prob(self, frame: pd.DataFrame, context: pd.DataFrame | None = None) -> torch.Tensor:
-        """The log-probability ``(n,)`` of each row, with a density for continuous cells.
+        """Give the log-probability ``(n,)`` of each row, with a density for continuous cells.
 
         A row that the model cannot give gets -inf, and a warning that names the cell.
         """
@@ -88,7 +114,7 @@ class TableModel(TableQueries):
     def conditional_log_probs(
         self, frame: pd.DataFrame, context: pd.DataFrame | None = None
     ) -> pd.DataFrame:
-        """Each cell's log-probability given the earlier ones. A row sums to ``log_prob``."""
+        """Give each cell's log-probability given the earlier ones. A row sums to ``log_prob``."""
         return self._score(frame, context)
 
     @torch.no_grad()
@@ -97,14 +123,19 @@ class TableModel(TableQueries):
     def rosenblatt(
         self, frame: pd.DataFrame, seed: Seed = None, *, context: pd.DataFrame | None = None
     ) -> pd.DataFrame:
-        """Each stage's conditional CDF, randomised within its step, so that it is uniform."""
-        values, contexts = self.schema.encode(frame), self._contexts(context, len(frame))
-        check_possible(self.codec, self.flow, values, frame)
-        u = self.flow.rosenblatt(values[self.codec.learned].T, contexts, checks.as_generator(seed))
-        return pd.DataFrame(u.cpu().numpy(), frame.index, list(self.flow.names or ()))
+        """Give each stage's conditional CDF in each row, as a frame with a column for each stage.
+
+        Where a value has a probability of its own, the result is drawn within the CDF's step, so
+        that it is uniform under the model.
+        """
+        parts = self.schema.encode(frame)
+        contexts = self._contexts(context, len(frame))
+        check_possible(self.codec, self.flow, parts, frame)
+        u = self.flow.rosenblatt(self.codec.rows_of(parts), contexts, checks.as_generator(seed))
+        return pd.DataFrame(u.cpu().numpy(), frame.index, pd.Index(self.flow.names))
 
     @training_mode()
-    @checks.takes_options_of(Settings)
+    @takes_options()
     @dtypes.takes_frames
     def train(
         self,
@@ -116,19 +147,15 @@ class TableModel(TableQueries):
         groups: Any = None,
         **options: Any,
     ) -> History:
-        """Train on, in place. The options are ``triflow.train``'s, with names in a ``Stages``."""
+        """Train on, in place. The arguments are ``fit_table``'s, and a ``Stages`` takes names."""
+        training = Options(**options)
         table = Table.checked(frame, context, weights, validation, self._groups_in(frame, groups))
-        labels = self.flow.names or ()
-        settings = with_labels(Settings(**options), self.codec, labels)
-        values, generator = self.schema.encode(table.frame), checks.as_generator(settings.seed)
-        check_possible(self.codec, self.flow, values, table.frame)
         people = table.people(self.schema.columns)
-        contexts = training_contexts(self.context_codec, table, people)
-        sample, split = table.split(values, contexts, people, settings, generator)
-        rows = rows_to_train_on(split, sample, self.codec, self.flow, contexts, labels)
-        return train_on(self.flow, rows, settings, generator, labels=labels)
+        encoded = table.encoded(self.schema, self.context_codec, people, training)
+        check_possible(self.codec, self.flow, encoded.sample.values, table.frame)
+        return train_flow(self.flow, self.codec, encoded, training)
 
-    @checks.takes_options_of(Settings)
+    @takes_options()
     @dtypes.takes_frames
     def grow(
         self,
@@ -147,86 +174,71 @@ class TableModel(TableQueries):
         hidden_features: Sequence[int] | None = None,
         **options: Any,
     ) -> "TableModel":
-        """A new model with the frame's further columns. The options are ``fit_table``'s."""
-        own = self.flow.architecture.hidden_features
-        if hidden_features is not None and tuple(hidden_features) != own:
-            raise ValueError(f"all layers have one shape, so hidden_features must stay {own}")
-        shape = Shape(kinds or {}, tails, order, parents, rules, drop_rules, self.flow.device)
+        """Give a new model with the frame's further columns. The arguments are ``fit_table``'s."""
+        widths = self.flow.architecture.hidden_features
+        if hidden_features is not None and tuple(hidden_features) != widths:
+            raise ValueError(f"all layers have one shape, so hidden_features must stay {widths}")
+        choices = Choices(kinds or {}, tails, rules, drop_rules, order, parents, self.flow.device)
         table = Table.checked(frame, context, weights, validation, self._groups_in(frame, groups))
-        kept = Built(self.codec, self.flow, self.context_codec)
-        grown = TableModel(*build(table, shape, Settings(**options), kept))
-        grown.spellings = self.spellings | attached_spellings([frame])
-        return grown
-
-    def column_hints(self) -> dict[Any, ColumnHint]:
-        """Say how a later file must be read, for each column of the model and of its context."""
-        context = self.context_codec.schema.columns if self.context_codec else {}
-        summary = self.summary
-        # The summary gives no share of missing cells for a column that follows from another.
-        incomplete = summary.index[
-            (summary["missing"] != "") | (summary["kind"] == "carried along")
-        ]
-        return {
-            name: ColumnHint(
-                **self.spellings.get(name, {}) | column.hints, may_be_missing=name in incomplete
-            )
-            for name, column in (context | self.schema.columns).items()
-        }
+        base = Built(self.codec, self.flow, self.context_codec, self.spellings)
+        return TableModel(*build(table, choices, Options(**options), base))
 
     def save(self, path: FilePath) -> None:
         """Write a model file that ``triflow.load`` opens. It holds no training rows."""
-        context = self.context_codec and self.context_codec.to_config()
-        config = self.codec.to_config() | {"context": context, "flow": self.flow.to_config()}
-        config["spellings"] = self.spellings
+        config = {
+            **self.codec.to_config(),
+            "context": self.context_codec and self.context_codec.to_config(),
+            "flow": to_config(self.flow),
+            "spellings": self.spellings,
+        }
         write_model(path, "table", config, self.flow)
 
-    @classmethod
-    def from_config(cls, config: dict[str, Any], cdf: CDF | None) -> "TableModel":
-        """An untrained model of a saved shape."""
-        context = ContextCodec.from_config(config["context"]) if config.get("context") else None
-        model = cls(
-            Codec.from_config(config), TriangularFlow.from_config(config["flow"], cdf), context
-        )
-        model.spellings = config.get("spellings", {})
-        return model
+    def column_hints(self) -> dict[Any, ColumnHint]:
+        """Say how a later file must be read, for each column of the model and of its context."""
+        given = self.context_codec.schema.columns if self.context_codec else {}
+        summary = self.summary
+        # The summary gives no share of missing cells for a column that follows from another.
+        incomplete = summary.index[(summary.missing != "") | (summary.kind == "carried along")]
+        hints = {}
+        for name, column in {**given, **self.schema.columns}.items():
+            fields = {**self.spellings.get(name, {}), **column.hints}
+            hints[name] = ColumnHint(**fields, may_be_missing=name in incomplete)
+        return hints
 
-    def load_state_dict(self, state: dict[str, torch.Tensor], assign: bool = False) -> None:
-        self.flow.load_state_dict(state, assign=assign)
-
-    @dtypes.takes_frames
-    def as_rows(
-        self, frame: pd.DataFrame, context: pd.DataFrame | None
-    ) -> tuple[RowSource, dict[Any, np.ndarray]]:
-        """The flow's rows, and for each column those in which it breaks a rule."""
-        values, contexts = self.schema.encode(frame, "x"), self._contexts(context, len(frame))
-        x, broken = self._for_flow(values), self.codec.broken(values)
-        contexts = (
-            x[:, :0] if contexts is None else np.broadcast_to(contexts, (len(x), self.flow.context))
-        )
-        rows = RowSource(x, contexts, None, torch.arange(len(x)), "x")
-        return rows, {name: count > 0 for name, count in self.codec.by_column(broken).items()}
+    def check_consistency(self) -> None:
+        """Raise if its pieces disagree, as those from a damaged file may."""
+        check_table(self.codec, self.flow, self.context_codec)
 
     @dtypes.takes_frames
-    def people_in(self, frame: pd.DataFrame, training: pd.DataFrame | None, groups: Any) -> People:
-        """Among held-out rows and then any training rows. ``groups`` is as for ``diagnose``."""
-        both = pd.concat([frame, training], join="inner")
-        if groups is not None and groups is not False and not checks.is_column_name(groups):
-            groups = checks.as_joint_groups(groups, len(frame), len(both) - len(frame))
-        table = Table.checked(both, None, None, None, self._groups_in(both, groups))
-        return table.people(self.schema.columns)
+    def _held_out(
+        self, x: pd.DataFrame, context: Any, training: pd.DataFrame | None, groups: Any
+    ) -> tuple[RowSource, dict[Any, np.ndarray], np.ndarray | None, np.ndarray | None]:
+        """Encode the arguments of ``diagnose``, which knows nothing of tables.
+
+        Returns:
+            The flow's n rows with their contexts; for each column a mask ``(n,)`` of the rows in
+            which it does not follow from its source; the flow's m training rows ``(m, d)``; and the
+            group of each row ``(n + m,)``.
+        """
+        parts = self.schema.encode(x, "x")
+        count = len(x)
+        contexts = self._contexts(context, count)
+        contexts = np.broadcast_to(() if contexts is None else contexts, (count, self.flow.context))
+        rows = RowSource(self._scored_rows(parts), contexts, None, torch.arange(count), "x")
+        breaks = self.codec.by_column(self.codec.broken(parts))
+        broken = {name: counts > 0 for name, counts in breaks.items()}
+        learned = None if training is None else self.codec.learned_of(training, "training")
+        return rows, broken, learned, people_in(self, x, training, groups).groups
 
     def _groups_in(self, frame: pd.DataFrame, groups: Any) -> Any:
-        """By default, the column that named the groups when the model was fitted."""
-        keys = (name for name, reason in self.schema.left_out.items() if reason == GROUP_KEY)
-        present = (key for key in keys if key in checks.column_labels(frame))
-        return next(present, None) if groups is None else groups
-
-    def _for_flow(self, values: np.ndarray) -> np.ndarray:
-        """A hole in a continuous column lies outside its support, as infinity does."""
-        x = values[self.codec.learned].T
-        return np.where(np.isnan(x) & [not own.stepped for own in self.flow.types], np.inf, x)
+        """Let ``groups`` default to the column that named the groups when the model was fitted."""
+        for name, reason in self.schema.left_out.items():
+            if groups is None and reason == GROUP_KEY and name in checks.column_labels(frame):
+                return name
+        return groups
 
     def _contexts(self, context: pd.DataFrame | None, rows: int | None) -> np.ndarray | None:
+        """Encode a context of one row, or of ``rows`` rows. With None, any number will do."""
         contexts = encode_context(self.context_codec, context)
         if contexts is not None and rows is not None and len(contexts) not in (1, rows):
             raise ValueError(
@@ -234,32 +246,66 @@ class TableModel(TableQueries):
             )
         return contexts
 
+    def _scored_rows(self, parts: np.ndarray) -> np.ndarray:
+        """Give the flow's rows ``(n, d)``, where a continuous column's NaN is impossible."""
+        x = self.codec.rows_of(parts)
+        is_continuous = [column_type.has_density for column_type in self.flow.types]
+        return np.where(np.isnan(x) & is_continuous, IMPOSSIBLE, x)
+
     def _score(self, frame: pd.DataFrame, context: pd.DataFrame | None) -> pd.DataFrame:
-        values, contexts = self.schema.encode(frame), self._contexts(context, len(frame))
-        scores = np.where(self.codec.broken(values), -np.inf, 0)
+        """Give each cell's log-probability. One that is carried along has either 0 or -inf."""
+        parts = self.schema.encode(frame)
+        contexts = self._contexts(context, len(frame))
         with plain_mode(), torch.no_grad():
-            own = self.flow.conditional_log_probs(self._for_flow(values), contexts)
-        scores[self.codec.learned] = own.cpu().numpy().T
-        sums = self.codec.by_column(scores)
-        for name, cells in sums.items():
-            if len(bad := np.flatnonzero(np.isinf(cells))):
+            learned = self.flow.conditional_log_probs(self._scored_rows(parts), contexts)
+        of_parts = np.where(self.codec.broken(parts), -np.inf, 0)
+        of_parts[self.codec.learned] = learned.cpu().numpy().T
+
+        of_columns = self.codec.by_column(of_parts)
+        for name, log_probs in of_columns.items():
+            impossible = np.isinf(log_probs)
+            if impossible.any():
+                example = frame[name].tolist()[impossible.argmax()]
                 warnings.warn(
-                    f"{len(bad):,} of {len(cells):,} rows have log_prob -inf: column {name!r} "
-                    "holds a value that the model cannot give, such as "
-                    f"{frame[name].tolist()[bad[0]]!r}",
+                    f"{impossible.sum():,} of {impossible.size:,} rows have log_prob -inf: column "
+                    f"{name!r} holds a value that the model cannot give, such as {example!r}",
                     stacklevel=3,
                 )
-        return pd.DataFrame(sums, frame.index)
+        return pd.DataFrame(of_columns, frame.index)
 
-    def _held_out(self, x: Any, context: Any, training: Any, groups: Any) -> tuple[Any, ...]:
-        """Give ``diagnose`` the flow's rows, the broken rules, the training rows and the groups."""
-        rows, broken = self.as_rows(x, context)
-        learned = None if training is None else self.codec.learned_of(training, "training")
-        return rows, broken, learned, self.people_in(x, training, groups).groups
+    # TRANSITIONAL, to the end of the class
+    @classmethod
+    def from_config(cls, config: dict[str, Any], cdf: CDF | None) -> "TableModel":
+        return table_from_config(config, cdf)
 
-    def __str__(self) -> str:
-        return describe(self.codec, self.flow)
+    def load_state_dict(self, state: dict[str, torch.Tensor], assign: bool = False) -> None:
+        self.flow.load_state_dict(state, assign=assign)
+
+    def as_rows(self, frame: Any, context: Any) -> Any:
+        return self._held_out(frame, context, None, False)[:2]
+
+    def people_in(self, frame: Any, training: Any, groups: Any) -> People:
+        return people_in(self, frame, training, groups)
 
 
-table_from_config = TableModel.from_config
-people_in = TableModel.people_in
+def table_from_config(config: dict[str, Any], cdf: CDF | None) -> TableModel:
+    """Build the model that a file's header describes. The caller loads its flow's weights."""
+    context = config.get("context")
+    return TableModel(
+        Codec.from_config(config),
+        from_config(config["flow"], cdf, COLUMN_KINDS),
+        ContextCodec.from_config(context) if context else None,
+        config.get("spellings", {}),
+    )
+
+
+@dtypes.takes_frames
+def people_in(
+    model: TableModel, held_out: pd.DataFrame, training: pd.DataFrame | None, groups: Any
+) -> People:
+    """Search held-out rows, followed by any training rows. ``groups`` is as for ``diagnose``."""
+    both = pd.concat([held_out, training], join="inner")
+    if groups is not None and groups is not False and not checks.is_column_name(groups):
+        groups = checks.as_joint_groups(groups, len(held_out), len(both) - len(held_out))
+    table = Table.checked(both, None, None, None, model._groups_in(both, groups))
+    return table.people(model.schema.columns)

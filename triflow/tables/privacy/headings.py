@@ -1,4 +1,8 @@
-"""What the words of a column's name say about its values."""
+"""What the words of a column's name say about its values.
+
+The lists are English, with a few words of other languages. ``Heading`` splits a name into words and
+finds its subject. The rest of ``privacy`` and the schema's guesses compare those with the lists.
+"""
 
 import re
 from dataclasses import dataclass
@@ -9,6 +13,7 @@ def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+# Roles of people, each of which can name a key by itself.
 PEOPLE = _words(
     "person patient customer client cust user member employee emp staff worker student pupil "
     "subject subj participant respondent applicant candidate borrower owner holder policyholder "
@@ -31,6 +36,7 @@ PERSONAL_NAMES = _words(
     "firstname lastname fullname givenname familyname middlename maidenname surname forename "
     "fname lname vorname nachname apellido prenom"
 )
+# These make a column a key, whatever stands beside them.
 OPAQUE_KEYS = _words("id uuid guid key")
 KEYS = OPAQUE_KEYS | _words("no nr nbr num number code ref hash token name identifier nummer")
 GOODS = _words(
@@ -42,6 +48,7 @@ PLACES = _words(
     "site station airport port school hospital clinic origin destination zip zipcode postcode "
     "postal plz fips tract neighborhood neighbourhood"
 )
+# What rows can be about, other than persons.
 THINGS = (
     GOODS
     | PLACES
@@ -53,6 +60,7 @@ THINGS = (
     )
 )
 TIMES = _words("date day time timestamp ts datetime week month year epoch period datum")
+# Numbers under such a name are quantities, however long or distinct they are.
 MEASURES = _words(
     "per amount balance price cost revenue sale sales income salary value total sum count spend "
     "seconds minutes hours days years ns ms bytes size length volume population gdp cap rate score "
@@ -66,20 +74,28 @@ TRAITS = BIRTH | LASTING | _words("age race")
 PRIVATE = BIRTH | LASTING | _words("salary wage wages income hire hired bmi marital")
 # A building or a town can have these too.
 OFTEN_PERSONAL = _words("age race height blood male female")
+# These turn a person's trait into a statistic of many persons.
 AGGREGATES = _words("median mean avg average per capita rate total sum count pct percent share")
 
+# A word is a run of capitals, or of small letters after at most one capital.
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+")
+# A word such as "customerid" is split if it is one of the stems with one of the endings.
+_ENDINGS = (*sorted(KEYS), "address")
 _STEMS = PEOPLE | PERSONAL | CONTACTS | THINGS | TIMES
 
 
 @dataclass(frozen=True)
 class Heading:
-    """A name such as ``customerNo``: its words, and the one that says what it stands for.
+    """A column's name, split into words.
 
     Attributes:
         words: All words, in lower case.
         subject: The last word that is not one such as "id" or "name"; empty if there is none.
         key: The word of that kind that goes with the subject; empty if there is none.
+
+    Examples:
+        >>> Heading.of("customerNo")
+        Heading(words=('customer', 'no'), subject='customer', key='no')
     """
 
     words: tuple[str, ...]
@@ -88,31 +104,36 @@ class Heading:
 
     @classmethod
     def of(cls, name: Any) -> "Heading":
-        found = _WORD.findall(str(name).replace("#", " No "))
-        words = tuple(part for word in found for part in _split(word.lower()))
-        if "".join(words[-2:]) in PERSONAL_NAMES:
-            words = (*words[:-2], "".join(words[-2:]))
+        words: list[str] = []
+        for word in _WORD.findall(str(name).replace("#", " No ")):
+            words += _split(word.lower())
+        compound = "".join(words[-2:])
+        if compound in PERSONAL_NAMES:  # "last name" is no name of something called "last".
+            words[-2:] = [compound]
         subject = next((word for word in reversed(words) if word not in KEYS), "")
         # In front, only "id" and its like make a key: "num customer" is a count.
-        ends = [*KEYS.intersection(words[-1:]), *(OPAQUE_KEYS | {"name"}).intersection(words[:1])]
-        return cls(words, subject, ends[0] if ends else "")
+        keys = KEYS.intersection(words[-1:]) or {*OPAQUE_KEYS, "name"}.intersection(words[:1])
+        return cls(tuple(words), subject, min(keys, default=""))
 
     @property
     def is_personal(self) -> bool:
         """Whether it names something that a person has, and no rate or mean of such."""
-        return self.has(PRIVATE | OFTEN_PERSONAL) and not self.has(AGGREGATES)
+        return self.has(PRIVATE, OFTEN_PERSONAL) and not self.has(AGGREGATES)
 
-    def has(self, words: frozenset[str]) -> bool:
-        return not words.isdisjoint(self.words)
+    def has(self, *lists: frozenset[str]) -> bool:
+        """Say whether any of its words is in one of these lists."""
+        return any(words.intersection(self.words) for words in lists)
 
-    def is_about(self, words: frozenset[str]) -> bool:
-        """Whether the subject is one of these, in the singular or the plural."""
-        return self.subject in words or self.subject.removesuffix("s") in words
+    def is_about(self, *lists: frozenset[str]) -> bool:
+        """Say whether its subject, in the singular or the plural, is in one of these lists."""
+        forms = {self.subject, self.subject.removesuffix("s")}
+        return any(words & forms for words in lists)
 
 
 def _split(word: str) -> list[str]:
-    """Part a word such as "customerid" or "emailaddress"."""
-    for ending in (*sorted(KEYS), "address"):
-        if word.endswith(ending) and word.removesuffix(ending) in _STEMS:
-            return [word] if word in PERSONAL_NAMES else [word.removesuffix(ending), ending]
+    """Split a word such as "customerid" or "emailaddress" in two."""
+    for ending in _ENDINGS:
+        stem = word.removesuffix(ending)
+        if stem != word and stem in _STEMS and word not in PERSONAL_NAMES:
+            return [stem, ending]
     return [word]

@@ -1,9 +1,9 @@
-"""Whether one column identifies people, by its name and by its values."""
+"""Decide from one column's name and values whether it identifies people.
 
-import functools
-import importlib
-import pkgutil
-import re
+``keys.py`` calls ``identifies`` for each column, and adds what only the other columns can show. All
+shares here are shares of the distinct values, so it does not matter how often a person comes.
+"""
+
 from typing import Any
 
 import numpy as np
@@ -13,17 +13,41 @@ from pandas.api import types
 from triflow.tables.io import dates, text
 from triflow.tables.privacy import headings
 from triflow.tables.privacy.headings import Heading
+from triflow.tables.privacy.names import are_names
 from triflow.tables.privacy.persons import FEWEST_PERSONS
 
-PERSON_KEY, NAMES, NUMBERS = "a person's key", "personal names", "phone or account numbers"
+# What a column can look like. A warning quotes it, and a model file holds it.
+EMAILS = "e-mail addresses"
+NAMES = "personal names"
+NUMBERS = "phone or account numbers"
 STREETS = "street addresses"
-# Nothing says whose these are, so they may be people's.
-UNKNOWN_KEY = "an identifier"
-MANY = 20  # values; a key of unknown meaning with no more is taken for a list of codes
-_LOOKED_AT = 2000
+PERSON_KEY = "a person's key"
+UNKNOWN_KEY = "an identifier"  # Nothing says whose these are, so they may be people's.
+
+MANY = 20  # A key of unknown meaning with no more values is taken for a list of codes.
+LOOKED_AT = 2000  # So many distinct values show a column's form.
+# What ``pandas.api.types.infer_dtype`` says of numbers and of text.
+NUMBER_CONTENT = ("integer", "floating", "mixed-integer-float", "decimal")
+TEXT_CONTENT = ("string", "mixed", "mixed-integer")
+
+# Shares of the values. Some will do for a pattern that is unmistakable, since contact details come
+# in more styles than a pattern knows. The weaker a sign is, the more values must show it.
+SOME, MOST, _LARGE_MAJORITY, _NEARLY_ALL = 0.3, 0.5, 0.8, 0.9
+# Handles are told by the share of values with a digit, and the share of those with new letters.
+_HANDLES_WITH_DIGITS, _HANDLES_WITH_NEW_LETTERS = 0.25, 0.7
+_LONGEST_CELL = 200  # No identifier has more characters, and the patterns are slow on prose.
+
+# The lengths of numbers, in digits.
+_KEY_DIGITS = 3  # Shorter numbers may be counts or answers.
+_CONTACT_DIGITS = 4  # The last digits of a card, or a phone's extension.
+_CARD_DIGITS = 13
+_FEWEST_ACCOUNT_DIGITS, _MOST_ACCOUNT_DIGITS = 9, 15
+_UNIX_TIME_DIGITS = [10, 13]  # In seconds, and in milliseconds.
+_FEWEST_UNNAMED_NUMBERS = 10  # Fewer show no form, so only a heading can give them away.
+_ACCOUNT_GAP = 1000  # Accounts lie at least this far apart on average, unlike running numbers.
 
 _EMAIL = r"[\w.+-]@[\w-]+\.\w"
-_NUMBERS = "|".join(
+_PHONE_OR_ACCOUNT = "|".join(
     [
         r"(?:\+|\(\+?)\d[\d ()./-]{7,20}\d(?: ?(?:x|ext\.?) ?\d+)?",  # with a country or area code
         r"0(?:[ ./-]?\d){8,14}(?:x\d+)?",
@@ -35,153 +59,161 @@ _NUMBERS = "|".join(
         r"[*xX•][*xX• -]{3,}\d{4}",  # a masked card
     ]
 )
-_STREETS = (
+_STREET = (
     r"(?i)^\d{1,6}\w?,? .*\b(?:street|st|road|rd|avenue|ave|lane|ln|drive|dr|way|boulevard|blvd|"
     r"court|ct|place|pl|close|terrace|square|highway|apt|suite|rue|allée|chemin)\b"
     r"|(?:stra(?:ß|ss)e|str\.|weg|gasse|platz|allee|straat|laan|gatan|vej) \d"
     r"|^(?:via|calle|rua|avenida|ul\.) \D+\d|\bp\.? ?o\.? box \d|, [a-z]{2} \d{5}$"
 )
 _HASH = r"(?i)(?=.*[a-f])(?=.*\d)[\da-f-]{8,128}"
-_TITLES = {"mr", "mrs", "ms", "miss", "dr", "prof", "herr", "frau"}
+_NUMBERED_WORD = r"^([^\W\d_]+)[\W_]*\d+$"  # as in "patient 17"
 
 
 def identifies(name: Any, cells: pd.Series) -> str | None:
-    """What the column looks like, if it may identify people. ``cells`` has no missing ones."""
-    values = pd.Series(np.asarray(cells.unique(), dtype=object)[:_LOOKED_AT], dtype=object)
-    content, heading = types.infer_dtype(values), Heading.of(name)
-    if content in ("integer", "floating", "mixed-integer-float", "decimal"):
-        whole = np.isfinite(values.astype(float)).all() and not (values % 1).any()
-        return _of_numbers(heading, [int(value) for value in values]) if whole else None
-    if content not in ("string", "mixed", "mixed-integer"):
+    """Say what a column looks like, if it may identify people. No cell may be missing.
+
+    Examples:
+        >>> identifies("customer_id", pd.Series([17, 4, 17]))
+        "a person's key"
+        >>> identifies("shop_id", pd.Series([17, 4, 17])) is None
+        True
+    """
+    heading = Heading.of(name)
+    values = pd.Series(np.asarray(cells.unique(), dtype=object)[:LOOKED_AT], dtype=object)
+    content = types.infer_dtype(values)
+    if content in NUMBER_CONTENT:
+        are_whole = np.isfinite(values.astype(float)).all() and not (values % 1).any()
+        return _identifying_numbers(heading, values) if are_whole else None
+    if content not in TEXT_CONTENT:
         return None
+
     counts = cells.astype(str).value_counts()
-    words = pd.Series(counts.index, dtype=object).str[:200]
-    addresses = words.str.contains(_EMAIL).to_numpy(bool)
-    if addresses.mean() >= 0.3 or (counts[addresses] >= FEWEST_PERSONS).any():
-        return "e-mail addresses"
-    words = words[:_LOOKED_AT].map(text.canonical)
-    dated = (
-        dates.is_date(words).mean() > 0.8
-        or dates.compact_format(words)
-        or dates.resembles_dates(words)
-    )
-    return None if dated else _of_text(heading, words)
-
-
-def _of_text(heading: Heading, values: pd.Series) -> str | None:
-    if heading.is_about(headings.GOODS):
+    values = pd.Series(counts.index, dtype=object).str[:_LONGEST_CELL]
+    is_email = values.str.contains(_EMAIL).to_numpy(bool)
+    # An address that repeats would be kept as a category, however few others there are.
+    if is_email.mean() >= SOME or counts[is_email].max() >= FEWEST_PERSONS:
+        return EMAILS
+    values = values[:LOOKED_AT].map(text.canonical)
+    if heading.is_about(headings.GOODS) or _are_dates(values):
         return None
-    many, place = len(values) > MANY, heading.is_about(headings.PLACES)
-    if text.matches(values, _NUMBERS).mean() >= 0.3 and not place:
+    return _identifying_text(heading, values)
+
+
+def _are_dates(values: pd.Series) -> bool:
+    if dates.is_date(values).mean() > _LARGE_MAJORITY:
+        return True
+    return bool(dates.compact_format(values) or dates.resembles_dates(values))
+
+
+def _identifying_text(heading: Heading, values: pd.Series) -> str | None:
+    """Say what distinct words look like. The most specific reading is tried first."""
+    is_place = heading.is_about(headings.PLACES)
+    if not is_place and text.matches(values, _PHONE_OR_ACCOUNT).mean() >= SOME:
         return NUMBERS
-    digits = values[text.matches(values, r"\d+")]
-    if len(digits) > 0.8 * len(values) and (found := _of_numbers(heading, [*map(int, digits)])):
-        return found
-    if values.str.contains(_STREETS).mean() >= 0.3 and not place:
+    is_number = text.matches(values, r"\d+")
+    if is_number.mean() > _LARGE_MAJORITY and (
+        reason := _identifying_numbers(heading, values[is_number])
+    ):
+        return reason
+    if not is_place and values.str.contains(_STREET).mean() >= SOME:
         return STREETS
-    person = heading.subject in headings.PEOPLE
+    expects_names = heading.subject in headings.PEOPLE or heading.key == "name"
     if heading.subject in headings.PERSONAL_NAMES or (
-        not place and _are_names(values, expected=person or heading.key == "name")
+        not is_place and are_names(values, expects_names)
     ):
         return NAMES
-    numbered = values.str.extract(r"^([^\W\d_]+)[\W_]*\d+$")[0].str.lower()
-    if numbered.isin(headings.PEOPLE).mean() > 0.5:  # as in "patient 17"
+
+    has_long_numbers = values.str.contains(rf"\d{{{_KEY_DIGITS}}}").mean() > MOST
+    if _are_keys_of_persons(heading, values, has_long_numbers):
         return PERSON_KEY
-    if person and (heading.key not in ("", "code") or many or numbered.notna().mean() > 0.5):
-        return PERSON_KEY
-    long = values.str.contains(r"\d{3}").mean() > 0.5
-    contact = heading.subject in headings.CONTACTS and (many or long or heading.key == "name")
-    if contact or (long and (person or (heading.subject in headings.PERSONAL and heading.key))):
-        return PERSON_KEY
-    if not many or heading.is_about(headings.THINGS | headings.TIMES):
+    if len(values) <= MANY or heading.is_about(headings.THINGS, headings.TIMES):
         return None
-    coded = long and values.str.len().value_counts(normalize=True).iloc[0] > 0.9
-    coded = coded and text.matches(values, r"[\w#/-]+").mean() > 0.9
-    keyed = heading.key in headings.OPAQUE_KEYS or heading.words == ("name",)
-    # User names, number plates and addresses in any language mix digits with ever new letters.
-    letters = values[values.str.contains(r"\d")].str.replace(r"[\W\d_]", "", regex=True)
-    mixed = len(letters) > 0.25 * len(values) and letters[
-        letters.str.len() > 1
-    ].nunique() > 0.7 * len(letters)
+    is_named_a_key = heading.key in headings.OPAQUE_KEYS or heading.words == ("name",)
+    are_codes = has_long_numbers and _are_codes_of_one_length(values)
+    are_hashes = text.matches(values, _HASH).mean() > _NEARLY_ALL
     return (
-        UNKNOWN_KEY if keyed or coded or mixed or text.matches(values, _HASH).mean() > 0.9 else None
+        UNKNOWN_KEY if is_named_a_key or are_codes or are_hashes or _are_handles(values) else None
     )
 
 
-def _of_numbers(heading: Heading, values: list[int]) -> str | None:
-    """For distinct whole numbers."""
-    written = pd.Series([str(abs(value)) for value in values], dtype=object)
-    lengths, many = written.str.len(), len(values) > MANY
+def _are_keys_of_persons(heading: Heading, values: pd.Series, has_long_numbers: bool) -> bool:
+    """Say whether the values name a role, or the heading does and the values are no short list."""
+    numbered_words = values.str.extract(_NUMBERED_WORD, expand=False).str.lower()
+    if numbered_words.isin(headings.PEOPLE).mean() > MOST:
+        return True
+    look_like_keys = has_long_numbers or len(values) > MANY
+    if heading.subject in headings.PEOPLE:
+        # A "customer code" may be one of a few classes of customer.
+        is_named_a_key = heading.key not in ("", "code")
+        return look_like_keys or is_named_a_key or numbered_words.notna().mean() > MOST
+    if heading.subject in headings.CONTACTS:
+        return look_like_keys or heading.key == "name"
+    return bool(heading.subject in headings.PERSONAL and heading.key and has_long_numbers)
+
+
+def _are_codes_of_one_length(values: pd.Series) -> bool:
+    has_one_length = _share_of_commonest(values.str.len()) > _NEARLY_ALL
+    return has_one_length and text.matches(values, r"[\w#/-]+").mean() > _NEARLY_ALL
+
+
+def _are_handles(values: pd.Series) -> bool:
+    """Say whether digits mix with ever new letters, as in user names, plates and any address."""
+    letters = values[values.str.contains(r"\d")].str.replace(r"[\W\d_]", "", regex=True)
+    if len(letters) <= _HANDLES_WITH_DIGITS * len(values):
+        return False
+    return letters[letters.str.len() > 1].nunique() > _HANDLES_WITH_NEW_LETTERS * len(letters)
+
+
+def _identifying_numbers(heading: Heading, values: pd.Series) -> str | None:
+    """Say what distinct whole numbers look like. Their heading counts for more than their form."""
     if heading.is_about(headings.GOODS):
         return None
-    if heading.key and heading.subject in headings.PEOPLE | headings.PERSONAL | headings.CONTACTS:
-        few_codes = not many and lengths.max() < 3 and heading.subject not in headings.PEOPLE
-        return None if few_codes else PERSON_KEY
-    if heading.key in headings.OPAQUE_KEYS and not heading.is_about(
-        headings.THINGS | headings.TIMES
-    ):
-        return UNKNOWN_KEY if many else None
-    if heading.has(headings.MEASURES | headings.TIMES) or dates.compact_format(written):
-        return None
-    if heading.subject in headings.PEOPLE and (len(values) >= 5 or lengths.max() > 2):
+    numbers = [*map(int, values)]
+    digits = pd.Series([str(abs(number)) for number in numbers], dtype=object)
+    lengths = digits.str.len()
+    count, usual_length = len(numbers), lengths.median()
+    are_long = lengths.max() >= _KEY_DIGITS
+    is_role = heading.subject in headings.PEOPLE
+
+    if heading.key and is_role:
         return PERSON_KEY
-    if heading.subject in headings.CONTACTS | {"card"} and lengths.median() >= 4:
-        return NUMBERS
-    if len(values) < 10 or min(values) < -1 or heading.is_about(headings.THINGS):
+    if heading.key and heading.subject in headings.PERSONAL | headings.CONTACTS:
+        return PERSON_KEY if count > MANY or are_long else None
+    if heading.key in headings.OPAQUE_KEYS and not heading.is_about(
+        headings.THINGS, headings.TIMES
+    ):
+        return UNKNOWN_KEY if count > MANY else None
+    if heading.has(headings.MEASURES, headings.TIMES) or dates.compact_format(digits):
         return None
-    if lengths.median() >= 13 and written.map(_has_luhn_digit).mean() > 0.9:
+    if is_role and (count >= FEWEST_PERSONS or are_long):
+        return PERSON_KEY
+    if heading.subject in {*headings.CONTACTS, "card"} and usual_length >= _CONTACT_DIGITS:
         return NUMBERS
-    # A measurement of so many digits is round, or varies in length, or is a Unix time.
-    alike = lengths.value_counts(normalize=True).iloc[0] > 0.8 and 9 <= lengths.median() <= 15
-    unix = lengths.isin([10, 13]).all() and (written.str[:2] <= "20").all()
-    sparse = max(values) - min(values) > 1000 * len(values)
-    exact = written.str.endswith("00").mean() < 0.5
-    return NUMBERS if alike and sparse and exact and not unix else None
+
+    # No account is negative, but -1 may stand for none.
+    if count < _FEWEST_UNNAMED_NUMBERS or min(numbers) < -1 or heading.is_about(headings.THINGS):
+        return None
+    if usual_length >= _CARD_DIGITS and digits.map(_has_luhn_digit).mean() > _NEARLY_ALL:
+        return NUMBERS
+    is_sparse = max(numbers) - min(numbers) > _ACCOUNT_GAP * count
+    fits_accounts = _FEWEST_ACCOUNT_DIGITS <= usual_length <= _MOST_ACCOUNT_DIGITS
+    return NUMBERS if is_sparse and fits_accounts and not _may_measure(digits, lengths) else None
+
+
+def _may_measure(digits: pd.Series, lengths: pd.Series) -> bool:
+    """Say whether long numbers are round, vary in length or are Unix times, as quantities do."""
+    are_round = digits.str.endswith("00").mean() >= MOST
+    vary_in_length = _share_of_commonest(lengths) <= _LARGE_MAJORITY
+    # Unix times begin with "21" only from the year 2036 on.
+    are_times = lengths.isin(_UNIX_TIME_DIGITS).all() and digits.max() < "21"
+    return are_round or vary_in_length or are_times
+
+
+def _share_of_commonest(values: pd.Series) -> float:
+    return values.value_counts(normalize=True).max()
 
 
 def _has_luhn_digit(number: str) -> bool:
-    """The check digit of payment cards (ISO/IEC 7812)."""
-    digits = [int(digit) * (1 + place % 2) for place, digit in enumerate(reversed(number))]
-    return sum(digit - 9 * (digit > 9) for digit in digits) % 10 == 0
-
-
-def _are_names(values: pd.Series, expected: bool) -> bool:
-    """Where the column's name leads one to expect people, less evidence will do."""
-    values = values[~values.str.contains(r"\d")] if len(values) > 1 else values[:0]
-    if len(values) < 2:
-        return False
-    given, family = _known_names()
-    whole = alone = surnames = 0.0
-    for value in values:
-        words = re.findall(r"[^\W\d_]+", value.casefold())
-        if len(words) == 1 and 2 <= len(value) <= 5 and not value.isascii():
-            # Chinese, Japanese and Korean names have no space after the family name.
-            cuts = [[value[:cut], value[cut:]] for cut in (1, 2)]
-            words = next((cut for cut in cuts if cut[0] in family and cut[1] in given), words)
-        starts = [w for w in words if w in given or w in _TITLES or len(w) == 1]
-        known = sum(w in given or w in family for w in words if len(w) > 1 or not w.isascii())
-        titled = len(words) > 1 and words[0] in _TITLES
-        whole += titled or (1 < len(words) <= 5 and bool(starts) and known >= max(len(starts), 2))
-        whole += 0.5 * (not titled and 1 < len(words) <= 3 and bool(starts) and known == 1)
-        single = len(words) == 1 and (len(value) > 2 or not value.isascii())
-        alone += single and words[0] in given
-        surnames += single and words[0] in family
-    if expected:
-        return max(whole + alone, surnames) >= 0.6 * len(values) and whole + len(values) >= 4
-    return (len(values) >= 3 and whole >= 0.6 * len(values)) or (
-        len(values) >= 8 and max(alone + whole, 0.9 * surnames) >= 0.75 * len(values)
-    )
-
-
-@functools.cache
-def _known_names() -> tuple[frozenset[str], frozenset[str]]:
-    """The given and the family names of all of Faker's locales."""
-    package = importlib.import_module("faker.providers.person")  # slow to import
-    found: dict[str, set[str]] = {"first_": set(), "last_": set()}
-    for locale in pkgutil.iter_modules(package.__path__):
-        provider = importlib.import_module(f"{package.__name__}.{locale.name}").Provider
-        for attribute, names in vars(provider).items():
-            for prefix, known in found.items():
-                if prefix in attribute and isinstance(names, list | tuple | dict):
-                    known.update(name.casefold() for name in names if isinstance(name, str))
-    return frozenset(found["first_"]), frozenset(found["last_"])
+    """Test the check digit of payment cards (ISO/IEC 7812)."""
+    doubled = "".join(str(2 * int(digit)) for digit in number[-2::-2])
+    return sum(map(int, number[::-2] + doubled)) % 10 == 0

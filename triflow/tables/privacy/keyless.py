@@ -1,123 +1,95 @@
-"""Persons without a key: which repeated combinations are people's, and which are things'.
+"""Find persons without a key, for ``people.py``.
 
-Where nothing says, they are taken for people's, since that mistake gives nobody away.
+``combinations.py`` finds rows that repeat a distinctive combination of values. This module decides
+which of those are people's, and which are about things such as products or days. Where nothing
+says, they are taken for people's, since that mistake gives nobody away.
 """
 
-from collections.abc import Collection
-from typing import Any
-
-import numpy as np
-import pandas as pd
-from pandas.api import types
+from collections.abc import Collection, Sequence
 
 from triflow.tables.privacy import headings
-from triflow.tables.privacy.combinations import (
-    Coded,
-    Combination,
-    find_combinations,
-    most_repeat,
-    tell_apart,
-)
-from triflow.tables.privacy.headings import Heading
-from triflow.tables.privacy.identifiers import MANY
-from triflow.tables.privacy.keys import counts_up, fixes_a_trait, holds_dates
+from triflow.tables.privacy.combinations import Combination, find_combinations
+from triflow.tables.privacy.identifiers import MANY, MOST
+from triflow.tables.privacy.keys import fixes_a_trait
+from triflow.tables.privacy.profiles import Profile
 
-_MOST_SEARCHED = 64  # columns
+_MOST_SEARCHED = 64  # The search takes a time that grows with the square of the column count.
 
 
-def combinations_of_people(frame: pd.DataFrame, declared: Collection[Any]) -> list[Combination]:
-    """Those that are not a named thing's. Of a wide table, the first columns are searched."""
-    names = sorted(frame, key=lambda name: not Heading.of(name).is_personal)[:_MOST_SEARCHED]
-    columns = {name: _coded(frame[name]) for name in names}
-    lasting = {n: c.codes for n, c in columns.items() if Heading.of(n).has(headings.LASTING)}
-    identifying = [n for n in names if _identifies_alone(n, frame[n], columns[n], lasting)]
+def combinations_of_people(
+    columns: Sequence[Profile], declared: Collection[Profile]
+) -> list[Combination]:
+    """Find the repeated combinations that stand for persons.
+
+    Args:
+        columns: Those that are modelled. Of a wide table, the personal ones are searched, and then
+            the first ones.
+        declared: Those that the user has declared, and that may therefore name things.
+    """
+    searched = sorted(columns, key=lambda column: not column.heading.is_personal)[:_MOST_SEARCHED]
+    lasting = [column for column in searched if column.heading.has(headings.LASTING)]
+    identifying = {column for column in searched if _identifies_alone(column, lasting)}
     return [
         combination
-        for combination in find_combinations(columns, identifying)
-        if not _is_of_named_things(combination, frame, columns, declared)
-        and ({*identifying} & {*combination.traits} or _says_enough(combination, frame, columns))
+        for combination in find_combinations(searched, identifying)
+        if not _is_of_named_things(combination, declared)
+        and (identifying.intersection(combination.traits) or _could_single_out(combination))
     ]
 
 
-def _coded(cells: pd.Series) -> Coded:
-    if types.infer_dtype(cells) == "decimal":
-        cells = cells.astype(float)
-    is_ordered = cells.dtype.kind in "iufmM" or holds_dates(cells)
-    if is_ordered and cells.dtype.kind == "O":  # objects of several types may have no order
-        cells = cells.astype(str).where(cells.notna())
-    codes = pd.factorize(cells, sort=is_ordered)[0]
-    is_telling = codes >= 0
-    if cells.dtype.kind in "iuf":
-        is_telling &= cells.to_numpy(float, na_value=0) != 0
-    return Coded(codes, is_ordered, is_telling)
-
-
-def _identifies_alone(
-    name: Any, cells: pd.Series, coded: Coded, lasting: dict[Any, np.ndarray]
-) -> bool:
-    """Whether it is a birth date, or a fine number that fixes a lasting trait such as sex.
+def _identifies_alone(column: Profile, lasting: Sequence[Profile]) -> bool:
+    """Say whether it is a birth date, or a fine number that fixes a lasting trait such as sex.
 
     Neither tells persons apart if the table has nearly every value of its range.
     """
-    if Heading.of(name).has(headings.BIRTH) and holds_dates(cells):
-        return not (coded.is_fine and counts_up(cells))
-    if not (coded.is_ordered and coded.is_fine):
-        return False
-    return fixes_a_trait(coded.codes, lasting) and not counts_up(cells)
+    if column.heading.has(headings.BIRTH) and column.holds_dates:
+        return not (column.is_fine and column.counts_up)
+    is_fine_number = column.is_ordered and column.is_fine
+    return is_fine_number and fixes_a_trait(column.codes, lasting) and not column.counts_up
 
 
-def _says_enough(combination: Combination, frame: pd.DataFrame, columns: dict[Any, Coded]) -> bool:
-    """Whether it could single out a person: by two fine columns, or by one and further evidence.
+def _could_single_out(combination: Combination) -> bool:
+    """Say whether it could single out a person: by two fine columns, or by one and further signs.
 
     One number that repeats within a place, as a state's tax rate does, is not enough.
     """
-    traits = [name for name in combination.traits if not _names_things(name, frame[name])]
-    fine = [name for name in traits if columns[name].is_fine and not _holds_words(frame[name])]
-    if len(fine) != 1 or len(traits) == 1:
-        return len(fine) > 1
-    return most_repeat(combination.numbers) or any(Heading.of(n).is_personal for n in traits)
+    traits = [trait for trait in combination.traits if not _names_things(trait)]
+    fine = sum(trait.is_fine and not _holds_words(trait) for trait in traits)
+    if fine == 1 and len(traits) > 1:
+        return combination.most_rows_repeat or any(trait.heading.is_personal for trait in traits)
+    return fine > 1
 
 
-def _is_of_named_things(
-    combination: Combination,
-    frame: pd.DataFrame,
-    columns: dict[Any, Coded],
-    declared: Collection[Any],
-) -> bool:
-    """Whether a column names what the rows are about, such as a product, a town or a day."""
-    traits = {name: Heading.of(name) for name in combination.traits}
+def _is_of_named_things(combination: Combination, declared: Collection[Profile]) -> bool:
+    """Say whether a column names what the rows are about, such as a product, a town or a day."""
+    traits = combination.traits
+    personal = [trait.heading for trait in traits if trait.heading.is_personal]
 
-    def are_named_by(names: Collection[Any]) -> bool:
-        return bool(names) and tell_apart([columns[n].codes for n in names], combination.numbers)
-
-    personal = [heading for heading in traits.values() if heading.is_personal]
     # Clothes have a gender, but no product has a birth date.
-    goods = [name for name, heading in traits.items() if heading.is_about(headings.GOODS)]
-    if are_named_by(goods):
+    goods = [trait for trait in traits if trait.heading.is_about(headings.GOODS)]
+    if combination.is_named_by(goods):
         return not any(heading.has(headings.BIRTH) for heading in personal)
     # A postcode or a job title can stand for a person, and then goes with a person's traits.
     if len(personal) > 1 or any(heading.has(headings.PRIVATE) for heading in personal):
         return False
-    things = [name for name in traits if _names_things(name, frame[name])]
-    if are_named_by(things):
+    if combination.is_named_by([*filter(_names_things, traits)]):
         return True
-    words = [name for name in traits if name in declared or _holds_words(frame[name])]
-    return not personal and any(are_named_by([name]) for name in words)
+    labels = (trait for trait in traits if trait in declared or _holds_words(trait))
+    return not personal and any(combination.is_named_by([label]) for label in labels)
 
 
-def _names_things(name: Any, cells: pd.Series) -> bool:
-    """Whether its values stand for things. Days or years do, if few in their range are absent."""
-    heading = Heading.of(name)
-    if heading.is_personal:
+def _names_things(column: Profile) -> bool:
+    """Say whether its values stand for things. Days or years do, if few in their range lack."""
+    if column.heading.is_personal:
         return False
-    if heading.has(headings.TIMES) or holds_dates(cells):
-        return counts_up(cells)
-    return heading.is_about(headings.THINGS)
+    if column.heading.has(headings.TIMES) or column.holds_dates:
+        return column.counts_up
+    return column.heading.is_about(headings.THINGS)
 
 
-def _holds_words(cells: pd.Series) -> bool:
-    """Whether it is text that is a short list, or has words and not codes."""
-    if cells.dtype.kind != "O" or holds_dates(cells):
+def _holds_words(column: Profile) -> bool:
+    """Say whether it is text that is a short list, or that has words and no codes."""
+    if not column.holds_objects or column.holds_dates:
         return False
-    distinct = pd.Series(cells.dropna().unique()).astype(str)
-    return len(distinct) <= MANY or distinct.str.contains(r"\d").mean() < 0.5
+    values = column.cells.dropna().drop_duplicates().astype(str)
+    return column.distinct <= MANY or values.str.contains(r"\d").mean() < MOST

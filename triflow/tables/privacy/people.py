@@ -1,7 +1,12 @@
-"""Which rows of a table are one person's: by the user's word, a key, or a combination."""
+"""Find out which rows of a table are one person's, and which columns identify people.
 
+``find_people`` is the first step of a fit, and all later ones count with its result. It goes by the
+user's ``groups``, then by keys (``keys.py``), and then by repeated combinations (``keyless.py``).
+"""
+
+import functools
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,33 +15,31 @@ import pandas as pd
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from triflow.tables import dtypes
+from triflow.tables.privacy import headings
+from triflow.tables.privacy.codes import as_numbering, count_distinct, count_repeats, decides
 from triflow.tables.privacy.combinations import Combination
 from triflow.tables.privacy.identifiers import UNKNOWN_KEY
 from triflow.tables.privacy.keyless import combinations_of_people
-from triflow.tables.privacy.keys import (
-    decides,
-    fixes_a_trait,
-    identifying_columns,
-    is_key_of_people,
-    repeats_a_value,
-)
+from triflow.tables.privacy.keys import fixes_a_trait, identifying_columns, links_rows
 from triflow.tables.privacy.persons import FEWEST_PERSONS, Persons
+from triflow.tables.privacy.profiles import Profile
 
-GROUP_KEY = "the key of the groups"
-_MANY_PERSONS = 10  # fewer are more likely the doctors than the patients
-_LARGEST_GROUP = 0.3  # of the rows
-_WORTH_A_WARNING = 0.05  # of the rows
+GROUP_KEY = "the key of the groups"  # The reason for leaving out the column that ``groups`` names.
+_MANY_PERSONS = 10  # Fewer are more likely the doctors than the patients.
+_LARGEST_GROUP = 0.3  # A group with a larger share of the rows would leave too little to split.
+_WORTH_A_WARNING = 0.05  # If a smaller share of the rows are repeats, the model hardly changes.
 
 
 @dataclass(frozen=True)
 class People:
-    """What ``find_people`` found.
+    """What is known of the people in a table of n rows.
 
     Attributes:
         reasons: What each identifying column looks like.
         persons: Whose each row is.
-        groups: A number for each set of rows that any key or combination links, or None if there
-            are no links. A group stays on one side of a split.
+        groups: A number ``(n,)`` for each set of rows that any key or combination links, or None if
+            there are no links. A group stays on one side of a split.
         combinations: Those that link rows which no key does.
     """
 
@@ -47,73 +50,101 @@ class People:
 
     def check_enough(self) -> None:
         """Refuse a table of so few persons that any model of it would be theirs."""
-        for numbers in self.persons.numberings:
-            if (count := numbers.max() + 1) < FEWEST_PERSONS:
-                raise ValueError(
-                    f"the rows seem to be those of only {count} persons, whom a model cannot hide; "
-                    "to fit them all the same, pass groups=False (--no-groups)"
-                )
+        count = min(map(count_distinct, self.persons.numberings), default=FEWEST_PERSONS)
+        if count < FEWEST_PERSONS:
+            raise ValueError(
+                f"the rows seem to be those of only {count} persons, whom a model cannot hide; "
+                "to fit them all the same, pass groups=False (--no-groups)"
+            )
 
     def warn_of_guesses(self) -> None:
         """Say which rows were taken for one person's without a key, where that changes much."""
-        for traits, numbers in self.combinations:
-            sizes = np.bincount(numbers)
-            repeats = 1 - len(sizes) / len(numbers)
-            if sizes.max() >= FEWEST_PERSONS or repeats > _WORTH_A_WARNING:
+        for combination in self.combinations:
+            _, sizes = combination.repeated()
+            repeated_share = count_repeats(combination.numbers) / len(combination.numbers)
+            if sizes.max() >= FEWEST_PERSONS or repeated_share > _WORTH_A_WARNING:
+                names = [trait.name for trait in combination.traits]
                 warnings.warn(
-                    f"{sizes[sizes > 1].sum():,} rows repeat {(sizes > 1).sum():,} combinations of "
-                    f"the columns {traits[:8]}, and are taken for so many persons' rows, whose "
-                    "values are not kept. If they are about things, pass groups=False "
-                    "(--no-groups); or say whose each row is with groups= (--groups)",
+                    f"{sizes.sum():,} rows repeat {len(sizes):,} combinations of the columns "
+                    f"{names[:8]}, and are taken for so many persons' rows, whose values are not "
+                    "kept. If they are about things, pass groups=False (--no-groups); or say "
+                    "whose each row is with groups= (--groups)",
                     stacklevel=6,
                 )
 
 
 def find_people(
-    frame: pd.DataFrame, kept: Collection[Any] = (), groups: np.ndarray | None = None
+    frame: pd.DataFrame | Mapping[Any, pd.Series],
+    declared: Collection[Any] = (),
+    groups: np.ndarray | None = None,
 ) -> People:
-    """``kept`` are the columns that are modelled whatever they hold, so they group no rows.
+    """Search a table of n rows for its people.
 
-    ``groups`` has the user's code for each row's person, or -1. If every row has one, no others are
-    sought.
+    Args:
+        frame: The columns by name. Their rows go together by position.
+        declared: The names of those that are modelled whatever they hold. They are no keys.
+        groups: The user's code ``(n,)`` for each row's person, or -1. If every row has one, no
+            other persons are sought.
+
+    Examples:
+        >>> visits = pd.DataFrame({"patient_id": np.arange(40) // 2, "pulse": np.arange(40) % 7})
+        >>> people = find_people(visits)
+        >>> people.reasons, people.groups[:4].tolist()
+        ({'patient_id': "a person's key"}, [0, 0, 1, 1])
     """
-    codes = {name: pd.factorize(cells)[0] for name, cells in frame.items()}
-    reasons = identifying_columns(frame, codes)
-    numberings = [_linked([groups])] if groups is not None and repeats_a_value(groups) else []
-    if groups is not None and groups.min() >= 0:
-        return People(reasons, Persons(tuple(numberings)), next(iter(numberings), None), [])
+    columns = [Profile(name, dtypes.plain(cells)) for name, cells in frame.items()]
+    columns = [column for column in columns if dtypes.is_flat(column.cells)]
+    traits = [column for column in columns if column.heading.has(headings.TRAITS)]
+    reasons = identifying_columns(columns, traits)
 
-    keys = [name for name in reasons if is_key_of_people(name, codes[name])]
-    keys = [key for key in keys if key not in kept and codes[key].max() > 0]
-    keys.sort(key=lambda key: (reasons[key] == UNKNOWN_KEY, -codes[key].max()))
-    by_keys = [_linked([codes[key]]) for key in keys]
-    for place, numbers in enumerate(by_keys):
-        # A key is of persons if it is the finest, has many values or fixes a trait: two of those.
-        signs = place == 0, numbers.max() + 1 >= _MANY_PERSONS, fixes_a_trait(numbers, codes)
-        if sum(signs) >= 2:
-            numberings.append(numbers)
-    modelled = frame.drop(columns=[name for name in reasons if name not in kept])
-    found = combinations_of_people(modelled, [name for name in kept if name not in reasons])
-    found = [new for new in found if not any(decides(new.numbers, n) for n in numberings)]
-    numberings += [combination.numbers for combination in found]
+    numberings = [] if groups is None or not count_repeats(groups) else [as_numbering(groups)]
+    by_keys, combinations = [], []
+    if groups is None or groups.min() < 0:
+        chosen = {column for column in columns if column.name in declared}
+        left_out = reasons.keys() - chosen
+        keys = [key for key in reasons if key in left_out and links_rows(key) and key.distinct > 1]
+        keys.sort(key=lambda key: (reasons[key] == UNKNOWN_KEY, -key.distinct))
+        by_keys = [as_numbering(key.codes) for key in keys]
+        numberings += _of_persons(by_keys, traits)
+
+        modelled = [column for column in columns if column not in left_out]
+        combinations = [
+            combination
+            for combination in combinations_of_people(modelled, chosen - reasons.keys())
+            if not any(decides(combination.numbers, numbers) for numbers in numberings)
+        ]
+        numberings += [combination.numbers for combination in combinations]
 
     links = [*numberings, *by_keys]
-    return People(reasons, Persons(tuple(numberings)), _groups_of(links) if links else None, found)
+    return People(
+        reasons={column.name: reason for column, reason in reasons.items()},
+        persons=Persons(tuple(numberings)),
+        groups=functools.reduce(_join, links) if links else None,
+        combinations=combinations,
+    )
 
 
-def _groups_of(links: list[np.ndarray]) -> np.ndarray:
-    groups = links[0]
-    for numbers in links[1:]:  # a doctor whom all patients see would leave nothing to split
-        joined = _linked([groups, numbers])
-        groups = joined if np.bincount(joined).max() <= _LARGEST_GROUP * len(groups) else groups
-    return groups
+def _of_persons(by_keys: Sequence[np.ndarray], traits: Sequence[Profile]) -> list[np.ndarray]:
+    """Choose among the keys' numberings, of which the likeliest comes first, those of persons.
+
+    It takes two of three signs: to be the first, to have many values, and to fix a trait.
+    """
+    numberings = []
+    for place, numbers in enumerate(by_keys):
+        signs = place == 0, count_distinct(numbers) >= _MANY_PERSONS, fixes_a_trait(numbers, traits)
+        if sum(signs) >= 2:
+            numberings.append(numbers)
+    return numberings
 
 
-def _linked(keys: list[np.ndarray]) -> np.ndarray:
-    """A number for each set of rows that shared codes connect. A missing code connects none."""
-    count = len(keys[0])
-    rows = np.concatenate([np.flatnonzero(key >= 0) for key in keys])
-    nodes = np.concatenate([key[key >= 0] + count * place for place, key in enumerate(keys, 1)])
-    size = count * (len(keys) + 1)
-    graph = coo_array((np.ones(len(rows)), (rows, nodes)), (size, size))
-    return pd.factorize(connected_components(graph, directed=False)[1][:count])[0]
+def _join(groups: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """Merge the groups ``(n,)`` that share a number, unless one would then be too large.
+
+    That happens with a doctor whom all patients see.
+    """
+    # Each row is an edge from its group to its number.
+    rows = len(groups)
+    graph = coo_array((np.ones(rows), (groups, rows + numbers)), shape=(2 * rows,) * 2)
+    _, components = connected_components(graph, directed=False)
+    joined, _ = pd.factorize(components[groups])
+    return joined if np.bincount(joined).max() <= _LARGEST_GROUP * rows else groups

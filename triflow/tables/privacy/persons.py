@@ -1,68 +1,86 @@
-"""Count persons where a table has rows: the measure of every rule that protects people."""
+"""Count persons where a table has rows.
+
+Every privacy rule has the form "keep nothing that fewer than ``FEWEST_PERSONS`` hold". The search
+in ``people.py`` gives a ``Persons``, with which the schema, the margins and the rules do the count.
+"""
 
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import pandas as pd
 
 from triflow.rows import first_repeats
+from triflow.tables.privacy.codes import count_distinct
 
 FEWEST_PERSONS = 5  # What fewer persons hold could point to one of them.
-_NEARLY_CONSTANT = 1.5  # values for each person, in a column that describes the person
+# A column with no more values a person describes the person, although it may change now and then.
+_VALUES_OF_A_TRAIT = 1.5
+
+_Values = TypeVar("_Values", np.ndarray, pd.Series)
 
 
 @dataclass(frozen=True)
 class Persons:
-    """Whose each row is. Without ``numberings``, each is another person's.
+    """Whose each row is. Without any numbering, each row is another person's.
 
-    A numbering has a person's number for each row. A table of patients and doctors has two, and the
-    smaller count holds.
+    Attributes:
+        numberings: Each has a person's number for each row ``(n,)``. A table of patients and
+            doctors has two, and the smaller count holds.
+
+    Examples:
+        >>> persons = Persons((np.array([0, 0, 0, 1]),))
+        >>> persons.count(np.array([0, 0, 1, 1]), 2).tolist()
+        [1, 2]
     """
 
     numberings: tuple[np.ndarray, ...] = ()
 
     def take(self, rows: np.ndarray) -> "Persons":
+        """Give the persons of the rows that a mask or an index selects."""
         return Persons(tuple(numbers[rows] for numbers in self.numberings))
 
     def numbers(self, rows: int) -> np.ndarray:
-        """The numbering with the fewest persons."""
+        """Give the numbering ``(rows,)`` with the fewest persons."""
         return min(self.numberings, key=np.max, default=np.arange(rows))
 
     def count(self, codes: np.ndarray, size: int) -> np.ndarray:
-        """How many persons hold each of ``size`` codes. A code below zero is nobody's."""
-        counts = np.bincount(codes[codes >= 0], minlength=size)
+        """Count the persons ``(size,)`` who hold each code. A code below zero is nobody's."""
+        present = codes >= 0
+        codes = codes[present]
+        counts = np.bincount(codes, minlength=size)
         for numbers in self.numberings:
-            people = numbers.max(initial=0) + 1
-            pairs = pd.unique((codes * people + numbers)[codes >= 0])
-            counts = np.minimum(counts, np.bincount(pairs // people, minlength=size))
+            pairs = pd.unique(numbers[present] * size + codes)
+            counts = np.minimum(counts, np.bincount(pairs % size, minlength=size))
         return counts
 
     def count_among(self, marked: np.ndarray) -> int:
-        """How many persons have one of the marked rows."""
-        return int(self.count(np.where(marked, 0, -1), 1)[0])
+        """Count the persons who have one of the rows that the mask ``(n,)`` marks."""
+        return self.count(np.where(marked, 0, -1), 1).item()
 
     def count_values(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The distinct values, ascending, and how many persons hold each."""
+        """Give the distinct values in ascending order, and how many persons hold each."""
         distinct, codes = np.unique(values, return_inverse=True)
         return distinct, self.count(codes, len(distinct))
 
     def weights(self, values: np.ndarray | pd.Series, weights: np.ndarray) -> np.ndarray:
-        """The rows' weights, with those of a person's repeats moved to the first such row.
+        """Move the weights ``(n,)`` of the rows in which a person repeats a value to the first.
 
-        The rows that keep a weight can be counted as if they were persons. Repeats of a value that
-        many persons hold stay apart, unless the column is about the person, as a height is.
+        The rows that keep a weight can then be counted as if they were persons. Repeats of a value
+        that many persons hold stay apart, unless the column describes the person, as a height does.
         """
         if not self.numberings:
             return weights
-        codes = pd.factorize(values, use_na_sentinel=False)[0]
-        is_rare = (self.count(codes, codes.max(initial=0) + 1) < FEWEST_PERSONS)[codes]
+        rows = len(values)
+        codes, _ = pd.factorize(values, use_na_sentinel=False)
+        is_rare = self.count(codes, count_distinct(codes))[codes] < FEWEST_PERSONS
         for numbers in self.numberings:
             first_rows = first_repeats(codes, numbers)
-            is_constant = len(pd.unique(first_rows)) <= _NEARLY_CONSTANT * len(pd.unique(numbers))
-            takers = np.where(is_rare | is_constant, first_rows, np.arange(len(codes)))
-            weights = np.bincount(takers, weights, len(codes))
+            is_trait = len(pd.unique(first_rows)) <= _VALUES_OF_A_TRAIT * len(pd.unique(numbers))
+            receivers = np.where(is_rare | is_trait, first_rows, np.arange(rows))
+            weights = np.bincount(receivers, weights, rows)
         return weights
 
-    def without_repeats(self, values: np.ndarray | pd.Series) -> np.ndarray | pd.Series:
-        """The values of the rows that keep a weight."""
+    def without_repeats(self, values: _Values) -> _Values:
+        """Give the values of the rows that keep a weight."""
         return values[self.weights(values, np.ones(len(values))) > 0]

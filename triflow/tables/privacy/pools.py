@@ -1,71 +1,56 @@
-"""Keep training from seeing whose rows a small pool of rare categories holds.
+"""Protect the persons who have a rare category.
 
-A layer that learned the category "(other)" from one person would give that person's other cells
-with it. So in a pool of fewer than five persons, each row trains with a random row's category. The
-same goes for a rare value of a boolean or of an ordered categorical.
+The schema calls ``pool_rare`` as it fits a column, so that no rare category is kept by name. That
+is not enough where the pool itself is small: a layer that learned "(other)" from one person would
+give that person's other cells with it. So training sees the column through ``disguise``.
 """
-
-from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from triflow.flow import TriangularFlow
-from triflow.tables.codec import Codec
 from triflow.tables.privacy.persons import FEWEST_PERSONS, Persons
-from triflow.tables.schema.categories import CategoryColumn
-from triflow.tables.schema.schema import Schema
 
-_RARE_SHARE = 0.02  # of the rows; a small table cannot spare its commoner values
+POOL = "(other)"
+_RARE_SHARE = 0.02  # Of the rows. A small table cannot spare the rows of a commoner value.
 
 
-def hide_in_parts(
-    values: np.ndarray, codec: Codec, flow: TriangularFlow, persons: Persons
-) -> tuple[np.ndarray, np.ndarray]:
-    """The parts ``(parts, n)`` to train on, and which rows may be used.
+def pool_rare(cells: pd.Series, persons: Persons) -> pd.Series:
+    """Put ``POOL`` in place of each category that fewer than five persons have.
 
-    Where a rule reads the column, another category could break it, so those rows are not used.
+    Examples:
+        >>> pool_rare(pd.Series([*"aaaaabc"]), Persons()).tolist()[-3:]
+        ['a', '(other)', '(other)']
     """
-    ruled: set[int] = set()
-    for column in flow.coordinates.mixed.values():
-        if column.relations:
-            ruled |= {codec.learned[c] for c in (column.column, *column.relations.sources)}
-    values, usable = values.copy(), np.ones(values.shape[1], dtype=bool)
-    for name, donors in _donors(codec.schema, values, persons):
-        (part,) = codec.schema.parts[name]
-        if part in ruled:
-            usable &= donors == np.arange(len(donors))
-        else:
-            values[part] = values[part, donors]
-    return values, usable
+    codes, categories = pd.factorize(cells)
+    is_rare = persons.count(codes, len(categories)) < FEWEST_PERSONS
+    if not is_rare.any() and POOL not in [*categories]:
+        return cells
+    pooled = np.isin(codes, np.flatnonzero(is_rare))
+    if cells.dtype == "category":
+        # The dtype must not list the rare levels either. Beside the pool, the others become text.
+        cells = cells.mask(pooled).cat.remove_unused_categories().cat.rename_categories(str)
+        cells = cells.cat.set_categories([*dict.fromkeys([*cells.cat.categories, POOL])])
+    return cells.mask(pooled, POOL)
 
 
-def hide_in_frame(frame: pd.DataFrame, schema: Schema, persons: Persons) -> pd.DataFrame:
-    """The same for a context, which has no rules."""
-    frame = frame.copy()
-    for name, donors in _donors(schema, schema.encode(frame, "context"), persons):
-        frame[name] = frame[name].array.take(donors)
-    return frame
+def disguise(
+    values: np.ndarray, pool: int | None, persons: Persons, rng: np.random.Generator
+) -> np.ndarray:
+    """Give each row of a small pool the category of a random other row.
 
-
-def _donors(
-    schema: Schema, values: np.ndarray, persons: Persons
-) -> Iterator[tuple[Any, np.ndarray]]:
-    """Each column with rows to hide, and for each row the one whose category it is to have."""
-    rng = np.random.default_rng(0)
-    for name, column in schema.columns.items():
-        if not isinstance(column, CategoryColumn):
-            continue
-        codes = np.nan_to_num(values[schema.parts[name][0]], nan=-1, posinf=-1).astype(int)
-        size = len(column.levels)
-        # These kinds have no pool, so a rare value stands in its place.
-        is_rare = np.bincount(codes[codes >= 0], minlength=size) < _RARE_SHARE * len(codes)
-        stands_out = is_rare & (column.is_boolean or column.declared_ordered)
-        stands_out |= np.arange(size) == column.pool_code
-        is_small = stands_out & (persons.count(codes, size) < FEWEST_PERSONS)
-        hidden = np.isin(codes, np.flatnonzero(is_small))
-        if hidden.any() and not hidden.all():
-            donors = np.arange(len(codes))
-            donors[hidden] = rng.choice(donors[~hidden], hidden.sum())
-            yield name, donors
+    Args:
+        values: The codes ``(n,)`` of a column's categories as floats, with NaN where missing.
+        pool: The code of the pool. None is for a column that is never pooled, such as a boolean,
+            in which each rare value is a pool of its own.
+        persons: Whose each row is. A pool of fewer than five persons is small.
+        rng: Chooses the other rows.
+    """
+    codes, rows = np.unique(values, return_counts=True)
+    _, holders = persons.count_values(values)
+    is_rare = np.isfinite(codes) & (rows < _RARE_SHARE * len(values))
+    is_pool = is_rare if pool is None else codes == pool
+    hidden = np.isin(values, codes[is_pool & (holders < FEWEST_PERSONS)])
+    disguised = values.copy()
+    if not hidden.all():
+        disguised[hidden] = rng.choice(values[~hidden], hidden.sum())
+    return disguised

@@ -1,3 +1,7 @@
-"""What each column of a frame is, and its cells as numbers."""
+"""What each column of a frame is, and how its cells become numbers.
+
+``guessing.infer_schema`` fits a ``schema.Schema``: one ``columns.Column`` for each column that is
+modelled, which turns cells into ``parts`` and back. ``contexts`` does the same for a context.
+"""
 
 from triflow.tables import dtypes as dtypes  # TRANSITIONAL

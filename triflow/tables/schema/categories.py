@@ -1,200 +1,237 @@
-"""A column of categories, and how one is fitted to its cells."""
+"""A column of categories or booleans, and how one is fitted to its cells.
+
+Its one part is the category's code. Unordered categories get their codes by falling frequency, so
+the commonest ones have a logit each. ``guessing.py`` calls ``fit_categories``, and so does a rule
+that finds a number to be a code. Rare categories are pooled by ``privacy/pools.py``.
+"""
 
 import math
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas.api import types
 
 from triflow.tables.io.text import canonical
 from triflow.tables.kinds import how_to_declare
-from triflow.tables.privacy.persons import FEWEST_PERSONS, Persons
+from triflow.tables.privacy import pools
+from triflow.tables.privacy.persons import Persons
 from triflow.tables.schema.columns import FLAG, Column, Measure
 from triflow.tables.schema.parts import IMPOSSIBLE, Part
 
 MOST_CATEGORIES = 20_000
-_POOL = "(other)"
+_SHOWN, _SHOWN_LENGTH = 5, 20  # A summary or a warning lists so many, with so many characters.
 
 
 @dataclass
 class CategoryColumn(Column):
-    """``levels`` are in the order of their codes. ``declared`` has a pandas categorical's own.
+    """Categories, each of which is text, a number or a boolean in a model file.
 
-    ``pool`` is the level that stands for all rare and unseen categories, if there is one.
+    Attributes:
+        dtype: The dtype of the levels, also for a pandas categorical.
+        ordered: Whether the codes follow an order of the categories.
+        declared: For a pandas categorical, all that its dtype lists, seen or not.
+        declared_ordered: Whether that dtype is ordered.
     """
+
+    kind = "category"
 
     name: Any
     dtype: str
-    levels: list[Any]
+    levels: Sequence[Any] = ()
     ordered: bool = False
     declared: list[Any] | None = None
     declared_ordered: bool = False
     pool: str | None = None
 
-    kind = "category"
+    @property
+    def is_boolean(self) -> bool:
+        return {*map(type, self.levels)} == {bool}
+
+    @property
+    def is_numeric(self) -> bool:
+        return {*map(type, self.levels)} <= {bool, int, float}
 
     @property
     def measure(self) -> Measure | None:
+        """Of two categories, the one that sorts last counts as 1, as True and "yes" do."""
         if len(self.levels) != 2 or self.pool:
             return None
-        # The level that sorts last counts as 1, as True and "yes" do.
-        if str(self.levels[0]) < str(self.levels[1]):
+        first, second = map(str, self.levels)
+        if first < second:
             return Measure(FLAG, {0: Fraction(1)})
         return Measure(FLAG, {0: Fraction(-1)}, Fraction(1))
 
     @property
     def hints(self) -> dict[str, Any]:
-        words = frozenset(level for level in self.levels if isinstance(level, str))
-        is_float32 = self.dtype.lower() == "float32"
-        return {"content": self._content(), "categories": words, "is_float32": is_float32}
-
-    def _content(self) -> str | None:
         if self.is_boolean:
-            return None
+            return {}
+        if self.levels and types.is_numeric_dtype(self.dtype):
+            return {"content": "numbers", "is_float32": self.dtype.lower() == "float32"}
         if self.dtype.startswith("timedelta"):
-            return "durations"
-        if self.dtype.startswith("datetime"):
-            return "dates"
-        return "numbers" if self.levels and pd.api.types.is_numeric_dtype(self.dtype) else "text"
+            return {"content": "durations"}
+        words = frozenset(level for level in self.levels if isinstance(level, str))
+        content = "dates" if self.dtype.startswith("datetime") else "text"
+        return {"content": content, "categories": words}
 
     def describe(self) -> tuple[str, str]:
-        separator = " < " if self.ordered else ", "
-        support = separator.join(str(level)[:20] for level in self.levels[:5])
-        if len(self.levels) > 5:
-            support += f"{separator}... ({len(self.levels):,} in all)"
+        kind, separator = ("ordered category", " < ") if self.ordered else ("category", ", ")
+        support = separator.join(f"{level!s:.{_SHOWN_LENGTH}}" for level in self.levels[:_SHOWN])
+        count = len(self.levels)
+        if count > _SHOWN:
+            support += f"{separator}... ({count:,} in all)"
         if self.pool:
             support += f"; rare ones are {self.pool}"
-        if self.is_boolean:
-            return "boolean", support
-        return "ordered category" if self.ordered else "category", support
+        return "boolean" if self.is_boolean else kind, support
 
-    @property
-    def is_boolean(self) -> bool:
-        return bool(self.levels) and all(isinstance(level, bool) for level in self.levels)
+    def encode_exactly(self, cells: pd.Series) -> np.ndarray:
+        """A cell that is no level is tried as text, since a file may have it so."""
+        levels, codes = self._typed(self.levels), {}
+        for code, level in enumerate(levels):
+            codes.update(dict.fromkeys(_spellings_of(level), code))
+        codes.update({level: code for code, level in enumerate(levels)})
 
-    @property
-    def is_numeric(self) -> bool:
-        """Booleans count."""
-        return all(isinstance(level, int | float) for level in self.levels)
+        places, values = pd.factorize(cells)
+        known = [codes.get(value, codes.get(canonical(str(value)), IMPOSSIBLE)) for value in values]
+        return np.array([*known, math.nan])[None, places]  # The place of a missing cell is -1.
 
     def encode(self, cells: pd.Series) -> np.ndarray:
         codes, pool = self.encode_exactly(cells), self.pool_code
         return codes if pool is None else np.where(codes == IMPOSSIBLE, pool, codes)
 
-    def encode_exactly(self, cells: pd.Series) -> np.ndarray:
-        """Without the pool. A cell that is no level is tried as text, as a file has it."""
-        levels, (found, distinct) = self._typed(self.levels), pd.factorize(cells)
-        codes: dict[Any, int] = {}
-        for code, level in enumerate(levels):
-            if isinstance(level, bool | np.bool_):
-                codes |= dict.fromkeys((str(level).lower(), str(level).upper()), code)
-            if isinstance(level, float) and level.is_integer():
-                codes[str(int(level))] = code
-            codes[canonical(str(level))] = code
-        codes |= {level: code for code, level in enumerate(levels)}
-        known = [codes.get(cell, codes.get(canonical(str(cell)), IMPOSSIBLE)) for cell in distinct]
-        return np.array([*known, math.nan], dtype=float)[found][None]
-
     def decode(self, parts: np.ndarray) -> pd.Series:
-        codes, levels = np.nan_to_num(parts[0], nan=-1).astype(int), self._typed(self.levels).array
+        levels = self._typed(self.levels).array
         if self.declared is not None:
             declared = pd.Index(self._typed(self.declared))
             levels = pd.Categorical(levels, declared, self.declared_ordered)
-        cells = levels.take(codes, allow_fill=True)
+        cells = levels.take(np.nan_to_num(parts[0], nan=-1).astype(int), allow_fill=True)
         return pd.Series(cells, dtype=object if cells.dtype.name == "object" else None)
 
-    def _typed(self, levels: list[Any]) -> pd.Series:
+    def disguised(
+        self, parts: np.ndarray, persons: Persons, rng: np.random.Generator
+    ) -> np.ndarray:
+        # Booleans and ordered categoricals are never pooled, so their rare values need a disguise.
+        if self.pool or self.is_boolean or self.declared_ordered:
+            return pools.disguise(parts[0], self.pool_code, persons, rng)[None]
+        return parts
+
+    def _typed(self, levels: Sequence[Any]) -> pd.Series:
+        """Turn levels as a model file holds them into values of the column's dtype."""
         if self.dtype.startswith("interval"):
-            pairs = [tuple(level) for level in levels]
-            return pd.Series(pd.arrays.IntervalArray.from_tuples(pairs, dtype=self.dtype))
+            intervals = pd.arrays.IntervalArray.from_tuples([*map(tuple, levels)], dtype=self.dtype)
+            return pd.Series(intervals)
         return pd.Series(levels, dtype=self.dtype)
 
 
+def _spellings_of(level: Any) -> list[str]:
+    """List the ways in which a file may write a level."""
+    written = canonical(str(level))
+    if isinstance(level, bool | np.bool_):
+        return [written, written.lower(), written.upper()]
+    if isinstance(level, float) and level.is_integer():
+        return [written, f"{int(level)}"]
+    return [written]
+
+
 def fit_categories(
-    name: Any,
-    cells: pd.Series,
-    order: Sequence[Any] | None,
-    pooled: bool,
-    persons: Persons,
+    name: Any, cells: pd.Series, order: Sequence[Any] | None, pooled: bool, persons: Persons
 ) -> tuple[CategoryColumn, list[Part]]:
-    """If ``pooled``, an unordered category that few persons have is not kept by name."""
-    column = CategoryColumn(name, str(cells.dtype), [])
-    if cells.dtype.kind in "OU" and order is None and cells.dtype != "category":
+    """Fit a column to cells, and describe its one part.
+
+    Args:
+        name: The column's name.
+        cells: Its n cells.
+        order: All categories in their order, if the user has declared one.
+        pooled: Whether to pool the rare categories, where they are unordered and no booleans.
+        persons: Whose each cell is.
+
+    Examples:
+        >>> column, _ = fit_categories("size", pd.Series([*"SMMMMML"]), None, True, Persons())
+        >>> column.levels
+        ['M', '(other)']
+    """
+    column = CategoryColumn(name, str(cells.dtype))
+    is_categorical, holds_objects = cells.dtype == "category", cells.dtype.kind in "OU"
+    if holds_objects and order is None and not is_categorical:
         cells = _with_one_spelling(name, cells)
-    if pooled and cells.dtype.kind in "OU" and not _is_ordered_or_boolean(cells):
-        cells, column.pool = _with_pool(cells, persons)
-    if isinstance(cells.dtype, pd.CategoricalDtype):
-        declared = cells.dtype.categories
-        column.dtype, column.declared_ordered = str(declared.dtype), bool(cells.dtype.ordered)
-        column.declared = [_plain(name, column.dtype, level) for level in declared.tolist()]
-        order = declared if order is None and cells.dtype.ordered else order
+    if holds_objects and pooled and not _is_ordered_or_boolean(cells):
+        cells = pools.pool_rare(cells, persons)
+        if pools.POOL in [*cells.dropna().unique()]:
+            column = replace(column, pool=pools.POOL)
+    if is_categorical:
+        declared, is_ordered = cells.cat.categories, bool(cells.cat.ordered)
+        dtype = str(declared.dtype)
+        listed = [_as_json(name, level, dtype) for level in declared.tolist()]
+        column = replace(column, dtype=dtype, declared=listed, declared_ordered=is_ordered)
+        if order is None and is_ordered:
+            order = declared
+
+    levels = [_as_json(name, level, column.dtype) for level in _levels_of(name, cells, order)]
+    column = replace(column, levels=levels, ordered=order is not None)
+    return column, [Part(name, levels=len(levels), pool=column.pool_code)]
+
+
+def _levels_of(name: Any, cells: pd.Series, order: Sequence[Any] | None) -> list[Any]:
+    """List the categories that occur: in the given order, or else the commonest first."""
     counts = cells.value_counts(sort=False)
-    seen = counts[counts > 0].sort_values(ascending=False, kind="stable").index.tolist()
-    if len(seen) > MOST_CATEGORIES:
+    levels = counts[counts > 0].sort_values(ascending=False, kind="stable").index.tolist()
+    if len(levels) > MOST_CATEGORIES:
         raise ValueError(
-            f"column {name!r} has {len(seen):,} categories, and the limit is {MOST_CATEGORIES:,}; "
-            f"group them, or pass {how_to_declare(name, 'ignore')}"
+            f"column {name!r} has {len(levels):,} categories, and the limit is "
+            f"{MOST_CATEGORIES:,}; group them, or pass {how_to_declare(name, 'ignore')}"
         )
-    if order is not None:
-        places = {level: place for place, level in enumerate(order)}
-        for level in set(seen) - set(places):
-            raise ValueError(f"column {name!r} holds {level!r}, which its order does not list")
-        seen, column.ordered = sorted(seen, key=places.__getitem__), True
-    column.levels = [_plain(name, column.dtype, level) for level in seen]
-    return column, [Part(name, levels=len(seen), pool=column.pool_code)]
+    if order is None:
+        return levels
+    places = {level: place for place, level in enumerate(order)}
+    try:
+        return sorted(levels, key=places.__getitem__)
+    except KeyError as unlisted:
+        raise ValueError(
+            f"column {name!r} holds {unlisted}, which its order does not list"
+        ) from None
 
 
 def _with_one_spelling(name: Any, cells: pd.Series) -> pd.Series:
-    """Text that looks the same takes its commonest spelling. Letter case may mean something."""
-    spellings: dict[str, str] = {}
-    cases: dict[str, str] = {}
-    chosen, clashes = {}, []
+    """Give text that looks the same its commonest spelling. Letter case may mean something."""
+    commonest: dict[str, str] = {}  # By canonical form.
+    respelled = {}
     for value in cells.value_counts().index:
         if isinstance(value, str):
-            key = canonical(value)
-            chosen[value] = spellings.setdefault(key, value)
-            if cases.setdefault(key.casefold(), key) != key:
-                clashes.append(f"{cases[key.casefold()]!r} and {key!r}")
+            respelled[value] = commonest.setdefault(canonical(value), value)
+
+    by_case: dict[str, str] = {}
+    clashes = []
+    for form in commonest:
+        first = by_case.setdefault(form.casefold(), form)
+        if first != form:
+            clashes.append(f"{first!r} and {form!r}")
     if clashes:
         warnings.warn(
             f"column {name!r} has categories that differ only in letter case, and are kept apart: "
-            + "; ".join(clashes[:5]),
+            f"{'; '.join(clashes[:_SHOWN])}",
             stacklevel=2,
         )
-    if len(spellings) == len(chosen):
+    if len(commonest) == len(respelled):
         return cells
-    return cells.astype(object).map(lambda cell: chosen.get(cell, cell), na_action="ignore")
+    return cells.astype(object).map(lambda cell: respelled.get(cell, cell), na_action="ignore")
 
 
 def _is_ordered_or_boolean(cells: pd.Series) -> bool:
-    if isinstance(cells.dtype, pd.CategoricalDtype):
-        return bool(cells.dtype.ordered) or cells.dtype.categories.inferred_type == "boolean"
-    return pd.api.types.infer_dtype(cells) == "boolean"
+    if cells.dtype == "category":
+        return cells.cat.ordered or cells.cat.categories.inferred_type == "boolean"
+    return types.infer_dtype(cells) == "boolean"
 
 
-def _with_pool(cells: pd.Series, persons: Persons) -> tuple[pd.Series, str | None]:
-    codes, distinct = pd.factorize(cells)
-    rare = persons.count(codes, len(distinct)) < FEWEST_PERSONS
-    if not rare.any() and _POOL not in [*distinct]:
-        return cells, None
-    pooled = np.append(rare, False)[codes]
-    if not isinstance(cells.dtype, pd.CategoricalDtype):
-        return cells.mask(pooled, _POOL), _POOL
-    # The dtype must not list the rare levels either. Beside the pool's name, the others are text.
-    named = cells.mask(pooled).cat.remove_unused_categories().cat.rename_categories(str)
-    levels = dict.fromkeys([*named.cat.categories, _POOL])
-    return named.cat.set_categories([*levels]).mask(pooled, _POOL), _POOL
-
-
-def _plain(name: Any, dtype: str, level: Any) -> Any:
-    """A level as JSON holds it."""
-    level = level.item() if isinstance(level, np.generic) else level
+def _as_json(name: Any, level: Any, dtype: str = "") -> Any:
+    """Turn a level into a value that JSON holds, and that its column's dtype can read again."""
+    if isinstance(level, np.generic):
+        level = level.item()
     if dtype.startswith("interval"):
-        return [_plain(name, "", end) for end in (level.left, level.right)]
+        return [_as_json(name, level.left), _as_json(name, level.right)]
     if dtype.startswith(("datetime", "timedelta", "period")) or level in (np.inf, -np.inf):
         return str(level)
     if not isinstance(level, str | int | float):

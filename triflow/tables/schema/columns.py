@@ -13,6 +13,8 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import pandas as pd
 
+from triflow.tables.privacy.persons import Persons
+
 NUMBER, DURATION, FLAG = "number", "duration", "flag"
 
 
@@ -68,6 +70,12 @@ class Column(ABC):
     def positions(self, cells: pd.Series) -> np.ndarray:
         """Place n cells on a line ``(n,)``: as numbers, as codes, or as microseconds for times."""
         return self.encode(cells)[0] / self.unit
+
+    def disguised(
+        self, parts: np.ndarray, persons: Persons, rng: np.random.Generator
+    ) -> np.ndarray:
+        """Give the parts ``(size, n)`` as training may see them (see ``privacy/pools.py``)."""
+        return parts
 
     @abstractmethod
     def describe(self) -> tuple[str, str]:

@@ -1,139 +1,192 @@
-"""Decide what each column of a data frame is."""
+"""Decide what each column of a data frame is, and fit it.
 
+``infer_schema`` is the second step of a fit, after the search for people. A column's kind is the
+one that the user declared, or else is guessed here from its cells. A column is left out if it
+identifies people, or if its values are nearly all different and measure nothing.
+"""
+
+import warnings
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import pandas as pd
 from pandas.api import types
 
 from triflow.tables import dtypes
 from triflow.tables.io import dates, text
-from triflow.tables.kinds import MOST_COLUMNS, Category, Kind, Number, Time, as_kind
+from triflow.tables.kinds import MOST_COLUMNS as MOST_COLUMNS  # TRANSITIONAL
+from triflow.tables.kinds import Category, Kind, Number, Time, as_kind, how_to_declare
 from triflow.tables.privacy import headings
 from triflow.tables.privacy.headings import Heading
-from triflow.tables.privacy.people import People
+from triflow.tables.privacy.identifiers import NUMBER_CONTENT, TEXT_CONTENT, UNKNOWN_KEY
+from triflow.tables.privacy.made_up import Likeness
+from triflow.tables.privacy.people import GROUP_KEY, People
 from triflow.tables.privacy.persons import FEWEST_PERSONS, Persons
 from triflow.tables.schema.categories import MOST_CATEGORIES, fit_categories
+from triflow.tables.schema.clocks import as_digits
 from triflow.tables.schema.columns import Column
 from triflow.tables.schema.integers import are_long, fit_long_integers
 from triflow.tables.schema.numbers import fit_numbers
 from triflow.tables.schema.parts import Part
-from triflow.tables.schema.times import as_digits, fit_times
+from triflow.tables.schema.schema import IGNORED, NO_COLUMNS, Schema
+from triflow.tables.schema.schema import check_frame as check_frame  # TRANSITIONAL
+from triflow.tables.schema.times import fit_times
 
-IGNORED = "ignored"
 _FREE_TEXT = "an identifier or free text"
+_MANY_WORDS = 10  # Fewer distinct values are categories, however rare each is.
+# The share of the cells whose value is seen once estimates how often the next value will be new
+# (Good, 1953). Above this share, no list of categories would cover new rows.
+_MOST_UNSEEN = 0.3
+# Text is prose if so many values are seen once, and the first hundred have this mean length.
+_FEWEST_SENTENCES, _SENTENCE_LENGTH = 5, 40
+# Whole numbers may number the rows if this share of them are distinct. Without a heading that says
+# so, they must fill half their range, and be more than the few that would do that by chance.
+_DISTINCT_SHARE, _FEWEST_ROW_NUMBERS = 0.9, 18
 
 
-class Inferred(NamedTuple):
-    """The columns to model, all their parts, and why the others are left out."""
-
-    columns: list[Column]
-    parts: list[Part]
-    left_out: dict[Any, str]
+class _LeftOut(Exception):
+    """Raised for a column that is not to be modelled. Its message is the reason."""
 
 
-def check_frame(frame: pd.DataFrame, name: str) -> None:
-    """Refuse what is no data frame with distinct, plain column names."""
-    if not isinstance(frame, pd.DataFrame):
-        raise TypeError(
-            f"{name} must be a pandas DataFrame or the like, not {type(frame).__name__}"
-        )
-    if not 0 < frame.shape[1] <= MOST_COLUMNS:
-        raise ValueError(f"{name} has {frame.shape[1]:,} columns; from 1 to {MOST_COLUMNS:,} work")
-    for column in frame.columns[frame.columns.duplicated()]:
-        raise ValueError(f"{name} has two columns named {column!r}; rename one")
-    for column in frame.columns.tolist():
-        if not isinstance(column, str | int):
-            raise TypeError(f"a column's name must be text or a whole number, not {column!r}")
+def infer_schema(
+    frame: pd.DataFrame, kinds: Mapping[Any, Kind | str], people: People, base: Schema = NO_COLUMNS
+) -> tuple[Schema, list[Part]]:
+    """Fit the frame's columns, and warn of those that are left out.
 
+    Args:
+        frame: The training rows.
+        kinds: The user's declarations, in place of guesses.
+        people: What the search for people has found in these rows.
+        base: The schema of a model that is being grown. Its columns come first, as they are.
 
-def infer(frame: pd.DataFrame, kinds: Mapping[Any, Kind | str], people: People) -> Inferred:
-    """``kinds`` overrides what is inferred."""
+    Returns:
+        The schema, and a description of each of its new parts.
+    """
+    further = frame.drop(columns=[*base.columns, *base.left_out], errors="ignore")
+    names = further.columns.tolist()
     for name in kinds:
-        if name not in frame:
-            raise ValueError(f"kinds names {name!r}, which is not among {frame.columns.tolist()}")
-    found = Inferred([], [], {})
-    for name in frame.columns.tolist():
-        cells, declared = dtypes.plain(frame[name]), name in kinds
-        kind: Kind | str | None = as_kind(kinds[name], name) if declared else None
-        if kind or not declared:
-            dtypes.check_flat(name, cells)
-            kind = kind or people.reasons.get(name) or _guess(name, cells, people.persons)
-        if kind is None or isinstance(kind, str):
-            found.left_out[name] = kind or IGNORED
+        if name not in further:
+            raise ValueError(f"kinds names {name!r}, which is not among {names}")
+
+    columns, parts, left_out = {}, [], {}
+    arrow_types, likenesses = dict(base.arrow_types), [*base.likenesses]
+    for name in names:
+        original = frame[name]
+        try:
+            columns[name], new_parts = _fit_column(name, original, kinds, people)
+        except _LeftOut as reason:
+            left_out[name] = str(reason)
             continue
-        column: Column
-        if isinstance(kind, Category) or cells.isna().all():
-            order = getattr(kind, "order", None)
-            column, parts = fit_categories(name, cells, order, not declared, people.persons)
-            if column.levels == [column.pool] and cells.nunique() >= 10:
-                found.left_out[name] = _FREE_TEXT
-                continue
-        elif isinstance(kind, Time):
-            column, parts = fit_times(name, people.persons.without_repeats(cells), kind)
-        elif kind.step != 0 and are_long(cells.dropna()):
-            column, parts = fit_long_integers(name, cells, kind)
-        else:
-            # A value that one person repeats must not pass for one that many share, such as a cap.
-            counted = people.persons.without_repeats(cells)
-            column, parts = fit_numbers(name, counted, kind, dtypes.decimal_room(frame[name]))
-        found.columns.append(column)
-        found.parts.extend(parts)
-    if not found.columns:
-        raise ValueError(f"no column is left to model: {found.left_out}; declare some with kinds")
-    return found
+        parts += new_parts
+        if arrow_type := dtypes.arrow_type_of(original):
+            arrow_types[name] = arrow_type
+    if not columns:
+        raise ValueError(f"no column is left to model: {left_out}; declare some with kinds")
+
+    for name, why in left_out.items():
+        if why != IGNORED:
+            likenesses.append(Likeness.of(name, frame, why))
+        if why not in (IGNORED, GROUP_KEY):
+            kind = "number" if frame[name].dtype.kind in "iuf" else "category"
+            warnings.warn(
+                f"column {name!r} looks like {why}, and is left out; to keep it, pass "
+                f"{how_to_declare(name, kind)}",
+                stacklevel=7,
+            )
+    return Schema(base.columns | columns, base.left_out | left_out, arrow_types, likenesses), parts
 
 
-def _guess(name: Any, cells: pd.Series, persons: Persons) -> Kind | str:
-    """The kind of the cells that are present, or why to leave them out."""
-    cells, persons = cells.dropna(), persons.take(cells.notna().to_numpy())
+def _fit_column(
+    name: Any, original: pd.Series, kinds: Mapping[Any, Kind | str], people: People
+) -> tuple[Column, list[Part]]:
+    """Fit one column by its declared or guessed kind, or raise ``_LeftOut``."""
+    cells, persons, is_declared = dtypes.plain(original), people.persons, name in kinds
+    kind = as_kind(kinds[name], name) if is_declared else None
+    if is_declared and kind is None:
+        raise _LeftOut(IGNORED)
+    dtypes.check_flat(name, cells)
+    if not is_declared and name in people.reasons:
+        raise _LeftOut(people.reasons[name])
+    present = cells.notna().to_numpy()
+    if not present.any() and not isinstance(kind, Category):
+        kind = Category()
+    kind = kind or _guess_kind(name, cells[present], persons.take(present))
+
+    if isinstance(kind, Category):
+        column, parts = fit_categories(name, cells, kind.order, not is_declared, persons)
+        if column.levels == [column.pool] and cells.nunique() >= _MANY_WORDS:
+            raise _LeftOut(_FREE_TEXT)
+        return column, parts
+    # A value that one person repeats must not pass for one that many share, such as a cap.
+    counted = persons.without_repeats(cells)
+    if isinstance(kind, Time):
+        return fit_times(name, counted, kind)
+    if kind.step != 0 and are_long(cells[present]):
+        return fit_long_integers(name, cells, kind)
+    return fit_numbers(name, counted, kind, dtypes.decimal_room(original))
+
+
+def _guess_kind(name: Any, cells: pd.Series, persons: Persons) -> Kind:
+    """Guess the kind of cells, none of them missing, or raise ``_LeftOut``."""
     content = types.infer_dtype(cells)
-    if content in ("boolean", "empty") or not len(cells):
+    if content == "boolean":
         return Category()
     if content in ("datetime64", "datetime", "date", "time"):
         return Time()
-    if content in ("integer", "floating", "mixed-integer-float", "decimal", "timedelta64"):
-        return _guess_numbers(name, cells, persons)
-    counts = cells.astype(str).value_counts()
-    distinct = pd.Series(counts.index, dtype=object)
-    if content in ("string", "mixed", "mixed-integer"):
-        if content == "string" and (
-            dates.is_date(distinct).all() or dates.compact_format(distinct)
-        ):
-            return Time()
-        text.check_not_numbers(name, cells.astype(str))
-    # The share of values seen once estimates the chance that the next one is new.
-    once = counts.index[counts == 1]
-    prose = len(once) >= 5 and np.mean([len(value) for value in once[:100]]) > 40
-    unique = prose or (len(once) > 0.3 * len(cells) and len(once) >= min(10, len(cells)))
-    rare = len(counts) >= 10 and counts.median() < FEWEST_PERSONS
-    if (unique or (rare and content != "categorical")) and dates.resembles_dates(distinct):
+    if content in (*NUMBER_CONTENT, "timedelta64"):
+        return _guess_kind_of_numbers(name, cells, persons)
+
+    written = cells.astype(str)
+    counts = written.value_counts()
+    values = pd.Series(counts.index, dtype=object)
+    if content == "string" and (dates.is_date(values).all() or dates.compact_format(values)):
+        return Time()
+    if content in TEXT_CONTENT:
+        text.check_not_numbers(name, written)
+
+    is_free_text = _is_free_text(counts.index[counts == 1], len(cells))
+    are_rare = len(counts) >= _MANY_WORDS and counts.median() < FEWEST_PERSONS
+    if (is_free_text or (are_rare and content != "categorical")) and dates.resembles_dates(values):
         raise ValueError(
-            f"column {name!r} seems to hold dates, such as {distinct[0]!r}, in a format that is "
+            f"column {name!r} seems to hold dates, such as {values[0]!r}, in a format that is "
             f"not recognised; convert it, or {dates.cure(name)}"
         )
-    return _FREE_TEXT if unique else Category()
+    if is_free_text:
+        raise _LeftOut(_FREE_TEXT)
+    return Category()
 
 
-def _guess_numbers(name: Any, cells: pd.Series, persons: Persons) -> Kind | str:
-    distinct = pd.Series(cells.unique())
-    if cells.dtype.kind in "iuf" and not (distinct % 1).any():
-        if dates.compact_format(as_digits(distinct)):
+def _is_free_text(seen_once: pd.Index, cells: int) -> bool:
+    count = len(seen_once)
+    if (
+        count >= _FEWEST_SENTENCES
+        and seen_once[:100].str.len().to_numpy().mean() > _SENTENCE_LENGTH
+    ):
+        return True
+    return count > _MOST_UNSEEN * cells and count >= min(_MANY_WORDS, cells)
+
+
+def _guess_kind_of_numbers(name: Any, cells: pd.Series, persons: Persons) -> Kind:
+    values = cells.drop_duplicates()
+    count = len(values)
+    if cells.dtype.kind in "iuf" and not (values % 1).any():
+        if dates.compact_format(as_digits(values)):
             return Time()
-        if len(distinct) >= 0.9 * len(cells) and _numbers_rows(Heading.of(name), distinct):
-            return "an identifier"
-    # Long numbers that several persons share are codes, and those between them do not exist.
-    repeated = len(distinct) <= len(persons.without_repeats(cells)) / FEWEST_PERSONS
-    is_code = repeated and types.infer_dtype(cells) == "integer" and are_long(cells)
-    return Category() if is_code and len(distinct) <= MOST_CATEGORIES else Number()
+        if count >= _DISTINCT_SHARE * len(cells) and _number_the_rows(Heading.of(name), values):
+            raise _LeftOut(UNKNOWN_KEY)
+    if types.infer_dtype(cells) == "integer" and count <= MOST_CATEGORIES and are_long(cells):
+        # Long numbers that several persons share are codes, and those between them do not exist.
+        are_shared = count * FEWEST_PERSONS <= len(persons.without_repeats(cells))
+        return Category() if are_shared else Number()
+    return Number()
 
 
-def _numbers_rows(heading: Heading, distinct: pd.Series) -> bool:
-    """Whether distinct whole numbers are row numbers or keys, and no measurement or date."""
+def _number_the_rows(heading: Heading, values: pd.Series) -> bool:
+    """Say whether distinct whole numbers are row numbers or keys, and no measurements or dates."""
     if heading.is_about(headings.TIMES):
         return False
     if heading.key in headings.OPAQUE_KEYS or heading.words in (("index",), ("unnamed",)):
         return True
-    dense = len(distinct) >= 18 and int(distinct.max()) - int(distinct.min()) < 2 * len(distinct)
-    return dense and not heading.has(headings.MEASURES)
+    count = len(values)
+    are_dense = count >= _FEWEST_ROW_NUMBERS and int(values.max()) - int(values.min()) < 2 * count
+    return are_dense and not heading.has(headings.MEASURES)

@@ -1,4 +1,4 @@
-"""Times and durations as float64 counts of microseconds, for ranges and laws.
+"""Times and durations as float64 counts of microseconds, for the ranges and laws in ``queries/``.
 
 A time is on the wall clock of its column, and counts from 1970.
 """
@@ -7,34 +7,29 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas.api import types
 
 from triflow.tables.io import dates
+from triflow.tables.schema.clocks import EPOCH, localised
 from triflow.tables.schema.columns import Column
-from triflow.tables.schema.numbers import NumberColumn, as_floats
-from triflow.tables.schema.times import PYTHON_RANGE, TimeColumn, localised
+from triflow.tables.schema.numbers import as_floats
+from triflow.tables.schema.times import PYTHON_RANGE, TimeColumn
+from triflow.tables.schema.times import as_microseconds as from_times  # noqa: F401
 
-_ONE, _EPOCH = np.timedelta64(1, "us"), np.datetime64(0, "us")
-_LAST = np.datetime64(PYTHON_RANGE[1], "us")  # float64 rounds it into the next year
+_LAST_TIME = np.datetime64(PYTHON_RANGE[1], "us")  # As a float64 it rounds into the year 10000.
 
 
-def holds_times(column: Column) -> bool:
-    """Durations count."""
-    return isinstance(column, TimeColumn) or (
-        isinstance(column, NumberColumn) and column.dtype.startswith("timedelta")
-    )
+def holds_times(column: Column) -> bool:  # TRANSITIONAL
+    return column.holds_times
 
 
 def from_cells(column: Column, cells: pd.Series) -> np.ndarray:
-    """What a user writes for this column."""
+    """Count the microseconds ``(n,)`` in n cells that a user has written for this column."""
     if isinstance(column, TimeColumn):
-        return from_times(column.wall_clock(cells))
-    if pd.api.types.is_numeric_dtype(cells) and cells.fillna(0).any():
+        return column.positions(cells)
+    if types.is_numeric_dtype(cells) and cells.fillna(0).any():
         raise TypeError(f"column {column.name!r} holds durations, which need a unit: '90 min'")
     return as_floats(cells, column.name, column.dtype)
-
-
-def from_times(times: np.ndarray) -> np.ndarray:
-    return (times - _EPOCH) / _ONE
 
 
 def as_durations(counts: np.ndarray) -> np.ndarray:
@@ -42,11 +37,14 @@ def as_durations(counts: np.ndarray) -> np.ndarray:
 
 
 def as_times(counts: np.ndarray) -> np.ndarray:
-    return np.minimum(_EPOCH + as_durations(counts), _LAST)
+    return np.minimum(EPOCH + as_durations(counts), _LAST_TIME)
 
 
 def as_results(column: Column, counts: np.ndarray) -> Any:
-    """An array of numpy's times or durations; of objects for a zone or for times of day."""
+    """Give counts of any shape as numpy's times or durations, or as objects where those fail.
+
+    numpy has no type for a time of day, or for a time with a zone.
+    """
     if not isinstance(column, TimeColumn):
         return as_durations(counts)
     times = pd.Series(as_times(counts).ravel())

@@ -1,8 +1,12 @@
-"""A column of numbers or durations, and how one is fitted to its cells."""
+"""A column of numbers or durations, and how one is fitted to its cells.
 
-import dataclasses
+Its one part counts in units of the column's last decimal, so a rounded column becomes whole numbers
+and can have a probability for each value. Durations count in microseconds. ``guessing.py`` calls
+``fit_numbers``. The grid's step and the bounds are left to ``tables/margins``.
+"""
+
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any
@@ -11,37 +15,56 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
+from triflow.tables import dtypes
 from triflow.tables.io import text
 from triflow.tables.kinds import Number
 from triflow.tables.privacy.persons import FEWEST_PERSONS
 from triflow.tables.schema.columns import DURATION, NUMBER, Column, Measure
-from triflow.tables.schema.parts import IMPOSSIBLE, Part
+from triflow.tables.schema.parts import IMPOSSIBLE, LARGEST_WHOLE, NO_LIMITS, Part
 from triflow.tables.schema.slips import coarse_grid, few_enough, without_caps
 
 _MOST_DECIMALS = 12
-# With this share of rounded values a column is on a grid, which has so many further decimals.
+# The relative error that a value may have from being stored and scaled, in float32 and in float64.
+_SINGLE_ERROR, _DOUBLE_ERROR = 1.5e-7, 1e-14
+# Beyond these sizes a scaled value is whole within that error anyway, which shows nothing.
+_LARGEST_SINGLE, _LARGEST_DOUBLE = 2**23, 1e12
+_LARGEST_MEDIAN_SINGLE = 1e6
+
+# If this share of the values are rounded, the others get a grid with so many further decimals.
 _LEAST_ROUNDED_SHARE = 0.1
 _FEWEST_FURTHER_DECIMALS, _MOST_FURTHER_DECIMALS = 3, 8
+_SMALL_VALUES = 0.01  # That grid must leave three digits to all values above this quantile.
+
+_BOUND_DECIMALS = 6  # A scaled bound is rounded, so that 0.07 * 100 does not exclude 7.
+_LARGEST_INTEGER = 9e18  # The largest int64 rounds up to a float that no longer fits.
 
 
 @dataclass
 class NumberColumn(Column):
-    """``decimals`` is None if the values are not rounded.
+    """Numbers that float64 holds, or durations.
 
-    ``spellings`` are common values that miss their rounding by a last bit, as 0.1 + 0.2 does.
-    ``grid`` has a step and an offset if a few training values missed it. Such values are rounded
-    to it, or to one of the ``caps``: common values at either end.
+    Attributes:
+        decimals: How many decimals the values have, or None if they are not rounded.
+        cells: What each cell is in Python: a "number", a "decimal" or "text".
+        spellings: Common values that miss their rounding by a last bit, as 0.1 + 0.2 does.
+        grid: A step and an offset in the part's units, if there were slips (see ``slips.py``).
+            Each value is then scored as the nearest on this grid, or as the nearest cap.
+        caps: Common values at either end, which may lie off the grid.
+
+    Examples:
+        >>> NumberColumn("price", "float64", 2).encode(pd.Series([19.99, None])).tolist()
+        [[1999.0, nan]]
     """
+
+    kind = "number"
 
     name: Any
     dtype: str
     decimals: int | None
-    cells: str = "number"  # or "decimal", or "text"
-    spellings: list[float] = dataclasses.field(default_factory=list)
+    cells: str = "number"
+    spellings: list[float] = field(default_factory=list)
     grid: tuple[int, int] | None = None
-    caps: list[float] = dataclasses.field(default_factory=list)
-
-    kind = "number"
+    caps: list[float] = field(default_factory=list)
 
     @property
     def is_continuous(self) -> bool:
@@ -62,159 +85,195 @@ class NumberColumn(Column):
     @property
     def measure(self) -> Measure:
         if self.holds_times:
-            return Measure(DURATION, {0: Fraction(1, self.unit * 10**6)})
+            return Measure(DURATION, {0: Fraction(1, self.unit * 1_000_000)})
         return Measure(NUMBER, {0: Fraction(1, self.unit)})
 
     @property
     def hints(self) -> dict[str, Any]:
         content = "durations" if self.holds_times else "numbers"
-        return {"content": content, "is_float32": self.dtype.lower() == "float32"}
+        return {"content": content, "is_float32": _is_single(self.dtype)}
 
     def describe(self) -> tuple[str, str]:
-        if self.is_continuous:
-            return "continuous", ""
-        return "rounded" if self.decimals else "integer", ""
-
-    def encode(self, cells: pd.Series) -> np.ndarray:
-        x, (step, offset) = self.encode_exactly(cells), self.grid or (0, 0)
-        if not step:
-            return x
-        nearest = ((x - offset) / step).round() * step + offset
-        for cap in self.caps:
-            nearest = np.where(abs(x - cap) <= abs(x - nearest), cap, nearest)
-        return nearest
+        return {None: "continuous", 0: "integer"}.get(self.decimals, "rounded"), ""
 
     def encode_exactly(self, cells: pd.Series) -> np.ndarray:
-        x = as_floats(cells, self.name, self.dtype)
-        if self.decimals is not None:
-            scaled = x * 10**self.decimals
-            single = any("float32" in str(dtype).lower() for dtype in (self.dtype, cells.dtype))
-            x = np.where(is_whole(scaled, single), scaled.round(), scaled)
-        return np.where(np.isinf(x), IMPOSSIBLE, x)[None]
+        values = as_floats(cells, self.name, self.dtype) * self.unit
+        if not self.is_continuous:
+            single = _is_single(self.dtype) or _is_single(cells.dtype)
+            values = np.where(is_whole(values, single), values.round(), values)
+        return np.where(np.isinf(values), IMPOSSIBLE, values)[None]
+
+    def encode(self, cells: pd.Series) -> np.ndarray:
+        values = self.encode_exactly(cells)
+        if self.grid is None:
+            return values
+        step, offset = self.grid
+        nearest = ((values - offset) / step).round() * step + offset
+        for cap in self.caps:
+            nearest = np.where(abs(values - cap) <= abs(values - nearest), cap, nearest)
+        return nearest
 
     def decode(self, parts: np.ndarray) -> pd.Series:
-        values = pd.Series(parts[0] / 10 ** (self.decimals or 0))
-        if self.spellings:
-            wholes = (np.array(self.spellings) * 10 ** (self.decimals or 0)).round()
-            places = np.searchsorted(wholes, parts[0]).clip(max=len(wholes) - 1)
-            values = values.mask(wholes[places] == parts[0], np.array(self.spellings)[places])
-        if self.dtype.startswith("timedelta"):
+        values = pd.Series(parts[0] / self.unit)
+        for spelling in reversed(self.spellings):  # Of two spellings of a value, the lower wins.
+            values[parts[0] == round(spelling * self.unit)] = spelling
+        if self.holds_times:
             return pd.to_timedelta(values.round(), unit="us").astype(self.dtype)
         if self.cells != "number":
-            style = "{!r}" if self.decimals is None else f"{{:.{self.decimals}f}}"
-            values = values.map(style.format, na_action="ignore")
-            values = values.map(Decimal, na_action="ignore") if self.cells == "decimal" else values
-        elif pd.api.types.is_integer_dtype(self.dtype):
+            values = values.map(self._as_cell, na_action="ignore")
+        elif types.is_integer_dtype(self.dtype):
             values = values.round()
         return values.astype(self.dtype).where(values.notna())
+
+    def _as_cell(self, value: float) -> str | Decimal:
+        digits = repr(value) if self.is_continuous else f"{value:.{self.decimals}f}"
+        return Decimal(digits) if self.cells == "decimal" else digits
 
 
 def fit_numbers(
     name: Any, cells: pd.Series, kind: Number, room: float
 ) -> tuple[NumberColumn, list[Part]]:
-    """``room`` is the largest size that the column's storage holds, if the dtype does not say."""
-    dtype = (
-        cells.dtype.categories.dtype
-        if isinstance(cells.dtype, pd.CategoricalDtype)
-        else cells.dtype
-    )
-    x = as_floats(cells.dropna(), name, str(dtype))
+    """Fit a column to cells, of which some are present, and describe its one part.
+
+    ``room`` is the largest size that the column can store, where its dtype does not say.
+    """
+    dtype = cells.cat.categories.dtype if cells.dtype == "category" else cells.dtype
+    cells = cells.dropna()
+    values = as_floats(cells, name, str(dtype))
+    _check_bounds(name, values, cells.index, kind)
+
+    single = _is_single(dtype)
+    shown = np.array([kind.step]) if kind.step else values
+    decimals = None if kind.step == 0 else _count_decimals(shown, single)
+    column = NumberColumn(name, str(dtype), decimals, dtypes.cell_type(cells))
+    least, greatest = dtypes.storage_range(dtype)
+    if dtype.kind in "iu":
+        greatest = min(greatest, _LARGEST_INTEGER)
+    unit = float(column.unit)
+    limits = [max(least, -room) * unit, min(greatest, room) * unit]
+    if column.is_continuous:
+        return column, [Part(name, None, kind.low, kind.high, 0, _clipped(limits, NO_LIMITS[1]))]
+
+    if not single:
+        column = replace(column, spellings=_common_spellings(values, column.unit))
+    if kind.step:
+        step = _checked_step(column, cells, kind.step)
+    else:
+        column, step = _with_grid(column, values * unit)
     low, high = (
-        (-np.inf if kind.low is None else kind.low),
-        (np.inf if kind.high is None else kind.high),
+        None if bound is None else round(bound * unit, _BOUND_DECIMALS)
+        for bound in (kind.low, kind.high)
     )
-    for place in np.flatnonzero(np.isinf(x) | (x < low) | (x > high))[:1]:
+    return column, [Part(name, None, low, high, step, _clipped(limits, LARGEST_WHOLE), unit)]
+
+
+def _clipped(limits: list[float], size: float) -> tuple[float, float]:
+    low, high = limits
+    return max(low, -size), min(high, size)
+
+
+def _check_bounds(name: Any, values: np.ndarray, rows: pd.Index, kind: Number) -> None:
+    low, high = kind.bounds
+    outside = np.isinf(values) | (values < low) | (values > high)
+    if outside.any():
+        first = outside.argmax()
         raise ValueError(
-            f"column {name!r} holds {x[place]} in {cells.index.name or 'row'} "
-            f"{cells.dropna().index[place]}, which is not a finite number within "
-            f"[{low}, {high}]; correct it, or make it missing"
+            f"column {name!r} holds {values[first]} in {rows.name or 'row'} {rows[first]}, which "
+            f"is not a finite number within [{low}, {high}]; correct it, or make it missing"
         )
-    single = "float32" in str(dtype).lower()
-    decimals = (
-        None if kind.step == 0 else _decimals(np.array([kind.step]) if kind.step else x, single)
-    )
-    content = {"string": "text", "decimal": "decimal"}.get(types.infer_dtype(cells), "number")
-    column, unit = NumberColumn(name, str(dtype), decimals, content), 10.0 ** (decimals or 0)
-    distinct, counts = np.unique(x, return_counts=True)
-    if decimals is not None and not kind.step:
-        slips = not is_whole(distinct * unit, single).all()
-        wholes, rows = np.unique((x * unit).round(), return_counts=True)
-        if coarse := coarse_grid(wholes, rows):
-            column.caps = np.delete(wholes, without_caps(rows)).tolist()
-        column.grid = coarse or ((1, 0) if slips else None)
-    if decimals is not None and not single:
-        column.spellings = distinct[
-            (counts >= 5) & (distinct != (distinct * unit).round() / unit)
-        ].tolist()
-    step = 0 if decimals is None else kind.step and round(kind.step * unit)
-    if step and (off := (column.encode(cells.dropna())[0] - (x[0] * unit).round()) % step).any():
-        raise ValueError(f"column {name!r} holds {x[off != 0][0]}, off its step of {kind.step}")
-    if column.grid and column.grid[0] > 1:
-        step = column.grid[0]
-    limits: Any = (-(2.0**52), 2.0**52) if decimals is not None else Part(name).limits
-    limits = max(limits[0], -room * unit), min(limits[1], room * unit)
-    if dtype.kind in "iuf":
-        storage: Any = getattr(dtype, "numpy_dtype", dtype)
-        own = np.finfo(storage) if dtype.kind == "f" else np.iinfo(storage)
-        # The largest int64 rounds up to a float that no longer fits.
-        ends = (
-            float(own.min) * unit,
-            min(float(own.max), np.inf if dtype.kind == "f" else 9e18) * unit,
-        )
-        limits = max(limits[0], ends[0]), min(limits[1], ends[1])
-    declared = [
-        None if end is None else round(end * unit, 6 if decimals is not None else 300)
-        for end in (kind.low, kind.high)
-    ]
-    return column, [Part(name, None, declared[0], declared[1], step, limits, unit)]
 
 
-def _decimals(x: np.ndarray, single: bool) -> int | None:
-    """The fewest decimals that write all values but a few slips, if the dtype allows more."""
-    x, counts = np.unique(x, return_counts=True)
-    written = []  # for each number of decimals, which values it writes
+def _checked_step(column: NumberColumn, cells: pd.Series, declared: float) -> int | None:
+    """Give the declared step in the part's units, if all the cells lie on one grid of that step."""
+    step = round(declared * column.unit)
+    (scaled,) = column.encode(cells)
+    off_grid = (scaled - scaled[0].round()) % step != 0
+    if off_grid.any():
+        value = scaled[off_grid.argmax()] / column.unit
+        raise ValueError(f"column {column.name!r} holds {value}, off its step of {declared}")
+    return step
+
+
+def _with_grid(column: NumberColumn, scaled: np.ndarray) -> tuple[NumberColumn, int | None]:
+    """Give the column a grid if its scaled values have slips, with its step if that is known."""
+    wholes, counts = np.unique(scaled.round(), return_counts=True)
+    if grid := coarse_grid(wholes, counts):
+        caps = np.delete(wholes, without_caps(counts)).tolist()
+        return replace(column, grid=grid, caps=caps), grid[0]
+    if not is_whole(scaled, _is_single(column.dtype)).all():
+        return replace(column, grid=(1, 0)), None
+    return column, None
+
+
+def _common_spellings(values: np.ndarray, unit: int) -> list[float]:
+    distinct, counts = np.unique(values, return_counts=True)
+    is_off = distinct != (distinct * unit).round() / unit
+    return distinct[is_off & (counts >= FEWEST_PERSONS)].tolist()
+
+
+def _count_decimals(values: np.ndarray, single: bool) -> int | None:
+    """Find the fewest decimals that write all values but slips. None means "not rounded"."""
+    distinct, counts = np.unique(values, return_counts=True)
+    sizes = abs(distinct)
+    largest = sizes.max()
+    # Large floats are whole only because they have no room for a fraction.
+    if largest > (2 * _LARGEST_SINGLE if single else LARGEST_WHOLE):
+        return None
+    written = []  # For each number of decimals, which of the values it writes.
     for decimals in range(_MOST_DECIMALS + 1):
-        scaled = x * 10**decimals
-        if abs(scaled).max() > (2**52 if not decimals else 2**23 if single else 1e12):
+        scale = 10**decimals
+        if decimals and largest * scale > (_LARGEST_SINGLE if single else _LARGEST_DOUBLE):
             break
-        if single and decimals and np.median(abs(scaled)) > 1e6:  # any such float32 seems whole
+        if decimals and single and np.median(sizes * scale) > _LARGEST_MEDIAN_SINGLE:
             break
-        written.append(is_whole(scaled, single))
-        if few_enough(~written[-1], counts):
-            # Large floats are whole because they have no room for a fraction.
-            return None if single and abs(scaled).max() > 2**24 else decimals
-    return _decimals_if_partly_rounded(x, counts, written)
+        is_written = is_whole(distinct * scale, single)
+        if few_enough(~is_written, counts):
+            return decimals
+        written.append(is_written)
+    return _decimals_if_partly_rounded(sizes, counts, written)
 
 
 def _decimals_if_partly_rounded(
-    x: np.ndarray, counts: np.ndarray, written: list[np.ndarray]
+    sizes: np.ndarray, counts: np.ndarray, written: list[np.ndarray]
 ) -> int | None:
-    """A density would never give the rounded values. So the others get a very fine grid."""
-    for decimals, whole in enumerate(written[:-_FEWEST_FURTHER_DECIMALS]):
-        rounded = whole & (x != 0)
-        share = counts[rounded].sum() / counts[x != 0].sum()
-        if rounded.sum() >= FEWEST_PERSONS and share >= _LEAST_ROUNDED_SHARE:
+    """Choose a very fine grid if many values are rounded, since a density would never give those.
+
+    ``written[d]`` says which of the distinct values, with these sizes and counts, d decimals write.
+    """
+    nonzero = sizes > 0
+    for decimals, is_written in enumerate(written[:-_FEWEST_FURTHER_DECIMALS]):
+        is_rounded = is_written & nonzero
+        share = (counts @ is_rounded) / (counts @ nonzero)
+        if is_rounded.sum() >= FEWEST_PERSONS and share >= _LEAST_ROUNDED_SHARE:
             finest = min(decimals + _MOST_FURTHER_DECIMALS, len(written) - 1)
-            smallest = np.quantile(abs(x[~whole]), 0.01)
-            keeps_digits = smallest * 10 ** (finest - _FEWEST_FURTHER_DECIMALS) >= 1
-            return finest if keeps_digits else None
+            small = np.quantile(sizes[~is_written], _SMALL_VALUES)
+            return finest if small * 10 ** (finest - _FEWEST_FURTHER_DECIMALS) >= 1 else None
     return None
 
 
 def as_floats(cells: pd.Series, name: Any, dtype: str) -> np.ndarray:
-    """Numbers, or text that is numbers. Durations are in microseconds."""
+    """Read n cells of the column with this name and dtype as floats ``(n,)``.
+
+    They may be numbers or text. Durations become microseconds.
+    """
     if dtype.startswith("timedelta"):
         cells = pd.to_timedelta(cells) / pd.Timedelta(1, "us")
-    numbers = pd.to_numeric(cells.astype(object) if cells.dtype == "category" else cells, "coerce")
-    if (odd := numbers.isna() & cells.notna()).any():
+    numbers = pd.to_numeric(dtypes.without_categories(cells), "coerce")
+    unreadable = numbers.isna() & cells.notna()
+    if unreadable.any():
         present = cells.dropna().astype(str)
-        raise ValueError(text.explain(name, present, cells[odd].astype(str), "numbers"))
-    if pd.api.types.infer_dtype(cells) == "string":  # to_numeric can be off in the last digit
+        raise ValueError(text.explain(name, present, cells[unreadable].astype(str), "numbers"))
+    if types.infer_dtype(cells) == "string":  # On text, to_numeric can be off in the last digit.
         numbers = cells.astype(float)
     return numbers.to_numpy(float, na_value=math.nan)
 
 
-def is_whole(x: np.ndarray, single: bool) -> np.ndarray:
-    """Whether each value is a whole number, but for the rounding of float32 or float64."""
+def is_whole(values: np.ndarray, single: bool) -> np.ndarray:
+    """Say which values are whole numbers, but for the rounding of float64, or else of float32."""
+    tolerance = _SINGLE_ERROR if single else _DOUBLE_ERROR
     with np.errstate(invalid="ignore"):
-        return abs(x - x.round()) <= (1.5e-7 if single else 1e-14) * abs(x)
+        return abs(values - values.round()) <= tolerance * abs(values)
+
+
+def _is_single(dtype: Any) -> bool:
+    return "float32" in str(dtype).lower()

@@ -1,7 +1,8 @@
-"""A fitted column turns its cells into *parts*, rows of float64 with NaN for missing, and back.
+"""The *parts* into which a fitted column turns its cells: float64 rows, with NaN where missing.
 
-A number is one part, in units of its last decimal. A category is one part, its code. A time has a
-part for its week or month, one for the day within that, and one for the time of day.
+A number is one part, in units of its last decimal, and a category is one part, its code. A time has
+a part for its week or month, one for the day within that, and one for the time of day. Each part
+later becomes a column of the flow, or is carried along with another (see ``tables/design.py``).
 """
 
 import math
@@ -9,23 +10,41 @@ from typing import Any, NamedTuple
 
 from triflow.columns.tails import Tails
 
+IMPOSSIBLE = math.inf  # It lies outside every support, so it encodes a cell that cannot be.
 MOST_LOGITS = 64  # So many categories of a column get a logit each. Rarer ones share a line.
-IMPOSSIBLE = math.inf  # lies outside every support, so it stands for a cell that has no value
+LARGEST_WHOLE = 2.0**52  # Up to here, float64 holds all whole numbers and the halves between them.
+NO_LIMITS = (-1e290, 1e290)  # A margin can still do arithmetic on these without an overflow.
 
 
 class Part(NamedTuple):
-    """What is known of a part before its values are looked at. What is None is to be inferred."""
+    """What is known of a part before its margin is fitted. What is None is to be inferred.
+
+    Attributes:
+        label: Its name as a column of the flow.
+        levels: The number of its codes, if it is a category.
+        low: Its least possible value.
+        high: Its greatest possible value.
+        step: The spacing of its grid, or 0 if it is continuous.
+        limits: The range that its column's dtype can hold.
+        unit: Its value where the cell is 1.
+        pool: The code that stands for all rare categories.
+        private: Whether it identifies people, so that nothing may be looked up from it.
+        learned: Whether it must be a column of the flow, even if another part decides it.
+        tails: The lower and the upper tail that the user has declared.
+        from_zero: Whether zero is a value like any other, as midnight is.
+        year: How many of its units make a year, if it counts through a calendar.
+    """
 
     label: Any
-    levels: int | None = None  # if it is a category
+    levels: int | None = None
     low: float | None = None
     high: float | None = None
     step: float | None = None
-    limits: tuple[float, float] = (-1e290, 1e290)  # of its dtype
+    limits: tuple[float, float] = NO_LIMITS
     unit: float = 1.0
-    pool: int | None = None  # the code that stands for all rare categories
-    private: bool = False  # nothing may be looked up from it
-    learned: bool = False  # it may not be looked up from another
+    pool: int | None = None
+    private: bool = False
+    learned: bool = False
     tails: Tails = (None, None)
-    from_zero: bool = False  # zero is a value like any other, as midnight is
-    year: float | None = None  # how many of its units make a year, if it counts through a calendar
+    from_zero: bool = False
+    year: float | None = None

@@ -1,110 +1,169 @@
-"""A table's columns together: data frames as parts, and back."""
+"""All fitted columns of a table together, which turn a data frame into parts and back.
+
+``guessing.infer_schema`` makes a ``Schema``. Everything after it (the rules, the margins and the
+flow) works on the array of parts ``(parts, n)``, and never on cells.
+"""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from triflow.tables import dtypes
+from triflow.tables.kinds import MOST_COLUMNS
 from triflow.tables.privacy.made_up import Likeness, Maker
+from triflow.tables.privacy.persons import Persons
 from triflow.tables.schema.categories import CategoryColumn
 from triflow.tables.schema.columns import Column
-from triflow.tables.schema.guessing import IGNORED, check_frame
 from triflow.tables.schema.integers import LongIntegerColumn
 from triflow.tables.schema.numbers import NumberColumn
 from triflow.tables.schema.times import TimeColumn
 
-_KINDS = {cls.kind: cls for cls in (NumberColumn, LongIntegerColumn, CategoryColumn, TimeColumn)}
+IGNORED = "ignored"  # The reason for leaving out a column that the user declared "ignore".
+_KINDS: dict[str, Any] = {
+    cls.kind: cls for cls in (NumberColumn, LongIntegerColumn, CategoryColumn, TimeColumn)
+}
 
 
+@dataclass(frozen=True)
 class Schema:
-    """The modelled columns, why others are left out and their forms, and any Arrow types."""
+    """What a model knows of a table's columns. Each mapping is by the column's name.
 
-    def __init__(
-        self,
-        columns: list[Column],
-        left_out: dict[Any, str],
-        arrow_types: dict[Any, str],
-        likenesses: list[Likeness],
-    ) -> None:
-        self.arrow_types, self.likenesses = arrow_types, likenesses
-        self.columns, self.left_out = {column.name: column for column in columns}, left_out
-        self.parts: dict[Any, range] = {}
-        self.size = 0
-        for column in columns:
-            self.parts[column.name] = range(self.size, self.size + column.size)
-            self.size += column.size
+    Attributes:
+        columns: The modelled columns, in the frame's order.
+        left_out: Why each other column is left out.
+        arrow_types: The Arrow type of each modelled column that had one.
+        likenesses: The form of each identifier that is left out.
+
+    Examples:
+        >>> schema = Schema({"price": NumberColumn("price", "float64", 2)})
+        >>> schema.decode(np.array([[1999.0, 250.0]])).price.tolist()
+        [19.99, 2.5]
+    """
+
+    columns: dict[Any, Column] = field(default_factory=dict)
+    left_out: dict[Any, str] = field(default_factory=dict)
+    arrow_types: dict[Any, str] = field(default_factory=dict)
+    likenesses: Sequence[Likeness] = ()
+
+    @cached_property
+    def owners(self) -> list[Any]:
+        """For each part, the name of its column."""
+        return [name for name, column in self.columns.items() for _ in range(column.size)]
+
+    @cached_property
+    def parts(self) -> dict[Any, range]:
+        """For each column, the places of its parts."""
+        parts, stop = {}, 0
+        for name, column in self.columns.items():
+            start, stop = stop, stop + column.size
+            parts[name] = range(start, stop)
+        return parts
+
+    @property
+    def size(self) -> int:
+        """The number of parts."""
+        return len(self.owners)
+
+    def owner_of(self, part: int) -> Any:
+        return self.owners[part]
 
     def with_columns(self, changed: Mapping[Any, Column]) -> "Schema":
         """Give a schema in which these columns stand in place of their namesakes."""
-        columns = [*{**self.columns, **changed}.values()]
-        return Schema(columns, self.left_out, self.arrow_types, self.likenesses)
+        return dataclasses.replace(self, columns={**self.columns, **changed})
 
     def check_names(self, names: Iterable[Any], option: str) -> list[Any]:
-        """Refuse a name that is no modelled column."""
+        """List the names that an option gives, and refuse any that is no modelled column."""
         if isinstance(names, str):
             raise TypeError(f"{option} must list column names, such as [{names!r}]")
         names = list(names)
         for name in names:
-            if name in self.left_out:
-                raise ValueError(
-                    f"{option} names {name!r}, which is left out: {self.left_out[name]}"
-                )
+            if reason := self.left_out.get(name):
+                raise ValueError(f"{option} names {name!r}, which is left out: {reason}")
             if name not in self.columns:
                 raise ValueError(f"{option} names {name!r}, which is not among {[*self.columns]}")
         return names
 
-    def owner_of(self, part: int) -> Any:
-        """The name of the column that it is a part of."""
-        return next(name for name, own in self.parts.items() if part in own)
-
-    def encode(self, frame: pd.DataFrame, name: str = "frame") -> np.ndarray:
-        """Parts ``(parts, n)``. Columns are matched by name, and further ones are not read."""
-        check_frame(frame, name)
-        if lacking := [column for column in self.columns if column not in frame]:
-            raise ValueError(f"{name} lacks the columns {lacking}; it has {frame.columns.tolist()}")
+    def encode(self, frame: pd.DataFrame, argument: str = "frame") -> np.ndarray:
+        """Turn n rows into parts ``(parts, n)``. Columns go by name, and others are not read."""
+        check_frame(frame, argument)
+        if lacking := [name for name in self.columns if name not in frame]:
+            raise ValueError(
+                f"{argument} lacks the columns {lacking}; it has {frame.columns.tolist()}"
+            )
         return np.concatenate(
-            [column.encode(dtypes.plain(frame[key])) for key, column in self.columns.items()]
+            [column.encode(dtypes.plain(frame[name])) for name, column in self.columns.items()]
         )
 
     def decode(self, parts: np.ndarray) -> pd.DataFrame:
-        cells = {name: own.decode(parts[self.parts[name]]) for name, own in self.columns.items()}
-        cells |= {name: dtypes.as_arrow(cells[name], own) for name, own in self.arrow_types.items()}
-        return pd.DataFrame(cells)
+        """Turn parts ``(parts, n)`` into n rows with the training frame's dtypes."""
+        columns = {}
+        for name, column in self.columns.items():
+            cells = column.decode(parts[self.parts[name]])
+            columns[name] = dtypes.as_arrow(cells, self.arrow_types.get(name))
+        return pd.DataFrame(columns)
+
+    def disguised(self, parts: np.ndarray, persons: Persons) -> np.ndarray:
+        """Give parts ``(parts, n)`` as training may see them, with no small pool of categories."""
+        rng = np.random.default_rng(0)
+        return np.concatenate(
+            [
+                column.disguised(parts[self.parts[name]], persons, rng)
+                for name, column in self.columns.items()
+            ]
+        )
 
     def maker(self, seed: int) -> Maker:
-        """Of made-up values for the identifiers."""
-        known = {own.name for own in self.likenesses}
+        """Give what makes up values for the identifiers that are left out."""
+        described = {likeness.name for likeness in self.likenesses}
         for name, reason in self.left_out.items():
-            if reason != IGNORED and name not in known:
+            if reason != IGNORED and name not in described:
                 raise ValueError(
                     f"this model is too old to know the form of {name!r}; fit it again"
                 )
         return Maker(self.likenesses, seed)
 
     def to_config(self) -> dict[str, Any]:
+        """Describe it in JSON. Mappings become lists of pairs, since a name may be a number."""
+        columns: Iterable[Any] = self.columns.values()
         return {
-            "columns": [
-                {"kind": column.kind, **dataclasses.asdict(column)}
-                for column in self.columns.values()
-            ],
+            "columns": [{"kind": column.kind, **dataclasses.asdict(column)} for column in columns],
             "left_out": [*self.left_out.items()],
             "arrow_types": [*self.arrow_types.items()],
-            "likenesses": [dataclasses.asdict(own) for own in self.likenesses],
+            "likenesses": [*map(dataclasses.asdict, self.likenesses)],
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Schema":
-        columns, arrow_types = (
-            map(_column_from_config, config["columns"]),
-            config.get("arrow_types", ()),
+        columns = {}
+        for fields in map(dict, config["columns"]):
+            column = _KINDS[fields.pop("kind")](**fields)
+            columns[column.name] = column
+        likenesses = [Likeness(**fields) for fields in config.get("likenesses", ())]
+        return cls(
+            columns, dict(config["left_out"]), dict(config.get("arrow_types", ())), likenesses
         )
-        likenesses = [Likeness(**own) for own in config.get("likenesses", ())]
-        return cls([*columns], dict(config["left_out"]), dict(arrow_types), likenesses)
 
 
-def _column_from_config(config: dict[str, Any]) -> Column:
-    fields = dict(config)
-    return _KINDS[fields.pop("kind")](**fields)
+NO_COLUMNS = Schema()
+
+
+def check_frame(frame: pd.DataFrame, argument: str) -> None:
+    """Refuse an argument that is no data frame with distinct, plain column names."""
+    if not isinstance(frame, pd.DataFrame):
+        raise TypeError(
+            f"{argument} must be a pandas DataFrame or the like, not {type(frame).__name__}"
+        )
+    names = frame.columns
+    if not 0 < names.size <= MOST_COLUMNS:
+        raise ValueError(f"{argument} has {names.size:,} columns; from 1 to {MOST_COLUMNS:,} work")
+    if names.has_duplicates:
+        repeated, *_ = names[names.duplicated()]
+        raise ValueError(f"{argument} has two columns named {repeated!r}; rename one")
+    for name in names.tolist():
+        if not isinstance(name, str | int):
+            raise TypeError(f"a column's name must be text or a whole number, not {name!r}")
