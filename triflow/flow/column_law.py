@@ -79,9 +79,9 @@ class ColumnLaw:
         stretched = (self.prediction + self.spread * points[:, 0])[None]
         return self.margin.inverse(self.margin.stretch.inverse(stretched, self._first(points)))[0]
 
-    def within(self, low: float, high: float, log_odds: Tensor) -> tuple[Tensor, Tensor]:
+    def within(self, low: Tensor, high: Tensor, log_odds: Tensor) -> tuple[Tensor, Tensor]:
         """The quantiles of the law given this range, and the range's log-probability."""
-        least, most = (torch.full_like(self.prediction, end) for end in (low, high))
+        least, most = (torch.zeros_like(self.prediction) + end for end in (low, high))
         ends = self.log_odds(least, including=False), self.log_odds(most)
         if isinstance(self.type, Mixed):
             least, most = self._snapped(least)[0], self._snapped(most)[1]
