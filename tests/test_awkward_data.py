@@ -14,7 +14,7 @@ from triflow.supports import Interval, Positive
 from triflow.training.split import hold_out
 
 TRAIN, TEST = banana(2000), banana(4000, seed=1)
-EARLY = 60  # steps that make nearly all of the gain, before rounding has had time to grow
+EARLY = 40  # steps that make nearly all of the gain, before rounding has had time to grow
 
 
 @pytest.fixture

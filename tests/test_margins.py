@@ -15,18 +15,18 @@ from scipy import integrate, stats
 import triflow
 from triflow import Tail
 from triflow.cdfs import Mixture
-from triflow.columns.clusters import find_clusters
-from triflow.columns.tails import Ranked, upper_quantiles
+from triflow.columns.outline import Outline, find_clusters
 from triflow.demo.penguins import load_penguins
 from triflow.flow.calibration import matching
+from triflow.flow.calibration.far_quantiles import Draws, widened_noise
 from triflow.supports import Positive, Real
 
 FAR = stats.norm.isf(1e-5)
 
 
-def estimate(values, declared=None):
-    data = Ranked.of(values, np.ones(len(values)))
-    return upper_quantiles(data, np.array([0.004, 1e-3, 1e-4, 1e-5]), declared)[-1]
+def estimate(values):
+    outline = Outline.of(values, np.ones(len(values)))
+    return outline.upper_quantiles(np.array([0.004, 1e-3, 1e-4, 1e-5]))[-1]
 
 
 def test_a_far_quantile_is_nearer_than_a_generalised_pareto_fit():
@@ -45,7 +45,9 @@ def test_a_far_quantile_is_nearer_than_a_generalised_pareto_fit():
 def dependent():
     laws = [stats.weibull_min(1.5, scale=3), stats.norm(10, 2), stats.gamma(3)]
     z = np.random.default_rng(1).multivariate_normal(np.zeros(3), 0.5 + 0.5 * np.eye(3), 3000)
-    x = np.column_stack([law.ppf(stats.norm.cdf(own)) for law, own in zip(laws, z.T, strict=True)])
+    x = np.column_stack(
+        [law.ppf(stats.norm.cdf(scores)) for law, scores in zip(laws, z.T, strict=True)]
+    )
     return x, [law.isf(1e-5) for law in laws]
 
 
@@ -78,7 +80,7 @@ def test_a_declared_tail_overrules_the_data():
         quick_fit(x, tails={0: "heavy"})
 
 
-def test_a_loop_of_ones_own_can_match_the_tails(dependent):
+def test_a_loop_of_the_users_can_match_the_tails(dependent):
     flow = triflow.TriangularFlow(1, supports=Positive(), seed=0)
     flow.calibrate(dependent[0][:, 0])
     optimizer = torch.optim.Adam(flow.parameters(), 3e-3)
@@ -93,7 +95,7 @@ def test_a_loop_of_ones_own_can_match_the_tails(dependent):
 
 
 @pytest.mark.parametrize("side", [-1, 1])
-def test_a_stretch_moves_only_the_mass_beyond_its_first_chance(side):
+def test_a_stretch_moves_only_the_mass_beyond_its_first_probability(side):
     """The flow has learned a law that reaches past its calibration rows, as from censored ones."""
     flow = triflow.TriangularFlow(1, seed=0).double()
     flow.calibrate(side * stats.truncnorm(-3, 0.5).rvs(3000, random_state=0))
@@ -138,32 +140,31 @@ def test_a_stretch_that_would_cost_real_rows_begins_beyond_them(as_table):
 
 
 def test_widened_draws_find_quantiles_far_beyond_their_number():
-    noise, weights = matching._widened_noise(4, 30_000, seeded())
-    total = torch.from_numpy(stats.norm.isf(stats.logistic.sf(noise[:2].double())).sum(0))
-    chances = torch.tensor([1e-3, 1e-5, 1e-7, 1e-9], dtype=torch.float64)
-    found = matching._upper_quantiles(total.clamp(min=-50), weights, chances)
-    assert found[:3].numpy() == pytest.approx(stats.norm.isf(chances[:3], scale=2**0.5), rel=0.03)
+    noise, weights = widened_noise(4, 30_000, seeded())
+    total = stats.norm.isf(stats.logistic.sf(noise[:2].double())).sum(0).clip(min=-50)
+    probabilities = np.array([1e-3, 1e-5, 1e-7, 1e-9])
+    quantiles = Draws.of(total, weights).upper_quantiles(probabilities)
+    assert quantiles[:3] == pytest.approx(stats.norm.isf(probabilities[:3], scale=2**0.5), rel=0.03)
     # Draws that are too rare to move a quantile still stay near the last knot.
-    total[total.topk(5).indices] = 40
-    assert matching._upper_quantiles(total.clamp(min=-50), weights, chances)[-1] > 35
+    total[total.argsort()[-5:]] = 40
+    assert Draws.of(total, weights).upper_quantiles(probabilities)[-1] > 35
 
 
-def test_a_short_tail_is_widened_only_gently_beyond_the_chances_that_draws_can_check():
+def test_a_short_tail_is_widened_only_gently_beyond_the_probabilities_that_draws_can_check():
     stretch = triflow.TriangularFlow(1).coordinates.margins.stretch
-    steps = torch.arange(9.0).double()
-    tail = matching._Tail(1, 0, torch.logspace(-4, -8, 9), 2 + steps / 4, 2 + 10 * steps, onset=0.3)
+    steps = np.arange(9.0)
+    tail = matching._Tail(1, 0, np.logspace(-4, -8, 9), 2 + steps / 4, 2 + 10 * steps, onset=0.3)
     matching._match(stretch, tail, start=2)
     assert stretch.knots[:, 1, 0].tolist() == pytest.approx([2, 12, 22, 32, 33, 34, 35, 36, 37])
 
 
 def test_far_knots_do_not_crowd_where_the_draws_have_run_out():
-    chances = torch.logspace(-4, -9, 6)
-    images = matching._cautious(torch.tensor([3.0, 3.9, 4.7, 4.8, 4.8, 4.9]), chances)
+    images = matching._cautious(np.array([3.0, 3.9, 4.7, 4.8, 4.8, 4.9]), np.logspace(-4, -9, 6))
     assert images.tolist() == pytest.approx([3.0, 3.9, 4.7, 5.5, 6.3, 7.1])
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_a_heap_in_a_tail_is_not_taken_for_a_power_law(seed):
+def test_a_point_mass_in_a_tail_is_not_taken_for_a_power_law(seed):
     rng = np.random.default_rng(seed)
     fares = np.r_[rng.lognormal(2.3, 0.65, 1660), 52 + rng.uniform(-0.25, 0.25, 40)]
     assert estimate(fares) < 5 * stats.lognorm(0.65, scale=np.exp(2.3)).isf(1e-5)
@@ -201,21 +202,21 @@ def test_a_cluster_keeps_its_share_and_the_gap_stays_empty(rows, centre, deviati
     assert (~near & (abs(drawn) > 7)).mean() < 5e-4
 
 
-def test_a_heap_at_a_cap_leaves_the_rows_below_it_their_share():
+def test_a_pile_at_a_cap_leaves_the_rows_below_it_their_share():
     rng = np.random.default_rng(0)
     bulk = stats.truncnorm(-np.inf, 1.8).rvs(3970, random_state=rng)
     x = np.r_[bulk, rng.normal(1.85, 1e-3, 30)]
     flow = quick_fit(rng.permutation(x)[:, None], 500)
     assert flow.coordinates.margins.clustered
     drawn = flow.sample(200_000, generator=seeded())[:, 0].numpy()
-    found, seen = (np.histogram(own, [1.65, 1.8, 1.86])[0] / len(own) for own in (drawn, x))
-    assert found == pytest.approx(seen, rel=0.35)
+    shares, seen = (np.histogram(rows, [1.65, 1.8, 1.86])[0] / len(rows) for rows in (drawn, x))
+    assert shares == pytest.approx(seen, rel=0.35)
 
 
 @pytest.mark.parametrize("law", [stats.norm(), stats.cauchy(), stats.uniform(), stats.lognorm(1)])
 def test_a_plain_law_seldom_seems_to_have_a_cluster(law):
-    found = [find_clusters(np.sort(law.rvs(1000, random_state=seed))) for seed in range(200)]
-    assert np.mean([*map(bool, found)]) < 0.05
+    clusters = [find_clusters(np.sort(law.rvs(1000, random_state=seed))) for seed in range(200)]
+    assert np.mean([*map(bool, clusters)]) < 0.05
 
 
 def test_the_density_stays_exact_and_smooth_through_clusters_and_tails(tmp_path):
@@ -260,14 +261,16 @@ def test_a_common_cap_and_a_rare_slip_together_leave_the_grid_alone():
     assert (drawn == 270_001).mean() == pytest.approx((x == 270_001).mean(), abs=0.02)
 
 
-@pytest.mark.parametrize("kind", ["whole", "continuous", "with holes", "with zeros", "three rows"])
+@pytest.mark.parametrize(
+    "kind", ["whole", "continuous", "with missing values", "with zeros", "three rows"]
+)
 def test_no_rare_value_is_stored_or_is_a_bump(kind, tmp_path):
     rng = np.random.default_rng(0)
     salary = np.r_[rng.lognormal(15, 0.5, 499), 987_654_321.4321]
     salary = {
         "whole": salary.round(),
         "continuous": salary,
-        "with holes": np.where(np.arange(500) % 9, salary, np.nan),
+        "with missing values": np.where(np.arange(500) % 9, salary, np.nan),
         "with zeros": salary.round() * (np.arange(500) > 470),
         "three rows": np.where(np.arange(500) > 496, salary.round(), np.nan),
     }[kind]

@@ -47,14 +47,14 @@ def test_probabilities_on_several_grids_sum_to_one_and_are_those_of_samples(
     if path == "torch":
         take_slow_path(monkeypatch)
     values = np.arange(8001.0)
-    chances = model.log_prob(pd.DataFrame({"x": values})).exp().numpy()
-    assert chances.sum() == pytest.approx(1, abs=1e-4)
+    probabilities = model.log_prob(pd.DataFrame({"x": values})).exp().numpy()
+    assert probabilities.sum() == pytest.approx(1, abs=1e-4)
     counts = np.bincount(model.sample(100_000, seed=0).x.astype(int), minlength=8001)
-    common = chances > 1e-4
-    expected = counts[common].sum() * chances[common] / chances[common].sum()
+    common = probabilities > 1e-4
+    expected = counts[common].sum() * probabilities[common] / probabilities[common].sum()
     assert stats.chisquare(counts[common], expected).pvalue > 1e-3
     law = model.conditional("x")
-    np.testing.assert_allclose(law.cdf(values[:, None])[:, 0], chances.cumsum(), atol=1e-4)
+    np.testing.assert_allclose(law.cdf(values[:, None])[:, 0], probabilities.cumsum(), atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_times_of_day_keep_their_quarters_of_an_hour():
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_a_heap_at_a_round_number_is_no_precision(seed):
+def test_a_point_mass_at_a_round_number_is_no_precision(seed):
     rng = np.random.default_rng(seed)
     x = np.where(rng.random(800) < 0.4, rng.choice([0, 100], 800), rng.gamma(3, 50, 800).round(2))
     assert not len(quick_table(pd.DataFrame({"x": x})).flow.types[0].segments.grids)

@@ -1,4 +1,7 @@
-"""The smooth map that brings a column's bulk near to a standard normal law."""
+"""The smooth map that brings the bulk of a continuous column near to a standard normal law.
+
+``fitting.py`` chooses a bend for each column, and ``margins.py`` applies all of them at once.
+"""
 
 from typing import NamedTuple
 
@@ -7,22 +10,36 @@ from torch import Tensor
 
 
 class Bend(NamedTuple):
-    """t = gain * asinh(y / knee) - shift: linear within a knee of zero, and logarithmic beyond."""
+    """The map t = gain * asinh(y / knee) - shift. Its fields broadcast against the values.
+
+    It is linear within a knee of zero and logarithmic beyond, so it draws heavy tails in.
+
+    Examples:
+        >>> bend = Bend(*torch.tensor([2.0, 1.0, 0.0]))
+        >>> levels, _ = bend.curve(torch.tensor([0.2, 2000.0]))
+        >>> levels
+        tensor([0.0998, 7.6009])
+    """
 
     knee: Tensor
     gain: Tensor
     shift: Tensor
 
     def curve(self, y: Tensor) -> tuple[Tensor, Tensor]:
-        """t and log dt/dy."""
-        largest = torch.finfo(y.dtype).max / 4
+        """Return t and log dt/dy, both in the shape of ``y``."""
+        largest = torch.finfo(y.dtype).max / 4  # The sums below must not overflow.
         ratio = (y.clamp(-largest, largest) / self.knee).clamp(-largest, largest)
-        # torch.asinh is not vectorised on the CPU; this form is several times as fast.
+
+        # torch.asinh is not vectorised on the CPU, and this form is several times as fast.
         sign = torch.ones_like(ratio).copysign(ratio.detach())
-        size, root = ratio * sign, torch.hypot(ratio, ratio.new_ones(()))
-        t = torch.log1p(size + size * (size / (1 + root))) * sign * self.gain - self.shift
-        return t, (self.gain.log() - self.knee.log()) - root.log()
+        size = ratio * sign
+        root = torch.hypot(ratio, ratio.new_ones(()))
+        asinh = torch.log1p(size + size * (size / (1 + root))) * sign
+
+        log_slope = (self.gain.log() - self.knee.log()) - root.log()
+        return asinh * self.gain - self.shift, log_slope
 
     def inverse(self, t: Tensor) -> Tensor:
-        reach = 80.0 if t.dtype == torch.float32 else 700.0
+        """Return the y that ``curve`` maps to ``t``."""
+        reach = 80.0 if t.dtype == torch.float32 else 700.0  # Beyond this, sinh overflows.
         return ((t + self.shift) / self.gain).clamp(-reach, reach).sinh() * self.knee

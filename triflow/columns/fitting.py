@@ -1,238 +1,198 @@
-"""Fit margins to training rows: each column's clusters, its bend, and the knots of its tails.
+"""Fit the smooth margins of continuous columns: each one's centre, bend and clusters.
 
-Values and their weights are ``(d, n)``. A value of weight zero is not counted.
+``flow/calibration/start.py`` calls the public functions in the order in which they stand here. They
+write into the buffers of a float64 ``Margins`` on the CPU. A mixed column needs none of this: it
+brings its segments with it, which were fitted from the same kind of ``Outline``.
 """
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 import torch
+from scipy.special import ndtri
 from torch import Tensor
-from torch.special import logit, ndtr, ndtri
 
 from triflow.columns.bend import Bend
-from triflow.columns.clusters import MOST_CLUSTERS, find_clusters
+from triflow.columns.clusters import with_clusters
 from triflow.columns.margins import LINEAR_KNEE, Margins
-from triflow.columns.mixed import Mixed
-from triflow.columns.stretch import KNOTS
-from triflow.columns.tails import Ranked, Tail, Tails, first_chance, upper_quantiles
-from triflow.rows import unit_share
+from triflow.columns.outline import MOST_CLUSTERS, Outline
+from triflow.columns.tails import Tails
 
-_CHANCES = torch.linspace(0.002, 0.998, 249, dtype=torch.float64, device="cpu")
-_CENTRE_CHANCES = (0.5, 0.001, 0.02, 0.1, 0.3, 0.7, 0.9, 0.98, 0.999)
-_KNEES = (0.25, 0.5, 1.0, 1.5, 2.0, 3.0, 5.0, 8.0)
-# With fewer rows, training cannot learn the tails, so the extremes help to choose the knee.
+# A bend is fitted to these quantiles, which a rare outlier cannot move.
+_TYPICAL = np.linspace(0.002, 0.998, 249)
+# With fewer rows, training cannot learn the tails, so all rows help to choose the bend.
 _FEW_ROWS = 3000
-_STRAIGHT_KNEE = 30.0
-# The tail chances between which a stretch has its knots. If it began further out, a layer's tail
-# could be off by more than a gradual stretch can make up for.
-_FIRST_CHANCE, _LAST_CHANCE = 1e-3, 1e-9
-_GENTLEST_TAIL = 0.15  # spreads for each factor e in the chance; a normal tail has about 0.25
-_LEAST_SHARE = 1e-30  # of a cluster; in float32 a smaller one could become 0, which means unused
-_LARGEST_PINNED_SHARE = 0.05  # the layers get the share of a larger outer cluster right unaided
+ONE_SIGMA = np.array([0.16, 0.84])  # Half the distance of these quantiles is a column's *spread*.
+# The search for a bend tries each of these quantiles as its centre, with each knee, in spreads.
+_CENTRES = np.array([0.5, 0.001, 0.02, 0.1, 0.3, 0.7, 0.9, 0.98, 0.999])
+_KNEES = torch.tensor([0.25, 0.5, 1, 1.5, 2, 3, 5, 8], dtype=torch.float64, device="cpu")
+_STRAIGHT_KNEE = 30.0  # A knee this many standard deviations out leaves the data all but unbent.
+# That suits only light tails: a standard deviation of at most so many spreads, and no value beyond
+# so many standard deviations.
+_LIGHT_DEVIATION, _LIGHT_EXTREME = 4, 15
+_LEAST_SHARE = 1e-30  # In float32 a cluster's smaller share could become 0, which means unused.
 
 
-def quantiles(columns: Tensor, weights: Tensor, chances: Tensor) -> Tensor:
-    """Quantiles ``(d, chances)`` of ``(d, n)``, for weights ``(n,)`` or ``(d, n)``."""
-    ordered, rows = columns.contiguous().sort(dim=1)
-    totals = weights.expand_as(columns).gather(1, rows).cumsum(1)
-    places = torch.searchsorted(totals, chances.to(totals.dtype) * totals[:, -1:])
-    return ordered.gather(1, places.clamp(max=columns.shape[1] - 1))
+@dataclass(frozen=True)
+class SmoothMargin:
+    """One continuous column's fitted margin, from the line that its type maps it to.
+
+    Attributes:
+        outline: That of its values on this line.
+        centre: ``(2,)``: two numbers that each fit in float32, and whose sum is the centre.
+        bend: The map of the centred bulk.
+        clusters: ``(3, k)``: the clusters' distances from the centre, scales and probabilities.
+    """
+
+    outline: Outline
+    centre: Tensor
+    bend: Bend
+    clusters: Tensor
+
+    def levels(self, y: Tensor) -> Tensor:
+        """Return the levels of values ``(n,)`` on the line."""
+        coarse, fine = self.centre
+        centred = y - coarse - fine
+        if not self.clusters.numel():
+            return self.bend.curve(centred)[0]
+        parameters = torch.cat([torch.stack(self.bend), self.clusters.flatten()])
+        levels, _ = with_clusters(centred[None], parameters[:, None])
+        return levels[0]
 
 
 def fit_insets(margins: Margins, x: Tensor) -> None:
-    """A value on a bound is read about a quarter of the way to the nearest value inside."""
+    """Set how far inside its support a value on a bound is read, from the values ``(d, n)``.
+
+    That is about a quarter of the way to the nearest value inside. It is rounded to a power of two,
+    so that it does not give that value away.
+    """
     for column in margins.special:
-        support, values = margins.types[column].support, x[column]
-        gaps = torch.stack([values - support.low, support.high - values])
+        support = margins.types[column].support
+        gaps = torch.stack([x[column] - support.low, support.high - x[column]])
         nearest = gaps.where(gaps > 0, torch.inf).amin(1).nan_to_num(posinf=1.0)
-        margins.insets[:, column] = (nearest / 4).log2().round().exp2()  # which hides that value
+        margins.insets[:, column] = (nearest / 4).log2().round().exp2()
 
 
-def label_clusters(margins: Margins, x: Tensor, weights: Tensor) -> Tensor:
-    """For each value ``(d, n)``, the number of its cluster from 1 on, or 0 for the bulk."""
-    labels = torch.zeros(x.shape, dtype=torch.int8)
-    for column, y in enumerate(margins.to_line(x)[0]):
-        if margins.types[column].fitted:
-            rows = y.argsort()
-            rows = rows[weights[column, rows] > 0]
-            for label, run in enumerate(find_clusters(y[rows].numpy()), 1):
-                labels[column, rows[run]] = label
-    return labels
-
-
-def fit_bends(margins: Margins, x: Tensor, weights: Tensor, labels: Tensor, straight: bool) -> None:
-    """``straight`` leaves a column linear where its tails allow that."""
-    for column, y in enumerate(margins.to_line(x)[0]):
-        if not margins.types[column].fitted:
-            continue
-        one_row = unit_share(weights[column], None)
-        bulk = (labels[column] == 0) & (weights[column] > 0)
-        values, own = y[bulk], weights[column, bulk] / weights[column, bulk].sum()
-        centre, knee = _choose_bend(values, own, straight, column in margins.special)
-        coarse = _to_single_precision(centre)
-        margins.centre[:, column] = torch.stack([coarse, _to_single_precision(centre - coarse)])
-        y = y - margins.centre[0, column] - margins.centre[1, column]
-        bent = Bend(knee, knee.new_ones(()), knee.new_zeros(())).curve(y[bulk])[0]
-        # Moments of the quantiles, which a rare outlier cannot move.
-        typical = quantiles(bent[None], own, _CHANCES)[0]
-        mean, deviation = typical.mean(), typical.std(correction=0)
-        if typical[0] == typical[-1]:
-            deviation = ((bent - mean).square() @ own).sqrt()
-        gain = 1 / deviation if deviation > 1e-12 else 1.0
-        margins.knee[column], margins.gain[column], margins.shift[column] = knee, gain, mean * gain
-        for label in range(int(labels[column].max())):
-            members = labels[column] == label + 1
-            # The bulk gets one row more, so that it has a share however little its rows weigh.
-            share = (weights[column, members].sum() / (1 + one_row)).clamp(min=_LEAST_SHARE)
-            cluster = y.new_tensor([*_fit_logistic(y[members]), share])
-            margins.clusters[label::MOST_CLUSTERS, column] = cluster
-    margins.note_clusters()
-
-
-def estimate_tails(
+def outline_columns(
     margins: Margins,
     x: Tensor,
     weights: Tensor,
-    labels: Tensor,
     declared: Mapping[int, Tails],
-    alone: bool,
-    rng: np.random.Generator | None,
-) -> None:
-    """Give the ``Stretch`` each tail's estimated quantiles. It stays the identity.
-
-    A column that is ``alone``, without others or a context, has no relations to keep.
-    """
-    counts = (weights.sum(1) ** 2 / weights.square().sum(1)).tolist()
-    stretch = margins.stretch
-    y, levels = margins.to_line(x)[0], margins(x)[0]
-    early = alone or rng is not None
-    for side, sign in enumerate((-1, 1)):
-        chances, values = x.new_zeros(len(x), KNOTS), x[:, :1].repeat(1, 2 * KNOTS)
-        # Where a margin gives normal scores, a knot needs no value.
-        scored = torch.zeros(values.shape, dtype=torch.bool)
-        for column, own in enumerate(margins.types):
-            if isinstance(own, Mixed) and own.segments:
-                share, first = own.segments.clusters[side], own.segments.tails[side]
-                chances[column], scored[column] = _chances(first, share, False), True
-            elif own.fitted and first_chance(counts[column], rng):
-                # Towards a bound, the tail is that of the distance's logarithm.
-                bounded = math.isfinite((own.support.low, own.support.high)[side])
-                counted = weights[column] > 0
-                line = sign * (y if bounded else x)[column, counted]
-                shares, clusters = weights[column, counted], labels[column, counted]
-                label = clusters[line.topk(5).indices].max()
-                members = (clusters == label) & (label > 0)
-                share = _outermost_share(levels[column, counted][members] * sign, shares[members])
-                chances[column] = _chances(first_chance(counts[column], rng), share, early)
-                tail = declared.get(column, (None, None))[side]
-                found = sign * _band(line, shares, members, chances[column], tail, rng)
-                values[column] = own.from_line(found) if bounded else found
-                scored[column] = (chances[column] >= 0.999 * share).repeat(2) & (share > 0)
-        knots = (-ndtri(chances).repeat(1, 2)).where(scored, sign * margins(values)[0])
-        used = (chances[:, 0] > 0) & knots.isfinite().all(1) & (knots[:, 0] > 0)
-        stretch.chances[:, side, used] = chances[used].T
-        stretch.least[:, side, used], stretch.most[:, side, used] = knots[used].T.chunk(2)
+    rng: np.random.Generator | None = None,
+    most_clusters: int = MOST_CLUSTERS,
+) -> dict[int, Outline]:
+    """Outline each column whose margin is to be fitted. Values and weights are ``(d, n)``."""
+    lines, _ = margins.to_line(x)
+    outlines = {}
+    for column, (y, row_weights) in enumerate(zip(lines.numpy(), weights.numpy(), strict=True)):
+        if margins.types[column].fitted:
+            tails = declared.get(column, (None, None))
+            outlines[column] = Outline.of(y, row_weights, tails, rng, most_clusters)
+    return outlines
 
 
-def _outermost_share(levels: Tensor, weights: Tensor) -> float:
-    """A cluster's share, or 0 if the margin's bulk reaches past it, as past a heap at a cap."""
-    share = float(weights.sum())
-    # Half of its own share lies beyond its middle.
-    return share if share and ndtr(-levels.median()) < 0.75 * share else 0.0
+def fit_margins(
+    margins: Margins, outlines: Mapping[int, Outline], straight: bool
+) -> dict[int, SmoothMargin]:
+    """Fit and store the outlined columns' margins. ``straight`` ones are bent only if they must."""
+    fitted = {}
+    for column, outline in outlines.items():
+        margin = _fit_margin(outline, straight, is_bounded=column in margins.special)
+        margins.centre[:, column] = margin.centre
+        margins.knee[column], margins.gain[column], margins.shift[column] = margin.bend
+        slots = margins.clusters[:, column].view(3, MOST_CLUSTERS)
+        slots[:, : len(outline.clusters)] = margin.clusters
+        fitted[column] = margin
+    margins.note_clusters()
+    return fitted
 
 
-def _band(
-    line: Tensor,
-    weights: Tensor,
-    cluster: Tensor,
-    chances: Tensor,
-    declared: Tail | None,
-    rng: np.random.Generator | None,
-) -> Tensor:
-    """The estimated upper quantiles, and then the farthest out that a flow's own may be left.
+def _fit_margin(outline: Outline, straight: bool, is_bounded: bool) -> SmoothMargin:
+    """Fit a bend to the bulk, and a logistic law to each cluster."""
+    is_bulk = np.ones(len(outline.values), dtype=bool)
+    for run in outline.clusters:
+        is_bulk[run] = False
+    bulk = _Bulk(outline.values[is_bulk], outline.weights[is_bulk])
+    centre, knee = _choose_bend(bulk, straight, is_bounded)
+    coarse = _to_single_precision(centre)
+    fine = _to_single_precision(centre - coarse)
 
-    ``cluster`` marks the rows of a cluster at that end. Real tails that seem to end often have
-    stragglers, so no tail is cut very short.
-    """
-    data = Ranked.of(line.numpy(), weights.numpy())
-    asked = np.r_[first_chance(data.rows, rng), chances.numpy()]
-    if cluster.any():
-        within = (asked / float(weights[cluster].sum())).clip(max=0.5)
-        centre, scale = _fit_logistic(line[cluster])
-        least = (centre - scale * logit(torch.from_numpy(within))).numpy()  # which may overflow
-    else:
-        least = upper_quantiles(data, asked, declared, rng)
-    spread = -np.diff(data.at(np.array([0.16, 0.84]) * data.rows)) / 2
-    gentlest = least[0] + _GENTLEST_TAIL * spread * np.log(asked[0] / asked) * (not declared)
-    return torch.from_numpy(np.r_[least[1:], np.maximum(least, gentlest)[1:]])
+    typical = torch.asinh((bulk.quantiles(_TYPICAL) - coarse - fine) / knee)
+    deviation, mean = torch.std_mean(typical, correction=0)
+    gain = 1 / deviation.where(deviation > 1e-12, 1)
 
-
-def _fit_logistic(values: Tensor) -> tuple[float, float]:
-    """The centre and the scale, by moments. The spread is at least the values' rounding error."""
-    limits = torch.finfo(values.dtype)
-    # Sums would overflow for a sentinel such as the largest float.
-    unit = values.abs().max().clamp(min=limits.tiny)
-    deviation = (values / unit).std().clamp(min=limits.eps)
-    return float((values / unit).mean() * unit), float(deviation * unit) * 3**0.5 / math.pi
-
-
-def _chances(start: float, cluster: float, early: bool) -> Tensor:
-    """At the knots of a tail whose estimate starts at this chance, with a cluster of this share.
-
-    A knot at a small cluster's edge keeps its share. Otherwise the stretch begins far out, as each
-    column is stretched alone, which bends its relations: beyond the rows, or at 1e-3 among many.
-    An ``early`` one takes over from the layer where the estimate does.
-    """
-    if 0 < cluster < _LARGEST_PINNED_SHARE:
-        return torch.tensor(
-            [3 * cluster, *np.geomspace(cluster, _LAST_CHANCE, KNOTS - 1)], dtype=torch.float64
-        )
-    if not start:
-        return torch.zeros(KNOTS, dtype=torch.float64)
-    first = start / 2 if early else min(max(start / 60, _FIRST_CHANCE), start / 2)
-    return torch.from_numpy(np.geomspace(first, _LAST_CHANCE, KNOTS))
-
-
-def _choose_bend(
-    values: Tensor, weights: Tensor, straight: bool, bounded: bool
-) -> tuple[Tensor, Tensor]:
-    """The centre and knee under which a column's quantiles best match a normal law's."""
-    rows = 1 / float(unit_share(weights, None))
-    matched = _CHANCES
-    if rows < _FEW_ROWS:
-        matched = (torch.arange(round(rows), dtype=torch.float64) + 0.5) / round(rows)
-    chances = torch.cat([matched, _CHANCES.new_tensor([*_CENTRE_CHANCES, 0.16, 0.84])])
-    ordered, centres, (low, high) = quantiles(values[None], weights, chances)[0].split(
-        [len(matched), len(_CENTRE_CHANCES), 2]
+    centred = outline.values - float(coarse) - float(fine)
+    clusters = knee.new_empty(3, len(outline.clusters))
+    for index, run in enumerate(outline.clusters):
+        location, scale = fit_logistic(centred[run])
+        # The bulk gets one row more, so that it has a share however little its rows weigh.
+        share = outline.weights[run].sum() / (1 + 1 / outline.ranked.rows)
+        clusters[:, index] = knee.new_tensor([location, scale, max(share, _LEAST_SHARE)])
+    return SmoothMargin(
+        outline, torch.stack([coarse, fine]), Bend(knee, gain, mean * gain), clusters
     )
-    spread = (high - low) / 2 if high > low else (values - centres[0]).abs() @ weights
-    if spread == 0:  # a constant context
-        return centres[0], centres[0].abs().clamp(min=1.0)
-    # Rounded, so that a stored centre is no row's value.
-    centres = (
-        (low + high) / 2
-        + spread / 32 * ((centres - (low + high) / 2) * 32 / spread).round()
-        + spread / 99
-    )
-    if bounded:
-        return centres[0], LINEAR_KNEE * spread
-    standard = (values - centres[0]) / spread
-    deviation = (standard.square() @ weights).sqrt()
-    if straight and deviation < 4 and standard.abs().max() < 15 * deviation:
-        return centres[0], _STRAIGHT_KNEE * deviation * spread
 
-    knees = spread * spread.new_tensor(_KNEES)
-    bent = torch.asinh((ordered - centres[:, None, None]) / knees[:, None])
-    bent = bent - bent.mean(-1, keepdim=True)
-    match = torch.cosine_similarity(bent, torch.special.ndtri(matched), dim=-1)
+
+class _Bulk:
+    """The ascending values ``(n,)`` that lie in no cluster, with weights that sum to 1."""
+
+    def __init__(self, values: np.ndarray, weights: np.ndarray) -> None:
+        self.values = torch.from_numpy(values)
+        self.weights = torch.from_numpy(weights / weights.sum())
+        self.cdf = self.weights.cumsum(0).numpy()
+
+    def quantiles(self, probabilities: np.ndarray) -> Tensor:
+        return self.values[self.cdf[:-1].searchsorted(probabilities)]
+
+
+def _choose_bend(bulk: _Bulk, straight: bool, is_bounded: bool) -> tuple[Tensor, Tensor]:
+    """Return the centre and the knee of a column's bend."""
+    low, high = bulk.quantiles(ONE_SIGMA)
+    spread = (high - low) / 2 or (bulk.values - low).abs() @ bulk.weights
+    if not spread:  # A context may be constant.
+        return low, low.abs().clamp(min=1.0)
+
+    # The centres are rounded and shifted a little, so that a stored one is no row's value.
+    middle = (low + high) / 2
+    ticks = (32 * (bulk.quantiles(_CENTRES) - middle) / spread).round()
+    centres = middle + spread * (ticks / 32 + 1 / 99)
+    median = centres[0]
+    if is_bounded:  # Its logarithm has drawn its tails in already.
+        return median, LINEAR_KNEE * spread
+
+    distances = ((bulk.values - median) / spread).abs()
+    deviation = (distances.square() @ bulk.weights).sqrt()
+    if straight and deviation < _LIGHT_DEVIATION and distances.max() < _LIGHT_EXTREME * deviation:
+        return median, _STRAIGHT_KNEE * deviation * spread
+    return _most_normal(bulk, centres, spread * _KNEES)
+
+
+def _most_normal(bulk: _Bulk, centres: Tensor, knees: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the centre and the knee whose bent quantiles correlate best with a normal law's."""
+    rows = round(1 / float(bulk.weights.square().sum()))
+    probabilities = (np.arange(rows) + 0.5) / rows if rows < _FEW_ROWS else _TYPICAL
+    bent = torch.asinh((bulk.quantiles(probabilities) - centres[:, None, None]) / knees[:, None])
+    normal = torch.from_numpy(ndtri(probabilities))
+    correlations = torch.cosine_similarity(bent - bent.mean(-1, keepdim=True), normal, dim=-1)
     # A sharper bend has to earn its place, or a few rows would choose one by chance.
-    match = match + (knees / knees[-1]).log() * (0.5 / rows)
-    centre, knee = divmod(int(match.argmax()), len(knees))
+    scores = correlations + _KNEES.log() / (2 * rows)
+    centre, knee = divmod(int(scores.argmax()), len(knees))
     return centres[centre], knees[knee]
 
 
+def fit_logistic(values: np.ndarray) -> tuple[float, float]:
+    """Return the location and the scale by moments, with at least the values' rounding error."""
+    limits = np.finfo(values.dtype)
+    # Without a unit, the sums would overflow for a sentinel such as the largest float.
+    unit = abs(values).max(initial=limits.tiny)
+    scaled = values / unit
+    deviation = max(scaled.std(ddof=1), limits.eps)
+    return scaled.mean() * unit, deviation * math.sqrt(3) / math.pi * unit
+
+
 def _to_single_precision(value: Tensor) -> Tensor:
+    """Round to the digits of float32, but keep the range of float64."""
     mantissa, exponent = torch.frexp(value)
     return mantissa.float().double() * exponent.double().exp2()

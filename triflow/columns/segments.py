@@ -1,8 +1,10 @@
-"""The margin of a mixed column: a map of its values to a line on which they are about normal.
+"""The margin of a mixed column: a piecewise linear map to a line on which it is about normal.
 
-A value with a probability of its own gets a cell of that line. So a point mass, or a heap at a
-round value, is a wide cell, and a smooth law on the line gives it its share. Where values were
-rounded to several grids, the points of the coarser ones have wider cells too.
+A value that has a probability gets a *cell* of that line. So a point mass is a wide cell, and a
+smooth law on the line gives it its probability. Where values were rounded to several grids, the
+points of the coarser grids have wider cells too.
+
+``tables/margins/cutting.py`` fits the segments, and ``mixed.py`` applies them.
 """
 
 from typing import Any, NamedTuple
@@ -12,12 +14,25 @@ import torch
 from scipy.special import ndtr, ndtri
 from torch import Tensor
 
-# The width that stands for a point. The mean density over so narrow a cell is the density.
+from triflow.columns.tails import TailShares
+
+# This width stands for a point. The mean density over so narrow a cell is the density.
 POINT = 1e-10
+_SPIKE = 3  # A value stands out if it is this many times as probable as each of its neighbours.
+_SAVED = "first", "last", "cells", "edges", "tails", "clusters", "grids", "bonuses"
 
 
 class Cells(NamedTuple):
-    """Values on the line. Adding ``log_size`` to a mean log density there gives their log_prob."""
+    """Where values ``(n,)`` lie on the line.
+
+    Attributes:
+        lower: The lower ends of their cells.
+        upper: The upper ends, which are the same for a value that has a density.
+        width: The cells' widths, and ``POINT`` for such a value.
+        log_size: What turns a law's mean log density over the cell into the value's ``log_prob``.
+            It is -inf for a value that the margin cannot give.
+        level: The point of the cell that later layers see.
+    """
 
     lower: Tensor
     upper: Tensor
@@ -26,20 +41,56 @@ class Cells(NamedTuple):
     level: Tensor
 
 
+class _Table(NamedTuple):
+    """The rows of ``Segments.table`` by name, in the order in which the kernels read them.
+
+    Attributes:
+        step: The distance between a segment's values, or its whole length if it is continuous.
+        edge: Where it starts on the line.
+        width: How much of the line one step takes up, without any bonus.
+        log_size: That of ``Cells``, without any bonus.
+        median: Its median under a standard normal law on the line.
+    """
+
+    first: Tensor
+    last: Tensor
+    cells: Tensor
+    step: Tensor
+    edge: Tensor
+    width: Tensor
+    log_size: Tensor
+    median: Tensor
+    bonuses: list[Tensor]
+
+    @classmethod
+    def of(cls, rows: Tensor) -> "_Table":
+        first, last, cells, step, edge, width, log_size, median, *bonuses = rows
+        return cls(first, last, cells, step, edge, width, log_size, median, bonuses)
+
+
 class Segments:
-    """Ascending segments, each of which is mapped linearly.
+    """Ascending segments of a column's values, each of which is mapped linearly to the line.
 
     Args:
         first: Each segment's first value.
-        last: Its last.
-        cells: How many equally spaced values it has; 0 if it has all between.
-        edges: The ends of the segments on the line.
-        tails: The share of the values in the estimated lower and upper tail; 0 if there is none.
-        clusters: The share in a small cluster at the lower and at the upper end.
+        last: Its last value.
+        cells: How many equally spaced values it has, or 0 if it has all between its ends.
+        edges: The ends of the segments on the line; there is one more than there are segments.
+        tails: The probability of the estimated lower and upper tail, or 0 if there is none.
+        clusters: The probability of a cluster at the lower and at the upper end, or 0.
         grids: Ascending steps that are coarser than the segments', each a multiple of the last.
         bonuses: ``(grids, segments)``: the width that a value's cell gains for lying on each of
             those grids, in widths of a cell that lies on none.
-        origin: A value that lies on all of them.
+        origin: A value that lies on all of those grids.
+
+    Examples:
+        A point mass at 0 takes up the lower half of the line, and 1 to 4 share the next unit.
+
+        >>> margin = Segments(first=[0, 1], last=[0, 4], cells=[1, 4], edges=[-9, 0, 1])
+        >>> margin.encode(torch.tensor([0.0, 3.0]).double()).width.tolist()
+        [9.0, 0.25]
+        >>> margin.decode(torch.tensor([-2.0, 0.6]).double()).tolist()
+        [0.0, 3.0]
     """
 
     def __init__(
@@ -54,125 +105,150 @@ class Segments:
         bonuses: Any = (),
         origin: float = 0.0,
     ) -> None:
-        self.first, self.last, self.cells, self.edges, self.tails, self.clusters = (
-            np.array(values, dtype=float) for values in (first, last, cells, edges, tails, clusters)
+        self.first, self.last, self.cells, self.edges, self.tails, self.clusters, self.grids = (
+            np.array(values, dtype=float)
+            for values in (first, last, cells, edges, tails, clusters, grids)
         )
-        lengths, self.discrete = self.last - self.first, self.cells > 0
+        self.origin = float(origin)
+        self.discrete = self.cells > 0
+        bonuses = np.reshape(bonuses, (len(self.grids), len(self.first)))
+        self.bonuses = np.where(self.cells > 1, bonuses, 0.0)
+
         # A continuous segment is like one cell, in which a value's place is a fraction.
-        self.steps = np.where(self.discrete, lengths / np.maximum(self.cells - 1, 1), lengths)
+        self.steps = (self.last - self.first) / np.maximum(self.cells - 1, 1)
         self.steps[self.steps == 0] = 1
-        self.grids, self.origin = np.array(grids, dtype=float), float(origin)
-        self.bonuses = np.reshape(bonuses, (len(self.grids), len(self.first))) * (self.cells > 1)
-        steps = self.grids[:, None]
-        points = (self.last - origin) // steps - np.ceil((self.first - origin) / steps) + 1
-        plain_cells = np.maximum(self.cells, 1) + (self.bonuses * points).sum(0)
+        coarse = self.grids[:, None]
+        grid_points = (self.last - origin) // coarse - np.ceil((self.first - origin) / coarse) + 1
+        plain_cells = np.maximum(self.cells, 1) + (self.bonuses * grid_points).sum(0)
         self.widths = np.diff(self.edges) / plain_cells
+
         log_sizes = np.log(self.widths) - np.where(self.discrete, 0, np.log(self.steps))
-        medians = ndtri((ndtr(self.edges[:-1]) + ndtr(self.edges[1:])) / 2)
-        own = self.first, self.last, self.cells, self.steps, self.edges[:-1], self.widths
-        self.table = torch.from_numpy(np.stack([*own, log_sizes, medians, *self.bonuses]))
-        self._moved = self.table
+        starts = self.edges[:-1]
+        medians = ndtri((ndtr(starts) + ndtr(self.edges[1:])) / 2)
+        rows = self.first, self.last, self.cells, self.steps, starts, self.widths, log_sizes
+        self.table = torch.from_numpy(np.stack([*rows, medians, *self.bonuses]))
+        self._moved_table = self.table
+
+    @property
+    def tail_shares(self) -> list[TailShares]:
+        """What the stretch must know of the lower and of the upper tail."""
+        return list(map(TailShares, self.tails, self.clusters))
 
     def encode(self, x: Tensor) -> Cells:
-        """``log_size`` is -inf for a value outside the support."""
-        table = self._table_on(x.device)
-        segment = _segment_of(table, x)
-        first, last, cells, step, edge, width, log_size, median, *bonuses = _rows_at(table, segment)
-        inside, discrete = x.clamp(first, last), cells > 0
+        """Find the cells of float64 values ``(n,)``."""
+        segment = self._at(self._index_of(x))
+        first, step, width, log_size = segment.first, segment.step, segment.width, segment.log_size
+        is_discrete = segment.cells > 0
+        inside = x.clamp(first, segment.last)
         place = (inside - first) / step
-        possible = (x >= first) & (x <= last) & (~discrete | (place == place.round()))
-        lower = edge + (place + self._bonus_between(first, inside, bonuses)) * width
-        if bonuses:
-            size = 1 + self._bonus_between(inside, inside + step, bonuses)
-            width, log_size = width * size, log_size + size.log()
-        width = width * discrete
-        level = median.where(cells == 1, lower + width / 2)
+        is_possible = (x == inside) & (~is_discrete | (place == place.round()))
+
+        if segment.bonuses:
+            place = place + self._bonus_between(first, inside, segment)
+            size = 1 + self._bonus_between(inside, inside + step, segment)
+            width = width * size
+            log_size = log_size + size.log()
+        lower = segment.edge + place * segment.width
+        length = width.where(is_discrete, 0)
         return Cells(
-            lower,
-            lower + width,
-            width.where(discrete, POINT),
-            log_size.where(possible, -torch.inf),
-            level,
+            lower=lower,
+            upper=lower + length,
+            width=width.where(is_discrete, POINT),
+            log_size=log_size.where(is_possible, -torch.inf),
+            # The cell of an outermost value is very long, so its middle would be an outlier.
+            level=segment.median.where(segment.cells == 1, lower + length / 2),
         )
 
     def decode(self, z: Tensor) -> Tensor:
-        """The generalised inverse."""
-        table = self._table_on(z.device)
-        segment = torch.searchsorted(table[4, 1:], z.contiguous(), right=True)
-        first, last, cells, step, edge, width, _, _, *bonuses = _rows_at(table, segment)
-        place = (z - edge) / width
-        if bonuses:
-            return self._value_at(place, first, step, bonuses).clamp(first, last)
-        return (first + place.floor().where(cells > 0, place) * step).clamp(first, last)
+        """Return the values in whose cells these points ``(n,)`` of the line lie."""
+        edges = _Table.of(self._table_on(z.device)).edge
+        segment = self._at(torch.searchsorted(edges[1:], z.contiguous(), right=True))
+        place = (z - segment.edge) / segment.width
+        if segment.bonuses:
+            values = self._value_at(place, segment)
+        else:
+            values = segment.first + place.floor().where(segment.cells > 0, place) * segment.step
+        return values.clamp(segment.first, segment.last)
 
     def rounded(self, x: Tensor) -> Tensor:
-        """Each value on the coarsest of the grids that half of the mass near it lies on, if any."""
+        """Round each value ``(n,)`` to the coarsest grid that holds half of the mass near it."""
         masses = np.vstack([1 / self.steps, self.bonuses / self.grids[:, None]])
-        held = masses[::-1].cumsum(0)[::-1] >= masses.sum(0) / 2
-        steps = torch.from_numpy(np.r_[0, self.grids][held.sum(0) - 1]).to(x.device)
-        step = steps[_segment_of(self._table_on(x.device), x)]
-        return (((x - self.origin) / step).round() * step + self.origin).where(step > 0, x)
+        on_this_or_coarser = masses[::-1].cumsum(0)[::-1]
+        coarsest = (on_this_or_coarser >= masses.sum(0) / 2).sum(0) - 1
+        steps = x.new_tensor(np.r_[0, self.grids][coarsest])[self._index_of(x)]
+        return (((x - self.origin) / steps).round() * steps + self.origin).where(steps > 0, x)
 
     def spikes(self, shares: np.ndarray) -> np.ndarray:
-        """Which segments are one value with a share of three times that of each neighbour."""
-        each = np.pad(shares / np.maximum(self.cells, 1) * self.discrete, 1)
-        return (self.cells == 1) & (shares > 3 * np.maximum(each[:-2], each[2:]))
+        """Say which segments, with these probabilities, are one value that stands out."""
+        per_value = np.where(self.discrete, shares / np.maximum(self.cells, 1), 0)
+        padded = np.pad(per_value, 1)
+        return (self.cells == 1) & (shares > _SPIKE * np.maximum(padded[:-2], padded[2:]))
 
     def snap(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
-        """The first value from ``low`` on, and the last up to ``high``; or else an infinity."""
-        table = self._table_on(low.device)
-        segment = torch.searchsorted(table[1], low.contiguous()).clamp(max=table.shape[1] - 1)
-        first, last, cells, step = _rows_at(table[:4], segment)
-        above = (first + ((low - first) / step).ceil() * step).where(cells > 0, low).maximum(first)
-        above = above.where(low <= last, torch.inf)
-        segment = _segment_of(table, high)
-        first, last, cells, step = _rows_at(table[:4], segment)
-        below = (first + ((high - first) / step).floor() * step).where(cells > 0, high)
-        return above, below.minimum(last).where(high >= first, -torch.inf)
+        """Return the least possible value from ``low`` on, and the greatest up to ``high``.
 
-    def _bonus_between(self, low: Tensor, high: Tensor, bonuses: list[Tensor]) -> Tensor:
-        """The sum of the bonuses of the values from ``low`` on, and below ``high``."""
-        total, low, high = torch.zeros_like(low), low - self.origin, high - self.origin
-        for grid, bonus in zip(self.grids.tolist(), bonuses, strict=True):
-            total += bonus * ((high / grid).ceil() - (low / grid).ceil())
-        return total
-
-    def _value_at(
-        self, place: Tensor, first: Tensor, step: Tensor, bonuses: list[Tensor]
-    ) -> Tensor:
-        """The value whose cell lies this many plain cells into its segment.
-
-        It is found as a number's digits are. The count starts just after a point of the coarsest
-        grid, so each stretch of one step of a grid ends with its widest cell.
+        All are ``(n,)``. Where there is no such value, the result is infinite.
         """
-        grids = self.grids.tolist()
-        last_point = (((first - self.origin) / grids[-1]).ceil() - 1) * grids[-1] + self.origin
-        value = start = last_point + step
-        place = place + (first - start) / step + self._bonus_between(start, first, bonuses)
-        room: Any = torch.inf
-        for grid in [*reversed(grids), step]:
-            length = grid / step + self._bonus_between(start, start + grid, bonuses)
-            digit = (place / length).floor().clamp(min=0).clamp(max=room / grid - 1)
-            value, place, room = value + digit * grid, place - digit * length, grid
-        return value
+        lasts = _Table.of(self._table_on(low.device)).last
+        first, last, cells, step, *_ = self._at(torch.searchsorted(lasts[:-1], low.contiguous()))
+        least = (first + ((low - first) / step).ceil() * step).where(cells > 0, low)
+        least = least.maximum(first).where(low <= last, torch.inf)
 
-    def _table_on(self, device: torch.device) -> Tensor:
-        if self._moved.device != device:
-            self._moved = self.table.to(device)
-        return self._moved
+        first, last, cells, step, *_ = self._at(self._index_of(high))
+        greatest = (first + ((high - first) / step).floor() * step).where(cells > 0, high)
+        return least, greatest.minimum(last).where(high >= first, -torch.inf)
+
+    def to_config(self) -> dict[str, Any]:
+        """Return the constructor's arguments, as a model file holds them."""
+        return {name: getattr(self, name).tolist() for name in _SAVED} | {"origin": self.origin}
 
     def __repr__(self) -> str:
         return f"Segments(**{self.to_config()})"
 
-    def to_config(self) -> dict[str, Any]:
-        names = "first", "last", "cells", "edges", "tails", "clusters", "grids", "bonuses"
-        return {name: getattr(self, name).tolist() for name in names} | {"origin": self.origin}
+    def _index_of(self, x: Tensor) -> Tensor:
+        """Return the last segment that starts at or below each value, or else the first segment."""
+        firsts = _Table.of(self._table_on(x.device)).first
+        return torch.searchsorted(firsts[1:], x.contiguous(), right=True)
 
+    def _at(self, indices: Tensor) -> _Table:
+        """Look up the segments with these indices ``(n,)``."""
+        table = self._table_on(indices.device)
+        return _Table.of(table.gather(1, indices.expand(len(table), -1)))
 
-def _segment_of(table: Tensor, x: Tensor) -> Tensor:
-    """The last segment that starts at or below each value, or else the first."""
-    return (torch.searchsorted(table[0], x.contiguous(), right=True) - 1).clamp(min=0)
+    def _table_on(self, device: torch.device) -> Tensor:
+        """Return the table, which is copied to a device only once."""
+        if self._moved_table.device != device:
+            self._moved_table = self.table.to(device)
+        return self._moved_table
 
+    def _bonus_between(self, low: Tensor, high: Tensor, segment: _Table) -> Tensor:
+        """Add up the bonuses of a segment's values from ``low`` on and below ``high``."""
+        low, high = low - self.origin, high - self.origin
+        total = torch.zeros_like(low)
+        for grid, bonus in zip(self.grids.tolist(), segment.bonuses, strict=True):
+            total += bonus * ((high / grid).ceil() - (low / grid).ceil())
+        return total
 
-def _rows_at(table: Tensor, segment: Tensor) -> Tensor:
-    return table.gather(1, segment.expand(len(table), -1))
+    def _value_at(self, place: Tensor, segment: _Table) -> Tensor:
+        """Return the value whose cell lies ``place`` plain widths into its segment.
+
+        The pattern of widths repeats with each grid's step, so the value is found as a number's
+        digits are: first the count of the coarsest steps, then of the next finer ones, and so on.
+        """
+        first, step = segment.first, segment.step
+        grids = self.grids.tolist()
+        # The count starts just after a point of the coarsest grid, so that each step of a grid
+        # ends with its widest cell.
+        coarsest = grids[-1]
+        start = (((first - self.origin) / coarsest).ceil() - 1) * coarsest + self.origin + step
+        place = place + (first - start) / step + self._bonus_between(start, first, segment)
+
+        value = start
+        coarser: Any = torch.inf
+        for grid in [*reversed(grids), step]:
+            length = grid / step + self._bonus_between(start, start + grid, segment)
+            digit = (place / length).floor().clamp(min=0).clamp(max=coarser / grid - 1)
+            value = value + digit * grid
+            place = place - digit * length
+            coarser = grid
+        return value

@@ -1,11 +1,14 @@
-"""The map that makes a trained flow's tails those that were estimated.
+"""The map that gives a trained flow the tails that were estimated from its data.
 
-Layers extrapolate in their own way, and noisily. So each tail has knots at its estimated quantiles,
-and after training each knot is sent to the value that its layer exceeds with that same chance. A
-spline joins them. Inside the first knots, where nearly all rows lie, it changes nothing.
+Layers extrapolate in their own way, and noisily. So ``knots.py`` notes the levels of each tail's
+estimated quantiles, and after training ``flow/calibration/matching.py`` sends each of those knots
+to the value that its layer exceeds with the same probability. A monotone spline joins the knots.
+Inside the first ones, where nearly all rows lie, the map is the identity.
 
-Only a column's own law sees its stretched level. Later layers see the level itself.
+Only a column's law sees its stretched level. Later layers see the level itself.
 """
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,18 +16,46 @@ from torch import Tensor, nn
 from triflow.cdfs.rational import Piece
 from triflow.modes import is_eager
 
-KNOTS = 9  # as in native/c/stretch.h
-_UNUSED = 1e6  # no value comes this far
+KNOTS = 9  # native/c/stretch.h has the same number.
+_UNUSED = 1e6  # No level comes this far, so a tail whose knots start here is left alone.
+
+
+class Spline(NamedTuple):
+    """Monotone splines. The first axis of each field runs over the knots."""
+
+    knots: Tensor
+    images: Tensor
+    slopes: Tensor
+
+
+class _Outer(NamedTuple):
+    """The values that may lie beyond a first knot, mirrored into an upper tail.
+
+    Attributes:
+        places: Their indices among all values, or an empty tuple if they are all values.
+        signs: -1 for those in a lower tail, and 1 for the others.
+        sizes: The values times those signs.
+        spline: For each of them, its tail's.
+    """
+
+    places: tuple[Tensor, ...]
+    signs: Tensor
+    sizes: Tensor
+    spline: Spline
+
+    def put(self, whole: Tensor, values: Tensor) -> Tensor:
+        """Return a copy of ``whole`` that has these values in the outer places."""
+        return whole.index_put(self.places, values) if self.places else values
 
 
 class Stretch(nn.Module):
-    """Buffers are ``(knots, 2, d)``, for the mirrored lower tail and the upper one.
+    """The stretches of d columns. Buffers are ``(knots, 2, d)``, the mirrored lower tail first.
 
     Attributes:
-        chances: That of lying beyond each knot; 0 for a tail that is left alone.
+        chances: The probability of lying beyond each knot, or 0 for a tail that is left alone.
         least: The levels of the estimated quantiles.
-        most: The farthest out that they may be left.
-        knots: Where they are, between those two.
+        most: The farthest out that a layer's quantiles may be left.
+        knots: Where matching has put the knots.
         images: What the stretch maps them to.
     """
 
@@ -36,63 +67,74 @@ class Stretch(nn.Module):
 
     def __init__(self, count: int) -> None:
         super().__init__()
-        self.register_buffer("chances", 0 * _far(count))
+        self.register_buffer("chances", torch.zeros(KNOTS, 2, count))
         for name in ("least", "most", "knots", "images"):
-            self.register_buffer(name, _far(count))
+            self.register_buffer(name, _unused_knots().repeat(1, 2, count))
 
     def forward(self, levels: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
-        """These columns' levels ``(k, n)`` stretched, and the log-slopes."""
-        outer, sign, spline = self._select(levels, columns)
-        if spline is None:
+        """Stretch the levels ``(k, n)`` of these columns ``(k,)``, and return the log-slopes too.
+
+        If no level moves, the log-slopes may be a single zero.
+        """
+        outer = self._outer(levels, columns)
+        if outer is None:
             return levels, levels.new_zeros(())
-        size = levels[outer] * sign
-        value, slope = Piece.at(spline, (size >= spline[0][1:-1]).sum(0)).curve(size)
-        inner = size <= spline[0][0]
-        value, log_slope = size.where(inner, value) * sign, slope.log().where(~inner, 0)
-        return _put(levels, outer, value), _put(torch.zeros_like(levels), outer, log_slope)
+        _, signs, sizes, spline = outer
+        piece = Piece.at(spline, (sizes >= spline.knots[1:-1]).sum(0))
+        images, slopes = piece.curve(sizes)
+        is_inner = sizes <= spline.knots[0]
+        stretched = outer.put(levels, sizes.where(is_inner, images) * signs)
+        return stretched, outer.put(torch.zeros_like(levels), slopes.log().where(~is_inner, 0))
 
     def inverse(self, values: Tensor, columns: Tensor) -> Tensor:
-        outer, sign, spline = self._select(values, columns)
-        if spline is None:
+        """Return the levels ``(k, n)`` that ``forward`` stretches to these values."""
+        outer = self._outer(values, columns)
+        if outer is None:
             return values
-        size = values[outer] * sign
-        level = Piece.at(spline, (size >= spline[1][1:-1]).sum(0)).inverse(size)
-        return _put(values, outer, size.where(size <= spline[1][0], level) * sign)
+        _, signs, sizes, spline = outer
+        piece = Piece.at(spline, (sizes >= spline.images[1:-1]).sum(0))
+        is_inner = sizes <= spline.images[0]
+        return outer.put(values, sizes.where(is_inner, piece.inverse(sizes)) * signs)
 
-    def splines(self, columns: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-        """The knots, their images and the slopes there. The outer slopes are 1."""
-        knots, images = (part[..., columns].to(dtype) for part in (self.knots, self.images))
+    def splines(self, columns: Tensor, dtype: torch.dtype) -> Spline:
+        """Return the splines ``(knots, 2, k)`` of these columns.
+
+        An inner slope is the geometric mean of the chords beside it. The outer slopes are 1, so
+        that the density is continuous where the stretch begins and ends.
+        """
+        knots = self.knots[..., columns].to(dtype)
+        images = self.images[..., columns].to(dtype)
         chords = images.diff(dim=0) / knots.diff(dim=0)
-        ends = torch.ones_like(chords[:1])
-        return knots, images, torch.cat([ends, (chords[1:] * chords[:-1]).sqrt(), ends])
+        inner_slopes = (chords[1:] * chords[:-1]).sqrt()
+        return Spline(knots, images, nn.functional.pad(inner_slopes, [0, 0, 0, 0, 1, 1], value=1))
 
     def is_matched(self, column: int) -> bool:
-        return bool((self.knots[0, :, column] < _UNUSED).any())
+        """Say whether either tail of this column is stretched."""
+        return bool(self.knots[0, :, column].min() < _UNUSED)
 
     def release(self) -> None:
-        """Make it the identity."""
-        self.knots.copy_(_far(self.knots.shape[2]))
+        """Make every stretch the identity."""
+        self.knots.copy_(_unused_knots())
         self.images.copy_(self.knots)
 
-    def _select(self, values: Tensor, columns: Tensor) -> tuple[tuple, Tensor, tuple | None]:
-        """Where the values beyond the first knots are, their signs, and their splines."""
+    def _outer(self, values: Tensor, columns: Tensor) -> _Outer | None:
+        """Pick out the values ``(k, n)`` beyond the first knots. Return None if there are none."""
         low, high = self.knots[0][:, columns, None].to(values.dtype)
-        upper = values > high
-        outer: tuple = ()
-        column = torch.arange(len(values), device=values.device)[:, None]
-        # Picking out those few is faster, but a trace or a GPU needs fixed shapes.
+        is_upper = values > high
+        places: tuple[Tensor, ...] = ()
         if is_eager(values):
-            outer = (upper | (values < -low)).nonzero(as_tuple=True)
-            if not len(column := outer[0]):
-                return outer, upper, None
-        side = upper[outer].long()
-        spline = tuple(part[:, side, column] for part in self.splines(columns, values.dtype))
-        return outer, 2 * side - 1, spline
+            places = (is_upper | (values < -low)).nonzero(as_tuple=True)
+            rows, _ = places
+            if not len(rows):
+                return None
+        else:  # A trace or a GPU needs fixed shapes, and so takes all values.
+            rows = torch.arange(len(values), device=values.device)[:, None]
+        sides = is_upper[places].long()
+        signs = 2 * sides - 1
+        spline = Spline(*(field[:, sides, rows] for field in self.splines(columns, values.dtype)))
+        return _Outer(places, signs, values[places] * signs, spline)
 
 
-def _far(count: int) -> Tensor:
-    return _UNUSED * torch.arange(1.0, KNOTS + 1)[:, None, None].repeat(1, 2, count)
-
-
-def _put(whole: Tensor, places: tuple, values: Tensor) -> Tensor:
-    return whole.index_put(places, values) if places else values
+def _unused_knots() -> Tensor:
+    """Return ascending knots ``(knots, 1, 1)`` that lie beyond every level."""
+    return _UNUSED * torch.arange(1.0, KNOTS + 1).view(-1, 1, 1)

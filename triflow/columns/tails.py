@@ -1,7 +1,7 @@
-"""Estimate a column's quantiles far beyond its data.
+"""Estimate a column's quantiles far beyond its data. ``outline.py`` calls this for every margin.
 
-The gaps between a tail's order statistics are held against those of many standard tails, from
-bounded to power laws. The estimate is the mean of their quantiles, each weighted by its posterior
+The gaps between a tail's order statistics are compared with those of many standard tails, from
+bounded ones to power laws. The estimate averages their quantiles, each weighted by its posterior
 probability. That is steadier than one generalised Pareto fit, whose shape is very noisy.
 """
 
@@ -18,9 +18,9 @@ from scipy.special import chdtri, gammainc, ndtri, softmax, stdtrit
 
 from triflow import checks
 
+# The shapes of each kind of standard tail. Every kind has the same prior probability.
 _INDICES = 1 / np.r_[np.arange(0.05, 0.55, 0.025), 0.6, 0.7, 0.8, 0.9, 1, 1.2, 1.5, 2]
-# Each kind's parameters, which share one prior probability a kind.
-_PARAMETERS = {
+_SHAPES = {
     "bounded": np.array([1.5, 1, 0.7, 0.5, 0.35, 0.25, 0.15, 0.08]),
     "normal": np.ones(1),
     "weibull": 1 / np.arange(0.2, 1.21, 0.05),
@@ -28,15 +28,35 @@ _PARAMETERS = {
     "student": _INDICES,
     "pareto": _INDICES,
 }
-_DEEPEST = 0.4  # the largest share of the rows that counts as a tail
-_FEWEST_ROWS = 40
-_SHORTEST = 16  # rows; a tail is not made shorter than this in search of a fit
-_OUTER_ROWS = 12
-_GAPS = 20
+# The value that each kind exceeds with the probability p, up to its location and its scale.
+_QUANTILES = {
+    "bounded": lambda p, shape: -(p**shape),
+    "normal": lambda p, shape: -shape * ndtri(p),
+    "weibull": lambda p, shape: (-np.log(p)) ** (1 / shape),
+    "lognormal": lambda p, sigma: np.exp(-sigma * ndtri(p)),
+    "student": lambda p, degrees: -stdtrit(degrees, p),
+    "pareto": lambda p, index: p ** (-1 / index),
+}
+
+OUTER_ROWS = (
+    12  # So few rows at an end are too noisy to follow, and the estimate stands in for them.
+)
+_DEEPEST = 0.4  # The fit begins with this share of the rows. More would be the column's bulk.
+_SHALLOWEST = 16  # While no standard tail fits, the rows are halved, but not below this many.
+_GAPS = 20  # The rows are pooled into at most so many gaps, which smooths over their rounding.
+_MISFIT = 0.02  # The goodness-of-fit test rejects a true standard tail with this probability.
+# No end is known so well that a new row could not lie beyond it. So even a tail that seems bounded
+# keeps this share of the slope that its outer rows have, against the log-probability.
 _LEAST_SLOPE = 0.4
-_WILD_VARIANCE, _WILD_PENALTY, _DOUBT = 0.6, 4.0, 0.2
-_RULED_OUT = 30.0  # the penalty on wild tails if no standard one fits
-_MISFIT = 0.02  # the chance that a standard tail's own rows are taken not to fit it
+
+# A tail is *wild* if its part beyond the data adds this share to the column's variance. One such
+# mistake spoils the moments of every sample, so a wild tail needs more evidence than others.
+_WILD_VARIANCE = 0.6
+_WILD_PENALTY = 4.0  # It starts with this handicap, in nats.
+_RULED_OUT = 30.0  # This is the handicap if no standard tail fits at all.
+# If wild tails keep this posterior probability, the outer rows must reach about as far as they
+# predict: falling as short must have at least the second probability.
+_MUCH_WILD, _SHORTFALL = 0.2, 0.2
 
 
 # TRANSITIONAL: until the bootstrap passes ``tail_rng``.
@@ -45,10 +65,6 @@ drawing: ContextVar[np.random.Generator | None] = ContextVar("drawing", default=
 
 @contextmanager
 def drawn_tails(seed: int) -> Iterator[None]:
-    """Meanwhile, in this thread, each tail is a draw from its posterior in place of the mean.
-
-    It is for the bootstrap, whose resampled rows cannot show how little is known beyond them.
-    """
     token = drawing.set(np.random.default_rng(seed))
     try:
         yield
@@ -64,8 +80,8 @@ class Tail:
         kind: "bounded", "normal", "weibull" (which holds the exponential and gamma tails),
             "lognormal", "student" or "pareto".
         shape: The Weibull shape, the lognormal sigma, the degrees of freedom or the Pareto index;
-            for a bounded tail, the chance within a distance h of its end falls as h^(1 / shape).
-            By default it is estimated.
+            for a bounded tail, the probability within a distance h of its end falls as
+            h^(1 / shape). By default it is estimated.
 
     Examples:
         >>> tails = {"wave": Tail("weibull"), "loss": (None, Tail("pareto", 2.5))}
@@ -75,137 +91,161 @@ class Tail:
     shape: float | None = None
 
     def __post_init__(self) -> None:
-        checks.check_choice(self.kind, "the kind of a Tail", _PARAMETERS)
+        checks.check_choice(self.kind, "the kind of a Tail", _SHAPES)
         if self.shape is not None:
             checks.check_between(self.shape, "the shape of a Tail", 0.05, 100)
 
 
-Tails = tuple[Tail | None, Tail | None]  # the lower and the upper
+Tails = tuple[Tail | None, Tail | None]  # The lower tail comes first.
 
 
 def as_tails(value: Tail | Tails) -> Tails:
-    """One ``Tail`` alone is the upper one."""
-    pair = (None, value) if isinstance(value, Tail) else value
-    if not (
-        isinstance(pair, tuple | list)
-        and len(pair) == 2
-        and all(isinstance(own, Tail | None) for own in pair)
-    ):
-        raise TypeError(f"a tail must be a Tail, or a pair of a lower and an upper: {value!r}")
-    return pair[0], pair[1]
+    """Check what a user has declared of a column's tails. One ``Tail`` alone is the upper one.
+
+    Examples:
+        >>> as_tails(Tail("normal"))
+        (None, Tail(kind='normal', shape=None))
+    """
+    match value:
+        case Tail():
+            return None, value
+        case [Tail() | None as lower, Tail() | None as upper]:
+            return lower, upper
+    raise TypeError(f"a tail must be a Tail, or a pair of a lower and an upper: {value!r}")
 
 
-def first_chance(rows: float, rng: np.random.Generator | None = None) -> float:
-    """The share of the rows at each end that is left to the estimate; 0 if there are too few."""
-    enough = rows >= (_FEWEST_ROWS / 4 if rng else _FEWEST_ROWS)  # weights halve the count
-    return min(_OUTER_ROWS / rows, 0.1) if enough else 0.0
+class TailShares(NamedTuple):
+    """What a margin says of one of its tails, so that the stretch can place its knots.
+
+    Attributes:
+        start: The probability that is left to the estimate, or 0 if there is no estimate.
+        cluster: The probability of a cluster that the tail ends in, or 0.
+    """
+
+    start: float
+    cluster: float
 
 
 class Ranked(NamedTuple):
-    """Descending values, and the count of equally weighted rows down to each."""
+    """Descending values ``(n,)``, each with the effective number of rows down to it."""
 
     values: np.ndarray
     ranks: np.ndarray
-
-    @classmethod
-    def of(cls, values: np.ndarray, weights: np.ndarray) -> "Ranked":
-        order = np.argsort(-values, kind="stable")
-        return cls(values[order], weights[order].cumsum() * (weights.sum() / (weights**2).sum()))
 
     @property
     def rows(self) -> float:
         return float(self.ranks[-1])
 
-    def at(self, ranks: np.ndarray) -> np.ndarray:
+    def at(self, ranks: np.ndarray | float) -> np.ndarray:
+        """Interpolate the values at these ranks."""
         return np.interp(ranks, self.ranks, self.values)
 
 
 def upper_quantiles(
     data: Ranked,
-    chances: np.ndarray,
+    probabilities: np.ndarray,
     declared: Tail | None = None,
     rng: np.random.Generator | None = None,
 ) -> np.ndarray:
-    """Ascending values that are exceeded with these descending chances, the first within the data.
+    """Estimate the values ``(k,)`` that are exceeded with these descending probabilities.
 
-    The result starts at the data's own quantile. The tail is as deep as some standard one fits.
+    The first is the data's quantile, so its probability must lie within their reach. With ``rng``,
+    the result is one draw from the posterior.
+
+    Examples:
+        >>> ranks = np.arange(1, 1001)
+        >>> exponential = Ranked(-np.log((ranks - 0.5) / 1000), ranks)
+        >>> upper_quantiles(exponential, np.exp([-5, -10]), Tail("weibull", 1)).round()
+        array([ 5., 10.])
     """
-    depth, penalty = max(_DEEPEST * data.rows, 4), _WILD_PENALTY
-    fit = _fit(data, depth, chances, declared, penalty, rng)
-    while not fit.trusted and depth / 2 >= max(_SHORTEST, chances[0] * data.rows):
-        # A heap of equal values looks like the start of a power law, and so can a few rows.
-        depth, penalty = depth / 2, penalty + _WILD_PENALTY / 2
-        fit = _fit(data, depth, chances, declared, penalty, rng)
-    if not fit.trusted:
-        fit = _fit(data, min(depth, _OUTER_ROWS), chances, declared, _RULED_OUT, rng)
-    # No end is known so well that a new row could not lie beyond it, so a tail that seems bounded
-    # keeps some of the slope that its outer rows have.
-    slope = np.diff(data.at(np.array([_OUTER_ROWS, 2]))) / math.log(_OUTER_ROWS / 2)
-    least = _LEAST_SLOPE * slope * -np.diff(np.log(chances))
-    steps = np.maximum(np.diff(fit.rises, prepend=0), least)
-    return data.at(chances[:1] * data.rows + 0.5) + np.r_[0, steps.cumsum()]
+    first_rank = probabilities[0] * data.rows
+    fit = functools.partial(_fit, data, probabilities, declared, rng)
 
+    # The tail is as deep as a standard one fits. A point mass looks like the start of a power law,
+    # and so can a few rows, so a wild tail's penalty grows as the rows get fewer.
+    depth = _DEEPEST * data.rows
+    penalty = _WILD_PENALTY
+    rises, is_trusted = fit(depth, penalty)
+    while not is_trusted and depth / 2 >= max(_SHALLOWEST, first_rank):
+        depth /= 2
+        penalty += _WILD_PENALTY / 2
+        rises, is_trusted = fit(depth, penalty)
+    if not is_trusted:
+        rises, _ = fit(min(depth, OUTER_ROWS), _RULED_OUT)
 
-class _Fit(NamedTuple):
-    """How far each later quantile lies beyond the first, and whether the tail fits its rows."""
-
-    rises: np.ndarray
-    trusted: bool
+    outer_slope = (data.at(2) - data.at(OUTER_ROWS)) / math.log(OUTER_ROWS / 2)
+    least_steps = _LEAST_SLOPE * outer_slope * -np.diff(np.log(probabilities))
+    steps = np.maximum(np.diff(rises, prepend=0), least_steps)
+    return data.at(first_rank + 0.5) + np.r_[0, steps.cumsum()]
 
 
 def _fit(
     data: Ranked,
-    depth: float,
-    chances: np.ndarray,
+    probabilities: np.ndarray,
     declared: Tail | None,
-    penalty: float,
     rng: np.random.Generator | None,
-) -> _Fit:
-    ranks = np.unique(np.geomspace(2, depth, _GAPS).round())[::-1]
-    counts, gaps = -np.diff(ranks), np.diff(data.at(ranks))
-    gaps = np.maximum(gaps, 1e-6 * gaps.mean() or 1e-300)
-    unseen = np.geomspace(0.5 / data.rows, min(1e-7, 1e-3 / data.rows), 12)
-    shapes, log_prior = _standard_tails((*((ranks - 0.5) / data.rows), *unseen, *chances), declared)
-    inside, beyond, asked = np.split(shapes, [len(ranks), len(ranks) + len(unseen)], axis=1)
-    # By Rényi's representation, a gap over k rows is about gamma with shape k.
-    scales = (counts * gaps / np.diff(inside)).sum(1, keepdims=True) / counts.sum()
-    expected = scales * np.diff(inside)
-    deviances = 2 * (counts * np.log(expected / gaps)).sum(1)
-    # Where none fits, the rows tell them apart less than the likelihood claims.
-    log_likelihoods = -deviances / 2 / max(deviances.min() / (2 * len(gaps)), 1)
+    depth: float,
+    penalty: float,
+) -> tuple[np.ndarray, bool]:
+    """Fit all standard tails to the outer ``depth`` rows, with a ``penalty`` on the wild ones.
 
-    # A tail is *wild* if it adds much to the data's variance beyond them. That needs evidence.
-    with np.errstate(over="ignore", invalid="ignore"):  # none is beside a sentinel such as 1e308
-        mean, deviation = data.values.mean(), data.values.std() or 1.0
-        far = (data.at(ranks[:1]) - mean + scales * (beyond - inside[:, :1])) / deviation
-    wild = (far[:, 1:] * far[:, :-1]) @ -np.diff(unseen) > _WILD_VARIANCE
-    posterior = softmax(log_prior + log_likelihoods - penalty * wild)
-    # The outer rows are few, so they hardly count in the deviance. A wild tail must fit them too.
-    outer = ranks[:-1] <= _OUTER_ROWS
-    reached = counts[outer] @ (gaps / np.exp(posterior @ np.log(expected)))[outer]
-    doubtful = posterior @ wild > 0.2 and gammainc(counts[outer].sum(), reached) < _DOUBT
-    if rng:
+    Return how far each later quantile lies beyond the first, and whether the fit can be trusted.
+    """
+    ranks = np.unique(np.geomspace(2, depth, _GAPS).round())[::-1]
+    counts = -np.diff(ranks)
+    gaps = np.diff(data.at(ranks))
+    gaps = gaps.clip(min=1e-6 * gaps.mean() or 1e-300)  # Ties must not give a logarithm of zero.
+    fitted, log_prior = _standard_tails(tuple((ranks - 0.5) / data.rows), declared)
+
+    # By Rényi's representation of order statistics, a gap over k rows is about gamma distributed
+    # with shape k. That gives each standard tail its best scale, and its deviance.
+    standard_gaps = np.diff(fitted)
+    scales = np.average(gaps / standard_gaps, axis=1, weights=counts, keepdims=True)
+    log_expected = np.log(scales * standard_gaps)
+    deviances = 2 * (log_expected - np.log(gaps)) @ counts
+    # Where none fits, the rows tell them apart less than the likelihood claims.
+    overdispersion = max(deviances.min() / (2 * len(gaps)), 1)
+    locations = data.at(ranks[0]) - scales * fitted[:, :1]
+    is_wild = _unseen_variances(data, declared, locations, scales) > _WILD_VARIANCE
+    posterior = softmax(log_prior - deviances / 2 / overdispersion - np.where(is_wild, penalty, 0))
+
+    # The outer rows are few, so they hardly count in the deviance, and get a test to themselves.
+    outer_counts = np.where(ranks[:-1] <= OUTER_ROWS, counts, 0)
+    reach = outer_counts @ (gaps / np.exp(posterior @ log_expected))
+    falls_short = gammainc(outer_counts.sum(), reach) < _SHORTFALL
+    is_doubtful = falls_short and posterior @ is_wild > _MUCH_WILD
+    fits = deviances.min() < chdtri(len(gaps) - 1, _MISFIT)
+
+    if rng:  # Draw one standard tail, and then its scale, whose posterior is inverse gamma.
         posterior = rng.multinomial(1, posterior)
         scales = scales * counts.sum() / rng.gamma(counts.sum())
-    rises = np.exp(posterior @ np.log(scales * (asked[:, 1:] - asked[:, :1])))
-    return _Fit(rises, not doubtful and deviances.min() < chdtri(len(gaps) - 1, _MISFIT))
+    quantiles, _ = _standard_tails(tuple(probabilities), declared)
+    rises = scales * (quantiles[:, 1:] - quantiles[:, :1])
+    return np.exp(posterior @ np.log(rises)), fits and not is_doubtful
 
 
-@functools.lru_cache(64)
-def _standard_tails(chances: tuple[float, ...], declared: Tail | None) -> tuple[np.ndarray, ...]:
-    """Their quantiles ``(tails, chances)``, and their log prior probabilities."""
-    p, kinds = np.array(chances), _PARAMETERS
+def _unseen_variances(
+    data: Ranked, declared: Tail | None, locations: np.ndarray, scales: np.ndarray
+) -> np.ndarray:
+    """Return what each fitted tail adds to the variance beyond the data, as a share of theirs."""
+    unseen = np.geomspace(0.5 / data.rows, min(1e-7, 1e-3 / data.rows), 12)
+    quantiles, _ = _standard_tails(tuple(unseen), declared)
+    # Beside a sentinel such as 1e308 this overflows, and then no tail counts as wild.
+    with np.errstate(over="ignore", invalid="ignore"):
+        scores = (locations + scales * quantiles - data.values.mean()) / (data.values.std() or 1)
+    return (scores[:, 1:] * scores[:, :-1]) @ -np.diff(unseen)
+
+
+@functools.lru_cache(256)
+def _standard_tails(
+    probabilities: tuple[float, ...], declared: Tail | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the standard tails' quantiles ``(tails, probabilities)``, and their log prior."""
+    kinds = _SHAPES
     if declared:
-        own = kinds[declared.kind] if declared.shape is None else np.array([declared.shape])
-        kinds = {declared.kind: own}
-    quantile = {
-        "bounded": lambda shape: -(p**shape),
-        "normal": lambda shape: -shape * ndtri(p),
-        "weibull": lambda shape: (-np.log(p)) ** (1 / shape),
-        "lognormal": lambda sigma: np.exp(-sigma * ndtri(p)),
-        "student": lambda degrees: -stdtrit(degrees, p),
-        "pareto": lambda index: p ** (-1 / index),
-    }
-    shapes = [quantile[kind](shapes[:, None]) for kind, shapes in kinds.items()]
-    log_prior = [np.full(len(own), -math.log(len(own))) for own in shapes]
-    return np.concatenate(shapes), np.concatenate(log_prior)
+        shapes = np.array([declared.shape]) if declared.shape else _SHAPES[declared.kind]
+        kinds = {declared.kind: shapes}
+    p = np.array(probabilities)
+    quantiles = [_QUANTILES[kind](p, shapes[:, None]) for kind, shapes in kinds.items()]
+    sizes = list(map(len, quantiles))
+    return np.concatenate(quantiles), -np.log(sizes).repeat(sizes)

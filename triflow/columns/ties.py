@@ -1,63 +1,114 @@
-"""Spread tied values over the step they were rounded to, so that no density spikes on them."""
+"""Spread tied values over the step that they were rounded to, so that no density spikes on them.
+
+Calibration and training pass the rows of a flow through a ``TieSpreader``. A column whose values
+have probabilities, as a table's rounded numbers do, models its ties and is left alone.
+"""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import max_pool1d
 
 from triflow.columns.types import ColumnType
-from triflow.supports import Periodic
+from triflow.supports import Periodic, Support
 
-_ROUNDING = 1e-6  # a relative error that arithmetic leaves in float32, or cancellation in float64
-_NEGLIGIBLE_GAP, _NEARBY_GAPS = 1e-2, 8  # a share of the widest of so many gaps on each side
+# A column is tied if no more than this share of its values are distinct, or one comes this often.
+# Fewer repeats arise by chance in float32, and are too few for a layer to spike on.
+_DISTINCT_SHARE, _MANY_REPEATS = 0.9, 5
+_ROUNDING = 1e-6  # Arithmetic leaves such a relative error in float32, and cancellation in float64.
+# A gap is negligible at this share of the widest one among so many on each side.
+_NEGLIGIBLE_GAP, _NEARBY_GAPS = 1e-2, 8
+_GOLDEN_RATIO = 0.6180339887498949
+
+
+class _Cells(NamedTuple):
+    """A tied column's ascending distinct values, and the width of the cell around each."""
+
+    values: Tensor
+    widths: Tensor
+    support: Support
 
 
 class TieSpreader:
     """Moves each value of a tied column uniformly within its cell.
 
-    A column is tied when over a tenth of its values repeat another, or one comes five times. A cell
-    is as wide as the median gap between the column's distinct values, or as the gap to the nearest
-    one if that is less. Values that differ by a rounding error share a cell.
+    A cell is as wide as the median gap between the column's distinct values, or as the gap to the
+    nearest one if that is less. Values that differ by a rounding error share a cell.
+
+    Args:
+        x: The rows ``(n, d)`` from which the cells are found.
+        types: Those of their columns.
+
+    Attributes:
+        cells: Those of each tied column, by its index.
+
+    Examples:
+        >>> from triflow.columns import Continuous
+        >>> x = torch.arange(3.0).repeat(10)[:, None]
+        >>> spread = TieSpreader(x, [Continuous()])(x, torch.Generator())
+        >>> len(spread.unique()), bool((spread.round() == x).all())
+        (30, True)
     """
 
     def __init__(self, x: Tensor, types: Sequence[ColumnType]) -> None:
-        self.supports = [own.support for own in types]
-        self.cells: dict[int, tuple[Tensor, Tensor]] = {}
-        for column, values in enumerate(x.T):
-            if types[column].stepped:  # its ties are what it models
+        self.cells: dict[int, _Cells] = {}
+        for column, column_type in enumerate(types):
+            if not column_type.has_density:
                 continue
-            distinct, counts = values.double().unique(return_counts=True)
-            if len(distinct) > 1 and (len(distinct) < 0.9 * len(values) or counts.max() >= 5):
-                distinct = _without_twins(distinct)
-                gaps = distinct.diff()
-                usual = gaps.median()[None]
-                gaps = torch.cat([usual, gaps.minimum(usual), usual])
-                self.cells[column] = distinct, gaps[:-1].minimum(gaps[1:])
+            values, counts = x[:, column].double().unique(return_counts=True)
+            is_tied = len(values) < _DISTINCT_SHARE * len(x) or counts.max() >= _MANY_REPEATS
+            if is_tied and len(values) > 1:
+                self.cells[column] = _cells_around(values, column_type.support)
 
     def __call__(self, x: Tensor, generator: torch.Generator) -> Tensor:
-        """A float64 copy of the rows ``(n, d)``, with fresh noise."""
+        """Return a float64 copy of the rows ``(n, d)``, with fresh noise on the tied columns."""
         x = x.to(torch.float64, copy=True)
-        for column, (distinct, widths) in self.cells.items():
-            values, support = x[:, column].contiguous(), self.supports[column]
-            cell = torch.searchsorted(distinct, values).clamp(max=len(distinct) - 1)
+        for column, cells in self.cells.items():
+            values = x[:, column].contiguous()
+            cell = torch.searchsorted(cells.values[:-1], values)
             noise = torch.rand(len(x), dtype=x.dtype, generator=generator) - 0.5
-            values = values + widths[cell] * noise
-            if isinstance(support, Periodic):
-                values = support.low + (values - support.low) % (support.high - support.low)
-            # A cell that crosses a bound is folded back inside.
-            values = values.maximum(2 * support.low - values)
-            x[:, column] = values.minimum(2 * support.high - values)
+            x[:, column] = _folded_into(cells.support, values + cells.widths[cell] * noise)
         return x
 
 
-def _without_twins(distinct: Tensor) -> Tensor:
-    """Of ascending values that differ only as 0.1 + 0.2 and 0.3 do, keep the last.
+def even_fractions(count: int) -> np.ndarray:
+    """Return numbers in (0, 1) of which any run covers it evenly, to spread values without noise.
+
+    Examples:
+        >>> even_fractions(4).round(2)
+        array([0.62, 0.24, 0.85, 0.47])
+    """
+    return np.arange(1, count + 1) * _GOLDEN_RATIO % 1
+
+
+def _cells_around(values: Tensor, support: Support) -> _Cells:
+    """Find the cells of ascending distinct values."""
+    values = _without_twins(values)
+    gaps = values.diff()
+    usual = gaps.median()[None]
+    gaps = torch.cat([usual, gaps.minimum(usual), usual])
+    return _Cells(values, gaps[:-1].minimum(gaps[1:]), support)
+
+
+def _without_twins(values: Tensor) -> Tensor:
+    """Keep only the last of ascending values that differ as 0.1 + 0.2 and 0.3 do.
 
     Interpolation and differences make such twins, and a cell between them would be a spike. A fine
     grid far from zero also has small relative gaps, but no far wider ones nearby.
     """
-    gaps = distinct.diff()
+    gaps = values.diff()
     widest_nearby = max_pool1d(gaps[None], 2 * _NEARBY_GAPS + 1, 1, _NEARBY_GAPS)[0]
-    is_twin = (gaps < _ROUNDING * distinct[1:].abs()) & (gaps < _NEGLIGIBLE_GAP * widest_nearby)
-    return torch.cat([distinct[:-1][~is_twin], distinct[-1:]])
+    is_twin = (gaps < _ROUNDING * values[1:].abs()) & (gaps < _NEGLIGIBLE_GAP * widest_nearby)
+    return torch.cat([values[:-1][~is_twin], values[-1:]])
+
+
+def _folded_into(support: Support, values: Tensor) -> Tensor:
+    """Bring values that have crossed a bound back: around a circle, or else by reflection."""
+    low, high = support.low, support.high
+    if isinstance(support, Periodic):
+        return low + (values - low) % (high - low)
+    values = values.maximum(2 * low - values)
+    return values.minimum(2 * high - values)

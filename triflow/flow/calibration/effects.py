@@ -1,101 +1,151 @@
-"""The linear start of mixed columns: a lasso for their outcomes' logits and their body's location.
+"""The second half of the linear start: a lasso for what the ridge regression cannot express.
+
+A column that has outcomes, such as categories, gets linear *effects* on each outcome's logit and on
+its body's location. Their *causes* are its parents' levels and flags. The column says what its
+outcomes are; one without any has no effects.
 
 On few rows a network overfits before it has found a weak effect, and then keeps none of it.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
+from torch.nn.functional import one_hot, pad
 
-from triflow.columns.outcomes import BODY, FIRST_CATEGORY, NEVER
+from triflow.columns import ColumnType, Positions
+from triflow.flow.calibration.regression import residuals_of
 from triflow.flow.coordinates import Coordinates
 from triflow.rows import Rows, unit_share
 
-_MOST_ROWS = 4000  # with more, the networks find the rest
-_MOST_STEPS, _SETTLED = 150, 1e-3
+_MOST_ROWS = 4000  # With more rows, the networks find what the lasso would miss.
+_MOST_STEPS, _SETTLED = 150, 1e-3  # A start needs no more precision than this.
 # An effect must exceed this share of the largest that chance would give among its causes. A full
 # share would keep only effects that are certain, and lose the many that are likely.
 _DOUBT = 0.35
-_LARGEST_RESIDUAL = 4.0
+_LARGEST_RESIDUAL = 4.0  # A larger one counts as this many spreads, or it would make effects alone.
+_NEVER = -1e4  # This logit's probability is zero in any precision.
+_CONSTANT = 1e-6  # A cause with a smaller standard deviation gets no effect.
+_POWER_STEPS, _SAFETY = 12, 1.1  # The curvature is estimated from below, and so gets a margin.
 
 
-def fit_effects(coordinates: Coordinates, rows: Rows, groups: Tensor | None, first: int) -> None:
-    """Set the ``effects`` of the stages from ``first`` on, which must be zero."""
+def fit_effects(coordinates: Coordinates, rows: Rows, groups: Tensor | None, stages: range) -> None:
+    """Set the effects of these stages, which must be zero, after the regression has been fitted."""
+    with_outcomes = [stage for stage in stages if coordinates.columns[stage].outcome_shares]
+    if not with_outcomes:
+        return
     chosen = torch.randperm(len(rows.x), generator=torch.Generator().manual_seed(0))[:_MOST_ROWS]
-    x, context, weights = (part[chosen] for part in rows)
-    levels, _, cells = coordinates.levels(x, context)
-    _, inputs, predictions = coordinates.whiten(levels, x.T)
-    residuals = ((levels - predictions) / coordinates.spread[:, None])[coordinates.context :]
-    for stage, (points, terms) in cells.items():
-        (_, count, block), free = coordinates.blocks[stage], terms[0] > 0
-        if stage >= first and count and free.sum() > 1:
-            # No row says whether it came from its heap or from the body, so heaps get no effects.
-            own, bars = coordinates.mixed[stage], terms[4:, free]
-            bars[FIRST_CATEGORY + own.categories :] = NEVER
-            row_shares = weights[free] / weights[free].sum()
-            coordinates.effects[block, : 1 + count] = _lasso(
-                coordinates.causes_of(stage, inputs)[:, free].double(),
-                residuals[stage, free].clamp(-_LARGEST_RESIDUAL, _LARGEST_RESIDUAL),
-                points[free, 3].long(),
-                x.new_tensor(own.shares),
-                bars,
-                row_shares,
-                unit_share(row_shares, None if groups is None else groups[chosen][free]),
-            )
+    x, context, weights = (field[chosen] for field in rows)
+    placed = coordinates.levels(x, context)
+    inputs = coordinates.inputs(x, context)
+    residuals = residuals_of(coordinates, placed.levels) / coordinates.spread[:, None]
+
+    for stage in with_outcomes:
+        positions = placed.positions(stage)
+        causes = coordinates.causes_of(stage, inputs)
+        # A row whose value is forced by earlier columns says nothing of the law.
+        if len(causes) and positions.free.sum() > 1:
+            shares = weights.where(positions.free, 0)
+            shares /= shares.sum()
+            column = coordinates.columns[stage]
+            loss = _Loss.of(column, positions, residuals[coordinates.context + stage], shares)
+            one_row = unit_share(shares, None if groups is None else groups[chosen])
+            coordinates.effects_of(stage).copy_(_lasso(causes.float(), loss, float(one_row)))
 
 
-def _lasso(
-    causes: Tensor,
-    residuals: Tensor,
-    outcomes: Tensor,
-    shares: Tensor,
-    bars: Tensor,
-    weights: Tensor,
-    one_row: Tensor,
-) -> Tensor:
-    """By FISTA (Beck and Teboulle 2009). The losses are squares and cross-entropy.
+class _Loss(NamedTuple):
+    """Squares for the body's location, and cross-entropy for the outcomes.
 
-    ``one_row`` is the share of one independent row, or group of rows.
+    Their linear predictors are stacked as ``(1 + outcomes, n)``, the location's first.
+
+    Attributes:
+        targets: The body's centred residuals, and then the indicators of the outcomes.
+        offsets: ``(outcomes, n)``: the logits without any effect.
+        in_body: ``(n,)``: the rows that have a location.
+        weights: ``(n,)``, with a sum of 1.
+        variances: ``(1 + outcomes, 1)``: those of the targets.
     """
-    means = causes @ weights
-    sizes = ((causes - means[:, None]).square() @ weights).sqrt()
-    sizes = sizes.where(sizes > 1e-6, math.inf)
-    x = torch.cat([weights.new_ones(1, len(weights)), (causes - means[:, None]) / sizes[:, None]])
-    body = (outcomes == BODY).to(x)
-    # The layer's own start takes the mean.
-    residuals = (residuals - (residuals * body) @ weights / (body @ weights).clamp(min=1e-9)) * body
-    targets = torch.cat([residuals[None], one_hot(outcomes, len(shares)).T.to(x)])
 
-    # The noise in a gradient, and one row's part in it, so that no effect rests on a single row.
-    variances = torch.cat([(residuals.square() @ weights)[None], shares * (1 - shares)])[:, None]
-    noise = _DOUBT * (2 * math.log(len(x)) * variances * one_row).sqrt()
-    penalties = noise + x.abs().amax(1) * one_row
+    targets: Tensor
+    offsets: Tensor
+    in_body: Tensor
+    weights: Tensor
+    variances: Tensor
+
+    @classmethod
+    def of(
+        cls, column: ColumnType, positions: Positions, residuals: Tensor, weights: Tensor
+    ) -> "_Loss":
+        weights, in_body = weights.float(), positions.in_body
+        residuals = residuals.float().clamp(-_LARGEST_RESIDUAL, _LARGEST_RESIDUAL)
+        # The layer's starting law takes the mean.
+        mean = residuals[in_body] @ weights[in_body] / weights[in_body].sum().clamp(min=1e-9)
+        residuals = (residuals - mean).where(in_body, 0)[None]
+
+        shares = weights.new_tensor(column.outcome_shares)[:, None]
+        offsets = shares.log().clamp(min=_NEVER).where(positions.allowed, _NEVER)
+        # No row says whether it came from a spike or from the body, so spikes get no effects.
+        offsets[column.observed_outcomes :] = _NEVER
+        targets = torch.cat([residuals, one_hot(positions.outcome, len(shares)).T])
+        variances = torch.cat([residuals.square() @ weights[:, None], shares * (1 - shares)])
+        return cls(targets, offsets, in_body, weights, variances)
+
+    def errors(self, predictors: Tensor) -> Tensor:
+        """Return the targets less their predictions, which is minus each row's gradient."""
+        locations = predictors[:1].where(self.in_body, 0)
+        probabilities = (predictors[1:] + self.offsets).softmax(0)
+        return self.targets - torch.cat([locations, probabilities])
+
+    def curvatures(self) -> tuple[Tensor, Tensor]:
+        """Return the loss's curvatures ``(1 + outcomes, 1)`` at the start, and their bounds."""
+        at_start = self.variances.clone()
+        at_start[0] = self.weights[self.in_body].sum()
+        bounds = torch.full_like(at_start, 0.5)  # That holds for any softmax (Böhning 1992).
+        bounds[0] = 1
+        return at_start, bounds
+
+
+def _lasso(causes: Tensor, loss: _Loss, one_row: float) -> Tensor:
+    """Return the effects ``(1 + outcomes, 1 + k)`` of a constant and of the causes ``(k, n)``.
+
+    ``one_row`` is the weight of one independent row, or group of rows.
+    """
+    means = causes @ loss.weights[:, None]
+    centred = causes - means
+    deviations = (centred.square() @ loss.weights[:, None]).sqrt()
+    deviations = deviations.where(deviations > _CONSTANT, math.inf)
+    design = pad(centred / deviations, [0, 0, 1, 0], value=1)
+
+    # The penalty is the noise in a gradient, and one row's part in it, so that no effect rests on
+    # a single row. The constant has none.
+    noise = (2 * math.log(len(design)) * one_row * loss.variances).sqrt()
+    penalties = _DOUBT * noise + design.abs().amax(1) * one_row
     penalties[:, 0] = 0
 
-    weighted, direction = (x * weights).T, torch.ones_like(x[:, 0]).cumsum(0).sin()
-    for _ in range(12):  # the largest curvature, by power iteration
-        direction = x @ (weighted @ (direction / direction.norm()))
-    # A softmax has at most half the curvature of squares.
-    rates = torch.cat([x.new_ones(1), torch.full_like(shares, 2)])[:, None] / (
-        1.1 * direction.norm()
-    )
-    log_shares = shares.log().clamp(min=NEVER)[:, None] + bars
-    x, weighted, targets, body, log_shares, rates, cuts = (
-        part.float() for part in (x, weighted, targets, body, log_shares, rates, rates * penalties)
-    )
-    curvatures = rates * torch.cat([(body.double() @ weights).view(1, 1), variances[1:]]).float()
-    effects = ahead = torch.zeros_like(cuts)
+    effects = _descend(design, loss, penalties)
+    slopes = effects[:, 1:] / deviations.T
+    return torch.cat([effects[:, :1] - slopes @ means, slopes], 1)
+
+
+def _descend(design: Tensor, loss: _Loss, penalties: Tensor) -> Tensor:
+    """Minimise the penalised loss by FISTA (Beck and Teboulle 2009)."""
+    weighted = (design * loss.weights).T
+    direction = torch.arange(1, len(design) + 1).sin().to(design)
+    for _ in range(_POWER_STEPS):  # Its length tends to the design's largest eigenvalue.
+        direction = design @ (weighted @ (direction / direction.norm()))
+    curvatures, bounds = loss.curvatures()
+    rates = 1 / (_SAFETY * direction.norm() * bounds)
+
+    effects = ahead = torch.zeros_like(penalties)
     for step in range(_MOST_STEPS):
-        fitted = ahead @ x
-        fitted = torch.cat([fitted[:1] * body, (fitted[1:] + log_shares).softmax(0)])
-        moved = ahead + rates * ((targets - fitted) @ weighted)
+        moved = ahead + rates * (loss.errors(ahead @ design) @ weighted)
         # The penalty fades as an effect outgrows it, so that clear effects keep their full size.
-        own = cuts.square() / (cuts + curvatures * effects.abs()).clamp(min=1e-12)
-        effects, before = moved - moved.clamp(-own, own), effects
-        if (effects - before).abs().max() < _SETTLED:
+        fading = penalties / (penalties + curvatures * effects.abs()).clamp(min=1e-12)
+        thresholds = rates * penalties * fading
+        change = moved - moved.clamp(-thresholds, thresholds) - effects
+        effects = effects + change
+        if change.abs().max() < _SETTLED:
             break
-        ahead = effects + step / (step + 3) * (effects - before)
-    slopes = effects[:, 1:].double() / sizes
-    return torch.cat([effects[:, :1] - slopes @ means[:, None], slopes], 1)
+        ahead = effects + step / (step + 3) * change
+    return effects

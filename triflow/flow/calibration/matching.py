@@ -1,51 +1,59 @@
-"""Match a trained flow's tails to the estimated ones, by setting its ``Stretch``."""
+"""Match a trained flow's tails to the estimated ones, by setting the knots of its ``Stretch``.
+
+For each tail, ``columns/knots.py`` has stored some probabilities, and a band of levels in which the
+quantiles of those should lie. ``far_quantiles.py`` measures where the layer has them: the *images*.
+Each image gets a knot within the band, as far as that is safe. Lower tails are mirrored throughout.
+"""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor
 
-from triflow.cdfs.functions import logistic_log_density, logistic_noise, uniform_noise
 from triflow.columns.stretch import KNOTS, Stretch
-from triflow.flow import sampler
+from triflow.flow.calibration.far_quantiles import (
+    FEWEST_DRAWS,
+    HARMLESS,
+    TRUSTED_PROBABILITY,
+    Draws,
+    draw_far,
+)
 from triflow.flow.calibration.stretch_costs import stretch_costs
-from triflow.flow.chunks import sampling_chunk
 from triflow.flow.coordinates import Coordinates
 from triflow.flow.layers import Layers
 from triflow.rows import Rows, RowSource
 
-_FEWEST_DRAWS, _MOST_DRAWS, _MOST_VALUES = 2**13, 2**17, 2**22
-# Importance sampling reaches chances that millions of plain draws would not: in each row, the noise
-# of one or two stages is this much wider.
-_WIDENING = 5.0
-_FARTHEST = 25.0  # log-odds, for a chance of 1e-11
-# Beyond this rank among the draws, the tail is taken to be exponential, as the layers' own are.
-_LAST_RANK, _SLOPE_RANKS = 10, 40
-_TRUSTED_CHANCE = 3e-6  # the draws find a quantile well down to about here
-_SEED = 2**40  # unlike a user's, whose draws should not be those that set the tails
-_HARMLESS = 3.0  # levels beyond the last knot; less room would cost real outliers their density
-_TIGHT = 0.2  # the spread that a regression leaves
-_STEEPEST = 4.0  # levels for each unit of an image, beyond the trusted chance
-_GENTLEST = 0.02  # the least slope between two knots
-_SHORTEST_ONSET = 0.1  # levels; an estimate that misses a lump in the tail can be far too steep
-# Nats over all rows. If the stretched law is right, Markov's inequality leaves this a chance of 5%.
+_FEWEST_ROWS, _MOST_ROWS, _MOST_VALUES = 2**13, 2**17, 2**22  # These bound the draws of one round.
+_SEED = 2**40  # It is unlike a user's seed, whose draws should not be those that set the tails.
+_TIGHT = 0.2  # A column whose regression leaves a smaller spread is all but fixed by its parents.
+_STEEPEST = 4.0  # Where the images are unsure, a tail is widened by no more than this factor.
+_GENTLEST = 0.02  # A smaller slope between two knots would leave a gap in the density.
+_SHORTEST_ONSET = 0.1  # An estimate that misses a lump in the tail can fall far faster than this.
+_APART = 1e-5  # Knots keep this relative distance, so that they differ in float32 too.
+# If the stretched law is right, then by Markov's inequality all rows together lose this many nats
+# to it with a probability of at most 5%.
 _COST_BY_CHANCE = math.log(20)
 
 
 class _Tail(NamedTuple):
-    """A column's lower (0) or upper side, with mirrored levels for each of its ``chances``.
+    """One measured tail. Its arrays have an entry for each knot.
 
-    The ``images`` are the layer's quantiles, and the ``targets`` are where they should be. The
-    ``onset`` is the length over which the estimated tail first falls by a factor of e.
+    Attributes:
+        side: 0 for the lower tail, and 1 for the upper.
+        column: The column's index in the data.
+        probabilities: Those of lying beyond the knots.
+        images: The layer's quantiles.
+        targets: Where they should be.
+        onset: The length over which the estimated tail first falls by a factor of e.
     """
 
     side: int
     column: int
-    chances: Tensor
-    images: Tensor
-    targets: Tensor
+    probabilities: np.ndarray
+    images: np.ndarray
+    targets: np.ndarray
     onset: float
 
 
@@ -58,131 +66,106 @@ def match_tails(
     effort: float,
     sources: Sequence[RowSource] = (),
 ) -> None:
-    """Set these stages' tails from at most ``effort`` draws, with the contexts of the ``sample``.
+    """Set these stages' tails from about ``effort`` draws, with the contexts of the ``sample``.
 
     A stretch that costs the real rows of the ``sources`` more than chance would begins beyond them.
     """
-    stretch, columns = coordinates.margins.stretch, coordinates.order[list(stages)]
-    if not stretch.chances[..., columns].any():
+    stretch = coordinates.margins.stretch
+    has_knots = stretch.chances.any(0).any(0)[coordinates.order].tolist()
+    stages = [stage for stage in stages if has_knots[stage]]
+    if not stages:
         return
-    width = coordinates.wiring.stages
-    count = int(max(min(effort, _MOST_DRAWS, _MOST_VALUES / width), _FEWEST_DRAWS))
+    most = min(effort, _MOST_ROWS, _MOST_VALUES / coordinates.wiring.stages)
+    rows = int(max(most, _FEWEST_ROWS))
     generator = torch.Generator().manual_seed(_SEED)
-    # A column's tails depend on those of its parents, so short rounds come first.
-    for size in (count // 4, count // 4, count):
-        tails = [*_measure_tails(coordinates, layers, stages, sample, size, generator)]
+
+    # A column's tails depend on those of its parents, so two short rounds come first.
+    for count in (rows // 4, rows // 4, rows):
+        draws = draw_far(coordinates, layers, stages, sample, count, generator)
+        tails = [
+            tail
+            for stage, stage_draws in zip(stages, draws, strict=True)
+            for tail in _measure(coordinates, stage, stage_draws)
+        ]
         for tail in tails:
-            _match(stretch, tail, start=float(tail.images[0]))
+            _match(stretch, tail, start=tail.images[0])
+
     costs, outermost = stretch_costs(coordinates, layers, sources)
     for tail in tails:
-        if costs[tail.side, tail.column] > _COST_BY_CHANCE:
-            _match(stretch, tail, start=float(outermost[tail.side, tail.column]))
+        if costs[tail.column, tail.side] > _COST_BY_CHANCE:
+            _match(stretch, tail, start=outermost[tail.column, tail.side])
 
 
-def _measure_tails(
-    coordinates: Coordinates,
-    layers: Layers,
-    stages: Sequence[int],
-    sample: Rows,
-    count: int,
-    generator: torch.Generator,
-) -> Iterator[_Tail]:
-    """The layers' far quantiles in ``count`` weighted draws, beside the estimated ones."""
-    stretch, columns = coordinates.margins.stretch, coordinates.order[list(stages)]
-    contexts = sample.context[torch.multinomial(sample.weights, count, True, generator=generator)]
-    noise, weights = _widened_noise(coordinates.wiring.stages, count, generator)
-    chunk, pieces = sampling_chunk(coordinates), []
-    for piece in zip(contexts.split(chunk), noise.split(chunk, 1), strict=True):
-        context, log_odds = (part.to(coordinates.spread) for part in piece)
-        levels = sampler.invert(coordinates, layers, context, log_odds).lines
-        pieces.append(stretch(levels[list(stages)], columns)[0].float().cpu())
-    for stage, column, draws in zip(stages, columns.tolist(), torch.cat(pieces, 1), strict=True):
-        known = ~(draws.isnan() | torch.isin(draws, layers.places[stage].float().cpu()))
-        tight = bool(coordinates.spread[coordinates.context + stage] < _TIGHT)
-        for side, sign in enumerate((-1, 1)):
-            chances, least, most = (
-                part[:, side, column].cpu().double()
-                for part in (stretch.chances, stretch.least, stretch.most)
-            )
-            if chances[0] and known.sum() >= 10 * _SLOPE_RANKS:
-                images = _upper_quantiles(sign * draws[known], weights[known], chances)
-                images = _cautious(images, chances)
-                targets = _targets(images, least, most, bool(coordinates.context), tight)
-                onset = float((most[1] - most[0]) / (chances[0] / chances[1]).log())
-                yield _Tail(side, column, chances, images, targets, max(onset, _SHORTEST_ONSET))
+def _measure(coordinates: Coordinates, stage: int, draws: Draws) -> list[_Tail]:
+    """Compare a stage's draws with its bands, for each of its tails that has one."""
+    stretch = coordinates.margins.stretch
+    column = int(coordinates.order[stage])
+    is_tight = bool(coordinates.spread[coordinates.context + stage] < _TIGHT)
+    stored = torch.stack([stretch.chances, stretch.least, stretch.most])[..., column]
+    bands = stored.permute(2, 0, 1).cpu().double().numpy()
+
+    tails = []
+    for side, side_draws in enumerate([draws.mirrored(), draws]):
+        probabilities, least, most = bands[side]
+        if probabilities[0] and len(draws.levels) >= FEWEST_DRAWS:
+            images = _cautious(side_draws.upper_quantiles(probabilities), probabilities)
+            targets = _targets(images, least, most, coordinates.context > 0, is_tight)
+            onset = (most[1] - most[0]) / math.log(probabilities[0] / probabilities[1])
+            onset = max(onset, _SHORTEST_ONSET)
+            tails.append(_Tail(side, column, probabilities, images, targets, onset))
+    return tails
 
 
-def _widened_noise(stages: int, rows: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """Log-odds ``(stages, rows)``, and the rows' weights, under which those are logistic."""
-    share, like = min(1.5 / stages, 0.4), torch.empty(0, device="cpu")
-    noise = logistic_noise((stages, rows), like, generator)
-    wide = uniform_noise((stages, rows), like, generator) < share
-    noise = (noise * _WIDENING).where(wide, noise).clamp(-_FARTHEST, _FARTHEST)
-    ratios = (logistic_log_density(noise / _WIDENING) - logistic_log_density(noise)).exp()
-    return noise, (-(1 - share + share * ratios / _WIDENING).log().sum(0).double()).exp()
+def _cautious(images: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+    """Keep the images as far apart where they are unsure as they were before that.
 
-
-def _cautious(images: Tensor, chances: Tensor) -> Tensor:
-    """Far out, the draws miss rare routes into a tail, so it is never taken to fall faster there.
-
-    Otherwise several knots could share one image, and a draw just beyond it would pass them all.
+    Far out, the draws miss rare routes into a tail. Several knots could then share one image, and a
+    draw just beyond it would pass them all.
     """
-    steps = images.diff()[1:]  # the first may span a gap before a cluster
-    steps = steps.where(chances[2:] > _TRUSTED_CHANCE, steps.cummax(0).values)
-    return torch.cat([images[:2], images[1] + steps.cumsum(0)])
+    steps = np.diff(images[1:])  # The first step is left out, as it may span a gap.
+    steps = np.where(probabilities[2:] > TRUSTED_PROBABILITY, steps, np.maximum.accumulate(steps))
+    return np.r_[images[:2], images[1] + steps.cumsum()]
 
 
-def _targets(images: Tensor, least: Tensor, most: Tensor, conditional: bool, tight: bool) -> Tensor:
-    """Where the layer's quantiles should go, given the band of the estimated ones."""
-    # A column that its parents all but fix has their tails. A stretch would break the relation, so
-    # it gets one only if it is far too heavy, and then a knot's worth of room.
-    if tight and (images < most + _HARMLESS).all():
-        return images
-    most = torch.cat([most[1:], 2 * most[-1:] - most[-2:-1]]) if tight else most
-    # The training contexts do not reach as far as new ones will, so a conditional flow's draws say
-    # only where its tails are too heavy.
-    return images.minimum(most) if conditional or tight else images.clamp(least, most)
+def _targets(
+    images: np.ndarray, least: np.ndarray, most: np.ndarray, has_context: bool, is_tight: bool
+) -> np.ndarray:
+    """Return where the layer's quantiles should go, given the band of the estimated ones."""
+    if is_tight:
+        # The column has its parents' tails, and a stretch would break the relation. So it gets one
+        # only if it is far too heavy, and then one more knot's worth of room.
+        if (images < most + HARMLESS).all():
+            return images
+        return images.clip(max=np.r_[most[1:], 2 * most[-1] - most[-2]])
+    # New contexts will reach further than the training ones, so with a context the draws can only
+    # show that a tail is too heavy.
+    return images.clip(None if has_context else least, most)
 
 
 def _match(stretch: Stretch, tail: _Tail, start: float) -> None:
-    """Make a tail's stretch the identity up to ``start``, and then lead it to the targets."""
+    """Make a tail's stretch the identity up to the level ``start``, and lead it to the targets."""
     if not start > 0:
         return
-    beyond = tail.images > start
-    first = tail.images.new_tensor([start])
-    images, knots = (torch.cat([first, part[beyond]]) for part in (tail.images, tail.targets))
+    is_beyond = tail.images > start
+    images = np.r_[start, tail.images[is_beyond]]
+    knots = np.r_[start, tail.targets[is_beyond]]
+
     # The layer scores a row at its image. So a tail is shortened gradually, at most to the
-    # logarithm of what it was, and a row just beyond the start keeps nearly its density.
-    knots = knots.maximum(start + tail.onset * ((images - start) / tail.onset).log1p())
+    # logarithm of its length, and a row just beyond the start keeps nearly its density.
+    knots = knots.clip(min=start + tail.onset * np.log1p((images - start) / tail.onset))
     # Where the images are unsure, a steep stretch would throw a stray draw absurdly far.
-    for far in (tail.chances[beyond] <= _TRUSTED_CHANCE).nonzero()[:, 0].tolist():
-        reach = knots[far] + _STEEPEST * (images[far + 1] - images[far])
-        knots[far + 1] = knots[far + 1].minimum(reach)
-    knots = _ascending(knots, 0 * knots[1:])
-    images = _ascending(images, _GENTLEST * knots.diff())
-    spare = torch.arange(1, KNOTS - len(knots) + 1)  # those go on with a slope of 1
-    for buffer, part in ((stretch.knots, knots), (stretch.images, images)):
-        buffer[:, tail.side, tail.column] = torch.cat([part, part[-1] + spare]).to(buffer)
+    steepest_steps = _STEEPEST * np.diff(images)
+    for knot in np.flatnonzero(tail.probabilities[is_beyond] <= TRUSTED_PROBABILITY):
+        knots[knot + 1] = min(knots[knot + 1], knots[knot] + steepest_steps[knot])
+    knots = _ascending(knots, 0)
+    images = _ascending(images, _GENTLEST * np.diff(knots))
+
+    spare = np.arange(KNOTS - len(knots)) + 1  # The knots left over go on with a slope of 1.
+    for buffer, values in ((stretch.knots, knots), (stretch.images, images)):
+        buffer[:, tail.side, tail.column] = buffer.new_tensor(np.r_[values, values[-1] + spare])
 
 
-def _ascending(values: Tensor, steps: Tensor) -> Tensor:
-    """With at least these steps between them, and apart in float32 too."""
-    floor = torch.cat([steps.new_zeros(1), (steps + 1e-5 * (1 + values[1:].abs())).cumsum(0)])
-    return (values - floor).cummax(0).values + floor
-
-
-def _upper_quantiles(values: Tensor, weights: Tensor, chances: Tensor) -> Tensor:
-    # Only the rows up to the first chance need sorting, and seldom are those more than an eighth.
-    for count in (max(len(values) // 8, 2 * _SLOPE_RANKS), len(values)):
-        top, order = values.topk(count)
-        if weights[order].sum() > chances[0] * weights.sum():
-            break
-    values, depths = top.double(), -(weights[order].cumsum(0) / weights.sum()).log()
-    slope = (values[_LAST_RANK] - values[_SLOPE_RANKS]) / (
-        depths[_LAST_RANK] - depths[_SLOPE_RANKS]
-    )
-    ranks = torch.searchsorted(-depths, chances.log()).clamp(_LAST_RANK, len(values) - 1)
-    found = values[ranks] + slope * (-chances.log() - depths[_LAST_RANK]).clamp(min=0)
-    # Nothing holds back a draw far beyond the last knot, and one such can swamp a million others.
-    found[-1] = found[-1].maximum(values[2] - _HARMLESS)
-    return found
+def _ascending(values: np.ndarray, least_steps: np.ndarray | float) -> np.ndarray:
+    """Raise values as little as possible, so that they ascend by at least these steps."""
+    floor = np.r_[0, np.cumsum(least_steps + _APART * (1 + abs(values[1:])))]
+    return np.maximum.accumulate(values - floor) + floor

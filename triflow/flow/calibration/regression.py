@@ -1,72 +1,98 @@
-"""Each level's ridge regression on its parents, with the ridge that cross-validates best.
+"""The first half of the linear start: a ridge regression of each level on its parents' levels.
 
-A ridge for each level keeps few rows or many columns from overfitting before training has begun.
+Every column that is ``regressed`` gets one, whatever its kind; ``effects.py`` goes on from what it
+leaves. Each level has the ridge that cross-validates best, which keeps few rows or many columns
+from overfitting before training has begun.
 """
 
 import torch
 from torch import Tensor
 
 from triflow.conditioners import Wiring, bound
+from triflow.flow.coordinates import Coordinates
 from triflow.rows import unit_share
 
 _FOLDS = 4
-_RIDGES = (1e3, 1.0, 0.3, 0.1, 0.03, 1e-2, 1e-3, 1e-12)
+_RIDGES = (1e3, 1.0, 0.3, 0.1, 0.03, 1e-2, 1e-3, 1e-12)  # They run from no slopes to plain ones.
+_OUTLIER = 8  # A row with a level beyond this counts for less, or it would set the slopes alone.
+# Noise alone changes the held-out error by about one row's share for each coefficient. So a weaker
+# ridge must win so many rows' shares, and so many more for each parent.
+_LEAST_GAIN, _GAIN_PER_PARENT = 4, 0.25
+_LEVELS_AT_A_TIME = 32  # This bounds the memory that a sparse flow's problems take.
+_CONSTANT, _LEAST_VARIANCE = 1e-9, 1e-10  # These are variances, of a level and of a residual.
 
 
 def fit_regression(
     levels: Tensor, weights: Tensor, wiring: Wiring, groups: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """The coefficients ``(levels, slots)``, and the spread of what they leave.
+    """Regress the levels ``(k, n)`` of the context and the stages, in rows with these weights.
 
     The rows of one of the ``groups`` stay in one fold.
+
+    Returns:
+        The coefficients ``(k, slots)``, and the spreads ``(k,)`` of the residuals of held-out rows.
     """
     folds = (torch.arange(len(weights)) if groups is None else groups) % _FOLDS
-    # Rows with an outlier count for less.
-    weights = weights / (levels.abs().amax(0) / 8).clamp(min=1) ** 4
+    weights = weights / (levels.abs().amax(0) / _OUTLIER).clamp(min=1) ** 4
     weights = weights / weights.sum()
     weighted = bound(levels) * weights.sqrt()
-    counts, sources = wiring.counts(), wiring.sources()
-    # A weaker ridge must cut the error by this factor. Noise alone would cut it by about one part
-    # in the row count for each coefficient, so the bar rises with the number of parents.
-    chance = (-(4 + 0.25 * counts) * unit_share(weights, groups)).exp()
-    if sources is None:
-        matrix, variance = _cross_validate(weighted, folds, chance)
+    parents = wiring.counts()
+    hurdles = torch.exp((_LEAST_GAIN + _GAIN_PER_PARENT * parents) * unit_share(weights, groups))
+
+    sources = wiring.sources()
+    if sources is None:  # Each level has all earlier ones as parents, so one factorisation serves.
+        matrix, variances = _cross_validate(weighted, folds, hurdles)
         coefficients = -matrix.tril(-1)
-    else:  # one small problem a level: its parents, then itself
-        used = (torch.arange(wiring.slots) < counts[:, None])[..., None]
-        parts = []
-        for own in torch.arange(len(levels)).split(32):
-            problems = torch.cat([weighted[sources[own]] * used[own], weighted[own, None]], dim=1)
-            solved = _cross_validate(problems, folds, chance[own, None])
-            parts.append([part[:, -1] for part in solved])
-        matrix, variance = map(torch.cat, zip(*parts, strict=True))
-        coefficients = -matrix[:, :-1]
-    # A constant context has no spread, and should not be magnified.
-    varies = weighted.square().sum(1) > 1e-9
-    return coefficients, variance.clamp(min=1e-10).sqrt().where(varies, 1.0)
+    else:  # Each level has a small problem, made of its parents and then itself.
+        coefficients = levels.new_empty(sources.shape)
+        variances = levels.new_empty(len(levels))
+        is_parent = torch.arange(wiring.slots) < parents[:, None]
+        for batch in torch.arange(len(levels)).split(_LEVELS_AT_A_TIME):
+            regressors = weighted[sources[batch]].where(is_parent[batch, :, None], 0)
+            problems = torch.cat([regressors, weighted[batch, None]], dim=1)
+            matrices, errors = _cross_validate(problems, folds, hurdles[batch, None])
+            coefficients[batch] = -matrices[:, -1, :-1]
+            variances[batch] = errors[:, -1]
+
+    # A constant context has no spread, and must not be magnified.
+    varies = weighted.square().sum(1) > _CONSTANT
+    return coefficients, variances.clamp(min=_LEAST_VARIANCE).sqrt().where(varies, 1.0)
 
 
-def _cross_validate(columns: Tensor, fold_of_row: Tensor, chance: Tensor) -> tuple[Tensor, Tensor]:
-    """The residual matrix ``(..., k, k)`` of columns ``(..., k, n)``, and its held-out errors."""
-    pieces = (columns[..., fold_of_row == fold] for fold in range(_FOLDS))
-    folds = [piece @ piece.mT for piece in pieces]
-    moments = sum(folds[1:], folds[0])
-    least = torch.full_like(moments[..., 0], torch.inf)
-    best = torch.eye(moments.shape[-1], dtype=moments.dtype).expand_as(moments).clone()
+def residuals_of(coordinates: Coordinates, levels: Tensor) -> Tensor:
+    """Return what the fitted regression leaves of the levels ``(k, n)``."""
+    return levels - coordinates.predict(coordinates.bounded(levels))
+
+
+def _cross_validate(columns: Tensor, folds: Tensor, hurdles: Tensor) -> tuple[Tensor, Tensor]:
+    """Regress each of the columns ``(..., k, n)`` on those before it, with its best ridge.
+
+    A weaker ridge wins only if it divides the column's held-out error by more than its hurdle.
+    Return the residual matrix ``(..., k, k)``, and the held-out errors ``(..., k)``.
+    """
+    pieces = (columns[..., folds == fold] for fold in range(_FOLDS))
+    fold_moments = torch.stack([piece @ piece.mT for piece in pieces])
+    moments = fold_moments.sum(0)
+    training_moments = (moments - fold_moments) * (_FOLDS / (_FOLDS - 1))
+
+    best = torch.zeros_like(moments)
+    least_errors = moments.new_full(moments.shape[:-1], torch.inf)
     for ridge in _RIDGES:
-        error = torch.zeros_like(least)
-        for fold in folds:
-            matrix = _residual_matrix((moments - fold) * (_FOLDS / (_FOLDS - 1)), ridge)
-            error += (matrix @ fold * matrix).sum(-1)
-        better = error < least * chance
-        best[better], least[better] = _residual_matrix(moments, ridge)[better], error[better]
-    return best, least
+        matrices = _residual_matrix(training_moments, ridge)
+        errors = (matrices @ fold_moments * matrices).sum((0, -1))
+        is_better = errors * hurdles < least_errors
+        best = _residual_matrix(moments, ridge).where(is_better[..., None], best)
+        least_errors = errors.where(is_better, least_errors)
+    return best, least_errors
 
 
 def _residual_matrix(moments: Tensor, ridge: float) -> Tensor:
-    """The unit lower-triangular matrix that maps columns to their regression residuals."""
+    """Return the unit lower-triangular matrix that maps columns to their regression residuals.
+
+    It is the inverse of L in the factorisation L D L' of the columns' second moments.
+    """
     identity = torch.eye(moments.shape[-1], dtype=moments.dtype)
-    factor, failed = torch.linalg.cholesky_ex(moments + ridge * identity)
-    factor = factor.where(failed[..., None, None] == 0, identity)
+    factor, failures = torch.linalg.cholesky_ex(moments + ridge * identity)
+    factor = factor.where(failures[..., None, None] == 0, identity)
     unit = factor / factor.diagonal(dim1=-2, dim2=-1)[..., None, :]
-    return torch.linalg.solve_triangular(unit, identity.expand_as(unit), upper=False)
+    return torch.linalg.solve_triangular(unit, identity, upper=False)

@@ -1,32 +1,36 @@
-"""Set a flow's coordinates and its starting point from quantiles and moments of the data."""
+"""Calibrate a flow: set its coordinates and its layers' starting laws from the training rows.
+
+Training and ``TriangularFlow.calibrate`` call this. It works on a float64 copy on the CPU, in four
+steps: the margins with the ridge regression, the effects, the starting laws, and the tails' knots.
+All that is particular to a kind of column comes from the column itself.
+"""
 
 import copy
-import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.special import ndtr, ndtri
 
-from triflow.columns import fitting
-from triflow.columns.mixed import HEAP_SHARE
-from triflow.columns.outcomes import BODY
+from triflow.columns.fitting import SmoothMargin, fit_insets, fit_margins, outline_columns
+from triflow.columns.knots import place_knots
 from triflow.columns.tails import Tails, drawing
-from triflow.columns.ties import TieSpreader
+from triflow.columns.ties import TieSpreader, even_fractions
 from triflow.flow.calibration.effects import fit_effects
-from triflow.flow.calibration.regression import fit_regression
+from triflow.flow.calibration.regression import fit_regression, residuals_of
 from triflow.flow.coordinates import Coordinates
 from triflow.flow.layers import Layers
 from triflow.flow.parts import copy_leading
 from triflow.rows import Rows, first_repeats
 
-# Straight margins give up power-law tails, so they must gain this many nats a column.
-_STRAIGHT_MARGIN = 0.1
-# They are only for strong linear relations: those that explain this many nats a column.
-_STRONG_RELATIONS = 0.5
-_LEAST_MIXED_SPREAD = 0.01  # a cell may be wider than what the regression leaves of its middle
-_FEWEST_BODY_ROWS = 20
+# Straight margins give up power-law tails. So they must gain the first number of nats a column, and
+# are only for strong linear relations, which explain the second number.
+_LEAST_GAIN, _STRONG_RELATIONS = 0.1, 0.5
+_FEWEST_STARTING_ROWS = 20  # Fewer rows would start a layer as a spike on each of them.
+_SMALLEST_SIZE = 0.1  # A start is widened at most tenfold, for what the regression has overfitted.
+_STARTING_PROBABILITIES = (torch.arange(256, device="cpu") + 0.5) / 256
+_MEDIAN = torch.tensor([0.5], device="cpu")
 
 
 @torch.no_grad()
@@ -41,134 +45,170 @@ def calibrate(
 ) -> None:
     """Fit the coordinates to the rows, and start the layers at their residuals' quantiles.
 
-    ``kept`` has the coordinates of leading columns that are to stay as they are. ``groups`` numbers
-    the rows that belong together. With ``tail_rng``, each tail is a draw from its posterior.
+    Args:
+        coordinates: Those of a new flow. They take the data's dtype if that is wider.
+        layers: Its layers.
+        rows: The training rows.
+        tails: The declared tails, by column.
+        kept: The coordinates of leading columns that are to stay as they are.
+        groups: A number ``(n,)`` for each row, which rows that belong together share.
+        tail_rng: If given, each tail is a draw from its posterior, as the bootstrap needs.
     """
-    dtype = coordinates.spread.dtype
-    for part in (rows.x, rows.context, *([kept.spread] if kept else [])):
-        dtype = torch.promote_types(dtype, part.dtype)
-    blank = copy.deepcopy(coordinates).cpu().double()
-    fitting.fit_insets(blank.margins, rows.x.T.double())
-    x = TieSpreader(rows.x, blank.margins.types)(rows.x, torch.Generator().manual_seed(0))
-    weights = rows.weights / rows.weights.sum()
-    value_weights = _value_weights(rows.x, weights, groups)
-    rows = Rows(x, rows.context.double(), weights)
-    labels = fitting.label_clusters(blank.margins, x.T, value_weights)
+    tail_rng = tail_rng or drawing.get()
+    sources = (coordinates.spread, rows.x, rows.context, (kept or coordinates).spread)
+    is_double = any(source.dtype == torch.float64 for source in sources)
+    calibration = _Calibration(coordinates, rows, tails, kept, groups, tail_rng)
 
     # Bending each column towards a normal law helps most tables, but it also bends linear
-    # relations. Keep whichever margins leave the tighter residuals.
-    choices = (False, True) if any(own.fitted for own in blank.margins.types) else (False,)
-    trials = [
-        _try_margins(blank, rows, groups, value_weights, labels, straight, kept)
-        for straight in choices
-    ]
-    _, fitted = min(trials, key=lambda trial: trial[0])
-    if fitted.mixed:
-        fit_effects(fitted, rows, groups, kept.wiring.stages if kept else 0)
-    layers.start_from(starting_quantiles(fitted, rows).T)
-    fitting.estimate_tails(
-        fitted.margins,
-        x.T,
-        value_weights,
-        labels,
-        tails,
-        len(fitted.types) == 1,
-        tail_rng or drawing.get(),
-    )
-    if kept:
-        _keep(kept, fitted)
+    # relations. So straight margins are tried too, and the tighter residuals decide.
+    best = calibration.trial(straight=False)
+    if best.margins:
+        straight = calibration.trial(straight=True)
+        is_tighter = straight.looseness + _LEAST_GAIN < best.looseness
+        if is_tighter and straight.explained > _STRONG_RELATIONS:
+            best = straight
+
+    fitted = best.coordinates
+    fit_effects(fitted, calibration.rows, groups, calibration.new_stages)
+    layers.start_from(starting_quantiles(fitted, calibration.rows).T)
+    # A lone column has no relations that a stretch could bend, and a drawn tail must show.
+    is_alone = len(fitted.spread) == 1
+    place_knots(fitted.margins, best.margins, early=is_alone or tail_rng is not None)
+    calibration.restore_kept(fitted)
     fitted.calibrated.fill_(True)
-    coordinates.load_state_dict(fitted.to(dtype).state_dict())
+    coordinates.load_state_dict((fitted if is_double else fitted.float()).state_dict())
 
 
 def starting_quantiles(coordinates: Coordinates, rows: Rows) -> Tensor:
-    """The quantiles ``(stages, m)`` of the residuals, which the layers start from."""
-    levels, _, cells = coordinates.levels(rows.x, rows.context)
-    context, moved = coordinates.context, []
-    if cells:
-        _, inputs, predictions = coordinates.whiten(levels, rows.x.T)
-    else:  # only effects need the features, which are large
-        predictions = coordinates.predict(coordinates.bounded(levels))
-    levels, weights = levels[context:], rows.weights.repeat(len(levels) - context, 1)
-    # Golden steps cover a cell evenly.
-    within = (torch.arange(1, len(rows.x) + 1, dtype=torch.float64) * (5**0.5 - 1) / 2) % 1
-    for stage, (points, terms) in cells.items():
-        # A value is spread over its cell as a normal law would be, or the start would be spikes.
-        lower, upper, _, outcomes = points.T
-        levels[stage] = ndtri(torch.lerp(ndtr(lower), ndtr(upper), within)).clamp(-6, 6)
-        if (body := (outcomes == BODY) & (terms[0] > 0)).sum() >= _FEWEST_BODY_ROWS:
-            own = coordinates.mixed[stage]
-            heaped = torch.isin(own.distance(rows.x.T), rows.x.new_tensor(own.heaps))
-            weights[stage] *= body * (1 - HEAP_SHARE * heaped)
-            moved.append(stage)
-        else:
-            levels[stage] = predictions[context + stage] + coordinates.spread[context + stage] * (
-                4 * within - 2
-            )
-    residuals = (levels - predictions[context:]) / coordinates.spread[context:, None]
-    # New rows leave residuals of size 1. Those that the regression was fitted to leave less.
-    size = ((residuals.square() * weights).sum(1) / weights.sum(1)).sqrt().clamp(0.1, 1)
-    size[[not own.regressed for own in coordinates.types[context:]]] = 1
-    for stage in moved:  # by what the effects add to the prediction
-        place, terms = context + stage, cells[stage][1]
-        located = coordinates.anchor(stage, inputs, predictions[place], terms)[:, 0]
-        residuals[stage] = (levels[stage] - located) / coordinates.spread[place]
-    return fitting.quantiles(residuals / size[:, None], weights, (torch.arange(256) + 0.5) / 256)
+    """Return the quantiles ``(stages, 256)`` of the rows' residuals, which layers start from."""
+    placed = coordinates.levels(rows.x, rows.context)
+    locations = coordinates.locations(rows.x, rows.context)
+    fractions = torch.from_numpy(even_fractions(len(rows.x)))
+    # A spread is that of new rows' residuals, and the rows that the regression has seen leave less.
+    # So the start is measured in what they leave, and is that much wider in spreads.
+    spreads = coordinates.spread
+    variances = (
+        residuals_of(coordinates, placed.levels).square() @ rows.weights / rows.weights.sum()
+    )
+    units = variances.sqrt().clamp(_SMALLEST_SIZE * spreads, spreads)
+
+    quantiles = []
+    for stage, column in enumerate(coordinates.columns):
+        levels, factors = column.starting_levels(placed.positions(stage), fractions)
+        if factors.count_nonzero() < min(_FEWEST_STARTING_ROWS, len(levels)):
+            quantiles.append(4 * _STARTING_PROBABILITIES - 2)  # It starts even, and broad.
+            continue
+        unit = (units if column.regressed else spreads)[coordinates.context + stage]
+        residuals = (levels - locations[stage]) / unit
+        quantiles.append(_quantiles(residuals, rows.weights * factors, _STARTING_PROBABILITIES))
+    return torch.stack(quantiles).double()
+
+
+class _Trial(NamedTuple):
+    """Coordinates with one choice of margins, and how well those suit the regression.
+
+    Attributes:
+        coordinates: They have their margins and their regression.
+        margins: The smooth margins in them, by column.
+        looseness: The residuals' mean log scale, in the data's units.
+        explained: How much smaller that is than without the regression.
+    """
+
+    coordinates: Coordinates
+    margins: dict[int, SmoothMargin]
+    looseness: float
+    explained: float
+
+
+class _Calibration:
+    """What the trials of one calibration share. The arguments are those of ``calibrate``.
+
+    Attributes:
+        rows: The rows in float64, with their ties spread, and with weights that sum to 1.
+        new_stages: The stages that are not kept.
+    """
+
+    def __init__(
+        self,
+        coordinates: Coordinates,
+        rows: Rows,
+        tails: Mapping[int, Tails],
+        kept: Coordinates | None,
+        groups: Tensor | None,
+        tail_rng: np.random.Generator | None,
+    ) -> None:
+        self.kept = kept
+        self.groups = groups
+        self.new_stages = range(kept.wiring.stages if kept else 0, coordinates.wiring.stages)
+        self.blank = copy.deepcopy(coordinates).cpu().double()
+        margins = self.blank.margins
+        fit_insets(margins, rows.x.T.double())
+
+        x = TieSpreader(rows.x, margins.types)(rows.x, torch.Generator().manual_seed(0))
+        weights = rows.weights / rows.weights.sum()
+        self.rows = Rows(x, rows.context.double(), weights)
+        value_weights = _value_weights(rows.x, weights, groups)
+        self.outlines = outline_columns(margins, x.T, value_weights, tails, tail_rng)
+        # A context has no law to learn, so it needs no clusters.
+        context = self.rows.context.T
+        self.context_outlines = outline_columns(
+            self.blank.context_margins, context, weights.expand_as(context), {}, most_clusters=0
+        )
+
+    def trial(self, straight: bool) -> _Trial:
+        """Fit the margins, bent or ``straight``, and then the regression on their levels."""
+        trial = copy.deepcopy(self.blank)
+        margins = fit_margins(trial.margins, self.outlines, straight)
+        fit_margins(trial.context_margins, self.context_outlines, straight)
+        self.restore_kept(trial)
+        x, context, weights = self.rows
+        placed = trial.levels(x, context)
+
+        columns = (*trial.context_margins.types, *trial.columns)
+        if any(column.regressed for column in trial.columns):
+            is_regressed = torch.tensor([[column.regressed] for column in columns])
+            levels = placed.levels.where(is_regressed, 0)
+            trial.regression, spreads = fit_regression(levels, weights, trial.wiring, self.groups)
+            trial.spread = spreads.maximum(x.new_tensor([c.least_spread for c in columns]))
+
+        stages = [stage for stage in self.new_stages if trial.columns[stage].fitted]
+        places = [trial.context + stage for stage in stages]
+        residuals = residuals_of(trial, placed.levels)
+        log_scales = _log_scales(residuals[places], weights)
+        looseness = log_scales - placed.log_sizes[stages] @ weights
+        explained = _log_scales(placed.levels[places], weights) - log_scales
+        return _Trial(trial, margins, float(looseness.mean()), float(explained.mean()))
+
+    def restore_kept(self, coordinates: Coordinates) -> None:
+        """Undo all changes to the columns that are to stay as they are."""
+        if self.kept:
+            copy_leading(self.kept, coordinates)
+            coordinates.margins.note_clusters()
 
 
 def _value_weights(x: Tensor, weights: Tensor, groups: Tensor | None) -> Tensor:
-    """``(d, n)``. A value that repeats within a group counts once, or it would be a cluster."""
+    """Return a weight for each value, ``(d, n)``, of rows ``(n, d)``.
+
+    A value that repeats within a group has all its weight in one row, or it would be a cluster.
+    """
     if groups is None:
-        return weights.expand(x.shape[1], -1)
-    takers = (torch.from_numpy(first_repeats(values, groups.numpy())) for values in x.T.numpy())
-    return torch.stack([rows.bincount(weights, len(x)) for rows in takers])
+        return weights.expand_as(x.T)
+    first_rows = (first_repeats(values, groups.numpy()) for values in x.T.numpy())
+    return torch.stack([torch.from_numpy(rows).bincount(weights, len(x)) for rows in first_rows])
 
 
-def _try_margins(
-    blank: Coordinates,
-    rows: Rows,
-    groups: Tensor | None,
-    value_weights: Tensor,
-    labels: Tensor,
-    straight: bool,
-    kept: Coordinates | None,
-) -> tuple[float, Coordinates]:
-    """How loose the residuals are, and the fitted coordinates."""
-    trial, weights, context = copy.deepcopy(blank), rows.weights, rows.context.T
-    fitting.fit_bends(trial.margins, rows.x.T, value_weights, labels, straight)
-    unclustered = torch.zeros_like(context)
-    fitting.fit_bends(
-        trial.context_margins, context, weights.expand_as(context), unclustered, straight
-    )
-    if kept:
-        _keep(kept, trial)
-    levels, log_sizes, _ = trial.levels(rows.x, rows.context)
-    regressed = torch.tensor([own.regressed for own in trial.types])
-    if regressed[trial.context :].any():
-        trial.regression, trial.spread = fit_regression(
-            levels * regressed[:, None], weights, trial.wiring, groups
-        )
-    for stage in trial.mixed:
-        trial.spread[trial.context + stage].clamp_(min=_LEAST_MIXED_SPREAD)
-    first = kept.wiring.stages if kept else 0
-    own = [s for s in range(first, trial.wiring.stages) if trial.types[trial.context + s].fitted]
-    residuals = (levels - trial.predict(trial.bounded(levels))) / trial.spread[:, None]
-    levels, residuals, spread = (p[trial.context :][own] for p in (levels, residuals, trial.spread))
-    sizes = _log_distance(residuals, weights) + spread[:, None].log()
-    looseness = float(((sizes - log_sizes[own]) @ weights).mean().nan_to_num(0))
-    explained = float(((_log_distance(levels, weights) - sizes) @ weights).mean())
-    if straight:
-        looseness += _STRAIGHT_MARGIN if explained > _STRONG_RELATIONS else math.inf
-    return looseness, trial
+def _log_scales(values: Tensor, weights: Tensor) -> Tensor:
+    """Return robust log scales ``(k,)`` of values ``(k, n)``: mean log distances from the median.
+
+    A floor under the distances keeps those near zero from dominating.
+    """
+    distances = (values - _quantiles(values, weights, _MEDIAN)).abs()
+    floor = 0.1 * _quantiles(distances, weights, _MEDIAN) + 1e-12
+    return (distances + floor).log() @ weights
 
 
-def _keep(kept: Coordinates, coordinates: Coordinates) -> None:
-    copy_leading(kept, coordinates)
-    coordinates.margins.note_clusters()
-
-
-def _log_distance(values: Tensor, weights: Tensor) -> Tensor:
-    """From the median, with a floor, so that its mean is a robust log scale."""
-    half = torch.tensor([0.5])
-    distance = (values - fitting.quantiles(values, weights, half)).abs()
-    return (distance + 0.1 * fitting.quantiles(distance, weights, half) + 1e-6).log()
+def _quantiles(values: Tensor, weights: Tensor, probabilities: Tensor) -> Tensor:
+    """Return the quantiles ``(..., m)`` of values ``(..., n)`` that have these weights ``(n,)``."""
+    ordered, order = values.contiguous().sort()
+    totals = weights[order].cumsum(-1)
+    return ordered.gather(-1, torch.searchsorted(totals, probabilities * totals[..., -1:]))

@@ -1,8 +1,9 @@
-"""What the stretch of each tail costs real rows."""
+"""Measure what the stretch of each tail costs real rows, so that ``matching.py`` can back off."""
 
 import copy
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,39 +15,41 @@ from triflow.rows import RowSource
 
 def stretch_costs(
     coordinates: Coordinates, layers: Layers, sources: Sequence[RowSource]
-) -> tuple[Tensor, Tensor]:
-    """The log-likelihood that the rows lose to each tail's stretch, and their outermost level.
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the nats that the rows lose to each tail's stretch, and their outermost level.
 
-    Both are ``(2, d)``, for the mirrored lower tail and the upper one. Only the few rows beyond a
+    Both are ``(d, 2)``, for the mirrored lower tail and the upper one. Only the few rows beyond a
     first knot are scored, as the others lose nothing.
     """
-    plain = copy.deepcopy(coordinates)
-    plain.margins.stretch.release()
-    like, stages = coordinates.spread, coordinates.wiring.stages
-    starts = coordinates.margins.stretch.knots[0][:, coordinates.order, None]
-    costs, outermost = like.new_zeros(2, 2, stages)
+    unstretched = copy.deepcopy(coordinates)
+    unstretched.margins.stretch.release()
+    stages = coordinates.wiring.stages
+    first_knots = coordinates.margins.stretch.knots[0].T[coordinates.order, :, None]
+    costs, outermost = coordinates.spread.new_zeros(2, stages, 2)
+
     for source in sources:
-        weights = source.own_weights
-        worth = 1.0 if weights is None else source.effective_count / float(weights.sum())
+        # The weights are scaled to add up to the effective number of rows.
+        all_weights = source.own_weights
+        scale = 1.0 if all_weights is None else source.effective_count / float(all_weights.sum())
         for piece in source.pieces():
-            x, context, weights = (part.to(like) for part in source[piece])
-            levels = plain.levels(x, context).levels[coordinates.context :].nan_to_num(0)
-            mirrored = torch.stack([-levels, levels])
+            x, context, weights = (field.to(costs) for field in source[piece])
+            levels = unstretched.levels(x, context).levels[coordinates.context :].nan_to_num(0)
+            mirrored = torch.stack([-levels, levels], 1)
             outermost = outermost.maximum(mirrored.amax(2))
-            beyond = mirrored > starts
-            moved = beyond.any(0).any(0).nonzero()[:, 0]
-            for rows in moved.split(scoring_chunk(layers, stages)) if len(moved) else ():
-                before, after = (
-                    _log_densities(version, layers, x[rows], context[rows])
-                    for version in (plain, coordinates)
-                )
-                losses = (before - after).nan_to_num(0) * weights[rows] * worth
-                costs += losses.where(beyond[..., rows], 0).sum(2)
-    costs = coordinates.in_data_order(costs.T).T
-    outermost = coordinates.in_data_order(outermost.T).T
-    return costs.cpu(), outermost.cpu()
+            is_beyond = mirrored > first_knots
+            moved = is_beyond.any(0).any(0).nonzero()[:, 0]
+            if not len(moved):
+                continue
+            for rows in moved.split(scoring_chunk(layers, stages)):
+                before = _log_probs(unstretched, layers, x[rows], context[rows])
+                after = _log_probs(coordinates, layers, x[rows], context[rows])
+                losses = (before - after).nan_to_num(0) * weights[rows] * scale
+                costs += losses[:, None].where(is_beyond[..., rows], 0).sum(2)
+    results = coordinates.in_data_order(torch.stack([costs, outermost], 2)).cpu().double().numpy()
+    return results[..., 0], results[..., 1]
 
 
-def _log_densities(coordinates: Coordinates, layers: Layers, x: Tensor, context: Tensor) -> Tensor:
+def _log_probs(coordinates: Coordinates, layers: Layers, x: Tensor, context: Tensor) -> Tensor:
+    """Return each stage's conditional log-probability ``(stages, n)`` of the rows."""
     encoded = coordinates(x, context)
     return layers(encoded.inputs, encoded.anchors).log_density(encoded.points) + encoded.log_sizes

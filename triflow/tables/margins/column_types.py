@@ -1,9 +1,10 @@
-"""The flow's column type for one part of a table.
+"""Choose and fit the flow's column type for one part of a table. ``tables/design.py`` calls this.
 
 Only what is possible, such as a bound or a list of categories, is read off all rows. All that makes
 one value likelier than another comes from the training rows.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -13,106 +14,117 @@ from scipy.special import ndtr
 
 from triflow.columns import ColumnType, Continuous, Mixed
 from triflow.columns.mixed import HEAP_SHARE
+from triflow.columns.outcomes import BODY, FIRST_CATEGORY, MISSING
 from triflow.columns.segments import POINT, Segments
 from triflow.columns.tails import drawing
-from triflow.supports import Interval, Real
-from triflow.tables.margins.cutting import fit_segments, has_point_masses
+from triflow.supports import Interval, Real, Support
+from triflow.tables.margins.cutting import UNSEEN_ROWS, fit_segments
 from triflow.tables.margins.grids import Range, find_range
+from triflow.tables.margins.histogram import Histogram
 from triflow.tables.margins.precisions import find_precisions
 from triflow.tables.margins.preferences import Preference
 from triflow.tables.margins.seasons import find_seasons
-from triflow.tables.privacy.persons import Persons
-from triflow.tables.schema.parts import Part
-from triflow.tables.schema.text import FEWEST_PERSONS
-from triflow.training.recipe import MANY_ROWS
+from triflow.tables.privacy.persons import FEWEST_PERSONS, Persons
+from triflow.tables.schema.parts import MOST_LOGITS, Part
 
-MOST_LOGITS = 64  # categories of one column; the rarer ones share its line
-_MOST_FLAGS = 256
-_UNSEEN_ROWS = 0.5  # for an outcome that only validation rows have
-_MOST_HEAPS, _HEAP_ROWS, _SHORT_LIST = 48, 20, 32
-_NO_BOUND = 1e30
+# A bound beyond the first number is only the dtype's, and one within the second stands for zero.
+_NO_BOUND, _NEARLY_ZERO = 1e30, 1e-36
+
+_MOST_SPIKES = 48  # Each costs the column's layer an output, and every later layer an input.
+_SPIKE_ROWS = 20  # With fewer rows, a layer could not learn what a spike's probability depends on.
+# From so many rows on, a column with up to so many values can afford a spike for each of them.
+_MANY_ROWS, _SHORT_LIST = 5000, 32
+# A stretch begins at three times an outer cluster's share. Spikes must keep twice as far from it.
+_CLEAR_OF_SPIKES = 6
+
+# Later layers see a flag for so many categories, or for so many numbers that each have this share.
+_CATEGORY_FLAGS, _NUMBER_FLAGS, _FLAGGED_SHARE = 256, 8, 0.05
+_LARGEST_FLAG = 5  # A rare flag is made larger, or the prior would switch it off, but only so far.
+# Later layers see a level through up to so many waves, and through finer ones in a long table.
+_FREQUENCIES, _FINE_FREQUENCIES, _LONG_TABLE = 6, 8, 10_000
 
 
 class Sample(NamedTuple):
-    """A table's parts ``(parts, n)``, and for each row whether it trains, its weight and person."""
+    """The rows that a table's margins and rules are fitted to.
+
+    Attributes:
+        values: The parts ``(parts, n)``.
+        training: Whether each row trains, or is held out.
+        weights: The rows' weights.
+        persons: Whose each row is.
+        tail_rng: For a refit of the bootstrap, what draws each tail from its posterior.
+    """
 
     values: np.ndarray
     training: np.ndarray
     weights: np.ndarray
     persons: Persons
-    tail_rng: np.random.Generator | None = None  # for a bootstrap, which draws each tail
+    tail_rng: np.random.Generator | None = None
 
 
 def type_of(
     column: int, part: Part, everything: np.ndarray, sample: Sample, stepped: bool
 ) -> ColumnType:
-    """The type of a part with these values. It is continuous if it can be, unless ``stepped``."""
-    logits = min(part.levels or 0, MOST_LOGITS)
-    values, weights = everything[sample.training], sample.weights[sample.training]
-    # A person's repeats count once, or one patient's height would be a point mass.
-    persons = Persons() if logits else sample.persons
-    weights = persons.take(sample.training).weights(values, weights)
-    values, weights = values[weights > 0], weights[weights > 0]
-    weights = weights / weights.mean()
+    """Fit the type of the flow's ``column``, which has ``everything`` ``(n,)`` as its values.
+
+    It is ``Continuous`` if it can be, unless the caller needs it ``stepped``, and else ``Mixed``.
+
+    Examples:
+        >>> values = np.repeat([0, 1, np.nan], [60, 30, 10])
+        >>> sample = Sample(values[None], np.full(100, True), np.ones(100), Persons())
+        >>> type_of(0, Part("smoker", levels=2), values, sample, stepped=False).shares
+        [0.1, 0.0, 0.6, 0.3]
+    """
+    categories = min(part.levels or 0, MOST_LOGITS)
+    if part.levels is not None:  # The categories without a logit are the body, by their codes.
+        part = Part(part.label, low=categories, high=part.levels - 1, step=1)
+    # A person's repeats of a number count once, or one patient's height would be a point mass.
+    persons = Persons() if categories else sample.persons
+    values, weights = _training_rows(everything, sample, persons)
     everything = persons.without_repeats(everything)
-    if part.levels is not None:
-        part = Part(part.label, low=logits, high=part.levels - 1, step=1)
 
-    def outcomes(x: np.ndarray) -> np.ndarray:
-        listed = (x >= 0) & (x < logits)
-        return np.where(listed, 2 + np.nan_to_num(x), ~np.isnan(x)).astype(int)
+    outcomes = _outcomes_of(values, categories)
+    all_outcomes = _outcomes_of(everything, categories)
+    masses = np.bincount(outcomes, weights, FIRST_CATEGORY + categories)
+    masses[np.setdiff1d(all_outcomes, outcomes)] = UNSEEN_ROWS
 
-    body, segments = outcomes(values) == 1, None
-    heaps, taken = np.zeros(0), 0 * weights
-    if len(known := everything[outcomes(everything) == 1]):
-        span = find_range(known, part)
-        smooth = not (stepped or span.step or np.isnan(everything).any())
-        if smooth and body.sum() > FEWEST_PERSONS and not has_point_masses(known):
-            low, high = (
-                math.copysign(math.inf, end) if abs(end) > _NO_BOUND else end * (abs(end) > 1e-36)
-                for end in span[1:3]
-            )
-            return Continuous(
-                Real() if math.isinf(low) and math.isinf(high) else Interval(low, high)
-            )
+    segments, spikes, frequencies = None, np.zeros(0), 0
+    if masses[BODY]:
+        numbers = everything[all_outcomes == BODY]
+        span = find_range(numbers, part)
+        body, body_weights = values[outcomes == BODY], weights[outcomes == BODY]
+        could_be_smooth = not (stepped or span.step or masses[MISSING])
+        if could_be_smooth and len(body) > FEWEST_PERSONS and not _has_point_masses(numbers, span):
+            return Continuous(_support_of(span))
+
+        preference = find_preference(body, span, part)
         rng = sample.tail_rng or drawing.get()
-        preference = find_preference(values[body], span, part)
-        segments = fit_segments(values[body], weights[body], span, preference, part.tails, rng)
-        if not logits and len(heaps := _find_heaps(values[body], segments)):
-            taken = HEAP_SHARE * weights * (body & np.isin(values, heaps))
-            left = (weights - taken)[body]
-            segments = fit_segments(values[body], left, span, preference, part.tails, rng)
-            # A stretch that began at a cluster would move a heap near it out of its cell.
-            outer = ndtr(segments.encode(torch.from_numpy(heaps[[0, -1]])).level.numpy() * [1, -1])
-            segments.clusters[outer < 6 * segments.clusters] = 0
+        fit = functools.partial(
+            fit_segments, body, span=span, preference=preference, tails=part.tails, rng=rng
+        )
+        segments = fit(body_weights)
+        if not categories:
+            spikes = _find_spikes(body, segments)
+        if len(spikes):  # Most of a spike's weight moves from the body to its outcome.
+            moved = np.where(body == spikes[:, None], HEAP_SHARE * body_weights, 0)
+            segments = _clear_of_spikes(fit(body_weights - moved.sum(0)), spikes)
+            masses[BODY] -= moved.sum()
+            masses = np.r_[masses, moved.sum(1)]
+        most = _FINE_FREQUENCIES if len(sample.training) >= _LONG_TABLE else _FREQUENCIES
+        frequencies = min(most, (len(np.unique(values)) - 1).bit_length())
 
-    shares = np.bincount(outcomes(values), weights, 2 + logits)
-    shares = np.where(
-        shares > 0, shares, _UNSEEN_ROWS * np.isin(range(2 + logits), outcomes(everything))
-    )
-    shares = np.r_[shares, [taken[values == heap].sum() for heap in heaps]]
-    shares[1] -= taken.sum()
-    distinct, rows = np.unique(values, return_counts=True)
-    common = np.argsort(-rows, kind="stable")[: _MOST_FLAGS if logits else 8]
-    flagged = [i for i in common if logits or rows[i] >= max(0.05 * len(values), FEWEST_PERSONS)]
-    flagged += [i for i in np.flatnonzero(np.isin(distinct, heaps)) if i not in flagged]
-    if np.isnan(distinct[-1]) and len(distinct) - 1 not in flagged:
-        flagged.append(len(distinct) - 1)
-    # A rare flag is made larger, or the prior would switch it off.
-    sizes = np.sqrt(0.5 * len(values) / rows).clip(max=5).tolist()
-    frequencies = min(8 if len(sample.training) >= 10_000 else 6, (len(distinct) - 1).bit_length())
     return Mixed(
         column=column,
-        shares=(shares / shares.sum()).tolist(),
+        shares=(masses / masses.sum()).tolist(),
         segments=segments,
-        heaps=heaps.tolist(),
-        frequencies=frequencies if segments else 0,
-        flags=[(None if np.isnan(distinct[i]) else float(distinct[i]), sizes[i]) for i in flagged],
+        heaps=spikes.tolist(),
+        frequencies=frequencies,
+        flags=_flags(values, spikes, categories > 0),
     )
 
 
 def find_preference(values: np.ndarray, span: Range, part: Part) -> Preference:
-    """The seasons of a date, or the precisions of a rounded number."""
+    """Find the seasons of dates ``(n,)``, or the precisions of rounded numbers."""
     if not span.step or span.closed:
         return Preference(span.step)
     if part.year:
@@ -120,11 +132,74 @@ def find_preference(values: np.ndarray, span: Range, part: Part) -> Preference:
     return find_precisions(values, span.step)
 
 
-def _find_heaps(values: np.ndarray, segments: Segments) -> np.ndarray:
-    """Common values that stand out from their neighbours; given many rows, all of a short list."""
+def _training_rows(
+    everything: np.ndarray, sample: Sample, persons: Persons
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the training values without a person's repeats, and weights whose mean is 1."""
+    values = everything[sample.training]
+    weights = persons.take(sample.training).weights(values, sample.weights[sample.training])
+    is_counted = weights > 0
+    weights = weights[is_counted]
+    return values[is_counted], weights / weights.mean()
+
+
+def _outcomes_of(values: np.ndarray, categories: int) -> np.ndarray:
+    """Say for each value whether it is missing, in the body, or which category it is."""
+    is_category = (values >= 0) & (values < categories)
+    outcomes = np.where(is_category, FIRST_CATEGORY + values, BODY)
+    return np.where(np.isnan(values), MISSING, outcomes).astype(int)
+
+
+def _has_point_masses(numbers: np.ndarray, span: Range) -> bool:
+    return Histogram.of(numbers, np.ones(len(numbers)), span).is_point_mass.any()
+
+
+def _support_of(span: Range) -> Support:
+    low, high = (0.0 if abs(end) < _NEARLY_ZERO else end for end in (span.low, span.high))
+    if low < -_NO_BOUND and high > _NO_BOUND:
+        return Real()
+    return Interval(-math.inf if low < -_NO_BOUND else low, math.inf if high > _NO_BOUND else high)
+
+
+def _find_spikes(body: np.ndarray, segments: Segments) -> np.ndarray:
+    """Return the ascending point masses that get an outcome each.
+
+    A smooth law on the line cannot make one cell likelier than its neighbours in some rows only.
+    """
+    distinct, rows = np.unique(body, return_counts=True)
+    if len(distinct) <= 2:  # The law's location alone can favour either of them.
+        return np.zeros(0)
+    if len(distinct) <= _SHORT_LIST and len(body) >= _MANY_ROWS:
+        is_spike = segments.encode(torch.from_numpy(distinct)).width.numpy() > POINT
+    else:
+        stands_out = segments.spikes(np.diff(ndtr(segments.edges)))
+        is_spike = np.isin(distinct, segments.first[stands_out])
+    order = np.argsort(-rows, kind="stable")
+    is_spike &= rows >= max(_SPIKE_ROWS, FEWEST_PERSONS)
+    return np.sort(distinct[order[is_spike[order]][:_MOST_SPIKES]])
+
+
+def _clear_of_spikes(segments: Segments, spikes: np.ndarray) -> Segments:
+    """Forget an outer cluster near a spike, since its stretch would move that out of its cell."""
+    lowest, highest = segments.encode(torch.from_numpy(spikes[[0, -1]])).level.tolist()
+    is_clear = ndtr([lowest, -highest]) >= _CLEAR_OF_SPIKES * segments.clusters
+    return Segments(**segments.to_config() | {"clusters": np.where(is_clear, segments.clusters, 0)})
+
+
+def _flags(
+    values: np.ndarray, spikes: np.ndarray, is_category: bool
+) -> list[tuple[float | None, float]]:
+    """Return the values that later layers see an indicator of, each with the indicator's size.
+
+    They are the commonest ones, the spikes, and None if values are missing.
+    """
     distinct, rows = np.unique(values, return_counts=True)
-    chosen = np.isin(distinct, segments.first[segments.spikes(np.diff(ndtr(segments.edges)))])
-    if len(distinct) <= _SHORT_LIST and len(values) >= MANY_ROWS:
-        chosen = segments.encode(torch.from_numpy(distinct)).width.numpy() > POINT
-    chosen &= (rows >= _HEAP_ROWS) & (len(distinct) > 2)
-    return np.sort(distinct[chosen][np.argsort(-rows[chosen], kind="stable")[:_MOST_HEAPS]])
+    order = np.argsort(-rows, kind="stable")
+    distinct, rows = distinct[order], rows[order]
+    is_flagged = np.arange(len(rows)) < (_CATEGORY_FLAGS if is_category else _NUMBER_FLAGS)
+    if not is_category:
+        is_flagged &= rows >= max(_FLAGGED_SHARE * len(values), FEWEST_PERSONS)
+    is_flagged |= np.isin(distinct, spikes) | np.isnan(distinct)
+    sizes = np.sqrt(0.5 * len(values) / rows).clip(max=_LARGEST_FLAG)
+    flags = np.c_[distinct, sizes][is_flagged].tolist()
+    return [(None if math.isnan(value) else value, size) for value, size in flags]

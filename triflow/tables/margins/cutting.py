@@ -1,57 +1,32 @@
-"""Fit a mixed column's segments: its point masses, its clusters, its bulk and its tails.
+"""Fit the segments of a mixed column's margin, so that its levels are about normal scores.
 
-No segment ends at a value that few rows hold, and none is narrow because of so few.
+``ends.py`` lays out the two tails, and ``bulk.py`` cuts what lies between. Here each segment gets
+the piece of the line whose normal probability is its share of the rows.
+
+A model file holds the segments. So none ends at a value that few persons have, and none is narrow
+because of so few.
 """
 
 import math
-from collections import deque
-from typing import NamedTuple
 
 import numpy as np
-from scipy.special import log_ndtr, logsumexp, ndtr, ndtri, ndtri_exp, xlogy
+from scipy.special import ndtr, ndtri
 
-from triflow.columns.clusters import find_clusters
+from triflow.columns.outline import Outline
 from triflow.columns.segments import Segments
-from triflow.columns.tails import Ranked, Tail, Tails, first_chance, upper_quantiles
-from triflow.tables.margins.grids import FEW_OFF_GRID, FEW_VALUES, HEAP, Range
+from triflow.columns.tails import Tails
+from triflow.columns.ties import even_fractions
+from triflow.tables.margins.bulk import Bulk, firsts_of
+from triflow.tables.margins.ends import fit_end
+from triflow.tables.margins.grids import Range
+from triflow.tables.margins.histogram import Histogram
 from triflow.tables.margins.preferences import Preference
-from triflow.training.recipe import MOST_COPIES
+from triflow.tables.privacy.persons import FEWEST_PERSONS
 
-_END = 1000.0  # of the line
-_KNOTS = ndtr(np.arange(-4.0, 4.1, 0.4))
-_MOST_SEGMENTS = 1500
-_TAIL_RISE, _TAIL_END = 0.25, 6.0  # of an estimated tail's segments, on the line
-_OUTER_SEGMENTS = 24
-_LEAST_RISE = 1e-3  # of a tail's segment, so that float32 can tell its ends apart
-_FARTHEST_DRAW = 7.0  # on the line
-_WELL_COUNTED = 30  # rows a value; with fewer, a share for each would be mostly noise
-_SPIKE = 8  # times the rows of the next value
-
-
-class _Segment(NamedTuple):
-    first: float
-    last: float
-
-
-class _Side(NamedTuple):
-    """The upper end of ascending values, or the mirrored lower one.
-
-    Attributes:
-        stop: Where the bulk's segments end.
-        segments: Those beyond.
-        rises: How far along the line each of them ends.
-        weight: That of the rows there.
-    """
-
-    stop: float
-    segments: list[_Segment]
-    rises: np.ndarray
-    weight: float
-
-
-def has_point_masses(values: np.ndarray) -> bool:
-    """For values that lie on no grid."""
-    return bool(_heaps(np.unique(values, return_counts=True)[1], 0).any())
+UNSEEN_ROWS = 0.5  # This is the weight of something that is possible, but in no training row.
+_END = 1000.0  # The line ends here, far beyond any draw.
+_FARTHEST_DRAW = 7.0  # On the line beyond this, a change of preference is not worth a cut.
+_LARGEST_TAIL = 0.25  # A stretch must begin well outside the middle of the line.
 
 
 def fit_segments(
@@ -62,312 +37,125 @@ def fit_segments(
     tails: Tails = (None, None),
     rng: np.random.Generator | None = None,
 ) -> Segments:
-    """``values`` has no NaN, and ``weights`` have a mean of about 1."""
-    if span.closed and len(span.atoms) == 1:
-        return Segments(span.atoms, span.atoms, [1], [-_END, _END])
-    if len(values) < HEAP and not span.closed:
-        values, weights = _stand_ins(values, span), np.ones(2 * HEAP)
-    step, required = span.step, span.atoms
-    x, places = np.unique(np.r_[values, np.setdiff1d(required, values)], return_inverse=True)
-    counts, masses = (
-        np.bincount(places),
-        np.bincount(places, np.r_[weights, np.full(len(places) - len(values), 0.5)]),
-    )
-    heaps = _heaps(counts, step) | np.isin(x, required)
-    # Spread over their cells, so that rounding does not pass for clusters, or for a bound.
-    golden_steps = (np.arange(len(values)) * (5**0.5 - 1) / 2) % 1 - 0.5
-    spread = np.sort(values + preference.spacings(values) * golden_steps)
-    ordered = np.sort(values)
-    clusters = [ordered[[run.start, run.stop - 1]] for run in find_clusters(spread)]
-    common = np.r_[x[heaps | (counts >= HEAP) & bool(step)], np.ravel(clusters)]
-    upper = _side(x, counts, masses, spread, common, span.high, preference, 1, tails[1], rng)
-    mirrored = -x[::-1], counts[::-1], masses[::-1], -spread[::-1], -common, -span.low
-    lower = _side(*mirrored, preference, -1, tails[0], rng)
+    """Fit a margin to training values ``(n,)``, none missing, whose weights have a mean of about 1.
 
-    inner = (x >= -lower.stop) & (x <= upper.stop) & ~np.isin(x, span.caps)
-    whole = _Segment(-lower.stop, upper.stop)
-    if step:  # a cap is off the grid, which runs up to it
-        whole = _Segment(
-            whole.first + (span.origin - whole.first) % step,
-            whole.last - (whole.last - span.origin) % step,
-        )
-    cutter = _Cutter(x[inner], counts[inner], heaps[inner], preference)
-    segments = sorted([*cutter.cut(whole, clusters), *(_Segment(cap, cap) for cap in span.caps)])
-    first, last = np.array(segments).T
-    totals = np.r_[0, masses.cumsum()]
-    own = totals[np.searchsorted(x, last, "right")] - totals[np.searchsorted(x, first)]
-    # Values seen once estimate the share of those not yet seen.
-    unseen = 0 if span.closed else (counts == 1).sum() + 0.2
-    own = np.where(
-        own > 0,
-        own,
-        min(0.5, unseen / max((own == 0).sum(), 1)) / max((own == 0).sum() / 2, 1) ** 0.5,
-    )
-    first, last, own = (column[own > 0] for column in (first, last, own))
+    ``tails`` and ``rng`` are those of an ``Outline``.
 
-    shares = np.r_[lower.weight, own, upper.weight].cumsum()
-    edges = ndtri(shares[:-1] / shares[-1])
-    edges = np.r_[edges[0] - lower.rises[::-1], edges, edges[-1] + upper.rises]
-    edges[[0, -1]] = -_END, _END
-    first = np.r_[[-s.last for s in lower.segments[::-1]], first, [s.first for s in upper.segments]]
-    last = np.r_[[-s.first for s in lower.segments[::-1]], last, [s.last for s in upper.segments]]
-    first, last, edges = _cut_at_changes(first, last, edges, preference)
-    cells = (last - first) // step + 1 if step else first == last
-    estimated = [side.weight / shares[-1] * (len(side.segments) > 2) for side in (lower, upper)]
-    outer = [0.0, 0.0]
-    if clusters and (ordered < clusters[0][0]).sum() < HEAP:
-        outer[0] = ndtr(edges[np.searchsorted(first, clusters[0][1], "right")])
-    if clusters and (ordered > clusters[-1][1]).sum() < HEAP:
-        outer[1] = ndtr(-edges[np.searchsorted(last, clusters[-1][0])])
-    rounding = preference.grids, preference.bonuses(first), preference.origin
-    return Segments(first, last, cells, edges, np.minimum(estimated, 0.25), outer, *rounding)
+    Examples:
+        >>> from triflow.tables.margins.grids import Part, find_range
+        >>> votes = np.repeat([0.0, 1.0], [84, 16])
+        >>> margin = fit_segments(votes, np.ones(100), find_range(votes, Part("x")), Preference(1))
+        >>> margin.first, margin.edges.round()
+        (array([0., 1.]), array([-1000.,     1.,  1000.]))
+    """
+    if span.closed and len(span.point_masses) == 1:
+        return Segments(span.point_masses, span.point_masses, [1], [-_END, _END])
+    values, weights = _completed(values, weights, span)
+    histogram = Histogram.of(values, weights, span)
+    # Values are spread over their cells, so that rounding does not pass for clusters or a bound.
+    spread = values + preference.spacings(values) * (even_fractions(len(values)) - 0.5)
+    outline = Outline.of(spread, np.ones(len(values)), tails, rng)
 
+    mirrored = outline.mirrored()
+    lower = fit_end(histogram.mirrored(), mirrored, span.mirrored(), preference, sign=-1)
+    upper = fit_end(histogram, outline, span, preference, sign=1)
+    lasts = Bulk(histogram, span, preference).cut(-lower.stop, upper.stop, outline.clusters)
+    firsts = firsts_of(-lower.stop, lasts, span)
+    masses = _masses(firsts, lasts, histogram, span.closed)
+    firsts, lasts, masses = firsts[masses > 0], lasts[masses > 0], masses[masses > 0]
 
-def _cut_at_changes(
-    first: np.ndarray, last: np.ndarray, edges: np.ndarray, preference: Preference
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A segment within which the preference changes is cut there, and its parts share its line."""
-    changes, step = preference.changes, preference.step
-    segment = (first.searchsorted(changes) - 1).clip(0)
-    inside = (changes > first[segment]) & (changes <= last[segment])
-    changes, segment = changes[inside], segment[inside]
-    whole = preference.weight(first[segment], last[segment])
-    share_before = preference.weight(first[segment], changes - step) / whole
-    places = edges[segment] + share_before * np.diff(edges)[segment]
-    kept = abs(places) < _FARTHEST_DRAW
-    return (
-        np.sort(np.r_[first, changes[kept]]),
-        np.sort(np.r_[last, changes[kept] - step]),
-        np.sort(np.r_[edges, places[kept]]),
+    totals = np.r_[lower.mass, masses, upper.mass].cumsum()
+    total = totals[-1]
+    edges = ndtri(totals[:-1] / total)
+    edges = np.r_[-_END, edges[0] - lower.rises[::-1], edges[1:-1], edges[-1] + upper.rises, _END]
+    # Adding zero turns a mirrored -0.0 into the 0.0 that samples should show.
+    firsts = np.r_[-lower.lasts[::-1], firsts, upper.firsts] + 0.0
+    lasts = np.r_[-lower.firsts[::-1], lasts, upper.lasts] + 0.0
+    firsts, lasts, edges = _cut_at_changes(firsts, lasts, edges, preference)
+
+    # One or two values beyond the bulk are no tail that a stretch could match.
+    tail_shares = [end.mass / total if len(end.lasts) > 2 else 0 for end in (lower, upper)]
+    return Segments(
+        firsts,
+        lasts,
+        cells=(lasts - firsts) // span.step + 1 if span.step else firsts == lasts,
+        edges=edges,
+        tails=np.minimum(tail_shares, _LARGEST_TAIL),
+        clusters=[
+            _cluster_share(mirrored, histogram.mirrored(), -firsts[::-1], -edges[::-1]),
+            _cluster_share(outline, histogram, lasts, edges),
+        ],
+        grids=preference.grids,
+        bonuses=preference.bonuses(firsts),
+        origin=preference.origin,
     )
 
 
-def _heaps(counts: np.ndarray, step: float) -> np.ndarray:
-    """Which distinct values are point masses. On a fine grid, that is left to the cutting."""
-    well_counted = step and len(counts) <= FEW_VALUES and counts.mean() >= _WELL_COUNTED
-    if well_counted or len(counts) <= FEW_OFF_GRID:
-        return counts >= HEAP
-    # Relative to the usual count, so that repeated rows are not learned as point masses.
-    usual = np.median(counts)
-    # Where most rows share their value more widely than copies would, the column is a list.
-    listed = counts[counts > MOST_COPIES].sum() >= counts.sum() / 2
-    heaps = counts >= max(HEAP * (1 if listed else usual), 0.001 * counts.sum())
-    heaps[[0, -1]] |= counts[[0, -1]] >= max(HEAP, 3 * usual)
-    return heaps & (not step)
+def _completed(
+    values: np.ndarray, weights: np.ndarray, span: Range
+) -> tuple[np.ndarray, np.ndarray]:
+    """Replace values that are too few to hide among, and add the point masses that they lack."""
+    if len(values) < FEWEST_PERSONS and not span.closed:
+        values = _stand_ins(values, span)
+        weights = np.ones(len(values))
+    unseen = np.setdiff1d(span.point_masses, values)
+    return np.r_[values, unseen], np.r_[weights, np.full(len(unseen), UNSEEN_ROWS)]
 
 
 def _stand_ins(values: np.ndarray, span: Range) -> np.ndarray:
-    """Too few values to hide among give way to some of their order of magnitude."""
-    size = 10.0 ** math.ceil(math.log10(max(abs(values).max(initial=0), span.step) or 1) + 0.1)
-    low, high = (
-        max(span.low, min(-size, span.high - size)),
-        min(span.high, max(size, span.low + size)),
+    """Return evenly spaced values that show only the order of magnitude of the real ones."""
+    largest = abs(values).max(initial=span.step) or 1
+    size = 10.0 ** math.ceil(math.log10(largest) + 0.1)  # The shift keeps it off a power of ten.
+    low = max(span.low, min(-size, span.high - size))
+    high = min(span.high, max(size, span.low + size))
+    spaced = np.linspace(low, high, 4 * FEWEST_PERSONS + 1)[1::2]
+    return span.floor(spaced).clip(min=span.above(low - span.step))
+
+
+def _masses(
+    firsts: np.ndarray, lasts: np.ndarray, histogram: Histogram, is_closed: bool
+) -> np.ndarray:
+    """Return the weight of the rows in each segment. An empty one gets a little, unless closed."""
+    totals = np.r_[0, histogram.masses.cumsum()]
+    starts, stops = (
+        histogram.values.searchsorted(firsts),
+        histogram.values.searchsorted(lasts, "right"),
     )
-    spaced = low + (high - low) * (np.arange(2 * HEAP) + 0.5) / (2 * HEAP)
-    if not span.step:
-        return spaced
-    lowest = low + (span.origin - low) % span.step
-    return lowest + ((spaced - lowest) // span.step).clip(0) * span.step
+    masses = totals[stops] - totals[starts]
+    is_empty = masses == 0
+    if is_empty.any() and not is_closed:
+        # The values that were seen once estimate the weight of those not yet seen (Good 1953).
+        unseen = (histogram.counts == 1).sum() + 0.2
+        masses[is_empty] = min(UNSEEN_ROWS, unseen / is_empty.sum())
+    return masses
 
 
-def _side(
-    x: np.ndarray,
-    counts: np.ndarray,
-    masses: np.ndarray,
-    spread: np.ndarray,
-    common: np.ndarray,
-    bound: float,
-    preference: Preference,
-    sign: int,
-    declared: Tail | None,
-    rng: np.random.Generator | None,
-) -> _Side:
-    """The outer rows are left to an estimated tail, as far as no heap or cluster is among them.
+def _cut_at_changes(
+    firsts: np.ndarray, lasts: np.ndarray, edges: np.ndarray, preference: Preference
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Cut each segment where its preference changes, and share its line among the pieces."""
+    changes = preference.changes
+    segment = firsts[1:].searchsorted(changes)
+    is_inside = (changes > firsts[segment]) & (changes <= lasts[segment])
+    changes, segment = changes[is_inside], segment[is_inside]
 
-    ``sign`` is -1 where the values are mirrored.
-    """
-    rows, step = counts.sum(), preference.step
-    beyond = rows - counts.cumsum()
-    last = int(np.argmax(beyond <= min(max(first_chance(rows, rng) * rows, 2), rows / 4)))
-    last = max(last, int(np.searchsorted(x, common.max(initial=-np.inf))))
-    stop = min(x[last] + _leeways(x, counts, step)[last], bound)
-    if step:  # the outermost segment takes all the rest of the line, so it must be one value
-        stop, bound = (x[last] + (end - x[last]) // step * step for end in (stop, bound))
-    chance = (beyond[last] + 0.5) / (rows + 1)
-    rises = np.arange(_TAIL_RISE, _TAIL_END + ndtri(chance), _TAIL_RISE)
-    chances = np.r_[chance, ndtr(ndtri(chance) - rises)]
-    # What lies within the last spike, such as the zeros of an amount, says nothing of the tail.
-    spikes = (counts >= HEAP) & (counts > _SPIKE * np.r_[counts[1:], 0])
-    tail = spread[len(spread) - min(beyond[spikes].min(initial=rows), len(spread)) :]
-    if beyond[last] >= 2 and first_chance(len(tail), rng) and len(tail) > 3 * beyond[last]:
-        found = upper_quantiles(
-            Ranked.of(tail, np.ones(len(tail))), chances * rows / len(tail), declared, rng
-        )
-        reaches = found[1:] - found[0]
-    else:  # an exponential tail, as wide as the last few values suggest
-        outer = spread[-beyond[last] :] - stop if beyond[last] else np.diff(spread[-HEAP:])
-        spacing = preference.spacings(sign * x[-1:])[0]
-        scale = max(outer.mean() if len(outer) else 0, spacing / 2) or abs(stop) / 100 or 1.0
-        reaches = scale * np.log(chance / chances[1:])
-    # Beyond where samples land, segments grow quickly, so that any outlier has a fair score.
-    outer = np.arange(1.0, _OUTER_SEGMENTS + 1)
-    rises, reaches = (
-        np.r_[0, rises, rises[-1] + outer],
-        np.r_[0, reaches, reaches[-1] * (1 + 8**outer / 16)],
+    first = firsts[segment]
+    cuts = changes - preference.step
+    shares_before = preference.weight(first, cuts) / preference.weight(first, lasts[segment])
+    new_edges = edges[segment] + shares_before * np.diff(edges)[segment]
+    is_drawn = abs(new_edges) < _FARTHEST_DRAW
+    return (
+        np.union1d(firsts, changes[is_drawn]),
+        np.union1d(lasts, cuts[is_drawn]),
+        np.sort(np.r_[edges, new_edges[is_drawn]]),
     )
-    segments, ends = [], [stop]
-    for place, reach in enumerate(reaches[1:], 2):
-        start = ends[-1]
-        end = min(stop + reach, start + 0.9 * (bound - start))
-        if place == len(reaches) or bound - end < 1e-6 * min(bound - stop, abs(bound)):
-            end = bound
-        first = start + step if step else math.nextafter(start, math.inf)
-        if step:
-            end = start + max((end - start) // step, end < stop + reach) * step
-        if end <= bound and (first <= end if step else first < end):
-            segments.append(_Segment(first, end))
-            ends.append(end)
-    if not segments:
-        return _Side(stop, segments, np.zeros(0), 0.0)
-    first, final = np.sort(sign * np.array(segments), axis=1).T
-    favours = preference.weight(first, final) / (final - first + step)
-    estimated = np.interp(np.array(ends) - stop, reaches, rises)
-    found = _possible_rises(estimated, chance, favours)
-    return _Side(stop, segments, found, masses[last + 1 :].sum() + 0.5)
 
 
-def _possible_rises(rises: np.ndarray, chance: float, favours: np.ndarray) -> np.ndarray:
-    """How far along the line each segment of a tail ends, from the estimate's ``rises`` there.
-
-    The estimate knows neither the column's bound nor its preference. So the mass that it puts
-    beyond the last segment is shared among all, and each segment's is scaled by its ``favours``.
-    """
-    start = ndtri(chance)
-    log_beyond = log_ndtr(start - rises)
-    falls = np.diff(log_beyond).clip(max=-1e-12)
-    log_masses = log_beyond[:-1] + np.log(-np.expm1(falls)) + np.log(favours)
-    log_masses += math.log(chance) - logsumexp(log_masses)
-    log_beyond = np.logaddexp.accumulate(log_masses[::-1])[::-1]
-    inner = start - ndtri_exp(log_beyond)
-    return np.r_[np.diff(inner).clip(_LEAST_RISE).cumsum(), _END]
-
-
-def _leeways(x: np.ndarray, counts: np.ndarray, step: float) -> np.ndarray:
-    """How far above each value a segment ends: for a rare one, part of the way to the next."""
-    places = np.arange(len(x))
-    reach = np.minimum(places, HEAP - 1)
-    usual = np.where(reach > 0, 0.7 * (x - x[places - reach]) / reach.clip(1), np.inf)
-    leeways = np.nan_to_num(np.minimum(np.diff(x, append=np.inf) / 2, usual), posinf=0) * (
-        counts < HEAP
-    )
-    return leeways // step * step if step else leeways
-
-
-def _run(first: float, last: float) -> list[_Segment]:
-    return [_Segment(first, last)] if first <= last else []
-
-
-class _Cutter:
-    """Cuts a range at clusters, heaps and quantiles, and further where it is clearly not even."""
-
-    def __init__(
-        self, x: np.ndarray, counts: np.ndarray, heaps: np.ndarray, preference: Preference
-    ) -> None:
-        self.x, self.counts, self.heaps = x, counts, heaps
-        self.preference = preference
-        self.step = step = preference.step
-        # A cut comes just after a value, or else just before the next, which leaves a gap empty.
-        self.after = x + _leeways(x, counts, step)
-        self.before = x - _leeways(-x[::-1], counts[::-1], step)[::-1] - step
-
-    def cut(self, whole: _Segment, clusters: list[np.ndarray]) -> list[_Segment]:
-        x, pieces = self.x, [whole]
-        for first, last in np.searchsorted(x, clusters).reshape(-1, 2):
-            cuts = [self.after[first - 1], self.before[first]] if 0 < first < len(x) else []
-            cuts += [self.after[last], self.before[last + 1]] if last + 1 < len(x) else []
-            for cut in cuts:
-                pieces += self._after(pieces.pop(), cut)
-        for value in x[self.heaps]:
-            pieces = [part for piece in pieces for part in self._around(piece, value)]
-        totals = self.counts.cumsum()
-        for place in np.unique(np.searchsorted(totals, _KNOTS * self.counts.sum())):
-            index = next(
-                (i for i, own in enumerate(pieces) if own.first <= x[place] <= own.last), 0
-            )
-            counts = self.counts[self._within(pieces[index])]
-            above = counts[place + 1 - self._within(pieces[index]).start :].sum()
-            if min(above, counts.sum() - above) >= HEAP:
-                pieces[index : index + 1] = self._after(
-                    pieces[index], self._between(*x[place : place + 2])
-                )
-        waiting = deque(pieces)
-        done: list[_Segment] = []
-        while waiting:
-            piece = waiting.popleft()
-            parts = self._refine(piece) if len(waiting) + len(done) < _MOST_SEGMENTS else [piece]
-            if len(parts) > 1:
-                waiting.extend(parts)
-            else:
-                done.append(piece)
-        return done
-
-    def _within(self, piece: _Segment) -> slice:
-        return slice(
-            np.searchsorted(self.x, piece.first), np.searchsorted(self.x, piece.last, "right")
-        )
-
-    def _refine(self, piece: _Segment) -> list[_Segment]:
-        own = self._within(piece)
-        x, counts, length = self.x[own], self.counts[own], piece.last - piece.first + self.step
-        if piece.first == piece.last or counts.sum() < HEAP:
-            return [piece]
-
-        def gain(rows: np.ndarray, share: np.ndarray | float) -> np.ndarray:
-            """The log-likelihood that is won if this share of the piece gets these rows' share."""
-            total, share = counts.sum(), np.clip(share, 1e-15, 1 - 1e-15)
-            inside = xlogy(rows, rows / (total * share))
-            return inside + xlogy(total - rows, (total - rows) / (total * (1 - share)))
-
-        cuts = np.r_[self.after[own], self.before[own]]
-        rows = np.r_[counts.cumsum(), counts.cumsum() - counts]
-        # A piece with very few rows would be a bump at their values.
-        fewest = np.minimum(rows, counts.sum() - rows)
-        usable = (cuts >= piece.first) & (cuts < piece.last) & ((fewest == 0) | (fewest >= HEAP))
-        weight = self.preference.weight
-        by_cut = np.r_[gain(rows, weight(piece.first, cuts) / weight(*piece)) * usable, 0]
-        by_heap = gain(counts, weight(x, x) / weight(*piece)) * (counts >= HEAP) * bool(self.step)
-        # The best of many trials must win more, the more there were.
-        if by_heap.max() > max(by_cut.max(), 4 + math.log(length / (self.step or length))):
-            return self._around(piece, x[by_heap.argmax()])
-        if by_cut.max() > 5 + math.log(len(x)) / 2:
-            return self._after(piece, cuts[by_cut.argmax()])
-        return [piece]
-
-    def _between(self, low: float, high: float) -> float:
-        half = (high - low) / 2
-        return low + (half // self.step * self.step if self.step else half)
-
-    def _next(self, value: float, direction: int = 1) -> float:
-        return (
-            value + direction * self.step
-            if self.step
-            else math.nextafter(value, direction * math.inf)
-        )
-
-    def _after(self, piece: _Segment, cut: float) -> list[_Segment]:
-        if not (
-            piece.first <= cut < piece.last
-            if self.step
-            else piece.first < cut < self._next(piece.last, -1)
-        ):
-            return [piece]
-        return [_Segment(piece.first, cut), _Segment(self._next(cut), piece.last)]
-
-    def _around(self, piece: _Segment, value: float) -> list[_Segment]:
-        if not piece.first <= value <= piece.last:
-            return [piece]
-        before, after = (
-            _run(piece.first, self._next(value, -1)),
-            _run(self._next(value), piece.last),
-        )
-        return [*before, _Segment(value, value), *after]
+def _cluster_share(
+    outline: Outline, histogram: Histogram, lasts: np.ndarray, edges: np.ndarray
+) -> float:
+    """Return the probability from the start of the upper outer cluster on, or 0 without one."""
+    if not outline.outer_cluster:
+        return 0.0
+    start = histogram.values[histogram.index_at(outline.outer_cluster.start)]
+    return ndtr(-edges[lasts.searchsorted(start)])

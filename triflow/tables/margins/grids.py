@@ -1,26 +1,39 @@
-"""Which values a part can take: its grid and its bounds."""
+"""Find which values a part can take: its grid, its bounds and the point masses that it must have.
 
-import math
-from collections import Counter
-from typing import NamedTuple
+This is read off all rows, held-out ones too, since a model must be able to score each of them.
+"""
+
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from triflow.tables.privacy.persons import FEWEST_PERSONS
 from triflow.tables.schema.parts import Part
-from triflow.tables.schema.text import FEWEST_PERSONS as HEAP
+from triflow.tables.schema.slips import without_caps
 
-FEW_VALUES, FEW_OFF_GRID = 64, 20  # that can all be point masses: on a grid, and off one
+# With no more distinct values than this, on a grid or off one, a column may be a list of codes.
+FEW_VALUES, FEW_OFF_GRID = 64, 20
+_LARGEST_WHOLE = 2.0**52  # Beyond this, float64 cannot tell the points of a grid apart.
+_TINY = 1e-37  # A bound this near to zero excludes zero and nothing else, in float32 too.
+
+_PILE = 3  # Unrounded values end at a cap if the last is this many times as common as is usual.
+# Among more than so many values, a few rows at the last may be only a round number, and it takes
+# the second number of them to show that the column stops there.
+_MANY_VALUES, _TELLING_ROWS = 32, 20
+_MISSED_ROWS = 3  # If so many rows are expected beyond the last value, their absence is no chance.
 
 
 class Range(NamedTuple):
-    """What is possible.
+    """The values that a part can take. Its methods take numbers or arrays.
 
     Attributes:
-        step: That of the grid, or 0.
+        step: That of the grid, or 0 if there is none.
+        low: The lower bound.
+        high: The upper bound.
         origin: A value of the grid.
-        caps: The bounds that are values, but off the grid.
-        atoms: Values that must have a probability of their own.
-        closed: Whether there are no others.
+        caps: The bounds that are values although they are off the grid.
+        point_masses: The values that must have a probability and a segment to themselves.
+        closed: Whether no others lie between those.
     """
 
     step: float
@@ -28,89 +41,97 @@ class Range(NamedTuple):
     high: float
     origin: float
     caps: list[float]
-    atoms: np.ndarray
+    point_masses: np.ndarray
     closed: bool
+
+    def floor(self, x: Any) -> Any:
+        """Round down to the grid, if there is one."""
+        return x - (x - self.origin) % self.step if self.step else x
+
+    def above(self, x: Any) -> Any:
+        """Return the next value of the grid, or else the next float."""
+        return self.floor(x) + self.step if self.step else np.nextafter(x, np.inf)
+
+    def below(self, x: Any) -> Any:
+        """Return the previous value of the grid, or else the previous float."""
+        return -self.mirrored().above(-x)
+
+    def mirrored(self) -> "Range":
+        """Return the grid and the bounds of the negated values."""
+        return self._replace(low=-self.high, high=-self.low, origin=-self.origin)
 
 
 def find_range(values: np.ndarray, part: Part) -> Range:
-    """``values`` has no NaN."""
+    """Find the range of a part's values ``(n,)``, of which none is missing.
+
+    Examples:
+        >>> find_range(np.array([15.0, 25, 25, 35, 55, 85]), Part("price"))[:2]
+        (10, 5.0)
+    """
     x, counts = np.unique(values, return_counts=True)
-    step, inner = _find_grid(x, counts, part)
-    high = _find_bound(x, counts, step, part.high, part.limits[1], part.unit)
-    declared = None if part.low is None else -part.low
-    low = -_find_bound(-x[::-1], counts[::-1], step, declared, -part.limits[0], part.unit)
-    low = 0.0 if part.from_zero and low < x[0] else low
-    caps = [*x[: inner.start], *x[inner.stop :]]
-    low, high = x[0] if inner.start else low, x[-1] if inner.stop < len(x) else high
+    step, origin = _find_grid(x, counts, part)
+    is_cap = (x - origin) % step != 0 if step else np.zeros(len(x), dtype=bool)
+
+    lowest, highest = part.limits
+    if step:
+        lowest, highest = max(lowest, -_LARGEST_WHOLE), min(highest, _LARGEST_WHOLE)
+    low = x[0] if is_cap[0] else part.low
+    if low is None:
+        low = -_upper_bound(-x[::-1], counts[::-1], step, part.unit)
+    if part.from_zero and low < x[0]:
+        low = 0.0
+    high = x[-1] if is_cap[-1] else part.high
+    if high is None:
+        high = _upper_bound(x, counts, step, part.unit)
+    low, high = max(low, lowest), min(high, highest)
+
     # A short list of codes, each of which is common, has no others between them.
-    closed = len(x) <= (FEW_VALUES if step else FEW_OFF_GRID) and counts.min() >= HEAP
-    atoms = x[closed | (np.isin(x, [low, high]) & (counts >= HEAP))]
-    if step:  # float64 holds no finer grid
-        low, high = max(low, -(2.0**52)), min(high, 2.0**52)
-    return Range(step, low, high, x[inner][0] % step if step else 0.0, caps, atoms, bool(closed))
+    is_common = counts >= FEWEST_PERSONS
+    closed = len(x) <= (FEW_VALUES if step else FEW_OFF_GRID) and bool(is_common.all())
+    point_masses = x[closed | is_cap | (np.isin(x, [low, high]) & is_common)]
+    return Range(step, low, high, origin, x[is_cap].tolist(), point_masses, closed)
 
 
-def few_enough(odd: np.ndarray, counts: np.ndarray) -> bool:
-    """Whether these values are slips, which are rounded and do not make a column's grid finer."""
-    rows, spare = counts[odd].sum(), max(min(HEAP - 1, 0.02 * counts.sum()), 0.002 * counts.sum())
-    return bool(not rows or (rows <= spare and counts[odd].max() < HEAP))
+def _find_grid(x: np.ndarray, counts: np.ndarray, part: Part) -> tuple[float, float]:
+    """Return the step and the origin of the grid of ascending distinct values, caps aside."""
+    step = part.step
+    if step is None:  # The values are whole, and the step of very few would give them away.
+        gaps = np.diff(x[without_caps(counts)].astype(np.int64))
+        step = int(np.gcd.reduce(gaps)) if len(gaps) and counts.sum() >= FEWEST_PERSONS else 1
+    return step, x[len(x) // 2] % step if step else 0.0
 
 
-def without_caps(counts: np.ndarray) -> slice:
-    """Of many distinct values, all but a common first or last one, which may be off their grid."""
-    many = len(counts) > 20
-    return slice(int(many and counts[0] >= HEAP), len(counts) - int(many and counts[-1] >= HEAP))
+def _upper_bound(x: np.ndarray, counts: np.ndarray, step: float, unit: float) -> float:
+    """Guess the upper bound of ascending distinct values, in whose units ``unit`` stands for 1."""
+    greatest = x[-1]
+    if _stops_short(x, counts, step) if step else _piles_up(counts):
+        return greatest
+    if greatest <= 0:  # A column keeps its sign, and has no zero unless one was seen.
+        below_zero = -(step / 2 or _TINY)
+        return below_zero if greatest <= below_zero else 0.0
+    # Shares and percentages crowd up to their whole: nearer than their last few values lie apart.
+    if x[0] >= 0 and len(x) > FEW_OFF_GRID:
+        for whole in (unit, 100 * unit):
+            if 0 <= whole - greatest < min(greatest - x[-4], whole / 10):
+                return whole
+    return np.inf
 
 
-def coarse_grid(whole: np.ndarray, counts: np.ndarray) -> tuple[int, int] | None:
-    """The step and offset of a grid that only a few slips among the distinct values miss."""
-    whole, counts = whole[without_caps(counts)].astype(np.int64), counts[without_caps(counts)]
-    trials = (
-        [whole[start::7][:8] for start in range(7)] if len(whole) >= 28 else [whole[counts >= HEAP]]
-    )
-    grids = [(step, int(own[0] % step)) for own in trials if (step := math.gcd(*np.diff(own))) > 1]
-    for (step, offset), _ in Counter(grids).most_common():
-        odd = whole % step != offset
-        if odd.any() and few_enough(odd, counts) and (~odd).sum() >= 8:
-            return step, offset
-    return None
+def _piles_up(counts: np.ndarray) -> bool:
+    """Say whether the last of some unrounded values is so common that it must be a cap."""
+    least = _PILE * np.median(counts) if len(counts) > FEW_OFF_GRID else 0
+    return counts[-1] >= max(FEWEST_PERSONS, least)
 
 
-def _find_grid(x: np.ndarray, counts: np.ndarray, part: Part) -> tuple[float, slice]:
-    """The step, or 0, and the values that lie on its grid."""
-    if part.step is None and (len(x) == 1 or counts.sum() < HEAP):
-        return 1, slice(0, len(x))
-    if part.step is not None and (len(x) == 1 or not part.step):
-        return part.step, slice(0, len(x))
-    step = part.step or int(np.gcd.reduce(np.diff(x[without_caps(counts)].astype(np.int64))))
-    off = (x[[0, -1]] - x[1]) % step != 0
-    return step, slice(int(off[0]), len(x) - int(off[1]))
-
-
-def _find_bound(
-    x: np.ndarray,
-    counts: np.ndarray,
-    step: float,
-    declared: float | None,
-    limit: float,
-    unit: float,
-) -> float:
-    """The upper bound of ascending values: where they stop short, or would change sign."""
-    if declared is not None:
-        return min(declared, limit)
-    if not step and counts[-1] >= max(HEAP, 3 * np.median(counts) * (len(x) > FEW_OFF_GRID)):
-        return x[-1]
-    # Among many values, a few rows at the end may be only a round number.
-    least = HEAP if len(x) <= 32 or counts[-1] > counts[:-1].max(initial=0) else 4 * HEAP
-    for cells in () if not step else (1, 3) if len(x) <= FEW_VALUES else (1,):
-        top = counts[x > x[-1] - cells * step].sum()
-        before = counts[x > x[-1] - 2 * cells * step].sum() - top
-        # Had the counts gone on falling at this rate, three more rows would lie beyond.
-        if top >= least and counts[-1] > 1 and top**2 >= 3 * (before - top):
-            return x[-1]
-    if x[-1] <= 0:
-        return 0.0 if x[-1] == 0 else -(step / 2 or 1e-37) if -x[-1] >= (step / 2 or 1e-37) else 0.0
-    for whole in (unit, 100 * unit):  # a share or a percentage
-        if x[0] >= 0 and len(x) > 20 and 0 <= whole - x[-1] < min(x[-1] - x[-4], whole / 10):
-            return min(whole, limit)
-    return limit
+def _stops_short(x: np.ndarray, counts: np.ndarray, step: float) -> bool:
+    """Say whether values on a grid end abruptly, as the days of a month do, and do not fade out."""
+    could_be_round = len(x) > _MANY_VALUES and counts[-1] <= counts[:-1].max()
+    fewest = max(FEWEST_PERSONS, _TELLING_ROWS) if could_be_round else FEWEST_PERSONS
+    # In a short list, the last three cells together also count: a month's 31st alone is rare.
+    cells = np.array([1, 3] if len(x) <= FEW_VALUES else [1])[:, None]
+    depths = (x[-1] - x) // (cells * step)
+    last_rows, earlier_rows = (depths == 0) @ counts, (depths == 1) @ counts
+    # Had the counts gone on falling by the ratio r = last / earlier, then last * r / (1 - r) more
+    # rows would lie beyond.
+    are_missed = last_rows**2 >= _MISSED_ROWS * (earlier_rows - last_rows)
+    return counts[-1] > 1 and (are_missed & (last_rows >= fewest)).any()

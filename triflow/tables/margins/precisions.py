@@ -1,6 +1,7 @@
-"""A column whose values were rounded to several grids, such as ages in years and in months.
+"""The preference of a column whose values were rounded to several grids, such as ages or incomes.
 
-A value first chooses its grid, with chances that depend on its size, and then a point of that grid.
+The model is that a value first chooses its grid, with probabilities that depend on its size, and is
+then rounded to that grid. The grids are nested: each step is a multiple of the one before.
 """
 
 import itertools
@@ -9,114 +10,134 @@ import numpy as np
 from scipy.special import rel_entr
 
 from triflow.tables.margins.preferences import Preference, change_points
-from triflow.tables.schema.text import FEWEST_PERSONS
+from triflow.tables.privacy.persons import FEWEST_PERSONS
 
-# The steps that people round to: decimal ones, and those of the calendar and the clock.
-_DECIMAL_STEPS = [digits * 10**power for digits in (1, 2, 5, 25) for power in range(15)]
-_CLOCK_SECONDS = [60 * minutes for minutes in (1, 5, 10, 15, 30, 60, 1440)]
-_USUAL_STEPS = np.unique(
-    [*_DECIMAL_STEPS, 3, 6, 7, 12, 15, 30, *_CLOCK_SECONDS, *(10**6 * s for s in _CLOCK_SECONDS)]
-)
-_LEAST_GAIN = 10.0  # nats; the best of all those steps seldom gains half as much by chance
-_MOST_VALUES = 5000  # that the search for grids looks at
-_MOST_COUNTED = 4  # rows of one value, in that search
-_USUAL_ENDING = 0.1  # of the distinct values
-_UNSEEN_ROWS = 0.5  # on the finest grid, so that an odd value is never impossible
-_USUAL_COUNT = 0.9  # as a quantile; a count above it is a heap's, which says nothing of rounding
-_IN_USE = 0.02  # a grid with a smaller chance does not explain why a value lies on it
+# People round to decimal steps, and to those of the calendar and of the clock. A time of day counts
+# seconds or microseconds.
+_DECIMAL_STEPS = np.outer([1, 2, 5, 25], 10 ** np.arange(15)).ravel()
+_CLOCK_STEPS = np.outer([60, 60_000_000], [1, 5, 10, 15, 30, 60, 1440]).ravel()
+_USUAL_STEPS = np.unique([*_DECIMAL_STEPS, 3, 6, 7, 12, 15, 30, *_CLOCK_STEPS])
+
+_LEAST_GAIN = 10.0  # The best of all those steps seldom gains half as many nats by chance.
+_TELLING_VALUES = 5  # Fewer distinct values on a grid may be a few popular numbers.
+_MOST_COUNTED = 4  # For the same reason, the search counts only so many rows of one value.
+_MOST_VALUES = 5000  # So many distinct values are enough for the search.
+_USUAL_COUNT = 0.9  # A count above this quantile is a point mass's, and says nothing of rounding.
+_UNSEEN_ROWS = 0.5  # The finest grid gets these too, so that an odd value is never impossible.
+_IN_USE = 0.02  # A grid with a smaller probability does not explain why a value lies on it.
+# An ending such as .99 counts if this share of the distinct values has it, at least ten of them,
+# and several times as many as end in zeros.
+_ENDING_SHARE, _ENDING_VALUES, _ENDING_ODDS = 0.1, 10, 3
 
 
 class Precisions(Preference):
-    """Nested ``grids``, and their ``chances`` ``(sizes, 1 + grids)``, the finest grid's first.
+    """Nested grids, each with a probability that depends on the size of the value.
 
-    The grids count from ``origin``, which is 99 cents for prices that end so.
-    The ``changes`` divide the values into ranges of size, each with its own chances.
+    Args:
+        steps: Ascending steps, of which the first is the column's.
+        origin: The value from which they count, which is 99 cents for prices that end so.
+        changes: The values that divide the column into ranges of size.
+        probabilities: ``(ranges, steps)``: those of choosing each step.
     """
 
     def __init__(
-        self, steps: np.ndarray, origin: float, changes: np.ndarray, chances: np.ndarray
+        self, steps: np.ndarray, origin: float, changes: np.ndarray, probabilities: np.ndarray
     ) -> None:
-        self.steps, self.step, self.grids = steps, steps[0], steps[1:]
-        self.origin, self.changes, self.chances = origin, changes, chances
+        self.steps = steps
+        self.step, self.grids = steps[0], steps[1:]
+        self.origin = origin
+        self.changes = changes
+        self.probabilities = probabilities
+        # A point of a grid collects the values of one whole step around it.
+        self.point_weights = probabilities * steps
 
     def weight(self, first: np.ndarray | float, last: np.ndarray | float) -> np.ndarray:
-        starts = np.r_[-np.inf, self.changes]
-        stops = np.r_[self.changes, np.inf]
-        total = np.zeros(np.broadcast(first, last).shape)
-        for start, stop, chances in zip(starts, stops, self.chances, strict=True):
-            low = np.clip(first, start, stop)[..., None] - self.origin
-            high = np.clip(last + self.step, start, stop)[..., None] - self.origin
-            points = np.ceil(high / self.steps) - np.ceil(low / self.steps)
-            total += points @ (chances * self.steps)
-        return total
+        ends = np.stack(np.broadcast_arrays(first, last + self.step))[..., None]
+        ranges = itertools.pairwise([-np.inf, *self.changes, np.inf])
+        total = 0
+        for (start, stop), point_weights in zip(ranges, self.point_weights, strict=True):
+            lower, upper = np.ceil((ends.clip(start, stop) - self.origin) / self.steps)
+            total += (upper - lower) @ point_weights
+        return np.asarray(total)
 
     def spacings(self, values: np.ndarray) -> np.ndarray:
-        on_grid = ((values[:, None] - self.origin) % self.steps == 0) & (values[:, None] != 0)
-        rounded = on_grid & (self._chances_at(values) >= _IN_USE)
-        return np.where(rounded, self.steps, self.step).max(1)
+        is_in_use = self.probabilities[self._range_of(values)] >= _IN_USE
+        column = values[:, None]
+        is_rounded = is_in_use & ((column - self.origin) % self.steps == 0) & (column != 0)
+        return np.where(is_rounded, self.steps, self.step).max(1)
 
     def bonuses(self, values: np.ndarray) -> np.ndarray:
-        point_weights = self._chances_at(values) * self.steps
-        return (point_weights[:, 1:] / point_weights[:, :1]).T
+        point_weights = self.point_weights[self._range_of(values)].T
+        return point_weights[1:] / point_weights[0]
 
-    def _chances_at(self, values: np.ndarray) -> np.ndarray:
-        return self.chances[self.changes.searchsorted(values, "right")]
+    def _range_of(self, values: np.ndarray) -> np.ndarray:
+        return self.changes.searchsorted(values, "right")
 
 
 def find_precisions(values: np.ndarray, step: float) -> Preference:
-    """The preference of whole numbers with this step. Without a coarser grid, it is a plain one."""
+    """Find the coarser grids of whole numbers ``(n,)`` with this step, if they have any.
+
+    Examples:
+        >>> exact, rounded = np.arange(1.0, 999, 13), np.arange(50, 999, 50).repeat(3)
+        >>> find_precisions(np.r_[exact, rounded], step=1).grids
+        array([50.])
+    """
     distinct, counts = np.unique(values, return_counts=True)
     origin = _usual_ending(distinct, step)
     # Zero lies on every grid, and a cap may lie on none, so neither says how values were rounded.
-    usable = (distinct != 0) & ((distinct - origin) % step == 0)
-    distinct, counts = distinct[usable] - origin, counts[usable]
-    steps = np.array(_find_steps(distinct, counts, int(step)), dtype=float)
+    offsets = distinct - origin
+    is_telling = (distinct != 0) & (offsets % step == 0)
+    offsets, counts = offsets[is_telling], counts[is_telling]
+    steps = np.array(_find_steps(offsets, counts, int(step)), dtype=float)
     if len(steps) == 1:
         return Preference(step)
 
-    coarsest = (distinct[:, None] % steps == 0).sum(1) - 1
-    rows = np.zeros((len(distinct), len(steps)))
+    # Each value's rows count for the coarsest grid that it lies on.
+    coarsest = (offsets[:, None] % steps[1:] == 0).sum(1)
+    rows = np.zeros((len(offsets), len(steps)))
     for grid in np.unique(coarsest):
-        members = coarsest == grid
-        usual = np.quantile(counts[members], _USUAL_COUNT, method="higher")
-        rows[members, grid] = counts[members].clip(max=usual)
-    cuts = np.array(change_points(rows), dtype=int)
+        members = counts[coarsest == grid]
+        usual = np.quantile(members, _USUAL_COUNT, method="higher")
+        rows[coarsest == grid, grid] = members.clip(max=usual)
+
     # A change lies midway between two values, so that it gives neither away.
-    changes = np.ceil((distinct[cuts - 1] + distinct[cuts]) / 2 / step) * step + origin
-    rows_by_size = np.add.reduceat(rows, np.r_[0, cuts])
-    return Precisions(steps, origin, changes, _chances(rows_by_size, steps))
+    cuts = np.array(change_points(rows), dtype=int)
+    changes = np.ceil((offsets[cuts - 1] + offsets[cuts]) / 2 / step) * step + origin
+    rows_by_range = np.add.reduceat(rows, [0, *cuts])
+    return Precisions(steps, origin, changes, _probabilities(rows_by_range, steps))
 
 
 def _usual_ending(distinct: np.ndarray, step: float) -> float:
-    """Last digits that many of the values share, and far more than end in zeros; or else 0."""
-    for modulus in step * np.array([1000, 100]):
+    """Return the last two or three digits that many of the values share, or else 0."""
+    fewest = max(_ENDING_SHARE * len(distinct), _ENDING_VALUES, FEWEST_PERSONS)
+    for modulus in (1000 * step, 100 * step):
         endings, counts = np.unique(distinct % modulus, return_counts=True)
-        in_zeros = counts[endings == 0].sum()
-        least = max(_USUAL_ENDING * len(distinct), 3 * in_zeros, 2 * FEWEST_PERSONS)
-        if counts.max(initial=0) >= least:
+        if counts.max(initial=0) >= max(fewest, _ENDING_ODDS * counts[endings == 0].sum()):
             return float(endings[counts.argmax()])
     return 0.0
 
 
-def _find_steps(distinct: np.ndarray, counts: np.ndarray, step: int) -> list[int]:
-    """Ascending steps that divide each other, on each of which more values lie than chance gives.
+def _find_steps(offsets: np.ndarray, counts: np.ndarray, step: int) -> list[int]:
+    """Return ascending nested steps, on each of which more values lie than chance would put there.
 
-    A value counts only a few times, so that a heap at a round number is no evidence.
+    Steps are added greedily, each between two that are in use or above the coarsest.
     """
-    chosen = np.random.default_rng(0).permutation(len(distinct))[:_MOST_VALUES]
-    values, rows = distinct[chosen].astype(np.int64), counts[chosen].clip(max=_MOST_COUNTED)
-    candidates = _USUAL_STEPS[_USUAL_STEPS % step == 0].tolist()
-    on_grid = {other: values % other == 0 for other in (step, *candidates)}
-    on_grid[0] = np.zeros(len(values), dtype=bool)  # a step of 0 stands for a grid without points
-    candidates = [other for other in candidates if on_grid[other].sum() >= FEWEST_PERSONS]
-    multiples = {other: rows @ on_grid[other] for other in (step, *candidates, 0)}
+    chosen = np.random.default_rng(0).permutation(len(offsets))[:_MOST_VALUES]
+    offsets, counts = offsets[chosen].astype(np.int64), counts[chosen].clip(max=_MOST_COUNTED)
+    # For each step, the distinct values and the rows on its grid. Step 0 is a grid without points.
+    tallies = {0: np.zeros(2)}
+    for candidate in [step, *_USUAL_STEPS[_USUAL_STEPS % step == 0].tolist()]:
+        on_grid = counts[offsets % candidate == 0]
+        if candidate == step or len(on_grid) >= _TELLING_VALUES:
+            tallies[candidate] = np.array([len(on_grid), on_grid.sum()])
 
     def gain(finer: int, middle: int, coarser: int) -> float:
-        """The log-likelihood that a further grid gains, between two that are in use."""
-        trials, hits = (multiples[other] - multiples[coarser] for other in (finer, middle))
+        """Test whether the rows on the finer grid and off the coarser one favour the middle one."""
+        _, trials = tallies[finer] - tallies[coarser]
+        values, hits = tallies[middle] - tallies[coarser]
         taken = finer / coarser if coarser else 0
         expected = trials * (finer / middle - taken) / (1 - taken)
-        if hits <= expected or (on_grid[middle] & ~on_grid[coarser]).sum() < FEWEST_PERSONS:
+        if hits <= expected or values < _TELLING_VALUES:
             return 0.0
         return rel_entr(hits, expected) + rel_entr(trials - hits, trials - expected)
 
@@ -125,22 +146,22 @@ def _find_steps(distinct: np.ndarray, counts: np.ndarray, step: int) -> list[int
         gains = {
             middle: gain(finer, middle, coarser)
             for finer, coarser in itertools.pairwise([*steps, 0])
-            for middle in candidates
-            if middle % finer == 0 and coarser % middle == 0 and middle not in steps
+            for middle in tallies.keys() - {0, *steps}
+            if middle % finer == 0 and coarser % middle == 0
         }
         if max(gains.values(), default=0) < _LEAST_GAIN:
             return steps
         steps = sorted([*steps, max(gains, key=gains.__getitem__)])
 
 
-def _chances(rows: np.ndarray, steps: np.ndarray) -> np.ndarray:
-    """Those of the grids, from the rows ``(sizes, grids)`` that lie on each and on no coarser one.
+def _probabilities(rows: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """Return each grid's probability, from the rows ``(ranges, steps)`` on it and no coarser one.
 
-    A value of a fine grid can land on a coarse one too. So a grid's chance comes from how many more
-    rows each of its points has than a point of the next finer grid.
+    A value of a fine grid can land on a coarse one too. So a grid's probability comes from how many
+    more rows each of its points has than a point of the next finer grid.
     """
-    rows = rows + _UNSEEN_ROWS * (steps == steps[0])
-    points_a_unit = -np.diff(1 / steps, append=0)
-    rows_a_point = np.maximum.accumulate(rows / points_a_unit, axis=1)
-    chances = np.diff(rows_a_point, prepend=0) / steps
-    return chances / chances.sum(1, keepdims=True)
+    rows[:, 0] += _UNSEEN_ROWS
+    points_per_unit = -np.diff(1 / steps, append=0)
+    rows_per_point = np.maximum.accumulate(rows / points_per_unit, axis=1)
+    weights = np.diff(rows_per_point, prepend=0) / steps
+    return weights / weights.sum(1, keepdims=True)

@@ -1,0 +1,179 @@
+"""The outline of one column's values: its clusters, and its tails beyond the data.
+
+Every margin is fitted from an outline: the smooth one of a continuous column in ``fitting.py``, and
+the segments of a table's mixed column in ``tables/margins/cutting.py``. So both kinds find the same
+clusters, and leave the same rows to the tail estimate of ``tails.py``.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from scipy.special import betainc
+
+from triflow.columns.tails import OUTER_ROWS, Ranked, Tails, upper_quantiles
+
+MOST_CLUSTERS = 6  # A saved margin has room for so many.
+_FEWEST_CLUSTER_ROWS = 5  # The centre of fewer would all but give away one row's value.
+_NEIGHBOURS = 3  # So many rows on each side of a run show how dense its surroundings are.
+_LEAST_ISOLATION = 0.4  # The distance to those rows must be this many of the run's widths.
+_FALSE_DISCOVERY = 0.01  # This is about how often a column without clusters may seem to have one.
+_RUNS_PER_ROW = 10  # The correction for the many runs that are tested counts so many for each row.
+# A run is a broad lump if it has this share of the rows, and of the interquartile range.
+_LUMP_SHARE, _LUMP_WIDTH = 0.02, 0.02
+
+_FEWEST_TAIL_ROWS = 40  # Fewer rows say too little of a tail.
+# A bootstrap's weights halve the effective count, and its refits must still draw their tails.
+_FEWEST_RESAMPLED_ROWS = 10
+_LARGEST_TAIL = 0.1  # Never more than this share of the rows is left to the estimate.
+
+
+@dataclass(frozen=True)
+class Outline:
+    """A column's sorted values with their clusters. Its methods concern the upper tail.
+
+    Attributes:
+        values: ``(n,)``, ascending.
+        weights: ``(n,)``, positive and with a sum of 1.
+        clusters: The runs of the values that are clusters, ascending.
+        declared: What the user has declared of the lower and of the upper tail.
+        rng: If there is one, a tail is a draw from its posterior, and not the posterior mean. That
+            is for the bootstrap, whose weights cannot show how little is known beyond the rows.
+
+    Examples:
+        >>> values = np.r_[np.linspace(-1, 1, 95), np.full(5, -999)]
+        >>> outline = Outline.of(values, np.ones(100))
+        >>> outline.outer_cluster, outline.mirrored().outer_cluster
+        (None, slice(95, 100, None))
+    """
+
+    values: np.ndarray
+    weights: np.ndarray
+    clusters: list[slice]
+    declared: Tails
+    rng: np.random.Generator | None
+
+    @classmethod
+    def of(
+        cls,
+        values: np.ndarray,
+        weights: np.ndarray,
+        declared: Tails = (None, None),
+        rng: np.random.Generator | None = None,
+        most_clusters: int = MOST_CLUSTERS,
+    ) -> "Outline":
+        """Outline values ``(n,)`` in any order. Those of weight zero are left out."""
+        order = values.argsort()
+        order = order[weights[order] > 0]
+        values = values[order]
+        clusters = find_clusters(values, most_clusters)
+        return cls(values, weights[order] / weights.sum(), clusters, declared, rng)
+
+    def mirrored(self) -> "Outline":
+        """Return the outline of the negated values, whose upper tail is this one's lower tail."""
+        count = len(self.values)
+        return replace(
+            self,
+            values=-self.values[::-1],
+            weights=self.weights[::-1],
+            clusters=[slice(count - run.stop, count - run.start) for run in self.clusters[::-1]],
+            declared=self.declared[::-1],
+        )
+
+    @cached_property
+    def ranked(self) -> Ranked:
+        """The values from the greatest down, ranked among Kish's effective number of rows."""
+        ranks = self.weights[::-1].cumsum() / np.square(self.weights).sum()
+        return Ranked(self.values[::-1], ranks)
+
+    @property
+    def outer_cluster(self) -> slice | None:
+        """The cluster that the values end in, but for a few stragglers."""
+        if self.clusters and len(self.values) - self.clusters[-1].stop < _FEWEST_CLUSTER_ROWS:
+            return self.clusters[-1]
+        return None
+
+    @property
+    def tail_start(self) -> float:
+        """The share of the rows that is left to the tail estimate, or 0 if they are too few."""
+        rows = self.ranked.rows
+        fewest = _FEWEST_RESAMPLED_ROWS if self.rng else _FEWEST_TAIL_ROWS
+        return min(OUTER_ROWS / rows, _LARGEST_TAIL) if round(rows) >= fewest else 0.0
+
+    def upper_quantiles(self, probabilities: np.ndarray) -> np.ndarray:
+        """Estimate the values that are exceeded with these descending probabilities.
+
+        The first one must lie within the data, where the estimate starts.
+        """
+        _, declared = self.declared
+        return upper_quantiles(self.ranked, probabilities, declared, self.rng)
+
+
+def find_clusters(values: np.ndarray, most: int = MOST_CLUSTERS) -> list[slice]:
+    """Find the runs of ascending values ``(n,)`` that lie far closer together than those around.
+
+    Examples:
+        >>> find_clusters(np.r_[np.linspace(0, 1, 90), np.linspace(7, 7.1, 10)])
+        [slice(90, 100, None)]
+    """
+    if not most or len(values) < 3 * _FEWEST_CLUSTER_ROWS:
+        return []
+    clusters: list[slice] = []
+    is_taken = np.zeros(len(values), dtype=bool)
+    for run in _significant_runs(values):
+        if len(clusters) < most and not is_taken[run].any():
+            clusters.append(run)
+            is_taken[run] = True
+    # A margin needs a bulk. If the clusters leave too little, the largest of them serves as that.
+    if (~is_taken).sum() < _FEWEST_CLUSTER_ROWS:
+        clusters.remove(max(clusters, key=lambda run: run.stop - run.start))
+    return sorted(clusters)
+
+
+def _significant_runs(values: np.ndarray) -> list[slice]:
+    """Return the runs that are too tight to be chance, the clearest first. They may overlap.
+
+    Each gap proposes the longest run in which it is the widest gap. Were the density even near a
+    run, the run's width over the distance to its third neighbour outside would be beta distributed,
+    as any sum of uniform spacings is. That gives each run a p-value.
+    """
+    count = len(values)
+    gaps = np.diff(values)
+    starts = _nearest_wider_before(gaps, np.less_equal) + 1
+    stops = count - 1 - _nearest_wider_before(gaps[::-1], np.less)[::-1]
+    sizes = stops - starts
+    is_eligible = (sizes >= _FEWEST_CLUSTER_ROWS) & (2 * sizes <= count)
+    starts, stops, sizes = starts[is_eligible], stops[is_eligible], sizes[is_eligible]
+
+    lowest, highest = values[starts], values[stops - 1]
+    widths = highest - lowest
+    padded = np.pad(values, _NEIGHBOURS, constant_values=(-np.inf, np.inf))
+    room = np.minimum(lowest - padded[starts], padded[stops + 2 * _NEIGHBOURS - 1] - highest)
+    is_isolated = room > _LEAST_ISOLATION * widths
+    tightness = np.divide(widths, widths + room, out=np.ones(len(sizes)), where=is_isolated)
+    p_values = betainc(sizes - 1, _NEIGHBOURS, tightness)
+
+    # A run could have arisen anywhere, but far out in a tail there are few places for one.
+    interquartile = values[3 * count // 4] - values[count // 4]
+    is_far = room > interquartile / 4
+    outer_runs = (np.minimum(starts, count - stops) + 1.0) ** 2
+    p_values *= np.where(is_far, outer_runs, np.inf).clip(max=_RUNS_PER_ROW * count)
+
+    # Layers learn a broad lump unaided, and a margin around it would bend the column's relations.
+    is_lump = ~is_far & (sizes > _LUMP_SHARE * count) & (widths > _LUMP_WIDTH * interquartile)
+    is_significant = (p_values < _FALSE_DISCOVERY) & ~is_lump
+    order = np.lexsort((-sizes, p_values))
+    order = order[is_significant[order]]
+    return list(map(slice, starts[order].tolist(), stops[order].tolist()))
+
+
+def _nearest_wider_before(gaps: np.ndarray, is_narrower: np.ufunc) -> np.ndarray:
+    """Return for each gap the index of the nearest one before it that is not narrower, or -1."""
+    padded = np.append(gaps, np.inf)  # The index -1 finds a gap that is wider than all.
+    searching = np.arange(len(gaps))
+    nearest = searching - 1
+    while len(searching):
+        searching = searching[is_narrower(padded[nearest[searching]], gaps[searching])]
+        # All that a narrower gap has passed is narrower too, so the search jumps over it.
+        nearest[searching] = nearest[nearest[searching]]
+    return nearest

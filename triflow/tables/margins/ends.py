@@ -1,0 +1,131 @@
+"""Lay out the segments of a mixed column's tail, from its last few rows to its bound.
+
+The outer rows are too few to cut by, so their segments follow the tail estimate of the column's
+``Outline``. Everything here is about the upper end: ``cutting.py`` mirrors the lower one.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import log_ndtr, ndtr, ndtri, ndtri_exp
+
+from triflow.columns.outline import Outline
+from triflow.tables.margins.bulk import firsts_of
+from triflow.tables.margins.grids import Range
+from triflow.tables.margins.histogram import Histogram
+from triflow.tables.margins.preferences import Preference
+
+_FEWEST_ROWS = 2  # A tail takes at least so many rows, so that no segment ends at the last of them.
+_LARGEST_SHARE = 0.25  # But it takes no more than this share, so that the two tails leave a bulk.
+_WELL_COUNTED = 5  # A value of a grid with so many rows needs no estimate, and stays in the bulk.
+_SCALE_ROWS = (
+    5  # Where there is no estimate, so many outer rows give an exponential tail its scale.
+)
+
+# Up to a normal score of 6, beyond which no draw lands, a segment rises by 0.25 on the line.
+_RISE, _LAST_SCORE = 0.25, 6.0
+# Then each rises by 1 and is 8 times as long as the one before, so any outlier has a fair score.
+_OUTER_RISES = np.arange(1.0, 25)
+_OUTER_REACHES = 1 + 8**_OUTER_RISES / 16
+# Towards a bound, each segment covers nine tenths of what is left, down to the bound's sixth digit.
+_APPROACH, _BOUND_DIGITS = 0.1**_OUTER_RISES, 1e-6
+_LEAST_RISE = 1e-3  # Even in float32, a segment's ends must differ on the line.
+
+
+class End(NamedTuple):
+    """The upper end of a margin.
+
+    Attributes:
+        stop: The last value of the bulk.
+        firsts: The first value of each segment beyond it. There may be none.
+        lasts: Their last values.
+        rises: How far beyond the bulk each of them starts on the line.
+        mass: The weight of the rows there.
+    """
+
+    stop: float
+    firsts: np.ndarray
+    lasts: np.ndarray
+    rises: np.ndarray
+    mass: float
+
+
+def fit_end(
+    histogram: Histogram, outline: Outline, span: Range, preference: Preference, sign: int
+) -> End:
+    """Fit the upper end. If ``sign`` is -1, all arguments but the preference are mirrored."""
+    rows = len(outline.values)
+    last = _last_in_bulk(histogram, outline, span)
+    greatest = histogram.values[-1]
+    bound = max(span.floor(span.high), greatest)  # A cap lies off the grid.
+    stop = min(histogram.cuts_after(span.step)[last], bound)
+    if stop == bound:
+        return End(stop, *np.zeros((3, 0)), mass=0.0)
+
+    # The estimate says how far beyond the bulk the tail reaches at each of these normal scores.
+    outer_rows = histogram.counts[last + 1 :].sum()
+    scores = np.arange(-ndtri((outer_rows + 0.5) / (rows + 1)), _LAST_SCORE, _RISE)
+    probabilities = ndtr(-scores)
+    if outer_rows >= _FEWEST_ROWS and outline.tail_start:
+        quantiles = outline.upper_quantiles(probabilities)
+        reaches = quantiles - quantiles[0]
+    else:
+        spacing = preference.spacings(np.array([sign * greatest]))[0]
+        scale = max(_mean_excess(outline.values, outer_rows), spacing / 2) or abs(stop) / 100 or 1.0
+        reaches = scale * np.log(probabilities[0] / probabilities)
+    scores = np.r_[scores, scores[-1] + _OUTER_RISES]
+    reaches = np.r_[reaches, reaches[-1] * _OUTER_REACHES]
+
+    lasts = _tail_cuts(stop, stop + reaches, bound, span)
+    firsts = firsts_of(span.above(stop), lasts, span)
+    lows, highs = np.sort([sign * firsts, sign * lasts], axis=0)
+    favours = preference.weight(lows, highs) / (lasts - firsts + span.step)
+    rises = _rises(np.interp(np.r_[stop, lasts] - stop, reaches, scores), favours)
+    # Half a row is added for the values that have not been seen.
+    return End(stop, firsts, lasts, rises, histogram.masses[last + 1 :].sum() + 0.5)
+
+
+def _last_in_bulk(histogram: Histogram, outline: Outline, span: Range) -> int:
+    """Return the index of the bulk's last value. No point mass or cluster is left to the tail."""
+    rows = len(outline.values)
+    outer_rows = min(max(outline.tail_start * rows, _FEWEST_ROWS), _LARGEST_SHARE * rows)
+    ranks = [rows - 1 - int(round(outer_rows, 6))] + [run.stop - 1 for run in outline.clusters]
+    stays = histogram.is_point_mass
+    if span.step:
+        stays = stays | (histogram.counts >= _WELL_COUNTED)
+    return np.flatnonzero(stays).max(initial=histogram.index_at(max(ranks)))
+
+
+def _mean_excess(values: np.ndarray, outer_rows: int) -> float:
+    """Return how far the last few ascending values lie beyond the one before them, on average."""
+    threshold, *outer = values[-max(outer_rows + 1, _SCALE_ROWS) :]
+    return np.mean(outer) - threshold
+
+
+def _tail_cuts(stop: float, wanted: np.ndarray, bound: float, span: Range) -> np.ndarray:
+    """Return the ascending cuts beyond ``stop``: the wanted ones, as far as they are possible.
+
+    The outermost segment takes all the rest of the line, which puts its draws at its first value.
+    So the segments shrink towards a bound, until the last one is very short, or a single value.
+    """
+    room = bound - stop
+    cuts = np.unique(span.floor(np.r_[wanted, bound - room * _APPROACH]))
+    farthest = min(wanted[-1], bound - _BOUND_DIGITS * min(room, abs(bound)), span.below(bound))
+    cuts = cuts[cuts <= farthest]
+    # Off a grid, a segment of one value would be a point mass.
+    has_length = span.above(np.r_[stop, cuts][:-1]) < cuts + span.step
+    return np.r_[cuts[has_length], bound]
+
+
+def _rises(scores: np.ndarray, favours: np.ndarray) -> np.ndarray:
+    """Return where k segments start on the line, from the estimate's scores at their k + 1 ends.
+
+    The estimate knows neither the column's bound nor its preference. So each segment's probability
+    is multiplied by its ``favours``, and then all are scaled to the tail's probability.
+    """
+    log_beyond = log_ndtr(-scores)
+    falls = np.diff(log_beyond).clip(max=-1e-12)
+    log_masses = log_beyond[:-1] + np.log(-np.expm1(falls) * favours)
+    log_totals = np.logaddexp.accumulate(log_masses[::-1])[::-1]
+    starts = -ndtri_exp(log_totals - log_totals[0] + log_beyond[0])
+    return np.r_[0, np.diff(starts).clip(min=_LEAST_RISE).cumsum()]

@@ -1,0 +1,66 @@
+"""A mixed column's distinct values with their counts, and the places at which it may be cut.
+
+``cutting.py`` and its two steps, ``bulk.py`` and ``ends.py``, all work on this summary.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from triflow.tables.margins.grids import FEW_OFF_GRID, Range
+from triflow.tables.privacy.persons import FEWEST_PERSONS
+
+# An unrounded value is a point mass if it comes this many times as often as is usual, and in this
+# share of the rows. Copies of whole rows raise the usual count, and so make no point masses.
+_STANDS_OUT, _LEAST_SHARE = 5, 0.001
+_MOST_COPIES = 10  # A value that more rows share is taken to be no copy of one record.
+_LEEWAY = 0.7  # A segment goes on beyond a rare value by at most this many of the gaps before it.
+
+
+class Histogram(NamedTuple):
+    """Ascending distinct values ``(k,)``, each with its rows, and their total weight."""
+
+    values: np.ndarray
+    counts: np.ndarray
+    masses: np.ndarray
+    is_point_mass: np.ndarray
+
+    @classmethod
+    def of(cls, values: np.ndarray, weights: np.ndarray, span: Range) -> "Histogram":
+        """Count values ``(n,)``. On a fine grid, ``bulk.py`` finds further point masses."""
+        distinct, codes, counts = np.unique(values, return_inverse=True, return_counts=True)
+        is_point_mass = np.isin(distinct, span.point_masses)
+        if len(distinct) <= FEW_OFF_GRID:
+            is_point_mass |= counts >= FEWEST_PERSONS
+        elif not span.step:
+            # Where most rows share their value more widely than copies would, it is a price list.
+            is_list = counts[counts > _MOST_COPIES].sum() >= len(values) / 2
+            usual = 1 if is_list else np.median(counts)
+            fewest = max(FEWEST_PERSONS, _STANDS_OUT * usual, _LEAST_SHARE * len(values))
+            is_point_mass |= counts >= fewest
+        return cls(distinct, counts, np.bincount(codes, weights), is_point_mass)
+
+    def mirrored(self) -> "Histogram":
+        """Return that of the negated values."""
+        values, *others = (field[::-1] for field in self)
+        return Histogram(-values, *others)
+
+    def index_at(self, ranks: np.ndarray | float) -> np.ndarray:
+        """Return the indices of the values that the rows of these ranks have, counted from 0."""
+        return self.counts.cumsum().searchsorted(ranks, "right")
+
+    def cuts_after(self, step: float) -> np.ndarray:
+        """Return for each value where a segment ends that holds it and no greater one.
+
+        A segment's ends are stored, so for a rare value that is part of the way to the next one.
+        """
+        values = self.values
+        # The usual gap is taken over several rows, so that it gives none of them away either.
+        earlier = np.arange(len(values))
+        gaps_before = earlier.clip(max=FEWEST_PERSONS - 1)
+        usual = (values - values[earlier - gaps_before]) / gaps_before.clip(min=1)
+        usual[0] = np.inf
+        leeways = np.minimum(np.diff(values, append=np.inf) / 2, _LEEWAY * usual)
+        is_public = self.is_point_mass | (self.counts >= FEWEST_PERSONS)
+        leeways[is_public | np.isinf(leeways)] = 0
+        return values + (leeways // step * step if step else leeways)
