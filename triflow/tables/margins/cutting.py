@@ -109,7 +109,7 @@ def _stand_ins(values: np.ndarray, span: Range) -> np.ndarray:
     low = max(span.low, min(-size, span.high - size))
     high = min(span.high, max(size, span.low + size))
     spaced = np.linspace(low, high, 4 * FEWEST_PERSONS + 1)[1::2]
-    return span.floor(spaced).clip(min=span.above(low - span.step))
+    return span.floor(spaced).clip(min=span.ceil(low))
 
 
 def _masses(

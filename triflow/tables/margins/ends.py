@@ -78,8 +78,10 @@ def fit_end(
 
     lasts = _tail_cuts(stop, stop + reaches, bound, span)
     firsts = firsts_of(span.above(stop), lasts, span)
-    lows, highs = np.sort([sign * firsts, sign * lasts], axis=0)
-    favours = preference.weight(lows, highs) / (lasts - firsts + span.step)
+    favours = np.ones(len(lasts))
+    if span.step:
+        lows, highs = np.sort([sign * firsts, sign * lasts], axis=0)
+        favours = preference.weight(lows, highs) / (lasts - firsts + span.step)
     rises = _rises(np.interp(np.r_[stop, lasts] - stop, reaches, scores), favours)
     # Half a row is added for the values that have not been seen.
     return End(stop, firsts, lasts, rises, histogram.masses[last + 1 :].sum() + 0.5)

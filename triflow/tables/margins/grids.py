@@ -48,13 +48,17 @@ class Range(NamedTuple):
         """Round down to the grid, if there is one."""
         return x - (x - self.origin) % self.step if self.step else x
 
+    def ceil(self, x: Any) -> Any:
+        """Round up to the grid, if there is one."""
+        return x + (self.origin - x) % self.step if self.step else x
+
     def above(self, x: Any) -> Any:
         """Return the next value of the grid, or else the next float."""
         return self.floor(x) + self.step if self.step else np.nextafter(x, np.inf)
 
     def below(self, x: Any) -> Any:
         """Return the previous value of the grid, or else the previous float."""
-        return -self.mirrored().above(-x)
+        return self.ceil(x) - self.step if self.step else np.nextafter(x, -np.inf)
 
     def mirrored(self) -> "Range":
         """Return the grid and the bounds of the negated values."""

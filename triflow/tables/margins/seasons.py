@@ -66,7 +66,7 @@ def find_seasons(dates: np.ndarray, span: Range, year: float) -> Preference:
     def bin_of(dates: np.ndarray) -> np.ndarray:
         return ((dates + 0.5) / year % 1 * bins).astype(int)
 
-    grid = np.arange(span.above(span.low - span.step), span.high + 1, span.step)
+    grid = np.arange(span.ceil(span.low), span.high + 1, span.step)
     recorded = grid[(grid >= dates.min()) & (grid <= dates.max())]
     rows = np.bincount(bin_of(dates), minlength=bins)
     expected = np.bincount(bin_of(recorded), minlength=bins) * len(dates) / len(recorded)
