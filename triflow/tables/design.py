@@ -1,6 +1,10 @@
-"""Choose the flow for a table's parts: which are learned, their order, parents and types."""
+"""Decide what a table's flow will be: which parts it learns, in what order, and with what types.
 
-import copy
+``building.py`` calls ``design_table`` once it knows the schema and the training rows. The rules
+come first (``rules/``), since they decide which parts need no stage and which must wait for others.
+Each learned part then gets a margin (``margins/``), and is wrapped with the rules that restrict it.
+"""
+
 import math
 import warnings
 from collections.abc import Collection, Mapping, Sequence
@@ -9,29 +13,29 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import torch
-from scipy.stats import rankdata
 
 from triflow.columns import ColumnType
 from triflow.conditioners.ordering import order_of_graph
 from triflow.rows import Rows
-from triflow.tables.margins.column_types import MOST_LOGITS, Sample, type_of
+from triflow.tables.margins.column_types import Sample, type_of
 from triflow.tables.margins.seasons import follows_the_seasons, spans_years
-from triflow.tables.rules import search as searching
+from triflow.tables.rules.applying.relations import Relations
+from triflow.tables.rules.applying.ruled import Ruled
 from triflow.tables.rules.carried import Carried
-from triflow.tables.rules.kinds import Lookup
+from triflow.tables.rules.kinds.lookup import Lookup
 from triflow.tables.rules.parsing import parse_all
-from triflow.tables.rules.recoding import recoded
-from triflow.tables.rules.relating import Relating
-from triflow.tables.rules.search import Search
-from triflow.tables.rules.survey import Precedence, Survey
-from triflow.tables.schema import dtypes
-from triflow.tables.schema.categories import CategoryColumn
-from triflow.tables.schema.parts import Part
+from triflow.tables.rules.precedence import Precedence
+from triflow.tables.rules.recoding import needed_by_rules, recoded, with_rare_categories_sorted
+from triflow.tables.rules.relating import Restrictions
+from triflow.tables.rules.search import Request, RuleSet, find_rules
+from triflow.tables.rules.survey import Survey
+from triflow.tables.schema.parts import MOST_LOGITS, Part
 from triflow.tables.schema.schema import Schema
 from triflow.tables.timelines import calendar_columns, with_timelines
 from triflow.training.structure import Dependence, is_auto
 
-_MOST_DENSE = 60  # columns; a wider table gets parents="auto"
+# A wider table gets parents="auto", since layers that see all earlier columns would be slow.
+_MOST_DENSE_COLUMNS = 60
 
 
 class Wishes(NamedTuple):
@@ -83,175 +87,187 @@ def design_table(
 ) -> TableDesign:
     """Find the rules of a table, and choose its flow's columns. No argument is changed.
 
-    The parts before ``first_new`` belong to a model that is being grown, and ``trained`` has the
-    types of those that it learned, in its flow's order.
+    Args:
+        schema: The columns, as they were inferred.
+        parts: What is known of each part of that schema.
+        sample: The rows, encoded by that schema.
+        frame: The same rows as the user gave them.
+        wishes: The user's options.
+        first_new: The parts before this one belong to a model that is being grown.
+        trained: The types of the parts that this model has learned, in its flow's order.
     """
-    schema, parts, old = copy.deepcopy(schema), [*parts], dict(trained)
-    sample = sample._replace(values=sample.values.copy())
-    order_rare_categories(schema, sample, first_new)
-    for name, column in schema.columns.items():
-        if isinstance(column, CategoryColumn):
-            part = schema.parts[name][0]
-            parts[part] = parts[part]._replace(pool=column.pool_code)
-    search = _search(Survey(schema, parts, sample, first_new, old), old, frame, wishes)
-    chosen = design(search, old, wishes.order, wishes.parents)
-    carried, rules = [*search.carried.values()], search.texts(chosen.learned)
-    return TableDesign(schema, search.survey.parts, sample, *chosen, carried, rules)
-
-
-def _search(
-    survey: Survey, old: dict[int, ColumnType], frame: pd.DataFrame, wishes: Wishes
-) -> Search:
-    """It starts again after a change to a column's form, which it writes into the survey."""
-    schema, parts = survey.schema, [*survey.parts]
-    dropped = (
-        None if wishes.drop_rules == "all" else parse_all(wishes.drop_rules, schema, "drop_rules")
-    )
-    parsed = searching.Wishes(parse_all(wishes.rules, schema, "rules"), dropped)
-    trained = [name for name in schema.columns if not survey.is_new(name)]
-    precedence = precedence_of(schema, trained, wishes.order, wishes.parents)
-    search = Search(survey, precedence, parsed, frame)
-    if changes := recoded(search, frame, {*wishes.declared_kinds, *calendar_columns(schema)}):
-        for name, (column, own) in changes.items():
-            span = schema.parts[name]
-            schema.columns[name], parts[span.start : span.stop] = column, own
-            survey.values[span] = column.encode(dtypes.plain(frame[name]))
-        return _search(Survey(schema, parts, survey.sample, survey.first, old), old, frame, wishes)
-    for text in {own.text for own in dropped or ()} - search.matched:
-        warnings.warn(f"drop_rules has {text!r}, but no such rule was found", stacklevel=2)
-    return search
-
-
-# TRANSITIONAL: building.py still calls what follows; design_table replaces it.
-class Design(NamedTuple):
-    """The parts that a flow is to learn, in its order, with their types and their parents."""
-
-    learned: list[int]
-    types: list[ColumnType]
-    parents: dict[int, list[int]] | None
-
-
-def order_rare_categories(schema: Schema, sample: Sample, first: int) -> None:
-    """Give like codes to rare categories whose rows are alike, since they share a line."""
-    for name, column in schema.columns.items():
-        own = schema.parts[name][0]
-        if own < first or not isinstance(column, CategoryColumn) or column.ordered:
-            continue
-        if len(column.levels) <= MOST_LOGITS + 1:
-            continue
-        present = ~np.isnan(sample.values[own])
-        rows = sample.values[:, present & sample.training]
-        codes, count = rows[own].astype(int), len(column.levels)
-        ranks = (
-            rankdata(np.nan_to_num(np.delete(rows, own, 0), nan=np.inf), axis=1) / len(codes) - 0.5
-        )
-        counts = np.bincount(codes, minlength=count)
-        means = np.array(
-            [0 * counts, *(np.bincount(codes, r, count) / (counts + 2) for r in ranks)]
-        )
-        likeness = np.linalg.svd(means[:, MOST_LOGITS:], full_matrices=False)[2][0]
-        order = np.r_[np.arange(MOST_LOGITS), MOST_LOGITS + likeness.argsort(kind="stable")]
-        column.levels = [column.levels[code] for code in order]
-        sample.values[own, present] = order.argsort()[sample.values[own, present].astype(int)]
-
-
-def precedence_of(
-    schema: Schema, old: Sequence[Any], order: Sequence[Any] | str | None, parents: Any
-) -> Precedence:
-    """What the user's options, and the ``old`` columns of a trained model, fix of the order."""
-    leading = [] if order is None or is_auto(order) else schema.check_names(order, "order")
-    graph = {}
-    if parents is not None and not is_auto(parents):
-        listed = getattr(parents, "pred", parents)
-        if not isinstance(listed, Mapping):
-            raise TypeError(f"parents must be 'auto', or map names to lists of names: {parents!r}")
-        graph = {
-            name: schema.check_names(listed[name], f"parents[{name!r}]")
-            for name in schema.check_names(listed, "parents")
-        }
-    return Precedence([*dict.fromkeys([*old, *leading])], graph)
-
-
-def design(
-    search: Search, old: dict[int, ColumnType], order: Sequence[Any] | str | None, parents: Any
-) -> Design:
-    """For the survey's new parts. ``old`` has the learned ones before them, in order."""
-    survey = search.survey
-    if parents is None and len(survey.schema.columns) > _MOST_DENSE:
+    rule_set = _settled_rules(Survey(schema, parts, sample, first_new, trained), frame, wishes)
+    survey = rule_set.survey
+    parents = wishes.parents
+    if parents is None and len(schema.columns) > _MOST_DENSE_COLUMNS:
         parents = "auto"
-    own = {
-        name: [p for p in span if p in old or (p >= survey.first and p not in search.carried)]
-        for name, span in survey.schema.parts.items()
-    }
-    dependence = _dependence(survey.sample) if is_auto(order) or is_auto(parents) else None
-    names = _arranged(search, own, dependence if is_auto(order) else None)
-    new = [part for name in names for part in own[name]]
-    learned = [*old, *new]
-    relating = Relating(survey, search.rules, learned)
+    finds_order, finds_parents = is_auto(wishes.order), is_auto(parents)
+    dependence = _dependence(survey.sample) if finds_order or finds_parents else None
 
-    types = dict(old)
-    for part in new:
-        known, values = survey.parts[part], survey.values[part]
-        if (distances := relating.distances(part)) is not None:
-            step = 0 if known.step == 0 else None
-            known, values = Part(known.label, None, -math.inf, math.inf, step), distances
-        stepped = part in relating.involved or len(survey.schema.parts[survey.owner[part]]) > 1
-        types[part] = type_of(relating.column[part], known, values, survey.sample, stepped)
-    types = relating.finish(types)
+    names = _column_order(rule_set, dependence.order() if dependence and finds_order else [])
+    new = _learned_parts(survey, names)
+    learned = [*trained, *new]
+    restrictions = Restrictions(survey, rule_set.in_flow, learned)
+    types = {**trained, **{part: _margin_type(part, restrictions) for part in new}}
+    relations = restrictions.with_bounds(types)
+    types |= {part: Ruled(types[part], relations[part]) for part in relations}
     types = with_timelines(survey, types)
 
     graph = None
     if parents is not None:
-        found = dependence.parents(learned) if dependence and is_auto(parents) else {}
-        graph = {}
-        for part in new:
-            name, relations = survey.owner[part], getattr(types[part], "relations", None)
-            named = (p for other in search.precedence.before.get(name, ()) for p in own[other])
-            seen = {relating.column[p] for p in (*found.get(part, ()), *own[name], *named)}
-            seen |= relations.sources if relations else set()
-            graph[relating.column[part]] = sorted(c for c in seen if c < relating.column[part])
-    return Design(learned, [types[part] for part in new], graph)
+        chosen = dependence.parents(learned) if dependence and finds_parents else {}
+        graph = _parents(rule_set, restrictions.column, chosen, relations)
+    return TableDesign(
+        survey.schema,
+        [*survey.parts],
+        survey.sample,
+        learned,
+        [types[part] for part in new],
+        graph,
+        rule_set.carried,
+        _rule_texts(rule_set, restrictions.column),
+    )
+
+
+def _settled_rules(survey: Survey, frame: pd.DataFrame, wishes: Wishes) -> RuleSet:
+    """Search for rules, and search again as long as they need a column in another form."""
+    request = _request(survey, wishes)
+    fixed = {*wishes.declared_kinds, *calendar_columns(survey.schema)}
+    recodings = with_rare_categories_sorted(survey)
+    while True:
+        survey = recoded(survey, frame, recodings)
+        rule_set = find_rules(survey, frame, request)
+        recodings = needed_by_rules(rule_set, frame, fixed)
+        if not recodings:
+            break
+    for text in rule_set.unmatched:
+        warnings.warn(f"drop_rules has {text!r}, but no such rule was found", stacklevel=2)
+    return rule_set
+
+
+def _request(survey: Survey, wishes: Wishes) -> Request:
+    """Check the user's options, and give them in the form that the search takes."""
+    schema, order, parents = survey.schema, wishes.order, wishes.parents
+    dropped = None
+    if wishes.drop_rules != "all":
+        dropped = parse_all(wishes.drop_rules, schema, "drop_rules")
+    declared = parse_all(wishes.rules, schema, "rules")
+
+    leading = survey.owner[: survey.first]
+    if order is not None and not is_auto(order):
+        leading += schema.check_names(order, "order")
+    earlier = {}
+    if parents is not None and not is_auto(parents):
+        graph = getattr(parents, "pred", parents)  # A networkx graph has its parents there.
+        if not isinstance(graph, Mapping):
+            raise TypeError(f"parents must be 'auto', or map names to lists of names: {parents!r}")
+        for name in schema.check_names(graph, "parents"):
+            earlier[name] = schema.check_names(graph[name], f"parents[{name!r}]")
+    return Request(declared, dropped, Precedence.of(leading, earlier))
+
+
+def _learned_parts(survey: Survey, names: Collection[Any]) -> list[int]:
+    """List those parts of these columns that are columns of the flow."""
+    return [part for name in names for part in survey.spans[name] if part not in survey.carried]
 
 
 def _dependence(sample: Sample) -> Dependence:
-    ranked = torch.tensor(np.nan_to_num(sample.values[:, sample.training], nan=np.inf).T)
-    return Dependence(
-        Rows(ranked, ranked[:, :0], torch.from_numpy(sample.weights[sample.training]))
-    )
+    """Measure how the parts depend on each other, with missing values ranked last."""
+    rows = torch.tensor(np.nan_to_num(sample.values.T[sample.training], nan=np.inf))
+    return Dependence(Rows(rows, rows[:, :0], torch.from_numpy(sample.weights[sample.training])))
+
+
+def _column_order(rule_set: RuleSet, suggested: list[int]) -> list[Any]:
+    """Order the new columns that have learned parts. ``suggested`` is an order of all parts."""
+    survey, precedence = rule_set.survey, rule_set.precedence
+    first_parts = {
+        name: parts[0]
+        for name in survey.spans
+        if name in survey.new_columns and (parts := _learned_parts(survey, [name]))
+    }
+    in_lookups = {
+        name for rule in rule_set.in_flow if isinstance(rule, Lookup) for name in rule.columns
+    }
+    places = {part: place for place, part in enumerate(suggested)}
+
+    def priority(name: Any) -> tuple[float, ...]:
+        return (
+            precedence.rank(name),
+            # A looked-up value cannot give way, so it comes before others that have rules with it.
+            name not in in_lookups,
+            places.get(first_parts[name], 0),
+            # Later layers see a date's season, but no layer can predict one.
+            not _has_seasons_of_earlier_columns(survey, name),
+            # A long list of categories is easier to condition on than to predict.
+            len(survey.schema.columns[name].levels) <= MOST_LOGITS,
+        )
+
+    names = sorted(first_parts, key=priority)
+    index = {name: place for place, name in enumerate(names)}
+    parents = [
+        sorted(index[other] for other in precedence.before(name) & index.keys()) for name in names
+    ]
+    return [names[place] for place in order_of_graph(parents, None, names)]
 
 
 def _has_seasons_of_earlier_columns(survey: Survey, name: Any) -> bool:
-    """Whether it is a date over several years, whose season goes with a column before it."""
-    rows = survey.sample.training
-    for part in survey.schema.parts[name]:
-        year, counts = survey.parts[part].year, survey.values[part]
-        dated = rows & ~np.isnan(counts)
-        earlier = range(survey.first, survey.schema.parts[name][0])
-        if year and earlier and spans_years(counts[dated], year):
-            others = survey.values[earlier][:, dated]
-            return follows_the_seasons(others, counts[dated] / year)
+    """Say whether a column is a date over several years, whose season goes with one before it."""
+    span = survey.spans[name]
+    earlier = survey.values[survey.first : span.start]
+    for part in span:
+        if (year := survey.parts[part].year) and len(earlier):
+            dates = survey.values[part]
+            rows = survey.sample.training & ~np.isnan(dates)
+            dates = dates[rows]
+            return spans_years(dates, year) and follows_the_seasons(earlier[:, rows], dates / year)
     return False
 
 
-def _arranged(search: Search, own: dict[Any, list[int]], by: Dependence | None) -> list[Any]:
-    """The new columns that have learned parts, in order."""
-    survey, precedence = search.survey, search.precedence
-    names = [name for name in own if own[name] and survey.is_new(name)]
-    # A long list of categories is easier to condition on than to predict.
-    names.sort(
-        key=lambda name: len(getattr(survey.schema.columns[name], "levels", ())) <= MOST_LOGITS
-    )
-    # A date with seasons goes first: later layers see its season, but no layer can predict one.
-    timed = [name for name in names if _has_seasons_of_earlier_columns(survey, name)]
-    names.sort(key=lambda name: name not in timed)
-    if by:
-        place = {part: index for index, part in enumerate(by.order())}
-        names.sort(key=lambda name: place[own[name][0]])
-    # A looked-up value cannot give way, so it comes before others that have rules with it.
-    looked_up = {name for rule in search.of_kind(Lookup) for name in rule.names(survey)}
-    names.sort(key=lambda name: (precedence.ranks.get(name, math.inf), name not in looked_up))
-    index = {name: place for place, name in enumerate(names)}
-    edges = [
-        sorted(index[p] for p in precedence.before.get(name, ()) if p in index) for name in names
-    ]
-    return [names[place] for place in order_of_graph(edges, None, names)]
+def _margin_type(part: int, restrictions: Restrictions) -> ColumnType:
+    """Fit the type of a part without its rules. With a base, that is the type of its distance."""
+    survey = restrictions.survey
+    known, values = survey.parts[part], restrictions.distances(part)
+    if values is None:
+        values = survey.values[part]
+    else:
+        step = 0 if known.step == 0 else None
+        known = Part(known.label, low=-math.inf, high=math.inf, step=step)
+    # Rules read and restrict only mixed columns, and the parts of one column restrict each other.
+    must_be_mixed = part in restrictions.ruled or len(survey.spans[survey.owner[part]]) > 1
+    return type_of(restrictions.column[part], known, values, survey.sample, must_be_mixed)
+
+
+def _parents(
+    rule_set: RuleSet,
+    columns: Mapping[int, int],
+    chosen: Mapping[int, list[int]],
+    relations: Mapping[int, Relations],
+) -> dict[int, list[int]]:
+    """Give the parents of each new column of the flow, whose place ``columns`` has for each part.
+
+    A part sees the parts that were ``chosen`` for it, the columns that must precede it, the earlier
+    parts of its own column, and whatever its relations read.
+    """
+    survey, graph = rule_set.survey, {}
+    for part, column in columns.items():
+        if part in survey.new_parts:
+            name = survey.owner[part]
+            named = _learned_parts(survey, [name, *rule_set.precedence.before(name)])
+            seen = {columns[other] for other in (*chosen.get(part, ()), *named)}
+            if part in relations:
+                seen |= relations[part].sources
+            graph[column] = sorted(other for other in seen if other < column)
+    return graph
+
+
+def _rule_texts(rule_set: RuleSet, columns: Mapping[int, int]) -> list[tuple[Any, str]]:
+    """List each rule's text, after the name of the column that keeps it, in the schema's order.
+
+    That is its last column in the flow, or the one that is carried along.
+    """
+    keepers = {
+        rule.declared_as or rule.text: max(rule.parts, key=lambda part: columns.get(part, math.inf))
+        for rule in rule_set.rules
+    }
+    owner = rule_set.survey.owner
+    return [(owner[keepers[text]], text) for text in sorted(keepers, key=keepers.__getitem__)]

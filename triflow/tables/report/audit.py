@@ -1,35 +1,44 @@
-"""Look for rules that real rows keep and generated ones break."""
+"""Look for rules that real rows keep and generated ones break, for the report's page.
+
+The rules are sought afresh, so the audit also shows those that the model was not given.
+"""
 
 import numpy as np
 import pandas as pd
 
-from triflow.tables.fitting import Table
 from triflow.tables.margins.column_types import Sample
-from triflow.tables.rules.search import Search, Wishes
-from triflow.tables.rules.survey import Precedence, Survey
-from triflow.tables.schema.categories import CategoryColumn
+from triflow.tables.privacy.persons import Persons
+from triflow.tables.rules.search import Request, find_rules
+from triflow.tables.rules.survey import Survey
 from triflow.tables.schema.parts import Part
 from triflow.tables.schema.schema import Schema
 
 
-def broken_shares(schema: Schema, real: pd.DataFrame, generated: pd.DataFrame) -> dict[str, float]:
-    """For each rule that is found in the real rows, the share of the others that break it."""
-    seen = schema.encode(real)
-    possible = ~np.isinf(seen).any(0)
-    real = real[possible]
-    parts = []
-    for name, column in schema.columns.items():
-        own = Part(name, step=None if getattr(column, "decimals", 0) is not None else 0)
-        if isinstance(column, CategoryColumn):
-            own = Part(name, len(column.levels), pool=column.pool_code)
-        parts += [own] * column.size
-    table = Table.checked(real, None, None, None)
-    persons = table.people(schema.columns).persons
-    sample = Sample(seen[:, possible], table.weights > 0, table.weights, persons)
-    survey = Survey(schema, parts, sample, 0, {})
-    search, values = Search(survey, Precedence([], {}), Wishes(), real), schema.encode(generated)
+def broken_shares(
+    schema: Schema, real: pd.DataFrame, persons: Persons, generated: pd.DataFrame
+) -> dict[str, float]:
+    """Give the text of each rule of the real rows, and the share of generated rows that break it.
+
+    ``persons`` says whose each real row is. Rows that the schema cannot hold are left out.
+    """
+    values = schema.encode(real)
+    is_possible = ~np.isinf(values).any(0)
+    weights = np.ones(is_possible.sum())
+    sample = Sample(values[:, is_possible], weights > 0, weights, persons.take(is_possible))
+    # A fitted model no longer has its parts, but its columns know what the search needs of them.
+    parts = [
+        Part(
+            name,
+            len(column.levels),
+            step=0 if column.is_continuous else None,
+            pool=column.pool_code,
+        )
+        for name, column in schema.columns.items()
+        for _ in range(column.size)
+    ]
+    generated_values = schema.encode(generated)
     shares: dict[str, float] = {}
-    for rule in [*search.rules, *search.reasons.values()]:
-        text = rule.text(survey)
-        shares[text] = max(shares.get(text, 0), float(rule.broken(survey, values).mean()))
+    for rule in find_rules(Survey(schema, parts, sample), real[is_possible], Request()).rules:
+        # A lookup has one rule for each part of its column, all with the same text.
+        shares[rule.text] = max(shares.get(rule.text, 0), rule.broken(generated_values).mean())
     return shares

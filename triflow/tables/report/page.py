@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 from triflow.diagnostics import diagnose
 from triflow.diagnostics.diagnosis import MOST_ROWS, Diagnosis
 from triflow.tables.model import TableModel
+from triflow.tables.privacy.people import find_people
 from triflow.tables.report.audit import broken_shares
 from triflow.tables.report.plots import plot_marginals, plot_pairs
 from triflow.tables.report.reproductions import count_reproductions
@@ -136,7 +137,9 @@ def _reproductions(
 
 
 def _rules(model: TableModel, real: pd.DataFrame, generated: pd.DataFrame) -> list[str]:
-    shares = broken_shares(model.schema, real, generated)
+    shares = broken_shares(
+        model.schema, real, find_people(real, model.schema.columns).persons, generated
+    )
     broken = sorted((own for own in shares.items() if own[1]), key=lambda own: -own[1])
     said = f"<p>Rules of the real rows: {len(shares)}. Broken by generated rows: {len(broken)}.</p>"
     rows = [("rule", "generated rows that break it"), *((text, f"{s:.2%}") for text, s in broken)]

@@ -1,143 +1,122 @@
-"""The rules that a user has declared, checked against the rows."""
+"""Turn a rule that the user has declared into rules of the table, or say why it cannot be kept.
 
-from fractions import Fraction
-from typing import Any
+A statement can often be kept in several ways: an equation can be solved for any of its columns, and
+be rounded or not. Each way is a list of rules. The search takes the first that no row breaks.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
-from triflow.tables.rules.formulas import as_formulas
-from triflow.tables.rules.kinds import Lookup, Near, Order, Rule
+from triflow.tables.rules.kinds.formula import Formula, mixes_clocks, ranked_targets
+from triflow.tables.rules.kinds.lookup import Lookup
+from triflow.tables.rules.kinds.near import NearCentre, NearExpression
+from triflow.tables.rules.kinds.order import Order
+from triflow.tables.rules.kinds.pairs import Pairs
+from triflow.tables.rules.kinds.rule import Findings, Rule
 from triflow.tables.rules.linear import Linear
-from triflow.tables.rules.lookups import find_lookups, keys_of
-from triflow.tables.rules.nearness import grouped_by, near_to
-from triflow.tables.rules.pairs import seen_pairs, side_of
 from triflow.tables.rules.parsing import Statement
-from triflow.tables.rules.survey import Precedence, Survey
+from triflow.tables.rules.survey import Survey
 
 _SHOWN_ROWS = 5
-_ORDER = "its columns are in an order that does not allow it; change order or parents"
+_WRONG_ORDER = (
+    "cannot be kept: its columns are in an order that does not allow it; change order or parents"
+)
+
+Ways = Sequence[Sequence[Rule]]
 
 
-def declare(
-    statement: Statement,
-    survey: Survey,
-    precedence: Precedence,
-    frame: pd.DataFrame,
-    taken: set[Any],
-) -> list[Rule]:
-    """``taken`` are the columns that have a formula already."""
-    names = statement.names
-    if not any(map(survey.is_new, names)):
-        raise _refusal(statement, "has only columns that are trained already")
-    for name in names:
-        if not survey.hidden.isdisjoint(survey.schema.parts[name]):
-            fault = (
-                "identifies people"
-                if survey.parts[survey.schema.parts[name][0]].private
-                else "is trained already, in a form that no rule can read"
-            )
-            raise _refusal(statement, f"names {name!r}, which {fault}")
-    if statement.kind == "pairs":
-        return [seen_pairs(survey, *(side_of(survey, survey.schema.parts[n][0]) for n in names))]
-    ways: list[list[Rule]]
-    if statement.kind == "near":
-        ways = [[_near(statement, survey)]]
-    elif statement.kind == "lookup":
-        ways = _lookups(statement, survey)
-    else:
-        _check_arithmetic(statement, survey)
-        ways = _comparisons(statement, survey, precedence, taken)
+def declare(findings: Findings, statement: Statement, frame: pd.DataFrame) -> None:
+    """Add the rules that a statement stands for. An error quotes rows of ``frame``."""
+    survey = findings.survey
+    _check_columns(survey, statement)
+    ways = _ways_to_keep(findings, statement)
     if not ways:
-        raise _refusal(statement, f"cannot be kept: {_ORDER}")
-    broken = [np.any([rule.broken(survey, survey.values) for rule in way], 0) for way in ways]
-    best = int(np.argmin([own.sum() for own in broken]))
-    if count := broken[best].sum():
-        raise _refusal(
-            statement,
-            f"is broken by {count:,} of {len(frame):,} rows. Correct them, or leave the rule out. "
-            f"The first are:\n{frame.loc[broken[best], names][:_SHOWN_ROWS].to_string()}",
+        raise statement.refusal(_WRONG_ORDER)
+    broken = np.array([np.any([rule.broken(survey.values) for rule in way], 0) for way in ways])
+    best = broken.sum(1).argmin()
+    offending = frame.loc[broken[best], statement.columns]
+    if not offending.empty:
+        raise statement.refusal(
+            f"is broken by {len(offending):,} of {len(frame):,} rows. Correct them, or leave the "
+            f"rule out. The first are:\n{offending.head(_SHOWN_ROWS).to_string()}"
         )
     for rule in ways[best]:
-        target, *sources = rule.names(survey)
-        rule.evidence, rule.said = np.inf, statement.text
-        if not isinstance(rule, Order) and not (
-            survey.is_new(target) and precedence.add(target, sources)
-        ):
-            raise _refusal(statement, f"cannot be kept: {_ORDER}")
-    return ways[best]
+        if not findings.add(replace(rule, declared_as=statement.text)):
+            raise statement.refusal(_WRONG_ORDER)
 
 
-def _comparisons(
-    statement: Statement, survey: Survey, precedence: Precedence, taken: set[Any]
-) -> list[list[Rule]]:
-    linear = statement.linear
-    whole = all(survey.quantities[name].step for name in statement.names)
-    if statement.kind != "==":
-        parts = survey.in_parts(linear)
-        if statement.kind == ">":  # by less than any two values differ
-            size = Fraction(np.nanmax(abs(parts.at(survey.values)), initial=0) or 1) / 10**12
-            linear -= (
-                1 / (parts.scale * (parts.constant * parts.scale).denominator) if whole else size
-            )
-        return [[Order(linear)]]
-    formulas = as_formulas(survey, precedence, linear, taken)
-    ways: list[list[Rule]] = [[own] for own in formulas]
-    # On a grid, two orders say the same in any order of the columns, or with halves rounded freely.
-    ways += [[Order(linear), Order(linear * -1)]] * whole
-    for own in formulas:
-        if survey.quantities[own.target].step and own.slack and not own.nudge:
-            error, half = (
-                Linear.of(own.target) - own.linear,
-                1 / survey.quantities[own.target].linear.scale / 2,
-            )
-            ways.append(
-                [Order(error + half), Order(error * -1 + half), Near(own.target, own.linear)]
-            )
+def _ways_to_keep(findings: Findings, statement: Statement) -> Ways:
+    survey = findings.survey
+    match statement.kind:
+        case Pairs.keyword:
+            return Pairs.declared(findings, statement)
+        case Lookup.keyword:
+            return Lookup.declared(findings, statement)
+        case NearExpression.keyword:
+            return [[_near(survey, statement)]]
+    _check_arithmetic(survey, statement, statement.expression)
+    if statement.kind == Order.keyword:
+        return Order.declared(findings, statement)
+    return _ways_to_equate(findings, statement.expression)
+
+
+def _ways_to_equate(findings: Findings, equation: Linear) -> Ways:
+    """List formulas first, and then pairs of orders, which can stand in for a formula on a grid."""
+    survey = findings.survey
+    targets = ranked_targets(survey, equation, findings.targets_of(Formula))
+    formulas = Formula.readings(findings, equation, targets)
+    ways: list[list[Rule]] = [[formula] for formula in formulas]
+    # Two orders serve in any order of the columns.
+    if all(survey.quantities[name].step for name in equation.terms):
+        ways.append([Order(survey, equation), Order(survey, -equation)])
+    # With half a step of room, they also let halves be rounded either way.
+    for formula in formulas:
+        if formula.is_rounded and not formula.nudge:
+            half = formula.result.unit / 2
+            orders = Order(survey, formula.error + half), Order(survey, -formula.error + half)
+            ways.append([*orders, NearExpression(survey, formula.target, formula.expression)])
     return ways
 
 
-def _lookups(statement: Statement, survey: Survey) -> list[list[Rule]]:
-    target, source = statement.names
-    parts = [*survey.schema.parts[target]]
-    ways: list[list[Lookup]] = [
-        find_lookups(survey, key, parts, True) for key in keys_of(survey, source)
-    ]
-    if not ways:
-        raise _refusal(
-            statement, f"needs {source!r} to be a category, a date or a number that repeats"
-        )
-    return [[*way] for way in ways if way[0].listed.any()]
+def _near(survey: Survey, statement: Statement) -> Rule:
+    target, source, *_ = statement.columns
+    is_number = target in survey.usable and not survey.usable[target].is_time
+    if is_number and source not in survey.usable and survey.schema.columns[source].is_categorical:
+        return NearCentre(survey, target, survey.spans[source].start)
+    near = NearExpression(survey, target, statement.expression)
+    _check_arithmetic(survey, statement, near.distance)
+    return near
 
 
-def _near(statement: Statement, survey: Survey) -> Rule:
-    target, source, *_ = statement.names
-    part = survey.schema.parts[source][0]
-    own = survey.usable.get(target)
-    if own and not own.is_time and source not in survey.usable and survey.parts[part].levels:
-        return grouped_by(survey, target, part)
-    _check_arithmetic(statement._replace(linear=Linear.of(target) - statement.linear), survey)
-    return near_to(survey, target, statement.linear)
+def _check_columns(survey: Survey, statement: Statement) -> None:
+    """Refuse a rule that could restrict nothing, or that names a column which it cannot read."""
+    if survey.new_columns.isdisjoint(statement.columns):
+        raise statement.refusal("has only columns that are trained already")
+    for name in statement.columns:
+        span = survey.spans[name]
+        if survey.parts[span.start].private:
+            raise statement.refusal(f"names {name!r}, which identifies people")
+        if not survey.hidden.isdisjoint(span):
+            fault = f"names {name!r}, which is trained already, in a form that no rule can read"
+            raise statement.refusal(fault)
 
 
-def _check_arithmetic(statement: Statement, survey: Survey) -> None:
-    for name in statement.names:
+def _check_arithmetic(survey: Survey, statement: Statement, difference: Linear) -> None:
+    """Refuse a statement whose two sides, with this difference, cannot be compared."""
+    for name in statement.columns:
         if name not in survey.quantities:
-            raise _refusal(
-                statement,
+            raise statement.refusal(
                 f"names {name!r}, which is no number of up to 15 digits, no flag, and no time in "
-                "one zone; for categories use lookup or pairs",
+                "one zone; for categories use lookup or pairs"
             )
-    own = {name: survey.quantities[name] for name in statement.names}
-    times = {name: quantity.family for name, quantity in own.items() if quantity.is_time}
-    if len(set(times.values())) > 1:
-        raise _refusal(statement, "has times in different zones, or monthly dates with others")
-    if sum(statement.linear.terms.get(name, 0) for name in times):
-        raise _refusal(statement, "compares a time with a number; compare it with another time")
-    timed = all(quantity.in_seconds for quantity in own.values())
-    if timed and statement.linear.constant and not statement.has_unit:
-        raise _refusal(statement, "needs a unit for its number, such as '+ 5 minutes' or '+ 1 day'")
-
-
-def _refusal(statement: Statement, fault: str) -> ValueError:
-    return ValueError(f"the rule {statement.text!r} {fault}")
+    quantities = {name: survey.quantities[name] for name in statement.columns}
+    if mixes_clocks(survey, quantities):
+        raise statement.refusal("has times in different zones, or monthly dates with others")
+    if sum(factor for name, factor in difference.terms.items() if quantities[name].is_time):
+        raise statement.refusal("compares a time with a number; compare it with another time")
+    in_seconds = all(quantity.in_seconds for quantity in quantities.values())
+    if in_seconds and difference.constant and not statement.has_unit:
+        raise statement.refusal("needs a unit for its number, such as '+ 5 minutes' or '+ 1 day'")

@@ -1,82 +1,115 @@
 """Turn inequalities into bounds on their last parts, such that no row can reach a dead end.
 
 If x must lie between a and b, then a must be at most b, and that is a bound on the later of those
-two. This is Fourier-Motzkin elimination, from the last part to the first.
+two. This is Fourier-Motzkin elimination, from the last part to the first. ``relating.py`` calls it.
+Here an *inequality* is an expression that must be at least 0.
 """
 
-from collections.abc import Callable
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 
 from triflow.tables.rules.linear import Linear
+from triflow.tables.rules.statistics import observed
 
-_MOST_BOUNDS = 24  # of one part; the count could otherwise square with each step
-_FAR = 10  # times the rows' range; no draw comes near such a bound
+_MOST_BOUNDS = 24  # Without this limit for one part, the count could square with each step.
+_FAR = 10  # No draw comes near a bound that is this many times the rows' range away.
+_LARGEST_END = 2**51  # An end beyond this is only that of float64's whole numbers.
 
 Ends = tuple[float, float]
+UNBOUNDED = -math.inf, math.inf
+
+
+class Bounds(NamedTuple):
+    """Expressions in earlier parts: a part is at least each low, and at most each high."""
+
+    lows: list[Linear]
+    highs: list[Linear]
+
+    @classmethod
+    def of(cls, part: int, inequalities: Iterable[Linear]) -> "Bounds":
+        bounds = cls([], [])
+        for inequality in inequalities:
+            side = bounds.lows if inequality.terms[part] > 0 else bounds.highs
+            side.append(inequality.solved_for(part))
+        return bounds
 
 
 def eliminate(
-    stated: list[Linear],
-    order: list[int],
-    given: dict[int, list[Linear]],
-    ends: Callable[[int], Ends],
+    inequalities: list[Linear],
+    places: Mapping[int, int],
+    ends: Mapping[int, Ends],
+    guaranteed: Mapping[int, list[Linear]],
     values: np.ndarray,
-) -> dict[int, list[Linear]]:
-    """For each part, the expressions that are at least 0 and end with it.
+) -> dict[int, Bounds]:
+    """Give the bounds of each part that needs any.
 
     Args:
-        stated: Expressions in parts that must be at least 0.
-        order: The parts, in the flow's order.
-        given: For some parts, further expressions that the flow keeps by other means.
-        ends: A part's least and greatest value.
-        values: The rows, all of which a derived bound must allow.
+        inequalities: What must hold among the parts.
+        places: The place of each part in the flow's order.
+        ends: The least and the greatest value of each part that the inequalities name.
+        guaranteed: For some parts, further inequalities that the flow keeps by other means.
+        values: The rows ``(parts, n)``, all of which a derived bound must allow.
+
+    Examples:
+        If two shares add up to at most 1, and the second is at least 0.25, that bounds the first:
+
+        >>> at_most_one = -Linear.of(0) - Linear.of(1) + 1
+        >>> rows = np.array([[0.1, 0.7], [0.5, 0.3]])
+        >>> eliminate([at_most_one], {0: 0, 1: 1}, {0: (0, 1), 1: (0.25, 1)}, {}, rows)[0]
+        Bounds(lows=[], highs=[Linear(terms={}, constant=Fraction(3, 4))])
     """
-    place = {part: index for index, part in enumerate(order)}
-    bounds: dict[int, dict[tuple, Linear]] = {part: {} for part in order}
+    # For each part, the tightest inequality that ends with it, for each set of terms.
+    tightest: dict[int, dict[frozenset, Linear]] = defaultdict(dict)
 
-    def add(linear: Linear, derived: bool) -> None:
-        linear = linear * linear.scale
-        if not linear.terms or _always_holds(linear, ends):
+    def add(inequality: Linear, is_derived: bool) -> None:
+        inequality *= inequality.scale
+        if not inequality.terms or _always_holds(inequality, ends):
             return
-        own, key = (
-            bounds[max(linear.terms, key=place.__getitem__)],
-            (*sorted(linear.terms.items()),),
-        )
-        if key in own and own[key].constant <= linear.constant:
+        of_last_part = tightest[max(inequality.terms, key=places.__getitem__)]
+        terms = frozenset(inequality.terms.items())
+        if terms in of_last_part and of_last_part[terms].constant <= inequality.constant:
             return
-        if not derived or (len(own) < _MOST_BOUNDS and matters(linear, values)):
-            own[key] = linear
+        if not is_derived or (len(of_last_part) < _MOST_BOUNDS and matters(inequality, values)):
+            of_last_part[terms] = inequality
 
-    for linear in stated:
-        add(linear, False)
-    for part in reversed(order):
-        known = [*bounds[part].values(), *given.get(part, ())]
-        if known:
-            known += between(Linear.of(part), ends(part))
-        for low in (own for own in known if own.terms[part] > 0):
-            for high in (own for own in known if own.terms[part] < 0):
-                add(high.solved_for(part) - low.solved_for(part), True)
-    return {part: [*own.values()] for part, own in bounds.items() if own}
-
-
-def between(linear: Linear, ends: Ends) -> list[Linear]:
-    """The inequalities that keep it within those of its ends that are more than a float's."""
-    return [
-        (linear - end) * sign for sign, end in zip((1, -1), ends, strict=True) if abs(end) < 2**51
-    ]
+    for inequality in inequalities:
+        add(inequality, is_derived=False)
+    result = {}
+    for part in sorted(ends, key=places.__getitem__, reverse=True):
+        imposed = [*tightest[part].values()]
+        if imposed:
+            result[part] = Bounds.of(part, imposed)
+        known = [*imposed, *guaranteed.get(part, ()), *between(Linear.of(part), ends[part])]
+        for low, high in itertools.product(*Bounds.of(part, known)):
+            add(high - low, is_derived=True)
+    return result
 
 
-def matters(linear: Linear, values: np.ndarray) -> bool:
-    """Whether all rows keep it at least 0, and yet come near to that."""
-    own = linear.at(values)
-    own = own[~np.isnan(own)]
-    return bool(len(own) and 0 <= own.min() <= _FAR * np.ptp(own))
+def between(expression: Linear, ends: Ends) -> list[Linear]:
+    """Give the inequalities that keep an expression within those of two ends that are finite."""
+    signs = zip((1, -1), ends, strict=True)
+    return [(expression - end) * sign for sign, end in signs if abs(end) < _LARGEST_END]
 
 
-def _always_holds(linear: Linear, ends: Callable[[int], Ends]) -> bool:
-    worst = [(factor, ends(part)[factor < 0]) for part, factor in linear.terms.items()]
-    if not all(abs(end) < 2**51 for _, end in worst):
-        return False
-    return linear.constant + sum(factor * Fraction(end) for factor, end in worst) >= 0
+def matters(inequality: Linear, values: np.ndarray) -> bool:
+    """Say whether all rows ``(parts, n)`` keep an inequality, and yet come near to breaking it."""
+    room = observed(inequality.at(values))
+    return bool(len(room) and 0 <= room.min() <= _FAR * np.ptp(room))
+
+
+def _always_holds(inequality: Linear, ends: Mapping[int, Ends]) -> bool:
+    """Say whether an inequality holds even where each part is at its worse end."""
+    least = inequality.constant
+    for part, factor in inequality.terms.items():
+        low, high = ends[part]
+        worse = low if factor > 0 else high
+        if abs(worse) >= _LARGEST_END:
+            return False
+        least += factor * Fraction(worse)
+    return least >= 0

@@ -1,4 +1,9 @@
-"""Read the text of a rule. It is parsed into a tree of a few known shapes, and never run."""
+"""Read the text of a rule that a user declares or drops.
+
+Names and durations are first rewritten so that Python's parser can read the text. Its tree is then
+matched against a few known shapes, and is never run. The result is a ``Statement``, which
+``declared.py`` checks against the rows.
+"""
 
 import ast
 import itertools
@@ -8,126 +13,167 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from triflow.tables.rules.linear import Linear
-from triflow.tables.rules.wording import SECONDS
+from triflow.tables.rules.survey import SECONDS
 from triflow.tables.schema.schema import Schema
 
-_LONGEST = 20_000  # characters
+_MOST_CHARACTERS = 20_000
+_QUOTED_CHARACTERS = 200  # An error repeats only the start of a long text.
+_LARGEST_NUMBER = 1e300
 _UNITS = SECONDS | {"d": 86_400, "h": 3600, "min": 60, "s": 1}
-_SIGNS: dict[type, tuple[int, str]] = {
-    ast.GtE: (1, ">="),
-    ast.Gt: (1, ">"),
-    ast.LtE: (-1, ">="),
-    ast.Lt: (-1, ">"),
-}
-_FORMS = "'b >= a + 2', 'total == fare + tip', 'maker == lookup(product)' or 'pairs(a, b)'"
+_NOT_UNDERSTOOD = (
+    "is not understood; write it like "
+    "'b >= a + 2', 'total == fare + tip', 'maker == lookup(product)' or 'pairs(a, b)'"
+)
 
 
 class Statement(NamedTuple):
-    """``kind`` is ">=", ">" or "==" for ``linear`` against 0, or "lookup", "pairs" or "near".
+    """What the text of one rule says.
 
     Attributes:
-        names: Its columns, in the order of the text.
+        text: The text as the user wrote it.
+        kind: The ``keyword`` of its kind of rule.
+        columns: The columns that it names, in the order of the text.
+        expression: For ">=" and "==", what is compared with 0. For "near", the base.
+        is_strict: Whether an order excludes equality.
         has_unit: Whether a duration is written in it.
     """
 
     text: str
     kind: str
-    names: list[Any]
-    linear: Linear
-    has_unit: bool
+    columns: list[Any]
+    expression: Linear = Linear()
+    is_strict: bool = False
+    has_unit: bool = False
+
+    def refusal(self, fault: str) -> ValueError:
+        """Make the error for a rule that was understood, but cannot be kept."""
+        return ValueError(f"the rule {self.text!r} {fault}")
 
 
 def parse_all(texts: Collection[str], schema: Schema, option: str) -> list[Statement]:
+    """Read the texts passed as ``option``. A chain such as ``a < b < c`` gives several."""
     if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
         raise TypeError(f"{option} must be a list of texts, such as ['end >= start']: {texts!r}")
-    return [own for text in texts for own in _Parser(text, schema, option).statements()]
+    return [statement for text in texts for statement in _Parser(text, schema, option).read()]
 
 
 class _Parser:
-    def __init__(self, text: str, schema: Schema, option: str) -> None:
-        self.text, self.schema, self.has_unit = text, schema, False
-        self.subject = f"{text[:200]!r} in {option}"
-        self.names: list[Any] = []
+    """Reads one text, and notes on the way which columns it names and whether it has a unit."""
 
-    def statements(self) -> list[Statement]:
-        if len(self.text) > _LONGEST:
-            raise self._error(f"is longer than {_LONGEST:,} characters")
+    def __init__(self, text: str, schema: Schema, option: str) -> None:
+        self.text = text
+        self.schema = schema
+        self.subject = f"{text[:_QUOTED_CHARACTERS]!r} in {option}"
+        self.known_names = {str(name): name for name in [*schema.left_out, *schema.columns]}
+        self.columns: list[Any] = []
+        self.has_unit = False
+
+    def read(self) -> list[Statement]:
+        if len(self.text) > _MOST_CHARACTERS:
+            raise self._error(f"is longer than {_MOST_CHARACTERS:,} characters")
         try:
-            return self._read(ast.parse(self._as_python(), mode="eval").body)
+            return self._statements(ast.parse(self._as_python(), mode="eval").body)
         except (SyntaxError, RecursionError, MemoryError, OverflowError):
             raise self._error() from None
 
     def _as_python(self) -> str:
-        """With ``_0``, ``_1`` and so on for columns, and durations in seconds."""
-        known = {str(name): name for name in [*self.schema.left_out, *self.schema.columns]}
-        bare = sorted((n for n in known if re.search(r"[^\W\d]", n)), key=len, reverse=True)
-        pattern = (
-            r"(?P<call>\b(?:lookup|pairs|near)\()|`(?P<quoted>[^`]*)`"
-            rf"|(?<![\w.])(?P<bare>{'|'.join(map(re.escape, bare)) or '(?!)'})(?!\w)"
-            rf"|(?P<number>\d+\.?\d*(?:[eE][+-]?\d{{1,3}})?)(?: ?(?P<unit>{'|'.join(_UNITS)})s?\b)?"
-            r"|(?P<other>[^\W\d]\w*)|(?P<equals>(?<![<>=!])=(?!=))"
+        """Rewrite the text with ``_0``, ``_1`` and so on for columns, and durations in seconds."""
+        # A name with a letter needs no backticks. The longest goes first, as it may hold another.
+        bare_names = [name for name in self.known_names if re.search(r"[^\W\d]", name)]
+        bare_names.sort(key=len, reverse=True)
+        any_bare_name = "|".join(map(re.escape, bare_names)) or "(?!)"
+        token = (
+            r"(?P<call>\b(?:lookup|pairs|near)\()"
+            r"|`(?P<quoted>[^`]*)`"
+            rf"|(?<![\w.])(?:{any_bare_name})(?!\w)"
+            r"|(?P<number>\d+\.?\d*(?:[eE][+-]?\d{1,3})?)"
+            rf"(?: ?(?P<unit>{'|'.join(_UNITS)})s?\b)?"
+            r"|[^\W\d]\w*"
+            r"|(?P<equals>(?<![<>=!])=(?!=))"
         )
+        text = self.text.replace("≥", ">=").replace("≤", "<=")
+        return re.sub(token, self._rewritten, text).strip()
 
-        def replace(match: re.Match) -> str:
-            if match["call"] or match["equals"]:
-                return match["call"] or "=="
-            if match["number"]:
-                self.has_unit |= bool(match["unit"])
-                return f"({match['number']} * {_UNITS.get(match['unit'], 1)})"
-            word = match["quoted"] or match[0]
-            self.names += self.schema.check_names([known.get(word, word)], self.subject)
-            return f" _{len(self.names) - 1} "
+    def _rewritten(self, token: re.Match) -> str:
+        match token.lastgroup:
+            case "call":
+                return token[0]
+            case "equals":
+                return "=="
+            case "number":
+                return f"({token[0]})"
+            case "unit":
+                self.has_unit = True
+                return f"({token['number']} * {_UNITS[token['unit']]})"
+        word = token["quoted"] or token[0]
+        self.columns += self.schema.check_names([self.known_names.get(word, word)], self.subject)
+        return f" _{len(self.columns) - 1} "
 
-        return re.sub(pattern, replace, self.text.replace("≥", ">=").replace("≤", "<=")).strip()
-
-    def _read(self, node: ast.expr) -> list[Statement]:
-        def named(kind: str, base: Linear | None = None) -> list[Statement]:
-            if len(set(self.names)) < len(self.names):
-                raise self._error("names one column twice")
-            return [Statement(self.text, kind, self.names, base or Linear(), False)]
-
-        match node:
+    def _statements(self, tree: ast.expr) -> list[Statement]:
+        match tree:
             case ast.Call(ast.Name("pairs"), [ast.Name(), ast.Name()], []):
-                return named("pairs")
+                statement = Statement(self.text, "pairs", self.columns)
             case ast.Call(ast.Name("near"), [ast.Name(), base], []) if self._linear(base).terms:
-                return named("near", self._linear(base))
+                statement = Statement(self.text, "near", self.columns, self._linear(base))
             case ast.Compare(
                 ast.Name(), [ast.Eq()], [ast.Call(ast.Name("lookup"), [ast.Name()], [])]
             ):
-                return named("lookup")
-            case ast.Compare(left, signs, rights):
-                sides = itertools.pairwise(map(self._linear, [left, *rights]))
-                return [
-                    self._compared(a - b, own) for own, (a, b) in zip(signs, sides, strict=True)
-                ]
-        raise self._error()
+                statement = Statement(self.text, "lookup", self.columns)
+            case ast.Compare(first, signs, others):
+                sides = itertools.pairwise(map(self._linear, [first, *others]))
+                return [*map(self._comparison, signs, sides)]
+            case _:
+                raise self._error()
+        if len(set(self.columns)) < len(self.columns):
+            raise self._error("names one column twice")
+        return [statement]
 
-    def _compared(self, linear: Linear, sign: ast.cmpop) -> Statement:
-        if not linear.terms or type(sign) not in (*_SIGNS, ast.Eq):
+    def _comparison(self, sign: ast.cmpop, sides: tuple[Linear, Linear]) -> Statement:
+        left, right = sides
+        match sign:
+            case ast.Eq():
+                kind, difference = "==", left - right
+            case ast.Gt() | ast.GtE():
+                kind, difference = ">=", left - right
+            case ast.Lt() | ast.LtE():
+                kind, difference = ">=", right - left
+            case _:
+                raise self._error()
+        if not difference.terms:
             raise self._error()
-        factor, kind = _SIGNS.get(type(sign), (1, "=="))
-        return Statement(self.text, kind, [*linear.terms], linear * factor, self.has_unit)
+        is_strict = isinstance(sign, (ast.Gt, ast.Lt))
+        return Statement(self.text, kind, [*difference.terms], difference, is_strict, self.has_unit)
 
-    def _linear(self, node: ast.expr) -> Linear:
-        match node:
+    def _linear(self, tree: ast.expr) -> Linear:
+        match tree:
             case ast.Name(name) if name[1:].isdigit():
-                return Linear.of(self.names[int(name[1:])])
-            case ast.Constant(int() | float() as number) if abs(number) < 1e300:
+                return Linear.of(self.columns[int(name[1:])])
+            case ast.Constant(int() | float() as number) if number < _LARGEST_NUMBER:
                 return Linear({}, Fraction(repr(number)))
-            case ast.UnaryOp(ast.USub() | ast.UAdd() as sign, inner):
-                return self._linear(inner) * (-1 if isinstance(sign, ast.USub) else 1)
-            case ast.BinOp(left, ast.Add() | ast.Sub() | ast.Mult() | ast.Div() as sign, right):
-                a, b = self._linear(left), self._linear(right)
-                if isinstance(sign, ast.Add | ast.Sub):
-                    return a + b if isinstance(sign, ast.Add) else a - b
-                if isinstance(sign, ast.Mult) and not (a.terms and b.terms):
-                    return a * b.constant if a.terms else b * a.constant
-                if not b.terms and b.constant:
-                    return a * (1 / b.constant)
-                raise self._error(
-                    "is not linear; columns can be multiplied or divided only by numbers"
-                )
+            case ast.UnaryOp(ast.UAdd(), operand):
+                return self._linear(operand)
+            case ast.UnaryOp(ast.USub(), operand):
+                return -self._linear(operand)
+            case ast.BinOp(left, operator, right):
+                return self._combined(self._linear(left), operator, self._linear(right))
         raise self._error()
 
-    def _error(self, fault: str = f"is not understood; write it like {_FORMS}") -> ValueError:
+    def _combined(self, left: Linear, operator: ast.operator, right: Linear) -> Linear:
+        match operator:
+            case ast.Add():
+                return left + right
+            case ast.Sub():
+                return left - right
+            case ast.Mult() if not right.terms:
+                return left * right.constant
+            case ast.Mult() if not left.terms:
+                return right * left.constant
+            case ast.Div() if not right.terms and right.constant:
+                return left / right.constant
+            case ast.Mult() | ast.Div():
+                fault = "is not linear; columns can be multiplied or divided only by numbers"
+                raise self._error(fault)
+        raise self._error()
+
+    def _error(self, fault: str = _NOT_UNDERSTOOD) -> ValueError:
         return ValueError(f"{self.subject} {fault}")

@@ -1,64 +1,108 @@
-"""Give a column another form, where its rules need that."""
+"""Give columns the form that suits the flow and their rules, once all rows have been seen.
 
-import dataclasses
-from collections.abc import Collection, Iterator
+``design.py`` sorts the rare categories before the search for rules. After the search it asks which
+columns need another form, and searches the recoded table again. Each step gives a new survey.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.stats import rankdata
 
-from triflow.tables.margins.column_types import MOST_LOGITS
+from triflow.tables import dtypes
 from triflow.tables.privacy.persons import Persons
-from triflow.tables.rules.kinds import Formula, Near, Order, Pairs
-from triflow.tables.rules.pairs import has_gaps
-from triflow.tables.rules.search import Search
-from triflow.tables.schema import dtypes
-from triflow.tables.schema.categories import fit_categories
+from triflow.tables.rules.kinds.formula import Formula
+from triflow.tables.rules.kinds.near import Near
+from triflow.tables.rules.kinds.order import Order
+from triflow.tables.rules.kinds.pairs import Pairs
+from triflow.tables.rules.kinds.rule import DirectedRule
+from triflow.tables.rules.search import RuleSet
+from triflow.tables.rules.statistics import observed
+from triflow.tables.rules.survey import Survey
+from triflow.tables.schema.categories import CategoryColumn, fit_categories
 from triflow.tables.schema.columns import Column
-from triflow.tables.schema.numbers import NumberColumn
-from triflow.tables.schema.parts import Part
+from triflow.tables.schema.parts import MOST_LOGITS, Part
 from triflow.tables.schema.times import TimeColumn
 
+_PRIOR_ROWS = 2  # A category's mean ranks are shrunk as if it had so many average rows more.
 
-def recoded(
-    search: Search, frame: pd.DataFrame, settled: Collection[Any]
-) -> dict[Any, tuple[Column, list[Part]]]:
-    """Times that are counted from another, and numbers that turn out to be codes."""
-    found: dict[Any, tuple[Column, list[Part]]] = {}
-    for name, calendar in _calendars(search).items():
-        time = search.survey.schema.columns[name]
-        if isinstance(time, TimeColumn) and time.calendar not in (calendar, "moment"):
-            time = dataclasses.replace(time, calendar=calendar)
-            found[name] = time, time.parts(time.wall_clock(dtypes.plain(frame[name]).dropna()))
-    for name in {*_codes(search)} - {*settled}:
-        found[name] = fit_categories(name, dtypes.plain(frame[name]), None, False, Persons())
-    return found
+# For some columns, the new form and its parts. A column keeps its number of parts.
+Recodings = Mapping[Any, tuple[Column, list[Part]]]
 
 
-def _calendars(search: Search) -> dict[Any, str]:
-    """A formula needs its column in one part."""
-    near = {
-        own.target: own.calendar
-        for own in search.of_kind(Near)
-        if own.calendar in ("day", "moment")
+def recoded(survey: Survey, frame: pd.DataFrame, recodings: Recodings) -> Survey:
+    """Give the survey of the same rows, with some columns in another form."""
+    columns, parts, values = {}, [*survey.parts], survey.values.copy()
+    for name, (column, new_parts) in recodings.items():
+        span = survey.spans[name]
+        columns[name] = column
+        parts[span.start : span.stop] = new_parts
+        values[span] = column.encode(dtypes.plain(frame[name]))
+    schema, sample = survey.schema.with_columns(columns), survey.sample._replace(values=values)
+    return replace(survey, schema=schema, parts=parts, sample=sample)
+
+
+def with_rare_categories_sorted(survey: Survey) -> Recodings:
+    """Give neighbouring codes to rare categories whose rows are alike.
+
+    The categories beyond the first ``MOST_LOGITS`` share one line, where a layer's law is smooth.
+    They are sorted by the first principal component of their mean ranks in all other parts.
+    """
+    recodings: dict[Any, tuple[Column, list[Part]]] = {}
+    for name in survey.new_columns:
+        column, part = survey.schema.columns[name], survey.spans[name].start
+        count = survey.levels[part]
+        if not isinstance(column, CategoryColumn) or column.ordered or count <= MOST_LOGITS + 1:
+            continue
+        rows = survey.values[:, survey.sample.training & ~np.isnan(survey.values[part])]
+        codes = rows[part].astype(int)
+        ranks = rankdata(np.nan_to_num(rows, nan=np.inf), axis=1) / len(codes) - 0.5
+        ranks[part] = 0
+        sums = np.array([np.bincount(codes, part_ranks, count) for part_ranks in ranks])
+        means = sums / (np.bincount(codes, minlength=count) + _PRIOR_ROWS)
+        component, *_ = np.linalg.svd(means[:, MOST_LOGITS:], full_matrices=False)[2]
+        common, rare = column.levels[:MOST_LOGITS], column.levels[MOST_LOGITS:]
+        rare = [rare[index] for index in component.argsort(kind="stable")]
+        column = replace(column, levels=[*common, *rare])
+        recodings[name] = column, [survey.parts[part]._replace(pool=column.pool_code)]
+    return recodings
+
+
+def needed_by_rules(rule_set: RuleSet, frame: pd.DataFrame, fixed: Collection[Any]) -> Recodings:
+    """Give other calendars to times that follow another, and make categories of mere codes.
+
+    The ``fixed`` columns stay numbers in any case.
+    """
+    recodings: dict[Any, tuple[Column, list[Part]]] = {}
+    for rule in rule_set.rules:
+        if isinstance(rule, DirectedRule) and (calendar := rule.calendar):
+            time = rule_set.survey.schema.columns[rule.target]
+            assert isinstance(time, TimeColumn)
+            if time.calendar not in (calendar, "moment"):
+                time = replace(time, calendar=calendar)
+                times = time.wall_clock(dtypes.plain(frame[rule.target]).dropna())
+                recodings[rule.target] = time, time.parts(times)
+    for name in _mere_codes(rule_set).difference(fixed):
+        recodings[name] = fit_categories(name, dtypes.plain(frame[name]), None, False, Persons())
+    return recodings
+
+
+def _mere_codes(rule_set: RuleSet) -> set[Any]:
+    """Find the numbers whose barred values lie among allowed ones, and that enter no arithmetic.
+
+    Barred pairs can leave a number only one range, but they can take any category away.
+    """
+    survey, rules = rule_set.survey, rule_set.rules
+    arithmetic = (rule.columns for rule in rules if isinstance(rule, (Order, Formula, Near)))
+    codes = {
+        survey.owner[side.part]
+        for rule in rules
+        if isinstance(rule, Pairs)
+        for side in rule.sides_with_gaps()
+        if len(np.unique(observed(survey.values[side.part]))) == side.states.missing <= MOST_LOGITS
     }
-    targets = (own.target for own in search.of_kind(Formula))
-    return {name: str(calendar) for name, calendar in near.items()} | {
-        name: "moment" for name in targets if len(search.survey.quantities[name].linear.terms) > 1
-    }
-
-
-def _codes(search: Search) -> Iterator[Any]:
-    """A number can be left only a range, so one with barred values among allowed ones is a code."""
-    survey = search.survey
-    sums = [rule for rule in search.rules if isinstance(rule, Order | Formula | Near)]
-    counted = {name for rule in sums for name in rule.names(survey)}
-    for pairs in search.of_kind(Pairs):
-        for side, part in enumerate(pairs.parts(survey)):
-            name, values = survey.owner[part], survey.values[part]
-            if name in counted or not isinstance(survey.schema.columns[name], NumberColumn):
-                continue
-            count = len(np.unique(values[~np.isnan(values)]))
-            listed = count == pairs.sides[side].size - 1 <= MOST_LOGITS
-            if listed and survey.is_new(name) and has_gaps(pairs, side):
-                yield name
+    numbers = {name for name in codes if survey.schema.columns[name].kind == "number"}
+    return numbers.intersection(survey.new_columns).difference(*arithmetic)

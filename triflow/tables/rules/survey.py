@@ -1,196 +1,236 @@
-"""A table's rows, as the search for rules sees them."""
+"""A table's rows, as the search for rules sees them.
 
-import math
-from collections.abc import Collection, Iterable, Mapping
+Rules are written in columns, but the rows and the flow hold parts (see ``schema/parts.py``). A
+``Survey`` translates between the two, and keeps what several kinds of rule need to know of the
+rows. It is never changed: a table with another schema gets another survey.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from triflow.columns import ColumnType
 from triflow.tables.margins.column_types import Sample
+from triflow.tables.privacy.persons import Persons
 from triflow.tables.rules.linear import Linear
-from triflow.tables.schema.categories import CategoryColumn
-from triflow.tables.schema.numbers import NumberColumn
+from triflow.tables.rules.statistics import correlations, entropy, grid_step, observed
+from triflow.tables.schema.columns import DURATION, FLAG, NUMBER, Measure
 from triflow.tables.schema.parts import Part
 from triflow.tables.schema.schema import Schema
-from triflow.tables.schema.times import TimeColumn
 
-# A rule is no accident if this many rows would break it, were its columns independent.
-EVIDENCE = 20
-NUMBER, DURATION, FLAG = "number", "duration", "flag"
-_ENTROPY_ROWS = 4000
+SECONDS = {"week": 604_800, "day": 86_400, "hour": 3600, "minute": 60, "second": 1}
+DAY = SECONDS["day"]
+_FINE_STEP = 1e-9  # As a share of a continuous column's size, this step rounds nothing away.
+_CORRELATION_ROWS = 2000  # Correlations only rank the columns, so they need few rows.
 
 
-class Quantity(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Quantity:
     """A column that can take part in arithmetic. Times and durations are in seconds.
 
     Attributes:
-        linear: Its value, from those of its parts that vary.
-        family: Only columns of one family are compared. Times share one if they share a clock.
-        step: That of its grid, or 0.
+        in_parts: Its value, as an expression in those of its parts that vary.
+        family: Only columns of one family are compared; see ``Measure``.
+        step: The step of its grid, or 0 if it is continuous.
+        values: Its value in each row ``(n,)``.
     """
 
-    linear: Linear
+    in_parts: Linear
     family: Any
     step: Fraction
     values: np.ndarray
+
+    @property
+    def is_flag(self) -> bool:
+        return self.family == FLAG
 
     @property
     def is_time(self) -> bool:
         return isinstance(self.family, tuple)
 
     @property
-    def in_seconds(self) -> bool:
-        return self.family == DURATION or (self.is_time and not self.family[0])
-
-
-class Precedence:
-    """Which columns must come before which."""
-
-    def __init__(self, leading: list[Any], before: dict[Any, list[Any]]) -> None:
-        self.ranks = {name: rank for rank, name in enumerate(leading)}
-        self.before = {name: set(own) for name, own in before.items()}
-
-    def allows(self, target: Any, sources: Collection[Any]) -> bool:
-        seen: set[Any] = set()
-        waiting, rank = [*sources], self.ranks.get(target, math.inf)
-        while waiting:
-            if (name := waiting.pop()) == target or self.ranks.get(name, math.inf) > rank:
-                return False
-            waiting += self.before.get(name, set()) - seen
-            seen |= self.before.get(name, set())
-        return True
-
-    def add(self, target: Any, sources: Collection[Any]) -> bool:
-        """Require that order, if it can be had."""
-        if allowed := self.allows(target, sources):
-            self.before.setdefault(target, set()).update(sources)
-        return allowed
-
-
-class Survey:
-    """Parts before ``first`` belong to a trained model, and ``old`` has its learned ones' types.
-
-    Attributes:
-        carried: The others of those.
-        hidden: Parts that no rule can read.
-        owner: The column of each part.
-    """
-
-    def __init__(
-        self,
-        schema: Schema,
-        parts: list[Part],
-        sample: Sample,
-        first: int,
-        old: Mapping[int, ColumnType],
-    ) -> None:
-        self.schema, self.parts, self.sample, self.first = schema, parts, sample, first
-        self.values, self.carried = sample.values, {*range(first)} - {*old}
-        self.persons = sample.persons
-        self.owner = {part: name for name, own in schema.parts.items() for part in own}
-        self.hidden = self.carried | {part for part, own in old.items() if not own.stepped}
-        self.hidden |= {part for part in self.owner if parts[part].private}
-        self._entropies: dict[Any, float] = {}
-        self.rng = np.random.default_rng(0)
-        found = {name: self._quantity(name) for name in schema.columns}
-        self.quantities = {name: own for name, own in found.items() if own}
+    def is_monthly(self) -> bool:
+        return self.is_time and self.family[0]
 
     @property
-    def usable(self) -> dict[Any, Quantity]:
+    def in_seconds(self) -> bool:
+        return self.family == DURATION or (self.is_time and not self.is_monthly)
+
+    @property
+    def leading_part(self) -> int:
+        """The only part of a number, or the coarsest part of a time that varies."""
+        return next(iter(self.in_parts.terms))
+
+    @property
+    def has_several_parts(self) -> bool:
+        return len(self.in_parts.terms) > 1
+
+    @property
+    def unit(self) -> Fraction:
+        """What one step of its finest part is worth, such as 0.01 for a price."""
+        return 1 / self.in_parts.scale
+
+    @property
+    def size(self) -> float:
+        """Its largest absolute value."""
+        return float(np.nanmax(abs(self.values)))
+
+    @cached_property
+    def resolution(self) -> float:
+        """The step to which it is rounded for an entropy."""
+        return float(self.step) or _FINE_STEP * self.size
+
+    @cached_property
+    def entropy(self) -> float:
+        return entropy(self.values, self.resolution)
+
+
+@dataclass(frozen=True, eq=False)
+class Survey:
+    """A table's columns and rows.
+
+    Attributes:
+        schema: The columns.
+        parts: What is known of each part beforehand.
+        sample: The rows.
+        first: The first new part. Those before it belong to a trained model that is being grown.
+        trained: The types of the parts that this model has learned, in its flow's order.
+        copies: New parts that are carried along, and so are no columns of the flow.
+    """
+
+    schema: Schema
+    parts: Sequence[Part]
+    sample: Sample
+    first: int = 0
+    trained: Mapping[int, ColumnType] = field(default_factory=dict)
+    copies: frozenset[int] = frozenset()
+
+    @property
+    def values(self) -> np.ndarray:
+        """The parts of all rows ``(parts, n)``."""
+        return self.sample.values
+
+    @property
+    def persons(self) -> Persons:
+        return self.sample.persons
+
+    @property
+    def row_count(self) -> int:
+        return len(self.sample.training)
+
+    @property
+    def spans(self) -> Mapping[Any, range]:
+        """The parts of each column."""
+        return self.schema.parts
+
+    @cached_property
+    def owner(self) -> list[Any]:
+        """The name of each part's column."""
+        return [name for name, span in self.spans.items() for _ in span]
+
+    @cached_property
+    def levels(self) -> list[int]:
+        """How many categories each part has, or 0 if it is a number."""
+        return [part.levels or 0 for part in self.parts]
+
+    @property
+    def new_parts(self) -> range:
+        return range(self.first, self.schema.size)
+
+    @cached_property
+    def new_columns(self) -> set[Any]:
+        return set(self.owner[self.first :])
+
+    @cached_property
+    def carried(self) -> set[int]:
+        """The parts that are no columns of the flow, be they trained or new."""
+        return set(range(self.first)).difference(self.trained) | self.copies
+
+    @cached_property
+    def hidden(self) -> set[int]:
+        """The parts that no rule can read.
+
+        The flow does not hold carried parts, and it gives later layers only the level of a column
+        with a density. Private parts must leave no trace in other columns.
+        """
+        smooth = (part for part, column in self.trained.items() if column.has_density)
+        private = (index for index, part in enumerate(self.parts) if part.private)
+        return self.carried.union(smooth, private)
+
+    @cached_property
+    def quantities(self) -> dict[Any, Quantity]:
+        """The columns that can take part in arithmetic."""
         return {
-            name: own
-            for name, own in self.quantities.items()
-            if own.linear.terms and self.hidden.isdisjoint(own.linear.terms)
+            name: self._quantity(name, column.measure, column.is_continuous)
+            for name, column in self.schema.columns.items()
+            if column.measure
         }
 
-    def is_new(self, name: Any) -> bool:
-        return self.schema.parts[name][0] >= self.first
+    @cached_property
+    def usable(self) -> dict[Any, Quantity]:
+        """The quantities among which rules are sought: those that vary and are not hidden."""
+        return {
+            name: quantity
+            for name, quantity in self.quantities.items()
+            if quantity.in_parts.terms and self.hidden.isdisjoint(quantity.in_parts.terms)
+        }
 
-    def entropy_of(self, name: Any) -> float:
-        if name not in self._entropies:
-            quantity = self.quantities[name]
-            self._entropies[name] = entropy(quantity.values, resolution(quantity))
-        return self._entropies[name]
+    @cached_property
+    def magnitudes(self) -> list[Any]:
+        """The usable columns that are no flags: numbers, durations and times."""
+        return [name for name, quantity in self.usable.items() if not quantity.is_flag]
 
-    def in_parts(self, linear: Linear) -> Linear:
-        return linear.expanded(lambda name: self.quantities[name].linear)
+    @cached_property
+    def correlations(self) -> np.ndarray:
+        """Those ``(k, k)`` of the magnitudes, with NaN on the diagonal and between families."""
+        quantities = [self.usable[name] for name in self.magnitudes]
+        if not quantities:
+            return np.zeros((0, 0))
+        families = np.array([str(quantity.family) for quantity in quantities])
+        values = np.array([quantity.values[:_CORRELATION_ROWS] for quantity in quantities])
+        result = np.where(families[:, None] == families, correlations(values), np.nan)
+        np.fill_diagonal(result, np.nan)
+        return result
 
-    def at(self, linear: Linear, values: Any = None, skip_missing: bool = False) -> np.ndarray:
-        """The values of an expression in columns, in these rows or in others."""
-        return self.in_parts(linear).at(self.values if values is None else values, skip_missing)
+    @cached_property
+    def shuffled(self) -> np.ndarray:
+        """The parts ``(parts, n)`` with each column shuffled, as if all were independent."""
+        rng = np.random.default_rng(0)
+        return np.concatenate(
+            [rng.permutation(self.values[span], axis=1) for span in self.spans.values()]
+        )
 
-    def shuffled(self, names: Iterable[Any]) -> np.ndarray:
-        """These columns' parts with each column in a new order, as if they were independent."""
-        values = np.empty_like(self.values)
-        for name in names:
-            own = self.schema.parts[name]
-            values[own] = self.values[own][:, self.rng.permutation(values.shape[1])]
-        return values
+    def in_parts(self, expression: Linear) -> Linear:
+        """Rewrite an expression in columns as one in parts."""
+        return expression.expanded(lambda name: self.quantities[name].in_parts)
 
-    def _quantity(self, name: Any) -> Quantity | None:
-        column, own = self.schema.columns[name], self.schema.parts[name]
-        family: Any = NUMBER
-        if isinstance(column, NumberColumn):
-            unit = Fraction(1, 10 ** (column.decimals or 0))
-            if column.dtype.startswith("timedelta"):
-                family, unit = DURATION, unit / 10**6
-            linear = Linear({own[0]: unit})
-        elif isinstance(column, TimeColumn) and not column.zones:
-            lengths, origin = column.lengths()
-            family = (column.is_monthly, column.zone, column.cells == "time")
-            linear = Linear(dict(zip(own[bool(column.sentinels) :], lengths, strict=False)), origin)
-        elif isinstance(column, CategoryColumn) and len(column.levels) == 2 and not column.pool:
-            # The level that sorts last counts as 1, as True and "yes" do.
-            rising = str(column.levels[0]) < str(column.levels[1])
-            linear, family = Linear.of(own[0]) * (2 * rising - 1) + (not rising), FLAG
-        else:
-            return None
-        linear = linear.expanded(self._unless_constant)
-        values, step = linear.at(self.values), Fraction(0)
-        distinct = np.unique(values[np.isfinite(values)])
-        if getattr(column, "decimals", 0) is not None and len(distinct) > 1:
-            wholes = ((distinct - distinct[0]) * float(linear.scale)).round()
-            step = int(np.gcd.reduce(wholes.clip(max=2**62).astype(np.int64))) / linear.scale
-        binary = family == NUMBER and distinct.tolist() == [0, 1]
-        return Quantity(linear, FLAG if binary else family, step, values)
+    def at(
+        self, expression: Linear, values: np.ndarray | None = None, skip_missing: bool = False
+    ) -> np.ndarray:
+        """Evaluate an expression in columns ``(n,)``, in these rows or in other ``values``."""
+        return self.in_parts(expression).at(self.values if values is None else values, skip_missing)
 
-    def _unless_constant(self, part: int) -> Linear:
-        values = self.values[part][np.isfinite(self.values[part])]
-        if len(values) and values.min() < values.max():
+    def _quantity(self, name: Any, measure: Measure, is_continuous: bool) -> Quantity:
+        span = self.spans[name]
+        in_parts = Linear(measure.factors, measure.offset).expanded(
+            lambda place: self._term_or_constant(span[place])
+        )
+        values = in_parts.at(self.values)
+        distinct = np.unique(observed(values))
+        step = Fraction(0)
+        if not is_continuous:
+            units = (distinct - distinct[:1]) * float(in_parts.scale)
+            step = grid_step(units.round()) / in_parts.scale
+        is_binary = measure.family == NUMBER and distinct.tolist() == [0, 1]
+        return Quantity(in_parts, FLAG if is_binary else measure.family, step, values)
+
+    def _term_or_constant(self, part: int) -> Linear:
+        """Give a part as a term, or as its value if it has only one, like a date's time of day."""
+        values = observed(self.values[part])
+        if (values != values[:1]).any():
             return Linear.of(part)
-        return Linear({}, Fraction(values[0] if len(values) else 0))
-
-
-def entropy(values: np.ndarray, step: float) -> float:
-    """In nats, of values rounded to a step, from the distance to each one's neighbours."""
-    x = values[np.isfinite(values)]
-    x = np.sort((x[:: len(x) // _ENTROPY_ROWS + 1] / step).round())
-    if len(x) < 2 or x[0] == x[-1]:
-        return 0.0
-    grid = np.gcd.reduce(np.diff(x).clip(max=2**62).astype(np.int64))
-    reach, places = max(len(x) // 200, 4), np.arange(len(x))
-    common = x.searchsorted(x, "right") - x.searchsorted(x) > reach
-    low, high = (
-        np.where(common, x, x[(places + own).clip(0, len(x) - 1)]) for own in (-reach, reach)
-    )
-    others = x.searchsorted(high, "right") - x.searchsorted(low) - 1
-    return float(-np.log(others / len(x) / ((high - low) / grid + 1)).mean())
-
-
-def resolution(quantity: Quantity) -> float:
-    """Its step, or for a continuous column one that is too fine to matter."""
-    return float(quantity.step) or 1e-9 * float(np.nanmax(abs(quantity.values)))
-
-
-def correlations(values: np.ndarray) -> np.ndarray:
-    """Between the rows of ``(k, n)``, with each hole at its row's mean."""
-    present = ~np.isnan(values)
-    lowest = np.where(present, values, np.inf).min(1, keepdims=True)
-    filled = np.where(present, values - np.where(np.isinf(lowest), 0, lowest), 0)
-    centred = filled - filled.sum(1, keepdims=True) / present.sum(1, keepdims=True).clip(1)
-    centred *= present
-    centred /= abs(centred).max(1, keepdims=True).clip(1e-300)
-    unit = centred / np.linalg.norm(centred, axis=1, keepdims=True).clip(1e-300)
-    return unit @ unit.T
+        return Linear() + values[:1].sum()

@@ -1,58 +1,53 @@
-"""Rules as text that ``parsing`` reads back."""
+"""Write names and linear expressions as text that ``parsing.py`` reads back.
+
+Each kind of rule builds its own text from these pieces.
+"""
 
 from fractions import Fraction
 from typing import Any
 
 from triflow.tables.rules.linear import Linear
-from triflow.tables.rules.survey import Survey
+from triflow.tables.rules.survey import SECONDS, Survey
 
-SECONDS = {"week": 604_800, "day": 86_400, "hour": 3600, "minute": 60, "second": 1}
+_MOST_DECIMALS = 6  # A factor such as 1/12, which needs more, is written as a division.
 
 
 def quoted(name: Any) -> str:
+    """Write a column's name, in backticks unless it is an identifier.
+
+    Examples:
+        >>> quoted("fare"), quoted("list price"), quoted(7)
+        ('fare', '`list price`', '`7`')
+    """
     return name if isinstance(name, str) and name.isidentifier() else f"`{name}`"
 
 
-def inequality(linear: Linear, survey: Survey) -> str:
-    """With no negative term on either side."""
-    above, below = ({n: s * f for n, f in linear.terms.items() if s * f > 0} for s in (1, -1))
-    if below and (not above or linear.constant > 0):
-        left, sign, right = Linear(below), "<=", Linear(above, linear.constant)
-    else:
-        left, sign, right = Linear(above), ">=", Linear(below, -linear.constant)
-    like = next(iter(left.terms))
-    return f"{expression(left, survey, like)} {sign} {expression(right, survey, like)}"
+def written(expression: Linear, survey: Survey, like: Any) -> str:
+    """Write an expression whose unit is that of the column ``like``, with positive terms first."""
+    quantities = survey.quantities
+    in_seconds = quantities[like].in_seconds
+    summands = [
+        (factor, _product(quoted(name), abs(factor), quantities[name].in_seconds, in_seconds))
+        for name, factor in sorted(expression.terms.items(), key=lambda term: term[1] < 0)
+    ]
+    if expression.constant or not summands:
+        write = _duration if in_seconds else _number
+        summands.append((expression.constant, write(abs(expression.constant))))
+    text = " ".join(f"{'-' if value < 0 else '+'} {words}" for value, words in summands)
+    return text.removeprefix("+ ")
 
 
-def equality(target: Any, linear: Linear, survey: Survey) -> str:
-    if linear.constant and set(linear.terms.values()) == {-1}:  # such as shares that add up to 1
-        terms = {name: Fraction(1) for name in survey.quantities if name in {target, *linear.terms}}
-        sides = Linear(terms), Linear({}, linear.constant)
-    else:
-        sides = Linear.of(target), linear
-    return " == ".join(expression(side, survey, target) for side in sides)
-
-
-def expression(linear: Linear, survey: Survey, like: Any) -> str:
-    """``like`` is a column with the expression's unit."""
-    timed, words = survey.quantities[like].in_seconds, []
-    for name, factor in sorted(linear.terms.items(), key=lambda term: term[1] < 0):
-        size, own = abs(factor), survey.quantities[name].in_seconds
-        if own != timed:
-            word = (
-                f"{quoted(name)} {'*' if timed else '/'} {_duration(size if timed else 1 / size)}"
-            )
-        elif size.numerator == 1 and size.denominator > 1 and 10**6 % size.denominator:
-            word = f"{quoted(name)} / {size.denominator}"
-        else:
-            word = f"{_number(size)} * " * (size != 1) + quoted(name)
-        words.append(("- " if factor < 0 else "+ ") + word)
-    if linear.constant or not words:
-        size = abs(linear.constant)
-        words.append(
-            ("- " if linear.constant < 0 else "+ ") + (_duration if timed else _number)(size)
-        )
-    return " ".join(words).removeprefix("+ ")
+def _product(name: str, factor: Fraction, name_in_seconds: bool, sum_in_seconds: bool) -> str:
+    """Write a column times a positive factor, which is a duration where it changes the unit."""
+    if sum_in_seconds and not name_in_seconds:
+        return f"{name} * {_duration(factor)}"
+    if name_in_seconds and not sum_in_seconds:
+        return f"{name} / {_duration(1 / factor)}"
+    if factor == 1:
+        return name
+    if factor.numerator == 1 and 10**_MOST_DECIMALS % factor.denominator:
+        return f"{name} / {factor.denominator}"
+    return f"{_number(factor)} * {name}"
 
 
 def _number(value: Fraction) -> str:
@@ -60,6 +55,8 @@ def _number(value: Fraction) -> str:
 
 
 def _duration(seconds: Fraction) -> str:
-    unit = next((u for u, own in SECONDS.items() if seconds and not seconds % own), "second")
+    """Write a duration in the longest unit that divides it."""
+    dividing = (unit for unit, length in SECONDS.items() if seconds and not seconds % length)
+    unit = next(dividing, "second")
     count = seconds / SECONDS[unit]
-    return f"{_number(count)} {unit}" + "s" * (count != 1)
+    return f"1 {unit}" if count == 1 else f"{_number(count)} {unit}s"

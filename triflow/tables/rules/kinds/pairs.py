@@ -1,0 +1,269 @@
+"""The rule that some pairs of values never occur together, as in ``pairs(school, track)``.
+
+Each of two parts is sorted into a few states: its categories, the values of a short code, or a
+point mass at one of its ends; and missing. Empty cells of their cross table are barred, if chance
+would have filled them and new rows are unlikely to.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from scipy.special import expit
+
+from triflow.columns.outcomes import BODY, FIRST_CATEGORY, MISSING
+from triflow.tables.margins.grids import FEW_VALUES
+from triflow.tables.privacy.persons import FEWEST_PERSONS
+from triflow.tables.rules.applying.relations import ABSENT, Case
+from triflow.tables.rules.kinds.formula import Formula
+from triflow.tables.rules.kinds.lookup import Lookup, lookup_families
+from triflow.tables.rules.kinds.order import Order
+from triflow.tables.rules.kinds.rule import LEAST_EVIDENCE, Findings, Rule
+from triflow.tables.rules.kinds.states import States
+from triflow.tables.rules.linear import Linear
+from triflow.tables.rules.parsing import Statement
+from triflow.tables.rules.statistics import observed
+from triflow.tables.rules.survey import Survey
+from triflow.tables.rules.wording import quoted
+from triflow.tables.schema.parts import MOST_LOGITS
+
+if TYPE_CHECKING:
+    from triflow.tables.rules.relating import Restrictions
+
+_POINT_MASS = 0.05  # A least or greatest value with this share of the rows is a state of its own.
+_MOST_RULES = 8  # One part gets at most so many with earlier parts, as each slows its layer.
+# An empty cell is barred if chance would put so many rows in it. The lowest safe count is taken.
+_EXPECTED_ROWS = (0, 0.5, 1, 2, 4, 8, 16, 32)
+_RISKED_SHARE, _RISKED_ROWS = 0.0005, 0.5  # One rule may cost the larger of these among new rows.
+_EVIDENCE_PER_RISK = 50  # And it must prevent so many wrong samples for each real row it costs.
+_ODDS = 0.01  # These are the odds, before looking, that a cell is empty by law.
+_FURTHER_BELOW = 5  # An empty cell is taken to be this much rarer than the rarest cells beside it.
+
+
+class Side(NamedTuple):
+    """One part of a pair.
+
+    Attributes:
+        part: The part.
+        states: Its states.
+        of_rows: The state of each surveyed row ``(n,)``.
+        can_be_barred: For each state, whether a rule may name it.
+    """
+
+    part: int
+    states: States
+    of_rows: np.ndarray
+    can_be_barred: np.ndarray
+
+    @classmethod
+    def of(cls, survey: Survey, part: int, missing_only: bool = False) -> "Side":
+        """Sort a part into states. With ``missing_only``, these are just present and missing."""
+        states = States(Linear.of(part), np.zeros(0) if missing_only else _edges(survey, part))
+        of_rows = states.at(survey.values)
+        can_be_barred = survey.persons.count(of_rows, states.size) >= FEWEST_PERSONS
+        # Only a column's first part says whether it is missing. Its other parts follow that one.
+        can_be_barred[states.missing] &= part == survey.spans[survey.owner[part]].start
+        pool = survey.parts[part].pool
+        if pool is not None and not missing_only:
+            can_be_barred[pool] = False  # The pool also stands for categories not yet seen.
+        return cls(part, states, of_rows, can_be_barred)
+
+
+@dataclass(frozen=True, eq=False)
+class Pairs(Rule):
+    """Some pairs of two parts' states do not occur.
+
+    Attributes:
+        sides: The two parts.
+        barred: Which pairs ``(first states, second states)`` those are.
+        expected: How many persons chance would give those pairs.
+        risk: How many rows of a new table of the same size are expected to break it.
+    """
+
+    keyword = "pairs"
+    sides: tuple[Side, Side]
+    barred: np.ndarray
+    expected: float = math.inf
+    risk: float = 0.0
+
+    @property
+    def columns(self) -> list[Any]:
+        return [self.survey.owner[part] for part in self.parts]
+
+    @property
+    def parts(self) -> list[int]:
+        return [side.part for side in self.sides]
+
+    @property
+    def text(self) -> str:
+        return f"pairs({', '.join(map(quoted, self.columns))})"
+
+    @property
+    def evidence(self) -> float:
+        return self.expected
+
+    def broken(self, values: np.ndarray) -> np.ndarray:
+        first, second = self.sides
+        return self.barred[first.states.at(values), second.states.at(values)]
+
+    def apply(self, restrictions: "Restrictions") -> None:
+        target, source, barred = max(
+            self._directions(), key=lambda direction: restrictions.column[direction[0].part]
+        )
+        is_category = target.states.missing == self.survey.levels[target.part]
+        cases = [_what_is_left(row, target.states.edges, is_category) for row in barred]
+        restrictions.add_cases(target.part, source.states, cases)
+
+    def sides_with_gaps(self) -> Iterator[Side]:
+        """Yield each side that some state of the other leaves more than one run of states."""
+        for target, _, barred in self._directions():
+            allowed = ~barred[:, :-1]
+            runs = np.diff(allowed, prepend=False, append=False).sum(1) // 2
+            if runs.max() > 1:
+                yield target
+
+    def _directions(self) -> list[tuple[Side, Side, np.ndarray]]:
+        """List each side with the other, and what is barred ``(other's states, its states)``."""
+        first, second = self.sides
+        return [(first, second, self.barred.T), (second, first, self.barred)]
+
+    @classmethod
+    def find(cls, findings: Findings, orders: list[Order]) -> list["Pairs"]:
+        """List the pairs of parts with empty cells that are no accident, and are not yet known.
+
+        Where another rule or one of the ``orders`` ties two columns' values, only their missing
+        values are left to look at.
+        """
+        survey = findings.survey
+        known = findings.columns_of(Lookup) + findings.columns_of(cls)
+        ties = (*findings.of_kind(Formula), *findings.of_kind(Order), *orders)
+        tied = [{*rule.columns} for rule in ties] + lookup_families(findings)
+
+        def rule_between(first: Side, second: Side) -> Pairs | None:
+            names = {survey.owner[first.part], survey.owner[second.part]}
+            if len(names) == 1 or names in known:
+                return None
+            if any(names <= group for group in tied):
+                first, second = (Side.of(survey, side.part, True) for side in (first, second))
+            return cls._safely_barred(survey, first, second)
+
+        rules: list[Pairs] = []
+        for later, candidates in _promising_sides(survey):
+            of_this_part = (rule_between(earlier, later) for earlier in candidates)
+            rules += itertools.islice(filter(None, of_this_part), _MOST_RULES)
+        return [*filter(findings.wants, rules)]
+
+    @classmethod
+    def declared(cls, findings: Findings, statement: Statement) -> list[list["Pairs"]]:
+        """Give the one way to keep declared pairs, which allows only those that were seen."""
+        survey = findings.survey
+        first, second = (Side.of(survey, survey.spans[name].start) for name in statement.columns)
+        counts, can_be_barred = _cross_table(survey, first, second)
+        return [[cls(survey, (first, second), can_be_barred & (counts == 0))]]
+
+    @classmethod
+    def _safely_barred(cls, survey: Survey, first: Side, second: Side) -> "Pairs | None":
+        """Give the rule that bars as many empty cells as is safe, if there is one."""
+        counts, can_be_barred = _cross_table(survey, first, second)
+        persons = counts.sum()
+        expected = np.outer(counts.sum(1), counts.sum(0)) / persons
+        for least_expected in _EXPECTED_ROWS:
+            cells = can_be_barred & (expected >= least_expected)
+            barred = cells & (counts == 0)
+            evidence = expected[barred].sum()
+            # A cell with one person among barred ones would give that person away.
+            if evidence < LEAST_EVIDENCE or 1 in counts[cells]:
+                continue
+            risk = _risk(counts, expected, cells & ~barred, barred)
+            most_risk = max(_RISKED_SHARE * persons, _RISKED_ROWS)
+            if risk <= min(evidence / _EVIDENCE_PER_RISK, most_risk):
+                return cls(survey, (first, second), barred, evidence, risk)
+        return None
+
+
+def _edges(survey: Survey, part: int) -> np.ndarray:
+    """Choose where a part's states begin. No edge is a value that only a few persons hold."""
+    if survey.schema.columns[survey.owner[part]].kind != "number":
+        return np.arange(1.0, survey.levels[part])
+    values = survey.values[part]
+    distinct, holders = survey.persons.take(np.isfinite(values)).count_values(observed(values))
+    is_public = holders >= FEWEST_PERSONS
+    if len(distinct) <= FEW_VALUES:
+        return distinct[is_public][1:]
+    least, greatest = ends = distinct[[0, -1]]
+    is_point_mass = (values == ends[:, None]).mean(1) >= _POINT_MASS
+    edges = np.array([np.nextafter(least, np.inf), greatest])
+    return edges[is_point_mass & is_public[[0, -1]]]
+
+
+def _promising_sides(survey: Survey) -> Iterator[tuple[Side, list[Side]]]:
+    """Yield each new side with the earlier ones whose cross tables with it have much left empty.
+
+    Those come in the order of how many rows chance would put in the empty cells. All cross tables
+    of one side are filled at once, side by side, since a wide table has very many.
+    """
+    sides = [Side.of(survey, p) for p in range(survey.schema.size) if p not in survey.hidden]
+    sides = [side for side in sides if side.can_be_barred.sum() > 1]
+    if not sides:
+        return
+    starts = np.cumsum([0, *(side.states.size for side in sides)])
+    states = np.array([side.of_rows for side in sides]) + starts[:-1, None]
+    rows = np.bincount(states.ravel(), minlength=starts[-1])
+    rows *= np.concatenate([side.can_be_barred for side in sides])
+    for index, later in enumerate(sides[1:], start=1):
+        if later.part in survey.new_parts:
+            start, stop = starts[index : index + 2]
+            is_empty = np.ones((later.states.size, start), dtype=bool)
+            is_empty[later.of_rows, states[:index]] = False
+            expected = (rows[start:stop] / survey.row_count) @ is_empty * rows[:start]
+            evidence = np.add.reduceat(expected, starts[:index])
+            ranked = np.argsort(-evidence, kind="stable")
+            yield later, [sides[other] for other in ranked if evidence[other] >= LEAST_EVIDENCE]
+
+
+def _cross_table(survey: Survey, first: Side, second: Side) -> tuple[np.ndarray, np.ndarray]:
+    """Count the persons with each pair of states, and say which pairs can be barred."""
+    can_be_barred = np.outer(first.can_be_barred, second.can_be_barred)
+    cells = np.ravel_multi_index((first.of_rows, second.of_rows), can_be_barred.shape)
+    counts = survey.persons.count(cells, can_be_barred.size)
+    return counts.reshape(can_be_barred.shape), can_be_barred
+
+
+def _risk(
+    counts: np.ndarray, expected: np.ndarray, filled: np.ndarray, barred: np.ndarray
+) -> float:
+    """Estimate how many new rows would fall in the barred cells, from the filled ones.
+
+    Cells with small counts foretell cells not yet seen (Good 1953). And where an empty cell's row
+    and column both have cells far below chance, it may be just somewhat further below.
+    """
+    if not filled.any():
+        return 1.0
+    seen = counts[filled]
+    from_small_counts = (0.5**seen).sum() + 1 / seen.min()
+    below_chance = np.divide(counts, expected, np.ones_like(expected), where=filled).clip(max=1)
+    rates = np.maximum.outer(below_chance.min(1), below_chance.min(0)) / _FURTHER_BELOW
+    if_only_rare = (expected * rates)[barred].sum()
+    # Merely rare cells would all be empty with the probability exp(-if_only_rare).
+    probability_only_rare = expit(-if_only_rare - math.log(_ODDS))
+    return float(from_small_counts + if_only_rare * probability_only_rare)
+
+
+def _what_is_left(barred: np.ndarray, edges: np.ndarray, is_category: bool) -> Case:
+    """Say what a part may be when some of its states are barred. A number is left one range."""
+    barred_values, bars_missing = barred[:-1], barred[-1]
+    if barred_values.all():
+        return ABSENT
+    outcomes = [MISSING] if bars_missing else []
+    if is_category:
+        if barred_values[MOST_LOGITS:].all():  # The rarer categories share one outcome.
+            outcomes.append(BODY)
+        outcomes += (np.flatnonzero(barred_values[:MOST_LOGITS]) + FIRST_CATEGORY).tolist()
+        return Case(barred=(*outcomes,))
+    first, last = np.flatnonzero(~barred_values)[[0, -1]]
+    low = float(edges[first - 1]) if first else None
+    high = math.nextafter(edges[last], -math.inf) if last < len(edges) else None
+    return Case(low, high, (*outcomes,))
