@@ -153,7 +153,7 @@ def _request(survey: Survey, wishes: Wishes) -> Request:
         dropped = parse_all(wishes.drop_rules, schema, "drop_rules")
     declared = parse_all(wishes.rules, schema, "rules")
 
-    leading = survey.owner[: survey.first]
+    leading = [*survey.owner[: survey.first]]
     if order is not None and not is_auto(order):
         leading += schema.check_names(order, "order")
     earlier = {}

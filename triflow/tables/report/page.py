@@ -1,4 +1,9 @@
-"""One self-contained HTML page that compares a table model with real rows."""
+"""Write the self-contained HTML page that compares a table model with real rows.
+
+The ``report`` command calls ``render_report``. Each section is a list of HTML elements. All text
+that comes from the user's table passes through ``_element``, which escapes it, or is inside a
+picture. The page's content policy also forbids scripts and any request.
+"""
 
 import base64
 import io
@@ -14,14 +19,15 @@ from matplotlib.figure import Figure
 
 from triflow.diagnostics import diagnose
 from triflow.diagnostics.diagnosis import MOST_ROWS, Diagnosis
-from triflow.tables.model import TableModel
-from triflow.tables.privacy.people import find_people
+from triflow.tables.model import TableModel, people_in
+from triflow.tables.privacy.persons import Persons
 from triflow.tables.report.audit import broken_shares
-from triflow.tables.report.plots import plot_marginals, plot_pairs
+from triflow.tables.report.plots import Variable, plot_marginals, plot_pairs
 from triflow.tables.report.reproductions import count_reproductions
 from triflow.tables.summary import as_rows
 
 _MOST_COLUMNS, _MOST_GIVEAWAYS = 60, 8
+_FEWEST_GENERATED = 2000  # So many generated rows draw smooth histograms beside few real ones.
 _PAGE = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
@@ -37,6 +43,13 @@ th, td {{ text-align: left; padding: .2rem 1.2rem .2rem 0; border-bottom: 1px so
 {body}
 </body></html>
 """
+_HOW_TO_READ = (
+    "<p>The checks hold for rows that the model was not trained on. With many rows they also "
+    "find faults too small to matter, so judge by the AUC (0.5 is best) and the pictures too. "
+    "This page names no category that the model does not, and shows no column that it leaves "
+    "out. Its pictures show real numbers and dates. Samples carry no formal privacy "
+    "guarantee.</p>"
+)
 
 
 def render_report(
@@ -47,120 +60,141 @@ def render_report(
     seed: int = 0,
     groups: Any = None,
 ) -> str:
-    """The page. ``frame`` should be held out, and ``training`` adds the checks for copied rows.
+    """Give the page as text.
 
-    ``groups`` is as for ``diagnose``.
+    Args:
+        model: The model to judge.
+        frame: Real rows that it was not trained on.
+        training: Its training rows. They add the checks for copied rows.
+        title: The page's heading.
+        seed: Makes the page repeatable.
+        groups: Whose the rows are, as for ``diagnose``.
     """
-    diagnosis = diagnose(model, frame, training=training, groups=groups, seed=seed)
-    real = frame.sample(min(len(frame), MOST_ROWS), random_state=seed)
-    generated = model.sample(max(len(real), 2000), seed=seed)
-    columns = [*model.schema.columns.values()]
-    shown = columns[:_MOST_COLUMNS]
-    parts = [
-        "<ul>" + "".join(f"<li>{escape(line)}</li>" for line in diagnosis.summary()) + "</ul>",
-        "<p>The checks hold for rows that the model was not trained on. With many rows they also "
-        "find faults too small to matter, so judge by the AUC (0.5 is best) and the pictures too. "
-        "This page names no category that the model does not, and shows no column that it leaves "
-        "out. Its pictures show real numbers and dates. Samples carry no formal privacy "
-        "guarantee.</p>",
+    # Persons are sought once, among the held-out rows followed by the training rows.
+    people = people_in(model, frame, training, groups)
+    held_out_count = len(frame)
+    labels = False if people.groups is None else (*np.split(people.groups, [held_out_count]),)
+    diagnosis = diagnose(model, frame, training=training, groups=labels, seed=seed)
+
+    shown = np.random.default_rng(seed).permutation(held_out_count)[:MOST_ROWS]
+    real = frame.iloc[shown]
+    generated = model.sample(max(len(real), _FEWEST_GENERATED), seed=seed)
+    # The training rows give a rule more evidence, so the audit takes them too.
+    both = pd.concat([frame, training], join="inner")
+    audited = np.r_[shown, held_out_count : min(len(both), held_out_count + MOST_ROWS)]
+    shares = broken_shares(
+        model.schema, both.iloc[audited], people.persons.take(audited), generated
+    )
+
+    elements = [
+        f"<ul>{''.join(_element('li', line) for line in diagnosis.summary())}</ul>",
+        _HOW_TO_READ,
+        "<h2>What gives the samples away</h2>",
         *_giveaways(diagnosis),
         "<h2>Real combinations in the samples</h2>",
-        *_reproductions(model, frame, real, training, groups, seed),
-        *_rules(
-            model, real if training is None else pd.concat([real, training[:MOST_ROWS]]), generated
-        ),
+        *_reproductions(model, training, people.persons, held_out_count, real, generated),
+        "<h2>Rules</h2>",
+        *_broken_rules(shares),
         "<h2>Columns</h2>",
-        _table(as_rows(model.summary)),
-        "<h2>Marginals</h2>",
-        f"<p>The first {len(shown)} of {len(columns)} columns.</p>" * (len(shown) < len(columns)),
-        _image(plot_marginals(shown, real, generated), "Real and generated values of each column"),
-    ]
-    if len(shown) > 1:
-        pairs = _image(plot_pairs(shown, real, generated), "Real and generated pairs of columns")
-        parts += ["<h2>Pairs</h2>", pairs]
-    parts += [
+        _table(*as_rows(model.summary)),
+        *_pictures(model, real, generated),
         "<h2>Stages</h2><p>A stage's residual is its conditional CDF at the real value. It should "
         "be uniform, and independent of the earlier columns. A star, or red, marks a failure.</p>",
-        _table(diagnosis.table()),
+        _table(*diagnosis.table()),
         _image(diagnosis.plot(), "Each stage's residuals"),
     ]
-    return _PAGE.format(title=escape(title), body="\n".join(parts))
+    return _PAGE.format(title=escape(title), body="\n".join(elements))
 
 
 def _giveaways(diagnosis: Diagnosis) -> list[str]:
-    heading = "<h2>What gives the samples away</h2>"
     if diagnosis.classifier.p >= diagnosis.level:
-        return [heading, "<p>Nothing: the classifier does no better than chance might.</p>"]
+        return ["<p>Nothing: the classifier does no better than chance might.</p>"]
     falls = [(name, f"{fall:.3f}") for name, fall in diagnosis.giveaways.items() if fall > 0]
     return [
-        heading,
         "<p>The classifier's AUC falls by this much when one column is shuffled. A column counts "
         "if its own values are off, or its relation to others.</p>",
-        _table([("column", "fall in AUC"), *falls[:_MOST_GIVEAWAYS]]),
+        _table(("column", "fall in AUC"), *falls[:_MOST_GIVEAWAYS]),
     ]
 
 
 def _reproductions(
     model: TableModel,
-    frame: pd.DataFrame,
-    held_out: pd.DataFrame,
     training: pd.DataFrame | None,
-    groups: Any,
-    seed: int,
+    persons: Persons,
+    held_out_count: int,
+    real: pd.DataFrame,
+    generated: pd.DataFrame,
 ) -> list[str]:
-    """``held_out`` are the rows of ``frame`` that the page compares."""
+    """Compare the ``real`` held-out rows with as many generated ones.
+
+    ``persons`` is about all ``held_out_count`` held-out rows, followed by the training rows.
+    """
     if training is None:
         return ["<p>These are counted if the report gets the training rows too.</p>"]
-    people = model.people_in(frame, training, groups)
-    is_held_out = np.arange(len(frame) + len(training)) < len(frame)
-    generated = model.sample(len(held_out), seed=seed)
-    persons = people.persons.take(~is_held_out)
-    rows = [
-        (", ".join(map(str, columns)) if len(columns) < generated.shape[1] else "all", *counts)
-        for columns, *counts in count_reproductions(
-            model.schema, training, persons, held_out, generated
-        )
-    ]
-    said = (
-        f"Of {len(generated):,} generated rows, and of as many held-out ones, so many have exactly "
+    trained = held_out_count + np.arange(len(training))
+    counts = count_reproductions(
+        model.schema, training, persons.take(trained), real, generated.head(len(real))
+    )
+    if not counts:
+        return ["<p>No combination of values is rare.</p>"]
+    text = (
+        f"Of {len(real):,} generated rows, and of as many held-out ones, so many have exactly "
         "the values that one to four training persons have in these columns. Chance gives some. "
         "Far more among the generated rows means that they copy people."
     )
-    numbers = people.persons.numbers(len(is_held_out))
-    if returning := np.isin(numbers[is_held_out], numbers[~is_held_out]).sum():
-        said += (
+    numbers = persons.numbers(held_out_count + len(training))
+    if returning := np.isin(*np.split(numbers, [held_out_count])).sum():
+        text += (
             f" Of all held-out rows, {returning:,} seem to be a training person's, which raises "
             "their count; hold out whole persons."
         )
-    table = _table([("columns", "generated rows", "held-out rows"), *rows])
-    return [f"<p>{said}</p>", table] if rows else ["<p>No combination of values is rare.</p>"]
+    rows = [
+        (
+            "all" if {*columns} == model.schema.columns.keys() else ", ".join(map(str, columns)),
+            *matches,
+        )
+        for columns, *matches in counts
+    ]
+    return [f"<p>{text}</p>", _table(("columns", "generated rows", "held-out rows"), *rows)]
 
 
-def _rules(model: TableModel, real: pd.DataFrame, generated: pd.DataFrame) -> list[str]:
-    shares = broken_shares(
-        model.schema, real, find_people(real, model.schema.columns).persons, generated
-    )
-    broken = sorted((own for own in shares.items() if own[1]), key=lambda own: -own[1])
-    said = f"<p>Rules of the real rows: {len(shares)}. Broken by generated rows: {len(broken)}.</p>"
-    rows = [("rule", "generated rows that break it"), *((text, f"{s:.2%}") for text, s in broken)]
-    return ["<h2>Rules</h2>", said, _table(rows) * bool(broken)]
+def _broken_rules(shares: dict[str, float]) -> list[str]:
+    worst_first = sorted(shares, key=shares.__getitem__, reverse=True)
+    rows = [(text, f"{share:.2%}") for text in worst_first if (share := shares[text])]
+    text = f"<p>Rules of the real rows: {len(shares)}. Broken by generated rows: {len(rows)}.</p>"
+    return [text, _table(("rule", "generated rows that break it"), *rows)] if rows else [text]
 
 
-def _table(rows: Sequence[Sequence[object]]) -> str:
-    lines = (
-        "".join(f"<{tag}>{escape(str(cell))}</{tag}>" for cell in row)
-        for tag, row in zip(["th", *["td"] * len(rows)], rows, strict=False)
-    )
-    return "<div><table>" + "".join(f"<tr>{line}</tr>" for line in lines) + "</table></div>"
+def _pictures(model: TableModel, real: pd.DataFrame, generated: pd.DataFrame) -> list[str]:
+    columns = [*model.schema.columns.values()]
+    variables = [Variable.of(column, real, generated) for column in columns[:_MOST_COLUMNS]]
+    elements = ["<h2>Marginals</h2>"]
+    if len(columns) > _MOST_COLUMNS:
+        elements += [f"<p>The first {_MOST_COLUMNS} of {len(columns)} columns.</p>"]
+    elements += [_image(plot_marginals(variables), "Real and generated values of each column")]
+    if len(columns) > 1:
+        pairs = _image(plot_pairs(variables), "Real and generated pairs of columns")
+        elements += ["<h2>Pairs</h2>", pairs]
+    return elements
+
+
+def _element(tag: str, text: object) -> str:
+    return f"<{tag}>{escape(str(text))}</{tag}>"
+
+
+def _table(header: Sequence[object], *rows: Sequence[object]) -> str:
+    def line(tag: str, cells: Sequence[object]) -> str:
+        return f"<tr>{''.join(_element(tag, cell) for cell in cells)}</tr>"
+
+    body = "".join(line("td", row) for row in rows)
+    return f"<div><table>{line('th', header)}{body}</table></div>"
 
 
 def _image(figure: Figure, description: str) -> str:
+    """Embed a figure as SVG. Its text stays text, so that the browser's fonts draw any script."""
     content = io.BytesIO()
-    # Text stays text in the picture, so the browser's fonts draw any script.
-    with (
-        matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}),
-        warnings.catch_warnings(),
-    ):
+    repeatable_text = {"svg.fonttype": "none", "svg.hashsalt": ""}
+    with matplotlib.rc_context(repeatable_text), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         figure.savefig(content, format="svg", dpi=130, metadata={"Date": None})
     data = base64.b64encode(content.getvalue()).decode()

@@ -1,6 +1,7 @@
 """Count the rows that reproduce a combination of values which few training persons have.
 
-Some rows do so by chance, the more the coarser the columns are. Held-out rows show how many.
+Some rows do so by chance, and the more so the coarser the columns are. Held-out rows show how many,
+so the report's page sets their count beside that of the generated rows.
 """
 
 from typing import Any, NamedTuple
@@ -8,18 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from triflow.tables.privacy import headings
-from triflow.tables.privacy.combinations import is_constant_within, number_rows
-from triflow.tables.privacy.headings import Heading
-from triflow.tables.privacy.persons import Persons
+from triflow.tables.privacy.codes import number_rows
+from triflow.tables.privacy.combinations import is_constant_within
+from triflow.tables.privacy.headings import PLACES, Heading
+from triflow.tables.privacy.persons import FEWEST_PERSONS, Persons
 from triflow.tables.schema.schema import Schema
-from triflow.tables.schema.text import FEWEST_PERSONS
 
 
 class Reproductions(NamedTuple):
     """How many of the generated rows, and of as many held-out ones, match in these columns."""
 
-    columns: list[Any]
+    columns: tuple[Any, ...]
     generated: int
     held_out: int
 
@@ -31,25 +31,34 @@ def count_reproductions(
     held_out: pd.DataFrame,
     generated: pd.DataFrame,
 ) -> list[Reproductions]:
-    """For whole rows, for what is constant within a person, and for what strangers may know."""
+    """Count them for each telling set of columns that has any rare combination.
+
+    Those sets are whole rows, what a stranger may know of a person, and what is constant within a
+    person. ``persons`` says whose each training row is.
+    """
     parts = np.hstack([schema.encode(frame) for frame in (training, held_out, generated)])
     codes = {
         name: number_rows([pd.factorize(part)[0] for part in parts[span]])
         for name, span in schema.parts.items()
     }
-    choices = [[*codes], [name for name in codes if _may_be_known(Heading.of(name))]]
+    trained = len(training)
+    column_sets = [(*codes,), (*filter(_may_be_known, codes),)]
     for numbers in persons.numberings:
-        choices.append([n for n in codes if is_constant_within(numbers, codes[n][: len(training)])])
-    found = []
-    for columns in dict.fromkeys(map(tuple, filter(None, choices))):
+        constant = (name for name in codes if is_constant_within(numbers, codes[name][:trained]))
+        column_sets.append((*constant,))
+
+    counts = []
+    for columns in dict.fromkeys(filter(None, column_sets)):
         combinations = number_rows([codes[name] for name in columns])
-        real, theirs, ours = np.split(combinations, np.cumsum([len(training), len(held_out)]))
-        holders = persons.count(real, combinations.max() + 1)
+        holders = persons.count(combinations[:trained], combinations.max() + 1)
         is_rare = (holders > 0) & (holders < FEWEST_PERSONS)
         if is_rare.any():
-            found.append(Reproductions([*columns], is_rare[ours].sum(), is_rare[theirs].sum()))
-    return found
+            in_held_out, in_generated = is_rare[combinations[trained:]].reshape(2, -1).sum(1)
+            counts.append(Reproductions(columns, in_generated, in_held_out))
+    return counts
 
 
-def _may_be_known(heading: Heading) -> bool:
-    return heading.is_personal or heading.is_about(headings.PLACES)
+def _may_be_known(name: Any) -> bool:
+    """Say whether a column is named for a personal trait or a place."""
+    heading = Heading.of(name)
+    return heading.is_personal or heading.is_about(PLACES)

@@ -34,7 +34,7 @@ def entropy(values: np.ndarray, step: float) -> float:
     side, spread evenly over the grid points between those. A common value needs no neighbours.
 
     Examples:
-        >>> round(entropy(np.arange(4000.0) % 8, step=1) / float(np.log(2)), 1)
+        >>> round(entropy(np.arange(4000.0) // 500, step=1) / float(np.log(2)), 1)
         3.0
     """
     values = observed(values)

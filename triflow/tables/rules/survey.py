@@ -127,10 +127,10 @@ class Survey:
         """The parts of each column."""
         return self.schema.parts
 
-    @cached_property
-    def owner(self) -> list[Any]:
+    @property
+    def owner(self) -> Sequence[Any]:
         """The name of each part's column."""
-        return [name for name, span in self.spans.items() for _ in span]
+        return self.schema.owners
 
     @cached_property
     def levels(self) -> list[int]:
