@@ -22,13 +22,12 @@ from triflow.files import check_replaceable, replacing
 from triflow.flow import TriangularFlow
 from triflow.loading import load
 from triflow.tables import Category, Number, TableModel, fit_table
-from triflow.tables.io.expected import as_fitted
-from triflow.tables.io.layout import Layout
-from triflow.tables.io.reading import read_for_model, read_table
+from triflow.tables.io.options import FileOptions
 from triflow.tables.io.writing import separator_for, write_table
 from triflow.tables.kinds import NAMED
 from triflow.tables.queries.laws import CategoryLaw
 from triflow.tables.queries.time_laws import TimeLaw
+from triflow.tables.reading import read_for_model, read_table
 
 _CELLS_AT_ONCE = 2**19
 _OTHER_FORMATS = re.compile(
@@ -82,7 +81,7 @@ def sample(options: Namespace) -> None:
                 yield maker.added_to(rows) if maker else rows
                 bar.update(min(size, count - start))
 
-    has_empty_text = any("" in column.categories for column in as_fitted(model).values())
+    has_empty_text = any("" in column.categories for column in model.column_hints().values())
     write_table(output, chunks(), options.verbatim, has_empty_text)
 
 
@@ -219,12 +218,14 @@ def _load(path: Path) -> TableModel:
     return model
 
 
-def _layout(options: Namespace) -> Layout:
-    return Layout(**{own.name: getattr(options, own.name) for own in dataclasses.fields(Layout)})
+def _layout(options: Namespace) -> FileOptions:
+    return FileOptions(
+        **{own.name: getattr(options, own.name) for own in dataclasses.fields(FileOptions)}
+    )
 
 
 def _read_for(model: TableModel, options: Namespace, path: Path) -> pd.DataFrame:
-    return read_for_model(path, model, _layout(options))
+    return read_for_model(path, model.column_hints(), _layout(options))
 
 
 def _context_in(model: TableModel, frame: pd.DataFrame) -> pd.DataFrame | None:

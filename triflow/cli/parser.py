@@ -7,7 +7,7 @@ from pathlib import Path
 import triflow
 from triflow import native
 from triflow.cli import commands
-from triflow.tables.io.layout import Layout
+from triflow.tables.io.options import FileOptions
 from triflow.training.schedules import OBJECTIVES
 
 _EXAMPLES = """examples:
@@ -189,7 +189,9 @@ def _add_layout(parser: argparse.ArgumentParser) -> None:
         help="'.' or ','",
     )
     add("--thousands", metavar="MARK", help="the mark between groups of digits, if there is one")
-    add("--encoding", default=Layout.encoding, help="such as cp1252 or utf-16 (default: UTF-8)")
+    add(
+        "--encoding", default=FileOptions.encoding, help="such as cp1252 or utf-16 (default: UTF-8)"
+    )
     add("--sheet", metavar="NAME", help="of a workbook with several tables")
     add("--skip-rows", type=int, default=0, metavar="N", help="lines above the header")
     add("--skip-after-header", type=int, default=0, metavar="N", help="rows below it, as of units")

@@ -1,49 +1,104 @@
-"""Columns of text cells as Arrow arrays, in which null is an empty cell."""
+"""Columns of text cells, which the steps of reading hand to each other.
 
+A column is an Arrow array in which null is an empty cell. Files are large, so the functions here
+look at all cells in Arrow, and leave to Python only a few cells or the distinct ones.
+"""
+
+import itertools
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from triflow.files import FilePath
+from triflow.tables.io.options import ColumnHint
+from triflow.tables.kinds import MOST_COLUMNS
+
 TEXT = pa.large_string()
+
+# A failed attempt at a type is slow on a whole column, so it is first made on this many cells.
+TRIAL_CELLS = 100
+
 # Fixed-width exports pad with NUL, and DOS programs end a file with Ctrl-Z.
 _ASCII_PADDING = " \t\n\r\v\f\0\x1a"
-_AS_SPACES = str.maketrans("\xa0\u2007\u2009\u202f", " " * 4)
+_AS_PLAIN_SPACES = str.maketrans("\xa0\u2007\u2009\u202f", "    ")
+_UNICODE_SPACES = (
+    "\x85\xa0\u2000\u2001\u2002\u2003\u2004\u2005\u2006\u2007\u2008\u2009\u200a"
+    "\u2028\u2029\u202f\u205f\u3000"
+)
 
 
 class Grid(NamedTuple):
     """A file's cells as they are written, with any title and the header.
 
     Attributes:
+        path: The file's name, for errors.
         columns: The cells. One that was written as two quotes is empty text, and not null.
-        row_numbers: What a spreadsheet would show beside each row.
-        row_lengths: How many cells each row was written with.
-        separator: None for a workbook.
+        row_numbers: What a spreadsheet would show beside each row, ``(rows,)``.
+        row_lengths: How many cells each row was written with, ``(rows,)``.
+        separator: The character between the cells, or None for a workbook.
     """
 
+    path: FilePath
     columns: list[pa.Array]
     row_numbers: np.ndarray
     row_lengths: np.ndarray
     separator: str | None
 
 
+class TextColumn(NamedTuple):
+    """The tidy cells of one column's records, with its name and what is known of it."""
+
+    name: Any
+    cells: pa.Array
+    hint: ColumnHint
+
+
+class Records(NamedTuple):
+    """The table that was found in a grid: its columns, and what ``Grid`` has of their rows."""
+
+    path: FilePath
+    columns: list[TextColumn]
+    row_numbers: np.ndarray
+    separator: str | None
+
+
 @contextmanager
 def plain_allocation() -> Iterator[None]:
     """Let Arrow use the system's allocator. Its usual one makes a first read twice as slow."""
-    usual = pa.default_memory_pool()
+    usual_pool = pa.default_memory_pool()
     pa.set_memory_pool(pa.system_memory_pool())
     try:
         yield
     finally:
-        pa.set_memory_pool(usual)
+        pa.set_memory_pool(usual_pool)
 
 
 def as_text(cells: Iterable[str | None]) -> pa.Array:
-    return pa.array(list(cells), TEXT)
+    """Python's strings as a column."""
+    return pa.array(cells, TEXT)
+
+
+def as_columns(path: FilePath, rows: Collection[list[str]]) -> list[pa.Array]:
+    """Python's rows as columns. Short rows get empty cells, and too many columns are refused."""
+    check_width(path, rows)
+    return [as_text([cell or None for cell in cells]) for cells in itertools.zip_longest(*rows)]
+
+
+def check_width(path: FilePath, rows: Iterable[list[str]]) -> None:
+    """Refuse rows with more filled cells than a model can have columns."""
+    width = max((len(row) - row.count("") for row in rows), default=0)
+    if width > MOST_COLUMNS:
+        raise ValueError(f"{path} has {width:,} columns, and the limit is {MOST_COLUMNS:,}")
+
+
+def row_at(columns: Iterable[pa.Array], place: int) -> list[Any]:
+    """The cells of one row, with None for the empty ones."""
+    return [cells[place].as_py() for cells in columns]
 
 
 def as_mask(flags: pa.Array) -> np.ndarray:
@@ -52,7 +107,18 @@ def as_mask(flags: pa.Array) -> np.ndarray:
 
 
 def is_filled(cells: pa.Array) -> np.ndarray:
-    return as_mask(cells.is_valid()) if cells.null_count else np.ones(len(cells), dtype=bool)
+    """Which cells are not empty."""
+    return cells.is_valid().to_numpy(zero_copy_only=False)
+
+
+def is_blank(cells: pa.Array) -> bool:
+    """Whether all cells are empty."""
+    return cells.null_count == len(cells)
+
+
+def is_among(cells: pa.Array, words: Iterable[str]) -> pa.Array:
+    """Which cells are one of these words."""
+    return pc.is_in(cells, as_text(words))
 
 
 def emptied(cells: pa.Array, where: pa.Array) -> pa.Array:
@@ -66,26 +132,30 @@ def emptied(cells: pa.Array, where: pa.Array) -> pa.Array:
 def contains_any(cells: pa.Array, characters: str) -> bool:
     """Whether some cell holds one of the characters. It is far quicker than a pass over them."""
     content = _content(cells)
-    # The search for a single byte is the quick one.
+    # Python's search for a single byte is the quick one, so each first byte is looked for first.
     return any(code[0] in content and code in content for code in map(str.encode, characters))
+
+
+def fullmatch(cells: pa.Array, pattern: str) -> pa.Array:
+    """Which cells are this pattern, in the syntax of RE2. Empty cells give null."""
+    return pc.match_substring_regex(cells, f"^(?:{pattern})$")
 
 
 def all_match(cells: pa.Array, pattern: str) -> bool:
     """Whether each cell that is not empty is this pattern, in the syntax of RE2."""
-    return not pc.match_substring_regex(cells, f"^(?:{pattern})$").false_count
+    return not fullmatch(cells, pattern).false_count
 
 
-def first_values(cells: pa.Array, count: int = 20) -> list[str]:
-    """A few cells that are not empty, which can rule a type out before a whole column is parsed."""
-    filled = cells.drop_null() if cells[:count].null_count == len(cells[:count]) else cells
-    return filled[:count].drop_null().to_pylist()
+def first_values(cells: pa.Array) -> list[str]:
+    """The filled ones among the first cells, which can quickly rule a type out."""
+    return cells.slice(0, 20).drop_null().to_pylist()
 
 
-def some_of(cells: pa.Array, count: int) -> pa.Array:
-    """At most ``count`` cells from all over the column, and the same ones each time."""
-    if len(cells) <= count:
+def sample_of(cells: pa.Array) -> pa.Array:
+    """A few cells from all over the column, and the same ones each time."""
+    if len(cells) <= TRIAL_CELLS:
         return cells
-    return cells.take(np.random.default_rng(0).integers(len(cells), size=count))
+    return cells.take(np.random.default_rng(0).integers(len(cells), size=TRIAL_CELLS))
 
 
 def map_distinct(cells: pa.Array, change: Callable[[str], str]) -> pa.Array:
@@ -96,27 +166,27 @@ def map_distinct(cells: pa.Array, change: Callable[[str], str]) -> pa.Array:
 
 def tidy(cell: str) -> str:
     """The cell with composed letters, plain spaces and no padding."""
-    composed = unicodedata.normalize("NFC", cell.translate(_AS_SPACES))
+    composed = unicodedata.normalize("NFC", cell.translate(_AS_PLAIN_SPACES))
     return composed.strip().strip(_ASCII_PADDING)
 
 
 def tidied(cells: pa.Array) -> pa.Array:
     """What ``tidy`` gives for each cell, and null where that is nothing."""
     content = _content(cells)
-    if not content.isascii() and _has_odd_unicode(content.decode()):
+    if not content.isascii() and _has_untidy_unicode(content.decode()):
         cells = map_distinct(cells, tidy)
-    elif np.frombuffer(content, np.uint8).min(initial=255) <= ord(" "):
+    elif np.frombuffer(content, np.uint8).min(initial=255) <= 0x20:  # A space, or a control code.
         cells = pc.ascii_trim(cells, _ASCII_PADDING)
     return emptied(cells, pc.equal(pc.binary_length(cells), 0))
 
 
-def _has_odd_unicode(text: str) -> bool:
-    spaces = "\x85\xa0\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
-    return any(space in text for space in spaces) or not unicodedata.is_normalized("NFC", text)
+def _has_untidy_unicode(text: str) -> bool:
+    has_odd_space = any(space in text for space in _UNICODE_SPACES)
+    return has_odd_space or not unicodedata.is_normalized("NFC", text)
 
 
 def _content(cells: pa.Array) -> bytes:
-    """The UTF-8 of all cells in a row, as Arrow stores it."""
+    """The UTF-8 of all cells one after another, as Arrow stores it."""
     _, offsets, content = cells.buffers()
     if content is None or not len(cells):
         return b""

@@ -1,9 +1,15 @@
-"""Give a column of text cells its type, or say why it cannot have the one that it should."""
+"""The last step of reading: give each column of text cells its type.
+
+A column becomes numbers, times, durations or booleans if all its cells are such, and otherwise
+stays text. Then it is refused if it should have had a type, or was plainly meant to. How each
+column was spelled is attached to the frame, so that a model can read later files alike.
+"""
 
 import datetime
 import math
 import re
 import string
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,147 +17,229 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from triflow.tables.io import dates, durations
-from triflow.tables.io.cells import as_text, contains_any, emptied, first_values, some_of
-from triflow.tables.io.expected import Expected
-from triflow.tables.io.layout import Layout
-from triflow.tables.io.numerals import Numerals
-from triflow.tables.io.spellings import Spelling
+from triflow.tables.io import dates, durations, text
+from triflow.tables.io.cells import (
+    Records,
+    TextColumn,
+    contains_any,
+    emptied,
+    first_values,
+    fullmatch,
+    is_among,
+    is_blank,
+    sample_of,
+)
+from triflow.tables.io.numerals import Numerals, read_numbers
+from triflow.tables.io.options import FileOptions, Spelling, attach_spellings
+from triflow.tables.io.totals import check_no_total
 from triflow.tables.kinds import how_to_declare
-from triflow.tables.privacy.identifiers import identifies
-from triflow.tables.schema import text
+
+# From a column's name and its distinct values, anything true if they identify people.
+IdentifierTest = Callable[[Any, pd.Series], object]
 
 # Beside numbers or dates these mean missing. In a column of words they are words.
-_NO_VALUE = ("na", "n/a", "#n/a", "nan", "nat", "null", "none", "<na>")
-_TRUTH = ("true", "false")
-_NO_WORD = re.compile("|".join([r".*\d.*", ".?inf(?:inity)?", *_TRUTH, *_NO_VALUE]), re.I | re.S)
+_WORDS_FOR_MISSING = ("na", "n/a", "#n/a", "nan", "nat", "null", "none", "<na>")
+_BOOLEANS = ("true", "false")
+_MAY_HAVE_A_TYPE = re.compile(
+    "|".join([r"(?is).*\d.*", ".?inf(?:inity)?", *_BOOLEANS, *_WORDS_FOR_MISSING])
+)
+# A column with a larger share of durations was meant to hold nothing else.
+_DURATION_SHARE = 0.8
+# So many distinct values show whether a column identifies people.
+_TESTED_VALUES = 2000
 
 
-def without_words_for_missing(cells: pa.Array) -> pa.Array:
-    if not contains_any(cells, "nN"):
-        return cells
-    return emptied(cells, pc.is_in(pc.ascii_lower(cells), as_text(_NO_VALUE)))
+def as_frame(records: Records, options: FileOptions, is_identifier: IdentifierTest) -> pd.DataFrame:
+    """The typed columns, with the rows' numbers in the file as their index.
+
+    Identifiers, such as phone numbers, may look like badly written numbers. They stay text, and are
+    never refused.
+    """
+    columns = [_without_stated_missing(column, options) for column in records.columns]
+    candidates = {
+        column.name: _without_usual_missing(column) for column in columns if _may_have_type(column)
+    }
+    may_be_numbers = [column for column in candidates.values() if column.hint.allows("numbers")]
+    numbers = read_numbers(may_be_numbers, records.separator, options)
+
+    index = pd.Index(records.row_numbers, name="row")
+    values_by_name = {}
+    spellings = {}
+    labels = []
+    for column, written in zip(columns, records.columns, strict=True):
+        name = column.name
+        candidate = candidates.get(name)
+        typed = candidate and _as_typed(candidate, numbers.get(name), options)
+        if not typed:
+            if name not in numbers:  # Codes such as 007 are numbers that are meant to stay text.
+                _check_is_text(column, index, is_identifier)
+            labels.append(column)
+            typed = _as_words(column.cells), {}
+        values_by_name[name], spelling = typed
+        words = map(str, options.missing)
+        spelling["missing"] = [word for word in words if pc.equal(written.cells, word).true_count]
+        if notable := {field: value for field, value in spelling.items() if value}:
+            spellings[name] = notable
+
+    frame = pd.DataFrame(values_by_name)
+    frame.index = index
+    check_no_total(records.path, frame, labels)
+    attach_spellings(frame, spellings)
+    return frame
 
 
-def may_have_a_type(cells: pa.Array, expected: Expected) -> bool:
+def _without_stated_missing(column: TextColumn, options: FileOptions) -> TextColumn:
+    """The column without the words that the user, or an earlier file, gave for missing values."""
+    words = [*map(str, options.missing), *column.hint.missing]
+    if not words:
+        return column
+    return column._replace(cells=emptied(column.cells, is_among(column.cells, words)))
+
+
+def _without_usual_missing(column: TextColumn) -> TextColumn:
+    """The column without words such as NA, all of which have an n."""
+    if not contains_any(column.cells, "nN"):
+        return column
+    is_missing = is_among(pc.ascii_lower(column.cells), _WORDS_FOR_MISSING)
+    return column._replace(cells=emptied(column.cells, is_missing))
+
+
+def _may_have_type(column: TextColumn) -> bool:
     """False if the column is to stay text, or if one of its first cells is a word."""
-    if expected.content:
-        return expected.content != "text"
-    return all(map(_NO_WORD.fullmatch, first_values(cells)))
+    if column.hint.content:
+        return column.hint.content != "text"
+    return all(map(_MAY_HAVE_A_TYPE.fullmatch, first_values(column.cells)))
 
 
-def as_words(cells: pa.Array) -> pd.Series:
-    """In pandas' usual dtype for text, with NaN for a missing cell."""
+def _as_words(cells: pa.Array) -> pd.Series:
+    """The cells in pandas' usual dtype for text, with NaN for a missing one."""
     words = cells.to_pandas()
     return words.where(words.notna()) if words.dtype == object else words
 
 
-def as_typed(
-    name: Any, cells: pa.Array, numerals: Numerals | None, expected: Expected, layout: Layout
+def _as_typed(
+    column: TextColumn, numerals: Numerals | None, options: FileOptions
 ) -> tuple[pd.Series, Spelling] | None:
-    """The column as numbers, times, durations or booleans, or None if not all cells are such."""
-    content = expected.content
-    if cells.null_count == len(cells):
-        return pd.Series(np.full(len(cells), math.nan)), Spelling()
-    if numerals and (content or not numerals.are_codes()):
-        values = _as_float32(numerals.values) if expected.is_float32 else numerals.values
-        return values, Spelling(numerals.decimal, numerals.thousands)
-    if expected.allows("dates") and (times := _as_times(name, cells, expected, layout)):
-        return times
-    are_durations = durations.are_durations if content else durations.are_evidently_durations
-    if expected.allows("durations") and are_durations(cells):
-        form = next(filter(dates.is_clock, _likely_formats(expected, layout)), None)
-        return durations.parse(name, cells, form), Spelling(date_format=form)
-    if content is None and all(cell.lower() in _TRUTH for cell in first_values(cells)):
-        lowered = pc.ascii_lower(cells)
-        if not pc.is_in(lowered.drop_null(), as_text(_TRUTH)).false_count:
-            truth = pc.equal(lowered, "true").to_pandas()
-            return truth.astype("boolean" if cells.null_count else bool), Spelling()
+    """The column in the first type that fits all its cells, and its spelling. None if none does."""
+    name, cells, hint = column
+    if is_blank(cells):
+        return pd.Series(math.nan, range(len(cells))), {}
+    if numerals and (hint.content or not numerals.are_codes()):
+        values = _as_float32(numerals.values) if hint.is_float32 else numerals.values
+        return values, {"decimal": numerals.decimal, "thousands": numerals.thousands}
+
+    likely_formats = [form for form in (options.date_format, hint.date_format) if form]
+    last_year = options.last_year or hint.last_year
+    if hint.allows("dates") and (parsed := _parse_dates(column, last_year, likely_formats)):
+        is_iso = parsed.form.startswith("%Y-%m")
+        spelling = {"date_format": None if is_iso else parsed.form, "last_year": last_year}
+        return _as_times(column, parsed), spelling
+
+    are_durations = durations.are_durations if hint.content else durations.are_evidently_durations
+    if hint.allows("durations") and are_durations(cells):
+        clock_format = next(filter(dates.is_clock, likely_formats), None)
+        return durations.parse(name, cells, clock_format), {"date_format": clock_format}
+
+    if not hint.content and _are_booleans(cells):
+        truth = pc.equal(pc.ascii_lower(cells), "true").to_pandas()
+        return truth.astype("boolean" if cells.null_count else bool), {}
     return None
 
 
-def _likely_formats(expected: Expected, layout: Layout) -> list[str]:
-    return [form for form in (layout.date_format, expected.spelling.date_format) if form]
+def _are_booleans(cells: pa.Array) -> bool:
+    if not all(cell.lower() in _BOOLEANS for cell in first_values(cells)):
+        return False
+    return not is_among(pc.ascii_lower(cells.drop_null()), _BOOLEANS).false_count
 
 
 def _as_float32(values: pd.Series) -> pd.Series:
     """The float32 numbers that were written with these digits, if all of them are such."""
     if values.dtype != np.float64:
         return values
-    narrow = pa.array(values).cast(pa.float32())
-    written_again = narrow.cast(pa.string()).cast(pa.float64()).to_pandas()
+    narrow = pa.array(values).cast("float32")
+    written_again = narrow.cast("string").cast("float64").to_pandas()
     return narrow.to_pandas() if written_again.equals(values) else values
 
 
-def _as_times(
-    name: Any, cells: pa.Array, expected: Expected, layout: Layout
-) -> tuple[pd.Series, Spelling] | None:
-    likely_formats = _likely_formats(expected, layout)
-    first = first_values(cells)
-    is_likely = all(map(dates.has_date_shape, first))
-    if not (expected.content or is_likely or any(dates.reads(first, f) for f in likely_formats)):
+def _parse_dates(
+    column: TextColumn, last_year: int | None, likely_formats: list[str]
+) -> dates.Parsed | None:
+    """The column's times, or None if it holds something else.
+
+    Cells that must be dates, or that all have the shape of one, raise an error if they have no
+    single reading.
+    """
+    name, cells, hint = column
+    first = first_values(cells.drop_null())
+    is_likely = hint.content or all(map(dates.has_date_shape, first))
+    if not (is_likely or any(dates.reads(first, form) for form in likely_formats)):
         return None
-    last_year = layout.last_year or expected.spelling.last_year
     try:
-        parsed = dates.parse(name, cells, expected.date_format, last_year, likely_formats)
+        return dates.parse(name, cells, hint.required_format, last_year, likely_formats)
     except ValueError:
-        if expected.content:
-            raise
-        distinct = cells.drop_null().unique().to_pylist()
-        if all(map(dates.has_date_shape, distinct)) and not durations.are_durations(cells):
+        distinct = cells.drop_null().unique()
+        are_dates = hint.content or all(map(dates.has_date_shape, distinct.to_pylist()))
+        if are_dates and (hint.content or not durations.are_durations(distinct)):
             raise
         return None
-    is_standard = parsed.form.startswith("%Y-%m")
-    spelling = Spelling(date_format=None if is_standard else parsed.form, last_year=last_year)
+
+
+def _as_times(column: TextColumn, parsed: dates.Parsed) -> pd.Series:
+    """Times of day, or timestamps that each keep the offset that they were written with."""
     times = pd.Series(parsed.wall)
     if dates.is_clock(parsed.form):
-        return times.dt.time, spelling
-    return _with_offsets(name, times, parsed.offsets, cells), spelling
-
-
-def _with_offsets(name: Any, times: pd.Series, offsets: np.ndarray, cells: pa.Array) -> pd.Series:
-    """``offsets`` are in seconds, and NaN for a time that has none."""
-    if np.isnan(offsets).all():
+        return times.dt.time
+    lacks_offset = np.isnan(parsed.offsets)
+    if lacks_offset.all():
         return times
-    for place in np.flatnonzero(np.isnan(offsets) & times.notna())[:1]:
+    if odd_cells := column.cells.filter(lacks_offset).drop_null():
         raise ValueError(
-            f"column {name!r} has times with a zone and times without, such as "
-            f"{cells[place].as_py()!r}; give all one"
+            f"column {column.name!r} has times with a zone and times without, such as "
+            f"{odd_cells[0].as_py()!r}; give all one"
         )
-    parts = [
+    zoned = [
         alike.dt.tz_localize(datetime.timezone(datetime.timedelta(seconds=offset)))
-        for offset, alike in times.groupby(offsets)
+        for offset, alike in times.groupby(parsed.offsets)
     ]
-    return pd.concat(parts).reindex(times.index)
+    return pd.concat(zoned).reindex(times.index)
 
 
-def check_is_text(name: Any, cells: pa.Array, index: pd.Index, expected: Expected) -> None:
+def _check_is_text(column: TextColumn, index: pd.Index, is_identifier: IdentifierTest) -> None:
     """Refuse a column that got no type, if it should have one or was plainly meant to."""
-    if not expected.content and not contains_any(cells, string.digits):
+    name, cells, hint = column
+    content = hint.content
+    if content == "text" or not (content or contains_any(cells, string.digits)):
         return
-    sample = some_of(cells.drop_null(), 100)
-    spans = durations.only_durations(sample)
-    content = expected.content
-    if not content and len(spans) > 0.8 * len(sample) and durations.are_evidently_durations(spans):
-        content = "durations"
-    if not content and text.are_plainly_words(sample.to_pylist()):
-        return
-    present = as_words(without_words_for_missing(cells)).set_axis(index).dropna()
-    values = present.drop_duplicates()
+    if not content:
+        sample = sample_of(cells.drop_null())
+        if _are_mostly_durations(sample):
+            content = "durations"
+        elif text.are_plainly_words(sample.to_pylist()):
+            return
+
+    present = _as_words(_without_usual_missing(column).cells).set_axis(index).dropna()
+    distinct = present.drop_duplicates()
     if content == "durations":
-        odd = values[~values.isin(durations.only_durations(as_text(values)).to_pylist())]
+        row, cell = next(distinct[~text.matches(distinct, durations.DURATION)].items())
         raise ValueError(
-            f"column {name!r} holds durations, but row {odd.index[0]} has {odd.iloc[0][:40]!r}; "
+            f"column {name!r} holds durations, but row {row} has {cell[:40]!r}; "
             f"write it as 2 days 01:30:00, or pass --missing or {how_to_declare(name, 'category')}"
         )
-    if not content and identifies(name, values[:2000]):
+    if not content and is_identifier(name, distinct.head(_TESTED_VALUES)):
         return
-    are_numbers = text.is_number(values)
-    if are_numbers.all():
+    is_number = text.is_number(distinct)
+    if is_number.all():  # Then the file's decimal mark is the comma.
+        example = next(cell for cell in distinct if "." in cell)
         raise ValueError(
-            f"column {name!r} holds {values[values.str.contains('[.]')].iloc[0]!r}, with a "
-            f"point; leave out --decimal, or pass {how_to_declare(name, 'category')}"
+            f"column {name!r} holds {example!r}, with a point; leave out --decimal, or pass "
+            f"{how_to_declare(name, 'category')}"
         )
     if content:
-        raise ValueError(text.explain(name, present, values[~are_numbers], "numbers"))
+        raise ValueError(text.explain(name, present, distinct[~is_number], "numbers"))
     text.check_not_numbers(name, present)
+
+
+def _are_mostly_durations(cells: pa.Array) -> bool:
+    matching = cells.filter(fullmatch(cells, durations.DURATION))
+    are_most = len(matching) > _DURATION_SHARE * len(cells)
+    return are_most and durations.are_evidently_durations(matching)

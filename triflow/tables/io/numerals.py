@@ -1,9 +1,11 @@
-"""Numbers written as text, with a decimal point or comma and marks between thousands."""
+"""Read numbers that are written with a decimal point or comma, and marks between thousands.
+
+``conversion`` calls this once for all columns, because a file has one decimal mark: a column that
+can only be read with the comma settles what 1,234 means in another.
+"""
 
 import contextlib
-import functools
-import re
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,18 +13,24 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from triflow.tables.io.cells import all_match, as_mask, contains_any, first_values
-from triflow.tables.io.layout import Layout
-from triflow.tables.io.spellings import Spelling
+from triflow.tables.io.cells import TRIAL_CELLS, TextColumn, all_match, contains_any
+from triflow.tables.io.options import FileOptions
 
 _OTHER_MARK = {".": ",", ",": "."}
-_NULLABLE = {pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype()}
-_LIKE_A_NUMBER = re.compile(r"(?i)[+\u2212-]?(?:[^a-z:/-]*(?:e.?\d+)?|inf(?:inity)?)")
-_MOST_DIGITS = 15  # A number that has more may be a key, whose last digits matter.
+_NULLABLE_DTYPES = {pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype()}
+# A float holds no more digits for certain. A longer number may be a key, whose last ones matter.
+_MOST_DIGITS = 15
 
 
 class Numerals(NamedTuple):
-    """A column's cells in Python's spelling, their values, and the marks that they had."""
+    """A column that was read as numbers.
+
+    Attributes:
+        plain: Its cells in Python's spelling.
+        values: The numbers.
+        decimal: Its decimal mark, if that is worth remembering for a later file.
+        thousands: The mark between its thousands, if it has one.
+    """
 
     plain: pa.Array
     values: pd.Series
@@ -35,110 +43,104 @@ class Numerals(NamedTuple):
         if contains_any(digits, ".+-eEnN"):
             digits = digits.filter(pc.ascii_is_decimal(digits))
         lengths = pc.binary_length(digits)
-        padded = pc.and_(pc.starts_with(digits, "0"), pc.greater(lengths, 1))
-        return bool(padded.true_count or pc.greater(lengths, _MOST_DIGITS).true_count)
+        is_padded = pc.and_(pc.starts_with(digits, "0"), pc.greater(lengths, 1))
+        return pc.or_(is_padded, pc.greater(lengths, _MOST_DIGITS)).true_count > 0
 
 
 def read_numbers(
-    columns: Mapping[Any, pa.Array],
-    usual: Mapping[Any, Spelling],
-    separator: str | None,
-    layout: Layout,
+    columns: Sequence[TextColumn], separator: str | None, options: FileOptions
 ) -> dict[Any, Numerals]:
-    """Those of the columns that are numbers. A file has one decimal mark.
+    """Those of the columns that are numbers, by name.
 
-    The ``usual`` spelling of a column decides only if no cell of the file does.
+    The decimal mark is the one in the options, or else the one that some column is evidence for.
+    Only failing both does a column's hint decide.
     """
-    stated = layout.decimal or _OTHER_MARK.get(layout.thousands or "")
-    readings = {
-        name: _readings(cells, stated or ".,", layout.thousands, usual[name].thousands)
-        for name, cells in columns.items()
-    }
-    evident = {mark for by_mark in readings.values() if len(by_mark) == 1 for mark in by_mark}
+    stated_mark = options.decimal or _OTHER_MARK.get(options.thousands or "")
+    readings = [_readings(column, stated_mark or ".,", options.thousands) for column in columns]
+    evident_marks = {mark for by_mark in readings if len(by_mark) == 1 for mark in by_mark}
     # Semicolons come from countries where 1.234 may be a whole number.
-    doubtful = ",." if separator == ";" and not layout.separator else ","
+    doubtful_marks = ",." if separator == ";" and not options.separator else ","
+    mark = stated_mark or ("," if evident_marks == {","} else ".")
+
     numbers = {}
-    for name, by_mark in readings.items():
-        mark = stated or ("," if evident == {","} else ".")
-        if by_mark and not evident:
-            mark = _settle(name, columns[name], doubtful, usual[name])
-        if mark in by_mark:
-            numbers[name] = by_mark[mark]
-            if stated or (evident and (mark in doubtful or numbers[name].thousands)):
-                numbers[name] = numbers[name]._replace(decimal=mark)
+    for column, by_mark in zip(columns, readings, strict=True):
+        if by_mark and not evident_marks:
+            numbers[column.name] = by_mark[_settle_mark(column, doubtful_marks)]
+        elif numerals := by_mark.get(mark):
+            is_notable = stated_mark or mark in doubtful_marks or numerals.thousands
+            numbers[column.name] = numerals._replace(decimal=mark if is_notable else None)
     return numbers
 
 
-def _settle(name: Any, cells: pa.Array, doubtful: str, usual: Spelling) -> str:
+def _settle_mark(column: TextColumn, doubtful_marks: str) -> str:
     """The decimal mark of cells such as 1,234, which are numbers with either."""
-    for mark in ",.":
-        if not contains_any(cells, mark):
-            continue
-        if mark == usual.thousands or (mark == "." and mark in doubtful and usual.decimal == ","):
-            return _OTHER_MARK[mark]
-        if mark == usual.decimal or mark not in doubtful:
-            return mark
-        cell = cells[int(as_mask(pc.match_substring(cells, mark)).argmax())].as_py()
-        raise ValueError(
-            f"column {name!r} holds {cell!r}, which could have three decimals or be in "
-            f"thousands; pass --decimal {mark!r} or --thousands {mark!r}"
-        )
-    return "."
+    name, cells, hint = column
+    mark = "," if contains_any(cells, ",") else "."
+    is_doubtful = mark in doubtful_marks and contains_any(cells, mark)
+    if mark == hint.thousands or (is_doubtful and (mark, hint.decimal) == (".", ",")):
+        return _OTHER_MARK[mark]
+    if not is_doubtful or mark == hint.decimal:
+        return mark
+    example = cells.filter(pc.match_substring(cells, mark))[0].as_py()
+    raise ValueError(
+        f"column {name!r} holds {example!r}, which could have three decimals or be in "
+        f"thousands; pass --decimal {mark!r} or --thousands {mark!r}"
+    )
 
 
-def _readings(
-    cells: pa.Array, marks: str, stated_thousands: str | None, usual_thousands: str | None
-) -> dict[str, Numerals]:
-    """The column with each of the decimal marks that make all its cells numbers."""
-    if not all(map(_LIKE_A_NUMBER.fullmatch, first_values(cells))):
-        return {}
-    if contains_any(cells, "\u2212"):
-        cells = pc.replace_substring(cells, "\u2212", "-")
-    parse = functools.partial(_parse, stated_thousands=stated_thousands, usual=usual_thousands)
-    # Arrow is slow to refuse a column in which most cells fail, so a few are tried first.
-    likely = [mark for mark in marks if parse(cells[:100], mark)]
-    if likely and not contains_any(cells, ".,"):
+def _readings(column: TextColumn, marks: str, stated_thousands: str | None) -> dict[str, Numerals]:
+    """The column as read with each of the decimal marks that make all its cells numbers."""
+
+    def parse(cells: pa.Array, decimal: str) -> Numerals | None:
+        return _parse(cells, decimal, stated_thousands, column.hint.thousands)
+
+    cells = column.cells
+    likely_marks = [mark for mark in marks if parse(cells[:TRIAL_CELLS], mark)]
+    if likely_marks and not contains_any(cells, ".,"):  # Then one reading serves for all marks.
         numerals = parse(cells, ".")
         return dict.fromkeys(marks, numerals) if numerals else {}
-    return {mark: numerals for mark in likely if (numerals := parse(cells, mark))}
+    return {mark: numerals for mark in likely_marks if (numerals := parse(cells, mark))}
 
 
 def _parse(
-    cells: pa.Array, decimal: str, stated_thousands: str | None, usual: str | None
+    cells: pa.Array, decimal: str, stated_thousands: str | None, usual_thousands: str | None
 ) -> Numerals | None:
-    """None unless all cells are numbers with this decimal mark."""
-    candidates = f"{_OTHER_MARK[decimal]} '\u2019{stated_thousands or usual or ''}"
-    groupers = [mark for mark in candidates if mark != decimal and contains_any(cells, mark)]
-    plain = cells
-    if groupers:
-        marks = "".join(rf"\x{{{ord(mark):x}}}" for mark in groupers)
+    """The cells as numbers with this decimal mark, or None if some cell is no such number."""
+    if contains_any(cells, "\u2212"):
+        cells = pc.replace_substring(cells, "\u2212", "-")
+    candidates = f"{_OTHER_MARK[decimal]} '\u2019{stated_thousands or usual_thousands or ''}"
+    group_marks = [mark for mark in candidates if mark != decimal and contains_any(cells, mark)]
+    if group_marks:
+        any_mark = "".join(rf"\x{{{ord(mark):x}}}" for mark in group_marks)
         first_group = r"\d+" if stated_thousands else r"[1-9]\d{0,2}"
-        grouped = rf"[+-]?{first_group}(?:[{marks}]\d{{3}})+(?:[{decimal}]\d+)?"
-        if not all_match(cells, f"[^{marks}]*|{grouped}"):
+        grouped = rf"[+-]?{first_group}(?:[{any_mark}]\d{{3}})+(?:[{decimal}]\d+)?"
+        if not all_match(cells, f"[^{any_mark}]*|{grouped}"):
             return None
-        for mark in groupers:
-            plain = pc.replace_substring(plain, mark, "")
+        for mark in group_marks:
+            cells = pc.replace_substring(cells, mark, "")
     if decimal == ",":
-        plain = pc.replace_substring(plain, ",", ".")
-    values = _values(plain)
-    return None if values is None else Numerals(plain, values, None, next(iter(groupers), None))
-
-
-def _values(plain: pa.Array) -> pd.Series | None:
-    """Integers stay exact, in a nullable dtype if some are missing."""
-    # Arrow would read 0x10 as an integer.
-    if not contains_any(plain, ".eEnNxX"):
-        signless = plain
-        if contains_any(plain, "+"):
-            signless = pc.replace_substring_regex(plain, r"^\+(\d)", r"\1")
-        for storage in _NULLABLE:
-            with contextlib.suppress(pa.ArrowInvalid):
-                nullable = _NULLABLE.get if plain.null_count else None
-                return signless.cast(storage).to_pandas(types_mapper=nullable)
-        if all_match(signless, r"-?\d{1,38}"):
-            whole = [np.nan if cell is None else int(cell) for cell in signless.to_pylist()]
-            return pd.Series(whole, dtype=object)
+        cells = pc.replace_substring(cells, ",", ".")
     try:
-        return plain.cast(pa.float64()).to_pandas()
+        return Numerals(cells, _values(cells), thousands=next(iter(group_marks), None))
     except pa.ArrowInvalid:
         return None
+
+
+def _values(plain: pa.Array) -> pd.Series:
+    """The numbers of cells in Python's spelling. Integers stay exact, even beside missing values.
+
+    Raises:
+        pyarrow.ArrowInvalid: If some cell is no number.
+    """
+    # The x is here because Arrow would read 0x10 as an integer.
+    if not contains_any(plain, ".eEnNxX"):
+        if contains_any(plain, "+"):
+            plain = pc.replace_substring_regex(plain, r"^\+(\d)", r"\1")
+        types_mapper = _NULLABLE_DTYPES.get if plain.null_count else None
+        for integer_type in _NULLABLE_DTYPES:
+            with contextlib.suppress(pa.ArrowInvalid):
+                return plain.cast(integer_type).to_pandas(types_mapper=types_mapper)
+        if all_match(plain, r"-?\d{1,38}"):  # They are too long for 64 bits.
+            integers = [np.nan if cell is None else int(cell) for cell in plain.to_pylist()]
+            return pd.Series(integers, dtype=object)
+    return plain.cast("float64").to_pandas()

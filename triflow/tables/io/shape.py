@@ -1,88 +1,113 @@
-"""Find the header among a file's rows, and check that the rest is one table of records."""
+"""The second step of reading: find the header, and check that the rest is one table of records.
+
+A grid of cells comes in, with any title, row numbers and padding. Named columns go out, which hold
+the records' tidy cells and are ready for ``conversion``. What would silently be read as another
+table is refused here: a wrong separator, a short row, stray quotes, no header or two.
+"""
 
 import itertools
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from triflow.files import FilePath
-from triflow.tables.io import dates
+from triflow.tables.io import dates, text
 from triflow.tables.io.cells import (
     Grid,
+    Records,
+    TextColumn,
     all_match,
     as_mask,
     as_text,
     contains_any,
+    first_values,
+    is_among,
+    is_blank,
     is_filled,
     map_distinct,
+    row_at,
     tidied,
     tidy,
 )
 from triflow.tables.io.delimited import CURES
-from triflow.tables.io.expected import Expected
-from triflow.tables.io.layout import Layout
+from triflow.tables.io.options import ColumnHint
 from triflow.tables.io.writing import escape, unescape
-from triflow.tables.schema import text
 
+# More short rows than this at the top are sparse records, and no title.
 _MOST_TITLE_ROWS = 30
-_LOOKED_AT = 1000  # Rows that tell a title from a header, and a header from data.
-_OTHER_SEPARATORS = {";": "';'", "\t": "tab", "|": "'|'", ",": "','"}
-_UNKNOWN = Expected()
-
-
-class Records(NamedTuple):
-    """The tidy cells below the header by column name, and the rows' numbers in a spreadsheet."""
-
-    columns: dict[Any, pa.Array]
-    row_numbers: np.ndarray
+# The first rows are enough to tell a title from a header, and a header from data.
+_INSPECTED_ROWS = 1000
+# Beside names that are words, whole numbers in this range are taken for years that name columns.
+_FIRST_YEAR = 1800
+_LAST_YEAR = 2200
+# One row of measurements hardly ever rises through so many columns, as wavelengths do.
+_LONG_RISE = 9
+_SEPARATOR_OPTIONS = {";": "';'", "\t": "tab", "|": "'|'", ",": "','"}
 
 
 def find_records(
-    path: FilePath, grid: Grid, layout: Layout, fitted: Mapping[Any, Expected]
+    grid: Grid, skip_after_header: int, hints: Mapping[Any, ColumnHint], is_for_model: bool
 ) -> Records:
-    """``fitted`` has the columns of the model for which the file is read, if there is one."""
-    tidy_columns = [tidied(cells) for cells in grid.columns]
-    filled_rows = np.flatnonzero(_has_a_cell(tidy_columns, len(grid.row_numbers)))
-    filled_rows = _from_header_on(grid, tidy_columns, filled_rows, fitted)
-    if len(filled_rows) <= layout.skip_after_header:
-        raise ValueError(f"{path} has no rows below its header")
+    """The named columns below the grid's header, each with its hint.
+
+    Args:
+        grid: All cells of the file.
+        skip_after_header: How many filled rows below the header are no records.
+        hints: What is known of some columns, by name.
+        is_for_model: Whether the hints are those of a fitted model. Then their names help to find
+            the header, and any other column is to stay text.
+    """
+    fitted = hints if is_for_model else {}
+    default_hint = ColumnHint("text" if is_for_model else None)
+    no_records = f"{grid.path} has no rows below its header"
+    tidy_grid = grid._replace(columns=[tidied(cells) for cells in grid.columns])
+    filled_rows = _from_header_on(grid, tidy_grid.columns, fitted)
+    if len(filled_rows) <= skip_after_header:
+        raise ValueError(no_records)
     header_row = filled_rows[0]
     header = _names_in(grid, header_row, fitted)
     width = max(place for place, name in enumerate(header, 1) if name is not None)
     if grid.separator and header[0] not in fitted:
-        _check_separator(path, grid, filled_rows)
-    _check_lengths(path, grid, tidy_columns, filled_rows, width)
+        _check_separator(grid, filled_rows)
+    _check_lengths(tidy_grid, filled_rows, width)
     if grid.separator:
-        _check_no_rows_in_quotes(path, grid, grid.separator, fitted)
+        _check_no_rows_in_quotes(grid, grid.separator, fitted)
 
-    start = filled_rows[layout.skip_after_header] + 1
-    places = _places_of_columns(header, [cells[start:] for cells in tidy_columns])
+    start = filled_rows[skip_after_header] + 1
+    body = [cells[start:] for cells in tidy_grid.columns]
+    places = _places_of_columns(header, body)
     header = [header[place] for place in places]
-    names = _with_index_names(path, header, grid.row_numbers[header_row])
-    expected = [fitted.get(name, _UNKNOWN) for name in names]
     written = [grid.columns[place][start:] for place in places]
-    columns = [*map(_values, written, (tidy_columns[place][start:] for place in places), expected)]
-    is_record = _is_record(grid, start, width, written, columns, expected, bool(fitted))
+    names = _with_index_names(grid, header, header_row)
+    columns = [
+        _as_column(name, written_cells, body[place], hints.get(name, default_hint))
+        for name, written_cells, place in zip(names, written, places, strict=True)
+    ]
+
+    is_full_length = grid.row_lengths[start:] >= width
+    is_record = _is_record(columns, written, is_full_length, grid.separator, is_for_model)
     if not is_record.any():
-        raise ValueError(f"{path} has no rows below its header")
+        raise ValueError(no_records)
     if not is_record.all():
-        columns = [cells.filter(is_record) for cells in columns]
+        columns = [column._replace(cells=column.cells.filter(is_record)) for column in columns]
     row_numbers = grid.row_numbers[start:][is_record]
 
-    _check_one_header(path, names, columns, row_numbers, expected)
-    if not any(name in fitted for name in header) and _looks_like_data(header, columns):
+    _check_header_is_not_repeated(grid, columns, row_numbers)
+    if fitted.keys().isdisjoint(header) and _looks_like_data(header, columns):
         raise ValueError(
-            f"row {grid.row_numbers[header_row]} of {path} looks like data, not a header; add "
+            f"row {grid.row_numbers[header_row]} of {grid.path} looks like data, not a header; add "
             "column names"
         )
-    for name in (name for name, count in Counter(names).items() if count > 1):
-        raise ValueError(f"{path} has two columns named {name!r}; rename one, or pass --skip-rows")
-    return Records(dict(zip(names, columns, strict=True)), row_numbers)
+    [(name, count)] = Counter(names).most_common(1)
+    if count > 1:
+        raise ValueError(
+            f"{grid.path} has two columns named {name!r}; rename one, or pass --skip-rows"
+        )
+    return Records(grid.path, columns, row_numbers, grid.separator)
 
 
 def index_names(count: int, taken: Collection[Any]) -> list[str]:
@@ -91,15 +116,50 @@ def index_names(count: int, taken: Collection[Any]) -> list[str]:
     return list(itertools.islice((name for name in candidates if name not in taken), count))
 
 
-def _count(cells: pa.Array) -> int:
-    return len(cells) - cells.null_count
-
-
 def _has_a_cell(columns: Sequence[pa.Array], rows: int) -> np.ndarray:
-    filled = np.zeros(rows, dtype=bool)
+    """Which rows have a filled cell in one of these columns."""
+    has_a_cell = np.zeros(rows, dtype=bool)
     for cells in columns:
-        filled |= is_filled(cells)
-    return filled
+        has_a_cell |= is_filled(cells)
+    return has_a_cell
+
+
+# The header and its names
+
+
+def _from_header_on(
+    grid: Grid, tidy_columns: Sequence[pa.Array], fitted: Collection[Any]
+) -> np.ndarray:
+    """The place of the header's row, and those of the filled rows below it."""
+    has_a_cell = _has_a_cell(tidy_columns, len(grid.row_numbers))
+    # A model's names are a header even if they are blank.
+    if grid.columns and all(name in fitted for name in _names_in(grid, 0, fitted)):
+        has_a_cell[0] = True
+        return np.flatnonzero(has_a_cell)
+    filled_rows = np.flatnonzero(has_a_cell)
+    first_rows = [cells.take(filled_rows[:_INSPECTED_ROWS]) for cells in tidy_columns]
+    return filled_rows[_count_title_rows([*itertools.filterfalse(is_blank, first_rows)]) :]
+
+
+def _count_title_rows(columns: Sequence[pa.Array]) -> int:
+    """How many of the first rows are a title: they are nearly empty, and a clear header follows."""
+    if not columns:
+        return 0
+    filled = np.array([is_filled(cells) for cells in columns])  # (columns, rows)
+    counts = filled.sum(0)
+    width = counts.max()
+    is_short = (counts < width) & (counts <= max(2, width / 2))
+    # pandas leaves only the name of an index empty, at the start of the header.
+    could_be_header = counts >= width - 1
+    names_all_but_an_index = could_be_header[0] and filled[-counts[0] :, 0].all()
+    # This is 0 if the first row is not short, and also if all that could be a title are.
+    header_row = int(is_short[:_MOST_TITLE_ROWS].argmin())
+    if not header_row or names_all_but_an_index or not could_be_header[header_row]:
+        return 0
+    for name, cells in zip(row_at(columns, header_row), columns, strict=True):
+        if name and _is_like_a_cell(name, cells[header_row + 1 :]):
+            return 0
+    return header_row
 
 
 def _names_in(grid: Grid, row: int, fitted: Collection[Any]) -> list[Any]:
@@ -107,250 +167,223 @@ def _names_in(grid: Grid, row: int, fitted: Collection[Any]) -> list[Any]:
 
     A model's column keeps its name, even if the file has it with other padding or letter case.
     """
-    written = [cells[row].as_py() for cells in grid.columns]
-    names: list[Any] = [unescape(tidy(cell or "")) or None for cell in written]
+    written = row_at(grid.columns, row)
     unmatched = {place: unescape(cell) for place, cell in enumerate(written) if cell is not None}
-    lacking = set(fitted)
+    names: list[Any] = [unescape(tidy(cell or "")) or None for cell in written]
+    matched = set()
     for spell in (str, tidy, lambda name: tidy(name).casefold()):
-        known = {spell(str(name)): name for name in fitted if name in lacking}
-        for place, cell in list(unmatched.items()):
-            if (name := known.pop(spell(cell), None)) is not None:
+        by_spelling = {spell(str(name)): name for name in fitted if name not in matched}
+        for place, cell in unmatched.copy().items():
+            if (name := by_spelling.pop(spell(cell), None)) is not None:
                 names[place] = name
-                lacking.remove(name)
+                matched.add(name)
                 del unmatched[place]
     return names
 
 
 def _places_of_columns(header: list[Any], body: Sequence[pa.Array]) -> list[int]:
-    """Where the table's columns are. Row numbers with no name are none, and nor is a margin."""
-    places = [
-        place for place, cells in enumerate(body) if header[place] is not None or _count(cells)
-    ]
-    if header[places[0]] is not None:
-        return places
-    index = body[places[0]].drop_null()
-    are_row_numbers = all_match(index, r"\d+") and len(index.unique()) == len(index)
-    return places[1:] if are_row_numbers else places
+    """Where the table's columns are. Without a name, empty columns and row numbers are none."""
+    first, *others = (
+        place
+        for place, cells in enumerate(body)
+        if header[place] is not None or not is_blank(cells)
+    )
+    if header[first] is None:
+        index = body[first].drop_null()
+        if all_match(index, r"\d+") and len(index.unique()) == len(index):
+            return others
+    return [first, *others]
 
 
-def _with_index_names(path: FilePath, header: list[Any], header_number: int) -> list[Any]:
-    """pandas and R write an index as first columns with no names. All others need one."""
-    count = next(place for place, name in enumerate(header) if name is not None)
-    if None in header[count:]:
+def _with_index_names(grid: Grid, header: list[Any], header_row: int) -> list[Any]:
+    """A name for each column. Only an index may lack one, which pandas and R write first."""
+    named = list(itertools.dropwhile(lambda name: name is None, header))
+    index_columns = len(header) - len(named)
+    if None in named:
         raise ValueError(
-            f"column {header.index(None, count) + 1} of {path} has no name in row {header_number}; "
-            "name it, or pass --skip-rows if that row is a title"
+            f"column {header.index(None, index_columns) + 1} of {grid.path} has no name in row "
+            f"{grid.row_numbers[header_row]}; name it, or pass --skip-rows if that row is a title"
         )
-    return index_names(count, header) + header[count:]
+    return [*index_names(index_columns, named), *named]
 
 
-def _values(written: pa.Array, tidy_cells: pa.Array, expected: Expected) -> pa.Array:
-    """The tidy cells without their escapes. A category that tidying would change stays whole."""
-    cells = tidy_cells
-    if contains_any(cells, "'") and pc.starts_with(cells, "'").true_count:
-        cells = map_distinct(cells, unescape)
-    changed = [value for value in expected.categories if unescape(tidy(value)) != value]
-    changed += [value for value in expected.categories if not value]
-    if not changed:
-        return cells
-    by_spelling = {value: value for value in changed}
-    by_spelling |= {escape(value): value for value in expected.categories}
-    places = pc.index_in(written, as_text(by_spelling))
-    return pc.coalesce(as_text(by_spelling.values()).take(places), cells)
-
-
-def _is_record(
-    grid: Grid,
-    start: int,
-    width: int,
-    written: Sequence[pa.Array],
-    columns: Sequence[pa.Array],
-    expected: Sequence[Expected],
-    is_for_model: bool,
-) -> np.ndarray:
-    """Which rows from ``start`` on are records. A row whose cells are all missing is one too.
-
-    Empty rows at the end of a file, or anywhere in a sheet, may only be layout. They are records if
-    no column is complete without them.
-    """
-    filled = _has_a_cell(columns, len(columns[0]))
-    if filled.all():
-        return filled
-    has_all_cells = grid.row_lengths[start:] >= width
-    certain = filled.copy()
-    for cells in written:  # Two quotes were written on purpose.
-        certain |= has_all_cells & as_mask(pc.equal(cells, ""))
-    if grid.separator or is_for_model or len(columns) == 1:
-        last = np.flatnonzero(certain).max(initial=0)
-        certain[:last] = has_all_cells[:last] | filled[:last]
-    doubtful = has_all_cells & ~certain
-    # A spreadsheet pads a file with several rows of separators, and seldom with one.
-    is_lone = grid.separator and len(columns) > 1 and doubtful.sum() == 1
-    all_incomplete = all(
-        known.may_be_missing or not is_filled(cells)[certain].all()
-        for cells, known in zip(columns, expected, strict=True)
-    )
-    return certain | doubtful if is_lone or all_incomplete else certain
-
-
-def _from_header_on(
-    grid: Grid, tidy_columns: Sequence[pa.Array], filled_rows: np.ndarray, fitted: Collection[Any]
-) -> np.ndarray:
-    """The header's place, and those of the filled rows below it."""
-    # A model's names are a header even if they are blank.
-    if len(grid.row_numbers) and all(name in fitted for name in _names_in(grid, 0, fitted)):
-        return np.r_[0, filled_rows[filled_rows > 0]]
-    return filled_rows[_count_title_rows(tidy_columns, filled_rows) :]
-
-
-def _count_title_rows(columns: Sequence[pa.Array], filled_rows: np.ndarray) -> int:
-    """Nearly empty first rows are a title, if the row after them is clearly a header."""
-    if not len(filled_rows):
-        return 0
-    first_rows = [cells.take(filled_rows[:_LOOKED_AT]) for cells in columns]
-    filled = np.array([is_filled(cells) for cells in first_rows if _count(cells)])
-    counts = filled.sum(0)
-    width = counts.max()
-    short = ((counts < width) & (counts <= max(2, width / 2)))[:_MOST_TITLE_ROWS]
-    # pandas leaves only the names of an index empty, at the start of the header.
-    names_all_but_an_index = filled[-counts[0] :, 0].all() and counts[0] >= width - 1
-    if not short[0] or short.all() or names_all_but_an_index:
-        return 0
-    start = int(short.argmin())
-    names = [cells[start].as_py() for cells in first_rows]
-    like_cells = (
-        _is_like_a_cell(name, cells[start + 1 :])
-        for name, cells in zip(names, first_rows, strict=True)
-        if name
-    )
-    return start if counts[start] >= width - 1 and not any(like_cells) else 0
-
-
-def _check_separator(path: FilePath, grid: Grid, filled_rows: np.ndarray) -> None:
-    if len(filled_rows) < 2 or grid.row_lengths[filled_rows[0]] > 1:
-        return
-    name, first_cell = (cell or "" for cell in grid.columns[0].take(filled_rows[:2]).to_pylist())
-    for mark, option in _OTHER_SEPARATORS.items():
-        if (
-            mark != grid.separator
-            and mark in name.strip()
-            and (mark in first_cell or mark in ";\t")
-        ):
-            raise ValueError(
-                f"{path} has one column, {name[:60]!r}; pass --separator {option}, or "
-                "--skip-rows if that is a title"
-            )
-
-
-def _check_lengths(
-    path: FilePath, grid: Grid, columns: Sequence[pa.Array], filled_rows: np.ndarray, width: int
-) -> None:
-    """``width`` counts the header's cells up to its last name."""
-    header_length = grid.row_lengths[filled_rows[0]]
-    too_long = _has_a_cell(columns[header_length:], len(grid.row_lengths))
-    too_short = grid.row_lengths < width
-    for row in filled_rows[(too_long | too_short)[filled_rows]][:1]:
-        fault = f"row {grid.row_numbers[row]} of {path} has {grid.row_lengths[row]} cells"
-        if too_short[row]:
-            raise ValueError(
-                f"{fault}, and the header has {width}; complete or remove that row, or check "
-                "--separator and --skip-rows"
-            )
-        names = [cells[filled_rows[0]].as_py() or "" for cells in columns[:header_length]]
-        header = (grid.separator or ",").join(names)
-        raise ValueError(f"{fault}, under a header of {header_length}, {header[:60]!r}; {CURES}")
-
-
-def _check_one_header(
-    path: FilePath,
-    names: Sequence[Any],
-    columns: Sequence[pa.Array],
-    row_numbers: np.ndarray,
-    expected: Sequence[Expected],
-) -> None:
-    written = [str(name) for name in names]
-    known = zip(written, expected, strict=True)
-    are_categories = all(name in column.categories for name, column in known)
-    if len(names) == 1 or are_categories or any(map(_is_numeric, written)):
-        return
-    repeats = np.ones(len(row_numbers), dtype=bool)
-    for name, cells in zip(written, columns, strict=True):
-        repeats &= as_mask(pc.equal(cells, name))
-        if not repeats.any():
-            return
-    number = row_numbers[repeats][0]
-    raise ValueError(f"row {number} of {path} repeats the header; remove it, or add a header")
-
-
-def _check_no_rows_in_quotes(
-    path: FilePath, grid: Grid, separator: str, fitted: Mapping[Any, Expected]
-) -> None:
-    has_line_break = np.zeros(len(grid.row_numbers), dtype=bool)
-    for cells in grid.columns:
-        if contains_any(cells, "\r\n"):
-            known = [*map(str, fitted), *(c for each in fitted.values() for c in each.categories)]
-            is_known = as_mask(pc.is_in(cells, as_text([*known, *map(escape, known)])))
-            has_line_break |= as_mask(pc.match_substring_regex(cells, r"[\r\n]")) & ~is_known
-    places = np.flatnonzero(has_line_break)
-    rows = zip(*(cells.take(places).to_pylist() for cells in grid.columns), strict=True)
-    for place, row in zip(places, rows, strict=True):
-        if _swallows_rows([cell or "" for cell in row[: grid.row_lengths[place]]], separator):
-            raise ValueError(
-                f"row {grid.row_numbers[place]} of {path} has a quoted cell that runs over several "
-                "rows of the table; remove the stray quotes, or double them"
-            )
-
-
-def _swallows_rows(row: list[str], separator: str) -> bool:
-    """Whether each line of a row with line breaks would be a whole row without the quotes."""
-    lines = [line.split(separator) for line in separator.join(row).splitlines() if line]
-    if len(row) < 2 or len(lines) < 2 or any(len(line) != len(row) for line in lines):
+def _looks_like_data(header: list[str | None], columns: Sequence[TextColumn]) -> bool:
+    """Whether the row that was taken for the header is more likely the first record."""
+    named = [column for name, column in zip(header, columns, strict=True) if name]
+    is_unnamed_series = header == [None, "0"]  # pandas writes one with this header.
+    if is_unnamed_series or _count_up([column.name for column in named]):
         return False
-    return len(lines) > 2 or any(
-        all(re.fullmatch(r" *[+-]?[\d.,]+ *", cell) for cell in cells)
-        for cells in zip(*lines, strict=True)
-    )
-
-
-def _is_numeric(cell: str) -> bool:
-    return bool(re.fullmatch(text.NUMBER, cell.replace(",", ".")))
-
-
-def _is_like_a_cell(name: str, cells: pa.Array) -> bool:
-    """Whether a name could be a cell of its column."""
-    if _is_numeric(name) or dates.has_date_shape(name):
+    if all(_is_like_a_cell(name, cells) for name, cells, _ in named):
         return True
-    shapes = {re.sub(r"\d+", "0", cell or "") for cell in cells[:50].to_pylist()}
-    is_repeated = pc.equal(cells[:_LOOKED_AT], name).true_count > 0
-    return is_repeated or shapes <= {re.sub(r"\d+", "0", name)}
-
-
-def _looks_like_data(header: list[str | None], columns: Sequence[pa.Array]) -> bool:
-    named = [(name, cells) for name, cells in zip(header, columns, strict=True) if name]
-    names = [name for name, _ in named]
-    if _count_up(names) or header == [None, "0"]:  # The second is a series with no names at all.
-        return False
-    if all(_is_like_a_cell(name, cells) for name, cells in named):
-        return True
-    if not any(map(_is_numeric, names)):
-        return False
-    over_numbers = [
-        name
-        for name, cells in named
-        if (first := cells[:20].drop_null().to_pylist()) and all(map(_is_numeric, first))
-    ]
+    # Words say little, so the columns of numbers decide: it is data if numbers head them all.
+    over_numbers = [name for name, cells, _ in named if _begins_with_numbers(cells)]
     return bool(over_numbers) and all(map(_is_numeric, over_numbers))
 
 
 def _count_up(names: list[str]) -> bool:
-    """Numbers can be names if they count up, as years, wavelengths and indices do."""
-    numbers = [name for name in names if _is_numeric(name)]
-    values = np.array([float(number.replace(",", ".")) for number in numbers])
-    are_whole = not any("." in number or "," in number for number in numbers)
-    are_all_names = len(numbers) == len(names)
-    if numbers and are_whole and not are_all_names and ((values >= 1800) & (values <= 2200)).all():
+    """Whether the numbers among the names are years or rise, as wavelengths and indices do."""
+    numbers = [name.replace(",", ".") for name in names if _is_numeric(name)]
+    values = np.array(numbers, dtype=float)
+    are_whole = "." not in "".join(numbers)
+    has_words = len(numbers) < len(names)
+    are_years = are_whole and all(_FIRST_YEAR <= value <= _LAST_YEAR for value in values)
+    if numbers and has_words and are_years:
         return True
     steps = np.diff(values)
-    if not len(steps) or (steps <= 0).any():
+    if not steps.size or steps.min() <= 0:
         return False
-    return len(steps) > 7 or (are_whole and (are_all_names or steps.max() == 1))
+    return len(numbers) >= _LONG_RISE or (are_whole and (not has_words or steps.max() == 1))
+
+
+def _is_like_a_cell(name: str, cells: pa.Array) -> bool:
+    """Whether a name is a number, a date, one of the cells below it, or like them but in digits."""
+    if _is_numeric(name) or dates.has_date_shape(name):
+        return True
+    is_repeated = pc.equal(cells[:_INSPECTED_ROWS], name).true_count
+    shapes = {re.sub(r"\d+", "0", cell or "") for cell in cells[:50].to_pylist()}
+    return is_repeated or shapes <= {re.sub(r"\d+", "0", name)}
+
+
+def _begins_with_numbers(cells: pa.Array) -> bool:
+    values = first_values(cells)
+    return bool(values) and all(map(_is_numeric, values))
+
+
+def _is_numeric(cell: str) -> bool:
+    """Whether the cell is a number, with a decimal point or comma."""
+    return bool(re.fullmatch(text.NUMBER, cell.replace(",", ".")))
+
+
+# The records
+
+
+def _as_column(name: Any, written: pa.Array, cells: pa.Array, hint: ColumnHint) -> TextColumn:
+    """The tidy ``cells`` without their escapes. A model's categories stay exactly as written."""
+    if contains_any(cells, "'") and pc.starts_with(cells, "'").true_count:
+        cells = map_distinct(cells, unescape)
+    untidy = {value: value for value in hint.categories if (unescape(tidy(value)) or None) != value}
+    if untidy:
+        by_spelling = untidy | {escape(value): value for value in hint.categories}
+        places = pc.index_in(written, as_text(by_spelling.keys()))
+        cells = pc.coalesce(as_text(by_spelling.values()).take(places), cells)
+    return TextColumn(name, cells, hint)
+
+
+def _is_record(
+    columns: Sequence[TextColumn],
+    written: Sequence[pa.Array],
+    is_full_length: np.ndarray,
+    separator: str | None,
+    is_for_model: bool,
+) -> np.ndarray:
+    """Which rows below the header are records, as the table "Empty rows" in the manual has it.
+
+    A row whose values are all missing is a record too. But empty rows at the end of a file, or
+    anywhere in a sheet, may only be layout. Those are records if no column is complete without
+    them. ``is_full_length`` marks the rows that were written with all their separators.
+    """
+    is_certain = _has_a_cell([column.cells for column in columns], len(is_full_length))
+    if is_certain.all():
+        return is_certain
+    for cells in written:  # Two quotes were written on purpose.
+        is_certain |= is_full_length & as_mask(pc.equal(cells, ""))
+    is_single_column = len(columns) == 1
+    if separator or is_for_model or is_single_column:
+        last_record = np.flatnonzero(is_certain).max(initial=0)
+        is_certain[:last_record] |= is_full_length[:last_record]
+
+    is_doubtful = is_full_length & ~is_certain
+    # A spreadsheet pads a file with several rows of separators, and seldom with one.
+    is_one_last_row = separator and not is_single_column and is_doubtful.sum() == 1
+    are_all_incomplete = all(
+        hint.may_be_missing or cells.filter(is_certain).null_count for _, cells, hint in columns
+    )
+    return is_certain | is_doubtful if is_one_last_row or are_all_incomplete else is_certain
+
+
+# Files that are no single table
+
+
+def _check_separator(grid: Grid, filled_rows: np.ndarray) -> None:
+    """Refuse a header of one cell that seems to hold several names."""
+    if len(filled_rows) < 2 or grid.row_lengths[filled_rows[0]] > 1:
+        return
+    name, first_cell = grid.columns[0].take(filled_rows[:2]).fill_null("").to_pylist()
+    for mark, option in _SEPARATOR_OPTIONS.items():
+        # A name may well hold a comma or a bar, so the first record must have those too.
+        is_telling = mark in ";\t" or mark in first_cell
+        if mark != grid.separator and mark in name.strip() and is_telling:
+            raise ValueError(
+                f"{grid.path} has one column, {name[:60]!r}; pass --separator {option}, or "
+                "--skip-rows if that is a title"
+            )
+
+
+def _check_lengths(tidy_grid: Grid, filled_rows: np.ndarray, width: int) -> None:
+    """Refuse a row that ends before the last of ``width`` names, or has cells beyond the header."""
+    path, columns, row_numbers, row_lengths, separator = tidy_grid
+    header_row = filled_rows[0]
+    header_length = row_lengths[header_row]
+    is_short = row_lengths < width
+    is_odd = is_short | _has_a_cell(columns[header_length:], len(row_lengths))
+    odd_rows = filled_rows[is_odd[filled_rows]]
+    if not odd_rows.size:
+        return
+    row = odd_rows[0]
+    fault = f"row {row_numbers[row]} of {path} has {row_lengths[row]} cells"
+    if is_short[row]:
+        raise ValueError(
+            f"{fault}, and the header has {width}; complete or remove that row, or check "
+            "--separator and --skip-rows"
+        )
+    names = row_at(columns[:header_length], header_row)
+    header = (separator or ",").join(name or "" for name in names)
+    raise ValueError(f"{fault}, under a header of {header_length}, {header[:60]!r}; {CURES}")
+
+
+def _check_header_is_not_repeated(
+    grid: Grid, columns: Sequence[TextColumn], row_numbers: np.ndarray
+) -> None:
+    """Refuse a record that equals the header, unless that can well happen by chance."""
+    are_categories = all(str(name) in hint.categories for name, _, hint in columns)
+    has_number = any(_is_numeric(str(column.name)) for column in columns)
+    if len(columns) == 1 or are_categories or has_number:
+        return
+    is_repeat: Any = True
+    for name, cells, _ in columns:
+        is_repeat = pc.and_(is_repeat, pc.equal(cells, str(name)))
+        if not is_repeat.true_count:
+            return
+    number = row_numbers[as_mask(is_repeat)][0]
+    raise ValueError(f"row {number} of {grid.path} repeats the header; remove it, or add a header")
+
+
+def _check_no_rows_in_quotes(grid: Grid, separator: str, fitted: Mapping[Any, ColumnHint]) -> None:
+    """Refuse a cell that runs from one stray quote to the next, and so has swallowed rows."""
+    has_line_break = np.zeros_like(grid.row_numbers, dtype=bool)
+    for cells in grid.columns:
+        if contains_any(cells, "\r\n"):
+            known = set(map(str, fitted)).union(*(hint.categories for hint in fitted.values()))
+            is_known = is_among(cells, [*known, *map(escape, known)])
+            is_suspect = pc.and_not(pc.match_substring_regex(cells, r"[\r\n]"), is_known)
+            has_line_break |= as_mask(is_suspect)
+    places = np.flatnonzero(has_line_break)
+    suspects = (cells.take(places).fill_null("").to_pylist() for cells in grid.columns)
+    for place, *row in zip(places, *suspects, strict=True):
+        if _has_swallowed_rows(row[: grid.row_lengths[place]], separator):
+            raise ValueError(
+                f"row {grid.row_numbers[place]} of {grid.path} has a quoted cell that runs over "
+                "several rows of the table; remove the stray quotes, or double them"
+            )
+
+
+def _has_swallowed_rows(row: list[str], separator: str) -> bool:
+    """Whether each line of a row with line breaks would be a whole row without the quotes."""
+    lines = [line.split(separator) for line in separator.join(row).splitlines() if line]
+    if len(row) < 2 or len(lines) < 2 or any(len(line) != len(row) for line in lines):
+        return False
+    # Two lines can match by chance, so they must also agree in a column of numbers.
+    return len(lines) > 2 or any(
+        all(re.fullmatch(r" *[+-]?[\d.,]+ *", cell) for cell in cells)
+        for cells in zip(*lines, strict=True)
+    )

@@ -1,10 +1,15 @@
-"""Tell numbers in text from categories, and refuse text that was meant as numbers or dates."""
+"""Tell categories from text that was meant as numbers or dates, and refuse the latter.
+
+One stray word, or a unit, would otherwise turn a column of numbers into thousands of categories.
+``conversion`` checks a file's columns here, and the schema checks a frame's. The patterns also
+serve the search for identifiers.
+"""
 
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -12,100 +17,161 @@ from triflow.tables.io import dates
 from triflow.tables.kinds import how_to_declare
 
 NUMBER = r"[+-]?(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?|[iI]nf(?:inity)?)"
-_CODE = r"0[0-9]+|[0-9]{16,}"  # a number would lose its zeros, or its last digits
-_COMMA = r"[+-]?[0-9.]*[0-9],[0-9]+(?:[eE][+-]?[0-9]+)?"
-_SIGNS = "$\xa2-\xa5\u058f\u060b\u09f3\u0e3f\u17db\u20a0-\u20c0\ufdfc\uffe0-\uffe6"
+_CODE = r"0[0-9]+|[0-9]{16,}"  # As a number it would lose its zeros, or its last digits.
+_WITH_COMMA = r"[+-]?[0-9.]*[0-9],[0-9]+(?:[eE][+-]?[0-9]+)?"
+_CURRENCY_SIGNS = "$\xa2-\xa5\u058f\u060b\u09f3\u0e3f\u17db\u20a0-\u20c0\ufdfc\uffe0-\uffe6"
 _CURRENCY = (
-    rf"[A-Z]{{0,2}}[{_SIGNS}]|USD|EUR|GBP|CHF|JPY|CNY|RMB|INR|AUD|CAD|BRL|SEK|NOK|DKK|PLN|"
+    rf"[A-Z]{{0,2}}[{_CURRENCY_SIGNS}]|USD|EUR|GBP|CHF|JPY|CNY|RMB|INR|AUD|CAD|BRL|SEK|NOK|DKK|PLN|"
     r"Rs\.?|Rp\.?|kr\.?|Fr\.|zł|[円元]"
 )
 _DIGITS = r"[+\u2212-]?\d(?:[\d\s.,'\u2019]*\d)?"
-_DRESSED = (
+# A number with a currency, a bound or a common unit, such as "$5", "<0.1" or "20 °C".
+_WITH_SIGN = (
     rf"[(<>~≤≥+\u2212-]?\s?(?:{_CURRENCY})?\s?{_DIGITS}\s?"
     rf"(?:{_CURRENCY}|[%‰)kKM-]|°[CF]?|\s[^\W\d]{{1,3}})?"
 )
-_WITH_UNIT = rf"^{_DIGITS}\s?([^\d\s.,+-][^\d]{{0,11}}[23]?)$"
+# A number with any short text after it. That is a unit only if many values share it.
+_WITH_SUFFIX = rf"^{_DIGITS}\s?([^\d\s.,+-][^\d]{{0,11}}[23]?)$"
 _PLACEHOLDER = r"(?i)[^\w]*|n\.?/?[ad]\.?|nan|null|missing|unknown|unk|#\w[\w/]*[!?]?"
-_LONGEST = 400  # no number has more characters
-_FEW = 10  # so few distinct numbers make good categories
+
+# No number has more characters, so longer text is never matched.
+_LONGEST_NUMBER = 400
+# So few distinct numbers make good categories.
+_FEW_VALUES = 10
+# Many distinct numbers in this share of the rows are no accident among words.
+_TELLING_SHARE = 0.2
+# Words in at most this share of the rows are slips among the numbers.
+_SLIP_SHARE = 0.02
+# So many distinct numbers beside a single word are a scale with a mark for missing values.
+_FEWEST_OF_A_SCALE = 5
+
+
+class _Sorted(NamedTuple):
+    """A column's distinct values, by what each of them looks like."""
+
+    numbers: set[str]
+    dates: set[str]
+    words: set[str]
 
 
 def canonical(cell: str) -> str:
     """One spelling for text that looks the same: composed letters, and plain single spaces."""
-    visible = cell.replace("\u200b", "").replace("\ufeff", "").replace("\0", "")
+    visible = re.sub("[\u200b\ufeff\0]", "", cell)
     return " ".join(unicodedata.normalize("NFC", visible).split())
 
 
 def matches(text: pd.Series, pattern: str) -> pd.Series:
-    """Which cells are this pattern, spaces aside."""
-    short = text.astype(object).where(text.str.len() <= _LONGEST, "long text")
-    return short.str.strip().str.fullmatch(pattern).astype(bool)
+    """Which cells are this pattern, if the spaces around them are left aside."""
+    return pd.Series([_fits(cell, pattern) for cell in text.tolist()], text.index, dtype=bool)
 
 
 def is_number(text: pd.Series) -> pd.Series:
+    """Which cells are numbers in Python's spelling."""
     return matches(text, NUMBER)
 
 
 def is_code(text: pd.Series) -> pd.Series:
+    """Which cells are digits that would change if they were read as a number."""
     return matches(text, _CODE)
 
 
 def are_plainly_words(sample: Sequence[str]) -> bool:
-    """Whether a random sample of a column shows that ``check_not_numbers`` would let it pass."""
-    counts = Counter(cell[:_LONGEST] for cell in sample)
-    numeric = re.compile(f"{NUMBER}|{_DRESSED}|{_COMMA}")
-    words = [cell for cell in counts if not (numeric.fullmatch(cell) or dates.has_date_shape(cell))]
-    units = Counter(found[1] for cell in words if (found := re.match(_WITH_UNIT, cell[:40])))
-    return (
-        len(words) > 1
-        and sum(counts[word] for word in words) > 0.9 * len(sample)
-        and max(units.values(), default=0) <= max(_FEW / 2, 0.2 * len(counts))
-        and not all(re.fullmatch(_PLACEHOLDER, word) for word in words)
-    )
+    """Whether a random sample of a column shows that ``check_not_numbers`` would let it pass.
+
+    Its limits are about twice as strict as that check's, to leave room for the luck of the sample.
+    """
+    words = _sort_values(set(sample), strictness=2).words
+    word_share = sum(cell in words for cell in sample) / len(sample)
+    return len(words) > 1 and word_share > 0.9 and not _all_fit(words, _PLACEHOLDER)
 
 
 def check_not_numbers(name: Any, text: pd.Series) -> None:
-    """Refuse text, with no missing cells, that was meant as numbers or dates."""
-    counts = text.value_counts()
-    values = pd.Series(counts.index, index=counts.index, dtype=object)
-    plain, days = is_number(values), dates.is_date(values)
-    numeric = (plain | _is_dressed(values) | matches(values, _COMMA)) & ~days
+    """Refuse a column of text, with no missing cells, that was meant as numbers or dates."""
+    counts = text.value_counts().to_dict()
+    plain_numbers = {value for value in counts if _fits(value, NUMBER)}
+    codes = {value for value in plain_numbers if _fits(value, _CODE)}
     otherwise = f"If it is a category, pass {how_to_declare(name, 'category')}"
-    if plain.all():
-        if len(values) > _FEW and not is_code(values).any():
+    if plain_numbers.issuperset(counts):
+        if len(counts) > _FEW_VALUES and not codes:
             raise ValueError(
-                f"column {name!r} holds numbers as text, such as {values.iloc[0]!r}; pass "
+                f"column {name!r} holds numbers as text, such as {next(iter(counts))!r}; pass "
                 f"{how_to_declare(name, 'number')}. {otherwise}"
             )
         return
-    strays = values[~(numeric | days)]
-    for alike, meant in ((numeric & ~is_code(values), "numbers"), (days, "dates")):
-        many = alike.sum() > _FEW and counts[alike].sum() >= 0.2 * len(text)
-        most = min(max(2, 0.02 * len(text)), counts[alike].sum() / 4)
-        marked = alike.sum() > 1 and matches(strays, _PLACEHOLDER).all()
-        one_word = alike.sum() >= 5 and len(strays) == 1 and matches(strays, r"\D+").all()
-        if many or marked or one_word or (alike.any() and counts[strays].sum() <= most):
-            odd = values[~(plain if meant == "numbers" else days)]
-            raise ValueError(f"{explain(name, text, odd, meant)}. {otherwise}")
+    values = _sort_values(counts)
+    for meant, alike, readable in (
+        ("numbers", values.numbers - codes, plain_numbers),
+        ("dates", values.dates, values.dates),
+    ):
+        if _are_the_real_content(alike, values.words, counts):
+            raise ValueError(f"{explain(name, text, counts.keys() - readable, meant)}. {otherwise}")
 
 
-def explain(name: Any, text: pd.Series, odd: pd.Series, meant: str) -> str:
-    """Why these odd values of a column are no numbers or dates, and the cure."""
-    cells = text[text.isin(odd)]
-    cell, where = cells.iloc[0], f"{text.index.name or 'row'} {cells.index[0]}"
+def explain(name: Any, text: pd.Series, odd_values: Iterable[str], meant: str) -> str:
+    """An error's text: the first cell of a column that is one of the odd values, and the cure.
+
+    ``meant`` is what the column holds otherwise, such as "numbers".
+    """
+    odd_cells = text[text.isin(odd_values)]
+    row, cell = next(odd_cells.items())
     cure = f"correct the cell, or if it marks a missing value, pass --missing {cell[:40]!r}"
-    if matches(cells, _COMMA).all():
+    if _all_fit(odd_cells, _WITH_COMMA):
         cure = "for a decimal comma pass --decimal ',', or else --thousands ','"
-    elif matches(cells.iloc[:1], f"{_DRESSED}|{_WITH_UNIT}").all():
+    elif _fits(cell, f"{_WITH_SIGN}|{_WITH_SUFFIX}"):
         cure = "remove units and currency signs, and check --decimal and --thousands"
-    if len(cells) == 1 and cells.index[0] == text.index[0]:
+    if len(odd_cells) == 1 and row == text.index[0]:
         cure += "; for a row of units or a second header pass --skip-after-header 1"
-    return f"column {name!r} holds {meant}, but {where} has {cell[:40]!r}; {cure}"
+    place = f"{text.index.name or 'row'} {row}"
+    return f"column {name!r} holds {meant}, but {place} has {cell[:40]!r}; {cure}"
 
 
-def _is_dressed(values: pd.Series) -> pd.Series:
-    """Numbers with a sign or a unit. Any unit counts if many share it, unlike the A of 12A."""
-    units = values.str[:40].str.extract(_WITH_UNIT)[0]
-    shared = units.value_counts()
-    common = shared.index[(shared > _FEW) & (shared > 0.3 * len(values))].difference(["th"])
-    return matches(values, _DRESSED) | units.isin(common)
+def _fits(cell: Any, pattern: str) -> bool:
+    is_short_text = isinstance(cell, str) and len(cell) <= _LONGEST_NUMBER
+    return is_short_text and bool(re.fullmatch(pattern, cell.strip()))
+
+
+def _all_fit(cells: Iterable[str], pattern: str) -> bool:
+    return all(_fits(cell, pattern) for cell in cells)
+
+
+def _sort_values(values: Collection[str], strictness: int = 1) -> _Sorted:
+    """Sort distinct values into numbers in any spelling, dates, and words.
+
+    A suffix is a unit if over ten values, and three in ten, share it, unlike the A of 12A. A
+    ``strictness`` of 2 halves these limits.
+    """
+    suffixes = {
+        value: match[1] for value in values if (match := re.match(_WITH_SUFFIX, value[:40]))
+    }
+    most_by_chance = max(_FEW_VALUES, 0.3 * len(values)) / strictness
+    units = {
+        suffix for suffix, count in Counter(suffixes.values()).items() if count > most_by_chance
+    }
+    units.discard("th")  # Ranks are categories.
+
+    sorted_values = _Sorted(set(), set(), set())
+    for value in values:
+        if dates.has_date_shape(value):
+            sorted_values.dates.add(value)
+        elif suffixes.get(value) in units or _fits(value, f"{NUMBER}|{_WITH_SIGN}|{_WITH_COMMA}"):
+            sorted_values.numbers.add(value)
+        else:
+            sorted_values.words.add(value)
+    return sorted_values
+
+
+def _are_the_real_content(alike: set[str], words: set[str], counts: dict[str, int]) -> bool:
+    """Whether the column was meant to hold values like these, so that its words are strays.
+
+    ``counts`` has the number of rows for each distinct value of the column.
+    """
+    if not alike:
+        return False
+    rows = sum(counts.values())
+    alike_rows = sum(counts[value] for value in alike)
+    word_rows = sum(counts[word] for word in words)
+    are_many = len(alike) > _FEW_VALUES and alike_rows >= _TELLING_SHARE * rows
+    are_slips = word_rows <= min(max(2, _SLIP_SHARE * rows), alike_rows / 4)
+    mark_missing = len(alike) > 1 and _all_fit(words, _PLACEHOLDER)
+    is_one_word = len(alike) >= _FEWEST_OF_A_SCALE and len(words) == 1 and _all_fit(words, r"\D+")
+    return are_many or are_slips or mark_missing or is_one_word

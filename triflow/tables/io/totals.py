@@ -1,101 +1,119 @@
-"""Refuse a row that sums up others. It would pass for one record with huge values."""
+"""Refuse a row that sums up others, since it would pass for one record with huge values.
+
+``conversion`` calls this on the typed frame. A row is a total if its number in some column is the
+sum of others', and if something else shows that this is no accident: a word such as "Total", its
+size, or a last row whose label is unlike the rest.
+"""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from triflow.files import FilePath
-from triflow.tables.io.cells import as_mask, as_text
+from triflow.tables.io.cells import TextColumn, as_mask, fullmatch, is_among
 
-_TOTAL = (
-    r"(?i)^(?:(?:\S+ )?(?:sub-?)?(?:totals?|totale|totaal|sum|summe|somme|gesamt|итого|合计|合計)"
-    r"(?: \S+)?:?|mean|average|all)$"
+_WORD_FOR_TOTAL = (
+    r"(?i)(?:\S+ )?(?:sub-?)?(?:totals?|totale|totaal|sum|summe|somme|gesamt|итого|合计|合計)"
+    r"(?: \S+)?:?|mean|average|all"
 )
-_FEWEST_SUMMED = 10
+# Without a word for it, a total needs so many terms. Fewer add up to a record too often by chance.
+_FEWEST_TERMS = 10
+# The relative error that adding floats can leave.
+_FLOAT_ERROR = 1e-9
+# The first values show the rounding of a column, if it is to at most so many decimals.
+_MOST_DECIMALS = 12
+_INSPECTED_VALUES = 1000
 
 
-def check_no_total(
-    path: FilePath,
-    frame: pd.DataFrame,
-    labels: Mapping[str, pa.Array],
-    categories: Mapping[str, frozenset[str]],
-) -> None:
-    """``labels`` are the frame's columns of text. Known ``categories`` never mark a total."""
+def check_no_total(path: FilePath, frame: pd.DataFrame, labels: Sequence[TextColumn]) -> None:
+    """Refuse a total among the frame's numbers. ``labels`` are its columns of text."""
     numeric = [name for name, dtype in frame.dtypes.items() if dtype.kind in "iuf"]
     if not numeric:
         return
-    labelled = np.zeros(len(frame), dtype=bool)
-    for name, cells in labels.items():
-        if totals := _words_for_total(cells) - categories[name]:
-            labelled |= as_mask(pc.is_in(cells, as_text(totals)))
-
-    def last_label_is_odd() -> bool:
-        return any(_ends_oddly(cells, categories[name]) for name, cells in labels.items())
+    is_labelled = np.zeros(len(frame), dtype=bool)
+    for _, cells, hint in labels:
+        # It is quicker to match each value once only if the values repeat.
+        values = cells.unique() if len(cells[:200].unique()) < 100 else cells
+        words = values.filter(fullmatch(values, _WORD_FOR_TOTAL)).to_pylist()
+        if unknown_words := set(words) - hint.categories:
+            is_labelled |= as_mask(is_among(cells, unknown_words))
 
     for name in numeric:
         values = frame[name].to_numpy(float, na_value=0.0)
-        for place in _totals_among(values, labelled, last_label_is_odd)[:1]:
+        if not np.isfinite(values).all():
+            continue
+        unit = _rounding_unit(values)
+        places = [
+            *_labelled_totals(values, unit, is_labelled),
+            *_bare_totals(values, unit, is_labelled, labels),
+        ]
+        if places:
             raise ValueError(
-                f"row {frame.index[place]} of {path} has the total of column {name!r}; remove "
+                f"row {frame.index[places[0]]} of {path} has the total of column {name!r}; remove "
                 "that row"
             )
 
 
-def _words_for_total(cells: pa.Array) -> set[str]:
-    # It is quicker to match each value once only if the values repeat.
-    values = cells.unique() if len(cells[:200].unique()) < 100 else cells
-    return set(values.filter(pc.match_substring_regex(values, _TOTAL)).to_pylist())
+def _labelled_totals(values: np.ndarray, unit: float, is_labelled: np.ndarray) -> Iterator[int]:
+    """The places of totals, subtotals and a last mean, among the rows with a word for one."""
+    places = np.flatnonzero(is_labelled)
+    if not places.size:
+        return
+    first, last = places[[0, -1]]
+    records = values[~is_labelled]
+    for place in (first, last):
+        if _is_sum(values[place], records, unit):
+            yield place
+    # A mean is a sum of small terms, which misses by at most one unit of rounding.
+    count = records.size or 1
+    if first == values.size - 1 and _is_sum(values[first], records / count, unit / count**0.5):
+        yield first
+    # Subtotals count only if all are, since a category named "all" matches now and then. The last
+    # labelled row is not tested, as it may be the grand total.
+    blocks = itertools.pairwise([-1, *places[:-1]])
+    are_subtotals = (
+        _is_sum(values[stop], values[start + 1 : stop], unit) for start, stop in blocks
+    )
+    if first != last and all(are_subtotals):
+        yield first
 
 
-def _ends_oddly(cells: pa.Array, categories: frozenset[str]) -> bool:
-    """Whether the last cell is empty or unique, in a column whose cells repeat."""
-    last = cells[-1].as_py()
-    counts = cells.to_pandas().value_counts()
-    is_lone = not categories if last is None else counts[last] == 1
-    return bool(is_lone and last not in categories and counts.median() > 2)
-
-
-def _totals_among(
-    values: np.ndarray, labelled: np.ndarray, last_label_is_odd: Callable[[], bool]
-) -> list[int]:
-    """The places of totals. ``labelled`` rows have a word such as "Total"."""
-    if not np.isfinite(values).all():
-        return []
-
-    def is_sum(place: int, summed: np.ndarray, fewest: int, divisor: int = 1) -> bool:
-        error = abs(values[place] - summed.sum() / divisor) * np.sqrt(divisor)
-        error -= 1e-9 * abs(values[place])
-        # A total of unrounded values misses that of the rounded ones by about this many units.
-        slack = np.sqrt(len(summed))
-        if error > slack or not values[place] or np.count_nonzero(summed) < fewest:
-            return False
-        unit = _rounding_unit(values)
-        return bool(error <= (unit * slack if unit < 1 or labelled[place] else 0))
-
-    found = []
-    last = len(values) - 1
-    if len(marks := np.flatnonzero(labelled)):
-        records = values[~labelled]
-        found += [place for place in marks[[0, -1]] if is_sum(place, records, 2)]
-        if marks[0] == last and is_sum(last, records, 2, divisor=len(records) or 1):
-            found.append(last)
-        # Subtotals count only if all are, since a category named "all" matches now and then.
-        blocks = (values[start + 1 : stop] for start, stop in itertools.pairwise([-1, *marks]))
-        if len(marks) > 1 and all(map(is_sum, marks[:-1], blocks, itertools.repeat(2))):
-            found.append(marks[0])
-    for place, others in ((last, values[:-1]), (0, values[1:])):
-        if is_sum(place, others, _FEWEST_SUMMED):
+def _bare_totals(
+    values: np.ndarray, unit: float, is_labelled: np.ndarray, labels: Sequence[TextColumn]
+) -> Iterator[int]:
+    """The places of a last or a first row that sums up all others, whatever its label."""
+    for place, others in ((-1, values[:-1]), (0, values[1:])):
+        # Whole numbers come close to a sum too often by chance, unless a word confirms it.
+        allowed_rounding = unit if unit < 1 or is_labelled[place] else 0
+        if _is_sum(values[place], others, allowed_rounding, _FEWEST_TERMS):
             is_huge = abs(values[place]) > 2 * abs(others).max()
-            if is_huge or (place == last and last_label_is_odd()):
-                found.append(place)
-    return found
+            if is_huge or (place == -1 and any(map(_ends_oddly, labels))):
+                yield place
+
+
+def _is_sum(total: float, terms: np.ndarray, unit: float, fewest_terms: int = 2) -> bool:
+    """Whether the terms add up to the total, if all were rounded to this unit afterwards."""
+    # The rounding errors of n terms are independent, so their sum grows as the root of n.
+    tolerance = unit * np.sqrt(terms.size) + _FLOAT_ERROR * abs(total)
+    is_close = abs(total - terms.sum()) <= tolerance
+    return total != 0 and is_close and np.count_nonzero(terms) >= fewest_terms
 
 
 def _rounding_unit(values: np.ndarray) -> float:
-    """0 for values that are not rounded."""
-    first = values[:1000]
-    return next((10.0**-k for k in range(13) if (first.round(k) == first).all()), 0)
+    """The power of ten, at most 1, that the values are rounded to. It is 0 if they are not."""
+    first = values[:_INSPECTED_VALUES]
+    for decimals in range(_MOST_DECIMALS + 1):
+        if (first.round(decimals) == first).all():
+            return 10.0**-decimals
+    return 0.0
+
+
+def _ends_oddly(column: TextColumn) -> bool:
+    """Whether the last cell is empty or unique, in a column whose other labels repeat."""
+    _, cells, hint = column
+    last = cells[-1].as_py()
+    counts = cells.to_pandas().value_counts()
+    is_lone = not hint.categories if last is None else counts[last] == 1
+    return is_lone and last not in hint.categories and counts.median() > 2

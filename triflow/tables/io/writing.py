@@ -1,4 +1,8 @@
-"""Write rows to CSV, TSV or Parquet as they come."""
+"""Write rows to CSV, TSV or Parquet, chunk by chunk as they come.
+
+The commands and the demo call ``write_table``. What it writes, ``read_table`` reads back as the
+same rows, so the escape of text that a spreadsheet would run is defined here for both.
+"""
 
 import bz2
 import datetime
@@ -8,56 +12,58 @@ import lzma
 import re
 import sys
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 import pandas as pd
-import pyarrow
+import pyarrow as pa
 import pyarrow.parquet
 
 from triflow.files import FilePath, replacing
-from triflow.tables.io.layout import SEPARATORS
-from triflow.tables.schema import dtypes
+from triflow.tables import dtypes
+from triflow.tables.io.options import SEPARATORS
 
-# What a spreadsheet would run: a sign or an at sign first, unless it is a number or stands alone.
-# Behind apostrophes it gets one more, so that reading can always take one off.
-_FORMULA = re.compile(r"'*(?![+-][\d.]+(?:[eE][+-]?\d+)?$)\s*[=+\-@].", re.DOTALL)
-_AS_TEXT = ("interval", "period", "mixed", "mixed-integer")
-_SEPARATORS = {"": ",", ".csv": ",", ".txt": ",", ".tsv": "\t", ".tab": "\t"}
+PARQUET_SUFFIXES = (".parquet", ".pq")
+_SEPARATOR_OF_SUFFIX = {"": ",", ".csv": ",", ".txt": ",", ".tsv": "\t", ".tab": "\t"}
 _COMPRESSORS: dict[str, Callable[[Any], Any]] = {
+    # Without a name and a time in its header, the same rows give the same bytes.
     ".gz": lambda file: gzip.GzipFile("", "wb", 6, file, mtime=0),
     ".bz2": functools.partial(bz2.BZ2File, mode="wb"),
     ".xz": functools.partial(lzma.LZMAFile, mode="wb"),
 }
 
+# What a spreadsheet would run: a sign or an at sign first, unless it is a number or stands alone.
+# Behind apostrophes it gets one more, so that reading can always take one off.
+_FORMULA = re.compile(r"'*(?![+-][\d.]+(?:[eE][+-]?\d+)?$)\s*[=+\-@].", re.DOTALL)
+# What pandas infers of values that Parquet has no type for.
+_STORED_AS_TEXT = ("interval", "period", "mixed", "mixed-integer")
 
-def is_parquet(path: FilePath) -> bool:
-    return Path(path).suffix.lower() in (".parquet", ".pq")
+
+def escape(cell: str) -> str:
+    """The text with an apostrophe in front, if a spreadsheet would run it as a formula."""
+    return f"'{cell}" if _FORMULA.match(cell) else cell
+
+
+def unescape(cell: str) -> str:
+    """The inverse of ``escape``."""
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell, 1) else cell
 
 
 def separator_for(path: FilePath) -> str | None:
-    """The separator that an output's name promises; None for Parquet. Other names are refused."""
-    if is_parquet(path):
+    """The separator that an output's name promises, or None for Parquet. Others are refused."""
+    name = Path(str(path).lower())
+    if name.suffix in PARQUET_SUFFIXES:
         return None
-    name = Path(Path(path).name.lower())
-    suffix = name.with_suffix("").suffix if name.suffix in _COMPRESSORS else name.suffix
-    if suffix not in _SEPARATORS:
+    if name.suffix in _COMPRESSORS:
+        name = name.with_suffix("")
+    if name.suffix not in _SEPARATOR_OF_SUFFIX:
         raise ValueError(
             f"{path} names a format that is not written; end the name in .parquet, or in .csv or "
             ".tsv, with .gz, .bz2 or .xz after those if you like"
         )
-    return _SEPARATORS[suffix]
-
-
-def escape(cell: str) -> str:
-    """Text that a spreadsheet would run gets an apostrophe in front."""
-    return "'" + cell if _FORMULA.match(cell) else cell
-
-
-def unescape(cell: str) -> str:
-    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell, 1) else cell
+    return _SEPARATOR_OF_SUFFIX[name.suffix]
 
 
 def write_table(
@@ -66,105 +72,126 @@ def write_table(
     verbatim: bool = False,
     has_empty_text: bool = False,
 ) -> None:
-    """Write the file whole or not at all. None is standard output, as CSV.
+    """Write a file of rows, whole or not at all. In CSV a missing cell is nothing.
 
-    In CSV a missing cell is nothing, and empty text is two quotes. Since other programs skip blank
-    lines, a single column has two quotes for a missing cell too, unless it ``has_empty_text``.
+    Args:
+        path: A name whose suffixes give the format. None is standard output, as CSV.
+        chunks: Frames with the same columns.
+        verbatim: Whether to leave out the escapes of text that a spreadsheet would run.
+        has_empty_text: Whether empty text is a value, which is written as two quotes. If it is
+            not, a single column has two quotes for a missing cell, since other programs would skip
+            a blank line.
     """
-    separator = "," if path is None else separator_for(path)
-    with ExitStack() as stack:
-        file: Any = sys.stdout.buffer if path is None else stack.enter_context(replacing(path))
+    if path is None:
+        return _write_delimited(sys.stdout.buffer, chunks, ",", verbatim, has_empty_text)
+    separator = separator_for(path)
+    compressing = _COMPRESSORS.get(Path(path).suffix.lower(), nullcontext)
+    with replacing(path) as plain_file, compressing(plain_file) as file:
         if separator is None:
-            return _write_parquet(file, chunks)
-        if path is not None and (compress := _COMPRESSORS.get(Path(path).suffix.lower())):
-            file = stack.enter_context(compress(file))
-        for place, chunk in enumerate(chunks):
-            if not place:
-                names = [_field(str(name), SEPARATORS, verbatim) for name in chunk.columns]
-                file.write(f"{separator.join(names)}\n".encode())
-            file.write(_as_lines(chunk, separator, verbatim, has_empty_text).encode())
-        file.flush()
+            _write_parquet(file, chunks)
+        else:
+            _write_delimited(file, chunks, separator, verbatim, has_empty_text)
 
 
-def _as_lines(frame: pd.DataFrame, separator: str, verbatim: bool, has_empty_text: bool) -> str:
-    # In a single column, any of the usual separators would pass for that of the file.
-    marks = separator if frame.shape[1] > 1 else SEPARATORS
-    columns = [_fields(cells, marks, verbatim) for _, cells in frame.items()]
-    if len(columns) == 1 and not has_empty_text:
-        columns = [[field or '""' for field in columns[0]]]
-    return "".join(f"{separator.join(row)}\n" for row in zip(*columns, strict=True))
+def _write_delimited(
+    file: IO[bytes],
+    chunks: Iterable[pd.DataFrame],
+    separator: str,
+    verbatim: bool,
+    has_empty_text: bool,
+) -> None:
+    for place, chunk in enumerate(chunks):
+        is_single_column = chunk.shape[1] == 1
+        # In a header or a single column, any of the usual separators could pass for the file's.
+        marks = SEPARATORS if is_single_column else separator
+        missing = '""' if is_single_column and not has_empty_text else ""
+        columns = [_fields(cells, marks, verbatim, missing) for _, cells in chunk.items()]
+        rows = zip(*columns, strict=True)
+        if place == 0:
+            names = [_field(str(name), SEPARATORS, verbatim) for name in chunk.columns]
+            file.write(f"{separator.join(names)}\n".encode())
+        file.write("".join(f"{separator.join(row)}\n" for row in rows).encode())
+    file.flush()
 
 
-def _fields(cells: pd.Series, marks: str, verbatim: bool) -> list[str]:
+def _fields(cells: pd.Series, marks: str, verbatim: bool, missing: str) -> np.ndarray:
+    """A column's cells as a file has them. Text that holds one of the marks gets quotes."""
     cells = dtypes.plain(cells)
     if cells.dtype == "category":
-        categories = _fields(cells.cat.categories.to_series(), marks, verbatim)
-        return np.array([*categories, ""], dtype=object)[cells.cat.codes].tolist()
+        categories = _fields(cells.cat.categories.to_series(), marks, verbatim, missing)
+        return np.append(categories, missing)[cells.cat.codes]  # A missing cell has the code -1.
     present = cells.dropna()
     if cells.dtype.kind in "OU":
-        field_of = functools.cache(functools.partial(_field, marks=marks))
+        field = functools.cache(_field)
         written = [
-            field_of(str(cell), verbatim=verbatim or not isinstance(cell, str))
+            field(str(cell), marks, verbatim or not isinstance(cell, str))
             for cell in present.tolist()
         ]
     elif cells.dtype.kind == "M":
         written = present.astype(str).tolist()
-        if len(present) and present.min().year < 1000:  # pandas leaves out the zeros of its year.
+        if present.size and present.min().year < 1000:  # pandas leaves out the year's zeros.
             written = [cell.zfill(len(cell) + 4 - cell.index("-")) for cell in written]
-    elif cells.dtype.name.lower() == "float32":  # Python's floats would show more digits.
+    elif cells.dtype.name in ("float32", "Float32"):  # Python's floats would show more digits.
         written = present.to_numpy("float32").astype(str).tolist()
     else:
         written = list(map(str, present.tolist()))
-    fields = np.full(len(cells), "", dtype=object)
-    fields[cells.notna().to_numpy()] = np.array(written, dtype=object)
-    return fields.tolist()
+    fields = np.full(cells.size, missing, dtype=object)
+    fields[cells.notna()] = np.array(written, dtype=object)
+    return fields
 
 
 def _field(text: str, marks: str, verbatim: bool) -> str:
     """The text as a file has it, in quotes if it is empty or holds one of the marks."""
     text = text if verbatim else escape(text)
-    if text and not any(mark in text for mark in f'{marks}"\r\n'):
+    if text and set(f'{marks}"\r\n').isdisjoint(text):
         return text
-    return '"' + text.replace('"', '""') + '"'
+    doubled = text.replace('"', '""')
+    return f'"{doubled}"'
 
 
 def _write_parquet(file: IO[bytes], chunks: Iterable[pd.DataFrame]) -> None:
     with ExitStack() as stack:
         writer = None
         for chunk in chunks:
-            table = pyarrow.Table.from_pandas(_storable(chunk), preserve_index=False)
+            table = pa.Table.from_pandas(_storable(chunk), preserve_index=False)
             if writer is None:
                 fields = [
-                    field.with_type(_widened(field.type)) if dtype == "object" else field
+                    _widened(field) if dtype == "object" else field
                     for field, dtype in zip(table.schema, chunk.dtypes, strict=True)
                 ]
-                schema = pyarrow.schema(fields, table.schema.metadata)
+                schema = pa.schema(fields, table.schema.metadata)
                 writer = stack.enter_context(pyarrow.parquet.ParquetWriter(file, schema))
             writer.write_table(table.cast(writer.schema))
 
 
+def _widened(field: pa.Field) -> pa.Field:
+    """A field that was inferred from the first chunk's objects, with room for the later ones."""
+    if pa.types.is_decimal128(field.type):
+        return field.with_type(pa.decimal128(38, field.type.scale))
+    return field.with_type(pa.string()) if pa.types.is_null(field.type) else field
+
+
 def _storable(frame: pd.DataFrame) -> pd.DataFrame:
-    """Parquet has no categories of intervals or periods, no mixed types and one zone a column."""
+    """The frame in types that Parquet has, which for some columns is only text."""
     frame = frame.copy(deep=False)
     for name, cells in frame.items():
-        if cells.dtype == "category" and cells.cat.categories.inferred_type in _AS_TEXT:
-            frame[name] = cells.cat.rename_categories(str)
-        elif cells.dtype == "category" and cells.cat.categories.dtype.kind == "m":
-            frame[name] = cells.astype(cells.cat.categories.dtype)  # Or it would lose its unit.
+        if cells.dtype == "category":
+            categories = cells.cat.categories
+            if categories.inferred_type in _STORED_AS_TEXT:
+                frame[name] = cells.cat.rename_categories(str)
+            elif categories.dtype.kind == "m":  # As categories, durations would lose their unit.
+                frame[name] = cells.astype(categories.dtype)
         elif cells.dtype == "object" and _needs_text(cells):
             frame[name] = cells.map(str, na_action="ignore")
     return frame
 
 
 def _needs_text(objects: pd.Series) -> bool:
-    """Times that have zones are objects only if the zones differ, as they may in a later chunk."""
+    """Whether the objects have mixed types, or are times whose zones may differ.
+
+    Parquet has one zone a column. Times with zones are objects only if those differ somewhere,
+    which may be in a later chunk.
+    """
     first = next(iter(objects.dropna()), None)
     has_zone = isinstance(first, datetime.datetime) and first.tzinfo is not None
-    return has_zone or pd.api.types.infer_dtype(objects) in _AS_TEXT
-
-
-def _widened(kind: pyarrow.DataType) -> pyarrow.DataType:
-    """A type that was inferred from the first rows' objects, with room for the later ones."""
-    if pyarrow.types.is_decimal128(kind):
-        return pyarrow.decimal128(38, kind.scale)
-    return pyarrow.string() if kind == pyarrow.null() else kind
+    return has_zone or pd.api.types.infer_dtype(objects) in _STORED_AS_TEXT
