@@ -9,7 +9,7 @@ from scipy import stats
 
 import triflow
 from triflow.multiscale import Linear, Wavelet
-from triflow.multiscale.module import decompose
+from triflow.multiscale.bases import decompose
 
 PLACES = np.arange(16)
 WALK = stats.multivariate_normal(cov=0.9 ** abs(PLACES[:, None] - PLACES))

@@ -1,4 +1,8 @@
-"""Write a file whole or not at all."""
+"""Write a file whole or not at all.
+
+Models, checkpoints, reports and rows are all written through ``replacing``. It fills a temporary
+file beside the target and then renames it, which a file system does in one step.
+"""
 
 import os
 import secrets
@@ -20,10 +24,10 @@ _unfinished_files: set[Path] = set()
 
 
 def check_replaceable(path: FilePath) -> None:
-    """Refuse a name that stands for something other than a file of its own."""
+    """Refuse a name that stands for a folder, a pipe or a device."""
     # /dev/stdout may lead to a file that the shell is appending to.
-    stream = os.path.abspath(path).startswith(("/dev/std", "/dev/fd/", "/proc/"))
-    if stream or (os.path.exists(path) and not os.path.isfile(path)):
+    is_stream = os.path.abspath(path).startswith(("/dev/std", "/dev/fd/", "/proc/"))
+    if is_stream or (os.path.exists(path) and not os.path.isfile(path)):
         raise ValueError(f"the output {path} is a folder, a pipe or a device; name a file")
 
 
@@ -36,13 +40,13 @@ def replacing(path: FilePath) -> Iterator[BinaryIO]:
     try:
         with _removed_on_signal(temporary):
             with open(temporary, "xb") as file:
-                if target.is_file():
+                if target.is_file():  # A private file stays private.
                     temporary.chmod(target.stat().st_mode)
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
             os.replace(temporary, target)
-    except OSError as error:
+    except OSError as error:  # The error is to name the user's file, and not the temporary one.
         raise OSError(error.errno, error.strerror or str(error), os.fspath(path)) from error
     finally:
         temporary.unlink(missing_ok=True)
@@ -50,7 +54,10 @@ def replacing(path: FilePath) -> Iterator[BinaryIO]:
 
 @contextmanager
 def _removed_on_signal(temporary: Path) -> Iterator[None]:
-    """A signal that the program handles or ignores, as under nohup, is left to it."""
+    """Remove the file if a signal ends the process during this block.
+
+    A signal that the program handles or ignores, as under nohup, is left to it.
+    """
     may_set_handlers = threading.current_thread() is threading.main_thread()
     unhandled = [
         number
@@ -69,7 +76,7 @@ def _removed_on_signal(temporary: Path) -> Iterator[None]:
 
 
 def _remove_unfinished_files(number: int, _: FrameType | None) -> None:
-    """Then the signal ends the process, as it would have."""
+    """Clean up, and then let the signal end the process as it would have."""
     for path in list(_unfinished_files):
         path.unlink(missing_ok=True)
     signal.signal(number, signal.SIG_DFL)

@@ -1,4 +1,9 @@
-"""Keep torch's global modes, as a caller has set them, from changing a result."""
+"""Keep torch's global modes, as a caller has set them, from changing a result.
+
+A caller may have switched on autocast, inference mode or another default device. The public
+functions enter one of the contexts here, which also work as decorators. The last functions tell
+code on a hot path what it may do with a tensor on a GPU, or under ``torch.compile`` or ``vmap``.
+"""
 
 import functools
 from collections.abc import Iterator
@@ -12,7 +17,7 @@ _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu")
 
 
 def default_to_cpu() -> AbstractContextManager[object]:
-    """Rows are prepared on the CPU, even after ``torch.set_default_device``."""
+    """Make new tensors on the CPU, where rows are prepared, even after ``set_default_device``."""
     # A device context slows every operation, so it is entered only where it changes something.
     return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
 
@@ -29,25 +34,31 @@ def full_precision() -> Iterator[None]:
 
 @contextmanager
 def plain_mode() -> Iterator[None]:
-    """Full precision, with new tensors on the CPU."""
+    """Compute in full precision, with new tensors on the CPU."""
     with full_precision(), default_to_cpu():
         yield
 
 
 @contextmanager
 def training_mode() -> Iterator[None]:
-    """The same with gradients, whatever the caller has switched off."""
+    """Compute as in ``plain_mode`` and with gradients, whatever the caller has switched off."""
     with torch.inference_mode(False), torch.enable_grad(), plain_mode():
         yield
 
 
 def on_host(tensor: torch.Tensor) -> bool:
-    """Whether Python can read it at no cost. On a GPU that would stall, and break a CUDA graph."""
+    """Whether Python can read the tensor's values at no cost.
+
+    On a GPU a read would wait for all queued work, and break a CUDA graph.
+    """
     return tensor.is_cpu
 
 
 def constant(values: tuple[Any, ...], like: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """These numbers on the device of ``like``, to which they are copied only once. Do not write."""
+    """These numbers as a tensor on the device of ``like``, which must not be written to.
+
+    They are copied to a GPU only once, and later calls share that tensor.
+    """
     if on_host(like) or torch.compiler.is_compiling():
         return torch.tensor(values, dtype=dtype, device=like.device)
     return _on_device(values, like.device, dtype)
@@ -55,18 +66,21 @@ def constant(values: tuple[Any, ...], like: torch.Tensor, dtype: torch.dtype) ->
 
 @functools.lru_cache(maxsize=2**14)
 def _on_device(values: tuple[Any, ...], device: torch.device, dtype: torch.dtype) -> torch.Tensor:
-    with torch.inference_mode(False):  # a later gradient may need it
+    with torch.inference_mode(False):  # A later gradient may need the tensor.
         return torch.tensor(values, dtype=dtype, device=device)
 
 
 def is_eager(*tensors: torch.Tensor) -> bool:
-    """Whether these are no more than their memory on the CPU: not traced, batched or dual."""
+    """Whether the tensors are plain memory on the CPU, so that code outside torch may read them.
+
+    They are not if they are being traced or compiled, batched by ``vmap``, or carry a tangent.
+    """
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return False
     return all(
-        on_host(own)
-        and type(own) in (torch.Tensor, torch.nn.Parameter)
-        and torch.func.debug_unwrap(own) is own
-        and forward_ad.unpack_dual(own).tangent is None
-        for own in tensors
+        on_host(tensor)
+        and type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and torch.func.debug_unwrap(tensor) is tensor
+        and forward_ad.unpack_dual(tensor).tangent is None
+        for tensor in tensors
     )

@@ -52,6 +52,7 @@ from triflow.checks.options import (
     check_copies_wanted,
     check_count,
     check_device,
+    check_finished,
     check_sample_shape,
     check_smoothness,
     check_widths,

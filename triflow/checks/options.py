@@ -41,6 +41,16 @@ def takes_options_of(*others: Callable[..., Any]) -> Callable[[Function], Functi
     return decorate
 
 
+def check_finished(history: Any) -> None:
+    """Pass on the Ctrl-C that ended a training run, if the run's ``History`` records one.
+
+    A fit returns its best state so far when it is interrupted. A caller that would go on with that
+    state, as a search over many fits would, must stop instead.
+    """
+    if history and history.interrupted:
+        raise KeyboardInterrupt
+
+
 def check_device(device: torch.device | str) -> torch.device:
     """A device that a flow can train on."""
     if torch.device(device).type == "mps":

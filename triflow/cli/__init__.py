@@ -1,4 +1,8 @@
-"""The ``triflow`` command."""
+"""The ``triflow`` command.
+
+``parser`` declares the options, and ``commands`` has one function for each command. ``main`` runs
+one of them, and turns its warnings and errors into single lines and an exit code.
+"""
 
 import io
 import os
@@ -9,29 +13,37 @@ from collections.abc import Sequence
 
 from triflow.cli.parser import make_parser
 
+# Shells report 128 plus the number of the signal that ended a program.
+_ENDED_BY_SIGNAL = 128
+_INTERRUPTED = 130
+_PIPE_CLOSED = 141
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command. The exit code is 0, 1 for a refused input, 2 for bad usage, 130 for Ctrl-C."""
     options = make_parser().parse_args(arguments)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack a name's letters
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal may lack the letters of a name.
         sys.stdout.reconfigure(errors="backslashreplace")
     # The first process of a container would ignore this signal if it had no handler.
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(_ENDED_BY_SIGNAL + number))
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("default", UserWarning)
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
             options.run(options)
-    except BrokenPipeError:  # as from `triflow sample ... | head`
+    except BrokenPipeError:
+        # The reader has left, as in `triflow sample ... | head`. Python's last flush must not fail.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return _PIPE_CLOSED
     except (ValueError, TypeError, OSError) as error:
-        name = getattr(error, "filename", None)
-        _say(f"error: {name}: {getattr(error, 'strerror', error)}" if name else f"error: {error}")
+        if isinstance(error, OSError) and error.filename:
+            _say(f"error: {error.filename}: {error.strerror}")
+        else:
+            _say(f"error: {error}")
         return 1
     except KeyboardInterrupt:
         _say("interrupted")
-        return 130
+        return _INTERRUPTED
     finally:
         signal.signal(signal.SIGTERM, previous)
     return 0

@@ -1,4 +1,8 @@
-"""What each command does. The docstrings are their help."""
+"""What each command does: check its output, read its inputs, call the library, and write.
+
+A command takes the options that ``parser`` has parsed, and its docstring is its line in the help.
+It refuses an input by raising an error, which ``main`` prints.
+"""
 
 import dataclasses
 import errno
@@ -20,18 +24,22 @@ from tqdm.auto import tqdm
 from triflow import checks
 from triflow.files import check_replaceable, replacing
 from triflow.flow import TriangularFlow
+from triflow.flow.inputs import all_names
 from triflow.loading import load
 from triflow.tables import Category, Number, TableModel, fit_table
 from triflow.tables.io.options import FileOptions
 from triflow.tables.io.writing import separator_for, write_table
-from triflow.tables.kinds import NAMED
+from triflow.tables.kinds import NAMED, Kind
 from triflow.tables.queries.laws import CategoryLaw
 from triflow.tables.queries.time_laws import TimeLaw
 from triflow.tables.reading import read_for_model, read_table
 
+# Samples are drawn and written in chunks of a few megabytes, but of enough rows to be efficient.
 _CELLS_AT_ONCE = 2**19
+_FEWEST_ROWS_AT_ONCE = 1024
+
 _OTHER_FORMATS = re.compile(
-    r"\.(?:csv|tsv|txt|parquet|pq|xls[xmb]?|ods|jsonl?|html?|gz|bz2|xz|zip|zst|tar|pkl|pickle|"
+    r"(?i)\.(?:csv|tsv|txt|parquet|pq|xls[xmb]?|ods|jsonl?|html?|gz|bz2|xz|zip|zst|tar|pkl|pickle|"
     r"joblib|pth?|onnx|npz|npy|h5|feather|arrow)"
 )
 
@@ -39,22 +47,24 @@ _OTHER_FORMATS = re.compile(
 def fit(options: Namespace) -> None:
     """learn a table, and write a model file"""
     _check_output(options.output, options.data, options.checkpoint)
-    if _OTHER_FORMATS.fullmatch(options.output.suffix.lower()):
+    if _OTHER_FORMATS.fullmatch(options.output.suffix):
         raise ValueError(f"{options.output} names another format than a model's; try model.triflow")
-    kinds = {name: _kind(kind) for name, kind in _pairs(options.kind, "--kind").items()}
-    frame = read_table(options.data, kinds, **dataclasses.asdict(_layout(options)))
-    own = {name: getattr(options, name) for name in ("objective", "steps", "checkpoint", "groups")}
-    own |= {
-        "rules": options.rule,
-        "drop_rules": "all" if "all" in options.drop_rule else options.drop_rule,
-    }
+    kinds = {name: _as_kind(text) for name, text in _as_pairs(options.kind, "--kind").items()}
+    frame = read_table(options.data, kinds, **_file_options(options))
     model = fit_table(
-        frame, options.seed, not options.quiet, kinds=kinds, order=options.first, **own
+        frame,
+        seed=options.seed,
+        progress=not options.quiet,
+        groups=options.groups,
+        kinds=kinds,
+        rules=options.rule,
+        drop_rules="all" if "all" in options.drop_rule else options.drop_rule,
+        order=options.first,
+        objective=options.objective,
+        steps=options.steps,
+        checkpoint=options.checkpoint,
     )
-    if (
-        model.history and model.history.interrupted
-    ):  # an earlier model is worth more than half of one
-        raise KeyboardInterrupt
+    checks.check_finished(model.history)  # An earlier model file is worth more than half a model.
     model.save(options.output)
     if not options.quiet:
         print(f"Fitted {len(frame):,} rows, and wrote {options.output}", file=sys.stderr)
@@ -63,101 +73,100 @@ def fit(options: Namespace) -> None:
 def sample(options: Namespace) -> None:
     """draw new rows, as CSV, TSV or Parquet"""
     output = _table_output(options.output, options.model)
-    model, count = _load(options.model), checks.check_count(options.n, "-n")
-    names = {str(name): name for name in model.schema.columns}
-    given = {names.get(k, k): v or None for k, v in _pairs(options.given, "--given", names).items()}
+    model = _load_table_model(options.model)
+    count = checks.check_count(options.n, "-n")
+    names = _names_by_text(model)
+    pairs = _as_pairs(options.given, "--given", names)
+    given = {names.get(text, text): value or None for text, value in pairs.items()}
     seed = torch.Generator().seed() if options.seed is None else options.seed
-    generator, size = checks.as_generator(seed), max(_CELLS_AT_ONCE // len(names), 1024)
-    maker = (
-        model.schema.maker(checks.draw_seed(checks.as_generator(seed)))
-        if options.identifiers
-        else None
-    )
+    generator = checks.as_generator(seed)
+    maker = options.identifiers and model.schema.maker(checks.draw_seed(checks.as_generator(seed)))
+    chunk_size = max(_CELLS_AT_ONCE // len(names), _FEWEST_ROWS_AT_ONCE)
 
     def chunks() -> Iterator[pd.DataFrame]:
         with tqdm(total=count, unit=" rows", delay=1, disable=options.quiet) as bar:
-            for start in range(0, max(count, 1), size):
-                rows = model.sample(min(size, count - start), given, generator)
+            # Without rows there is still one empty chunk, which gives the header.
+            for start in range(0, count or 1, chunk_size):
+                size = min(chunk_size, count - start)
+                rows = model.sample(size, given, seed=generator)
                 yield maker.added_to(rows) if maker else rows
-                bar.update(min(size, count - start))
+                bar.update(size)
 
-    has_empty_text = any("" in column.categories for column in model.column_hints().values())
+    has_empty_text = any("" in hint.categories for hint in model.column_hints().values())
     write_table(output, chunks(), options.verbatim, has_empty_text)
 
 
 def predict(options: Namespace) -> None:
     """add one column's predicted law to each row: its mean and quantiles, or its chances"""
     output = _table_output(options.output, options.model, options.data)
-    model = _load(options.model)
-    column = {str(name): name for name in model.schema.columns}.get(options.column, options.column)
-    frame = _read_for(model, options, options.data)
-    given = frame[[name for name in frame if name in model.schema.columns]]
-    if not len(given.columns.drop(column, errors="ignore")) and not model.context_codec:
+    model, frame, context = _model_and_rows(options)
+    column = _names_by_text(model).get(options.column, options.column)
+    given = frame.filter([*model.schema.columns])
+    if context is None and set(given) <= {column}:
         raise ValueError(f"{options.data} has none of the model's other columns to predict from")
     model.schema.check_names([column], "--column")
     if lacking := [name for name in model.schema.columns if name not in (column, *frame)]:
         warnings.warn(
             f"{options.data} lacks the columns {lacking}; they are taken as unknown", stacklevel=1
         )
-    law = model.conditional(column, given, _context_in(model, frame), seed=options.seed)
-    if isinstance(law, CategoryLaw):
-        chances = law.probabilities()
-        found = {"predicted": chances.dropna().idxmax(axis=1)}
-        found |= {f"p_{value}": own for value, own in chances.items()}
-    else:
-        found = {"mean": np.asarray(law.mean()), "std": np.asarray(law.std())}
-        quantiles = zip(options.quantiles, law.quantile(options.quantiles), strict=True)
-        found |= {f"q{chance:g}": np.asarray(own) for chance, own in quantiles}
-        if isinstance(law, TimeLaw):
-            for time, chance in law.sentinel_probabilities().items():
-                found[f"p_{str(time).removesuffix(' 00:00:00')}"] = chance.to_numpy()
-    added = pd.DataFrame(found, frame.index).add_prefix(f"{column}_")
-    for name in added.columns.intersection(frame.columns):
-        raise ValueError(f"{options.data} has a column {name!r} already; rename it")
+    law = model.conditional(column, given, context, seed=options.seed)
+    added = pd.DataFrame(_summarise(law, options.quantiles), frame.index).add_prefix(f"{column}_")
+    if taken := [name for name in added if name in frame]:
+        raise ValueError(f"{options.data} has a column {taken[0]!r} already; rename it")
     write_table(output, [frame.join(added)])
+
+
+def _summarise(law: Any, probabilities: list[float]) -> dict[str, Any]:
+    """The columns that ``predict`` adds for a law of each row, by the ends of their names."""
+    if isinstance(law, CategoryLaw):
+        by_category = law.probabilities()
+        return {"predicted": by_category.dropna().idxmax(axis=1), **by_category.add_prefix("p_")}
+    columns = {"mean": law.mean(), "std": law.std()}
+    for probability, quantiles in zip(probabilities, law.quantile(probabilities), strict=True):
+        columns[f"q{probability:g}"] = quantiles
+    if isinstance(law, TimeLaw):
+        for time, probability in law.sentinel_probabilities().items():
+            columns[f"p_{time}".removesuffix(" 00:00:00")] = probability
+    return {name: np.asarray(values) for name, values in columns.items()}
 
 
 def impute(options: Namespace) -> None:
     """fill a table's missing cells"""
     output = _table_output(options.output, options.model, options.data)
-    model = _load(options.model)
-    names = {str(name): name for name in model.schema.columns}
-    columns = options.column and [names.get(name, name) for name in options.column]
-    frame = _read_for(model, options, options.data)
-    context = _context_in(model, frame)
-    filled = model.impute(frame, columns, options.seed, context=context, point=options.point)
+    model, frame, context = _model_and_rows(options)
+    names = _names_by_text(model)
+    columns = options.column and [names.get(text, text) for text in options.column]
+    filled = model.impute(frame, columns, seed=options.seed, context=context, point=options.point)
     write_table(output, [filled])
-    before, after = (int(own.isna().to_numpy().sum()) for own in (frame, filled))
+    before, after = (rows.isna().values.sum() for rows in (frame, filled))
     print(f"Filled {before - after:,} of {before:,} missing cells", file=sys.stderr)
 
 
 def score(options: Namespace) -> None:
     """print the mean log-probability of a table's rows"""
     output = _table_output(options.output, options.model, options.data)
-    model = _load(options.model)
-    frame = _read_for(model, options, options.data)
-    scores = model.log_prob(frame, _context_in(model, frame)).numpy()
+    model, frame, context = _model_and_rows(options)
+    scores = model.log_prob(frame, context).numpy()
     if options.output:
         write_table(output, [pd.DataFrame({"log_prob": scores})])
-    say = functools.partial(print, file=sys.stderr if options.output and not output else sys.stdout)
-    say(f"mean log_prob {scores.mean():.4f} over {len(scores):,} rows")
-    if 0 < (possible := np.isfinite(scores)).sum() < len(scores):
-        say(
-            f"mean log_prob {scores[possible].mean():.4f} over the {possible.sum():,} possible ones"
-        )
+    rows_are_on_stdout = options.output and not output
+    say = functools.partial(print, file=sys.stderr if rows_are_on_stdout else sys.stdout)
+    say(f"mean log_prob {scores.mean():.4f} over {scores.size:,} rows")
+    possible = scores[np.isfinite(scores)]
+    if 0 < possible.size < scores.size:
+        say(f"mean log_prob {possible.mean():.4f} over the {possible.size:,} possible ones")
 
 
 def report(options: Namespace) -> None:
     """compare the model with held-out rows, on one HTML page"""
-    from triflow.tables.report.page import render_report  # matplotlib is slow to import
+    from triflow.tables.report.page import render_report  # matplotlib is slow to import.
 
     _check_output(options.output, options.model, options.data, options.training)
     if options.output.suffix.lower() not in ("", ".html", ".htm"):
         raise ValueError(f"{options.output} names another format than HTML; try report.html")
-    model = _load(options.model)
-    frame, training = _read_for(model, options, options.data), options.training
+    model, frame, _ = _model_and_rows(options)
+    training = options.training and _read_rows(options.training, model, options)
     title = f"{options.model.name} beside {options.data.name}"
-    training = training and _read_for(model, options, training)
     page = render_report(model, frame, training, title, options.seed, options.groups)
     with replacing(options.output) as file:
         file.write(page.encode())
@@ -168,19 +177,23 @@ def info(options: Namespace) -> None:
     """show what a model file holds"""
     model = load(options.model)
     if isinstance(model, TableModel):
-        print(f"{model}\n\nOrder: {', '.join(map(str, model.flow.names or ()))}")
+        print(f"{model}\n\nOrder: {_listed(model.flow.names or ())}")
     elif isinstance(model, TriangularFlow):
         print(f"A flow with {model.extra_repr()}\nSupports: {model.supports}\nOrder: {model.order}")
-        for title, names in zip(("Columns", "Context"), model.all_names, strict=True):
+        for title, names in zip(("Columns", "Context"), all_names(model), strict=True):
             if names:
-                print(f"{title}: {', '.join(map(str, names))}")
+                print(f"{title}: {_listed(names)}")
     else:
         print(f"A multiscale flow of items of shape {model.basis.shape}")
 
 
+def _listed(names: Collection[Any]) -> str:
+    return ", ".join(map(str, names))
+
+
 def demo(options: Namespace) -> None:
     """fit the Palmer penguins, and write a model, samples and a report"""
-    from triflow.demo import run_demo  # matplotlib is slow to import
+    from triflow.demo import run_demo  # matplotlib is slow to import.
 
     try:
         options.output.mkdir(parents=True, exist_ok=True)
@@ -194,7 +207,7 @@ def _table_output(output: Path | None, *inputs: Path) -> Path | None:
     if output is None or str(output) == "-":
         return None
     _check_output(output, *inputs)
-    separator_for(output)
+    separator_for(output)  # This refuses the name of a format that is not written.
     return output
 
 
@@ -202,54 +215,65 @@ def _check_output(output: Path, *inputs: Path | None) -> None:
     """Refuse, before any work, an output that is an input or that cannot be written."""
     if str(output) == "-":
         raise ValueError("this output cannot go to standard output; name a file")
+    target = output.resolve()
     for path in filter(None, inputs):
-        if path.resolve() == output.resolve() or (
-            output.exists() and path.exists() and output.samefile(path)
-        ):
+        is_hard_link = target.exists() and path.exists() and target.samefile(path)
+        if path.resolve() == target or is_hard_link:
             raise ValueError(f"the output {output} is also an input; choose another name")
     check_replaceable(output)
-    if not os.access(folder := output.resolve().parent, os.W_OK):
-        raise OSError(errno.EACCES, "this folder is missing, or cannot be written to", str(folder))
+    if not os.access(target.parent, os.W_OK):
+        cause = "this folder is missing, or cannot be written to"
+        raise OSError(errno.EACCES, cause, target.parent)
 
 
-def _load(path: Path) -> TableModel:
-    if not isinstance(model := load(path), TableModel):
+def _load_table_model(path: Path) -> TableModel:
+    model = load(path)
+    if not isinstance(model, TableModel):
         raise ValueError(f"{path} is no table model; open it in Python with triflow.load")
     return model
 
 
-def _layout(options: Namespace) -> FileOptions:
-    return FileOptions(
-        **{own.name: getattr(options, own.name) for own in dataclasses.fields(FileOptions)}
-    )
+def _model_and_rows(options: Namespace) -> tuple[TableModel, pd.DataFrame, pd.DataFrame | None]:
+    """The model, the rows of the data file, and those again as a context if the model takes one."""
+    model = _load_table_model(options.model)
+    frame = _read_rows(options.data, model, options)
+    return model, frame, frame if model.context_codec else None
 
 
-def _read_for(model: TableModel, options: Namespace, path: Path) -> pd.DataFrame:
-    return read_for_model(path, model.column_hints(), _layout(options))
+def _read_rows(path: Path, model: TableModel, options: Namespace) -> pd.DataFrame:
+    return read_for_model(path, model.column_hints(), FileOptions(**_file_options(options)))
 
 
-def _context_in(model: TableModel, frame: pd.DataFrame) -> pd.DataFrame | None:
-    return frame if model.context_codec else None
+def _file_options(options: Namespace) -> dict[str, Any]:
+    """Those of a command's options that say how a file is written."""
+    return {field.name: getattr(options, field.name) for field in dataclasses.fields(FileOptions)}
 
 
-def _pairs(entries: list[str], option: str, names: Collection[str] = ()) -> dict[str, str]:
-    """A name may hold an equals sign too, if it is one of ``names``."""
+def _names_by_text(model: TableModel) -> dict[str, Any]:
+    """The model's names by their text on a command line, since a name may be a number."""
+    return {str(name): name for name in model.schema.columns}
+
+
+def _as_pairs(entries: list[str], option: str, names: Collection[str] = ()) -> dict[str, str]:
+    """The values of COLUMN=VALUE entries. A name may hold an equals sign if it is in ``names``."""
     pairs = {}
     for entry in entries:
-        known = [name for name in names if entry.startswith(f"{name}=")]
-        name = max(known, key=len, default=entry.partition("=")[0])
+        fitting_names = [name for name in names if entry.startswith(f"{name}=")]
+        name = max(fitting_names, key=len, default=entry.partition("=")[0])
         if "=" not in entry or name in pairs:
             raise ValueError(f"{option} takes COLUMN=VALUE, once for each column, not {entry!r}")
-        pairs[name] = entry[len(name) + 1 :]
+        pairs[name] = entry.removeprefix(f"{name}=")
     return pairs
 
 
-def _kind(text: str) -> Any:
+def _as_kind(text: str) -> Kind | str:
+    """The kind for "ordered:S,M,L" or "integer:0:120". Any other text is left to ``fit_table``."""
     name, _, details = text.partition(":")
     if name == "ordered":
         return Category(details.split(","))
-    kind, ends = NAMED.get(name), details.split(":")
-    if isinstance(kind, Number) and len(ends) == 2:
-        low, high = (float(end) if end else None for end in ends)
+    kind = NAMED.get(name)
+    bounds = details.split(":")
+    if isinstance(kind, Number) and len(bounds) == 2:
+        low, high = (float(bound) if bound else None for bound in bounds)
         return Number(low, high, kind.step)
     return text

@@ -1,14 +1,18 @@
-"""The commands' options."""
+"""The options of each command, and their help.
 
-import argparse
+Each command is the function of its name in ``commands``, whose docstring is its line in the help.
+"""
+
+from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import triflow
 from triflow import native
 from triflow.cli import commands
 from triflow.tables.io.options import FileOptions
-from triflow.training.schedules import OBJECTIVES
+from triflow.training.options import OBJECTIVES
 
 _EXAMPLES = """examples:
   triflow fit data.csv -o model.triflow
@@ -18,33 +22,89 @@ _EXAMPLES = """examples:
 
 exit codes: 0 done, 1 an input was refused, 2 bad usage, 130 interrupted"""
 _DATA = "a CSV, TSV, .xlsx or Parquet file; - is standard input"
+_TABLE_OUTPUT = "a .csv, .tsv, .csv.gz or .parquet file (default: standard output)"
 
 
-def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def make_parser() -> ArgumentParser:
+    """The parser of the whole command line. Its result's ``run`` is the command's function."""
+    parser = ArgumentParser(
         prog="triflow",
         description="Fit a generator with an exact likelihood to a table, and use it.",
         epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        formatter_class=RawDescriptionHelpFormatter,
     )
-    parser.add_argument(
-        "--version",
-        action="version",
-        version=f"triflow {triflow.__version__} ({native.describe_path()})",
-    )
-    choices = parser.add_subparsers(required=True, metavar="command")
+    version = f"triflow {triflow.__version__} ({native.describe_path()})"
+    parser.add_argument("--version", action="version", version=version)
+    subparsers = parser.add_subparsers(required=True, metavar="command")
 
-    def command(run: Callable[[argparse.Namespace], None], *inputs: str) -> argparse.ArgumentParser:
-        own = choices.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
-        own.set_defaults(run=run)
-        for name in inputs:
-            own.add_argument(name, type=Path, help=_DATA if name == "data" else "a model file")
+    def add_command(run: Callable[[Namespace], None], *inputs: str) -> ArgumentParser:
+        command = subparsers.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
+        command.set_defaults(run=run)
+        if "model" in inputs:
+            command.add_argument("model", type=Path, help="a model file")
         if "data" in inputs:
-            _add_layout(own)
-        return own
+            command.add_argument("data", type=Path, help=_DATA)
+            _add_file_options(command)
+        return command
 
-    fit = command(commands.fit, "data")
-    fit.add_argument("-o", "--output", type=Path, required=True, help="the model file to write")
+    fit = add_command(commands.fit, "data")
+    _add_fit_options(fit)
+
+    sample = add_command(commands.sample, "model")
+    _add_sample_options(sample)
+
+    predict = add_command(commands.predict, "model", "data")
+    predict.add_argument("--column", required=True, help="the column to predict from the others")
+    predict.add_argument(
+        "--quantiles",
+        type=float,
+        nargs="+",
+        default=[0.05, 0.5, 0.95],
+        metavar="CHANCE",
+        help="of a number or a time (default: 0.05 0.5 0.95)",
+    )
+
+    impute = add_command(commands.impute, "model", "data")
+    impute.add_argument("--column", action="append", help="fill only this column (repeatable)")
+    impute.add_argument(
+        "--point",
+        action="store_true",
+        help="put in the mean or the likeliest category, in place of a random draw",
+    )
+
+    for command in (sample, predict, impute):
+        _add_output(command, _TABLE_OUTPUT)
+
+    score = add_command(commands.score, "model", "data")
+    _add_output(score, "also write each row's log_prob to this CSV or Parquet file")
+
+    report = add_command(commands.report, "model", "data")
+    _add_output(report, "the page (default: %(default)s)", default="report.html")
+    report.add_argument(
+        "--training", type=Path, help="the training file, to check that samples do not copy it"
+    )
+
+    add_command(commands.info, "model")
+
+    demo = add_command(commands.demo)
+    _add_output(demo, "the folder to write to (default: %(default)s)", default="triflow-demo")
+
+    for command in (fit, report):
+        _add_group_options(command)
+    # Only sample gives another result each time by default.
+    for command, seed in ((fit, 0), (sample, None), (predict, 0), (impute, 0), (report, 0)):
+        command.add_argument("--seed", type=int, default=seed, help="makes the result repeatable")
+    for command in (fit, sample):
+        command.add_argument("-q", "--quiet", action="store_true", help="show no progress")
+    return parser
+
+
+def _add_output(command: ArgumentParser, description: str, **settings: Any) -> None:
+    command.add_argument("-o", "--output", type=Path, help=description, **settings)
+
+
+def _add_fit_options(fit: ArgumentParser) -> None:
+    _add_output(fit, "the model file to write", required=True)
     fit.add_argument(
         "--kind",
         action="append",
@@ -76,7 +136,8 @@ def make_parser() -> argparse.ArgumentParser:
     fit.add_argument("--steps", type=int, help="the most training steps (default: by row count)")
     fit.add_argument("--checkpoint", type=Path, help="a file from which a killed fit goes on")
 
-    sample = command(commands.sample, "model")
+
+def _add_sample_options(sample: ArgumentParser) -> None:
     sample.add_argument("-n", type=int, default=1000, help="rows to draw (default: %(default)s)")
     sample.add_argument(
         "--given",
@@ -97,97 +158,33 @@ def make_parser() -> argparse.ArgumentParser:
         help="in CSV, put no apostrophe before text that a spreadsheet would run, such as =1+1",
     )
 
-    predict = command(commands.predict, "model", "data")
-    predict.add_argument("--column", required=True, help="the column to predict from the others")
-    predict.add_argument(
-        "--quantiles",
-        type=float,
-        nargs="+",
-        default=[0.05, 0.5, 0.95],
-        metavar="CHANCE",
-        help="of a number or a time (default: 0.05 0.5 0.95)",
+
+def _add_group_options(command: ArgumentParser) -> None:
+    either = command.add_mutually_exclusive_group()
+    either.add_argument(
+        "--groups",
+        metavar="COLUMN",
+        help="the column that says whose each row is (default: found from keys, and from "
+        "combinations of values that repeat)",
+    )
+    either.add_argument(
+        "--no-groups",
+        dest="groups",
+        action="store_false",
+        default=None,
+        help="no two rows are one person's, even if they repeat a combination of values",
     )
 
-    impute = command(commands.impute, "model", "data")
-    impute.add_argument("--column", action="append", help="fill only this column (repeatable)")
-    impute.add_argument(
-        "--point",
-        action="store_true",
-        help="put in the mean or the likeliest category, in place of a random draw",
-    )
-    for own in (sample, predict, impute):
-        own.add_argument(
-            "-o",
-            "--output",
-            type=Path,
-            help="a .csv, .tsv, .csv.gz or .parquet file (default: standard output)",
-        )
 
-    score = command(commands.score, "model", "data")
-    score.add_argument(
-        "-o",
-        "--output",
-        type=Path,
-        help="also write each row's log_prob to this CSV or Parquet file",
-    )
-
-    report = command(commands.report, "model", "data")
-    report.add_argument(
-        "-o",
-        "--output",
-        type=Path,
-        default=Path("report.html"),
-        help="the page (default: %(default)s)",
-    )
-    report.add_argument(
-        "--training", type=Path, help="the training file, to check that samples do not copy it"
-    )
-
-    for parser_of_command in (fit, report):
-        whose = parser_of_command.add_mutually_exclusive_group()
-        whose.add_argument(
-            "--groups",
-            metavar="COLUMN",
-            help="the column that says whose each row is (default: found from keys, and from "
-            "combinations of values that repeat)",
-        )
-        whose.add_argument(
-            "--no-groups",
-            dest="groups",
-            action="store_false",
-            default=None,
-            help="no two rows are one person's, even if they repeat a combination of values",
-        )
-
-    command(commands.info, "model")
-    demo = command(commands.demo)
-    demo.add_argument(
-        "-o",
-        "--output",
-        type=Path,
-        default=Path("triflow-demo"),
-        help="the folder to write to (default: %(default)s)",
-    )
-    for own, seed in ((fit, 0), (sample, None), (predict, 0), (impute, 0), (report, 0)):
-        own.add_argument("--seed", type=int, default=seed, help="makes the result repeatable")
-    for own in (fit, sample):
-        own.add_argument("-q", "--quiet", action="store_true", help="show no progress")
-    return parser
-
-
-def _add_layout(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("for a file that is ambiguous").add_argument
+def _add_file_options(command: ArgumentParser) -> None:
+    """One option for each field of ``FileOptions``."""
+    add = command.add_argument_group("for a file that is ambiguous").add_argument
     add(
         "--separator",
         type=lambda mark: "\t" if mark in ("tab", r"\t") else mark,
         help="one character, or tab",
     )
-    add(
-        "--decimal",
-        choices=".,",
-        metavar="MARK",
-        help="'.' or ','",
-    )
+    add("--decimal", choices=".,", metavar="MARK", help="'.' or ','")
     add("--thousands", metavar="MARK", help="the mark between groups of digits, if there is one")
     add(
         "--encoding", default=FileOptions.encoding, help="such as cp1252 or utf-16 (default: UTF-8)"

@@ -1,4 +1,8 @@
-"""Fit the table of Palmer penguins, and show how well that went."""
+"""Fit the table of Palmer penguins, and show how well that went.
+
+``triflow demo`` runs this. It uses only what a user would: ``fit_table``, ``diagnose``, samples and
+the report.
+"""
 
 import time
 from importlib import resources
@@ -7,6 +11,7 @@ from pathlib import Path
 import pandas as pd
 from scipy import stats
 
+from triflow import checks
 from triflow.diagnostics import diagnose
 from triflow.files import replacing
 from triflow.tables import fit_table, read_table
@@ -25,25 +30,25 @@ def load_penguins() -> pd.DataFrame:
 def run_demo(folder: Path) -> None:
     """Print held-out quality, and write a model, samples and a report into the folder."""
     birds = load_penguins().sample(frac=1, random_state=0)
-    test, known = birds[: len(birds) // 5], birds[len(birds) // 5 :]
-    print(f"{CREDIT}\nFitting {len(known)} birds; {len(test)} are held out.\n", flush=True)
+    held_out_count = len(birds) // 5
+    held_out, training = birds[:held_out_count], birds[held_out_count:]
+    print(f"{CREDIT}\nFitting {len(training)} birds; {held_out_count} are held out.\n", flush=True)
     start = time.perf_counter()
-    model = fit_table(known)
-    if model.history and model.history.interrupted:
-        raise KeyboardInterrupt
+    model = fit_table(training)
+    checks.check_finished(model.history)
     print(f"Fitted in {time.perf_counter() - start:.1f} s.")
 
-    apart = fit_table(known, progress=False, parents={}, objective="likelihood")
-    gain = (model.log_prob(test) - apart.log_prob(test)).numpy()
-    print(
-        f"\nHeld-out gain over independent columns: {gain.mean():.2f} +- {stats.sem(gain):.2f} nats"
-    )
-    print(f"\n{diagnose(model, test, training=known)}")
+    independent = fit_table(training, progress=False, parents={}, objective="likelihood")
+    gains = (model.log_prob(held_out) - independent.log_prob(held_out)).numpy()
+    gain = f"{gains.mean():.2f} +- {stats.sem(gains):.2f}"
+    print(f"\nHeld-out gain over independent columns: {gain} nats")
+    print(f"\n{diagnose(model, held_out, training=training)}")
     given = {"body_mass_g": 5000, "sex": "female"}
-    print(f"\nNew birds, given {given}:\n{model.sample(4, given, seed=0).to_string(index=False)}")
+    new_birds = model.sample(4, given, seed=0)
+    print(f"\nNew birds, given {given}:\n{new_birds.to_string(index=False)}")
 
     model.save(folder / "penguins.triflow")
     write_table(folder / "penguin-samples.csv", [model.sample(1000, seed=0)])
     with replacing(folder / "report.html") as file:
-        file.write(render_report(model, test, known, CREDIT).encode())
+        file.write(render_report(model, held_out, training, CREDIT).encode())
     print(f"\nWrote penguins.triflow, penguin-samples.csv and report.html to {folder}")

@@ -1,4 +1,8 @@
-"""A flow as an nflows transform, and as an nflows flow."""
+"""A flow as an nflows transform, and as an nflows flow.
+
+Both wrap a ``TriangularFlow`` and share its parameters. They only change the order of axes and the
+names of methods, so that a script for nflows runs with one line changed.
+"""
 
 import math
 
@@ -30,23 +34,25 @@ class TriangularTransform(Transform):
         self.flow = flow
 
     def forward(self, inputs: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The normal scores of rows, and the log-determinant of the map."""
+        """The normal scores ``(n, d)`` of rows, and the map's log-determinants ``(n,)``."""
         scores = self.flow.to_normal(inputs, context)
         return _like(inputs, scores, self._log_determinant(inputs, scores, context))
 
     def inverse(self, inputs: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The rows with these normal scores, and the log-determinant of the inverse map."""
+        """The rows ``(n, d)`` of normal scores, and the inverse's log-determinants ``(n,)``."""
         rows = self.flow.from_normal(inputs, context)
         return _like(inputs, rows, -self._log_determinant(rows, inputs, context))
 
     def _log_determinant(self, rows: Tensor, scores: Tensor, context: Tensor | None) -> Tensor:
-        # A row outside the supports has infinite scores; it must get -inf, and not inf - inf.
-        scores = scores.masked_fill(scores.isinf(), 0)
-        normal_density = -0.5 * (scores.square() + math.log(math.tau)).sum(-1)
-        return self.flow.log_prob(rows, context) - normal_density
+        """By the change of variables, the rows' log density less that of their normal scores."""
+        # A row outside the supports has infinite scores. It must get -inf, and not inf - inf.
+        finite_scores = scores.masked_fill(scores.isinf(), 0)
+        normal_log_prob = -0.5 * (finite_scores.square() + math.log(math.tau)).sum(-1)
+        return self.flow.log_prob(rows, context) - normal_log_prob
 
 
 def _like(inputs: Tensor, outputs: Tensor, log_determinant: Tensor) -> tuple[Tensor, Tensor]:
+    """A transform's two results in the dtype of its inputs."""
     dtype = checks.as_tensor(inputs, "inputs").dtype
     return outputs.to(dtype), log_determinant.to(dtype)
 
@@ -75,13 +81,17 @@ class NFlow(Flow):
     def sample_and_log_prob(
         self, num_samples: int, context: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Draws and their log densities, in the flow's precision."""
-        rows, densities = self.flow.sample_and_log_prob(num_samples, self._embedding_net(context))
-        return rows.movedim(0, -2).contiguous(), densities.movedim(0, -1).contiguous()
+        """Draws ``(B, n, d)`` for B contexts, and their log densities ``(B, n)``.
+
+        Without a context there is no axis B. Both results have the flow's precision.
+        """
+        rows, log_probs = self.flow.sample_and_log_prob(num_samples, self._embedding_net(context))
+        return rows.movedim(0, -2).contiguous(), log_probs.movedim(0, -1).contiguous()
 
     def _log_prob(self, inputs: Tensor, context: Tensor | None) -> Tensor:
         return self.flow.log_prob(inputs, self._embedding_net(context))
 
     def _sample(self, num_samples: int, context: Tensor | None) -> Tensor:
         draw = self.flow.rsample if torch.is_grad_enabled() else self.flow.sample
-        return draw(num_samples, self._embedding_net(context)).movedim(0, -2).contiguous()
+        rows = draw(num_samples, self._embedding_net(context))
+        return rows.movedim(0, -2).contiguous()

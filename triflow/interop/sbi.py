@@ -1,4 +1,8 @@
-"""A density estimator for sbi's neural posterior estimation."""
+"""A density estimator for sbi's neural posterior estimation.
+
+sbi calls the result of ``builder`` with its first simulations, and then trains the estimator by its
+own loss. In sbi's words, the flow's rows are the parameters theta, and its context is the data x.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,13 +19,20 @@ from triflow.flow import TriangularFlow
 
 
 class FlowEstimator(ConditionalDensityEstimator):
-    """A flow of parameters given simulated data, with sbi's shapes. The flow is ``net``."""
+    """A flow of parameters given simulated data, with sbi's shapes. The flow is ``net``.
+
+    Args:
+        theta: Parameters ``(n, d)``, to which the new flow is calibrated.
+        x: The data ``(n, ...)`` that were simulated from them.
+        embedding_net: A network that turns standardised data into the flow's context.
+        **options: Those of ``TriangularFlow``.
+    """
 
     def __init__(
         self, theta: Tensor, x: Tensor, embedding_net: nn.Module | None = None, **options: Any
     ) -> None:
         embedding: nn.Module = nn.Identity()
-        if embedding_net is not None:  # the flow scales its own context, but a network does not
+        if embedding_net is not None:  # The flow scales its context, but a network does not.
             embedding = nn.Sequential(_standardiser(x, embedding_net), embedding_net)
         with torch.no_grad():
             context = embedding(x).reshape(len(x), -1)
@@ -32,6 +43,7 @@ class FlowEstimator(ConditionalDensityEstimator):
 
     @property
     def embedding_net(self) -> nn.Module:
+        """What turns data into the flow's context."""
         return self.embedding
 
     def log_prob(self, input: Tensor, condition: Tensor, **_: Any) -> Tensor:
@@ -48,13 +60,15 @@ class FlowEstimator(ConditionalDensityEstimator):
         return flow.sample(sample_shape, self._context(condition))
 
     def _context(self, condition: Tensor) -> Tensor:
+        """The flow's contexts ``(*batch, c)`` for data ``(*batch, *condition_shape)``."""
         self._check_condition_shape(condition)
         batch = condition.shape[: condition.ndim - len(self.condition_shape)]
-        return self.embedding(condition.reshape(-1, *self.condition_shape)).reshape(*batch, -1)
+        embedded = self.embedding(condition.reshape(-1, *self.condition_shape))
+        return embedded.reshape(*batch, -1)
 
 
 def _standardiser(x: Tensor, embedding_net: nn.Module) -> nn.Module:
-    """Scales each entry of x alone. Exchangeable trials share a scale, and may be NaN."""
+    """A scaler for each entry of x. Exchangeable trials share a scale, and may be NaN."""
     rows = x.flatten(0, 1) if isinstance(embedding_net, PermutationInvariantEmbedding) else x
     mean = rows.double().nanmean(0)
     deviation = (rows - mean).square().nanmean(0).sqrt()
@@ -65,5 +79,12 @@ def _standardiser(x: Tensor, embedding_net: nn.Module) -> nn.Module:
 def builder(
     embedding_net: nn.Module | None = None, **options: Any
 ) -> Callable[[Tensor, Tensor], FlowEstimator]:
-    """The ``density_estimator`` of ``sbi.inference.NPE``. The options are ``TriangularFlow``'s."""
+    """The ``density_estimator`` of ``sbi.inference.NPE``. The options are ``TriangularFlow``'s.
+
+    Examples:
+        >>> theta, x = torch.randn(50, 2), torch.randn(50, 3)
+        >>> estimator = builder(hidden_features=(8,))(theta, x)
+        >>> estimator.sample(torch.Size([5]), x[:4]).shape
+        torch.Size([5, 4, 2])
+    """
     return partial(FlowEstimator, embedding_net=embedding_net, **options)

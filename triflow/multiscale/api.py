@@ -1,5 +1,10 @@
-"""``fit_multiscale``."""
+"""Fit a ``MultiscaleFlow``, one level after another from coarse to fine.
 
+The items are split once into training and held-out ones. Each level turns them into rows with
+contexts, and is then an ordinary call of ``triflow.fit``.
+"""
+
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -14,28 +19,31 @@ from triflow.columns import Continuous
 from triflow.columns.ties import TieSpreader
 from triflow.flow import TriangularFlow
 from triflow.modes import training_mode
-from triflow.multiscale.bases import Basis, Linear, Wavelet
-from triflow.multiscale.module import MultiscaleFlow, as_rows, decompose
+from triflow.multiscale.bases import Basis, Linear, Wavelet, decompose
+from triflow.multiscale.module import MultiscaleFlow
 from triflow.multiscale.neighbours import Local, Neighbours, neighbours_of
 from triflow.rows import RowSource
-from triflow.training.api import fit
+from triflow.training import fit, takes_options
 from triflow.training.checkpoints import as_checkpoint
-from triflow.training.run import Settings
 from triflow.training.split import hold_out
 
-# A level trains on at most this many positions, and validates on a twenty-fifth as many.
-_MOST_ROWS = 500_000
+# Each position of an item is a row, so a level takes only so many rows, to bound its memory.
+_MOST_TRAINING_ROWS = 500_000
+_MOST_VALIDATION_ROWS = 20_000
+# The items from which a level's floor of scales is set. It is only a mean, so few will do.
+_CALIBRATION_ITEMS = 1000
+# About how many values a pixel becomes with its contexts, for the size of a batch of items.
+_VALUES_PER_PIXEL = 8
+# A flow that serves all positions of a level has many rows and a wide context.
 _SHARED_WIDTHS = (96, 64, 48)
 
 
 @training_mode()
-@checks.takes_options_of(fit, Settings)
+@takes_options(of=fit, without=("context", "weights", "groups", "supports", "bound", "embedding"))
 def fit_multiscale(
     x: Data,
     basis: str | Basis | Data = "haar",
     validation: Data | None = None,
-    *,
-    seed: int | torch.Generator | None = 0,
     **options: Any,
 ) -> MultiscaleFlow:
     """Fit signals or images in a linear basis, from coarse to fine.
@@ -46,7 +54,6 @@ def fit_multiscale(
         basis: The name of an orthogonal wavelet, an invertible matrix, a ``Wavelet`` or a
             ``Linear``.
         validation: The share of the items to hold out, or held-out items.
-        seed: Makes the run repeatable.
         **options: Those of ``fit``, for the flow of every level. ``order`` and ``parents`` go to
             the flows that model a whole level in one row.
 
@@ -55,59 +62,70 @@ def fit_multiscale(
         >>> model.sample(5).shape, model.sample(5, level=2).shape
         (torch.Size([5, 16]), torch.Size([5, 4]))
     """
-    for name in {"context", "weights", "groups", "supports", "bound"}.intersection(options):
-        raise TypeError(f"fit_multiscale does not take {name}")
     if isinstance(x, Tensor):
         options.setdefault("device", x.device)
-    rows, shape = checks.as_flat_items(x, "x")
-    if not isinstance(basis, Wavelet | Linear):
-        basis = Wavelet(shape, basis) if isinstance(basis, str) else Linear(shape, basis)
-    if basis.shape != shape:
-        raise ValueError(f"the basis is for items of shape {basis.shape}, but x has {shape}")
-    if validation is not None and np.ndim(validation):
-        validation = checks.as_flat_items(validation, "validation", shape)[0]
-    generator = checks.as_generator(seed)
-    source = RowSource.checked(rows, None)
-    source.check_enough()
-    training, held_out = hold_out(source, validation, generator)
+    flat_items, shape = checks.as_flat_items(x, "x")
+    basis = _as_basis(basis, shape)
+    if np.ndim(validation):
+        validation, _ = checks.as_flat_items(validation, "validation", shape)
+    generator = checks.as_generator(options.pop("seed", 0))
+    all_items = RowSource.checked(flat_items, None)
+    all_items.check_enough()
+    training, held_out = hold_out(all_items, validation, generator)
     # All pixels lie on one grid, and the basis would hide it from the flows.
     spread = TieSpreader(training.sample().x.reshape(-1, 1), [Continuous()])
 
-    def items(source: RowSource, count: int) -> Iterator[Tensor]:
+    def batches(source: RowSource, count: int, level: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """The coarser items and the details at a level, for at most ``count`` of the items."""
         chosen = source.choose(count, generator)
-        for piece in checks.row_pieces(len(chosen), 8 * math.prod(shape)):
-            x = source[chosen[piece]].x
-            yield spread(x.reshape(-1, 1), generator).to(x.dtype).view(-1, *shape)
+        for piece in checks.row_pieces(len(chosen), _VALUES_PER_PIXEL * math.prod(shape)):
+            pixels = source[chosen[piece]].x.reshape(-1, 1)
+            items = spread(pixels, generator).to(pixels.dtype).view(-1, *shape)
+            yield decompose(basis, items)[level]
 
     checkpoint = as_checkpoint(options.pop("checkpoint", None))
-    levels = neighbours_of(basis.cpu())
+    levels = neighbours_of(basis)
     flows: list[TriangularFlow] = []
-    for level, neighbours in reversed(list(enumerate(levels))):
-        neighbours.calibrate(list(decompose(basis, next(items(training, 1000))))[level][1])
-        most = math.ceil(_MOST_ROWS / neighbours.positions)
-        x, context = _level_rows(basis, level, neighbours, items(training, most))
-        held = _level_rows(basis, level, neighbours, items(held_out, most), _MOST_ROWS // 25)
-        own = dict(options)
-        own["checkpoint"] = checkpoint and checkpoint.with_suffix(f"level{level}")
+    for level, neighbours in reversed([*enumerate(levels)]):
+        level_checkpoint = checkpoint and checkpoint.with_suffix(f"level{level}")
+        level_options = {**options, "checkpoint": level_checkpoint}
         if isinstance(neighbours, Local):
-            own = {"hidden_features": _SHARED_WIDTHS} | own | {"order": None, "parents": None}
-        flow = fit(x, context, held if neighbours.context else held[0], seed=generator, **own)
+            _, details = next(batches(training, _CALIBRATION_ITEMS, level))
+            neighbours.calibrate(details)
+            level_options.setdefault("hidden_features", _SHARED_WIDTHS)
+            level_options.update(order=None, parents=None)
+        count = math.ceil(_MOST_TRAINING_ROWS / neighbours.positions)
+        rows, contexts = _rows_of(neighbours, batches(training, count, level), _MOST_TRAINING_ROWS)
+        held_out_rows = _rows_of(neighbours, batches(held_out, count, level), _MOST_VALIDATION_ROWS)
+        if neighbours.context:
+            flow = fit(rows, contexts, held_out_rows, seed=generator, **level_options)
+        else:
+            flow = fit(rows, None, held_out_rows[0], seed=generator, **level_options)
         flows.insert(0, flow)
-        if flow.history and flow.history.interrupted:  # the finer levels get only their start
-            options, checkpoint = options | {"steps": 1, "schedule": "batched"}, None
-    return MultiscaleFlow(basis, levels, flows).to(flows[0].device)
+        if flow.history and flow.history.interrupted:  # The finer levels get only their start.
+            options.update(steps=1, schedule="batched")
+            checkpoint = None
+    return MultiscaleFlow(basis, levels, flows).to(flow.device)
 
 
-def _level_rows(
-    basis: Basis,
-    level: int,
-    neighbours: Neighbours,
-    items: Iterator[Tensor],
-    most: int = _MOST_ROWS,
-) -> tuple[Tensor, Tensor | None]:
-    pieces = [as_rows(neighbours, *list(decompose(basis, piece))[level])[:2] for piece in items]
-    x, context = (torch.cat(parts).flatten(0, 1) for parts in zip(*pieces, strict=True))
-    if len(x) > most:
-        kept = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:most]
-        x, context = x[kept], context[kept]
-    return x, context if neighbours.context else None
+def _as_basis(basis: str | Basis | Data, shape: tuple[int, ...]) -> Basis:
+    """The basis that a name or a matrix stands for, on the CPU, for items of this shape."""
+    if not isinstance(basis, Basis):
+        basis = Wavelet(shape, basis) if isinstance(basis, str) else Linear(shape, basis)
+    if basis.shape != shape:
+        raise ValueError(f"the basis is for items of shape {basis.shape}, but x has {shape}")
+    return basis.cpu()
+
+
+def _rows_of(
+    neighbours: Neighbours, batches: Iterator[tuple[Tensor, Tensor]], most_rows: int
+) -> tuple[Tensor, Tensor]:
+    """The rows ``(n, features)`` and contexts ``(n, context)`` of at most so many positions."""
+    by_batch = itertools.starmap(neighbours.as_rows, batches)
+    rows_by_batch, contexts_by_batch, _ = zip(*by_batch, strict=True)
+    rows = torch.cat(rows_by_batch).flatten(0, 1)
+    contexts = torch.cat(contexts_by_batch).flatten(0, 1)
+    if len(rows) <= most_rows:
+        return rows, contexts
+    chosen = torch.randperm(len(rows), generator=checks.as_generator(0))[:most_rows]
+    return rows[chosen], contexts[chosen]

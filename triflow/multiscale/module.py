@@ -1,22 +1,32 @@
-"""The multiscale flow."""
+"""The multiscale flow: one density of whole items, from a basis and a flow for each level.
+
+The basis is linear and invertible, so an item's density is that of its coefficients, times a
+constant. The chain rule splits that into the density of the coarsest item, and those of each
+level's details given the coarser item.
+"""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from triflow import checks, memory
+from triflow import checks
 from triflow.cdfs import CDF
 from triflow.checks import Data
+from triflow.chunks import map_rows
 from triflow.files import FilePath
 from triflow.flow import TriangularFlow
-from triflow.flow.chunks import map_rows
-from triflow.multiscale.bases import Basis, basis_from_config
+from triflow.flow.building import from_config
+from triflow.flow.config import to_config
+from triflow.flow.consistency import check_flow, require
+from triflow.multiscale.bases import Basis, basis_from_config, decompose
 from triflow.multiscale.neighbours import Neighbours, neighbours_of
 from triflow.storage import write_model
 
+# Items go through the flows in chunks, because their contexts are many times their size.
 _VALUES_AT_ONCE = 2**19
 
 
@@ -46,36 +56,31 @@ class MultiscaleFlow(nn.Module):
         """The log density ``(...)`` of items ``(..., *shape)``, in their own units."""
 
         def score(items: Tensor) -> Tensor:
-            total = items.new_zeros(len(items)) + self.basis.log_determinant
+            total: Any = self.basis.log_determinant
             levels = zip(self.flows, self.neighbours, decompose(self.basis, items), strict=True)
             for flow, neighbours, (coarse, details) in levels:
-                rows, context, size = as_rows(neighbours, coarse, details)
-                densities = flow.log_prob(rows, context if flow.context else None)
-                total = total + (densities - flow.features * size[..., 0].log()).sum(1)
+                rows, contexts, scales = neighbours.as_rows(coarse, details)
+                log_probs = flow.log_prob(rows, contexts if flow.context else None)
+                # Each of a row's features was divided by its scale.
+                total = total + (log_probs - flow.features * scales[..., 0].log()).sum(1)
             return total
 
-        return self._map(score, x, "x", self.basis.shape)
+        return self._map_items(score, x, "x", self.basis.shape)
 
     def coarsen(self, x: Data, level: int = 1) -> Tensor:
-        """Items at a coarser level: small images, or a matrix's leading coefficients."""
+        """Items ``(..., *shape)`` at a coarser level: small images, or leading coefficients."""
         checks.check_count(level, "level", 1, self.basis.levels)
 
         def reduce(items: Tensor) -> Tensor:
-            return list(decompose(self.basis, items))[level - 1][0]
+            coarse, _ = decompose(self.basis, items)[level - 1]
+            return coarse
 
-        return self._map(reduce, x, "x", self.basis.shape)
+        return self._map_items(reduce, x, "x", self.basis.shape)
 
     def enlarge(self, coarse: Data, level: int = 1) -> Tensor:
-        """The items that have this coarse version and no details: a preview at full size."""
+        """The items ``(..., *shape)`` with this coarse version and no details: a large preview."""
         checks.check_count(level, "level", 1, self.basis.levels)
-
-        def pad(items: Tensor) -> Tensor:
-            for finer in reversed(range(level)):
-                details = items.new_zeros(len(items), *self.basis.detail_shape(finer))
-                items = self.basis.merge(items, details, finer)
-            return self.basis.leave(items)
-
-        return self._map(pad, coarse, "coarse", self.basis.shapes[level])
+        return self._refine(coarse, level, 0, (), self._zero_details)
 
     @torch.no_grad()
     def sample(
@@ -90,7 +95,7 @@ class MultiscaleFlow(nn.Module):
         top = self.basis.levels
         coarsest = self.flows[top].sample(n, generator=generator)
         coarsest = coarsest.unflatten(-1, self.basis.shapes[top])
-        return self._refine(coarsest, top, level, (), generator)
+        return self._refine(coarsest, top, level, (), partial(self._draw_details, generator))
 
     @torch.no_grad()
     def upsample(
@@ -103,73 +108,88 @@ class MultiscaleFlow(nn.Module):
     ) -> Tensor:
         """Super-resolution: exact draws ``(*n, ..., *shape)`` given ``coarsen(x, level)``."""
         checks.check_count(level, "level", 1, self.basis.levels)
-        return self._refine(coarse, level, 0, checks.check_sample_shape(n), generator)
+        copies = checks.check_sample_shape(n)
+        return self._refine(coarse, level, 0, copies, partial(self._draw_details, generator))
 
     def save(self, path: FilePath) -> None:
         """Write a model file that ``triflow.load`` opens."""
-        config = {"basis": self.basis.to_config(), "flows": [f.to_config() for f in self.flows]}
+        config = {
+            "basis": self.basis.to_config(),
+            "flows": [to_config(flow) for flow in self.flows],
+        }
         write_model(path, "multiscale", config, self)
 
     @classmethod
     def from_config(cls, config: dict[str, Any], cdf: CDF | None) -> "MultiscaleFlow":
         """An untrained model of a saved shape."""
-        values = math.prod(config["basis"]["shape"])
-        if config["basis"]["kind"] == "Linear":
-            memory.check_memory(8.0 * values**2, "a basis", torch.device("cpu"))
         basis = basis_from_config(config["basis"])
-        flows = [TriangularFlow.from_config(flow, cdf) for flow in config["flows"]]
+        flows = [from_config(saved, cdf) for saved in config["flows"]]
         return cls(basis, neighbours_of(basis), flows)
+
+    def check_consistency(self) -> None:
+        """Raise a ``ValueError`` if the pieces of a loaded model do not fit together."""
+        require(len(self.flows) == len(self.neighbours), "the number of levels")
+        for flow in self.flows:
+            check_flow(flow)
+        self.log_prob(torch.zeros(self.basis.shape))
+
+    def _zero_details(self, coarse: Tensor, level: int) -> Tensor:
+        """Rows ``(n, positions, features)`` of zeros for a level's details."""
+        neighbours = self.neighbours[level]
+        return coarse.new_zeros(len(coarse), neighbours.positions, neighbours.features)
+
+    def _draw_details(
+        self, generator: torch.Generator | None, coarse: Tensor, level: int
+    ) -> Tensor:
+        """Rows ``(n, positions, features)`` of a level's details, drawn one wave after another."""
+        flow, neighbours = self.flows[level], self.neighbours[level]
+        rows = self._zero_details(coarse, level)
+        for wave in neighbours.waves:
+            at = torch.tensor(wave, device=coarse.device)
+            contexts, scales = neighbours.describe(coarse, rows, at)
+            rows[:, at] = flow.sample((), contexts, generator=generator).to(scales) * scales
+        return rows
 
     def _refine(
         self,
         coarse: Data,
         start: int,
         stop: int,
-        draws: tuple[int, ...],
-        generator: torch.Generator | None,
+        copies: tuple[int, ...],
+        details_for: Callable[[Tensor, int], Tensor],
     ) -> Tensor:
+        """Take items from the level ``start`` to the finer level ``stop``, by adding details.
+
+        ``details_for`` gives those as rows, from the coarser items and the level.
+        """
+
         def refine(items: Tensor) -> Tensor:
             for level in reversed(range(stop, start)):
-                flow, neighbours = self.flows[level], self.neighbours[level]
-                rows = items.new_zeros(len(items), neighbours.positions, flow.features)
-                for wave in neighbours.waves:
-                    at = torch.tensor(wave, device=items.device)
-                    context, size = neighbours.describe(items, rows, at)
-                    rows[:, at] = flow.sample((), context, generator=generator).to(size) * size
-                shape = self.basis.detail_shape(level)
-                details = neighbours.restore(rows).reshape(len(items), *shape)
+                rows = details_for(items, level)
+                details = rows.mT.reshape(len(items), *self.basis.detail_shape(level))
                 items = self.basis.merge(items, details, level)
             return items if stop else self.basis.leave(items)
 
-        return self._map(refine, coarse, "coarse", self.basis.shapes[start], draws)
+        return self._map_items(refine, coarse, "coarse", self.basis.shapes[start], copies)
 
-    def _map(
-        self, function: Any, x: Data, name: str, shape: tuple[int, ...], draws: tuple[int, ...] = ()
+    def _map_items(
+        self,
+        function: Callable[[Tensor], Tensor],
+        x: Data,
+        name: str,
+        shape: tuple[int, ...],
+        copies: tuple[int, ...] = (),
     ) -> Tensor:
-        items = checks.as_items(x, name, shape).flatten(-len(shape))
-        dtype = torch.promote_types(items.dtype, self.flows[0].dtype)
+        """Check a user's items ``(..., *shape)``, and apply a function to chunks ``(n, *shape)``.
 
-        def apply(rows: Tensor) -> Tensor:
-            return function(rows.to(self.flows[0].device, dtype).unflatten(1, shape))
+        The result begins with the axes ``(*copies, ...)``. ``name`` is the argument's, for errors.
+        """
+        flat_items = checks.as_items(x, name, shape).flatten(-len(shape))
+        flow = self.flows[0]
+        dtype = torch.promote_types(flat_items.dtype, flow.dtype)
 
-        chunk = max(_VALUES_AT_ONCE // math.prod(self.basis.shape), 1)
-        return map_rows(apply, draws + items.shape[:-1], (items,), chunk)
+        def apply(chunk: Tensor) -> Tensor:
+            return function(chunk.to(flow.device, dtype).unflatten(1, shape))
 
-
-def decompose(basis: Basis, items: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each level the coarser item and the details; at last nothing, and the coarsest item."""
-    items = basis.enter(items)
-    for level in range(basis.levels):
-        items, details = basis.split(items, level)
-        yield items, details
-    yield items[:, :0], items
-
-
-def as_rows(
-    neighbours: Neighbours, coarse: Tensor, details: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """What a level's flow models ``(n, positions, d)``, its contexts, and the sizes taken out."""
-    rows = neighbours.arrange(details)
-    everywhere = torch.arange(neighbours.positions, device=rows.device)
-    context, size = neighbours.describe(coarse, rows, everywhere)
-    return rows / size, context, size
+        chunk_size = max(_VALUES_AT_ONCE // math.prod(self.basis.shape), 1)
+        return map_rows(apply, (*copies, *flat_items.shape[:-1]), (flat_items,), chunk_size)

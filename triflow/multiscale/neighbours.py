@@ -1,50 +1,94 @@
-"""Turn one level into rows for a flow: the details at a position, and what lies near them."""
+"""Turn one level of an item into rows for a flow: the details at a position, and what is near them.
+
+``Local`` gives a row for each position of a wavelet level, and ``Whole`` one row for all of a level.
+``MultiscaleFlow`` scores all positions at once, and draws them in *waves*: groups of positions that
+do not see each other, and so can be drawn together.
+"""
 
 import itertools
 import math
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from triflow.multiscale.bases import Basis, Wavelet
 
-# Squared distances up to which a position sees the coarse item, and the earlier details.
+# For signals and for images, the squared distances up to which a position sees the coarse item and
+# the earlier details. They set the width of the flows' contexts, so model files depend on them.
 _COARSE_REACH = {1: 9, 2: 5}
 _DETAIL_REACH = {1: 9, 2: 4}
+_LONGEST_OFFSET = 3
+
+# The scale at a position is the mean size of the earlier details, plus this share of the coarse
+# item's contrasts, plus a floor. Model files depend on this too.
+_CONTRAST_SHARE = 0.1
+# The floor is this share of a level's mean detail. It is never 0, since it divides.
+_FLOOR_SHARE = 0.1
+_LEAST_FLOOR = 1e-30
 
 
-class Whole(nn.Module):
-    """All details in one row, given all of the coarser item."""
+class Neighbours(nn.Module):
+    """How one level's details are laid out as rows, and what each row is conditioned on.
 
-    positions = 1
+    Attributes:
+        positions: The rows of one item.
+        features: The details in a row.
+        context: The width of a row's context.
+        waves: The positions, in groups that are drawn in turn.
+    """
+
+    positions: int
+    features: int
+    context: int
+    waves: list[list[int]]
+
+    def describe(self, coarse: Tensor, rows: Tensor, at: Tensor) -> tuple[Tensor, Tensor]:
+        """The contexts ``(n, k, context)`` of k positions, and the scales ``(n, k, 1)`` there.
+
+        Args:
+            coarse: The coarser items ``(n, ...)``.
+            rows: The details ``(n, positions, features)``. Only the earlier ones are read.
+            at: The positions ``(k,)``.
+        """
+        raise NotImplementedError
+
+    def as_rows(self, coarse: Tensor, details: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The scaled details ``(n, positions, features)``, with their contexts and their scales."""
+        rows = details.reshape(len(details), self.features, self.positions).mT
+        everywhere = torch.arange(self.positions, device=rows.device)
+        contexts, scales = self.describe(coarse, rows, everywhere)
+        return rows / scales, contexts, scales
+
+
+class Whole(Neighbours):
+    """All details in one row, unscaled and given all of the coarser item."""
 
     def __init__(self, details: int, coarse: int) -> None:
         super().__init__()
-        self.features, self.context = details, coarse
+        self.positions = 1
+        self.features = details
+        self.context = coarse
         self.waves = [[0]]
 
-    def calibrate(self, details: Tensor) -> None:
-        """There is nothing to set."""
-
-    def arrange(self, values: Tensor) -> Tensor:
-        """Details as ``(n, positions, features)``."""
-        return values.reshape(len(values), 1, self.features)
-
-    def restore(self, rows: Tensor) -> Tensor:
-        """The inverse of ``arrange``, up to a reshape."""
-        return rows
-
     def describe(self, coarse: Tensor, rows: Tensor, at: Tensor) -> tuple[Tensor, Tensor]:
-        """The contexts ``(n, 1, context)``, and the size ``(n, 1, 1)`` that divides the details."""
-        return coarse.reshape(len(rows), 1, self.context), rows.new_ones(len(rows), 1, 1)
+        count = len(rows)
+        return coarse.reshape(count, 1, self.context), rows.new_ones(count, 1, 1)
 
 
-class Local(nn.Module):
-    """Each position's details in a row of their own, so that one flow serves all positions.
+class Local(Neighbours):
+    """A row for the details at each position, so that one flow serves all positions.
 
     A position sees the coarse item around it, and nearby details that come before it in reading
-    order. Those values and its own are divided by their typical size there, which lets faint and
-    strong texture teach the same weights.
+    order. Those values and its details are divided by their typical size there, which lets faint
+    and strong texture teach the same weights.
+
+    Attributes:
+        around: For each position, those whose coarse values it sees, itself first.
+        before: For each position, those whose details it sees. One outside the item is given as
+            ``positions``, which stands for a row of zeros.
+        edges: For each position and axis, -1 at the start, 1 at the end and otherwise 0.
+        floor: The least scale, for where all neighbours are equal.
     """
 
     around: Tensor
@@ -54,71 +98,79 @@ class Local(nn.Module):
 
     def __init__(self, basis: Wavelet, level: int) -> None:
         super().__init__()
-        shape = basis.shapes[level + 1]
-        sides = torch.tensor(shape[-basis.axes :])
-        self.positions, self.channels = int(sides.prod()), math.prod(shape[: -basis.axes])
-        self.features = (2**basis.axes - 1) * self.channels
-        places = torch.tensor(list(itertools.product(*map(range, sides.tolist()))))
-        strides = torch.tensor([int(sides[-1]), 1][-basis.axes :])
+        axes = basis.axes
+        sides = [side >> (level + 1) for side in basis.sides]
+        self.positions = math.prod(sides)
+        self.channels = math.prod(basis.channels)
+        self.features = basis.bands * self.channels
+        places = np.argwhere(np.ones(sides))  # (positions, axes), in reading order
 
-        around = places[:, None] + _offsets(basis.axes, _COARSE_REACH[basis.axes])
+        coarse_offsets = _offsets(axes, _COARSE_REACH[axes])
+        around = places[:, None] + coarse_offsets
         # Longer filters wrap around the edges, and Haar's does not.
-        around = around % sides if len(basis.taps) > 2 else around.clamp(min=0).minimum(sides - 1)
-        offsets = _offsets(basis.axes, _DETAIL_REACH[basis.axes])
-        before = places[:, None] + offsets[[o < [0] * basis.axes for o in offsets.tolist()]]
-        inside = ((before >= 0) & (before < sides)).all(-1)
-        before = (before * strides).sum(-1).where(inside, self.positions)  # a row of zeros
-        edges = (places == sides - 1).float() - (places == 0).float()
-        buffers = {"around": (around * strides).sum(-1), "before": before, "edges": edges}
-        for name, tensor in buffers.items():
-            self.register_buffer(name, tensor, persistent=False)
-        self.register_buffer("floor", torch.ones(()))
-        self.context = around.shape[1] * self.channels + before.shape[1] * self.features
-        self.context += basis.axes + 1
+        mode = "wrap" if len(basis.taps) > 2 else "clip"
+        self._register("around", _as_positions(around, sides, mode))
 
-        # Positions on a slanted line do not see each other.
-        fronts = (places * torch.tensor([2, 1][-basis.axes :])).sum(-1)
-        self.waves = [(fronts == front).nonzero()[:, 0].tolist() for front in fronts.unique()]
+        origin = coarse_offsets[0]
+        detail_offsets = [
+            offset for offset in _offsets(axes, _DETAIL_REACH[axes]) if offset < origin
+        ]
+        before = places[:, None] + detail_offsets
+        is_inside = (before % sides == before).all(-1)
+        self._register("before", np.where(is_inside, _as_positions(before, sides), self.positions))
+
+        self._register("edges", np.subtract(places + 1 == sides, places == 0, dtype="float32"))
+        self.register_buffer("floor", torch.ones(()))
+        seen_values = len(coarse_offsets) * self.channels + len(detail_offsets) * self.features
+        self.context = seen_values + axes + 1  # The edges and the log scale come on top.
+
+        # Positions with equal 2 * row + column do not see each other. A signal has no rows.
+        fronts = places @ (2, 1)[-axes:]
+        self.waves = [np.flatnonzero(fronts == front).tolist() for front in np.unique(fronts)]
+
+    def _register(self, name: str, table: np.ndarray) -> None:
+        """Keep a table that moves with the module, and that model files do not hold."""
+        self.register_buffer(name, torch.tensor(table), persistent=False)
 
     def calibrate(self, details: Tensor) -> None:
-        """Set the least typical size, for where all neighbours are equal."""
-        self.floor = (0.1 * details.abs().mean()).clamp(min=1e-30).to(self.floor.device)
-
-    def arrange(self, values: Tensor) -> Tensor:
-        """Details as ``(n, positions, features)``."""
-        return values.reshape(len(values), self.features, self.positions).mT
-
-    def restore(self, rows: Tensor) -> Tensor:
-        """The inverse of ``arrange``, up to a reshape."""
-        return rows.mT
+        """Set the floor from this level's details of some items."""
+        floor = _FLOOR_SHARE * details.abs().mean()
+        self.floor = floor.clamp(min=_LEAST_FLOOR).to(self.floor.device)
 
     def describe(self, coarse: Tensor, rows: Tensor, at: Tensor) -> tuple[Tensor, Tensor]:
-        """The contexts ``(n, at, context)``, and the details' divisor ``(n, at, 1)``."""
-        around = coarse.reshape(len(rows), self.channels, self.positions).mT[:, self.around[at]]
-        centre, contrasts = around[:, :, 0], (around[:, :, 1:] - around[:, :, :1]).flatten(2)
-        before = nn.functional.pad(rows, (0, 0, 0, 1))[:, self.before[at]].flatten(2)
-        size = self.floor + 0.1 * contrasts.abs().mean(-1, True) + before.abs().mean(-1, True)
-        edges = self.edges[at].to(rows.dtype).expand(len(rows), -1, -1)
-        return torch.cat([size.log(), centre, edges, contrasts / size, before / size], -1), size
-
-
-Neighbours = Whole | Local
+        count = len(rows)
+        coarse_rows = coarse.reshape(count, self.channels, self.positions).mT
+        around = coarse_rows[:, self.around[at]]  # (n, k, neighbours, channels)
+        centre = around[:, :, 0]
+        contrasts = (around[:, :, 1:] - centre[:, :, None]).flatten(2)
+        with_zero_row = nn.functional.pad(rows, (0, 0, 0, 1))
+        before = with_zero_row[:, self.before[at]].flatten(2)
+        scales = self.floor + _CONTRAST_SHARE * _mean_size(contrasts) + _mean_size(before)
+        edges = self.edges[at].to(rows.dtype).expand(count, -1, -1)
+        contexts = torch.cat([scales.log(), centre, edges, contrasts / scales, before / scales], -1)
+        return contexts, scales
 
 
 def neighbours_of(basis: Basis) -> list[Neighbours]:
-    """One for the details of each level, and one for the coarsest item."""
+    """The layout of each level's details, and at last that of the coarsest item."""
     sizes = [math.prod(shape) for shape in basis.shapes]
-    details: list[Neighbours] = [
-        Local(basis, level)
-        if isinstance(basis, Wavelet)
-        else Whole(sizes[level] - sizes[level + 1], sizes[level + 1])
-        for level in range(basis.levels)
-    ]
-    return [*details, Whole(sizes[-1], 0)]
+    coarsest = Whole(sizes[-1], 0)
+    if isinstance(basis, Wavelet):
+        return [*(Local(basis, level) for level in range(basis.levels)), coarsest]
+    return [*(Whole(fine - coarse, coarse) for fine, coarse in itertools.pairwise(sizes)), coarsest]
 
 
-def _offsets(axes: int, reach: int) -> Tensor:
-    """The offsets within this squared distance, nearest first."""
-    grid = torch.tensor(list(itertools.product(range(-3, 4), repeat=axes)))
-    distances, order = grid.square().sum(-1).sort(stable=True)
-    return grid[order[distances <= reach]]
+def _offsets(axes: int, reach: int) -> list[tuple[int, ...]]:
+    """The offsets within this squared distance, nearest first and otherwise in reading order."""
+    grid = itertools.product(range(-_LONGEST_OFFSET, _LONGEST_OFFSET + 1), repeat=axes)
+    by_distance = sorted((np.dot(offset, offset), offset) for offset in grid)
+    return [offset for distance, offset in by_distance if distance <= reach]
+
+
+def _as_positions(places: np.ndarray, sides: list[int], mode: str = "clip") -> np.ndarray:
+    """Coordinates ``(..., axes)`` as numbers in reading order. ``mode`` brings them inside."""
+    return np.ravel_multi_index(places.T, sides, mode).T  # type: ignore[call-overload]
+
+
+def _mean_size(values: Tensor) -> Tensor:
+    return values.abs().mean(-1, keepdim=True)
