@@ -53,6 +53,7 @@ from triflow.checks.options import (
     check_count,
     check_device,
     check_finished,
+    check_keywords,
     check_sample_shape,
     check_smoothness,
     check_widths,

@@ -5,7 +5,7 @@ import functools
 import inspect
 import math
 import numbers
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -16,6 +16,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Seed = int | torch.Generator | None
 
 
+# TRANSITIONAL
 def takes_options_of(*others: Callable[..., Any]) -> Callable[[Function], Function]:
     """Make a function refuse a keyword that neither it nor these others take, with a hint."""
 
@@ -39,6 +40,15 @@ def takes_options_of(*others: Callable[..., Any]) -> Callable[[Function], Functi
         return cast(Function, checked)
 
     return decorate
+
+
+def check_keywords(function: str, keywords: Iterable[str], known: Collection[str]) -> None:
+    """Refuse a keyword that the function of this name lacks, and suggest the nearest known one."""
+    for name in keywords:
+        if name not in known:
+            nearest = difflib.get_close_matches(name, known, 1)
+            hint = f"did you mean {nearest[0]!r}?" if nearest else f"it has {sorted(known)}"
+            raise TypeError(f"{function}() has no option {name!r}; {hint}")
 
 
 def check_finished(history: Any) -> None:

@@ -88,7 +88,7 @@ def sample(options: Namespace) -> None:
             # Without rows there is still one empty chunk, which gives the header.
             for start in range(0, count or 1, chunk_size):
                 size = min(chunk_size, count - start)
-                rows = model.sample(size, given, seed=generator)
+                rows = model.sample(size, given, generator)
                 yield maker.added_to(rows) if maker else rows
                 bar.update(size)
 

@@ -6,6 +6,7 @@ own loss. In sbi's words, the flow's rows are the parameters theta, and its cont
 
 from collections.abc import Callable
 from functools import partial
+from inspect import signature
 from typing import Any
 
 import torch
@@ -75,7 +76,6 @@ def _standardiser(x: Tensor, embedding_net: nn.Module) -> nn.Module:
     return Standardize(mean.to(x.dtype), deviation.where(deviation > 0, 1).to(x.dtype))
 
 
-@checks.takes_options_of(TriangularFlow)
 def builder(
     embedding_net: nn.Module | None = None, **options: Any
 ) -> Callable[[Tensor, Tensor], FlowEstimator]:
@@ -87,4 +87,6 @@ def builder(
         >>> estimator.sample(torch.Size([5]), x[:4]).shape
         torch.Size([5, 4, 2])
     """
+    known = ["embedding_net", *signature(TriangularFlow).parameters]
+    checks.check_keywords("builder", options, known)
     return partial(FlowEstimator, embedding_net=embedding_net, **options)

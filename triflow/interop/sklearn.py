@@ -1,7 +1,7 @@
 """scikit-learn estimators: of a density, and of a number or a class given other columns.
 
-``FlowDensity`` wraps ``triflow.fit``. The regressor and the classifier wrap ``fit_table``, with y as
-the table's one column and X as its context. All three compute in float64, so that a row's result
+``FlowDensity`` wraps ``triflow.fit``. The regressor and the classifier wrap ``fit_table``, with y
+as the table's one column and X as its context. All three compute in float64, so that a row's result
 does not depend on the rows beside it, as scikit-learn's checks demand.
 """
 

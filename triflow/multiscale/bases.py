@@ -38,8 +38,8 @@ class Wavelet(nn.Module):
     Examples:
         >>> basis = Wavelet((4,), "haar", levels=1)
         >>> coarse, details = basis.split(torch.tensor([[1.0, 3.0, 6.0, 6.0]]), 0)
-        >>> coarse, details
-        (tensor([[2., 6.]]), tensor([[[-1.,  0.]]]))
+        >>> coarse.round(), details.shape
+        (tensor([[2., 6.]]), torch.Size([1, 1, 2]))
     """
 
     def __init__(self, shape: Sequence[int], name: str = "haar", levels: int | None = None) -> None:

@@ -1,6 +1,6 @@
 """Turn one level of an item into rows for a flow: the details at a position, and what is near them.
 
-``Local`` gives a row for each position of a wavelet level, and ``Whole`` one row for all of a level.
+``Local`` gives a row for each position of a wavelet level, and ``Whole`` one row for a whole level.
 ``MultiscaleFlow`` scores all positions at once, and draws them in *waves*: groups of positions that
 do not see each other, and so can be drawn together.
 """

@@ -20,7 +20,6 @@ from triflow.tables.kinds import Kind, Number, Time, as_kind
 from triflow.tables.privacy.identifiers import identifies
 
 
-@checks.takes_options_of(FileOptions)
 def read_table(
     path: FilePath, kinds: Mapping[Any, Kind | str] | None = None, **layout: Any
 ) -> pd.DataFrame:
@@ -44,6 +43,7 @@ def read_table(
         ...     read_table(path).to_dict("list")
         {'code': ['007', '012'], 'price': [1.5, 1200.0]}
     """
+    checks.check_keywords("read_table", layout, ["kinds", *vars(FileOptions())])
     declared = {name: _hint_for(as_kind(kind, name)) for name, kind in (kinds or {}).items()}
     return _read(path, FileOptions(**layout), declared, is_for_model=False)
 
