@@ -180,18 +180,20 @@ def test_rare_categories_pool_and_score_unseen_ones(tmp_path):
     model = reloaded(quick_table(frame), tmp_path)
     assert b"four" not in (tmp_path / "model").read_bytes()
     assert set(model.sample(2000, seed=0).x) == {"a", "five", "(other)"}
-    chances = model.log_prob(pd.DataFrame({"x": ["a", "five", "four", "new", "(other)"]})).exp()
-    assert chances.tolist() == pytest.approx([0.88, 0.05, 0.07, 0.07, 0.07], abs=0.025)
-    assert chances[2] == chances[3] == chances[4]
+    probabilities = model.log_prob(
+        pd.DataFrame({"x": ["a", "five", "four", "new", "(other)"]})
+    ).exp()
+    assert probabilities.tolist() == pytest.approx([0.88, 0.05, 0.07, 0.07, 0.07], abs=0.025)
+    assert probabilities[2] == probabilities[3] == probabilities[4]
     with pytest.raises(ValueError, match=r"'fiv' .* rare categories go by the name '\(other\)'"):
         model.sample(1, {"x": "fiv"})
     listed = quick_table(frame.astype("category")).sample(2000, seed=0).x
     assert {*listed} == {*listed.cat.categories} == {"a", "five", "(other)"}
-    for kept in (
+    for declared in (
         quick_table(frame, kinds={"x": "category"}),
         quick_table(frame.astype("category"), kinds={"x": "category"}),
     ):
-        assert set(kept.sample(2000, seed=0).x) == set(frame.x)
+        assert set(declared.sample(2000, seed=0).x) == set(frame.x)
 
 
 def test_a_lookup_holds_for_named_categories_and_is_learned_for_the_pool():
@@ -200,14 +202,17 @@ def test_a_lookup_holds_for_named_categories_and_is_learned_for_the_pool():
     model = quick_table(pd.DataFrame({"maker": map(makers.get, products), "product": products}))
     rows = pd.DataFrame(itertools.product("AB", [*"abcd", "(other)"]), columns=["maker", "product"])
     with pytest.warns(UserWarning, match="4 of 10 rows"):
-        chances = model.log_prob(rows).exp().numpy()
-    assert chances.sum() == pytest.approx(1, abs=1e-5)
-    assert (chances[[4, 9]] > 0.01).all()
-    for given, wanted in (({}, chances), ({"maker": "B"}, chances * (rows.maker == "B"))):
+        probabilities = model.log_prob(rows).exp().numpy()
+    assert probabilities.sum() == pytest.approx(1, abs=1e-5)
+    assert (probabilities[[4, 9]] > 0.01).all()
+    for given, expected in (
+        ({}, probabilities),
+        ({"maker": "B"}, probabilities * (rows.maker == "B")),
+    ):
         drawn = model.sample(8000, given, seed=0)
         counts = drawn.value_counts().reindex(pd.MultiIndex.from_frame(rows), fill_value=0)
-        assert (counts.to_numpy()[wanted == 0] == 0).all()
-        np.testing.assert_allclose(counts / 8000, wanted / wanted.sum(), atol=0.02)
+        assert (counts.to_numpy()[expected == 0] == 0).all()
+        np.testing.assert_allclose(counts / 8000, expected / expected.sum(), atol=0.02)
     assert triflow.diagnose(model, model.sample(500, seed=1)).passed
 
 

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:column .* is left out", "ignore:
 QUIET = {"steps": 1, "progress": False}
 
 
-def visits(patients=100, each=6, seed=0):
+def visits(patients=100, visits_each=6, seed=0):
     """Their rows in a random order, and whose each is."""
     rng = np.random.default_rng(seed)
     born = pd.Timestamp("1940-01-01") + pd.to_timedelta(rng.integers(0, 20_000, patients), "D")
@@ -32,7 +32,7 @@ def visits(patients=100, each=6, seed=0):
         "weight": rng.normal(75, 12, patients),
         "survival": rng.integers(1000, 5000, patients),
     }
-    who = rng.permutation(np.repeat(np.arange(patients), each))
+    who = rng.permutation(np.repeat(np.arange(patients), visits_each))
     frame = pd.DataFrame(traits).iloc[who].reset_index(drop=True)
     return frame.assign(pulse=rng.normal(70, 9, len(who)).round()), who
 
@@ -43,7 +43,7 @@ def same_partition(first, second):
 
 @pytest.mark.parametrize("named", [True, False], ids=["headings", "no headings"])
 @pytest.mark.parametrize(
-    ("columns", "patients", "each"),
+    ("columns", "patients", "visits_each"),
     [
         (["birth_date", "height"], 100, 6),
         (["birth_date", "height"], 100, 2),
@@ -52,8 +52,8 @@ def same_partition(first, second):
         (["weight", "survival"], 300, np.arange(300) % 3 + 1),
     ],
 )
-def test_persons_are_found_without_a_key(columns, patients, each, named):
-    frame, who = visits(patients, each)
+def test_persons_are_found_without_a_key(columns, patients, visits_each, named):
+    frame, who = visits(patients, visits_each)
     frame = frame[["pulse", *columns]]
     groups = find_people(frame if named else frame.set_axis(range(frame.shape[1]), axis=1)).groups
     assert (pd.Series(groups).groupby(who).nunique() == 1).all()
@@ -187,18 +187,18 @@ def test_made_up_keys_join_no_rows():
 @pytest.fixture
 def splits(monkeypatch):
     """For each run, its rows that train and those held out, and the same for each fold."""
-    found = []
+    sides = []
 
     class Spy(run.Feed):
         def __init__(self, flow, rows, **options):
             index, folds = rows.training.index.numpy(), rows.folds.of_rows.numpy()
-            found.extend((index[folds != k], index[folds == k]) for k in {*folds} - {-1})
+            sides.extend((index[folds != k], index[folds == k]) for k in {*folds} - {-1})
             if rows.validation:
-                found.append((index, rows.validation.index.numpy()))
+                sides.append((index, rows.validation.index.numpy()))
             super().__init__(flow, rows, **options)
 
     monkeypatch.setattr(run, "Feed", Spy)
-    return found
+    return sides
 
 
 def test_groups_stay_on_one_side_of_every_split(splits):
@@ -277,8 +277,8 @@ def test_the_report_counts_reproduced_persons_beside_held_out_ones():
     counts = {}
     for groups in (None, False):
         page = render_report(quick_table(training, groups=groups), held_out, training, "")
-        found = re.search(r"<td>birth_date, sex, height</td><td>(\d+)</td><td>(\d+)<", page)
-        counts[groups] = int(found[1]), int(found[2])
+        row = re.search(r"<td>birth_date, sex, height</td><td>(\d+)</td><td>(\d+)<", page)
+        counts[groups] = int(row[1]), int(row[2])
         assert "seem to be a training person's" not in page
     assert counts[None] == (0, 0)
     assert counts[False][0] > 0.1 * len(held_out)
@@ -329,7 +329,7 @@ def test_a_place_or_a_job_that_each_person_has_alone_names_no_thing(name):
     assert same_partition(find_people(frame).groups, who)
 
 
-def test_groups_with_holes_or_too_few_labels_hide_nobody_less():
+def test_groups_with_missing_labels_or_too_few_labels_hide_nobody_less():
     frame, who = visits()
     frame = frame[["birth_date", "height", "hiv", "pulse"]].assign(empty=np.nan)
     model = quick_table(frame.assign(patient=who), groups=np.where(who < 20, np.nan, who))

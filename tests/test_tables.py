@@ -51,7 +51,7 @@ def model():
     return quick(shop(4000), 400, critics=1)
 
 
-def test_samples_keep_point_masses_rounding_ranges_and_holes(model):
+def test_samples_keep_point_masses_rounding_ranges_and_missing_values(model):
     real, drawn = shop(20_000, 1), model.sample(20_000, seed=0)
     pd.testing.assert_series_equal(drawn.dtypes, real.dtypes)
     assert set(drawn.kind) == set(ODD_WORDS)
@@ -257,8 +257,8 @@ def test_scoring_matches_names_and_says_what_is_impossible(model):
 @pytest.mark.filterwarnings("ignore:.*log_prob -inf")  # a rule may bar the condition
 def test_a_condition_gives_n_rows_that_follow_the_models_own_probabilities(model, condition):
     drawn = model.sample(1500, condition, seed=0)
-    wanted = pd.DataFrame(condition, range(1500)).astype(drawn[[*condition]].dtypes)
-    pd.testing.assert_frame_equal(drawn[[*condition]], wanted)
+    expected = pd.DataFrame(condition, range(1500)).astype(drawn[[*condition]].dtypes)
+    pd.testing.assert_frame_equal(drawn[[*condition]], expected)
     prior = model.sample(30_000, {"kind": "東京"} if "kind" in condition else None, seed=1)
     weights = np.exp(model.conditional_log_probs(prior.assign(**condition))[[*condition]]).iloc[
         :, 0
@@ -269,14 +269,14 @@ def test_a_condition_gives_n_rows_that_follow_the_models_own_probabilities(model
     assert drawn["size"].nunique() > 1400
 
 
-def test_imputation_fills_only_the_holes_from_the_other_cells(model):
+def test_imputation_fills_only_the_missing_values_from_the_other_cells(model):
     truth = shop(150, 4).set_axis([5] * 150)
-    holes = truth.assign(size=truth["size"].mask(np.arange(150) % 2 == 0))
-    filled = model.impute(holes, ["size"], seed=0)
+    incomplete = truth.assign(size=truth["size"].mask(np.arange(150) % 2 == 0))
+    filled = model.impute(incomplete, ["size"], seed=0)
     pd.testing.assert_frame_equal(filled.drop(columns="size"), truth.drop(columns="size"))
     assert (filled["size"][1::2] == truth["size"][1::2]).all()
     assert np.corrcoef(filled["size"][::2], truth["size"][::2])[0, 1] > 0.7
-    assert model.impute(holes[:20], seed=0).notna().all(axis=None)
+    assert model.impute(incomplete[:20], seed=0).notna().all(axis=None)
 
 
 def test_recipes_go_by_name(tmp_path):
@@ -297,8 +297,8 @@ def test_recipes_go_by_name(tmp_path):
         .drop(columns="member")
         .equals(before.drop(columns="member"))
     )
-    found = quick(frame, order="auto", parents="auto").flow
-    assert found.parents[found.names.index("day")] == ()
+    sparse = quick(frame, order="auto", parents="auto").flow
+    assert sparse.parents[sparse.names.index("day")] == ()
 
 
 def test_kinds_overrule_what_is_inferred():

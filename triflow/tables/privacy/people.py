@@ -69,7 +69,7 @@ class People:
                     f"{names[:8]}, and are taken for so many persons' rows, whose values are not "
                     "kept. If they are about things, pass groups=False (--no-groups); or say "
                     "whose each row is with groups= (--groups)",
-                    stacklevel=6,
+                    stacklevel=2,
                 )
 
 

@@ -14,23 +14,26 @@ POOL = "(other)"
 _RARE_SHARE = 0.02  # Of the rows. A small table cannot spare the rows of a commoner value.
 
 
-def pool_rare(cells: pd.Series, persons: Persons) -> pd.Series:
+def pool_rare(cells: pd.Series, persons: Persons) -> tuple[pd.Series, str | None]:
     """Put ``POOL`` in place of each category that fewer than five persons have.
 
+    It gives the n cells, and the name of the pool, or None if they need none.
+
     Examples:
-        >>> pool_rare(pd.Series([*"aaaaabc"]), Persons()).tolist()[-3:]
+        >>> cells, _ = pool_rare(pd.Series([*"aaaaabc"]), Persons())
+        >>> cells.tolist()[-3:]
         ['a', '(other)', '(other)']
     """
     codes, categories = pd.factorize(cells)
     is_rare = persons.count(codes, len(categories)) < FEWEST_PERSONS
     if not is_rare.any() and POOL not in [*categories]:
-        return cells
+        return cells, None
     pooled = np.isin(codes, np.flatnonzero(is_rare))
     if cells.dtype == "category":
         # The dtype must not list the rare levels either. Beside the pool, the others become text.
         cells = cells.mask(pooled).cat.remove_unused_categories().cat.rename_categories(str)
         cells = cells.cat.set_categories([*dict.fromkeys([*cells.cat.categories, POOL])])
-    return cells.mask(pooled, POOL)
+    return cells.mask(pooled, POOL), POOL
 
 
 def disguise(

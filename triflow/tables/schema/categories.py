@@ -8,7 +8,7 @@ that finds a number to be a code. Rare categories are pooled by ``privacy/pools.
 import math
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
@@ -154,24 +154,25 @@ def fit_categories(
         >>> column.levels
         ['M', '(other)']
     """
-    column = CategoryColumn(name, str(cells.dtype))
-    is_categorical, holds_objects = cells.dtype == "category", cells.dtype.kind in "OU"
-    if holds_objects and order is None and not is_categorical:
-        cells = _with_one_spelling(name, cells)
-    if holds_objects and pooled and not _is_ordered_or_boolean(cells):
-        cells = pools.pool_rare(cells, persons)
-        if pools.POOL in [*cells.dropna().unique()]:
-            column = replace(column, pool=pools.POOL)
-    if is_categorical:
-        declared, is_ordered = cells.cat.categories, bool(cells.cat.ordered)
-        dtype = str(declared.dtype)
-        listed = [_as_json(name, level, dtype) for level in declared.tolist()]
-        column = replace(column, dtype=dtype, declared=listed, declared_ordered=is_ordered)
-        if order is None and is_ordered:
-            order = declared
+    dtype, pool = str(cells.dtype), None
+    is_categorical = dtype == "category"
+    if cells.dtype.kind in "OU":
+        if order is None and not is_categorical:
+            cells = _with_one_spelling(name, cells)
+        if pooled and not _is_ordered_or_boolean(cells):
+            cells, pool = pools.pool_rare(cells, persons)
 
-    levels = [_as_json(name, level, column.dtype) for level in _levels_of(name, cells, order)]
-    column = replace(column, levels=levels, ordered=order is not None)
+    declared, declared_ordered = None, False
+    if is_categorical:
+        listed = cells.cat.categories
+        dtype, declared_ordered = str(listed.dtype), bool(cells.cat.ordered)
+        declared = [_as_json(name, level, dtype) for level in listed.tolist()]
+        if order is None and declared_ordered:
+            order = listed
+
+    levels = [_as_json(name, level, dtype) for level in _levels_of(name, cells, order)]
+    is_ordered = order is not None
+    column = CategoryColumn(name, dtype, levels, is_ordered, declared, declared_ordered, pool)
     return column, [Part(name, levels=len(levels), pool=column.pool_code)]
 
 

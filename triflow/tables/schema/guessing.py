@@ -91,7 +91,7 @@ def infer_schema(
             warnings.warn(
                 f"column {name!r} looks like {why}, and is left out; to keep it, pass "
                 f"{how_to_declare(name, kind)}",
-                stacklevel=7,
+                stacklevel=2,
             )
     return Schema(base.columns | columns, base.left_out | left_out, arrow_types, likenesses), parts
 
@@ -109,7 +109,7 @@ def _fit_column(
         raise _LeftOut(people.reasons[name])
     present = cells.notna().to_numpy()
     if not present.any() and not isinstance(kind, Category):
-        kind = Category()
+        kind = Category()  # A column without any value is a list of no categories.
     kind = kind or _guess_kind(name, cells[present], persons.take(present))
 
     if isinstance(kind, Category):

@@ -8,7 +8,7 @@ time of day. So weekdays and opening hours are each a simple law. ``guessing.py`
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
 
@@ -261,23 +261,25 @@ def fit_times(name: Any, cells: pd.Series, kind: Time) -> tuple[TimeColumn, list
 
     moments = read.wall.view(np.int64)
     sentinels = _find_sentinels(moments)
-    column = TimeColumn(name, dtype, form, zone, "week", 0, zones, sentinels, last_year)
-    ordinary = np.setdiff1d(moments, sentinels).astype(np.int64)
-    times = pd.DatetimeIndex(ordinary.view(TIME))
-    may_be_monthly = len(times) > 2
-    if may_be_monthly and times.is_month_start.all():
-        column = replace(column, calendar="month start")
-    elif may_be_monthly and times.is_month_end.all():
-        column = replace(column, calendar="month end")
-    else:
-        first_day = ordinary.item(0) // DAY
-        column = replace(column, origin=first_day - first_day % _ORIGIN_DAYS)
+    calendar, origin = _calendar_of(np.setdiff1d(moments, sentinels))
+    column = TimeColumn(name, dtype, form, zone, calendar, origin, zones, sentinels, last_year)
     return column, column.parts(read.wall)
 
 
 def as_microseconds(times: np.ndarray) -> np.ndarray:
     """Count the microseconds since 1970 in float64, with NaN for a missing time."""
     return (times - EPOCH) / np.timedelta64(1, "us")
+
+
+def _calendar_of(moments: np.ndarray) -> tuple[str, int]:
+    """Choose the calendar and the origin for distinct moments in ascending order."""
+    times = pd.DatetimeIndex(moments.view(TIME))
+    if times.size > 2:  # Fewer dates can be at a month's start or end by chance.
+        if times.is_month_start.all():
+            return "month start", 0
+        if times.is_month_end.all():
+            return "month end", 0
+    return "week", moments.item(0) // (_ORIGIN_DAYS * DAY) * _ORIGIN_DAYS
 
 
 def _month_starts(months: np.ndarray) -> np.ndarray:
