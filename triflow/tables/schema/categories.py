@@ -27,7 +27,7 @@ MOST_CATEGORIES = 20_000
 _SHOWN, _SHOWN_LENGTH = 5, 20  # A summary or a warning lists so many, with so many characters.
 
 
-@dataclass
+@dataclass(frozen=True)
 class CategoryColumn(Column):
     """Categories, each of which is text, a number or a boolean in a model file.
 

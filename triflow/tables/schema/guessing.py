@@ -14,7 +14,6 @@ from pandas.api import types
 
 from triflow.tables import dtypes
 from triflow.tables.io import dates, text
-from triflow.tables.kinds import MOST_COLUMNS as MOST_COLUMNS  # TRANSITIONAL
 from triflow.tables.kinds import Category, Kind, Number, Time, as_kind, how_to_declare
 from triflow.tables.privacy import headings
 from triflow.tables.privacy.headings import Heading

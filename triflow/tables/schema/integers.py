@@ -24,7 +24,7 @@ _LARGEST = 10**38 - 1  # Arrow's and Parquet's common decimal type holds no more
 _CELL_TYPES = {"number": int, "decimal": Decimal, "text": str}
 
 
-@dataclass
+@dataclass(frozen=True)
 class LongIntegerColumn(Column):
     """Each value is ``origin + step * k``, and the parts are the digits of k.
 

@@ -39,7 +39,7 @@ _BOUND_DECIMALS = 6  # A scaled bound is rounded, so that 0.07 * 100 does not ex
 _LARGEST_INTEGER = 9e18  # The largest int64 rounds up to a float that no longer fits.
 
 
-@dataclass
+@dataclass(frozen=True)
 class NumberColumn(Column):
     """Numbers that float64 holds, or durations.
 

@@ -47,7 +47,7 @@ _MOST_SENTINELS = 3  # At each end.
 _LEAST_GAP, _LEAST_RELATIVE_GAP, _FEWEST_DATES = 5 * _YEAR, 0.25, 10
 
 
-@dataclass
+@dataclass(frozen=True)
 class TimeColumn(Column):
     """Times on the wall clock of their zone, to the microsecond.
 
@@ -170,7 +170,8 @@ class TimeColumn(Column):
     def parts(self, times: np.ndarray) -> list[Part]:
         """Describe its parts, given the training times ``(n,)`` on its clock."""
         ordinary = np.setdiff1d(times.view(np.int64), self.sentinels)
-        ends = (ordinary[[0, -1]] + [-_REACH, _REACH]).clip(*self._range)
+        earliest, latest = self._range
+        ends = (ordinary[[0, -1]] + [-_REACH, _REACH]).clip(earliest, latest)
         first, last = self.split(ends.astype(TIME))[0].tolist()
         year = _PERIODS_A_YEAR.get(self.calendar)
         # A rule says that the calendar parts are missing beside a sentinel. It needs them all.
