@@ -10,7 +10,6 @@ from helpers import normal_flow, quick_table, random_flow, scramble, stretched
 from scipy import stats
 
 import triflow
-from triflow.inference import particles
 from triflow.supports import Interval, Periodic, Positive, Real
 from triflow.tables import Category, Number
 
@@ -38,7 +37,7 @@ def normal_given(column, given):
 )
 def test_the_law_is_the_normal_one(column, given, error, monkeypatch):
     if error < 0.01:
-        monkeypatch.setattr("triflow.inference.conditioning.draw_noise", None)
+        monkeypatch.setattr("triflow.inference.posterior.draw_noise", None)
     law, truth = FLOW.conditional(column, given), normal_given(column, given)
     deviation, y = truth.std()[0], truth.ppf(CHANCES[:, None])
     assert abs(law.mean().numpy() - truth.mean()).max() < max(error, 1e-3) * deviation
@@ -232,7 +231,7 @@ def test_a_one_column_distribution_has_a_cdf_its_inverse_and_moments():
     ],
 )
 def test_a_bad_question_is_refused_at_once(model, ask, message, monkeypatch):
-    monkeypatch.setattr(particles, "_Population", None)
+    monkeypatch.setattr("triflow.inference.posterior.draw_noise", None)
     with pytest.raises((ValueError, TypeError), match=message):
         ask(model)
 

@@ -7,7 +7,6 @@ from helpers import banana, quick_fit, random_flow, seeded
 from scipy import stats
 
 import triflow
-from triflow.inference import particles
 from triflow.supports import Positive, Real
 
 GRID = torch.linspace(-9, 9, 601, dtype=torch.float64)
@@ -70,7 +69,7 @@ def test_imputed_rows_of_any_pattern_follow_the_flow(flow):
 
 @pytest.mark.parametrize("parents", [None, {0: [2], 1: [0]}], ids=["dense", "sparse"])
 def test_leading_columns_are_exact_and_need_no_particles(parents, monkeypatch):
-    monkeypatch.setattr(particles, "_Population", None)
+    monkeypatch.setattr("triflow.inference.posterior.draw_noise", None)
     flow = random_flow(3, 1, order=[2, 0, 1], parents=parents)
     context, values = torch.tensor([[-1.0], [2.0]]), torch.tensor([5.0, -1.0])
     x = flow.sample(3000, context, given={2: values}, generator=seeded())
@@ -95,18 +94,6 @@ def test_a_seed_repeats_the_draws_and_spares_the_global_state(flow):
         assert not torch.equal(first, other)
         assert flow.sample(0, generator=seeded(), **options).shape == (0, 3)
     assert torch.equal(state, torch.get_rng_state())
-
-
-def test_a_weight_that_the_particles_cannot_follow_raises():
-    def needle(noise, _):
-        return torch.where((noise - 3).norm(dim=1) < 0.1, 0.0, -torch.inf)
-
-    def ragged(noise, _):
-        return 40 * (1e4 * noise).sin().prod(1)
-
-    for weigh in (needle, ragged):
-        with pytest.raises(triflow.ConditioningError, match="effective sample size"):
-            particles.draw_noise(weigh, torch.arange(32), 12, 100, seeded())
 
 
 def test_sobol_points_have_the_same_law_and_a_far_smaller_error(flow):

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from triflow.inference.known import Known as Known  # TRANSITIONAL
+from triflow.inference.sampler import Weights
 
 
 class ValueSet(NamedTuple):
@@ -42,12 +42,12 @@ class Factor(NamedTuple):
 
     Attributes:
         columns: The columns that it reads.
-        weigh: Maps rows ``(n, d)`` to their log weights ``(n,)`` and their violations ``(n,)``. A
-            row with a violation above 0 is ruled out, and a smaller one leads the sampler back.
+        weigh: Maps rows ``(n, d)`` to their log weights and their violations, both ``(n,)``. A row
+            with any violation is ruled out, and the violation's size leads the sampler back.
     """
 
     columns: Sequence[int]
-    weigh: Callable[[Tensor], tuple[Tensor, Tensor]]
+    weigh: Callable[[Tensor], Weights]
 
 
 @dataclass(frozen=True)
@@ -136,6 +136,26 @@ class Evidence:
         if column in self.sets:
             inside &= self.sets[column].contains(x)
         return inside | (x.isnan() & self.may_be_missing[:, column, None])
+
+    def weigh(self, rows: Tensor, columns: Sequence[int]) -> Weights:
+        """Check these columns of the rows ``(n, d)``, and multiply the factors.
+
+        A value outside its range adds its relative distance to the violation. Other misses add 1.
+        """
+        log_weight, violation = torch.zeros(2, len(rows), dtype=torch.float64)
+        for column in columns:
+            x = rows[:, column]
+            # An intervention that asks for a value gives way where the model can give none.
+            excused = self.forced[:, column] & x.isnan()
+            allowed = self.allows(column, x[:, None])[:, 0] | excused
+            nearest = x.clamp(self.low[:, column], self.high[:, column])
+            gap = (x - nearest).abs() / (x.abs() + nearest.abs())
+            violation += gap.where(gap > 0, 1).masked_fill(allowed, 0)
+        for factor in self.factors:
+            weights = factor.weigh(rows)
+            log_weight += weights.log_weight
+            violation += weights.violation
+        return Weights(log_weight, violation)
 
     def take(self, rows: Tensor) -> "Evidence":
         """Select rows by their indices."""

@@ -1,4 +1,8 @@
-"""The law of one column, given any others."""
+"""The law of one column, given evidence on any others.
+
+``law`` has the object that a caller gets. For each row it asks one of the ``methods``, which
+``choice`` picks, and of which two rest on ``quadrature``.
+"""
 
 from triflow.inference.conditional.law import Conditional
 

@@ -1,4 +1,8 @@
-"""What ``conditional`` returns."""
+"""The object that ``conditional`` returns: one column's law in each of a batch of rows.
+
+It checks a caller's arguments, converts between the caller's units and the flow's, and hands each
+row to the method in ``methods.py`` that serves it. A table's categories and times extend it.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,29 +14,47 @@ import torch
 from torch import Tensor
 
 from triflow import checks
-from triflow.checks import Data
-from triflow.inference.conditional.methods import Method
+from triflow.checks import Data, Seed
+from triflow.inference.conditional.methods import Method, Served
 from triflow.modes import plain_mode
 
-_MOST_VALUES = 10_000
-_LEFT_OUT = 1e-6  # of each tail, where values have no end
+_MOST_VALUES = 10_000  # A frame of probabilities with more columns would be of no use.
+_LEFT_OUT = 1e-6  # This much of each tail is cut from the list of values that have no end.
+_WITHIN_A_STEP = 1e-3  # So far below a value, in steps, lies no other value.
 
 
 class Units(NamedTuple):
-    """A user's value is ``(factor * x + shift) / divisor``, for the flow's value x.
+    """How a flow's value x becomes the caller's: ``(factor * x + shift) / divisor``.
 
     Attributes:
-        grid: The step of x, or 0 if it has a density, and one of its values.
-        values: All values of x, if there are few.
+        step: The step between the values of x, which are whole, or 0 if x has a density.
+        values: All values of x in ascending order, if there are few.
         rounded: Whether the numerator is rounded to a whole number.
     """
 
     factor: float = 1.0
     shift: float = 0.0
     divisor: float = 1.0
-    grid: tuple[float, float] = (0.0, 0.0)
+    step: float = 0.0
     values: Tensor | None = None
     rounded: bool = False
+
+    def to_caller(self, x: Tensor) -> Tensor:
+        numerator = self.factor * x + self.shift
+        return (numerator.round() if self.rounded else numerator) / self.divisor
+
+    def to_flow(self, y: Tensor) -> Tensor:
+        """Convert to float64. What misses a value only by rounding, as 0.1 does, becomes it."""
+        x = (y.double() * self.divisor - self.shift) / self.factor
+        if self.values is not None:
+            midpoints = (self.values[1:] + self.values[:-1]) / 2
+            nearest = self.values[torch.searchsorted(midpoints, x.contiguous())]
+        else:
+            nearest = x.round() if self.step else x
+        room = 4 * torch.finfo(y.dtype).eps * (nearest.abs() + abs(self.shift / self.factor))
+        if self.rounded:
+            room += 0.5 / abs(self.factor)
+        return nearest.where((x - nearest).abs() <= room, x)
 
 
 class Conditional:
@@ -40,75 +62,82 @@ class Conditional:
 
     Results are float64 tensors on the CPU, without gradients, whose last axis is the row. An
     argument ``y`` broadcasts against ``(B,)``: it is one value, one for each row, or ``(m, 1)`` for
-    m values in every row. NaN gives NaN, as does a row where the rules leave the column no
-    value.
+    m values in every row. NaN gives NaN, as does a row where the rules leave the column no value.
+
+    Examples:
+        >>> from triflow import TriangularFlow
+        >>> law = TriangularFlow(2).conditional(1, {0: [-1.0, 0.0, 1.0]})
+        >>> law.mean().shape, law.cdf([[0.0], [1.0]]).shape, law.sample(5).shape
+        (torch.Size([3]), torch.Size([2, 3]), torch.Size([5, 3]))
     """
 
-    def __init__(
-        self,
-        methods: Sequence[tuple[Tensor, Method]],
-        index: pd.Index,
-        name: Any,
-        units: Units,
-    ) -> None:
-        self.methods = [(rows, method) for rows, method in methods if len(rows)]
-        self.index, self.name, self.units = index, name, units
+    def __init__(self, served: Sequence[Served], index: pd.Index, name: Any, units: Units) -> None:
+        self.served = served
+        self.index = index
+        self.name = name
+        self.units = units
 
     def mean(self) -> Any:
-        """The mean ``(B,)``."""
-        return (self.units.factor * self._moments()[0] + self.units.shift) / self.units.divisor
+        """Give the mean ``(B,)``."""
+        mean, _ = self._moments()
+        return self.units._replace(rounded=False).to_caller(mean)
 
     def std(self) -> Any:
-        """The standard deviation ``(B,)``."""
-        return self._moments()[1].sqrt() * abs(self.units.factor) / self.units.divisor
+        """Give the standard deviation ``(B,)``."""
+        _, variance = self._moments()
+        return variance.sqrt() * abs(self.units.factor) / self.units.divisor
 
     def cdf(self, y: Data) -> Tensor:
-        """The probability of a value up to y."""
+        """Give the probability of a value up to y."""
         x = self._encode(y)
         if self.units.factor > 0:
-            return self._gather(lambda own: own.cdf, x)
-        return 1 - self._gather(lambda own: own.cdf, x - 1e-3 * self.units.grid[0])
+            return self._ask(lambda method, x: method.cdf(x), x)
+        just_below = x - _WITHIN_A_STEP * self.units.step
+        return 1 - self._ask(lambda method, x: method.cdf(x), just_below)
 
     def log_prob(self, y: Data) -> Tensor:
-        """The log density at y, or its log-probability if it has one of its own."""
-        slope = 1 if self.units.grid[0] else self.units.divisor / abs(self.units.factor)
-        return self._gather(lambda own: own.log_prob, self._encode(y)) + math.log(slope)
+        """Give the log density at y, or the log-probability of y if it has one of its own."""
+        log_probs = self._ask(lambda method, x: method.log_prob(x), self._encode(y))
+        if self.units.step:
+            return log_probs
+        return log_probs + math.log(self.units.divisor / abs(self.units.factor))
 
     def quantile(self, q: Data) -> Any:
-        """``(len(q), B)``: each row's least values whose CDF reaches the chances ``q``."""
-        chances = checks.as_tensor(q, "q").detach().cpu().double()
-        checks.check_range(chances, "q", 0, 1, "it must lie in [0, 1]")
-        chances = chances if self.units.factor > 0 else 1 - chances
-        return self._decode(self._gather(lambda own: own.quantile, chances[..., None]))
+        """Give ``(len(q), B)``: each row's least values whose CDF reaches the probabilities q."""
+        levels = checks.as_tensor(q, "q").detach().cpu().double()
+        checks.check_range(levels, "q", 0, 1, "it must lie in [0, 1]")
+        if self.units.factor < 0:
+            levels = 1 - levels
+        return self._decode(self._ask(lambda method, q: method.quantile(q), levels[..., None]))
 
     def interval(self, level: float = 0.9) -> Any:
-        """``(2, B)``: the ends of the central interval that holds this share of the law."""
-        level = checks.check_between(level, "level", 0, 1)
-        return self.quantile([(1 - level) / 2, (1 + level) / 2])
+        """Give ``(2, B)``: the ends of the central interval that has this probability."""
+        tail = (1 - checks.check_between(level, "level", 0, 1)) / 2
+        return self.quantile([tail, 1 - tail])
 
-    def sample(self, n: int | Sequence[int] = (), seed: int | torch.Generator | None = None) -> Any:
-        """Draws ``(n, B)``."""
-        generator, shape = checks.as_generator(seed), (*checks.check_sample_shape(n), len(self))
-        u = torch.rand(shape, generator=generator, dtype=torch.float64, device="cpu")
-        return self._decode(self._gather(lambda own: lambda u: own.sample(u, generator), u))
+    def sample(self, n: int | Sequence[int] = (), seed: Seed = None) -> Any:
+        """Draw ``(n, B)``."""
+        generator = checks.as_generator(seed)
+        shape = (*checks.check_sample_shape(n), len(self))
+        uniform = torch.rand(shape, generator=generator, dtype=torch.float64, device="cpu")
+        return self._decode(self._ask(lambda method, u: method.sample(u, generator), uniform))
 
+    @torch.no_grad()
+    @plain_mode()
     def probabilities(self) -> pd.DataFrame:
-        """For a discrete column: a row for each row, and a column for each value.
+        """Give a discrete column's probabilities, with a row for each row and a column a value.
 
         Of values that have no end, such as counts, each tail's last millionth is left out.
         """
-        if (values := self.units.values) is None:
-            values = self._likely_values()
-        masses = self.masses(values).T.numpy()
-        labels = self._decode(values)
-        if isinstance(labels, Tensor):
-            whole = bool((labels == labels.round()).all())
-            labels = (labels.long() if whole else labels).numpy()
-        return pd.DataFrame(masses, self.index, pd.Index(labels, name=self.name))
+        return self._table_of(self._likely_values())
 
     def masses(self, values: Tensor) -> Tensor:
-        """The probabilities ``(k, B)`` of k values, in the flow's own units."""
-        return self._gather(lambda own: own.masses, values[:, None])
+        """Give the probabilities ``(k, B)`` of k values, which are in the flow's units."""
+        return self._ask(lambda method, x: method.masses(x), values[:, None])
+
+    def in_units(self, **changes: Any) -> "Conditional":
+        """Give the same law with other fields in its ``Units``."""
+        return Conditional(self.served, self.index, self.name, self.units._replace(**changes))
 
     def __len__(self) -> int:
         return len(self.index)
@@ -116,46 +145,44 @@ class Conditional:
     def __repr__(self) -> str:
         return f"<the law of column {self.name!r} in {len(self):,} rows>"
 
+    def _table_of(self, values: Tensor) -> pd.DataFrame:
+        labels = np.asarray(self._decode(values))
+        if labels.dtype == float and (labels % 1 == 0).all():
+            labels = labels.astype(np.int64)
+        columns = pd.Index(labels, name=self.name)
+        return pd.DataFrame(self.masses(values).T.numpy(), self.index, columns)
+
     def _likely_values(self) -> Tensor:
-        step, count = self.units.grid[0], math.inf
-        if step and self.methods:
-            chances = torch.tensor(
-                [[_LEFT_OUT], [1 - _LEFT_OUT]], dtype=torch.float64, device="cpu"
-            )
-            ends = self._gather(lambda own: own.reach, chances)
-            low, high = np.nanmin(ends.numpy()), np.nanmax(ends.numpy())
-            count = round((high - low) / step) + 1
-        if count > _MOST_VALUES:
-            raise ValueError(
-                f"column {self.name!r} is continuous, or has over {_MOST_VALUES:,} values; use cdf "
-                "or log_prob"
-            )
-        return low + step * torch.arange(count, dtype=torch.float64, device="cpu")
+        """List the values that ``probabilities`` reports, in the flow's units."""
+        if self.units.values is not None:
+            return self.units.values
+        step = self.units.step
+        if step and self.served:
+            tails = torch.tensor([[_LEFT_OUT], [1 - _LEFT_OUT]], dtype=torch.float64)
+            ends = self._ask(lambda method, q: method.reach(q), tails).numpy()
+            low, high = np.nanmin(ends), np.nanmax(ends)
+            if (count := round((high - low) / step) + 1) <= _MOST_VALUES:
+                return low + step * torch.arange(count, dtype=torch.float64)
+        raise ValueError(
+            f"column {self.name!r} is continuous, or has over {_MOST_VALUES:,} values; use cdf or "
+            "log_prob"
+        )
 
     def _moments(self) -> Tensor:
-        both = torch.zeros(2, 1, dtype=torch.float64, device="cpu")
-        return self._gather(lambda own: lambda _: torch.stack(own.moments()), both)
+        """Give the means above the variances, ``(2, B)``, in the flow's units."""
+        shaped = torch.zeros(2, 1, dtype=torch.float64, device="cpu")
+        return self._ask(lambda method, _: torch.stack(method.moments()), shaped)
 
-    def _encode(self, y: Data) -> Tensor:
-        values = checks.as_tensor(y, "y").detach().cpu()
-        factor, shift, divisor, (step, _), listed, rounded = self.units
-        x, slack = (values.double() * divisor - shift) / factor, 4 * torch.finfo(values.dtype).eps
-        if listed is not None:  # such as 0.1 in float32
-            nearest = listed[torch.searchsorted((listed[1:] + listed[:-1]) / 2, x.contiguous())]
-        else:
-            nearest = x.round() if step else x
-        room = slack * (nearest.abs() + abs(shift / factor)) + rounded * 0.5 / abs(factor)
-        return nearest.where((x - nearest).abs() <= room, x)
+    def _encode(self, y: Any) -> Tensor:
+        return self.units.to_flow(checks.as_tensor(y, "y").detach().cpu())
 
     def _decode(self, x: Tensor) -> Any:
-        scaled = self.units.factor * x + self.units.shift
-        return (scaled.round() if self.units.rounded else scaled) / self.units.divisor
+        return self.units.to_caller(x)
 
     @torch.no_grad()
     @plain_mode()
-    def _gather(
-        self, function: Callable[[Method], Callable[[Tensor], Tensor]], x: Tensor
-    ) -> Tensor:
+    def _ask(self, question: Callable[[Method, Tensor], Tensor], x: Tensor) -> Tensor:
+        """Put a question to each method, with its rows of ``x``, which broadcasts against them."""
         if x.ndim and len(self) != 1 and x.shape[-1] not in (1, len(self)):
             raise ValueError(
                 f"y has shape {tuple(x.shape)}; pass one value, one for each of the {len(self):,} "
@@ -165,7 +192,9 @@ class Conditional:
         if not math.prod(shape):
             return x.new_empty(shape)
         x = x.expand(shape).reshape(-1, len(self))
-        result = torch.full_like(x, math.nan)
-        for rows, method in self.methods:
-            result[:, rows] = function(method)(x[:, rows].nan_to_num(0, math.inf, -math.inf))
-        return result.masked_fill(x.isnan(), math.nan).view(shape)
+        unknown = x.isnan()
+        x = x.masked_fill(unknown, 0)
+        answers = torch.full_like(x, math.nan)
+        for rows, method in self.served:
+            answers[:, rows] = question(method, x[:, rows])
+        return answers.masked_fill(unknown, math.nan).view(shape)

@@ -1,34 +1,41 @@
-"""The ways to get a column's law: from its layer, by quadrature, by a list, or from draws.
+"""The four ways to get a column's law: from a list, from its layer, by quadrature, or from draws.
 
-Each serves some rows. Arguments and results are ``(m, rows)``, in float64, on the CPU.
+``choice.py`` picks one for each row, and ``law.py`` puts a caller's questions to it. A method
+serves B rows. Its arguments and results are ``(m, B)``, in float64 and the flow's units, on the
+CPU.
 """
 
 import math
-import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from triflow.columns import ColumnType, Mixed
-from triflow.flow.chunks import map_rows, sampling_chunk
-from triflow.flow.column_law import ColumnLaw
-from triflow.inference.conditional.quadrature import Quadrature
-from triflow.inference.conditioning import Conditions, has_mass
-from triflow.inference.particles import DISTINCT, FOR_STATISTICS, ROUGH
+from triflow.chunks import map_rows
+from triflow.inference.conditional.quadrature import Pieces, integrate, last_up_to
+from triflow.inference.posterior import Posterior
+from triflow.inference.protocols import ColumnLaw
+from triflow.inference.sampler import DISTINCT, FOR_STATISTICS, Effort
 
-_ROWS_AT_ONCE = 512
-_MOST_LISTED, _MOST_ESTIMATED = 64, 32  # values, where each is scored exactly or by particles
-_DRAWS = 256, 2**12, 2**16  # for one row: the fewest, and the most with particles and without
-_MOST_DRAWS = 2**24  # for all rows
-_DRAWS_BEYOND = 4  # at least so many lie beyond a quantile
+# Up to _ROWS_IN_FULL rows get the most draws each, and more rows share as many in all.
+_ROWS_IN_FULL = 8
+_FEWEST_DRAWS = 256
+_MOST_EXACT_DRAWS = 2**16
+_MOST_DRAWS_BY_PARTICLES = 2**12
+_DRAWS_BEYOND = 4  # A far quantile gets so many draws that this number lie beyond it.
+# These bound the memory: of all draws of the column, and of the whole rows drawn at once.
+_MOST_DRAWS_KEPT = 2**24
+_DRAWS_AT_ONCE = 2**18
+_EXTREME_LOG_ODDS = (-80, 37)  # They stand in for 0, and for 1, which float64 reaches there.
+_SAME_VALUE = 1e-9  # A change of units leaves a continuous value this close, relatively.
 
 
 class Method(ABC):
-    """The law of a column for each of some conditions."""
+    """The law of one column under each of B conditions."""
 
     @abstractmethod
     def cdf(self, y: Tensor) -> Tensor: ...
@@ -41,158 +48,167 @@ class Method(ABC):
 
     @abstractmethod
     def moments(self) -> tuple[Tensor, Tensor]:
-        """The mean and the variance ``(rows,)``."""
+        """Give the mean and the variance, both ``(B,)``."""
 
     def masses(self, y: Tensor) -> Tensor:
-        """The probabilities of discrete values."""
+        """Give the probabilities of discrete values."""
         return self.log_prob(y).exp()
 
     def reach(self, q: Tensor) -> Tensor:
-        """The quantiles, or the farthest values that the method knows of."""
+        """Give far quantiles, or the farthest values that the method knows of."""
         return self.quantile(q)
 
     def sample(self, u: Tensor, generator: torch.Generator) -> Tensor:
-        """A draw for each uniform number."""
+        """Give a draw for each uniform number."""
         return self.quantile(u)
 
 
+class Served(NamedTuple):
+    """A method, and the indices of the rows that it serves."""
+
+    rows: Tensor
+    method: Method
+
+
 class Listed(Method):
-    """Ascending values ``(k,)``, and the log of each one's weight ``(k, rows)``."""
+    """A law over a few ascending values ``(k,)``, from the log of each one's weight ``(k, B)``."""
 
     def __init__(self, values: Tensor, log_weights: Tensor) -> None:
-        self.values, self.log_shares = values, log_weights.log_softmax(0)
-        self.shares = self.log_shares.exp()
-        self.totals = torch.cat([0 * self.shares[:1], self.shares.cumsum(0)])
-        self.totals /= self.totals[-1].clone()
+        self.values = values
+        self.log_probs = log_weights.log_softmax(0)
+        self.probabilities = self.log_probs.exp()
+        # The probability below each value, and then exactly 1. It is NaN for a row with no weight.
+        totals = torch.cat([0 * self.probabilities[:1], self.probabilities.cumsum(0)])
+        self.below = totals / totals[-1]
 
     def cdf(self, y: Tensor) -> Tensor:
-        return self.totals.gather(0, torch.searchsorted(self.values, y.contiguous(), right=True))
+        return self.below.gather(0, torch.searchsorted(self.values, y.contiguous(), right=True))
 
     def quantile(self, q: Tensor) -> Tensor:
-        places = torch.searchsorted(
-            self.totals[1:].T.contiguous(), q.clamp(min=1e-300).T.contiguous()
-        )
-        return self.values[places.T.clamp(max=len(self.values) - 1)] + 0 * self.shares[0]
+        # It is the last value that has a probability of less than q below it.
+        places = last_up_to(self.below[:-1], q.nextafter(torch.zeros_like(q)))
+        return self.values[places].masked_fill(self.below[-1].isnan(), math.nan)
 
     def log_prob(self, y: Tensor) -> Tensor:
         places = torch.searchsorted(self.values, y.contiguous()).clamp(max=len(self.values) - 1)
-        return self.log_shares.gather(0, places).where(self.values[places] == y, -math.inf)
+        return self.log_probs.gather(0, places).where(self.values[places] == y, -math.inf)
 
     def moments(self) -> tuple[Tensor, Tensor]:
-        mean = self.values @ self.shares
-        return mean, (self.shares * (self.values[:, None] - mean).square()).sum(0)
+        mean = self.values @ self.probabilities
+        return mean, (self.probabilities * (self.values[:, None] - mean).square()).sum(0)
 
 
-class Scored(Method):
-    """A method whose density is that of the conditions with a value, over that of them alone."""
+class ByMarginals(Method):
+    """A method whose density is the marginal of the evidence with a value, over that without.
 
-    def __init__(self, conditions: Conditions, column: int) -> None:
-        self.conditions, self.column = conditions, column
+    The evidence of the ``posterior`` includes that the column is present.
+    """
+
+    def __init__(self, posterior: Posterior, column: int) -> None:
+        self.posterior = posterior
+        self.column = column
 
     @cached_property
     def log_total(self) -> Tensor:
-        return self.conditions.log_marginals()
+        return self.posterior.log_marginals()
 
     def log_prob(self, y: Tensor) -> Tensor:
-        ratios = log_joints(self.conditions, self.column, y) - self.log_total
+        ratios = log_joints(self.posterior, self.column, y) - self.log_total
         # Both may be estimates, whose ratio could put a probability above 1.
-        return ratios.clamp(max=0).where(has_mass(self.conditions.types[self.column], y), ratios)
+        has_mass = self.posterior.sweep.columns[self.column].has_mass(y)
+        return ratios.clamp(max=0).where(has_mass, ratios)
 
 
-class OfLayer(Scored):
-    """The column's parents are known, and nothing that depends on it."""
+class OfLayer(ByMarginals):
+    """The layer's own ``law``: the column's parents are known, and nothing that depends on it."""
 
-    def __init__(self, conditions: Conditions, column: int, law: ColumnLaw) -> None:
-        super().__init__(conditions, column)
+    def __init__(self, posterior: Posterior, column: int, law: ColumnLaw) -> None:
+        super().__init__(posterior, column)
         self.law = law
 
     @cached_property
-    def quadrature(self) -> Quadrature:
-        return Quadrature(self.law, None)
+    def pieces(self) -> Pieces:
+        return integrate(self.law, likelihood=None)
 
     def cdf(self, y: Tensor) -> Tensor:
-        return self._apply(ColumnLaw.log_odds, y).sigmoid()
+        return self._layer_log_odds(y).sigmoid()
 
     def quantile(self, q: Tensor) -> Tensor:
-        return self._apply(ColumnLaw.quantile, q.logit().clamp(-80, 37))
+        return self._layer_quantile(q.logit().clamp(*_EXTREME_LOG_ODDS))
 
     def moments(self) -> tuple[Tensor, Tensor]:
-        mean, variance = self.quadrature.moments()
-        return mean.cpu(), variance.cpu()
+        return self.pieces.moments()
 
-    def _apply(self, function: Callable[[ColumnLaw, Tensor], Tensor], values: Tensor) -> Tensor:
-        def apply(values: Tensor, rows: Tensor) -> Tensor:
-            return function(self.law.take(rows[:, 0]), values[:, 0].to(self.law.prediction)).cpu()
+    def _layer_log_odds(self, y: Tensor) -> Tensor:
+        return self._ask_layer(lambda law, y: law.log_odds(y), y)
 
-        rows = torch.arange(values.shape[1])[:, None]
-        return map_rows(apply, values.shape, (values[..., None], rows), 2**14)
+    def _layer_quantile(self, log_odds: Tensor) -> Tensor:
+        return self._ask_layer(lambda law, log_odds: law.quantile(log_odds), log_odds)
+
+    def _ask_layer(self, question: Callable[[ColumnLaw, Tensor], Tensor], x: Tensor) -> Tensor:
+        def ask(x: Tensor, rows: Tensor) -> Tensor:
+            return question(self.law.take(rows), x.to(self.law.log_present)).cpu()
+
+        return _map_cells(ask, x, self.posterior.sweep.chunk)
 
 
 class Integrated(OfLayer):
-    """Columns that depend on it are known too, with all that they depend on."""
-
-    def __init__(self, conditions: Conditions, column: int, law: ColumnLaw) -> None:
-        super().__init__(conditions, column, law)
-
-        def likelihood(values: Tensor, rows: Tensor) -> Tensor:
-            rows = rows.cpu()
-            known = conditions.known.take(rows).with_column(column, values.cpu(), forced=True)
-            return conditions.changed(known, rows).log_marginals().to(values)
-
-        self.quadrature = Quadrature(law, likelihood)
-        self.log_total = (self.quadrature.log_total + law.log_present).cpu()
-
-    def cdf(self, y: Tensor) -> Tensor:
-        return self.quadrature.cdf(self._apply(ColumnLaw.log_odds, y).to(self.law.prediction)).cpu()
-
-    def quantile(self, q: Tensor) -> Tensor:
-        return self._apply(
-            ColumnLaw.quantile, self.quadrature.log_odds_at(q.to(self.law.prediction))
-        )
-
-
-class Sampled(Scored):
-    """The law of many draws. A draw in which a rule leaves the column missing does not count."""
-
-    def __init__(self, conditions: Conditions, column: int) -> None:
-        super().__init__(conditions, column)
-        most = _DRAWS[1] if conditions.needed.any() else _DRAWS[2]
-        self.count = min(max(8 * most // max(len(conditions), 1), _DRAWS[0]), most)
+    """The layer's law times the likelihood of later columns, whose other parents are all known."""
 
     @cached_property
-    def draws(self) -> Tensor:
-        """``(rows, count)``, ascending."""
-        return self._draw(self.conditions, self.count, sorted=True)
+    def pieces(self) -> Pieces:
+        return integrate(self.law, self._log_likelihood)
 
     @cached_property
     def log_total(self) -> Tensor:
-        """The weights keep the rows in which a rule leaves the column missing, so those go here."""
-        total, own = self.conditions.log_marginals(), self.conditions.types[self.column]
-        if own.missing_share and self.column in self.conditions.tied:
-            total = total + (self._present() / self.count).log()
-        return total
+        return self.pieces.log_total + self.law.log_present.cpu()
 
     def cdf(self, y: Tensor) -> Tensor:
-        filled = self.draws.nan_to_num(math.inf)
-        below = torch.searchsorted(filled, y.T.clamp(max=1e308).contiguous(), right=True)
-        return below.T / self._present()
+        return self.pieces.cdf(self._layer_log_odds(y))
 
     def quantile(self, q: Tensor) -> Tensor:
-        rarest = float(q.minimum(1 - q).where((q > 0) & (q < 1), 1).min()) if q.numel() else 1
+        return self._layer_quantile(self.pieces.log_odds_at(q))
+
+    def _log_likelihood(self, values: Tensor, rows: Tensor) -> Tensor:
+        """Give the log marginals with the column forced to these values, so that it adds none."""
+        posterior = self.posterior.take(rows)
+        cell = torch.arange(len(posterior.sweep.order)) == self.column
+        evidence = posterior.evidence.with_values(cell, values[:, None], forced=True)
+        return posterior.given(evidence).log_marginals()
+
+
+class Sampled(ByMarginals):
+    """The law of many draws, which serves any evidence."""
+
+    def __init__(self, posterior: Posterior, column: int) -> None:
+        super().__init__(posterior, column)
+        most = _MOST_DRAWS_BY_PARTICLES if posterior.needs_particles.any() else _MOST_EXACT_DRAWS
+        self.count = min(max(_ROWS_IN_FULL * most // len(posterior), _FEWEST_DRAWS), most)
+
+    @cached_property
+    def draws(self) -> Tensor:
+        """The draws ``(count, B)``, ascending. They are made on first use, and may repeat."""
+        return self._draw(self.posterior, self.count, FOR_STATISTICS).sort(0).values
+
+    def cdf(self, y: Tensor) -> Tensor:
+        up_to = torch.searchsorted(self.draws.T.contiguous(), y.T.contiguous(), right=True)
+        return up_to.T.double() / len(self.draws)
+
+    def quantile(self, q: Tensor) -> Tensor:
+        rarest = float(q.minimum(1 - q).where((q > 0) & (q < 1), 1).min())
         if (count := math.ceil(_DRAWS_BEYOND / rarest)) > self.count:
-            if count * len(self.conditions) > _MOST_DRAWS:
+            if count * len(self.posterior) > _MOST_DRAWS_KEPT:
                 raise ValueError(
-                    f"this law comes from draws, and a chance of {rarest:g} needs too many; ask "
-                    "for fewer rows, or give all columns that come before this one"
+                    f"this law comes from draws, and a probability of {rarest:g} needs too many; "
+                    "ask for fewer rows, or give all columns that come before this one"
                 )
             self.count = count
-            self.draws = self._draw(self.conditions, count, sorted=True)
-        places = ((q * self._present()).ceil().long() - 1).clamp(min=0)
-        return self.draws.T.gather(0, places)
+            vars(self).pop("draws", None)
+        ranks = (q * self.count).ceil().long().clamp(min=1)
+        return self.draws.gather(0, ranks - 1)
 
     def moments(self) -> tuple[Tensor, Tensor]:
-        mean = self.draws.nanmean(1)
-        return mean, (self.draws - mean[:, None]).square().nanmean(1)
+        return moments_of(self.draws)
 
     def masses(self, y: Tensor) -> Tensor:
         return self.cdf(y) - self.cdf(y.nextafter(y.new_tensor(-math.inf)))
@@ -201,122 +217,45 @@ class Sampled(Scored):
         return self.quantile(q.round())
 
     def log_prob(self, y: Tensor) -> Tensor:
-        known = self.conditions.known
-        rounding = 0 if getattr(self.conditions.types[self.column], "grid", (0,))[0] else 1e-9
-        same = y.isclose(known.values[:, self.column], rounding, 0).log()
-        return same.where(known.fixed[:, self.column], super().log_prob(y))
+        """Where the evidence fixes the column, as that on a copy of it does, its value is sure."""
+        value = self.posterior.evidence.values[:, self.column]
+        step, _ = self.posterior.sweep.columns[self.column].grid
+        sure = y.isclose(value, rtol=0 if step else _SAME_VALUE, atol=0).log()
+        return super().log_prob(y).where(value.isnan(), sure)
 
     def sample(self, u: Tensor, generator: torch.Generator) -> Tensor:
-        own = self.conditions.take(torch.arange(len(self.conditions)))
-        own.generator = generator
-        return self._draw(own, len(u), sorted=False).T
+        return self._draw(replace(self.posterior, generator=generator), len(u), DISTINCT)
 
-    def _values(self, rows: Tensor) -> Tensor:
+    def values_of(self, rows: Tensor) -> Tensor:
+        """Read the column's values ``(n,)`` from whole rows ``(n, d)``."""
         return rows[:, self.column]
 
-    def _present(self) -> Tensor:
-        return (~self.draws.isnan()).sum(1).double()
-
-    def _draw(self, conditions: Conditions, count: int, sorted: bool) -> Tensor:
-        """For statistics they come ``sorted``, and may repeat."""
-        demand, parts = FOR_STATISTICS if sorted else DISTINCT, []
-        for rows in torch.arange(len(conditions)).split(max(2**18 // max(count, 1), 1)):
-            drawn = conditions.draw(rows.repeat_interleave(count), demand).cpu().double()
-            parts.append(self._values(drawn).view(len(rows), count))
-        return torch.cat(parts).sort(1).values if sorted else torch.cat(parts)
+    def _draw(self, posterior: Posterior, count: int, effort: Effort) -> Tensor:
+        pieces = []
+        for conditions in torch.arange(len(posterior)).split(max(_DRAWS_AT_ONCE // count, 1)):
+            rows = posterior.draw(conditions.repeat_interleave(count), effort).rows
+            pieces.append(self.values_of(rows.cpu().double()).view(-1, count))
+        return torch.cat(pieces).T
 
 
-def log_joints(conditions: Conditions, column: int, y: Tensor) -> Tensor:
-    """The log marginals of the conditions with these values ``(m, rows)`` in the column."""
+def moments_of(draws: Tensor) -> tuple[Tensor, Tensor]:
+    """Give the mean and the variance ``(B,)`` of those draws ``(m, B)`` that are not NaN."""
+    mean = draws.nanmean(0)
+    return mean, (draws - mean).square().nanmean(0)
+
+
+def log_joints(posterior: Posterior, column: int, y: Tensor) -> Tensor:
+    """Give the log marginals ``(m, B)`` of the evidence together with these values of a column."""
 
     def score(values: Tensor, rows: Tensor) -> Tensor:
-        known = conditions.known.take(rows[:, 0]).with_column(column, values[:, 0])
-        return conditions.changed(known, rows[:, 0]).log_marginals()
+        return posterior.take(rows).observing(column, values).log_marginals()
 
-    rows, chunk = torch.arange(len(conditions))[:, None], sampling_chunk(conditions.coordinates)
-    return map_rows(score, y.shape, (y[..., None], rows), chunk)
+    return _map_cells(score, y, posterior.sweep.chunk)
 
 
-def listed_values(own: ColumnType) -> Tensor | None:
-    """All values of a column of categories, or of one with few."""
-    if not isinstance(own, Mixed) or own.is_derived:
-        return None
-    if own.categories:
-        return torch.arange(own.ends[1] + 1, dtype=torch.float64)
-    margin = own.segments
-    if not margin or not margin.discrete.all() or margin.cells.sum() > _MOST_LISTED:
-        return None
-    parts = zip(margin.first, margin.steps, margin.cells, strict=True)
-    return torch.cat([a + step * torch.arange(n, dtype=torch.float64) for a, step, n in parts])
-
-
-def choose_methods(conditions: Conditions, column: int) -> Iterator[tuple[Tensor, Method]]:
-    """The best method for each row, with the rows that it serves."""
-    known, values = conditions.known, listed_values(conditions.types[column])
-    alone = ~conditions.changed(known.with_column(column, known.values[:, column])).needed.any(1)
-    left, free = torch.ones_like(alone), ~known.fixed[:, column]
-    if values is not None:
-        # Particles would search in vain for each value that a rule bars.
-        estimated = len(values) <= _MOST_ESTIMATED and column not in conditions.tied
-        rows = (free & (alone | estimated)).nonzero()[:, 0]
-        if len(rows):
-            each = values[:, None].expand(-1, len(rows))
-            log_weights = log_joints(conditions.take(rows), column, each)
-            found = log_weights.amax(0) > -math.inf
-            left[rows[found]] = False
-            yield rows[found], Listed(values, log_weights[:, found])
-    else:
-        # Where a later column all but fixes this one, the sampler solves for it.
-        plain = free & alone & ~conditions.solver.involved & ~conditions.limited[:, column]
-        weighted = conditions.needed.any(1)
-        for method, mask in ((OfLayer, plain & ~weighted), (Integrated, plain & weighted)):
-            for rows in mask.nonzero()[:, 0].split(_ROWS_AT_ONCE):
-                rows, own = _by_layer(method, conditions, column, rows)
-                if own:
-                    left[rows] = False
-                    yield rows, own
-    if len(rows := with_a_value(conditions, column, left.nonzero()[:, 0])):
-        yield rows, Sampled(conditions.take(rows), column)
-
-
-def with_a_value(conditions: Conditions, column: int, rows: Tensor) -> Tensor:
-    """Those of these rows in which the rules leave the column a value.
-
-    One impossible row must not stop the others. If all are, they stay, and the sampler raises.
-    """
-    known = conditions.known
-    rows = rows[~(known.fixed[rows, column] & known.values[rows, column].isnan())]
-    if not len(rows) or not conditions.tied:
-        return rows
-    search = replace(ROUGH, attempts=3, rivals=len(conditions))
-    found = conditions.take(rows).log_marginals(search) > -math.inf
-    lost = rows[~found]
-    if len(lost) and conditions.types[column].missing_share:
-        missing = known.take(lost).with_column(column, torch.tensor(math.nan))
-        lost = lost[conditions.changed(missing, lost).log_marginals(search) == -math.inf]
-    if len(lost) == len(conditions):
-        return rows
-    if len(lost):
-        warnings.warn(
-            f"no value was found that fits the rules in {len(lost):,} of {len(conditions):,} rows, "
-            f"such as the one at position {int(lost[0])}; their results are NaN",
-            stacklevel=2,
-        )
-    return rows[found]
-
-
-def _by_layer(
-    method: type[OfLayer], conditions: Conditions, column: int, rows: Tensor
-) -> tuple[Tensor, Method | None]:
-    """Without the rows whose value a rule fixes, or whose nodes all miss the possible ones."""
-    if not len(rows):
-        return rows, None
-    own, device = conditions.take(rows), conditions.coordinates.spread.device
-    x, context = own.known.values.to(device), own.contexts.to(device)
-    law = ColumnLaw(own.coordinates, own.layers, column, x, context)
-    usable = law.open.cpu()
-    if usable.all():
-        found = method(own, column, law)
-        if (usable := found.log_total > -math.inf).all():
-            return rows, found
-    return _by_layer(method, conditions, column, rows[usable])
+def _map_cells(function: Callable[[Tensor, Tensor], Tensor], x: Tensor, chunk: int) -> Tensor:
+    """Apply a function of values ``(n,)`` and their rows ``(n,)`` to ``(m, B)``, in chunks."""
+    rows = torch.arange(x.shape[1])[:, None]
+    return map_rows(
+        lambda x, rows: function(x[:, 0], rows[:, 0]), x.shape, (x[..., None], rows), chunk
+    )

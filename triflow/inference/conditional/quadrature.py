@@ -1,150 +1,214 @@
-"""Adaptive quadrature over a layer's normal score, with a weight that later columns give.
+"""Integrate a layer's law times a likelihood, by adaptive quadrature over the layer's normal score.
 
-In that score the layer's own law is standard normal, whatever its modes, heaps and tails. Tensors
-are ``(nodes, rows)``, in float64.
+In that score the layer's own law is standard normal, whatever its modes, point masses and tails. So
+one set of first nodes suits every row, and later nodes go where the likelihood needs them.
+``methods.py`` reads a column's CDF, quantiles and moments from the result. Tensors are ``(nodes,
+B)``, in float64, on the CPU.
 """
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from triflow.cdfs.functions import log_mass_between
 from triflow.cdfs.normal import log_odds_to_normal, normal_to_log_odds
-from triflow.flow.column_law import ColumnLaw
+from triflow.inference.protocols import ColumnLaw
 
-# (values (n,), the row of each (n,)) -> log weights (n,)
+# It maps values (n,), and the index (n,) of each one's row, to log weights (n,).
 Likelihood = Callable[[Tensor, Tensor], Tensor]
 
-_FIRST_NODES, _NEW_NODES = 80, 32
-_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 10
-_PLAIN_ROUNDS = 2  # without a weight, there are only the jumps between modes to find
-_TOLERANCE = 5e-4  # by which a round may still move the CDF
-_LARGEST_SHARE = 0.04  # of one gap
-_LEFT_OUT = 1e-9  # of each tail, in the moments
-_FARTHEST = 37.0  # a normal score whose tail still fits in float64
-_NOTHING = -1e9  # a log weight
+# The first nodes lie 0.12 apart near 0, and ever wider apart out to a score of 30.
+_FIRST_SCORES = 1.2 * torch.linspace(-3.9, 3.9, 80, dtype=torch.float64, device="cpu").sinh()
+_NEW_NODES = 32  # Each round adds so many.
+_FEWEST_ROUNDS = 3  # Earlier rounds can agree only because all have missed a narrow mode.
+_MOST_ROUNDS = 10
+_PLAIN_ROUNDS = 2  # Without a likelihood, there are only the jumps between modes to find.
+# A row is done when a round moves its CDF by less than this, and no gap holds more than that.
+_TOLERANCE = 5e-4
+_HEAVIEST_GAP = 0.04
+_LEFT_OUT = 1e-9  # The moments leave out this much of each tail, so that they are always finite.
+_FARTHEST = 37.0  # The tail beyond this normal score still fits in float64.
+_NO_WEIGHT = -1e9  # It stands in for a log weight of -inf, whose differences would be NaN.
+_FLAT = 1e-9  # It stands in for a rise of 0, by which the formulas would divide.
+_TINY = 1e-300
+# One gap may claim only so many of the new nodes, by its rise and by its jump in deviations.
+_STEEPEST_RISE = 3
+_LONGEST_JUMP = 30
 
 
-class Quadrature:
-    """*Pieces* alternate: a node's cell, which is empty for a continuous value, and a gap.
+class Nodes(NamedTuple):
+    """Values of the column, the scores at the ends of their cells, and their log-likelihoods.
 
-    Across a gap the log density is taken to be linear.
-
-    Attributes:
-        log_total: The log of each row's mean weight; -inf where no node has any.
+    A value with a probability of its own takes up a cell of scores. Any other's ends are equal.
     """
 
-    def __init__(self, law: ColumnLaw, likelihood: Likelihood | None) -> None:
-        self.law, self.likelihood = law, likelihood
-        rows, like = torch.arange(len(law.open), device=law.open.device), law.prediction
-        first = 1.2 * torch.linspace(-3.9, 3.9, _FIRST_NODES).to(like).sinh()
-        nodes = self._nodes(first[:, None].expand(-1, len(rows)), rows)
-        probes = before = nodes[2]
-        for done in range(_MOST_ROUNDS if likelihood else _PLAIN_ROUNDS):
-            self._assemble(nodes[..., rows])
-            rough = torch.ones_like(rows, dtype=torch.bool)
-            if done >= _FEWEST_ROUNDS:
-                moved = (self.cdf(probes) - before).abs().amax(0)
-                rough = (self.shares[1::2].amax(0) > _LARGEST_SHARE) | (moved > _TOLERANCE)
-            if not len(rows := rows[rough]):
-                break
-            probes, before = self.log_odds[:, rough], self.totals[::2, rough]
-            new = nodes[:, :1].repeat(1, _NEW_NODES, 1)  # a repeated node changes nothing
-            new[..., rows] = self._nodes(self._refinement()[:, rough], rows)
-            nodes = torch.cat([nodes, new], 1)
-        self._assemble(nodes)
+    values: Tensor
+    lower: Tensor
+    upper: Tensor
+    log_weights: Tensor
+
+    def take(self, rows: Tensor) -> "Nodes":
+        return Nodes(*(field[:, rows] for field in self))
+
+    def joined(self, new: "Nodes", rows: Tensor) -> "Nodes":
+        """Add nodes to some rows. The others repeat their first node, which changes nothing."""
+        fields = []
+        for old, added in zip(self, new, strict=True):
+            padded = old[:1].repeat(len(added), 1)
+            padded[:, rows] = added
+            fields.append(torch.cat([old, padded]))
+        return Nodes(*fields)
+
+
+class Pieces:
+    """The weighted law of the normal score, in pieces: a node's cell, a gap, the next cell, ...
+
+    A cell has its exact mass. Across a gap, the log density is taken to be linear.
+
+    Attributes:
+        edges: The scores ``(pieces + 1, B)`` at which the pieces meet.
+        values: The column's values there.
+        heights: The log densities there, before they are normalised.
+        rises: By how much the log density rises over each piece, ``(pieces, B)``.
+        masses: Each piece's probability.
+        below: The probability below each edge.
+        log_total: The log ``(B,)`` of the mean likelihood; -inf where no node has any.
+    """
+
+    def __init__(self, nodes: Nodes) -> None:
+        # They are sorted by their scores, since rounding can make far values equal.
+        ascending = (nodes.lower + nodes.upper).argsort(0)
+        values, lower, upper, log_weights = (field.gather(0, ascending) for field in nodes)
+        self.edges = torch.stack([lower, upper], 1).flatten(0, 1).cummax(0).values
+        self.widths = self.edges.diff(dim=0)
+        self.values = values.repeat_interleave(2, 0)
+        log_normal = -0.5 * (self.edges.square() + math.log(math.tau))
+        self.heights = log_weights.repeat_interleave(2, 0) + log_normal
+        rises = self.heights.diff(dim=0)
+        self.rises = rises.where(rises.abs() > _FLAT, _FLAT)
+
+        # Each integral is taken from the piece's higher end, so that it cannot overflow.
+        highest = self.heights[1:].maximum(self.heights[:-1])
+        log_masses = highest + (self.widths * _decayed(self.rises) / self.rises.abs()).log()
+        self.log_odds = normal_to_log_odds(self.edges)
+        log_masses[::2] = log_mass_between(self.log_odds[::2], self.log_odds[1::2]) + log_weights
+        log_total = log_masses.logsumexp(0)
+        self.masses = (log_masses - log_total).exp().nan_to_num(0)
+        self.below = pad(self.masses.cumsum(0), (0, 0, 1, 0))
+        self.log_total = log_total.where(log_total > _NO_WEIGHT / 2, -math.inf)
 
     def cdf(self, log_odds: Tensor) -> Tensor:
-        """At the places ``(m, rows)`` where the layer's own CDF has these log-odds."""
-        z = log_odds_to_normal(log_odds).clamp(self.scores[0], self.scores[-1])
-        piece = _search(self.scores, z, len(self.shares))
-        start, width, rise, share, before = self._at(piece)
-        part = ((z - start) / width).nan_to_num(1, 1).clamp(0, 1)
-        falling = (-part * rise.abs()).expm1() / (-rise.abs()).expm1()
-        inside = falling * ((part - 1) * rise.clamp(min=0)).exp()
-        return (before + share * inside).clamp(max=1).where(log_odds < math.inf, 1)
+        """Give the CDF at the places ``(m, B)`` where the layer's own CDF has these log-odds."""
+        scores = log_odds_to_normal(log_odds).clamp(self.edges[0], self.edges[-1])
+        start, width, rise, mass, below = self._pieces(last_up_to(self.edges[:-1], scores))
+        along = ((scores - start) / width).nan_to_num(1, 1).clamp(0, 1)
+        # This is (exp(rise * along) - 1) / (exp(rise) - 1), in a form that cannot overflow.
+        inside = _decayed(along * rise) / _decayed(rise) * ((along - 1) * rise.clamp(min=0)).exp()
+        return (below + mass * inside).clamp(max=1).where(log_odds < math.inf, 1)
 
     def log_odds_at(self, q: Tensor) -> Tensor:
-        """The inverse of ``cdf``."""
-        q = q.clamp(1e-300, 1 - 1e-13)
-        start, width, rise, share, before = self._at(_search(self.totals, q, len(self.shares)))
-        inside = ((q - before) / share).nan_to_num(0).clamp(1e-6, 1 - 1e-6)
-        part = ((1 - inside).where(rise > 0, inside) * (-rise.abs()).expm1()).log1p() / -rise.abs()
-        return normal_to_log_odds(start + width * (1 - part).where(rise > 0, part))
+        """Invert ``cdf``."""
+        q = q.clamp(_TINY, 1 - 1e-13)
+        start, width, rise, mass, below = self._pieces(last_up_to(self.below[:-1], q))
+        # It keeps off the piece's edges, which belong to the neighbouring values.
+        inside = ((q - below) / mass).nan_to_num(0).clamp(1e-6, 1 - 1e-6)
+        rising = rise > 0
+        mass_from_top = (1 - inside).where(rising, inside)
+        way_from_top = (-mass_from_top * _decayed(rise)).log1p() / -rise.abs()
+        along = (1 - way_from_top).where(rising, way_from_top)
+        return normal_to_log_odds(start + width * along)
 
     def moments(self) -> tuple[Tensor, Tensor]:
-        """The mean and the variance."""
-        rise, steps = self.rises, self.values.diff(dim=0)
-        centre = (1 / -(-rise).expm1() - 1 / rise).where(rise.abs() > 1e-3, 0.5)
-        # Far out, a value may be astronomic where its share has long been nothing.
-        kept = (self.totals[1:] > _LEFT_OUT) & (self.totals[:-1] < 1 - _LEFT_OUT)
-        middles = (self.values[:-1] + steps * centre).where(kept, 0)
-        mean = (self.shares * middles).sum(0)
-        squares = (middles - mean).square() + steps.square() / (12 + rise.square())
-        return mean, (self.shares * squares.where(kept, 0)).sum(0)
+        """Give the mean and the variance ``(B,)`` of the column, which is linear within a gap."""
+        rises, lengths = self.rises, self.values.diff(dim=0)
+        centres = (-1 / (-rises).expm1() - 1 / rises).where(rises.abs() > 1e-3, 0.5)
+        # Far out, a value may be astronomic where its probability has long been nothing.
+        counted = (self.below[1:] > _LEFT_OUT) & (self.below[:-1] < 1 - _LEFT_OUT)
+        means = (self.values[:-1] + lengths * centres).where(counted, 0)
+        mean = (self.masses * means).sum(0)
+        # This is exact for a flat piece and for a steep one, and near enough between.
+        variances = lengths.square() / (12 + rises.square())
+        squares = ((means - mean).square() + variances).where(counted, 0)
+        return mean, (self.masses * squares).sum(0)
 
-    def _nodes(self, scores: Tensor, rows: Tensor) -> Tensor:
-        """The values at these scores, the scores of their cells' ends, and their log weights."""
-        each = rows.repeat(len(scores))
-        law = self.law.take(each)
-        values = law.quantile(normal_to_log_odds(scores.flatten()))
-        ends = [scores.flatten()] * 2
-        if law.type.stepped:
-            ends = [log_odds_to_normal(law.log_odds(values, own)) for own in (False, True)]
-        log_weights = self.likelihood(values, each) if self.likelihood else 0 * ends[0].sign()
-        ends = [own.clamp(-_FARTHEST, _FARTHEST) for own in ends]
-        log_weights = log_weights.nan_to_num(_NOTHING, None, _NOTHING)
-        # They are sorted by their middles, since rounding can make far values equal.
-        return torch.stack([ends[0] + ends[1], values, *ends, log_weights]).view(5, *scores.shape)
+    def refinement(self) -> Tensor:
+        """Give the scores of new nodes, which the gaps share by their priorities."""
+        totals = pad(self._priorities().cumsum(0), (0, 0, 1, 0))
+        ranks = torch.arange(_NEW_NODES)[:, None]
+        gaps = last_up_to(totals[:-1], (ranks + 0.5) / _NEW_NODES * totals[-1])
+        # The nodes that fall to one gap lie evenly in it.
+        in_order = gaps.T.contiguous()
+        first = torch.searchsorted(in_order, in_order).T
+        after = torch.searchsorted(in_order, in_order, right=True).T
+        along = (ranks - first + 1).double() / (after - first + 1)
+        start, width, *_ = self._pieces(2 * gaps + 1)
+        return start + along * width
 
-    def _assemble(self, nodes: Tensor) -> None:
-        _, values, lower, upper, log_weights = nodes.gather(1, nodes[0].argsort(0).expand_as(nodes))
-        self.scores = torch.stack([lower, upper], 1).flatten(0, 1).cummax(0).values
-        self.values, each = (own.repeat_interleave(2, 0) for own in (values, log_weights))
-        self.heights = each - 0.5 * (self.scores.square() + math.log(math.tau))
-        rises = self.heights.diff(dim=0)
-        self.rises = rises.where(rises.abs() > 1e-9, 1e-9)
-        highest = self.heights[1:].maximum(self.heights[:-1])
-        shape = -(-self.rises.abs()).expm1() / self.rises.abs()
-        log_masses = highest + (self.scores.diff(dim=0) * shape).log()
-        self.log_odds = lows = normal_to_log_odds(self.scores[::2])
-        if self.law.type.stepped:
-            highs = normal_to_log_odds(self.scores[1::2])
-            log_masses[::2] = log_mass_between(lows, highs) + log_weights
-        total = log_masses.logsumexp(0)
-        self.shares = (log_masses - total).exp().nan_to_num(0)
-        self.totals = torch.cat([torch.zeros_like(total[None]), self.shares.cumsum(0)])
-        self.log_total = total.masked_fill(~(total > _NOTHING / 2), -math.inf)
-
-    def _refinement(self) -> Tensor:
-        """New scores, spread over the gaps by the cube root of each one's likely error."""
-        starts, widths = self.scores[1:-1:2], self.scores.diff(dim=0)[1::2]
-        left, right, top = self.heights[1:-1:2], self.heights[2::2], self.heights.amax(0)
-        # A narrow mode may hide in a gap, as high as the lines from both sides reach.
-        slopes = ((right - left) / widths).nan_to_num(0, 0, 0)
+    def _priorities(self) -> Tensor:
+        """Give each gap the cube root of its likely error, which falls with the nodes' square."""
+        widths, top = self.widths[1::2], self.heights.amax(0)
+        left, right = self.heights[1:-1:2], self.heights[2::2]
+        rises = right - left
+        # A narrow mode may hide in a gap, as high as the lines from both neighbours reach.
+        slopes = (rises / widths).nan_to_num(0, 0, 0)
         hidden = (left + slopes.roll(1, 0) * widths).minimum(right - slopes.roll(-1, 0) * widths)
-        bounds = widths * (left.maximum(right).maximum(hidden).minimum(top) - top).exp()
-        bounds = bounds / bounds.sum(0).clamp(min=1e-300)
-        jumps = (self.values.diff(dim=0)[1::2] / self.moments()[1].sqrt()).nan_to_num(0).abs()
-        errors = (right - left).abs().clamp(max=3).square() + (4 * bounds).square()
-        priorities = (bounds * (errors + jumps.clamp(max=30))) ** (1 / 3) + 1e-300
-        totals = torch.cat([0 * priorities[:1], priorities.cumsum(0)])
-        ticks = (torch.arange(_NEW_NODES).to(top)[:, None] + 0.5) / _NEW_NODES * totals[-1]
-        gap = _search(totals, ticks, len(widths))
-        # The ticks that fall in one gap are moved to lie evenly in it.
-        ranks = torch.arange(_NEW_NODES, device=gap.device)[:, None]
-        first, after = (_search(gap, gap + own, _NEW_NODES, -1) + 1 for own in (-1, 0))
-        part = (ranks - first + 1) / (after - first + 1).to(top)
-        return starts.gather(0, gap) + part * widths.gather(0, gap)
+        peaks = left.maximum(right).maximum(hidden).minimum(top)
+        bounds = widths * (peaks - top).exp()
+        bounds = bounds / bounds.sum(0).clamp(min=_TINY)
 
-    def _at(self, piece: Tensor) -> list[Tensor]:
-        parts = self.scores, self.scores.diff(dim=0), self.rises, self.shares, self.totals
-        return [own.gather(0, piece) for own in parts]
+        _, variance = self.moments()
+        jumps = (self.values.diff(dim=0)[1::2] / variance.sqrt()).nan_to_num(0).abs()
+        steepness = rises.abs().clamp(max=_STEEPEST_RISE).square()
+        heaviness = (4 * bounds).square()
+        errors = bounds * (steepness + heaviness + jumps.clamp(max=_LONGEST_JUMP))
+        return errors ** (1 / 3) + _TINY
+
+    def _pieces(self, places: Tensor) -> list[Tensor]:
+        """Give the start, width, rise and mass of these pieces, and the mass below them."""
+        tables = self.edges, self.widths, self.rises, self.masses, self.below
+        return [table.gather(0, places) for table in tables]
 
 
-def _search(ascending: Tensor, values: Tensor, count: int, least: int = 0) -> Tensor:
-    """In each row's column, the place of the last entry that is at most each value."""
-    places = torch.searchsorted(ascending.T.contiguous(), values.T.contiguous(), right=True)
-    return (places.T - 1).clamp(least, count - 1)
+def integrate(law: ColumnLaw, likelihood: Likelihood | None) -> Pieces:
+    """Add nodes to each of the law's B rows until its weighted CDF has settled."""
+    rows = torch.arange(len(law.free))
+    nodes = _nodes_at(_FIRST_SCORES[:, None].expand(-1, len(rows)), rows, law, likelihood)
+    probes = before = nodes.lower
+    for done in range(_MOST_ROUNDS if likelihood else _PLAIN_ROUNDS):
+        pieces = Pieces(nodes.take(rows))
+        unsettled = torch.ones_like(rows, dtype=torch.bool)
+        if done >= _FEWEST_ROUNDS:
+            moved = (pieces.cdf(probes) - before).abs().amax(0)
+            unsettled = (moved > _TOLERANCE) | (pieces.masses[1::2].amax(0) > _HEAVIEST_GAP)
+        if not len(rows := rows[unsettled]):
+            break
+        probes, before = pieces.log_odds[::2, unsettled], pieces.below[::2, unsettled]
+        new = _nodes_at(pieces.refinement()[:, unsettled], rows, law, likelihood)
+        nodes = nodes.joined(new, rows)
+    return Pieces(nodes)
+
+
+def last_up_to(ascending: Tensor, x: Tensor) -> Tensor:
+    """In each column of ``(k, B)``, find the last entry up to each of ``(m, B)``, or else 0."""
+    places = torch.searchsorted(ascending.T.contiguous(), x.T.contiguous(), right=True)
+    return (places.T - 1).clamp(min=0)
+
+
+def _nodes_at(scores: Tensor, rows: Tensor, law: ColumnLaw, likelihood: Likelihood | None) -> Nodes:
+    """Evaluate the law and the likelihood at scores ``(m, len(rows))``."""
+    owners = rows.repeat(len(scores))
+    log_odds = normal_to_log_odds(scores.flatten()).to(law.log_present)
+    values, *ends = (result.cpu() for result in law.take(owners).quantile_cell(log_odds))
+    lower, upper = (log_odds_to_normal(end).clamp(-_FARTHEST, _FARTHEST) for end in ends)
+    log_weights = likelihood(values, owners) if likelihood else torch.zeros_like(values)
+    log_weights = log_weights.nan_to_num(nan=_NO_WEIGHT, neginf=_NO_WEIGHT)
+    return Nodes(*(field.view(scores.shape) for field in (values, lower, upper, log_weights)))
+
+
+def _decayed(rise: Tensor) -> Tensor:
+    """Give 1 - exp(-|rise|): the share of an exponential tail that a piece with this rise holds."""
+    return -(-rise.abs()).expm1()

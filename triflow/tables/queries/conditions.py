@@ -1,158 +1,206 @@
-"""What is known of a table's rows, as conditions on its flow."""
+"""Evidence on a table's parts as conditions on its flow, and the flow's rows as a frame.
 
-from dataclasses import dataclass, field, replace
+A part is either one of the flow's columns or carried along, as a copy or a lookup of one. Evidence
+on a carried part is evidence on its source. All modules of this package work through the
+``Translator``; fitting and scoring use ``check_possible``.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
-from triflow.columns import Mixed
+from triflow.columns import ColumnType
 from triflow.flow import TriangularFlow
-from triflow.inference.known import Choices, Known, Span
+from triflow.flow.sweep import Sweep
+from triflow.inference.evidence import Evidence, Factor, ValueSet
+from triflow.inference.posterior import Posterior
+from triflow.inference.sampler import Weights
+from triflow.modes import plain_mode
+from triflow.tables import dtypes
 from triflow.tables.codec import Codec
-from triflow.tables.rules.carried import Carried
+from triflow.tables.rules.applying.ruled import ruled_columns
 from triflow.tables.schema.parts import IMPOSSIBLE
 from triflow.tables.summary import summarise
 
 
-@dataclass
-class Wanted:
-    """Parts ``(parts, m)`` that are ``fixed``, or else perhaps known to be ``present``.
+@dataclass(frozen=True)
+class Translator:
+    """A table model's codec and flow. Evidence here has a column for each *part* of the table."""
 
-    Attributes:
-        forced: The fixed parts that an intervention has set.
-        ranges: The ends of some parts' ranges.
-        sets: The values that some parts may have, among which NaN means missing.
-        spans: The ranges of times, in the flow's columns.
-    """
+    codec: Codec
+    flow: TriangularFlow
 
-    values: np.ndarray
-    fixed: np.ndarray
-    present: np.ndarray
-    forced: list[int] = field(default_factory=list)
-    ranges: dict[int, tuple[float, float]] = field(default_factory=dict)
-    sets: dict[int, np.ndarray] = field(default_factory=dict)
-    spans: list[Span] = field(default_factory=list)
+    def columns_of(self, name: Any) -> list[int]:
+        """Give the flow's columns that are parts of this column of the table."""
+        learned = self.codec.learned
+        return [learned.index(part) for part in self.codec.schema.parts[name] if part in learned]
 
-    @property
-    def has_limits(self) -> bool:
-        return bool(self.ranges or self.sets or self.spans)
+    def type_of(self, part: int) -> ColumnType:
+        """Give the type that a learned part has in the flow."""
+        return self.flow.types[self.codec.learned.index(part)]
 
-    def take(self, rows: np.ndarray) -> "Wanted":
-        """A copy of these conditions. One condition stands for all."""
-        rows = rows % max(self.fixed.shape[1], 1)
-        values, fixed, present = (own[:, rows] for own in (self.values, self.fixed, self.present))
-        return replace(self, values=values, fixed=fixed, present=present)
+    def cells_of(self, rows: Mapping[Any, Any], count: int) -> Tensor:
+        """Give a mask ``(count, parts)`` from one flag, or ``count`` flags, for some columns."""
+        cells = np.zeros((self.codec.schema.size, count), dtype=bool)
+        for name, flags in rows.items():
+            cells[self.codec.schema.parts[name]] = flags
+        return torch.from_numpy(cells).T
 
-    def for_flow(self, codec: Codec) -> Known:
-        """A condition on a part that is carried along is one on its source."""
-        column = {part: index for index, part in enumerate(codec.learned)}
-        x, fixed, present = (
-            torch.from_numpy(np.ascontiguousarray(part[codec.learned].T))
-            for part in (self.values, self.fixed, self.present)
-        )
-        # A hole gets a value because it is asked for, which must not move the row's other holes.
-        forced = present & ~fixed
-        forced[:, [column[part] for part in self.forced]] = True
-        ranges = {column[part]: own for part, own in self.ranges.items() if part in column}
-        present[:, [*ranges]] = True
-        choices = {}
-        for part, own in self.sets.items():
-            if part in column:
-                values = torch.from_numpy(np.nan_to_num(own, nan=np.inf)).unique()
-                everything = torch.ones(len(x), len(values), dtype=torch.bool)
-                choices[column[part]] = Choices(values, everything, everything[:, 0].clone())
+    def observed(
+        self, frame: pd.DataFrame, rows: Mapping[Any, Any], exactly: bool = False
+    ) -> Evidence:
+        """Observe some columns of a frame, each in the rows that ``rows`` flags for it.
+
+        If the cells are read ``exactly``, no misspelt category passes for a rare one, and no number
+        is rounded.
+        """
+        schema = self.codec.schema
+        values = np.zeros((schema.size, len(frame)))
+        for name in rows:
+            column = schema.columns[name]
+            encode = column.encode_exactly if exactly else column.encode
+            values[schema.parts[name]] = encode(dtypes.plain(frame[name]))
+        return Evidence.observed(torch.from_numpy(values).T, self.cells_of(rows, len(frame)))
+
+    def with_sources(self, evidence: Evidence, lookups: bool = True) -> Evidence:
+        """Add what the carried parts say of their sources. Without ``lookups``, only copies do."""
+        for copy in self.codec.carried:
+            if lookups or copy.factor:
+                whole_source = bool(copy.factor and self.type_of(copy.source).grid[0])
+                evidence = _restrict_source(copy, evidence, whole_source)
+        return evidence
+
+    def for_flow(self, evidence: Evidence) -> Evidence:
+        """Give the same evidence on the flow's columns."""
+        evidence, learned = self.with_sources(evidence), self.codec.learned
+        sets = {
+            learned.index(part): evidence.sets[part] for part in evidence.sets if part in learned
+        }
+        factors = tuple(map(self._on_columns, evidence.factors))
+        return Evidence(*(table[:, learned] for table in evidence.tables), sets, factors)
+
+    def for_scoring(self, evidence: Evidence) -> Evidence:
+        """Do the same, but make a row contradictory if it holds a value that cannot occur."""
+        possible = ~self.impossible(evidence).any(1)
+        high = torch.where(possible, math.inf, -math.inf)
+        return self.for_flow(evidence).within(0, -high, high, may_be_missing=possible)
+
+    def posterior(
+        self, evidence: Evidence, contexts: Tensor, generator: torch.Generator
+    ) -> Posterior:
+        """Condition the flow on evidence on its own columns. One row or context serves for all."""
+        count = len(contexts) if len(evidence) == 1 else len(evidence)
+        if len(contexts) not in (1, count):
+            raise ValueError(
+                f"context has {len(contexts):,} rows; pass one, or one a row: {count:,}"
+            )
+        sweep = Sweep(self.flow.coordinates, self.flow.layers)
+        return Posterior(sweep, repeated(evidence, count), contexts.expand(count, -1), generator)
+
+    def to_frame(self, rows: Tensor, evidence: Evidence | None = None) -> pd.DataFrame:
+        """Decode the flow's rows ``(n, d)``. A carried part keeps any value that was given."""
+        parts = self.codec.parts_of(rows.cpu().numpy())
+        if evidence is not None:
+            parts = np.where(evidence.fixed.T, evidence.values.T, parts)
+        return self.codec.schema.decode(parts)
+
+    def impossible(self, evidence: Evidence) -> Tensor:
+        """Mark the fixed parts ``(n, parts)`` that the model cannot give after the earlier ones."""
+        codec, solved = self.codec, self.with_sources(evidence, lookups=False)
+        values = solved.values.where(solved.fixed, IMPOSSIBLE).T
+        rows, wrong = values[codec.learned], torch.zeros_like(values, dtype=torch.bool)
+        ruled = {column.column: column for column in ruled_columns(self.flow.types)}
+        for index, (part, column) in enumerate(zip(codec.learned, self.flow.types, strict=True)):
+            wrong[part] = ~column.is_possible(rows[index])
+            if index in ruled:
+                wrong[part] |= ruled[index].breaks_relations(rows)
+            rows[index, wrong[part]] = IMPOSSIBLE  # Later rules take that as unknown.
+
+        # From here on, a source counts as wrong also if it is not known.
+        parts, unusable, given = values.numpy(), wrong.numpy(), evidence.fixed.T.numpy()
         for copy in codec.carried:
-            if copy.table is not None and (fits := self._fitting_codes(copy)) is not None:
-                source = column[copy.source]
-                choices[source] = left = _narrowed(choices.get(source), torch.from_numpy(fits))
-                if not left.allowed.any(1).all() and self.has_limits:
-                    raise ValueError("given is impossible: no category meets all of it")
-                # A hole that is all that is left stays one.
-                present[:, source] &= left.allowed[:, left.values.isfinite()].any(1)
-        return Known(
-            x.where(fixed, 0), fixed, present & ~fixed, forced, ranges, choices, self.spans
-        )
-
-    def _fitting_codes(self, copy: Carried) -> np.ndarray | None:
-        """``(m, codes + 1)``: which of its source's codes give a looked-up part what is wanted."""
-        table = np.array(copy.table, dtype=float)
-        own, fixed = (part[copy.part, :, None] for part in (self.values, self.fixed))
-        # A hole that is to be filled rules out no code: where the entry is missing, it stays.
-        fits = ~fixed | np.isclose(own, table, 0, 0, True)
-        if copy.part in self.ranges:
-            fits &= (table >= self.ranges[copy.part][0]) & (table <= self.ranges[copy.part][1])
-        if copy.part in self.sets:
-            fits &= np.isclose(self.sets[copy.part][:, None], table, 0, 0, True).any(0)
-        return None if fits.all() else fits
-
-    def with_copies_solved(self, codec: Codec, flow: TriangularFlow) -> "Wanted":
-        """A condition on a copy is one on its source."""
-        values, fixed, present = self.values.copy(), self.fixed.copy(), self.present.copy()
-        for copy in codec.carried:
-            if copy.factor:
-                solved = (values[copy.part] - copy.shift) / copy.factor
-                source = flow.types[codec.learned.index(copy.source)]
-                if isinstance(source, Mixed) and source.segments and source.segments.discrete.all():
-                    solved = solved.round()
-                np.copyto(values[copy.source], solved, where=fixed[copy.part] & ~fixed[copy.source])
-                fixed[copy.source] |= fixed[copy.part]
-                present[copy.source] |= present[copy.part]
-        return replace(self, values=values, fixed=fixed, present=present)
-
-    def impossible(self, codec: Codec, flow: TriangularFlow) -> np.ndarray:
-        """The fixed parts that the model cannot give. A copy answers for its source's bounds."""
-        solved = self.with_copies_solved(codec, flow)
-        values, fixed = solved.values, solved.fixed
-        bad = np.zeros(values.shape, dtype=bool)
-        rows = torch.from_numpy(np.where(fixed, values, IMPOSSIBLE)[codec.learned])
-        for own, x, part in zip(flow.types, rows, codec.learned, strict=True):
-            wrong = ~own.is_possible(x)
-            if isinstance(own, Mixed) and own.relations:
-                wrong |= own.breaks_relations(rows)
-            bad[part] = wrong.numpy() & fixed[part]
-            x[wrong] = IMPOSSIBLE  # which later columns take as unknown
-        for copy in codec.carried:
-            own, known = values[copy.part], fixed[copy.source] & ~bad[copy.source]
-            bad[copy.part] = ~copy.holds(own, np.where(known, values[copy.source], 0))
-            bad[copy.part] &= known | (copy.source == copy.part)
+            part, source = copy.part, copy.source
+            sources = np.where(unusable[source], 0, parts[source])
+            unusable[part] = ~copy.holds(parts[part], sources) & ~unusable[source]
             if copy.table is not None:
-                listed = np.nan_to_num(np.array(copy.table, dtype=float), nan=-np.inf)
-                bad[copy.part] |= ~np.isin(np.where(np.isnan(own), -np.inf, own), listed)
-            elif copy.factor:
-                bad[copy.part] |= bad[copy.source] & ~self.fixed[copy.source]
-        return bad & self.fixed
+                unusable[part] |= ~pd.Index(parts[part]).isin(np.array(copy.table, dtype=float))
+            elif copy.factor:  # A copy that is given alone answers for its source's support.
+                unusable[part] |= unusable[source] & ~given[source]
+        return torch.from_numpy(unusable & given).T
+
+    def by_column(self, cells: Tensor) -> dict[Any, np.ndarray]:
+        """Give for each column the rows ``(n,)`` in which a mask ``(n, parts)`` has any part."""
+        return {name: count > 0 for name, count in self.codec.by_column(cells.T.numpy()).items()}
+
+    def refuse(self, cells: Tensor, frame: pd.DataFrame, argument: str) -> None:
+        """Raise for the first cell of the frame that a mask ``(n, parts)`` has, if there is one."""
+        for name, rows in self.by_column(cells).items():
+            if not rows.any():
+                continue
+            kind, support, _, rules = summarise(self.codec, self.flow).loc[name]
+            message = (
+                f"{argument} has {frame[name].tolist()[rows.argmax()]!r} in column {name!r}, which "
+                f"is outside its support ({kind}: {support})"
+            )
+            if pool := self.codec.schema.columns[name].pool:
+                message += f"; rare categories go by the name {pool!r}"
+            if rules:
+                message += f", or breaks a rule: {rules}"
+            raise ValueError(message)
+
+    def _on_columns(self, factor: Factor) -> Factor:
+        """Turn a factor on the parts of one column into one on the flow's columns."""
+
+        def weigh(rows: Tensor) -> Weights:
+            return factor.weigh(torch.from_numpy(self.codec.parts_of(rows.numpy())).T)
+
+        name = self.codec.schema.owners[factor.columns[0]]
+        return Factor(self.codec.columns_behind(name), weigh)
 
 
-def _narrowed(before: Choices | None, fits: torch.Tensor) -> Choices:
-    """The choices of a column of categories, less those that do not fit."""
-    codes = torch.arange(fits.shape[1], dtype=torch.float64)
-    codes[-1] = torch.inf
-    if before:
-        places = torch.searchsorted(codes, before.values)
-        return before._replace(allowed=before.allowed & fits[:, places])
-    return Choices(codes, fits, 2 * fits.sum(1) <= fits.shape[1])
+def _restrict_source(self: Any, evidence: Evidence, whole_source: bool) -> Evidence:  # TRANSITIONAL
+    if self.table is not None:
+        entries = torch.from_numpy(np.array(self.table, dtype=float))
+        fits = evidence.allows(self.part, entries[None])
+        if fits.all():
+            return evidence
+        codes = torch.arange(len(entries) - 1).double()
+        choices = ValueSet(codes, fits[:, :-1], exhaustive=True)
+        return evidence.among(self.source, choices, may_be_missing=fits[:, -1])
+    if not self.factor:
+        return evidence.within(self.part, self.shift, self.shift, may_be_missing=True)
+    ends = torch.stack([evidence.low[:, self.part], evidence.high[:, self.part]])
+    ends = (ends - self.shift) / self.factor
+    if whole_source:
+        ends = ends.round().where(evidence.fixed[:, self.part], ends.round(decimals=9))
+    low, high = ends if self.factor > 0 else ends.flip(0)
+    given = evidence.fixed[:, self.source]
+    return evidence.within(
+        self.source,
+        low.masked_fill(given, -math.inf),
+        high.masked_fill(given, math.inf),
+        evidence.may_be_missing[:, self.part] | given,
+    )
 
 
+def repeated(evidence: Evidence, count: int) -> Evidence:
+    """Give ``count`` rows of evidence that has so many, or one for all."""
+    return (
+        evidence if len(evidence) == count else evidence.take(torch.zeros(count, dtype=torch.long))
+    )
+
+
+@plain_mode()
 def check_possible(
     codec: Codec, flow: TriangularFlow, values: np.ndarray, frame: pd.DataFrame
 ) -> None:
-    """Refuse parts ``(parts, n)`` that the model cannot give."""
-    fixed = np.ones(values.shape, dtype=bool)
-    refuse(Wanted(values, fixed, ~fixed).impossible(codec, flow), codec, flow, frame, "frame")
-
-
-def refuse(
-    bad: np.ndarray, codec: Codec, flow: TriangularFlow, frame: pd.DataFrame, argument: str
-) -> None:
-    """Raise for the first of the ``bad`` parts ``(parts, n)``, if there is one."""
-    for name, rows in codec.by_column(bad).items():
-        if rows.any():
-            kind, support, _, rules = summarise(codec, flow).loc[name]
-            pool = getattr(codec.schema.columns[name], "pool", None)
-            hint = f"; rare categories go by the name {pool!r}" * bool(pool)
-            hint += f", or breaks a rule: {rules}" * bool(rules)
-            raise ValueError(
-                f"{argument} has {frame[name].tolist()[rows.argmax()]!r} in column {name!r}, which "
-                f"is outside its support ({kind}: {support}){hint}"
-            )
+    """Refuse a frame whose parts ``(parts, n)`` the model cannot give."""
+    translator = Translator(codec, flow)
+    evidence = Evidence.observed(torch.from_numpy(values).T, torch.tensor(True))
+    translator.refuse(translator.impossible(evidence), frame, "frame")

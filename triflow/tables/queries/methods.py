@@ -1,26 +1,78 @@
-"""The questions that a table model answers."""
+"""The query methods of ``TableModel``, which turn frames into evidence and back.
 
+Each reads its arguments as evidence on the table's parts, has the ``Translator`` put that to the
+flow, and calls its namesake in ``inference/queries.py``. ``flow/queries.py`` does the same for
+tensors, with the same keywords.
+"""
+
+import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
 from triflow import checks
 from triflow.checks import Seed
+from triflow.flow import TriangularFlow
+from triflow.inference import queries
+from triflow.inference.arguments import generator_of, row_labels
 from triflow.inference.conditional import Conditional
-from triflow.tables.queries.questions import Questions
-from triflow.tables.schema import dtypes
+from triflow.inference.evidence import Evidence
+from triflow.modes import plain_mode
+from triflow.tables import dtypes
+from triflow.tables.codec import Codec
+from triflow.tables.queries import frames
+from triflow.tables.queries.conditions import Translator, check_possible, repeated
+from triflow.tables.queries.given import evidence_of
+from triflow.tables.queries.laws import column_law
+from triflow.tables.queries.time_laws import time_law
+from triflow.tables.schema.schema import check_frame
+
+_CALLER = 5  # So many frames above a warning here, past the decorators, is the caller's line.
 
 
-class TableQueries:
-    """The query methods of ``TableModel``."""
+class TableQueries(ABC):
+    """The query methods of ``TableModel``, which inherits them.
+
+    In each, ``context`` is a frame with one row or one for each row. ``seed`` is a number or a
+    generator that makes the result repeatable, and a ``generator`` takes its place.
+
+    Examples:
+        >>> from triflow import fit_table
+        >>> a, b = np.random.default_rng(0).integers(0, 5, (2, 300))
+        >>> frame = pd.DataFrame({"a": a, "b": b, "total": a + b})
+        >>> model = fit_table(frame, steps=1, progress=False)
+        >>> model.sample(2, given={"a": 3, "total": 5}, seed=0)["b"].tolist()
+        [2, 2]
+        >>> model.conditional("total", {"a": [0, 3], "b": 1}).mean().tolist()
+        [1.0, 4.0]
+        >>> row = pd.DataFrame({"a": [1], "b": [2], "total": [3]})
+        >>> model.impute(row.assign(b=np.nan), seed=0)["b"].tolist()
+        [2]
+        >>> model.counterfactual(row, do={"b": 4})["total"].tolist()
+        [5]
+        >>> model.marginal_log_prob(row[["total"]]).shape
+        torch.Size([1])
+        >>> model.blame(row.assign(total=30)).idxmax(axis=1).tolist()
+        ['total']
+    """
+
+    codec: Codec
+    flow: TriangularFlow
+
+    @abstractmethod
+    def _contexts(self, context: pd.DataFrame | None, rows: int | None) -> np.ndarray | None:
+        """Encode one context, or one for each of so many rows."""
 
     @torch.no_grad()
+    @plain_mode()
     @dtypes.takes_frames
     def sample(
-        self: Any,
+        self,
         n: int,
         given: Mapping[Any, Any] | None = None,
         seed: Seed = None,
@@ -29,8 +81,9 @@ class TableQueries:
         qmc: bool = False,
         identifiers: bool = False,
         do: Mapping[Any, Any] | None = None,
+        generator: torch.Generator | None = None,
     ) -> pd.DataFrame:
-        """``n`` new rows, with the training frame's names, order, dtypes and rounding.
+        """Draw ``n`` new rows, with the training frame's names, order, dtypes and rounding.
 
         Args:
             n: The number of rows.
@@ -41,33 +94,88 @@ class TableQueries:
             qmc: Whether to use scrambled Sobol points. A power of two is the best count for them.
             identifiers: Whether the columns that were left out as such come back, made up.
             do: ``{column: value}`` to set from outside. Only the columns that depend on it change.
+            generator: In place of the seed.
         """
         n = checks.check_count(n, "n")
-        rows = self._questions(context, n, seed).sample(n, given, do, qmc)
+        translator, contexts = self._translator, self._context_rows(context, n)
+        evidence = evidence_of(translator, given, do, n)
+        source = generator_of(seed, generator)
+        if n and (
+            qmc or not evidence.may_be_missing.all() or evidence.fixed.any() or evidence.has_limits
+        ):
+            posterior = translator.posterior(translator.for_flow(evidence), contexts, source)
+            rows = queries.sample(posterior, torch.arange(n)[:, None] % len(posterior), qmc)
+            frame = translator.to_frame(rows[:, 0], evidence)
+        else:
+            shape = () if len(contexts) == n else (n,)
+            rows = self.flow.sample(
+                shape, contexts if self.flow.context else None, generator=source
+            )
+            frame = translator.to_frame(rows.reshape(n, self.flow.features))
         if not identifiers:
-            return rows
-        return self.schema.maker(checks.draw_seed(checks.as_generator(seed))).added_to(rows)
+            return frame
+        return self.codec.schema.maker(checks.draw_seed(generator_of(seed, generator))).added_to(
+            frame
+        )
 
     @torch.no_grad()
+    @plain_mode()
     @dtypes.takes_frames
     def conditional(
-        self: Any, column: Any, given: Any = None, context: Any = None, *, seed: Seed = 0
+        self,
+        column: Any,
+        given: Any = None,
+        context: Any = None,
+        *,
+        seed: Seed = 0,
+        generator: torch.Generator | None = None,
     ) -> Conditional:
-        """The law of a column in each of B rows.
+        """Give the law of a column in each of B rows.
 
         Args:
             column: Its name.
             given: A mapping as for ``sample``, with one value or B for each column, or a frame of B
-                rows. Of a frame, the column itself and those that were left out are not read.
+                rows. Of a frame, the column itself and those that were left out are not read, and a
+                cell that the model cannot give is not used.
             context: One context, or B.
             seed: For a law that comes from draws.
+            generator: In place of the seed.
         """
-        return self._questions(context, None, seed).conditional(column, given, context)
+        translator, schema = self._translator, self.codec.schema
+        contexts = self._context_rows(context, None)
+        schema.check_names([column], "column")
+        if schema.columns[column].kind == "integer":
+            raise TypeError(
+                f"column {column!r} holds integers too long for a law in float64; draw them with "
+                "sample(given=...)"
+            )
+        if isinstance(given, pd.DataFrame):
+            unread = {*schema.left_out, *checks.column_labels(context)} - {*schema.columns} | {
+                column
+            }
+            names = schema.check_names((name for name in given if name not in unread), "given")
+            evidence = frames.predictors(translator, given, names)
+        else:
+            evidence = evidence_of(translator, given, None, None)
+            if (
+                given is not None
+                and column in given
+                and evidence.fixed[:, schema.parts[column]].all()
+            ):
+                raise ValueError(f"given fixes {column!r}, the column whose law is asked for")
+        posterior = translator.posterior(
+            translator.for_flow(evidence), contexts, generator_of(seed, generator)
+        )
+        index = row_labels([given, context], len(posterior))
+        if schema.columns[column].holds_times:
+            return time_law(translator, evidence, posterior, column, index)
+        return column_law(self.codec, posterior, column, index)
 
     @torch.no_grad()
+    @plain_mode()
     @dtypes.takes_frames
     def impute(
-        self: Any,
+        self,
         frame: pd.DataFrame,
         columns: Sequence[Any] | None = None,
         seed: Seed = None,
@@ -76,8 +184,9 @@ class TableQueries:
         n: int | None = None,
         point: bool = False,
         structural: bool = False,
+        generator: torch.Generator | None = None,
     ) -> Any:
-        """A copy with each missing cell drawn given the row's others, as if it had been observed.
+        """Copy a frame, with each missing cell drawn given its row, as if it had been observed.
 
         A cell that the model cannot give, such as an unseen category, stays, and is not used.
 
@@ -89,51 +198,128 @@ class TableQueries:
             n: If given, the result is a list of this many copies.
             point: Whether to put in the best single value in place of a draw: the mean of a number,
                 or the likeliest category.
-            structural: Whether to fill also the holes where like rows next to never have a value,
-                such as the joint income of a single applicant. One that a rule demands stays.
+            structural: Whether to fill also the cells that like rows next to never have, such as
+                the joint income of a single applicant. One that a rule leaves missing stays so.
+            generator: In place of the seed.
         """
-        names = self.schema.check_names(
-            self.schema.columns if columns is None else columns, "columns"
+        translator, schema = self._translator, self.codec.schema
+        names = schema.check_names(schema.columns if columns is None else columns, "columns")
+        count = 1 if n is None else checks.check_count(n, "n")
+        checks.check_copies_wanted(() if n is None else (count,), point)
+        contexts = self._context_rows(context, len(frame)).expand(len(frame), -1)
+        positions, evidence, wanted = frames.incomplete_rows(translator, frame, names)
+        posterior = translator.posterior(
+            translator.for_flow(evidence), contexts[positions], generator_of(seed, generator)
         )
-        shape = checks.check_copies_wanted(
-            () if n is None else (checks.check_count(n, "n"),), point
-        )
-        copies = self._questions(context, len(frame), seed).impute(frame, names, shape, structural)
+        groups = [group for name in schema.columns if (group := translator.columns_of(name))]
+        cells = wanted[:, self.codec.learned]
+        drawn, met = queries.impute(posterior, cells, None if point else count, structural, groups)
+        if len(failed := positions[~met.all(0).numpy()]):
+            warnings.warn(
+                f"no values were found that complete {len(failed):,} rows within the rules, such "
+                f"as row {frame.index[failed[0]]!r}; their holes stay",
+                stacklevel=_CALLER,
+            )
+        copies = [
+            frames.filled(
+                frame, names, translator.to_frame(rows[done]).set_axis(positions[done.numpy()])
+            )
+            for rows, done in zip(drawn, met, strict=True)
+        ]
         return copies[0] if n is None else copies
 
     @torch.no_grad()
+    @plain_mode()
     @dtypes.takes_frames
     def counterfactual(
-        self: Any,
+        self,
         frame: pd.DataFrame,
         do: Mapping[Any, Any],
         context: Any = None,
         *,
         seed: Seed = 0,
+        generator: torch.Generator | None = None,
     ) -> pd.DataFrame:
-        """The rows as they would have been with these values set.
+        """Give the rows as they would have been with these values set.
 
         Each cell keeps its rank. A discrete cell's is drawn within its step, by ``seed``.
         """
-        return self._questions(context, len(frame), seed).counterfactual(frame, do)
+        translator, contexts = self._translator, self._context_rows(context, len(frame))
+        values = self.codec.schema.encode(frame)
+        check_possible(self.codec, self.flow, values, frame)
+        evidence = evidence_of(translator, None, do, len(frame))
+        settings = repeated(translator.for_flow(evidence), len(frame))
+        posterior = translator.posterior(settings, contexts, generator_of(seed, generator))
+        rows = queries.counterfactual(posterior, torch.from_numpy(self.codec.rows_of(values)))
+        return frames.with_changes(translator, frame, translator.to_frame(rows, evidence))
 
     @torch.no_grad()
+    @plain_mode()
     @dtypes.takes_frames
     def marginal_log_prob(
-        self: Any, frame: pd.DataFrame, context: Any = None, *, seed: Seed = 0
-    ) -> torch.Tensor:
-        """The log-probability ``(n,)`` of the cells that each row has. A column may be absent."""
-        return self._questions(context, len(frame), seed).marginal_log_prob(frame)
+        self,
+        frame: pd.DataFrame,
+        context: Any = None,
+        *,
+        seed: Seed = 0,
+        generator: torch.Generator | None = None,
+    ) -> Tensor:
+        """Give the log-probability ``(n,)`` of the cells that each row has, in any columns."""
+        translator, contexts = self._translator, self._context_rows(context, len(frame))
+        check_frame(frame, "frame")
+        if self.codec.schema.columns.keys().isdisjoint(frame):
+            raise ValueError(f"frame has none of the columns {[*self.codec.schema.columns]}")
+        evidence = translator.for_scoring(frames.present_cells(translator, frame))
+        totals = queries.marginal_log_prob(
+            translator.posterior(evidence, contexts, generator_of(seed, generator))
+        )
+        if len(lost := frame.index[totals.isinf().numpy()]):
+            warnings.warn(
+                f"{len(lost):,} of {len(totals):,} rows have -inf, such as row {lost[0]!r}: the "
+                "model cannot give their cells, or no values were found that complete them within "
+                "the rules",
+                stacklevel=_CALLER,
+            )
+        return totals
 
     @torch.no_grad()
+    @plain_mode()
     @dtypes.takes_frames
     def blame(
-        self: Any, frame: pd.DataFrame, context: Any = None, *, seed: Seed = 0
+        self,
+        frame: pd.DataFrame,
+        context: Any = None,
+        *,
+        seed: Seed = 0,
+        generator: torch.Generator | None = None,
     ) -> pd.DataFrame:
-        """If one cell of a row is a stray value, the chance that it is each."""
-        return self._questions(context, len(frame), seed).blame(frame)
+        """If one cell of a row is a stray value, give the probability that it is each."""
+        translator, schema = self._translator, self.codec.schema
+        contexts = self._context_rows(context, len(frame))
+        rows = Evidence.observed(torch.from_numpy(self.codec.rows_of(schema.encode(frame))))
+        evidence = frames.present_cells(translator, frame)
+        impossible = translator.impossible(evidence)
+        suspects = (
+            queries.Suspect(
+                self.codec.columns_behind(name),
+                others=translator.for_scoring(
+                    evidence.without(translator.cells_of({name: True}, 1))
+                ),
+                observed=evidence.fixed[:, parts].any(1),
+                impossible=impossible[:, parts].any(1),
+            )
+            for name, parts in schema.parts.items()
+        )
+        shares = queries.blame(
+            translator.posterior(rows, contexts, generator_of(seed, generator)), suspects
+        )
+        return pd.DataFrame(shares.numpy(), frame.index, list(schema.columns))
 
-    def _questions(self: Any, context: Any, rows: int | None, seed: Seed) -> Questions:
+    @property
+    def _translator(self) -> Translator:
+        return Translator(self.codec, self.flow)
+
+    def _context_rows(self, context: pd.DataFrame | None, rows: int | None) -> Tensor:
+        """Encode the contexts as ``(1, c)`` or ``(rows, c)``. A model without any has c = 0."""
         contexts = self._contexts(context, rows)
-        own = torch.from_numpy(np.zeros((1, 0)) if contexts is None else contexts)
-        return Questions(self.codec, self.flow, own, checks.as_generator(seed))
+        return torch.from_numpy(np.zeros((1, 0)) if contexts is None else contexts)

@@ -1,7 +1,13 @@
-"""A range of a table's column, as limits on its parts."""
+"""Read a range of a table's column as evidence on its parts.
+
+A number's range is one on its only part, and that of numbered categories is a set. A time's range
+is a factor on all its parts, with what ranges of single parts follow from it. ``given.py`` calls
+this.
+"""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,129 +17,145 @@ import torch
 from torch import Tensor
 
 from triflow import checks
-from triflow.flow import TriangularFlow
-from triflow.inference.known import Span
+from triflow.inference.evidence import Evidence, Factor, ValueSet
+from triflow.inference.sampler import Weights
 from triflow.supports import Interval
-from triflow.tables.codec import Codec
-from triflow.tables.queries.conditions import Wanted
+from triflow.tables.queries.conditions import Translator
+from triflow.tables.rules.applying.ruled import ruled_columns
 from triflow.tables.schema import microseconds
-from triflow.tables.schema.categories import CategoryColumn
-from triflow.tables.schema.numbers import NumberColumn, is_whole
-from triflow.tables.schema.times import DAY, TimeColumn
+from triflow.tables.schema.clocks import DAY
+from triflow.tables.schema.columns import Column
+from triflow.tables.schema.numbers import is_whole
+from triflow.tables.schema.times import TimeColumn
 from triflow.tables.summary import summarise
 
 
-def add_ranges(
-    wanted: Wanted, codec: Codec, flow: TriangularFlow, ranges: Mapping[Any, Interval]
-) -> None:
-    """In place. A range that holds no possible value is refused."""
-    for name in codec.schema.check_names(ranges, "given"):
-        column, part = codec.schema.columns[name], codec.schema.parts[name][0]
+def with_ranges(
+    translator: Translator, evidence: Evidence, ranges: Mapping[Any, Interval]
+) -> Evidence:
+    """Add ranges by column name. Refuse those that the supports or the rules leave no value in."""
+    schema = translator.codec.schema
+    for name in schema.check_names(ranges, "given"):
+        column = schema.columns[name]
         ends = _ends(column, ranges[name])
-        if isinstance(column, TimeColumn):
-            possible = _limit_time(wanted, codec, flow, column, ends)
-        elif isinstance(column, CategoryColumn):
-            codes = [code for code, own in enumerate(column.levels) if ends[0] <= own <= ends[1]]
-            possible = _limit_codes(wanted, part, codes)
-        else:
-            possible = _limit_part(wanted, codec, flow, part, ends)
-        if not possible:
+        alone = _with_range(translator, Evidence.unknown(1, schema.size), column, *ends)
+        if not _holds_a_value(translator, alone):
             raise ValueError(f"given has {ranges[name]!r} for column {name!r}, outside its support")
-    _check_room(wanted, codec, flow)
+        evidence = _with_range(translator, evidence, column, *ends)
+    _check_rules(translator, translator.for_flow(evidence))
+    return evidence
 
 
-def _ends(column: Any, interval: Interval) -> np.ndarray:
-    """In the units of the column's part, or in microseconds."""
-    argument, ends = f"given[{column.name!r}]", (interval.low, interval.high)
-    if microseconds.holds_times(column):
-        low, high = (
-            end
-            if isinstance(end, float) and math.isinf(end)
-            else microseconds.from_cells(column, pd.Series([end]))[0]
-            for end in ends
-        )
-        if not low < high:
+def _ends(column: Column, interval: Interval) -> list[float]:
+    """Give a range's ends in the units of the column's part, or in microseconds."""
+    argument = f"given[{column.name!r}]"
+    ends = [interval.low, interval.high]
+    if column.holds_times:
+        ends = [_microseconds(column, end) for end in ends]
+        if not ends[0] < ends[1]:
             raise ValueError(f"{argument} needs a low end before its high end, not {interval!r}")
-        ends = low, high
-    elif isinstance(column, NumberColumn) or getattr(column, "is_numeric", False):
+    elif column.is_numeric:
         checks.check_numeric_ends(interval, argument)
     else:
         raise TypeError(
             f"{argument} is a range, which needs a column of numbers or times; use a set"
         )
-    if getattr(column, "decimals", None) is None:
-        return np.array(ends)
-    scaled = np.array(ends) * 10**column.decimals
-    return np.where(is_whole(scaled, False), scaled.round(), scaled)
+    if column.unit == 1:
+        return ends
+    scaled = np.array(ends) * column.unit
+    return np.where(is_whole(scaled, False), scaled.round(), scaled).tolist()
 
 
-def _limit_codes(wanted: Wanted, part: int, codes: Any) -> bool:
-    """Whether any is left."""
-    wanted.sets[part] = np.intersect1d(wanted.sets.get(part, codes), codes).astype(float)
-    return len(wanted.sets[part]) > 0
+def _microseconds(column: Column, end: Any) -> float:
+    if isinstance(end, float) and math.isinf(end):
+        return end
+    return microseconds.from_cells(column, pd.Series([end])).item()
 
 
-def _limit_part(
-    wanted: Wanted, codec: Codec, flow: TriangularFlow, part: int, ends: np.ndarray
-) -> bool:
-    """Whether any value is left. A limit on a copy is one on its source."""
-    if (constant := codec.constant(part)) is not None:
-        return bool(ends[0] <= constant <= ends[1])
-    for copy in (own for own in codec.carried if own.part == part and own.factor):
-        part, ends = copy.source, np.sort((ends - copy.shift) / copy.factor).round(9)
-    low, high = wanted.ranges.get(part, ends)
-    low, high = wanted.ranges[part] = float(max(low, ends[0])), float(min(high, ends[1]))
-    if part in codec.learned:
-        low, high = flow.types[codec.learned.index(part)].within(low, high)
-    return low <= high
+def _with_range(
+    translator: Translator, evidence: Evidence, column: Column, low: float, high: float
+) -> Evidence:
+    if isinstance(column, TimeColumn):
+        return _with_time_range(translator, evidence, column, np.array([low, high]))
+    (part,) = translator.codec.schema.parts[column.name]
+    if column.is_categorical:
+        codes = [code for code, level in enumerate(column.levels) if low <= level <= high]
+        return _with_codes(evidence, part, codes)
+    return evidence.within(part, low, high)
 
 
-def _limit_time(
-    wanted: Wanted, codec: Codec, flow: TriangularFlow, column: TimeColumn, ends: np.ndarray
-) -> bool:
-    """Whether any value is left.
+def _with_codes(evidence: Evidence, part: int, codes: Sequence[int]) -> Evidence:
+    """Allow a part only these codes of categories, in ascending order."""
+    if not codes:
+        return evidence.within(part, math.inf, -math.inf)
+    values = torch.tensor(codes, dtype=torch.float64)
+    everywhere = torch.ones(len(evidence), len(codes), dtype=torch.bool)
+    return evidence.among(part, ValueSet(values, everywhere))
 
-    Its parts are like digits: each has a range of its own as long as the ends agree in those
-    before it. The span sees to the rest.
+
+def _with_time_range(
+    translator: Translator, evidence: Evidence, column: TimeColumn, ends: np.ndarray
+) -> Evidence:
+    """Add a range of times, whose ends ``(2,)`` are in microseconds.
+
+    A time's parts are like digits: each has a range of its own, as long as the two ends agree in
+    the parts before it. Those ranges only lead the draws; the factor is what keeps them inside.
     """
-    parts, behind = codec.schema.parts[column.name], codec.columns_behind(column.name)
-    if column.calendar != "moment" or column.sentinels:
-        wanted.spans.append(Span(behind, partial(_gaps, codec, column, ends)))
+    parts = translator.codec.schema.parts[column.name]
+    single_part = column.calendar == "moment"
+    if column.sentinels or not single_part:
+        factor = Factor(parts, partial(_weigh_times, column, parts, ends))
+        evidence = replace(evidence, factors=(*evidence.factors, factor))
     if column.sentinels:
-        if any(ends[0] <= own <= ends[1] for own in column.sentinels):
-            return True
-        _limit_codes(wanted, parts[0], [0])
-        parts = parts[1:]
-    period, day, clock = column.split(microseconds.as_times(np.where(np.isinf(ends), 0, ends)))
-    if not _limit_part(wanted, codec, flow, parts[0], np.where(np.isinf(ends), ends, period)):
+        if any(ends[0] <= sentinel <= ends[1] for sentinel in column.sentinels):
+            return evidence
+        evidence = _with_codes(evidence, parts[0], [0])
+
+    period_part, day_part, clock_part = parts[column.calendar_parts]
+    open_ends = np.isinf(ends)
+    periods, days, clocks = column.split(microseconds.as_times(np.where(open_ends, 0, ends)))
+    periods = np.where(open_ends, ends, periods)
+    evidence = evidence.within(period_part, *periods)
+    if single_part or periods[0] < periods[1]:
+        return evidence
+    if translator.codec.constant(day_part) is None:
+        evidence = _with_codes(evidence, day_part, range(days[0], days[1] + 1))
+    else:
+        evidence = evidence.within(day_part, *days)
+    return evidence if days[0] < days[1] else evidence.within(clock_part, *clocks)
+
+
+def _weigh_times(column: TimeColumn, parts: range, ends: np.ndarray, rows: Tensor) -> Weights:
+    """Give rows ``(n, parts)`` a violation below 1 for a time outside the range, and 1 for none."""
+    times = microseconds.from_times(column.joined(rows.numpy().T[parts]))
+    gaps = torch.from_numpy(abs(times - times.clip(*ends)))
+    return Weights(torch.zeros_like(gaps), (gaps / (gaps + DAY)).nan_to_num(1))
+
+
+def _holds_a_value(translator: Translator, evidence: Evidence) -> bool:
+    """Tell whether each range in one row of evidence reaches into its column's support."""
+    if translator.with_sources(evidence).contradictory.item():
         return False
-    if np.isinf(ends).any() or period[0] < period[1] or column.calendar == "moment":
-        return True
-    if codec.constant(parts[1]) is None:
-        _limit_codes(wanted, parts[1], range(day[0], day[1] + 1))
-    elif not _limit_part(wanted, codec, flow, parts[1], day):
-        return False
-    return day[0] < day[1] or _limit_part(wanted, codec, flow, parts[2], clock)
+    evidence = translator.for_flow(evidence)
+    ranges = zip(
+        translator.flow.types, evidence.low[0].tolist(), evidence.high[0].tolist(), strict=True
+    )
+    supported = (column.within(low, high) for column, low, high in ranges if low <= high)
+    return all(least <= most for least, most in supported)
 
 
-def _gaps(codec: Codec, column: TimeColumn, ends: np.ndarray, rows: Tensor) -> Tensor:
-    parts = codec.parts_of(rows.cpu().numpy())[codec.schema.parts[column.name]]
-    times = microseconds.from_times(column.joined(parts))
-    gaps = abs(times - times.clip(*ends))
-    return torch.from_numpy(np.nan_to_num(gaps / (gaps + DAY), nan=1)).to(rows)
-
-
-def _check_room(wanted: Wanted, codec: Codec, flow: TriangularFlow) -> None:
-    """Refuse ranges that the rules leave no room for, which particles would take long to find."""
-    ends = np.empty((2, len(codec.learned), wanted.fixed.shape[1]))
-    for column, (part, own) in enumerate(zip(codec.learned, flow.types, strict=True)):
-        span = own.within(*wanted.ranges.get(part, (-np.inf, np.inf)))
-        may_miss = own.missing_share and part not in wanted.ranges
-        free = np.array(span)[:, None] * (np.nan if may_miss else 1)
-        ends[:, column] = np.where(wanted.fixed[part], wanted.values[part], free)
-    for own in flow.coordinates.mixed.values():
-        ruled = own.relations if codec.learned[own.column] not in wanted.forced else None
-        if ruled and ruled.excludes(own.column, *torch.from_numpy(ends)).any():
-            name = codec.schema.owner_of(codec.learned[own.column])
-            rules = summarise(codec, flow).rules[name]
+def _check_rules(translator: Translator, evidence: Evidence) -> None:
+    """Refuse evidence on the flow whose ranges break a rule, as particles would be slow to find."""
+    codec, types = translator.codec, translator.flow.types
+    supports = [column.within(-math.inf, math.inf) for column in types]
+    least, most = torch.tensor(supports, dtype=torch.float64).T
+    ends = torch.stack([evidence.low.clamp(least, most), evidence.high.clamp(least, most)])
+    # A rule says nothing where a column that it reads may be missing.
+    can_be_missing = torch.tensor([column.missing_share > 0 for column in types])
+    ends = ends.masked_fill(evidence.may_be_missing & can_be_missing, math.nan)
+    for column in ruled_columns(types):
+        broken = column.relations.excludes(column.column, *ends.mT)
+        if (broken & ~evidence.forced[:, column.column]).any():
+            name = codec.schema.owners[codec.learned[column.column]]
+            rules = summarise(codec, translator.flow).rules[name]
             raise ValueError(f"given is impossible: its ranges break a rule of {name!r}: {rules}")

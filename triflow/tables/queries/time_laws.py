@@ -1,8 +1,11 @@
-"""The law of a column of times or durations."""
+"""The law of a table's column of times or durations.
+
+It is a law over microseconds, whose arguments and results are converted. A duration, or a time of
+which one part varies, has that part's law from ``laws.py``. A time of several parts gets its law
+from draws. ``methods.py`` calls ``time_law``.
+"""
 
 import math
-from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,34 +13,35 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from triflow.inference.conditional import Conditional
-from triflow.inference.conditional.law import Units
-from triflow.inference.conditional.methods import Sampled, with_a_value
-from triflow.inference.conditioning import Conditions
-from triflow.inference.particles import ROUGH
-from triflow.inference.questions import row_labels
-from triflow.tables.codec import Codec
-from triflow.tables.queries.laws import part_law, table_law
-from triflow.tables.schema import dtypes, microseconds
+from triflow.inference.conditional.choice import rows_with_a_value
+from triflow.inference.conditional.law import Conditional, Units
+from triflow.inference.conditional.methods import Sampled, Served, moments_of
+from triflow.inference.evidence import Evidence
+from triflow.inference.missing import draw_each
+from triflow.inference.posterior import Posterior
+from triflow.inference.sampler import ROUGH
+from triflow.tables import dtypes
+from triflow.tables.queries.conditions import Translator, repeated
+from triflow.tables.queries.laws import carried_as, column_law, part_law
+from triflow.tables.schema import microseconds
+from triflow.tables.schema.clocks import DAY
 from triflow.tables.schema.columns import Column
-from triflow.tables.schema.times import DAY, TimeColumn
+from triflow.tables.schema.times import TimeColumn
 
-_FEWEST_DRAWS = 64  # behind a mean; a row that has fewer draws again, with no sentinel allowed
-
-# (the condition of each row (n,), the values (n,) of some parts) -> log marginals (n,)
-LogJoints = Callable[[np.ndarray, dict[int, np.ndarray]], Tensor]
+_SECOND = 10**6
+_FEWEST_DRAWS = 64  # A row with fewer ordinary times among its draws gets so many for its mean.
 
 
 class TimeLaw(Conditional):
-    """Means, deviations, quantiles and draws are arrays of times or durations.
+    """The law of a time or a duration. Its means, deviations, quantiles and draws are arrays.
 
     A sentinel, such as an open end in 9999, is a mark and no date. So the mean and the deviation
-    are those of the other times, and ``sentinel_probabilities`` has its chance.
+    are those of the other times, and ``sentinel_probabilities`` has its probability.
     """
 
     def __init__(self, column: Column, law: Conditional) -> None:
-        """``law`` is in microseconds."""
-        super().__init__(law.methods, law.index, law.name, law.units)
+        """Build it from the law in microseconds."""
+        super().__init__(law.served, law.index, law.name, law.units)
         self.column = column
 
     def mean(self) -> Any:
@@ -47,21 +51,19 @@ class TimeLaw(Conditional):
         return microseconds.as_durations(super().std().numpy())
 
     def probabilities(self) -> pd.DataFrame:
-        """Without the days that no row has."""
-        chances = super().probabilities()
-        return chances.loc[:, chances.any()]
+        """Give the probability of each day, less the days that no row has."""
+        table = super().probabilities()
+        return table.loc[:, table.any()]
 
     def sentinel_probabilities(self) -> pd.DataFrame:
-        """A row for each row, and a column for each sentinel that the column has."""
-        sentinels = _sentinels_of(self.column)
-        labels = pd.Index(self._decode(sentinels), name=self.name)
-        return pd.DataFrame(self.masses(sentinels).T.numpy(), self.index, labels)
+        """Give a frame with a row for each row, and a column for each of the column's sentinels."""
+        return self._table_of(_sentinels_of(self.column))
 
     def _likely_values(self) -> Tensor:
-        """Of days that are drawn, only those: the span up to a sentinel has too many."""
-        drawn = [method.draws for _, method in self.methods if isinstance(method, _OfParts)]
-        if drawn and self.units.grid[0] == DAY:
-            return drawn[0][~drawn[0].isnan()].unique()
+        """List only the days that were drawn, since those up to a sentinel would be too many."""
+        for _, method in self.served:
+            if isinstance(method, _OfParts) and self.units.step == DAY:
+                return method.draws.unique()
         return super()._likely_values()
 
     def _encode(self, y: Any) -> Tensor:
@@ -74,68 +76,96 @@ class TimeLaw(Conditional):
 
 
 class _OfParts(Sampled):
-    """For a time that several of the flow's columns make up. It serves the conditions ``rows``."""
+    """The law of draws of a time that several of the flow's columns make up.
+
+    Args:
+        posterior: The flow under the conditions that this method serves.
+        column: The first of those columns, which says whether the time is a sentinel.
+        translator: The table model.
+        time: The table's column.
+        evidence: The same conditions, on the table's parts.
+    """
 
     def __init__(
-        self, codec: Codec, time: TimeColumn, conditions: Conditions, log_joints: LogJoints
+        self,
+        posterior: Posterior,
+        column: int,
+        translator: Translator,
+        time: TimeColumn,
+        evidence: Evidence,
     ) -> None:
-        self.codec, self.time, self.log_joints = codec, time, log_joints
-        self.parts = codec.schema.parts[time.name]
-        first = (codec.columns_behind(time.name) or [0])[0]
-        if self.parts[0] in codec.learned:
-            conditions = conditions.changed(conditions.known.with_column(first, None))
-        self.rows = with_a_value(conditions, first, torch.arange(len(conditions)))
-        super().__init__(conditions.take(self.rows), first)
+        super().__init__(posterior, column)
+        self.translator = translator
+        self.time = time
+        self.evidence = evidence
+        self.parts = translator.codec.schema.parts[time.name]
 
-    def log_prob(self, y: Tensor) -> Tensor:
-        values = self.time.parted(microseconds.as_times(y.flatten().numpy()))
-        rows = self.rows.repeat(len(y)).numpy()
-        joints = self.log_joints(rows, dict(zip(self.parts, values, strict=False)))
-        return (joints.view(y.shape) - self.log_total).clamp(max=0)
-
-    def moments(self) -> tuple[Tensor, Tensor]:
-        """Without the sentinels. They are NaN in a row that can have nothing else."""
-        if not self.time.sentinels:
-            return super().moments()
-        draws = self.draws.masked_fill(torch.isin(self.draws, _sentinels_of(self.time)), math.nan)
-        if len(scarce := ((~draws.isnan()).sum(1) < _FEWEST_DRAWS).nonzero()[:, 0]):
-            asked = self.conditions.take(scarce)
-            ordinary = asked.changed(asked.known.with_column(self.column, draws.new_zeros(())))
-            which = torch.arange(len(scarce)).repeat_interleave(_FEWEST_DRAWS)
-            rows = ordinary.draw(which, replace(ROUGH, attempts=1)).cpu().double()
-            draws[scarce, -_FEWEST_DRAWS:] = self._values(rows).view(len(scarce), -1)
-        mean = draws.nanmean(1)
-        return mean, (draws - mean[:, None]).square().nanmean(1)
-
-    def _values(self, rows: Tensor) -> Tensor:
-        times = self.time.joined(self.codec.parts_of(rows.numpy())[self.parts])
+    def values_of(self, rows: Tensor) -> Tensor:
+        times = self.time.joined(self.translator.codec.parts_of(rows.numpy())[self.parts])
         return torch.from_numpy(microseconds.from_times(times))
 
+    def log_prob(self, y: Tensor) -> Tensor:
+        rows = torch.arange(len(self.posterior)).repeat(len(y))
+        evidence = self.evidence.take(rows)
+        parts = self.time.parted(microseconds.as_times(y.flatten().numpy()))
+        for part, values in zip(self.parts, parts, strict=False):  # A zone's part stays unknown.
+            evidence = evidence.observing(part, torch.from_numpy(values))
+        joint = self.posterior.take(rows).given(self.translator.for_scoring(evidence))
+        return (joint.log_marginals().view(y.shape) - self.log_total).clamp(max=0)
 
-def _sentinels_of(column: Column) -> Tensor:
-    """In microseconds."""
-    moments = column.sentinels if isinstance(column, TimeColumn) else []
-    return torch.tensor(moments, dtype=torch.float64, device="cpu")
+    def moments(self) -> tuple[Tensor, Tensor]:
+        """Leave out the sentinels. The moments are NaN in a row that can have nothing else."""
+        draws = self.draws.masked_fill(torch.isin(self.draws, _sentinels_of(self.time)), math.nan)
+        scarce = ((~draws.isnan()).sum(0) < _FEWEST_DRAWS).nonzero()[:, 0]
+        if len(scarce):
+            ordinary = self.posterior.take(scarce).observing(self.column, torch.zeros(()))
+            rows, _ = draw_each(ordinary, _FEWEST_DRAWS, ROUGH)
+            draws[-_FEWEST_DRAWS:, scarce] = self.values_of(rows.flatten(0, 1)).view(
+                _FEWEST_DRAWS, -1
+            )
+        return moments_of(draws)
 
 
 def time_law(
-    codec: Codec, conditions: Conditions, name: Any, frames: list[Any], log_joints: LogJoints
+    translator: Translator, evidence: Evidence, posterior: Posterior, name: Any, index: pd.Index
 ) -> TimeLaw:
-    """A time that is a count of one step has that count's law. Others come from draws."""
-    column, parts = codec.schema.columns[name], codec.schema.parts[name]
+    """Give the law of a time or a duration. ``evidence`` is the posterior's, on the parts."""
+    codec = translator.codec
+    column = codec.schema.columns[name]
     if not isinstance(column, TimeColumn):
-        return TimeLaw(column, table_law(codec, conditions, name, frames))
-    constants = [codec.constant(part) for part in parts[bool(column.sentinels) :][:3]]
-    varying = [place for place, own in enumerate(constants) if own is None]
-    if len(varying) == 1 and not column.is_monthly and not column.sentinels:
-        law = part_law(codec, conditions, parts[varying[0]], frames)
-        seconds, origin = column.lengths()
-        step = float(seconds[varying[0]] * 10**6)
-        start = origin + sum(int(own or 0) * s for own, s in zip(constants, seconds, strict=True))
-        factor, shift = step * law.units.factor, step * law.units.shift + float(start * 10**6)
-        law.units = law.units._replace(factor=factor, shift=shift)
-        return TimeLaw(column, law)
-    method = _OfParts(codec, column, conditions, log_joints)
-    units = Units(grid=(1.0 if constants[2] is None else float(DAY), 0.0))
-    index = row_labels(frames, len(conditions))
-    return TimeLaw(column, Conditional([(method.rows, method)], index, name, units))
+        return TimeLaw(column, column_law(codec, posterior, name, index))
+    parts = codec.schema.parts[name][column.calendar_parts]
+    constants = [codec.constant(part) for part in parts]
+    if constants.count(None) != 1 or column.is_monthly or column.sentinels:
+        step = 1.0 if constants[-1] is None else float(DAY)
+        served = _by_draws(translator, repeated(evidence, len(index)), posterior, column)
+        return TimeLaw(column, Conditional(served, index, name, Units(step=step)))
+
+    varying = constants.index(None)
+    law = part_law(codec, posterior, parts[varying], index)
+    seconds, start = column.lengths()
+    start += sum(int(count or 0) * length for count, length in zip(constants, seconds, strict=True))
+    step = float(seconds[varying] * _SECOND)
+    shift = step * law.units.shift + float(start * _SECOND)
+    return TimeLaw(column, law.in_units(factor=step * law.units.factor, shift=shift))
+
+
+def _by_draws(
+    translator: Translator, evidence: Evidence, posterior: Posterior, time: TimeColumn
+) -> list[Served]:
+    """Serve the rows in which the time has a value, as it does if its first part has one."""
+    codec = translator.codec
+    first = codec.schema.parts[time.name][0]
+    copy, column, rows = carried_as(codec, first), 0, torch.arange(len(posterior))
+    if copy.factor:
+        column = codec.learned.index(copy.source)
+        rows = rows_with_a_value(posterior, column, rows)
+    if not len(rows):
+        return []
+    present = evidence.take(rows).within(first)
+    posterior = posterior.take(rows).given(translator.for_flow(present))
+    return [Served(rows, _OfParts(posterior, column, translator, time, present))]
+
+
+def _sentinels_of(column: Column) -> Tensor:
+    return torch.tensor(column.sentinels, dtype=torch.float64, device="cpu")

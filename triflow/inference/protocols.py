@@ -1,0 +1,96 @@
+"""What inference needs of a flow: a sweep over its columns, and the law of one column.
+
+``flow/sweep.py`` and ``flow/column_law.py`` provide both. Rows are ``(n, d)``, in the data's units
+and column order, with NaN for a missing value. All tensors are on the sweep's device.
+"""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from triflow.cdfs.functions import Noise
+from triflow.columns import ColumnType
+
+
+class ColumnLaw(Protocol):
+    """A column's law in each of n rows, given its parents and that it is not missing.
+
+    Tensors are ``(n,)``, in float64. A place in the law is given as the log-odds of its CDF.
+    """
+
+    @property
+    def free(self) -> Tensor:
+        """Where the parents leave the column more than one value."""
+
+    @property
+    def log_present(self) -> Tensor:
+        """The log-probability that the column is not missing."""
+
+    def take(self, rows: Tensor) -> "ColumnLaw":
+        """Select rows by their indices."""
+
+    def log_odds(self, y: Tensor) -> Tensor:
+        """Give the log-odds of a value up to y."""
+
+    def quantile(self, log_odds: Tensor) -> Tensor:
+        """Give the least value whose CDF reaches these log-odds."""
+
+    def quantile_cell(self, log_odds: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Give the quantile, and the log-odds at the foot and the top of the CDF's step there."""
+
+    def within(self, low: Tensor, high: Tensor, log_odds: Tensor) -> tuple[Tensor, Tensor]:
+        """Give the quantile of the law cut to a range, and the range's log-probability."""
+
+
+class Swept(Protocol):
+    """The result of a sweep."""
+
+    @property
+    def values(self) -> Tensor:
+        """The rows. The columns that the sweep did not reach hold arbitrary numbers."""
+
+    @property
+    def log_probs(self) -> Tensor:
+        """The log-probability ``(n, d)`` of each fixed or present cell given the earlier cells."""
+
+
+class Sweep(Protocol):
+    """A flow as one pass over its columns. A stage is a place in ``order``."""
+
+    @property
+    def columns(self) -> Sequence[ColumnType]: ...
+
+    @property
+    def order(self) -> Sequence[int]: ...
+
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def chunk(self) -> int:
+        """How many rows are best swept at once."""
+
+    def parents(self, stage: int) -> Sequence[int]:
+        """Give the stages that this one depends on."""
+
+    def noise(self, scores: Tensor, inverted: Sequence[bool], generator: torch.Generator) -> Noise:
+        """Make the noise of a sweep: from normal scores ``(n, stages)`` if inverted, else fresh."""
+
+    def run(
+        self,
+        context: Tensor,
+        noise: Noise,
+        inverted: Sequence[bool],
+        x: Tensor,
+        fixed: Tensor,
+        present: Tensor,
+    ) -> Swept:
+        """Draw the cells of ``x`` that are not fixed, in the first ``len(inverted)`` stages."""
+
+    def law(self, column: int, x: Tensor, context: Tensor) -> ColumnLaw:
+        """Give a column's law in rows that hold its parents."""
+
+    def normal_scores(self, x: Tensor, context: Tensor, generator: torch.Generator) -> Tensor:
+        """Give the normal scores ``(n, stages)`` from which a sweep would draw these rows."""

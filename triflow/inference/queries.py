@@ -1,0 +1,162 @@
+"""The six questions that flows and tables answer, each written once.
+
+Each takes a ``Posterior``: a flow, and a batch of B conditions on its d columns. The public methods
+in ``flow/queries.py`` and ``tables/queries/methods.py`` only turn their arguments into evidence,
+and the answers back. A table's column can be a *group* of the flow's columns, as a time is.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from triflow.chunks import map_rows
+from triflow.columns import broad_log_densities
+from triflow.inference.conditional.choice import choose_methods
+from triflow.inference.conditional.law import Conditional, Units
+from triflow.inference.evidence import Evidence
+from triflow.inference.missing import best_rows, draw_each, structurally_missing
+from triflow.inference.posterior import Draws, Posterior
+from triflow.inference.sampler import LENIENT, sobol_scores
+
+_TYPICAL_ROWS = 256  # They place and scale the broad law of a stray value, which need not be exact.
+_ABSURD = -60.0  # A value that its column cannot have gets this log density under that law.
+_FARTHEST_SCORE = 30.0  # A value on the edge of its support would have an infinite normal score.
+
+
+class Suspect(NamedTuple):
+    """One of the caller's columns, whose cell may be the stray one in each of B rows.
+
+    Attributes:
+        columns: The flow's columns that it is made of.
+        others: The evidence of the rows' other cells.
+        observed: The rows ``(B,)`` that have the cell.
+        impossible: Those in which the model cannot give its value.
+    """
+
+    columns: Sequence[int]
+    others: Evidence
+    observed: Tensor
+    impossible: Tensor
+
+
+def sample(posterior: Posterior, conditions: Tensor, qmc: bool) -> Tensor:
+    """Draw rows ``(n, m, d)``, one for each of the indices ``(n, m)`` of conditions.
+
+    With ``qmc`` they come from n scrambled Sobol points, which all m series of draws share.
+    """
+    (points, series), width = conditions.shape, len(posterior.sweep.order)
+    if not qmc:
+        return posterior.draw(conditions.flatten()).rows.view(points, series, width)
+    if posterior.needs_particles.any():
+        raise ValueError(
+            "qmc=True can be given only columns whose parents are all given too; fit with those "
+            "columns first in order"
+        )
+    scores = _by_column(posterior, sobol_scores(points, width, posterior.generator))
+    scores = scores.to(posterior.contexts).repeat_interleave(series, dim=0)
+    return posterior.transform(scores, conditions.flatten()).view(points, series, width)
+
+
+def conditional(posterior: Posterior, column: int, name: Any, index: pd.Index) -> Conditional:
+    """Give the law of a column under each condition. ``name`` and ``index`` label its results."""
+    kind = posterior.sweep.columns[column]
+    units = Units(step=kind.grid[0], values=kind.listed_values())
+    return Conditional(choose_methods(posterior, column), index, name, units)
+
+
+def impute(
+    posterior: Posterior,
+    cells: Tensor,
+    copies: int | None,
+    structural: bool,
+    groups: Sequence[Sequence[int]] = (),
+) -> Draws:
+    """Complete each row, with a value in each of its unknown ``cells`` ``(B, d)``.
+
+    Args:
+        posterior: The rows' other cells.
+        cells: The cells to fill.
+        copies: How many draws to make of each row. None asks for the best single values.
+        structural: Whether to fill also the cells that next to never have a value in like rows.
+        groups: Columns that are parts of one value, which is missing if its first part is.
+
+    Returns:
+        The rows ``(copies, B, d)``, on the CPU.
+    """
+    evidence = posterior.evidence
+    cells = cells & ~evidence.fixed
+    stays = structurally_missing(posterior, cells, by_rule_only=structural)
+    for first, *later in groups:
+        stays[:, later] = stays[:, [first]]
+    evidence = evidence.with_values(stays & cells, torch.tensor(math.nan))
+    posterior = posterior.given(evidence.requesting(cells))
+    if copies is not None:
+        return draw_each(posterior, copies, LENIENT)
+    rows, met = best_rows(posterior, groups)
+    return Draws(rows[None], met[None])
+
+
+def marginal_log_prob(posterior: Posterior) -> Tensor:
+    """Give the log density or log-probability ``(B,)`` of the evidence, in float64."""
+    return posterior.log_marginals(LENIENT)
+
+
+def blame(posterior: Posterior, suspects: Iterable[Suspect]) -> Tensor:
+    """If one cell of each observed row is stray, give the probability ``(B, suspects)`` of each.
+
+    By Bayes's rule, it is in proportion to the probability of the other cells under the flow, times
+    that of the cell under a law so broad that it finds no value absurd.
+    """
+    stray = _broad_log_densities(posterior)
+    log_weights, impossible = [], []
+    for suspect in suspects:
+        log_weight = posterior.given(suspect.others).log_marginals()
+        log_weight += stray[:, suspect.columns].sum(1)
+        log_weights.append(log_weight.where(suspect.observed, -math.inf))
+        impossible.append(suspect.impossible & suspect.observed)
+    explanations = torch.stack(log_weights, dim=1)
+    # Where no one cell explains a row, the cells that the model cannot give share the blame.
+    unexplained = explanations.isneginf().all(1, keepdim=True)
+    return torch.stack(impossible, dim=1).log().where(unexplained, explanations).softmax(1)
+
+
+def counterfactual(posterior: Posterior, x: Tensor) -> Tensor:
+    """Draw the rows ``x`` ``(B, d)`` again from their own noise, under forced evidence.
+
+    A cell that does not depend on a forced one keeps its value exactly.
+    """
+    sweep, interventions = posterior.sweep, posterior.evidence
+    x = x.to(interventions.values)
+    reached = interventions.forced.clone()
+    for stage, column in enumerate(sweep.order):
+        parents = [sweep.order[parent] for parent in sweep.parents(stage)]
+        reached[:, column] |= reached[:, parents].any(1)
+
+    def scores_of(rows: Tensor, contexts: Tensor) -> Tensor:
+        rows, contexts = rows.to(sweep.device), contexts.to(sweep.device)
+        return sweep.normal_scores(rows, contexts, posterior.generator).cpu()
+
+    scores = map_rows(scores_of, (len(x),), (x, posterior.contexts), sweep.chunk)
+    scores = _by_column(posterior, scores).clamp(-_FARTHEST_SCORE, _FARTHEST_SCORE)
+    unchanged = interventions.with_values(~reached, x, forced=True)
+    return posterior.given(unchanged).transform(scores, torch.arange(len(x)))
+
+
+def _by_column(posterior: Posterior, by_stage: Tensor) -> Tensor:
+    """Put ``(n, stages)`` into the order of the columns."""
+    return by_stage[:, torch.tensor(posterior.sweep.order).argsort()]
+
+
+def _broad_log_densities(posterior: Posterior) -> Tensor:
+    """Give the log density ``(B, d)`` that each observed value would have as a stray one."""
+    x = posterior.evidence.values.double()
+    if not len(x):
+        return x
+    prior = posterior.given(Evidence.unknown(len(x), x.shape[1], posterior.contexts.dtype))
+    typical = prior.draw(torch.arange(max(len(x), _TYPICAL_ROWS)) % len(x)).rows.to(x)
+    densities = broad_log_densities(posterior.sweep.columns, x.T, typical.T).T
+    return densities.nan_to_num(nan=_ABSURD, neginf=_ABSURD)

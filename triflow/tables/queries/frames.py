@@ -1,0 +1,113 @@
+"""Read the rows of a data frame as evidence on a table's parts, and fill in their missing cells.
+
+A missing cell means something else to each query: it is unknown to a marginal, evidence to a law,
+and a request to an imputation. ``methods.py`` calls the function that suits its query.
+"""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from triflow.inference.evidence import Evidence
+from triflow.tables import dtypes
+from triflow.tables.queries.conditions import Translator
+
+_CALLER = 7  # So many frames above a warning here is the line that called the model's method.
+
+
+def present_cells(translator: Translator, frame: pd.DataFrame) -> Evidence:
+    """Observe the cells that the rows have. A column of the model may be absent."""
+    columns = translator.codec.schema.columns
+    return translator.observed(
+        frame, {name: frame[name].notna() for name in columns if name in frame}
+    )
+
+
+def predictors(translator: Translator, frame: pd.DataFrame, names: Sequence[Any]) -> Evidence:
+    """Observe these columns. A missing cell is evidence too, if its column had any in training."""
+    rows = {}
+    for name in names:
+        leading = translator.columns_of(name)[:1]
+        can_be_missing = any(translator.flow.types[column].missing_share for column in leading)
+        rows[name] = frame[name].notna() | can_be_missing
+    evidence = translator.observed(frame, rows)
+    impossible = translator.impossible(evidence)
+    unusable = translator.cells_of(translator.by_column(impossible), len(frame))
+    # If not one cell fits the model, the units or the spelling are wrong.
+    if torch.equal(unusable, evidence.fixed):
+        translator.refuse(impossible, frame, "given")
+    return _without_impossible(translator, evidence, impossible, frame)
+
+
+def incomplete_rows(
+    translator: Translator, frame: pd.DataFrame, names: Sequence[Any]
+) -> tuple[np.ndarray, Evidence, Tensor]:
+    """Find the rows that lack a cell in these columns.
+
+    Returns:
+        Their m positions, the evidence of their other cells, and the parts ``(m, parts)`` to fill.
+    """
+    codec = translator.codec
+    values = torch.from_numpy(codec.schema.encode(frame)).T
+    wanted = translator.cells_of({name: frame[name].isna() for name in names}, len(frame))
+    rows = wanted.any(1).nonzero()[:, 0]
+    values, wanted = values[rows], wanted[rows]
+    # By a rule, a cell that is to stay missing could forbid filling another. So it says nothing.
+    unknown = wanted.clone()
+    for part, column in zip(codec.learned, translator.flow.types, strict=True):
+        for source in column.reads:
+            pair = [part, codec.learned[source]]
+            unknown[:, pair] |= values[:, pair].isnan() & wanted[:, pair[::-1]]
+    evidence = Evidence.observed(values, ~unknown)
+    impossible, positions = translator.impossible(evidence), rows.numpy()
+    return (
+        positions,
+        _without_impossible(translator, evidence, impossible, frame.iloc[positions]),
+        wanted,
+    )
+
+
+def filled(frame: pd.DataFrame, names: Sequence[Any], drawn: pd.DataFrame) -> pd.DataFrame:
+    """Copy the frame, and fill these columns from ``drawn``, whose index is of its positions."""
+    result = frame.reset_index(drop=True)
+    for name in names:
+        was_missing = result[name].isna().to_numpy()[drawn.index]
+        if len(cells := drawn[name][was_missing].dropna()):
+            result[name] = dtypes.with_filled(result[name], cells)
+    return result.set_axis(frame.index)
+
+
+def with_changes(
+    translator: Translator, frame: pd.DataFrame, changed: pd.DataFrame
+) -> pd.DataFrame:
+    """Copy the frame, with those columns of ``changed`` that the model reads otherwise."""
+    schema, result = translator.codec.schema, frame.copy()
+    same = np.isclose(schema.encode(frame), schema.encode(changed), rtol=0, atol=0, equal_nan=True)
+    for name, differs in translator.by_column(torch.from_numpy(~same).T).items():
+        if differs.any():
+            cells = changed[name].set_axis(frame.index)
+            # The model knows a rare category only as its pool, so one that stays keeps its name.
+            result[name] = (
+                cells.where(differs, frame[name].array) if schema.columns[name].pool else cells
+            )
+    return result
+
+
+def _without_impossible(
+    translator: Translator, evidence: Evidence, impossible: Tensor, frame: pd.DataFrame
+) -> Evidence:
+    """Forget each cell that has an ``impossible`` part, with one warning for each column."""
+    cells = translator.by_column(impossible)
+    for name, rows in cells.items():
+        if rows.any():
+            warnings.warn(
+                f"column {name!r} holds a value that the model cannot give in {rows.sum():,} rows, "
+                f"such as {frame[name].tolist()[rows.argmax()]!r}; it is not used",
+                stacklevel=_CALLER,
+            )
+    return evidence.without(translator.cells_of(cells, len(frame)))

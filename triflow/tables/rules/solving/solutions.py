@@ -1,0 +1,208 @@
+"""Carry out the steps of ``planning.py`` on a batch of particles, as proposals for inference.
+
+A solved value is fixed, so the sweep scores it, and the particle's weight is divided by the
+probability that the step gave that value. Distances make that less than 1. The distance from a base
+is drawn from its margin, and the one that rounding made is drawn evenly.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.special import ndtr
+
+from triflow.cdfs.functions import log_mass_between
+from triflow.cdfs.normal import normal_to_log_odds
+from triflow.columns import ColumnType
+from triflow.inference.evidence import Evidence
+from triflow.inference.posterior import first_equal_rows
+from triflow.inference.proposals import Draft
+from triflow.tables.rules.solving.planning import Planner, State, Step, Toss, counts_as_zero
+from triflow.tables.rules.solving.terms import Distance, Lottery, Term
+
+# Rounding adds about a half. This one is uneven, so that no distance falls on the edge of a cell.
+_HALF = 0.4871
+_FLOAT_ERROR = 1e-6  # A solved value this close to a whole number is meant to be that number.
+
+
+class Solver:
+    """The equations among a flow's columns, whose rules name only columns of lower index."""
+
+    def __init__(self, columns: Sequence[ColumnType]) -> None:
+        terms = [Term(column) for column in columns]
+        named = set()
+        for index, term in enumerate(terms):
+            if term.expression:
+                named.update([index, *term.expression.columns])
+        self.terms = {index: terms[index] for index in sorted(named)}
+
+    def proposals(self, evidence: Evidence, picked: Tensor) -> list["SolvedCell"]:
+        """Give the proposals for this evidence. The ``picked`` cells ``(B, d)`` count as given."""
+        if not self.terms:
+            return []
+        states = _states_of(evidence, picked)[:, list(self.terms)]
+        patterns = first_equal_rows(states)
+        proposals: dict[str, SolvedCell] = {}  # Patterns that have the same step share it.
+        for row in patterns.unique():
+            pattern = dict(zip(self.terms, map(State, states[row].tolist()), strict=True))
+            for step in Planner(self.terms, pattern).steps():
+                unused = SolvedCell(self.terms, step, torch.zeros_like(patterns, dtype=torch.bool))
+                proposals.setdefault(repr(step), unused).conditions[patterns == row] = True
+        return list(proposals.values())
+
+
+@dataclass(frozen=True)
+class SolvedCell:
+    """The proposal that takes one step, under the conditions ``(B,)`` whose plans have it."""
+
+    terms: Mapping[int, Term]
+    step: Step
+    conditions: Tensor
+
+    @property
+    def column(self) -> int:
+        return self.step.toss.column
+
+    @property
+    def noisy(self) -> list[int]:
+        """The columns whose scores draw the equation's distances."""
+        return [key.column for key in self.step.equation.terms if isinstance(key, Distance)]
+
+    def propose(self, draft: Draft, rows: Tensor, conditions: Tensor) -> None:
+        toss, later = self.step.toss, self.step.later
+        point_masses = {}
+        for other in later:
+            point_masses[other.column], _ = self._lotteries[other].draw(
+                draft.scores[:, other.column].double()
+            )
+            rows = rows[~point_masses[other.column][rows].isinf()]
+        if not len(rows):
+            return
+        values, scores = draft.before(self.column, rows).double(), draft.scores[rows].double()
+        for column, outcomes in point_masses.items():
+            values[:, column] = outcomes[rows]
+
+        exact = self._solve(values, scores)
+        # A missing term makes the equation void. The sweep then draws the column as usual.
+        stands = ~exact.isnan()
+        rows, exact, scores = rows[stands], exact[stands], scores[stands]
+        if self.step.is_last and self.terms[self.step.target].relations.has_base:
+            solved, log_prob = self._from_base(exact, scores[:, self.step.target])
+        else:
+            solved, log_prob = self._from_formula(exact)
+
+        lottery = self._lotteries[toss]
+        outcome, log_odds = lottery.draw(scores[:, self.column])
+        # The lottery already gives each point mass its weight, which must not be counted twice.
+        log_weight = (-log_prob).masked_fill(
+            torch.isin(solved, lottery.outcomes.to(solved)), -math.inf
+        )
+        solving = outcome.isinf()
+        draft.fix(
+            self.column,
+            rows,
+            solved.where(solving, outcome),
+            log_weight.where(solving, 0) - log_odds,
+        )
+
+    @cached_property
+    def _lotteries(self) -> dict[Toss, Lottery]:
+        return {
+            toss: Lottery.of(self.terms[toss.column], toss.common, toss.missing)
+            for toss in (self.step.toss, *self.step.later)
+        }
+
+    @property
+    def _factor(self) -> float:
+        """The solved column's factor in the equation."""
+        return float(self.step.equation.terms[self.column])
+
+    def _solve(self, values: Tensor, scores: Tensor) -> Tensor:
+        """Give the exact solution ``(n,)``, from the rows so far and their scores ``(n, d)``."""
+        solution = self.step.equation.solved_for(self.column)
+        # With whole factors and one division at the end, a whole result comes out exactly.
+        scale = math.lcm(*(factor.denominator for factor in solution.terms.values()))
+        total = torch.full_like(values[:, 0], float(solution.constant * scale))
+        for key, factor in solution.terms.items():
+            if isinstance(key, Distance):
+                term = self._distance(key.column, scores[:, key.column])
+            else:
+                term = values[:, key]
+                term = term.nan_to_num(0) if counts_as_zero(self.terms, key) else term
+            total += float(factor * scale) * term
+        return total / float(scale)
+
+    def _distance(self, column: int, scores: Tensor) -> Tensor:
+        if self.terms[column].is_rounded:
+            return (ndtr(scores) - 0.5) * self._rounding_width(column)
+        return self.terms[column].margin.decode(scores)
+
+    def _rounding_width(self, column: int) -> float:
+        """Give the width of the range that a formula's rounding is drawn from.
+
+        It is wider than 1 by one step of the sources, so that all values that fit are as likely.
+        """
+        formula = self.terms[column].expression
+        assert formula
+        digits = {
+            digit for source in formula.columns for digit in self.terms[source].leading_digits
+        }
+        return 1 + max(
+            abs(factor) * self.terms[source].step
+            for source, factor in formula.linear.terms.items()
+            if source not in digits
+        )
+
+    def _from_formula(self, exact: Tensor) -> tuple[Tensor, Tensor]:
+        """Put a solution on its column's grid, and give its log-probability or log density."""
+        if not self.step.is_last:
+            return exact.floor(), torch.zeros_like(exact)
+        step, origin = self.terms[self.column].column.grid
+        widths = [
+            abs(self.step.equation.terms[Distance(column)]) * self._rounding_width(column)
+            for column in self.noisy
+            if self.terms[column].is_rounded
+        ]
+        # The widest rounding spreads the solutions evenly. With none, only the units change.
+        width = max(widths, default=1) / abs(self._factor)
+        if not step:
+            solved, log_prob = exact, -math.log(width)
+        elif widths:
+            solved = ((exact - origin) / step).round() * step + origin
+            log_prob = min(math.log(step / width), 0)
+        else:
+            whole = exact.round()
+            solved, log_prob = whole.where((exact - whole).abs() < _FLOAT_ERROR, exact), 0
+        return solved, torch.full_like(exact, log_prob)
+
+    def _from_base(self, exact: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """Do the same where the target has a base, from which ``scores`` drew its distance."""
+        margin = self.terms[self.step.target].margin
+        distance = margin.decode(scores)
+        slope = -self.step.equation.terms[Distance(self.step.target)] / self._factor
+        step, origin = self.terms[self.column].finest_grid
+        if not step:
+            log_normal = -0.5 * (scores.square() + math.log(math.tau))
+            return exact, margin.encode(distance).log_size + log_normal - math.log(abs(slope))
+
+        # The last of several digits is rounded down, as those before it were.
+        below = _HALF if self.step.is_first else _FLOAT_ERROR
+        solved = ((exact - origin) / step + below).floor() * step + origin
+        # Its probability is that of all the distances that lead to the same value.
+        start = distance + (solved - step * below - exact) / slope
+        first, last = margin.snap(*torch.stack([start, start + step / slope]).aminmax(dim=0))
+        ends = margin.encode(first).lower, margin.encode(last).upper
+        return solved, log_mass_between(*map(normal_to_log_odds, ends))
+
+
+def _states_of(evidence: Evidence, picked: Tensor) -> Tensor:
+    """Give the ``State`` of each cell, as integers ``(B, d)``."""
+    fixed = evidence.fixed
+    states = torch.where(evidence.may_be_missing, State.UNKNOWN, State.PRESENT)
+    states[fixed | picked] = State.GIVEN
+    states[fixed & evidence.forced] = State.FORCED
+    states[fixed & evidence.may_be_missing] = State.MISSING
+    return states
