@@ -59,6 +59,7 @@ class RowSource:
     name: str
     names: tuple[Names, Names] = (None, None)
     groups: np.ndarray | None = None
+    items: Tensor | None = None
 
     @classmethod
     def checked(

@@ -1,46 +1,220 @@
-"""The game of one stage, for many stages at once.
+"""The stage games: each layer of the generator against a critic, given the same prefixes.
 
-The discriminator is D = c / (c + g), for the critic's density c and the generator's g. Tensors are
-``(values, stages, n)``, where the values of a row share its prefix. Losses are ``(stages,)``.
+The discriminator is D = c / (c + g), for the critic's density c and the generator's g. The critic
+learns from D's cross-entropy, and the generator only through D. Many stages play at once: log
+densities are ``(values, stages, n)``, where the values of a row share its prefix, and losses are
+``(stages,)``. ``native/c/games.h`` repeats all this for the kernels.
 """
 
 import math
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from triflow.adversarial.critics import Batch, Critic, Laws, LayerCritics, LayerLaws
+from triflow.adversarial.games import Game, StepNoise
+from triflow.adversarial.learners import Average, Learner
+from triflow.cdfs.functions import Noise
+
+# A step makes three pairs of draws, each from noise of its own.
+_PAIRS = 3
+_CRITIC_FOR_ITSELF, _CRITIC_FOR_GENERATOR, _GENERATOR_FOR_ITSELF = range(_PAIRS)
+# Rows come in random order, so each run of this many can use the same dropout, as in the kernels.
+_DROPOUT_ROWS = 256
+_LOG_2 = math.log(2)
+# A value pulls hardest on the generator where D = 1 - 1/(2e), which has this logit.
+_LOGIT_OF_STRONGEST_PULL = math.log(2 * math.e - 1)
+
 
 def discriminator_logit(critic_log_density: Tensor, generator_log_density: Tensor) -> Tensor:
-    """The logit of D, held fixed."""
+    """Give the logit of D, which is held fixed in both players' gradients."""
     return (critic_log_density - generator_log_density).detach()
 
 
 def discriminator_loss(
     logit: Tensor, critic_log_density: Tensor, weights: Tensor | float
 ) -> Tensor:
-    """A loss whose gradient is that of -E_real log D - E_g log(1 - D), in the critic's weights.
+    """Give a loss whose gradient in the critic's weights is that of -E_real log D - E_g log(1 - D).
 
     The values are a real one and then draws from the critic, and ``weights`` are the rows'. With
     s = grad log c, the gradient is E_g[D s] - E_real[(1 - D) s]. As g D = c (1 - D) and E_c[s] = 0,
-    the first term equals E_c[(1/2 - D) s]. That form has no noise where D = 1/2.
+    the first term equals E_c[(1/2 - D) s]. That expression has no noise where D = 1/2.
     """
-    doubts = (-logit).sigmoid()
-    on_own = ((doubts[1:] - 0.5) * critic_log_density[1:]).mean(0)
-    pulls = on_own - doubts[0] * critic_log_density[0]
-    return (pulls * weights).mean(-1)
+    probability_fake = (-logit).sigmoid()
+    on_real = probability_fake[0] * critic_log_density[0]
+    on_draws = ((probability_fake[1:] - 0.5) * critic_log_density[1:]).mean(0)
+    return ((on_draws - on_real) * weights).mean(-1)
 
 
 def generator_loss(logit: Tensor, generator_log_density: Tensor) -> Tensor:
-    """The Jensen-Shannon divergence as D sees it, with the gradient of E_g log(2 (1 - D)) / 2.
+    """Give the Jensen-Shannon divergence as D sees it, with the gradient of E_g log(2 (1 - D)) / 2.
 
     Half of the values are the critic's draws, and half the generator's: g is 2 (1 - D) times the
     density of that mixture. Where D = 1/2 the gradient is exactly zero.
 
-    In the gradient D is capped at 1 - 1/(2e), where a value's pull is strongest. Beyond that the
-    pull would fade, and a rare mode that the generator had lost would stay lost.
+    In the gradient, D is capped where a value's pull is strongest. Beyond that the pull would fade,
+    and a rare mode that the generator had lost would stay lost.
     """
-    capped = logit.clamp(max=math.log(2 * math.e - 1))
-    pulls = (-capped).sigmoid() * (logsigmoid(-capped) + math.log(2))
+    logit_fake = -logit.clamp(max=_LOGIT_OF_STRONGEST_PULL)
+    pulls = logit_fake.sigmoid() * (logsigmoid(logit_fake) + _LOG_2)
     gradient_only = pulls * (generator_log_density - generator_log_density.detach())
-    negentropy = logit.sigmoid() * logit + logsigmoid(-logit)
-    return (math.log(2) + negentropy + gradient_only).mean((0, -1))
+    negative_entropy = logit.sigmoid() * logit + logsigmoid(-logit)
+    return (_LOG_2 + negative_entropy + gradient_only).mean((0, -1))
+
+
+class Player(NamedTuple):
+    """A learner in a stage game, with the weights of its losses.
+
+    Attributes:
+        learner: Its layers and their optimiser.
+        game: The weight of its side of the game.
+        likelihood: The weight of the real rows' negative log-likelihood.
+        dropout: The standard deviation of random factors on its hidden units.
+    """
+
+    learner: Learner
+    game: float = 0.0
+    likelihood: float = 0.0
+    dropout: float = 0.0
+
+    def laws(self, batch: Batch, noise: StepNoise) -> Laws:
+        """Give the laws of its newest weights, with dropout and with gradients."""
+        layers = self.learner.layers
+        factors = None
+        if self.dropout:
+            rows = torch.arange(len(batch.x), device=batch.x.device) % _DROPOUT_ROWS
+            factors = 1 + self.dropout * noise.dropout[:, rows]
+        return LayerLaws(layers, layers.networks(batch.encoded.inputs, dropout=factors), batch)
+
+    def loss(self, game_loss: Tensor | float, laws: Laws, batch: Batch) -> Tensor:
+        """Weigh its loss in the game and its negative log-likelihood into one."""
+        loss: Any = self.game * game_loss
+        if self.likelihood:
+            loss = loss - self.likelihood * laws.log_prob(batch.encoded.points).mean(-1)
+        return loss
+
+
+class StageGame(Game):
+    """A generator learns against a critic of any kind. A lone layer critic can learn meanwhile.
+
+    Args:
+        stages: The flow's stage that each of the generator's layers is.
+        generator: Its player.
+        critic: With none, the generator has only its likelihood to learn from.
+        critic_player: The player of the critic's layers, if they learn in this game too.
+    """
+
+    def __init__(
+        self,
+        stages: Tensor,
+        generator: Player,
+        critic: Critic | None = None,
+        critic_player: Player | None = None,
+    ) -> None:
+        self.stages = stages
+        self.generator = generator
+        self.critic = critic
+        self.critic_player = critic_player
+        self.learners = [player.learner for player in (generator, critic_player) if player]
+
+    def draw_noise(self, steps: int, rows: int, generator: torch.Generator) -> StepNoise:
+        return _draw_noise(self.generator.learner, steps, rows, generator)
+
+    def losses(self, batch: Batch, noise: StepNoise) -> list[Tensor]:
+        batch = batch.of_stages(self.stages)
+        laws = self.generator.laws(batch, noise)
+        if self.critic is None:
+            return [self.generator.loss(0.0, laws, batch)]
+
+        with torch.no_grad():
+            critic_laws = self.critic.given(batch)
+        values = _stacked(
+            *_mirrored_draws(critic_laws, noise, _CRITIC_FOR_GENERATOR),
+            *_mirrored_draws(laws, noise, _GENERATOR_FOR_ITSELF),
+        )
+        log_density = laws.log_prob(values)
+        logit = discriminator_logit(critic_laws.log_prob(values), log_density)
+        losses = [self.generator.loss(generator_loss(logit, log_density), laws, batch)]
+
+        if self.critic_player:
+            losses.append(_critic_loss(self.critic_player, critic_laws, laws, batch, noise, 1.0))
+        return losses
+
+    def keep(self, stages: Tensor) -> None:
+        self.stages = self.stages[stages]
+        self.generator.learner.keep(stages)
+        if isinstance(self.critic, LayerCritics):
+            self.critic = self.critic.keeping(stages)
+
+
+class CriticsGame(Game):
+    """The members of committees learn on real rows, against a generator that stands still.
+
+    Each member has a discriminator of its own here, and learns nothing from the rows of its fold.
+    """
+
+    def __init__(
+        self, stages: Tensor, generator: Average, critic: LayerCritics, critic_player: Player
+    ) -> None:
+        self.stages = stages
+        self.generator = generator
+        self.critic = critic
+        self.critic_player = critic_player
+        self.learners = [critic_player.learner]
+
+    def draw_noise(self, steps: int, rows: int, generator: torch.Generator) -> StepNoise:
+        return _draw_noise(self.generator, steps, rows, generator)
+
+    def losses(self, batch: Batch, noise: StepNoise) -> list[Tensor]:
+        places, layers = self.critic.places, self.generator.averaged
+        batch = batch.of_stages(self.stages)
+        by_member = batch.of_stages(places)
+        with torch.no_grad():
+            averaged_laws = self.critic.given(batch).members
+            outputs = layers.networks(batch.encoded.inputs)[places]
+            generator_laws = LayerLaws(layers, outputs, by_member, self.critic.listed_places)
+        outside_fold = batch.folds != self.critic.members[:, None]
+        player = self.critic_player
+        return [_critic_loss(player, averaged_laws, generator_laws, by_member, noise, outside_fold)]
+
+
+def _critic_loss(
+    player: Player,
+    averaged_laws: Laws,
+    generator_laws: Laws,
+    batch: Batch,
+    noise: StepNoise,
+    weights: Tensor | float,
+) -> Tensor:
+    """Give the loss of a critic's layers. D takes the laws of their moving average."""
+    laws = player.laws(batch, noise)
+    values = _stacked(batch.encoded.points, *_mirrored_draws(laws, noise, _CRITIC_FOR_ITSELF))
+    with torch.no_grad():
+        logit = discriminator_logit(averaged_laws.log_prob(values), generator_laws.log_prob(values))
+    return player.loss(discriminator_loss(logit, laws.log_prob(values), weights), laws, batch)
+
+
+def _draw_noise(layers: Average, steps: int, rows: int, generator: torch.Generator) -> StepNoise:
+    noise = Noise.fresh((steps, _PAIRS, rows), layers.average, generator)
+    draws = torch.stack([noise.picks, noise.log_odds], dim=2)
+    units = sum(layers.averaged.networks.hidden_features)
+    dropout = draws.new_empty(units, _DROPOUT_ROWS).normal_(generator=generator)
+    return StepNoise(draws, dropout, generator)
+
+
+def _mirrored_draws(laws: Laws, noise: StepNoise, pair: int) -> list[Tensor]:
+    """Make two draws that mirror each other within one component of a mixture.
+
+    A single draw from a narrow component would pull on its location with great force, in a random
+    direction. The pulls of such a pair all but cancel.
+    """
+    picks, log_odds = noise.draws[pair]
+    return [laws.sample(Noise(picks, side, noise.generator)) for side in (log_odds, -log_odds)]
+
+
+def _stacked(*points: Tensor) -> Tensor:
+    """Stack points at their common length. Real ones are padded to the flow's longest."""
+    length = min(point.shape[-1] for point in points)
+    return torch.stack([point[..., :length] for point in points])

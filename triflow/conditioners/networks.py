@@ -64,6 +64,7 @@ class StageNetworks(nn.Module):
         self.register_buffer("sizes", sight.sizes[:, None], persistent=False)
         self.register_buffer("sources", sight.sources, persistent=False)
 
+        self.hidden_features = list(hidden)
         self.shape = sizes = [sight.mask.shape[1], *hidden, outputs]
         self.weights = nn.ParameterList(
             torch.zeros(stages, after, before) for before, after in pairwise(sizes)
@@ -97,7 +98,7 @@ class StageNetworks(nn.Module):
         self.biases[-1].copy_(before[-1])
 
     def forward(
-        self, inputs: Tensor, section: Section | None = None, jitter: Jitter = None
+        self, inputs: Tensor, section: Section | None = None, dropout: Jitter = None
     ) -> Tensor:
         """Outputs ``(stages, outputs, n)`` of all networks, or of a section's."""
         weights, biases = list(self.weights), list(self.biases)
@@ -107,7 +108,7 @@ class StageNetworks(nn.Module):
             weights, biases = [w[own] for w in weights], [b[own] for b in biases]
             weights[0], mask = weights[0][..., :width], mask[own, :, :width]
             sources = None if sources is None or section.dense else sources[own, :width]
-        return self._run([weights[0] * mask, *weights[1:]], biases, sources, inputs, jitter)
+        return self._run([weights[0] * mask, *weights[1:]], biases, sources, inputs, dropout)
 
     def forward_some(self, own: slice, inputs: Tensor) -> Tensor:
         """Like ``forward``, for these networks. They read no input beyond those that they see."""

@@ -5,11 +5,11 @@ table does, builds an ``Options`` and calls ``split_rows`` and then ``train_on``
 start at ``loop.py``; the games that it plays are in ``triflow.adversarial``.
 """
 
-from triflow.training.api import fit, grow, train, train_on
+from triflow.training.api import fit, grow, train
 from triflow.training.checkpoints import Checkpoint
 from triflow.training.density import DensityHistory, fit_density
 from triflow.training.options import Joint, Options, Stages, takes_options
-from triflow.training.run import Progress
+from triflow.training.run import Progress, train_on
 from triflow.training.split import Split, split_rows
 
 __all__ = [

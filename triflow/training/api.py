@@ -1,32 +1,35 @@
-"""``fit``, ``train`` and ``grow``."""
+"""``fit``, ``train`` and ``grow``: from a user's arrays to a run.
+
+Each checks its rows, splits them, builds a flow if it needs one, and hands over to ``train_on``.
+The options that they share are declared in ``options.py``.
+"""
 
 import copy
+import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import nn
 
 from triflow import checks
 from triflow.cdfs import CDF
 from triflow.checks import Data
-from triflow.columns import Continuous
-from triflow.columns.tails import Tails
-from triflow.conditioners import Architecture, count_weights
+from triflow.conditioners import Architecture, Features, count_weights
+from triflow.conditioners.dependence import Dependence, is_auto
 from triflow.flow import TriangularFlow
-from triflow.flow.calibration.start import calibrate
+from triflow.flow.building import widened
 from triflow.flow.config import DeclaredTails, Supports, resolve_tails
-from triflow.flow.growth import widened
-from triflow.flow.parts import copy_leading
+from triflow.flow.embedding import Embedding
+from triflow.flow.inputs import all_names, as_context
 from triflow.history import History
 from triflow.modes import training_mode
 from triflow.rows import RowSource
-from triflow.training.embedding import Items, embed
+from triflow.training.embedding import as_items, embedded, with_embedding_phase, with_items
 from triflow.training.options import Options, plan, takes_options
-from triflow.training.recipe import EMBEDDING_BATCH
-from triflow.training.run import Run, check_memory
-from triflow.training.split import Split, split_rows
-from triflow.training.structure import Dependence, find_structure, is_auto
+from triflow.training.run import check_memory, train_on
+from triflow.training.split import split_rows
 
 
 @training_mode()
@@ -47,18 +50,24 @@ def fit(
     hidden_features: Sequence[int] | None = None,
     frequencies: int | None = None,
     device: torch.device | str | None = None,
-    embedding: torch.nn.Module | None = None,
+    embedding: nn.Module | None = None,
     **options: Any,
 ) -> TriangularFlow:
-    """Build a flow for the rows ``x`` and train it; the record of the run is ``flow.history``.
+    """Build a flow for the rows ``x`` and train it. The record of the run is ``flow.history``.
 
-    It takes the options of ``TriangularFlow`` and of ``train``. ``order="auto"`` and
-    ``parents="auto"`` find those from the training rows. The flow lives on ``device``: by default
-    that of ``x``, or the CPU. It keeps the names of a data frame's columns. ``tails`` maps a column
-    to its upper ``Tail``, or to a lower and an upper one.
+    ``supports``, ``cdf``, ``bound``, ``hidden_features`` and ``frequencies`` are as for
+    ``TriangularFlow``, and ``validation``, ``weights`` and ``groups`` as for ``train``.
 
-    ``embedding`` is a network of your own that turns a batch of contexts of any shape, such as
-    images, into ``(n, c)``. It is trained in place, and the flow's methods then take such contexts.
+    Args:
+        x: Rows ``(n, d)``, or ``(n,)`` for one column. The flow keeps a data frame's column names.
+        context: One context ``(n, c)`` for each row, or for an ``embedding`` an item of any shape.
+        tails: ``{column: Tail}`` for its upper tail, or ``{column: (lower, upper)}``.
+        order: The columns in the order in which they are modelled, or ``"auto"`` to find one.
+        parents: As for ``TriangularFlow``, or ``"auto"`` to find them from the training rows.
+        device: Where the flow lives. By default that of ``x``, or the CPU.
+        embedding: A network of your own that turns a batch of items, such as images, into
+            ``(n, c)``. It is trained in place, and the flow's methods then take such items.
+        **options: The training options, which ``triflow.training.Options`` declares.
 
     Examples:
         >>> flow = fit(torch.randn(500, 2), steps=20, progress=False)
@@ -67,46 +76,42 @@ def fit(
     """
     settings = Options(**options)
     device = checks.check_device(device or (x.device if isinstance(x, torch.Tensor) else "cpu"))
-    generator, items = checks.as_generator(settings.seed), None
+    generator = checks.as_generator(settings.seed)
+
     x, validation, groups = _take_groups(x, validation, groups)
     rows = RowSource.checked(x, context if embedding is None else None, weights).grouped(groups)
+    network = None
     if embedding is not None:
-        rows.check_learnable()
-        items = Items(embedding, rows, context, validation, device, generator)
-        rows, frequencies = items.split.training, frequencies or 0
-    features, slots, names = rows.widths[0], sum(rows.widths), rows.names[0]
+        network, rows, validation = _attach_items(embedding, rows, context, validation, device)
+        frequencies = frequencies or 0
+    features, context_width = rows.widths
+    names, _ = rows.names
     settings = _with_indices(settings, names)
+    if parents is None:
+        _check_dense_flow_fits(rows, settings, hidden_features, frequencies, device)
+
+    rows.check_learnable()
+    split = split_rows(rows, validation, settings, generator)
+    if network and any(parameter.requires_grad for parameter in network.parameters()):
+        settings = with_embedding_phase(settings, features)
+    elif network:  # One with nothing to learn only makes the contexts.
+        split = embedded(split, network)
+
     if isinstance(supports, Mapping):
         supports = checks.keyed(supports, "supports", names)
-    order, parents = (
-        checks.with_indices(order, "order", names),
-        checks.with_indices(parents, "parents", names),
-    )
-    if parents is None:  # before the weights are drawn, which would take a while
-        architecture = Architecture.for_columns(slots, hidden_features, frequencies)
-        inputs = slots * len(Continuous().features(architecture.frequencies).sizes)
-        check_memory(
-            plan(settings, range(features), 1),
-            features,
-            count_weights(inputs, architecture.hidden_features, 0),
-            device,
-        )
-    sources = items.split if items else _split(rows, validation, settings, generator)
     flow = TriangularFlow(
-        *rows.widths,
+        features,
+        context_width,
         supports,
-        *find_structure(sources.training, order, parents),
+        *_find_structure(split.training, order, parents),
         cdf=cdf,
         bound=bound,
         hidden_features=hidden_features,
         frequencies=frequencies,
         seed=generator,
     ).to(device)
-    declared = resolve_tails(tails, features, names)
-    if items:
-        _train_with(items, flow, settings, generator, declared)
-    else:
-        train_on(flow, sources, settings, generator, declared)
+    flow.embedding = network
+    train_on(flow, split, settings, generator, resolve_tails(tails, features, names))
     return flow
 
 
@@ -128,7 +133,7 @@ def train(
     Ctrl-C ends the run with a warning, and keeps the best states so far.
 
     Args:
-        flow: The module to train.
+        flow: The module to train. Any embedding stays as it is.
         x: Rows ``(n, d)``, or ``(n,)`` for one column. A memory-mapped array is read in pieces.
         context: One context ``(n, c)`` for each row, if the flow takes one.
         validation: The share of ``x`` to hold out, or held-out rows, or a tuple
@@ -137,16 +142,24 @@ def train(
         weights: Row weights ``(n,)``. Only their ratios matter.
         groups: A label for each row, or the name of the column of ``x`` that has them and is then
             not modelled. Rows with one label, such as a patient's visits, are held out together.
+        **options: The training options, which ``triflow.training.Options`` declares.
+
+    Examples:
+        >>> history = train(TriangularFlow(2), torch.randn(500, 2), steps=20, progress=False)
+        >>> [stage.column for stage in history.stages]
+        [0, 1]
     """
     _check_flow(flow)
-    x, validation, groups = _take_groups(x, validation, groups)
-    context, validation = embed(flow, context, validation)
-    rows = RowSource.checked(x, context, weights, (flow.features, flow.context), flow.all_names)
-    rows = rows.grouped(groups)
-    settings = _with_indices(Options(**options), rows.names[0])
+    settings = Options(**options)
     generator = checks.as_generator(settings.seed)
-    sources = _split(rows, validation, settings, generator)
-    return train_on(flow, sources, settings, generator)
+    x, validation, groups = _take_groups(x, validation, groups)
+    context, validation = _embed_contexts(flow, context, validation)
+    widths = flow.features, flow.context
+    rows = RowSource.checked(x, context, weights, widths, all_names(flow)).grouped(groups)
+
+    rows.check_learnable()
+    split = split_rows(rows, validation, settings, generator)
+    return train_on(flow, split, _with_indices(settings, rows.names[0]), generator)
 
 
 @training_mode()
@@ -164,19 +177,17 @@ def grow(
     parents: checks.Parents = None,
     **options: Any,
 ) -> TriangularFlow:
-    """A new flow with the further columns of ``x``. The old conditionals are bit-identical.
+    """Build a new flow with the further columns of ``x``. The old conditionals are bit-identical.
+
+    ``context``, ``validation``, ``weights`` and ``groups`` are as for ``train``.
 
     Args:
         flow: A trained flow, which is left as it is.
         x: Rows with the flow's columns first, and then the new ones. A frame is matched by name.
-        context: As for ``train``.
-        validation: As for ``train``.
-        weights: As for ``train``.
-        groups: As for ``train``.
         supports: The supports of the new columns.
         tails: Their declared tails, as for ``fit``.
         parents: ``{new column: its parents}``, or ``"auto"``. By default all earlier columns.
-        **options: Those of ``train``. A ``Stages`` without columns stands for the new ones.
+        **options: The training options. A phase that lists no columns trains the new ones.
 
     Examples:
         >>> x = torch.randn(500, 3)
@@ -185,95 +196,40 @@ def grow(
         3
     """
     _check_flow(flow)
+    settings = Options(**options)
+    generator = checks.as_generator(settings.seed)
     x, validation, groups = _take_groups(x, validation, groups)
     x = checks.with_leading(x, "x", flow.names)
-    context, validation = embed(flow, context, validation)
+    context, validation = _embed_contexts(flow, context, validation)
     rows = RowSource.checked(x, context, weights, (None, flow.context), (None, flow.context_names))
-    rows = rows.grouped(groups)
-    new = range(flow.features, rows.widths[0])
-    if flow.names and not rows.names[0]:  # an array's new columns are named by their indices
-        names = checks.check_names([*flow.names, *new], "x", flow.features + len(new))
-        rows = replace(rows, names=(names, rows.names[1]))
-    settings = _with_indices(Options(**options), rows.names[0])
-    parents = checks.with_indices(parents, "parents", rows.names[0])
-    if not new:
+
+    features, _ = rows.widths
+    new_columns = range(flow.features, features)
+    if not new_columns:
         raise ValueError(
             f"x must have the flow's {flow.features} columns and then new ones, but it has "
-            f"{rows.widths[0]}"
+            f"{features}"
         )
-    generator = checks.as_generator(settings.seed)
-    sources = _split(rows, validation, settings, generator)
+    names, context_names = rows.names
+    if flow.names and not names:  # An array's new columns are named by their indices.
+        names = checks.check_names([*flow.names, *new_columns], "x", features)
+    rows = replace(rows.grouped(groups), names=(names, context_names))
+    rows.check_learnable()
+    split = split_rows(rows, validation, settings, generator)
+
+    parents = checks.with_indices(parents, "parents", names)
     if is_auto(parents):
-        found = Dependence(sources.training.sample()).parents([*flow.order, *new])
-        parents = {column: found[column] for column in new}
-    grown = widened(flow, len(new), rows.names[0], supports, parents, generator)
-    declared = resolve_tails(tails, new.stop, rows.names[0])
-    train_on(grown, sources, settings, generator, declared, frozen=flow)
+        graph = Dependence(split.training.sample()).parents([*flow.order, *new_columns])
+        parents = {column: graph[column] for column in new_columns}
+    grown = widened(flow, len(new_columns), names, supports, parents, generator)
     grown.embedding = copy.deepcopy(flow.embedding)
+    declared = resolve_tails(tails, features, names)
+    train_on(grown, split, _with_indices(settings, names), generator, declared, frozen=flow)
     return grown
 
 
 def for_new_columns(settings: Options, *_: Any) -> Options:  # TRANSITIONAL
     return settings
-
-
-def _with_indices(options: Options, names: checks.Names) -> Options:
-    return options.map_columns(lambda columns: checks.with_indices(columns, "Stages", names))
-
-
-def train_on(
-    flow: TriangularFlow,
-    rows: Split,
-    options: Options,
-    generator: torch.Generator,
-    tails: Mapping[int, Tails] | None = None,
-    frozen: TriangularFlow | None = None,
-    labels: Sequence[Any] | None = None,
-) -> History:
-    """Calibrate a new flow on the training rows, with ``frozen`` as its first columns; train it."""
-    tasks = plan(
-        options, labels or flow.order, len(rows.training), frozen.features if frozen else 0
-    )
-    weights = sum(p[0].numel() for p in flow.layers.parameters())
-    check_memory(tasks, flow.features, weights, flow.device, rows.folds.critics)
-    for source in filter(None, rows[:2]):
-        source.check_within(flow.supports)
-    if flow.layers.is_untrained and not flow.coordinates.calibrated:
-        calibrate(
-            flow.coordinates,
-            flow.layers,
-            rows.training.sample(),
-            tails or {},
-            frozen.coordinates if frozen else None,
-            rows.training.sample_groups(),
-            options.tail_rng,
-        )
-    if frozen:
-        copy_leading(frozen.layers, flow.layers)
-    flow.names, flow.context_names = rows.training.names
-    return Run(flow, rows, options, tasks, checks.draw_seed(generator), labels).complete()
-
-
-def _train_with(
-    items: Items,
-    flow: TriangularFlow,
-    settings: Options,
-    generator: torch.Generator,
-    tails: Mapping[int, Tails],
-) -> None:
-    """A network with nothing to train only makes the contexts."""
-    if not any(own.requires_grad for own in items.embedding.parameters()):
-        train_on(flow, items.embedded(), settings, generator, tails)
-        flow.embedding = items.embedding
-        return
-    items.prepare(flow, tails, settings.tail_rng)
-    flow.names, seed = items.split.training.names[0], checks.draw_seed(generator)
-    settings = replace(settings, batch_size=settings.batch_size or EMBEDDING_BATCH)
-    # A user's network may draw from the global generator, as dropout does.
-    with torch.random.fork_rng([flow.device] if flow.device.type == "cuda" else []):
-        torch.manual_seed(seed)
-        tasks = plan(settings, flow.order, len(items.split.training))
-        Run(flow, items.split, settings, tasks, seed, items=items).complete()
 
 
 def _check_flow(flow: TriangularFlow) -> None:
@@ -285,8 +241,13 @@ def _check_flow(flow: TriangularFlow) -> None:
     checks.check_device(flow.device)
 
 
+def _with_indices(options: Options, names: checks.Names) -> Options:
+    """Give the options with an index for each column that the schedule names."""
+    return options.map_columns(lambda columns: checks.with_indices(columns, "Stages", names))
+
+
 def _take_groups(x: Data, validation: Any, groups: Any) -> tuple[Data, Any, Any]:
-    """If ``groups`` names a column: the rows and any held-out ones without it, and its labels."""
+    """Give the rows, the validation argument and the labels, without any column of labels."""
 
     def without_labels(rows: Any) -> Any:
         has_labels = checks.is_column_name(groups) and groups in checks.column_labels(rows)
@@ -298,11 +259,59 @@ def _take_groups(x: Data, validation: Any, groups: Any) -> tuple[Data, Any, Any]
     return x, without_labels(validation), labels
 
 
-def _split(
+def _attach_items(
+    module: nn.Module, rows: RowSource, context: Any, validation: Any, device: torch.device
+) -> tuple[Embedding, RowSource, Any]:
+    """Wrap a user's network, and attach its items to the rows and to any validation rows."""
+    items = as_items(context, "context", len(rows.x))
+    network = Embedding(module, items.shape[1:]).to(device).eval()
+    if not isinstance(validation, numbers.Number | None):
+        x, context = validation if isinstance(validation, tuple) else (validation, None)
+        held_out = RowSource.checked(x, None, None, rows.widths, rows.names, ("validation", ""))
+        name = "the context in validation=(rows, context)"
+        held_out_items = as_items(context, name, len(held_out), network.shape)
+        validation = with_items(held_out, held_out_items.to(items), network)
+    return network, with_items(rows, items, network), validation
+
+
+@torch.no_grad()
+def _embed_contexts(flow: TriangularFlow, context: Any, validation: Any) -> tuple[Any, Any]:
+    """Give the context and the validation argument after a trained flow's embedding, if any."""
+    if not flow.embedding:
+        return context, validation
+    if isinstance(validation, tuple):
+        x, items = validation
+        validation = x, as_context(flow, items).cpu()
+    return as_context(flow, context).cpu(), validation
+
+
+def _check_dense_flow_fits(
     rows: RowSource,
-    validation: Data | None,
-    settings: Options,
-    generator: torch.Generator,
-) -> Split:
-    rows.check_learnable()
-    return split_rows(rows, validation, settings, generator)
+    options: Options,
+    hidden_features: Sequence[int] | None,
+    frequencies: int | None,
+    device: torch.device,
+) -> None:
+    """Refuse a run that cannot fit in memory at once, as drawing its weights would take long."""
+    features, context_width = rows.widths
+    columns = features + context_width
+    architecture = Architecture.for_columns(columns, hidden_features, frequencies)
+    inputs = columns * len(Features.smooth(architecture.frequencies).sizes)
+    weights = count_weights(inputs, architecture.hidden_features, 0)
+    check_memory(plan(options, range(features), len(rows)), features, weights, device)
+
+
+def _find_structure(rows: RowSource, order: Any, parents: Any) -> tuple[Any, Any]:
+    """Give the order and the parents by index, with what is ``"auto"`` found from the rows."""
+    names, _ = rows.names
+    order = checks.with_indices(order, "order", names)
+    parents = checks.with_indices(parents, "parents", names)
+    if is_auto(parents):
+        dependence = Dependence(rows.sample())
+        features, _ = rows.widths
+        order = dependence.order() if is_auto(order) else order
+        order = checks.check_order(range(features) if order is None else order, features)
+        parents = dependence.parents(order)
+    elif is_auto(order):  # Given parents decide the order themselves.
+        order = Dependence(rows.sample()).order() if parents is None else None
+    return order, parents

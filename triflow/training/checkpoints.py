@@ -1,4 +1,9 @@
-"""The file from which a killed run goes on."""
+"""The file from which a killed run goes on.
+
+``run.py`` writes it after a check. It holds the state that ``capture`` collects from the objects of
+the run, as plain values and tensors, and digests of the run's rows and options, so that no other
+run takes it up.
+"""
 
 import hashlib
 import io
@@ -12,12 +17,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from triflow import checks
 from triflow.files import FilePath, check_replaceable, replacing
 from triflow.rows import RowSource
 
-_FORMAT = "triflow checkpoint 1"
+_FORMAT = "triflow checkpoint 2"
+_CURE = "give checkpoint another path, or delete the file to start again"
+# A large model saves less often than asked, so that saving takes at most a fifth of the run.
+_RUN_TIME_A_SAVE = 5
 
 
 @dataclass(frozen=True)
@@ -27,6 +36,10 @@ class Checkpoint:
     Args:
         path: The file. If it is there, the same call goes on from it.
         seconds: The least time between two saves.
+
+    Examples:
+        >>> Checkpoint("run.checkpoint", seconds=60).with_suffix("rank0").path
+        'run.checkpoint.rank0'
     """
 
     path: FilePath
@@ -38,65 +51,102 @@ class Checkpoint:
         checks.check_between(self.seconds, "seconds", 0, math.inf)
 
     def with_suffix(self, suffix: str) -> "Checkpoint":
-        """The checkpoint of one part of a run."""
+        """Give the checkpoint of one share of a run, such as a rank's."""
         return Checkpoint(f"{os.fspath(self.path)}.{suffix}", self.seconds)
 
 
 def as_checkpoint(value: Checkpoint | FilePath | None) -> Checkpoint | None:
-    """The value that a path stands for."""
-    return value if value is None or isinstance(value, Checkpoint) else Checkpoint(value)
+    """Give the ``Checkpoint`` that the option's value stands for, if any."""
+    return value if isinstance(value, Checkpoint | None) else Checkpoint(value)
+
+
+def capture(value: Any) -> Any:
+    """Collect the state of an object, whose class lists its changing attributes in ``saved``."""
+    if isinstance(value, Tensor | int | None):
+        return value
+    if isinstance(value, torch.Generator):
+        return value.get_state()
+    if isinstance(value, nn.Module | torch.optim.Optimizer):
+        return value.state_dict()
+    if isinstance(value, list | tuple):
+        return [capture(entry) for entry in value]
+    return {name: capture(vars(value)[name]) for name in value.saved}
+
+
+@torch.no_grad()
+def restore(value: Any, state: Any) -> Any:
+    """Put a captured state back into an object of the same shape, and return the object."""
+    if isinstance(value, int | None):
+        return state
+    if isinstance(value, Tensor):
+        value.copy_(state)
+    elif isinstance(value, torch.Generator):
+        value.set_state(state)
+    elif isinstance(value, nn.Module | torch.optim.Optimizer):
+        value.load_state_dict(state)
+    elif isinstance(value, list | tuple):
+        for entry, entry_state in zip(value, state, strict=True):
+            restore(entry, entry_state)
+    else:
+        for name in value.saved:
+            vars(value)[name] = restore(vars(value)[name], state[name])
+    return value
 
 
 def identify(sources: Sequence[RowSource], options: object) -> dict[str, str]:
-    """Digests that two runs share only if they would give the same result."""
-    rows = hashlib.sha256()
+    """Give digests that two runs share only if they would give the same result."""
+    rows_digest = hashlib.sha256()
     for source in sources:
         for piece in source.pieces():
-            for part in source[piece]:
-                rows.update(part.numpy().tobytes())
-    digest = hashlib.sha256(repr(options).encode())
-    return {"options or seed": digest.hexdigest(), "rows": rows.hexdigest()}
+            for tensor in source[piece]:
+                rows_digest.update(tensor.numpy().tobytes())
+        if source.items is not None:
+            rows_digest.update(source.items.cpu().flatten().view(torch.uint8).numpy().data)
+    options_digest = hashlib.sha256(repr(options).encode())
+    return {"options or seed": options_digest.hexdigest(), "rows": rows_digest.hexdigest()}
 
 
-def differences(ours: dict[str, str], theirs: dict[str, str]) -> str:
-    """What differs between two results of ``identify``; empty if nothing does."""
-    return next((name for name in ours if ours[name] != theirs.get(name)), "")
+def first_difference(ours: dict[str, str], theirs: dict[str, str]) -> str:
+    """Name what differs between two results of ``identify``, or give "" if nothing does."""
+    return next((name for name in ours if ours[name] != theirs[name]), "")
 
 
 class CheckpointFile:
     """Reads and writes the checkpoint of one run, and leaves any other file alone."""
 
     def __init__(self, checkpoint: Checkpoint, identity: dict[str, str]) -> None:
-        self.path, self.seconds, self.identity = Path(checkpoint.path), checkpoint.seconds, identity
+        self.path = Path(checkpoint.path)
+        self.seconds = checkpoint.seconds
+        self.identity = identity
         self.next_save = -math.inf
 
     @property
     def due(self) -> bool:
+        """Whether it is time to save again."""
         return time.monotonic() >= self.next_save
 
     def read(self) -> dict[str, Any] | None:
-        """The saved state, or None if the run is new."""
+        """Give the saved state, or None if the run is new."""
         if not self.path.exists():
             return None
         check_replaceable(self.path)
         content = io.BytesIO(self.path.read_bytes())
-        cure = "give checkpoint another path, or delete the file to start again"
         try:
-            saved = torch.load(content, map_location="cpu", weights_only=True)
-            identity, state = saved[_FORMAT]
-        except Exception as error:  # torch raises many kinds for a foreign file
-            raise ValueError(f"{self.path} is not a checkpoint of this release; {cure}") from error
-        if zipfile.ZipFile(content).testzip():  # torch writes checksums, but does not read them
-            raise ValueError(f"{self.path} is damaged; {cure}")
-        if changed := differences(self.identity, identity):
-            raise ValueError(f"{self.path} is from a run with other {changed}; {cure}")
+            identity, state = torch.load(content, map_location="cpu", weights_only=True)[_FORMAT]
+        except Exception as error:  # torch raises errors of many kinds for a foreign file.
+            raise ValueError(f"{self.path} is not a checkpoint of this release; {_CURE}") from error
+        if zipfile.ZipFile(content).testzip():  # torch writes checksums, but does not read them.
+            raise ValueError(f"{self.path} is damaged; {_CURE}")
+        if difference := first_difference(self.identity, identity):
+            raise ValueError(f"{self.path} is from a run with other {difference}; {_CURE}")
         return state
 
     def write(self, state: dict[str, Any]) -> None:
         """Replace the file, whole or not at all."""
-        start, content = time.monotonic(), io.BytesIO()
+        start = time.monotonic()
+        content = io.BytesIO()
         torch.save({_FORMAT: (self.identity, state)}, content)
         with replacing(self.path) as file:
             file.write(content.getbuffer())
-        # A large model saves less often, so that saving stays a small share of the run.
-        self.next_save = start + max(self.seconds, 5 * (time.monotonic() - start))
+        duration = time.monotonic() - start
+        self.next_save = start + max(self.seconds, _RUN_TIME_A_SAVE * duration)

@@ -1,63 +1,228 @@
-"""The stage games against a committee of critics, which makes the most of few rows."""
+"""The stage games against a committee of critics, which makes the most of few rows.
 
-from collections.abc import Callable, Iterable
-from typing import Any
+Each member leaves out one fold of the rows, plays on the rest, and stops on that fold. The
+generator's discriminator has the mean density of the members' best states. In each run of steps
+the loop first lets the members train, and then the generator, mostly on prefixes that it has drawn.
+"""
 
+import math
+from collections.abc import Iterable
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from triflow.training import recipe
-from triflow.training.critics import Critics
-from triflow.training.feed import Batches
-from triflow.training.games import Game, Player, StageGame
-from triflow.training.objectives import Objective, Setting
-from triflow.training.optimizer import Average, Learner
-from triflow.training.prefixes import Prefixes
-from triflow.training.validation import Scores
+from triflow.adversarial.critics import Batch, LayerCritics
+from triflow.adversarial.learners import Average, Learner
+from triflow.adversarial.stage_game import CriticsGame, Player, StageGame
+from triflow.flow import TriangularFlow
+from triflow.flow.inputs import without_embedding
+from triflow.flow.layers import Layers
+from triflow.training import fused, recipe
+from triflow.training.feed import Batches, Feed
+from triflow.training.options import Task
+from triflow.training.stopping import Stopping
+
+# A context's neighbours are sought among this many real ones, which bounds the cost.
+_CANDIDATE_NEIGHBOURS = 1024
 
 
-class Committee(Objective):
-    """The generator's discriminator has the mean density of the critics' best states.
+class Committee:
+    """The critics of a block's stages. Their layers are one batch, listed member by member.
 
-    The critics play on real rows. The generator plays on prefixes, most of which the flow draws.
+    Attributes:
+        grid: ``(members, stages)``: the number of each member's layer for each of the stages.
+        generator_game: The game that the generator plays against the members' best states.
+        generator_rule: The stopping rule that suits that game.
+        prefixes: The rows on which it is played.
+        results: ``(2, layers)``: the score on its fold of each layer's best state, and its merit.
     """
 
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
-        self.critics, self.prefixes = Critics(setting), Prefixes(setting)
-        self.stopping_rule = self.critics.rules[1]
-        self.generator = Learner(
-            setting.lineup.layers, None, recipe.COMMITTEE_STRIDE, recipe.COMMITTEE_PACE
-        )
-        self.learners = [self.generator]
+    saved = ("learner", "stopping", "start_scores", "results", "prefixes")
 
-    def game(self) -> Game:
-        seats = torch.arange(len(self.critics.seats)).view(self.critics.count, -1)
-        players = Player(self.generator, game=1), Player(self.critics.best)
-        return StageGame(self.stages, *players, seats)
+    def __init__(
+        self,
+        flow: TriangularFlow,
+        task: Task,
+        feed: Feed,
+        stages: Tensor,
+        layers: Layers,
+        draws: torch.Generator,
+    ) -> None:
+        self.task = task
+        self.feed = feed
+        size, fold_share = feed.folds.critics, feed.folds.share
+        self.grid = torch.arange(size * len(stages)).view(size, -1)
+        self.stages = stages.repeat(size)
+        places = self.grid.flatten() % len(stages)
+
+        rows = feed.effective_rows * (1 - fold_share)
+        scarcity = recipe.scarcity(rows, flow.features + flow.context)
+        self.learner = _members(layers.select(places), size, rows, scarcity, flow, draws)
+        # The gain makes up for the rows that a member leaves out.
+        gain = recipe.CRITIC_GAIN / (1 - fold_share)
+        self.player = Player(self.learner, gain, dropout=recipe.COMMITTEE_DROPOUT * scarcity)
+
+        self.start_scores: list[Tensor] = []
+        self.results = self._score_folds(self.grid.flatten())
+        member_rule, self.generator_rule = recipe.committee_rules(scarcity, flow.features)
+        budget = math.ceil(recipe.CRITICS_BUDGET * task.steps)
+        start = Average(layers.select(places))
+        fold_rows = feed.effective_rows * fold_share
+        self.stopping = Stopping(start, self.results[1:], budget, member_rule, fold_rows)
+
+        self.generator = Learner(layers, None, recipe.COMMITTEE_STEP_LENGTH, recipe.COMMITTEE_RATE)
+        self.teachers = Average(layers.select(places))
+        playing = torch.ones_like(self.grid, dtype=torch.bool, device=flow.device)
+        critic = LayerCritics(self.teachers, playing, self.generator.steps)
+        self.generator_game = StageGame(stages, Player(self.generator, game=1), critic)
+        self.prefixes = Prefixes(without_embedding(flow), task, feed, draws)
+
+    def train(
+        self, batches: Iterable[Batches], steps: range, places: Tensor, noise: torch.Generator
+    ) -> None:
+        """Let the members take these steps, for the stages at these places in the block."""
+        grid, stopping = self.grid[:, places], self.stopping
+        self.keep_members(grid)
+        if len(stopping.active):
+            playing = torch.isin(grid, stopping.active).to(self.stages.device)
+            critic = LayerCritics(self.learner, playing, self.learner.steps)
+            game = CriticsGame(self.generator_game.stages, self.generator, critic, self.player)
+            fused.play(game, batches, stopping.next_rates(self.task.learning_rate, steps), noise)
+            self._judge(steps.stop)
+            self.keep_members(stopping.active[stopping.clocks < 1])
+        self.teachers.average.copy_(stopping.best.average[grid.flatten()])
+
+    def best_results(self, places: Tensor) -> Tensor:
+        """Give the members' mean ``results`` ``(2, places)``, for the stages at these places."""
+        return self.results[:, self.grid[:, places]].mean(1)
+
+    def keep_members(self, layers: Tensor) -> None:
+        """Stop all layers but those with these numbers."""
+        going_on = torch.isin(self.stopping.active, layers)
+        if not going_on.all():
+            self.stopping.keep(going_on)
+            self.learner.keep(going_on.to(self.stages.device))
+
+    def _judge(self, step: int) -> None:
+        """Score the active layers on their folds, and keep their best states."""
+        active = self.stopping.active
+        results = self._score_folds(active)
+        improved = self.stopping.judge(step, results[1:], self.learner)
+        self.results[:, active[improved]] = results[:, improved]
+        # A layer that has overshot goes back to its best state, or it would stall.
+        holds_up = improved | (results[0] > self.results[0, active] - recipe.LARGEST_FALL)
+        self.learner.go_back(~holds_up, self.stopping.best.average[active[~holds_up]])
+
+    def _score_folds(self, active: Tensor) -> Tensor:
+        """Give the score and the merit ``(2, active)`` of the learner's layers on their folds.
+
+        The merit is the score of a mixture with the layer's start. The other members cover a row
+        that one misses, so it can go on to sharper laws than it could alone.
+        """
+        cover = recipe.POINT_MASS_COVER if self.feed.has_point_masses else recipe.COVER
+        results, first = [], 0
+        for fold, numbers in enumerate(self.grid):
+            is_active = torch.isin(numbers, active)
+            layers = slice(first, first + int(is_active.sum()))
+            if layers.stop == first:
+                continue
+            stages = self.stages[numbers[is_active]]
+            pieces = fused.row_scores(self.learner, stages, self.feed.held_out(fold), layers)
+            scores, shares = (torch.cat(tensors, -1) for tensors in zip(*pieces, strict=True))
+            if fold == len(self.start_scores):
+                self.start_scores.append(scores)
+            covered = self.start_scores[fold][is_active] + math.log(cover)
+            merits = covered.logaddexp(scores + math.log(1 - cover))
+            results.append(torch.stack([scores @ shares, merits @ shares]))
+            first = layers.stop
+        return torch.cat(results, 1).double().cpu()
+
+
+def _members(
+    layers: Layers,
+    size: int,
+    rows: float,
+    scarcity: float,
+    flow: TriangularFlow,
+    draws: torch.Generator,
+) -> Learner:
+    """Make the members' learner. They differ in their starting weights and in their lassos."""
+    layers.networks.redraw_unused(draws)
+    learner = Learner(layers, rows, recipe.COMMITTEE_STEP_LENGTH)
+    by_member = learner.lassos.view(size, -1)
+    by_member *= by_member.new_tensor(np.geomspace(*recipe.CRITIC_LASSOS, size))[:, None]
+    if scarcity == 1:
+        context_inputs = flow.coordinates.wiring.starts[flow.context]
+        learner.lassos[..., :context_inputs] *= recipe.CONTEXT_LASSO
+    return learner
+
+
+class Prefixes:
+    """The generator's rows: a pool that the flow has drawn, with some real rows, renewed in time.
+
+    On the real rows alone, the generator would learn the committee's laws only where the members
+    have trained.
+    """
+
+    saved = ("pool", "drawn_at")
+
+    def __init__(
+        self, flow: TriangularFlow, task: Task, feed: Feed, draws: torch.Generator
+    ) -> None:
+        self.flow = flow
+        self.feed = feed
+        self.draws = draws
+        self.batch_size = recipe.generator_batch_size(task.batch_size, flow.features)
+        self.pool_size = self.batch_size * min(recipe.POOL_BATCHES, task.steps)
+        self.pool = self._draw_pool()
+        self.drawn_at = 0
 
     def batches(self, steps: range) -> Iterable[Batches]:
-        """The critics take their steps first."""
-        if self.critics.playing:
-            self.critics.play(self.generator, self.stages, steps)
-        return [self.prefixes.batches(steps)]
+        """Give the batches of these steps, which go round the pool."""
+        if steps.start >= self.drawn_at + recipe.POOL_STEPS:
+            self.pool = self._draw_pool()
+            self.drawn_at = steps.start
+        size = self.batch_size
+        places = torch.arange(steps.start * size, steps.stop * size, device=self.flow.device)
+        return [Batches(self.pool, places.view(-1, size) % self.pool_size)]
 
-    def scores(self, validate: Callable[[Average], Scores]) -> Scores:
-        """Without validation rows, the critics' own scores stand in."""
-        scores, merits = self.critics.means()
-        if not self.setting.feed.validation:
-            return Scores(scores, merits)
-        return validate(self.generator)._replace(of_critics=merits)
+    def _draw_pool(self) -> Batch:
+        flow, real, draws = self.flow, self.feed.sample, self.draws
+        chosen = torch.multinomial(real.weights, self.pool_size, True, generator=draws)
+        x = self.feed.spread_ties(real.x[chosen], draws)
+        context = real.context[chosen].double()
 
-    def keep(self, stages: Tensor) -> None:
-        super().keep(stages)
-        self.critics.keep(stages)
+        is_new = torch.rand(self.pool_size, generator=draws) >= recipe.REAL_PREFIXES
+        shape, given = int(is_new.sum()), None
+        if flow.context:
+            shape, given = (), self._blended(context[is_new])
+            context[is_new] = given
+        if flow.features > 1:  # A lone column has no prefix but its context.
+            x[is_new] = flow.sample(shape, given, generator=draws).to(x)
 
-    def state_dict(self) -> dict[str, Any]:
-        own = {"critics": self.critics.state_dict(), "prefixes": self.prefixes.state_dict()}
-        return super().state_dict() | own
+        generated = torch.full_like(chosen, -1)
+        return self.feed.encode(x, context, folds=generated, index=generated)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        self.critics.load_state_dict(state["critics"])
-        self.prefixes.load_state_dict(state["prefixes"])
+    def _blended(self, contexts: Tensor) -> Tensor:
+        """Move each column of the contexts towards that of a near neighbour, or a little away.
+
+        No flow draws contexts, so new ones are made as in MUNGE (Bucilua, Caruana and
+        Niculescu-Mizil 2006).
+        """
+        real = self.feed.sample.context
+        chosen = torch.randperm(len(real), generator=self.draws)[:_CANDIDATE_NEIGHBOURS]
+        candidates = real[chosen].double()
+        distances = torch.cdist(self._levels(contexts), self._levels(candidates))
+
+        count = min(recipe.NEIGHBOURS, len(candidates))
+        nearest = distances.topk(count, largest=False).indices
+        picks = torch.randint(count, (len(contexts), 1), generator=self.draws)
+        neighbours = candidates[nearest.gather(1, picks)[:, 0]]
+        moves = torch.empty_like(contexts).uniform_(*recipe.BLEND_RANGE, generator=self.draws)
+        return contexts.lerp(neighbours, moves)
+
+    def _levels(self, contexts: Tensor) -> Tensor:
+        """Scale contexts ``(n, c)`` as the flow does, so that all columns count in a distance."""
+        levels, _ = self.feed.coordinates.context_margins(contexts.T.to(self.flow.device))
+        return levels.T.float().cpu()

@@ -1,158 +1,191 @@
-"""The one training loop."""
+"""The one training loop.
+
+A ``Block`` trains some stages side by side: it takes a run of steps, checks the result on held-out
+rows, keeps each stage's best state, and lets the stages that have ended leave. ``run.py`` makes a
+block for each task. The steps are those of a game from ``objectives.py`` or ``committee.py``.
+"""
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from triflow.adversarial.joint_game import Spliced
+from triflow.adversarial.learners import Average
 from triflow.flow import TriangularFlow
+from triflow.flow.layers import Layers
 from triflow.history import StageHistory
-from triflow.training import recipe
+from triflow.training import checkpoints, fused, objectives, recipe
 from triflow.training.committee import Committee
+from triflow.training.embedding import EmbeddingLearner
 from triflow.training.feed import Feed, derive_seed
-from triflow.training.joint import JointObjective
-from triflow.training.lineup import Lineup
-from triflow.training.objectives import Duels, Likelihood, Objective, Setting
-from triflow.training.optimizer import Average
-from triflow.training.schedules import Task
-from triflow.training.stopping import Stopping, next_rates
-from triflow.training.validation import BestStates, Penalty, Scores, validate
+from triflow.training.options import Task
+from triflow.training.stopping import Stopping
 
 
 class Block:
-    """Takes the steps of stages that train side by side. A finished stage leaves the batch.
+    """Trains the stages of one task, and writes their best states into the flow after each check.
 
-    What is validated and kept is the generator's moving average. ``tying`` makes an objective that
-    ties the stages, in place of the task's own.
+    What is checked and kept is the moving average of the generator's weights. Stages are
+    independent, unless a joint game, a penalty or an embedding *ties* them. Tied stages are judged
+    by the sum of their scores, so they keep their states at the same step and end as one.
     """
 
-    def __init__(
-        self,
-        flow: TriangularFlow,
-        task: Task,
-        feed: Feed,
-        penalty: Penalty | None,
-        seed: int,
-        tying: Callable[[Setting], Objective] | None = None,
-    ) -> None:
-        self.task, self.feed, self.penalty, self.seed, self.step = task, feed, penalty, seed, 0
-        self.draws = torch.Generator().manual_seed(derive_seed(seed))
-        self.noise = torch.Generator(flow.device).manual_seed(derive_seed(seed) + 1)
-        self.lineup = lineup = Lineup(flow, task, bool(task.joint or penalty or tying))
-        self.active = list(range(len(lineup.stages)))  # the places that still train
-        self.flow, self.best = flow, BestStates(lineup)
-        # A restart must beat the layers as they were.
-        opening = self._validate(Average(copy.deepcopy(lineup.layers))) if task.restart else None
-        if task.restart:
-            lineup.restart(feed, self.draws)
-        self.objective = self._objective(tying)
-        self.generator, rule = self.objective.generator, self.objective.stopping_rule
-        self.stoppings = [Stopping(task.steps, rule, feed.checked_rows) for _ in self.active]
-        self.opening = opening or self.objective.scores(self._validate)
+    saved = ("step", "stopping", "game", "committee", "embedding", "draws", "noise")
 
-    def run(self, records: Mapping[int, StageHistory]) -> Iterator[list[int]]:
-        """Train to the end. After each check, yield the stages that have just ended."""
-        task, feed = self.task, self.feed
-        checked = len(feed.validation) if feed.validation else feed.folds.share * len(feed.training)
-        interval = int(checked * recipe.ROWS_BETWEEN_CHECKS / task.batch_size)
-        interval = max(interval, recipe.FEWEST_STEPS_BETWEEN_CHECKS)
-        interval = min(interval, math.ceil(task.steps / recipe.FEWEST_CHECKS))
+    def __init__(self, flow: TriangularFlow, task: Task, feed: Feed, seed: int) -> None:
+        self.flow = flow
+        self.task = task
+        self.feed = feed
+        self.seed = seed
+        self.step = 0
+        self.stages = torch.tensor(task.stages, device=flow.device)
+        # The noise of the steps is drawn on the flow's device, and all else on the CPU.
+        noise_seed = derive_seed(seed)
+        self.draws = torch.Generator().manual_seed(noise_seed)
+        self.noise = torch.Generator(flow.device).manual_seed(noise_seed + 1)
+
+        layers = flow.layers.select(self.stages)
+        start = Average(copy.deepcopy(layers))
+        if task.restart:
+            layers.networks.reset(self.draws)
+            layers.start_from(feed.starting_quantiles(self.stages))
+        self._set_up_game(layers)
+
+        self.opening_scores, merits = self._check(start, torch.arange(len(self.stages)))
+        rule = self.committee.generator_rule if self.committee else recipe.rule_alone(feed.scarcity)
+        self.stopping = Stopping(start, merits, task.steps, rule, feed.checked_rows)
+        if task.restart:
+            # New layers have not stalled just because the old ones are still ahead.
+            self.stopping.peaks.fill_(-math.inf)
+
+    def run(self, records: Sequence[StageHistory]) -> Iterator[list[Any]]:
+        """Train to the end. After each check, yield the columns whose stages have just ended."""
         if self.step == 0:
-            self._judge(records, 0, self.opening, [math.nan] * len(self.active))
-        while self.active:
-            stages = self.lineup.stages[self.active]
-            steps = range(self.step, min(self.step + interval, task.steps))
+            for record, score in zip(records, self.opening_scores.tolist(), strict=True):
+                record.add(0, score, math.nan, kept=True)
+
+        interval = self._steps_between_checks()
+        while not self.has_ended:
+            places = self.stopping.active
+            steps = range(self.step, min(self.step + interval, self.task.steps))
             losses = self._advance(steps)
-            self._judge(records, len(steps), self.objective.scores(self._validate), losses)
-            self.best.publish(self.flow)
-            going_on = [self.stoppings[place].clock < 1 for place in self.active]
-            self._keep([place for place, going in zip(self.active, going_on, strict=True) if going])
-            yield [
-                s
-                for s, going in zip(stages.tolist(), going_on, strict=True)
-                if s in records and not going
-            ]
+
+            scores, merits = self._check(self.generator, places)
+            improved = self.stopping.judge(self.step, merits, self.generator)
+            if self.embedding and improved.any():
+                self.embedding.publish(self.flow)
+            self.publish()
+
+            columns = (tensor.tolist() for tensor in (places, scores, losses, improved))
+            for place, score, loss, kept in zip(*columns, strict=True):
+                records[place].add(len(steps), score, loss, kept)
+
+            going_on = self.stopping.clocks < 1
+            self._keep(going_on)
+            yield [records[place].column for place in places[~going_on]]
 
     @property
-    def progress(self) -> float:
-        """How many stages' worth of training is done."""
-        return len(self.task.stages) * sum(s.clock for s in self.stoppings) / len(self.stoppings)
+    def has_ended(self) -> bool:
+        return not len(self.stopping.active)
 
-    def state_dict(self) -> dict[str, Any]:
-        """All that a new block needs to go on exactly as this one would."""
-        return {
-            "step": self.step,
-            "active": self.active,
-            "best": self.best.weights,
-            "stoppings": [vars(stopping) for stopping in self.stoppings],
-            "objective": self.objective.state_dict(),
-            "random": [self.draws.get_state(), self.noise.get_state()],
-        }
+    @torch.no_grad()
+    def publish(self) -> None:
+        """Write the best states into the flow."""
+        best = self.stopping.best.averaged
+        for parameter, weights in zip(
+            self.flow.layers.parameters(), best.parameters(), strict=True
+        ):
+            parameter[self.stages] = weights
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.step = state["step"]
-        self._keep(state["active"])
-        self.best.weights.copy_(state["best"])
-        for stopping, saved in zip(self.stoppings, state["stoppings"], strict=True):
-            vars(stopping).update(saved)
-        self.objective.load_state_dict(state["objective"])
-        for generator, saved in zip((self.draws, self.noise), state["random"], strict=True):
-            generator.set_state(saved)
+    def resume(self, state: dict[str, Any]) -> None:
+        """Go on exactly as the block would have whose state a checkpoint has captured."""
+        self._keep(torch.isin(self.stopping.active, state["stopping"]["active"]))
+        if self.committee:
+            self.committee.keep_members(state["committee"]["stopping"]["active"])
+        checkpoints.restore(self, state)
 
-    def _objective(self, tying: Callable[[Setting], Objective] | None) -> Objective:
-        task, feed = self.task, self.feed
-        setting = Setting(self.flow, self.lineup, feed, task, self.seed, self.draws, self.noise)
-        if tying:
-            return tying(setting)
+    def _set_up_game(self, layers: Layers) -> None:
+        """Choose the game that the layers play, and attach any embedding and penalty to it."""
+        flow, task, feed = self.flow, self.task, self.feed
+        self.committee = None
+        self.embedding = None
         if task.joint:
-            return JointObjective(setting, task.joint)
-        if task.objective == "adversarial" and feed.folds.critics > 1:
-            return Committee(setting)
-        return Likelihood(setting) if task.objective == "likelihood" else Duels(setting)
+            self.game = objectives.joint_game(flow, task, self.stages, layers, self.draws)
+        elif task.objective == "adversarial" and feed.folds.critics > 1 and not feed.has_items:
+            self.committee = Committee(flow, task, feed, self.stages, layers, self.draws)
+            self.game = self.committee.generator_game
+        else:
+            self.game = objectives.stage_game(task.objective, feed, self.stages, layers)
+        self.generator = self.game.learners[0]
 
-    def _advance(self, steps: range) -> list[float]:
-        """Take these steps; gives the generator's mean loss in each stage."""
-        stoppings = [self.stoppings[place] for place in self.active]
-        rates = next_rates(stoppings, self.task.learning_rate, steps).to(self.best.weights)
-        game = self.objective.game()
-        game.penalty = self.penalty and partial(self.penalty, self.lineup.live, self.draws)
-        losses = self.objective.setting.play(
-            game, self.objective.batches(steps), rates * self.lineup.trained[self.active, None]
-        )
+        if feed.has_items:
+            self.embedding = EmbeddingLearner(flow, feed.training, self.game, self.seed)
+            self.game.embedding = self.embedding
+        if task.penalty:
+            penalised = self.embedding.flow if self.embedding else flow.marginal(flow.features)
+            self.spliced = Spliced(penalised, self.stages)
+            self.game.penalty = lambda: self._penalty(self.generator.layers, self.draws)
+
+    def _advance(self, steps: range) -> Tensor:
+        """Take these steps, and give the generator's mean loss in each active stage."""
+        batches = self.feed.batches(self.task, self.seed, steps)
+        if self.committee:
+            # The critics take the real rows first, and the generator then meets new prefixes.
+            self.committee.train(batches, steps, self.stopping.active, self.noise)
+            batches = self.committee.prefixes.batches(steps)
+        rates = self.stopping.next_rates(self.task.learning_rate, steps)
+        losses = fused.play(self.game, batches, rates, self.noise)
         self.step = steps.stop
-        return losses.tolist()
+        return losses
 
-    def _validate(self, layers: Average) -> Scores:
-        return validate(layers, self.lineup, self.active, self.feed, self.penalty)
+    @torch.no_grad()
+    def _check(self, layers: Average, places: Tensor) -> tuple[Tensor, Tensor]:
+        """Give the scores ``(places,)`` of the generator's layers, and merits ``(2, places)``.
 
-    def _judge(
-        self,
-        records: Mapping[int, StageHistory],
-        steps_taken: int,
-        scores: Scores,
-        losses: list[float],
-    ) -> None:
-        stoppings = [self.stoppings[place] for place in self.active]
-        merits = zip(*filter(None, scores[1:]), strict=True)
-        kept = [own.judge(self.step, *pair) for own, pair in zip(stoppings, merits, strict=True)]
-        if steps_taken:
-            # One assignment, so that Ctrl-C cannot leave tied stages at different states.
-            rows = [row for row, keep in enumerate(kept) if keep]
-            self.best.weights[[self.active[row] for row in rows]] = self.generator.average[rows]
-            if rows:
-                self.objective.note_best()
-        elif self.task.restart:  # the new layer has not stalled just because the old one is ahead
-            for stopping in stoppings:
-                stopping.peaks.clear()
-        for row, stage in enumerate(self.lineup.stages[self.active].tolist()):
-            if stage in records:
-                records[stage].add(steps_taken, scores.scores[row], losses[row], kept[row])
+        The second merit is the critics'. A generator can swing for a while, and as long as its
+        critics gain it has not stalled.
+        """
+        if self.committee and not self.feed.validation:
+            scores, merits = self.committee.best_results(places)
+            return scores, merits.expand(2, -1)
 
-    def _keep(self, places: list[int]) -> None:
-        if 0 < len(places) < len(self.active):
-            rows = torch.isin(torch.tensor(self.active), torch.tensor(places))
-            self.objective.keep(rows.to(self.lineup.stages.device))
-        self.active = places
+        scores = self._validate(layers, places)
+        if self.task.joint or self.task.penalty or self.embedding:
+            merit = scores.sum()
+            if self.task.penalty:  # It counts in the choice of a state, or that would undo it.
+                merit -= float(self._penalty(layers.averaged, torch.Generator().manual_seed(0)))
+            return scores, merit.expand(2, len(scores))
+
+        critic_merits = scores
+        if self.committee:
+            _, critic_merits = self.committee.best_results(places)
+        for critic in self.game.learners[1:]:
+            critic_merits = self._validate(critic, places)
+        return scores, torch.stack([scores, critic_merits])
+
+    def _validate(self, layers: Average, places: Tensor) -> Tensor:
+        pieces = self.feed.held_out()
+        if self.embedding:
+            pieces = self.embedding.embed_held_out(pieces, self.feed.validation)
+        return fused.mean_scores(layers, self.stages[places], pieces)
+
+    def _penalty(self, layers: Layers, generator: torch.Generator) -> Tensor:
+        penalty: Any = self.task.penalty
+        return self.spliced.evaluate(lambda flow: penalty(flow, generator), layers)
+
+    def _steps_between_checks(self) -> int:
+        """Space the checks so that they cost little beside the steps, and yet are not too few."""
+        feed, task = self.feed, self.task
+        rows = len(feed.validation) if feed.validation else feed.folds.share * len(feed.training)
+        cheap = int(rows * recipe.ROWS_BETWEEN_CHECKS / task.batch_size)
+        longest = math.ceil(task.steps / recipe.FEWEST_CHECKS)
+        return min(max(cheap, recipe.FEWEST_STEPS_BETWEEN_CHECKS), longest)
+
+    def _keep(self, going_on: Tensor) -> None:
+        if not going_on.all():
+            self.stopping.keep(going_on)
+            self.game.keep(going_on.to(self.flow.device))

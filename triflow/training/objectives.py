@@ -1,142 +1,92 @@
-"""What the layers learn from."""
+"""Set up the game that an objective asks for, with the recipe's priors and learning rates.
+
+The loop calls these for a block without a committee, which ``committee.py`` sets up itself. The
+games are those of ``triflow.adversarial``.
+"""
 
 import copy
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from triflow import adversarial
+from triflow.adversarial.critics import LayerCritics
+from triflow.adversarial.games import Game
+from triflow.adversarial.joint_game import JointGame, Spliced
+from triflow.adversarial.learners import Learner, ModuleLearner
+from triflow.adversarial.stage_game import Player, StageGame
 from triflow.flow import TriangularFlow
+from triflow.flow.inputs import without_embedding
 from triflow.flow.layers import Layers
-from triflow.training import fused, recipe
-from triflow.training.feed import Batches, Feed
-from triflow.training.games import Game, Player, StageGame
-from triflow.training.lineup import Lineup
-from triflow.training.optimizer import Average, Learner, ModuleLearner
-from triflow.training.schedules import Task
-from triflow.training.validation import Scores
+from triflow.training import recipe
+from triflow.training.feed import Feed
+from triflow.training.options import Task
+
+_LOSSES = {"minimax": adversarial.minimax_loss, "non-saturating": adversarial.non_saturating_loss}
 
 
-class Setting(NamedTuple):
-    """What a block gives its objective. ``draws`` is on the CPU, and ``noise`` on the device."""
+def stage_game(objective: str, feed: Feed, stages: Tensor, layers: Layers) -> Game:
+    """Set up the stage games of these layers, each against one critic or, by likelihood, none.
 
-    flow: TriangularFlow
-    lineup: Lineup
-    feed: Feed
-    task: Task
-    seed: int
-    draws: torch.Generator
-    noise: torch.Generator
-
-    def real_batches(self, steps: range) -> Iterable[Batches]:
-        return self.feed.batches(self.task, self.seed, steps)
-
-    def play(self, game: Game, batches: Iterable[Batches], rates: Tensor) -> Tensor:
-        """A step for each row of the rates; gives the first learner's mean loss in each stage."""
-        total, done = rates.new_zeros(rates.shape[1]), 0
-        for own in batches:
-            total += fused.play(game, own, rates[done : done + len(own.places)], self.noise)
-            done += len(own.places)
-        return total / done
-
-
-class Objective(ABC):
-    """The learners of a block, of which the generator is the first, and the game that they play."""
-
-    generator: Learner
-    learners: Sequence[Learner | ModuleLearner]
-
-    def __init__(self, setting: Setting) -> None:
-        self.setting, self.stages = setting, setting.lineup.stages
-        self.rows = setting.feed.training.effective_count
-        self.scarcity = recipe.scarcity(self.rows, sum(setting.feed.training.widths))
-        self.stopping_rule = recipe.rule_alone(self.scarcity)
-
-    @abstractmethod
-    def game(self) -> Game:
-        """That of the stages that still train."""
-
-    def batches(self, steps: range) -> Iterable[Batches]:
-        """The generator's, for these steps."""
-        return self.setting.real_batches(steps)
-
-    def scores(self, validate: Callable[[Average], Scores]) -> Scores:
-        return validate(self.generator)
-
-    def note_best(self) -> None:  # noqa: B027
-        """Called when the generator's state is kept, for what must be kept with it."""
-
-    def with_prior(self, layers: Layers) -> Learner:
-        """A learner that meets the real rows."""
-        mixed = self.setting.flow.coordinates.mixed
-        lasso, pace = recipe.table_factors(self.scarcity) if mixed else (1, 1)
-        pace *= recipe.pace(self.scarcity)
-        learner = Learner(layers, self.rows, recipe.stride(self.scarcity), pace)
-        learner.lassos *= lasso
-        return learner
-
-    def keep(self, stages: Tensor) -> None:
-        """Drop the stages that this mask leaves out."""
-        self.stages = self.stages[stages]
-        for learner in self.learners:
-            if isinstance(learner, Learner):
-                learner.keep(stages)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"learners": [learner.state_dict() for learner in self.learners]}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        for learner, saved in zip(self.learners, state["learners"], strict=True):
-            learner.load_state_dict(saved)
-
-
-class Likelihood(Objective):
-    """The generator maximises the likelihood of the real rows."""
-
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
-        self.generator = self.with_prior(setting.lineup.layers)
-        self.learners, self.dropout = [self.generator], recipe.dropout(self.scarcity)
-
-    def game(self) -> Game:
-        return StageGame(self.stages, Player(self.generator, likelihood=1, dropout=self.dropout))
-
-
-class Duels(Objective):
-    """Each layer plays against one critic layer, on real prefixes.
-
-    Both learn from the game alone, and only the critic has a prior. Under the hybrid objective,
-    both have a prior and maximise the likelihood too.
+    Under the adversarial objective both players learn from the game alone, and only the critic has
+    a prior. Under the hybrid one, both have a prior and maximise the likelihood too.
     """
+    dropout = recipe.dropout(feed.scarcity)
+    if objective == "likelihood":
+        return StageGame(stages, Player(_with_prior(layers, feed), likelihood=1, dropout=dropout))
 
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
-        layers, dropout = setting.lineup.layers, recipe.dropout(self.scarcity)
-        self.critic = self.with_prior(copy.deepcopy(layers))
-        if setting.task.objective == "hybrid":
-            self.generator = self.with_prior(layers)
-            # Near the optimum the Jensen-Shannon divergence is a quarter of Kullback-Leibler's.
-            self.players = (
-                Player(self.generator, 4, 1),
-                Player(self.critic, recipe.CRITIC_GAIN / 2, 1 / 2, dropout),
-            )
-        else:
-            pace = recipe.GENERATOR_PACE * self.critic.pace
-            self.generator = Learner(layers, None, recipe.GENERATOR_STRIDE, pace, self.critic)
-            self.players = (
-                Player(self.generator, 1),
-                Player(self.critic, recipe.CRITIC_GAIN, dropout=dropout),
-            )
-        self.learners = [self.generator, self.critic]
+    critic = _with_prior(copy.deepcopy(layers), feed)
+    if objective == "hybrid":
+        generator = Player(_with_prior(layers, feed), game=recipe.HYBRID_GAME, likelihood=1)
+        critic_player = Player(critic, recipe.CRITIC_GAIN / 2, likelihood=0.5, dropout=dropout)
+    else:
+        rate_factor = recipe.GENERATOR_RATE * critic.rate_factor
+        learner = Learner(layers, None, recipe.GENERATOR_STEP_LENGTH, rate_factor, guide=critic)
+        generator = Player(learner, game=1)
+        critic_player = Player(critic, recipe.CRITIC_GAIN, dropout=dropout)
 
-    def game(self) -> Game:
-        return StageGame(self.stages, *self.players, torch.arange(len(self.stages))[None])
+    playing = torch.ones_like(stages, dtype=torch.bool)[None]
+    critics = LayerCritics(critic, playing, generator.learner.steps)
+    return StageGame(stages, generator, critics, critic_player)
 
-    def scores(self, validate: Callable[[Average], Scores]) -> Scores:
-        """A generator can swing for a while. As long as its critic gains, it has not stalled."""
-        own = validate(self.generator)
-        if self.setting.lineup.tied:
-            return own
-        return own._replace(of_critics=validate(self.critic).merits)
+
+def joint_game(
+    flow: TriangularFlow, task: Task, stages: Tensor, layers: Layers, draws: torch.Generator
+) -> Game:
+    """Set up the joint game of these layers, on the columns up to the last of their stages."""
+    joint = task.joint
+    assert joint is not None
+    count = task.stages[-1] + 1
+    # The contexts of a batch have already been through any embedding.
+    spliced = Spliced(without_embedding(flow).marginal(count), stages)
+    discriminator = _discriminator(joint.discriminator, spliced.flow, draws).to(flow.device)
+    return JointGame(
+        spliced,
+        columns=stages.new_tensor(sorted(flow.order[:count])),
+        generator=Learner(layers, None, rate_factor=joint.generator_pace),
+        discriminator=ModuleLearner(discriminator, joint.discriminator_pace),
+        loss=_LOSSES[joint.loss],
+        likelihood=1 / recipe.HYBRID_GAME if task.objective == "hybrid" else 0.0,
+    )
+
+
+def _with_prior(layers: Layers, feed: Feed) -> Learner:
+    """Make the learner of layers that meet the real rows."""
+    scarcity = feed.scarcity
+    lasso, rate = recipe.point_mass_factors(scarcity) if feed.has_point_masses else (1, 1)
+    rate *= recipe.rate_factor(scarcity)
+    learner = Learner(layers, feed.effective_rows, recipe.step_length(scarcity), rate)
+    learner.lassos *= lasso
+    return learner
+
+
+def _discriminator(
+    kind: str | nn.Module, flow: TriangularFlow, draws: torch.Generator
+) -> nn.Module:
+    if kind == "coupled":
+        return adversarial.CoupledDiscriminator(flow)
+    if kind == "pair":
+        return adversarial.PairDiscriminator(flow)
+    if not isinstance(kind, nn.Module):
+        kind = adversarial.mlp(flow.context + flow.features, seed=draws)
+    return adversarial.NetworkDiscriminator(flow, kind)

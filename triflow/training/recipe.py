@@ -1,18 +1,38 @@
-"""The numbers of the training recipe, each with its reason. They were chosen on validation rows."""
+"""The numbers of the training recipe, each with its reason. They were chosen on validation rows.
+
+The rest of ``training`` reads them from here. Those of the optimiser and of its prior stand beside
+it, in ``adversarial/learners.py``.
+"""
 
 from typing import NamedTuple
 
-# --- Budget
+# --- The budget
 
-
-FEW_STAGES = 2  # so few cost little, and get more steps, more critics and more patience
+# So few stages cost little, and get more steps, more critics and more patience.
+FEW_STAGES = 2
+# From this many rows on, a run is limited by its steps more than by its rows.
 MANY_ROWS = 5000
+_STEPS_AT_MANY_ROWS = 2475
+_FEWEST_STEPS = 300
+_MOST_STEPS = 10_000
+
+# The learning rate is high, as the networks are small and their moving average is what is kept.
+LEARNING_RATE = 0.02
+# It rises over these steps, until Adam knows the gradients' sizes and the first steep fall is over.
+WARM_UP_STEPS = 45
+# The tails are matched from this many draws for each row that training may read.
+TAIL_DRAWS_A_ROW = 0.125
+# The most steps in a long round of ``fit_density``.
+LONG_STEPS = 1000
 
 
 def default_steps(rows: int, stages: int) -> int:
     """More rows resolve finer detail, which takes longer to learn, but not in proportion."""
-    growth = 0.5 if rows < MANY_ROWS else 0.6 if stages <= FEW_STAGES else 0.3
-    return min(max(round(2475 * (rows / MANY_ROWS) ** growth), 300), 10_000)
+    exponent = 0.5
+    if rows >= MANY_ROWS:
+        exponent = 0.6 if stages <= FEW_STAGES else 0.3
+    steps = round(_STEPS_AT_MANY_ROWS * (rows / MANY_ROWS) ** exponent)
+    return min(max(steps, _FEWEST_STEPS), _MOST_STEPS)
 
 
 def default_batch_size(rows: int) -> int:
@@ -20,107 +40,121 @@ def default_batch_size(rows: int) -> int:
     return min(max(rows // 400, 256), 512)
 
 
-def default_validation_share(rows: int) -> float:
-    """Few rows need a larger share to choose a state by, and 20,000 are always enough."""
-    return min(0.15 if rows < MANY_ROWS else 0.1, 20_000 / rows)
+# --- The split
 
-
-# A row seen more often than this is taken for a common value, not for copies of one record.
+# This many validation rows are always enough to choose a state by.
+_MOST_VALIDATION_ROWS = 20_000
+# A row that is seen more often than this is a common value, and not copies of one record.
 MOST_COPIES = 10
 # Up to this size a cluster's rows all train. Its share then grows by less than its sampling error.
 SMALL_CLUSTER = 15
-# Draws that match the tails, for each row that training may read. They cost a few per cent of it.
-TAIL_DRAWS_A_ROW = 0.125
 
-# --- The optimiser
 
-LEARNING_RATE = 0.02  # high, as the networks are small and their average is what is kept
-WARM_UP_STEPS = 45  # until Adam knows the gradients' sizes, and the first steep fall is over
-BETAS = (0.9, 0.99)  # a short memory of those sizes, since runs are short
-LARGEST_GRADIENT = 2.0  # of one stage, so that a batch with an outlier cannot throw it
-SLOWEST_AVERAGING = 0.01  # the kept weights are a mean over about 100 steps
+def default_validation_share(rows: int) -> float:
+    """Few rows need a larger share to choose a state by."""
+    return min(0.15 if rows < MANY_ROWS else 0.1, _MOST_VALIDATION_ROWS / rows)
 
-# --- The prior, which is weighed against the number of rows
 
-FIRST_PRECISION = 2.0  # the first weights decide how rough a layer can be, so they are held most
-LATER_PRECISION = 0.1
-LASSO = 0.25  # on all weights of one feature together, to switch off those that are not needed
-LASSO_SMOOTHING = 0.02  # keeps its pull finite at zero
+# --- Regularisation, which follows how scarce the rows are
+
+_SCARCE_ROWS_A_COLUMN = 300
 
 
 def scarcity(rows: float, columns: int) -> float:
-    """1 up to 300 rows a column. Beyond, it falls."""
-    return min(300 * columns / rows, 1)
+    """Give 1 where rows are scarce, and less in inverse proportion to the rows beyond that."""
+    return min(_SCARCE_ROWS_A_COLUMN * columns / rows, 1)
 
 
 def dropout(scarcity: float) -> float:
-    """The standard deviation of the factors on hidden units. It blurs sharp laws, so it fades."""
+    """Give the standard deviation of the factors on hidden units. They blur sharp laws, so fade."""
     return 0.35 * scarcity**2
 
 
-def stride(scarcity: float) -> float:
-    """The length of orthogonalised steps, in Adam's. Long ones fit more detail, and more noise."""
+def step_length(scarcity: float) -> float:
+    """Give the length of orthogonalised steps. Long ones fit more detail, and more noise."""
     return 2 - 1.2 * scarcity
 
 
-def pace(scarcity: float) -> float:
-    """A factor on the learning rate. On scarce rows a stage peaks before that rate has fallen."""
+def rate_factor(scarcity: float) -> float:
+    """Give a factor on the learning rate. On scarce rows a stage peaks before it has fallen."""
     return 1 - 0.4 * scarcity**2
 
 
-def table_factors(scarcity: float) -> tuple[float, float]:
-    """On the lasso and on the pace, with mixed columns.
+def point_mass_factors(scarcity: float) -> tuple[float, float]:
+    """Give factors on the lasso and on the learning rate, for a flow with point masses.
 
-    Their many flags each have a small true effect, and sharp laws need a steadier game.
+    Their many indicators each have a small true effect, and sharp laws need a steadier game.
     """
     return max(scarcity**2, 0.24), max(scarcity**2, 0.5)
 
 
 # --- The stage game
 
-CRITIC_GAIN = 2.5  # near D = 1/2 a critic has half the likelihood's gradient; the prior expects all
-GENERATOR_PACE = 0.8  # of its critic's; its gradient has less noise, so its steps go further
-GENERATOR_STRIDE = 1.0  # at most, against one critic, which keeps moving
-# A generator has no prior. Its weights move at half pace on a feature whose weights in the critic
-# have this length, or they would fill with noise.
-HALF_PACE_LENGTH = 0.2
+# Near D = 1/2 a critic has half the likelihood's gradient, but its prior is weighed against all.
+CRITIC_GAIN = 2.5
+# The generator's share of its critic's learning rate. Its gradient has less noise, so goes further.
+GENERATOR_RATE = 0.8
+# Its orthogonalised steps are short, since a lone critic keeps moving.
+GENERATOR_STEP_LENGTH = 1.0
+# The weight of the game beside the likelihood. Near the optimum, the Jensen-Shannon divergence is a
+# quarter of Kullback-Leibler's.
+HYBRID_GAME = 4
 
 # --- The committee
 
+# Its gain falls with the rows, and its cost grows with them and with the columns.
+_MOST_ROWS_SQUARED_TIMES_COLUMNS = 1.2e8
+_MOST_COMMITTEE_COLUMNS = 100
+# Even a small committee has this many folds, so that each member still has most of the rows.
+FEWEST_FOLDS = 5
+# The range of the members' factors on the lasso. Stages differ in what suits them, and unlike
+# members gain more from each other.
+CRITIC_LASSOS = (0.5, 3.0)
+# On scarce rows the lasso would lose weak inputs. Contexts were chosen as relevant, so get less.
+CONTEXT_LASSO = 0.36
+# The noise that members fit is averaged away, so they can take long steps with less dropout.
+COMMITTEE_STEP_LENGTH = 2.0
+COMMITTEE_DROPOUT = 0.25
+# The generator's factor on the learning rate. Its steps are as long as the members'.
+COMMITTEE_RATE = 0.4
+# The members' share of the steps. The generator needs the rest to catch up.
+CRITICS_BUDGET = 0.85
+# A member is judged as a mixture with this share of its start. Point masses gain from more.
+COVER = 0.15
+POINT_MASS_COVER = 0.5
+# A member that falls this many nats below its best has overshot, and goes back.
+LARGEST_FALL = 0.5
+
+# This share of the generator's prefixes are real rows.
+REAL_PREFIXES = 0.4
+# Drawing prefixes costs as much as a step on them, so a pool of batches serves for many steps.
+POOL_BATCHES = 16
+POOL_STEPS = 60
+# A new context lies on the way from a real one to a near neighbour, or a little beyond either.
+NEIGHBOURS = 10
+BLEND_RANGE = (-0.5, 1.5)
+
 
 def default_critics(rows: int, columns: int) -> int:
-    """A committee's gain falls with the rows, and its cost grows with them and with the columns."""
-    if rows**2 * columns > 1.2e8 or columns > (100 if rows < MANY_ROWS else 1):
+    """Give the size of each stage's committee, or 1 where one is not worth its cost."""
+    has_few_rows = rows < MANY_ROWS
+    most_columns = _MOST_COMMITTEE_COLUMNS if has_few_rows else 1
+    if rows**2 * columns > _MOST_ROWS_SQUARED_TIMES_COLUMNS or columns > most_columns:
         return 1
-    return 8 if columns <= FEW_STAGES and rows < MANY_ROWS else 5
+    return 8 if columns <= FEW_STAGES and has_few_rows else 5
 
 
-FEWEST_FOLDS = 5  # so that each critic of a small committee still has most of the rows
-CRITIC_LASSOS = (
-    0.5,
-    3.0,
-)  # factors; stages differ in what suits them, and unlike critics gain more
-# Where rows are scarce, the lasso would lose weak inputs. Contexts, which were chosen as relevant,
-# then get this share of it.
-CONTEXT_LASSO = 0.36
-# The noise that its critics fit is averaged away, so they can take long steps with less dropout.
-COMMITTEE_STRIDE, COMMITTEE_DROPOUT = 2.0, 0.25
-COMMITTEE_PACE = 0.4  # the generator's, whose steps are as long as the critics'
-CRITICS_BUDGET = 0.85  # of the steps; the generator needs the rest to catch up
-# A critic is judged as a mixture with this share of its start. The other critics cover a row that
-# it misses, so it can go on to sharper laws than it could alone. Mixed columns gain from more.
-COVER, TABLE_COVER = 0.15, 0.5
-FALL = 0.5  # nats below its best; a critic that overshoots so far goes back, or it would stall
-REAL_PREFIXES = 0.4  # the rest are generated
-POOL_BATCHES, POOL_STEPS = 16, 60  # drawing prefixes costs as much as a step, so each is used again
-NEIGHBOURS = 10  # a new context is a blend of a real one and one of these
+def generator_batch_size(batch_size: int, stages: int) -> int:
+    """Against a committee the generator's gradient has little noise, so half batches do."""
+    return batch_size if stages <= FEW_STAGES else (batch_size + 1) // 2
 
-# --- Fitting a log density
+
+# --- Fitting a log density (TRANSITIONAL)
 
 FIRST_DRAWS, FIRST_SCALE, SEARCHES = 4096, 3.0, 8  # each search can move about 100 times as far
 # Short rounds find the target's extent, which grows a little with each. Long ones refine the fit.
 SHORT_ROUNDS, SHORT_DRAWS, SHORT_STEPS = (5, 16), 2**14, 200
-LONG_ROUNDS, LONG_DRAWS, LONG_STEPS = 2, 2**16, 1000
+LONG_ROUNDS, LONG_DRAWS = 2, 2**16
 FRESH_ROUNDS = (1, 3)  # margins that were set on the first, rough draws would hold a flow back
 DENSITY_RATE, DENSITY_BATCH = 0.008, 384  # the draws have no noise, so precision is what counts
 GOOD_SHARE = 0.97  # effective; there is little to gain beyond
@@ -131,43 +165,46 @@ CAPPED, LEAST_SHARE = 8, 0.05  # the largest weights are cut to one size; the re
 
 # --- An embedding
 
-EMBEDDING_PACE = 0.2  # of the learning rate; a user's network is deeper than a layer's
-EMBEDDING_BATCH = 128  # its steps cost in proportion to their rows
-EMBEDDING_LASSO = 0.1  # a factor; the lasso must not switch a feature off before it is learned
+# Its share of the learning rate is small, as a user's network is deeper than a layer's.
+EMBEDDING_RATE = 0.2
+# Its steps cost in proportion to their rows.
+EMBEDDING_BATCH = 128
+# A factor on the lasso, which must not switch an output off before it is learned.
+EMBEDDING_LASSO = 0.1
 
 # --- Stopping
 
-# Between checks, training reads this many times the validation rows, so checks cost little.
+# Between checks, training reads this many times the validation rows, so that checks cost little.
 ROWS_BETWEEN_CHECKS = 8
-FEWEST_CHECKS = 10
 FEWEST_STEPS_BETWEEN_CHECKS = 10
+# Even a short run has this many states to choose from.
+FEWEST_CHECKS = 10
+# The moving averages lag by about this many steps, so no stall is shorter.
+LEAST_PATIENCE = 36
 
 
 class StoppingRule(NamedTuple):
     """When a stage leaves its start, and when it ends.
 
     Attributes:
-        evidence: The nats that it must gain on all validation rows together to leave its start. On
+        least_gain: The nats that it must gain on all held-out rows together to leave its start. On
             a few rows, one of many overfitted states would otherwise win by luck.
         patience: If it has not improved for this share of its budget, it has stalled.
         hurry: It then runs through the rest this much faster, as a falling rate gains a little.
     """
 
-    evidence: float
+    least_gain: float
     patience: float
     hurry: float
 
 
-LEAST_PATIENCE = 36  # steps; the moving averages lag by about as many
-
-
 def rule_alone(scarcity: float) -> StoppingRule:
-    """Without a committee. On scarce rows a stall means overfitting, which does not pass."""
+    """Give the rule without a committee. On scarce rows a stall is overfitting, which lasts."""
     return StoppingRule(3.0, 0.1, 10.0) if scarcity < 1 else StoppingRule(3.0, 0.06, 25.0)
 
 
 def committee_rules(scarcity: float, stages: int) -> tuple[StoppingRule, StoppingRule]:
-    """That of a critic, whose luck is averaged away, and that of the generator."""
+    """Give the rule of a member, whose luck is averaged away, and that of the generator."""
     if scarcity < 1 or stages <= FEW_STAGES:
         return StoppingRule(1.0, 0.1, 7.0), StoppingRule(3.0, 0.1, 4.0)
     return StoppingRule(1.0, 0.07, 25.0), StoppingRule(3.0, 0.05, 9.0)

@@ -1,34 +1,44 @@
-"""A whole run: its blocks in turn, with progress, callbacks, checkpoints and other ranks."""
+"""A whole run: calibration, the blocks in turn, and the tails that are matched at the end.
+
+``train_on`` is what every function that trains a flow ends in. ``Run`` adds all that lies around
+the loop of ``loop.py``: the progress bar, callbacks, checkpoints and other ranks.
+"""
 
 import copy
 import dataclasses
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from tqdm.auto import tqdm
 
 from triflow import checks, memory, native
+from triflow.adversarial.learners import Average
+from triflow.columns.tails import Tails
 from triflow.flow import TriangularFlow
 from triflow.flow.calibration.matching import match_tails
+from triflow.flow.calibration.start import calibrate
+from triflow.flow.config import blueprint
+from triflow.flow.inputs import without_embedding
+from triflow.flow.parts import copy_leading
 from triflow.history import History, StageHistory
-from triflow.rows import RowSource
-from triflow.training import checkpoints, recipe
+from triflow.training import checkpoints, embedding, fused, recipe
 from triflow.training.checkpoints import Checkpoint, CheckpointFile
-from triflow.training.embedding import Items
 from triflow.training.feed import Feed, derive_seed
 from triflow.training.loop import Block
-from triflow.training.optimizer import Average
-from triflow.training.options import Options, Task
+from triflow.training.options import Options, Task, plan
 from triflow.training.split import Split, split_rows
 from triflow.training.team import RankLostError, Team, team_size
-from triflow.training.validation import mean_scores
 
-_MANY_STEPS = 1000  # of all stages together; from here on the slow path is worth a word
+# From this many steps of all stages together, missing kernels are worth a word to the user.
+_MANY_STEPS = 1000
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+# The bar refuses a sum of updates that rounds above its total.
+_BAR_SLACK = 1e-6
+# A learner holds its weights, their average, gradients, two moments and some work space.
+_COPIES_A_LEARNER = 9
 
 
 class Progress(NamedTuple):
@@ -50,162 +60,275 @@ class Progress(NamedTuple):
 
 
 class Settings(Options):  # TRANSITIONAL
-    def split(self, rows: RowSource, validation: Any, generator: torch.Generator) -> Split:
+    def split(self, rows: Any, validation: Any, generator: torch.Generator) -> Split:
         return split_rows(rows, validation, self, generator)
+
+
+def train_on(
+    flow: TriangularFlow,
+    rows: Split,
+    options: Options,
+    generator: torch.Generator,
+    tails: Mapping[int, Tails] | None = None,
+    frozen: TriangularFlow | None = None,
+    labels: Sequence[Any] | None = None,
+) -> History:
+    """Train a flow in place on rows that are already checked and split. A new one is calibrated.
+
+    Args:
+        flow: The flow. It takes the names of the rows' columns.
+        rows: Those of ``split_rows``.
+        options: The options of the run.
+        generator: The source of the run's seed.
+        tails: The declared tails of a new flow, by column.
+        frozen: A trained flow whose columns are this one's first, and are to stay as they are.
+        labels: What the schedule and the history call each stage. By default, its column's index.
+    """
+    columns = labels or flow.order
+    tasks = plan(options, columns, len(rows.training), frozen.features if frozen else 0)
+    if any(task.joint for task in tasks) and not all(kind.has_density for kind in flow.types):
+        raise ValueError(
+            "discrete draws have no gradient, which a joint game and generated prefixes need"
+        )
+    weights = sum(parameter[0].numel() for parameter in flow.layers.parameters())
+    check_memory(tasks, flow.features, weights, flow.device, rows.folds.critics)
+    for source in rows.sources:
+        source.check_within(flow.supports)
+
+    if flow.layers.is_untrained and not flow.coordinates.calibrated:
+        _calibrate(flow, rows, tails or {}, frozen, options)
+    if frozen:
+        copy_leading(frozen.layers, flow.layers)
+    flow.names, flow.context_names = rows.training.names
+    flow.history = History(names=None if labels else flow.names)
+
+    Run(flow, flow.history, rows, options, tasks, columns, checks.draw_seed(generator)).complete()
+    return flow.history
 
 
 def check_memory(
     tasks: list[Task], stages: int, weights: int, device: torch.device, critics: int = 1
 ) -> None:
-    """Refuse a run whose largest block cannot fit, at this many weights a stage."""
-    # The players, their averages, gradients and moments, in float32.
-    copies = max(
-        len(task.stages) * (10 if task.objective == "likelihood" else 9 + 9 * critics)
-        for task in tasks
-    ) / (team_size() if tasks[0].distributed else 1)
-    size = 4 * weights * (stages + copies)
+    """Refuse a run whose largest block cannot fit, for so many stages of so many weights each."""
+
+    def copies(task: Task) -> float:
+        learners = 1 if task.objective == "likelihood" else 1 + critics
+        ranks = team_size() if task.distributed else 1
+        return len(task.stages) * learners * _COPIES_A_LEARNER / ranks
+
+    size = torch.float32.itemsize * weights * (stages + max(map(copies, tasks)))
     memory.check_memory(size, f"training a flow of {stages} columns", device)
 
 
-class Run:
-    """Trains a calibrated flow in place. ``labels`` stand for its stages, in place of ``order``.
+def _calibrate(
+    flow: TriangularFlow,
+    rows: Split,
+    tails: Mapping[int, Tails],
+    frozen: TriangularFlow | None,
+    options: Options,
+) -> None:
+    training = rows.training
+    unfitted_margins = copy.deepcopy(flow.coordinates.context_margins)
+    calibrate(
+        flow.coordinates,
+        flow.layers,
+        training.sample(),
+        tails,
+        frozen.coordinates if frozen else None,
+        training.sample_groups(),
+        options.tail_rng,
+    )
+    if training.items is not None:
+        embedding.leave_context_unscaled(flow, unfitted_margins)
 
-    With ``items``, their network is trained too.
+
+class Run:
+    """Trains a calibrated flow in place. ``columns`` has what the history calls each stage.
+
+    Attributes:
+        done: The number of tasks that have ended.
     """
 
     def __init__(
         self,
         flow: TriangularFlow,
+        history: History,
         rows: Split,
-        settings: Options,
+        options: Options,
         tasks: list[Task],
+        columns: Sequence[Any],
         seed: int,
-        labels: Sequence[Any] | None = None,
-        items: Items | None = None,
     ) -> None:
-        self.flow, self.settings, self.seed, self.labels = (
-            flow,
-            settings,
-            seed,
-            labels or flow.order,
-        )
+        self.flow = flow
+        self.history = history
+        self.rows = rows
+        self.options = options
         self.tasks = tasks
-        self.shared = settings.distributed and team_size() > 1
-        if settings.seed is None and (settings.checkpoint is not None or self.shared):
-            raise ValueError("a run that resumes, or that ranks share, needs a seed, not None")
-        if settings.penalty and any(len(task.stages) < flow.features for task in tasks):
-            raise ValueError(
-                "a penalty ties all stages together, so they cannot be 'sequential', or in blocks"
-            )
-        if self.shared and (settings.penalty or any(task.joint for task in tasks)):
-            raise ValueError("ranks can share only independent stages; pass distributed=False")
-        if flow.coordinates.mixed and (settings.penalty or any(task.joint for task in self.tasks)):
-            raise ValueError(
-                "discrete draws have no gradient, which a joint game, generated prefixes and a "
-                "penalty need"
-            )
-        self.items = items
-        if items:
-            self._check_embedding()
-        self.effort = recipe.TAIL_DRAWS_A_ROW * max(t.steps * t.batch_size for t in self.tasks)
-        self.make_feed = partial(Feed, flow, rows)
-        self.checkpoint = checkpoints.as_checkpoint(settings.checkpoint)
+        self.columns = columns
+        self.seed = seed
+        self.done = 0
+        self.tail_draws = recipe.TAIL_DRAWS_A_ROW * max(t.steps * t.batch_size for t in tasks)
+        self.checkpoint = checkpoints.as_checkpoint(options.checkpoint)
         self.file: CheckpointFile | None = None
         self.team: Team | None = None
-        self.history = flow.history = History(names=None if labels else flow.names)
-        self.done = 0  # tasks
 
-    def complete(self) -> History:
+    def complete(self) -> None:
         """Train, alone or as one of the ranks."""
-        self.feed = self.make_feed()
+        is_shared = self.options.distributed and team_size() > 1
+        if self.options.seed is None and (self.checkpoint or is_shared):
+            raise ValueError("a run that resumes, or that ranks share, needs a seed, not None")
         if sum(task.steps * len(task.stages) for task in self.tasks) >= _MANY_STEPS:
             native.mention_slow_path()
-        if self.shared:
+
+        if is_shared:
             with closing(Team()) as self.team:
-                self._train_with(self.team)
+                self._complete_as_rank(self.team)
         else:
             if self.checkpoint:
-                self.file = CheckpointFile(self.checkpoint, self._identity())
+                self.file = CheckpointFile(self.checkpoint, self._identity(ranks=1))
             self._train()
-            if self.items:
-                self.make_feed = partial(Feed, self.flow, self.items.embedded())
-                self.feed = self.make_feed()
             self._match_tails()
-        self._check_scores()
-        return self.history
+        self._score_validation_rows()
+        self._refuse_unscorable_rows()
 
-    def _check_embedding(self) -> None:
-        settings, (task, *more) = self.settings, self.tasks
-        if more or task.joint or len(task.stages) < len(self.labels) or settings.penalty:
-            raise ValueError(
-                "an embedding ties all stages together; leave schedule and penalty out"
-            )
-        if settings.checkpoint is not None or self.shared or (settings.critics or 1) > 1:
-            raise ValueError(
-                "an embedding trains in one process, with one critic and no checkpoint"
-            )
-
-    def _match_tails(self) -> None:
-        """Those of the layers that have changed, or that have had none so far."""
-        flow, stretch = self.flow, self.flow.coordinates.margins.stretch
-        records = {self.labels.index(record.column): record for record in self.history.stages}
-        stages = [
-            s
-            for s, own in records.items()
-            if own.best_step or not stretch.is_matched(flow.order[s])
-        ]
-        match_tails(
-            flow.coordinates, flow.layers, stages, self.feed.sample, self.effort, self.feed.sources
+    def _train(self) -> None:
+        """Train the blocks that are left, until all have ended or the run is interrupted."""
+        open_block = self._resume()
+        self.feed = Feed(self.flow, self.rows)
+        bar = tqdm(
+            desc=self.options.objective,
+            total=_count_stages(self.tasks) + _BAR_SLACK,
+            bar_format=_BAR,
+            disable=not self.options.progress or bool(self.team and self.team.rank),
         )
-        if self.team:
-            self._take_first_state(self.team)
-        if self.feed.validation is None:
-            return
-        layers = Average(copy.deepcopy(flow.layers))
-        all_stages = torch.arange(flow.features, device=flow.device)
-        scores = mean_scores(layers, all_stages, self.make_feed(stretched=True))
-        for stage, record in records.items():
-            record.best_validation = scores[stage]
+        try:
+            with bar:
+                while self.done < len(self.tasks) and not self.history.interrupted:
+                    if self.done:
+                        self._embed_items()
+                    self._train_block(open_block, bar)
+                    open_block = None
+        except KeyboardInterrupt:
+            self.history.interrupted = True
+            warnings.warn(
+                "training was interrupted; each stage keeps its best state so far", stacklevel=7
+            )
 
-    @torch.no_grad()
-    def _check_scores(self) -> None:
-        """Never hand over a flow that gives one of its rows no finite density."""
-        flow = self.flow.without_embedding()
-        cure = "the fitted model cannot score it; rescale extreme values, or drop their rows"
-        for rows in self.feed.sources:
-            for piece in rows.pieces():
-                x, context, _ = rows[piece]
-                scores = flow.conditional_log_probs(x, context if flow.context else None).cpu()
-                # A user's validation rows may break a table's rules.
-                bad = ~scores.isfinite() if rows is self.feed.training else scores.isnan()
-                checks.refuse_cells(bad, x, rows.name, cure, flow.names or (), rows.index[piece])
+    def _train_block(self, saved_state: dict[str, Any] | None, bar: tqdm) -> None:
+        task = self.tasks[self.done]
+        block = Block(self.flow, task, self.feed, derive_seed(self.seed, self.done))
+        if saved_state:
+            block.resume(saved_state)
+        columns = tuple(self.columns[stage] for stage in task.stages)
+        stages_done = _count_stages(self.tasks[: self.done])
+        try:
+            for finished in block.run([self.history.stage(column) for column in columns]):
+                bar.set_postfix_str(f"validation {self.history.best_validation:.3f}", refresh=False)
+                bar.update(stages_done + block.stopping.progress - bar.n)
+                if block.has_ended:
+                    self.done += 1
+                progress = Progress(self.flow, self.history, columns, block.step, tuple(finished))
+                # Every callback is called, also after one has asked to stop.
+                answers = [callback(progress) is True for callback in task.callbacks]
+                self.history.interrupted = any(answers)
+                self._save(block)
+                if self.history.interrupted:
+                    return
+        finally:
+            block.publish()
 
-    def _take_first_state(self, team: Team) -> None:
-        state = {name: tensor.cpu() for name, tensor in self.flow.state_dict().items()}
-        self.flow.load_state_dict(team.first(state))
+    def _save(self, block: Block) -> None:
+        """Write the checkpoint if it is due or the run is ending. Then raise if a rank is lost."""
+        rank_is_lost = self.team and self.team.lost
+        is_ending = self.history.interrupted or rank_is_lost or self.done == len(self.tasks)
+        if self.file and (self.file.due or is_ending):
+            state = {
+                "flow": self.flow.state_dict(),
+                "history": [dataclasses.asdict(record) for record in self.history.stages],
+                "done": self.done,
+                "block": None if block.has_ended else checkpoints.capture(block),
+            }
+            self.file.write(state)
+        if rank_is_lost:
+            raise RankLostError
 
-    def _identity(self) -> dict[str, str]:
-        shape = self.flow.blueprint()
-        ranks = self.team.size if self.team else 1
+    def _resume(self) -> dict[str, Any] | None:
+        """Take up the checkpoint, if there is one, and return the state of its open block."""
+        state = self.file and self.file.read()
+        if not state:
+            return None
+        self.flow.load_state_dict(state["flow"])
+        self.history.stages = [StageHistory(**record) for record in state["history"]]
+        self.done = state["done"]
+        return state["block"]
+
+    def _identity(self, ranks: int) -> dict[str, str]:
         tasks = [
             (t.stages, t.joint, t.restart, t.objective, t.steps, t.batch_size, t.learning_rate)
             for t in self.tasks
         ]
-        options = shape, tasks, self.seed, self.settings.penalty is None, ranks
-        return checkpoints.identify(self.feed.sources, (*options, self.feed.folds.critics))
+        has_penalty = self.options.penalty is not None
+        critics = self.rows.folds.critics
+        options = blueprint(self.flow), tasks, self.seed, has_penalty, ranks, critics
+        return checkpoints.identify(self.rows.sources, options)
 
-    def _train_with(self, team: Team) -> None:
-        identity = self._identity()
-        for theirs in team.gather(identity):
-            if changed := checkpoints.differences(identity, theirs):
-                raise ValueError(
-                    f"the ranks have different {changed}. To share one fit they need the same; to "
-                    "fit a flow each, pass distributed=False"
-                )
+    def _embed_items(self) -> None:
+        """Once an embedding has learned, its outputs are the rows' contexts."""
+        if self.feed.has_items:
+            self.rows = embedding.embedded(self.rows, self.flow.embedding)
+            self.feed = Feed(self.flow, self.rows)
+
+    def _match_tails(self) -> None:
+        """Match the tails of the layers that have changed, or that have had none so far."""
+        self._embed_items()
+        flow, stretch = self.flow, self.flow.coordinates.margins.stretch
+        order = flow.order
+        stages = [
+            stage
+            for stage, record in self._records().items()
+            if record.best_step or not stretch.is_matched(order[stage])
+        ]
+        sample, sources = self.feed.sample, self.rows.sources
+        match_tails(flow.coordinates, flow.layers, stages, sample, self.tail_draws, sources)
+
+    def _score_validation_rows(self) -> None:
+        """Let each record's best score be that of the finished flow, with its tails."""
+        if not self.rows.validation:
+            return
+        flow = self.flow
+        layers = Average(copy.deepcopy(flow.layers))
+        stages = torch.arange(flow.features, device=flow.device)
+        held_out = Feed(flow, self.rows, stretched=True).held_out()
+        scores = fused.mean_scores(layers, stages, held_out).tolist()
+        for stage, record in self._records().items():
+            record.best_validation = scores[stage]
+
+    def _records(self) -> dict[int, StageHistory]:
+        return {self.columns.index(record.column): record for record in self.history.stages}
+
+    @torch.no_grad()
+    def _refuse_unscorable_rows(self) -> None:
+        """Never hand over a flow that gives one of its rows no finite density."""
+        flow = without_embedding(self.flow)
+        cure = "the fitted model cannot score it; rescale extreme values, or drop their rows"
+        for rows in self.rows.sources:
+            for piece in rows.pieces():
+                x, context, _ = rows[piece]
+                scores = flow.conditional_log_probs(x, context if flow.context else None).cpu()
+                # A user's validation rows may be impossible under the model, and score -inf.
+                bad = ~scores.isfinite() if rows is self.rows.training else scores.isnan()
+                checks.refuse_cells(bad, x, rows.name, cure, flow.names or (), rows.index[piece])
+
+    def _complete_as_rank(self, team: Team) -> None:
+        """Train this rank's stages, and then take up those of the others."""
+        identity = self._identity(team.size)
+        team.check_same_run(identity)
         # Machines may round differently, and every stage must have the same coordinates.
-        self._take_first_state(team)
-        self.feed = self.make_feed()
-        self.tasks = team.share(self.tasks)
+        team.copy_from_first_rank(self.flow)
+        has_items = self.rows.training.items is not None
+        is_tied = has_items or any(task.joint or task.penalty for task in self.tasks)
+        self.tasks = team.share(self.tasks, is_tied)
+
         name = "triflow-checkpoint-" + "".join(digest[:6] for digest in identity.values())
         checkpoint = self.checkpoint or Checkpoint(name)
         self.file = CheckpointFile(checkpoint.with_suffix(f"rank{team.rank}"), identity)
@@ -214,89 +337,30 @@ class Run:
                 self._train()
             self._merge(team)
             self._match_tails()
+            team.copy_from_first_rank(self.flow)
         except RankLostError as error:
             raise RankLostError(
-                f"{error}. This rank's work is saved in {self.file.path}; start the same command "
-                "again to go on"
+                f"another rank has died or failed. This rank's work is saved in {self.file.path}; "
+                "start the same command again to go on"
             ) from error.__cause__
         if self.checkpoint is None and not self.history.interrupted:
             self.file.path.unlink(missing_ok=True)
 
     @torch.no_grad()
     def _merge(self, team: Team) -> None:
-        stages = sorted({stage for task in self.tasks for stage in task.stages})
-        layers = [parameter[stages].cpu() for parameter in self.flow.layers.parameters()]
-        parts = team.gather((stages, layers, self.history))
-        for stages, layers, _ in parts:
-            for parameter, theirs in zip(self.flow.layers.parameters(), layers, strict=True):
-                parameter[stages] = theirs.to(parameter.device)
-        records = {record.column: record for *_, part in parts for record in part.stages}
-        self.history.stages = [records[column] for column in self.labels if column in records]
-        self.history.interrupted = any(part.interrupted for *_, part in parts)
+        """Give every rank the layers and the records of all ranks, and the first's embedding."""
+        parameters = list(self.flow.layers.parameters())
+        trained = list(self._records())
+        work = trained, [parameter[trained].cpu() for parameter in parameters], self.history
+        records = {}
+        for stages, weights, history in team.gather(work):
+            for parameter, rows in zip(parameters, weights, strict=True):
+                parameter[stages] = rows.to(parameter.device)
+            records.update(zip(stages, history.stages, strict=True))
+            self.history.interrupted |= history.interrupted
+        self.history.stages = [records[stage] for stage in sorted(records)]
+        team.copy_from_first_rank(self.flow)
 
-    def _train(self) -> None:
-        saved_block = self._resume()
-        sizes = [len(task.stages) for task in self.tasks]
-        bar = tqdm(
-            desc=self.settings.objective,
-            total=sum(sizes) + 1e-6,  # the bar refuses a sum that rounds above its total
-            bar_format=_BAR,
-            disable=not self.settings.progress or bool(self.team and self.team.rank),
-        )
-        try:
-            with bar:
-                while self.done < len(self.tasks) and not self.history.interrupted:
-                    self._train_block(saved_block, bar, sum(sizes[: self.done]))
-                    saved_block = None
-        except KeyboardInterrupt:
-            self.history.interrupted = True
-            warnings.warn(
-                "training was interrupted; each stage keeps its best state so far", stacklevel=6
-            )
 
-    def _train_block(self, saved: dict[str, Any] | None, bar: tqdm, before: int) -> None:
-        task, order = self.tasks[self.done], self.labels
-        seed = derive_seed(self.seed, self.done)
-        tying = self.items.objective if self.items else None
-        flow = self.flow.without_embedding()  # the rows' contexts have been through it
-        block = Block(flow, task, self.feed, self.settings.penalty, seed, tying)
-        if saved:
-            block.load_state_dict(saved)
-        columns = tuple(order[stage] for stage in task.stages)
-        try:
-            for finished in block.run({s: self.history.stage(order[s]) for s in task.stages}):
-                bar.set_postfix_str(f"validation {self.history.best_validation:.3f}", refresh=False)
-                bar.update(before + block.progress - bar.n)
-                self.done += not block.active
-                ended = tuple(order[stage] for stage in finished)
-                progress = Progress(self.flow, self.history, columns, block.step, ended)
-                stop = any([callback(progress) is True for callback in self.settings.callbacks])
-                lost = bool(self.team and self.team.lost)
-                if self.file and (self.file.due or stop or lost or self.done == len(self.tasks)):
-                    self.file.write(self._state(block))
-                if lost and self.team:
-                    self.team.check()
-                if stop:
-                    self.history.interrupted = True
-                    return
-        finally:
-            block.best.publish(self.flow)
-
-    def _state(self, block: Block) -> dict[str, Any]:
-        return {
-            "flow": self.flow.state_dict(),
-            "history": [dataclasses.asdict(record) for record in self.history.stages],
-            "done": self.done,
-            "block": block.state_dict() if block.active else None,
-        }
-
-    def _resume(self) -> dict[str, Any] | None:
-        """Take up the checkpoint, if there is one, and return the state of its open block."""
-        state = self.file and self.file.read()
-        if not state:
-            return None
-        self.flow.load_state_dict(state["flow"])
-        self.feed = self.make_feed()
-        self.history.stages = [StageHistory(**record) for record in state["history"]]
-        self.done = state["done"]
-        return state["block"]
+def _count_stages(tasks: list[Task]) -> int:
+    return sum(len(task.stages) for task in tasks)

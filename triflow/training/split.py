@@ -1,25 +1,36 @@
-"""Decide which rows train and which validate."""
+"""Decide which rows train, which validate, and which fold each member of a committee leaves out.
+
+Rows that belong together stay on one side of every split, or validation would reward memorising.
+Those are the rows of a user's group, and otherwise the copies of one *record*. ``api.py`` and the
+table model split their rows here, before anything is fitted to them.
+"""
 
 import numbers
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from triflow import checks
 from triflow.checks import Data
 from triflow.columns.clusters import find_clusters
-from triflow.rows import Rows, RowSource
+from triflow.rows import RowSource
 from triflow.training import recipe
 from triflow.training.options import Options
+
+# A column is searched for at most this many clusters whose rows must all train.
+_MOST_CLUSTERS = 64
+# If more of the rows than this share lie in such clusters, too few would be left to hold out.
+_MOST_SPARED = 0.2
 
 
 class Folds(NamedTuple):
     """A committee's folds.
 
     Attributes:
-        critics: Their number. One critic leaves nothing out.
+        critics: Their number. A lone critic leaves nothing out.
         of_rows: For each training row, the critic that leaves it out, or -1.
         share: The share of the rows that a critic leaves out.
     """
@@ -30,6 +41,7 @@ class Folds(NamedTuple):
 
     @classmethod
     def none(cls, rows: int) -> "Folds":
+        """Give the folds of so many rows without a committee."""
         return cls(1, torch.tensor(-1, dtype=torch.int8).expand(rows), 0.0)
 
 
@@ -40,14 +52,22 @@ class Split(NamedTuple):
     validation: RowSource | None
     folds: Folds
 
+    @property
+    def sources(self) -> list[RowSource]:
+        """The training rows, and any validation rows."""
+        return [self.training, self.validation] if self.validation else [self.training]
+
     def keeping(self, usable: np.ndarray) -> "Split":
-        """Only the rows that are marked, among all that the sources read from."""
-        kept = usable[self.training.index.numpy()]
+        """Drop the rows that this mask leaves out, unless no validation row would be left.
+
+        The mask covers all rows of the arrays that the sources read from.
+        """
+        trains = usable[self.training.index.numpy()]
         validation = self.validation
-        if validation and (held_out := usable[validation.index.numpy()]).any():
-            validation = validation.subset(held_out)
-        folds = self.folds._replace(of_rows=self.folds.of_rows[torch.from_numpy(kept)])
-        return Split(self.training.subset(kept), validation, folds)
+        if validation:
+            validation = validation.subset(usable[validation.index.numpy()]) or validation
+        folds = self.folds._replace(of_rows=self.folds.of_rows[trains])
+        return Split(self.training.subset(trains), validation, folds)
 
 
 def split_rows(
@@ -56,148 +76,149 @@ def split_rows(
     options: Options,
     generator: torch.Generator,
 ) -> Split:
-    """Decide which rows train, which validate, and which fold each critic leaves out."""
+    """Split rows for a run with these options. ``validation`` is as ``train`` takes it.
+
+    Rows are held out unless every phase has a committee, whose folds can do that work.
+
+    Examples:
+        >>> rows = RowSource.checked(torch.randn(200, 2), None)
+        >>> split = split_rows(rows, 0.25, Options(critics=3), torch.Generator().manual_seed(0))
+        >>> len(split.training), len(split.validation), split.folds.critics
+        (150, 50, 3)
+    """
     phases = options.phases
-    games = [
-        phase
+    has_critics = [
+        not phase.joint and phase.overrides.get("objective", options.objective) == "adversarial"
         for phase in phases
-        if not phase.joint and phase.overrides.get("objective", options.objective) == "adversarial"
     ]
-    critics = options.critics or recipe.default_critics(len(rows), rows.widths[0])
-    critics = critics if games and not options.penalty else 1
-    folds_suffice = len(games) == len(phases) and not any(phase.restart for phase in games)
-    return split(rows, validation, generator, critics, folds_suffice)
+    # Tied stages are judged as one, and a restart against layers that have seen the folds.
+    is_tied = options.penalty is not None or rows.items is not None
+    folds_suffice = all(has_critics) and not is_tied and not any(p.restart for p in phases)
 
-
-def split(
-    rows: RowSource,
-    validation: Data | RowSource | None,
-    generator: torch.Generator,
-    critics: int,
-    folds_suffice: bool,
-) -> Split:
-    """The rows of a group stay together, in one fold or among the validation rows."""
-    training, held_out = rows, None
-    if validation is not None or critics == 1 or not folds_suffice:
-        training, held_out = hold_out(rows, validation, generator)
-    folds = _folds(training, critics, generator)
-    if held_out is None and folds.critics == 1:  # the rows are all one record
-        return split(rows, None, generator, 1, False)
-    return Split(training, held_out, folds)
-
-
-def _folds(rows: RowSource, critics: int, generator: torch.Generator) -> Folds:
-    if critics == 1:
-        return Folds.none(len(rows))
-    groups = rows.row_groups
-    records = _records(rows) if groups is None else torch.from_numpy(groups)
-    _, records, sizes = records.unique(return_inverse=True, return_counts=True)
-    spared = torch.from_numpy(_in_small_clusters(rows)) & (groups is None)
-    sizes = sizes.index_fill(0, records[spared], 0)
-    order = torch.randperm(len(sizes), generator=generator)
-    order = order[sizes[order] > 0]
-    starts, folds = sizes[order].cumsum(0) - sizes[order], torch.full_like(sizes, -1)
-    parts = max(critics, recipe.FEWEST_FOLDS)
-    # A large group can fill several folds, so they are numbered again.
-    folds[order] = (starts * parts // sizes.sum()).unique(return_inverse=True)[1]
-    count = min(critics, int(folds.max()) + 1)
-    of_rows = folds.masked_fill(folds >= count, -1)[records]
-    return Folds(count, of_rows, float((of_rows >= 0).double().mean()) / max(count, 1))
-
-
-def _records(rows: RowSource) -> Tensor:
-    """The place of each row's first copy, or its own if the copies are too many for one record."""
-    keys = torch.cat([_keys(rows[piece]) for piece in rows.pieces()]).numpy()
-    _, first, records, copies = np.unique(keys, True, True, True)
-    rare = copies[records] <= recipe.MOST_COPIES
-    return torch.from_numpy(np.where(rare, first[records], np.arange(len(rows))))
+    critics = 1 if is_tied else recipe.default_critics(len(rows), rows.widths[0])
+    critics = (options.critics or critics) if any(has_critics) else 1
+    if validation is None and folds_suffice:
+        folds = _draw_folds(rows, critics, generator)
+        if folds.critics > 1:
+            return Split(rows, None, folds)
+        critics = 1  # It is 1 already, unless the rows are all one record.
+    training, held_out = hold_out(rows, validation, generator)
+    return Split(training, held_out, _draw_folds(training, critics, generator))
 
 
 def hold_out(
-    rows: RowSource,
-    validation: Data | RowSource | None,
-    generator: torch.Generator,
+    rows: RowSource, validation: Data | RowSource | None, generator: torch.Generator
 ) -> tuple[RowSource, RowSource]:
-    """The training rows and the validation rows."""
+    """Give the training rows and the validation rows. ``validation`` is as ``train`` takes it."""
     if isinstance(validation, RowSource):
         return rows, validation
     if validation is None:
-        share = recipe.default_validation_share(len(rows))
-    elif isinstance(validation, numbers.Number):
-        share = checks.check_between(validation, "validation, as a fraction,", 0, 1)
-    else:
-        paired = rows.widths[1] and isinstance(validation, tuple) and len(validation) == 2
-        x, context = validation if paired else (validation, None)
-        arguments = ("validation", "the context in validation=(rows, context)")
-        return rows, RowSource.checked(x, context, None, rows.widths, rows.names, arguments)
+        validation = recipe.default_validation_share(len(rows))
+    if not isinstance(validation, numbers.Number):
+        return rows, _passed_rows(rows, validation)
 
+    share = checks.check_between(validation, "validation, as a fraction,", 0, 1)
     count = max(round(share * len(rows)), 1)
-    if (groups := rows.row_groups) is None:
-        spared = _in_small_clusters(rows)
-        drawn = rows.choose(count + int(spared.sum()), generator)
-        drawn = drawn[~spared[drawn.numpy()]]
-        held_out = _with_copies(rows, drawn[:count].sort().values)
+    groups = rows.row_groups
+    if groups is None:
+        held_out = _draw_records(rows, count, generator)
     else:
-        held_out = _whole_groups(groups, count, generator)
+        held_out = _draw_groups(groups, count, generator)
     training = rows.subset(~held_out)
     if len(training) < 2:
         raise ValueError(f"validation leaves {len(training)} of {len(rows)} rows; hold out fewer")
     return training, rows.subset(held_out)
 
 
-def _whole_groups(groups: np.ndarray, count: int, generator: torch.Generator) -> np.ndarray:
-    """The mask of random groups with about ``count`` rows, or else of the smallest group."""
+def _passed_rows(rows: RowSource, validation: Data) -> RowSource:
+    """Check a user's validation rows, with their contexts, against the training rows."""
+    _, context_width = rows.widths
+    is_pair = context_width and isinstance(validation, tuple) and len(validation) == 2
+    x, context = validation if is_pair else (validation, None)
+    arguments = ("validation", "the context in validation=(rows, context)")
+    return RowSource.checked(x, context, None, rows.widths, rows.names, arguments)
+
+
+def _draw_groups(groups: np.ndarray, count: int, generator: torch.Generator) -> np.ndarray:
+    """Give the mask of random groups with about ``count`` rows, or else of the smallest group."""
     sizes = np.bincount(groups)
     if len(sizes) < 2:
         raise ValueError("all rows are in one group, so none can be held out; check groups")
     order = torch.randperm(len(sizes), generator=generator).numpy()
     order = order[sizes[order] <= max(count, sizes.min())]
-    taken = abs(sizes[order].cumsum() - count).argmin() + 1
-    return np.isin(groups, order[:taken])
+    last = abs(sizes[order].cumsum() - count).argmin()
+    return np.isin(groups, order[: last + 1])
 
 
-def _in_small_clusters(rows: RowSource) -> np.ndarray:
-    """Rows that must train, since their cluster could not spare a few and still be found."""
-    small, x = np.zeros(len(rows), dtype=bool), rows.sample().x.numpy()
-    for values in x.T if len(x) == len(rows) else ():
-        order = values.argsort()[: np.isfinite(values).sum()]
-        for run in find_clusters(values[order].astype(float), most=64):
-            small[order[run]] |= run.stop - run.start <= recipe.SMALL_CLUSTER
-    return small & (small.sum() < 0.2 * len(rows))  # or too few rows would be left to choose from
+def _draw_records(rows: RowSource, count: int, generator: torch.Generator) -> np.ndarray:
+    """Give the mask of random records with about ``count`` rows.
 
-
-def _with_copies(rows: RowSource, drawn: Tensor) -> np.ndarray:
-    """The mask of held-out rows. Copies stay on one side, or validation would reward memorising.
-
-    A record is held out if its first copy was drawn, so all records have the same chance.
+    A record is held out if its first copy is drawn, so all records have the same probability.
     """
-    pieces = checks.row_pieces(len(drawn), sum(rows.widths))
-    keys, records = torch.cat([_keys(rows[drawn[p]]) for p in pieces]).unique(return_inverse=True)
+    spared = _in_small_clusters(rows)
+    drawn = rows.choose(count + int(spared.sum()), generator).numpy()
+    drawn = drawn[~spared[drawn]][:count]
+    mask = np.zeros_like(spared)
+    mask[drawn] = True
 
-    def find(piece: slice) -> tuple[Tensor, Tensor]:
-        own = _keys(rows[piece])
-        record = torch.searchsorted(keys, own).clamp(max=len(keys) - 1)
-        found = keys[record] == own
-        return found.nonzero()[:, 0] + piece.start, record[found]
-
-    copies, first = torch.zeros_like(keys), torch.full_like(keys, len(rows))
-    for places, found in map(find, rows.pieces()):
-        copies += found.bincount(minlength=len(keys))
-        first.scatter_reduce_(0, found, places, "amin")
-    common = copies > recipe.MOST_COPIES
-    whole = torch.isin(first, drawn)
-    whole[records[0]] |= not whole.any()
-    mask = np.zeros(len(rows), dtype=bool)
-    mask[drawn[common[records]].numpy()] = True
-    for places, found in map(find, rows.pieces()):
-        mask[places[(whole & ~common)[found]].numpy()] = True
+    # Only copies of drawn rows matter, so the keys of a long table are never all in memory.
+    drawn_keys = _keys(rows.subset(mask))
+    mask = np.concatenate([np.isin(_piece_keys(rows, p), drawn_keys) for p in rows.pieces()])
+    copies = np.flatnonzero(mask)
+    first_copies = copies[_first_copies(rows.subset(mask))]
+    is_held_out = np.isin(first_copies, drawn)
+    mask[copies] = is_held_out if is_held_out.any() else first_copies == first_copies[0]
     return mask
 
 
-def _keys(rows: Rows) -> Tensor:
-    """A number for each row that only its copies share."""
-    keys = np.zeros(len(rows.x), dtype=np.uint64)
-    for column in torch.cat([rows.x.T.double(), rows.context.T.double()]).numpy().view(np.uint64):
-        keys = (keys ^ column) * np.uint64(6364136223846793005)
-        keys ^= keys >> np.uint64(29)
-    return torch.from_numpy(keys.view(np.int64))
+def _draw_folds(rows: RowSource, critics: int, generator: torch.Generator) -> Folds:
+    """Deal the groups, or else the records, into folds of about equal size."""
+    if critics == 1:
+        return Folds.none(len(rows))
+    groups = rows.row_groups
+    labels = _first_copies(rows) if groups is None else groups
+    _, units, sizes = np.unique(labels, return_inverse=True, return_counts=True)
+    if groups is None:
+        sizes[units[_in_small_clusters(rows)]] = 0
+
+    order = torch.randperm(len(sizes), generator=generator).numpy()
+    order = order[sizes[order] > 0]
+    starts = sizes[order].cumsum() - sizes[order]
+    folds = np.full_like(sizes, -1)
+    # A large group can fill several folds, so they are numbered again.
+    folds[order], numbers = pd.factorize(starts * max(critics, recipe.FEWEST_FOLDS) // sizes.sum())
+
+    count = min(critics, len(numbers))
+    of_rows = np.where(folds < count, folds, -1)[units]
+    return Folds(count, torch.from_numpy(of_rows), float(np.mean(of_rows >= 0)) / max(count, 1))
+
+
+def _in_small_clusters(rows: RowSource) -> np.ndarray:
+    """Mark the rows that must train, as their cluster could not spare a few and still be found."""
+    spared = np.zeros(len(rows), dtype=bool)
+    x = rows.sample().x.numpy()
+    if len(x) < len(rows):  # Calibration then sees only a sample, and would miss such clusters.
+        return spared
+    for values in x.T:
+        order = values.argsort()[: np.isfinite(values).sum()]
+        for run in find_clusters(values[order].astype(float), most=_MOST_CLUSTERS):
+            spared[order[run]] |= run.stop - run.start <= recipe.SMALL_CLUSTER
+    return spared & (spared.mean() < _MOST_SPARED)
+
+
+def _first_copies(rows: RowSource) -> np.ndarray:
+    """Give the place of each row's first copy. A row with very many copies stands for itself."""
+    _, first, records, copies = np.unique(_keys(rows), True, True, True)
+    is_record = copies[records] <= recipe.MOST_COPIES
+    return np.where(is_record, first[records], np.arange(len(rows)))
+
+
+def _keys(rows: RowSource) -> np.ndarray:
+    return np.concatenate([_piece_keys(rows, piece) for piece in rows.pieces()])
+
+
+def _piece_keys(rows: RowSource, piece: slice) -> np.ndarray:
+    """Give each row of a piece a number that only its copies share."""
+    x, context, _ = rows[piece]
+    frame = pd.DataFrame(np.hstack([x, context]))
+    return pd.util.hash_pandas_object(frame, index=False).to_numpy()

@@ -1,46 +1,87 @@
-"""When a stage ends, and which of its states it keeps."""
+"""Early stopping for layers that train side by side: their learning rates, best states and ends.
+
+The loop has one ``Stopping`` for the generator's layers, and a committee one for its members. Each
+layer has a clock that runs from 0 to 1 while its learning rate falls to zero along a cosine. When
+its held-out score stalls, its clock speeds up.
+"""
 
 import math
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from triflow.adversarial.learners import Average
 from triflow.training import recipe
 
 
 class Stopping:
-    """One stage's clock, which runs from 0 to 1 while its learning rate falls to zero."""
+    """The clocks and the best states of some layers. Those that have ended leave its tensors.
 
-    def __init__(self, budget: int, rule: recipe.StoppingRule, validation_rows: float) -> None:
-        self.budget, self.margin = budget, rule.evidence / validation_rows
-        self.patience, self.hurry = max(rule.patience * budget, recipe.LEAST_PATIENCE), rule.hurry
-        self.clock = 0.0
-        self.to_beat, self.peak_step = -math.inf, 0
-        self.peaks: dict[int, float] = {}
+    Layers are judged by *merits* ``(k, layers)``, in float64 on the CPU. The first row chooses the
+    state to keep. A layer has stalled when none of its k merits has risen for a while.
 
-    def advance(self, step: int, steps: int) -> tuple[float, float]:
-        """Move the clock on by these steps; gives its time before them, and its pace."""
-        stalled, start = step - self.peak_step > self.patience, self.clock
-        pace = (self.hurry if stalled else 1.0) / self.budget
-        self.clock = end if (end := start + steps * pace) < 1 - 0.5 / self.budget else 1.0
-        return start, pace
+    Args:
+        start: The layers at their start. It is overwritten with each layer's best state.
+        merits: Those of the start.
+        budget: The most steps that a layer takes.
+        rule: When it leaves its start, and when it has stalled.
+        rows: The effective number of held-out rows behind the merits.
 
-    def judge(self, step: int, score: float, *others: float) -> bool:
-        """Whether to keep the state with this score. A stage stalls only if the others do too."""
-        for index, own in enumerate((score, *others)):
-            if own > self.peaks.get(index, -math.inf):
-                self.peaks[index], self.peak_step = own, step
-        keep = step == 0 or (score >= self.to_beat and score > -math.inf)
-        if keep:
-            self.to_beat = score + self.margin if step == 0 else score
-        return keep
+    Attributes:
+        best: All layers, at their best states so far.
+        active: The places in ``best`` of the layers that still train.
+    """
 
+    saved = ("best", "clocks", "to_beat", "peaks", "peak_steps", "active")
 
-def next_rates(stoppings: list[Stopping], largest: float, steps: range) -> Tensor:
-    """Move the clocks on, and give the learning rates ``(steps, stages, 1)``."""
-    starts, paces = np.array([own.advance(steps.start, len(steps)) for own in stoppings]).T
-    counts = np.arange(len(steps))[:, None]
-    decay = (1 + np.cos(math.pi * np.minimum(starts + counts * paces, 1))) / 2
-    warm_up = np.minimum((steps.start + 1 + counts) / recipe.WARM_UP_STEPS, 1)
-    return torch.from_numpy(largest * warm_up * decay)[..., None]
+    def __init__(
+        self, start: Average, merits: Tensor, budget: int, rule: recipe.StoppingRule, rows: float
+    ) -> None:
+        self.best = start
+        self.budget = budget
+        self.hurry = rule.hurry
+        self.patience = max(rule.patience * budget, recipe.LEAST_PATIENCE)
+        self.to_beat = merits[0] + rule.least_gain / rows
+        self.peaks = merits.clone()
+        self.active = torch.arange(len(self.to_beat))
+        self.clocks = torch.zeros_like(self.to_beat)
+        self.peak_steps = torch.zeros_like(self.active)
+
+    @property
+    def progress(self) -> float:
+        """How many layers' worth of training is done."""
+        return len(self.best.average) - float((1 - self.clocks).sum())
+
+    def next_rates(self, largest: float, steps: range) -> Tensor:
+        """Move the clocks on by these steps, and give the learning rates ``(steps, layers, 1)``."""
+        stalled = steps.start - self.peak_steps > self.patience
+        speeds = torch.where(stalled, self.hurry, 1.0).double() / self.budget
+        counts = torch.arange(len(steps), dtype=torch.float64)[:, None]
+        times = (self.clocks + counts * speeds).clamp(max=1)
+        decay = (1 + (math.pi * times).cos()) / 2
+        warm_up = ((steps.start + 1 + counts) / recipe.WARM_UP_STEPS).clamp(max=1)
+
+        self.clocks += len(steps) * speeds
+        # Rounding must not leave a clock a fraction of a step short of its end.
+        self.clocks.masked_fill_(self.clocks >= 1 - 0.5 / self.budget, 1)
+        return (largest * warm_up * decay)[..., None].to(self.best.average)
+
+    def judge(self, step: int, merits: Tensor, layers: Average) -> Tensor:
+        """Keep the state of each active layer that is its best so far; give the mask of those."""
+        self.peak_steps[(merits > self.peaks).any(0)] = step
+        self.peaks = self.peaks.fmax(merits)
+
+        merit = merits[0]
+        improved = (merit >= self.to_beat) & (merit > -math.inf)
+        self.to_beat = merit.where(improved, self.to_beat)
+        # It is one assignment, so that Ctrl-C cannot leave tied stages at different states.
+        self.best.average[self.active[improved]] = layers.average[improved]
+        return improved
+
+    def keep(self, layers: Tensor) -> None:
+        """Go on with only the active layers of this mask."""
+        self.active = self.active[layers]
+        self.clocks = self.clocks[layers]
+        self.to_beat = self.to_beat[layers]
+        self.peaks = self.peaks[:, layers]
+        self.peak_steps = self.peak_steps[layers]

@@ -1,4 +1,8 @@
-"""The processes that share a run's stages under ``torchrun``."""
+"""The processes that share a run's stages under ``torchrun``.
+
+Stages are independent, so the ranks send no gradients. ``run.py`` lets them meet at the start and
+at the end of a run. In between they only keep a pulse, by which each learns of another's death.
+"""
 
 import functools
 import itertools
@@ -13,14 +17,17 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
-from triflow.training.schedules import Task
+from triflow.training.checkpoints import first_difference
+from triflow.training.options import Task
 
-# How long a rank may be silent before the others take it for dead. A killed one is seen at once.
-_SILENCE = timedelta(minutes=2)
-_WAIT = 5 * _SILENCE  # for all ranks to arrive
+# A rank that is silent for this long is taken for dead. One that is killed is seen at once.
+_LONGEST_SILENCE = timedelta(minutes=2)
+# Ranks may start far apart in time, as each first reads its rows and calibrates.
+_LONGEST_ARRIVAL = timedelta(minutes=10)
 _PULSE_SECONDS = 0.25
-_NOTICE_SECONDS = 1.0
+_SECONDS_BEFORE_NOTICE = 1.0
 _meetings = itertools.count()
 
 
@@ -29,7 +36,7 @@ class RankLostError(RuntimeError):
 
 
 def team_size() -> int:
-    """The number of ranks that this process is one of."""
+    """Give the number of ranks that this process is one of."""
     if not dist.is_available():
         return 1
     if dist.is_initialized():
@@ -37,69 +44,64 @@ def team_size() -> int:
     return int(os.environ.get("WORLD_SIZE", 1)) if "MASTER_ADDR" in os.environ else 1
 
 
-@functools.cache
-def _meeting_place() -> tuple[Any, int, int]:
-    """The launcher's store, the rank and the rank count. The store stays, as rank 0 may host it."""
-    return next(dist.rendezvous("env://", timeout=_WAIT))
-
-
-def _say_waiting(size: int) -> None:
-    print(
-        f"triflow: waiting for all {size} ranks to start this fit, so that they can share it. To "
-        "fit on this rank alone, pass distributed=False",
-        file=sys.stderr,
-        flush=True,
-    )
-
-
 class Team:
-    """A gloo group of all ranks. They meet at the start and the end, and keep a pulse between."""
+    """A gloo group of all ranks.
+
+    Attributes:
+        lost: Whether another rank has died or failed.
+    """
 
     def __init__(self) -> None:
-        self.borrowed = dist.is_initialized()
-        notice = threading.Timer(_NOTICE_SECONDS, _say_waiting, [team_size()])
+        self.size = team_size()
+        self.has_users_group = dist.is_initialized()
+        notice = threading.Timer(_SECONDS_BEFORE_NOTICE, self._say_waiting)
         notice.start()
         try:
-            if not self.borrowed:
-                store, rank, size = _meeting_place()
-                # Under a prefix of its own, so that no later group finds this one's addresses.
-                restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
-                own = dist.PrefixStore(f"triflow/{restart}/{next(_meetings)}", store)
-                dist.init_process_group(
-                    "gloo", store=own, rank=rank, world_size=size, timeout=_WAIT
-                )
-            self.group = dist.new_group(backend="gloo", timeout=_SILENCE)
+            if not self.has_users_group:
+                _start_default_group()
+            self.group = dist.new_group(backend="gloo", timeout=_LONGEST_SILENCE)
         finally:
             notice.cancel()
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.idle, self.failed, self.lost = threading.Event(), False, False
+        self.rank = dist.get_rank()
+        self.idle = threading.Event()
+        self.failed = False
+        self.lost = False
 
-    def share(self, tasks: list[Task]) -> list[Task]:
-        """This rank's part. A stage has one owner for the whole run, so nothing need be sent."""
-        own = set(
-            sorted({stage for task in tasks for stage in task.stages})[self.rank :: self.size]
-        )
-        shares = (replace(task, stages=tuple(s for s in task.stages if s in own)) for task in tasks)
+    def check_same_run(self, identity: dict[str, str]) -> None:
+        """Refuse to go on unless all ranks have this result of ``checkpoints.identify``."""
+        for theirs in self.gather(identity):
+            if difference := first_difference(identity, theirs):
+                raise ValueError(
+                    f"the ranks have different {difference}. To share one fit they need the same; "
+                    "to fit a flow each, pass distributed=False"
+                )
+
+    def share(self, tasks: list[Task], tied: bool) -> list[Task]:
+        """Give this rank's share of the tasks.
+
+        A stage has one owner for the whole run, so nothing need be sent meanwhile. If any stages
+        are ``tied``, that owner must be the same for all, and is the first rank.
+        """
+        if tied:
+            return [] if self.rank else tasks
+        stages = sorted({stage for task in tasks for stage in task.stages})
+        owned = set(stages[self.rank :: self.size])
+        shares = (replace(task, stages=tuple(sorted(owned & {*task.stages}))) for task in tasks)
         return [task for task in shares if task.stages]
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's value."""
+        """Give every rank's value."""
         values = [None] * self.size
-        with self._talking():
+        with _talking():
             dist.all_gather_object(values, value, self.group)
         return values
 
-    def first(self, value: Any) -> Any:
-        """Rank 0's value."""
-        values = [value]
-        with self._talking():
-            dist.broadcast_object_list(values, 0, self.group)
-        return values[0]
-
-    def check(self) -> None:
-        """Raise if a rank has been lost."""
-        if self.lost:
-            raise RankLostError("another rank has died or failed")
+    def copy_from_first_rank(self, module: nn.Module) -> None:
+        """Give the module the state that it has on the first rank."""
+        states = [{name: tensor.cpu() for name, tensor in module.state_dict().items()}]
+        with _talking():
+            dist.broadcast_object_list(states, 0, self.group)
+        module.load_state_dict(states[0])
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -114,25 +116,53 @@ class Team:
         finally:
             self.idle.set()
             pulse.join()
-        self.check()
+        if self.lost:
+            raise RankLostError
 
     def close(self) -> None:
-        """Leave torch's groups as they were found."""
-        dist.destroy_process_group(self.group if self.borrowed else None)
+        """Leave torch's groups as they were."""
+        dist.destroy_process_group(self.group if self.has_users_group else None)
 
     def _keep_pulse(self) -> None:
-        working = True
-        while working and not self.lost:
-            counts = torch.tensor([not self.idle.wait(_PULSE_SECONDS), self.failed], device="cpu")
+        any_working = True
+        while any_working and not self.lost:
+            is_working = not self.idle.wait(_PULSE_SECONDS)
+            flags = torch.tensor([is_working, self.failed], device="cpu")
             try:
-                dist.all_reduce(counts, dist.ReduceOp.MAX, self.group)
-                working, self.lost = counts.tolist()
+                dist.all_reduce(flags, dist.ReduceOp.MAX, self.group)
+                any_working, self.lost = flags.tolist()
             except RuntimeError:
                 self.lost = True
 
-    @contextmanager
-    def _talking(self) -> Iterator[None]:
-        try:
-            yield
-        except RuntimeError as error:
-            raise RankLostError("another rank has died or failed") from error
+    def _say_waiting(self) -> None:
+        print(
+            f"triflow: waiting for all {self.size} ranks to start this fit, so that they can share "
+            "it. To fit on this rank alone, pass distributed=False",
+            file=sys.stderr,
+            flush=True,
+        )
+
+
+@functools.cache
+def _rendezvous() -> tuple[Any, int, int]:
+    """Give the launcher's store, the rank and the size. The store stays, as rank 0 may host it."""
+    return next(dist.rendezvous("env://", timeout=_LONGEST_ARRIVAL))
+
+
+def _start_default_group() -> None:
+    store, rank, size = _rendezvous()
+    # Each meeting has a prefix of its own, so that no later group finds this one's addresses.
+    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+    store = dist.PrefixStore(f"triflow/{restarts}/{next(_meetings)}", store)
+    dist.init_process_group(
+        "gloo", store=store, rank=rank, world_size=size, timeout=_LONGEST_ARRIVAL
+    )
+
+
+@contextmanager
+def _talking() -> Iterator[None]:
+    """Take any error of torch's while the ranks talk for the loss of one of them."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise RankLostError("another rank has died or failed") from error
