@@ -17,7 +17,9 @@ def weights_of(x, **options):
     def fit(x, weights, **_):
         return type("Fitted", (), {"weights": weights, "history": triflow.History()})
 
-    return triflow.bootstrap(lambda own: own.weights, x, 400, fit=fit, progress=False, **options)
+    return triflow.bootstrap(
+        lambda model: model.weights, x, 400, fit=fit, progress=False, **options
+    )
 
 
 @pytest.mark.parametrize("options", [{}, {"groups": np.arange(2000) // 20}, {"block": 100}])

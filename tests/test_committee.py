@@ -21,12 +21,12 @@ from sklearn.linear_model import LogisticRegression
 
 import triflow
 from triflow.rows import RowSource
-from triflow.training import critics, feed, recipe
-from triflow.training.run import Settings
+from triflow.training import Options, feed, recipe, split_rows
+from triflow.training.committee import Committee
 
 
 def split_of(x, validation=None, **options):
-    return Settings(**options).split(RowSource.checked(x, None), validation, seeded())
+    return split_rows(RowSource.checked(x, None), validation, Options(**options), seeded())
 
 
 def test_every_row_trains_and_copies_share_a_fold():
@@ -47,13 +47,15 @@ def test_every_row_trains_and_copies_share_a_fold():
         (400, {"critics": 1}, 1, 60),
         (400, {"schedule": ["batched", "joint"]}, 8, 60),
         (400, {"schedule": triflow.Stages(restart=True)}, 8, 60),
+        (400, {"penalty": print}, 1, 60),
+        (400, {"penalty": print, "critics": 3}, 3, 60),
         (20_000, {}, 1, 2000),
         (20_000, {"critics": 2}, 2, 0),
     ],
 )
 def test_rows_are_held_out_where_folds_cannot_stand_in(rows, options, count, held_out):
-    found = split_of(banana(rows), **options)
-    assert (found.folds.critics, len(found.validation or ())) == (count, held_out)
+    split = split_of(banana(rows), **options)
+    assert (split.folds.critics, len(split.validation or ())) == (count, held_out)
 
 
 def test_rows_that_are_all_one_group_are_refused_clearly():
@@ -64,20 +66,20 @@ def test_rows_that_are_all_one_group_are_refused_clearly():
 
 
 def test_a_critic_learns_nothing_from_its_own_fold(monkeypatch):
-    play, pool_of, states = critics.Critics.play, feed.Feed.pool_of, []
+    train, encode, states = Committee.train, feed.Feed.encode, []
 
-    def spoiled(*arguments):
-        pool = pool_of(*arguments)
+    def spoiled(*arguments, **keywords):
+        pool = encode(*arguments, **keywords)
         if states:  # the second run
             pool.encoded.points[:, pool.folds == 0] += 3
         return pool
 
     def noted(self, *arguments):
-        play(self, *arguments)
+        train(self, *arguments)
         states.append(self.learner.values.view(5, -1).clone())
 
-    monkeypatch.setattr(feed.Feed, "pool_of", spoiled)
-    monkeypatch.setattr(critics.Critics, "play", noted)
+    monkeypatch.setattr(feed.Feed, "encode", spoiled)
+    monkeypatch.setattr(Committee, "train", noted)
     for _ in range(2):
         quick_fit(banana(300), critics=5, callbacks=[lambda _: True])
     assert [torch.equal(*pair) for pair in zip(*states, strict=True)] == [True] + [False] * 4
@@ -88,7 +90,7 @@ def test_a_lone_critic_leaves_out_no_fold_of_a_later_phases_committee(slow, monk
     if slow:
         take_slow_path(monkeypatch)
     schedule, states = [triflow.Stages(objective="hybrid"), "batched"], []
-    between_checks(monkeypatch, lambda block: states.append(block.objective.critic.values))
+    between_checks(monkeypatch, lambda block: states.append(block.game.learners[1].values))
     for critics_later in (1, 5):
         flow, stop = random_flow(2), [lambda _: True]
         options = {"schedule": schedule, "critics": critics_later, "callbacks": stop}
@@ -99,12 +101,12 @@ def test_a_lone_critic_leaves_out_no_fold_of_a_later_phases_committee(slow, monk
 
 def test_the_generator_meets_new_prefixes_and_new_contexts(monkeypatch):
     x, context, seen = banana(200), banana(200, seed=1), []
-    between_checks(monkeypatch, lambda block: seen.append(block.objective.prefixes))
+    between_checks(monkeypatch, lambda block: seen.append(block.committee.prefixes.pool))
     quick_fit(x, 16, context=context)
     # A context can be blended with itself, as it is among its own neighbours.
     real = recipe.REAL_PREFIXES + np.array([0, (1 - recipe.REAL_PREFIXES) / recipe.NEIGHBOURS])
     shares = [
-        np.isin(a[:, 0], b[:, 0]).mean() for a, b in zip(seen[0].rows, (x, context), strict=True)
+        np.isin(a[:, 0], b[:, 0]).mean() for a, b in zip(seen[0][:2], (x, context), strict=True)
     ]
     assert shares == pytest.approx(real, abs=0.03)
 
@@ -116,7 +118,8 @@ def test_a_committee_beats_likelihood_on_few_rows_and_the_history_is_honest():
 
     test, (y, context) = rows(5000, 9), rows(150, 0)
     ours, alone = (
-        quick_fit(y, None, context=context, objective=own) for own in ("adversarial", "likelihood")
+        quick_fit(y, None, context=context, objective=objective)
+        for objective in ("adversarial", "likelihood")
     )
     assert score(ours, *test) > score(alone, *test) + 0.05
     # It is the score of single critics on rows that they left out.
@@ -151,10 +154,10 @@ def test_a_weak_effect_is_there_from_the_start_and_is_saved(staff, tmp_path):
     drawn = model.sample(20_000, seed=0)
     ours, theirs = (
         (
-            LogisticRegression(C=1e6).fit(own[["overtime"]], own.leaves).coef_.item(),
-            own.groupby("overtime").hours.mean().diff().iloc[1],
+            LogisticRegression(C=1e6).fit(frame[["overtime"]], frame.leaves).coef_.item(),
+            frame.groupby("overtime").hours.mean().diff().iloc[1],
         )
-        for own in (drawn, staff)
+        for frame in (drawn, staff)
     )
     assert ours == pytest.approx(theirs, rel=0.2)
     # Its density is the law of its draws, and the noise costs little.

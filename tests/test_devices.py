@@ -10,9 +10,9 @@ from torch.overrides import TorchFunctionMode
 
 import triflow
 from triflow import modes
+from triflow.adversarial import games
 from triflow.cdfs import Spline
 from triflow.supports import Periodic, Positive
-from triflow.training import games
 
 WAITING = {"item", "tolist", "numpy", "cpu", "nonzero", "unique", "masked_select", "equal"}
 WAITING |= {"__bool__", "__int__", "__float__", "__index__"}
@@ -91,7 +91,7 @@ def test_training_steps_never_stall(options, monkeypatch):
 
     def counted(*arguments):
         counts.append(stalls_in(lambda: play(*arguments)))
-        return torch.zeros(arguments[2].shape[1])
+        return torch.zeros(arguments[3].shape[1])
 
     pretend(monkeypatch)
     monkeypatch.setattr("triflow.training.run.match_tails", lambda *_: None)  # slow, and no step

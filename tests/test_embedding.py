@@ -9,6 +9,7 @@ from helpers import quick_fit, same_state, score, seeded
 from torch import nn
 
 import triflow
+from triflow.flow.inputs import as_context, without_embedding
 
 BEST = -0.5 * np.log(2 * np.pi * np.e * 0.3**2)
 
@@ -66,7 +67,7 @@ def test_a_file_holds_the_networks_weights_and_asks_for_its_code(flow, tmp_path)
         triflow.load(tmp_path / "model", embedding=nn.Linear(2, 2))
 
 
-def test_tokens_and_own_validation_rows_work_and_a_seed_repeats_the_fit():
+def test_tokens_and_passed_validation_rows_work_and_a_seed_repeats_the_fit():
     tokens = np.random.default_rng(0).integers(5, size=(300, 3))
     x = tokens[:, :1] + np.random.default_rng(1).normal(size=(300, 1))
     start = nn.Sequential(nn.Embedding(5, 2), nn.Dropout(0.2), nn.Flatten())
@@ -82,6 +83,64 @@ def test_tokens_and_own_validation_rows_work_and_a_seed_repeats_the_fit():
     )
 
 
+def two_columns(n, seed=0):
+    """Each column follows another row of the picture, so the network must serve both."""
+    x, items = pictures(n, seed)
+    noise = 0.3 * torch.randn(n, 1, generator=seeded(seed + 5))
+    return torch.cat([x, 2 * items[:, 0, 1].mean(1, keepdim=True) + noise], 1), items
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"schedule": "sequential"},
+        {"schedule": triflow.Joint(), "steps": 100},
+        {"critics": 2},
+    ],
+    ids=["sequential", "joint", "committee"],
+)
+def test_any_phase_can_follow_the_one_in_which_the_network_learns(options):
+    (x, items), blocks = two_columns(1500), {}
+
+    def note(progress):
+        embedding = progress.flow.embedding
+        blocks[len(progress.history.stages[0].steps) - 1, progress.step] = copy.deepcopy(embedding)
+
+    options = {"steps": 100, "hidden_features": (16,), "callbacks": [note]} | options
+    flow = quick_fit(x, context=items, embedding=network(), learning_rate=0.06, **options)
+    assert score(flow, *two_columns(3000, 1)) == pytest.approx(2 * BEST, abs=0.15)
+    # In the first block, a stage has had one check for each ten steps.
+    later = [state for (checks, step), state in blocks.items() if 10 * checks > step]
+    assert later
+    assert all(same_state(state, flow.embedding) for state in later)
+
+
+def test_a_penalty_can_ask_about_items():
+    x, items = pictures(500)
+    blank = torch.zeros(1, 4, 4)
+
+    def off_target(flow, _):
+        return -3 * flow.log_prob(torch.ones(1), blank)
+
+    flow = quick_fit(x, 60, context=items, embedding=network(), penalty=off_target)
+    median = flow.conditional(0, context=blank).quantile(0.5)
+    assert median.item() == pytest.approx(1, abs=0.15)  # The data alone say 0.
+
+
+def test_a_run_with_a_network_goes_on_exactly_from_its_checkpoint(tmp_path):
+    (x, items), start = two_columns(200), network()
+    options = {"context": items, "steps": 30, "schedule": "sequential", "hidden_features": (8,)}
+    whole = quick_fit(x, embedding=copy.deepcopy(start), **options)
+    resumed = {"checkpoint": tmp_path / "run", **options}
+    for stop in (12, 30, 12, 999):
+        until = [lambda progress, stop=stop: progress.step >= stop]
+        flow = quick_fit(x, embedding=start, callbacks=until, **resumed)
+        start = network()  # The checkpoint has its weights.
+    assert same_state(flow, whole)
+    with pytest.raises(ValueError, match="other rows"):
+        quick_fit(x, embedding=start, **resumed | {"context": items + 1})
+
+
 def test_a_network_without_weights_only_makes_the_contexts():
     x, items = pictures(2000)
     flow = quick_fit(x, 5, context=items, embedding=nn.Flatten())
@@ -94,8 +153,6 @@ def test_a_network_without_weights_only_makes_the_contexts():
         ({"context": None}, "an item for each row"),
         ({"context": torch.zeros(7, 16)}, "needs 50 items"),
         ({"context": torch.full((50, 16), np.nan)}, "holds nan"),
-        ({"schedule": "joint"}, "ties all stages"),
-        ({"critics": 3}, "one critic"),
         ({"embedding": len}, "torch.nn.Module"),
     ],
 )
@@ -110,8 +167,8 @@ def test_training_on_embeds_each_context_once():
     x, context = torch.randn(2, 200, 2, generator=seeded())
     x = x + 3 * context.square()
     flow = quick_fit(x, 40, context=context, embedding=nn.Linear(2, 2))
-    plain = copy.deepcopy(flow.without_embedding())
+    plain = copy.deepcopy(without_embedding(flow))
     options = {"steps": 20, "progress": False}
-    triflow.train(plain, x, flow.as_context(context).detach(), **options)
+    triflow.train(plain, x, as_context(flow, context).detach(), **options)
     triflow.train(flow, x, context, **options)
-    assert same_state(flow.without_embedding(), plain)
+    assert same_state(without_embedding(flow), plain)

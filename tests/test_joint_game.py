@@ -10,7 +10,7 @@ from helpers import banana, between_checks, quick_fit, random_flow, same_state, 
 from torch import nn
 
 import triflow
-from triflow import Joint, adversarial
+from triflow import Joint, Stages, adversarial
 from triflow.theory import HolderPenalty
 
 TRAIN, VALID = banana(3000), banana(1000, seed=1)
@@ -59,6 +59,35 @@ def test_a_polish_follows_the_stages_and_keeps_one_best_state_for_all():
     assert score(polished, VALID) > score(staged, VALID)
 
 
+def test_the_hybrid_joint_game_adds_the_likelihood():
+    """The discriminator says nothing, so the whole gain is the likelihood's."""
+    schedule = Joint(Undecided(2, 1), generator_pace=0.5)
+    flow = quick_fit(TRAIN, 80, schedule=schedule, objective="hybrid", batch_size=64, **SMALL)
+    assert score(flow, VALID) > sum(stage.validation[0] for stage in flow.history.stages) + 0.4
+
+
+@pytest.mark.parametrize(
+    "options", [{"schedule": "sequential"}, {"schedule": Stages([1])}, {"critics": 2}], ids=str
+)
+def test_a_penalty_gets_the_whole_flow_under_any_schedule(options):
+    """It asks that the second column be 1 where the first is 0. In the data it is about 0."""
+
+    def off_target(flow, _):
+        return -3 * flow.conditional_log_probs(torch.tensor([0.0, 1.0]))[1]
+
+    flow = quick_fit(TRAIN, 60, penalty=off_target, batch_size=64, **SMALL, **options)
+    assert flow.conditional(1, {0: 0.0}).quantile(0.5).item() == pytest.approx(1, abs=0.15)
+    assert flow.conditional(0).quantile(0.5).item() == pytest.approx(0, abs=0.15)
+
+
+def test_a_flow_grows_by_the_joint_game():
+    first = quick_fit(TRAIN[:, 0], 5)
+    grown = triflow.grow(first, TRAIN, schedule="joint", steps=80, progress=False)
+    assert torch.equal(grown.conditional_log_probs(VALID)[:, 0], first(VALID[:, :1]))
+    (record,) = grown.history.stages
+    assert record.best_validation > record.validation[0] + 0.05
+
+
 def test_the_coupled_discriminator_follows_its_generator_but_passes_it_no_gradient():
     flow, x = random_flow(2), torch.randn(10, 2, requires_grad=True)
     discriminator = adversarial.CoupledDiscriminator(flow)
@@ -88,7 +117,7 @@ BAD_OPTIONS = [
     (lambda: {"schedule": Joint(nn.Identity())}, "no parameters"),
     (lambda: {"schedule": []}, "schedule, if no Stages or Joint, must be one of"),
     (lambda: {"schedule": "joint", "objective": "likelihood"}, "joint game is adversarial"),
-    (lambda: {"schedule": "sequential", "penalty": HolderPenalty(1)}, "cannot be 'sequential'"),
+    (lambda: {"schedule": Stages(prefixes="generated", objective="likelihood")}, "real prefixes"),
     (lambda: {"penalty": 0.1}, "penalty must be a function"),
 ]
 

@@ -23,6 +23,7 @@ from helpers import (
 
 import triflow
 from triflow import native
+from triflow.adversarial.stage_game import StageGame
 from triflow.cdfs import Mixture
 from triflow.cdfs.functions import Noise
 from triflow.flow import sampler
@@ -152,28 +153,28 @@ def test_known_cells_get_the_same_weights_on_either_path(flow):
 )
 def test_a_step_has_autograds_gradient_and_torchs_update(options, data, monkeypatch):
     """At each check of a fit, one step from the same state, in which the players differ."""
-    play, compared = fused._play, []
+    play, compared = fused._play_in_kernel, []
 
-    def both(game, batches, rates, noise):
-        one = batches._replace(places=batches.places[:1]), rates[:1], noise
-        states = [own.state_dict()["tensors"] for own in game.learners]
+    def both(game, pool, places, rates, noise):
+        states = [[learner.values, learner.average, learner.moments] for learner in game.learners]
         for values, _, moments in states:
             values += 0.02 * torch.randn_like(values) * (values != 0)
             moments[0] = 0  # so that it shows this gradient alone
-        before, results = [[part.clone() for part in own] for own in states], []
-        for step in (game.play, lambda *given: play(game, *given)):
-            loss, changes = step(*one), []
-            for learner, saved in zip(game.learners, before, strict=True):
-                changes += [
-                    a - b for a, b in zip(learner.state_dict()["tensors"], saved, strict=True)
-                ]
-                learner.load_state_dict({"steps": learner.steps - 1, "tensors": saved})
-            results.append([loss] * bool(game.generator.learner) + changes)
+        tensors = [tensor for state in states for tensor in state]
+        before, results = [tensor.clone() for tensor in tensors], []
+        for step in (type(game).play, play):
+            loss = step(game, pool, places[:1], rates[:1], noise)
+            changes = [tensor - saved for tensor, saved in zip(tensors, before, strict=True)]
+            results.append([loss, *changes] if isinstance(game, StageGame) else changes)
+            for tensor, saved in zip(tensors, before, strict=True):
+                tensor.copy_(saved)
+            for learner in game.learners:
+                learner.steps -= 1
         if game.learners[0].steps:
             compared.extend(float((a - b).norm() / a.norm()) for a, b in zip(*results, strict=True))
-        return play(game, batches, rates, noise)
+        return play(game, pool, places, rates, noise)
 
-    monkeypatch.setattr(fused, "_play", both)
+    monkeypatch.setattr(fused, "_play_in_kernel", both)
     options |= {
         "batch_size": ROWS,
         "hidden_features": (13, 40),

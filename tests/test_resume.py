@@ -54,11 +54,33 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def start(folder, death, rank, ranks, port):
+TIED_SCRIPT = """
+import os, torch
+from test_resume import tied_fit
+
+torch.set_num_threads(1)
+tied_fit().save(f"flow{os.environ['RANK']}")
+"""
+
+
+def tied_fit():
+    """An embedding, a penalty and a joint game each tie the stages together."""
+    torch.manual_seed(0)
+    return quick_fit(
+        X[:, :2],
+        20,
+        context=X[:, 2:] + X[:, :2],
+        embedding=torch.nn.Linear(2, 2),
+        penalty=lambda flow, _: 1e-4 * flow.layers.networks.weights[0].square().sum(),
+        schedule=["batched", "joint"],
+    )
+
+
+def start(folder, death, rank, ranks, port, script=SCRIPT):
     paths = os.pathsep.join(map(str, Path(__file__).parents[:2]))
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(ranks)}
     return subprocess.Popen(
-        [sys.executable, "-c", SCRIPT, death],
+        [sys.executable, "-c", script, death],
         cwd=folder,
         env=os.environ | shared | {"RANK": str(rank), "PYTHONPATH": paths},
         stderr=subprocess.PIPE,
@@ -66,10 +88,10 @@ def start(folder, death, rank, ranks, port):
     )
 
 
-def launch(folder, death, ranks=1):
+def launch(folder, death, ranks=1, script=SCRIPT):
     """The exit code and the errors of each process."""
     port = free_port()
-    processes = [start(folder, death, rank, ranks, port) for rank in range(ranks)]
+    processes = [start(folder, death, rank, ranks, port, script) for rank in range(ranks)]
     try:
         return [(process.communicate(timeout=90)[1], process.returncode) for process in processes]
     finally:
@@ -133,6 +155,20 @@ def test_a_dead_rank_gives_an_error_and_two_ranks_then_finish_one_flow(unbroken,
     test = np.column_stack([banana(3000, seed=2), banana(3000, seed=3)])
     assert score(first, test) > score(unbroken, test) - 0.15
     assert score(first, test) > score(quick_fit(X, steps=1), test) + 0.5
+
+
+def test_ranks_with_tied_stages_all_return_the_flow_of_one_process(tmp_path):
+    assert [code for _, code in launch(tmp_path, "none", 2, TIED_SCRIPT)] == [0, 0]
+    alone = tied_fit()
+    for rank in range(2):
+        flow = triflow.load(tmp_path / f"flow{rank}", embedding=torch.nn.Linear(2, 2))
+        assert same_state(flow, alone)
+
+
+def test_a_checkpoint_of_an_older_release_is_refused(tmp_path):
+    torch.save({"triflow checkpoint 1": ({}, {})}, tmp_path / "run")
+    with pytest.raises(ValueError, match=r"not a checkpoint of this release; .* delete the file"):
+        quick_fit(X, steps=2, checkpoint=tmp_path / "run")
 
 
 def test_memory_mapped_rows_are_read_in_pieces(tmp_path, monkeypatch):

@@ -5,11 +5,13 @@ import math
 import numpy as np
 import pytest
 import torch
-from helpers import banana, between_checks, quick_fit, take_slow_path
+from helpers import banana, between_checks, normal_flow, quick_fit, take_slow_path
 from scipy import integrate, special, stats
 
+import triflow
 from triflow.adversarial import stage_game
-from triflow.training.optimizer import Learner
+from triflow.adversarial.learners import Learner
+from triflow.training import objectives
 
 TRAIN, VALID = banana(3000), banana(500, seed=1)
 
@@ -23,9 +25,8 @@ def live_weights(monkeypatch, **options):
     take_slow_path(monkeypatch)
 
     def record(block):
-        own = block.objective
-        critics = own.critics.learner if hasattr(own, "critics") else own.critic
-        states.append((own.generator.values.clone(), critics.values.clone()))
+        critics = block.committee.learner if block.committee else block.game.learners[1]
+        states.append((block.generator.values.clone(), critics.values.clone()))
 
     between_checks(monkeypatch, record)
     flow = quick_fit(TRAIN, steps=60, **options)
@@ -67,8 +68,54 @@ def test_critics_have_no_pull_from_values_that_the_discriminator_is_sure_of(monk
     monkeypatch.setattr(stage_game, "discriminator_logit", sure)
     monkeypatch.setattr(Learner, "_add_prior", lambda *_: None)
     for critics in (1, 3):
-        own = live_weights(monkeypatch, critics=critics)[2]
-        torch.testing.assert_close(own[0], own[3])
+        weights = live_weights(monkeypatch, critics=critics)[2]
+        torch.testing.assert_close(weights[0], weights[3])
+
+
+class NormalLaws:
+    def __init__(self, means, scales):
+        self.law = torch.distributions.Normal(means, scales)
+
+    def log_prob(self, points):
+        return self.law.log_prob(points[..., 0])
+
+    def sample(self, noise):
+        scores = torch.special.ndtri(noise.log_odds.sigmoid())
+        return (self.law.loc + self.law.scale * scores)[..., None]
+
+
+class KnownLaw:
+    """A critic that has no network: x0 ~ N(1, 0.7^2), and x1 ~ N(sin(x0), 0.5^2)."""
+
+    def given(self, batch):
+        first = batch.x[:, 0].float()
+        means = torch.stack([torch.ones_like(first), first.sin()])
+        return NormalLaws(means[batch.stages], torch.tensor([[0.7], [0.5]])[batch.stages])
+
+
+def test_a_critic_of_another_kind_teaches_the_generator(monkeypatch):
+    def against_known_law(objective, feed, stages, layers):
+        generator = stage_game.Player(Learner(layers, rows=None), game=1)
+        return stage_game.StageGame(stages, generator, KnownLaw())
+
+    monkeypatch.setattr(objectives, "stage_game", against_known_law)
+    # This flow's margins and regression change nothing, so its points are the values themselves.
+    flow = triflow.TriangularFlow(2, hidden_features=(16, 16), frequencies=0, seed=0)
+    flow.coordinates.load_state_dict(
+        normal_flow(np.zeros((2, 2)), [1, 1])[0].coordinates.state_dict()
+    )
+    flow.coordinates.calibrated.fill_(True)
+
+    rng = np.random.default_rng(0)
+    first = rng.normal(1, 0.7, 3000)
+    x = np.c_[first, rng.normal(np.sin(first), 0.5)]
+    # The training rows give only prefixes, and say nothing true of either column.
+    prefixes = rng.uniform(-2, 4, (2000, 2))
+    options = {"validation": x[:500], "critics": 1, "steps": 250, "progress": False}
+    triflow.train(flow, prefixes, **options)
+    truth = stats.norm.logpdf(x, np.c_[np.ones(3000), np.sin(first)], [0.7, 0.5]).mean(0)
+    learned = flow.conditional_log_probs(x).mean(0)
+    assert learned.tolist() == pytest.approx(truth, abs=0.01)
 
 
 NORMALS = [(0.3, 1.0), (2.0, 1.0), (0.0, 0.4), (0.0, 3.0), (-4.0, 0.5)]

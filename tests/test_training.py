@@ -1,6 +1,8 @@
 """The objectives, the schedules and the loop."""
 
 import copy
+import dataclasses
+import inspect
 import math
 import signal
 
@@ -19,9 +21,10 @@ from helpers import (
 )
 
 import triflow
+from triflow.adversarial.learners import Learner, orthogonalised
 from triflow.cdfs import Spline
-from triflow.training import optimizer
-from triflow.training.optimizer import Learner
+from triflow.tables import TableModel
+from triflow.training import Options
 
 TRAIN, VALID, TEST = banana(3000), banana(500, seed=1), banana(5000, seed=2)
 
@@ -51,7 +54,7 @@ def test_training_comes_close_to_the_true_density(options):
 def test_sequential_stages_leave_all_other_layers_bit_identical(monkeypatch):
     flow, seen = random_flow(3), {}
     between_checks(
-        monkeypatch, lambda block: seen.setdefault(int(block.lineup.stages), copy.deepcopy(flow))
+        monkeypatch, lambda block: seen.setdefault(int(block.stages), copy.deepcopy(flow))
     )
     x = np.c_[TRAIN, banana(3000, seed=5)[:, 1]]
     triflow.train(flow, x, schedule="sequential", steps=40, progress=False)
@@ -109,7 +112,7 @@ def test_train_calibrates_a_new_module():
 @pytest.mark.parametrize("schedule", ["batched", "sequential"])
 def test_ctrl_c_keeps_the_best_state(schedule, monkeypatch):
     def interrupt(block):
-        if block.step >= 70 and block.lineup.stages[-1] == 1:
+        if block.step >= 70 and block.stages[-1] == 1:
             signal.raise_signal(signal.SIGINT)
 
     between_checks(monkeypatch, interrupt)
@@ -165,8 +168,39 @@ def test_a_stage_with_a_gradient_that_is_not_finite_sits_the_batch_out():
 def test_an_orthogonalised_step_keeps_its_directions_and_evens_their_sizes():
     left, right = (torch.linalg.qr(torch.randn(size, 8))[0] for size in (20, 12))
     step = (left * torch.logspace(0, -1, 8)) @ right.T
-    found = optimizer._orthogonalised(step[None], 2.0)[0]
-    sizes = left.T @ found @ right
+    evened = orthogonalised(step[None], 2.0)[0]
+    sizes = left.T @ evened @ right
     torch.testing.assert_close(sizes, sizes.diag().diag())
     assert sizes.diag().max() / sizes.diag().min() < 2
-    assert found.norm().item() == pytest.approx(2 * step.norm().item(), rel=1e-5)
+    assert evened.norm().item() == pytest.approx(2 * step.norm().item(), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        triflow.fit,
+        triflow.train,
+        triflow.grow,
+        triflow.fit_table,
+        TableModel.train,
+        TableModel.grow,
+        triflow.fit_multiscale,
+    ],
+    ids=lambda function: function.__qualname__,
+)
+def test_each_option_is_in_the_signature_and_the_help(function):
+    parameters = inspect.signature(function).parameters
+    assert "options" not in parameters
+    for option in dataclasses.fields(Options):
+        assert parameters[option.name].default == option.default
+        assert f" {option.name}: " in function.__doc__
+
+
+def test_the_objective_the_seed_and_progress_can_be_positional(capsys):
+    flow = triflow.fit(TRAIN, None, 0.2, None, "likelihood", 3, False, steps=5)
+    named = quick_fit(TRAIN, 5, validation=0.2, objective="likelihood", seed=3)
+    assert same_state(flow, named)
+    triflow.train(flow, TRAIN, None, 0.2, None, "hybrid", 4, False, steps=5)
+    triflow.train(named, TRAIN, validation=0.2, objective="hybrid", seed=4, progress=False, steps=5)
+    assert same_state(flow, named)
+    assert capsys.readouterr().err == ""

@@ -12,7 +12,6 @@ from tqdm.auto import tqdm
 
 from triflow import checks
 from triflow.checks import Data, Seed
-from triflow.columns.tails import drawn_tails
 from triflow.modes import plain_mode
 from triflow.tables import fit_table
 from triflow.tables.schema import dtypes
@@ -81,8 +80,7 @@ def bootstrap(
         own = {"distributed": False} | options
         own |= {name: copy.deepcopy(own[name]) for name in {"embedding"} & {*own}}
         own["tail_rng"] = np.random.default_rng(seed)
-        with drawn_tails(seed):  # TRANSITIONAL
-            return fit(x, weights=weights, seed=seed, progress=False, **own)
+        return fit(x, weights=weights, seed=seed, progress=False, **own)
 
     def models() -> Iterator[Any]:
         # A fit shares out its stages among threads, so those of few columns go side by side.
