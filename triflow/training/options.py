@@ -4,7 +4,6 @@
 every function that trains, and ``plan`` turns them into the tasks that ``run.py`` takes in turn.
 """
 
-import difflib
 import functools
 import inspect
 import math
@@ -138,11 +137,7 @@ def takes_options(
 
         @functools.wraps(function)
         def checked(*arguments: Any, **keywords: Any) -> Any:
-            for name in keywords:
-                if name not in known:
-                    near = difflib.get_close_matches(name, known, 1)
-                    hint = f"did you mean {near[0]!r}?" if near else f"it has {known}"
-                    raise TypeError(f"{function.__qualname__}() has no option {name!r}; {hint}")
+            checks.check_keywords(function.__qualname__, keywords, known)
             return function(**signature.bind(*arguments, **keywords).arguments)
 
         # Python drops all docstrings under -OO.

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from triflow import checks
 from triflow.checks import Data
-from triflow.columns.clusters import find_clusters
+from triflow.columns.outline import find_clusters
 from triflow.rows import RowSource
 from triflow.training import recipe
 from triflow.training.options import Options
