@@ -32,11 +32,14 @@ def customers(rows=300):
     return pd.DataFrame(
         {
             "row_id": np.arange(1, rows + 1, dtype="int32"),
-            "order_id": [f"ORD-{own:06}" for own in numbers],
+            "order_id": [f"ORD-{number:06}" for number in numbers],
             "amount": rng.gamma(2, 9, rows).round(2),
             "session_id": [str(uuid.UUID(bytes=rng.bytes(16))) for _ in numbers],
-            "email": [f"box{own}@post.test" for own in numbers],
-            "phone": [f"+44 {7000 + own % 999} {own:06}" if own % 4 else None for own in numbers],
+            "email": [f"box{number}@post.test" for number in numbers],
+            "phone": [
+                f"+44 {7000 + number % 999} {number:06}" if number % 4 else None
+                for number in numbers
+            ],
             "surname": rng.choice(["Quillfeather", "Brambleworth", "Oakenshaw"], rows),
             "customer_id": rng.choice(rng.integers(10_000, 99_999, 100), rows),
             "note": "kept out",

@@ -1,5 +1,6 @@
 """What holds in every real row holds in every sample, whatever the networks' weights are."""
 
+import copy
 import itertools
 
 import numpy as np
@@ -10,6 +11,9 @@ from helpers import quick_table, scramble, take_slow_path
 from scipy import stats
 
 import triflow
+from triflow.columns import broad_log_densities
+from triflow.tables import building
+from triflow.tables.rules.applying.wrapper import mixed_of, relations_of
 
 ROWS, START = 600, pd.Timestamp("2020-01-01")
 KINDS = {}
@@ -60,7 +64,7 @@ def shares_in_float32(rng):
 
 
 @kind("c == a + b")
-def a_sum_that_skips_holes(rng):
+def a_sum_that_skips_missing_terms(rng):
     a, b = rng.gamma(2, 5, (2, ROWS)).round()
     b[rng.random(ROWS) < 0.7] = np.nan
     return (
@@ -116,8 +120,8 @@ def working_days(rng):
 
 
 @kind("left >= hired", "status == lookup(left)")
-def far_dates_with_holes(rng):
-    hired, left = (START - days(own) for own in np.sort(rng.integers(0, 6000, (2, ROWS)), 0)[::-1])
+def far_dates_that_may_be_missing(rng):
+    hired, left = (START - days(ago) for ago in np.sort(rng.integers(0, 6000, (2, ROWS)), 0)[::-1])
     left = left.where(rng.random(ROWS) < 0.6)
     return (
         {"left": left, "hired": hired, "status": np.where(left.isna(), "here", "gone")},
@@ -155,14 +159,14 @@ def pairs_of_whole_numbers(rng):
     return columns, lambda x: ((x.track - 5 * (x.school - 101)) % 13).isin([0, 4, 8]), {"track": 3}
 
 
-@kind("pairs(kind, joint)", "joint >= own")
-def a_structural_hole(rng):
-    own, other = rng.gamma([[4], [2]], 100, (2, ROWS)).round()
+@kind("pairs(kind, joint)", "joint >= income")
+def a_value_that_a_category_rules_out(rng):
+    income, other = rng.gamma([[4], [2]], 100, (2, ROWS)).round()
     single = rng.random(ROWS) < 0.6
-    columns = {"kind": np.where(single, "single", "joint"), "own": own}
+    columns = {"kind": np.where(single, "single", "joint"), "income": income}
     return (
-        columns | {"joint": np.where(single, np.nan, own + other)},
-        lambda x: (x.joint.isna() == (x.kind == "single")) & ~(x.joint < x.own),
+        columns | {"joint": np.where(single, np.nan, income + other)},
+        lambda x: (x.joint.isna() == (x.kind == "single")) & ~(x.joint < x.income),
         {"joint": 700},
     )
 
@@ -187,11 +191,11 @@ def test_a_rule_is_found_and_holds_in_samples_conditions_and_imputations(name, t
         assert text in model.rules
         assert text in str(model)
         assert model.summary.rules.str.contains(text, regex=False).any()
-    holes = frame[:12].mask(np.eye(12, frame.shape[1], dtype=bool))
+    incomplete = frame[:12].mask(np.eye(12, frame.shape[1], dtype=bool))
     for rows in (
         model.sample(3000, seed=0),
         model.sample(30, given, 0),
-        model.impute(holes, seed=0),
+        model.impute(incomplete, seed=0),
     ):
         assert holds(rows).all()
         assert model.log_prob(rows).isfinite().all()
@@ -217,7 +221,7 @@ def test_the_text_of_a_rule_declares_it_and_drops_it(name):
 
 @pytest.fixture(scope="module")
 def small():
-    """A model with a base, a sum, an order, barred pairs, heaps and holes, and all of its rows."""
+    """A model with four kinds of rule, a point mass and missing values, and all of its rows."""
     rng = np.random.default_rng(0)
     a = rng.integers(0, 5, 900)
     b = np.where(rng.random(900) < 0.7, 4, rng.integers(0, 7, 900)).clip(min=a)
@@ -228,7 +232,7 @@ def small():
     frame[["b", "c"]] = frame[["b", "c"]].mask(rng.random((900, 2)) < 0.2)
     model = untrained(frame, rules=["near(d, a)"], order=[*"abcd"])
     assert {"b >= a", "c == a + b", "pairs(a, word)"} <= {*model.rules}
-    assert model.flow.types[1].heaps
+    assert mixed_of(model.flow.types[1]).heaps
     values = range(5), [*range(7), np.nan], [*range(12), np.nan], range(-1, 8), "xyz"
     rows = pd.DataFrame(itertools.product(*values), columns=frame.columns).astype(
         {"a": float, "d": float}
@@ -237,51 +241,55 @@ def small():
         return model, rows, model.log_prob(rows).exp().numpy()
 
 
-def fits_law(drawn, rows, chances):
+def flow_rows(model, frame):
+    return model.codec.rows_of(model.schema.encode(frame))
+
+
+def fits_law(drawn, rows, probabilities):
     counts = drawn.fillna(-9).value_counts().reindex(pd.MultiIndex.from_frame(rows.fillna(-9)))
-    counts, expected = counts.fillna(0).to_numpy(), len(drawn) * chances / chances.sum()
-    assert counts[chances > 0].sum() == len(drawn)
+    counts, expected = counts.fillna(0).to_numpy(), len(drawn) * probabilities / probabilities.sum()
+    assert counts[probabilities > 0].sum() == len(drawn)
     common = expected > 5
-    grouped = [np.append(own[common], own[~common].sum() + 1) for own in (counts, expected)]
+    grouped = [np.append(cells[common], cells[~common].sum() + 1) for cells in (counts, expected)]
     return stats.chisquare(*grouped).pvalue > 1e-3
 
 
 @pytest.mark.parametrize("path", ["kernels", "torch"])
 def test_probabilities_sum_to_one_and_are_those_of_the_samples(small, path, monkeypatch):
-    model, rows, chances = small
+    model, rows, probabilities = small
     if path == "torch":
         take_slow_path(monkeypatch)
-        assert model.log_prob(rows[chances > 0]).exp().numpy() == pytest.approx(
-            chances[chances > 0], rel=1e-3
+        assert model.log_prob(rows[probabilities > 0]).exp().numpy() == pytest.approx(
+            probabilities[probabilities > 0], rel=1e-3
         )
-    assert chances.sum() == pytest.approx(1, abs=1e-4)
-    assert fits_law(model.sample(20_000, seed=0), rows, chances)
-    assert fits_law(model.sample(2**13, seed=0, qmc=True), rows, chances)
+    assert probabilities.sum() == pytest.approx(1, abs=1e-4)
+    assert fits_law(model.sample(20_000, seed=0), rows, probabilities)
+    assert fits_law(model.sample(2**13, seed=0, qmc=True), rows, probabilities)
 
 
 @pytest.mark.parametrize("given", [{"c": 6}, {"d": 3}, {"c": 5, "d": 2}, {"c": 5, "b": 3}], ids=str)
 def test_a_solved_condition_follows_the_models_own_probabilities(small, given):
-    model, rows, chances = small
+    model, rows, probabilities = small
     fitting = (rows[[*given]] == pd.Series(given)).all(axis=1).to_numpy()
     drawn = pd.concat([model.sample(500, given, seed) for seed in range(4)])
-    assert fits_law(drawn, rows, chances * fitting)
+    assert fits_law(drawn, rows, probabilities * fitting)
 
 
 def test_residuals_are_uniform_and_rise_with_the_value(small):
     model = small[0]
     drawn = model.sample(5000, seed=0)
     u = model.rosenblatt(drawn, seed=0)
-    assert min(stats.kstest(own, "uniform").pvalue for _, own in u.items()) > 1e-3
+    assert min(stats.kstest(u[name], "uniform").pvalue for name in u) > 1e-3
     ranges = u.b[drawn.a == 1].groupby(drawn.b).agg(["min", "max"]).to_numpy().ravel()
     assert (np.diff(ranges) >= 0).all()
     rows = model.flow.inverse_rosenblatt(u.to_numpy()).detach()
-    same = np.isclose(rows, model.codec.learned_of(drawn), equal_nan=True).all(1)
+    same = np.isclose(rows, flow_rows(model, drawn), equal_nan=True).all(1)
     assert same.mean() > 0.999
 
 
 def test_a_cut_density_integrates_to_one():
     model = untrained(made("order_of_floats")[0])
-    assert model.flow.types[1].ends[1] == 1
+    assert mixed_of(model.flow.types[1]).ends[1] == 1
     edges = 1 - np.geomspace(0.4, 1e-9, 20_000)  # its margin's segments crowd towards 1
     rows = pd.DataFrame({"a": 0.6, "b": (edges[1:] + edges[:-1]) / 2})
     assert np.exp(model.conditional_log_probs(rows).b) @ np.diff(edges) == pytest.approx(
@@ -347,7 +355,7 @@ def test_a_lookup_keeps_no_entry_that_few_rows_hold(tmp_path):
     frame = pd.DataFrame({"date": START + days(day), "rate": rate})
     model = untrained(frame.assign(x=np.arange(203) % 7 + 0.5))
     assert "rate == lookup(date)" in model.rules
-    (cases,) = model.flow.types[model.flow.names.index("rate")].relations.cases
+    (cases,) = relations_of(model.flow.types[model.flow.names.index("rate")]).cases
     assert {case.low for case in cases.cases} - {None} <= {*rate[:200], 1.0}
 
 
@@ -367,7 +375,7 @@ def test_a_lookup_keeps_no_entry_that_few_rows_hold(tmp_path):
         ("km >= open('made', 'w')", "names 'open'"),
         ("km.km >= 0", "is not understood|is not among"),
     ],
-    ids=lambda own: own[:20],
+    ids=lambda text: text[:20],
 )
 def test_a_bad_rule_is_refused_with_its_cause(text, cause, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -401,8 +409,8 @@ def test_a_grown_column_keeps_its_rules_with_the_old_ones():
     grown = old.grow(frame, steps=1, progress=False)
     assert holds(grown.sample(500, seed=0)).all()
     assert torch.equal(
-        grown.flow.marginal(3).log_prob(old.codec.learned_of(frame)),
-        old.flow.log_prob(old.codec.learned_of(frame)),
+        grown.flow.marginal(3).log_prob(flow_rows(old, frame)),
+        old.flow.log_prob(flow_rows(old, frame)),
     )
 
 
@@ -411,7 +419,7 @@ def test_a_near_column_is_judged_by_its_distance_in_a_diagnosis():
     start = rng.integers(0, 10**6, ROWS)
     flow = untrained(pd.DataFrame({"a": start, "b": start + rng.poisson(30, ROWS)})).flow
     x = torch.tensor([[1e3, 9e5], [1e3 + 30, 9e5 + 30]], dtype=torch.float64)
-    broad = flow.coordinates.margins.broad_log_densities(x, x)[1]
+    broad = broad_log_densities(flow.types, x, x)[1]
     assert broad[0] == broad[1] > -6
 
 
@@ -440,7 +448,7 @@ def test_flags_that_make_up_a_number_stay_exclusive():
     rng = np.random.default_rng(0)
     waves, school = rng.integers(0, 5, (2, 600))
     flags = {f"wave{k}": (waves == k).astype(int) for k in range(1, 5)}
-    products = {f"{name}_school": own * (school + 8) for name, own in flags.items()}
+    products = {f"{name}_school": flag * (school + 8) for name, flag in flags.items()}
     frame = pd.DataFrame({**flags, "year": 72 + 2 * waves, **products})
     rows = quick_table(frame.assign(pay=rng.normal(size=600))).sample(5000, seed=0)
     assert rows[[*flags]].sum(axis=1).max() == 1
@@ -521,3 +529,57 @@ def test_a_formula_on_a_very_fine_grid_scores_its_own_rows():
     model = quick_table(frame)
     assert model.log_prob(frame).isfinite().all()
     assert model.sample(500, seed=0).eval("date - year - (month - 1) / 12").abs().max() < 1e-7
+
+
+@pytest.mark.parametrize(
+    ("towns_a_region", "rules"),
+    [(2, []), (6, ["region == lookup(county)", "county == lookup(town)"])],
+    ids=["a copy", "a lookup"],
+)
+def test_a_looked_up_column_can_be_the_source_of_another(towns_a_region, rules):
+    town = pd.Series(np.random.default_rng(0).integers(0, 12, ROWS))
+    frame = pd.DataFrame({"town": town, "county": town // 2, "region": town // towns_a_region})
+    frame = "n" + frame.astype(str)
+    drawn = untrained(frame, rules=rules).sample(500, seed=0)
+    assert {*drawn.value_counts().index} == {*frame.value_counts().index}
+
+
+def test_a_grown_column_keeps_its_order_with_a_column_that_has_a_base():
+    """The distances of b from its base are all below c's range, but b itself is not."""
+    rng = np.random.default_rng(0)
+    a = rng.integers(1000, 100_000, ROWS)
+    b = a + rng.integers(0, 50, ROWS)
+    frame = pd.DataFrame({"a": a, "b": b, "c": b + rng.integers(0, 100_000, ROWS)})
+    old = untrained(frame[["a", "b"]], rules=["near(b, a)"])
+    options = {"rules": ["c >= b"], "drop_rules": "all", "steps": 1, "progress": False}
+    grown = old.grow(frame, kinds={"c": triflow.tables.Number(low=500)}, **options)
+    assert grown.sample(5000, seed=0).eval("c >= b").all()
+
+
+def test_a_lookup_does_not_keep_the_first_rows_rare_value():
+    product = np.r_[99, np.arange(200) % 10]
+    frame = pd.DataFrame({"product": [f"p{code}" for code in product], "price": 7 + product**2})
+    model = untrained(frame)
+    assert model.rules == ["price == lookup(product)"]
+    (cases,) = relations_of(model.flow.types[1]).cases
+    assert {case.low for case in cases.cases} - {None} == {*frame.price[1:]}
+
+
+def test_designing_a_table_changes_none_of_its_arguments(monkeypatch):
+    """The end is given another calendar, and the rare towns other codes."""
+    frame = made("close_times")[0].assign(town=[f"t{row % 90}" for row in range(ROWS)])
+    design_table, calls = building.design_table, []
+
+    def spied(*arguments):
+        before = copy.deepcopy(arguments[:3])
+        calls.append((before, arguments[:3], design_table(*arguments)))
+        return calls[0][-1]
+
+    monkeypatch.setattr(building, "design_table", spied)
+    quick_table(frame)
+    (((schema, parts, sample), (same_schema, same_parts, same_sample), design),) = calls
+    assert design.schema.columns["end"].calendar != schema.columns["end"].calendar
+    assert design.schema.columns["town"].levels != schema.columns["town"].levels
+    assert (same_schema.to_config(), same_parts) == (schema.to_config(), parts)
+    np.testing.assert_array_equal(same_sample.values, sample.values)
+    np.testing.assert_array_equal(design.sample.values, design.schema.encode(frame))

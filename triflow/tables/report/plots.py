@@ -156,7 +156,8 @@ def _draw_histogram(axes: Axes, variable: Variable) -> None:
     low, high = variable.low, variable.high
     real, generated = variable.values.values()
     distinct = np.union1d(real, generated)
-    step = np.diff(distinct[(distinct >= low) & (distinct <= high)]).min(initial=high - low)
+    gaps = np.diff(distinct[(distinct >= low) & (distinct <= high)])
+    step = gaps.min(initial=(high - low) / 2)
     # Bins hold equally many values of a grid, or they would show a pattern that is not there.
     bins = min(math.isqrt(len(real)) + 5, _MOST_BINS)
     width = step * math.ceil((high - low) / step / bins)
