@@ -548,7 +548,7 @@ def test_a_grown_column_keeps_its_order_with_a_column_that_has_a_base():
     """The distances of b from its base are all below c's range, but b itself is not."""
     rng = np.random.default_rng(0)
     a = rng.integers(1000, 100_000, ROWS)
-    b = a + rng.integers(0, 50, ROWS)
+    b = a + rng.integers(0, 5, ROWS)
     frame = pd.DataFrame({"a": a, "b": b, "c": b + rng.integers(0, 100_000, ROWS)})
     old = untrained(frame[["a", "b"]], rules=["near(b, a)"])
     options = {"rules": ["c >= b"], "drop_rules": "all", "steps": 1, "progress": False}
