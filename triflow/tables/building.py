@@ -33,9 +33,8 @@ from triflow.training import Options
 
 # The networks of a table that has mixed columns. They see flags and indicators besides levels, and
 # give logits besides a mixture, so their first layer is wider than a plain flow's.
-_HIDDEN_FEATURES, _FREQUENCIES = (48, 32, 32), 6
-# A long table can fit a wider one still, unless its many columns would make that slow.
-_WIDER_HIDDEN_FEATURES, _MANY_ROWS, _MANY_COLUMNS = (64, 32, 32), 10_000, 30
+_HIDDEN_FEATURES = (48, 32, 32)
+_FREQUENCIES = 6
 
 
 class Choices(NamedTuple):
@@ -164,9 +163,7 @@ def _new_flow(
     # A table of plain numbers gets the networks that ``fit`` would give it.
     hidden_features, frequencies = choices.hidden_features, None
     if not all(column_type.has_density for column_type in design.types):
-        is_long = design.sample.training.size >= _MANY_ROWS and count <= _MANY_COLUMNS
-        default = _WIDER_HIDDEN_FEATURES if is_long else _HIDDEN_FEATURES
-        hidden_features = hidden_features or default
+        hidden_features = hidden_features or _HIDDEN_FEATURES
         frequencies = _FREQUENCIES
     _, context_width = encoded.split.training.widths
     arguments = {

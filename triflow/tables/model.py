@@ -303,7 +303,12 @@ def table_from_config(config: dict[str, Any], cdf: CDF | None) -> TableModel:
 def people_in(
     model: TableModel, held_out: pd.DataFrame, training: pd.DataFrame | None, groups: Any
 ) -> People:
-    """Search held-out rows, followed by any training rows. ``groups`` is as for ``diagnose``."""
+    """Search held-out rows, followed by any training rows. ``groups`` is as for ``diagnose``.
+
+    It may also be the result of an earlier search of the same rows, which is then not repeated.
+    """
+    if isinstance(groups, People):
+        return groups
     both = pd.concat([held_out, training], join="inner")
     if groups is not None and groups is not False and not checks.is_column_name(groups):
         groups = checks.as_joint_groups(groups, len(held_out), len(both) - len(held_out))

@@ -20,7 +20,7 @@ from triflow.tables.io import text
 from triflow.tables.kinds import Number
 from triflow.tables.privacy.persons import FEWEST_PERSONS
 from triflow.tables.schema.columns import DURATION, NUMBER, Column, Measure
-from triflow.tables.schema.parts import IMPOSSIBLE, LARGEST_WHOLE, NO_LIMITS, Part
+from triflow.tables.schema.parts import IMPOSSIBLE, LARGEST_REAL, LARGEST_WHOLE, Part
 from triflow.tables.schema.slips import coarse_grid, few_enough, without_caps
 
 _MOST_DECIMALS = 12
@@ -143,33 +143,34 @@ def fit_numbers(
     _check_bounds(name, values, cells.index, kind)
 
     single = _is_single(dtype)
-    shown = np.array([kind.step]) if kind.step else values
-    decimals = None if kind.step == 0 else _count_decimals(shown, single)
+    examples = np.array([kind.step]) if kind.step else values
+    decimals = None if kind.step == 0 else _count_decimals(examples, single)
     column = NumberColumn(name, str(dtype), decimals, dtypes.cell_type(cells))
-    least, greatest = dtypes.storage_range(dtype)
-    if dtype.kind in "iu":
-        greatest = min(greatest, _LARGEST_INTEGER)
-    unit = float(column.unit)
-    limits = [max(least, -room) * unit, min(greatest, room) * unit]
+    limits = _limits(column, dtype, room)
     if column.is_continuous:
-        return column, [Part(name, None, kind.low, kind.high, 0, _clipped(limits, NO_LIMITS[1]))]
+        return column, [Part(name, low=kind.low, high=kind.high, step=0, limits=limits)]
 
+    unit = float(column.unit)
     if not single:
-        column = replace(column, spellings=_common_spellings(values, column.unit))
+        column = replace(column, spellings=_common_spellings(values, unit))
     if kind.step:
-        step = _checked_step(column, cells, kind.step)
+        step: int | None = _checked_step(column, cells, kind.step)
     else:
         column, step = _with_grid(column, values * unit)
     low, high = (
         None if bound is None else round(bound * unit, _BOUND_DECIMALS)
         for bound in (kind.low, kind.high)
     )
-    return column, [Part(name, None, low, high, step, _clipped(limits, LARGEST_WHOLE), unit)]
+    return column, [Part(name, low=low, high=high, step=step, limits=limits, unit=unit)]
 
 
-def _clipped(limits: list[float], size: float) -> tuple[float, float]:
-    low, high = limits
-    return max(low, -size), min(high, size)
+def _limits(column: NumberColumn, dtype: Any, room: float) -> tuple[float, float]:
+    """Give the range of the part that both the column's storage and float64 can hold."""
+    least, greatest = dtypes.storage_range(dtype)
+    if dtype.kind in "iu":
+        greatest = min(greatest, _LARGEST_INTEGER)
+    size = min(room * column.unit, LARGEST_REAL if column.is_continuous else LARGEST_WHOLE)
+    return max(float(least) * column.unit, -size), min(float(greatest) * column.unit, size)
 
 
 def _check_bounds(name: Any, values: np.ndarray, rows: pd.Index, kind: Number) -> None:
@@ -183,7 +184,7 @@ def _check_bounds(name: Any, values: np.ndarray, rows: pd.Index, kind: Number) -
         )
 
 
-def _checked_step(column: NumberColumn, cells: pd.Series, declared: float) -> int | None:
+def _checked_step(column: NumberColumn, cells: pd.Series, declared: float) -> int:
     """Give the declared step in the part's units, if all the cells lie on one grid of that step."""
     step = round(declared * column.unit)
     (scaled,) = column.encode(cells)
@@ -205,7 +206,8 @@ def _with_grid(column: NumberColumn, scaled: np.ndarray) -> tuple[NumberColumn, 
     return column, None
 
 
-def _common_spellings(values: np.ndarray, unit: int) -> list[float]:
+def _common_spellings(values: np.ndarray, unit: float) -> list[float]:
+    """List the common values that differ in their last bits from their rounded selves."""
     distinct, counts = np.unique(values, return_counts=True)
     is_off = distinct != (distinct * unit).round() / unit
     return distinct[is_off & (counts >= FEWEST_PERSONS)].tolist()

@@ -13,7 +13,7 @@ from triflow.columns.tails import Tails
 IMPOSSIBLE = math.inf  # It lies outside every support, so it encodes a cell that cannot be.
 MOST_LOGITS = 64  # So many categories of a column get a logit each. Rarer ones share a line.
 LARGEST_WHOLE = 2.0**52  # Up to here, float64 holds all whole numbers and the halves between them.
-NO_LIMITS = (-1e290, 1e290)  # A margin can still do arithmetic on these without an overflow.
+LARGEST_REAL = 1e290  # A margin can still do arithmetic on this without an overflow.
 
 
 class Part(NamedTuple):
@@ -40,7 +40,7 @@ class Part(NamedTuple):
     low: float | None = None
     high: float | None = None
     step: float | None = None
-    limits: tuple[float, float] = NO_LIMITS
+    limits: tuple[float, float] = (-LARGEST_REAL, LARGEST_REAL)
     unit: float = 1.0
     pool: int | None = None
     private: bool = False
