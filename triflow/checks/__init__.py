@@ -1,19 +1,16 @@
-"""The one place where users' input becomes tensors, or an error that names the cause."""
+"""The one place where users' input becomes tensors, or an error that names the cause.
+
+Public functions call these first, so that the code below them can trust its arguments. A function
+``as_...`` converts its input, and ``check_...`` refuses it or gives it back in a plain form. Each
+takes the name of the user's argument, which its error repeats.
+"""
 
 from triflow.checks.arrays import (
     Data,
-    as_box,
-    as_context,
-    as_items,
-    as_log_densities,
-    as_margins,
-    as_points,
-    as_raw_items,
     as_tensor,
-    check_broadcast,
-    check_context_expected,
     check_finite,
     check_range,
+    name_column,
     refuse_cells,
 )
 from triflow.checks.conditions import as_given, as_ranges, check_numeric_ends, check_supported
@@ -59,5 +56,16 @@ from triflow.checks.options import (
     check_widths,
     draw_seed,
     takes_options_of,
+)
+from triflow.checks.shapes import (
+    as_box,
+    as_context,
+    as_items,
+    as_log_densities,
+    as_margins,
+    as_points,
+    as_raw_items,
+    check_broadcast,
+    check_context_expected,
 )
 from triflow.checks.stored import as_flat_items, as_stored, as_table, as_weights, row_pieces

@@ -1,5 +1,9 @@
-"""Columns that have no density."""
+"""Refuse training columns that have no density: constants, and copies of another column.
 
+A flow would shrink onto such a column without end. ``triflow.rows`` calls this before any training.
+"""
+
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,36 +12,47 @@ from torch import Tensor
 
 from triflow.checks.arrays import name_column
 
+# A change of units takes a few operations, each of which rounds once.
+_ROUNDINGS = 4
+# Rounding may explain a misfit only up to this share of the column's spread. Otherwise two columns
+# that vary in their last digits alone would pass for copies.
+_LARGEST_MISFIT = 1e-3
+
 
 def check_columns_differ(x: Tensor, labels: Sequence[Any]) -> None:
-    """Refuse a constant column, and one that copies another: neither has a density."""
-    (low, lowest), (high, highest) = x.min(0), x.max(0)
-    for column in (low == high).nonzero()[:1, 0].tolist():
-        raise ValueError(
-            f"{name_column(column, labels)} of x is constant ({low[column].item()}), so it has no "
-            "density; leave it out"
-        )
+    """Refuse a constant column of ``x``, ``(n, d)``, and one that is affine in an earlier one."""
+    columns = x.unbind(1)
+    extreme_rows = zip(x.argmin(0).tolist(), x.argmax(0).tolist(), strict=True)
     # Copies, also in other units, have their extremes in the same rows. Only those are compared.
-    candidates: dict[frozenset[int], list[int]] = {}
-    for column, ends in enumerate(zip(lowest.tolist(), highest.tolist(), strict=True)):
-        earlier = candidates.setdefault(frozenset(ends), [])
-        for other in earlier:
-            if _is_affine_copy(x[:, column], x[:, other], ends):
+    columns_by_extremes = defaultdict(list)
+    for index, (lowest, highest) in enumerate(extreme_rows):
+        column = columns[index]
+        if lowest == highest:  # Among equal values, both are the first row.
+            raise ValueError(
+                f"{name_column(index, labels)} of x is constant ({column[0].item()}), so it has "
+                "no density; leave it out"
+            )
+        candidates = columns_by_extremes[frozenset((lowest, highest))]
+        for other in candidates:
+            if _is_affine_copy(column, columns[other], lowest, highest):
                 raise ValueError(
-                    f"{name_column(column, labels)} of x copies {name_column(other, labels)}, up "
+                    f"{name_column(index, labels)} of x copies {name_column(other, labels)}, up "
                     "to a shift and a factor, so the two have no joint density; leave one out"
                 )
-        earlier.append(column)
+        candidates.append(index)
 
 
-def _is_affine_copy(copy: Tensor, source: Tensor, ends: tuple[int, int]) -> bool:
-    eps = torch.finfo(copy.dtype).eps
+def _is_affine_copy(copy: Tensor, source: Tensor, lowest: int, highest: int) -> bool:
+    """Whether the line through the two extreme rows explains ``copy``, up to rounding."""
+    precision = torch.finfo(copy.dtype).eps
     copy, source = copy.double(), source.double()
-    factor = (copy[ends[1]] - copy[ends[0]]) / (source[ends[1]] - source[ends[0]])
-    anchor = source.argsort()[len(source) // 2]
-    misfit = (copy - copy[anchor]) - factor * (source - source[anchor])
-    size = copy.abs() + (factor * source).abs()
-    rounding = 4 * eps * (size + size[anchor])
-    # Where rounding is not small beside the spread, only an exact match proves a copy.
-    spread = (copy - copy[anchor]).abs().mean()
-    return bool((misfit.abs() <= torch.minimum(rounding, 1e-3 * spread)).all())
+    factor = (copy[highest] - copy[lowest]) / (source[highest] - source[lowest])
+    predicted = factor * source
+    # The shift is taken at the median row, where one huge value cannot blur it.
+    middle = source.median(0).indices
+    deviations = copy - copy[middle]
+    misfits = deviations - factor * (source - source[middle])
+    sizes = copy.abs() + predicted.abs()
+    rounding = _ROUNDINGS * precision * (sizes + sizes[middle])
+    tolerance = rounding.minimum(_LARGEST_MISFIT * deviations.abs().mean())
+    return bool((misfits.abs() <= tolerance).all())

@@ -1,4 +1,8 @@
-"""Labels that say which rows belong together, as one person's do."""
+"""Check ``groups``: labels that say which rows belong together, as one person's do.
+
+The argument is a column's name or a label for each row. Fits keep a group on one side of the split
+into training and validation rows, and ``diagnose`` does the same for its folds.
+"""
 
 from typing import Any
 
@@ -14,36 +18,35 @@ def is_column_name(groups: Any) -> bool:
 
 
 def as_group_codes(groups: Any, rows: int, argument: str = "groups") -> np.ndarray:
-    """A code from 0 for each row's label, or -1 where it has none."""
-    labels = np.asarray(groups)
-    if labels.shape not in ((rows,), (rows, 1)):
-        raise ValueError(
-            f"{argument} must be a column's name, or a label for each of the {rows:,} rows, but "
-            f"it has shape {labels.shape}"
-        )
-    return pd.factorize(labels.ravel())[0]
+    """A code ``(rows,)`` from 0 for each row's label, or -1 where it has none."""
+    codes, _ = pd.factorize(_as_labels(groups, rows, argument))
+    return codes
 
 
 def as_groups(groups: Any, rows: int) -> np.ndarray:
-    """A number from 0 for each row's group. A row without a label is a group by itself."""
-    numbers = as_group_codes(groups, rows)
-    unlabelled = numbers < 0
-    numbers[unlabelled] = numbers.max(initial=-1) + 1 + np.arange(unlabelled.sum())
-    return numbers
+    """A number ``(rows,)`` from 0 for each row's group. A row without a label is a group alone.
+
+    Examples:
+        >>> as_groups(["a", None, "b", "a", None], rows=5).tolist()
+        [0, 2, 1, 0, 3]
+    """
+    codes = as_group_codes(groups, rows)
+    is_unlabelled = codes < 0
+    return np.where(is_unlabelled, codes.max(initial=-1) + is_unlabelled.cumsum(), codes)
 
 
 def as_joint_groups(groups: Any, held_out: int, training: int) -> np.ndarray:
-    """The numbers of held-out rows and then of training rows, from a pair of their labels.
+    """The groups' numbers of held-out rows and then of training rows, from a pair of their labels.
 
     The held-out rows' labels alone say that no training row is in one of their groups.
     """
-    if not (isinstance(groups, tuple) and len(groups) == 2):
-        numbers = as_groups(groups, held_out)
-        return np.r_[numbers, numbers.max() + 1 + np.arange(training)]
-    # Each part's length is checked by itself, so that an error names the part.
-    as_group_codes(groups[0], held_out, "groups[0]")
-    as_group_codes(groups[1], training, "groups[1]")
-    labels = np.concatenate([np.asarray(part, dtype=object).ravel() for part in groups])
+    if isinstance(groups, tuple) and len(groups) == 2:
+        held_out_labels = _as_labels(groups[0], held_out, "groups[0]", object)
+        training_labels = _as_labels(groups[1], training, "groups[1]", object)
+    else:
+        held_out_labels = _as_labels(groups, held_out, "groups")
+        training_labels = np.full(training, None)
+    labels = np.concatenate([held_out_labels, training_labels], dtype=object)
     return as_groups(labels, held_out + training)
 
 
@@ -55,9 +58,20 @@ def take_groups(x: Any, groups: Any, argument: str = "x") -> tuple[Any, Any]:
     if not is_column_name(groups):
         return x, groups
     names = names_of(x, argument) or ()
-    if as_name(groups) not in names:
-        found = f"whose columns are {[*names]}" if names else "which has no column names"
-        raise ValueError(f"groups names {groups!r}, which is not in {argument}, {found}")
+    name = as_name(groups)
+    if name not in names:
+        columns = f"whose columns are {[*names]}" if names else "which has no column names"
+        raise ValueError(f"groups names {groups!r}, which is not in {argument}, {columns}")
     frame = x if isinstance(x, pd.DataFrame) else x.to_pandas()
-    column = frame.columns[names.index(as_name(groups))]
-    return frame.drop(columns=column), frame[column]
+    label = frame.columns[names.index(name)]
+    return frame.drop(columns=label), frame[label]
+
+
+def _as_labels(groups: Any, rows: int, argument: str, dtype: Any = None) -> np.ndarray:
+    labels = np.asarray(groups, dtype)
+    if labels.shape not in ((rows,), (rows, 1)):
+        raise ValueError(
+            f"{argument} must be a column's name, or a label for each of the {rows:,} rows, but "
+            f"it has shape {labels.shape}"
+        )
+    return labels.ravel()

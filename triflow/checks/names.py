@@ -1,12 +1,18 @@
-"""Column names: a data frame is matched by them, and options may use them."""
+"""Match a user's column names with a flow's columns.
+
+A flow that was fitted to a data frame keeps its names. Later frames are then put in that order, and
+options may list columns by name. Below this module, a column is always an index.
+"""
 
 import numbers
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
 
 Name = str | int
+# The names of a flow's columns, or None if it was fitted to an array.
 Names = tuple[Name, ...] | None
 
 
@@ -16,7 +22,8 @@ def as_name(label: Any) -> Name:
 
 
 def column_labels(value: Any) -> list[Any]:
-    """The labels of a pandas, Polars or Arrow frame's columns; empty for other input."""
+    """The labels of a pandas, Polars or Arrow frame's columns. Other input has none."""
+    # The type is asked, since a frame would also offer a column of that name as an attribute.
     for attribute in ("column_names", "columns"):
         if hasattr(type(value), attribute):
             return list(getattr(value, attribute))
@@ -24,57 +31,77 @@ def column_labels(value: Any) -> list[Any]:
 
 
 def names_of(value: Any, argument: str) -> Names:
-    """The names of a frame's columns, or the one name of a series; None if there are none."""
-    labels = column_labels(value)
+    """The names of a frame's columns, or the one name of a series. None if there are none."""
     if isinstance(value, pd.Series) and isinstance(value.name, str):
-        labels = [value.name]
-    return check_names(labels or None, argument, len(labels))
+        return (value.name,)
+    return _distinct_names(column_labels(value), argument) or None
 
 
 def check_names(names: Sequence[Any] | None, argument: str, count: int) -> Names:
-    """A distinct name for each of ``count`` columns."""
+    """A distinct name for each of ``count`` columns, or None."""
     if names is None:
         return None
     if isinstance(names, str) or len(names) != count:
         raise ValueError(f"{argument} must list {count} names, one a column, not {names!r}")
-    listed = pd.Index([as_name(name) for name in names], dtype=object)
-    for name in listed[listed.duplicated()]:
-        raise ValueError(f"{argument} has two columns named {name!r}; rename one")
-    return tuple(listed)
+    return _distinct_names(names, argument)
+
+
+def _distinct_names(labels: Sequence[Any], argument: str) -> tuple[Name, ...]:
+    counts = Counter(map(as_name, labels))
+    for name, count in counts.items():
+        if count > 1:
+            raise ValueError(f"{argument} has two columns named {name!r}; rename one")
+    return tuple(counts)
 
 
 def by_name(value: Any, argument: str, names: Names) -> Any:
     """A frame, or one row of it, with its columns in the order of ``names``.
 
     Input without names, and any input for a model without names, is taken by position.
+
+    Examples:
+        >>> by_name(pd.Series({"b": 2, "a": 1}), "x", ("a", "b")).tolist()
+        [1, 2]
     """
-    if names is None or not (column_labels(value) or isinstance(value, pd.Series)):
+    if names is None:
         return value
-    found = names_of(value, argument)
-    row = isinstance(value, pd.Series) and (len(names) > 1 or [*value.index] == [*names])
-    if row:
-        unnamed = value.index.equals(pd.RangeIndex(len(value))) and {*value.index} != {*names}
-        found = None if unnamed else check_names(value.index, argument, len(value))
-    if found in (None, names):
+    if isinstance(value, pd.Series) and _is_a_row(value, names):
+        has_default_index = value.index.equals(pd.RangeIndex(value.size))
+        is_unnamed = has_default_index and {*value.index} != {*names}
+        given_names = None if is_unnamed else _distinct_names(value.index, argument)
+    else:
+        given_names = names_of(value, argument)
+    if given_names is None or given_names == names:
         return value
-    places = {name: place for place, name in enumerate(found)}
-    missing, unknown = [n for n in names if n not in places], [n for n in found if n not in names]
-    if missing or unknown:
-        faults = [f"lacks the columns {missing}"] * bool(missing)
-        faults += [f"has the unknown columns {unknown}"] * bool(unknown)
+
+    places = {name: place for place, name in enumerate(given_names)}
+    faults = []
+    if lacking := [name for name in names if name not in places]:
+        faults.append(f"lacks the columns {lacking}")
+    if unknown := [name for name in given_names if name not in names]:
+        faults.append(f"has the unknown columns {unknown}")
+    if faults:
         raise ValueError(
             f"{argument} {' and '.join(faults)}; the flow has {[*names]}. Select or rename the "
             "columns, or pass an array, which is matched by position"
         )
-    return _take(value, [places[name] for name in names])
+    order = [places[name] for name in names]
+    if isinstance(value, (pd.Series, pd.DataFrame)):
+        return value.take(order, axis=value.ndim - 1)
+    return value.select(list(names))  # Polars and Arrow have only text as names.
+
+
+def _is_a_row(series: pd.Series, names: tuple[Name, ...]) -> bool:
+    """Whether a series is one row. For a flow with one column, it may also be that column."""
+    return len(names) > 1 or (*series.index,) == names
 
 
 def with_leading(frame: Any, argument: str, names: Names) -> Any:
     """A frame with the columns ``names`` first, and then its others."""
-    found = names_of(frame, argument)
-    if names is None or found is None:
+    all_names = names_of(frame, argument)
+    if not (names and all_names):
         return frame
-    return by_name(frame, argument, (*names, *(name for name in found if name not in names)))
+    return by_name(frame, argument, tuple(dict.fromkeys(names + all_names)))
 
 
 def index_of(column: Any, argument: str, names: Names) -> Any:
@@ -86,48 +113,54 @@ def index_of(column: Any, argument: str, names: Names) -> Any:
                 "fit on a data frame"
             )
         return column
-    whole = hasattr(column, "__index__")
-    name = column.__index__() if whole else as_name(column)
+    is_whole_number = hasattr(column, "__index__")
+    name = column.__index__() if is_whole_number else as_name(column)
     if name in names:
         return names.index(name)
     # Where some names look like indices, an index could be taken for another column.
-    if whole and not any(own in range(len(names)) for own in names if isinstance(own, int)):
+    if is_whole_number and set(names).isdisjoint(range(len(names))):
         return column
     raise ValueError(f"{argument} names {column!r}, which is not among {[*names]}")
 
 
-def with_indices(option: Any, argument: str, names: Names) -> Any:
-    """A list of columns, or a graph of them, with indices in place of names."""
-
-    def indices(columns: Any) -> Any:
-        if isinstance(columns, str) or not isinstance(columns, Sequence | pd.Index | Mapping | set):
-            return columns
-        return [
-            indices(own) if _is_list(own, names) else index_of(own, argument, names)
-            for own in columns
-        ]
-
-    option = getattr(option, "pred", option)
-    if isinstance(option, Mapping):
-        return {column: indices(own) for column, own in keyed(option, argument, names).items()}
-    return indices(option)
-
-
 def keyed(option: Any, argument: str, names: Names) -> dict[Any, Any]:
     """A mapping from columns, with indices as its keys."""
-    entries = {index_of(column, argument, names): own for column, own in option.items()}
+    entries = {index_of(column, argument, names): value for column, value in option.items()}
     if len(entries) < len(option.keys()):
         raise ValueError(f"{argument} has one column twice, by its name and by its index")
     return entries
 
 
-def _take(value: Any, places: list[int]) -> Any:
-    if isinstance(value, pd.Series | pd.DataFrame):
-        return value.take(places, axis=value.ndim - 1)
-    labels = column_labels(value)
-    return value.select([labels[place] for place in places])
+def with_indices(option: Any, argument: str, names: Names) -> Any:
+    """A list of columns, or a graph of them, with indices in place of names.
+
+    Anything else, such as "auto" or a matrix, comes back unchanged.
+
+    Examples:
+        >>> with_indices({"b": ["a"]}, "parents", ("a", "b"))
+        {1: [0]}
+    """
+
+    def in_list(columns: Any) -> Any:
+        if isinstance(columns, str) or not isinstance(columns, (Sequence, pd.Index, Mapping, set)):
+            return columns
+        return [
+            in_list(entry) if _is_a_list(entry, names) else index_of(entry, argument, names)
+            for entry in columns
+        ]
+
+    option = as_mapping_of_parents(option)
+    if isinstance(option, Mapping):
+        by_index = keyed(option, argument, names)
+        return {column: in_list(parents) for column, parents in by_index.items()}
+    return in_list(option)
 
 
-def _is_list(value: Any, names: Names) -> bool:
-    """A tuple is a list of columns, unless it is one column's label."""
-    return isinstance(value, list | tuple | set | range) and as_name(value) not in (names or ())
+def as_mapping_of_parents(graph: Any) -> Any:
+    """A networkx graph as ``{column: its parents}``. Anything else comes back unchanged."""
+    return getattr(graph, "pred", graph)
+
+
+def _is_a_list(entry: Any, names: Names) -> bool:
+    """Whether an entry lists columns. A tuple may instead be one column's label."""
+    return isinstance(entry, (list, tuple, set, range)) and as_name(entry) not in (names or ())

@@ -1,4 +1,7 @@
-"""Counts, choices, seeds and other options."""
+"""Check counts, choices, seeds and other options that are single values.
+
+A check gives its value back in a plain Python type, so that it can be stored in a model file.
+"""
 
 import difflib
 import functools
@@ -62,17 +65,18 @@ def check_finished(history: Any) -> None:
 
 
 def check_device(device: torch.device | str) -> torch.device:
-    """A device that a flow can train on."""
-    if torch.device(device).type == "mps":
+    """The device, if a flow can train on it."""
+    device = torch.device(device)
+    if device.type == "mps":
         raise ValueError(
             "training needs float64, which Apple's GPUs (mps) lack; pass device='cpu' to fit, or "
             "move the flow with flow.cpu()"
         )
-    return torch.device(device)
+    return device
 
 
 def check_count(value: Any, name: str, minimum: int = 0, maximum: float = math.inf) -> int:
-    """``value`` as an int within the limits."""
+    """``value`` as an int from ``minimum`` to ``maximum``. A float or a bool is refused."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be a whole number, not {value!r}")
     if value < minimum:
@@ -86,9 +90,10 @@ def check_between(value: Any, name: str, low: float, high: float) -> float:
     """``value`` as a float strictly between the limits."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
-    if not low < float(value) < high:
+    number = float(value)
+    if not low < number < high:
         raise ValueError(f"{name} must lie strictly between {low} and {high}, not {value}")
-    return float(value)
+    return number
 
 
 def check_choice(value: Any, name: str, choices: Collection[str]) -> str:
@@ -106,7 +111,7 @@ def check_smoothness(k: int, alpha: float) -> None:
 
 
 def check_widths(widths: Sequence[int]) -> tuple[int, ...]:
-    """The widths of one or more hidden layers."""
+    """The widths of one or more hidden layers, from the option ``hidden_features``."""
     if not isinstance(widths, Sequence) or not widths:
         raise TypeError(f"hidden_features must list widths, such as (64, 64), not {widths!r}")
     return tuple(check_count(width, "each of hidden_features", minimum=1) for width in widths)
@@ -119,12 +124,15 @@ def check_sample_shape(n: int | Sequence[int]) -> tuple[int, ...]:
 
 
 def draw_seed(generator: torch.Generator) -> int:
-    """A seed for another source of random numbers."""
+    """Draw a seed for another source of random numbers."""
     return int(torch.randint(2**62, (), generator=generator, device=generator.device))
 
 
-def as_generator(seed: int | torch.Generator | None) -> torch.Generator:
-    """A private CPU generator. For None, its seed is drawn from torch's global generator."""
+def as_generator(seed: Seed) -> torch.Generator:
+    """A private CPU generator. Its seed is an int, or one draw from the given generator.
+
+    None stands for torch's global generator.
+    """
     if seed is None:
         seed = torch.default_generator
     if isinstance(seed, torch.Generator):
