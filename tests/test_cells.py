@@ -18,7 +18,7 @@ N = 200
 SECONDS = np.r_[0, RNG.integers(0, 400 * 86_400, N - 1)]
 TIMES = pd.Series(pd.Timestamp("2023-05-17 00:54") + pd.to_timedelta(SECONDS, "s")).dt.as_unit("us")
 DAYS = TIMES.dt.normalize()
-HOLES = np.arange(N) % 10 == 9
+MISSING = np.arange(N) % 10 == 9
 
 
 def round_trip(cells, folder, **options):
@@ -59,7 +59,7 @@ def round_trip(cells, folder, **options):
     ids=lambda value: str(value) if isinstance(value, pa.DataType) else "",
 )
 def test_arrow_types(values, kind, tmp_path):
-    array = pa.array(values, mask=HOLES).cast(kind)
+    array = pa.array(values, mask=MISSING).cast(kind)
     cells = pd.Series(pd.arrays.ArrowExtensionArray(array))
     drawn = round_trip(cells, tmp_path)
     if not pa.types.is_dictionary(kind):
@@ -80,7 +80,7 @@ def test_arrow_types(values, kind, tmp_path):
 )
 def test_long_integers_stay_exact(values, dtype, step, tmp_path):
     cells = pd.Series(values, dtype=dtype)
-    drawn = [*map(int, round_trip(cells.mask(HOLES) if dtype == "Int64" else cells, tmp_path))]
+    drawn = [*map(int, round_trip(cells.mask(MISSING) if dtype == "Int64" else cells, tmp_path))]
     assert {(value - values[0]) % step for value in drawn} == {0}
     assert 0.3 < np.mean([value % 2 for value in drawn]) < 0.7
     assert np.mean([min(values) <= value <= max(values) for value in drawn]) > 0.9
@@ -97,7 +97,7 @@ def test_long_codes_are_not_merged(tmp_path):
     ids=["dateutil", "utc", "zoneinfo", "offset"],
 )
 def test_a_zone(zone, tmp_path):
-    noon = (DAYS + pd.Timedelta(hours=12)).dt.tz_localize(zone).mask(HOLES)
+    noon = (DAYS + pd.Timedelta(hours=12)).dt.tz_localize(zone).mask(MISSING)
     assert set(round_trip(noon, tmp_path).dt.hour) == {12}
 
 
@@ -116,7 +116,7 @@ def test_several_offsets(write, tmp_path):
 )
 def test_an_open_end_in_9999_keeps_its_day_and_its_share(convert, tmp_path):
     days = DAYS.mask(np.arange(N) % 4 == 1, np.datetime64("9999-12-31", "us"))
-    drawn = round_trip(convert(days).mask(HOLES), tmp_path).astype(str).str[:10]
+    drawn = round_trip(convert(days).mask(MISSING), tmp_path).astype(str).str[:10]
     assert (drawn == "9999-12-31").mean() == pytest.approx(2 / 9, abs=0.03)
     assert drawn[drawn != "9999-12-31"].between("2021", "2027").all()
 

@@ -150,25 +150,25 @@ def test_predict_adds_the_law_to_each_row_and_keeps_the_other_columns(capsys):
     rows = read_table("data.csv")[:20].reset_index(drop=True).assign(note="007", when="01/02/2024")
     rows.drop(columns="price").to_csv("new.csv", index=False)
     assert main(["predict", "model", "new.csv", "--column", "price", "--quantiles", "0.9"]) == 0
-    found = pd.read_csv(io.StringIO(capsys.readouterr().out), dtype={"note": str})
+    predicted = pd.read_csv(io.StringIO(capsys.readouterr().out), dtype={"note": str})
     law = triflow.load("model").conditional("price", rows[["kind", NAME]])
-    assert found.price_mean.to_numpy() == pytest.approx(law.mean().numpy())
-    assert found["price_q0.9"].tolist() == law.quantile(0.9).tolist()
-    assert found[["note", "when"]].equals(rows[["note", "when"]])
+    assert predicted.price_mean.to_numpy() == pytest.approx(law.mean().numpy())
+    assert predicted["price_q0.9"].tolist() == law.quantile(0.9).tolist()
+    assert predicted[["note", "when"]].equals(rows[["note", "when"]])
     assert main(["predict", "model", "data.csv", "--column", "kind", "-o", "kinds.csv"]) == 0
-    chances = read_table("kinds.csv").filter(like="kind_p_")
-    assert chances.sum(axis=1).to_numpy() == pytest.approx(1)
+    probabilities = read_table("kinds.csv").filter(like="kind_p_")
+    assert probabilities.sum(axis=1).to_numpy() == pytest.approx(1)
     assert main(["predict", "model", "new.csv", "--column", "cost"]) == 1
     assert "'cost', which is not among" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("options", [[], ["--point"]])
-def test_impute_fills_the_holes_and_changes_no_other_cell(options, capsys):
+def test_impute_fills_the_missing_values_and_changes_no_other_cell(options, capsys):
     as_text = {"dtype": str, "keep_default_na": False, "na_values": ""}
     rows = pd.read_csv("data.csv", **as_text)[:30].assign(note="1.50")
     rows.loc[:9, "price"] = rows.loc[5:14, NAME] = None
-    rows.to_csv("holes.csv", index=False)
-    assert main(["impute", "model", "holes.csv", "-o", "filled.csv", *options]) == 0
+    rows.to_csv("incomplete.csv", index=False)
+    assert main(["impute", "model", "incomplete.csv", "-o", "filled.csv", *options]) == 0
     filled = pd.read_csv("filled.csv", **as_text).replace("^'", "", regex=True)
     assert filled.notna().all(axis=None)
     assert filled.where(rows.notna()).astype({"price": float}).equals(rows.astype({"price": float}))

@@ -17,7 +17,9 @@ import pytest
 import xlsxwriter
 
 from triflow.tables import read_table
+from triflow.tables.io.options import ColumnHint, FileOptions
 from triflow.tables.io.writing import write_table
+from triflow.tables.reading import read_for_model
 
 RNG = np.random.default_rng(0)
 FRAME = pd.DataFrame(
@@ -434,3 +436,26 @@ def test_a_late_cell_counts_as_much_as_an_early_one(read, stray, message):
 
 def test_a_row_longer_than_arrows_block_is_read(read):
     assert read("x,y", "a,1", "b" * 3_000_000 + ",2").x.str.len().tolist() == [1, 3_000_000]
+
+
+def test_two_digits_before_the_sign_for_year_are_the_year(read):
+    frame = read("x,y", "24年1月5日,1", "23年12月6日,1")
+    assert frame.x.tolist() == [pd.Timestamp("2024-01-05"), pd.Timestamp("2023-12-06")]
+
+
+def test_hints_alone_settle_a_row_that_has_several_readings(tmp_path):
+    (path := tmp_path / "data.csv").write_bytes(lines("Day;mass;note", "01/02/2024;1.234;5"))
+    hints = {
+        "day": ColumnHint("dates", date_format="%m/%d/%Y"),
+        "mass": ColumnHint("numbers", decimal=","),
+    }
+    frame = read_for_model(path, hints, FileOptions())
+    assert frame.loc[2].to_dict() == {"day": pd.Timestamp("2024-01-02"), "mass": 1234, "note": "5"}
+
+
+def test_a_last_row_of_means_is_found(read):
+    values = np.random.default_rng(1).normal(20, 5, 60).round(2)
+    rows = [f"{'ab'[i % 2]},{value}" for i, value in enumerate(values)]
+    assert len(read("x,y", *rows, f"Mean,{values.mean() + 0.03:.2f}")) == 61
+    with pytest.raises(ValueError, match=r"row 62 .* total"):
+        read("x,y", *rows, f"Mean,{values.mean():.2f}")

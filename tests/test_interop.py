@@ -121,7 +121,7 @@ def test_an_estimator_passes_scikit_learns_checks(kind):
     assert sum(result["status"] == "passed" for result in results) > 30
 
 
-def test_the_predictors_find_known_laws_from_a_frame_with_categories_and_holes():
+def test_the_predictors_find_known_laws_from_a_frame_with_categories_and_missing_values():
     rng = np.random.default_rng(0)
     X = pd.DataFrame({"y": rng.normal(size=2000), "shop": rng.choice(["a", "b", None], 2000)})
     means = X.y + X.shop.map({"a": 1, "b": -1}).fillna(0)
@@ -161,8 +161,8 @@ def test_a_polars_frame_gives_the_predictions_of_a_pandas_one(kind):
         X = X.astype({"size": pd.CategoricalDtype(["S", "M", "L"], ordered=True)})
     polar = pl.DataFrame(columns).cast({"size": kind})
     expected = FlowRegressor(steps=2, objective="likelihood").fit(X, y).predict(X)
-    found = FlowRegressor(steps=2, objective="likelihood").fit(polar, y).predict(polar)
-    np.testing.assert_allclose(found, expected)
+    predicted = FlowRegressor(steps=2, objective="likelihood").fit(polar, y).predict(polar)
+    np.testing.assert_allclose(predicted, expected)
 
 
 def test_an_enum_comes_back_with_all_its_levels_in_their_order():
@@ -233,5 +233,5 @@ def test_sbi_standardises_before_an_embedding_network():
     theta, x = torch.randn(2, 200, 2, generator=seeded())
     scaled = x * torch.tensor([1e3, 1e-9]) + torch.tensor([5e3, 0])
     network = nn.Linear(2, 3)
-    first, second = (builder(network, seed=0)(theta, own) for own in (x, scaled))
+    first, second = (builder(network, seed=0)(theta, data) for data in (x, scaled))
     torch.testing.assert_close(first.embedding_net(x), second.embedding_net(scaled))

@@ -53,13 +53,16 @@ def test_autocast_changes_no_fit_and_no_answer():
 
 @pytest.mark.parametrize("mode", [autocast, float64_by_default, lambda: torch.device("meta")])
 def test_a_table_model_works_under_any_mode(mode, tmp_path):
-    holes = FRAME[:5].assign(a=np.nan)
+    incomplete = FRAME[:5].assign(a=np.nan)
     expected = quick_table(FRAME).log_prob(FRAME)
     with mode():
         model = reloaded(quick_table(FRAME), tmp_path)
         model.train(FRAME, steps=1, progress=False, schedule=triflow.Stages(["a"], restart=True))
         scores, drawn = model.log_prob(FRAME), model.sample(2000, {"b": 1.0}, seed=0)
-        filled, residuals = model.impute(holes, seed=0), triflow.diagnose(model, FRAME).residuals
+        filled, residuals = (
+            model.impute(incomplete, seed=0),
+            triflow.diagnose(model, FRAME).residuals,
+        )
     assert scores.mean().item() == pytest.approx(expected.mean().item(), abs=0.05)
     assert (drawn.b == 1).all()
     assert filled.a.notna().all()
@@ -76,8 +79,8 @@ def test_a_flow_loaded_for_inference_can_train(tmp_path):
     flow = quick_fit(X, 1)
     with torch.inference_mode():
         loaded = reloaded(flow, tmp_path)
-    for each in (flow, loaded):
-        triflow.train(each, X, steps=30, progress=False)
+    for model in (flow, loaded):
+        triflow.train(model, X, steps=30, progress=False)
     assert same_state(flow, loaded)
 
 

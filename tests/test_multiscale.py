@@ -57,7 +57,7 @@ def test_density_and_samples_match_a_gaussian_process(basis, limit):
     assert np.abs(np.cov(model.sample(8000, generator=seeded()).T) - WALK.cov).max() < 0.15
 
 
-def test_samples_of_images_follow_the_models_own_density():
+def test_samples_of_images_follow_the_models_density():
     x = torch.randn(300, 8, 8, generator=seeded()).cumsum(1).cumsum(2)
     model = quick(x)
     other = scramble(quick(x), strength=0.003)

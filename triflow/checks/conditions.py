@@ -1,4 +1,7 @@
-"""Conditions on columns."""
+"""Check the values and ranges that a query is given for some of a flow's columns.
+
+``flow/queries.py`` calls these on ``given`` and ``do``, and builds its evidence from their results.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -19,57 +22,72 @@ def as_given(
     names: Names,
     shape: tuple[int, ...] | None,
     dtype: torch.dtype,
-    holes: bool,
+    allow_missing: bool,
 ) -> Tensor:
-    """Rows ``(..., features)`` with NaN in the free columns, and in any ``holes``.
+    """Rows ``(..., features)`` on the CPU with the given values, and NaN in the other columns.
 
-    They broadcast to ``shape``, which by default is that of the largest value.
+    Args:
+        given: For some columns, one value or one for each row.
+        argument: The argument's name, for errors.
+        features: The flow's number of columns.
+        names: The flow's column names.
+        shape: The batch shape that the values must broadcast to. By default, that of the largest.
+        dtype: The result's dtype.
+        allow_missing: Whether a value may be NaN.
+
+    Examples:
+        >>> as_given({1: [5, 6]}, "given", 2, None, None, torch.float32, False)
+        tensor([[nan, 5.],
+                [nan, 6.]])
     """
-    columns = [torch.tensor(math.nan, dtype=dtype, device="cpu")] * features
     indices = check_columns(keyed(given, argument, names), f"the columns in {argument}", features)
-    tensors = {key: as_tensor(own, f"{argument}[{key!r}]") for key, own in given.items()}
+    entries = {f"{argument}[{column!r}]": values for column, values in given.items()}
+    tensors = {entry: as_tensor(values, entry) for entry, values in entries.items()}
+    unknown = torch.tensor(math.nan, dtype=dtype, device="cpu")
     if shape is None:
-        shape = tuple(max(tensors.values(), key=torch.numel, default=columns[0]).shape)
-    for column, (key, values) in zip(indices, tensors.items(), strict=True):
-        if not holes:
-            check_finite(values, f"{argument}[{key!r}]")
-        sizes = zip(reversed(values.shape), reversed(shape), strict=False)
-        if values.ndim > len(shape) or any(ours not in (1, theirs) for ours, theirs in sizes):
+        shape = tuple(max(tensors.values(), key=torch.numel, default=unknown).shape)
+    columns = [unknown] * features
+    for index, (entry, values) in zip(indices, tensors.items(), strict=True):
+        if not allow_missing:
+            check_finite(values, entry)
+        try:
+            values.expand(shape)
+        except RuntimeError as error:
             raise ValueError(
-                f"{argument}[{key!r}] has shape {tuple(values.shape)}; pass one value, or one for "
-                f"each row, {shape}"
-            )
-        columns[column] = values.detach().cpu().to(dtype)
+                f"{entry} has shape {tuple(values.shape)}; pass one value, or one for each row, "
+                f"{shape}"
+            ) from error
+        columns[index] = values.detach().to(unknown)
     return torch.stack(torch.broadcast_tensors(*columns), dim=-1)
 
 
 def as_ranges(
     ranges: Mapping[Any, Any], names: Names, supports: Sequence[Any]
 ) -> dict[int, tuple[float, float]]:
-    """The ends of each column's range, which must reach into its support."""
-    listed = keyed(ranges, "given", names)
-    for column in check_columns(listed, "the columns in given", len(supports)):
-        check_numeric_ends(listed[column], "given")
-        if (
-            listed[column].high <= supports[column].low
-            or listed[column].low >= supports[column].high
-        ):
+    """The ends of the ranges in ``given`` by column index. Each must reach into its support."""
+    by_index = keyed(ranges, "given", names)
+    ends = {}
+    for column in check_columns(by_index, "the columns in given", len(supports)):
+        interval, support = by_index[column], supports[column]
+        check_numeric_ends(interval, "given")
+        if interval.high <= support.low or interval.low >= support.high:
             raise ValueError(
-                f"given has {listed[column]!r} for {name_column(column, names or ())}, which is "
-                f"outside its support, {supports[column]!r}"
+                f"given has {interval!r} for {name_column(column, names or ())}, which is "
+                f"outside its support, {support!r}"
             )
-    return {column: (own.low, own.high) for column, own in listed.items()}
+        ends[column] = interval.low, interval.high
+    return ends
 
 
 def check_numeric_ends(interval: Any, argument: str) -> None:
-    """Refuse a range of times or of text where numbers are meant."""
+    """Refuse an ``Interval`` of times or of text where numbers are meant. Other supports pass."""
     if not getattr(interval, "is_numeric", True):
         raise TypeError(f"{argument} has {interval!r}, whose ends must be numbers there")
 
 
-def check_supported(values: Tensor, name: str, supports: Sequence[Any]) -> None:
-    """Refuse an infinity, or a value outside its column's support. NaN passes."""
-    for column, (own, support) in enumerate(zip(values.unbind(-1), supports, strict=True)):
-        outside = (own < support.low) | (own > support.high) | own.isinf()
+def check_supported(rows: Tensor, name: str, supports: Sequence[Any]) -> None:
+    """Refuse an infinity in rows ``(..., d)``, or a value outside its support. NaN passes."""
+    for column, (values, support) in enumerate(zip(rows.unbind(-1), supports, strict=True)):
+        is_outside = (values < support.low) | (values > support.high) | values.isinf()
         cure = f"that is outside its support, {support!r}"
-        refuse_cells(outside, own, f"column {column} of {name}", cure)
+        refuse_cells(is_outside, values, f"column {column} of {name}", cure)

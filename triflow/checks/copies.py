@@ -24,7 +24,7 @@ def check_columns_differ(x: Tensor, labels: Sequence[Any]) -> None:
     columns = x.unbind(1)
     extreme_rows = zip(x.argmin(0).tolist(), x.argmax(0).tolist(), strict=True)
     # Copies, also in other units, have their extremes in the same rows. Only those are compared.
-    columns_by_extremes = defaultdict(list)
+    columns_by_extremes: dict[frozenset[int], list[int]] = defaultdict(list)
     for index, (lowest, highest) in enumerate(extreme_rows):
         column = columns[index]
         if lowest == highest:  # Among equal values, both are the first row.

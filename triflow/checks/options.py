@@ -143,5 +143,5 @@ def as_generator(seed: Seed) -> torch.Generator:
 def check_copies_wanted(shape: tuple[int, ...], point: bool) -> tuple[int, ...] | None:
     """The shape of an imputation's copies, or None for a point imputation."""
     if point and shape:
-        raise ValueError("point=True gives the one best value for each hole, so leave n out")
+        raise ValueError("point=True gives the one best value for each missing one, so leave n out")
     return None if point else shape

@@ -66,7 +66,7 @@ def fit_multiscale(
         options.setdefault("device", x.device)
     flat_items, shape = checks.as_flat_items(x, "x")
     basis = _as_basis(basis, shape)
-    if np.ndim(validation):
+    if validation is not None and np.ndim(validation):
         validation, _ = checks.as_flat_items(validation, "validation", shape)
     generator = checks.as_generator(options.pop("seed", 0))
     all_items = RowSource.checked(flat_items, None)

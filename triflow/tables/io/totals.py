@@ -98,7 +98,7 @@ def _is_sum(total: float, terms: np.ndarray, unit: float, fewest_terms: int = 2)
     # The rounding errors of n terms are independent, so their sum grows as the root of n.
     tolerance = unit * np.sqrt(terms.size) + _FLOAT_ERROR * abs(total)
     is_close = abs(total - terms.sum()) <= tolerance
-    return total != 0 and is_close and np.count_nonzero(terms) >= fewest_terms
+    return bool(total and is_close and np.count_nonzero(terms) >= fewest_terms)
 
 
 def _rounding_unit(values: np.ndarray) -> float:

@@ -51,7 +51,8 @@ def _choose_sheet(path: FilePath, content: bytes, name: str | None, with_ranges:
     book = python_calamine.load_workbook(io.BytesIO(content))
     worksheet = python_calamine.SheetTypeEnum.WorkSheet
     names = [sheet.name for sheet in book.sheets_metadata if sheet.typ == worksheet]
-    name = dict(enumerate(names)).get(name, name)  # type: ignore[arg-type]
+    if isinstance(name, int) and name < len(names):
+        name = names[name]
     if name is not None:
         if name not in names:
             raise ValueError(f"{path} has no sheet {name!r}; choose one of {names} with --sheet")
