@@ -30,7 +30,7 @@ def flow(tmp_path_factory):
     "method", ["log_prob", "conditional_log_probs", "to_normal", "from_normal", "impute"]
 )
 def test_frames_are_matched_by_name_and_arrays_by_position(flow, method):
-    assert flow.all_names == (("a", "b", "c"), ("p", "q"))
+    assert (flow.names, flow.context_names) == (("a", "b", "c"), ("p", "q"))
     call = getattr(flow, method)
     expected = call(FRAME.to_numpy(), CONTEXT.to_numpy())
     assert torch.equal(call(backwards(FRAME), backwards(CONTEXT)), expected)

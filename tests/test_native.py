@@ -26,10 +26,12 @@ from triflow import native
 from triflow.adversarial.stage_game import StageGame
 from triflow.cdfs import Mixture
 from triflow.cdfs.functions import Noise
-from triflow.flow import sampler
-from triflow.inference.evidence import Known
+from triflow.flow import stepping
+from triflow.flow.inputs import as_context
+from triflow.flow.sweep import Sweep
 from triflow.native import calls, library
 from triflow.supports import Periodic
+from triflow.tables.rules.applying.ruled import ruled_columns
 from triflow.training import fused
 
 # Where a compiler is present, a missing library is a failure, and not a reason to skip.
@@ -42,10 +44,10 @@ ROWS = 331  # not a whole number of blocks, and more than a group
 
 def table_flow():
     flow = scramble(quick_table(orders(), objective="likelihood").flow, 0.05)
-    mixed = flow.coordinates.mixed.values()
-    assert any(own.periods for own in mixed)
+    ruled = ruled_columns(flow.types)
+    assert any(column.has_extra_features for column in flow.types)
     for feature in ("lows", "highs", "formula", "base", "cases", "shifted"):
-        assert any(own.relations and getattr(own.relations, feature) for own in mixed), feature
+        assert any(getattr(column.relations, feature) for column in ruled), feature
     return stretched(flow)
 
 
@@ -90,17 +92,19 @@ def assert_same_draws(draw):
 
     Rounding can move a draw to the next component or cell, but only where a nudge does so too.
     """
-    (fast, slow), draft = on_both_paths(draw), sampler.Draft
+    fast, slow = on_both_paths(draw)
+    complete = stepping.complete
     candidates = [slow]
     for nudge in (-1e-5, 1e-5):
 
-        def nudged(coordinates, layers, context, noise, *rest, nudge=nudge):
+        def nudged(coordinates, layers, draft, nudge=nudge):
+            noise = draft.noise
             noise = noise._replace(picks=noise.picks + nudge, log_odds=noise.log_odds + nudge)
-            return draft(coordinates, layers, context, noise, *rest)
+            return complete(coordinates, layers, draft._replace(noise=noise))
 
         with torch.no_grad(), pytest.MonkeyPatch.context() as patch:
             take_slow_path(patch)
-            patch.setattr(sampler, "Draft", nudged)
+            patch.setattr(stepping, "complete", nudged)
             candidates.append(draw())
     matched = torch.isclose(fast, torch.stack(candidates), 1e-3, 1e-3, equal_nan=True).all(2).any(0)
     assert matched.all(), (fast[~matched], slow[~matched])
@@ -129,17 +133,15 @@ def test_the_inverse_is_the_same_on_either_path(flow, dtype):
 
 
 def test_known_cells_get_the_same_weights_on_either_path(flow):
-    context = flow.as_context(context_for(flow)).expand(ROWS, -1).to(flow.dtype)
+    context = as_context(flow, context_for(flow)).expand(ROWS, -1).to(flow.dtype)
     x = flow.sample(() if flow.context else ROWS, context_for(flow), generator=seeded())
     fixed, present = torch.rand(2, *x.shape) < 0.4
-    known = Known(x, fixed, present & flow.coordinates.margins.stepped.T, fixed & False)
+    sweep = Sweep(flow.coordinates, flow.layers)
     noise, inverted = Noise.fresh(x.T.shape, torch.zeros(1), None), [True, False] * 20
 
     def complete():
-        drawn = sampler.complete(
-            flow.coordinates, flow.layers, context, noise, inverted[: flow.features], known
-        )
-        return torch.cat([drawn.values, drawn.scores]).T.double()
+        swept = sweep.run(context, noise, inverted[: flow.features], x, fixed, present)
+        return torch.cat([swept.values, swept.log_probs], dim=1).double()
 
     assert_same_draws(complete)
 

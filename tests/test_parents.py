@@ -8,7 +8,7 @@ from helpers import quick_fit, random_flow, score, seeded, take_slow_path
 from scipy import stats
 
 import triflow
-from triflow.flow.layers import Layers
+from triflow.conditioners import StageNetworks
 
 GRAPH = {0: [3], 1: [0], 2: [1, 4], 4: [3]}
 
@@ -45,13 +45,13 @@ def test_a_sparse_flow_samples_its_own_density_and_inverts_its_map(tmp_path):
 
 
 def test_independent_layers_are_sampled_together(monkeypatch):
-    calls, original = [], Layers.forward_some
+    calls, original = [], StageNetworks.forward_some
     take_slow_path(monkeypatch)
     monkeypatch.setattr(
-        Layers, "forward_some", lambda *given: calls.append(given[1]) or original(*given)
+        StageNetworks, "forward_some", lambda *given: calls.append(given[1]) or original(*given)
     )
     triflow.TriangularFlow(6, parents={j: [0] for j in range(1, 6)}).sample(3)
-    assert [[*range(6)[own]] for own in calls] == [[0], [1, 2, 3, 4, 5]]
+    assert [[*range(6)[stages]] for stages in calls] == [[0], [1, 2, 3, 4, 5]]
 
 
 def test_the_size_of_a_chain_is_proportional_to_its_length():

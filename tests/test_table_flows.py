@@ -9,6 +9,7 @@ from scipy import stats
 
 import triflow
 from triflow.cdfs import Spline
+from triflow.flow.config import to_config
 
 RNG = np.random.default_rng(0)
 CONTEXT = pd.DataFrame({"dose": RNG.normal(size=1500), "arm": RNG.choice(["a", "b", None], 1500)})
@@ -49,9 +50,9 @@ def test_scores_and_checks_take_the_context(conditional):
     assert conditional.conditional_log_probs(FRAME, CONTEXT).y.mean() == pytest.approx(
         truth.mean(), abs=0.06
     )
-    own = conditional.sample(len(CONTEXT), seed=0, context=CONTEXT)
-    assert triflow.diagnose(conditional, own, CONTEXT).passed
-    assert not triflow.diagnose(conditional, own, CONTEXT[::-1]).passed
+    drawn = conditional.sample(len(CONTEXT), seed=0, context=CONTEXT)
+    assert triflow.diagnose(conditional, drawn, CONTEXT).passed
+    assert not triflow.diagnose(conditional, drawn, CONTEXT[::-1]).passed
     grown = conditional.grow(
         FRAME.assign(z=FRAME.y.abs()), context=CONTEXT, steps=2, progress=False
     )
@@ -124,7 +125,7 @@ def test_validation_rows_shape_nothing_but_the_supports():
     training, held_out = FRAME[:1000], FRAME[1000:]
     other = held_out.assign(y=(held_out.y / 2).round(2), high=True)
     first, second = (quick_table(training, validation=rows) for rows in (held_out, other))
-    assert first.flow.to_config() == second.flow.to_config()
+    assert to_config(first.flow) == to_config(second.flow)
     assert torch.equal(first.flow.coordinates.regression, second.flow.coordinates.regression)
 
 

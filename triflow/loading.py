@@ -1,24 +1,36 @@
-"""Open a model file of any kind."""
+"""Open a model file of any kind.
 
-from typing import Any
+``storage/`` reads the file. The model of its kind is built from the header, gets the stored
+tensors, and is checked for consistency before the user sees it.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from triflow import memory
 from triflow.cdfs import CDF
-from triflow.consistency import check_model, check_tensors
 from triflow.files import FilePath
-from triflow.flow import TriangularFlow
+from triflow.flow.building import from_config
+from triflow.flow.consistency import check_flow, check_tensors
 from triflow.flow.embedding import Embedding
 from triflow.modes import training_mode
 from triflow.multiscale import MultiscaleFlow
 from triflow.storage import read_model
-from triflow.tables import TableModel
+from triflow.tables.model import table_from_config
+from triflow.tables.rules.applying.saved import COLUMN_KINDS
 
-_KINDS: dict[str, Any] = {"flow": TriangularFlow, "multiscale": MultiscaleFlow, "table": TableModel}
+
+class _Blank(NamedTuple):
+    """An untrained model, the module that the file's tensors belong to, and the model's check."""
+
+    model: Any
+    module: nn.Module
+    check: Callable[[], object]
 
 
-@training_mode()  # so that the model can train, wherever it was loaded
+@training_mode()  # The model can then be trained, wherever it was loaded.
 def load(path: FilePath, *, cdf: CDF | None = None, embedding: nn.Module | None = None) -> Any:
     """The model that was saved to this file, on the CPU.
 
@@ -26,15 +38,23 @@ def load(path: FilePath, *, cdf: CDF | None = None, embedding: nn.Module | None 
         path: A file written by a model's ``save``.
         cdf: The family, only if it is one of your own.
         embedding: If the flow has one, a network of the same build. It gets the saved weights.
+
+    Examples:
+        >>> import tempfile, triflow
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     triflow.TriangularFlow(3).save(f"{folder}/model")
+        ...     triflow.load(f"{folder}/model").features
+        3
     """
     kind, config, tensors = read_model(path)
     try:
         with memory.building_from(sum(tensor.nbytes for tensor in tensors.values())):
-            model = _KINDS[kind].from_config(config, cdf)
-        described = getattr(model, "flow", model).state_dict()
-        if (saved := config.get("embedding")) or embedding is not None:
-            model.embedding = Embedding.from_config(saved, embedding)
-        model.load_state_dict(tensors, assign=True)
+            model, module, check = _build(kind, config, cdf)
+        described = module.state_dict()
+        saved_embedding = config.get("embedding")
+        if saved_embedding or embedding is not None:
+            module.embedding = Embedding.from_config(saved_embedding, embedding)
+        module.load_state_dict(tensors, assign=True)
     except ValueError as error:
         raise ValueError(f"cannot load {path}: {error}") from error
     except (LookupError, TypeError, RuntimeError, AttributeError) as error:
@@ -44,7 +64,20 @@ def load(path: FilePath, *, cdf: CDF | None = None, embedding: nn.Module | None 
         ) from error
     try:
         check_tensors(described, tensors)
-        check_model(model)
-    except Exception as error:  # the trial runs pandas too, whose errors are of many kinds
+        check()
+    except Exception as error:  # The trial runs pandas too, whose errors are of many kinds.
         raise ValueError(f"cannot load {path}: it is damaged ({error}); save it again") from error
     return model
+
+
+def _build(kind: str, config: dict[str, Any], cdf: CDF | None) -> _Blank:
+    if kind == "flow":  # It may be a table's own flow, which was saved by itself.
+        flow = from_config(config, cdf, COLUMN_KINDS)
+        return _Blank(flow, flow, lambda: check_flow(flow))
+    if kind == "table":
+        table = table_from_config(config, cdf)
+        return _Blank(table, table.flow, table.check_consistency)
+    if kind == "multiscale":
+        model = MultiscaleFlow.from_config(config, cdf)
+        return _Blank(model, model, model.check_consistency)
+    raise ValueError(f"it is damaged, as there is no kind of model named {kind!r}")

@@ -1,23 +1,36 @@
-# ruff: noqa: ANN001, ANN201
-"""Column types. Each supplies a margin, the features that later layers see, and a law."""
+"""The types of column, behind one protocol.
+
+The flow, its queries and its training see a column only as a ``ColumnType`` (``protocol.py``).
+``types.py`` has the types with a density, and ``mixed.py`` the one with categories, missing values
+and point masses. ``margins.py`` maps values to levels, and ``laws.py`` and ``outcomes.py`` turn a
+network's outputs into a conditional law. The other modules fit the margins to data.
+"""
 
 from triflow.columns.margins import Margins
 from triflow.columns.mixed import Mixed
+from triflow.columns.protocol import (
+    ColumnType,
+    Limits,
+    Positions,
+    Prefix,
+    Restriction,
+    broad_log_densities,
+)
 from triflow.columns.tails import Tail
-from triflow.columns.types import Angle, ColumnType, Continuous, Cube, Positions
+from triflow.columns.types import Angle, Continuous, Cube, column_for
 
 __all__ = [
     "Angle",
     "ColumnType",
     "Continuous",
     "Cube",
+    "Limits",
     "Margins",
     "Mixed",
     "Positions",
+    "Prefix",
+    "Restriction",
     "Tail",
     "broad_log_densities",
+    "column_for",
 ]
-
-
-def broad_log_densities(columns, x, typical):
-    return Margins(columns).broad_log_densities(x, typical)

@@ -1,12 +1,15 @@
-"""How a network's outputs become conditional laws.
+"""How a network's outputs become conditional laws, for the columns that have a density.
 
-Laws work on *points*: tensors ``(..., stages, n, k)``. For a column with a density, the first of
-the k numbers is its residual. ``outcomes.py`` has the points of a column with steps.
+Each column names a ``Law``. ``flow/layers.py`` calls it with the networks' outputs, and gets a
+batch ``(stages, n)`` of one-dimensional laws. Those work on *points* ``(..., stages, n, size)``.
+Here a point has one number, the column's residual. ``outcomes.py`` has the laws with longer ones.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Protocol
+from enum import IntEnum
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -16,174 +19,231 @@ from triflow.cdfs import CDF
 from triflow.cdfs.circular import Circular
 from triflow.cdfs.functions import Noise, squash
 
-_LOG_SCALE_RANGE = (-7.0, 2.5)
-LINE, MIXED, DISCRETE, CIRCLE, CUT = range(5)  # the kinds of law, as the kernels number them
-FREE, RANGE, LOGITS = 2, slice(3, 6), 6  # places among the anchors
+_LOG_SCALE_RANGE = (-7.0, 2.5)  # A scale can neither vanish nor explode.
+_LOCATION_AND_SCALE = 2  # the outputs that come before a family's own parameters
 
 
-def log_scale_of(output: Tensor) -> Tensor:
-    """A network's output as a log scale that can neither vanish nor explode."""
-    return squash(output, *_LOG_SCALE_RANGE)
+class Kind(IntEnum):
+    """The kinds of law, as the native kernels number them."""
+
+    LINE = 0
+    MIXED = 1
+    DISCRETE = 2
+    CIRCLE = 3
+    TRUNCATED = 4
 
 
 class Conditionals(Protocol):
-    """A batch ``(stages, n)`` of one-dimensional laws."""
+    """A batch ``(stages, n)`` of one-dimensional laws, as scoring and training use it."""
 
-    def log_density(self, points: Tensor) -> Tensor: ...
+    def log_density(self, points: Tensor) -> Tensor:
+        """Give the log densities ``(..., stages, n)`` of points ``(..., stages, n, size)``."""
 
-    def log_odds(self, points: Tensor, within: Tensor | None) -> Tensor:
-        """Of the CDF, a share ``within`` of the way up any step at the point."""
-
-    def quantile(self, log_odds: Tensor) -> Tensor: ...
-
-    def sample(self, noise: Noise) -> Tensor: ...
+    def log_odds(self, points: Tensor, within: Tensor) -> Tensor:
+        """Give the log-odds of the CDF, a fraction ``within`` of the way up any step in it."""
 
     def fakes(self, noise: Noise) -> Tensor:
-        """Draws in the form that real values have."""
+        """Draw points that have the form of real values' points, without gradients."""
 
 
-class Steps(NamedTuple):
-    """What laws with steps need besides their networks' outputs.
+class Invertible(Conditionals, Protocol):
+    """A batch of laws of one kind, as the sweep over the columns uses it."""
+
+    def quantile(self, log_odds: Tensor) -> Tensor:
+        """Give the points at which the CDFs reach these log-odds ``(stages, n)``."""
+
+    def sample(self, noise: Noise) -> Tensor:
+        """Draw points without gradients, which needs no root search in most families."""
+
+    def given_present(self, rows: Tensor) -> tuple["Invertible", Tensor]:
+        """Condition the marked rows on not being missing, and give the log-probability of that."""
+
+
+class Tables(NamedTuple):
+    """The constants of a flow's laws with outcomes. Each tensor has a padded row for each stage.
 
     Attributes:
-        anchors: ``(stages, n, 6 + outcomes)``: the predicted level, the spread around it, 0 if
-            earlier columns force the value or else 1, the ends and the width of the range that
-            they leave on the line, and the start of each logit.
-        log_shares: ``(stages, outcomes, 1)``: each outcome's share of the training rows.
+        log_shares: ``(stages, outcomes)``: the log of each outcome's share of the training rows.
+        places: ``(stages, outcomes)``: a place in the cell of each spike; NaN for other outcomes.
         starts: ``(stages, segments)``: where the margin's segments start on the line.
-        widths: The width of their cells.
-        places: Like ``log_shares``: a point in the cell of each heap, and NaN for other outcomes.
+        widths: ``(stages, segments)``: the width of each segment's cells.
+        most_spikes: The greatest number of spikes that a stage has.
     """
 
-    anchors: Tensor
     log_shares: Tensor
+    places: Tensor
     starts: Tensor
     widths: Tensor
-    places: Tensor
+    most_spikes: int
 
 
 @dataclass(frozen=True)
-class LineLaw:
-    """A family, moved and stretched. The outputs are the location, the scale and its parameters."""
+class Law:
+    """A family that is moved and scaled. Its outputs are the location, the scale and the shape.
+
+    The further fields are its rows of the flow's ``Tables``, which only a law with outcomes has.
+    """
 
     cdf: CDF
-    kind: ClassVar[int] = LINE
+    shares: Sequence[float] = ()
+    spikes: Sequence[float] = ()
+    starts: Sequence[float] = ()
+    widths: Sequence[float] = ()
 
-    def outputs(self, outcomes: int) -> int:
-        """How many outputs it reads, if the flow's columns have at most this many outcomes."""
-        return 2 + self.cdf.size
+    @property
+    def kind(self) -> Kind:
+        return Kind.LINE
+
+    @property
+    def places(self) -> list[float]:
+        """For each outcome, where it lands on the line. It is NaN unless the outcome is a spike."""
+        return [math.nan] * (len(self.shares) - len(self.spikes)) + [*self.spikes]
+
+    @property
+    def outputs(self) -> int:
+        """The number of its network's outputs that it reads."""
+        return _LOCATION_AND_SCALE + self.cdf.size + len(self.shares)
 
     def start(self, quantiles: Tensor) -> Tensor:
-        """The leading outputs ``(outputs, stages)`` that start near these quantiles."""
-        return pad(self.cdf.start(quantiles), [0, 0, 2, 0])
+        """Give leading outputs ``(outputs, stages)`` that fit the quantiles ``(m, stages)``."""
+        return pad(self.cdf.start(quantiles), [0, 0, _LOCATION_AND_SCALE, 0])
 
-    def __call__(self, outputs: Tensor, steps: Steps | None) -> Conditionals:
-        """``outputs`` is ``(outputs, stages, n)``."""
-        location, scale, parameters, _ = outputs.split(
-            [1, 1, self.cdf.size, len(outputs) - 2 - self.cdf.size]
-        )
-        return Smooth(self.cdf, location.squeeze(0), log_scale_of(scale.squeeze(0)), parameters)
+    def __call__(
+        self, outputs: Tensor, anchors: Tensor, tables: Tables, stages: tuple[int, ...]
+    ) -> Invertible:
+        """Give the laws of ``stages`` of this kind, from outputs ``(outputs, stages, n)``."""
+        location, log_scale, shape, _ = self.split(outputs)
+        return Smooth(self.cdf, location, log_scale, shape)
 
-
-@dataclass(frozen=True)
-class FixedLaw(LineLaw):
-    """A family on a bounded range, which has nowhere to move or stretch."""
-
-    def __call__(self, outputs: Tensor, steps: Steps | None) -> Conditionals:
-        zero = torch.zeros_like(outputs[0])
-        return Smooth(self.cdf, zero, zero, outputs[2 : 2 + self.cdf.size])
+    def split(self, outputs: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Split outputs into the location, the log scale, the family's parameters and the rest."""
+        rest = len(outputs) - _LOCATION_AND_SCALE - self.cdf.size
+        location, scale, shape, logits = outputs.split([1, 1, self.cdf.size, rest])
+        return location.squeeze(0), squash(scale.squeeze(0), *_LOG_SCALE_RANGE), shape, logits
 
 
 @dataclass(frozen=True)
-class CircleLaw(LineLaw):
-    """Its family turns by itself, so all outputs are parameters."""
+class FixedLaw(Law):
+    """A family on a bounded range, which has nowhere to move, and keeps its scale."""
+
+    def __call__(
+        self, outputs: Tensor, anchors: Tensor, tables: Tables, stages: tuple[int, ...]
+    ) -> Invertible:
+        _, _, shape, _ = self.split(outputs)
+        return Smooth.in_place(self.cdf, shape)
+
+
+@dataclass(frozen=True)
+class CircleLaw(Law):
+    """A law on the circle. Its family turns by itself, so all its outputs are parameters."""
 
     cdf: CDF = Circular()
-    kind = CIRCLE
 
-    def outputs(self, outcomes: int) -> int:
+    @property
+    def kind(self) -> Kind:
+        return Kind.CIRCLE
+
+    @property
+    def outputs(self) -> int:
         return self.cdf.size
 
     def start(self, quantiles: Tensor) -> Tensor:
         return self.cdf.start(quantiles)
 
-    def __call__(self, outputs: Tensor, steps: Steps | None) -> Conditionals:
-        zero = torch.zeros_like(outputs[0])
-        return Smooth(self.cdf, zero, zero, outputs[: self.cdf.size])
-
-
-Law = LineLaw
+    def __call__(
+        self, outputs: Tensor, anchors: Tensor, tables: Tables, stages: tuple[int, ...]
+    ) -> Invertible:
+        return Smooth.in_place(self.cdf, outputs[: self.cdf.size])
 
 
 @dataclass(frozen=True)
 class Smooth:
-    """The laws of ``location + exp(log_scale) * y``, with y from ``cdf``."""
+    """The laws of ``location + exp(log_scale) * y``, where y follows ``cdf`` with ``parameters``.
+
+    ``location`` and ``log_scale`` are ``(stages, n)``, and ``parameters`` is ``(size, stages, n)``.
+    """
 
     cdf: CDF
     location: Tensor
     log_scale: Tensor
     parameters: Tensor
 
+    @classmethod
+    def in_place(cls, cdf: CDF, parameters: Tensor) -> "Smooth":
+        """Give the family's own laws, neither moved nor scaled."""
+        zero = torch.zeros_like(parameters[0])
+        return cls(cdf, zero, zero, parameters)
+
     def log_density(self, points: Tensor) -> Tensor:
-        y = self.standardise(points[..., 0])
-        parameters = self.parameters[(slice(None), *[None] * (y.ndim - self.location.ndim))]
-        return self.cdf.log_density(y, parameters) - self.log_scale
+        y = self._standardised(points[..., 0])
+        return self.cdf.log_density(y, self._parameters_for(y)) - self.log_scale
 
     def log_mass(self, lower: Tensor, upper: Tensor, width: Tensor) -> Tensor:
-        parameters = self.parameters[(slice(None), *[None] * (lower.ndim - self.location.ndim))]
-        ends = self.standardise(lower), self.standardise(upper)
-        return self.cdf.log_mass(*ends, width * (-self.log_scale).exp(), parameters)
+        """Give the log-probability of cells, whose ``width`` may be below their ends' rounding."""
+        ends = self._standardised(lower), self._standardised(upper)
+        return self.cdf.log_mass(*ends, width * self._rate, self._parameters_for(lower))
 
     def log_odds(self, points: Tensor, within: Tensor | None = None) -> Tensor:
-        return self.cdf.log_odds(self.standardise(points[..., 0]), self.parameters)
+        y = self._standardised(points[..., 0])
+        return self.cdf.log_odds(y, self._parameters_for(y))
 
     def quantile(self, log_odds: Tensor) -> Tensor:
-        return self._restore(self.cdf.quantile(log_odds.to(self.location.dtype), self.parameters))
+        return self._points(self.cdf.quantile(log_odds.to(self.location.dtype), self.parameters))
 
     @torch.no_grad()
     def sample(self, noise: Noise) -> Tensor:
-        return self._restore(self.cdf.draw(self.parameters, noise))
+        return self._points(self.cdf.draw(self.parameters, noise))
 
     fakes = sample
 
-    def standardise(self, value: Tensor) -> Tensor:
-        return (value.to(self.location.dtype) - self.location) * (-self.log_scale).exp()
+    def given_present(self, rows: Tensor) -> tuple["Smooth", Tensor]:
+        return self, torch.zeros_like(self.location)
 
-    def _restore(self, y: Tensor) -> Tensor:
+    @property
+    def _rate(self) -> Tensor:
+        return (-self.log_scale).exp()
+
+    def _standardised(self, value: Tensor) -> Tensor:
+        return (value.to(self.location.dtype) - self.location) * self._rate
+
+    def _parameters_for(self, y: Tensor) -> Tensor:
+        """Give the parameters an axis for each leading axis that ``y`` has."""
+        leading = [None] * (y.ndim - self.location.ndim)
+        return self.parameters[(slice(None), *leading)]
+
+    def _points(self, y: Tensor) -> Tensor:
         return torch.addcmul(self.location, self.log_scale.exp(), y)[..., None]
 
 
 @dataclass(frozen=True)
 class Joined:
-    """Batches of unlike laws as one. Each part comes with its stages' places in the whole.
+    """Batches of unlike laws as one batch. All its stages draw from the same noise ``(n,)``.
 
-    All stages draw from the same noise ``(n,)``.
+    Attributes:
+        batches: Each batch, after the indices that its stages have in the whole.
     """
 
-    parts: list[tuple[Tensor, Conditionals]]
+    batches: list[tuple[Tensor, Conditionals]]
 
     def log_density(self, points: Tensor) -> Tensor:
-        return self._join(lambda at, laws: laws.log_density(points.index_select(-3, at)), -2)
+        results = [laws.log_density(points.index_select(-3, at)) for at, laws in self.batches]
+        return self._in_order(torch.cat(results, -2), -2)
 
-    def log_odds(self, points: Tensor, within: Tensor | None) -> Tensor:
-        def own(at: Tensor, laws: Conditionals) -> Tensor:
-            return laws.log_odds(points[at], None if within is None else within[at])
-
-        return self._join(own, -2)
-
-    def quantile(self, log_odds: Tensor) -> Tensor:
-        return self._join(lambda at, laws: laws.quantile(log_odds[at]), -3)
-
-    def sample(self, noise: Noise) -> Tensor:
-        return self._join(lambda _, laws: laws.sample(noise), -3)
+    def log_odds(self, points: Tensor, within: Tensor) -> Tensor:
+        results = [laws.log_odds(points[at], within[at]) for at, laws in self.batches]
+        return self._in_order(torch.cat(results), 0)
 
     def fakes(self, noise: Noise) -> Tensor:
-        return self._join(lambda _, laws: laws.fakes(noise), -3)
+        return self._in_order(cat_padded([laws.fakes(noise) for _, laws in self.batches]), 0)
 
-    def _join(self, function: Callable[[Tensor, Any], Tensor], axis: int) -> Tensor:
-        results = [function(*part) for part in self.parts]
-        if axis == -3:  # points, of which some may be shorter
-            size = max(result.shape[-1] for result in results)
-            results = [pad(result, [0, size - result.shape[-1]]) for result in results]
-        places = torch.cat([at for at, _ in self.parts]).argsort()
-        return torch.cat(results, axis).index_select(axis, places)
+    def _in_order(self, results: Tensor, axis: int) -> Tensor:
+        stages = torch.cat([at for at, _ in self.batches])
+        return results.index_select(axis, stages.argsort())
+
+
+def cat_padded(pieces: Sequence[Tensor]) -> Tensor:
+    """Join tensors along their first axis, after padding their last axes with zeros to one size."""
+    if len(pieces) == 1:
+        return pieces[0]
+    size = max(piece.shape[-1] for piece in pieces)
+    return torch.cat([pad(piece, [0, size - piece.shape[-1]]) for piece in pieces])

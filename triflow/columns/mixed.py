@@ -1,45 +1,37 @@
-"""The type of a column with categories, missing values, rounding or point masses."""
+"""The type of a column with categories, missing values, rounding or point masses.
+
+Its margin is a ``Segments``, which gives each value with a probability of its own a cell of the
+line, and its law is an ``OutcomeLaw``. The table model chooses the segments and the outcomes from
+the data, in ``tables/margins/``. The flow only uses them, through the ``ColumnType`` protocol.
+"""
 
 import dataclasses
 import math
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.special import ndtr, ndtri
 
 from triflow import modes
 from triflow.cdfs import CDF
-from triflow.columns.laws import Law
-from triflow.columns.outcomes import BODY, FIRST_CATEGORY, MISSING, CutLaw, DiscreteLaw, MixedLaw
-from triflow.columns.relations import Case, Cases, Relations
+from triflow.columns.outcomes import BODY, FIRST_CATEGORY, MISSING, Anchors, OutcomeLaw, Point
+from triflow.columns.protocol import UNLIKE_GAP, ColumnType, Positions, Prefix, Restriction
 from triflow.columns.segments import Cells, Segments
-from triflow.columns.types import ColumnType, Positions
 from triflow.conditioners import Features, describe
-from triflow.supports import Real, Support
+from triflow.supports import Real
 
-HEAP_SHARE = 0.8  # of a heap's rows start in its own outcome, and the rest in the body
-_FARTHEST_LEVEL = 6.0
-
-
-class Choice(NamedTuple):
-    """What each row's cell may be.
-
-    Attributes:
-        outcomes: ``(outcomes, n)``: which are allowed.
-        low: The least value of the body.
-        high: The greatest.
-        first: The least distance from the base.
-        last: The greatest.
-    """
-
-    outcomes: Tensor
-    low: Tensor
-    high: Tensor
-    first: Tensor
-    last: Tensor
-    base: Tensor
+HEAP_SHARE = 0.8  # of a point mass's rows start in its spike, and the rest in the body
+_FARTHEST_LEVEL = 6.0  # as in native/c/columns.h
+_NARROW_CELL = (
+    1e-6  # The slope measures so narrow a cell better than the distance of its ends does.
+)
+_MOST_LISTED = 64  # Queries score each value of a column with up to so many.
+_OUTSIDE_THE_BODY = Cells(lower=0, upper=0, width=1, log_size=0, level=0)  # type: ignore[arg-type]
+# The model format has these further keys for every mixed column. A wrapper may fill them.
+_WRAPPER_KEYS: dict[str, Any] = {"relations": None, "timeline": [], "periods": []}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -47,287 +39,282 @@ class Mixed(ColumnType):
     """A category is its code, and a missing value is NaN. Without segments it is *discrete*.
 
     Attributes:
-        column: Its own index. Other columns are named by their indices too.
-        shares: The share of each outcome: missing, the body, and each category or heap.
+        column: Its index among the flow's columns.
+        shares: The share of each outcome: missing, the body, and then each category or spike.
         segments: The margin of the body, which has the numbers, or the rarer of many categories.
-        frequencies: The sine waves of its level that later layers see.
-        flags: Values that they see an indicator of, each with its size. None is missing.
-        heaps: Ascending values of the body that can also come as outcomes of their own, since a
-            smooth law could not make one of them likelier than its neighbours.
-        relations: What earlier columns say about its value. With a base, all but the timeline are
-            about its distance from that.
-        timeline: The columns of a time so far, each with its length in days.
-        periods: The waves of that time that later layers see, in days.
+        frequencies: The number of sine waves of its level that later layers see.
+        flags: The values that they see an indicator of, each with its size. None means missing.
+        heaps: The values of the spikes, ascending. They belong to the body, but have outcomes of
+            their own too, since a smooth law could not make them likelier than their neighbours.
     """
 
-    support: Support = Real()
     column: int
     shares: list[float]
     segments: Segments | None
     frequencies: int
     flags: list[tuple[float | None, float]]
     heaps: list[float] = dataclasses.field(default_factory=list)
-    relations: Relations | None = None
-    timeline: list[tuple[int, float]] = dataclasses.field(default_factory=list)
-    periods: list[float] = dataclasses.field(default_factory=list)
 
-    fitted = False
-    stepped = True
-    # No two are alike, although all have one support.
-    __eq__, __hash__ = object.__eq__, object.__hash__
-
-    @property
-    def categories(self) -> int:
-        """How many have an outcome of their own."""
-        return len(self.shares) - FIRST_CATEGORY - len(self.heaps)
-
-    @property
-    def missing_share(self) -> float:
-        return self.shares[MISSING]
-
-    @property
-    def has_base(self) -> bool:
-        return bool(self.relations and (self.relations.base or self.relations.shifted))
-
-    @property
-    def is_derived(self) -> bool:
-        """Whether a base or a formula can take its values beyond its margin's."""
-        return self.has_base or bool(self.relations and self.relations.formula)
-
-    @property
-    def ends(self) -> tuple[float, float]:
-        """Its least and its greatest value, or distance."""
-        values: list[float] = [
-            c for c, share in enumerate(self.shares[FIRST_CATEGORY:][: self.categories]) if share
-        ]
-        values += [self.segments.first[0], self.segments.last[-1]] if self.segments else []
-        return float(min(values, default=0)), float(max(values, default=0))
-
-    @property
-    def grid(self) -> tuple[float, float]:
-        """The step of its values, or 0 if some are continuous, and one of them."""
-        if not self.segments:
-            return 1.0, 0.0
-        several = self.segments.cells > 1
-        if not self.segments.discrete.all():
-            return 0.0, 0.0
-        step = float(self.segments.steps[several].min()) if several.any() else 1.0
-        return step, float(self.segments.first[len(several) // 2])
-
+    support = Real()
     has_density = False
-    least_spread = 0.01
+    fitted = False
+    least_spread = 0.01  # A cell may be wider than what the regression leaves of its middle.
 
-    @property
-    def reads(self) -> frozenset[int]:
-        return frozenset(self.relations.sources if self.relations else ())
+    # Its values.
 
     @property
     def outcome_shares(self) -> list[float]:
         return self.shares
 
     @property
-    def solver(self) -> Any:  # TRANSITIONAL
-        if not self.relations:
-            return None
-        try:
-            from triflow.tables.rules.solving import Solver
-        except ImportError:
-            return None
-        return Solver
-
-    def has_mass(self, values: Tensor) -> Tensor:
-        if self.grid[0] or self.has_base:
-            return torch.full_like(values, self.grid[0] > 0, dtype=torch.bool)
-        outcomes, cells = self.encode(values.double().flatten())
-        return ((outcomes != BODY) | (cells.upper > cells.lower)).view(values.shape)
-
-    def listed_values(self) -> Tensor | None:
-        if self.is_derived:
-            return None
-        if self.categories:
-            return torch.arange(self.ends[1] + 1, dtype=torch.float64)
-        margin = self.segments
-        if not margin or not margin.discrete.all() or margin.cells.sum() > 64:
-            return None
-        parts = zip(margin.first, margin.steps, margin.cells, strict=True)
-        return torch.cat([a + step * torch.arange(n, dtype=torch.float64) for a, step, n in parts])
-
-    def centre(self, draws: Tensor) -> Tensor:
-        if self.categories or not self.segments:
-            return draws.nan_to_num(math.inf).mode(0).values.nan_to_num(posinf=math.nan)
-        ordered, mean = draws.sort(0).values, super().centre(draws)
-        if not self.is_derived:
-            mean = self.segments.rounded(mean)
-            draws = torch.stack(self.segments.snap(mean, mean))
-        nearest = draws.gather(0, (draws - mean).abs().nan_to_num(math.inf).argmin(0)[None])[0]
-        return nearest.where(~ordered[len(ordered) // 2].isnan(), math.nan)
-
-    def squared_gaps(self, draws: Tensor, centre: Tensor) -> Tensor:
-        return (
-            4.0 * ~same(draws, centre) if self.categories else super().squared_gaps(draws, centre)
-        )
-
-    @property
-    def tail_shares(self) -> Any:
-        return self.segments.tail_shares if self.segments else None
+    def missing_share(self) -> float:
+        return self.shares[MISSING]
 
     @property
     def observed_outcomes(self) -> int:
-        return FIRST_CATEGORY + self.categories
+        return len(self.shares) - len(self.heaps)
 
-    def needs_missing_key(self, cases: Cases, x: np.ndarray) -> np.ndarray:
-        return self.needs_a_hole(cases, x)
+    @property
+    def categories(self) -> int:
+        """The number of categories that have an outcome of their own."""
+        return self.observed_outcomes - FIRST_CATEGORY
 
-    def starting_levels(self, positions: Positions, uniform: Tensor) -> tuple[Tensor, Tensor]:
-        ndtr, ndtri = torch.special.ndtr, torch.special.ndtri
-        levels = ndtri(torch.lerp(ndtr(positions.lower), ndtr(positions.upper), uniform))
-        weights = (positions.in_body & positions.free).to(levels)
+    @property
+    def ends(self) -> tuple[float, float]:
+        """Its least and its greatest value."""
+        shares = self.shares[FIRST_CATEGORY : self.observed_outcomes]
+        values: list[float] = [code for code, share in enumerate(shares) if share]
         if self.segments:
-            spikes = self.segments.encode(levels.new_tensor(self.heaps)).level
-            weights = weights * (1 - HEAP_SHARE * torch.isin(positions.level, spikes))
-        return levels.clamp(-6, 6), weights
+            values += [self.segments.first[0], self.segments.last[-1]]
+        return float(min(values, default=0)), float(max(values, default=0))
 
-    def encode(self, x: Tensor) -> tuple[Tensor, Cells]:
-        """Each value's outcome and cell. The cell is a dummy unless the outcome is the body."""
-        listed = (x >= 0) & (x < self.categories) & (x == x.round())
-        outcomes = torch.where(listed, FIRST_CATEGORY + x, torch.where(x.isnan(), MISSING, BODY))
-        zero = torch.zeros_like(x)
-        cells = Cells(zero, zero, zero + 1, zero, zero)
+    @property
+    def grid(self) -> tuple[float, float]:
+        segments = self.segments
+        if not segments:
+            return 1.0, 0.0
+        if not segments.discrete.all():
+            return 0.0, 0.0
+        step = min(segments.steps[segments.cells > 1], default=1.0)
+        return float(step), float(segments.first[len(segments.first) // 2])
+
+    def is_possible(self, values: Tensor) -> Tensor:
+        return self.locate(values).log_size.isfinite()
+
+    def has_mass(self, values: Tensor) -> Tensor:
+        step, _ = self.grid
+        positions = self.locate(values.double())
+        return ~positions.in_body | (positions.upper > positions.lower) | (step > 0)
+
+    def listed_values(self) -> Tensor | None:
+        if self.categories:
+            _, last = self.ends
+            return torch.arange(last + 1, dtype=torch.float64)
+        segments = self.segments
+        if not segments or not segments.discrete.all() or segments.cells.sum() > _MOST_LISTED:
+            return None
+        runs = zip(segments.first, segments.steps, segments.cells, strict=True)
+        return torch.cat(
+            [first + step * torch.arange(count, dtype=torch.float64) for first, step, count in runs]
+        )
+
+    def snap(
+        self, low: Tensor, high: Tensor, restriction: Restriction | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Where the body has no such value, the result is infinite."""
+        return self.segments.snap(low, high) if self.segments else (low, high)
+
+    # Its margin and its law.
+
+    def locate(self, values: Tensor, restriction: Restriction | None = None) -> Positions:
+        is_category = (values >= 0) & (values < self.categories) & (values == values.round())
+        outcome = torch.where(values.isnan(), MISSING, BODY)
+        outcome = (FIRST_CATEGORY + values).where(is_category, outcome).long()
+        cells = self._cells(values, outcome == BODY)
+        possible = as_constant(self.shares, values)[outcome] > 0
+        free = torch.ones_like(possible)
+        return Positions(
+            values=values,
+            level=self.bounded(cells.level).to(values.dtype),
+            log_size=cells.log_size.where(possible, -math.inf),
+            lower=cells.lower,
+            upper=cells.upper,
+            width=cells.width,
+            outcome=outcome,
+            free=free,
+            allowed=free.expand(len(self.shares), *free.shape),
+        )
+
+    def _cells(self, values: Tensor, in_body: Tensor) -> Cells:
+        """Give the cells of the values in the body, and a harmless stand-in for the others."""
+        if not self.segments:
+            return Cells(*(torch.full_like(values, filler) for filler in _OUTSIDE_THE_BODY))
+        cells = self.segments.encode(values.nan_to_num(0).flatten())
+        fields = zip(cells, _OUTSIDE_THE_BODY, strict=True)
+        return Cells(*(field.view_as(values).where(in_body, filler) for field, filler in fields))
+
+    def law(self, cdf: CDF) -> OutcomeLaw:
+        segments = self.segments
+        if not segments:
+            return OutcomeLaw(cdf, self.shares)
+        return OutcomeLaw(
+            cdf,
+            self.shares,
+            spikes=self._spike_levels(segments).tolist(),
+            starts=segments.edges[:-1].tolist(),
+            widths=(segments.widths * segments.discrete).tolist(),
+        )
+
+    def _spike_levels(self, segments: Segments) -> Tensor:
+        return segments.encode(torch.tensor(self.heaps, dtype=torch.float64, device="cpu")).level
+
+    def anchors(self, prefix: Prefix) -> Tensor:
+        shift, logits = prefix.effects[:1], prefix.effects[1:, None]
+        location = prefix.prediction + prefix.spread * shift
+        zero, one = as_constant((0.0, 1.0), location)
+        return Anchors(location, prefix.spread, one, zero, one, one, logits).pack()
+
+    def points(self, positions: Positions, prefix: Prefix) -> tuple[Tensor, Tensor]:
+        lower, upper, growth = stretch_cells(
+            positions.lower, positions.upper, positions.width, prefix
+        )
+        point = Point(lower, upper, positions.width * growth, positions.outcome)
+        log_size = positions.log_size + growth.log().where(positions.free, 0)
+        return point.pack().to(prefix.spread), log_size.to(prefix.spread)
+
+    def values_at(self, points: Tensor, prefix: Prefix) -> tuple[Tensor, Tensor]:
+        stretched, _, _, outcome = Point.unpack(points.to(prefix.spread))
+        in_body = outcome == BODY
+        line = prefix.stretch.inverse(stretched, prefix.columns)
+        values = (outcome - FIRST_CATEGORY).masked_fill(outcome == MISSING, math.nan)
         if self.segments:
-            body, own = outcomes == BODY, self.segments.encode(x.nan_to_num(0))
-            cells = Cells(*(a.where(body, b) for a, b in zip(own, cells, strict=True)))
-        possible = with_missing(self.shares, x)[outcomes.long()] > 0
-        return outcomes, cells._replace(log_size=cells.log_size.where(possible, -math.inf))
+            values = self.segments.decode(line[0]).to(values).where(in_body, values)
+        return values, line.where(in_body, math.nan)
 
-    def decode(self, outcomes: Tensor, z: Tensor) -> Tensor:
-        x = (outcomes - FIRST_CATEGORY).masked_fill(outcomes == MISSING, math.nan)
-        return self.segments.decode(z).where(outcomes == BODY, x) if self.segments else x
-
-    def distance(self, x: Tensor) -> Tensor:
-        """Its values among ``x`` ``(d, n)``, less their bases."""
-        return x[self.column] - self.relations.base_at(x) if self.relations else x[self.column]
-
-    def choice(self, x: Tensor) -> Choice:
-        """What the earlier columns of ``x`` leave. Where that is nothing, they are not heeded."""
-        assert self.relations
-        low, high, value, barred = self.relations.limits(x, len(self.shares))
-        base, pinned = self.relations.base_at(x), ~value.isnan()
-        low, high = value.where(pinned, low), value.where(pinned, high)
-        codes = torch.arange(len(self.shares), device=x.device)[:, None] - FIRST_CATEGORY
-        allowed, first, last = (codes >= low) & (codes <= high), low - base, high - base
-        if self.segments and self.relations.has_range:
-            inner = self.segments.snap(first, last)
-            first, last = first.where(pinned, inner[0]), last.where(pinned, inner[1])
-            low = low.maximum(base + first).where(~pinned, value)
-            high = high.minimum(base + last).where(~pinned, value)
-        if self.heaps:
-            heaps = with_missing(self.heaps, x)[:, None]
-            allowed[FIRST_CATEGORY:] = (
-                (heaps >= first) & (heaps <= last) & (low < high) & ~barred[BODY]
-            )
-        allowed[MISSING] = True
-        allowed[BODY] = (low <= high) & ~(pinned & allowed[FIRST_CATEGORY:].any(0))
-        possible = with_missing(self.shares, x)[:, None] > 0
-        allowed &= possible & ~barred
-        bounded = allowed[BODY]
-        low, first = (own.where(bounded, -math.inf) for own in (low, first))
-        high, last = (own.where(bounded, math.inf) for own in (high, last))
-        return Choice(allowed | (possible & ~allowed.any(0)), low, high, first, last, base)
-
-    def is_possible(self, x: Tensor) -> Tensor:
-        """Whatever the earlier columns hold."""
-        if self.is_derived:
-            return x.isfinite() | (x.isnan() & (self.missing_share > 0))
-        return self.encode(x)[1].log_size.isfinite()
-
-    def within(self, low: float, high: float) -> tuple[float, float]:
-        if not self.segments or self.is_derived:
-            return low, high
-        least, most = self.segments.snap(*torch.tensor([[low], [high]], dtype=torch.float64))
-        return float(least), float(most)
-
-    def breaks_relations(self, x: Tensor) -> Tensor:
-        """In which rows of ``x`` ``(d, n)`` its value cannot follow those that are known."""
-        assert self.relations
-        own, (low, high, value, barred) = x[self.column], self.relations.limits(x, len(self.shares))
-        outcomes, cells = self.encode(self.distance(x))
-        off = ((own - value).abs() > self.relations.slack).where(
-            ~value.isnan(), (own < low) | (own > high)
-        )
-        if self.has_base:
-            off |= cells.log_size.isinf() & ~x[[*self.relations.sources]].isinf().any(0)
-        return off | barred.gather(0, outcomes.long()[None])[0]
-
-    def needs_a_hole(self, cases: Cases, x: np.ndarray) -> np.ndarray:
-        """Which of its values only the case for a missing key allows, as far as the cases say."""
-        distinct, places = np.unique(x, return_inverse=True)
-        outcomes = self.encode(torch.from_numpy(distinct))[0].long().tolist()
-        said = {case for case in cases.cases[:-1] if case != Case()}
-        found = [
-            bool(said)
-            and cases.cases[-1] != Case()
-            and cases.cases[-1].allows(*own)
-            and not any(case.allows(*own) for case in said)
-            for own in zip(distinct.tolist(), outcomes, strict=True)
-        ]
-        return np.array(found, dtype=bool)[places]
-
-    def broad_log_density(self, x: Tensor, typical: Tensor) -> Tensor:
-        """Even outcomes, and a Cauchy law on the line."""
-        outcomes, (lower, upper, width, log_size, _) = self.encode(x)
-        # The mean density between the cell's ends, in a form that holds for a point too.
-        cauchy = torch.atan2(width, 1 + lower * upper) / (math.pi * width)
-        return (cauchy.log() + log_size).where(outcomes == BODY, 0) - math.log(
-            FIRST_CATEGORY + self.categories
-        )
+    # What later layers see of it.
 
     def features(self, frequencies: int) -> Features:
-        own = Features.smooth(self.frequencies) if self.segments else Features([], None)
-        # A category counts as one input, however many flags it has.
-        flags = [min(2 / max(len(self.flags), 1), 1) ** 0.5] * len(self.flags)
-        return own._replace(sizes=[*own.sizes, *flags, *[0.0] * (2 * len(self.periods))])
+        smooth = Features.smooth(self.frequencies) if self.segments else Features([], None)
+        # All flags together start with at most the weight of a number's two plain features.
+        count = len(self.flags)
+        flag_size = math.sqrt(2 / max(count, 2))
+        return Features([*smooth.sizes, *[flag_size] * count], smooth.residual)
 
     def bounded(self, level: Tensor) -> Tensor:
         return level.clamp(-_FARTHEST_LEVEL, _FARTHEST_LEVEL)
 
-    def describe(self, bounded: Tensor, residual: Tensor, frequencies: int, x: Tensor) -> Tensor:
-        own, single = self.distance(x), bounded.float()
-        rows = [single[:0]]
-        if self.segments:
-            rows.append(describe(single, residual.float() * ~own.isnan(), self.frequencies)[0])
-        if self.flags:
-            flagged, sizes = (
-                with_missing(part, x)[:, None] for part in zip(*self.flags, strict=True)
-            )
-            rows.append(same(own, flagged) * sizes.float())
-        if self.periods:
-            days = sum(x[column].nan_to_num(0, 0, 0) * length for column, length in self.timeline)
-            turns = (days / with_missing(self.periods, x)[:, None]).frac().float()
-            rows += [(math.tau * turns).sin(), (math.tau * turns).cos()]
-        return torch.cat(rows)[None]
-
-    def law(self, cdf: CDF) -> Law:
+    def describe(
+        self, values: Tensor, bounded: Tensor, residual: Tensor, frequencies: int
+    ) -> Tensor:
+        flagged, sizes = self._flags(values)
+        flags = sizes[:, None].where(_same(values, flagged[:, None]), 0).float()[None]
         if not self.segments:
-            return DiscreteLaw(cdf)
-        return CutLaw(cdf) if self.relations and self.relations.has_range else MixedLaw(cdf)
+            return flags
+        residual = residual.float().masked_fill(values.isnan(), 0)
+        return torch.cat([describe(bounded.float(), residual, self.frequencies), flags], dim=1)
+
+    def _flags(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        """Give the flagged values, with NaN for missing, and the sizes of their indicators."""
+        values = (math.nan if value is None else value for value, _ in self.flags)
+        return as_constant(values, like), as_constant((size for _, size in self.flags), like)
+
+    # For calibration.
+
+    @property
+    def tail_shares(self) -> Any:
+        return self.segments and self.segments.tail_shares
+
+    def starting_levels(self, positions: Positions, uniform: Tensor) -> tuple[Tensor, Tensor]:
+        """Spread each value over its cell as a normal law would, or the start would be spikes."""
+        levels = ndtri(torch.lerp(ndtr(positions.lower), ndtr(positions.upper), uniform))
+        weights = (positions.in_body & positions.free).to(levels)
+        at_spike = torch.isin(positions.values, as_constant(self.heaps, levels))
+        return self.bounded(levels), weights.where(~at_spike, weights * (1 - HEAP_SHARE))
+
+    # For queries.
+
+    def centre(self, draws: Tensor, on_margin: bool = True) -> Tensor:
+        """Give the likeliest category, or else the value nearest to the mean.
+
+        That value is one of the margin's if ``on_margin``, and otherwise one of the draws. It is
+        missing where most draws are.
+        """
+        if self.categories or not self.segments:
+            return draws.nan_to_num(math.inf).mode(0).values.nan_to_num(posinf=math.nan)
+        mean = super().centre(draws)
+        candidates = draws
+        if on_margin:
+            mean = self.segments.rounded(mean)
+            candidates = torch.stack(self.segments.snap(mean, mean))
+        nearest = (candidates - mean).abs().nan_to_num(math.inf).argmin(0, keepdim=True)
+        mostly_missing = 2 * draws.isnan().sum(0) >= len(draws)
+        return candidates.gather(0, nearest)[0].masked_fill(mostly_missing, math.nan)
+
+    def squared_gaps(self, draws: Tensor, centre: Tensor) -> Tensor:
+        if self.categories:
+            return torch.where(_same(draws, centre), 0.0, UNLIKE_GAP)
+        return super().squared_gaps(draws, centre)
+
+    def broad_log_density(self, values: Tensor, typical: Tensor, x: Tensor) -> Tensor:
+        """All outcomes are equally likely, and the body has a Cauchy law on the line."""
+        cell = self.locate(values)
+        # This is the mean density between the cell's ends, in a form that holds for a point too.
+        cauchy = torch.atan2(cell.width, 1 + cell.lower * cell.upper) / (math.pi * cell.width)
+        log_given_outcome = (cauchy.log() + cell.log_size).where(cell.in_body, 0)
+        return log_given_outcome - math.log(self.observed_outcomes)
+
+    # For the flow's housekeeping.
+
+    @property
+    def batch_key(self) -> Hashable:
+        return self
+
+    def kernel_fields(self) -> dict[str, Any]:
+        like = torch.empty(0, dtype=torch.float64, device="cpu")
+        flagged, flag_sizes = self._flags(like)
+        fields = {
+            "frequencies": self.frequencies,
+            "categories": self.categories,
+            "shares": as_constant(self.shares, like),
+            "heaps": as_constant(self.heaps, like),
+            "flags": len(self.flags),
+            "flagged": flagged,
+            "flag_sizes": flag_sizes,
+        }
+        if not self.segments:
+            return fields
+        return fields | {
+            "segments": len(self.segments.first),
+            "segment_table": self.segments.table,
+            "grids": len(self.segments.grids),
+            "grid_steps": torch.from_numpy(self.segments.grids),
+            "grid_origin": self.segments.origin,
+        }
 
     def to_config(self) -> dict[str, Any]:
-        fields = {f.name: getattr(self, f.name) for f in dataclasses.fields(self)[1:]}
-        parts = {name: fields[name] for name in ("segments", "relations")}
-        return fields | {name: own and own.to_config() for name, own in parts.items()}
+        segments = self.segments and self.segments.to_config()
+        return {"kind": "Mixed", **vars(self), "segments": segments, **_WRAPPER_KEYS}
 
-    @classmethod
-    def from_config(cls, segments: Any, relations: Any, **fields: Any) -> "Mixed":
-        own = relations and Relations.from_config(relations)
-        return cls(segments=segments and Segments(**segments), relations=own, **fields)
+    def is_consistent(self, index: int) -> bool:
+        return self.column == index and not (self.heaps and self.categories)
 
 
-def same(first: Tensor, second: Tensor) -> Tensor:
-    """Equality, with missing equal to missing."""
+def stretch_cells(
+    lower: Tensor, upper: Tensor, width: Tensor, prefix: Prefix
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Give the ends ``(1, n)`` of cells after the tails' stretch, and their widths' growth."""
+    ends, log_slopes = prefix.stretch(torch.cat([lower, upper], dim=1), prefix.columns)
+    new_lower, new_upper = ends.tensor_split(2, dim=1)
+    log_slope, _ = log_slopes.expand_as(ends).tensor_split(2, dim=1)
+    growth = log_slope.exp().where(upper - lower < _NARROW_CELL, (new_upper - new_lower) / width)
+    return new_lower, new_upper, growth
+
+
+def as_constant(numbers: Iterable[float], like: Tensor) -> Tensor:
+    """Give numbers as a tensor with the dtype and the device of ``like``. Do not write to it."""
+    return modes.constant(tuple(numbers), like, like.dtype)
+
+
+def _same(first: Tensor, second: Tensor) -> Tensor:
+    """Compare values, with a missing value equal to another."""
     return (first == second) | (first.isnan() & second.isnan())
-
-
-def with_missing(values: Any, like: Tensor) -> Tensor:
-    """Numbers as a tensor like this one, with NaN for None."""
-    numbers = tuple(math.nan if value is None else value for value in values)
-    return modes.constant(numbers, like, like.dtype)

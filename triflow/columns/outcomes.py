@@ -1,13 +1,16 @@
-"""Conditional laws whose CDFs have steps.
+"""Conditional laws whose CDFs have steps: those of a mixed column.
 
-Such a law first picks an *outcome*: missing, the *body*, or a category. The body is a law on the
-margin's line, where a value with a probability of its own is a *cell*. A point has four numbers:
-its cell's lower end, upper end and width, and its outcome. A *heap* is a further outcome that lands
-in one cell of the body, and counts as the body once it is drawn.
+Such a law first picks an *outcome*: missing, the *body*, a category or a *spike*. The body is a
+smooth law on the margin's line, where a value with a probability of its own takes up a *cell*. A
+spike lands in one cell of the body, and counts as the body once it is drawn. In the CDF, missing
+comes first, then the body with its spikes, and then the categories.
+
+Points and anchors travel packed in one tensor each, which ``Point`` and ``Anchors`` give names to.
 """
 
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,235 +19,319 @@ from torch.nn.functional import logsigmoid
 from triflow import modes
 from triflow.cdfs import Mixture
 from triflow.cdfs.functions import Noise, log_odds_between
-from triflow.columns.laws import (
-    CUT,
-    DISCRETE,
-    FREE,
-    LOGITS,
-    MIXED,
-    RANGE,
-    LineLaw,
-    Smooth,
-    Steps,
-    log_scale_of,
-)
+from triflow.columns.laws import Kind, Law, Smooth, Tables
 
 MISSING, BODY, FIRST_CATEGORY = 0, 1, 2
 NEVER = -1e4  # a logit whose probability is zero in any precision
-# The line is about standard normal. Held to it, an odd prefix cannot give an absurd value.
-_FARTHEST, _WIDEST = 5.0, -0.3  # a component's location and log scale
+_TINY = 1e-30  # a probability or a width that float32 can still take the logarithm of
+_BELOW_ONE = 1 - 1e-15
+_END_OF_LINE = 999.0  # A margin's outer segments reach just beyond this.
+_OFF_THE_LINE = 1e6
+# The line is about standard normal. Within these limits, an odd prefix gives no absurd value.
+_FARTHEST_LOCATION = 5.0
+_WIDEST_COMPONENT = -0.3  # the log scale of a mixture's component
+_WIDEST_FAMILY = 0.3  # that of any other family as a whole
 # The log weight, location and log scale of a fixed component, which caps the cost of an outlier.
-_BROAD = (-13.0, 0.0, -0.5)
+_BROAD_COMPONENT = (-13.0, 0.0, -0.5)
+
+
+class Point(NamedTuple):
+    """A value as a law with outcomes sees it. The cell means nothing unless it is in the body."""
+
+    lower: Tensor
+    upper: Tensor
+    width: Tensor
+    outcome: Tensor
+
+    @classmethod
+    def unpack(cls, points: Tensor) -> "Point":
+        return cls(*points.unbind(-1))
+
+    def pack(self) -> Tensor:
+        return torch.stack(self, -1)
+
+
+class Anchors(NamedTuple):
+    """What the earlier columns give a law with outcomes directly. Tensors are ``(stages, n)``.
+
+    Attributes:
+        location: The level that the linear start predicts for the body.
+        spread: The size of what that prediction leaves.
+        free: 1, or 0 where the earlier columns force the value.
+        lower: The lower end of the range that they leave a truncated body.
+        upper: Its upper end.
+        width: Its width.
+        logits: ``(outcomes, stages, n)``: what is added to each outcome's logit.
+    """
+
+    location: Tensor
+    spread: Tensor
+    free: Tensor
+    lower: Tensor
+    upper: Tensor
+    width: Tensor
+    logits: Tensor
+
+    @classmethod
+    def unpack(cls, anchors: Tensor) -> "Anchors":
+        rows = anchors.movedim(-1, 0)
+        first_logit = cls._fields.index("logits")
+        return cls._make([*rows[:first_logit], rows[first_logit:]])
+
+    def pack(self) -> Tensor:
+        *fields, logits = self
+        rows = torch.stack(torch.broadcast_tensors(*fields))
+        return torch.cat([rows, logits]).movedim(0, -1)
 
 
 @dataclass(frozen=True)
-class DiscreteLaw(LineLaw):
-    """Outcomes alone. Their logits follow the outputs that a body would read."""
+class OutcomeLaw(Law):
+    """Outcomes, whose logits follow the outputs that the body reads. Without segments, no body.
 
-    kind = DISCRETE
+    Attributes:
+        truncated: Whether the body is conditioned on the range in its anchors.
+    """
 
-    def outputs(self, outcomes: int) -> int:
-        return 2 + self.cdf.size + outcomes
+    truncated: bool = False
 
-    def __call__(self, outputs: Tensor, steps: Steps | None) -> "Outcomes":
-        assert steps is not None
-        logits = outputs[2 + self.cdf.size :][: steps.log_shares.shape[1]]
-        start = steps.log_shares.transpose(0, 1) + steps.anchors[..., LOGITS:].permute(2, 0, 1)
-        log_shares = (logits + start).log_softmax(0)
-        return Outcomes(log_shares, self.body(outputs, steps), steps, self.kind == CUT)
+    @property
+    def kind(self) -> Kind:
+        if not self.starts:
+            return Kind.DISCRETE
+        return Kind.TRUNCATED if self.truncated else Kind.MIXED
 
-    def body(self, outputs: Tensor, steps: Steps) -> Smooth | None:
-        return None
-
-
-@dataclass(frozen=True)
-class MixedLaw(DiscreteLaw):
-    """Outcomes, of which the body follows the family."""
-
-    kind = MIXED
-
-    def body(self, outputs: Tensor, steps: Steps) -> Smooth:
-        prediction, spread = steps.anchors[..., :2].unbind(-1)
-        location = prediction + spread * outputs[0]
-        log_scale, parameters = (
-            log_scale_of(outputs[1]) + spread.log(),
-            outputs[2 : 2 + self.cdf.size],
+    def __call__(
+        self, outputs: Tensor, anchors: Tensor, tables: Tables, stages: tuple[int, ...]
+    ) -> "Outcomes":
+        anchored = Anchors.unpack(anchors.to(outputs.dtype))
+        count = len(anchored.logits)
+        rows = modes.constant(stages, outputs, torch.int64)
+        location, log_scale, shape, logits = self.split(outputs)
+        start = tables.log_shares[rows, :count].T[..., None] + anchored.logits
+        return Outcomes(
+            log_shares=(logits[:count] + start).log_softmax(0),
+            body=self._body(location, log_scale, shape, anchored) if self.starts else None,
+            free=anchored.free,
+            places=tables.places[rows, :count].T[..., None],
+            spikes=slice(FIRST_CATEGORY, FIRST_CATEGORY + tables.most_spikes),
+            starts=tables.starts[rows],
+            widths=tables.widths[rows],
         )
-        if type(self.cdf) is not Mixture:
-            location = location.clamp(-_FARTHEST, _FARTHEST)
-            return Smooth(self.cdf, location, log_scale.clamp(max=-_WIDEST), parameters)
-        logits, offsets, raw_scales = parameters.chunk(3)
-        own = (
-            logits.log_softmax(0),
-            torch.addcmul(location, offsets, log_scale.exp()).clamp(-_FARTHEST, _FARTHEST),
-            (self.cdf.log_scales(raw_scales) + log_scale).clamp(max=_WIDEST),
-        )
-        broad = (torch.full_like(log_scale[None], value) for value in _BROAD)
-        parameters = torch.cat([part for pair in zip(own, broad, strict=True) for part in pair])
-        zero = torch.zeros_like(location)
-        return Smooth(_Components(self.cdf.components + 1), zero, zero, parameters)
+
+    def _body(
+        self, location: Tensor, log_scale: Tensor, shape: Tensor, anchors: Anchors
+    ) -> "Smooth | Truncated":
+        """Give the body's law on the line, from outputs that are relative to the linear start."""
+        location = anchors.location + anchors.spread * location
+        log_scale = log_scale + anchors.spread.log()
+        if type(self.cdf) is Mixture:
+            body = _held_mixture(self.cdf, location, log_scale, shape)
+        else:
+            location = location.clamp(-_FARTHEST_LOCATION, _FARTHEST_LOCATION)
+            body = Smooth(self.cdf, location, log_scale.clamp(max=_WIDEST_FAMILY), shape)
+        if self.truncated:
+            return Truncated(body, anchors.lower, anchors.upper, anchors.width)
+        return body
 
 
-@dataclass(frozen=True)
-class CutLaw(MixedLaw):
-    """The same, with the body's law given that it lies in the range that its relations leave."""
-
-    kind = CUT
+def _held_mixture(cdf: Mixture, location: Tensor, log_scale: Tensor, shape: Tensor) -> Smooth:
+    """Give the mixture with each component held near the line's middle, and a broad one added."""
+    logits, offsets, raw_scales = shape.chunk(3)
+    locations = torch.addcmul(location, offsets, log_scale.exp())
+    learned = (
+        logits.log_softmax(0),
+        locations.clamp(-_FARTHEST_LOCATION, _FARTHEST_LOCATION),
+        (cdf.log_scales(raw_scales) + log_scale).clamp(max=_WIDEST_COMPONENT),
+    )
+    parameters = []
+    for rows, broad in zip(learned, _BROAD_COMPONENT, strict=True):
+        parameters += [rows, torch.full_like(rows[:1], broad)]
+    return Smooth.in_place(_Components(cdf.components + 1), torch.cat(parameters))
 
 
 class _Components(Mixture):
     """A mixture whose parameters are its logits, locations and log scales as they stand."""
 
     def log_scales(self, raw: Tensor) -> Tensor:
-        return raw.clone()
+        return raw.clone()  # The caller may overwrite the result.
 
     def log_mass(self, low: Tensor, high: Tensor, width: Tensor, parameters: Tensor) -> Tensor:
+        """Use sigmoid(b) - sigmoid(a) = sigmoid(b) sigmoid(-a) (1 - exp(a - b)) by component."""
         logits, locations, log_scales = parameters.chunk(3)
-        shrink = (-log_scales).exp()
-        # sigmoid(b) - sigmoid(a) = sigmoid(b) sigmoid(-a) (1 - exp(a - b))
-        ends = logsigmoid((high - locations) * shrink) + logsigmoid((locations - low) * shrink)
-        half = (0.5 * width * shrink).tanh()  # for 1 - exp(-w), and faster than expm1
-        return (logits.log_softmax(0) + ends + (2 * half / (1 + half)).log()).logsumexp(0)
+        rates = (-log_scales).exp()
+        log_ends = logsigmoid((high - locations) * rates) + logsigmoid((locations - low) * rates)
+        # 1 - exp(-w) = 2 tanh(w / 2) / (1 + tanh(w / 2)), and tanh is faster than expm1.
+        tanh = (0.5 * width * rates).tanh()
+        log_rest = (2 * tanh / (1 + tanh)).log()
+        return (logits.log_softmax(0) + log_ends + log_rest).logsumexp(0)
+
+
+@dataclass(frozen=True)
+class Truncated:
+    """Smooth laws, given that the value lies in a range ``(stages, n)`` of the line."""
+
+    whole: Smooth
+    lower: Tensor
+    upper: Tensor
+    width: Tensor
+
+    def log_mass(self, lower: Tensor, upper: Tensor, width: Tensor) -> Tensor:
+        log_range = self.whole.log_mass(self.lower, self.upper, self.width)
+        return self.whole.log_mass(lower, upper, width) - log_range
+
+    def log_odds(self, points: Tensor) -> Tensor:
+        z = points[..., 0].to(self.lower).clamp(self.lower, self.upper)
+        log_below = self.whole.log_mass(self.lower.expand_as(z), z, (z - self.lower).clamp(_TINY))
+        log_above = self.whole.log_mass(z, self.upper, (self.upper - z).clamp(_TINY))
+        return log_below - log_above
+
+    def quantile(self, log_odds: Tensor) -> Tensor:
+        lower, upper = self.lower[..., None], self.upper[..., None]
+        in_whole = log_odds_between(
+            self.whole.log_odds(lower), self.whole.log_odds(upper), log_odds
+        )
+        return self.whole.quantile(in_whole).clamp(lower, upper)
+
+    def sample(self, noise: Noise) -> Tensor:
+        return self.quantile(noise.log_odds)
 
 
 @dataclass(frozen=True)
 class Outcomes:
-    """The outcomes' log shares ``(outcomes, stages, n)``, and the law of the body."""
+    """A batch ``(stages, n)`` of laws with outcomes.
+
+    Attributes:
+        log_shares: ``(outcomes, stages, n)``: the log-probability of each outcome.
+        body: The law on the line, given the body.
+        free: 1, or 0 where the value is forced. A forced value has probability 1.
+        places: ``(outcomes, stages, 1)``: where each spike lands, and NaN for other outcomes.
+        spikes: The outcomes that are spikes in at least one stage.
+        starts: As in ``Tables``.
+        widths: As in ``Tables``.
+    """
 
     log_shares: Tensor
-    body: Smooth | None
-    steps: Steps
-    cut: bool
+    body: Smooth | Truncated | None
+    free: Tensor
+    places: Tensor
+    spikes: slice
+    starts: Tensor
+    widths: Tensor
 
     def log_density(self, points: Tensor) -> Tensor:
-        """The outcome's log share, and the body's mean log density over the cell. 0 if forced."""
-        lower, upper, width, outcomes = points.to(self.log_shares.dtype).unbind(-1)
-        places = outcomes.long().reshape(-1, *outcomes.shape[-2:])
-        total = self.log_shares.gather(0, places).view_as(lower)
+        """Give the outcome's log-probability; in the body, the log mean density over the cell."""
+        lower, upper, width, outcome = Point.unpack(points.to(self.log_shares.dtype))
+        index = outcome.long().reshape(-1, *self.free.shape)
+        log_density = self.log_shares.gather(0, index).view_as(lower)
         if self.body:
-            mass = self.body.log_mass(lower, upper, width)
-            mass = mass - self.body.log_mass(*self._range()) if self.cut else mass
-            heaped = self.log_shares.movedim(0, -1).where(self._within(lower, upper), NEVER)
-            inner = (total + mass).logaddexp(heaped.logsumexp(-1)) - width.log()
-            total = inner.where(outcomes == BODY, total)
-        return total * self.steps.anchors[..., FREE]
+            places = self.places[self.spikes].movedim(0, -1)
+            in_cell = (places >= lower[..., None]) & (places <= upper[..., None])
+            from_spikes = self.log_shares[self.spikes].movedim(0, -1).where(in_cell, NEVER)
+            from_body = log_density + self.body.log_mass(lower, upper, width)
+            log_mass = torch.logaddexp(from_body, from_spikes.logsumexp(-1))
+            log_density = (log_mass - width.log()).where(outcome == BODY, log_density)
+        return log_density * self.free
 
-    def log_odds(self, points: Tensor, within: Tensor | None) -> Tensor:
-        assert within is not None
-        shares, outcomes = self.log_shares.double().softmax(0), points[..., 3].long()[None]
-        within, places = within.double(), self._places()
-        below, above = within, 1 - within
-        # A heap comes before or after a point as its place does, or else as the body does.
-        ranks = torch.arange(len(shares), device=shares.device)[:, None, None]
-        earlier = ranks.where(places.isnan(), BODY) < outcomes
-        later = ranks.where(places.isnan(), BODY) > outcomes
-        own = shares.gather(0, outcomes)[0]
-        below, above = own * below, own * above
+    def log_odds(self, points: Tensor, within: Tensor) -> Tensor:
+        """Every outcome but the body is a single place, on a line that is extended at both ends."""
+        lower, upper, _, outcome = Point.unpack(points)
+        within = within.double()
+        in_body = outcome == BODY
+        indices = torch.arange(len(self.places), device=points.device)[:, None, None]
+        places = _off_the_line(indices).where(self.places.isnan(), self.places)
+        lower = lower.where(in_body, _off_the_line(outcome))
+        upper = upper.where(in_body, _off_the_line(outcome))
+
+        # The fraction of each outcome that lies below the point, and the fraction above it.
+        below = torch.lerp((places < lower).double(), (places <= upper).double(), within)
+        above = 1 - below
         if self.body:
-            low, high = (self._body_odds(self.body, points[..., end]).double() for end in (0, 1))
-            body = outcomes[0] == BODY
-            earlier, later = (
-                earlier | (body & (places < points[..., 0])),
-                later | (body & (places > points[..., 1])),
-            )
-            heaped = (shares * self._within(points[..., 0], points[..., 1]).movedim(-1, 0)).sum(0)
-            below = (
-                own * torch.lerp(low.sigmoid(), high.sigmoid(), within) + heaped * within
-            ).where(body, below)
-            above = (
-                own * torch.lerp((-low).sigmoid(), (-high).sigmoid(), within)
-                + heaped * (1 - within)
-            ).where(body, above)
-        below, above = below + (shares * earlier).sum(0), above + (shares * later).sum(0)
-        return (below.log() - above.log()).where(self.steps.anchors[..., FREE] > 0, within.logit())
+            ends = torch.stack([lower, upper])
+            odds = self.body.log_odds(ends[..., None]).double().where(in_body, ends * math.inf)
+            below[BODY] = torch.lerp(*odds.sigmoid(), within)
+            above[BODY] = torch.lerp(*(-odds).sigmoid(), within)
+        shares = self._shares()
+        log_odds = (shares * below).sum(0).log() - (shares * above).sum(0).log()
+        return log_odds.where(self.free > 0, within.logit())
 
     def quantile(self, log_odds: Tensor) -> Tensor:
-        """The generalised inverse."""
-        shares, log_odds = self.log_shares.double().softmax(0), log_odds.double()
-        u = log_odds.sigmoid().clamp(max=1 - 1e-15)
+        """Give the first point at which the CDF reaches these log-odds."""
+        shares, log_odds = self._shares(), log_odds.double()
+        u = log_odds.sigmoid().clamp(max=_BELOW_ONE)
+        outcome = _pick(shares, u)
         if not self.body:
-            return self._points(log_odds, self._pick(shares, u))
-        places = self._places()
-        heaps, at = shares * ~places.isnan(), places.nan_to_num(0).expand_as(shares)
-        before = torch.zeros_like(shares)
-        for heap in range(FIRST_CATEGORY, len(shares)):
-            # Another column's many categories need not slow this one.
-            if not modes.on_host(places) or not places[heap].isnan().all():
-                before[heap] = self._body_odds(self.body, at[heap]).sigmoid()
-        starts = shares[MISSING] + shares[BODY] * before + heaps.cumsum(0) - heaps
-        passed = heaps * (starts <= u)
-        hit = (passed > 0) & (u < starts + heaps)
-        # The upper side is measured from the top, which keeps that tail accurate.
-        below = u - shares[MISSING] - passed.sum(0)
-        above = (-log_odds).sigmoid() - (shares - passed)[BODY + 1 :].sum(0)
-        z = self._body_quantile(
-            self.body, below.clamp(min=1e-30).log() - above.clamp(min=1e-30).log()
-        )
-        return self._points(
-            at.where(hit, -math.inf).amax(0).where(hit.any(0), z), self._pick(shares, u)
-        )
+            return self._points(log_odds, outcome)
+
+        # Each spike is a step in the CDF, on top of what comes before its place.
+        places = self.places[self.spikes]
+        steps = shares[self.spikes].masked_fill(places.isnan(), 0)
+        places = places.nan_to_num(0).expand_as(steps)
+        body_before = shares[BODY] * self.body.log_odds(places[..., None]).sigmoid()
+        step_tops = shares[MISSING] + body_before + steps.cumsum(0)
+        reached = step_tops - steps <= u
+        on_step = reached & (u < step_tops)
+
+        # Off the steps, the body supplies the rest. Its upper side is measured from the top, which
+        # keeps that tail accurate.
+        passed = steps.where(reached, 0).sum(0)
+        below = u - shares[MISSING] - passed
+        above = (-log_odds).sigmoid() - (shares[FIRST_CATEGORY:].sum(0) - passed)
+        z = self.body.quantile(below.clamp(_TINY).log() - above.clamp(_TINY).log())[..., 0]
+        return self._points(places.where(on_step, 0).sum(0).where(on_step.any(0), z), outcome)
 
     @torch.no_grad()
     def sample(self, noise: Noise) -> Tensor:
         if not self.body:
-            return self.quantile(noise.log_odds.expand_as(self.log_shares[0])).to(self.log_shares)
+            return self.quantile(noise.log_odds.expand_as(self.free)).to(self.log_shares)
         shares = self.log_shares.exp()
-        if self.cut:
-            z = self._body_quantile(self.body, noise.log_odds)
-        else:  # where within the body's share a pick fell is uniform again
-            picks = (noise.picks - shares[MISSING]) / shares[BODY].clamp(min=1e-30)
-            z = self.body.sample(noise._replace(picks=picks))[..., 0]
-        outcomes = self._pick(shares, noise.picks)
-        place = self.steps.places[..., 0].gather(1, outcomes)
-        return self._points(z.where(place.isnan(), place), outcomes)
+        outcome = _pick(shares, noise.picks)
+        # Where a pick fell within the body's share is uniform again, and picks its component.
+        picks = (noise.picks - shares[MISSING]) / shares[BODY].clamp(_TINY)
+        z = self.body.sample(noise._replace(picks=picks))[..., 0]
+        place = self._place_of(outcome)
+        return self._points(z.where(place.isnan(), place), outcome)
 
     @torch.no_grad()
     def fakes(self, noise: Noise) -> Tensor:
-        z, _, _, outcomes = self.sample(noise).unbind(-1)
-        z = z.clamp(-999, 999).contiguous()
-        segment = torch.searchsorted(self.steps.starts, z, right=True) - 1
-        start, width = self.steps.starts.gather(1, segment), self.steps.widths.gather(1, segment)
-        lower = z - (z - start) % width
-        return torch.stack([lower, lower + width, width, outcomes], -1)
+        """Draw points, and widen each to its cell, since that is all that a real value shows."""
+        points = self.sample(noise)
+        if not self.body:
+            return points
+        z, _, _, outcome = Point.unpack(points)
+        z = z.clamp(-_END_OF_LINE, _END_OF_LINE).contiguous()
+        segment = torch.searchsorted(self.starts, z, right=True) - 1
+        width = self.widths.gather(1, segment)
+        lower = z - (z - self.starts.gather(1, segment)) % width
+        return Point(lower, lower + width, width, outcome).pack()
 
     def given_present(self, rows: Tensor) -> tuple["Outcomes", Tensor]:
-        """The laws given that these rows are not missing, and the log-probability of that."""
-        log_shares = self.log_shares.clone()
+        """A value that can only be missing stays so, and counts as certain."""
+        log_present = self.log_shares[BODY:].logsumexp(0)
+        rows = rows & (log_present > NEVER / 2)
+        log_present = log_present.where(rows, 0)
+        log_shares = self.log_shares - log_present
         log_shares[MISSING].masked_fill_(rows, -math.inf)
-        log_chance = log_shares.logsumexp(0)
-        return replace(self, log_shares=log_shares - log_chance), log_chance
+        return replace(self, log_shares=log_shares), log_present
 
-    def _places(self) -> Tensor:
-        """``(outcomes, stages, 1)``."""
-        return self.steps.places.transpose(0, 1)
+    def _shares(self) -> Tensor:
+        """Give the outcomes' probabilities in float64, where they sum to 1 more exactly."""
+        return self.log_shares.double().softmax(0)
 
-    def _within(self, lower: Tensor, upper: Tensor) -> Tensor:
-        """Which outcomes ``(..., stages, n, outcomes)`` are heaps in these cells."""
-        places = self.steps.places.mT
-        return (places >= lower[..., None]) & (places <= upper[..., None])
+    def _place_of(self, outcome: Tensor) -> Tensor:
+        return self.places[..., 0].T.gather(1, outcome)
 
-    def _range(self) -> tuple[Tensor, ...]:
-        return self.steps.anchors[..., RANGE].unbind(-1)
+    def _points(self, z: Tensor, outcome: Tensor) -> Tensor:
+        """Pack draws as points of no width. A spike becomes the body."""
+        outcome = outcome.where(self._place_of(outcome).isnan(), BODY)
+        return Point(z, z, torch.zeros_like(z), outcome.to(z.dtype)).pack()
 
-    def _body_odds(self, body: Smooth, z: Tensor) -> Tensor:
-        if not self.cut:
-            return body.log_odds(z[..., None])
-        low, high, _ = self._range()
-        z = z.to(low).clamp(low, high)
-        sides = [body.log_mass(a, b, (b - a).clamp(min=1e-30)) for a, b in ((low, z), (z, high))]
-        return sides[0] - sides[1]
 
-    def _body_quantile(self, body: Smooth, log_odds: Tensor) -> Tensor:
-        if not self.cut:
-            return body.quantile(log_odds)[..., 0]
-        low, high, _ = self._range()
-        ends = body.log_odds(low[..., None]), body.log_odds(high[..., None])
-        return body.quantile(log_odds_between(*ends, log_odds))[..., 0].clamp(low, high)
+def _pick(shares: Tensor, u: Tensor) -> Tensor:
+    """Give the outcome on which each uniform number falls, for shares ``(outcomes, stages, n)``."""
+    totals = shares.cumsum(0)
+    return (totals <= u * totals[-1]).sum(0).clamp(max=len(shares) - 1)
 
-    def _pick(self, shares: Tensor, u: Tensor) -> Tensor:
-        totals = shares.cumsum(0)
-        return (totals <= u * totals[-1]).sum(0).clamp(max=len(shares) - 1)
 
-    def _points(self, z: Tensor, outcomes: Tensor) -> Tensor:
-        outcomes = outcomes.where(self.steps.places[..., 0].gather(1, outcomes).isnan(), BODY)
-        return torch.stack([z, z, torch.zeros_like(z), outcomes.to(z.dtype)], -1)
+def _off_the_line(outcome: Tensor) -> Tensor:
+    """Place missing far below the line, and the categories far above it, in their order."""
+    return (outcome - BODY) * _OFF_THE_LINE

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import max_pool1d
 
-from triflow.columns.types import ColumnType
+from triflow.columns.protocol import ColumnType
 from triflow.supports import Periodic, Support
 
 # A column is tied if no more than this share of its values are distinct, or one comes this often.

@@ -1,118 +1,129 @@
-"""One layer's laws, in its column's own values."""
+"""One column's conditional law, in the column's own values.
 
-import copy
+The queries get it from ``Sweep.law``, for a column whose parents are known. Its network has run
+once, and the law can then be asked for many CDF values and quantiles. It calls the same column
+methods as a step of the sweep.
+"""
+
 import math
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from triflow import modes
 from triflow.cdfs.functions import log_mass_between, log_odds_between
-from triflow.columns import Mixed
-from triflow.columns.laws import Conditionals
-from triflow.columns.outcomes import BODY, Outcomes
+from triflow.columns import ColumnType, Prefix
+from triflow.columns.laws import Invertible
 from triflow.flow.coordinates import Coordinates
 from triflow.flow.layers import Layers
 
+_FARTHEST_LOG_ODDS = 700.0  # Beyond this, a tail's probability underflows in float64.
+_LARGEST_VALUE = torch.finfo(torch.float64).max ** 0.5  # Its square is still finite.
 
+
+@dataclass(frozen=True)
 class ColumnLaw:
-    """The laws of a column, given that it is not missing, for rows ``x`` ``(n, d)``.
+    """The laws of one column in n rows, given that it is not missing.
 
-    Of each row only the column's parents count. Values and log-odds are ``(n,)``, in float64.
+    All values and log-odds are ``(n,)``, in float64.
 
     Attributes:
-        open: Where the column's relations leave it more than one value.
-        log_present: The log-probability that it is not missing.
+        column: The column's index in the data.
+        x: ``(d, n)``: the rows, of which only the column's parents count.
+        prefix: What those parents say of the column.
+        outputs: ``(1, outputs, n)``: those of its network.
     """
 
-    def __init__(
-        self, coordinates: Coordinates, layers: Layers, column: int, x: Tensor, context: Tensor
-    ) -> None:
-        self.layers, self.margins, self.column = layers, coordinates.margins, column
-        self.type, self.stage = self.margins.types[column], coordinates.order.tolist().index(column)
-        self.x = x.T.where(self.margins.stepped, x.T.nan_to_num(0)).double()
-        levels, _, cells = coordinates.levels(self.x.T, context.double())
-        _, inputs, predictions = coordinates.whiten(levels, self.x)
-        place, own = coordinates.context + self.stage, slice(self.stage, self.stage + 1)
-        self.prediction, self.spread = predictions[place], coordinates.spread[place].double()
-        self.outputs = layers.networks.forward_some(own, inputs.to(layers.dtype))
-        self.anchors = self.prediction.new_empty(1, len(x), 0)
-        self.open = torch.ones_like(self.prediction, dtype=torch.bool)
-        if isinstance(self.type, Mixed):
-            terms = cells[self.stage][1]
-            self.anchors = coordinates.anchor(self.stage, inputs, self.prediction, terms)[None]
-            if self.type.relations:
-                choice = self.type.choice(self.x)
-                self.open = choice.outcomes[BODY] & (choice.low < choice.high)
-        else:
-            self.margin = self.margins.of_column(column)
-        self.log_present = self._laws()[1].double()
+    coordinates: Coordinates
+    layers: Layers
+    stage: int
+    column: int
+    x: Tensor
+    prefix: Prefix
+    outputs: Tensor
 
-    def take(self, rows: Tensor) -> "ColumnLaw":
-        own = copy.copy(self)
-        own.x, own.prediction = self.x[:, rows], self.prediction[rows]
-        own.outputs, own.anchors = self.outputs[..., rows], self.anchors[:, rows]
-        own.open, own.log_present = self.open[rows], self.log_present[rows]
-        return own
-
-    def log_odds(self, y: Tensor, including: bool = True) -> Tensor:
-        """Those of a value below y, or ``including`` y."""
-        laws = self._laws()[0]
-        if isinstance(self.type, Mixed):
-            x = self.x.clone()
-            x[self.column] = nearest = self._snapped(y)[including]
-            x[self.column].nan_to_num_(0, 0, 0)
-            points = self.margins.cells(self.type, x)[2]
-            log_odds = laws.log_odds(points[None], torch.full_like(y[None], including))[0]
-            return log_odds.where(nearest.isfinite(), nearest)
-        support, largest = self.type.support, torch.finfo(y.dtype).max ** 0.5
-        levels = self.margin(y.clamp(-largest, largest)[None])[0]
-        stretched = self.margin.stretch(levels, self._first(y))[0]
-        log_odds = laws.log_odds(((stretched - self.prediction) / self.spread)[..., None], None)[0]
-        log_odds = log_odds.double().masked_fill(y <= max(support.low, -largest), -math.inf)
-        return log_odds.masked_fill(y >= min(support.high, largest), math.inf)
-
-    def quantile(self, log_odds: Tensor) -> Tensor:
-        points = self._laws()[0].quantile(log_odds.clamp(-700, 700)[None])[0]
-        if isinstance(self.type, Mixed):
-            choice = self.type.choice(self.x) if self.type.relations else None
-            return self.margins.decode(self.type, points.double(), choice)[0]
-        stretched = (self.prediction + self.spread * points[:, 0])[None]
-        return self.margin.inverse(self.margin.stretch.inverse(stretched, self._first(points)))[0]
-
-    def within(self, low: Tensor, high: Tensor, log_odds: Tensor) -> tuple[Tensor, Tensor]:
-        """The quantiles of the law given this range, and the range's log-probability."""
-        least, most = (torch.zeros_like(self.prediction) + end for end in (low, high))
-        ends = self.log_odds(least, including=False), self.log_odds(most)
-        if isinstance(self.type, Mixed):
-            least, most = self._snapped(least)[0], self._snapped(most)[1]
-        values = self.quantile(log_odds_between(*ends, log_odds).nan_to_num(0)).clamp(least, most)
-        return values, log_mass_between(*ends) + self.log_present
+    @classmethod
+    def of(
+        cls, coordinates: Coordinates, layers: Layers, stage: int, x: Tensor, context: Tensor
+    ) -> "ColumnLaw":
+        """Run a stage's network on rows ``(n, d)``, which may hold NaN where it does not look."""
+        may_miss = tuple(column.missing_share > 0 for column in coordinates.margins.types)
+        x = x.where(modes.constant(may_miss, x, torch.bool), x.nan_to_num(0)).double()
+        inputs, predictions = coordinates.describe(coordinates.levels(x, context.double()), x)
+        stages = slice(stage, stage + 1)
+        restriction = coordinates.columns[stage].restriction(x.T)
+        prefix = coordinates.prefix(stages, predictions[stages], inputs, restriction)
+        outputs = layers.networks.forward_some(stages, inputs.to(layers.dtype))
+        return cls(coordinates, layers, stage, int(prefix.columns), x.T, prefix, outputs)
 
     @property
+    def type(self) -> ColumnType:
+        return self.coordinates.margins.types[self.column]
+
+    @cached_property
     def free(self) -> Tensor:
-        return self.open
+        """The rows in which the earlier columns leave this one a range of values."""
+        if self.prefix.restriction:
+            return self.prefix.restriction.leaves_a_range
+        return torch.ones_like(self.x[0], dtype=torch.bool)
+
+    @property
+    def log_present(self) -> Tensor:
+        """The log-probability that the column is not missing."""
+        return self._given_present[1][0].double()
+
+    def take(self, rows: Tensor) -> "ColumnLaw":
+        """Give the laws of these rows, which may repeat."""
+        x = self.x[:, rows]
+        prefix = self.prefix._replace(
+            prediction=self.prefix.prediction[:, rows],
+            effects=self.prefix.effects[:, rows],
+            restriction=self.type.restriction(x),
+        )
+        return replace(self, x=x, prefix=prefix, outputs=self.outputs[..., rows])
+
+    def log_odds(self, y: Tensor, including: bool = True) -> Tensor:
+        """Give the log-odds of a value below y, or of one up to and ``including`` y."""
+        margins, restriction = self.coordinates.margins, self.prefix.restriction
+        first, last = self.type.snap(y, y, restriction)
+        nearest = last if including else first
+        finite = nearest.nan_to_num(0).clamp(-_LARGEST_VALUE, _LARGEST_VALUE)
+        bent, _ = margins(finite[None], self.column)
+        points, _ = self.type.points(self.type.locate(bent, restriction), self.prefix)
+        log_odds = self._laws.log_odds(points, torch.full_like(bent, including))[0].double()
+        support = self.type.support
+        none_below = (y <= support.low) | (nearest <= -_LARGEST_VALUE)
+        none_above = (y >= support.high) | (nearest >= _LARGEST_VALUE)
+        return log_odds.masked_fill(none_below, -math.inf).masked_fill(none_above, math.inf)
+
+    def quantile(self, log_odds: Tensor) -> Tensor:
+        """Give the first value at which the CDF reaches these log-odds."""
+        points = self._laws.quantile(log_odds.clamp(-_FARTHEST_LOG_ODDS, _FARTHEST_LOG_ODDS)[None])
+        bent, _ = self.type.values_at(points, self.prefix)
+        return self.coordinates.margins.inverse(bent, self.column)[0]
 
     def quantile_cell(self, log_odds: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Give the quantiles, and the log-odds at the bottom and the top of the step there."""
         values = self.quantile(log_odds)
-        if not self.type.stepped:
+        if self.type.has_density:
             return values, log_odds, log_odds
-        return values, self.log_odds(values, False), self.log_odds(values, True)
+        return values, self.log_odds(values, including=False), self.log_odds(values)
 
-    def _laws(self) -> tuple[Conditionals, Tensor]:
-        laws = self.layers.conditionals(self.outputs, [self.stage], self.anchors)
-        if not isinstance(laws, Outcomes):
-            return laws, torch.zeros_like(self.prediction)
-        laws, log_chance = laws.given_present(self.open[None])
-        return laws, log_chance[0]
+    def within(self, low: Tensor, high: Tensor, log_odds: Tensor) -> tuple[Tensor, Tensor]:
+        """Give the quantiles of the law given a range, and the range's log-probability."""
+        ends = self.log_odds(low, including=False), self.log_odds(high)
+        values = self.quantile(log_odds_between(*ends, log_odds).nan_to_num(0))
+        first, last = self.type.snap(low, high, self.prefix.restriction)
+        return values.clamp(first, last), log_mass_between(*ends) + self.log_present
 
-    def _snapped(self, y: Tensor) -> tuple[Tensor, Tensor]:
-        """The first value from y on, and the last up to y; or else an infinity."""
-        assert isinstance(self.type, Mixed)
-        assert self.type.segments
-        base = self.type.relations.base_at(self.x) if self.type.relations else 0
-        above, below = self.type.segments.snap(y - base, y - base)
-        return above + base, below + base
+    @cached_property
+    def _given_present(self) -> tuple[Invertible, Tensor]:
+        anchors = self.type.anchors(self.prefix)
+        laws = self.layers.laws_of_one_kind(self.outputs, [self.stage], anchors)
+        return laws.given_present(self.free[None])
 
-    @staticmethod
-    def _first(like: Tensor) -> Tensor:
-        return like.new_zeros(1, dtype=torch.int64)
+    @property
+    def _laws(self) -> Invertible:
+        return self._given_present[0]

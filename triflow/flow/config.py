@@ -1,77 +1,82 @@
-"""What a flow is built from, checked, and as the JSON of a model file."""
+"""The arguments that a flow is built from: checked, read back, and as the JSON of a model file.
+
+The constructor calls the ``resolve_`` functions. ``arguments_of`` gives arguments that build a flow
+of the same shape, and ``to_config`` writes them as plain values. ``building.py`` goes back again.
+"""
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
 
 from triflow import checks
 from triflow.cdfs import CDF, Bernstein, Mixture, Spline
-from triflow.columns import Angle, ColumnType, Continuous, Cube, Mixed, Tail
+from triflow.columns import ColumnType, Tail, column_for
 from triflow.columns.tails import Tails, as_tails
 from triflow.conditioners.ordering import order_of_graph
 from triflow.supports import Interval, Periodic, Positive, Real, Support
 
-_FAMILIES = {"Mixture": Mixture, "Spline": Spline, "Bernstein": Bernstein}
-_SUPPORTS = {"Real": Real, "Positive": Positive, "Interval": Interval, "Periodic": Periodic}
+if TYPE_CHECKING:
+    from triflow.flow.module import TriangularFlow
 
-_Entry = Support | ColumnType
-Supports = _Entry | Sequence[_Entry] | Mapping[Any, _Entry] | None
+Entry = Support | ColumnType
+Supports = Entry | Sequence[Entry] | Mapping[Any, Entry] | None
 DeclaredTails = Mapping[Any, Tail | Tails] | None
+# What reads each kind of entry in a model file, from the entry's other keys.
+Kinds = Mapping[str, Callable[..., Any]]
+
+_FAMILIES: Kinds = {"Mixture": Mixture, "Spline": Spline, "Bernstein": Bernstein}
+_SUPPORTS: Kinds = {"Real": Real, "Positive": Positive, "Interval": Interval, "Periodic": Periodic}
 
 
 def resolve_types(
     supports: Supports, features: int, cdf: CDF, names: checks.Names = None
 ) -> tuple[ColumnType, ...]:
-    """The type of each column: the one that is given, or the one for its support and the family."""
-    cube = isinstance(cdf, Bernstein)
-    default = Interval(0, 1) if cube else Real()
-    if supports is None or isinstance(supports, _Entry):
-        supports = [supports or default] * features
-    if isinstance(supports, Mapping):
+    """Give the type of each column: the one that is listed, or else the one for its support."""
+    on_cube = isinstance(cdf, Bernstein)
+    default = Interval(0, 1) if on_cube else Real()
+    entries: Any = supports
+    if supports is None or _is_entry(supports):
+        entries = [supports or default] * features
+    elif isinstance(supports, Mapping):
         listed = checks.keyed(supports, "supports", names)
         checks.check_columns(listed, "the columns in supports", features)
-        supports = [listed.get(column, default) for column in range(features)]
-    if not isinstance(supports, Sequence) or not all(isinstance(s, _Entry) for s in supports):
+        entries = [listed.get(column, default) for column in range(features)]
+    if not isinstance(entries, Sequence) or not all(map(_is_entry, entries)):
         raise TypeError(
-            f"supports must be one support, such as Positive(), or a list of them: {supports!r}"
+            f"supports must be one support, such as Positive(), or a list of them: {entries!r}"
         )
-    for support in supports:
-        checks.check_numeric_ends(support, "supports")
-    if len(supports) != features:
-        raise ValueError(f"supports must have {features} entries, one a column: {supports!r}")
-    if cube and set(supports) != {default}:
+    for entry in entries:
+        checks.check_numeric_ends(entry, "supports")
+    if len(entries) != features:
+        raise ValueError(f"supports must have {features} entries, one a column: {entries!r}")
+    if on_cube and set(entries) != {default}:
         raise ValueError(
             "a flow with a bound or cdf=Bernstein() is on the unit cube; omit supports"
         )
     return tuple(
-        own
-        if isinstance(own, ColumnType)
-        else Cube()
-        if cube
-        else Angle(own)
-        if isinstance(own, Periodic)
-        else Continuous(own)
-        for own in supports
+        column_for(entry, cdf) if isinstance(entry, Support) else entry for entry in entries
     )
 
 
-def entry_of(own: ColumnType) -> _Entry:
-    """What ``supports`` lists for a column of this type."""
-    return own if own.stepped else own.support
+def entry_of(column: ColumnType) -> Entry:
+    """Give what ``supports`` lists for a column: its support if that says all, or else its type."""
+    return column.support if column.has_density else column
 
 
 def resolve_tails(tails: DeclaredTails, features: int, names: checks.Names) -> dict[int, Tails]:
-    """The lower and the upper tail of each column that has one declared. One alone is the upper."""
+    """Give the lower and the upper tail that each column declares. One alone is the upper."""
     if not isinstance(tails, Mapping | None):
         raise TypeError(f"tails must map columns to a Tail, or to a lower and an upper: {tails!r}")
     listed = checks.keyed(tails or {}, "tails", names)
     checks.check_columns(listed, "the columns in tails", features)
-    return {column: as_tails(own) for column, own in listed.items()}
+    return {column: as_tails(declared) for column, declared in listed.items()}
 
 
 def resolve_cdf(cdf: CDF | None, bound: float | None, features: int) -> CDF:
-    """The family of every layer."""
+    """Give the family of every layer."""
     if cdf is None:
         cdf = Mixture() if bound is None else Bernstein()
     if not isinstance(cdf, CDF):
@@ -80,7 +85,7 @@ def resolve_cdf(cdf: CDF | None, bound: float | None, features: int) -> CDF:
         return cdf
     if not isinstance(cdf, Bernstein):
         raise ValueError(f"a bound needs cdf=Bernstein(), which is its default, not {cdf!r}")
-    # Each layer gets the d-th root of the limits 1 / (d! K^d) and K.
+    # The density is a product over d layers, so each gets the d-th root of 1 / (d! K^d) and of K.
     bound = checks.check_between(bound, "bound", 1, math.inf)
     floor = math.exp(-math.lgamma(features + 1) / features) / bound
     ceiling = bound ** (1 / features)
@@ -88,72 +93,102 @@ def resolve_cdf(cdf: CDF | None, bound: float | None, features: int) -> CDF:
 
 
 def resolve_graph(
-    features: int,
-    order: Sequence[int] | None,
-    parents: checks.Parents,
-    grown_from: Sequence[int],
+    features: int, order: Sequence[int] | None, parents: checks.Parents, grown_from: Sequence[int]
 ) -> tuple[list[int], tuple[int, ...], Sequence[Sequence[int]] | None]:
-    """The column of each stage, the ends of the sections, and the stages that each stage sees."""
-    ends = (*sorted(checks.check_columns(grown_from, "grown_from", features)), features)
+    """Give the column of each stage, the ends of the sections, and the stages that each sees."""
+    earlier_ends = tuple(sorted(checks.check_columns(grown_from, "grown_from", features)))
     graph = None
     if parents is None:
         columns = checks.check_order(range(features) if order is None else order, features)
     else:
         listed = checks.check_parents(parents, features)
         columns = order_of_graph(listed, order)
-        stage = {column: place for place, column in enumerate(columns)}
-        graph = tuple(tuple(sorted(stage[p] for p in listed[c])) for c in columns)
-    if not all(end and max(columns[:end]) < end for end in ends):
-        raise ValueError(f"a flow that grew from {ends[:-1]} columns must model those first")
-    return columns, ends, graph
+        stage_of = {column: stage for stage, column in enumerate(columns)}
+        graph = [sorted(stage_of[parent] for parent in listed[column]) for column in columns]
+    if not all(end and max(columns[:end]) < end for end in earlier_ends):
+        raise ValueError(f"a flow that grew from {earlier_ends} columns must model those first")
+    return columns, (*earlier_ends, features), graph
 
 
-def to_json(arguments: dict[str, Any]) -> dict[str, Any]:
-    """The constructor's arguments as plain values."""
-    cdf = arguments["cdf"]
-    family = {"kind": "custom", "name": type(cdf).__name__}
-    if type(cdf) in _FAMILIES.values():
-        family = {"kind": type(cdf).__name__, **_fields(cdf)}
-    supports = []
-    for own in arguments["supports"]:
-        if not isinstance(own, Mixed) and type(own) not in _SUPPORTS.values():
-            raise TypeError(f"a model file cannot hold the support {own!r}; use state_dict()")
-        fields = own.to_config() if isinstance(own, Mixed) else _fields(own)
-        supports.append({"kind": type(own).__name__, **fields})
-    return {**arguments, "cdf": family, "supports": supports}
+def arguments_of(flow: "TriangularFlow") -> dict[str, Any]:
+    """Give the arguments that build a flow of this shape. Columns are named by their indices."""
+    wiring = flow.coordinates.wiring
+    return {
+        "features": flow.features,
+        "context": flow.context,
+        "order": flow.order,
+        "cdf": flow.cdf,
+        "names": flow.names,
+        "context_names": flow.context_names,
+        "supports": tuple(map(entry_of, flow.types)),
+        "parents": None if wiring.dense else flow.parents,
+        "grown_from": wiring.ends[:-1],
+        **dataclasses.asdict(flow.architecture),
+    }
 
 
-def from_json(config: dict[str, Any], cdf: CDF | None) -> dict[str, Any]:
-    """The inverse of ``to_json``. A user's family is not in the file, and comes in as ``cdf``."""
+def build(
+    cls: "type[TriangularFlow]", arguments: dict[str, Any], seed: int | torch.Generator
+) -> "TriangularFlow":
+    """Invert ``arguments_of``. The names are set last, so no index is taken for a numeric name."""
+    flow = cls(**arguments | {"names": None}, seed=seed)
+    flow.names = checks.check_names(arguments.get("names"), "names", flow.features)
+    return flow
+
+
+def blueprint(flow: "TriangularFlow") -> object:
+    """Give a value whose ``repr`` tells a checkpoint whether it belongs to this flow."""
+    return arguments_of(flow) | {"cdf": (type(flow.cdf).__name__, flow.cdf.size)}
+
+
+def to_config(flow: "TriangularFlow") -> dict[str, Any]:
+    """Give the flow's shape as the JSON of a model file. A user's own family is only named."""
+    family = {"kind": "custom", "name": type(flow.cdf).__name__}
+    if type(flow.cdf) in _FAMILIES.values():
+        family = _to_entry(flow.cdf)
+    supports = [column.to_config() or _support_entry(column.support) for column in flow.types]
+    config = arguments_of(flow) | {"cdf": family, "supports": supports}
+    if flow.embedding:
+        config["embedding"] = flow.embedding.to_config()
+    return config
+
+
+def saved_arguments(config: dict[str, Any], cdf: CDF | None, kinds: Kinds) -> dict[str, Any]:
+    """Invert ``to_config``, given a user's own family as ``cdf``, and further kinds of column."""
     family = config["cdf"]
     if family["kind"] != "custom":
-        saved = _build(_FAMILIES, family)
+        saved = _from_entry(_FAMILIES, **family)
         if cdf not in (None, saved):
             raise ValueError(f"it was saved with {saved!r}; leave the cdf argument out")
         cdf = saved
     elif type(cdf).__name__ != family["name"]:
         raise ValueError(f"its family is your own; pass cdf={family['name']}(...) as when training")
-    supports = [_build(_SUPPORTS | {"Mixed": Mixed.from_config}, own) for own in config["supports"]]
-    return {**config, "cdf": cdf, "supports": supports}
+    supports = [_from_entry({**_SUPPORTS, **kinds}, **entry) for entry in config["supports"]]
+    arguments = config | {"cdf": cdf, "supports": supports}
+    arguments.pop("embedding", None)
+    return arguments
 
 
-def _fields(value: Any) -> dict[str, Any]:
-    fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.init}
-    # JSON has no infinity, so an open end is the text "inf".
-    return {name: str(v) if math.isinf(v) else v for name, v in fields.items()}
+def _is_entry(value: object) -> bool:
+    """Tell a support or a column type, which is whatever follows the protocol, from all else."""
+    return isinstance(value, Support) or hasattr(value, "batch_key")
 
 
-def _build(kinds: dict[str, Any], entry: dict[str, Any]) -> Any:
-    return kinds[entry["kind"]](**{name: v for name, v in entry.items() if name != "kind"})
+def _support_entry(support: Support) -> dict[str, Any]:
+    if type(support) not in _SUPPORTS.values():
+        raise TypeError(f"a model file cannot hold the support {support!r}; use state_dict()")
+    return _to_entry(support)
 
 
-def to_config(flow: Any) -> dict[str, Any]:  # TRANSITIONAL bodies
-    return flow.to_config()
+def _to_entry(value: Any) -> dict[str, Any]:
+    """Give a dataclass of numbers as JSON. That has no infinity, so an open end is text."""
+    entry: dict[str, Any] = {"kind": type(value).__name__}
+    for field in dataclasses.fields(value):
+        if field.init:
+            number = getattr(value, field.name)
+            entry[field.name] = str(number) if math.isinf(number) else number
+    return entry
 
 
-def arguments_of(flow: Any) -> dict[str, Any]:
-    return flow.arguments()
-
-
-def blueprint(flow: Any) -> object:
-    return flow.blueprint()
+def _from_entry(kinds: Kinds, /, kind: str, **fields: Any) -> Any:
+    return kinds[kind](**fields)

@@ -1,4 +1,10 @@
-"""Check that the pieces of a loaded flow fit together."""
+"""Check that the pieces of a flow from a file fit together.
+
+A checksum shows only that a file is as it was written. So ``triflow.load`` has the indices compared
+here, and the flow tried on a few rows. The kernels trust every index, so they come last.
+"""
+
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -9,18 +15,27 @@ from triflow.flow.module import TriangularFlow
 _TRIAL_ROWS = 2
 
 
+def check_tensors(described: Mapping[str, Tensor], stored: Mapping[str, Tensor]) -> None:
+    """Raise unless the stored tensors are of the described kinds, and hold the same indices."""
+    for name in described.keys() & stored.keys():
+        expected, actual = described[name], stored[name]
+        if expected.is_floating_point():
+            require(actual.is_floating_point(), name)
+        else:
+            require(actual.dtype == expected.dtype, name)
+            require(actual.dtype == torch.bool or torch.equal(actual, expected), name)
+
+
 def check_flow(flow: TriangularFlow) -> Tensor:
     """Raise if the flow's pieces disagree, and otherwise give a few of its draws ``(n, d)``."""
     flow = without_embedding(flow)
-    order = flow.order
-    for stage, column in flow.coordinates.mixed.items():
-        require(column.column == order[stage], "a column's index")
-        if relations := column.relations:
-            require(relations.sources <= {*order[:stage]}, "the columns of a rule")
-            for cases in relations.cases:
-                require(len(cases.cases) == len(cases.edges) + 2, "the cases of a rule")
+    earlier: set[int] = set()
+    for index, column in zip(flow.order, flow.coordinates.columns, strict=True):
+        require(column.is_consistent(index), f"column {index}")
+        require(column.reads <= earlier, f"the columns that column {index} reads")
+        earlier.add(index)
     contexts = torch.zeros(_TRIAL_ROWS, flow.context) if flow.context else None
-    with torch.enable_grad():  # which keeps the pass out of the kernels
+    with torch.enable_grad():  # This keeps the pass out of the kernels.
         flow.log_prob(torch.zeros(_TRIAL_ROWS, flow.features), contexts)
     return flow.sample(() if flow.context else _TRIAL_ROWS, contexts, generator=torch.Generator())
 

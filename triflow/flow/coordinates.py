@@ -1,4 +1,11 @@
-"""The fixed triangular change of coordinates in front of the layers."""
+"""The fixed triangular change of coordinates in front of a flow's layers.
+
+Calibration sets it, and training leaves it alone. It maps each value to a level by its margin,
+predicts that level linearly from the parents' levels, and describes both to later layers. Called
+on whole rows, it does that for all stages at once. ``stepping.py`` uses the same pieces in turn.
+
+A *place* is a context column or a stage: the context comes first, and then the stages in order.
+"""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -6,22 +13,20 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
-from triflow import modes
-from triflow.columns import ColumnType, Continuous, Margins, Mixed, Positions
-from triflow.columns.laws import LOGITS
+from triflow.columns import ColumnType, Continuous, Margins, Positions, Prefix, Restriction
+from triflow.columns.laws import cat_padded
 from triflow.conditioners import Wiring
 from triflow.storage import upgrade_margins
 
 
 class Encoded(NamedTuple):
-    """Rows as the layers see them. The layers' order runs down the first axis.
+    """Rows as the layers see them.
 
     Attributes:
-        inputs: ``(features, n)``, of the context and of every column.
-        points: ``(stages, n, k)``, as the laws take them.
-        anchors: As in ``Steps``; of width zero if no column is mixed.
+        inputs: ``(features, n)``: the features of all places.
+        points: ``(stages, n, size)``: what each stage's law scores.
+        anchors: ``(stages, n, size)``: what each law needs besides its network's outputs.
         log_sizes: ``(stages, n)``: what turns a law's log density into the data's own units.
     """
 
@@ -31,39 +36,65 @@ class Encoded(NamedTuple):
     log_sizes: Tensor
 
     def of_stages(self, stages: Tensor | slice) -> "Encoded":
-        return Encoded(self.inputs, *(part[stages] for part in self[1:]))
-
-
-class Levels(NamedTuple):
-    """The margins' results, by place. ``cells`` has each mixed stage's points and terms."""
-
-    levels: Tensor
-    log_sizes: Tensor
-    cells: dict[int, tuple[Tensor, Tensor]]
-
-    def positions(self, stage: int) -> Positions:
-        level = self.levels[stage - len(self.log_sizes)]
-        true = torch.ones_like(level, dtype=torch.bool)
-        if stage not in self.cells:
-            return Positions(level, level, level, true.long(), true, true, true[None][:0])
-        points, terms = self.cells[stage]
-        lower, upper, _, outcome = points.T
-        return Positions(
-            level, lower, upper, outcome.long(), outcome == 1, terms[0] > 0, terms[4:] == 0
+        return Encoded(
+            self.inputs, self.points[stages], self.anchors[stages], self.log_sizes[stages]
         )
 
 
-class Coordinates(nn.Module):
-    """Maps each column to a level, then takes off what its parents' levels predict linearly.
+class Run(NamedTuple):
+    """Neighbouring stages whose columns are handled together, and their located values."""
 
-    The context comes first in ``regression`` and ``spread``, then the columns in ``order``. The
-    buffers take the dtype of the training data, whatever the dtype of the networks.
+    stages: slice
+    column: ColumnType
+    restriction: Restriction | None
+    positions: Positions
+
+
+class Levels(NamedTuple):
+    """Rows after their margins.
 
     Attributes:
-        effects: The linear start of the mixed stages. Each has a row for its body's location, and
-            one for each outcome's logit. The columns are a constant, and then its ``causes``.
-        causes: For each mixed stage, the features that it starts from.
-        blocks: For each mixed stage, its row of ``causes``, their count, and its effects' rows.
+        levels: ``(places, n)``.
+        bent: ``(stages, n)``: what ``Margins`` made of the values.
+        log_slopes: ``(stages, n)``: the log-slopes of that map.
+        runs: The stages, located run by run.
+    """
+
+    levels: Tensor
+    bent: Tensor
+    log_slopes: Tensor
+    runs: list[Run]
+
+    @property
+    def log_sizes(self) -> Tensor:
+        """``(stages, n)``: what turns a log density of the levels into the data's own units."""
+        return torch.cat(
+            [self.log_slopes[run.stages] + run.positions.log_size for run in self.runs]
+        )
+
+    def positions(self, stage: int) -> Positions:
+        """Give where one stage's values ``(n,)`` lie on its line."""
+        run = next(run for run in self.runs if stage < run.stages.stop)
+        return run.column.locate(self.bent[stage], run.restriction)
+
+
+class Coordinates(nn.Module):
+    """The margins of a flow's columns, and the linear start of their laws.
+
+    The buffers take the dtype of the training data, whatever the dtype of the networks.
+
+    Attributes:
+        types: The type of each place.
+        columns: The type of each stage.
+        order: ``(stages,)``: the data's column that each stage models.
+        regression: ``(places, slots)``: the weights that predict a level from its parents'.
+        sources: ``(places, slots)``: the place in each slot; None if slot i holds place i.
+        spread: ``(places,)``: the size of what the regression leaves.
+        effects: The linear start of the stages with outcomes. Each has a row for its body and one
+            for each outcome's logit. A row is a constant, and then a weight for each cause.
+        effect_rows: The rows of ``effects`` that belong to each stage.
+        causes: ``(stages, most causes)``: the features that each stage's effects read, padded.
+        cause_counts: How many of them each stage has.
     """
 
     order: Tensor
@@ -78,169 +109,189 @@ class Coordinates(nn.Module):
         self, types: Sequence[ColumnType], wiring: Wiring, order: Sequence[int], frequencies: int
     ) -> None:
         super().__init__()
-        self.wiring, self.context, self.frequencies = wiring, wiring.context, frequencies
-        self.margins, self.context_margins = Margins(types), Margins([Continuous()] * self.context)
-        self.types = (*self.context_margins.types, *(types[column] for column in order))
-        self.mixed = {
-            place - self.context: own
-            for place, own in enumerate(self.types)
-            if isinstance(own, Mixed)
-        }
-        # Neighbouring places of one kind get their features in one call.
-        kinds = itertools.groupby(self.types, lambda own: id(own) if own.stepped else type(own))
-        self.run_ends = list(itertools.accumulate(len([*run]) for _, run in kinds))
+        self.wiring = wiring
+        self.context = wiring.context
+        self.frequencies = frequencies
+        self.margins = Margins(types)
+        self.context_margins = Margins([Continuous()] * self.context)
+        self.columns = tuple(types[column] for column in order)
+        self.types = (*self.context_margins.types, *self.columns)
+        self.stage_runs = _run_ends(self.columns)
+        self.place_runs = _run_ends(self.types)
+
+        outcomes = [len(column.outcome_shares) for column in self.columns]
+        causes = [wiring.plain_features(s) if count else [] for s, count in enumerate(outcomes)]
+        ends = [0, *itertools.accumulate(count and 1 + count for count in outcomes)]
+        self.effect_rows = [slice(*pair) for pair in itertools.pairwise(ends)]
+        self.cause_counts = [len(features) for features in causes]
+        most_causes = max(self.cause_counts)
+        padded = [features + [0] * (most_causes - len(features)) for features in causes]
+
         self.register_buffer("order", torch.tensor(order))
         self.register_buffer("regression", torch.zeros(len(self.types), wiring.slots))
         self.register_buffer("sources", wiring.sources(), persistent=False)
         self.register_buffer("spread", torch.ones(len(self.types)))
         self.register_buffer("calibrated", torch.tensor(False))
-        causes = [wiring.plain_features(stage) for stage in self.mixed]
-        sizes, width = (
-            [1 + len(own.shares) for own in self.mixed.values()],
-            max(map(len, causes), default=0),
-        )
-        rows = itertools.starmap(slice, itertools.pairwise([0, *itertools.accumulate(sizes)]))
-        self.blocks = dict(
-            zip(self.mixed, zip(itertools.count(), map(len, causes), rows), strict=True)
-        )
-        self.outcomes = max(sizes, default=1) - 1
-        padded = [own + [0] * (width - len(own)) for own in causes]
         self.register_buffer("causes", torch.tensor(padded, dtype=torch.int64), persistent=False)
-        self.register_buffer("effects", torch.zeros(sum(sizes), 1 + width))
+        self.register_buffer("effects", torch.zeros(ends[-1], 1 + most_causes))
 
     def forward(self, x: Tensor, context: Tensor) -> Encoded:
         """Encode rows ``(n, d)``, or their leading sections, with contexts ``(n, c)``."""
-        levels, log_sizes, cells = self.levels(x, context)
-        _, inputs, predictions = self.whiten(levels, x.T)
-        own = slice(self.context, len(levels))
-        stretched, log_slopes = self.margins.stretch(levels[own], self.order[: x.shape[1]])
-        spread = self.spread[own, None].to(x.dtype)
-        points = ((stretched - predictions[own]) / spread)[..., None]
-        anchors, scaled = points[..., :0], log_sizes + log_slopes - spread.log()
-        if self.mixed:
-            points, anchors = (
-                pad(points, [0, 3]),
-                points.new_zeros(*scaled.shape, LOGITS + self.outcomes),
-            )
-            for stage, (own_points, terms) in cells.items():
-                points[stage], scaled[stage] = own_points, log_sizes[stage]
-                anchors[stage] = self.anchor(stage, inputs, predictions[own][stage], terms)
-        return Encoded(inputs, points, anchors, scaled)
-
-    def anchor(self, stage: int, inputs: Tensor, prediction: Tensor, terms: Tensor) -> Tensor:
-        """A mixed stage's ``Steps.anchors``, from the features ``(..., n)`` so far."""
-        _, count, rows = self.blocks[stage]
-        effects = self.effects[rows, : 1 + count].to(prediction.dtype)
-        start = (
-            effects[:, 1:].contiguous() @ self.causes_of(stage, inputs).to(effects) + effects[:, :1]
-        )
-        spread = self.spread[self.context + stage].to(prediction.dtype).expand_as(prediction)
-        own = torch.cat([torch.stack([prediction + spread * start[0], spread]), terms.to(spread)])
-        own[LOGITS:] += start[1:]
-        return pad(own, [0, 0, 0, LOGITS + self.outcomes - len(own)]).T
-
-    @property
-    def columns(self) -> tuple[ColumnType, ...]:
-        return self.types[self.context :]
-
-    def effects_of(self, stage: int) -> Tensor:
-        _, count, rows = self.blocks.get(stage, (0, 0, slice(0)))
-        return self.effects[rows, : 1 + count]
-
-    def locations(self, x: Tensor, context: Tensor) -> Tensor:
-        levels, _, cells = self.levels(x, context)
-        if not cells:
-            return self.predict(self.bounded(levels))[self.context :]
-        _, inputs, predictions = self.whiten(levels, x.T)
-        located = predictions[self.context :].clone()
-        for stage, (_, terms) in cells.items():
-            located[stage] = self.anchor(stage, inputs, located[stage], terms)[:, 0]
-        return located
-
-    def inputs(self, x: Tensor, context: Tensor) -> Tensor:
-        return self.whiten(self.levels(x, context).levels, x.T)[1]
-
-    def causes_of(self, stage: int, inputs: Tensor) -> Tensor:
-        row, count, _ = self.blocks[stage]
-        return inputs.index_select(0, self.causes[row, :count])
+        levels = self.levels(x, context)
+        inputs, predictions = self.describe(levels, x)
+        points, anchors, log_sizes = [], [], []
+        for stages, column, restriction, positions in levels.runs:
+            prefix = self.prefix(stages, predictions[stages], inputs, restriction)
+            run_points, run_log_sizes = column.points(positions, prefix)
+            points.append(run_points)
+            log_sizes.append(run_log_sizes)
+            anchors.append(column.anchors(prefix))
+        total_log_sizes = levels.log_slopes + cat_padded(log_sizes)
+        return Encoded(inputs, cat_padded(points), cat_padded(anchors), total_log_sizes)
 
     def levels(self, x: Tensor, context: Tensor) -> Levels:
-        """The levels ``(c + d, n)``, and the log sizes ``(d, n)`` of the columns."""
-        order, columns, cells = self.order[: x.shape[1]], x.T.contiguous(), {}
-        levels, log_sizes = (part.index_select(0, order) for part in self.margins(columns))
-        for stage, own in self.mixed.items():
-            if stage < len(order):
-                levels[stage], log_sizes[stage], points, terms = self.margins.cells(own, columns)
-                cells[stage] = points, terms
-        if self.context:
-            levels = torch.cat([self.context_margins(context.T)[0], levels])
-        return Levels(levels, log_sizes, cells)
+        """Send rows ``(n, d)`` and contexts ``(n, c)`` through their margins."""
+        values = x.T.contiguous()
+        order = self.order[: len(values)]
+        bent, log_slopes = (result.index_select(0, order) for result in self.margins(values))
+        runs = []
+        for stages in _runs(self.stage_runs, len(values)):
+            column = self.columns[stages.start]
+            restriction = column.restriction(values)
+            runs.append(Run(stages, column, restriction, column.locate(bent[stages], restriction)))
+        levels = [self.context_levels(context), *(run.positions.level for run in runs)]
+        return Levels(torch.cat(levels), bent, log_slopes, runs)
 
-    def restore(self, levels: Tensor) -> Tensor:
-        """The values ``(d, n)`` with these levels. A mixed column's values stay as they are."""
-        return self.margins.inverse(self.in_data_order(levels))
-
-    def of_context(self, context: Tensor) -> tuple[Tensor, Tensor]:
-        """The bounded levels and the features of contexts ``(n, c)``."""
-        if not self.context:
-            return context.T, context.T
-        return self.whiten(self.context_margins(context.T)[0], context.T)[:2]
-
-    def whiten(self, levels: Tensor, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The bounded levels, the features and the predictions of the leading places."""
-        bounded = self.bounded(levels)
-        predictions = self.predict(bounded)
-        residuals = (levels - predictions) / self.spread[: len(levels), None]
-        features = [
-            own.describe(bounded[run], residuals[run], self.frequencies, x).flatten(0, 1)
-            for run, own in self._runs(len(levels))
-        ]
-        return bounded, _joined(features), predictions
+    def context_levels(self, context: Tensor) -> Tensor:
+        """Give the levels ``(c, n)`` of contexts ``(n, c)``."""
+        return self.context_margins(context.T)[0] if self.context else context.T
 
     def bounded(self, levels: Tensor) -> Tensor:
-        return _joined([own.bounded(levels[run]) for run, own in self._runs(len(levels))])
+        """Limit the levels ``(places, n)`` of leading places, each as its type does."""
+        runs = _runs(self.place_runs, len(levels))
+        return cat_padded([self.types[run.start].bounded(levels[run]) for run in runs])
 
     def predict(self, bounded: Tensor) -> Tensor:
-        """What the parents predict of each level."""
+        """Predict the levels ``(places, n)`` of leading places from their parents' bounded ones."""
         count = len(bounded)
         stages = count - self.context
-        section = self.wiring.sections[sum(end < stages for end in self.wiring.ends)]
+        section = next(section for section in self.wiring.sections if section.stop >= stages)
         if section.dense or not stages:
             return self.regression[:count, :count].to(bounded.dtype).contiguous() @ bounded
         return self.predict_some(slice(count), bounded, section.slots)
 
     def predict_some(self, places: slice, bounded: Tensor, slots: int) -> Tensor:
-        """The same for these places, from their first ``slots`` parents."""
+        """Predict the levels of these places from their first ``slots`` parents."""
         weights = self.regression[places, :slots].to(bounded.dtype)
-        if self.sources is None:
-            return weights @ (
-                bounded[:slots].clone() if torch.is_grad_enabled() else bounded[:slots]
-            )
-        return torch.bmm(weights[:, None].contiguous(), bounded[self.sources[places, :slots]])[:, 0]
+        if self.sources is not None:
+            parents = bounded[self.sources[places, :slots]]
+            return torch.bmm(weights[:, None].contiguous(), parents).squeeze(1)
+        parents = bounded[:slots]
+        # A sweep goes on writing to the bounded levels, which would spoil a gradient.
+        return weights @ (parents.clone() if torch.is_grad_enabled() else parents)
 
-    def outside(self, x: Tensor, closed: bool) -> tuple[Tensor, Tensor]:
-        """Which of the values ``(d, n)`` are below, and which above, their closed or open range."""
-        largest = torch.finfo(x.dtype).max
-        ends = tuple((own.support.low, own.support.high) for own in self.margins.types[: len(x)])
-        low, high = modes.constant(ends, x, x.dtype).clamp(-largest, largest).split(1, dim=1)
-        return (x < low, x > high) if closed else (x <= low, x >= high)
+    def describe(self, levels: Levels, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Give the features of rows ``x`` ``(n, d)``, and the stages' predictions ``(d, n)``."""
+        context_levels = levels.levels[: self.context]
+        values = torch.cat([context_levels, *(run.positions.values for run in levels.runs)])
+        bounded = self.bounded(levels.levels)
+        predictions = self.predict(bounded)
+        errors = levels.levels - predictions
+        features = [
+            self.features(run, values[run], bounded[run], errors[run], x.T).flatten(0, 1)
+            for run in _runs(self.place_runs, len(values))
+        ]
+        return cat_padded(features), predictions[self.context :]
+
+    def features(
+        self, places: slice, values: Tensor, bounded: Tensor, errors: Tensor, x: Tensor
+    ) -> Tensor:
+        """Give the features ``(k, width, n)`` of k places that are handled together.
+
+        ``values``, ``bounded`` and ``errors`` are ``(k, n)``: their located values, their bounded
+        levels, and what the predictions leave of their levels. ``x`` is ``(d, n)``.
+        """
+        column = self.types[places.start]
+        residuals = errors / self.spread[places, None]
+        features = column.describe(values, bounded, residuals, self.frequencies)
+        extra = column.extra_features(x)
+        return features if extra is None else torch.cat([features, extra[None]], dim=1)
+
+    def of_context(self, context: Tensor) -> tuple[Tensor, Tensor]:
+        """Give the bounded levels ``(c, n)`` and the features of contexts ``(n, c)``."""
+        levels = self.context_levels(context)
+        if not self.context:
+            return levels, levels
+        bounded = self.bounded(levels)
+        errors = levels - self.predict(bounded)
+        features = self.features(slice(0, self.context), levels, bounded, errors, levels)
+        return bounded, features.flatten(0, 1)
+
+    def prefix(
+        self, stages: slice, prediction: Tensor, inputs: Tensor, restriction: Restriction | None
+    ) -> Prefix:
+        """Gather what the earlier columns say of stages that are handled together."""
+        return Prefix(
+            prediction=prediction,
+            spread=self.spread[self.context :][stages, None].to(prediction.dtype),
+            effects=self._effects_at(stages.start, inputs, prediction),
+            restriction=restriction,
+            stretch=self.margins.stretch,
+            columns=self.order[stages],
+        )
+
+    def effects_of(self, stage: int) -> Tensor:
+        """Give a stage's block of ``effects``, as a view. It has no rows without outcomes."""
+        return self.effects[self.effect_rows[stage], : 1 + self.cause_counts[stage]]
+
+    def causes_of(self, stage: int, inputs: Tensor) -> Tensor:
+        """Pick the features ``(causes, n)`` that a stage's effects read from all ``inputs``."""
+        return inputs.index_select(0, self.causes[stage, : self.cause_counts[stage]])
+
+    def inputs(self, x: Tensor, context: Tensor) -> Tensor:
+        """Give the features ``(features, n)`` of rows ``(n, d)`` and contexts ``(n, c)``."""
+        inputs, _ = self.describe(self.levels(x, context), x)
+        return inputs
+
+    def locations(self, x: Tensor, context: Tensor) -> Tensor:
+        """Give the levels ``(d, n)`` that the regression and the effects predict together."""
+        levels = self.levels(x, context)
+        if not len(self.effects):  # Only effects need the features, which take much memory.
+            return self.predict(self.bounded(levels.levels))[self.context :]
+        inputs, locations = self.describe(levels, x)
+        for stage, spread in enumerate(self.spread[self.context :]):
+            body_shift = self._effects_at(stage, inputs, locations)[:1].sum(0)
+            locations[stage] += spread * body_shift
+        return locations
 
     def in_data_order(self, values: Tensor, start: int = 0) -> Tensor:
-        """Rearrange ``(d, n)``, or a section's part, from the layers' order to the data's."""
+        """Put ``(d, n)`` by stage, or the section from ``start`` on, in the data's order."""
         return values.index_select(0, self.order[start : start + len(values)].argsort())
 
-    def _runs(self, count: int) -> Iterator[tuple[slice, ColumnType]]:
-        for start, stop in itertools.pairwise([0, *self.run_ends]):
-            if start < count:
-                yield slice(start, stop), self.types[start]
+    def _effects_at(self, stage: int, inputs: Tensor, like: Tensor) -> Tensor:
+        """Apply a stage's effects to its causes. The result has the dtype and width of ``like``."""
+        effects = self.effects_of(stage).to(like.dtype)
+        if not len(effects):
+            return like[:0]
+        constants, weights = effects.tensor_split([1], dim=1)
+        return weights.contiguous() @ self.causes_of(stage, inputs).to(like.dtype) + constants
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
         # A new module is float32. Copying into it would forget that the data were float64.
         if state.get(prefix + "spread", self.spread).dtype == torch.float64:
             self.double()
         upgrade_margins(state, prefix, self.state_dict())
-        super()._load_from_state_dict(state, prefix, *args)
+        super()._load_from_state_dict(state, prefix, *arguments)
 
 
-def _joined(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
+def _run_ends(columns: Sequence[ColumnType]) -> list[int]:
+    """Give the index at which each run of neighbours with one ``batch_key`` ends."""
+    runs = itertools.groupby(column.batch_key for column in columns)
+    return list(itertools.accumulate(len([*run]) for _, run in runs))
+
+
+def _runs(ends: list[int], count: int) -> Iterator[slice]:
+    """Give the runs with these ends, as far as they lie among the first ``count`` indices."""
+    for start, stop in itertools.pairwise([0, *ends]):
+        if start < count:
+            yield slice(start, min(stop, count))

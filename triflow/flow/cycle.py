@@ -1,9 +1,15 @@
-"""An invertible map between two unpaired data sets."""
+"""An invertible map between two unpaired data sets, made of a flow of each.
+
+It uses only the flows' public maps to and from normal scores.
+"""
+
+from collections.abc import Sequence
 
 from torch import Tensor, nn
 
 from triflow import checks
-from triflow.checks import Data
+from triflow.checks import Data, Name
+from triflow.flow.inputs import all_names, as_context, as_rows
 from triflow.flow.module import TriangularFlow
 
 
@@ -29,37 +35,40 @@ class Cycle(nn.Module):
         if not (isinstance(source, TriangularFlow) and isinstance(target, TriangularFlow)):
             raise TypeError("source and target must be flows; fit one to each data set")
         for name in ("features", "context", "order"):
-            if getattr(source, name) != getattr(target, name):
+            first, second = getattr(source, name), getattr(target, name)
+            if first != second:
                 raise ValueError(
-                    f"source and target must have the same {name}, not {getattr(source, name)} "
-                    f"and {getattr(target, name)}"
+                    f"source and target must have the same {name}, not {first} and {second}"
                 )
-        for ours, theirs in zip(source.all_names, target.all_names, strict=True):
-            if (
-                ours
-                and theirs
-                and any(a != b and a in theirs for a, b in zip(ours, theirs, strict=True))
-            ):
-                raise ValueError(
-                    f"source has the columns {[*ours]}, and target has {[*theirs]}; fit both with "
-                    "their columns in the same order"
-                )
-        self.source, self.target = source, target
+        for source_names, target_names in zip(all_names(source), all_names(target), strict=True):
+            if source_names and target_names:
+                _check_same_places(source_names, target_names)
+        self.source = source
+        self.target = target
 
     def forward(self, x: Data, context: Data | None = None) -> Tensor:
         """Source rows ``(..., d)`` as the target would have them."""
         return _carry(self.source, self.target, x, context)
 
     def inverse(self, x: Data, context: Data | None = None) -> Tensor:
-        """Target rows as the source would have them."""
+        """Target rows ``(..., d)`` as the source would have them."""
         return _carry(self.target, self.source, x, context)
 
 
+def _check_same_places(source: Sequence[Name], target: Sequence[Name]) -> None:
+    """The flows may name their columns differently, but a name that both use must not move."""
+    if any(name != other and name in target for name, other in zip(source, target, strict=True)):
+        raise ValueError(
+            f"source has the columns {[*source]}, and target has {[*target]}; fit both with "
+            "their columns in the same order"
+        )
+
+
 def _carry(start: TriangularFlow, end: TriangularFlow, x: Data, context: Data | None) -> Tensor:
-    points = start.as_rows(x)
+    rows = as_rows(start, x)
     if context is not None and not (start.embedding or end.embedding):
-        context = start.as_context(context)  # both take it in the start's column order
-    scores = start.to_normal(points, context)
+        context = as_context(start, context)  # Both flows take it in the start's column order.
+    scores = start.to_normal(rows, context)
     cure = "that is not strictly inside the column's support, so it has no image"
-    checks.refuse_cells(scores.isinf().cpu(), points.cpu().expand(scores.shape), "x", cure)
+    checks.refuse_cells(scores.isinf().cpu(), rows.cpu().expand(scores.shape), "x", cure)
     return end.from_normal(scores, context)

@@ -1,39 +1,44 @@
-"""The triangular flow."""
+"""The triangular flow: the ``torch.nn.Module`` that users hold.
+
+It has two halves. ``Coordinates`` is fixed by calibration, and ``Layers`` is trained. The methods
+here check their arguments, cut the rows into chunks, and hand them to ``scoring.py`` or to the
+``Sweep``. The methods that take evidence, ``sample`` among them, are in ``queries.py``.
+"""
 
 import copy
-import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from triflow import checks
 from triflow.cdfs import CDF
-from triflow.cdfs.functions import uniform_noise
 from triflow.cdfs.normal import log_odds_to_normal, normal_to_log_odds
 from triflow.checks import Data, Name
+from triflow.chunks import map_rows
 from triflow.columns import ColumnType, Continuous
-from triflow.columns.laws import Conditionals
 from triflow.conditioners import Architecture, Features, Section, Wiring
 from triflow.files import FilePath
-from triflow.flow import config, fused, sampler
+from triflow.flow import config, parts, scoring
 from triflow.flow.calibration.matching import match_tails
 from triflow.flow.calibration.start import calibrate
-from triflow.flow.chunks import map_rows, sampling_chunk, scoring_chunk
-from triflow.flow.coordinates import Coordinates, Encoded
+from triflow.flow.chunks import sampling_chunk, scoring_chunk
+from triflow.flow.coordinates import Coordinates
 from triflow.flow.distribution import FlowDistribution, FlowTransform, distribution_class
 from triflow.flow.embedding import Embedding
+from triflow.flow.inputs import all_names, as_context, as_rows, without_embedding
 from triflow.flow.layers import Layers
-from triflow.flow.parts import leading_arguments, leading_state
 from triflow.flow.queries import FlowQueries
+from triflow.flow.sweep import Sweep
 from triflow.history import History
 from triflow.modes import plain_mode
 from triflow.rows import Rows, RowSource
 from triflow.storage import write_model
 from triflow.supports import Support
+
+_FARTHEST_SCORE = 1e6  # An infinite normal score is read as this one, whose row is finite.
 
 
 class TriangularFlow(FlowQueries, nn.Module):
@@ -97,19 +102,24 @@ class TriangularFlow(FlowQueries, nn.Module):
         self.context_names = checks.check_names(context_names, "context_names", self.context)
         cdf = config.resolve_cdf(cdf, bound, self.features)
         types = config.resolve_types(supports, self.features, cdf, self.names)
-        order, parents = (
-            checks.with_indices(own, name, self.names)
-            for own, name in ((order, "order"), (parents, "parents"))
-        )
-        columns, ends, graph = config.resolve_graph(self.features, order, parents, grown_from)
-        places = [Continuous()] * self.context + [types[column] for column in columns]
-        slots = Wiring(self.context, ends, graph, [Features([], None)] * len(places)).slots
-        self.architecture = Architecture.for_columns(slots, hidden_features, frequencies)
-        hidden_features, frequencies = dataclasses.astuple(self.architecture)
-        wiring = Wiring(self.context, ends, graph, [own.features(frequencies) for own in places])
+        order = checks.with_indices(order, "order", self.names)
+        parents = checks.with_indices(parents, "parents", self.names)
+        order, ends, graph = config.resolve_graph(self.features, order, parents, grown_from)
+
+        # The default architecture depends on the number of parents, and the features depend on it.
+        stage_types = [types[column] for column in order]
+        place_types = [Continuous()] * self.context + stage_types
+        wire = partial(Wiring, self.context, ends, graph)
+        most_parents = wire([Features([], None)] * len(place_types)).slots
+        self.architecture = Architecture.for_columns(most_parents, hidden_features, frequencies)
+        frequencies = self.architecture.frequencies
+        wiring = wire([column.features(frequencies) for column in place_types])
+
+        # The layers come first, as they refuse a flow that is too large for the memory.
         generator = checks.as_generator(seed)
-        layers = Layers(wiring, places[self.context :], cdf, hidden_features, generator)
-        self.coordinates, self.layers = Coordinates(types, wiring, columns, frequencies), layers
+        layers = Layers(wiring, stage_types, cdf, self.architecture.hidden_features, generator)
+        self.coordinates = Coordinates(types, wiring, order, frequencies)
+        self.layers = layers
         self.history: History | None = None
         self.embedding: Embedding | None = None
 
@@ -122,13 +132,15 @@ class TriangularFlow(FlowQueries, nn.Module):
     def parents(self) -> tuple[tuple[int, ...], ...]:
         """The columns that each column depends on, besides the context."""
         order, wiring = self.order, self.coordinates.wiring
-        own = {column: sorted(order[p] for p in wiring.of(s)) for s, column in enumerate(order)}
-        return tuple(tuple(own[column]) for column in range(self.features))
+        stages = sorted(range(self.features), key=order.__getitem__)
+        return tuple(
+            tuple(sorted(order[parent] for parent in wiring.of(stage))) for stage in stages
+        )
 
     @property
     def supports(self) -> tuple[Support, ...]:
         """The support of each column."""
-        return tuple(own.support for own in self.types)
+        return tuple(column.support for column in self.types)
 
     @property
     def types(self) -> tuple[ColumnType, ...]:
@@ -155,47 +167,86 @@ class TriangularFlow(FlowQueries, nn.Module):
         return self.log_prob(x, context)
 
     def log_prob(self, x: Data, context: Data | None = None) -> Tensor:
-        """The log density ``(...)`` of rows ``(..., d)``; -inf for a row outside the supports."""
-        sums = self._score(x, context, lambda *rows: self._log_densities(*rows).sum(0)[:, None])
-        return sums.sum(-1)
+        """The log density ``(...)`` of rows ``(..., d)``; -inf for a row outside the supports.
+
+        Examples:
+            >>> TriangularFlow(3).log_prob(torch.zeros(5, 3)).shape
+            torch.Size([5])
+        """
+        sum_columns = partial(torch.sum, dim=0, keepdim=True)
+        return self._score(x, context, scoring.log_densities, sum_columns).sum(-1)
 
     def conditional_log_probs(self, x: Data, context: Data | None = None) -> Tensor:
-        """log f(x_j | earlier columns) as ``(..., d)``. It sums to ``log_prob``."""
-        return self._score(x, context, lambda *rows: self._log_densities(*rows).T)
+        """The terms log f(x_j | earlier columns) ``(..., d)``, which sum to ``log_prob``.
+
+        Examples:
+            >>> flow, x = TriangularFlow(3), torch.zeros(5, 3)
+            >>> flow.conditional_log_probs(x).sum(-1).allclose(flow.log_prob(x))
+            True
+        """
+        return self._score(x, context, scoring.log_densities, lambda densities: densities)
 
     def rosenblatt(
         self, x: Data, context: Data | None = None, generator: torch.Generator | None = None
     ) -> Tensor:
-        """u_j = F(x_j | earlier columns): independent and uniform where x follows the flow.
+        """The conditional CDFs u_j = F(x_j | earlier columns) ``(..., d)`` (Rosenblatt 1952).
 
-        Where a table's CDF has a step, ``generator`` draws a place within it.
+        They are independent and uniform where x follows the flow. Where a table's CDF has a step,
+        ``generator`` draws a place within it.
+
+        Examples:
+            >>> u = TriangularFlow(2).rosenblatt([[-50.0, 50.0]])
+            >>> u.round().tolist()
+            [[0.0, 1.0]]
         """
-        return self._score(x, context, lambda *rows: self._log_odds(generator, *rows).sigmoid().T)
+        log_odds = partial(scoring.log_odds, generator=generator)
+        return self._score(x, context, log_odds, torch.sigmoid)
 
     def to_normal(
         self, x: Data, context: Data | None = None, generator: torch.Generator | None = None
     ) -> Tensor:
-        """The normal scores of ``rosenblatt(x)``, accurate where u would round to 0 or 1."""
-        return self._score(
-            x, context, lambda *rows: log_odds_to_normal(self._log_odds(generator, *rows)).T
-        )
+        """The normal scores ``(..., d)`` of ``rosenblatt(x)``, accurate where u rounds to 0 or 1.
+
+        Examples:
+            >>> TriangularFlow(2).to_normal([[-50.0, 50.0]]).isfinite().all()
+            tensor(True)
+        """
+        log_odds = partial(scoring.log_odds, generator=generator)
+        return self._score(x, context, log_odds, log_odds_to_normal)
 
     def inverse_rosenblatt(self, u: Data, context: Data | None = None) -> Tensor:
-        """The rows whose ``rosenblatt`` is u. They are finite also for u = 0 and u = 1."""
-        points = self.as_rows(u, "u")
-        checks.check_range(points, "u", 0, 1, "it must lie in [0, 1]")
-        limits = torch.finfo(points.dtype)
+        """The rows ``(..., d)`` whose ``rosenblatt`` is u. They are finite also for u = 0 or 1.
+
+        Examples:
+            >>> flow, u = TriangularFlow(2), torch.tensor([0.3, 0.9])
+            >>> flow.rosenblatt(flow.inverse_rosenblatt(u)).allclose(u, atol=1e-4)
+            True
+        """
+        uniform = as_rows(self, u, "u")
+        checks.check_range(uniform, "u", 0, 1, "it must lie in [0, 1]")
+        limits = torch.finfo(uniform.dtype)
 
         def log_odds(u: Tensor) -> Tensor:
+            # 0 and 1 are read as just beyond the nearest numbers that the dtype has.
             return u.clamp(min=limits.tiny).log() - (1 - u).clamp(min=limits.eps / 4).log()
 
-        return self._invert(points, "u", context, log_odds)
+        return self._invert(uniform, "u", context, log_odds)
 
     def from_normal(self, z: Data, context: Data | None = None) -> Tensor:
-        """The rows whose ``to_normal`` is z."""
-        points = self.as_rows(z, "z")
-        checks.check_range(points, "z", -math.inf, math.inf, "it must be a number")
-        return self._invert(points, "z", context, lambda z: normal_to_log_odds(z.clamp(-1e6, 1e6)))
+        """The rows ``(..., d)`` whose ``to_normal`` is z.
+
+        Examples:
+            >>> flow, z = TriangularFlow(2), torch.tensor([-1.0, 6.0])
+            >>> flow.to_normal(flow.from_normal(z)).allclose(z, atol=1e-3)
+            True
+        """
+        scores = as_rows(self, z, "z")
+        checks.check_range(scores, "z", -math.inf, math.inf, "it must be a number")
+
+        def log_odds(z: Tensor) -> Tensor:
+            return normal_to_log_odds(z.clamp(-_FARTHEST_SCORE, _FARTHEST_SCORE))
+
+        return self._invert(scores, "z", context, log_odds)
 
     def rsample(
         self,
@@ -203,7 +254,12 @@ class TriangularFlow(FlowQueries, nn.Module):
         context: Data | None = None,
         generator: torch.Generator | None = None,
     ) -> Tensor:
-        """Like ``sample``, with gradients in the parameters and the context."""
+        """Draws as from ``sample``, with gradients in the parameters and the context.
+
+        Examples:
+            >>> TriangularFlow(2).rsample(5).requires_grad
+            True
+        """
         self._check_differentiable()
         return self._draw(n, context, generator)
 
@@ -213,25 +269,51 @@ class TriangularFlow(FlowQueries, nn.Module):
         context: Data | None = None,
         generator: torch.Generator | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Draws and their log densities, in one pass. It records gradients, as ``rsample`` does."""
+        """Draws ``(*n, d)`` and their log densities ``(*n)``, from one pass.
+
+        It records gradients, as ``rsample`` does.
+
+        Examples:
+            >>> flow = TriangularFlow(2)
+            >>> x, log_prob = flow.sample_and_log_prob(5)
+            >>> log_prob.allclose(flow.log_prob(x), atol=1e-3)
+            True
+        """
         if torch.is_grad_enabled():
             self._check_differentiable()
         both = self._draw(n, context, generator, scored=True)
         return both[..., :-1].contiguous(), both[..., -1].contiguous()
 
     def distribution(self, context: Data | None = None) -> FlowDistribution:
-        """The flow as a ``torch.distributions.Distribution``, with one law for each context."""
-        return distribution_class()(self.without_embedding(), self.as_context(context))
+        """The flow as a ``torch.distributions.Distribution``, with one law for each context.
+
+        Examples:
+            >>> law = TriangularFlow(3, context=1).distribution(torch.zeros(4, 1))
+            >>> law.batch_shape, law.event_shape
+            (torch.Size([4]), torch.Size([3]))
+        """
+        return distribution_class()(without_embedding(self), as_context(self, context))
 
     def transform(self, context: Data | None = None) -> FlowTransform:
-        """``from_normal`` as a ``torch.distributions.Transform``, with its log-determinant."""
-        return FlowTransform(self.without_embedding(), self.as_context(context))
+        """``from_normal`` as a ``torch.distributions.Transform``, with its log-determinant.
+
+        Examples:
+            >>> TriangularFlow(3).transform()(torch.zeros(5, 3)).shape
+            torch.Size([5, 3])
+        """
+        return FlowTransform(without_embedding(self), as_context(self, context))
 
     def marginal(self, k: int) -> "TriangularFlow":
-        """A new flow of the columns ``sorted(order[:k])``, whose density is the exact marginal."""
+        """A new flow of the columns ``sorted(order[:k])``, whose density is the exact marginal.
+
+        Examples:
+            >>> TriangularFlow(3, order=[2, 0, 1]).marginal(2).order
+            (1, 0)
+        """
         order = self.order[: checks.check_count(k, "k", minimum=1, maximum=self.features)]
-        flow = TriangularFlow.from_arguments(leading_arguments(self.arguments(), order), seed=0)
-        state = leading_state(self.without_embedding(), flow, sorted(order))
+        arguments = parts.leading_arguments(config.arguments_of(self), order)
+        flow = config.build(TriangularFlow, arguments, seed=0)
+        state = parts.leading_state(without_embedding(self), flow, sorted(order))
         flow.load_state_dict(state, assign=True)
         flow.embedding = copy.deepcopy(self.embedding)
         return flow.to(self.device)
@@ -244,16 +326,21 @@ class TriangularFlow(FlowQueries, nn.Module):
         *,
         tails: config.DeclaredTails = None,
     ) -> None:
-        """Set the margins and the starting point from the data, before a training loop of your own.
+        """Set the margins and the starting point from rows ``(n, d)``, before a loop of your own.
 
         ``fit`` and ``train`` do this themselves.
+
+        Examples:
+            >>> flow = TriangularFlow(1)
+            >>> flow.calibrate(torch.linspace(100, 101, 50))
+            >>> 100 < flow.inverse_rosenblatt([0.5]).item() < 101
+            True
         """
         if not self.layers.is_untrained:
             raise ValueError("this flow is trained, and new margins would undo that; use a new one")
         with plain_mode():
-            rows = RowSource.checked(
-                x, context, weights, (self.features, self.context), self.all_names
-            )
+            widths = self.features, self.context
+            rows = RowSource.checked(x, context, weights, widths, all_names(self))
             rows.check_learnable()
             rows.check_within(self.supports)
             declared = config.resolve_tails(tails, self.features, rows.names[0])
@@ -266,139 +353,63 @@ class TriangularFlow(FlowQueries, nn.Module):
         ``fit`` and ``train`` do this themselves. ``context`` has the training rows' contexts.
         """
         with plain_mode():
-            contexts = torch.atleast_2d(self.as_context(context)).cpu()
+            contexts = torch.atleast_2d(as_context(self, context)).cpu()
             rows = Rows(contexts, contexts, torch.ones(len(contexts)))
             match_tails(self.coordinates, self.layers, range(self.features), rows, math.inf)
 
     def save(self, path: FilePath) -> None:
         """Write a model file that ``triflow.load`` opens. A failure spares an earlier file."""
-        write_model(path, "flow", self.to_config(), self)
+        write_model(path, "flow", config.to_config(self), self)
 
-    def to_config(self) -> dict[str, Any]:
-        """The flow's shape, as the JSON of a model file."""
-        embedding = {"embedding": self.embedding.to_config()} if self.embedding else {}
-        return config.to_json(self.arguments()) | embedding
-
-    @classmethod
-    def from_config(cls, saved: dict[str, Any], cdf: CDF | None) -> "TriangularFlow":
-        """An untrained flow of a saved shape."""
-        own = {key: value for key, value in saved.items() if key != "embedding"}
-        return cls.from_arguments(config.from_json(own, cdf), seed=0)
-
-    @classmethod
-    def from_arguments(
-        cls, arguments: dict[str, Any], seed: int | torch.Generator
-    ) -> "TriangularFlow":
-        """The inverse of ``arguments``, whose numbers are indices even if names are numbers."""
-        flow = cls(**{key: arguments[key] for key in arguments.keys() - {"names"}}, seed=seed)
-        flow.names = checks.check_names(arguments.get("names"), "names", flow.features)
-        return flow
-
-    @property
-    def all_names(self) -> tuple[checks.Names, checks.Names]:
-        """The names of the columns, and those of the context's."""
-        return self.names, self.context_names
-
-    def as_rows(self, x: Data, argument: str = "x") -> Tensor:
-        """Rows ``(..., d)`` as a tensor in the flow's column order."""
-        return checks.as_points(x, argument, self.features, self.names)
-
-    def as_context(self, context: Data | None) -> Tensor:
-        """The same for contexts. A flow without a context gets one of width zero."""
-        if self.embedding and context is not None:
-            context = self.embedding(context)
-        return checks.as_context(context, self.context, self.context_names)
-
-    def without_embedding(self) -> "TriangularFlow":
-        """The flow whose contexts are what ``as_context`` gives. It shares all layers."""
-        if not self.embedding:
-            return self
-        own = copy.copy(self)
-        own._modules = self._modules | {"embedding": None}
-        return own
+    # TRANSITIONAL
+    as_context, without_embedding = as_context, without_embedding
+    all_names, blueprint = property(all_names), config.blueprint
+    # END TRANSITIONAL
 
     def extra_repr(self) -> str:
         return f"features={self.features}, context={self.context}, cdf={self.cdf!r}"
 
-    def arguments(self) -> dict[str, Any]:
-        """The arguments that build a flow of this shape."""
-        wiring = self.coordinates.wiring
-        plain = ("features", "context", "order", "cdf", "names", "context_names")
-        return {
-            **{name: getattr(self, name) for name in plain},
-            "supports": tuple(map(config.entry_of, self.types)),
-            "parents": None if wiring.dense else self.parents,
-            "grown_from": wiring.ends[:-1],
-            **dataclasses.asdict(self.architecture),
-        }
-
-    def blueprint(self) -> object:
-        """A value whose ``repr`` tells a checkpoint whether it belongs to this flow."""
-        return self.arguments() | {"cdf": (type(self.cdf).__name__, self.cdf.size)}
-
     def _check_differentiable(self) -> None:
-        for own in self.coordinates.mixed.values():
-            raise ValueError(
-                f"column {self.names[own.column] if self.names else own.column!r} has discrete "
-                "values, whose draws have no gradient; use sample"
-            )
-
-    def _laws(self, section: Section, x: Tensor, context: Tensor) -> tuple[Conditionals, Encoded]:
-        encoded = self.coordinates(x[:, : section.stop], context).of_stages(
-            slice(section.start, None)
-        )
-        whole = section.stop - section.start == self.features
-        return self.layers(encoded.inputs, encoded.anchors, None if whole else section), encoded
-
-    def _log_densities(self, section: Section, x: Tensor, context: Tensor) -> Tensor:
-        if fused.applies(self.layers, x.T, context):
-            densities = fused.score(self.coordinates, self.layers, x[:, : section.stop], context)[
-                section.start :
-            ]
-        else:
-            laws, encoded = self._laws(section, x, context)
-            densities = laws.log_density(encoded.points) + encoded.log_sizes
-        below, above = self.coordinates.outside(x.T[: section.stop], closed=True)
-        densities = self.coordinates.in_data_order(densities, section.start)
-        return densities.masked_fill((below | above)[section.start :], -math.inf)
-
-    def _log_odds(
-        self, generator: torch.Generator | None, section: Section, x: Tensor, context: Tensor
-    ) -> Tensor:
-        (laws, encoded), within = self._laws(section, x, context), None
-        if self.coordinates.mixed:
-            within = uniform_noise(encoded.log_sizes.shape, x, generator)
-        log_odds = laws.log_odds(encoded.points, within).to(x.dtype)
-        below, above = self.coordinates.outside(x.T[: section.stop], closed=False)
-        log_odds = self.coordinates.in_data_order(log_odds, section.start)
-        log_odds = log_odds.masked_fill(below[section.start :], -math.inf)
-        return log_odds.masked_fill(above[section.start :], math.inf)
+        for index, column in enumerate(self.types):
+            if not column.has_density:
+                name = self.names[index] if self.names else index
+                raise ValueError(
+                    f"column {name!r} has discrete values, whose draws have no gradient; use sample"
+                )
 
     def _score(
-        self, x: Data, context: Data | None, function: Callable[[Section, Tensor, Tensor], Tensor]
+        self,
+        x: Data,
+        context: Data | None,
+        score: Callable[..., Tensor],
+        finish: Callable[[Tensor], Tensor],
     ) -> Tensor:
-        points = self.as_rows(x)
-        if not self.coordinates.mixed:  # in a table, NaN is a value
-            checks.check_range(
-                points, "x", -math.inf, math.inf, "score a row with holes by marginal_log_prob"
-            )
-        parts = [
-            self._map(
-                partial(function, s), points, "x", context, scoring_chunk(self.layers, s.stop)
-            )
-            for s in self.coordinates.wiring.sections
-        ]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
+        """Apply a function of ``scoring.py`` to each section, and ``finish`` to what it gives."""
+        rows = as_rows(self, x)
+        if all(column.has_density for column in self.types):  # In a table, NaN is a value.
+            cure = "score a row with holes by marginal_log_prob"
+            checks.check_range(rows, "x", -math.inf, math.inf, cure)
+
+        def apply(section: Section, x: Tensor, context: Tensor) -> Tensor:
+            return finish(score(self.coordinates, self.layers, section, x, context)).T
+
+        results = []
+        for section in self.coordinates.wiring.sections:
+            chunk = scoring_chunk(self.layers, section.stop)
+            results.append(self._map(partial(apply, section), rows, "x", context, chunk))
+        return results[0] if len(results) == 1 else torch.cat(results, dim=-1)
 
     def _invert(
-        self, points: Tensor, name: str, context: Data | None, log_odds: Callable[[Tensor], Tensor]
+        self, rows: Tensor, name: str, context: Data | None, log_odds: Callable[[Tensor], Tensor]
     ) -> Tensor:
-        def invert(points: Tensor, context: Tensor) -> Tensor:
-            targets = log_odds(points.T.index_select(0, self.coordinates.order))
-            drawn = sampler.invert(self.coordinates, self.layers, context, targets)
-            return self.coordinates.restore(drawn.values).T
+        """Give the rows whose conditional CDFs have the ``log_odds`` of these ``rows``."""
+        sweep = Sweep(self.coordinates, self.layers)
 
-        return self._map(invert, points, name, context, sampling_chunk(self.coordinates))
+        def invert(rows: Tensor, context: Tensor) -> Tensor:
+            by_stage = rows.T.index_select(0, self.coordinates.order)
+            return sweep.invert(context, log_odds(by_stage)).values
+
+        return self._map(invert, rows, name, context, sampling_chunk(self.coordinates))
 
     def _draw(
         self,
@@ -407,36 +418,32 @@ class TriangularFlow(FlowQueries, nn.Module):
         generator: torch.Generator | None,
         scored: bool = False,
     ) -> Tensor:
-        """If they are ``scored``, a further column has the log densities."""
-        contexts = self.as_context(context)
+        """Draw rows. If they are ``scored``, a further column holds their log densities."""
+        sweep = Sweep(self.coordinates, self.layers)
+        contexts = as_context(self, context)
         batch = checks.check_sample_shape(n) + contexts.shape[:-1]
 
         def draw(context: Tensor) -> Tensor:
-            context = context.to(self.device, self.dtype)
-            drawn = sampler.draw(self.coordinates, self.layers, context, generator, scored)
-            x = self.coordinates.restore(drawn.values)
-            if drawn.scores is not None:
-                scores = (drawn.scores + self.coordinates.margins(x)[1]).sum(0, keepdim=True)
-                x = torch.cat([x, scores.to(x)])
-            return x.T
+            return sweep.draw(context.to(self.device, self.dtype), generator, scored)
 
         return map_rows(draw, batch, (contexts,), sampling_chunk(self.coordinates))
 
     def _map(
         self,
         function: Callable[[Tensor, Tensor], Tensor],
-        points: Tensor,
+        rows: Tensor,
         name: str,
         context: Data | None,
         chunk: int,
     ) -> Tensor:
-        contexts = self.as_context(context)
-        batch = checks.check_broadcast(points, name, contexts)
-        # Apple's GPUs have no float64.
-        wide = points.dtype == torch.float64 and self.device.type != "mps"
-        dtype = torch.float64 if wide else self.dtype
+        """Apply a function to chunks of rows and their contexts. Errors call the rows ``name``."""
+        contexts = as_context(self, context)
+        batch = checks.check_broadcast(rows, name, contexts)
+        # Rows in float64 keep their precision, except on Apple's GPUs, which have no such dtype.
+        keeps_float64 = rows.dtype == torch.float64 and self.device.type != "mps"
+        dtype = torch.float64 if keeps_float64 else self.dtype
 
-        def apply(points: Tensor, context: Tensor) -> Tensor:
-            return function(points.to(self.device, dtype), context.to(self.device, dtype))
+        def apply(rows: Tensor, context: Tensor) -> Tensor:
+            return function(rows.to(self.device, dtype), context.to(self.device, dtype))
 
-        return map_rows(apply, batch, (points, contexts), chunk)
+        return map_rows(apply, batch, (rows, contexts), chunk)

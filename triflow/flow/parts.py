@@ -1,4 +1,8 @@
-"""Move state between a flow and one with more, or fewer, columns."""
+"""Move state between a flow and one with more, or fewer, columns.
+
+The first k stages of a flow are a flow themselves, and their state is the leading block of each
+tensor. ``TriangularFlow.marginal`` cuts such a block out, and growing a flow copies one in.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,8 +11,8 @@ from torch import Tensor, nn
 
 
 def leading_block(tensor: Tensor, like: Tensor) -> Tensor:
-    """The view of ``tensor`` that starts at its first entry and has the shape of ``like``."""
-    return tensor[tuple(slice(size) for size in like.shape)]
+    """Give the view of ``tensor`` that starts at its first entry and has the shape of ``like``."""
+    return tensor[tuple(map(slice, like.shape))]
 
 
 def copy_leading(small: nn.Module, large: nn.Module) -> None:
@@ -19,31 +23,31 @@ def copy_leading(small: nn.Module, large: nn.Module) -> None:
 
 
 def leading_arguments(arguments: dict[str, Any], order: Sequence[int]) -> dict[str, Any]:
-    """A flow's arguments, for only these leading columns of its order."""
-    columns, names, parents = sorted(order), arguments["names"], arguments["parents"]
-    place = {column: index for index, column in enumerate(columns)}
+    """Cut a flow's arguments down to the columns ``order``, with which its own order begins."""
+    columns = sorted(order)
+    new_index = {column: index for index, column in enumerate(columns)}
+    names, supports, parents = arguments["names"], arguments["supports"], arguments["parents"]
     return arguments | {
         "features": len(order),
         "names": names and [names[column] for column in columns],
-        "supports": [arguments["supports"][column] for column in columns],
-        "order": [place[column] for column in order],
-        "parents": parents and [[place[parent] for parent in parents[c]] for c in columns],
+        "supports": [supports[column] for column in columns],
+        "order": [new_index[column] for column in order],
+        "parents": parents and [[*map(new_index.get, parents[column])] for column in columns],
         "grown_from": [count for count in arguments["grown_from"] if count < len(order)],
     }
 
 
 def leading_state(large: nn.Module, small: nn.Module, columns: list[int]) -> dict[str, Tensor]:
-    """A copy of the large flow's state for the small one, which has these of its columns."""
-    state, targets = {}, small.state_dict()
-    for name, ours in large.state_dict().items():
-        if name.startswith("coordinates.margins."):
-            state[name] = ours[..., columns]
+    """Copy the state of a large flow for a small one, which has these of its columns."""
+    state = small.state_dict()
+    for name, tensor in large.state_dict().items():
+        if name.startswith("coordinates.margins."):  # These are in the data's order.
+            state[name] = tensor[..., columns]
         elif name == "coordinates.order":
-            state[name] = targets[name].to(ours.device)
-        else:  # all else is in the order of the layers, so the marginal is a leading block
-            block, state[name] = (
-                leading_block(ours, targets[name]),
-                ours.new_zeros(targets[name].shape),
-            )
+            state[name] = state[name].to(tensor.device)
+        else:
+            # A small dense flow can have more slots than the large sparse one. Those stay zero.
+            block = leading_block(tensor, state[name])
+            state[name] = tensor.new_zeros(state[name].shape)
             leading_block(state[name], block).copy_(block)
     return state

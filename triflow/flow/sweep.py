@@ -1,69 +1,127 @@
-# ruff: noqa: ANN001, ANN202
-"""One sweep over a flow's columns, which draws, inverts and scores."""
+"""One sweep over a flow's columns, which draws, inverts and scores in the data's own units.
+
+``Sweep`` is all that sampling, the queries and the matching of tails need of a flow. It sends given
+values through their margins, has the stages completed by ``stepping.py`` or by the kernels behind
+``fused.py``, and sends the draws back. The rows must fit in memory; ``chunk`` says how many do.
+"""
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 
-from triflow.cdfs.functions import Noise, uniform_noise
+from triflow import modes
+from triflow.cdfs.functions import Noise, logistic_noise
 from triflow.cdfs.mixture import FAR_TAIL
 from triflow.cdfs.normal import log_odds_to_normal, normal_to_log_odds
-from triflow.flow import sampler
+from triflow.columns import ColumnType, Margins
+from triflow.flow import fused, scoring, stepping
 from triflow.flow.chunks import sampling_chunk
 from triflow.flow.column_law import ColumnLaw
 from triflow.flow.coordinates import Coordinates
 from triflow.flow.layers import Layers
+from triflow.flow.stepping import Completed, Draft, State
 
 
-class Swept:  # TRANSITIONAL body
-    def __init__(self, coordinates, drawn, x, fixed) -> None:
-        self.coordinates, self.drawn, self.x, self.fixed = coordinates, drawn, x, fixed
-        self.lines = drawn.lines
+@dataclass(frozen=True)
+class Swept:
+    """The result of a sweep. Its values and log-probabilities are worked out when they are read.
 
-    def _whole(self, part):
-        rest = part.new_zeros(len(self.coordinates.order) - len(part), part.shape[1])
-        return torch.cat([part, rest])
+    Attributes:
+        x: ``(d, n)``: the given values, if any were given.
+        fixed: ``(d, n)``: the cells that they are for.
+        log_slopes: ``(d, n)``: the log-slopes of their margins.
+    """
+
+    margins: Margins
+    completed: Completed
+    dtype: torch.dtype
+    x: Tensor | None = None
+    fixed: Tensor | None = None
+    log_slopes: Tensor | None = None
 
     @cached_property
     def values(self) -> Tensor:
-        values = self.coordinates.restore(self._whole(self.drawn.values)).T
-        return values if self.x is None else self.x.where(self.fixed, values)
+        """The rows ``(n, d)``. The cells of stages that were not swept mean nothing."""
+        drawn = self.margins.inverse(self.completed.values.to(self.dtype))
+        if self.x is None or self.fixed is None:
+            return drawn.T
+        return self.x.where(self.fixed, drawn).T
 
     @cached_property
     def log_probs(self) -> Tensor:
-        coordinates, x = self.coordinates, self.x.T
-        slopes = coordinates.margins(x.where(coordinates.margins.stepped, x.nan_to_num(0)))[1]
-        slopes = slopes.masked_fill(
-            torch.logical_or(*coordinates.outside(x, closed=True)), -math.inf
-        )
-        slopes = slopes.where(self.fixed.T, 0)[coordinates.order[: len(self.drawn.scores)]]
-        return coordinates.in_data_order(self._whole(self.drawn.scores + slopes)).T
+        """``(n, d)``: the log-probability of what is known of each cell, given earlier ones."""
+        if self.log_slopes is None:
+            return self.completed.log_probs.T
+        return (self.completed.log_probs + self.log_slopes).T
+
+    @property
+    def lines(self) -> Tensor:
+        """``(stages, n)``: where each draw fell on its column's line, or NaN if off it."""
+        return self.completed.lines.to(self.dtype)
 
 
+@dataclass(frozen=True)
 class Sweep:
-    def __init__(self, coordinates: Coordinates, layers: Layers) -> None:
-        self.coordinates, self.layers = coordinates, layers
-        self.columns = coordinates.margins.types
-        self.order = tuple(coordinates.order.tolist())
-        self.device, self.dtype = coordinates.spread.device, coordinates.spread.dtype
-        self.chunk = sampling_chunk(coordinates)
+    """A flow as a function of noise. All tensors are on its device.
+
+    Examples:
+        >>> from triflow import TriangularFlow
+        >>> flow = TriangularFlow(2, seed=0)
+        >>> sweep = Sweep(flow.coordinates, flow.layers)
+        >>> x, fixed = torch.tensor([[0.5, 0.0]]), torch.tensor([[True, False]])
+        >>> noise = sweep.noise(torch.zeros(1, 2), [True, True], torch.Generator())
+        >>> swept = sweep.run(torch.zeros(1, 0), noise, [True, True], x, fixed)
+        >>> swept.log_probs[0, 0].isclose(flow.conditional_log_probs(swept.values)[0, 0])
+        tensor(True)
+    """
+
+    coordinates: Coordinates
+    layers: Layers
+
+    @property
+    def columns(self) -> tuple[ColumnType, ...]:
+        """The type of each column, in the data's order."""
+        return self.coordinates.margins.types
+
+    @cached_property
+    def order(self) -> tuple[int, ...]:
+        """The column of each stage."""
+        return tuple(self.coordinates.order.tolist())
+
+    @property
+    def device(self) -> torch.device:
+        return self.coordinates.spread.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.coordinates.spread.dtype
+
+    @property
+    def chunk(self) -> int:
+        """How many rows to sweep at a time."""
+        return sampling_chunk(self.coordinates)
 
     def parents(self, stage: int) -> Sequence[int]:
+        """Give the stages that this one depends on."""
         return self.coordinates.wiring.of(stage)
 
     def noise(self, scores: Tensor, inverted: Sequence[bool], generator: torch.Generator) -> Noise:
-        fresh = Noise.fresh((len(inverted), len(scores)), self.layers.networks.biases[0], generator)
-        if chosen := [stage for stage, wanted in enumerate(inverted) if wanted]:
-            wide = normal_to_log_odds(scores.T[chosen])
-            stepped = self.coordinates.margins.stepped[self.coordinates.order[chosen]]
-            wide = wide.clamp(FAR_TAIL, -FAR_TAIL).where(stepped, wide)
-            fresh = fresh._replace(log_odds=fresh.log_odds.to(wide.dtype))
-            fresh.log_odds[chosen] = wide
-        return fresh
+        """Give noise with normal ``scores`` ``(n, stages)`` in the inverted stages, else fresh."""
+        fresh = Noise.fresh((len(inverted), len(scores)), self._weights, generator)
+        stages = [stage for stage, is_inverted in enumerate(inverted) if is_inverted]
+        if not stages:
+            return fresh
+        # A law with steps has long ended where the kernels' precision does, so they can serve it.
+        columns = self.coordinates.columns
+        limits = tuple((math.inf if columns[s].has_density else -FAR_TAIL,) for s in stages)
+        limit = modes.constant(limits, scores, scores.dtype)
+        log_odds = fresh.log_odds.to(scores.dtype)
+        log_odds[stages] = normal_to_log_odds(scores.T[stages]).clamp(-limit, limit).to(log_odds)
+        return fresh._replace(log_odds=log_odds)
 
     def run(
         self,
@@ -74,18 +132,79 @@ class Sweep:
         fixed: Tensor | None = None,
         present: Tensor | None = None,
     ) -> Swept:
-        known = None if x is None else SimpleNamespace(values=x, fixed=fixed, present=present)
-        drawn = sampler.complete(self.coordinates, self.layers, context, noise, inverted, known)
-        return Swept(self.coordinates, drawn, x, fixed)
+        """Complete rows in as many leading stages as ``inverted`` has entries.
+
+        Args:
+            context: ``(n, c)``. The draws get its dtype.
+            noise: ``(stages, n)``.
+            inverted: Whether each stage takes the quantile at the noise's log-odds.
+            x: ``(n, d)``: the values of the fixed cells.
+            fixed: ``(n, d)``: the cells that are scored, and not drawn.
+            present: ``(n, d)``: the other cells that are known not to be missing.
+        """
+        margins = self.coordinates.margins
+        if x is None or fixed is None:
+            return Swept(margins, self._complete(Draft(context, noise, inverted)), context.dtype)
+        fixed = fixed.T
+        x = x.T.where(fixed, 0)
+        states = torch.full_like(x, State.FREE, dtype=torch.int8)
+        if present is not None:
+            states.masked_fill_(present.T, State.PRESENT)
+        states.masked_fill_(fixed, State.FIXED)
+        bent, log_slopes = margins(x)
+        completed = self._complete(Draft(context, noise, inverted, bent, states))
+
+        low, high = margins.bounds(x)
+        log_slopes = log_slopes.masked_fill((x < low) | (x > high), -math.inf).where(fixed, 0)
+        log_slopes[self.coordinates.order[len(inverted) :]] = 0
+        return Swept(margins, completed, context.dtype, x, fixed, log_slopes)
 
     def invert(self, context: Tensor, log_odds: Tensor) -> Swept:
+        """Give the rows whose conditional CDFs have these log-odds ``(stages, n)``."""
         return self.run(context, Noise(log_odds, log_odds, None), [True] * len(log_odds))
 
+    def draw(self, context: Tensor, generator: torch.Generator | None, scored: bool) -> Tensor:
+        """Draw a row ``(n, d)`` for each context, with gradients if those are on.
+
+        If they are ``scored``, a further column holds the rows' log densities.
+        """
+        shape = len(self.columns), len(context)
+        differentiable = torch.is_grad_enabled()
+        if differentiable:  # Only a quantile has a gradient, and it picks nothing.
+            log_odds = logistic_noise(shape, self._weights, generator)
+            noise = Noise(log_odds, log_odds, None)
+        else:
+            noise = Noise.fresh(shape, self._weights, generator)
+        states = context.new_full(shape, State.SCORED, dtype=torch.int8) if scored else None
+        draft = Draft(context, noise, [differentiable] * len(self.columns), states=states)
+        completed = self._complete(draft)
+        x = self.coordinates.margins.inverse(completed.values.to(context.dtype))
+        if not scored:
+            return x.T
+        _, log_slopes = self.coordinates.margins(x)
+        log_prob = (completed.log_probs + log_slopes).sum(0, keepdim=True)
+        return torch.cat([x, log_prob.to(x)]).T
+
     def law(self, column: int, x: Tensor, context: Tensor) -> ColumnLaw:
-        return ColumnLaw(self.coordinates, self.layers, column, x, context)
+        """Give a column's law in rows ``(n, d)``, of which only its parents' cells are read."""
+        return ColumnLaw.of(self.coordinates, self.layers, self.order.index(column), x, context)
 
     def normal_scores(self, x: Tensor, context: Tensor, generator: torch.Generator) -> Tensor:
-        encoded = self.coordinates(x, context)
-        within = uniform_noise(encoded.log_sizes.shape, x, generator)
-        log_odds = self.layers(encoded.inputs, encoded.anchors).log_odds(encoded.points, within)
-        return log_odds_to_normal(log_odds.to(x.dtype)).T
+        """Give the scores ``(n, stages)`` whose noise makes rows ``x`` ``(n, d)`` again."""
+        whole = self.coordinates.wiring.sections[-1]._replace(start=0)
+        log_odds = scoring.log_odds(self.coordinates, self.layers, whole, x, context, generator)
+        return log_odds_to_normal(log_odds[self.coordinates.order]).T
+
+    @property
+    def _weights(self) -> Tensor:
+        """A tensor with the dtype and the device of the networks."""
+        return self.layers.networks.biases[0]
+
+    def _complete(self, draft: Draft) -> Completed:
+        log_odds = draft.noise.log_odds
+        if fused.applies(self.layers, log_odds, draft.context):
+            # The kernels search for quantiles in float32, which cannot hold the farthest tails.
+            too_far = any(draft.inverted) and (log_odds.abs() > -FAR_TAIL).any()
+            if not too_far:
+                return fused.complete(self.coordinates, self.layers, draft)
+        return stepping.complete(self.coordinates, self.layers, draft)

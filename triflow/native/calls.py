@@ -1,11 +1,16 @@
-"""Typed calls of the kernels, on as many threads as torch has."""
+"""Typed calls of the kernels, on as many threads as torch has.
+
+A kernel's argument is a *record*: a C structure of numbers and pointers. The library carries each
+record's declaration as text, so the same structure is built here, and every tensor is checked
+against the type that the C expects.
+"""
 
 import ctypes
 import functools
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -15,7 +20,7 @@ from triflow.native import library
 Record = ctypes.Structure
 
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-_JOBS_A_CALL = 64  # for each thread; Ctrl-C is seen between calls
+_JOBS_A_CALL = 64  # for each thread; Python sees Ctrl-C only between calls
 _NUMBERS = {"Count": ctypes.c_int64, "double": ctypes.c_double}
 _DTYPES = {
     "Count": torch.int64,
@@ -25,48 +30,62 @@ _DTYPES = {
 }
 
 
+class _Layout(NamedTuple):
+    """A record's structure, and the C type that each of its pointer fields points to."""
+
+    structure: type[Record]
+    targets: dict[str, str | None]
+
+
 def applies() -> bool:
-    """Whether there are kernels."""
+    """Tell whether there are kernels."""
     return not isinstance(library.find_kernels(), str)
 
 
 def record(name: str, **fields: Any) -> Record:
-    """One of the records in ``c/records.h``. Fields that are left out, or None, are zero.
-
-    A pointer takes a tensor, a record or a list of records, which then live as long as the result.
-    """
-    structure, targets = _structure(name)
-    result: Any = structure()
-    result.held = []
-    for field, value in fields.items():
-        if value is None:
-            continue
-        if target := targets[field]:
-            result.held.append(value)
-            if isinstance(value, Tensor):
-                if value.dtype != _DTYPES[target] or not (value.is_cpu and value.is_contiguous()):
-                    raise TypeError(f"{name}.{field} needs contiguous {target} values on the CPU")
-                value = value.data_ptr()
-            else:
-                listed = value if isinstance(value, list) else [value]
-                result.held.append((_structure(target)[0] * len(listed))(*listed))
-                value = ctypes.addressof(result.held[-1])
-        setattr(result, field, value)
+    """Build one of the records in ``c/records.h``. Fields that are left out are zero."""
+    result: Any = _layout(name).structure()
+    result.held = {}
+    update(result, **fields)
     return result
+
+
+def update(task: Any, **fields: Any) -> None:
+    """Set fields of a record. A pointer takes None, a tensor, a record or a list of records.
+
+    The record holds on to what it points to, so that the memory lives as long as it does.
+    """
+    name = type(task).__name__
+    targets = _layout(name).targets
+    for field, value in fields.items():
+        target = targets[field]
+        if target is None or value is None:
+            setattr(task, field, value or 0)
+        elif isinstance(value, Tensor):
+            if value.dtype != _DTYPES[target] or not (value.is_cpu and value.is_contiguous()):
+                raise TypeError(f"{name}.{field} needs contiguous {target} values on the CPU")
+            task.held[field] = value
+            setattr(task, field, value.data_ptr())
+        else:
+            records = value if isinstance(value, list) else [value]
+            array = (_layout(target).structure * len(records))(*records)
+            task.held[field] = records, array
+            setattr(task, field, ctypes.addressof(array))
 
 
 def run(task: Record, jobs: int, threaded: bool = True) -> None:
     """Do a task's jobs. They are independent, so the thread count changes no result."""
     kernel = _kernel(f"run_{type(task).__name__}_{_kernels().vectors}")
-    threads = min(torch.get_num_threads(), jobs) if threaded else 1
-    shared: Any = record("Jobs")
-    shared.task, address = ctypes.addressof(task), ctypes.addressof(shared)
-    kernel(address)  # without scratch memory, it only says how much it needs
-    scratch = torch.empty(threads, shared.scratch_size, dtype=torch.int8, device="cpu")
-    shared.scratch, size = scratch.data_ptr(), _JOBS_A_CALL * max(threads, 1)
-    for start in range(0, jobs, size):
-        shared.start, shared.stop = start, min(start + size, jobs)
-        shared.taken = shared.threads = 0
+    threads = max(min(torch.get_num_threads(), jobs), 1) if threaded else 1
+    queue: Any = record("Jobs")
+    queue.task = ctypes.addressof(task)
+    address = ctypes.addressof(queue)
+    kernel(address)  # Without scratch memory, a kernel only says how much it needs.
+    scratch = torch.empty(threads, queue.scratch_size, dtype=torch.int8, device="cpu")
+    queue.scratch = scratch.data_ptr()
+    batch = _JOBS_A_CALL * threads
+    for start in range(0, jobs, batch):
+        update(queue, start=start, stop=min(start + batch, jobs), taken=0, threads=0)
         if threads == 1:
             kernel(address)
         elif parallel := _openmp():
@@ -78,7 +97,7 @@ def run(task: Record, jobs: int, threaded: bool = True) -> None:
 
 @functools.cache
 def _openmp() -> Any:
-    """The start of a parallel region in the OpenMP that is loaded already, if there is one.
+    """Give the function that starts a parallel region in torch's own OpenMP, if it has one.
 
     Torch's threads spin between its operations, so other threads beside them would crawl.
     """
@@ -98,14 +117,13 @@ def _kernel(name: str) -> Any:
 
 
 @functools.cache
-def _structure(name: str) -> tuple[type[Record], dict[str, str | None]]:
-    """A record as the library declares it, and the type that each pointer field points to."""
-    text = ctypes.c_char_p.in_dll(_kernels().library, f"fields_of_{name}").value or b""
-    fields = [
-        (field, kind, star)
-        for kind, listed in re.findall(r"(?:const )?(\w+) ([^;]+);", text.decode())
-        for star, field in re.findall(r"(\*?)(\w+)", listed)
-    ]
-    layout = [(field, ctypes.c_void_p if star else _NUMBERS[kind]) for field, kind, star in fields]
-    structure = type(name, (Record,), {"_fields_": layout})
-    return structure, {field: kind if star else None for field, kind, star in fields}
+def _layout(name: str) -> _Layout:
+    """Read a record's declaration from the library, such as "Count rows; const float *a, *b;"."""
+    declaration = ctypes.c_char_p.in_dll(_kernels().library, f"fields_of_{name}").value or b""
+    fields: list[tuple[str, Any]] = []
+    targets: dict[str, str | None] = {}
+    for c_type, listed in re.findall(r"(?:const )?(\w+) ([^;]+);", declaration.decode()):
+        for is_pointer, field in re.findall(r"(\*?)(\w+)", listed):
+            fields.append((field, ctypes.c_void_p if is_pointer else _NUMBERS[c_type]))
+            targets[field] = c_type if is_pointer else None
+    return _Layout(type(name, (Record,), {"_fields_": fields}), targets)

@@ -1,4 +1,8 @@
-"""Find the installed kernels, and choose the widest vectors that this CPU has."""
+"""Find the installed kernels, and choose the widest vectors that this CPU has.
+
+The library holds each kernel once for each width of vectors. It is loaded by ``ctypes``, and never
+imported, so a missing or broken one only sends the work down the slow path.
+"""
 
 import ctypes
 import functools
@@ -23,27 +27,28 @@ class Kernels(NamedTuple):
 
 @functools.cache
 def find_kernels() -> Kernels | str:
-    """The kernels, or why there are none."""
+    """Give the kernels, or the reason why there are none."""
     if os.environ.get("TRIFLOW_KERNELS") == "off":
         return "TRIFLOW_KERNELS is off"
-    found = importlib.util.find_spec("triflow.native._kernels")
-    if not found or not found.origin:
+    spec = importlib.util.find_spec("triflow.native._kernels")
+    if not spec or not spec.origin:
         return f"its kernels were not built; with gcc or clang present, {_REINSTALL}"
     try:
-        library = ctypes.CDLL(found.origin)
+        library = ctypes.CDLL(spec.origin)
     except OSError as error:
         return f"its kernels cannot be loaded ({error}); {_REINSTALL}"
     return Kernels(library, _VECTORS.get(torch.backends.cpu.get_cpu_capability(), "default"))
 
 
 def describe_path() -> str:
-    """Which path is in use, for people."""
+    """Say which path is in use, as ``triflow --version`` prints it."""
     kernels = find_kernels()
     if isinstance(kernels, str):
         return f"slow path: {kernels}"
-    machine = platform.machine().lower()
-    default = "NEON" if machine in ("arm64", "aarch64") else "portable"
-    return f"{default if kernels.vectors == 'default' else kernels.vectors.upper()} kernels"
+    if kernels.vectors != "default":
+        return f"{kernels.vectors.upper()} kernels"
+    is_arm = platform.machine().lower() in ("arm64", "aarch64")
+    return "NEON kernels" if is_arm else "portable kernels"
 
 
 @functools.cache

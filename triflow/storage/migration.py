@@ -1,5 +1,11 @@
-"""Bring what format version 1 holds into today's form. The outputs stay the same."""
+"""Bring what format version 1 holds into the present format. The outputs stay the same.
 
+Version 1 called the margins "scaling", and its tables had stages of their own in place of a flow.
+``read_model`` upgrades a table's header and tensors. ``Coordinates`` upgrades the margins whenever
+it loads a state, so that a ``state_dict`` of release 0.1.0 loads as its model file does.
+"""
+
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -7,88 +13,110 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 _FIRST_WEIGHTS = "layers.networks.weights.0"
+_RESIDUAL = 1  # the place of the residual among the features of a column with a margin
+# As in the present format: the low end, the high end, the barred outcomes, and a shift of the base.
+_PRESENT, _ABSENT = [None, None, [0], 0.0], [1.0, 0.0, [], 0.0]
+
+Stage = SimpleNamespace  # one entry of the "stages" of a version 1 table
 
 
 def upgrade_margins(state: dict[str, Any], prefix: str, fresh: dict[str, Tensor]) -> None:
-    """Rename a flow's old margins in place. What they lack comes from ``fresh``, and does nothing.
-
-    It works on a ``state_dict``, so those of release 0.1.0 load as its model files do.
-    """
-    old = [key for key in state if key.startswith(prefix) and "scaling." in key[len(prefix) :]]
-    for key in old:
-        name = key[len(prefix) :].replace(".margins", ".insets").replace("scaling.", "margins.")
-        state[prefix + name] = state.pop(key)
-    for name, tensor in fresh.items() if old else ():
+    """Rename old margins in place. What they lack comes from ``fresh``, where it has no effect."""
+    names = [key.removeprefix(prefix) for key in state if key.startswith(prefix)]
+    old_names = [name for name in names if "scaling." in name]
+    if not old_names:
+        return
+    for name in old_names:
+        new_name = name.replace(".margins", ".insets").replace("scaling.", "margins.")
+        state[prefix + new_name] = state.pop(prefix + name)
+    for name, tensor in fresh.items():
         if "margins." in name or name == "effects":
             state.setdefault(prefix + name, tensor)
 
 
 def upgrade_table(config: dict[str, Any], tensors: dict[str, Tensor]) -> None:
-    """In place. A table's stages become the mixed columns of a flow, in the same order."""
-    stages, hidden_features = config.pop("stages"), config.pop("hidden_features")
-    config["carried"], config["rules"] = config["rules"], []
-    config["learned"] = [stage["part"] for stage in stages]
-    column = {part: index for index, part in enumerate(config["learned"])}
-    parents = [[*range(i)] if s["parents"] is None else s["parents"] for i, s in enumerate(stages)]
-    types = [
-        {
-            "kind": "Mixed",
-            "column": index,
-            **{name: stage[name] for name in ("shares", "frequencies", "flags", "periods")},
-            "segments": stage["margin"],
-            **_gate(stage, column),
-            "timeline": [(column[part], length) for part, length in stage["timeline"]],
-        }
+    """Turn a table's stages into the mixed columns of a flow, in the same order and in place."""
+    stages = [Stage(**entry) for entry in config.pop("stages")]
+    learned = [stage.part for stage in stages]
+    parents = [
+        list(range(index)) if stage.parents is None else stage.parents
         for index, stage in enumerate(stages)
     ]
-    config["flow"] = {
+    is_dense = all(len(seen) == index for index, seen in enumerate(parents))
+    flow = {
         "features": len(stages),
-        "supports": types,
-        "names": [stage["label"] for stage in stages],
+        "supports": [_column_entry(stage, learned) for stage in stages],
+        "names": [stage.label for stage in stages],
         "parents": parents,
         "cdf": {"kind": "Mixture", "components": 12},
-        "hidden_features": hidden_features,
+        "hidden_features": config.pop("hidden_features"),
         "frequencies": 6,
     }
-    tensors[_FIRST_WEIGHTS] = _first_weights(stages, parents, tensors[_FIRST_WEIGHTS])
+    config.update(carried=config["rules"], rules=[], learned=learned, flow=flow)
+
     regression = tensors.pop("regression").double()
-    if any(len(own) < index for index, own in enumerate(parents)):
+    if not is_dense:  # A sparse flow has a slot for each parent, and not for each column.
         slots = max(1, *map(len, parents))
-        regression = torch.stack(
-            [pad(regression[i, own], [0, slots - len(own)]) for i, own in enumerate(parents)]
-        )
+        rows = zip(regression, parents, strict=True)
+        regression = torch.stack([pad(row[seen], [0, slots - len(seen)]) for row, seen in rows])
     tensors |= {
+        _FIRST_WEIGHTS: _first_weights(stages, parents, is_dense, tensors[_FIRST_WEIGHTS]),
         "coordinates.regression": regression,
         "coordinates.spread": tensors.pop("layers.spread")[:, 0].double(),
         "coordinates.order": torch.arange(len(stages)),
         "coordinates.calibrated": torch.tensor(True),
-        # This marks the state as an old one, whose margins are to be filled in.
+        # This marks the state as an old one, whose margins `upgrade_margins` is to fill in.
         "coordinates.context_scaling.knee": regression.new_zeros(0),
     }
 
 
-def _gate(stage: dict[str, Any], column: dict[int, int]) -> dict[str, Any]:
-    """A part that was missing if, and only if, its gate was. Now that is a relation's two cases."""
-    if stage["gate"] is None:
-        return {"relations": None}
-    key, cases = [[column[stage["gate"]]], [1.0]], [[None, None, [0], 0.0], [1.0, 0.0, [], 0.0]]
-    return {"shares": [0.5, *stage["shares"][1:]], "relations": {"cases": [[key, [], cases]]}}
+def _column_entry(stage: Stage, learned: list[int]) -> dict[str, Any]:
+    """Give a stage as a mixed column. Version 1 named other columns by their parts."""
+    shares, relations = stage.shares, None
+    if stage.gate is not None:
+        # The part was missing if, and only if, its gate was. A lookup with two cases says that,
+        # and since it decides alone, any share of missing values will do.
+        key = [[learned.index(stage.gate)], [1.0]]
+        relations = {"cases": [[key, [], [_PRESENT, _ABSENT]]]}
+        shares = [0.5, *shares[1:]]
+    return {
+        "kind": "Mixed",
+        "column": learned.index(stage.part),
+        "shares": shares,
+        "segments": stage.margin,
+        "frequencies": stage.frequencies,
+        "flags": stage.flags,
+        "relations": relations,
+        "timeline": [(learned.index(part), length) for part, length in stage.timeline],
+        "periods": stage.periods,
+    }
 
 
-def _first_weights(stages: list[dict[str, Any]], parents: list[list[int]], old: Tensor) -> Tensor:
-    """Version 1 left a chosen parent's residual out of the inputs, where it now has weight zero."""
-    smooth = [bool(stage["margin"]) * (2 + 2 * stage["frequencies"]) for stage in stages]
-    widths = [
-        n + len(s["flags"]) + 2 * len(s["periods"]) for n, s in zip(smooth, stages, strict=True)
+def _first_weights(
+    stages: list[Stage], parents: list[list[int]], is_dense: bool, old: Tensor
+) -> Tensor:
+    """Give the networks' first weights, with a zero for each input that version 1 left out.
+
+    Where a stage's parents were chosen, it left out their residuals.
+    """
+    widths = [_feature_count(stage) for stage in stages]
+    had_input = [
+        [
+            stage.parents is None or not stages[parent].margin or feature != _RESIDUAL
+            for parent in seen
+            for feature in range(widths[parent])
+        ]
+        for stage, seen in zip(stages, parents, strict=True)
     ]
-    dense = all(len(own) == index for index, own in enumerate(parents))
-    size = (
-        sum(widths) if dense else max(widths[0], *(sum(widths[p] for p in own) for own in parents))
-    )
-    new = old.new_zeros(len(old), old.shape[1], size)
-    for index, own in enumerate(parents):
-        hidden = stages[index]["parents"] is not None
-        kept = [not (hidden and smooth[p] and k == 1) for p in own for k in range(widths[p])]
-        places = [place for place, keep in enumerate(kept) if keep]
-        new[index, :, places] = old[index, :, : len(places)]
+    inputs = sum(widths) if is_dense else max(widths[0], *map(len, had_input))
+    new = old.new_zeros(*old.shape[:2], inputs)
+    for new_weights, old_weights, marks in zip(new, old, had_input, strict=True):
+        places = [place for place, mark in enumerate(marks) if mark]
+        new_weights[:, places] = old_weights[:, : len(places)]
     return new
+
+
+def _feature_count(stage: Stage) -> int:
+    """A margin gave a level, a residual and waves. Each wave is a sine and a cosine."""
+    of_margin = 2 + 2 * stage.frequencies if stage.margin else 0
+    return of_margin + len(stage.flags) + 2 * len(stage.periods)

@@ -1,68 +1,84 @@
-"""Let later layers see the parts of a time as one, through waves of many periods."""
+"""Choose the waves through which later layers see the parts of a time as one.
 
-import dataclasses
+``design.py`` calls this last, on the types of a table's parts. Each time's last part in the flow is
+wrapped as ``Timed``, with waves for the year, the day, and many periods within the data's span.
+"""
+
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from triflow.columns import ColumnType, Mixed
+from triflow.columns import ColumnType
 from triflow.tables.privacy.headings import Heading
-from triflow.tables.rules.survey import Survey
+from triflow.tables.rules.applying.timed import Timed
+from triflow.tables.rules.applying.wrapper import mixed_of, relations_of
+from triflow.tables.schema.clocks import DAY
 from triflow.tables.schema.numbers import NumberColumn
 from triflow.tables.schema.schema import Schema
 from triflow.tables.schema.times import TimeColumn
 
-_FIELDS = {"year": 365.25, "month": 365.25 / 12, "day": 1.0, "hour": 1 / 24}  # in days
+if TYPE_CHECKING:
+    from triflow.tables.rules.survey import Survey
+
+# All lengths are in days.
+_YEAR = 365.25
+_FIELDS = {"year": _YEAR, "month": _YEAR / 12, "day": 1.0, "hour": 1 / 24}
+_NATURAL_PERIODS = (_YEAR, 1.0, 0.5)
+_SECONDS_A_DAY = 86_400
+# A wave that spans few rows could only fit their noise, and each wave costs every later layer time.
+_ROWS_A_WAVE = 64
+_FEWEST_CYCLES, _MOST_CYCLES = 2, 512  # of the shortest wave, within the span
+_MOST_WAVES = 64
 
 
 def calendar_columns(schema: Schema) -> dict[Any, float]:
-    """Columns of whole numbers that spell out a date, each with its length in days."""
-    found = {
-        word: name
+    """Find columns of whole numbers that spell out a date, and give each one's length in days."""
+    names = {
+        Heading.of(name).words: name
         for name, column in schema.columns.items()
-        for word in Heading.of(name).words[:1]
-        if Heading.of(name).words == (word,)
-        and isinstance(column, NumberColumn)
-        and column.decimals == 0
+        if isinstance(column, NumberColumn) and column.decimals == 0
     }
-    if not {"month", "day"} <= found.keys():
+    if not {("month",), ("day",)} <= names.keys():
         return {}
-    return {found[word]: days for word, days in _FIELDS.items() if word in found}
+    return {names[(word,)]: days for word, days in _FIELDS.items() if (word,) in names}
 
 
-def with_timelines(survey: Survey, types: dict[int, ColumnType]) -> dict[int, ColumnType]:
-    """The waves are features of a time's last part in the flow."""
-    types, rows = dict(types), int(survey.sample.training.sum())
-    for lengths in _times(survey):
-        mixed = {part: own for part in lengths if isinstance(own := types.get(part), Mixed)}
-        if not mixed or any(own.has_base for own in mixed.values()):  # it is near another time
+def with_timelines(survey: "Survey", types: dict[int, ColumnType]) -> dict[int, ColumnType]:
+    """Give the types by part, with the last part of each new time wrapped in its waves."""
+    types = dict(types)
+    rows = int(survey.sample.training.sum())
+    for lengths in _times(survey.schema):
+        mixed = {part: mixed_of(types[part]) for part in lengths if part in types}
+        columns = {part: inner.column for part, inner in mixed.items() if inner}
+        relations = filter(None, (relations_of(types[part]) for part in columns))
+        # A time with a base lies near another time, whose waves serve for both.
+        if not columns or any(related.has_base for related in relations):
             continue
-        last, first = max(mixed, key=lambda part: mixed[part].column), next(iter(mixed))
-        days = (np.nanmax(survey.values[first]) - np.nanmin(survey.values[first]) + 1) * lengths[
-            first
-        ]
-        # Beside the year and the day come waves from twice the whole span down to some 64 rows.
-        shortest, count = (
-            days / min(max(rows / 64, 2), 512),
-            min(math.isqrt(rows) // 4, 64),
-        )
-        if last >= survey.first and days > 0:
-            types[last] = dataclasses.replace(
-                mixed[last],
-                timeline=[(own.column, lengths[part]) for part, own in mixed.items()],
-                periods=[365.25, 1.0, 0.5, *np.geomspace(2 * days, shortest, count).tolist()],
-            )
+        coarsest = next(iter(columns))
+        last = max(columns, key=columns.__getitem__)
+        values = survey.values[coarsest]
+        span = (np.nanmax(values) - np.nanmin(values) + 1) * lengths[coarsest]
+        if last >= survey.first and span > 0:
+            timeline = [(column, lengths[part]) for part, column in columns.items()]
+            types[last] = Timed(types[last], timeline, _periods(span, rows))
     return types
 
 
-def _times(survey: Survey) -> Iterator[dict[int, float]]:
-    """The parts of each, with their lengths in days."""
-    schema = survey.schema
+def _periods(span: float, rows: int) -> list[float]:
+    """Give the natural periods, and others from twice the span down to what the rows can show."""
+    cycles = min(max(rows / _ROWS_A_WAVE, _FEWEST_CYCLES), _MOST_CYCLES)
+    count = min(math.isqrt(rows) // 4, _MOST_WAVES)
+    return [*_NATURAL_PERIODS, *np.geomspace(2 * span, span / cycles, count).tolist()]
+
+
+def _times(schema: Schema) -> Iterator[dict[int, float]]:
+    """Give the parts of each time, from the coarsest on, with their lengths in days."""
     yield {schema.parts[name][0]: days for name, days in calendar_columns(schema).items()}
     for name, time in schema.columns.items():
         if isinstance(time, TimeColumn) and time.calendar != "moment":
-            period = _FIELDS["month"] if time.is_monthly else float(time.lengths()[0][0] / 86_400)
-            span = schema.parts[name][bool(time.sentinels) :]
-            yield dict(zip(span, [period, 1.0, 1 / 86_400e6], strict=False))
+            (period_seconds, *_), _ = time.lengths()
+            period = _FIELDS["month"] if time.is_monthly else float(period_seconds / _SECONDS_A_DAY)
+            parts = schema.parts[name][time.calendar_parts]
+            yield dict(zip(parts, [period, 1.0, 1 / DAY], strict=True))

@@ -44,25 +44,12 @@ static void describe(Floats *x, const Column *c, Count law, const double *level,
         }
 }
 
-/* A mixed column's further features. `values` has those of the stages so far, a block for each, and
- * `distances` its own less their bases. */
-static void describe_mixed(Floats *x, const Column *c, const double *values, const double *distances) {
+/* A mixed column's flags. `distances` has its values less their bases. */
+static void describe_flags(Floats *x, const Column *c, const double *distances) {
     EACH(f, c->flags) {
         double flagged = c->flagged[f];
         float size = c->flag_sizes[f], *own = (float *)(x + f * VECTORS);
         EACH(r, ROWS) own[r] = same(distances[r], flagged) ? size : 0;
-    }
-    x += c->flags * VECTORS;
-    double days[ROWS] = {0};
-    EACH(i, c->clocks)
-        EACH(r, ROWS) {
-            double value = values[c->clock_stages[i] * ROWS + r];
-            days[r] += isfinite(value) ? value * c->clock_days[i] : 0;
-        }
-    EACH(i, c->periods) {
-        Floats *sines = x + i * VECTORS, *cosines = sines + c->periods * VECTORS;
-        EACH(r, ROWS) ((float *)sines)[r] = days[r] / c->period_days[i] - trunc(days[r] / c->period_days[i]);
-        EACH(v, VECTORS) sine_and_cosine(2 * PI * sines[v], sines + v, cosines + v);
     }
 }
 
@@ -113,7 +100,7 @@ INLINE Cell cell_of(const Column *c, double x) {
     return (Cell){BODY, lower, lower + width, cells ? width : POINT, possible ? log_size : -INFINITY, level};
 }
 
-/* Mixed.encode. */
+/* Mixed.locate. */
 INLINE Cell encode(const Column *c, double x) {
     int listed = x >= 0 && x < c->categories && x == (Count)x;
     Cell cell = {listed ? FIRST_CATEGORY + (Count)x : x != x ? MISSING : BODY, .width = 1};
@@ -122,7 +109,7 @@ INLINE Cell encode(const Column *c, double x) {
     return cell;
 }
 
-/* Mixed.decode. */
+/* Mixed.values_at. */
 INLINE double decode(const Column *c, Count outcome, double z) {
     if (outcome != BODY || !c->segments) return outcome == MISSING ? NAN : outcome - FIRST_CATEGORY;
     FIND(segment, c->segment_table + EDGE * c->segments, c->segments, z);
@@ -132,7 +119,7 @@ INLINE double decode(const Column *c, Count outcome, double z) {
                    OF_SEGMENT(LAST));
 }
 
-/* As in Margins.cells. */
+/* Mixed.points. */
 static Cell stretched_cell(Cell cell, const double *table) {
     if (cell.outcome != BODY || !(is_outer(cell.lower, table) | is_outer(cell.upper, table))) return cell;
     double ratio, unused, lower = stretched(cell.lower, table, &ratio),

@@ -108,7 +108,7 @@ static Floats solve(const Law *law, Floats log_odds) {
     return y * sign;
 }
 
-/* Outcomes._body_quantile. */
+/* Truncated.quantile. */
 static Floats solve_within(const Law *law, Floats log_odds) {
     Floats up = sigmoid(log_odds), down = sigmoid(-log_odds), logs[2];
     EACH(side, 2)

@@ -42,5 +42,5 @@ static void restore_mode(unsigned mode) { (void)mode; }
 #include "columns.h"
 #include "games.h"
 
-#include "relations.h"
+#include "limits.h"
 #include "passes.h"

@@ -1,7 +1,7 @@
 /* conditioners.StageNetworks, for one stage. It skips the inputs that the stage does not see, and
  * the outputs that its law does not read. */
 
-enum { LINE, MIXED, DISCRETE, CIRCLE, CUT }; /* as in columns/laws.py */
+enum { LINE, MIXED, DISCRETE, CIRCLE, CUT }; /* as columns.laws.Kind */
 enum { IS_FREE = 2, RANGE, LOGITS = 6 };
 enum { DEEPEST = 16, CIRCLE_COMPONENTS = 12, TILE = LANES == 16 ? 4 : 3 };
 #define BYPASS 0.3f

@@ -1,4 +1,4 @@
-/* flow.sampler.Draft: rows go through a flow's stages in turn. A job is a run of rows. */
+/* flow/stepping.py: rows go through a flow's stages in turn. A job is a run of rows. */
 
 enum { FREE, FIXED, PRESENT, SCORED }; /* what is known of a cell; the last is free, and scored */
 #define IS_SCORED(state) ((state) == FIXED || (state) == SCORED)
@@ -8,7 +8,8 @@ typedef struct {
     const Pass *pass;
     const Stage *stage;
     const Column *column;
-    Count index, at, used; /* the stage, the block's start in its matrices, and the real rows */
+    Count index, start, used; /* the stage, the block's first row, and its real rows */
+    Count at;                 /* the block's start in a matrix by stage */
     int draws, scores;     /* whether any cell is drawn, and whether any is scored */
     int8_t states[ROWS];
     double spread, prediction[ROWS], level[ROWS], distance[ROWS], score[ROWS];
@@ -87,23 +88,24 @@ static Floats given_present(Law *law, const int8_t *states) {
     Floats present, rest = {0};
     EACH(i, LANES) present[i] = states[i] == PRESENT;
     if (!any(present > 0)) return rest;
+    Floats top = law->log_shares[BODY];
+    for (Count j = BODY; j < law->outcomes; j++) top = most(top, law->log_shares[j]);
+    present = only(top > NEVER / 2, present);
     Floats logits[MOST_OUTCOMES], shares[MOST_OUTCOMES];
     EACH(j, law->outcomes) logits[j] = law->log_shares[j];
     Floats total = weigh(logits + BODY, shares + BODY, law->outcomes - BODY);
     shares[MISSING] = rest;
     EACH(j, law->outcomes) law->shares[j] = where(present > 0, shares[j] / total, law->shares[j]);
-    Floats top = law->log_shares[BODY];
-    for (Count j = BODY; j < law->outcomes; j++) top = most(top, law->log_shares[j]);
     return only(present > 0, top + log_of(total));
 }
 
-/* The same for a mixed column. `earlier` has the values of all stages, and x the features so far. */
-static void complete_mixed(Cells *c, double *earlier, const Floats *x, Floats *anchors) {
+/* complete_smooth, for a mixed column. x has the features so far. */
+static void complete_mixed(Cells *c, double *values, const Floats *x, Floats *anchors) {
     const Column *own = c->column;
     const Pass *p = c->pass;
     Count outcomes = c->stage->outcomes;
-    double *values = earlier + c->index * ROWS;
-    /* Coordinates.anchor. The effects' first row moves the body, and the others are the logits'. */
+    const Limits *limits = c->index == p->start ? p->limits : NULL;
+    /* Mixed.anchors. The effects' first row moves the body, and the others are the logits'. */
     const float *effects = p->effects + own->first_effect * p->effect_size;
     float constants[1 + MOST_OUTCOMES], *plain = (float *)anchors;
     EACH(j, 1 + outcomes) constants[j] = effects[j * p->effect_size];
@@ -116,21 +118,20 @@ static void complete_mixed(Cells *c, double *earlier, const Floats *x, Floats *a
     }
     EACH(v, VECTORS) {
         Choice choices[LANES];
-        EACH(i, own->relations ? LANES : 0) {
+        EACH(i, limits ? LANES : 0) {
             Count r = v * LANES + i;
             Choice *choice = choices + i;
-            set_choice(choice, own, c->stage, earlier + r, c->stretch);
+            set_choice(choice, own, c->stage, p, c->start + smaller(r, c->used - 1), c->stretch);
             float terms[] = {choice->free, choice->range.lower, choice->range.upper, choice->range.width};
             EACH(j, 4) plain[(IS_FREE + j) * ROWS + r] = terms[j];
             EACH(j, outcomes) plain[(LOGITS + j) * ROWS + r] += choice->outcomes[j] ? 0 : NEVER;
-            if (c->states[r] == PRESENT && !choice->may_be_present) c->states[r] = FREE;
         }
         set_law(c->law, c->stage, c->outputs + v, anchors + v);
         Floats log_chance = c->scores ? given_present(c->law, c->states + v * LANES) : all(0);
         Point drawn = c->draws ? choose(c, v) : (Point){0}, given = {0};
         EACH(i, LANES) {
             Count r = v * LANES + i;
-            const Choice *choice = own->relations ? choices + i : NULL;
+            const Choice *choice = limits ? choices + i : NULL;
             if (c->states[r] != FIXED) {
                 int on_line = drawn.outcome[i] == BODY;
                 double z = on_line && is_outer(drawn.lower[i], c->stretch)
@@ -138,18 +139,17 @@ static void complete_mixed(Cells *c, double *earlier, const Floats *x, Floats *a
                                : drawn.lower[i];
                 values[r] = decode(own, drawn.outcome[i], z);
                 if (choice && on_line) {
-                    double distance = clamped(values[r], choice->first, choice->last);
-                    values[r] = clamped(distance + choice->base, choice->low, choice->high);
+                    values[r] = clamped(values[r] + choice->base, choice->low, choice->high);
                     on_line = choice->low < choice->high;
                 }
-                if (p->lines && r < c->used) p->lines[c->at + r] = on_line ? z : NAN;
+                if (r < c->used) p->lines[c->at + r] = on_line ? z : NAN;
             }
             c->distance[r] = choice ? values[r] - choice->base : values[r];
             Cell cell = encode(own, c->distance[r]);
             c->level[r] = cell.level;
             if (!c->scores) continue;
             cell = stretched_cell(cell, c->stretch);
-            if (choice) cell = chosen_cell(cell, values[r], choice, own->relations->slack);
+            if (choice) cell = chosen_cell(cell, values[r], choice, limits->slack);
             given.lower[i] = cell.lower, given.upper[i] = cell.upper, given.width[i] = cell.width,
             given.outcome[i] = cell.outcome;
             c->score[r] = IS_SCORED(c->states[r]) ? cell.log_size : log_chance[i];
@@ -197,61 +197,67 @@ KERNEL(Pass) {
            *units = take_units(&room, all_units(layers));
     Floats *anchors = take_units(&room, LOGITS + layers->most_outcomes);
     double *all_bounded = take(&room, blocks * places * ROWS * sizeof(double));
-    double *all_values = take(&room, blocks * task->stages * ROWS * sizeof(double));
     Cells c = {task, .law = take(&room, sizeof(Law))};
     if (!room.start) return room.used;
 
     for (Count group = job * task->rows_a_job; group < smaller((job + 1) * task->rows_a_job, rows);
          group += GROUP)
-        EACH(place, places) {
+        for (Count place = task->start ? task->context + task->start : 0; place < task->context + task->stop;
+             place++) {
             const Column *column = c.column = task->columns + place;
             c.index = place - task->context, c.spread = task->spread[place];
             Stage s = c.index < 0 ? (Stage){LINE} : stage_of(layers, c.index, lists);
             for (Count b = 0, start = group; b < BLOCKS && start < rows; b++, start += ROWS) {
-                Floats *x = features + b * task->features * VECTORS;
-                double *bounded = all_bounded + b * places * ROWS,
-                       *earlier = all_values + b * task->stages * ROWS;
-                double *prediction = c.prediction, residual[ROWS];
+                Floats *x = task->kept_features ? (Floats *)(task->kept_features + start * task->features)
+                                                : features + b * task->features * VECTORS;
+                double *bounded = task->kept_bounded ? task->kept_bounded + start * places
+                                                     : all_bounded + b * places * ROWS;
+                double *prediction = c.prediction, residual[ROWS], values[ROWS];
                 predict(prediction, task, place, bounded);
-                c.used = smaller(rows - start, ROWS);
+                c.start = start, c.used = smaller(rows - start, ROWS);
+                EACH(f, c.index == task->start ? task->extra_count : 0)
+                    EACH(v, VECTORS)
+                        x[(column->first_feature - task->extra_count + f) * VECTORS + v] =
+                            fetch(task->extras + f * rows + start + v * LANES, c.used - v * LANES);
                 if (c.index < 0)
                     load(c.level, task->context_levels + place * rows + start, c.used);
                 else {
-                    double *values = earlier + c.index * ROWS;
+                    Count cell = task->order[c.index] * rows + start;
                     c.stage = &s, c.at = c.index * rows + start,
                     c.stretch = task->stretches + c.index * STRETCH_SIZE;
                     c.draws = task->log_odds != NULL, c.scores = !c.draws;
                     memset(c.states, c.draws ? FREE : FIXED, ROWS);
                     if (task->states) {
-                        memcpy(c.states, task->states + c.at, c.used);
+                        memcpy(c.states, task->states + cell, c.used);
                         c.draws = c.used < ROWS;
                         EACH(r, ROWS) c.draws |= c.states[r] != FIXED, c.scores |= c.states[r] != FREE;
                     }
-                    if (c.scores) load(values, task->values + c.at, c.used);
+                    if (c.scores) load(values, task->values + cell, c.used);
                     memset(c.score, 0, sizeof c.score);
                     /* A network that sees nothing gives every block the same outputs. */
                     if (s.sizes[0] || !b)
                         c.outputs = forward(&s, task->parameters + c.index * s.parameters, x, s.features,
                                             units, NULL, (Jitter){0});
                     if (s.outcomes)
-                        complete_mixed(&c, earlier, x, anchors);
+                        complete_mixed(&c, values, x, anchors);
                     else
                         complete_smooth(&c, values);
-                    if (c.draws) store(task->values + c.at, values, c.used);
-                    if (task->scores) store(task->scores + c.at, c.score, c.used);
+                    if (c.draws) store(task->values + cell, values, c.used);
+                    if (c.draws && !s.outcomes) store(task->lines + c.at, values, c.used);
+                    if (task->scores) store(task->scores + cell, c.score, c.used);
                 }
                 if (place + 1 == places) continue;
                 double *own = bounded + place * ROWS, rate = 1 / c.spread;
                 EACH(r, ROWS) residual[r] = (c.level[r] - prediction[r]) * rate;
                 if (s.outcomes) {
                     memcpy(own, c.level, sizeof c.level);
-                    EACH(r, ROWS) residual[r] *= earlier[c.index * ROWS + r] == earlier[c.index * ROWS + r];
+                    EACH(r, ROWS) residual[r] *= values[r] == values[r];
                 } else
                     bound(own, c.level);
                 x += column->first_feature * VECTORS;
                 if (s.law != DISCRETE)
                     describe(x, column, s.law, own, residual), x += (2 + 2 * column->frequencies) * VECTORS;
-                if (s.outcomes) describe_mixed(x, column, earlier, c.distance);
+                if (s.outcomes) describe_flags(x, column, c.distance);
             }
         }
     return 0;

@@ -90,44 +90,30 @@ RECORD(Game,
     float *losses;            /* (stages): the generator's, summed over the steps */
 )
 
-/* The classes of columns/relations.py. Columns are named by their stages. */
-RECORD(Form,
-    Count terms, skip_missing;
-    const Count *stages;
-    const double *factors;
-    double constant, divisor, step;
-)
-
-RECORD(Cases,
-    const Form *key;
-    Count count, width;
-    const double *starts, *table; /* (count), and (count + 1, width) */
-)
-
-RECORD(Relations,
-    Count lows, highs, keys;
+/* columns.protocol.Limits: what the earlier columns demand of a mixed one, in each row. */
+RECORD(Limits,
     double slack;
-    const Form *bounds, *formula, *base; /* the lows and then the highs; the others are optional */
-    const Cases *cases;       /* (keys) */
+    const int8_t *barred;     /* (outcomes, rows) */
+    const double *low, *high, *value, *base;
 )
 
-/* A place of a flow. All but the first line is of a columns.Mixed; other columns are named by their
- * stages. */
+/* A place of a flow. All but the first line is of a columns.Mixed. */
 RECORD(Column,
     Count first_feature, frequencies, parents;
-    Count segments, grids, categories, flags, clocks, periods, causes, first_effect;
+    Count segments, grids, categories, flags, causes, first_effect;
     double grid_origin;
-    const Relations *relations; /* optional */
-    const double *shares, *heaps, *segment_table, *grid_steps, *flagged, *flag_sizes, *clock_days, *period_days;
-    const Count *clock_stages, *cause_features;
+    const double *shares, *heaps, *segment_table, *grid_steps, *flagged, *flag_sizes;
+    const Count *cause_features;
 )
 
-/* One pass through a flow's leading stages, which draws the free cells and scores the fixed ones. */
+/* One pass through a flow's leading stages, which draws the free cells and scores the fixed ones. A
+ * call does the stages from `start` to `stop`. */
 RECORD(Pass,
     const Layers *layers;
     const Column *columns;    /* (places) */
     const float *parameters;
-    Count rows, rows_a_job, context, stages, features, slots, effect_size;
+    Count rows, rows_a_job, context, stages, features, slots, effect_size, start, stop, extra_count;
+    const Count *order;       /* (stages): each one's row among the columns */
     const double *regression; /* (places, slots) */
     const Count *sources;     /* the same; none if slot i holds place i */
     const double *spread;     /* (places) */
@@ -136,8 +122,12 @@ RECORD(Pass,
     const double *context_levels;  /* (context, rows) */
     const float *picks, *log_odds; /* (stages, rows); without log-odds all cells are fixed */
     const Count *inverted;    /* (stages): whether a draw is the quantile at its log-odds */
-    const int8_t *states;     /* (stages, rows); none if all cells are free */
-    double *values;           /* (stages, rows): levels, or a mixed column's values */
-    double *lines;            /* optional: where on its line a mixed column's body was drawn */
-    double *scores;           /* optional: the log-probability of what is known of each cell */
+    const int8_t *states;     /* (columns, rows); none if all cells are free */
+    double *values;           /* (columns, rows): levels, or a mixed column's values */
+    double *lines;            /* (stages, rows), with log-odds: where on its line each draw fell */
+    double *scores;           /* (columns, rows), optional: the log-probability of what is known */
+    const Limits *limits;     /* optional: those of the stage `start` */
+    const float *extras;      /* (extra_count, rows): the last features of the stage before it */
+    float *kept_features;     /* (rows + GROUP, features), in blocks: for a pass of several calls */
+    double *kept_bounded;     /* (rows + GROUP, places), likewise */
 )

@@ -1,15 +1,207 @@
-# ruff: noqa: ANN001
-"""A column with rules."""
+"""A column with rules: a wrapper that restricts a mixed column in each row.
 
-import dataclasses
+The flow asks every column for its ``restriction``, and hands that back to the column's other
+methods. Here it comes from the column's ``Relations``. A value that breaks a rule then has
+probability 0, a forced value has probability 1, and no draw breaks a rule.
+"""
 
-from triflow.columns import Mixed
-from triflow.columns.relations import Relations
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from triflow.cdfs import CDF
+from triflow.columns import ColumnType, Limits, Mixed, Positions, Prefix, Restriction
+from triflow.columns.mixed import as_constant, stretch_cells
+from triflow.columns.outcomes import BODY, MISSING, NEVER, Anchors, OutcomeLaw
+from triflow.columns.segments import POINT
+from triflow.tables.rules.applying.relations import Relations
+from triflow.tables.rules.applying.wrapper import Wrapper, relations_of
+from triflow.tables.rules.solving import Solver
 
 
-def Ruled(inner, relations: Relations) -> Mixed:
-    return dataclasses.replace(inner, relations=relations)
+@dataclass(frozen=True, eq=False)
+class Ruled(Wrapper):
+    """A mixed column with its relations. With a base, the inner column is that of its distance."""
+
+    inner: Mixed
+    relations: Relations
+
+    is_restricted = True
+    solver = Solver
+
+    @property
+    def reads(self) -> frozenset[int]:
+        return frozenset(self.relations.sources)
+
+    # What the rules leave in each row.
+
+    def limits(self, x: Tensor) -> Limits:
+        return self.relations.limits(x, len(self.inner.shares))
+
+    def restriction(self, x: Tensor) -> Restriction:
+        """Where the rules leave no outcome at all, they are not heeded."""
+        inner, relations = self.inner, self.relations
+        low, high, value, barred, base, _ = self.limits(x)
+        pinned = ~value.isnan()
+        low, high = value.where(pinned, low), value.where(pinned, high)
+        codes = torch.arange(inner.categories, device=x.device)[:, None]
+        categories = (codes >= low) & (codes <= high)
+
+        # The range shrinks to the margin's own values, unless a rule has pinned the one value.
+        first, last = low - base, high - base
+        if relations.has_range:
+            above, below = inner.snap(first, last)
+            first, last = first.where(pinned, above), last.where(pinned, below)
+            low = value.where(pinned, low.maximum(base + first))
+            high = value.where(pinned, high.minimum(base + last))
+
+        heaps = as_constant(inner.heaps, x)[:, None]
+        spikes = (heaps >= first) & (heaps <= last) & (low < high) & ~barred[BODY]
+        body = (low <= high) & ~(pinned & categories.any(0))
+        missing = torch.ones_like(body)
+        possible = as_constant(inner.shares, x)[:, None] > 0
+        allowed = torch.cat([torch.stack([missing, body]), categories, spikes]) & possible & ~barred
+
+        in_body = allowed[BODY]
+        lower, upper = self._on_line(first.where(in_body, -math.inf), last.where(in_body, math.inf))
+        return Restriction(
+            allowed=allowed.where(allowed.any(0), possible),
+            low=low.where(in_body, -math.inf),
+            high=high.where(in_body, math.inf),
+            base=base,
+            lower=lower,
+            upper=upper,
+        )
+
+    def _on_line(self, first: Tensor, last: Tensor) -> tuple[Tensor, Tensor]:
+        """Give the ends of a range of distances on the line, if the law is truncated to it."""
+        segments = self.inner.segments
+        if segments and self.relations.has_range:
+            return segments.encode(first).lower, segments.encode(last).upper
+        return torch.zeros_like(first), torch.ones_like(last)
+
+    def breaks_relations(self, x: Tensor) -> Tensor:
+        """Tell in which rows of ``x`` ``(d, n)`` its value cannot follow those that are known."""
+        relations, values = self.relations, x[self.inner.column]
+        low, high, value, barred, base, slack = self.limits(x)
+        positions = self.inner.locate(values - base)
+        out_of_range = (values < low) | (values > high)
+        broken = out_of_range.where(value.isnan(), (values - value).abs() > slack)
+        if relations.has_base:
+            base_is_known = ~x[[*relations.sources]].isinf().any(0)
+            broken |= positions.log_size.isinf() & base_is_known
+        return broken | _of_outcome(barred, positions.outcome)
+
+    # The inner column's law, under a restriction.
+
+    def law(self, cdf: CDF) -> OutcomeLaw:
+        return replace(self.inner.law(cdf), truncated=self.relations.has_range)
+
+    def anchors(self, prefix: Prefix) -> Tensor:
+        assert prefix.restriction
+        restriction = prefix.restriction
+        anchors = Anchors.unpack(self.inner.anchors(prefix))
+        width = _width(restriction)
+        lower, upper, growth = stretch_cells(
+            restriction.lower[None], restriction.upper[None], width, prefix
+        )
+        restricted = anchors._replace(
+            free=restriction.is_free,
+            lower=lower,
+            upper=upper,
+            width=width * growth,
+            logits=anchors.logits + torch.where(restriction.allowed[:, None], 0, NEVER),
+        )
+        return restricted.pack().to(prefix.spread)
+
+    def locate(self, values: Tensor, restriction: Restriction | None) -> Positions:
+        assert restriction
+        low, high = restriction.low, restriction.high
+        positions = self.inner.locate(values - restriction.base)
+
+        # Where one value is left, its cell is the whole range, even if the margin lacks the value.
+        single = positions.in_body & (low == high)
+        width = _width(restriction).where(single, positions.width)
+        log_size = width.log().where(single, positions.log_size)
+
+        in_range = (values >= low) & (values <= high)
+        in_range |= single & ((values - low).abs() <= self.relations.slack)
+        allowed = _of_outcome(restriction.allowed, positions.outcome)
+        allowed &= in_range | ~positions.in_body
+        free = restriction.is_free
+        return positions._replace(
+            log_size=log_size.where(free, 0).where(allowed, -math.inf),
+            lower=restriction.lower.where(single, positions.lower),
+            upper=restriction.upper.where(single, positions.upper),
+            width=width,
+            free=free,
+            allowed=restriction.allowed,
+        )
+
+    def values_at(self, points: Tensor, prefix: Prefix) -> tuple[Tensor, Tensor]:
+        assert prefix.restriction
+        _, low, high, base, *_ = prefix.restriction
+        distances, line = self.inner.values_at(points, prefix)
+        values = distances.where(line.isnan(), (base + distances).clamp(low, high))
+        return values.to(distances), line.where(low < high, math.nan)
+
+    def snap(
+        self, low: Tensor, high: Tensor, restriction: Restriction | None = None
+    ) -> tuple[Tensor, Tensor]:
+        base = restriction.base if restriction else 0
+        first, last = self.inner.snap(low - base, high - base)
+        return base + first, base + last
+
+    def broad_log_density(self, values: Tensor, typical: Tensor, x: Tensor) -> Tensor:
+        return self.inner.broad_log_density(values - self.relations.base_at(x), typical, x)
+
+    # Its values, whatever the row. A base or a formula takes them beyond the inner column's.
+
+    def is_possible(self, values: Tensor) -> Tensor:
+        if self.relations.is_derived:
+            return values.isfinite() | (values.isnan() & (self.inner.shares[MISSING] > 0))
+        return self.inner.is_possible(values)
+
+    def has_mass(self, values: Tensor) -> Tensor:
+        if self.relations.has_base:  # Only the base could tell which cell a value lies in.
+            step, _ = self.inner.grid
+            return torch.full_like(values, step > 0, dtype=torch.bool)
+        return self.inner.has_mass(values)
+
+    def listed_values(self) -> Tensor | None:
+        return None if self.relations.is_derived else self.inner.listed_values()
+
+    def within(self, low: float, high: float) -> tuple[float, float]:
+        return (low, high) if self.relations.is_derived else self.inner.within(low, high)
+
+    def centre(self, draws: Tensor) -> Tensor:
+        return self.inner.centre(draws, on_margin=not self.relations.is_derived)
+
+    # Its entry in a model file.
+
+    def to_config(self) -> dict[str, Any]:
+        return self.inner.to_config() | {"relations": self.relations.to_config()}
+
+    def is_consistent(self, index: int) -> bool:
+        lookups = self.relations.cases
+        # There is a case below the first edge, one from each edge on, and one for a missing key.
+        are_whole = all(len(lookup.cases) == len(lookup.edges) + 2 for lookup in lookups)
+        return are_whole and self.inner.is_consistent(index)
 
 
-def ruled_columns(columns) -> list[Mixed]:
-    return [column for column in columns if isinstance(column, Mixed) and column.relations]
+def ruled_columns(columns: Iterable[ColumnType]) -> list[Ruled]:
+    """Give the columns that have rules. One may have a further wrapper, which passes all on."""
+    return [cast(Ruled, column) for column in columns if relations_of(column)]
+
+
+def _width(restriction: Restriction) -> Tensor:
+    return (restriction.upper - restriction.lower).clamp(min=POINT)
+
+
+def _of_outcome(marks: Tensor, outcome: Tensor) -> Tensor:
+    """Pick each row's entry of ``marks`` ``(outcomes, n)`` by its outcome."""
+    return marks.gather(0, outcome.reshape(1, -1)).view_as(outcome)

@@ -1,16 +1,6 @@
-/* columns/relations.py, for one row. Its earlier values are ROWS apart. */
+/* What Limits leave of a mixed column's values, for one row: columns.protocol.Restriction. */
 
 #define NEVER -1e4f
-
-INLINE double evaluate(const Form *f, const double *earlier) {
-    double total = f->constant;
-    EACH(i, f->terms) {
-        double x = earlier[f->stages[i] * ROWS];
-        if (!f->skip_missing || x == x) total += f->factors[i] * x;
-    }
-    total /= f->divisor;
-    return f->step ? rint(total / f->step) * f->step : total;
-}
 
 /* Segments.snap. */
 INLINE double first_from(const Column *c, double low) {
@@ -28,37 +18,19 @@ INLINE double last_up_to(const Column *c, double high) {
 }
 
 typedef struct {
-    double low, high, first, last, base;
+    double low, high, base;
     Cell range;
-    int free, may_be_present;
+    int free;
     int8_t outcomes[MOST_OUTCOMES];
 } Choice;
 
-/* Mixed.choice, with the rest of Margins.terms. */
-static void set_choice(Choice *choice, const Column *c, const Stage *s, const double *earlier,
+static void set_choice(Choice *choice, const Column *c, const Stage *s, const Pass *p, Count row,
                        const double *stretch) {
-    const Relations *own = c->relations;
-    double low = -INFINITY, high = INFINITY, value = NAN, base = own->base ? evaluate(own->base, earlier) : 0;
-    if (!isfinite(base)) base = 0;
+    const Limits *limits = p->limits;
+    double low = limits->low[row], high = limits->high[row], value = limits->value[row],
+           base = limits->base[row];
     int8_t *allowed = choice->outcomes;
-    EACH(j, s->outcomes) allowed[j] = c->shares[j] > 0;
-    EACH(i, own->lows + own->highs) {
-        double end = evaluate(own->bounds + i, earlier);
-        if (isfinite(end) && i < own->lows && end > low) low = end;
-        if (isfinite(end) && i >= own->lows && end < high) high = end;
-    }
-    EACH(i, own->keys) {
-        const Cases *cases = own->cases + i;
-        double key = evaluate(cases->key, earlier);
-        if (isinf(key)) continue;
-        FIND(place, cases->starts, cases->count, key);
-        const double *row = cases->table + (key != key ? cases->count : place) * cases->width;
-        low = row[0] > low ? row[0] : low, high = row[1] < high ? row[1] : high, base += row[2];
-        if (row[0] == row[1]) value = row[0];
-        EACH(j, smaller(cases->width - 3, s->outcomes)) allowed[j] &= !row[3 + j];
-    }
-    double found = own->formula ? evaluate(own->formula, earlier) : NAN;
-    if (isfinite(found)) value = found;
+    EACH(j, s->outcomes) allowed[j] = c->shares[j] > 0 && !limits->barred[j * p->rows + row];
     int pinned = value == value, listed = 0, count = 0;
     if (pinned) low = high = value;
     EACH(code, c->categories) {
@@ -78,9 +50,8 @@ static void set_choice(Choice *choice, const Column *c, const Stage *s, const do
     EACH(j, s->outcomes) count += allowed[j];
     if (!count)
         EACH(j, s->outcomes) count += allowed[j] = c->shares[j] > 0;
-    choice->low = low, choice->high = high, choice->first = first, choice->last = last, choice->base = base;
-    choice->free = count > 1 || (allowed[BODY] && low < high),
-    choice->may_be_present = count > allowed[MISSING];
+    choice->low = low, choice->high = high, choice->base = base;
+    choice->free = count > 1 || (allowed[BODY] && low < high);
     choice->range = (Cell){BODY, 0, 1, 1};
     if (!s->cut) return;
     double lower = cell_of(c, first).lower, upper = cell_of(c, last).upper;
@@ -88,7 +59,7 @@ static void set_choice(Choice *choice, const Column *c, const Stage *s, const do
         stretched_cell((Cell){BODY, lower, upper, upper - lower > POINT ? upper - lower : POINT}, stretch);
 }
 
-/* A cell of this value, as in the end of Margins.cells. */
+/* A cell of this value, under a restriction. */
 INLINE Cell chosen_cell(Cell cell, double value, const Choice *choice, double slack) {
     int body = cell.outcome == BODY, single = body && choice->low == choice->high;
     int inside = single ? fabs(value - choice->low) <= slack : value >= choice->low && value <= choice->high;

@@ -1,0 +1,353 @@
+"""All that the flow, its queries and its training may ask of a column.
+
+Every value takes the same path to its conditional law. ``Margins`` sends it through ``to_line`` and
+a bend. ``locate`` finds its level, and its cell if it has a probability of its own. ``points``
+measures that against what the earlier columns predict, and ``law`` scores the result. A draw goes
+back through ``values_at``. The defaults here are those of a continuous column.
+
+Neighbouring columns of one type are handled together, so a tensor ``(k, n)`` holds n rows of k such
+columns. An argument ``x`` is ``(d, n)`` and holds all columns, of which only earlier ones are read.
+"""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from triflow.cdfs import CDF
+from triflow.columns.laws import Law
+from triflow.columns.outcomes import BODY
+from triflow.columns.stretch import Stretch
+from triflow.conditioners import Features, bound, describe
+from triflow.supports import Real, Support
+
+# The squared gap between two unlike outcomes is that of numbers two standard deviations apart.
+UNLIKE_GAP = 4.0
+_TINY = 1e-300  # keeps a spread of zero from being divided by
+_TYPICAL_RANGE = (0.05, 0.95)  # the quantiles that set the width of a broad law
+_ZERO, _ONE = torch.tensor([0.0, 1.0], device="cpu")
+_TRUE = torch.tensor(True, device="cpu")
+
+
+class Limits(NamedTuple):
+    """What the earlier columns of each row demand of a column. Tensors are ``(n,)``.
+
+    Attributes:
+        low: Its least value.
+        high: Its greatest value.
+        value: The one value that it must have unless it is missing, or else NaN.
+        barred: ``(outcomes, n)``: the outcomes that cannot occur.
+        base: Its margin and its law are those of its distance from this.
+        slack: How far a value may miss a range that holds only one.
+    """
+
+    low: Tensor
+    high: Tensor
+    value: Tensor
+    barred: Tensor
+    base: Tensor
+    slack: float
+
+
+class Restriction(NamedTuple):
+    """What ``Limits`` leave of the values that a column has. Tensors are ``(n,)``.
+
+    Attributes:
+        allowed: ``(outcomes, n)``: which outcomes can occur.
+        low: The least value that is left of the body.
+        high: The greatest.
+        base: As in the limits.
+        lower: Where the range from ``low`` to ``high`` starts on the line.
+        upper: Where it ends.
+    """
+
+    allowed: Tensor
+    low: Tensor
+    high: Tensor
+    base: Tensor
+    lower: Tensor
+    upper: Tensor
+
+    @property
+    def leaves_a_range(self) -> Tensor:
+        """Where the body is allowed, and has more than one value left."""
+        return self.allowed[BODY] & (self.low < self.high)
+
+    @property
+    def is_free(self) -> Tensor:
+        """Where there is any choice left, among outcomes or within the body."""
+        return self.leaves_a_range | (self.allowed.sum(0) > 1)
+
+
+class Positions(NamedTuple):
+    """Where values lie on their column's line. The defaults are for values without cells.
+
+    Attributes:
+        values: The values as they were located, which is after any base was taken off.
+        level: What later layers see of each value.
+        log_size: Added to the law's log density, it gives the value's log-probability.
+        lower: The lower end of the value's cell.
+        upper: Its upper end.
+        width: Its width, which may be too small to show in the difference of the ends.
+        outcome: The index of the value's outcome.
+        free: Where the earlier columns left a choice.
+        allowed: ``(outcomes, n)``: the outcomes that they left.
+    """
+
+    values: Tensor
+    level: Tensor
+    log_size: Tensor = _ZERO
+    lower: Tensor = _ZERO
+    upper: Tensor = _ZERO
+    width: Tensor = _ONE
+    outcome: Tensor = torch.tensor(BODY, device="cpu")
+    free: Tensor = _TRUE
+    allowed: Tensor = _TRUE
+
+    @property
+    def in_body(self) -> Tensor:
+        return self.outcome == BODY
+
+
+class Prefix(NamedTuple):
+    """What the earlier columns say of k columns, before any network has run.
+
+    Attributes:
+        prediction: ``(k, n)``: the level that the regression predicts.
+        spread: ``(k, 1)``: the size of what the regression leaves.
+        effects: ``(1 + outcomes, n)``: the linear shift of the body, in spreads, and then of each
+            outcome's logit. It has no rows for a column without outcomes.
+        restriction: What the column's ``restriction`` gave.
+        stretch: The stretch of the flow's tails.
+        columns: ``(k,)``: the indices of these columns in it.
+    """
+
+    prediction: Tensor
+    spread: Tensor
+    effects: Tensor
+    restriction: Restriction | None
+    stretch: Stretch
+    columns: Tensor
+
+
+class ColumnType(Protocol):
+    """One column of a flow.
+
+    Attributes:
+        has_density: Whether no value has a probability of its own. Only then do draws have a
+            gradient, and are ties an accident of rounding.
+        fitted: Whether calibration bends its margin to the data.
+        regressed: Whether its level takes part in the linear regression.
+        least_spread: The least spread that the regression may leave it.
+        is_restricted: Whether ``limits`` and ``restriction`` give any.
+        has_extra_features: Whether ``extra_features`` gives any.
+        solver: A class that can solve for earlier columns, where this one follows from them.
+    """
+
+    support: Support
+    has_density: bool = True
+    fitted: bool = True
+    regressed: bool = True
+    least_spread: float = 0.0
+    is_restricted: bool = False
+    has_extra_features: bool = False
+    solver: Any = None
+
+    # Its values.
+
+    @property
+    def outcome_shares(self) -> list[float]:
+        """Each outcome's share of the training rows. A column with a density has no outcomes."""
+        return []
+
+    @property
+    def missing_share(self) -> float:
+        return 0.0
+
+    @property
+    def grid(self) -> tuple[float, float]:
+        """The step between its values, or 0 if some are continuous, and one value on that grid."""
+        return 0.0, 0.0
+
+    def is_possible(self, values: Tensor) -> Tensor:
+        """Tell which values the column can take in at least some rows."""
+        return values.isfinite() & (values >= self.support.low) & (values <= self.support.high)
+
+    def has_mass(self, values: Tensor) -> Tensor:
+        """Tell which values surely have a probability, and not a density."""
+        return torch.zeros_like(values, dtype=torch.bool)
+
+    def listed_values(self) -> Tensor | None:
+        """Give all values ``(m,)`` in ascending order, if they are categories or are few."""
+        return None
+
+    def snap(
+        self, low: Tensor, high: Tensor, restriction: Restriction | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Give the column's first value from ``low`` on, and its last value up to ``high``."""
+        least, greatest = self.support.interior(low.dtype)
+        return low.clamp(min=least), high.clamp(max=greatest)
+
+    def within(self, low: float, high: float) -> tuple[float, float]:
+        """Give the least and the greatest value in a range. They are reversed if it has none."""
+        first, last = self.snap(*torch.tensor([[low], [high]], dtype=torch.float64))
+        return float(first), float(last)
+
+    # Its margin.
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether ``to_line`` leaves values as they are."""
+        return self.support == Real()
+
+    def to_line(self, values: Tensor, insets: Tensor) -> tuple[Tensor, Tensor]:
+        """Map values from the support onto the line, and give the log-slope of that map.
+
+        A value on or beyond the lower or the upper bound is read as lying ``insets`` inside it.
+        """
+        support = self.support
+        lower_inset, upper_inset = insets
+        values = torch.where(values <= support.low, support.low + lower_inset, values)
+        values = torch.where(values >= support.high, support.high - upper_inset, values)
+        return support.to_line(self._clamped(values))
+
+    def from_line(self, line: Tensor) -> Tensor:
+        """Invert ``to_line``. The results lie strictly inside the support."""
+        return self._clamped(self.support.from_line(line))
+
+    def locate(self, values: Tensor, restriction: Restriction | None) -> Positions:
+        """Find where values lie on the line. They have been through ``Margins`` already."""
+        return Positions(values, level=values)
+
+    # Its conditional law.
+
+    @property
+    def reads(self) -> frozenset[int]:
+        """The indices of the earlier columns that ``limits`` reads."""
+        return frozenset()
+
+    def limits(self, x: Tensor) -> Limits | None:
+        """Give what the earlier columns demand of this one, or None if they demand nothing."""
+        return None
+
+    def restriction(self, x: Tensor) -> Restriction | None:
+        """Give what those limits leave of its values. The kernels work this out by themselves."""
+        return None
+
+    def law(self, cdf: CDF) -> Law:
+        """Give what turns its network's outputs into conditional laws, in a flow of this family."""
+        return Law(cdf)
+
+    def anchors(self, prefix: Prefix) -> Tensor:
+        """Give the numbers ``(k, n, any)`` that its law needs besides the network's outputs."""
+        return prefix.prediction.new_empty(*prefix.prediction.shape, 0)
+
+    def points(self, positions: Positions, prefix: Prefix) -> tuple[Tensor, Tensor]:
+        """Give the points ``(k, n, any)`` that its law scores, and their log sizes ``(k, n)``.
+
+        A point's log density plus its log size is the log-probability of the located value.
+        """
+        stretched, log_slope = prefix.stretch(positions.level, prefix.columns)
+        residuals = (stretched - prefix.prediction) / prefix.spread
+        return residuals[..., None], log_slope - prefix.spread.log()
+
+    def values_at(self, points: Tensor, prefix: Prefix) -> tuple[Tensor, Tensor]:
+        """Invert ``points`` and ``locate``: give values ``(k, n)``, and their places on the line.
+
+        The place is NaN for a value that was not drawn from the line, such as a category.
+        """
+        stretched = prefix.prediction + prefix.spread * points[..., 0]
+        levels = prefix.stretch.inverse(stretched, prefix.columns)
+        return levels, levels
+
+    # What later layers see of it.
+
+    def features(self, frequencies: int) -> Features:
+        """Give the layout of what ``describe`` and then ``extra_features`` give."""
+        return Features.smooth(frequencies)
+
+    def bounded(self, level: Tensor) -> Tensor:
+        """Limit a level, so that an outlier cannot throw later layers off."""
+        return bound(level)
+
+    def describe(
+        self, values: Tensor, bounded: Tensor, residual: Tensor, frequencies: int
+    ) -> Tensor:
+        """Give the features ``(k, width, n)`` of located values, bounded levels and residuals."""
+        return describe(bounded, residual, frequencies)
+
+    def extra_features(self, x: Tensor) -> Tensor | None:
+        """Give further float32 features ``(width, n)``, which may read earlier columns too."""
+        return None
+
+    # For calibration.
+
+    @property
+    def observed_outcomes(self) -> int:
+        """The number of leading outcomes that can be told from a value. The rest are spikes."""
+        return 0
+
+    @property
+    def tail_shares(self) -> Any:
+        """The shares in its two tails, if its margin gives normal scores without being fitted."""
+        return None
+
+    def starting_levels(self, positions: Positions, uniform: Tensor) -> tuple[Tensor, Tensor]:
+        """Give the levels ``(n,)`` that its untrained law should fit, and a weight for each."""
+        return positions.level, torch.ones_like(uniform)
+
+    # For queries.
+
+    def centre(self, draws: Tensor) -> Tensor:
+        """Give the best single value ``(n,)`` for draws ``(m, n)``: here, their mean.
+
+        The extremes count as their neighbours, so that one far draw cannot carry the mean away.
+        """
+        ordered = draws.sort(0).values
+        second_largest = ordered[-2].nan_to_num(math.inf)
+        return draws.minimum(second_largest).maximum(ordered[1]).nanmean(0)
+
+    def squared_gaps(self, draws: Tensor, centre: Tensor) -> Tensor:
+        """Give the squared distances ``(m, n)`` of draws from their centre, over their mean."""
+        squares = (draws - centre).square()
+        relative = squares / squares.nanmean(0).clamp(min=_TINY)
+        return relative.nan_to_num(0).masked_fill(draws.isnan() != centre.isnan(), UNLIKE_GAP)
+
+    def broad_log_density(self, values: Tensor, typical: Tensor, x: Tensor) -> Tensor:
+        """Score values by a law that finds none absurd: a Cauchy law around the typical ones."""
+        low, high = typical.quantile(typical.new_tensor(_TYPICAL_RANGE))
+        scale = (high - low).clamp(min=_TINY) / 2
+        standardised = (values - low) / scale - 1
+        return -(math.pi * scale).log() - 2 * torch.hypot(standardised, _ONE.to(values)).log()
+
+    # For the flow's housekeeping.
+
+    @property
+    def batch_key(self) -> Hashable:
+        """Columns with the same key can go through any of the ``(k, n)`` methods together."""
+        return type(self)
+
+    def kernel_fields(self) -> dict[str, Any]:
+        """Give its own fields of the native kernels' ``Column`` record."""
+        return {}
+
+    def to_config(self) -> dict[str, Any] | None:
+        """Give its entry in a model file, or None if its support says all."""
+        return None
+
+    def is_consistent(self, index: int) -> bool:
+        """Tell whether a column from a file is whole, and belongs at this index of its flow."""
+        return True
+
+    def _clamped(self, values: Tensor) -> Tensor:
+        return values.clamp(*self.support.interior(values.dtype))
+
+
+def broad_log_densities(columns: Sequence[ColumnType], x: Tensor, typical: Tensor) -> Tensor:
+    """Score each cell of ``x`` ``(d, n)`` as a stray value, given typical rows ``(d, m)``."""
+    rows = zip(columns, x, typical, strict=True)
+    return torch.stack(
+        [column.broad_log_density(values, usual, x) for column, values, usual in rows]
+    )
