@@ -1,8 +1,10 @@
 """Samples that load where the real table does, frames of other libraries, and the report."""
 
+import base64
 import re
 import sqlite3
 import uuid
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -13,6 +15,7 @@ from helpers import orders, quick_table
 
 import triflow
 from triflow.cli import main
+from triflow.tables import fitting
 from triflow.tables.report.page import render_report
 
 FORMS = {
@@ -140,3 +143,19 @@ def test_the_report_names_what_gives_samples_away_and_the_rules_that_they_break(
     share = float(re.search(r"<td>b &gt;= a</td><td>([\d.]+)%", page)[1]) / 100
     assert share == pytest.approx(model.sample(20_000, seed=1).eval("b < a").mean(), abs=0.02)
     assert share > 0
+
+
+def test_the_report_seeks_persons_once_and_keeps_the_users_text_as_text(monkeypatch):
+    rng = np.random.default_rng(0)
+    low, high = np.sort(rng.random((2, 400)), 0)
+    real = pd.DataFrame({"<b>": low, "$x^$": high, "kind": rng.choice(["<i>", "$y_$"], 400)})
+    model = quick_table(real[:300], drop_rules="all")
+    spy = mock.Mock(wraps=fitting.find_people)
+    monkeypatch.setattr(fitting, "find_people", spy)
+    monkeypatch.setattr("triflow.diagnostics.samples._STEPS", 2)
+    page = render_report(model, real[300:], real[:300], "<u>")
+    assert spy.call_count == 1
+    assert "<td>`$x^$` &gt;= `&lt;b&gt;`</td>" in page
+    assert not re.search("<[biu]>", page)
+    marginals = base64.b64decode(re.search(r'base64,([^"]+)', page)[1]).decode()
+    assert {"&lt;b&gt;", "$x^$", "&lt;i&gt;", "$y_$"} <= {*re.findall(">([^<]+)</text", marginals)}

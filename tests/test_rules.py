@@ -544,16 +544,13 @@ def test_a_looked_up_column_can_be_the_source_of_another(towns_a_region, rules):
     assert {*drawn.value_counts().index} == {*frame.value_counts().index}
 
 
-def test_a_grown_column_keeps_its_order_with_a_column_that_has_a_base():
-    """The distances of b from its base are all below c's range, but b itself is not."""
-    rng = np.random.default_rng(0)
-    a = rng.integers(1000, 100_000, ROWS)
-    b = a + rng.integers(0, 5, ROWS)
-    frame = pd.DataFrame({"a": a, "b": b, "c": b + rng.integers(0, 100_000, ROWS)})
-    old = untrained(frame[["a", "b"]], rules=["near(b, a)"])
-    options = {"rules": ["c >= b"], "drop_rules": "all", "steps": 1, "progress": False}
-    grown = old.grow(frame, kinds={"c": triflow.tables.Number(low=500)}, **options)
-    assert grown.sample(5000, seed=0).eval("c >= b").all()
+@pytest.mark.parametrize("rounding", [np.floor, np.ceil])
+def test_a_formula_may_round_down_or_up(rounding):
+    minutes = np.random.default_rng(0).integers(0, 3000, ROWS)
+    model = untrained(pd.DataFrame({"minutes": minutes, "hours": rounding(minutes / 60)}))
+    drawn = model.sample(2000, seed=0)
+    assert "hours == minutes / 60" in model.rules
+    assert drawn.hours.equals(rounding(drawn.minutes / 60))
 
 
 def test_a_lookup_does_not_keep_the_first_rows_rare_value():

@@ -15,8 +15,8 @@ import pandas as pd
 import torch
 
 from triflow.columns import ColumnType
+from triflow.conditioners.dependence import Dependence, is_auto
 from triflow.conditioners.ordering import order_of_graph
-from triflow.rows import Rows
 from triflow.tables.margins.column_types import Sample, type_of
 from triflow.tables.margins.seasons import follows_the_seasons, spans_years
 from triflow.tables.rules.applying.relations import Relations
@@ -32,7 +32,6 @@ from triflow.tables.rules.survey import Survey
 from triflow.tables.schema.parts import MOST_LOGITS, Part
 from triflow.tables.schema.schema import Schema
 from triflow.tables.timelines import calendar_columns, with_timelines
-from triflow.training.structure import Dependence, is_auto
 
 # A wider table gets parents="auto", since layers that see all earlier columns would be slow.
 _MOST_DENSE_COLUMNS = 60
@@ -174,7 +173,7 @@ def _learned_parts(survey: Survey, names: Collection[Any]) -> list[int]:
 def _dependence(sample: Sample) -> Dependence:
     """Measure how the parts depend on each other, with missing values ranked last."""
     rows = torch.tensor(np.nan_to_num(sample.values.T[sample.training], nan=np.inf))
-    return Dependence(Rows(rows, rows[:, :0], torch.from_numpy(sample.weights[sample.training])))
+    return Dependence((rows, rows[:, :0], torch.from_numpy(sample.weights[sample.training])))
 
 
 def _column_order(rule_set: RuleSet, suggested: list[int]) -> list[Any]:

@@ -73,8 +73,7 @@ def render_report(
     # Persons are sought once, among the held-out rows followed by the training rows.
     people = people_in(model, frame, training, groups)
     held_out_count = len(frame)
-    labels = False if people.groups is None else (*np.split(people.groups, [held_out_count]),)
-    diagnosis = diagnose(model, frame, training=training, groups=labels, seed=seed)
+    diagnosis = diagnose(model, frame, training=training, groups=people, seed=seed)
 
     shown = np.random.default_rng(seed).permutation(held_out_count)[:MOST_ROWS]
     real = frame.iloc[shown]

@@ -16,7 +16,7 @@ import torch
 from triflow.columns import ColumnType
 from triflow.tables.margins.grids import find_range
 from triflow.tables.rules.applying.relations import ABSENT, PRESENT, Case, Cases, Form, Relations
-from triflow.tables.rules.applying.wrapper import mixed_of, relations_of
+from triflow.tables.rules.applying.wrapper import mixed_of
 from triflow.tables.rules.elimination import UNBOUNDED, Ends, between, eliminate, matters
 from triflow.tables.rules.kinds.rule import Rule
 from triflow.tables.rules.kinds.states import States
@@ -35,7 +35,7 @@ class Restrictions:
         ruled: The parts that some rule reads or restricts.
         relations: What restricts each part, apart from its bounds.
         inequalities: Expressions in parts that must be at least 0.
-        anchors: For a part with a formula or an unrounded base, that expression in parts.
+        guaranteed: For a part with a formula, the inequalities that the formula implies.
     """
 
     def __init__(self, survey: Survey, rules: Iterable[Rule], learned: list[int]) -> None:
@@ -44,7 +44,7 @@ class Restrictions:
         self.ruled: set[int] = set()
         self.relations: dict[int, Relations] = {}
         self.inequalities: list[Linear] = []
-        self.anchors: dict[int, Linear] = {}
+        self.guaranteed: dict[int, list[Linear]] = {}
         for rule in rules:
             rule.apply(self)
             self.ruled.update(rule.parts)
@@ -86,22 +86,17 @@ class Restrictions:
         survey = self.survey
         inequalities = [*self.inequalities]
         ends: dict[int, Ends] = {}
-        guaranteed: dict[int, list[Linear]] = {}
         for part in self.ruled:
             mixed = mixed_of(types[part])
             assert mixed
-            relations = self.relations.get(part) or relations_of(types[part]) or _NO_RELATIONS
-            if _has_base(relations):
-                # The margin bounds only the distance, so the part's own range has to be stated.
-                ends[part], leeway = UNBOUNDED, mixed.ends
+            ends[part] = mixed.ends
+            if _has_base(self.relations.get(part, _NO_RELATIONS)):
+                # The margin is that of the distance, so the part's own range has to be stated.
+                ends[part] = UNBOUNDED
                 inequalities += self._range_of(part)
-            else:
-                ends[part], leeway = mixed.ends, (0.0, 0.0) if relations.exact else (-0.5, 0.5)
-            if part in self.anchors:
-                guaranteed[part] = between(Linear.of(part) - self.anchors[part], leeway)
 
         result = dict(self.relations)
-        bounds = eliminate(inequalities, self.column, ends, guaranteed, survey.values)
+        bounds = eliminate(inequalities, self.column, ends, self.guaranteed, survey.values)
         for part, (lows, highs) in bounds.items():
             if part in survey.new_parts:
                 unbounded = result.get(part, _NO_RELATIONS)

@@ -74,14 +74,11 @@ def find_rules(survey: Survey, frame: pd.DataFrame, request: Request) -> RuleSet
     seeks_rules = request.dropped is not None
 
     def wants_copy(columns: set[Any]) -> bool:
-        texts = {
-            statement.text
-            for statement in findings.dropped
-            if statement.kind in (Formula.keyword, Lookup.keyword)
-            and {*statement.columns} == columns
-        }
-        findings.matched |= texts
-        return seeks_rules and not texts
+        """A copy is dropped by the formula or the lookup that would describe it."""
+        kinds = Formula.keyword, Lookup.keyword
+        return seeks_rules and not findings.drops(
+            lambda statement: statement.kind in kinds and {*statement.columns} == columns
+        )
 
     declared_parts = {part for rule in findings.rules for part in rule.parts}
     carried = find_carried(survey, declared_parts, wants_copy)

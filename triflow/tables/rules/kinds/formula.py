@@ -5,13 +5,14 @@ expressions. This module finds their constants and their rounding, chooses which
 result, and checks that against all rows.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from triflow.tables.rules.elimination import between
 from triflow.tables.rules.kinds.calendars import calendar_entropies
 from triflow.tables.rules.kinds.regression import SPARE_ROWS, proposals
 from triflow.tables.rules.kinds.rule import LEAST_EVIDENCE, DirectedRule, Findings
@@ -83,7 +84,8 @@ class Formula(DirectedRule):
     def apply(self, restrictions: "Restrictions") -> None:
         part, is_on_grid = self.result.leading_part, bool(self.result.step)
         value = self.survey.in_parts(self.error).solved_for(part)
-        restrictions.anchors[part] = value
+        leeway = (-0.5, 0.5) if self.is_rounded else (0.0, 0.0)
+        restrictions.guaranteed[part] = between(Linear.of(part) - value, leeway)
         restrictions.update(
             part,
             formula=restrictions.form(value, float(is_on_grid), self.skip_missing),
@@ -202,18 +204,16 @@ def ranked_targets(survey: Survey, equation: Linear, taken: set[Any]) -> list[An
     return sorted((name for name in equation.terms if name not in taken), key=merit, reverse=True)
 
 
-def _constants(errors: np.ndarray, result: Quantity, noise: float) -> Iterable[Fraction]:
+def _constants(errors: np.ndarray, result: Quantity, noise: float) -> list[Fraction]:
     """Give the constants that could account for a proposal's errors, if these are small enough."""
     low, high = errors.min(), errors.max()
     width, middle = high - low, float(low + high) / 2
     constants = []
     if result.step and width <= max(result.unit, 2 * noise):
-        # Rounding down or up moves the errors by half a step.
-        steps = middle / result.unit
-        constants += [round(steps + shift) * result.unit for shift in (0, 0.5, -0.5)]
+        constants.append(round(middle / result.unit) * result.unit)
     if width <= 2 * noise:
         constants.append(simplest(middle, noise / 2))
-    return dict.fromkeys(constants)
+    return constants
 
 
 def _noise(survey: Survey, equation: Linear) -> float:

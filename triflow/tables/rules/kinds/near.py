@@ -205,8 +205,6 @@ class NearExpression(Near):
             offsets = base.at(survey.values, skip_missing=True) % step
             if is_exact := not np.ptp(offsets):
                 base -= offsets[0]
-        if is_exact:
-            restrictions.anchors[part] = base
         restrictions.update(part, base=restrictions.form(base, step, True), exact=is_exact)
 
 

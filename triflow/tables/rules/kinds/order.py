@@ -105,17 +105,21 @@ class Order(Rule):
 
         Only neighbours are tried, since among many rare flags some are always exclusive by chance.
         """
-        runs: list[dict[Any, Fraction]] = [{}]
+        runs: list[list[Any]] = [[]]
+        is_taken = none_taken = np.zeros(survey.row_count, dtype=bool)
         for name, quantity in survey.usable.items():
-            if not quantity.is_flag or name in skipped:
-                runs.append({})
-            elif (survey.at(Linear(runs[-1]), skip_missing=True) + quantity.values > 1).any():
-                runs.append({name: Fraction(1)})
-            else:
-                runs[-1][name] = Fraction(1)
+            is_member = quantity.is_flag and name not in skipped
+            is_set = quantity.values == 1
+            if not is_member or (is_taken & is_set).any():
+                runs.append([])
+                is_taken = none_taken
+            if is_member:
+                runs[-1].append(name)
+                is_taken = is_taken | is_set
         for run in runs:
             if len(run) >= _FEWEST_FLAGS and not survey.new_columns.isdisjoint(run):
-                order = cls(survey, -Linear(run) + 1, _RISK_OF_FLAGS)
+                at_most_one = Linear(dict.fromkeys(run, Fraction(-1)), Fraction(1))
+                order = cls(survey, at_most_one, _RISK_OF_FLAGS)
                 if order.evidence >= LEAST_EVIDENCE:
                     yield order
 

@@ -5,7 +5,7 @@ these in turn with one ``Findings``, so that each kind sees what the stronger on
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
@@ -130,11 +130,15 @@ class Findings:
         """Give the set of columns of each rule of this kind."""
         return [{*rule.columns} for rule in self.of_kind(kind)]
 
+    def drops(self, is_meant: Callable[[Statement], bool]) -> bool:
+        """Say whether some dropped statement passes a test, and note those that do as matched."""
+        texts = {statement.text for statement in filter(is_meant, self.dropped)}
+        self.matched |= texts
+        return bool(texts)
+
     def wants(self, rule: Rule) -> bool:
         """Say whether the user has not dropped this rule."""
-        texts = {statement.text for statement in self.dropped if rule.is_named_by(statement)}
-        self.matched |= texts
-        return not texts
+        return not self.drops(rule.is_named_by)
 
     def allows(self, target: Any, sources: Collection[Any]) -> bool:
         """Say whether a rule could still give the target from these sources."""
