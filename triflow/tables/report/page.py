@@ -142,7 +142,7 @@ def _reproductions(
         "Far more among the generated rows means that they copy people."
     )
     numbers = persons.numbers(held_out_count + len(training))
-    if returning := np.isin(*np.split(numbers, [held_out_count])).sum():
+    if returning := np.isin(numbers[:held_out_count], numbers[trained]).sum():
         text += (
             f" Of all held-out rows, {returning:,} seem to be a training person's, which raises "
             "their count; hold out whole persons."
@@ -192,7 +192,7 @@ def _table(header: Sequence[object], *rows: Sequence[object]) -> str:
 def _image(figure: Figure, description: str) -> str:
     """Embed a figure as SVG. Its text stays text, so that the browser's fonts draw any script."""
     content = io.BytesIO()
-    repeatable_text = {"svg.fonttype": "none", "svg.hashsalt": ""}
+    repeatable_text: Any = {"svg.fonttype": "none", "svg.hashsalt": ""}
     with matplotlib.rc_context(repeatable_text), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         figure.savefig(content, format="svg", dpi=130, metadata={"Date": None})

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
+from matplotlib.axis import Axis, XAxis
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
@@ -73,8 +73,8 @@ class Variable(NamedTuple):
             )
         elif 0 < len(column.levels) <= _MOST_BARS:
             labels = [_short(level, 10) for level in column.levels]
-            is_crowded = axis.axis_name == "x" and len(labels) > 3
-            style = {"rotation": 45, "ha": "right"} if is_crowded else {}
+            is_crowded = isinstance(axis, XAxis) and len(labels) > 3
+            style: dict[str, Any] = {"rotation": 45, "ha": "right"} if is_crowded else {}
             axis.set_ticks(range(len(labels)), labels, parse_math=False, **style)
         else:
             is_whole = column.unit == 1 and not column.is_continuous
@@ -162,7 +162,7 @@ def _draw_histogram(axes: Axes, variable: Variable) -> None:
     bins = min(math.isqrt(len(real)) + 5, _MOST_BINS)
     width = step * math.ceil((high - low) / step / bins)
     edges = np.arange(low - step / 2, high + width, width)
-    styles = {"fill": True, "alpha": 0.4}, {"lw": 1.4}
+    styles: list[dict[str, Any]] = [{"fill": True, "alpha": 0.4}, {"lw": 1.4}]
     for values, colour, style in zip((real, generated), _COLOURS.values(), styles, strict=True):
         counts, _ = np.histogram(values, edges)
         axes.stairs(counts / len(values), edges, color=colour, **style)

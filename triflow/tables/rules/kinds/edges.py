@@ -153,7 +153,8 @@ def _round_number_below(least: float, gap: float, member: Quantity) -> Fraction:
     """
     reach = 6 * gap
     durations = [*map(Fraction, SECONDS.values())] if member.in_seconds else []
-    unit = next((length for length in durations if length <= max(reach, member.step)), Fraction(1))
+    longest = max(Fraction(reach), member.step)
+    unit = next((length for length in durations if length <= longest), Fraction(1))
     fine = unit * Fraction(10) ** math.floor(math.log10(4 * gap / unit))
     for coarse in (*durations, 10 * fine, 100 * fine):
         bound = math.floor(least / coarse) * coarse

@@ -114,8 +114,7 @@ class Near(DirectedRule):
         ``near_misses`` are further bases to try, each after the name of its column.
         """
         survey = findings.survey
-        settled = looked_up_quantities(findings)
-        settled.update(findings.targets_of(Formula), findings.targets_of(Near))
+        settled = looked_up_quantities(findings) | findings.targets_of(Formula, Near)
         options = [
             near
             for name in survey.magnitudes

@@ -123,8 +123,9 @@ class Findings:
     def of_kind(self, kind: type[Kind]) -> list[Kind]:
         return [rule for rule in self.rules if isinstance(rule, kind)]
 
-    def targets_of(self, kind: type[DirectedRule]) -> set[Any]:
-        return {rule.target for rule in self.of_kind(kind)}
+    def targets_of(self, *kinds: type) -> set[Any]:
+        """Give the targets of the rules of these kinds, which must be directed."""
+        return {rule.columns[0] for rule in self.rules if isinstance(rule, kinds)}
 
     def columns_of(self, kind: type[Rule]) -> list[set[Any]]:
         """Give the set of columns of each rule of this kind."""
