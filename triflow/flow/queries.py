@@ -7,8 +7,7 @@ frames, with the same keywords.
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -19,7 +18,7 @@ from triflow.checks import Data, Name, Seed
 from triflow.flow.inputs import as_context, as_rows
 from triflow.flow.sweep import Sweep
 from triflow.inference import queries
-from triflow.inference.arguments import generator_of, row_labels, sort_given
+from triflow.inference.arguments import generator_of, query, row_labels, sort_given
 from triflow.inference.conditional import Conditional
 from triflow.inference.evidence import Evidence
 from triflow.inference.posterior import Posterior
@@ -27,6 +26,22 @@ from triflow.modes import plain_mode
 
 if TYPE_CHECKING:
     from triflow.flow.module import TriangularFlow
+
+
+class _Asked(NamedTuple):
+    """What a caller has said of some rows.
+
+    Attributes:
+        values: The rows ``(..., d)``, with NaN in the cells that have no value.
+        forced: A mask ``(d,)`` of the columns whose values are set from outside.
+        ranges: The ends of some columns' ranges.
+        argument: What an error calls the values.
+    """
+
+    values: Tensor
+    forced: Tensor | bool = False
+    ranges: Mapping[int, tuple[float, float]] = {}
+    argument: str = "x"
 
 
 class FlowQueries:
@@ -76,19 +91,16 @@ class FlowQueries:
         if given is None and do is None and not qmc:
             return flow._draw(n, context, generator)
         shape, contexts = checks.check_sample_shape(n), as_context(flow, context)
-        full_shape = (*shape, *contexts.shape[:-1])
+        batch = contexts.shape[:-1]
         with plain_mode():
-            evidence, rows = _evidence_of(flow, given, do, full_shape)
+            asked = _read_mappings(flow, given, do, (*shape, *batch))
             posterior, conditions = _posterior(
-                flow, evidence, rows, contexts, checks.as_generator(generator)
+                flow, asked, contexts, checks.as_generator(generator)
             )
-            series = conditions.expand(full_shape).reshape(
-                math.prod(shape), contexts.shape[:-1].numel()
-            )
-            return queries.sample(posterior, series, qmc).view(*full_shape, flow.features)
+            series = conditions.expand(shape + batch).reshape(math.prod(shape), math.prod(batch))
+            return queries.sample(posterior, series, qmc).view(*shape, *batch, flow.features)
 
-    @torch.no_grad()
-    @plain_mode()
+    @query
     def conditional(
         self,
         column: Name,
@@ -117,24 +129,21 @@ class FlowQueries:
         flow = self._flow
         (index,) = _indices(flow, [column], "column")
         if checks.column_labels(given) or isinstance(given, Tensor | np.ndarray):
-            evidence, rows = _observed(_other_columns(flow, given, index))
+            asked = _Asked(_other_columns(flow, given, index), argument="given")
         else:
-            evidence, rows = _evidence_of(flow, given, None, None)
-            if evidence.fixed[:, index].any():
+            asked = _read_mappings(flow, given, None, None)
+            if not asked.values[..., index].isnan().all():
                 raise ValueError(f"given fixes {column!r}, the column whose law is asked for")
         contexts = as_context(flow, context)
-        if max(len(rows), contexts.ndim - 1) > 1:
+        if max(asked.values.ndim, contexts.ndim) > 2:
             raise ValueError("given and context must each have one row, or a flat batch of rows")
-        posterior, _ = _posterior(
-            flow, evidence, rows, contexts, generator_of(seed, generator), "given"
-        )
-        name = flow.names[index] if flow.names else index
+        posterior, _ = _posterior(flow, asked, contexts, generator_of(seed, generator))
+        labels = row_labels([given, context], len(posterior))
         return queries.conditional(
-            posterior, index, name, row_labels([given, context], len(posterior))
+            posterior, index, flow.names[index] if flow.names else index, labels
         )
 
-    @torch.no_grad()
-    @plain_mode()
+    @query
     def impute(
         self,
         x: Data,
@@ -166,18 +175,17 @@ class FlowQueries:
         """
         flow = self._flow
         shape = checks.check_sample_shape(() if n is None else n)
-        copies = None if checks.check_copies_wanted(shape, point) is None else math.prod(shape)
         x = as_rows(flow, x)
         checks.check_supported(x, "x", flow.supports)
         wanted = torch.zeros(flow.features, dtype=torch.bool)
         wanted[slice(None) if columns is None else _indices(flow, columns, "columns")] = True
-        posterior, conditions = _given_rows(flow, x, context, generator_of(seed, generator))
-        rows, _ = queries.impute(posterior, wanted, copies, structural)
+        posterior, conditions = _given_rows(flow, x, context, seed, generator)
+        copies = math.prod(shape) if shape else None
+        rows, _ = queries.impute(posterior, wanted, copies, point, structural)
         rows = rows.view(*shape, *conditions.shape, flow.features)
         return rows.where(x.isnan().cpu() & wanted, x.to(rows)).to(flow.device)
 
-    @torch.no_grad()
-    @plain_mode()
+    @query
     def marginal_log_prob(
         self,
         x: Data,
@@ -196,15 +204,11 @@ class FlowQueries:
             torch.Size([1])
         """
         flow = self._flow
-        posterior, conditions = _given_rows(
-            flow, as_rows(flow, x), context, generator_of(seed, generator)
-        )
-        return queries.marginal_log_prob(posterior)[conditions].to(
-            flow.device, posterior.contexts.dtype
-        )
+        posterior, conditions = _given_rows(flow, as_rows(flow, x), context, seed, generator)
+        totals = queries.marginal_log_prob(posterior)[conditions]
+        return totals.to(flow.device, posterior.contexts.dtype)
 
-    @torch.no_grad()
-    @plain_mode()
+    @query
     def blame(
         self,
         x: Data,
@@ -221,9 +225,7 @@ class FlowQueries:
             tensor(1)
         """
         flow = self._flow
-        posterior, conditions = _given_rows(
-            flow, as_rows(flow, x), context, generator_of(seed, generator)
-        )
+        posterior, conditions = _given_rows(flow, as_rows(flow, x), context, seed, generator)
         evidence = posterior.evidence
         suspects = (
             queries.Suspect(
@@ -234,12 +236,10 @@ class FlowQueries:
             )
             for index, column in enumerate(flow.types)
         )
-        return queries.blame(posterior, suspects)[conditions].to(
-            flow.device, posterior.contexts.dtype
-        )
+        shares = queries.blame(posterior, suspects)[conditions]
+        return shares.to(flow.device, posterior.contexts.dtype)
 
-    @torch.no_grad()
-    @plain_mode()
+    @query
     def counterfactual(
         self,
         x: Data,
@@ -262,15 +262,11 @@ class FlowQueries:
         x = as_rows(flow, x)
         checks.check_finite(x, "x")
         checks.check_supported(x, "x", flow.supports)
-        settings, rows = _evidence_of(flow, None, do, None)
-        values = settings.values.view(*rows, flow.features)
-        x = x.expand(*checks.check_broadcast(x, "x, beside do,", values), -1)
-        evidence, rows = _observed(values.to(x.dtype).expand_as(x))
-        evidence = replace(evidence, forced=evidence.fixed)
+        asked = _read_mappings(flow, None, do, None)
+        x = x.expand(*checks.check_broadcast(x, "x, beside do,", asked.values), -1)
+        asked = _Asked(asked.values.to(x.dtype).expand_as(x), asked.forced)
         contexts = as_context(flow, context)
-        posterior, conditions = _posterior(
-            flow, evidence, rows, contexts, generator_of(seed, generator)
-        )
+        posterior, conditions = _posterior(flow, asked, contexts, generator_of(seed, generator))
         before = x.expand(*conditions.shape, -1).reshape(-1, flow.features)
         return queries.counterfactual(posterior, before).view(*conditions.shape, flow.features)
 
@@ -278,11 +274,6 @@ class FlowQueries:
 def _indices(flow: "TriangularFlow", columns: Sequence[Name], argument: str) -> list[int]:
     indices = [checks.index_of(column, argument, flow.names) for column in columns]
     return list(checks.check_columns(indices, argument, flow.features))
-
-
-def _observed(x: Tensor) -> tuple[Evidence, torch.Size]:
-    """Give the evidence of rows ``(..., d)`` in which NaN is unknown, and their batch shape."""
-    return Evidence.observed(x.detach().cpu().reshape(-1, x.shape[-1])), x.shape[:-1]
 
 
 def _other_columns(flow: "TriangularFlow", given: Any, index: int) -> Tensor:
@@ -296,69 +287,61 @@ def _other_columns(flow: "TriangularFlow", given: Any, index: int) -> Tensor:
         x = checks.as_given(others, "given", flow.features, flow.names, None, torch.float64, True)
         x = x.expand(len(given), -1)
     else:
-        x = (
-            as_rows(flow, given, "given")
-            .cpu()
-            .double()
-            .index_fill(-1, torch.tensor(index), math.nan)
-        )
+        x = as_rows(flow, given, "given").to("cpu", torch.float64, copy=True)
+        x[..., index] = math.nan
     checks.check_supported(x, "given", flow.supports)
     return x
 
 
-def _evidence_of(
+def _read_mappings(
     flow: "TriangularFlow", given: Any, do: Any, shape: tuple[int, ...] | None
-) -> tuple[Evidence, torch.Size]:
-    """Give the evidence of two mappings, and its batch shape, which broadcasts to ``shape``.
-
-    Without a shape the longest value sets one, and the evidence is in float64.
-    """
+) -> _Asked:
+    """Read values that broadcast to ``shape``. Without one, the longest sets it, in float64."""
     values, ranges, sets, interventions = sort_given(given, do)
     if sets:
-        raise TypeError(
-            f"given[{next(iter(sets))!r}] is a set, but a flow has no categories; use an Interval"
-        )
+        name = next(iter(sets))
+        raise TypeError(f"given[{name!r}] is a set, but a flow has no categories; use an Interval")
     dtype = torch.float64 if shape is None else flow.dtype
-    tables = []
-    for argument, entries in (("given", values), ("do", interventions)):
-        table = checks.as_given(entries, argument, flow.features, flow.names, shape, dtype, False)
-        checks.check_supported(table, argument, flow.supports)
-        tables.append(table)
-    seen, forced = torch.broadcast_tensors(*tables)
-    evidence, rows = _observed(seen)
-    for column, (low, high) in checks.as_ranges(ranges, flow.names, flow.supports).items():
-        evidence = evidence.within(column, low, high)
-    settings, _ = _observed(forced)
+
+    def read(entries: dict, argument: str) -> Tensor:
+        x = checks.as_given(entries, argument, flow.features, flow.names, shape, dtype, False)
+        checks.check_supported(x, argument, flow.supports)
+        return x
+
+    seen, settings = read(values, "given"), read(interventions, "do")
+    set_columns = checks.keyed(interventions, "do", flow.names).keys()
     # One column can go by its name in one mapping, and by its index in the other.
-    if (settings.fixed & ~evidence.may_be_missing).any():
+    if checks.keyed(values | ranges, "given", flow.names).keys() & set_columns:
         raise ValueError("given and do name the same column; it is either observed or set")
-    return evidence.with_values(settings.fixed, settings.values, forced=True), rows
+    forced = torch.tensor([column in set_columns for column in range(flow.features)])
+    ends = checks.as_ranges(ranges, flow.names, flow.supports)
+    return _Asked(seen.where(settings.isnan(), settings), forced, ends, "given")
 
 
 def _given_rows(
-    flow: "TriangularFlow", x: Tensor, context: Data | None, generator: torch.Generator
+    flow: "TriangularFlow", x: Tensor, context: Data | None, seed: Seed, generator: Seed
 ) -> tuple[Posterior, Tensor]:
     """Condition the flow on the cells of each row ``(..., d)`` that are not NaN."""
-    return _posterior(flow, *_observed(x), as_context(flow, context), generator)
+    return _posterior(flow, _Asked(x), as_context(flow, context), generator_of(seed, generator))
 
 
 def _posterior(
-    flow: "TriangularFlow",
-    evidence: Evidence,
-    rows: torch.Size,
-    contexts: Tensor,
-    generator: torch.Generator,
-    argument: str = "x",
+    flow: "TriangularFlow", asked: _Asked, contexts: Tensor, generator: torch.Generator
 ) -> tuple[Posterior, Tensor]:
-    """Broadcast evidence of the batch shape ``rows`` against contexts ``(..., c)``.
+    """Make a condition of each row of the batch that the values and the contexts broadcast to.
 
     Returns:
-        The flow under those conditions, and their indices in the shape of the whole batch.
+        The flow under those conditions, and their indices in the shape of that batch.
     """
-    batch = checks.check_broadcast(evidence.low.view(*rows, flow.features), argument, contexts)
-    evidence = evidence.take(torch.arange(len(evidence)).view(rows).expand(batch).flatten())
-    dtype = torch.promote_types(flow.dtype, evidence.low.dtype)
-    evidence = replace(evidence, low=evidence.low.to(dtype), high=evidence.high.to(dtype))
-    contexts = contexts.to("cpu", dtype).expand(*batch, -1).reshape(len(evidence), flow.context)
-    posterior = Posterior(Sweep(flow.coordinates, flow.layers), evidence, contexts, generator)
-    return posterior, torch.arange(len(evidence)).view(batch)
+    batch = checks.check_broadcast(asked.values, asked.argument, contexts)
+    count = math.prod(batch)
+    dtype = torch.promote_types(flow.dtype, asked.values.dtype)
+    x, contexts = (
+        table.to("cpu", dtype).expand(*batch, -1).reshape(count, table.shape[-1])
+        for table in (asked.values, contexts)
+    )
+    evidence = Evidence.observed(x, forced=asked.forced)
+    for column, (low, high) in asked.ranges.items():
+        evidence = evidence.within(column, low, high)
+    sweep = Sweep(flow.coordinates, flow.layers)
+    return Posterior(sweep, evidence, contexts, generator), torch.arange(count).view(batch)

@@ -1,17 +1,25 @@
-"""Read the arguments that the queries of a flow and of a table have in common.
+"""What the query methods of a flow and of a table share: their mode, and their arguments.
 
 ``flow/queries.py`` and ``tables/queries/`` call these before they build their evidence.
 """
 
-from collections.abc import Mapping, Set
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Set
+from typing import Any, NamedTuple, TypeVar
 
 import pandas as pd
 import torch
 
 from triflow import checks
 from triflow.checks import Seed
+from triflow.modes import plain_mode
 from triflow.supports import Interval
+
+_Function = TypeVar("_Function", bound=Callable)
+
+
+def query(function: _Function) -> _Function:
+    """Run a public method without gradients, and in plain mode whatever its caller has set."""
+    return torch.no_grad()(plain_mode()(function))
 
 
 class Given(NamedTuple):
@@ -47,7 +55,7 @@ def sort_given(given: Mapping[Any, Any] | None, do: Mapping[Any, Any] | None) ->
     return result
 
 
-def generator_of(seed: Seed, generator: torch.Generator | None) -> torch.Generator:
+def generator_of(seed: Seed, generator: Seed) -> torch.Generator:
     """Make a query's private generator, from its ``generator`` if it has one, else its ``seed``."""
     return checks.as_generator(seed if generator is None else generator)
 

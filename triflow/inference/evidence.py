@@ -94,13 +94,15 @@ class Evidence:
         return cls(-high, high, may_be_missing=everywhere, forced=~everywhere)
 
     @classmethod
-    def observed(cls, x: Tensor, cells: Tensor | None = None) -> "Evidence":
+    def observed(
+        cls, x: Tensor, cells: Tensor | None = None, forced: Tensor | bool = False
+    ) -> "Evidence":
         """Observe some cells of the rows ``x``, by default those that are not NaN.
 
         An observed NaN says that the cell is missing.
         """
         cells = ~x.isnan() if cells is None else cells
-        return cls.unknown(len(x), x.shape[1], x.dtype).with_values(cells, x)
+        return cls.unknown(len(x), x.shape[1], x.dtype).with_values(cells, x, forced)
 
     def __len__(self) -> int:
         return len(self.low)
@@ -124,11 +126,6 @@ class Evidence:
     def contradictory(self) -> Tensor:
         """The rows ``(n,)`` in which some cell is left no possibility."""
         return ((self.low > self.high) & ~self.may_be_missing).any(1)
-
-    @property
-    def has_limits(self) -> bool:
-        """Whether there is any range, set or factor."""
-        return bool(self.sets or self.factors or self.bounded.any())
 
     def allows(self, column: int, x: Tensor) -> Tensor:
         """Tell which of the values ``(n, m)`` or ``(1, m)`` each row allows. NaN is missing."""

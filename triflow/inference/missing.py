@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from triflow.inference.evidence import Evidence
-from triflow.inference.posterior import Draws, Posterior
+from triflow.inference.posterior import Draws, Posterior, indices
 from triflow.inference.sampler import LENIENT, ROUGH, Effort
 
-_CONDITIONS_AT_ONCE = 1024
+QUICK = Effort(0.5, attempts=2, strict=False)  # TRANSITIONAL
+_CONDITIONS_AT_ONCE = 1024  # This bounds the memory that their draws take.
 _DRAWS_FOR_A_MEAN = 128  # Their mean is off by under a tenth of the cell's deviation.
 _DRAWS_FOR_PRESENCE = 256  # At a probability of _NEXT_TO_NEVER, five of them have a value.
 # A cell stays missing if it is present with at most this probability, and with at most this
@@ -28,8 +29,8 @@ _OFTEN_MISSING = 0.05
 
 def missing_probability(posterior: Posterior, column: int) -> Tensor:
     """Give the probability ``(B,)`` that a column is missing; NaN for an impossible condition."""
-    log_missing = posterior.observing(column, torch.tensor(math.nan)).log_marginals()
-    log_present = posterior.with_present(column).log_marginals()
+    log_missing = posterior.observing(column, torch.tensor(math.nan)).log_marginals(QUICK)
+    log_present = posterior.with_present(column).log_marginals(QUICK)
     return (log_missing - log_present).sigmoid()
 
 
@@ -48,38 +49,38 @@ def structurally_missing(posterior: Posterior, cells: Tensor, by_rule_only: bool
     first_alike = posterior.given(posterior.evidence.requesting(cells)).first_alike
     undecided = posterior.given(posterior.evidence.requesting(cells & ~suspect))
     tested = first_alike[stays.any(1)].unique()
-    for conditions in tested.split(_CONDITIONS_AT_ONCE) if len(tested) else ():
-        rows, met = draw_each(undecided.take(conditions), _DRAWS_FOR_PRESENCE, ROUGH)
+    for conditions in tested.split(_CONDITIONS_AT_ONCE):
+        rows, met = undecided.take(conditions).draw_each(_DRAWS_FOR_PRESENCE, ROUGH)
         presence = (~rows.isnan()).sum(0) / met.sum(0)[:, None]
         stays[conditions] &= presence <= threshold
     if by_rule_only:
         # Draws cannot tell a rare value from an impossible one, but a weight of zero can.
-        for column in stays[tested].any(0).nonzero()[:, 0].tolist():
+        for column in indices(stays[tested].any(0)).tolist():
             conditions = tested[stays[tested, column]]
             stays[conditions, column] = missing_probability(undecided.take(conditions), column) == 1
     return stays[first_alike] | (cells & (shares == 1))
 
 
 def best_rows(posterior: Posterior, groups: Sequence[Sequence[int]]) -> Draws:
-    """Give a row ``(B, d)`` of best single values: the mean of a number, the likeliest category.
+    """Give rows ``(1, B, d)`` of best single values: the mean of a number, the likeliest category.
 
     Each of the ``groups`` lists columns that are parts of one value.
     """
-    batches = torch.arange(len(posterior)).split(_CONDITIONS_AT_ONCE)
     parts = [column for group in groups if len(group) > 1 for column in group]
-    pieces = [_best_rows(posterior.take(conditions), parts) for conditions in batches]
-    return Draws(*map(torch.cat, zip(*pieces, strict=True)))
+    batches = torch.arange(len(posterior)).split(_CONDITIONS_AT_ONCE)
+    rows, met = zip(*(_best_rows(posterior.take(batch), parts) for batch in batches), strict=True)
+    return Draws(torch.cat(rows)[None], torch.cat(met)[None])
 
 
 def _best_rows(posterior: Posterior, parts: list[int]) -> Draws:
     evidence, columns = posterior.evidence, posterior.sweep.columns
-    draws, met = draw_each(posterior, _DRAWS_FOR_A_MEAN, LENIENT)
+    draws, met = posterior.draw_each(_DRAWS_FOR_A_MEAN, LENIENT)
     centres = [column.centre(x) for column, x in zip(columns, draws.unbind(-1), strict=True)]
     best = evidence.values.where(evidence.fixed, torch.stack(centres, dim=1))
 
     # Means need not keep a rule, and the means of a value's parts need not make up a likely value.
     # Such columns take their values together, from the draw that is nearest to their means.
-    if bound := sorted({*posterior.tied.nonzero()[:, 0].tolist(), *parts}):
+    if bound := sorted({*indices(posterior.tied).tolist(), *parts}):
         as_observed = posterior.given(Evidence.observed(best, torch.tensor(True)))
         unfit = as_observed.log_marginals().isneginf() | ~evidence.fixed[:, parts].all(1)
         gaps = [columns[index].squared_gaps(draws[..., index], best[:, index]) for index in bound]
@@ -88,9 +89,3 @@ def _best_rows(posterior: Posterior, parts: list[int]) -> Draws:
         best[:, bound] = nearest.where(unfit[:, None], best)[:, bound]
     completed = met.any(0)
     return Draws(best.masked_fill(~completed[:, None], math.nan), completed)
-
-
-def draw_each(posterior: Posterior, count: int, effort: Effort) -> Draws:
-    """Draw ``(count, B, d)`` on the CPU."""
-    rows, met = posterior.draw(torch.arange(len(posterior)).repeat(count), effort)
-    return Draws(rows.cpu().view(count, len(posterior), rows.shape[1]), met.cpu().view(count, -1))

@@ -79,13 +79,19 @@ class Posterior:
     def draw(self, conditions: Tensor, effort: Effort = DISTINCT) -> Draws:
         """Draw a row for each of the indices ``(n,)``. A strict effort raises for one unmet."""
         scores = torch.randn(len(conditions), len(self.sweep.order), generator=self.generator)
-        if len(weighted := self.needs_particles[conditions].nonzero()[:, 0]):
+        if len(weighted := indices(self.needs_particles[conditions])):
             # Conditions that are alike share their particles.
             alike, places = self.first_alike[conditions[weighted]].sort(stable=True)
             runs = math.ceil(len(alike) / _DRAWS_AT_ONCE)
             for run in torch.arange(len(alike)).tensor_split(runs):
                 self._resample(scores, weighted[places[run]], alike[run], effort)
         return self._rows(scores, conditions, self.needed, effort.strict)
+
+    def draw_each(self, count: int, effort: Effort) -> Draws:
+        """Draw ``count`` rows under each condition, as ``(count, B, d)`` on the CPU."""
+        rows, met = self.draw(torch.arange(len(self)).repeat(count), effort)
+        shape = count, len(self)
+        return Draws(rows.cpu().unflatten(0, shape), met.cpu().view(shape))
 
     def transform(self, scores: Tensor, conditions: Tensor) -> Tensor:
         """Give the rows ``(n, d)`` with these normal scores. No condition may need particles."""
@@ -95,17 +101,16 @@ class Posterior:
     def log_marginals(self, effort: Effort = ROUGH) -> Tensor:
         """Give the log density or log-probability ``(B,)`` of the evidence, in float64."""
         totals = torch.full((len(self),), -math.inf, dtype=torch.float64)
-        if len(exact := (~self.needs_particles & ~self.evidence.contradictory).nonzero()[:, 0]):
+        if len(exact := indices(~self.needs_particles & ~self.evidence.contradictory)):
             unused = torch.zeros(()).expand(len(exact), len(self.sweep.order))
             log_weight, violation = self._weigh(unused, exact)
             totals[exact] = log_weight.masked_fill(violation > 0, -math.inf).cpu()
 
-        estimated = self.needs_particles.nonzero()[:, 0]
+        estimated = indices(self.needs_particles)
         for group, _, sample in self._sample(estimated, torch.ones_like(estimated), effort):
-            conditions = estimated[group]
-            # An estimate of a probability could exceed 1, as only a density may.
-            ceiling = torch.where(self._has_density(conditions), math.inf, 0)
-            totals[conditions] = sample.log_mean_weight.minimum(ceiling)
+            conditions, estimates = estimated[group], sample.log_mean_weight
+            # The estimate of a probability must not exceed 1.
+            totals[conditions] = estimates.clamp(max=0).where(self._is_event(conditions), estimates)
         return totals
 
     @cached_property
@@ -160,7 +165,7 @@ class Posterior:
     def needed(self) -> Tensor:
         """The cells ``(B, d)`` whose noise the sampler draws. It skips an impossible condition."""
         needed = self.bearing.clone()
-        if len(conditions := needed.any(1).nonzero()[:, 0]):
+        if len(conditions := indices(needed.any(1))):
             needed[conditions] &= self._is_possible(conditions)[:, None]
         return needed
 
@@ -183,7 +188,7 @@ class Posterior:
     def _checked(self) -> list[int]:
         """The columns in which a sweep can give a value that the evidence does not allow."""
         may_be_left_missing = self._present & self.tied & ~self.evidence.forced
-        return (self.limited | may_be_left_missing).any(0).nonzero()[:, 0].tolist()
+        return indices((self.limited | may_be_left_missing).any(0)).tolist()
 
     @cached_property
     def _filtered(self) -> Tensor:
@@ -210,7 +215,7 @@ class Posterior:
         """All proposals, in the order in which they run. A pick needs no earlier column."""
         ranged = self.evidence.bounded & ~self.evidence.may_be_missing
         ranged &= ~self.evidence.contradictory[:, None]
-        columns = ranged.any(0).nonzero()[:, 0].tolist()
+        columns = indices(ranged.any(0)).tolist()
         cuts = [FromRange(column, ranged[:, column], self.evidence) for column in columns]
         later: list[Proposal] = [*self.solutions, *cuts]
         later.sort(key=lambda proposal: self.sweep.order.index(proposal.column))
@@ -226,11 +231,12 @@ class Posterior:
         outside = (observed & ~torch.stack(possible, 1)).any(1)
         return ~outside & ~self.evidence.contradictory[conditions]
 
-    def _has_density(self, conditions: Tensor) -> Tensor:
-        """Tell which of these conditions fix a value that has a density, and no probability."""
+    def _is_event(self, conditions: Tensor) -> Tensor:
+        """Tell which of these conditions have a probability, and no density and no factor."""
         values = self.evidence.values[conditions].T
         masses = [column.has_mass(x) for column, x in zip(self.sweep.columns, values, strict=True)]
-        return (self.evidence.fixed[conditions] & ~torch.stack(masses, 1)).any(1)
+        densities = self.evidence.fixed[conditions] & ~torch.stack(masses, 1)
+        return ~densities.any(1) & (not self.evidence.factors)
 
     def _resample(self, scores: Tensor, rows: Tensor, conditions: Tensor, effort: Effort) -> None:
         """Replace the needed scores of these rows, whose conditions are in ascending order."""
@@ -306,7 +312,7 @@ class Posterior:
                 inverted = inverted[: last_weighted + 1]
             draft = self._draft(noise, members, inverted)
             for proposal in self._proposals:
-                if len(rows := proposal.conditions[members].nonzero()[:, 0]):
+                if len(rows := indices(proposal.conditions[members])):
                     proposal.propose(draft, rows.to(self.sweep.device), members[rows])
             swept = draft.run()
             yield swept, self._weights_of(draft, swept, members)
@@ -339,6 +345,11 @@ class Posterior:
             log_weight += limits.log_weight.to(log_weight)
             violation += limits.violation.to(violation)
         return Weights(log_weight, violation)
+
+
+def indices(mask: Tensor) -> Tensor:
+    """Give the places ``(k,)`` where a mask ``(n,)`` is set."""
+    return mask.nonzero()[:, 0]
 
 
 def first_equal_rows(*tables: Tensor) -> Tensor:

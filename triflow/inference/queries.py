@@ -18,7 +18,7 @@ from triflow.columns import broad_log_densities
 from triflow.inference.conditional.choice import choose_methods
 from triflow.inference.conditional.law import Conditional, Units
 from triflow.inference.evidence import Evidence
-from triflow.inference.missing import best_rows, draw_each, structurally_missing
+from triflow.inference.missing import QUICK, best_rows, structurally_missing
 from triflow.inference.posterior import Draws, Posterior
 from triflow.inference.sampler import LENIENT, sobol_scores
 
@@ -71,22 +71,28 @@ def conditional(posterior: Posterior, column: int, name: Any, index: pd.Index) -
 def impute(
     posterior: Posterior,
     cells: Tensor,
-    copies: int | None,
+    n: int | None,
+    point: bool,
     structural: bool,
     groups: Sequence[Sequence[int]] = (),
 ) -> Draws:
-    """Complete each row, with a value in each of its unknown ``cells`` ``(B, d)``.
+    """Complete each row, with a value in each of its unknown ``cells``.
 
     Args:
         posterior: The rows' other cells.
-        cells: The cells to fill.
-        copies: How many draws to make of each row. None asks for the best single values.
+        cells: A mask of the cells to fill, which broadcasts to ``(B, d)``.
+        n: How many draws to make of each row. None is one.
+        point: Whether to give the best single values in place of a draw.
         structural: Whether to fill also the cells that next to never have a value in like rows.
         groups: Columns that are parts of one value, which is missing if its first part is.
 
     Returns:
-        The rows ``(copies, B, d)``, on the CPU.
+        The rows ``(n, B, d)``, on the CPU.
     """
+    if point and n is not None:
+        raise ValueError(
+            "point=True gives the one best value for each missing cell, so leave n out"
+        )
     evidence = posterior.evidence
     cells = cells & ~evidence.fixed
     stays = structurally_missing(posterior, cells, by_rule_only=structural)
@@ -94,10 +100,9 @@ def impute(
         stays[:, later] = stays[:, [first]]
     evidence = evidence.with_values(stays & cells, torch.tensor(math.nan))
     posterior = posterior.given(evidence.requesting(cells))
-    if copies is not None:
-        return draw_each(posterior, copies, LENIENT)
-    rows, met = best_rows(posterior, groups)
-    return Draws(rows[None], met[None])
+    if point:
+        return best_rows(posterior, groups)
+    return posterior.draw_each(1 if n is None else n, LENIENT)
 
 
 def marginal_log_prob(posterior: Posterior) -> Tensor:
@@ -114,7 +119,7 @@ def blame(posterior: Posterior, suspects: Iterable[Suspect]) -> Tensor:
     stray = _broad_log_densities(posterior)
     log_weights, impossible = [], []
     for suspect in suspects:
-        log_weight = posterior.given(suspect.others).log_marginals()
+        log_weight = posterior.given(suspect.others).log_marginals(QUICK)
         log_weight += stray[:, suspect.columns].sum(1)
         log_weights.append(log_weight.where(suspect.observed, -math.inf))
         impossible.append(suspect.impossible & suspect.observed)

@@ -20,7 +20,8 @@ from triflow.inference.conditional.methods import (
     Served,
     log_joints,
 )
-from triflow.inference.posterior import Posterior
+from triflow.inference.missing import QUICK
+from triflow.inference.posterior import Posterior, indices
 from triflow.inference.sampler import LENIENT
 
 _ROWS_AT_ONCE = 512  # Each has up to 400 nodes of quadrature, and each node is a whole row.
@@ -46,7 +47,7 @@ def choose_methods(posterior: Posterior, column: int) -> list[Served]:
     left = torch.ones_like(free)
     for rows, _ in served:
         left[rows] = False
-    if len(rows := rows_with_a_value(posterior, column, left.nonzero()[:, 0])):
+    if len(rows := rows_with_a_value(posterior, column, indices(left))):
         served.append(Served(rows, Sampled(present.take(rows), column)))
     return served
 
@@ -62,8 +63,8 @@ def rows_with_a_value(posterior: Posterior, column: int, rows: Tensor) -> Tensor
         known_missing = asked.evidence.fixed[:, column] & asked.evidence.values[:, column].isnan()
         return rows[~known_missing]
     present = asked.with_present(column)
-    has_value = present.log_marginals() > -math.inf
-    doubtful = (~has_value).nonzero()[:, 0]
+    has_value = present.log_marginals(QUICK) > -math.inf
+    doubtful = indices(~has_value)
     missing = asked.take(doubtful).observing(column, torch.tensor(math.nan))
     doubtful = doubtful[missing.log_marginals().isneginf()]
     has_value[doubtful] = present.take(doubtful).log_marginals(LENIENT) > -math.inf
@@ -81,7 +82,7 @@ def rows_with_a_value(posterior: Posterior, column: int, rows: Tensor) -> Tensor
 
 def _by_list(posterior: Posterior, column: int, values: Tensor, usable: Tensor) -> Iterator[Served]:
     """Serve those of the usable rows ``(B,)`` in which some value has a weight."""
-    rows = usable.nonzero()[:, 0]
+    rows = indices(usable)
     log_weights = log_joints(posterior.take(rows), column, values[:, None].expand(-1, len(rows)))
     possible = log_weights.amax(0) > -math.inf
     if possible.any():
@@ -95,7 +96,7 @@ def _by_layer(posterior: Posterior, column: int, usable: Tensor) -> Iterator[Ser
         usable &= ~solution.conditions
     weighted = posterior.needs_particles
     for method, mask in ((OfLayer, usable & ~weighted), (Integrated, usable & weighted)):
-        for rows in mask.nonzero()[:, 0].split(_ROWS_AT_ONCE):
+        for rows in indices(mask).split(_ROWS_AT_ONCE):
             yield from _serve(method, posterior, column, rows)
 
 

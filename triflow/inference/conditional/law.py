@@ -15,8 +15,8 @@ from torch import Tensor
 
 from triflow import checks
 from triflow.checks import Data, Seed
+from triflow.inference.arguments import query
 from triflow.inference.conditional.methods import Method, Served
-from triflow.modes import plain_mode
 
 _MOST_VALUES = 10_000  # A frame of probabilities with more columns would be of no use.
 _LEFT_OUT = 1e-6  # This much of each tail is cut from the list of values that have no end.
@@ -122,8 +122,7 @@ class Conditional:
         uniform = torch.rand(shape, generator=generator, dtype=torch.float64, device="cpu")
         return self._decode(self._ask(lambda method, u: method.sample(u, generator), uniform))
 
-    @torch.no_grad()
-    @plain_mode()
+    @query
     def probabilities(self) -> pd.DataFrame:
         """Give a discrete column's probabilities, with a row for each row and a column a value.
 
@@ -179,8 +178,7 @@ class Conditional:
     def _decode(self, x: Tensor) -> Any:
         return self.units.to_caller(x)
 
-    @torch.no_grad()
-    @plain_mode()
+    @query
     def _ask(self, question: Callable[[Method, Tensor], Tensor], x: Tensor) -> Tensor:
         """Put a question to each method, with its rows of ``x``, which broadcasts against them."""
         if x.ndim and len(self) != 1 and x.shape[-1] not in (1, len(self)):

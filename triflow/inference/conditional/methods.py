@@ -227,15 +227,13 @@ class Sampled(ByMarginals):
         return self._draw(replace(self.posterior, generator=generator), len(u), DISTINCT)
 
     def values_of(self, rows: Tensor) -> Tensor:
-        """Read the column's values ``(n,)`` from whole rows ``(n, d)``."""
-        return rows[:, self.column]
+        """Read the column's values ``(m, B)`` from whole rows ``(m, B, d)``."""
+        return rows[..., self.column].clone()
 
     def _draw(self, posterior: Posterior, count: int, effort: Effort) -> Tensor:
-        pieces = []
-        for conditions in torch.arange(len(posterior)).split(max(_DRAWS_AT_ONCE // count, 1)):
-            rows = posterior.draw(conditions.repeat_interleave(count), effort).rows
-            pieces.append(self.values_of(rows.cpu().double()).view(-1, count))
-        return torch.cat(pieces).T
+        batches = torch.arange(len(posterior)).split(max(_DRAWS_AT_ONCE // count, 1))
+        draws = (posterior.take(batch).draw_each(count, effort) for batch in batches)
+        return torch.cat([self.values_of(rows.double()) for rows, _ in draws], dim=1)
 
 
 def moments_of(draws: Tensor) -> tuple[Tensor, Tensor]:

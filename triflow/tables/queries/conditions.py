@@ -17,9 +17,7 @@ from torch import Tensor
 
 from triflow.columns import ColumnType
 from triflow.flow import TriangularFlow
-from triflow.flow.sweep import Sweep
-from triflow.inference.evidence import Evidence, Factor, ValueSet
-from triflow.inference.posterior import Posterior
+from triflow.inference.evidence import Evidence, Factor
 from triflow.inference.sampler import Weights
 from triflow.modes import plain_mode
 from triflow.tables import dtypes
@@ -73,7 +71,7 @@ class Translator:
         for copy in self.codec.carried:
             if lookups or copy.factor:
                 whole_source = bool(copy.factor and self.type_of(copy.source).grid[0])
-                evidence = _restrict_source(copy, evidence, whole_source)
+                evidence = copy.restrict_source(evidence, whole_source)
         return evidence
 
     def for_flow(self, evidence: Evidence) -> Evidence:
@@ -90,18 +88,6 @@ class Translator:
         possible = ~self.impossible(evidence).any(1)
         high = torch.where(possible, math.inf, -math.inf)
         return self.for_flow(evidence).within(0, -high, high, may_be_missing=possible)
-
-    def posterior(
-        self, evidence: Evidence, contexts: Tensor, generator: torch.Generator
-    ) -> Posterior:
-        """Condition the flow on evidence on its own columns. One row or context serves for all."""
-        count = len(contexts) if len(evidence) == 1 else len(evidence)
-        if len(contexts) not in (1, count):
-            raise ValueError(
-                f"context has {len(contexts):,} rows; pass one, or one a row: {count:,}"
-            )
-        sweep = Sweep(self.flow.coordinates, self.flow.layers)
-        return Posterior(sweep, repeated(evidence, count), contexts.expand(count, -1), generator)
 
     def to_frame(self, rows: Tensor, evidence: Evidence | None = None) -> pd.DataFrame:
         """Decode the flow's rows ``(n, d)``. A carried part keeps any value that was given."""
@@ -162,31 +148,6 @@ class Translator:
 
         name = self.codec.schema.owners[factor.columns[0]]
         return Factor(self.codec.columns_behind(name), weigh)
-
-
-def _restrict_source(self: Any, evidence: Evidence, whole_source: bool) -> Evidence:  # TRANSITIONAL
-    if self.table is not None:
-        entries = torch.from_numpy(np.array(self.table, dtype=float))
-        fits = evidence.allows(self.part, entries[None])
-        if fits.all():
-            return evidence
-        codes = torch.arange(len(entries) - 1).double()
-        choices = ValueSet(codes, fits[:, :-1], exhaustive=True)
-        return evidence.among(self.source, choices, may_be_missing=fits[:, -1])
-    if not self.factor:
-        return evidence.within(self.part, self.shift, self.shift, may_be_missing=True)
-    ends = torch.stack([evidence.low[:, self.part], evidence.high[:, self.part]])
-    ends = (ends - self.shift) / self.factor
-    if whole_source:
-        ends = ends.round().where(evidence.fixed[:, self.part], ends.round(decimals=9))
-    low, high = ends if self.factor > 0 else ends.flip(0)
-    given = evidence.fixed[:, self.source]
-    return evidence.within(
-        self.source,
-        low.masked_fill(given, -math.inf),
-        high.masked_fill(given, math.inf),
-        evidence.may_be_missing[:, self.part] | given,
-    )
 
 
 def repeated(evidence: Evidence, count: int) -> Evidence:

@@ -13,7 +13,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from triflow import checks
 from triflow.inference.evidence import Evidence
+from triflow.inference.posterior import indices
 from triflow.tables import dtypes
 from triflow.tables.queries.conditions import Translator
 
@@ -28,10 +30,16 @@ def present_cells(translator: Translator, frame: pd.DataFrame) -> Evidence:
     )
 
 
-def predictors(translator: Translator, frame: pd.DataFrame, names: Sequence[Any]) -> Evidence:
-    """Observe these columns. A missing cell is evidence too, if its column had any in training."""
-    rows = {}
-    for name in names:
+def predictors(translator: Translator, frame: pd.DataFrame, target: Any, context: Any) -> Evidence:
+    """Observe the columns that ``target`` is to be predicted from.
+
+    A missing cell is evidence too, if its column had any in training. The frame may also hold the
+    target, the columns that the model left out, and those of the ``context``.
+    """
+    schema, rows = translator.codec.schema, {}
+    unmodelled = {*schema.left_out, *checks.column_labels(context)} - schema.columns.keys()
+    names = [name for name in frame if name != target and name not in unmodelled]
+    for name in schema.check_names(names, "given"):
         leading = translator.columns_of(name)[:1]
         can_be_missing = any(translator.flow.types[column].missing_share for column in leading)
         rows[name] = frame[name].notna() | can_be_missing
@@ -55,7 +63,7 @@ def incomplete_rows(
     codec = translator.codec
     values = torch.from_numpy(codec.schema.encode(frame)).T
     wanted = translator.cells_of({name: frame[name].isna() for name in names}, len(frame))
-    rows = wanted.any(1).nonzero()[:, 0]
+    rows = indices(wanted.any(1))
     values, wanted = values[rows], wanted[rows]
     # By a rule, a cell that is to stay missing could forbid filling another. So it says nothing.
     unknown = wanted.clone()

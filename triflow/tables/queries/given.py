@@ -10,15 +10,15 @@ from typing import Any
 
 import pandas as pd
 
-from triflow.inference.arguments import sort_given
+from triflow.inference.arguments import Given
 from triflow.inference.evidence import Evidence, ValueSet
 from triflow.tables.queries.conditions import Translator
 from triflow.tables.queries.ranges import with_ranges
 
 
-def evidence_of(translator: Translator, given: Any, do: Any, n: int | None) -> Evidence:
+def evidence_of(translator: Translator, asked: Given, n: int | None) -> Evidence:
     """Give one row of evidence, or n if any column has a list: by default, as many as it has."""
-    values, ranges, sets, interventions = sort_given(given, do)
+    values, ranges, sets, interventions = asked
     lengths = [len(_as_cells(entry)) for entry in (values | interventions).values()]
     longest = max((length for length in lengths if length != 1), default=1)
     count = longest if n is None or longest == 1 else n

@@ -18,11 +18,12 @@ from torch import Tensor
 from triflow import checks
 from triflow.checks import Seed
 from triflow.flow import TriangularFlow
+from triflow.flow.sweep import Sweep
 from triflow.inference import queries
-from triflow.inference.arguments import generator_of, row_labels
+from triflow.inference.arguments import generator_of, query, row_labels, sort_given
 from triflow.inference.conditional import Conditional
 from triflow.inference.evidence import Evidence
-from triflow.modes import plain_mode
+from triflow.inference.posterior import Posterior
 from triflow.tables import dtypes
 from triflow.tables.codec import Codec
 from triflow.tables.queries import frames
@@ -68,8 +69,7 @@ class TableQueries(ABC):
     def _contexts(self, context: pd.DataFrame | None, rows: int | None) -> np.ndarray | None:
         """Encode one context, or one for each of so many rows."""
 
-    @torch.no_grad()
-    @plain_mode()
+    @query
     @dtypes.takes_frames
     def sample(
         self,
@@ -97,29 +97,27 @@ class TableQueries(ABC):
             generator: In place of the seed.
         """
         n = checks.check_count(n, "n")
-        translator, contexts = self._translator, self._context_rows(context, n)
-        evidence = evidence_of(translator, given, do, n)
-        source = generator_of(seed, generator)
-        if n and (
-            qmc or not evidence.may_be_missing.all() or evidence.fixed.any() or evidence.has_limits
-        ):
-            posterior = translator.posterior(translator.for_flow(evidence), contexts, source)
-            rows = queries.sample(posterior, torch.arange(n)[:, None] % len(posterior), qmc)
+        translator, asked = self._translator, sort_given(given, do)
+        contexts = self._context_rows(context, n)
+        if qmc or any(asked):
+            evidence = evidence_of(translator, asked, n)
+            posterior = self._posterior(translator.for_flow(evidence), contexts, seed, generator)
+            conditions = torch.arange(len(posterior)).expand(n)
+            rows = queries.sample(posterior, conditions[:, None], qmc)
             frame = translator.to_frame(rows[:, 0], evidence)
         else:
-            shape = () if len(contexts) == n else (n,)
-            rows = self.flow.sample(
-                shape, contexts if self.flow.context else None, generator=source
-            )
-            frame = translator.to_frame(rows.reshape(n, self.flow.features))
+            source = generator_of(seed, generator)
+            if self.flow.context:
+                rows = self.flow.sample(context=contexts.expand(n, -1), generator=source)
+            else:
+                rows = self.flow.sample(n, generator=source)
+            frame = translator.to_frame(rows)
         if not identifiers:
             return frame
-        return self.codec.schema.maker(checks.draw_seed(generator_of(seed, generator))).added_to(
-            frame
-        )
+        maker = self.codec.schema.maker(checks.draw_seed(generator_of(seed, generator)))
+        return maker.added_to(frame)
 
-    @torch.no_grad()
-    @plain_mode()
+    @query
     @dtypes.takes_frames
     def conditional(
         self,
@@ -150,29 +148,19 @@ class TableQueries(ABC):
                 "sample(given=...)"
             )
         if isinstance(given, pd.DataFrame):
-            unread = {*schema.left_out, *checks.column_labels(context)} - {*schema.columns} | {
-                column
-            }
-            names = schema.check_names((name for name in given if name not in unread), "given")
-            evidence = frames.predictors(translator, given, names)
+            evidence = frames.predictors(translator, given, column, context)
         else:
-            evidence = evidence_of(translator, given, None, None)
-            if (
-                given is not None
-                and column in given
-                and evidence.fixed[:, schema.parts[column]].all()
-            ):
+            asked = sort_given(given, None)
+            if column in asked.values:
                 raise ValueError(f"given fixes {column!r}, the column whose law is asked for")
-        posterior = translator.posterior(
-            translator.for_flow(evidence), contexts, generator_of(seed, generator)
-        )
+            evidence = evidence_of(translator, asked, None)
+        posterior = self._posterior(translator.for_flow(evidence), contexts, seed, generator)
         index = row_labels([given, context], len(posterior))
         if schema.columns[column].holds_times:
             return time_law(translator, evidence, posterior, column, index)
         return column_law(self.codec, posterior, column, index)
 
-    @torch.no_grad()
-    @plain_mode()
+    @query
     @dtypes.takes_frames
     def impute(
         self,
@@ -204,32 +192,26 @@ class TableQueries(ABC):
         """
         translator, schema = self._translator, self.codec.schema
         names = schema.check_names(schema.columns if columns is None else columns, "columns")
-        count = 1 if n is None else checks.check_count(n, "n")
-        checks.check_copies_wanted(() if n is None else (count,), point)
-        contexts = self._context_rows(context, len(frame)).expand(len(frame), -1)
+        n = None if n is None else checks.check_count(n, "n")
         positions, evidence, wanted = frames.incomplete_rows(translator, frame, names)
-        posterior = translator.posterior(
-            translator.for_flow(evidence), contexts[positions], generator_of(seed, generator)
-        )
+        contexts = self._context_rows(context, len(frame)).expand(len(frame), -1)[positions]
+        posterior = self._posterior(translator.for_flow(evidence), contexts, seed, generator)
         groups = [group for name in schema.columns if (group := translator.columns_of(name))]
         cells = wanted[:, self.codec.learned]
-        drawn, met = queries.impute(posterior, cells, None if point else count, structural, groups)
+        drawn, met = queries.impute(posterior, cells, n, point, structural, groups)
         if len(failed := positions[~met.all(0).numpy()]):
             warnings.warn(
                 f"no values were found that complete {len(failed):,} rows within the rules, such "
                 f"as row {frame.index[failed[0]]!r}; their holes stay",
                 stacklevel=_CALLER,
             )
-        copies = [
-            frames.filled(
-                frame, names, translator.to_frame(rows[done]).set_axis(positions[done.numpy()])
-            )
-            for rows, done in zip(drawn, met, strict=True)
-        ]
+        copies = []
+        for rows, completed in zip(drawn, met.numpy(), strict=True):
+            decoded = translator.to_frame(rows[completed]).set_axis(positions[completed])
+            copies.append(frames.filled(frame, names, decoded))
         return copies[0] if n is None else copies
 
-    @torch.no_grad()
-    @plain_mode()
+    @query
     @dtypes.takes_frames
     def counterfactual(
         self,
@@ -247,14 +229,13 @@ class TableQueries(ABC):
         translator, contexts = self._translator, self._context_rows(context, len(frame))
         values = self.codec.schema.encode(frame)
         check_possible(self.codec, self.flow, values, frame)
-        evidence = evidence_of(translator, None, do, len(frame))
+        evidence = evidence_of(translator, sort_given(None, do), len(frame))
         settings = repeated(translator.for_flow(evidence), len(frame))
-        posterior = translator.posterior(settings, contexts, generator_of(seed, generator))
+        posterior = self._posterior(settings, contexts, seed, generator)
         rows = queries.counterfactual(posterior, torch.from_numpy(self.codec.rows_of(values)))
         return frames.with_changes(translator, frame, translator.to_frame(rows, evidence))
 
-    @torch.no_grad()
-    @plain_mode()
+    @query
     @dtypes.takes_frames
     def marginal_log_prob(
         self,
@@ -270,9 +251,7 @@ class TableQueries(ABC):
         if self.codec.schema.columns.keys().isdisjoint(frame):
             raise ValueError(f"frame has none of the columns {[*self.codec.schema.columns]}")
         evidence = translator.for_scoring(frames.present_cells(translator, frame))
-        totals = queries.marginal_log_prob(
-            translator.posterior(evidence, contexts, generator_of(seed, generator))
-        )
+        totals = queries.marginal_log_prob(self._posterior(evidence, contexts, seed, generator))
         if len(lost := frame.index[totals.isinf().numpy()]):
             warnings.warn(
                 f"{len(lost):,} of {len(totals):,} rows have -inf, such as row {lost[0]!r}: the "
@@ -282,8 +261,7 @@ class TableQueries(ABC):
             )
         return totals
 
-    @torch.no_grad()
-    @plain_mode()
+    @query
     @dtypes.takes_frames
     def blame(
         self,
@@ -299,20 +277,18 @@ class TableQueries(ABC):
         rows = Evidence.observed(torch.from_numpy(self.codec.rows_of(schema.encode(frame))))
         evidence = frames.present_cells(translator, frame)
         impossible = translator.impossible(evidence)
-        suspects = (
-            queries.Suspect(
+
+        def suspect(name: Any) -> queries.Suspect:
+            cell = translator.cells_of({name: True}, 1)
+            return queries.Suspect(
                 self.codec.columns_behind(name),
-                others=translator.for_scoring(
-                    evidence.without(translator.cells_of({name: True}, 1))
-                ),
-                observed=evidence.fixed[:, parts].any(1),
-                impossible=impossible[:, parts].any(1),
+                others=translator.for_scoring(evidence.without(cell)),
+                observed=(evidence.fixed & cell).any(1),
+                impossible=(impossible & cell).any(1),
             )
-            for name, parts in schema.parts.items()
-        )
-        shares = queries.blame(
-            translator.posterior(rows, contexts, generator_of(seed, generator)), suspects
-        )
+
+        posterior = self._posterior(rows, contexts, seed, generator)
+        shares = queries.blame(posterior, map(suspect, schema.columns))
         return pd.DataFrame(shares.numpy(), frame.index, list(schema.columns))
 
     @property
@@ -323,3 +299,16 @@ class TableQueries(ABC):
         """Encode the contexts as ``(1, c)`` or ``(rows, c)``. A model without any has c = 0."""
         contexts = self._contexts(context, rows)
         return torch.from_numpy(np.zeros((1, 0)) if contexts is None else contexts)
+
+    def _posterior(
+        self, evidence: Evidence, contexts: Tensor, seed: Seed, generator: Seed
+    ) -> Posterior:
+        """Condition the flow on evidence on its own columns. One row or context serves all."""
+        count = len(contexts) if len(evidence) == 1 else len(evidence)
+        if len(contexts) not in (1, count):
+            raise ValueError(
+                f"context has {len(contexts):,} rows; pass one, or one a row: {count:,}"
+            )
+        sweep = Sweep(self.flow.coordinates, self.flow.layers)
+        evidence, contexts = repeated(evidence, count), contexts.expand(count, -1)
+        return Posterior(sweep, evidence, contexts, generator_of(seed, generator))

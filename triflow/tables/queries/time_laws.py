@@ -17,8 +17,7 @@ from triflow.inference.conditional.choice import rows_with_a_value
 from triflow.inference.conditional.law import Conditional, Units
 from triflow.inference.conditional.methods import Sampled, Served, moments_of
 from triflow.inference.evidence import Evidence
-from triflow.inference.missing import draw_each
-from triflow.inference.posterior import Posterior
+from triflow.inference.posterior import Posterior, indices
 from triflow.inference.sampler import ROUGH
 from triflow.tables import dtypes
 from triflow.tables.queries.conditions import Translator, repeated
@@ -101,8 +100,9 @@ class _OfParts(Sampled):
         self.parts = translator.codec.schema.parts[time.name]
 
     def values_of(self, rows: Tensor) -> Tensor:
-        times = self.time.joined(self.translator.codec.parts_of(rows.numpy())[self.parts])
-        return torch.from_numpy(microseconds.from_times(times))
+        parts = self.translator.codec.parts_of(rows.flatten(0, 1).numpy())
+        times = microseconds.from_times(self.time.joined(parts[self.parts]))
+        return torch.from_numpy(times).view(rows.shape[:2])
 
     def log_prob(self, y: Tensor) -> Tensor:
         rows = torch.arange(len(self.posterior)).repeat(len(y))
@@ -116,13 +116,11 @@ class _OfParts(Sampled):
     def moments(self) -> tuple[Tensor, Tensor]:
         """Leave out the sentinels. The moments are NaN in a row that can have nothing else."""
         draws = self.draws.masked_fill(torch.isin(self.draws, _sentinels_of(self.time)), math.nan)
-        scarce = ((~draws.isnan()).sum(0) < _FEWEST_DRAWS).nonzero()[:, 0]
+        scarce = indices((~draws.isnan()).sum(0) < _FEWEST_DRAWS)
         if len(scarce):
             ordinary = self.posterior.take(scarce).observing(self.column, torch.zeros(()))
-            rows, _ = draw_each(ordinary, _FEWEST_DRAWS, ROUGH)
-            draws[-_FEWEST_DRAWS:, scarce] = self.values_of(rows.flatten(0, 1)).view(
-                _FEWEST_DRAWS, -1
-            )
+            rows, _ = ordinary.draw_each(_FEWEST_DRAWS, ROUGH)
+            draws[-_FEWEST_DRAWS:, scarce] = self.values_of(rows)
         return moments_of(draws)
 
 

@@ -131,6 +131,14 @@ class Planner:
     def _may_be_missing(self, column: int) -> bool:
         return self.states[column] == State.UNKNOWN and self.terms[column].column.missing_share > 0
 
+    def _concentration(self, column: int) -> float:
+        """Give the share of a term's greatest point mass, or 0 if it has none."""
+        term = self.terms[column]
+        shares = term.point_masses[1].tolist()
+        if self._may_be_missing(column) and counts_as_zero(self.terms, column):
+            shares.append(term.column.missing_share)
+        return max(shares, default=0.0)
+
     def _digits(self, equation: Linear, free: Sequence[int], taken: set[int]) -> dict[int, Linear]:
         """Give equations for the last free column, and for those that it follows as a digit.
 
@@ -160,17 +168,14 @@ class Planner:
         *earlier, last = self._free_in(equation)
         chain = [last]
         for column in reversed(earlier):
-            later = self.terms[chain[-1]]
-            if later.relations.is_derived or not later.concentration:
-                break
-            # The later lotteries have been drawn before this one, which must not void the equation.
+            # The later lotteries are drawn before this one, which must not then void the equation.
             may_void = self._may_be_missing(column) and not counts_as_zero(self.terms, column)
-            if column in taken or may_void or self.terms[column].relations.is_derived:
+            derived = any(self.terms[term].relations.is_derived for term in (column, last))
+            if may_void or derived or column in taken or not self._concentration(chain[-1]):
                 break
             chain.append(column)
         if len(chain) > 1:
-            thinnest = min(chain, key=lambda column: self.terms[column].concentration)
-            chain = chain[: chain.index(thinnest) + 1]
+            del chain[chain.index(min(chain, key=self._concentration)) + 1 :]
         taken.update(chain)
         tosses = [
             Toss(column, column != chain[-1], self._may_be_missing(column)) for column in chain

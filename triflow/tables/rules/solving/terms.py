@@ -94,12 +94,6 @@ class Term:
         common = shares >= _POINT_MASS
         return values[common], shares[common]
 
-    @property
-    def concentration(self) -> float:
-        """The share of its commonest value, or 0 if none is common."""
-        _, shares = self.point_masses
-        return max(shares.tolist(), default=0.0)
-
 
 @dataclass(frozen=True)
 class Lottery:
