@@ -177,11 +177,15 @@ def _parse_dates(
     try:
         return dates.parse(name, cells, hint.required_format, last_year, likely_formats)
     except ValueError:
-        distinct = cells.drop_null().unique()
-        are_dates = hint.content or all(map(dates.has_date_shape, distinct.to_pylist()))
-        if are_dates and (hint.content or not durations.are_durations(distinct)):
+        if hint.content or _have_date_shapes(cells):
             raise
         return None
+
+
+def _have_date_shapes(cells: pa.Array) -> bool:
+    """Whether all cells look like dates or times of day. A duration such as 37:30 only seems to."""
+    distinct = cells.drop_null().unique().to_pylist()
+    return all(map(dates.has_date_shape, distinct)) and not durations.are_durations(cells)
 
 
 def _as_times(column: TextColumn, parsed: dates.Parsed) -> pd.Series:

@@ -6,7 +6,6 @@ more rule then swaps fields, for the other orders that a shape may leave open.
 """
 
 import functools
-import math
 import re
 from collections.abc import Mapping
 
@@ -113,10 +112,8 @@ def split_zone(cell: str) -> tuple[str, str]:
     return (_ZONE.sub(r"\g<clock>", cell), match["zone"]) if match else (cell, "")
 
 
-def seconds_ahead(zone: str) -> float:
-    """How many seconds a zone from ``split_zone`` is ahead of UTC. No zone gives NaN."""
-    if not zone:
-        return math.nan
+def seconds_ahead(zone: str) -> int:
+    """How many seconds a zone from ``split_zone`` is ahead of UTC."""
     hours, minutes, seconds, *_ = map(int, [*re.findall(r"\d\d", zone), 0, 0, 0])
     size = 3600 * hours + 60 * minutes + seconds
     return -size if "-" in zone else size

@@ -314,13 +314,14 @@ def _read(text: pa.Array, format_for: Callable[[str, str], str | None]) -> _Read
 
         times = _read_quickly(_without_zone(cells, zone, at_end=example.endswith(zone)), form)
         times[longest] = example_time  # So each round reads a cell, whatever Arrow makes of it.
-        # The cells that this round could not read are written over by a later one.
+        is_left = np.isnat(times)
         reading.wall[unread] = times
-        reading.offsets[unread] = date_formats.seconds_ahead(zone)
-        reading.has_short_year[unread] = "%y" in form
+        if zone:
+            reading.offsets[unread[~is_left]] = date_formats.seconds_ahead(zone)
+        if "%y" in form:
+            reading.has_short_year[unread[~is_left]] = True
         reading.examples[form] = bare
         reading.zone = max(reading.zone, zone, key=len)
-        is_left = np.isnat(times)
         unread = unread[is_left]
         cells = cells.filter(is_left)
     return reading

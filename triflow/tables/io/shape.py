@@ -9,12 +9,13 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from triflow.files import FilePath
 from triflow.tables.io import dates, text
 from triflow.tables.io.cells import (
     Grid,
@@ -49,6 +50,14 @@ _LONG_RISE = 9
 _SEPARATOR_OPTIONS = {";": "';'", "\t": "tab", "|": "'|'", ",": "','"}
 
 
+class _BodyColumn(NamedTuple):
+    """A column below the header: its heading or None, and its cells before and after tidying."""
+
+    heading: Any
+    written: pa.Array
+    cells: pa.Array
+
+
 def find_records(
     grid: Grid, skip_after_header: int, hints: Mapping[Any, ColumnHint], is_for_model: bool
 ) -> Records:
@@ -62,15 +71,15 @@ def find_records(
             the header, and any other column is to stay text.
     """
     fitted = hints if is_for_model else {}
-    default_hint = ColumnHint("text" if is_for_model else None)
-    no_records = f"{grid.path} has no rows below its header"
     tidy_grid = grid._replace(columns=[tidied(cells) for cells in grid.columns])
     filled_rows = _from_header_on(grid, tidy_grid.columns, fitted)
-    if len(filled_rows) <= skip_after_header:
+    no_records = f"{grid.path} has no rows below its header"
+    if filled_rows.size <= skip_after_header:
         raise ValueError(no_records)
     header_row = filled_rows[0]
     header = _names_in(grid, header_row, fitted)
     width = max(place for place, name in enumerate(header, 1) if name is not None)
+
     if grid.separator and header[0] not in fitted:
         _check_separator(grid, filled_rows)
     _check_lengths(tidy_grid, filled_rows, width)
@@ -78,14 +87,14 @@ def find_records(
         _check_no_rows_in_quotes(grid, grid.separator, fitted)
 
     start = filled_rows[skip_after_header] + 1
-    body = [cells[start:] for cells in tidy_grid.columns]
-    places = _places_of_columns(header, body)
-    header = [header[place] for place in places]
-    written = [grid.columns[place][start:] for place in places]
-    names = _with_index_names(grid, header, header_row)
+    body = _body_columns(header, grid, tidy_grid, start)
+    headings, written, _ = zip(*body, strict=True)
+    place_of_header = f"row {grid.row_numbers[header_row]}"
+    names = _with_index_names(headings, grid.path, place_of_header)
+    default_hint = ColumnHint("text" if is_for_model else None)
     columns = [
-        _as_column(name, written_cells, body[place], hints.get(name, default_hint))
-        for name, written_cells, place in zip(names, written, places, strict=True)
+        _as_column(name, column, hints.get(name, default_hint))
+        for name, column in zip(names, body, strict=True)
     ]
 
     is_full_length = grid.row_lengths[start:] >= width
@@ -94,20 +103,15 @@ def find_records(
         raise ValueError(no_records)
     if not is_record.all():
         columns = [column._replace(cells=column.cells.filter(is_record)) for column in columns]
-    row_numbers = grid.row_numbers[start:][is_record]
+    records = Records(grid.path, columns, grid.row_numbers[start:][is_record], grid.separator)
 
-    _check_header_is_not_repeated(grid, columns, row_numbers)
-    if fitted.keys().isdisjoint(header) and _looks_like_data(header, columns):
+    _check_header_is_not_repeated(records)
+    if fitted.keys().isdisjoint(headings) and _looks_like_data(headings, columns):
         raise ValueError(
-            f"row {grid.row_numbers[header_row]} of {grid.path} looks like data, not a header; add "
-            "column names"
+            f"{place_of_header} of {grid.path} looks like data, not a header; add column names"
         )
-    [(name, count)] = Counter(names).most_common(1)
-    if count > 1:
-        raise ValueError(
-            f"{grid.path} has two columns named {name!r}; rename one, or pass --skip-rows"
-        )
-    return Records(grid.path, columns, row_numbers, grid.separator)
+    _check_names_differ(names, grid.path)
+    return records
 
 
 def index_names(count: int, taken: Collection[Any]) -> list[str]:
@@ -181,36 +185,44 @@ def _names_in(grid: Grid, row: int, fitted: Collection[Any]) -> list[Any]:
     return names
 
 
-def _places_of_columns(header: list[Any], body: Sequence[pa.Array]) -> list[int]:
-    """Where the table's columns are. Without a name, empty columns and row numbers are none."""
+def _body_columns(header: list[Any], grid: Grid, tidy_grid: Grid, start: int) -> list[_BodyColumn]:
+    """The table's columns from row ``start`` on. Unnamed blanks and row numbers are none."""
+    columns = [
+        _BodyColumn(heading, written[start:], cells[start:])
+        for heading, written, cells in zip(header, grid.columns, tidy_grid.columns, strict=True)
+    ]
     first, *others = (
-        place
-        for place, cells in enumerate(body)
-        if header[place] is not None or not is_blank(cells)
+        column for column in columns if column.heading is not None or not is_blank(column.cells)
     )
-    if header[first] is None:
-        index = body[first].drop_null()
+    if first.heading is None:
+        index = first.cells.drop_null()
         if all_match(index, r"\d+") and len(index.unique()) == len(index):
             return others
     return [first, *others]
 
 
-def _with_index_names(grid: Grid, header: list[Any], header_row: int) -> list[Any]:
+def _with_index_names(headings: Sequence[Any], path: FilePath, place_of_header: str) -> list[Any]:
     """A name for each column. Only an index may lack one, which pandas and R write first."""
-    named = list(itertools.dropwhile(lambda name: name is None, header))
-    index_columns = len(header) - len(named)
-    if None in named:
+    index_columns = next(place for place, name in enumerate(headings) if name is not None)
+    names = headings[index_columns:]
+    if None in names:
         raise ValueError(
-            f"column {header.index(None, index_columns) + 1} of {grid.path} has no name in row "
-            f"{grid.row_numbers[header_row]}; name it, or pass --skip-rows if that row is a title"
+            f"column {headings.index(None, index_columns) + 1} of {path} has no name in "
+            f"{place_of_header}; name it, or pass --skip-rows if that row is a title"
         )
-    return [*index_names(index_columns, named), *named]
+    return [*index_names(index_columns, names), *names]
 
 
-def _looks_like_data(header: list[str | None], columns: Sequence[TextColumn]) -> bool:
+def _check_names_differ(names: list[Any], path: FilePath) -> None:
+    [(name, count)] = Counter(names).most_common(1)
+    if count > 1:
+        raise ValueError(f"{path} has two columns named {name!r}; rename one, or pass --skip-rows")
+
+
+def _looks_like_data(headings: tuple[str | None, ...], columns: Sequence[TextColumn]) -> bool:
     """Whether the row that was taken for the header is more likely the first record."""
-    named = [column for name, column in zip(header, columns, strict=True) if name]
-    is_unnamed_series = header == [None, "0"]  # pandas writes one with this header.
+    named = [column for name, column in zip(headings, columns, strict=True) if name]
+    is_unnamed_series = headings == (None, "0")  # pandas writes one with this header.
     if is_unnamed_series or _count_up([column.name for column in named]):
         return False
     if all(_is_like_a_cell(name, cells) for name, cells, _ in named):
@@ -236,7 +248,11 @@ def _count_up(names: list[str]) -> bool:
 
 
 def _is_like_a_cell(name: str, cells: pa.Array) -> bool:
-    """Whether a name is a number, a date, one of the cells below it, or like them but in digits."""
+    """Whether a name could be a cell of its column.
+
+    It could if it is a number or a date, if a cell equals it, or if the first cells differ from it
+    only in their digits, as "u17" does from "u1".
+    """
     if _is_numeric(name) or dates.has_date_shape(name):
         return True
     is_repeated = pc.equal(cells[:_INSPECTED_ROWS], name).true_count
@@ -257,8 +273,9 @@ def _is_numeric(cell: str) -> bool:
 # The records
 
 
-def _as_column(name: Any, written: pa.Array, cells: pa.Array, hint: ColumnHint) -> TextColumn:
-    """The tidy ``cells`` without their escapes. A model's categories stay exactly as written."""
+def _as_column(name: Any, column: _BodyColumn, hint: ColumnHint) -> TextColumn:
+    """The tidy cells without their escapes. A model's categories stay exactly as written."""
+    _, written, cells = column
     if contains_any(cells, "'") and pc.starts_with(cells, "'").true_count:
         cells = map_distinct(cells, unescape)
     untidy = {value: value for value in hint.categories if (unescape(tidy(value)) or None) != value}
@@ -341,10 +358,9 @@ def _check_lengths(tidy_grid: Grid, filled_rows: np.ndarray, width: int) -> None
     raise ValueError(f"{fault}, under a header of {header_length}, {header[:60]!r}; {CURES}")
 
 
-def _check_header_is_not_repeated(
-    grid: Grid, columns: Sequence[TextColumn], row_numbers: np.ndarray
-) -> None:
-    """Refuse a record that equals the header, unless that can well happen by chance."""
+def _check_header_is_not_repeated(records: Records) -> None:
+    """Refuse a record that equals the header, unless a real record could well do so."""
+    path, columns, row_numbers, _ = records
     are_categories = all(str(name) in hint.categories for name, _, hint in columns)
     has_number = any(_is_numeric(str(column.name)) for column in columns)
     if len(columns) == 1 or are_categories or has_number:
@@ -355,7 +371,7 @@ def _check_header_is_not_repeated(
         if not is_repeat.true_count:
             return
     number = row_numbers[as_mask(is_repeat)][0]
-    raise ValueError(f"row {number} of {grid.path} repeats the header; remove it, or add a header")
+    raise ValueError(f"row {number} of {path} repeats the header; remove it, or add a header")
 
 
 def _check_no_rows_in_quotes(grid: Grid, separator: str, fitted: Mapping[Any, ColumnHint]) -> None:

@@ -70,11 +70,6 @@ def is_number(text: pd.Series) -> pd.Series:
     return matches(text, NUMBER)
 
 
-def is_code(text: pd.Series) -> pd.Series:
-    """Which cells are digits that would change if they were read as a number."""
-    return matches(text, _CODE)
-
-
 def are_plainly_words(sample: Sequence[str]) -> bool:
     """Whether a random sample of a column shows that ``check_not_numbers`` would let it pass.
 
