@@ -370,6 +370,7 @@ def test_a_lookup_keeps_no_entry_that_few_rows_hold(tmp_path):
         ("km / 0 >= 0", "is not linear"),
         ("word >= km", "for categories use lookup or pairs"),
         ("word == lookup(km)", "a number that repeats"),
+        ("near(one, km)", "has only one value"),
         ("km != 3", "is not understood"),
         ("km >= " + "(" * 3000, "is not understood"),
         ("km >= open('made', 'w')", "names 'open'"),
@@ -379,7 +380,7 @@ def test_a_lookup_keeps_no_entry_that_few_rows_hold(tmp_path):
 )
 def test_a_bad_rule_is_refused_with_its_cause(text, cause, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    frame = made("close_times")[0].assign(km=np.arange(ROWS) / 7, word=[*"abc"] * 200)
+    frame = made("close_times")[0].assign(km=np.arange(ROWS) / 7, word=[*"abc"] * 200, one=1)
     with pytest.raises(ValueError, match=cause):
         quick_table(frame, rules=[text])
     assert not [*tmp_path.iterdir()]
@@ -580,3 +581,13 @@ def test_designing_a_table_changes_none_of_its_arguments(monkeypatch):
     assert (same_schema.to_config(), same_parts) == (schema.to_config(), parts)
     np.testing.assert_array_equal(same_sample.values, sample.values)
     np.testing.assert_array_equal(design.sample.values, design.schema.encode(frame))
+
+
+def test_a_declared_rule_may_bound_a_constant_and_a_base_may_have_a_duration():
+    frame = made("close_times")[0].assign(refund=0)
+    rules = ["near(end, start + 20 minutes)", "refund >= 0"]
+    model = untrained(frame, rules=rules, drop_rules="all")
+    assert model.rules == rules
+    drawn = model.sample(2000, seed=0)
+    ours, real = ((rows.end - rows.start).dt.total_seconds() for rows in (drawn, frame))
+    assert stats.ks_2samp(ours, real).statistic < 0.15

@@ -264,9 +264,10 @@ def _rule_texts(rule_set: RuleSet, columns: Mapping[int, int]) -> list[tuple[Any
 
     That is its last column in the flow, or the one that is carried along.
     """
-    keepers = {
-        rule.declared_as or rule.text: max(rule.parts, key=lambda part: columns.get(part, math.inf))
-        for rule in rule_set.rules
-    }
-    owner = rule_set.survey.owner
-    return [(owner[keepers[text]], text) for text in sorted(keepers, key=keepers.__getitem__)]
+    survey, keepers = rule_set.survey, {}
+    for rule in rule_set.rules:
+        parts = rule.parts or survey.spans[rule.columns[0]]  # A rule on constants reads no part.
+        last = max(parts, key=lambda part: columns.get(part, math.inf))
+        keepers[rule.declared_as or rule.text] = last
+    ordered = sorted(keepers.items(), key=lambda item: item[1])
+    return [(survey.owner[part], text) for text, part in ordered]

@@ -94,7 +94,7 @@ def _support_of_number(learned: ColumnType, unit: int) -> str:
     for value, share in _largest_spikes(mixed, margin).items():
         text += f"; {share:.0%} at {shown(value)}"
     relations = relations_of(learned)
-    return f"from its base: {text}" if relations and (relations.base or relations.shifted) else text
+    return f"from its base: {text}" if relations and relations.has_base else text
 
 
 def _largest_spikes(mixed: Mixed, margin: Segments) -> pd.Series:

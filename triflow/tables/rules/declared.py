@@ -88,6 +88,8 @@ def _near(survey: Survey, statement: Statement) -> Rule:
         return NearCentre(survey, target, survey.spans[source].start)
     near = NearExpression(survey, target, statement.expression)
     _check_arithmetic(survey, statement, near.distance)
+    if target not in survey.usable:
+        raise statement.refusal(f"gives a base to {target!r}, which has only one value")
     return near
 
 

@@ -114,7 +114,10 @@ class _Parser:
             case ast.Call(ast.Name("pairs"), [ast.Name(), ast.Name()], []):
                 statement = Statement(self.text, "pairs", self.columns)
             case ast.Call(ast.Name("near"), [ast.Name(), base], []) if self._linear(base).terms:
-                statement = Statement(self.text, "near", self.columns, self._linear(base))
+                base_expression = self._linear(base)
+                statement = Statement(
+                    self.text, "near", self.columns, base_expression, has_unit=self.has_unit
+                )
             case ast.Compare(
                 ast.Name(), [ast.Eq()], [ast.Call(ast.Name("lookup"), [ast.Name()], [])]
             ):

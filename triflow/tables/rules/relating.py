@@ -7,7 +7,6 @@ restricted column with its relations, and ``applying/`` keeps them row by row.
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -54,12 +53,7 @@ class Restrictions:
     def form(self, expression: Linear, step: float = 0.0, skip_missing: bool = False) -> Form:
         """Turn an expression in parts into one that is evaluated on the flow's tensors."""
         linear = expression.expanded(lambda part: Linear.of(self.column[part]))
-        # TRANSITIONAL: Form.of(linear, step, skip_missing)
-        scale = linear.scale if linear.terms else Fraction(linear.constant.denominator)
-        scale *= scale.denominator
-        factors = [float(factor * scale) for factor in linear.terms.values()]
-        constant = float(linear.constant * scale)
-        return Form([*linear.terms], factors, constant, float(scale), step, skip_missing)
+        return Form.of(linear, step, skip_missing)
 
     def update(self, part: int, **fields: Any) -> None:
         """Set some fields of a part's relations."""
@@ -76,7 +70,7 @@ class Restrictions:
     def distances(self, part: int) -> np.ndarray | None:
         """Give a part's values less their bases ``(n,)``, if it has a base."""
         relations = self.relations.get(part, _NO_RELATIONS)
-        if not _has_base(relations):
+        if not relations.has_base:
             return None
         rows = torch.from_numpy(self.survey.values[[*self.column]])
         return self.survey.values[part] - relations.base_at(rows).numpy()
@@ -90,7 +84,7 @@ class Restrictions:
             mixed = mixed_of(types[part])
             assert mixed
             ends[part] = mixed.ends
-            if _has_base(self.relations.get(part, _NO_RELATIONS)):
+            if self.relations.get(part, _NO_RELATIONS).has_base:
                 # The margin is that of the distance, so the part's own range has to be stated.
                 ends[part] = UNBOUNDED
                 inequalities += self._range_of(part)
@@ -123,7 +117,3 @@ class Restrictions:
                 if_not_zero = ABSENT if column.sentinels and part in span[1:4] else PRESENT
                 states = States.of_codes(learned[0], 2)
                 self.add_cases(part, states, [PRESENT, if_not_zero, ABSENT])
-
-
-def _has_base(relations: Relations) -> bool:  # TRANSITIONAL: relations.has_base
-    return bool(relations.base or relations.shifted)

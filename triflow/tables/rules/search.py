@@ -49,7 +49,7 @@ class RuleSet(NamedTuple):
     Attributes:
         survey: The table, which knows its carried parts.
         rules: All rules. A lookup whose part is carried along is among them.
-        carried: How each new carried part follows from its source.
+        carried: How each new carried part follows from its source. A copy comes after its source.
         precedence: What the user and the rules require of the order of the columns.
         unmatched: The texts of the dropped rules that were not found anyway.
     """
@@ -91,7 +91,7 @@ def find_rules(survey: Survey, frame: pd.DataFrame, request: Request) -> RuleSet
     return RuleSet(
         replace(survey, copies=frozenset(carried)),
         findings.rules,
-        [*carried.values()],
+        [carried[part] for part in sorted(carried)],
         findings.precedence,
         {statement.text for statement in findings.dropped} - findings.matched,
     )
