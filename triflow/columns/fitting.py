@@ -17,17 +17,16 @@ from torch import Tensor
 from triflow.columns.bend import Bend
 from triflow.columns.clusters import with_clusters
 from triflow.columns.margins import LINEAR_KNEE, Margins
-from triflow.columns.outline import MOST_CLUSTERS, Outline
+from triflow.columns.outline import MOST_CLUSTERS, ONE_SIGMA, Outline, fit_logistic
 from triflow.columns.tails import Tails
 
 # A bend is fitted to these quantiles, which a rare outlier cannot move.
 _TYPICAL = np.linspace(0.002, 0.998, 249)
 # With fewer rows, training cannot learn the tails, so all rows help to choose the bend.
 _FEW_ROWS = 3000
-ONE_SIGMA = np.array([0.16, 0.84])  # Half the distance of these quantiles is a column's *spread*.
 # The search for a bend tries each of these quantiles as its centre, with each knee, in spreads.
 _CENTRES = np.array([0.5, 0.001, 0.02, 0.1, 0.3, 0.7, 0.9, 0.98, 0.999])
-_KNEES = torch.tensor([0.25, 0.5, 1, 1.5, 2, 3, 5, 8], dtype=torch.float64, device="cpu")
+_KNEES = np.array([0.25, 0.5, 1, 1.5, 2, 3, 5, 8])
 _STRAIGHT_KNEE = 30.0  # A knee this many standard deviations out leaves the data all but unbent.
 # That suits only light tails: a standard deviation of at most so many spreads, and no value beyond
 # so many standard deviations.
@@ -99,7 +98,8 @@ def fit_margins(
     """Fit and store the outlined columns' margins. ``straight`` ones are bent only if they must."""
     fitted = {}
     for column, outline in outlines.items():
-        margin = _fit_margin(outline, straight, is_bounded=column in margins.special)
+        with np.errstate(all="ignore"):  # An outlier such as 1e300 overflows harmlessly.
+            margin = _fit_margin(outline, straight, is_bounded=column in margins.special)
         margins.centre[:, column] = margin.centre
         margins.knee[column], margins.gain[column], margins.shift[column] = margin.bend
         slots = margins.clusters[:, column].view(3, MOST_CLUSTERS)
@@ -111,88 +111,62 @@ def fit_margins(
 
 def _fit_margin(outline: Outline, straight: bool, is_bounded: bool) -> SmoothMargin:
     """Fit a bend to the bulk, and a logistic law to each cluster."""
-    is_bulk = np.ones(len(outline.values), dtype=bool)
-    for run in outline.clusters:
-        is_bulk[run] = False
-    bulk = _Bulk(outline.values[is_bulk], outline.weights[is_bulk])
+    bulk = outline.bulk()
     centre, knee = _choose_bend(bulk, straight, is_bounded)
     coarse = _to_single_precision(centre)
     fine = _to_single_precision(centre - coarse)
 
-    typical = torch.asinh((bulk.quantiles(_TYPICAL) - coarse - fine) / knee)
-    deviation, mean = torch.std_mean(typical, correction=0)
-    gain = 1 / deviation.where(deviation > 1e-12, 1)
+    typical = np.arcsinh((bulk.quantiles(_TYPICAL) - coarse - fine) / knee)
+    deviation = typical.std()
+    gain = 1 / deviation if deviation > 1e-12 else 1.0
+    bend = Bend(*torch.from_numpy(np.r_[knee, gain, typical.mean() * gain]))
 
-    centred = outline.values - float(coarse) - float(fine)
-    clusters = knee.new_empty(3, len(outline.clusters))
+    clusters = np.empty((3, len(outline.clusters)))
     for index, run in enumerate(outline.clusters):
-        location, scale = fit_logistic(centred[run])
+        location, scale = fit_logistic(outline.values[run] - coarse - fine)
         # The bulk gets one row more, so that it has a share however little its rows weigh.
         share = outline.weights[run].sum() / (1 + 1 / outline.ranked.rows)
-        clusters[:, index] = knee.new_tensor([location, scale, max(share, _LEAST_SHARE)])
+        clusters[:, index] = location, scale, max(share, _LEAST_SHARE)
     return SmoothMargin(
-        outline, torch.stack([coarse, fine]), Bend(knee, gain, mean * gain), clusters
+        outline, torch.from_numpy(np.r_[coarse, fine]), bend, torch.from_numpy(clusters)
     )
 
 
-class _Bulk:
-    """The ascending values ``(n,)`` that lie in no cluster, with weights that sum to 1."""
-
-    def __init__(self, values: np.ndarray, weights: np.ndarray) -> None:
-        self.values = torch.from_numpy(values)
-        self.weights = torch.from_numpy(weights / weights.sum())
-        self.cdf = self.weights.cumsum(0).numpy()
-
-    def quantiles(self, probabilities: np.ndarray) -> Tensor:
-        return self.values[self.cdf[:-1].searchsorted(probabilities)]
-
-
-def _choose_bend(bulk: _Bulk, straight: bool, is_bounded: bool) -> tuple[Tensor, Tensor]:
+def _choose_bend(bulk: Outline, straight: bool, is_bounded: bool) -> tuple[float, float]:
     """Return the centre and the knee of a column's bend."""
-    low, high = bulk.quantiles(ONE_SIGMA)
-    spread = (high - low) / 2 or (bulk.values - low).abs() @ bulk.weights
+    middle = bulk.quantiles(ONE_SIGMA).mean()
+    spread = bulk.spread or abs(bulk.values - middle) @ bulk.weights
     if not spread:  # A context may be constant.
-        return low, low.abs().clamp(min=1.0)
+        return middle, max(abs(middle), 1.0)
 
     # The centres are rounded and shifted a little, so that a stored one is no row's value.
-    middle = (low + high) / 2
-    ticks = (32 * (bulk.quantiles(_CENTRES) - middle) / spread).round()
+    ticks = np.round(32 * (bulk.quantiles(_CENTRES) - middle) / spread)
     centres = middle + spread * (ticks / 32 + 1 / 99)
     median = centres[0]
     if is_bounded:  # Its logarithm has drawn its tails in already.
         return median, LINEAR_KNEE * spread
 
-    distances = ((bulk.values - median) / spread).abs()
-    deviation = (distances.square() @ bulk.weights).sqrt()
+    distances = abs(bulk.values - median) / spread
+    deviation = math.sqrt(distances**2 @ bulk.weights)
     if straight and deviation < _LIGHT_DEVIATION and distances.max() < _LIGHT_EXTREME * deviation:
         return median, _STRAIGHT_KNEE * deviation * spread
     return _most_normal(bulk, centres, spread * _KNEES)
 
 
-def _most_normal(bulk: _Bulk, centres: Tensor, knees: Tensor) -> tuple[Tensor, Tensor]:
+def _most_normal(bulk: Outline, centres: np.ndarray, knees: np.ndarray) -> tuple[float, float]:
     """Return the centre and the knee whose bent quantiles correlate best with a normal law's."""
-    rows = round(1 / float(bulk.weights.square().sum()))
+    rows = round(bulk.ranked.rows)
     probabilities = (np.arange(rows) + 0.5) / rows if rows < _FEW_ROWS else _TYPICAL
-    bent = torch.asinh((bulk.quantiles(probabilities) - centres[:, None, None]) / knees[:, None])
-    normal = torch.from_numpy(ndtri(probabilities))
-    correlations = torch.cosine_similarity(bent - bent.mean(-1, keepdim=True), normal, dim=-1)
+    bent = np.arcsinh((bulk.quantiles(probabilities) - centres[:, None, None]) / knees[:, None])
+    normal = ndtri(probabilities)
+    correlations = np.nan_to_num(bent @ normal / (len(normal) * normal.std() * bent.std(-1)))
     # A sharper bend has to earn its place, or a few rows would choose one by chance.
-    scores = correlations + _KNEES.log() / (2 * rows)
-    centre, knee = divmod(int(scores.argmax()), len(knees))
+    scores = correlations + np.log(_KNEES) / (2 * rows)
+    centre, knee = np.unravel_index(scores.argmax(), scores.shape)
     return centres[centre], knees[knee]
 
 
-def fit_logistic(values: np.ndarray) -> tuple[float, float]:
-    """Return the location and the scale by moments, with at least the values' rounding error."""
-    limits = np.finfo(values.dtype)
-    # Without a unit, the sums would overflow for a sentinel such as the largest float.
-    unit = abs(values).max(initial=limits.tiny)
-    scaled = values / unit
-    deviation = max(scaled.std(ddof=1), limits.eps)
-    return scaled.mean() * unit, deviation * math.sqrt(3) / math.pi * unit
-
-
-def _to_single_precision(value: Tensor) -> Tensor:
+def _to_single_precision(value: float) -> float:
     """Round to the digits of float32, but keep the range of float64."""
-    mantissa, exponent = torch.frexp(value)
-    return mantissa.float().double() * exponent.double().exp2()
+    mantissa, exponent = math.frexp(value)
+    return math.ldexp(np.float32(mantissa), exponent)

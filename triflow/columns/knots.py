@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from scipy.special import logit, ndtr, ndtri
+from scipy.special import ndtr, ndtri
 
-from triflow.columns.fitting import ONE_SIGMA, SmoothMargin, fit_logistic
+from triflow.columns.fitting import SmoothMargin
 from triflow.columns.margins import Margins
 from triflow.columns.stretch import KNOTS
 from triflow.columns.tails import TailShares
@@ -98,38 +98,32 @@ class _SmoothTail:
             outline = replace(outline, values=values.numpy())
         self.outline = outline if sign > 0 else outline.mirrored()
 
-        self.shares = TailShares(self.outline.tail_start, cluster=0.0)
-        cluster = self.outline.outer_cluster
-        if cluster and self.shares.start:
-            self.location, self.scale = fit_logistic(self.outline.values[cluster])
-            self.cluster_share = self.outline.weights[cluster].sum()
-            # Half of a cluster lies beyond its middle. If the bulk adds much to that, as it does
-            # past a cap, then the margin does not end in the cluster.
-            if ndtr(-self._levels(np.array([self.location]))) < 0.75 * self.cluster_share:
-                self.shares = self.shares._replace(cluster=self.cluster_share)
+        self.shares = TailShares(self.outline.tail_start, self._cluster_share())
 
     def band(self, probabilities: np.ndarray) -> np.ndarray:
         """Return the ``least`` and the ``most`` of ``Stretch``, as ``(2, knots)``."""
         outline = self.outline
         from_start = np.r_[outline.tail_start, probabilities]
-        estimates = farthest = self._quantiles(from_start)
+        estimates = farthest = outline.upper_quantiles(from_start)
         _, declared = outline.declared
         if not declared:
-            high, low = outline.ranked.at(ONE_SIGMA * outline.ranked.rows)
-            rises = _GENTLEST_TAIL * (high - low) / 2 * np.log(from_start[0] / from_start)
+            rises = _GENTLEST_TAIL * outline.spread * np.log(from_start[0] / from_start)
             farthest = np.maximum(estimates, estimates[0] + rises)
         band = np.stack([self._levels(estimates[1:]), self._levels(farthest[1:])])
         if self.shares.cluster:  # Up to the cluster's edge, the margin gives normal scores.
-            return np.where(probabilities >= self.cluster_share, -ndtri(probabilities), band)
+            return np.where(probabilities >= self.shares.cluster, -ndtri(probabilities), band)
         return band
 
-    def _quantiles(self, probabilities: np.ndarray) -> np.ndarray:
-        """Return the estimated upper quantiles, which are the outer cluster's if there is one."""
-        if not self.outline.outer_cluster:
-            return self.outline.upper_quantiles(probabilities)
-        within = (probabilities / self.cluster_share).clip(max=0.5)
-        with np.errstate(over="ignore"):  # The cluster may be a sentinel at the largest float.
-            return self.location - self.scale * logit(within)
+    def _cluster_share(self) -> float:
+        """Return the outer cluster's probability, or 0 if the margin does not end in a cluster."""
+        cluster = self.outline.outer_cluster
+        if not (cluster and self.outline.tail_start):
+            return 0.0
+        share = self.outline.weights[cluster].sum()
+        # Half of a cluster lies beyond its middle. The bulk adds much to that if it reaches past
+        # the cluster, as it does past a cap.
+        middle = self.outline.values[[(cluster.start + cluster.stop) // 2]]
+        return share if ndtr(-self._levels(middle)) < 0.75 * share else 0.0
 
     def _levels(self, values: np.ndarray) -> np.ndarray:
         """Return the mirrored levels of values that are measured as the outline's are."""

@@ -5,11 +5,12 @@ the segments of a table's mixed column in ``tables/margins/cutting.py``. So both
 clusters, and leave the same rows to the tail estimate of ``tails.py``.
 """
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from scipy.special import betainc
+from scipy.special import betainc, logit
 
 from triflow.columns.tails import OUTER_ROWS, Ranked, Tails, upper_quantiles
 
@@ -22,6 +23,7 @@ _RUNS_PER_ROW = 10  # The correction for the many runs that are tested counts so
 # A run is a broad lump if it has this share of the rows, and of the interquartile range.
 _LUMP_SHARE, _LUMP_WIDTH = 0.02, 0.02
 
+ONE_SIGMA = np.array([0.16, 0.84])  # A normal law has these quantiles a standard deviation out.
 _FEWEST_TAIL_ROWS = 40  # Fewer rows say too little of a tail.
 # A bootstrap's weights halve the effective count, and its refits must still draw their tails.
 _FEWEST_RESAMPLED_ROWS = 10
@@ -86,6 +88,23 @@ class Outline:
         ranks = self.weights[::-1].cumsum() / np.square(self.weights).sum()
         return Ranked(self.values[::-1], ranks)
 
+    def quantiles(self, probabilities: np.ndarray) -> np.ndarray:
+        """Return the first values at which the weights add up to these probabilities."""
+        return self.values[self.weights[:-1].cumsum().searchsorted(probabilities)]
+
+    @property
+    def spread(self) -> float:
+        """A robust scale, which is the standard deviation if the values are normal."""
+        low, high = self.quantiles(ONE_SIGMA)
+        return high / 2 - low / 2
+
+    def bulk(self) -> "Outline":
+        """Return the outline of the values that lie in no cluster."""
+        weights = self.weights.copy()
+        for run in self.clusters:
+            weights[run] = 0
+        return Outline.of(self.values, weights, most_clusters=0)
+
     @property
     def outer_cluster(self) -> slice | None:
         """The cluster that the values end in, but for a few stragglers."""
@@ -103,10 +122,26 @@ class Outline:
     def upper_quantiles(self, probabilities: np.ndarray) -> np.ndarray:
         """Estimate the values that are exceeded with these descending probabilities.
 
-        The first one must lie within the data, where the estimate starts.
+        The first one must lie within the data, where the estimate starts. Values that end in a
+        cluster have that cluster's tail, since the gap before it says nothing of what lies beyond.
         """
+        if cluster := self.outer_cluster:
+            location, scale = fit_logistic(self.values[cluster])
+            within = (probabilities / self.weights[cluster].sum()).clip(max=0.5)
+            with np.errstate(over="ignore"):  # The cluster may be a sentinel at the largest float.
+                return location - scale * logit(within)
         _, declared = self.declared
         return upper_quantiles(self.ranked, probabilities, declared, self.rng)
+
+
+def fit_logistic(values: np.ndarray) -> tuple[float, float]:
+    """Return a cluster's location and scale by moments. The scale is at least a rounding error."""
+    limits = np.finfo(values.dtype)
+    # Without a unit, the sums would overflow for a sentinel such as the largest float.
+    unit = abs(values).max(initial=limits.tiny)
+    scaled = values / unit
+    deviation = max(scaled.std(ddof=1), limits.eps)
+    return scaled.mean() * unit, deviation * math.sqrt(3) / math.pi * unit
 
 
 def find_clusters(values: np.ndarray, most: int = MOST_CLUSTERS) -> list[slice]:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import chdtri, gammainc, ndtri, softmax, stdtrit
+from scipy.special import chdtri, ndtri, softmax, stdtrit
 
 from triflow import checks
 
@@ -54,9 +54,6 @@ _LEAST_SLOPE = 0.4
 _WILD_VARIANCE = 0.6
 _WILD_PENALTY = 4.0  # It starts with this handicap, in nats.
 _RULED_OUT = 30.0  # This is the handicap if no standard tail fits at all.
-# If wild tails keep this posterior probability, the outer rows must reach about as far as they
-# predict: falling as short must have at least the second probability.
-_MUCH_WILD, _SHORTFALL = 0.2, 0.2
 
 
 # TRANSITIONAL: until the bootstrap passes ``tail_rng``.
@@ -163,14 +160,14 @@ def upper_quantiles(
 
     # The tail is as deep as a standard one fits. A point mass looks like the start of a power law,
     # and so can a few rows, so a wild tail's penalty grows as the rows get fewer.
-    depth = _DEEPEST * data.rows
+    depth = max(_DEEPEST * data.rows, 4)  # That leaves at least two gaps.
     penalty = _WILD_PENALTY
-    rises, is_trusted = fit(depth, penalty)
-    while not is_trusted and depth / 2 >= max(_SHALLOWEST, first_rank):
+    rises, does_fit = fit(depth, penalty)
+    while not does_fit and depth / 2 >= max(_SHALLOWEST, first_rank):
         depth /= 2
         penalty += _WILD_PENALTY / 2
-        rises, is_trusted = fit(depth, penalty)
-    if not is_trusted:
+        rises, does_fit = fit(depth, penalty)
+    if not does_fit:
         rises, _ = fit(min(depth, OUTER_ROWS), _RULED_OUT)
 
     outer_slope = (data.at(2) - data.at(OUTER_ROWS)) / math.log(OUTER_ROWS / 2)
@@ -189,7 +186,7 @@ def _fit(
 ) -> tuple[np.ndarray, bool]:
     """Fit all standard tails to the outer ``depth`` rows, with a ``penalty`` on the wild ones.
 
-    Return how far each later quantile lies beyond the first, and whether the fit can be trusted.
+    Return how far each later quantile lies beyond the first, and whether some standard tail fits.
     """
     ranks = np.unique(np.geomspace(2, depth, _GAPS).round())[::-1]
     counts = -np.diff(ranks)
@@ -201,27 +198,17 @@ def _fit(
     # with shape k. That gives each standard tail its best scale, and its deviance.
     standard_gaps = np.diff(fitted)
     scales = np.average(gaps / standard_gaps, axis=1, weights=counts, keepdims=True)
-    log_expected = np.log(scales * standard_gaps)
-    deviances = 2 * (log_expected - np.log(gaps)) @ counts
-    # Where none fits, the rows tell them apart less than the likelihood claims.
-    overdispersion = max(deviances.min() / (2 * len(gaps)), 1)
+    deviances = 2 * np.log(scales * standard_gaps / gaps) @ counts
     locations = data.at(ranks[0]) - scales * fitted[:, :1]
     is_wild = _unseen_variances(data, declared, locations, scales) > _WILD_VARIANCE
-    posterior = softmax(log_prior - deviances / 2 / overdispersion - np.where(is_wild, penalty, 0))
-
-    # The outer rows are few, so they hardly count in the deviance, and get a test to themselves.
-    outer_counts = np.where(ranks[:-1] <= OUTER_ROWS, counts, 0)
-    reach = outer_counts @ (gaps / np.exp(posterior @ log_expected))
-    falls_short = gammainc(outer_counts.sum(), reach) < _SHORTFALL
-    is_doubtful = falls_short and posterior @ is_wild > _MUCH_WILD
-    fits = deviances.min() < chdtri(len(gaps) - 1, _MISFIT)
+    posterior = softmax(log_prior - deviances / 2 - np.where(is_wild, penalty, 0))
 
     if rng:  # Draw one standard tail, and then its scale, whose posterior is inverse gamma.
         posterior = rng.multinomial(1, posterior)
         scales = scales * counts.sum() / rng.gamma(counts.sum())
     quantiles, _ = _standard_tails(tuple(probabilities), declared)
     rises = scales * (quantiles[:, 1:] - quantiles[:, :1])
-    return np.exp(posterior @ np.log(rises)), fits and not is_doubtful
+    return np.exp(posterior @ np.log(rises)), deviances.min() < chdtri(len(gaps) - 1, _MISFIT)
 
 
 def _unseen_variances(

@@ -64,7 +64,7 @@ class _Loss(NamedTuple):
         offsets: ``(outcomes, n)``: the logits without any effect.
         in_body: ``(n,)``: the rows that have a location.
         weights: ``(n,)``, with a sum of 1.
-        variances: ``(1 + outcomes, 1)``: those of the targets.
+        variances: ``(1 + outcomes, 1)``: those of the targets, which are about the curvatures.
     """
 
     targets: Tensor
@@ -97,14 +97,6 @@ class _Loss(NamedTuple):
         probabilities = (predictors[1:] + self.offsets).softmax(0)
         return self.targets - torch.cat([locations, probabilities])
 
-    def curvatures(self) -> tuple[Tensor, Tensor]:
-        """Return the loss's curvatures ``(1 + outcomes, 1)`` at the start, and their bounds."""
-        at_start = self.variances.clone()
-        at_start[0] = self.weights[self.in_body].sum()
-        bounds = torch.full_like(at_start, 0.5)  # That holds for any softmax (Böhning 1992).
-        bounds[0] = 1
-        return at_start, bounds
-
 
 def _lasso(causes: Tensor, loss: _Loss, one_row: float) -> Tensor:
     """Return the effects ``(1 + outcomes, 1 + k)`` of a constant and of the causes ``(k, n)``.
@@ -134,15 +126,14 @@ def _descend(design: Tensor, loss: _Loss, penalties: Tensor) -> Tensor:
     direction = torch.arange(1, len(design) + 1).sin().to(design)
     for _ in range(_POWER_STEPS):  # Its length tends to the design's largest eigenvalue.
         direction = design @ (weighted @ (direction / direction.norm()))
-    curvatures, bounds = loss.curvatures()
-    rates = 1 / (_SAFETY * direction.norm() * bounds)
+    rate = 1 / (_SAFETY * direction.norm())
 
     effects = ahead = torch.zeros_like(penalties)
     for step in range(_MOST_STEPS):
-        moved = ahead + rates * (loss.errors(ahead @ design) @ weighted)
+        moved = ahead + rate * (loss.errors(ahead @ design) @ weighted)
         # The penalty fades as an effect outgrows it, so that clear effects keep their full size.
-        fading = penalties / (penalties + curvatures * effects.abs()).clamp(min=1e-12)
-        thresholds = rates * penalties * fading
+        fading = penalties / (penalties + loss.variances * effects.abs()).clamp(min=1e-12)
+        thresholds = rate * penalties * fading
         change = moved - moved.clamp(-thresholds, thresholds) - effects
         effects = effects + change
         if change.abs().max() < _SETTLED:

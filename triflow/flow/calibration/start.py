@@ -15,6 +15,7 @@ from torch import Tensor
 
 from triflow.columns.fitting import SmoothMargin, fit_insets, fit_margins, outline_columns
 from triflow.columns.knots import place_knots
+from triflow.columns.outline import Outline
 from triflow.columns.tails import Tails, drawing
 from triflow.columns.ties import TieSpreader, even_fractions
 from triflow.flow.calibration.effects import fit_effects
@@ -29,8 +30,7 @@ from triflow.rows import Rows, first_repeats
 _LEAST_GAIN, _STRONG_RELATIONS = 0.1, 0.5
 _FEWEST_STARTING_ROWS = 20  # Fewer rows would start a layer as a spike on each of them.
 _SMALLEST_SIZE = 0.1  # A start is widened at most tenfold, for what the regression has overfitted.
-_STARTING_PROBABILITIES = (torch.arange(256, device="cpu") + 0.5) / 256
-_MEDIAN = torch.tensor([0.5], device="cpu")
+_STARTING_PROBABILITIES = (np.arange(256) + 0.5) / 256
 
 
 @torch.no_grad()
@@ -100,8 +100,9 @@ def starting_quantiles(coordinates: Coordinates, rows: Rows) -> Tensor:
             continue
         unit = (units if column.regressed else spreads)[coordinates.context + stage]
         residuals = (levels - locations[stage]) / unit
-        quantiles.append(_quantiles(residuals, rows.weights * factors, _STARTING_PROBABILITIES))
-    return torch.stack(quantiles).double()
+        outline = Outline.of(residuals.numpy(), (rows.weights * factors).numpy(), most_clusters=0)
+        quantiles.append(outline.quantiles(_STARTING_PROBABILITIES))
+    return torch.from_numpy(np.stack(quantiles))
 
 
 class _Trial(NamedTuple):
@@ -202,13 +203,6 @@ def _log_scales(values: Tensor, weights: Tensor) -> Tensor:
 
     A floor under the distances keeps those near zero from dominating.
     """
-    distances = (values - _quantiles(values, weights, _MEDIAN)).abs()
-    floor = 0.1 * _quantiles(distances, weights, _MEDIAN) + 1e-12
+    distances = (values - values.median(1, keepdim=True).values).abs()
+    floor = 0.1 * distances.median(1, keepdim=True).values + 1e-12
     return (distances + floor).log() @ weights
-
-
-def _quantiles(values: Tensor, weights: Tensor, probabilities: Tensor) -> Tensor:
-    """Return the quantiles ``(..., m)`` of values ``(..., n)`` that have these weights ``(n,)``."""
-    ordered, order = values.contiguous().sort()
-    totals = weights[order].cumsum(-1)
-    return ordered.gather(-1, torch.searchsorted(totals, probabilities * totals[..., -1:]))

@@ -9,11 +9,11 @@ import math
 from collections import deque
 
 import numpy as np
-from scipy.special import ndtr, rel_entr
+from scipy.special import ndtr
 
 from triflow.tables.margins.grids import Range
 from triflow.tables.margins.histogram import Histogram
-from triflow.tables.margins.preferences import Preference
+from triflow.tables.margins.preferences import Preference, binomial_gain
 from triflow.tables.privacy.persons import FEWEST_PERSONS
 
 _QUANTILES = ndtr(np.arange(-4.0, 4.1, 0.4))  # Cuts here keep the levels close to normal scores.
@@ -87,13 +87,19 @@ class Bulk:
 
         weight = self.preference.weight
         whole = weight(first, last)
-        cut_gains = _gains(rows_below, rows, weight(first, cuts) / whole)
+
+        def gains_of(piece_rows: np.ndarray, piece_weights: np.ndarray) -> np.ndarray:
+            """Return the nats that are won if each of these pieces gets the share of its rows."""
+            expected = rows * (piece_weights / whole).clip(1e-15, 1 - 1e-15)
+            return binomial_gain(piece_rows, rows, expected)
+
+        cut_gains = gains_of(rows_below, weight(first, cuts))
         cut_gains[~(is_safe | (divides & (fewer_rows == 0)))] = 0
         best_cut = cut_gains.max(initial=0)
 
         if step := self.span.step:
             values, counts = values[start:stop], counts[start:stop]
-            gains = _gains(counts, rows, weight(values, values) / whole)
+            gains = gains_of(counts, weight(values, values))
             gains[counts < FEWEST_PERSONS] = 0
             cells = (last - first) / step + 1
             if gains.max() > max(best_cut, _POINT_MASS_GAIN + math.log(cells)):
@@ -120,9 +126,3 @@ class Bulk:
 def firsts_of(first: float, lasts: np.ndarray, span: Range) -> np.ndarray:
     """Return the first values of adjoining segments. A cap comes before the grid's next value."""
     return np.r_[first, span.above(lasts[:-1])].clip(max=lasts)
-
-
-def _gains(rows: np.ndarray, total: float, shares: np.ndarray) -> np.ndarray:
-    """Return the log-likelihood won if pieces with these shares of a segment get their rows'."""
-    expected = total * shares.clip(1e-15, 1 - 1e-15)
-    return rel_entr(rows, expected) + rel_entr(total - rows, total - expected)

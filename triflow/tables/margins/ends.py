@@ -18,9 +18,7 @@ from triflow.tables.margins.preferences import Preference
 _FEWEST_ROWS = 2  # A tail takes at least so many rows, so that no segment ends at the last of them.
 _LARGEST_SHARE = 0.25  # But it takes no more than this share, so that the two tails leave a bulk.
 _WELL_COUNTED = 5  # A value of a grid with so many rows needs no estimate, and stays in the bulk.
-_SCALE_ROWS = (
-    5  # Where there is no estimate, so many outer rows give an exponential tail its scale.
-)
+_LEAST_SCALE = 1e-6  # Off a grid, a tail is at least this long, relative to where it starts.
 
 # Up to a normal score of 6, beyond which no draw lands, a segment rises by 0.25 on the line.
 _RISE, _LAST_SCORE = 0.25, 6.0
@@ -56,8 +54,7 @@ def fit_end(
     """Fit the upper end. If ``sign`` is -1, all arguments but the preference are mirrored."""
     rows = len(outline.values)
     last = _last_in_bulk(histogram, outline, span)
-    greatest = histogram.values[-1]
-    bound = max(span.floor(span.high), greatest)  # A cap lies off the grid.
+    bound = max(span.floor(span.high), histogram.values[-1])  # A cap lies off the grid.
     stop = min(histogram.cuts_after(span.step)[last], bound)
     if stop == bound:
         return End(stop, *np.zeros((3, 0)), mass=0.0)
@@ -66,13 +63,12 @@ def fit_end(
     outer_rows = histogram.counts[last + 1 :].sum()
     scores = np.arange(-ndtri((outer_rows + 0.5) / (rows + 1)), _LAST_SCORE, _RISE)
     probabilities = ndtr(-scores)
-    if outer_rows >= _FEWEST_ROWS and outline.tail_start:
-        quantiles = outline.upper_quantiles(probabilities)
-        reaches = quantiles - quantiles[0]
-    else:
-        spacing = preference.spacings(np.array([sign * greatest]))[0]
-        scale = max(_mean_excess(outline.values, outer_rows), spacing / 2) or abs(stop) / 100 or 1.0
-        reaches = scale * np.log(probabilities[0] / probabilities)
+    quantiles = outline.upper_quantiles(probabilities)
+    # Where the outer rows are all alike, the estimate has no length. It gets an exponential tail's.
+    least_scale = span.step / 2 or _LEAST_SCALE * (abs(stop) or 1)
+    reaches = (quantiles - quantiles[0]).clip(
+        least_scale * np.log(probabilities[0] / probabilities)
+    )
     scores = np.r_[scores, scores[-1] + _OUTER_RISES]
     reaches = np.r_[reaches, reaches[-1] * _OUTER_REACHES]
 
@@ -96,12 +92,6 @@ def _last_in_bulk(histogram: Histogram, outline: Outline, span: Range) -> int:
     if span.step:
         stays = stays | (histogram.counts >= _WELL_COUNTED)
     return np.flatnonzero(stays).max(initial=histogram.index_at(max(ranks)))
-
-
-def _mean_excess(values: np.ndarray, outer_rows: int) -> float:
-    """Return how far the last few ascending values lie beyond the one before them, on average."""
-    threshold, *outer = values[-max(outer_rows + 1, _SCALE_ROWS) :]
-    return np.mean(outer) - threshold
 
 
 def _tail_cuts(stop: float, wanted: np.ndarray, bound: float, span: Range) -> np.ndarray:

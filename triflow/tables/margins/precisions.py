@@ -7,9 +7,8 @@ then rounded to that grid. The grids are nested: each step is a multiple of the 
 import itertools
 
 import numpy as np
-from scipy.special import rel_entr
 
-from triflow.tables.margins.preferences import Preference, change_points
+from triflow.tables.margins.preferences import Preference, binomial_gain, change_points
 from triflow.tables.privacy.persons import FEWEST_PERSONS
 
 # People round to decimal steps, and to those of the calendar and of the clock. A time of day counts
@@ -61,17 +60,14 @@ class Precisions(Preference):
         return np.asarray(total)
 
     def spacings(self, values: np.ndarray) -> np.ndarray:
-        is_in_use = self.probabilities[self._range_of(values)] >= _IN_USE
+        is_in_use = self.probabilities[self.changes.searchsorted(values, "right")] >= _IN_USE
         column = values[:, None]
         is_rounded = is_in_use & ((column - self.origin) % self.steps == 0) & (column != 0)
         return np.where(is_rounded, self.steps, self.step).max(1)
 
     def bonuses(self, values: np.ndarray) -> np.ndarray:
-        point_weights = self.point_weights[self._range_of(values)].T
+        point_weights = self.point_weights[self.changes.searchsorted(values, "right")].T
         return point_weights[1:] / point_weights[0]
-
-    def _range_of(self, values: np.ndarray) -> np.ndarray:
-        return self.changes.searchsorted(values, "right")
 
 
 def find_precisions(values: np.ndarray, step: float) -> Preference:
@@ -139,7 +135,7 @@ def _find_steps(offsets: np.ndarray, counts: np.ndarray, step: int) -> list[int]
         expected = trials * (finer / middle - taken) / (1 - taken)
         if hits <= expected or values < _TELLING_VALUES:
             return 0.0
-        return rel_entr(hits, expected) + rel_entr(trials - hits, trials - expected)
+        return float(binomial_gain(hits, trials, expected))
 
     steps = [step]
     while True:

@@ -8,7 +8,7 @@ says. ``precisions.py`` and ``seasons.py`` each find one kind.
 import math
 
 import numpy as np
-from scipy.special import xlogy
+from scipy.special import rel_entr, xlogy
 
 from triflow.tables.privacy.persons import FEWEST_PERSONS
 
@@ -33,13 +33,18 @@ class Preference:
         """Add up the preference from first to last. On average, that is the length covered."""
         return np.asarray(last - first + self.step)
 
-    def spacings(self, values: np.ndarray) -> np.ndarray:
+    def spacings(self, values: np.ndarray) -> np.ndarray | float:
         """Return the step that each value ``(n,)`` seems to have been rounded to."""
-        return np.full(len(values), self.step)
+        return self.step
 
     def bonuses(self, values: np.ndarray) -> np.ndarray:
         """Return the ``bonuses`` of ``Segments``, ``(grids, n)``, that hold near these values."""
         return np.zeros((0, len(values)))
+
+
+def binomial_gain(hits: np.ndarray, trials: float, expected: np.ndarray) -> np.ndarray:
+    """Return the log-likelihood that is won by expecting the hits that were seen, and no others."""
+    return rel_entr(hits, expected) + rel_entr(trials - hits, trials - expected)
 
 
 def change_points(counts: np.ndarray) -> list[int]:
