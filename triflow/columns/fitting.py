@@ -22,8 +22,6 @@ from triflow.columns.tails import Tails
 
 # A bend is fitted to these quantiles, which a rare outlier cannot move.
 _TYPICAL = np.linspace(0.002, 0.998, 249)
-# With fewer rows, training cannot learn the tails, so all rows help to choose the bend.
-_FEW_ROWS = 3000
 # The search for a bend tries each of these quantiles as its centre, with each knee, in spreads.
 _CENTRES = np.array([0.5, 0.001, 0.02, 0.1, 0.3, 0.7, 0.9, 0.98, 0.999])
 _KNEES = np.array([0.25, 0.5, 1, 1.5, 2, 3, 5, 8])
@@ -155,13 +153,11 @@ def _choose_bend(bulk: Outline, straight: bool, is_bounded: bool) -> tuple[float
 
 def _most_normal(bulk: Outline, centres: np.ndarray, knees: np.ndarray) -> tuple[float, float]:
     """Return the centre and the knee whose bent quantiles correlate best with a normal law's."""
-    rows = round(bulk.ranked.rows)
-    probabilities = (np.arange(rows) + 0.5) / rows if rows < _FEW_ROWS else _TYPICAL
-    bent = np.arcsinh((bulk.quantiles(probabilities) - centres[:, None, None]) / knees[:, None])
-    normal = ndtri(probabilities)
+    bent = np.arcsinh((bulk.quantiles(_TYPICAL) - centres[:, None, None]) / knees[:, None])
+    normal = ndtri(_TYPICAL)
     correlations = np.nan_to_num(bent @ normal / (len(normal) * normal.std() * bent.std(-1)))
     # A sharper bend has to earn its place, or a few rows would choose one by chance.
-    scores = correlations + np.log(_KNEES) / (2 * rows)
+    scores = correlations + np.log(_KNEES) / (2 * bulk.ranked.rows)
     centre, knee = np.unravel_index(scores.argmax(), scores.shape)
     return centres[centre], knees[knee]
 

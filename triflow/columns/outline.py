@@ -126,7 +126,7 @@ class Outline:
         cluster have that cluster's tail, since the gap before it says nothing of what lies beyond.
         """
         if cluster := self.outer_cluster:
-            location, scale = fit_logistic(self.values[cluster])
+            location, scale = fit_logistic(self.values[cluster.start :])
             within = (probabilities / self.weights[cluster].sum()).clip(max=0.5)
             with np.errstate(over="ignore"):  # The cluster may be a sentinel at the largest float.
                 return location - scale * logit(within)

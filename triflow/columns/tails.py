@@ -7,9 +7,6 @@ probability. That is steadier than one generalised Pareto fit, whose shape is ve
 
 import functools
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -54,19 +51,6 @@ _LEAST_SLOPE = 0.4
 _WILD_VARIANCE = 0.6
 _WILD_PENALTY = 4.0  # It starts with this handicap, in nats.
 _RULED_OUT = 30.0  # This is the handicap if no standard tail fits at all.
-
-
-# TRANSITIONAL: until the bootstrap passes ``tail_rng``.
-drawing: ContextVar[np.random.Generator | None] = ContextVar("drawing", default=None)
-
-
-@contextmanager
-def drawn_tails(seed: int) -> Iterator[None]:
-    token = drawing.set(np.random.default_rng(seed))
-    try:
-        yield
-    finally:
-        drawing.reset(token)
 
 
 @dataclass(frozen=True)

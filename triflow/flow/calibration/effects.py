@@ -64,7 +64,7 @@ class _Loss(NamedTuple):
         offsets: ``(outcomes, n)``: the logits without any effect.
         in_body: ``(n,)``: the rows that have a location.
         weights: ``(n,)``, with a sum of 1.
-        variances: ``(1 + outcomes, 1)``: those of the targets, which are about the curvatures.
+        variances: ``(1 + outcomes, 1)``: those of the targets.
     """
 
     targets: Tensor
@@ -127,13 +127,11 @@ def _descend(design: Tensor, loss: _Loss, penalties: Tensor) -> Tensor:
     for _ in range(_POWER_STEPS):  # Its length tends to the design's largest eigenvalue.
         direction = design @ (weighted @ (direction / direction.norm()))
     rate = 1 / (_SAFETY * direction.norm())
+    thresholds = rate * penalties
 
     effects = ahead = torch.zeros_like(penalties)
     for step in range(_MOST_STEPS):
         moved = ahead + rate * (loss.errors(ahead @ design) @ weighted)
-        # The penalty fades as an effect outgrows it, so that clear effects keep their full size.
-        fading = penalties / (penalties + loss.variances * effects.abs()).clamp(min=1e-12)
-        thresholds = rate * penalties * fading
         change = moved - moved.clamp(-thresholds, thresholds) - effects
         effects = effects + change
         if change.abs().max() < _SETTLED:

@@ -14,7 +14,6 @@ from triflow.rows import unit_share
 
 _FOLDS = 4
 _RIDGES = (1e3, 1.0, 0.3, 0.1, 0.03, 1e-2, 1e-3, 1e-12)  # They run from no slopes to plain ones.
-_OUTLIER = 8  # A row with a level beyond this counts for less, or it would set the slopes alone.
 # Noise alone changes the held-out error by about one row's share for each coefficient. So a weaker
 # ridge must win so many rows' shares, and so many more for each parent.
 _LEAST_GAIN, _GAIN_PER_PARENT = 4, 0.25
@@ -25,7 +24,7 @@ _CONSTANT, _LEAST_VARIANCE = 1e-9, 1e-10  # These are variances, of a level and 
 def fit_regression(
     levels: Tensor, weights: Tensor, wiring: Wiring, groups: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """Regress the levels ``(k, n)`` of the context and the stages, in rows with these weights.
+    """Regress the levels ``(k, n)`` of the context and the stages, with row weights that sum to 1.
 
     The rows of one of the ``groups`` stay in one fold.
 
@@ -33,8 +32,6 @@ def fit_regression(
         The coefficients ``(k, slots)``, and the spreads ``(k,)`` of the residuals of held-out rows.
     """
     folds = (torch.arange(len(weights)) if groups is None else groups) % _FOLDS
-    weights = weights / (levels.abs().amax(0) / _OUTLIER).clamp(min=1) ** 4
-    weights = weights / weights.sum()
     weighted = bound(levels) * weights.sqrt()
     parents = wiring.counts()
     hurdles = torch.exp((_LEAST_GAIN + _GAIN_PER_PARENT * parents) * unit_share(weights, groups))

@@ -16,7 +16,7 @@ from torch import Tensor
 from triflow.columns.fitting import SmoothMargin, fit_insets, fit_margins, outline_columns
 from triflow.columns.knots import place_knots
 from triflow.columns.outline import Outline
-from triflow.columns.tails import Tails, drawing
+from triflow.columns.tails import Tails
 from triflow.columns.ties import TieSpreader, even_fractions
 from triflow.flow.calibration.effects import fit_effects
 from triflow.flow.calibration.regression import fit_regression, residuals_of
@@ -25,11 +25,10 @@ from triflow.flow.layers import Layers
 from triflow.flow.parts import copy_leading
 from triflow.rows import Rows, first_repeats
 
-# Straight margins give up power-law tails. So they must gain the first number of nats a column, and
-# are only for strong linear relations, which explain the second number.
-_LEAST_GAIN, _STRONG_RELATIONS = 0.1, 0.5
+_LEAST_GAIN = (
+    0.1  # Straight margins give up power-law tails, so they must gain these nats a column.
+)
 _FEWEST_STARTING_ROWS = 20  # Fewer rows would start a layer as a spike on each of them.
-_SMALLEST_SIZE = 0.1  # A start is widened at most tenfold, for what the regression has overfitted.
 _STARTING_PROBABILITIES = (np.arange(256) + 0.5) / 256
 
 
@@ -54,7 +53,6 @@ def calibrate(
         groups: A number ``(n,)`` for each row, which rows that belong together share.
         tail_rng: If given, each tail is a draw from its posterior, as the bootstrap needs.
     """
-    tail_rng = tail_rng or drawing.get()
     sources = (coordinates.spread, rows.x, rows.context, (kept or coordinates).spread)
     is_double = any(source.dtype == torch.float64 for source in sources)
     calibration = _Calibration(coordinates, rows, tails, kept, groups, tail_rng)
@@ -64,8 +62,7 @@ def calibrate(
     best = calibration.trial(straight=False)
     if best.margins:
         straight = calibration.trial(straight=True)
-        is_tighter = straight.looseness + _LEAST_GAIN < best.looseness
-        if is_tighter and straight.explained > _STRONG_RELATIONS:
+        if straight.looseness + _LEAST_GAIN < best.looseness:
             best = straight
 
     fitted = best.coordinates
@@ -84,13 +81,6 @@ def starting_quantiles(coordinates: Coordinates, rows: Rows) -> Tensor:
     placed = coordinates.levels(rows.x, rows.context)
     locations = coordinates.locations(rows.x, rows.context)
     fractions = torch.from_numpy(even_fractions(len(rows.x)))
-    # A spread is that of new rows' residuals, and the rows that the regression has seen leave less.
-    # So the start is measured in what they leave, and is that much wider in spreads.
-    spreads = coordinates.spread
-    variances = (
-        residuals_of(coordinates, placed.levels).square() @ rows.weights / rows.weights.sum()
-    )
-    units = variances.sqrt().clamp(_SMALLEST_SIZE * spreads, spreads)
 
     quantiles = []
     for stage, column in enumerate(coordinates.columns):
@@ -98,8 +88,7 @@ def starting_quantiles(coordinates: Coordinates, rows: Rows) -> Tensor:
         if factors.count_nonzero() < min(_FEWEST_STARTING_ROWS, len(levels)):
             quantiles.append(4 * _STARTING_PROBABILITIES - 2)  # It starts even, and broad.
             continue
-        unit = (units if column.regressed else spreads)[coordinates.context + stage]
-        residuals = (levels - locations[stage]) / unit
+        residuals = (levels - locations[stage]) / coordinates.spread[coordinates.context + stage]
         outline = Outline.of(residuals.numpy(), (rows.weights * factors).numpy(), most_clusters=0)
         quantiles.append(outline.quantiles(_STARTING_PROBABILITIES))
     return torch.from_numpy(np.stack(quantiles))
@@ -112,13 +101,11 @@ class _Trial(NamedTuple):
         coordinates: They have their margins and their regression.
         margins: The smooth margins in them, by column.
         looseness: The residuals' mean log scale, in the data's units.
-        explained: How much smaller that is than without the regression.
     """
 
     coordinates: Coordinates
     margins: dict[int, SmoothMargin]
     looseness: float
-    explained: float
 
 
 class _Calibration:
@@ -177,8 +164,7 @@ class _Calibration:
         residuals = residuals_of(trial, placed.levels)
         log_scales = _log_scales(residuals[places], weights)
         looseness = log_scales - placed.log_sizes[stages] @ weights
-        explained = _log_scales(placed.levels[places], weights) - log_scales
-        return _Trial(trial, margins, float(looseness.mean()), float(explained.mean()))
+        return _Trial(trial, margins, float(looseness.mean()))
 
     def restore_kept(self, coordinates: Coordinates) -> None:
         """Undo all changes to the columns that are to stay as they are."""

@@ -9,14 +9,12 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from scipy.special import ndtr
 
 from triflow.columns import ColumnType, Continuous, Mixed
 from triflow.columns.mixed import HEAP_SHARE
 from triflow.columns.outcomes import BODY, FIRST_CATEGORY, MISSING
-from triflow.columns.segments import POINT, Segments
-from triflow.columns.tails import drawing
+from triflow.columns.segments import Segments
 from triflow.supports import Interval, Real, Support
 from triflow.tables.margins.cutting import UNSEEN_ROWS, fit_segments
 from triflow.tables.margins.grids import Range, find_range
@@ -32,16 +30,11 @@ _NO_BOUND, _NEARLY_ZERO = 1e30, 1e-36
 
 _MOST_SPIKES = 48  # Each costs the column's layer an output, and every later layer an input.
 _SPIKE_ROWS = 20  # With fewer rows, a layer could not learn what a spike's probability depends on.
-# From so many rows on, a column with up to so many values can afford a spike for each of them.
-_MANY_ROWS, _SHORT_LIST = 5000, 32
-# A stretch begins at three times an outer cluster's share. Spikes must keep twice as far from it.
-_CLEAR_OF_SPIKES = 6
 
 # Later layers see a flag for so many categories, or for so many numbers that each have this share.
 _CATEGORY_FLAGS, _NUMBER_FLAGS, _FLAGGED_SHARE = 256, 8, 0.05
 _LARGEST_FLAG = 5  # A rare flag is made larger, or the prior would switch it off, but only so far.
-# Later layers see a level through up to so many waves, and through finer ones in a long table.
-_FREQUENCIES, _FINE_FREQUENCIES, _LONG_TABLE = 6, 8, 10_000
+_FREQUENCIES = 6  # Later layers see a level through so many waves, which resolve single values.
 
 
 class Sample(NamedTuple):
@@ -88,7 +81,8 @@ def type_of(
     masses = np.bincount(outcomes, weights, FIRST_CATEGORY + categories)
     masses[np.setdiff1d(all_outcomes, outcomes)] = UNSEEN_ROWS
 
-    segments, spikes, frequencies = None, np.zeros(0), 0
+    segments = None
+    spikes = np.zeros(0)
     if masses[BODY]:
         numbers = everything[all_outcomes == BODY]
         span = find_range(numbers, part)
@@ -98,27 +92,29 @@ def type_of(
             return Continuous(_support_of(span))
 
         preference = find_preference(body, span, part)
-        rng = sample.tail_rng or drawing.get()
         fit = functools.partial(
-            fit_segments, body, span=span, preference=preference, tails=part.tails, rng=rng
+            fit_segments,
+            body,
+            span=span,
+            preference=preference,
+            tails=part.tails,
+            rng=sample.tail_rng,
         )
         segments = fit(body_weights)
         if not categories:
             spikes = _find_spikes(body, segments)
         if len(spikes):  # Most of a spike's weight moves from the body to its outcome.
             moved = np.where(body == spikes[:, None], HEAP_SHARE * body_weights, 0)
-            segments = _clear_of_spikes(fit(body_weights - moved.sum(0)), spikes)
+            segments = fit(body_weights - moved.sum(0))
             masses[BODY] -= moved.sum()
             masses = np.r_[masses, moved.sum(1)]
-        most = _FINE_FREQUENCIES if len(sample.training) >= _LONG_TABLE else _FREQUENCIES
-        frequencies = min(most, (len(np.unique(values)) - 1).bit_length())
 
     return Mixed(
         column=column,
         shares=(masses / masses.sum()).tolist(),
         segments=segments,
         heaps=spikes.tolist(),
-        frequencies=frequencies,
+        frequencies=_FREQUENCIES if segments else 0,
         flags=_flags(values, spikes, categories > 0),
     )
 
@@ -169,21 +165,11 @@ def _find_spikes(body: np.ndarray, segments: Segments) -> np.ndarray:
     distinct, rows = np.unique(body, return_counts=True)
     if len(distinct) <= 2:  # The law's location alone can favour either of them.
         return np.zeros(0)
-    if len(distinct) <= _SHORT_LIST and len(body) >= _MANY_ROWS:
-        is_spike = segments.encode(torch.from_numpy(distinct)).width.numpy() > POINT
-    else:
-        stands_out = segments.spikes(np.diff(ndtr(segments.edges)))
-        is_spike = np.isin(distinct, segments.first[stands_out])
+    stands_out = segments.spikes(np.diff(ndtr(segments.edges)))
+    is_spike = np.isin(distinct, segments.first[stands_out])
     order = np.argsort(-rows, kind="stable")
     is_spike &= rows >= max(_SPIKE_ROWS, FEWEST_PERSONS)
     return np.sort(distinct[order[is_spike[order]][:_MOST_SPIKES]])
-
-
-def _clear_of_spikes(segments: Segments, spikes: np.ndarray) -> Segments:
-    """Forget an outer cluster near a spike, since its stretch would move that out of its cell."""
-    lowest, highest = segments.encode(torch.from_numpy(spikes[[0, -1]])).level.tolist()
-    is_clear = ndtr([lowest, -highest]) >= _CLEAR_OF_SPIKES * segments.clusters
-    return Segments(**segments.to_config() | {"clusters": np.where(is_clear, segments.clusters, 0)})
 
 
 def _flags(
