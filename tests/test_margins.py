@@ -20,6 +20,10 @@ from triflow.demo.penguins import load_penguins
 from triflow.flow.calibration import matching
 from triflow.flow.calibration.far_quantiles import Draws, widened_noise
 from triflow.supports import Positive, Real
+from triflow.tables.margins.cutting import fit_segments
+from triflow.tables.margins.grids import find_range
+from triflow.tables.margins.preferences import Preference
+from triflow.tables.schema.parts import Part
 
 FAR = stats.norm.isf(1e-5)
 
@@ -39,6 +43,16 @@ def test_a_far_quantile_is_nearer_than_a_generalised_pareto_fit():
             errors.append(np.log(np.array([estimate(values), pareto]) / law.isf(1e-5)))
     ours, theirs = np.abs(errors).mean(0)
     assert ours < 0.9 * theirs
+
+
+def test_tails_that_are_drawn_from_the_posterior_cover_the_true_quantile():
+    probabilities, is_covered = np.array([0.04, 1e-4]), []
+    for seed in range(20):
+        values = stats.gamma(3).rvs(300, random_state=seed)
+        outline = Outline.of(values, np.ones(300), rng=np.random.default_rng(seed))
+        draws = [outline.upper_quantiles(probabilities)[-1] for _ in range(19)]
+        is_covered.append(min(draws) < stats.gamma(3).isf(1e-4) < max(draws))
+    assert np.mean(is_covered) >= 0.75  # The extremes of 19 draws make an interval of 90%.
 
 
 @pytest.fixture(scope="module")
@@ -251,6 +265,13 @@ def test_one_odd_value_does_not_change_the_grid(step, slip):
     assert model.log_prob(frame).isfinite().all()
     with pytest.raises(ValueError, match="outside its support"):
         model.sample(1, {"x": frame.x[0]})
+
+
+def test_a_declared_bound_a_rounding_error_beyond_the_training_rows_is_possible():
+    values, bound = np.r_[np.linspace(0, 0.2, 30), [0.3] * 5], 0.1 + 0.2
+    span = find_range(values, Part("x", step=0, high=bound))
+    margin = fit_segments(values, np.ones(35), span, Preference(0))
+    assert margin.encode(torch.tensor([0.3, bound], dtype=torch.float64)).log_size.isfinite().all()
 
 
 def test_a_common_cap_and_a_rare_slip_together_leave_the_grid_alone():
