@@ -7,19 +7,13 @@ code on a hot path what it may do with a tensor on a GPU, or under ``torch.compi
 
 import functools
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu")
-
-
-def default_to_cpu() -> AbstractContextManager[object]:
-    """Make new tensors on the CPU, where rows are prepared, even after ``set_default_device``."""
-    # A device context slows every operation, so it is entered only where it changes something.
-    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
 
 
 @contextmanager
@@ -34,8 +28,10 @@ def full_precision() -> Iterator[None]:
 
 @contextmanager
 def plain_mode() -> Iterator[None]:
-    """Compute in full precision, with new tensors on the CPU."""
-    with full_precision(), default_to_cpu():
+    """Compute in full precision, and make new tensors on the CPU, where rows are prepared."""
+    # A device context slows every operation, so it is entered only where it changes something.
+    is_on_cpu = torch.get_default_device().type == "cpu"
+    with full_precision(), nullcontext() if is_on_cpu else torch.device("cpu"):
         yield
 
 

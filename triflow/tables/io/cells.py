@@ -20,8 +20,10 @@ from triflow.tables.kinds import MOST_COLUMNS
 
 TEXT = pa.large_string()
 
-# A failed attempt at a type is slow on a whole column, so it is first made on this many cells.
-TRIAL_CELLS = 100
+# A failed attempt at a type is slow on a whole column, so it is first made on a few cells: the
+# first ones, or a sample where the top of a sorted file could mislead.
+_FIRST_CELLS = 20
+_SAMPLED_CELLS = 100
 
 # Fixed-width exports pad with NUL, and DOS programs end a file with Ctrl-Z.
 _ASCII_PADDING = " \t\n\r\v\f\0\x1a"
@@ -146,16 +148,21 @@ def all_match(cells: pa.Array, pattern: str) -> bool:
     return not fullmatch(cells, pattern).false_count
 
 
+def first_filled(cells: pa.Array) -> pa.Array:
+    """A few filled cells from the top of a column, which can quickly rule a type out."""
+    return cells[:_FIRST_CELLS].drop_null() or cells.drop_null()[:_FIRST_CELLS]
+
+
 def first_values(cells: pa.Array) -> list[str]:
-    """The filled ones among the first cells, which can quickly rule a type out."""
-    return cells.slice(0, 20).drop_null().to_pylist()
+    """The cells of ``first_filled`` as Python's strings."""
+    return first_filled(cells).to_pylist()
 
 
 def sample_of(cells: pa.Array) -> pa.Array:
     """A few cells from all over the column, and the same ones each time."""
-    if len(cells) <= TRIAL_CELLS:
+    if len(cells) <= _SAMPLED_CELLS:
         return cells
-    return cells.take(np.random.default_rng(0).integers(len(cells), size=TRIAL_CELLS))
+    return cells.take(np.random.default_rng(0).integers(len(cells), size=_SAMPLED_CELLS))
 
 
 def map_distinct(cells: pa.Array, change: Callable[[str], str]) -> pa.Array:

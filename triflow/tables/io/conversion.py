@@ -170,7 +170,7 @@ def _parse_dates(
     single reading.
     """
     name, cells, hint = column
-    first = first_values(cells.drop_null())
+    first = first_values(cells)
     is_likely = hint.content or all(map(dates.has_date_shape, first))
     if not (is_likely or any(dates.reads(first, form) for form in likely_formats)):
         return None

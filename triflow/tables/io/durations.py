@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from triflow.tables.io.cells import TRIAL_CELLS, all_match, fullmatch, map_distinct
+from triflow.tables.io.cells import all_match, first_filled, fullmatch, map_distinct
 from triflow.tables.kinds import how_to_declare
 
 _CLOCK = r"\d+:[0-5]\d:[0-5]\d(?:\.\d+)?"
@@ -24,7 +24,7 @@ _MOST_TERMS = 10
 
 def are_durations(cells: pa.Array) -> bool:
     """Whether each cell that is not empty can be read as a duration."""
-    return all_match(cells[:TRIAL_CELLS], DURATION) and all_match(cells, DURATION)
+    return all_match(first_filled(cells), DURATION) and all_match(cells, DURATION)
 
 
 def are_evidently_durations(cells: pa.Array) -> bool:

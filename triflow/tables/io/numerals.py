@@ -13,7 +13,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from triflow.tables.io.cells import TRIAL_CELLS, TextColumn, all_match, contains_any
+from triflow.tables.io.cells import TextColumn, all_match, contains_any, first_filled
 from triflow.tables.io.options import FileOptions
 
 _OTHER_MARK = {".": ",", ",": "."}
@@ -95,7 +95,8 @@ def _readings(column: TextColumn, marks: str, stated_thousands: str | None) -> d
         return _parse(cells, decimal, stated_thousands, column.hint.thousands)
 
     cells = column.cells
-    likely_marks = [mark for mark in marks if parse(cells[:TRIAL_CELLS], mark)]
+    trial = first_filled(cells)
+    likely_marks = [mark for mark in marks if parse(trial, mark)]
     if likely_marks and not contains_any(cells, ".,"):  # Then one reading serves for all marks.
         numerals = parse(cells, ".")
         return dict.fromkeys(marks, numerals) if numerals else {}
