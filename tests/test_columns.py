@@ -109,7 +109,8 @@ def test_a_sweep_scores_fixed_cells_in_the_datas_units_and_order():
     x[0, 0] = -1
     noise = Noise.fresh((2, 50), x, seeded())
     sweep = Sweep(flow.coordinates, flow.layers)
-    swept = sweep.run(x[:, :0], noise, [False, False], x, torch.ones(50, 3, dtype=torch.bool))
+    fixed = torch.ones(50, 3, dtype=torch.bool)
+    swept = sweep.run(x[:, :0], noise, [False, False], x, fixed, ~fixed)
     expected = flow.conditional_log_probs(x).index_fill(1, torch.tensor(1), 0)  # the third stage
     torch.testing.assert_close(swept.log_probs.float(), expected, atol=1e-4, rtol=1e-4)
     assert swept.log_probs[0, 0] == -math.inf

@@ -6,7 +6,7 @@ Here a point has one number, the column's residual. ``outcomes.py`` has the laws
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple, Protocol
@@ -14,11 +14,14 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from torch.nn.utils.rnn import pad_sequence
 
 from triflow.cdfs import CDF
 from triflow.cdfs.circular import Circular
 from triflow.cdfs.functions import Noise, squash
+from triflow.columns.segments import POINT
 
+NEVER = -1e4  # a logit whose probability is zero in any precision
 _LOG_SCALE_RANGE = (-7.0, 2.5)  # A scale can neither vanish nor explode.
 _LOCATION_AND_SCALE = 2  # the outputs that come before a family's own parameters
 
@@ -120,6 +123,22 @@ class Law:
         rest = len(outputs) - _LOCATION_AND_SCALE - self.cdf.size
         location, scale, shape, logits = outputs.split([1, 1, self.cdf.size, rest])
         return location.squeeze(0), squash(scale.squeeze(0), *_LOG_SCALE_RANGE), shape, logits
+
+
+def tabulate(laws: Sequence[Law]) -> Tables:
+    """Gather the constants of a flow's laws, one a stage."""
+
+    def padded(rows: Iterable[Sequence[float]], filler: float) -> Tensor:
+        tensors = [torch.tensor(row, dtype=torch.get_default_dtype()) for row in rows]
+        return pad_sequence(tensors, batch_first=True, padding_value=filler)
+
+    return Tables(
+        log_shares=padded((law.shares for law in laws), 0).log().clamp(min=NEVER),
+        places=padded((law.places for law in laws), math.nan),
+        starts=padded((law.starts for law in laws), math.inf),
+        widths=padded((law.widths for law in laws), 1).clamp(min=POINT),
+        most_spikes=max(len(law.spikes) for law in laws),
+    )
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ _NARROW_CELL = (
     1e-6  # The slope measures so narrow a cell better than the distance of its ends does.
 )
 _MOST_LISTED = 64  # Queries score each value of a column with up to so many.
-_OUTSIDE_THE_BODY = Cells(lower=0, upper=0, width=1, log_size=0, level=0)  # type: ignore[arg-type]
+_OUTSIDE_THE_BODY = (0, 0, 1, 0, 0)  # as `Cells`: at 0 on the line, of width 1 and log size 0
 # The model format has these further keys for every mixed column. A wrapper may fill them.
 _WRAPPER_KEYS: dict[str, Any] = {"relations": None, "timeline": [], "periods": []}
 

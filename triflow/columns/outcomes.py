@@ -19,10 +19,9 @@ from torch.nn.functional import logsigmoid
 from triflow import modes
 from triflow.cdfs import Mixture
 from triflow.cdfs.functions import Noise, log_odds_between
-from triflow.columns.laws import Kind, Law, Smooth, Tables
+from triflow.columns.laws import NEVER, Kind, Law, Smooth, Tables
 
 MISSING, BODY, FIRST_CATEGORY = 0, 1, 2
-NEVER = -1e4  # a logit whose probability is zero in any precision
 _TINY = 1e-30  # a probability or a width that float32 can still take the logarithm of
 _BELOW_ONE = 1 - 1e-15
 _END_OF_LINE = 999.0  # A margin's outer segments reach just beyond this.
@@ -248,8 +247,9 @@ class Outcomes:
         if self.body:
             ends = torch.stack([lower, upper])
             odds = self.body.log_odds(ends[..., None]).double().where(in_body, ends * math.inf)
-            below[BODY] = torch.lerp(*odds.sigmoid(), within)
-            above[BODY] = torch.lerp(*(-odds).sigmoid(), within)
+            at_lower, at_upper = odds
+            below[BODY] = torch.lerp(at_lower.sigmoid(), at_upper.sigmoid(), within)
+            above[BODY] = torch.lerp((-at_lower).sigmoid(), (-at_upper).sigmoid(), within)
         shares = self._shares()
         log_odds = (shares * below).sum(0).log() - (shares * above).sum(0).log()
         return log_odds.where(self.free > 0, within.logit())

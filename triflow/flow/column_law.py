@@ -89,14 +89,14 @@ class ColumnLaw:
         margins, restriction = self.coordinates.margins, self.prefix.restriction
         first, last = self.type.snap(y, y, restriction)
         nearest = last if including else first
-        finite = nearest.nan_to_num(0).clamp(-_LARGEST_VALUE, _LARGEST_VALUE)
-        bent, _ = margins(finite[None], self.column)
+        bent, _ = margins(nearest.clamp(-_LARGEST_VALUE, _LARGEST_VALUE)[None], self.column)
         points, _ = self.type.points(self.type.locate(bent, restriction), self.prefix)
         log_odds = self._laws.log_odds(points, torch.full_like(bent, including))[0].double()
         support = self.type.support
         none_below = (y <= support.low) | (nearest <= -_LARGEST_VALUE)
         none_above = (y >= support.high) | (nearest >= _LARGEST_VALUE)
-        return log_odds.masked_fill(none_below, -math.inf).masked_fill(none_above, math.inf)
+        log_odds = log_odds.masked_fill(none_below, -math.inf).masked_fill(none_above, math.inf)
+        return log_odds.masked_fill(y.isnan(), math.nan)
 
     def quantile(self, log_odds: Tensor) -> Tensor:
         """Give the first value at which the CDF reaches these log-odds."""

@@ -131,7 +131,8 @@ def build(
     cls: "type[TriangularFlow]", arguments: dict[str, Any], seed: int | torch.Generator
 ) -> "TriangularFlow":
     """Invert ``arguments_of``. The names are set last, so no index is taken for a numeric name."""
-    flow = cls(**arguments | {"names": None}, seed=seed)
+    unnamed: dict[str, Any] = arguments | {"names": None}
+    flow = cls(**unnamed, seed=seed)
     flow.names = checks.check_names(arguments.get("names"), "names", flow.features)
     return flow
 

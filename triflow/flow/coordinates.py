@@ -8,12 +8,13 @@ A *place* is a context column or a stage: the context comes first, and then the 
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from triflow import modes
 from triflow.columns import ColumnType, Continuous, Margins, Positions, Prefix, Restriction
 from triflow.columns.laws import cat_padded
 from triflow.conditioners import Wiring
@@ -86,6 +87,8 @@ class Coordinates(nn.Module):
     Attributes:
         types: The type of each place.
         columns: The type of each stage.
+        place_runs: The slices of neighbouring places that are handled together.
+        stage_runs: The same among the stages alone.
         order: ``(stages,)``: the data's column that each stage models.
         regression: ``(places, slots)``: the weights that predict a level from its parents'.
         sources: ``(places, slots)``: the place in each slot; None if slot i holds place i.
@@ -93,8 +96,7 @@ class Coordinates(nn.Module):
         effects: The linear start of the stages with outcomes. Each has a row for its body and one
             for each outcome's logit. A row is a constant, and then a weight for each cause.
         effect_rows: The rows of ``effects`` that belong to each stage.
-        causes: ``(stages, most causes)``: the features that each stage's effects read, padded.
-        cause_counts: How many of them each stage has.
+        causes: The indices of the features that each stage's effects read.
     """
 
     order: Tensor
@@ -103,7 +105,6 @@ class Coordinates(nn.Module):
     spread: Tensor
     calibrated: Tensor
     effects: Tensor
-    causes: Tensor
 
     def __init__(
         self, types: Sequence[ColumnType], wiring: Wiring, order: Sequence[int], frequencies: int
@@ -116,24 +117,23 @@ class Coordinates(nn.Module):
         self.context_margins = Margins([Continuous()] * self.context)
         self.columns = tuple(types[column] for column in order)
         self.types = (*self.context_margins.types, *self.columns)
-        self.stage_runs = _run_ends(self.columns)
-        self.place_runs = _run_ends(self.types)
+        self.stage_runs = _runs_of(self.columns)
+        self.place_runs = _runs_of(self.types)
 
         outcomes = [len(column.outcome_shares) for column in self.columns]
-        causes = [wiring.plain_features(s) if count else [] for s, count in enumerate(outcomes)]
-        ends = [0, *itertools.accumulate(count and 1 + count for count in outcomes)]
-        self.effect_rows = [slice(*pair) for pair in itertools.pairwise(ends)]
-        self.cause_counts = [len(features) for features in causes]
-        most_causes = max(self.cause_counts)
-        padded = [features + [0] * (most_causes - len(features)) for features in causes]
+        self.effect_rows = _slices(1 + count if count else 0 for count in outcomes)
+        self.causes = [
+            tuple(wiring.plain_features(stage)) if count else ()
+            for stage, count in enumerate(outcomes)
+        ]
+        most_causes = max(map(len, self.causes))
 
         self.register_buffer("order", torch.tensor(order))
         self.register_buffer("regression", torch.zeros(len(self.types), wiring.slots))
         self.register_buffer("sources", wiring.sources(), persistent=False)
         self.register_buffer("spread", torch.ones(len(self.types)))
         self.register_buffer("calibrated", torch.tensor(False))
-        self.register_buffer("causes", torch.tensor(padded, dtype=torch.int64), persistent=False)
-        self.register_buffer("effects", torch.zeros(ends[-1], 1 + most_causes))
+        self.register_buffer("effects", torch.zeros(self.effect_rows[-1].stop, 1 + most_causes))
 
     def forward(self, x: Tensor, context: Tensor) -> Encoded:
         """Encode rows ``(n, d)``, or their leading sections, with contexts ``(n, c)``."""
@@ -155,7 +155,7 @@ class Coordinates(nn.Module):
         order = self.order[: len(values)]
         bent, log_slopes = (result.index_select(0, order) for result in self.margins(values))
         runs = []
-        for stages in _runs(self.stage_runs, len(values)):
+        for stages in _leading(self.stage_runs, len(values)):
             column = self.columns[stages.start]
             restriction = column.restriction(values)
             runs.append(Run(stages, column, restriction, column.locate(bent[stages], restriction)))
@@ -168,7 +168,7 @@ class Coordinates(nn.Module):
 
     def bounded(self, levels: Tensor) -> Tensor:
         """Limit the levels ``(places, n)`` of leading places, each as its type does."""
-        runs = _runs(self.place_runs, len(levels))
+        runs = _leading(self.place_runs, len(levels))
         return cat_padded([self.types[run.start].bounded(levels[run]) for run in runs])
 
     def predict(self, bounded: Tensor) -> Tensor:
@@ -199,7 +199,7 @@ class Coordinates(nn.Module):
         errors = levels.levels - predictions
         features = [
             self.features(run, values[run], bounded[run], errors[run], x.T).flatten(0, 1)
-            for run in _runs(self.place_runs, len(values))
+            for run in _leading(self.place_runs, len(values))
         ]
         return cat_padded(features), predictions[self.context :]
 
@@ -242,11 +242,11 @@ class Coordinates(nn.Module):
 
     def effects_of(self, stage: int) -> Tensor:
         """Give a stage's block of ``effects``, as a view. It has no rows without outcomes."""
-        return self.effects[self.effect_rows[stage], : 1 + self.cause_counts[stage]]
+        return self.effects[self.effect_rows[stage], : 1 + len(self.causes[stage])]
 
     def causes_of(self, stage: int, inputs: Tensor) -> Tensor:
         """Pick the features ``(causes, n)`` that a stage's effects read from all ``inputs``."""
-        return inputs.index_select(0, self.causes[stage, : self.cause_counts[stage]])
+        return inputs.index_select(0, modes.constant(self.causes[stage], inputs, torch.int64))
 
     def inputs(self, x: Tensor, context: Tensor) -> Tensor:
         """Give the features ``(features, n)`` of rows ``(n, d)`` and contexts ``(n, c)``."""
@@ -284,14 +284,18 @@ class Coordinates(nn.Module):
         super()._load_from_state_dict(state, prefix, *arguments)
 
 
-def _run_ends(columns: Sequence[ColumnType]) -> list[int]:
-    """Give the index at which each run of neighbours with one ``batch_key`` ends."""
+def _runs_of(columns: Sequence[ColumnType]) -> list[slice]:
+    """Cut columns into runs of neighbours that have the same ``batch_key``."""
     runs = itertools.groupby(column.batch_key for column in columns)
-    return list(itertools.accumulate(len([*run]) for _, run in runs))
+    return _slices(len([*run]) for _, run in runs)
 
 
-def _runs(ends: list[int], count: int) -> Iterator[slice]:
-    """Give the runs with these ends, as far as they lie among the first ``count`` indices."""
-    for start, stop in itertools.pairwise([0, *ends]):
-        if start < count:
-            yield slice(start, min(stop, count))
+def _slices(lengths: Iterable[int]) -> list[slice]:
+    """Give slices of these lengths, each starting where the one before it stops."""
+    ends = itertools.accumulate(lengths, initial=0)
+    return [slice(start, stop) for start, stop in itertools.pairwise(ends)]
+
+
+def _leading(runs: list[slice], count: int) -> list[slice]:
+    """Give the runs as far as they lie among the first ``count`` indices."""
+    return [slice(run.start, min(run.stop, count)) for run in runs if run.start < count]

@@ -188,12 +188,13 @@ def _describe_column(coordinates: Coordinates, place: int) -> native.Record:
     fields = {"first_feature": wiring.starts[place], "frequencies": coordinates.frequencies}
     if stage < 0:
         return native.record("Column", **fields, parents=place)
+    causes = torch.tensor(coordinates.causes[stage], dtype=torch.int64, device="cpu")
     return native.record(
         "Column",
         **(fields | coordinates.columns[stage].kernel_fields()),
         parents=wiring.context + len(wiring.of(stage)),
-        causes=coordinates.cause_counts[stage],
-        cause_features=coordinates.causes[stage],
+        causes=len(causes),
+        cause_features=causes,
         first_effect=coordinates.effect_rows[stage].start,
     )
 

@@ -6,19 +6,15 @@ shares a parameter with another.
 """
 
 import copy
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
 from triflow import memory, modes
 from triflow.cdfs import CDF
 from triflow.columns import ColumnType
-from triflow.columns.laws import Conditionals, Invertible, Joined, Kind, Law, Tables
-from triflow.columns.outcomes import NEVER
-from triflow.columns.segments import POINT
+from triflow.columns.laws import Conditionals, Invertible, Joined, Kind, Law, Tables, tabulate
 from triflow.conditioners import Section, StageNetworks, Wiring, count_weights
 
 _BYTES_A_WEIGHT = 10  # Building takes about two and a half times a weight's own four.
@@ -52,7 +48,6 @@ class Layers(nn.Module):
         super().__init__()
         self.cdf = cdf
         self.laws = laws = [column.law(cdf) for column in types]
-        self.most_spikes = max(len(law.spikes) for law in laws)
         # Saved flows have at least the outputs of a law on the line, even if all are periodic.
         outputs = max(Law(cdf).outputs, *(law.outputs for law in laws))
         weights = len(laws) * count_weights(wiring.inputs, hidden_features, outputs)
@@ -61,15 +56,14 @@ class Layers(nn.Module):
         )
         self.networks = StageNetworks(wiring.sight(), outputs, hidden_features, generator)
 
-        tables = {
-            "log_shares": _padded((law.shares for law in laws), 0).log().clamp(min=NEVER),
-            "places": _padded((law.places for law in laws), math.nan),
-            "starts": _padded((law.starts for law in laws), math.inf),
-            "widths": _padded((law.widths for law in laws), 1).clamp(min=POINT),
-            "kinds": torch.tensor([(law.kind, len(law.shares)) for law in laws]),
-        }
-        for name, table in tables.items():
-            self.register_buffer(name, table, persistent=False)
+        tables = tabulate(laws)
+        self.register_buffer("log_shares", tables.log_shares, persistent=False)
+        self.register_buffer("places", tables.places, persistent=False)
+        self.register_buffer("starts", tables.starts, persistent=False)
+        self.register_buffer("widths", tables.widths, persistent=False)
+        self.most_spikes = tables.most_spikes
+        kinds = [(law.kind, len(law.shares)) for law in laws]
+        self.register_buffer("kinds", torch.tensor(kinds), persistent=False)
 
         probabilities = (torch.arange(_STARTING_QUANTILES) + 0.5) / _STARTING_QUANTILES
         self.start_from(torch.special.ndtri(probabilities)[:, None].expand(-1, len(laws)))
@@ -140,8 +134,3 @@ class Layers(nn.Module):
         for index, stage in enumerate(stages):
             groups.setdefault(self.laws[stage].kind, []).append(index)
         return list(groups.values())
-
-
-def _padded(rows: Iterable[Sequence[float]], filler: float) -> Tensor:
-    tensors = [torch.tensor(row, dtype=torch.get_default_dtype()) for row in rows]
-    return pad_sequence(tensors, batch_first=True, padding_value=filler)

@@ -27,41 +27,43 @@ from triflow.flow.stepping import Completed, Draft, State
 
 
 @dataclass(frozen=True)
-class Swept:
-    """The result of a sweep. Its values and log-probabilities are worked out when they are read.
-
-    Attributes:
-        x: ``(d, n)``: the given values, if any were given.
-        fixed: ``(d, n)``: the cells that they are for.
-        log_slopes: ``(d, n)``: the log-slopes of their margins.
-    """
+class Drawn:
+    """Rows that a sweep made from noise alone. Their values are worked out when they are read."""
 
     margins: Margins
     completed: Completed
     dtype: torch.dtype
-    x: Tensor | None = None
-    fixed: Tensor | None = None
-    log_slopes: Tensor | None = None
 
     @cached_property
     def values(self) -> Tensor:
         """The rows ``(n, d)``. The cells of stages that were not swept mean nothing."""
-        drawn = self.margins.inverse(self.completed.values.to(self.dtype))
-        if self.x is None or self.fixed is None:
-            return drawn.T
-        return self.x.where(self.fixed, drawn).T
-
-    @cached_property
-    def log_probs(self) -> Tensor:
-        """``(n, d)``: the log-probability of what is known of each cell, given earlier ones."""
-        if self.log_slopes is None:
-            return self.completed.log_probs.T
-        return (self.completed.log_probs + self.log_slopes).T
+        return self.margins.inverse(self.completed.values.to(self.dtype)).T
 
     @property
     def lines(self) -> Tensor:
         """``(stages, n)``: where each draw fell on its column's line, or NaN if off it."""
         return self.completed.lines.to(self.dtype)
+
+
+@dataclass(frozen=True)
+class Swept:
+    """Rows that a sweep completed around known cells. Tensors are ``(n, d)``.
+
+    Attributes:
+        x: The values of the ``fixed`` cells.
+        log_probs: The log-probability of what is known of each cell, given the earlier ones. It is
+            0 for a free cell, and in the stages that were not swept.
+    """
+
+    drawn: Drawn
+    x: Tensor
+    fixed: Tensor
+    log_probs: Tensor
+
+    @cached_property
+    def values(self) -> Tensor:
+        """The given values exactly as they were given, and the draws in the other cells."""
+        return self.x.where(self.fixed, self.drawn.values)
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ class Sweep:
         >>> sweep = Sweep(flow.coordinates, flow.layers)
         >>> x, fixed = torch.tensor([[0.5, 0.0]]), torch.tensor([[True, False]])
         >>> noise = sweep.noise(torch.zeros(1, 2), [True, True], torch.Generator())
-        >>> swept = sweep.run(torch.zeros(1, 0), noise, [True, True], x, fixed)
+        >>> swept = sweep.run(torch.zeros(1, 0), noise, [True, True], x, fixed, ~fixed)
         >>> swept.log_probs[0, 0].isclose(flow.conditional_log_probs(swept.values)[0, 0])
         tensor(True)
     """
@@ -128,9 +130,9 @@ class Sweep:
         context: Tensor,
         noise: Noise,
         inverted: Sequence[bool],
-        x: Tensor | None = None,
-        fixed: Tensor | None = None,
-        present: Tensor | None = None,
+        x: Tensor,
+        fixed: Tensor,
+        present: Tensor,
     ) -> Swept:
         """Complete rows in as many leading stages as ``inverted`` has entries.
 
@@ -143,25 +145,21 @@ class Sweep:
             present: ``(n, d)``: the other cells that are known not to be missing.
         """
         margins = self.coordinates.margins
-        if x is None or fixed is None:
-            return Swept(margins, self._complete(Draft(context, noise, inverted)), context.dtype)
-        fixed = fixed.T
-        x = x.T.where(fixed, 0)
-        states = torch.full_like(x, State.FREE, dtype=torch.int8)
-        if present is not None:
-            states.masked_fill_(present.T, State.PRESENT)
-        states.masked_fill_(fixed, State.FIXED)
-        bent, log_slopes = margins(x)
-        completed = self._complete(Draft(context, noise, inverted, bent, states))
+        given = x.where(fixed, 0).T
+        bent, log_slopes = margins(given)
+        states = torch.where(present, State.PRESENT, State.FREE).masked_fill(fixed, State.FIXED)
+        drawn = self._complete(Draft(context, noise, inverted, bent, states.T.to(torch.int8)))
 
-        low, high = margins.bounds(x)
-        log_slopes = log_slopes.masked_fill((x < low) | (x > high), -math.inf).where(fixed, 0)
+        low, high = margins.bounds(given)
+        log_slopes = log_slopes.masked_fill((given < low) | (given > high), -math.inf)
         log_slopes[self.coordinates.order[len(inverted) :]] = 0
-        return Swept(margins, completed, context.dtype, x, fixed, log_slopes)
+        log_probs = drawn.completed.log_probs + log_slopes.where(fixed.T, 0)
+        return Swept(drawn, x, fixed, log_probs.T)
 
-    def invert(self, context: Tensor, log_odds: Tensor) -> Swept:
+    def invert(self, context: Tensor, log_odds: Tensor) -> Drawn:
         """Give the rows whose conditional CDFs have these log-odds ``(stages, n)``."""
-        return self.run(context, Noise(log_odds, log_odds, None), [True] * len(log_odds))
+        noise = Noise(log_odds, log_odds, None)  # A quantile picks nothing.
+        return self._complete(Draft(context, noise, [True] * len(log_odds)))
 
     def draw(self, context: Tensor, generator: torch.Generator | None, scored: bool) -> Tensor:
         """Draw a row ``(n, d)`` for each context, with gradients if those are on.
@@ -170,20 +168,19 @@ class Sweep:
         """
         shape = len(self.columns), len(context)
         differentiable = torch.is_grad_enabled()
-        if differentiable:  # Only a quantile has a gradient, and it picks nothing.
+        if differentiable:  # Only a quantile has a gradient.
             log_odds = logistic_noise(shape, self._weights, generator)
             noise = Noise(log_odds, log_odds, None)
         else:
             noise = Noise.fresh(shape, self._weights, generator)
         states = context.new_full(shape, State.SCORED, dtype=torch.int8) if scored else None
         draft = Draft(context, noise, [differentiable] * len(self.columns), states=states)
-        completed = self._complete(draft)
-        x = self.coordinates.margins.inverse(completed.values.to(context.dtype))
+        drawn = self._complete(draft)
         if not scored:
-            return x.T
-        _, log_slopes = self.coordinates.margins(x)
-        log_prob = (completed.log_probs + log_slopes).sum(0, keepdim=True)
-        return torch.cat([x, log_prob.to(x)]).T
+            return drawn.values
+        _, log_slopes = self.coordinates.margins(drawn.values.T)
+        log_prob = (drawn.completed.log_probs + log_slopes).sum(0)
+        return torch.column_stack([drawn.values, log_prob.to(context)])
 
     def law(self, column: int, x: Tensor, context: Tensor) -> ColumnLaw:
         """Give a column's law in rows ``(n, d)``, of which only its parents' cells are read."""
@@ -200,11 +197,13 @@ class Sweep:
         """A tensor with the dtype and the device of the networks."""
         return self.layers.networks.biases[0]
 
-    def _complete(self, draft: Draft) -> Completed:
+    def _complete(self, draft: Draft) -> Drawn:
+        """Have the kernels complete a draft where they can, and torch's operations elsewhere."""
         log_odds = draft.noise.log_odds
-        if fused.applies(self.layers, log_odds, draft.context):
-            # The kernels search for quantiles in float32, which cannot hold the farthest tails.
-            too_far = any(draft.inverted) and (log_odds.abs() > -FAR_TAIL).any()
-            if not too_far:
-                return fused.complete(self.coordinates, self.layers, draft)
-        return stepping.complete(self.coordinates, self.layers, draft)
+        by_kernels = fused.applies(self.layers, log_odds, draft.context)
+        if by_kernels and any(draft.inverted):
+            # They search for quantiles in float32, which cannot hold the farthest tails.
+            by_kernels = not (log_odds.abs() > -FAR_TAIL).any()
+        complete = fused.complete if by_kernels else stepping.complete
+        completed = complete(self.coordinates, self.layers, draft)
+        return Drawn(self.coordinates.margins, completed, draft.context.dtype)

@@ -1,4 +1,4 @@
-/* Training steps, as in training/objectives.py and adversarial/stage_game.py. A job is one stage. */
+/* Training steps, as in adversarial/stage_game.py. A job is one stage. */
 
 /* A group of encoded rows, in blocks. Rows after the last real one repeat it. */
 typedef struct {

@@ -1,4 +1,4 @@
-/* training.optimizer.Learner.step, for one stage. */
+/* adversarial.learners.Learner.step, for one stage. */
 
 INLINE float sum_of_squares(const float *x, Count count) {
     Floats sum = {0};

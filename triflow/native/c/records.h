@@ -58,7 +58,7 @@ RECORD(Scoring,
     float *scores;            /* (stages, rows) */
 )
 
-/* training.optimizer.Learner, and what it learns from. Without rates it only lends its average. */
+/* adversarial.learners.Learner, and what it learns from. Without rates it only lends its average. */
 RECORD(Player,
     Count stages, steps_taken;
     double rows, stride, pace; /* 0 for no prior, and for plain Adam */
@@ -70,7 +70,7 @@ RECORD(Player,
     const float *rates;       /* (steps, stages) */
 )
 
-/* From training.recipe. */
+/* The constants of the learners' steps. */
 RECORD(Recipe,
     double first_beta, second_beta, largest_gradient, slowest_averaging, lasso_smoothing, half_pace_length;
 )

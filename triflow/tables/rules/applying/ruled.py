@@ -15,8 +15,9 @@ from torch import Tensor
 
 from triflow.cdfs import CDF
 from triflow.columns import ColumnType, Limits, Mixed, Positions, Prefix, Restriction
+from triflow.columns.laws import NEVER
 from triflow.columns.mixed import as_constant, stretch_cells
-from triflow.columns.outcomes import BODY, MISSING, NEVER, Anchors, OutcomeLaw
+from triflow.columns.outcomes import BODY, MISSING, Anchors, OutcomeLaw
 from triflow.columns.segments import POINT
 from triflow.tables.rules.applying.relations import Relations
 from triflow.tables.rules.applying.wrapper import Wrapper, relations_of
