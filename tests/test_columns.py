@@ -120,3 +120,10 @@ def test_wrapped_columns_survive_a_file_a_copy_and_a_pickle(counts, tmp_path):
     twins = reloaded(counts, tmp_path), copy.deepcopy(counts), pickle.loads(pickle.dumps(counts))
     for twin in twins:
         assert torch.equal(twin.log_prob(ROWS), counts.log_prob(ROWS))
+
+
+@pytest.mark.usefixtures("either_path")
+def test_columns_with_outcomes_take_an_empty_batch(counts):
+    nothing = counts.sample(0)
+    assert counts.log_prob(nothing).shape == (0,)
+    assert counts.from_normal(counts.to_normal(nothing)).shape == (0, 3)

@@ -44,7 +44,7 @@ def test_a_saved_flow_comes_back_whole(cdf, dtype, tmp_path):
     loaded = triflow.load(tmp_path / "modèle 1")
     assert torch.equal(state, torch.get_rng_state())
     assert (loaded.cdf, loaded.supports, loaded.order) == (cdf, tuple(supports), (3, 1, 0, 2))
-    ours, theirs = (each.sample(20, [1, 2], generator=seeded()) for each in (flow, loaded))
+    ours, theirs = (twin.sample(20, [1, 2], generator=seeded()) for twin in (flow, loaded))
     assert theirs.dtype == dtype
     assert torch.equal(ours, theirs)
     assert all(parameter.requires_grad for parameter in loaded.parameters())

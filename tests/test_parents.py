@@ -69,7 +69,7 @@ def test_a_shuffled_markov_chain_is_found_from_a_thousand_rows():
     flow = quick_fit(law.rvs(1000), steps=30, order="auto", parents="auto")
     test = law.rvs(5000)
     assert law.logpdf(test).mean() - score(flow, test) < 0.4
-    edges = [abs(place[j] - place[p]) for j, own in enumerate(flow.parents) for p in own]
+    edges = [abs(place[j] - place[p]) for j, seen in enumerate(flow.parents) for p in seen]
     assert edges.count(1) == 39
     assert len(edges) <= 43
 
@@ -78,7 +78,7 @@ def test_dependence_without_correlation_is_found():
     a, b, c, d, e = np.random.default_rng(0).normal(size=(5, 1500))
     x = np.column_stack([a**2 + 0.3 * b, c, a, np.exp(-(c**2)) * d, e])
     flow = quick_fit(x, steps=1, order="auto", parents="auto")
-    edges = {frozenset((j, p)) for j, own in enumerate(flow.parents) for p in own}
+    edges = {frozenset((j, p)) for j, seen in enumerate(flow.parents) for p in seen}
     assert edges == {frozenset((0, 2)), frozenset((1, 3))}
     assert flow.parents[0] == (2,)
 

@@ -34,10 +34,10 @@ def test_a_released_table_gives_its_outputs_and_its_law(name, tmp_path):
     exact = {"keep_default_na": False, "na_values": [""]}
     rows = pd.read_csv(io.StringIO(expected["rows"]), **exact)
     context = rows if name == "v2-table-context" else None
-    for each in (model, reloaded(model, tmp_path)):
-        scores = each.conditional_log_probs(rows, context)
-        u = each.rosenblatt(rows, seed=0, context=context)
-        assert each.rules == expected.get("rules", [])
+    for twin in (model, reloaded(model, tmp_path)):
+        scores = twin.conditional_log_probs(rows, context)
+        u = twin.rosenblatt(rows, seed=0, context=context)
+        assert twin.rules == expected.get("rules", [])
         np.testing.assert_allclose(scores, expected["conditional_log_probs"], atol=1e-3)
         np.testing.assert_allclose(u, expected["rosenblatt"], atol=1e-3)
     assert (list(u), model.summary.kind.tolist()) == (expected["order"], expected["kinds"])

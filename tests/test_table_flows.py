@@ -36,9 +36,9 @@ def test_plain_numbers_are_fitted_as_fit_does():
 def test_samples_follow_the_context(conditional):
     drawn = conditional.sample(4000, context={"arm": "b", "dose": 1.0}, seed=0)
     assert (drawn.y.mean(), drawn.y.std()) == pytest.approx((5, 0.5), abs=0.15)
-    each = conditional.sample(len(CONTEXT), {"high": True}, 0, context=CONTEXT[["arm", "dose"]])
-    assert each.high.all()
-    assert np.corrcoef(each.y, FRAME.y)[0, 1] > 0.9
+    by_row = conditional.sample(len(CONTEXT), {"high": True}, 0, context=CONTEXT[["arm", "dose"]])
+    assert by_row.high.all()
+    assert np.corrcoef(by_row.y, FRAME.y)[0, 1] > 0.9
     filled = conditional.impute(FRAME[:200].assign(y=np.nan), seed=0, context=CONTEXT[:200])
     assert (filled.y - FRAME.y[:200]).std() < 0.9
 
@@ -111,7 +111,7 @@ def test_sobol_draws_have_a_smaller_error(conditional):
     assert np.std(means[1]) < 0.2 * np.std(means[0])
 
 
-def test_several_imputations_differ_only_in_the_holes(conditional):
+def test_several_imputations_differ_only_in_the_missing_cells(conditional):
     rows = FRAME[:6].assign(y=FRAME.y[:6].mask([True, False] * 3))
     copies = conditional.impute(rows, seed=0, context=CONTEXT[:6], n=5)
     assert len(copies) == 5

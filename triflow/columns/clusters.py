@@ -20,7 +20,6 @@ from triflow.cdfs.functions import logistic_log_density
 from triflow.cdfs.normal import log_odds_to_normal, normal_to_log_odds
 from triflow.cdfs.roots import find_roots
 from triflow.columns.bend import Bend
-from triflow.columns.outline import MOST_CLUSTERS  # noqa: F401  TRANSITIONAL
 
 _LOG_TAU = math.log(math.tau)
 _NEGLIGIBLE = 37.0  # This many scales out, a logistic tail is below the rounding of float64.

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from triflow import modes
 from triflow.columns.bend import Bend
-from triflow.columns.clusters import MOST_CLUSTERS, from_clusters, with_clusters
+from triflow.columns.clusters import from_clusters, with_clusters
+from triflow.columns.outline import MOST_CLUSTERS
 from triflow.columns.protocol import ColumnType, broad_log_densities
 from triflow.columns.stretch import Stretch
 

@@ -220,7 +220,7 @@ class Outcomes:
     def log_density(self, points: Tensor) -> Tensor:
         """Give the outcome's log-probability; in the body, the log mean density over the cell."""
         lower, upper, width, outcome = Point.unpack(points.to(self.log_shares.dtype))
-        index = outcome.long().reshape(-1, *self.free.shape)
+        index = outcome.long()[None].flatten(0, -3)  # Any leading axes become one.
         log_density = self.log_shares.gather(0, index).view_as(lower)
         if self.body:
             places = self.places[self.spikes].movedim(0, -1)

@@ -136,8 +136,8 @@ def _run(
         padded_rows = rows + _GROUP
         native.update(
             task,
-            kept_features=values.new_empty(padded_rows, wiring.starts[-1], dtype=torch.float32),
-            kept_bounded=values.new_empty(padded_rows, wiring.context + stages),
+            lasting_features=values.new_empty(padded_rows, wiring.starts[-1], dtype=torch.float32),
+            lasting_bounded=values.new_empty(padded_rows, wiring.context + stages),
         )
     for start, stop in itertools.pairwise([0, *cuts, stages]):
         limits = columns[start].limits(values)

@@ -17,7 +17,7 @@ from triflow.columns import ColumnType
 from triflow.columns.laws import Conditionals, Invertible, Joined, Kind, Law, Tables, tabulate
 from triflow.conditioners import Section, StageNetworks, Wiring, count_weights
 
-_BYTES_A_WEIGHT = 10  # Building takes about two and a half times a weight's own four.
+_BYTES_A_WEIGHT = 10  # four in float32, and room for the copies that building makes
 _STARTING_QUANTILES = 256
 
 

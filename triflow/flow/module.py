@@ -387,7 +387,7 @@ class TriangularFlow(FlowQueries, nn.Module):
         """Apply a function of ``scoring.py`` to each section, and ``finish`` to what it gives."""
         rows = as_rows(self, x)
         if all(column.has_density for column in self.types):  # In a table, NaN is a value.
-            cure = "score a row with holes by marginal_log_prob"
+            cure = "score a row with missing values by marginal_log_prob"
             checks.check_range(rows, "x", -math.inf, math.inf, cure)
 
         def apply(section: Section, x: Tensor, context: Tensor) -> Tensor:

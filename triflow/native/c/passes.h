@@ -208,9 +208,9 @@ KERNEL(Pass) {
             c.index = place - task->context, c.spread = task->spread[place];
             Stage s = c.index < 0 ? (Stage){LINE} : stage_of(layers, c.index, lists);
             for (Count b = 0, start = group; b < BLOCKS && start < rows; b++, start += ROWS) {
-                Floats *x = task->kept_features ? (Floats *)(task->kept_features + start * task->features)
+                Floats *x = task->lasting_features ? (Floats *)(task->lasting_features + start * task->features)
                                                 : features + b * task->features * VECTORS;
-                double *bounded = task->kept_bounded ? task->kept_bounded + start * places
+                double *bounded = task->lasting_bounded ? task->lasting_bounded + start * places
                                                      : all_bounded + b * places * ROWS;
                 double *prediction = c.prediction, residual[ROWS], values[ROWS];
                 predict(prediction, task, place, bounded);

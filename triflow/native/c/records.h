@@ -128,6 +128,6 @@ RECORD(Pass,
     double *scores;           /* (columns, rows), optional: the log-probability of what is known */
     const Limits *limits;     /* optional: those of the stage `start` */
     const float *extras;      /* (extra_count, rows): the last features of the stage before it */
-    float *kept_features;     /* (rows + GROUP, features), in blocks: for a pass of several calls */
-    double *kept_bounded;     /* (rows + GROUP, places), likewise */
+    float *lasting_features;     /* (rows + GROUP, features), in blocks: for a pass of several calls */
+    double *lasting_bounded;     /* (rows + GROUP, places), likewise */
 )
