@@ -162,7 +162,7 @@ def find_clusters(values: np.ndarray, most: int = MOST_CLUSTERS) -> list[slice]:
     # A margin needs a bulk. If the clusters leave too little, the largest of them serves as that.
     if (~is_taken).sum() < _FEWEST_CLUSTER_ROWS:
         clusters.remove(max(clusters, key=lambda run: run.stop - run.start))
-    return sorted(clusters)
+    return sorted(clusters, key=lambda run: run.start)
 
 
 def _significant_runs(values: np.ndarray) -> list[slice]:

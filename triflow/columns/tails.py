@@ -35,9 +35,8 @@ _QUANTILES = {
     "pareto": lambda p, index: p ** (-1 / index),
 }
 
-OUTER_ROWS = (
-    12  # So few rows at an end are too noisy to follow, and the estimate stands in for them.
-)
+# So few rows at an end are too noisy to follow, and the estimate stands in for them.
+OUTER_ROWS = 12
 _DEEPEST = 0.4  # The fit begins with this share of the rows. More would be the column's bulk.
 _SHALLOWEST = 16  # While no standard tail fits, the rows are halved, but not below this many.
 _GAPS = 20  # The rows are pooled into at most so many gaps, which smooths over their rounding.

@@ -25,9 +25,8 @@ from triflow.flow.layers import Layers
 from triflow.flow.parts import copy_leading
 from triflow.rows import Rows, first_repeats
 
-_LEAST_GAIN = (
-    0.1  # Straight margins give up power-law tails, so they must gain these nats a column.
-)
+# Straight margins give up power-law tails, so they must gain this many nats a column.
+_LEAST_GAIN = 0.1
 _FEWEST_STARTING_ROWS = 20  # Fewer rows would start a layer as a spike on each of them.
 _STARTING_PROBABILITIES = (np.arange(256) + 0.5) / 256
 

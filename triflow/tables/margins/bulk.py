@@ -56,7 +56,7 @@ class Bulk:
         ]
 
         waiting = deque(self._pieces(first, last, cuts))
-        done = []
+        done: list[float] = []
         while waiting and len(waiting) + len(done) < _MOST_SEGMENTS:
             first, last = waiting.popleft()
             pieces = self._pieces(first, last, self._next_cuts(first, last))

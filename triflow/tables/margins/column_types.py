@@ -16,9 +16,9 @@ from triflow.columns.mixed import HEAP_SHARE
 from triflow.columns.outcomes import BODY, FIRST_CATEGORY, MISSING
 from triflow.columns.segments import Segments
 from triflow.supports import Interval, Real, Support
-from triflow.tables.margins.cutting import UNSEEN_ROWS, fit_segments
+from triflow.tables.margins.cutting import fit_segments
 from triflow.tables.margins.grids import Range, find_range
-from triflow.tables.margins.histogram import Histogram
+from triflow.tables.margins.histogram import UNSEEN_ROWS, Histogram
 from triflow.tables.margins.precisions import find_precisions
 from triflow.tables.margins.preferences import Preference
 from triflow.tables.margins.seasons import find_seasons
@@ -34,7 +34,9 @@ _SPIKE_ROWS = 20  # With fewer rows, a layer could not learn what a spike's prob
 # Later layers see a flag for so many categories, or for so many numbers that each have this share.
 _CATEGORY_FLAGS, _NUMBER_FLAGS, _FLAGGED_SHARE = 256, 8, 0.05
 _LARGEST_FLAG = 5  # A rare flag is made larger, or the prior would switch it off, but only so far.
-_FREQUENCIES = 6  # Later layers see a level through so many waves, which resolve single values.
+# Later layers see a level through at most so many waves. Each doubles the values that they can tell
+# apart, so a column with few values needs fewer, and keeps their networks small.
+_FREQUENCIES = 6
 
 
 class Sample(NamedTuple):
@@ -109,13 +111,15 @@ def type_of(
             masses[BODY] -= moved.sum()
             masses = np.r_[masses, moved.sum(1)]
 
+    distinct, rows = _commonest_first(values)
+    frequencies = min(_FREQUENCIES, (len(distinct) - 1).bit_length())
     return Mixed(
         column=column,
         shares=(masses / masses.sum()).tolist(),
         segments=segments,
         heaps=spikes.tolist(),
-        frequencies=_FREQUENCIES if segments else 0,
-        flags=_flags(values, spikes, categories > 0),
+        frequencies=frequencies if segments else 0,
+        flags=_flags(distinct, rows, spikes, categories > 0),
     )
 
 
@@ -147,7 +151,7 @@ def _outcomes_of(values: np.ndarray, categories: int) -> np.ndarray:
 
 
 def _has_point_masses(numbers: np.ndarray, span: Range) -> bool:
-    return Histogram.of(numbers, np.ones(len(numbers)), span).is_point_mass.any()
+    return bool(Histogram.of(numbers, np.ones(len(numbers)), span).is_point_mass.any())
 
 
 def _support_of(span: Range) -> Support:
@@ -157,35 +161,39 @@ def _support_of(span: Range) -> Support:
     return Interval(-math.inf if low < -_NO_BOUND else low, math.inf if high > _NO_BOUND else high)
 
 
+def _commonest_first(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the distinct values, NaN among them, and how many rows have each."""
+    distinct, rows = np.unique(values, return_counts=True)
+    order = np.argsort(-rows, kind="stable")
+    return distinct[order], rows[order]
+
+
 def _find_spikes(body: np.ndarray, segments: Segments) -> np.ndarray:
     """Return the ascending point masses that get an outcome each.
 
     A smooth law on the line cannot make one cell likelier than its neighbours in some rows only.
     """
-    distinct, rows = np.unique(body, return_counts=True)
+    distinct, rows = _commonest_first(body)
     if len(distinct) <= 2:  # The law's location alone can favour either of them.
         return np.zeros(0)
     stands_out = segments.spikes(np.diff(ndtr(segments.edges)))
     is_spike = np.isin(distinct, segments.first[stands_out])
-    order = np.argsort(-rows, kind="stable")
     is_spike &= rows >= max(_SPIKE_ROWS, FEWEST_PERSONS)
-    return np.sort(distinct[order[is_spike[order]][:_MOST_SPIKES]])
+    return np.sort(distinct[is_spike][:_MOST_SPIKES])
 
 
 def _flags(
-    values: np.ndarray, spikes: np.ndarray, is_category: bool
+    distinct: np.ndarray, rows: np.ndarray, spikes: np.ndarray, is_category: bool
 ) -> list[tuple[float | None, float]]:
     """Return the values that later layers see an indicator of, each with the indicator's size.
 
     They are the commonest ones, the spikes, and None if values are missing.
     """
-    distinct, rows = np.unique(values, return_counts=True)
-    order = np.argsort(-rows, kind="stable")
-    distinct, rows = distinct[order], rows[order]
+    shares = rows / rows.sum()
     is_flagged = np.arange(len(rows)) < (_CATEGORY_FLAGS if is_category else _NUMBER_FLAGS)
     if not is_category:
-        is_flagged &= rows >= max(_FLAGGED_SHARE * len(values), FEWEST_PERSONS)
+        is_flagged &= (shares >= _FLAGGED_SHARE) & (rows >= FEWEST_PERSONS)
     is_flagged |= np.isin(distinct, spikes) | np.isnan(distinct)
-    sizes = np.sqrt(0.5 * len(values) / rows).clip(max=_LARGEST_FLAG)
+    sizes = np.sqrt(0.5 / shares).clip(max=_LARGEST_FLAG)
     flags = np.c_[distinct, sizes][is_flagged].tolist()
     return [(None if math.isnan(value) else value, size) for value, size in flags]

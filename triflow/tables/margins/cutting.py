@@ -10,7 +10,7 @@ because of so few.
 import math
 
 import numpy as np
-from scipy.special import ndtr, ndtri
+from scipy.special import ndtri
 
 from triflow.columns.outline import Outline
 from triflow.columns.segments import Segments
@@ -19,11 +19,10 @@ from triflow.columns.ties import even_fractions
 from triflow.tables.margins.bulk import Bulk, firsts_of
 from triflow.tables.margins.ends import fit_end
 from triflow.tables.margins.grids import Range
-from triflow.tables.margins.histogram import Histogram
+from triflow.tables.margins.histogram import UNSEEN_ROWS, Histogram
 from triflow.tables.margins.preferences import Preference
 from triflow.tables.privacy.persons import FEWEST_PERSONS
 
-UNSEEN_ROWS = 0.5  # This is the weight of something that is possible, but in no training row.
 _END = 1000.0  # The line ends here, far beyond any draw.
 _FARTHEST_DRAW = 7.0  # On the line beyond this, a change of preference is not worth a cut.
 _LARGEST_TAIL = 0.25  # A stretch must begin well outside the middle of the line.
@@ -56,8 +55,7 @@ def fit_segments(
     spread = values + preference.spacings(values) * (even_fractions(len(values)) - 0.5)
     outline = Outline.of(spread, np.ones(len(values)), tails, rng)
 
-    mirrored = outline.mirrored()
-    lower = fit_end(histogram.mirrored(), mirrored, span.mirrored(), preference, sign=-1)
+    lower = fit_end(histogram.mirrored(), outline.mirrored(), span.mirrored(), preference, sign=-1)
     upper = fit_end(histogram, outline, span, preference, sign=1)
     lasts = Bulk(histogram, span, preference).cut(-lower.stop, upper.stop, outline.clusters)
     firsts = firsts_of(-lower.stop, lasts, span)
@@ -81,10 +79,7 @@ def fit_segments(
         cells=(lasts - firsts) // span.step + 1 if span.step else firsts == lasts,
         edges=edges,
         tails=np.minimum(tail_shares, _LARGEST_TAIL),
-        clusters=[
-            _cluster_share(mirrored, histogram.mirrored(), -firsts[::-1], -edges[::-1]),
-            _cluster_share(outline, histogram, lasts, edges),
-        ],
+        clusters=[lower.cluster_mass / total, upper.cluster_mass / total],
         grids=preference.grids,
         bonuses=preference.bonuses(firsts),
         origin=preference.origin,
@@ -116,12 +111,9 @@ def _masses(
     firsts: np.ndarray, lasts: np.ndarray, histogram: Histogram, is_closed: bool
 ) -> np.ndarray:
     """Return the weight of the rows in each segment. An empty one gets a little, unless closed."""
-    totals = np.r_[0, histogram.masses.cumsum()]
-    starts, stops = (
-        histogram.values.searchsorted(firsts),
-        histogram.values.searchsorted(lasts, "right"),
-    )
-    masses = totals[stops] - totals[starts]
+    is_inner = (histogram.values >= firsts[0]) & (histogram.values <= lasts[-1])
+    segments = lasts.searchsorted(histogram.values[is_inner])
+    masses = np.bincount(segments, histogram.masses[is_inner], len(lasts))
     is_empty = masses == 0
     if is_empty.any() and not is_closed:
         # The values that were seen once estimate the weight of those not yet seen (Good 1953).
@@ -149,13 +141,3 @@ def _cut_at_changes(
         np.union1d(lasts, cuts[is_drawn]),
         np.sort(np.r_[edges, new_edges[is_drawn]]),
     )
-
-
-def _cluster_share(
-    outline: Outline, histogram: Histogram, lasts: np.ndarray, edges: np.ndarray
-) -> float:
-    """Return the probability from the start of the upper outer cluster on, or 0 without one."""
-    if not outline.outer_cluster:
-        return 0.0
-    start = histogram.values[histogram.index_at(outline.outer_cluster.start)]
-    return ndtr(-edges[lasts.searchsorted(start)])

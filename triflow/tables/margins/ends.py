@@ -12,13 +12,12 @@ from scipy.special import log_ndtr, ndtr, ndtri, ndtri_exp
 from triflow.columns.outline import Outline
 from triflow.tables.margins.bulk import firsts_of
 from triflow.tables.margins.grids import Range
-from triflow.tables.margins.histogram import Histogram
+from triflow.tables.margins.histogram import UNSEEN_ROWS, Histogram
 from triflow.tables.margins.preferences import Preference
 
 _FEWEST_ROWS = 2  # A tail takes at least so many rows, so that no segment ends at the last of them.
 _LARGEST_SHARE = 0.25  # But it takes no more than this share, so that the two tails leave a bulk.
-_WELL_COUNTED = 5  # A value of a grid with so many rows needs no estimate, and stays in the bulk.
-_LEAST_SCALE = 1e-6  # Off a grid, a tail is at least this long, relative to where it starts.
+_LEAST_SCALE = 1e-6  # Off a grid, a tail's scale is at least this share of the value it starts at.
 
 # Up to a normal score of 6, beyond which no draw lands, a segment rises by 0.25 on the line.
 _RISE, _LAST_SCORE = 0.25, 6.0
@@ -38,7 +37,8 @@ class End(NamedTuple):
         firsts: The first value of each segment beyond it. There may be none.
         lasts: Their last values.
         rises: How far beyond the bulk each of them starts on the line.
-        mass: The weight of the rows there.
+        mass: The weight of the rows there, and of the values not yet seen.
+        cluster_mass: The weight from the start of an outer cluster on, or 0 without one.
     """
 
     stop: float
@@ -46,52 +46,61 @@ class End(NamedTuple):
     lasts: np.ndarray
     rises: np.ndarray
     mass: float
+    cluster_mass: float
 
 
 def fit_end(
     histogram: Histogram, outline: Outline, span: Range, preference: Preference, sign: int
 ) -> End:
     """Fit the upper end. If ``sign`` is -1, all arguments but the preference are mirrored."""
-    rows = len(outline.values)
-    last = _last_in_bulk(histogram, outline, span)
+    last = _last_in_bulk(histogram, outline)
     bound = max(span.floor(span.high), histogram.values[-1])  # A cap lies off the grid.
     stop = min(histogram.cuts_after(span.step)[last], bound)
+    cluster_mass = 0.0
+    if cluster := outline.outer_cluster:
+        cluster_mass = histogram.masses[histogram.index_at(cluster.start) :].sum()
     if stop == bound:
-        return End(stop, *np.zeros((3, 0)), mass=0.0)
+        nothing = np.zeros(0)
+        return End(stop, nothing, nothing, nothing, 0.0, cluster_mass)
 
-    # The estimate says how far beyond the bulk the tail reaches at each of these normal scores.
-    outer_rows = histogram.counts[last + 1 :].sum()
-    scores = np.arange(-ndtri((outer_rows + 0.5) / (rows + 1)), _LAST_SCORE, _RISE)
-    probabilities = ndtr(-scores)
-    quantiles = outline.upper_quantiles(probabilities)
-    # Where the outer rows are all alike, the estimate has no length. It gets an exponential tail's.
+    outer = slice(last + 1, None)
     least_scale = span.step / 2 or _LEAST_SCALE * (abs(stop) or 1)
-    reaches = (quantiles - quantiles[0]).clip(
-        least_scale * np.log(probabilities[0] / probabilities)
-    )
-    scores = np.r_[scores, scores[-1] + _OUTER_RISES]
-    reaches = np.r_[reaches, reaches[-1] * _OUTER_REACHES]
-
+    scores, reaches = _estimate(outline, histogram.counts[outer].sum(), least_scale)
     lasts = _tail_cuts(stop, stop + reaches, bound, span)
     firsts = firsts_of(span.above(stop), lasts, span)
-    favours = np.ones(len(lasts))
+
+    favours: np.ndarray | float = 1.0
     if span.step:
         lows, highs = np.sort([sign * firsts, sign * lasts], axis=0)
         favours = preference.weight(lows, highs) / (lasts - firsts + span.step)
     rises = _rises(np.interp(np.r_[stop, lasts] - stop, reaches, scores), favours)
-    # Half a row is added for the values that have not been seen.
-    return End(stop, firsts, lasts, rises, histogram.masses[last + 1 :].sum() + 0.5)
+    mass = histogram.masses[outer].sum() + UNSEEN_ROWS
+    return End(stop, firsts, lasts, rises, mass, cluster_mass and cluster_mass + UNSEEN_ROWS)
 
 
-def _last_in_bulk(histogram: Histogram, outline: Outline, span: Range) -> int:
+def _estimate(
+    outline: Outline, outer_rows: int, least_scale: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return ascending normal scores, and how far beyond the bulk the tail reaches at each.
+
+    Where the outer rows are all alike, the estimate has no length. So it reaches at least as far as
+    an exponential tail of the given scale.
+    """
+    start = (outer_rows + 0.5) / (len(outline.values) + 1)
+    scores = np.arange(-ndtri(start), _LAST_SCORE, _RISE)
+    probabilities = ndtr(-scores)
+    quantiles = outline.upper_quantiles(probabilities)
+    exponential = least_scale * np.log(probabilities[0] / probabilities)
+    reaches = np.maximum(quantiles - quantiles[0], exponential)
+    return np.r_[scores, scores[-1] + _OUTER_RISES], np.r_[reaches, reaches[-1] * _OUTER_REACHES]
+
+
+def _last_in_bulk(histogram: Histogram, outline: Outline) -> int:
     """Return the index of the bulk's last value. No point mass or cluster is left to the tail."""
     rows = len(outline.values)
     outer_rows = min(max(outline.tail_start * rows, _FEWEST_ROWS), _LARGEST_SHARE * rows)
     ranks = [rows - 1 - int(round(outer_rows, 6))] + [run.stop - 1 for run in outline.clusters]
-    stays = histogram.is_point_mass
-    if span.step:
-        stays = stays | (histogram.counts >= _WELL_COUNTED)
-    return np.flatnonzero(stays).max(initial=histogram.index_at(max(ranks)))
+    return np.flatnonzero(histogram.is_point_mass).max(initial=histogram.index_at(max(ranks)))
 
 
 def _tail_cuts(stop: float, wanted: np.ndarray, bound: float, span: Range) -> np.ndarray:
@@ -109,7 +118,7 @@ def _tail_cuts(stop: float, wanted: np.ndarray, bound: float, span: Range) -> np
     return np.r_[cuts[has_length], bound]
 
 
-def _rises(scores: np.ndarray, favours: np.ndarray) -> np.ndarray:
+def _rises(scores: np.ndarray, favours: np.ndarray | float) -> np.ndarray:
     """Return where k segments start on the line, from the estimate's scores at their k + 1 ends.
 
     The estimate knows neither the column's bound nor its preference. So each segment's probability

@@ -3,7 +3,7 @@
 ``cutting.py`` and its two steps, ``bulk.py`` and ``ends.py``, all work on this summary.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from triflow.tables.privacy.persons import FEWEST_PERSONS
 # share of the rows. Copies of whole rows raise the usual count, and so make no point masses.
 _STANDS_OUT, _LEAST_SHARE = 5, 0.001
 _MOST_COPIES = 10  # A value that more rows share is taken to be no copy of one record.
+UNSEEN_ROWS = 0.5  # This is the weight of something that is possible, but in no training row.
 _LEEWAY = 0.7  # A segment goes on beyond a rare value by at most this many of the gaps before it.
 
 
@@ -45,7 +46,7 @@ class Histogram(NamedTuple):
         values, *others = (field[::-1] for field in self)
         return Histogram(-values, *others)
 
-    def index_at(self, ranks: np.ndarray | float) -> np.ndarray:
+    def index_at(self, ranks: Any) -> Any:
         """Return the indices of the values that the rows of these ranks have, counted from 0."""
         return self.counts.cumsum().searchsorted(ranks, "right")
 

@@ -12,9 +12,8 @@ from triflow.tables.margins.preferences import Preference, change_points
 
 _FEWEST_YEARS = 2  # Within less, a season cannot be told from a trend.
 _MOST_BINS = 52  # A season begins and ends with a week.
-_CLEAR_WAVE = (
-    15  # By chance, fewer than one column in a million has this many times the usual power.
-)
+# By chance, fewer than one column in a million has this many times the usual power.
+_CLEAR_WAVE = 15
 _UNSEEN_ROWS = 0.5  # Each season gets these too, so that none is impossible.
 # Set against so many evenly spread rows for each real one, the real counts are about Poisson.
 _EVEN_ROWS = 100
