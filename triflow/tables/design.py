@@ -106,7 +106,7 @@ def design_table(
     names = _column_order(rule_set, dependence.order() if dependence and finds_order else [])
     new = _learned_parts(survey, names)
     learned = [*trained, *new]
-    restrictions = Restrictions(survey, rule_set.in_flow, learned)
+    restrictions = Restrictions.of(survey, rule_set.in_flow, learned)
     types = {**trained, **{part: _margin_type(part, restrictions) for part in new}}
     relations = restrictions.with_bounds(types)
     types |= {part: Ruled(types[part], relations[part]) for part in relations}

@@ -147,14 +147,7 @@ def _reproductions(
             f" Of all held-out rows, {returning:,} seem to be a training person's, which raises "
             "their count; hold out whole persons."
         )
-    rows = [
-        (
-            "all" if {*columns} == model.schema.columns.keys() else ", ".join(map(str, columns)),
-            *matches,
-        )
-        for columns, *matches in counts
-    ]
-    return [f"<p>{text}</p>", _table(("columns", "generated rows", "held-out rows"), *rows)]
+    return [f"<p>{text}</p>", _table(("columns", "generated rows", "held-out rows"), *counts)]
 
 
 def _broken_rules(shares: dict[str, float]) -> list[str]:

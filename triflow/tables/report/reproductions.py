@@ -17,9 +17,9 @@ from triflow.tables.schema.schema import Schema
 
 
 class Reproductions(NamedTuple):
-    """How many of the generated rows, and of as many held-out ones, match in these columns."""
+    """How many of the generated rows, and of as many held-out ones, match in the named columns."""
 
-    columns: tuple[Any, ...]
+    columns: str
     generated: int
     held_out: int
 
@@ -35,6 +35,7 @@ def count_reproductions(
 
     Those sets are whole rows, what a stranger may know of a person, and what is constant within a
     person. ``persons`` says whose each training row is.
+    The held-out rows and the generated ones must be equally many.
     """
     parts = np.hstack([schema.encode(frame) for frame in (training, held_out, generated)])
     codes = {
@@ -54,7 +55,8 @@ def count_reproductions(
         is_rare = (holders > 0) & (holders < FEWEST_PERSONS)
         if is_rare.any():
             in_held_out, in_generated = is_rare[combinations[trained:]].reshape(2, -1).sum(1)
-            counts.append(Reproductions(columns, in_generated, in_held_out))
+            names = "all" if len(columns) == len(codes) else ", ".join(map(str, columns))
+            counts.append(Reproductions(names, in_generated, in_held_out))
     return counts
 
 

@@ -6,7 +6,7 @@ restricted column with its relations, and ``applying/`` keeps them row by row.
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -22,14 +22,17 @@ from triflow.tables.rules.kinds.states import States
 from triflow.tables.rules.linear import Linear
 from triflow.tables.rules.statistics import observed
 from triflow.tables.rules.survey import Survey
+from triflow.tables.schema.times import TimeColumn
 
 _NO_RELATIONS = Relations()
 
 
+@dataclass
 class Restrictions:
-    """What some rules say about the new parts of a flow.
+    """What some rules say about the new parts of a flow. They add to it only within ``of``.
 
     Attributes:
+        survey: The table.
         column: The flow's column for each learned part.
         ruled: The parts that some rule reads or restricts.
         relations: What restricts each part, apart from its bounds.
@@ -37,18 +40,23 @@ class Restrictions:
         guaranteed: For a part with a formula, the inequalities that the formula implies.
     """
 
-    def __init__(self, survey: Survey, rules: Iterable[Rule], learned: list[int]) -> None:
-        self.survey = survey
-        self.column = {part: column for column, part in enumerate(learned)}
-        self.ruled: set[int] = set()
-        self.relations: dict[int, Relations] = {}
-        self.inequalities: list[Linear] = []
-        self.guaranteed: dict[int, list[Linear]] = {}
+    survey: Survey
+    column: dict[int, int]
+    ruled: set[int] = field(default_factory=set)
+    relations: dict[int, Relations] = field(default_factory=dict)
+    inequalities: list[Linear] = field(default_factory=list)
+    guaranteed: dict[int, list[Linear]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, survey: Survey, rules: Iterable[Rule], learned: list[int]) -> "Restrictions":
+        """Apply the rules to a flow whose columns are the ``learned`` parts, in that order."""
+        restrictions = cls(survey, {part: column for column, part in enumerate(learned)})
         for rule in rules:
-            rule.apply(self)
-            self.ruled.update(rule.parts)
+            rule.apply(restrictions)
+            restrictions.ruled.update(rule.parts)
         for name in survey.new_columns:
-            self._tie_parts(name)
+            restrictions._tie_parts(name)
+        return restrictions
 
     def form(self, expression: Linear, step: float = 0.0, skip_missing: bool = False) -> Form:
         """Turn an expression in parts into one that is evaluated on the flow's tensors."""
@@ -111,9 +119,11 @@ class Restrictions:
         survey = self.survey
         column, span = survey.schema.columns[name], survey.spans[name]
         learned = [part for part in span if part in self.column]
-        # A sentinel has no week, day or time of day. The first part of such a time is 0 for none.
         for part in learned[1:]:
             if np.isnan(survey.values[part]).any():
-                if_not_zero = ABSENT if column.sentinels and part in span[1:4] else PRESENT
+                # The states of the first part are 0 or less, more than that, and missing. If a time
+                # has sentinels, that part is 0 for an ordinary time, which alone has a date.
                 states = States.of_codes(learned[0], 2)
-                self.add_cases(part, states, [PRESENT, if_not_zero, ABSENT])
+                is_of_date = isinstance(column, TimeColumn) and part in span[column.calendar_parts]
+                if_above_zero = ABSENT if column.sentinels and is_of_date else PRESENT
+                self.add_cases(part, states, [PRESENT, if_above_zero, ABSENT])

@@ -38,6 +38,10 @@ class Key(NamedTuple):
     codes: np.ndarray
     numbers: np.ndarray | None = None
 
+    def at(self, values: np.ndarray) -> np.ndarray:
+        """Give the code ``(n,)`` of each row of the parts ``(parts, n)``."""
+        return self.codes[self.states.at(values)]
+
 
 def keys_of(survey: Survey, name: Any) -> Iterator[Key]:
     """Yield a column's keys. Coarse ones come first, as they also serve for dates not yet seen."""

@@ -5,7 +5,7 @@ an entry only if enough persons share it, since the entry would otherwise copy o
 """
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -68,12 +68,6 @@ class Lookup(DirectedRule):
         return repeats.sum() - repeats.max()
 
     @cached_property
-    def by_state(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each state of the key, its entry, and whether the rule says anything there."""
-        codes = self.key.codes
-        return self.entries[codes], self.is_listed[codes] & (codes != NO_CODE)
-
-    @cached_property
     def is_complete(self) -> bool:
         """Whether the source is a category, and decides the part for each code that occurs."""
         source = self.survey.schema.columns[self.key.source]
@@ -88,15 +82,15 @@ class Lookup(DirectedRule):
         return Carried(part, source, table=table)
 
     def broken(self, values: np.ndarray) -> np.ndarray:
-        entries, applies = self.by_state
-        states = self.key.states.at(values)
-        return applies[states] & ~_same(values[self.part], entries[states])
+        codes = self.key.at(values)
+        applies = self.is_listed[codes] & (codes != NO_CODE)
+        return applies & ~_same(values[self.part], self.entries[codes])
 
     def apply(self, restrictions: "Restrictions") -> None:
-        cases = [
-            Case.of(float(entry)) if applies else Case()
-            for entry, applies in zip(*self.by_state, strict=True)
-        ]
+        listed = {
+            code: entry for code, entry in enumerate(self.entries.tolist()) if self.is_listed[code]
+        }
+        cases = [Case.of(listed[code]) if code in listed else Case() for code in self.key.codes]
         restrictions.add_cases(self.part, self.key.states, cases)
 
     @classmethod
@@ -114,14 +108,15 @@ class Lookup(DirectedRule):
             lookups = findings.of_kind(cls)
             decided = {lookup.part for lookup in lookups if lookup.is_complete}
             if decided.issuperset(survey.spans[source]):
-                continue  # Its own source has decided all that it could.
+                continue  # The column that decides this one has also decided all that it could.
             done = decided.union(computed, survey.hidden, survey.spans[source])
             done.update(lookup.part for lookup in lookups if lookup.key.source == source)
             for key in keys_of(survey, source):
-                lookups = cls._evident(survey, key, np.setdiff1d(survey.new_parts, [*done]))
-                targets = {lookup.target for lookup in lookups}
-                for lookup in lookups:
-                    if not any(flags & targets == {lookup.target} for flags in exclusive_flags):
+                candidates = cls._evident(survey, key, np.setdiff1d(survey.new_parts, [*done]))
+                targets = {lookup.target for lookup in candidates}
+                for lookup in candidates:
+                    is_alone = any(flags & targets == {lookup.target} for flags in exclusive_flags)
+                    if not is_alone:
                         findings.offer(lookup)
                         done.add(lookup.part)
 
@@ -134,24 +129,14 @@ class Lookup(DirectedRule):
         if not keys:
             fault = f"needs {source!r} to be a category, a date or a number that repeats"
             raise statement.refusal(fault)
-        ways = [[*cls._tabulated(survey, key, survey.spans[target])] for key in keys]
+        ways = [[cls._of(survey, key, part) for part in survey.spans[target]] for key in keys]
         # A field of the calendar that is too fine to get any entry would hold, and say nothing.
         return [way for way in ways if way[0].key.numbers is None or way[0].is_listed.any()]
 
     @classmethod
     def _evident(cls, survey: Survey, key: Key, parts: np.ndarray) -> list["Lookup"]:
         """List the lookups from a key, among these parts, that hold and have evidence."""
-        codes = key.codes[key.states.at(survey.values)]
-        rows = np.flatnonzero(codes != NO_CODE)
-        examples = np.zeros(len(key.codes), dtype=int)  # One row for each code.
-        examples[codes[rows]] = rows
-        for tried in rows[:_SCREENED_ROWS], rows:
-            values = survey.values[np.ix_(parts, tried)]
-            expected = survey.values[np.ix_(parts, examples[codes[tried]])]
-            parts = parts[_same(values, expected).all(1)]
-        if not len(parts):
-            return []
-        lookups = cls._tabulated(survey, key, parts.tolist())
+        lookups = [cls._of(survey, key, part) for part in _decided_parts(survey, key, parts)]
         evident = {lookup.part: lookup for lookup in lookups if lookup.evidence >= LEAST_EVIDENCE}
 
         def is_partial_time(lookup: Lookup) -> bool:
@@ -159,30 +144,24 @@ class Lookup(DirectedRule):
             target, source = map(survey.quantities.get, lookup.columns)
             if not (target and source and target.is_time and source.is_time):
                 return False
-            return not evident.keys() >= target.in_parts.terms.keys()
+            return any(part not in evident for part in target.in_parts.terms)
 
         return [lookup for lookup in evident.values() if not is_partial_time(lookup)]
 
     @classmethod
-    def _tabulated(cls, survey: Survey, key: Key, parts: Collection[int]) -> Iterator["Lookup"]:
-        """Yield for each part the lookup whose entries are the commonest values of each code."""
-        codes = key.codes[key.states.at(survey.values)]
-        holders = survey.persons.count(codes, key.codes.max() + 1)
-        for part in parts:
-            rows = pd.DataFrame({"code": codes, "entry": survey.values[part]})
-            by_frequency = rows.value_counts(dropna=False).reset_index()
-            commonest = by_frequency.drop_duplicates("code").set_index("code").entry
-            # A code that no row has is never drawn. It repeats the commonest entry, which is safe.
-            entries = commonest.reindex(range(len(holders)), fill_value=commonest.iloc[0])
-            entries = entries.to_numpy()
-            is_listed = holders >= FEWEST_PERSONS
-            if key.numbers is not None and not survey.levels[part]:
-                # A number that is the field itself, up to a shift, is known for unseen dates too.
-                shifts = (entries - key.numbers)[holders > 0]
-                if len(shifts) > 1 and np.ptp(shifts) == 0:
-                    entries = key.numbers + shifts[0]
-                    is_listed = np.ones_like(is_listed)
-            yield cls(survey, survey.owner[part], part, key, entries, is_listed, holders)
+    def _of(cls, survey: Survey, key: Key, part: int) -> "Lookup":
+        """Give the lookup of a part that the fewest rows break."""
+        codes, count = key.at(survey.values), key.codes.max() + 1
+        entries = _commonest(survey.values[part], codes, count)
+        holders = survey.persons.count(codes, count)
+        is_listed = holders >= FEWEST_PERSONS
+        if key.numbers is not None and not survey.levels[part]:
+            # A number that is the field itself, up to a shift, is known for unseen dates too.
+            shifts = (entries - key.numbers)[holders > 0]
+            if len(shifts) > 1 and np.ptp(shifts) == 0:
+                entries = key.numbers + shifts[0]
+                is_listed[:] = True
+        return cls(survey, survey.owner[part], part, key, entries, is_listed, holders)
 
 
 def looked_up_quantities(findings: Findings) -> set[Any]:
@@ -197,6 +176,29 @@ def lookup_families(findings: Findings) -> list[set[Any]]:
     groups = findings.columns_of(Lookup)
     sources = {lookup.key.source for lookup in findings.of_kind(Lookup)}
     return [{name for group in groups if source in group for name in group} for source in sources]
+
+
+def _decided_parts(survey: Survey, key: Key, parts: np.ndarray) -> list[int]:
+    """List those of the parts in which all rows with the same code agree."""
+    codes = key.at(survey.values)
+    rows = np.flatnonzero(codes != NO_CODE)
+    example_of_code = np.zeros_like(key.codes)
+    example_of_code[codes[rows]] = rows
+    for tried in rows[:_SCREENED_ROWS], rows:
+        values = survey.values[np.ix_(parts, tried)]
+        expected = survey.values[np.ix_(parts, example_of_code[codes[tried]])]
+        parts = parts[_same(values, expected).all(1)]
+    return parts.tolist()
+
+
+def _commonest(values: np.ndarray, codes: np.ndarray, count: int) -> np.ndarray:
+    """Give the commonest of the values ``(n,)`` for each of ``count`` codes.
+
+    A code that no row has is never drawn. It repeats the commonest entry, which gives nobody away.
+    """
+    by_frequency = pd.DataFrame({"code": codes, "value": values}).value_counts(dropna=False)
+    commonest = by_frequency.reset_index().drop_duplicates("code").set_index("code").value
+    return commonest.reindex(range(count), fill_value=commonest.iloc[0]).to_numpy()
 
 
 def _rank_as_source(survey: Survey, name: Any) -> tuple[bool, int]:

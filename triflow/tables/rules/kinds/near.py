@@ -69,9 +69,14 @@ class Near(DirectedRule):
         return False
 
     @cached_property
+    def rows(self) -> np.ndarray:
+        """The mask ``(n,)`` of the training rows with a target, on which a base is judged."""
+        return self.survey.sample.training & ~np.isnan(self.result.values)
+
+    @cached_property
     def distances(self) -> np.ndarray:
-        """The target less its base, in the training rows that have a value."""
-        return observed((self.result.values - self.bases)[self.survey.sample.training])
+        """The target less its base, in those rows."""
+        return (self.result.values - self.bases)[self.rows]
 
     @cached_property
     def gain(self) -> float:
@@ -82,8 +87,7 @@ class Near(DirectedRule):
             distances = (self.distances[self.distances != 0] / result.resolution).round()
             if (np.unique(distances, return_counts=True)[1] >= FEWEST_PERSONS).any():
                 return 0.0
-        values = result.values[self.survey.sample.training]
-        return entropy(values, result.resolution) - self.entropy_left
+        return entropy(result.values[self.rows], result.resolution) - self.entropy_left
 
     def broken(self, values: np.ndarray) -> np.ndarray:
         return np.zeros(values.shape[1], dtype=bool)
@@ -93,10 +97,9 @@ class Near(DirectedRule):
 
         A time always keeps its base, since its separate parts could not follow another column.
         """
-        survey, result = self.survey, self.result
+        survey, result, rows = self.survey, self.result, self.rows
         if result.is_time:
             return False
-        rows = survey.sample.training & ~np.isnan(result.values)
         values = survey.values[result.leading_part, rows]
         bases = self._on_grid(self.bases[rows] * float(result.in_parts.scale))
         persons = survey.persons.numbers(survey.row_count)[rows]
@@ -241,10 +244,9 @@ class NearCentre(Near):
         hold would give them away, so such a state gets the mean of all rows.
         """
         survey, size = self.survey, self.states.size
-        values = survey.values[self.result.leading_part]
-        rows = survey.sample.training & ~np.isnan(values)
-        values, states = values[rows], self.states.at(survey.values)[rows]
-        persons = survey.persons.take(rows)
+        values = survey.values[self.result.leading_part, self.rows]
+        states = self.states.at(survey.values)[self.rows]
+        persons = survey.persons.take(self.rows)
         counts = np.bincount(states, minlength=size)
         means = np.bincount(states, values, size) / counts.clip(1)
         # A value that most of a state's rows share is also its median.
@@ -262,7 +264,7 @@ class NearCentre(Near):
 
     @property
     def entropy_left(self) -> float:
-        """Each centre was fitted to these rows, and is charged one nat (Akaike 1974)."""
+        """Each centre was fitted to these rows, and is charged one nat, as in the AIC."""
         charge = self.states.missing / len(self.distances)
         return entropy(self.distances, self.result.resolution) + charge
 
