@@ -274,13 +274,6 @@ class TableModel(TableQueries):
         return pd.DataFrame(of_columns, frame.index)
 
     # TRANSITIONAL, to the end of the class
-    @classmethod
-    def from_config(cls, config: dict[str, Any], cdf: CDF | None) -> "TableModel":
-        return table_from_config(config, cdf)
-
-    def load_state_dict(self, state: dict[str, torch.Tensor], assign: bool = False) -> None:
-        self.flow.load_state_dict(state, assign=assign)
-
     def as_rows(self, frame: Any, context: Any) -> Any:
         return self._held_out(frame, context, None, False)[:2]
 

@@ -28,7 +28,6 @@ from triflow.tables.schema.integers import are_long, fit_long_integers
 from triflow.tables.schema.numbers import fit_numbers
 from triflow.tables.schema.parts import Part
 from triflow.tables.schema.schema import IGNORED, NO_COLUMNS, Schema
-from triflow.tables.schema.schema import check_frame as check_frame  # TRANSITIONAL
 from triflow.tables.schema.times import fit_times
 
 _FREE_TEXT = "an identifier or free text"

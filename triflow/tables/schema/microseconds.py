@@ -13,14 +13,11 @@ from triflow.tables.io import dates
 from triflow.tables.schema.clocks import EPOCH, localised
 from triflow.tables.schema.columns import Column
 from triflow.tables.schema.numbers import as_floats
-from triflow.tables.schema.times import PYTHON_RANGE, TimeColumn
-from triflow.tables.schema.times import as_microseconds as from_times  # noqa: F401
+from triflow.tables.schema.times import PYTHON_RANGE, TimeColumn, as_microseconds
 
 _LAST_TIME = np.datetime64(PYTHON_RANGE[1], "us")  # As a float64 it rounds into the year 10000.
 
-
-def holds_times(column: Column) -> bool:  # TRANSITIONAL
-    return column.holds_times
+from_times = as_microseconds  # The inverse of ``as_times``, which the column itself needs too.
 
 
 def from_cells(column: Column, cells: pd.Series) -> np.ndarray:
@@ -33,10 +30,12 @@ def from_cells(column: Column, cells: pd.Series) -> np.ndarray:
 
 
 def as_durations(counts: np.ndarray) -> np.ndarray:
+    """Round counts of any shape to ``timedelta64[us]``. NaN becomes NaT."""
     return counts.round().astype("timedelta64[us]")
 
 
 def as_times(counts: np.ndarray) -> np.ndarray:
+    """Round counts of any shape to ``datetime64[us]``. NaN becomes NaT."""
     return np.minimum(EPOCH + as_durations(counts), _LAST_TIME)
 
 
