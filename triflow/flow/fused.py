@@ -59,21 +59,20 @@ def complete(coordinates: Coordinates, layers: Layers, draft: Draft) -> Complete
     """Draw the free cells of a draft, and score what is known of the others, in float64."""
     context, noise, inverted, given, states = draft
     shape = len(coordinates.columns), len(context)
-    log_probs = context.new_zeros(shape, dtype=torch.float64)
-    values = torch.zeros_like(log_probs) if given is None else _dense(given, torch.float64)
-    lines = log_probs.new_empty(len(inverted), len(context))
-    _run(
-        coordinates,
-        layers,
-        context,
-        values,
-        stages=len(inverted),
-        picks=_dense(noise.picks, torch.float32),
-        log_odds=_dense(noise.log_odds, torch.float32),
-        inverted=torch.tensor(inverted, dtype=torch.int64, device="cpu"),
-        lines=lines,
-        **({} if states is None else {"states": states.contiguous(), "scores": log_probs}),
-    )
+    values = context.new_zeros(shape, dtype=torch.float64) if given is None else given.double()
+    values = values.contiguous()
+    fields = {
+        "picks": _dense(noise.picks, torch.float32),
+        "log_odds": _dense(noise.log_odds, torch.float32),
+        "inverted": torch.tensor(inverted, dtype=torch.int64, device="cpu"),
+    }
+    log_probs = lines = values[:0]  # Plain sampling should not pay for these.
+    if states is not None:
+        fields["states"] = states.contiguous()
+        fields["scores"] = log_probs = torch.zeros_like(values)
+    if all(inverted):
+        fields["lines"] = lines = torch.empty_like(values[: len(inverted)])
+    _run(coordinates, layers, context, values, len(inverted), **fields)
     return Completed(values, log_probs, lines)
 
 

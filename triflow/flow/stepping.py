@@ -55,7 +55,9 @@ class Completed(NamedTuple):
     Attributes:
         values: ``(d, n)``, in the data's order.
         log_probs: ``(d, n)``: the log-probability of what each state scores, given earlier cells.
+            It may be empty if the draft had no states.
         lines: ``(stages, n)``: where each draw fell on its column's line, or NaN if off it.
+            It may be empty unless all stages were inverted.
     """
 
     values: Tensor

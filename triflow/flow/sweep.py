@@ -41,7 +41,7 @@ class Drawn:
 
     @property
     def lines(self) -> Tensor:
-        """``(stages, n)``: where each draw fell on its column's line, or NaN if off it."""
+        """``(stages, n)``: where each quantile fell on its column's line, or NaN if off it."""
         return self.completed.lines.to(self.dtype)
 
 

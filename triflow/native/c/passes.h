@@ -142,7 +142,7 @@ static void complete_mixed(Cells *c, double *values, const Floats *x, Floats *an
                     values[r] = clamped(values[r] + choice->base, choice->low, choice->high);
                     on_line = choice->low < choice->high;
                 }
-                if (r < c->used) p->lines[c->at + r] = on_line ? z : NAN;
+                if (p->lines && r < c->used) p->lines[c->at + r] = on_line ? z : NAN;
             }
             c->distance[r] = choice ? values[r] - choice->base : values[r];
             Cell cell = encode(own, c->distance[r]);
@@ -243,7 +243,7 @@ KERNEL(Pass) {
                     else
                         complete_smooth(&c, values);
                     if (c.draws) store(task->values + cell, values, c.used);
-                    if (c.draws && !s.outcomes) store(task->lines + c.at, values, c.used);
+                    if (task->lines && !s.outcomes) store(task->lines + c.at, values, c.used);
                     if (task->scores) store(task->scores + cell, c.score, c.used);
                 }
                 if (place + 1 == places) continue;

@@ -124,7 +124,7 @@ RECORD(Pass,
     const Count *inverted;    /* (stages): whether a draw is the quantile at its log-odds */
     const int8_t *states;     /* (columns, rows); none if all cells are free */
     double *values;           /* (columns, rows): levels, or a mixed column's values */
-    double *lines;            /* (stages, rows), with log-odds: where on its line each draw fell */
+    double *lines;            /* (stages, rows), optional: where on its line each draw fell */
     double *scores;           /* (columns, rows), optional: the log-probability of what is known */
     const Limits *limits;     /* optional: those of the stage `start` */
     const float *extras;      /* (extra_count, rows): the last features of the stage before it */
