@@ -1,8 +1,15 @@
-"""Error bars that include the fit: refit on resampled rows."""
+"""Error bars that include the fit: refit a model on reweighted rows.
+
+``bootstrap`` sits above both ``fit`` and ``fit_table``, and knows of them only that they take
+``weights``, a ``seed`` and a ``tail_rng``.
+"""
 
 import copy
+import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,11 +20,12 @@ from tqdm.auto import tqdm
 from triflow import checks
 from triflow.checks import Data, Seed
 from triflow.modes import plain_mode
-from triflow.tables import fit_table
-from triflow.tables.schema import dtypes
+from triflow.tables import dtypes, fit_table
 from triflow.training import fit as fit_flow
 
-_ONE_AT_A_TIME = {"embedding", "callbacks", "penalty"}  # a user's code may not expect threads
+# These options bring in a user's code, which may not expect threads.
+_USERS_CODE = {"embedding", "callbacks", "penalty"}
+_Numeric = int | float | np.number | np.ndarray | torch.Tensor
 
 
 @dtypes.takes_frames
@@ -34,7 +42,7 @@ def bootstrap(
     progress: bool = True,
     **options: Any,
 ) -> Any:
-    """``statistic(model)`` for models that are fitted anew, margins and tails included.
+    """Compute ``statistic(model)`` for models that are fitted anew, margins and tails included.
 
     Each refit gives the rows random weights, as in the Bayesian bootstrap (Rubin 1981), so no rare
     row or category is ever lost. It also draws each tail from those that the rows allow.
@@ -46,8 +54,8 @@ def bootstrap(
         groups: A label for each row, as for repeated measurements. A group shares one weight.
         block: For rows in the order of time: runs of this many share one weight.
         fit: ``triflow.fit`` or ``triflow.fit_table``. By default the second, if x is a frame with
-            holes or with other cells than numbers.
-        weights: The rows' own weights.
+            missing values or with other cells than numbers.
+        weights: The rows' weights, which the random ones multiply.
         seed: Makes the refits repeatable.
         progress: Whether to show a progress bar on standard error.
         **options: Those of ``fit``, such as ``context`` and ``tails``.
@@ -69,72 +77,76 @@ def bootstrap(
         raise ValueError("the refits cannot share a checkpoint")
     checks.check_count(refits, "refits", minimum=1)
     rng = np.random.default_rng(checks.draw_seed(checks.as_generator(seed)))
-    fit, draw = fit or _fit_for(x), _resampler(len(x), groups, block, rng)
-    # A table takes each group for one person, but a bootstrap's groups may be towns or years.
-    if groups is not None and fit is fit_flow:
-        options["groups"] = groups
+    rows, *widths = np.shape(x)
+    random_weights = _random_weights(rows, groups, block, rng)
     with plain_mode():
-        own = np.ones(len(x)) if weights is None else checks.as_weights(weights, len(x)).numpy()
+        given_weights = 1 if weights is None else checks.as_weights(weights, rows).numpy()
+
+    fit = fit or (fit_table if _needs_a_table(x) else fit_flow)
+    options = {"distributed": False, "progress": False} | options
+    # A table takes each group for one person, but a bootstrap's groups may be towns or years.
+    if fit is fit_flow:
+        options["groups"] = groups
 
     def refit(weights: np.ndarray, seed: int) -> Any:
-        own = {"distributed": False} | options
-        own |= {name: copy.deepcopy(own[name]) for name in {"embedding"} & {*own}}
-        own["tail_rng"] = np.random.default_rng(seed)
-        return fit(x, weights=weights, seed=seed, progress=False, **own)
+        varied = {"weights": weights, "seed": seed, "tail_rng": np.random.default_rng(seed)}
+        if "embedding" in options:  # It is trained in place.
+            varied["embedding"] = copy.deepcopy(options["embedding"])
+        model = fit(x, **options | varied)
+        checks.check_finished(model.history)
+        return model
 
-    def models() -> Iterator[Any]:
-        # A fit shares out its stages among threads, so those of few columns go side by side.
-        width = np.shape(x)[1] if len(np.shape(x)) > 1 else 1
-        workers = 1 if options.keys() & _ONE_AT_A_TIME else max(torch.get_num_threads() // width, 1)
-        with ThreadPoolExecutor(workers) as pool:
-            for start in range(0, refits, workers):
-                count = min(workers, refits - start)
-                tasks = [(own * draw(), int(rng.integers(2**62))) for _ in range(count)]
-                others = [pool.submit(refit, *task) for task in tasks[1:]]
-                first = refit(*tasks[0])
-                if first.history.interrupted:
-                    raise KeyboardInterrupt
-                yield from [first, *(other.result() for other in others)]
-
-    shown = tqdm(models(), "bootstrap", refits, disable=not progress)
-    return _stacked([statistic(model) for model in shown])
+    jobs = (
+        partial(refit, given_weights * factors, int(rng.integers(2**62)))
+        for factors in islice(random_weights, refits)
+    )
+    # One fit shares out its stages among the threads, so fits of few columns go side by side.
+    at_once = torch.get_num_threads() // math.prod(widths)
+    if options.keys() & _USERS_CODE or not at_once:
+        at_once = 1
+    models = tqdm(_side_by_side(jobs, at_once), "bootstrap", refits, disable=not progress)
+    return _stacked([statistic(model) for model in models])
 
 
-def _fit_for(x: Any) -> Callable[..., Any]:
-    if isinstance(x, pd.DataFrame) and (
-        any(own.kind not in "iuf" for own in x.dtypes) or x.isna().any(axis=None)
-    ):
-        return fit_table
-    return fit_flow
+def _needs_a_table(x: Any) -> bool:
+    if not isinstance(x, pd.DataFrame):
+        return False
+    return any(dtype.kind not in "iuf" for dtype in x.dtypes) or x.isna().any(axis=None)
 
 
-def _resampler(
+def _random_weights(
     rows: int, groups: Any, block: int | None, rng: np.random.Generator
-) -> Callable[[], np.ndarray]:
-    """A function that draws a weight for each row."""
+) -> Iterator[np.ndarray]:
+    """Give endless draws of a weight for each row. A group or a block shares one."""
     if groups is not None and block is not None:
         raise ValueError("pass groups or block, not both")
-    labels = np.arange(rows) if groups is None else pd.factorize(np.asarray(groups).ravel())[0]
-    if len(labels) != rows or labels.min() < 0 or not labels.max():
+    labels = np.arange(rows) if groups is None else pd.factorize(np.ravel(groups))[0]
+    units = labels.max() + 1
+    if len(labels) != rows or labels.min() < 0 or units < 2:
         raise ValueError(
             f"groups needs a label for each of the {rows:,} rows, and two or more kinds"
         )
     length = 1 if block is None else checks.check_count(block, "block", 1, rows // 2)
-    units = labels.max() + 1
 
-    def draw() -> np.ndarray:
-        # Blocks start anywhere, and wrap around (Politis and Romano 1992).
-        blocks = (labels + rng.integers(units)) % units // length
-        return rng.exponential(size=units)[blocks]
+    def draws() -> Iterator[np.ndarray]:
+        while True:
+            # Blocks start anywhere, and wrap around (Politis and Romano 1992).
+            blocks = (labels + rng.integers(units)) % units // length
+            yield rng.exponential(size=units)[blocks]
 
-    return draw
+    return draws()
+
+
+def _side_by_side(jobs: Iterator[Callable[[], Any]], at_once: int) -> Iterator[Any]:
+    """Yield the jobs' results in order. One always runs in this thread, which alone sees Ctrl-C."""
+    with ThreadPoolExecutor(at_once) as pool:
+        for job in jobs:
+            others = [pool.submit(other) for other in islice(jobs, at_once - 1)]
+            yield from [job(), *(other.result() for other in others)]
 
 
 def _stacked(results: list[Any]) -> Any:
-    if not all(
-        isinstance(own, int | float | np.number | np.ndarray | torch.Tensor) for own in results
-    ):
+    if not all(isinstance(result, _Numeric) for result in results):
         return results
-    return torch.stack(
-        [checks.as_tensor(own, "statistic").detach().cpu().double() for own in results]
-    )
+    tensors = [checks.as_tensor(result, "statistic").to("cpu", torch.float64) for result in results]
+    return torch.stack(tensors).detach()

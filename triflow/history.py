@@ -1,4 +1,8 @@
-"""The record of a training run."""
+"""The record of a training run.
+
+The training loop adds an entry to a stage's record at each check on the validation rows. Users find
+the result as ``flow.history``, and callbacks get it as it grows.
+"""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +14,13 @@ from triflow import checks
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+# A plot has at most this many panels by default, in rows of four, or of six if there are many.
 _MOST_PANELS = 36
+_MANY_PANELS = 16
+# These sizes are in inches.
+_PANEL_WIDTH = 2.6
+_PANEL_HEIGHT = 1.9
+_LABEL_ROOM = 0.4
 
 
 @dataclass
@@ -35,19 +45,31 @@ class StageHistory:
     best_validation: float = -math.inf
 
     def add(self, steps_taken: int, validation: float, generator_loss: float, kept: bool) -> None:
-        """Record a check."""
-        self.steps.append(steps_taken + (self.steps[-1] if self.steps else 0))
+        """Record a check after so many further steps, and whether its state was kept."""
+        step = steps_taken + (self.steps[-1] if self.steps else 0)
+        self.steps.append(step)
         self.validation.append(validation)
         self.generator_loss.append(generator_loss)
         if kept:
             self.best_validation = validation
-            if steps_taken:  # a phase starts from the state that was kept before it
-                self.best_step = self.steps[-1]
+            if steps_taken:  # A phase starts from the state that was kept before it.
+                self.best_step = step
 
 
 @dataclass
 class History:
-    """The stages that began, in that order, and whether Ctrl-C or a callback ended the run."""
+    """The record of a run.
+
+    Attributes:
+        stages: The records of the stages that began, in that order.
+        interrupted: Whether Ctrl-C or a callback ended the run.
+        names: The names of the flow's columns, if it has any.
+
+    Examples:
+        >>> history = History(names=("height", "weight"))
+        >>> history.stage("weight").column
+        1
+    """
 
     stages: list[StageHistory] = field(default_factory=list)
     interrupted: bool = False
@@ -59,39 +81,44 @@ class History:
         return sum(stage.best_validation for stage in self.stages)
 
     def stage(self, column: Any) -> StageHistory:
-        """The record of this column's stage; a new one if it has not begun."""
+        """Give the record of this column's stage, which is a new one if it has not begun."""
         column = self._index(column)
-        for stage in self.stages:
-            if stage.column == column:
-                return stage
-        self.stages.append(StageHistory(column))
-        return self.stages[-1]
+        for record in self.stages:
+            if record.column == column:
+                return record
+        record = StageHistory(column)
+        self.stages.append(record)
+        return record
 
     def plot(self, columns: Sequence[Any] | None = None) -> "Figure":
-        """Each stage's validation score against its steps, with a dot on the state that was kept.
+        """Plot each stage's validation score against its steps, with a dot on the state it kept.
 
         Args:
             columns: The stages to show. By default the first 36.
         """
-        from matplotlib.figure import Figure  # slow to import
+        from matplotlib.figure import Figure  # It is slow to import.
 
-        records = {stage.column: stage for stage in self.stages}
+        records = {record.column: record for record in self.stages}
         shown = list(records)[:_MOST_PANELS] if columns is None else [*map(self._index, columns)]
-        if not shown or not set(shown) <= set(records):
+        if not shown or set(shown).difference(records):
             raise ValueError(f"columns must be among those that trained, {list(records)}: {shown}")
-        across = min(len(shown), 4 if len(shown) <= 16 else 6)
-        down = math.ceil(len(shown) / across)
-        figure = Figure(figsize=(0.4 + 2.6 * across, 0.4 + 1.9 * down), layout="constrained")
-        for place, column in enumerate(shown, start=1):
-            stage, axes = records[column], figure.add_subplot(down, across, place)
-            axes.plot(stage.steps, stage.validation)
-            axes.plot(stage.best_step, stage.best_validation, "o")
+
+        panels = len(shown)
+        across = min(panels, 4 if panels <= _MANY_PANELS else 6)
+        down = math.ceil(panels / across)
+        size = _LABEL_ROOM + _PANEL_WIDTH * across, _LABEL_ROOM + _PANEL_HEIGHT * down
+        figure = Figure(figsize=size, layout="constrained")
+        for panel, column in enumerate(shown, start=1):
+            record = records[column]
             name = self.names[column] if self.names else column
+            axes = figure.add_subplot(down, across, panel)
+            axes.plot(record.steps, record.validation)
+            axes.plot(record.best_step, record.best_validation, "o")
             axes.set_title(f"column {name!r}", fontsize="medium", parse_math=False)
         figure.supxlabel("steps", fontsize="medium")
         figure.supylabel("validation (nats)", fontsize="medium")
         return figure
 
     def _index(self, column: Any) -> Any:
-        named = self.names and isinstance(column, str)
-        return checks.index_of(column, "the history", self.names) if named else column
+        is_name = self.names and isinstance(column, str)
+        return checks.index_of(column, "the history", self.names) if is_name else column

@@ -1,4 +1,8 @@
-"""Weighted rows with their contexts, as calibration and training take them."""
+"""Weighted rows with their contexts, as calibration and training take them.
+
+A ``RowSource`` points into a user's arrays, which may be on disk, and reads ``Rows`` from them on
+demand. ``training/split.py`` cuts one into the rows that train and those that validate.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,13 +17,16 @@ from triflow import checks
 from triflow.checks import Data, Names
 from triflow.supports import Support
 
+# With fewer rows, there are too few to hold some out and still calibrate on the rest.
 FEWEST_ROWS = 10
+# Statistics are taken on a sample of about this many values, within these bounds on its rows.
 _SAMPLE_CELLS = 2**21
-_SAMPLE_ROWS = (4000, 200_000)
+_FEWEST_SAMPLE_ROWS = 4000
+_MOST_SAMPLE_ROWS = 200_000
 
 
 class Rows(NamedTuple):
-    """CPU tensors ``(n, d)``, ``(n, c)`` and ``(n,)``. c may be zero; no weight is."""
+    """Rows ``(n, d)``, contexts ``(n, c)`` and positive weights ``(n,)``, on the CPU."""
 
     x: Tensor
     context: Tensor
@@ -27,29 +34,46 @@ class Rows(NamedTuple):
 
 
 def first_repeats(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """For each row, the first one with the same value in the same group."""
-    codes = pd.factorize(values, use_na_sentinel=False)[0]
-    pairs = pd.factorize(codes * (groups.max(initial=0) + 1) + groups)[0]
-    return np.unique(pairs, return_index=True)[1][pairs]
+    """Give for each row the first row with the same value in the same group.
+
+    Examples:
+        >>> first_repeats(np.array([7.0, 7.0, 7.0]), np.array([0, 1, 0])).tolist()
+        [0, 1, 0]
+    """
+    codes, distinct = pd.factorize(values, use_na_sentinel=False)
+    _, first_rows, pairs = np.unique(codes + len(distinct) * groups, True, True)
+    return first_rows[pairs]
 
 
 def unit_share(weights: Tensor, groups: Tensor | None) -> Tensor:
-    """The share of one independent row or group, by Kish's effective count. Weights sum to 1."""
+    """Give the share of one independent row or group, for weights ``(n,)`` that sum to 1.
+
+    It is the reciprocal of Kish's effective sample size.
+    """
     return (weights if groups is None else groups.bincount(weights)).square().sum()
 
 
 @dataclass(frozen=True)
 class RowSource:
-    """Some rows of checked arrays, which stay where the user keeps them: on disk, perhaps.
+    """Some rows of checked arrays, which stay where the user keeps them.
+
+    The arrays cover all rows, and ``index`` says which of them belong to this source. A *place* is
+    a position in that index.
 
     Attributes:
-        x: All rows.
+        x: The rows.
         context: Their contexts, of width zero if there are none.
         weights: Their weights, or None for equal ones.
         index: The numbers of the rows that belong to this source, ascending.
         name: The argument that the rows came in, for errors.
         names: The names of the columns and of the context's, where they have any.
-        groups: For each of all rows, the number of a group that must stay on one side of a split.
+        groups: For each row, the number of a group that must stay on one side of a split.
+        items: For each row, what an embedding is still to turn into its context.
+
+    Examples:
+        >>> rows = RowSource.checked(np.eye(3), None, weights=[1, 0, 1])
+        >>> len(rows), rows[1:].x.tolist()
+        (2, [[0.0, 0.0, 1.0]])
     """
 
     x: np.ndarray
@@ -71,32 +95,101 @@ class RowSource:
         names: tuple[Names, Names] = (None, None),
         arguments: tuple[str, str] = ("x", "context"),
     ) -> "RowSource":
-        """The rows with positive weight, all finite, and of these widths and names, if any."""
-        x, context = map(checks.by_name, (x, context), arguments, names)
-        found = (
-            names[0] or checks.names_of(x, arguments[0]),
-            names[1] or checks.names_of(context, arguments[1]),
-        )
+        """Check a user's arrays, and give their rows of positive weight.
+
+        ``widths`` and ``names`` are what the rows and the contexts must have, where not None, and
+        ``arguments`` is what errors call them.
+        """
         width, context_width = widths
-        table = checks.as_stored(x, arguments[0], width)
-        if len(table) == 0:
-            raise ValueError(f"{arguments[0]} has no rows")
+        x_argument, context_argument = arguments
+        x, context = map(checks.by_name, (x, context), arguments, names)
+        column_names, context_names = names
+        column_names = column_names or checks.names_of(x, x_argument)
+        context_names = context_names or checks.names_of(context, context_argument)
+
+        table = checks.as_stored(x, x_argument, width)
+        count = len(table)
+        if not count:
+            raise ValueError(f"{x_argument} has no rows")
         if context_width is not None:
-            checks.check_context_expected(context, context_width, arguments[1])
+            checks.check_context_expected(context, context_width, context_argument)
         contexts = table[:, :0]
         if context is not None:
-            contexts = checks.as_stored(context, arguments[1], context_width, len(table))
-        index = torch.arange(len(table), dtype=torch.int32 if len(table) < 2**31 else torch.int64)
+            contexts = checks.as_stored(context, context_argument, context_width, count)
+
+        # For a long, narrow table the index is a good share of the memory.
+        index = torch.arange(count, dtype=torch.int32 if count < 2**31 else torch.int64)
         if weights is not None:
-            weights = checks.as_weights(weights, len(table))
+            weights = checks.as_weights(weights, count)
             index = index[weights > 0]
-        return cls(table, contexts, weights, index, arguments[0], found)
+        return cls(table, contexts, weights, index, x_argument, (column_names, context_names))
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, places: Tensor | slice) -> Rows:
+        """Read the rows at these places."""
+        index = self.index[places]
+        x, context = (
+            checks.as_tensor(array[index.numpy()], "x") for array in (self.x, self.context)
+        )
+        if self.weights is None:
+            return Rows(x, context, torch.ones_like(index, dtype=torch.float64))
+        return Rows(x, context, self.weights[index])
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        """The number of columns, and of context columns."""
+        return self.x.shape[1], self.context.shape[1]
+
+    @property
+    def row_weights(self) -> Tensor | None:
+        """The weights of this source's rows, or None for equal ones."""
+        return None if self.weights is None else self.weights[self.index]
+
+    own_weights = row_weights  # TRANSITIONAL
+
+    @property
+    def row_groups(self) -> np.ndarray | None:
+        """The groups of this source's rows, numbered from 0."""
+        if self.groups is None:
+            return None
+        _, numbers = np.unique(self.groups[self.index.numpy()], return_inverse=True)
+        return numbers
+
+    @property
+    def effective_count(self) -> float:
+        """The number of equally weighted rows that would carry as much information."""
+        weights = self.row_weights
+        return len(self) if weights is None else float(weights.sum() ** 2 / weights.square().sum())
 
     def grouped(self, labels: Any) -> "RowSource":
-        """The same rows, in the groups that a user's labels give. None or False give none."""
+        """Give the same rows in the groups of a user's labels. None or False mean no groups."""
         if labels is None or labels is False:
             return self
         return replace(self, groups=checks.as_groups(labels, len(self.x)))
+
+    def subset(self, mask: np.ndarray) -> "RowSource":
+        """Give the rows at the places of this mask."""
+        # torch's boolean indexing would make 8 bytes a row on the way, and numpy's makes none.
+        return replace(self, index=torch.from_numpy(self.index.numpy()[mask]))
+
+    def pieces(self) -> Iterator[slice]:
+        """Yield places that cover the source, a few megabytes at a time."""
+        return checks.row_pieces(len(self), sum(self.widths))
+
+    def choose(self, count: int, generator: torch.Generator) -> Tensor:
+        """Draw so many distinct places."""
+        return torch.randperm(len(self), generator=generator, dtype=self.index.dtype)[:count].long()
+
+    def sample(self) -> Rows:
+        """Read all rows, or a fixed random choice of as many as statistics of them need."""
+        return self[self._sample_places()]
+
+    def sample_groups(self) -> Tensor | None:
+        """Give the groups of the rows of ``sample``."""
+        groups = self.row_groups
+        return None if groups is None else torch.from_numpy(groups)[self._sample_places()]
 
     def check_enough(self) -> None:
         """Refuse too few rows."""
@@ -108,7 +201,7 @@ class RowSource:
     def check_learnable(self) -> None:
         """Refuse rows from which no density can be learned."""
         self.check_enough()
-        checks.check_columns_differ(self.sample().x, self.names[0] or ())
+        checks.check_columns_differ(self.sample().x, self._column_names)
 
     def check_within(self, supports: Sequence[Support]) -> None:
         """Refuse a value outside its column's support."""
@@ -119,65 +212,19 @@ class RowSource:
         for piece in self.pieces():
             x = self[piece].x
             low, high = x.new_tensor(ends).T
-            bad = (x < low) | (x > high)
-            checks.refuse_cells(bad, x, self.name, cure, self.names[0] or (), self.index[piece])
+            self.refuse((x < low) | (x > high), x, piece, cure)
+
+    def refuse(self, is_bad: Tensor, x: Tensor, piece: slice, cure: str) -> None:
+        """Raise an error that names the first bad value among the rows ``x`` of a piece, if any."""
+        checks.refuse_cells(is_bad, x, self.name, cure, self._column_names, self.index[piece])
 
     @property
-    def widths(self) -> tuple[int, int]:
-        """The number of columns, and of context columns."""
-        return self.x.shape[1], self.context.shape[1]
-
-    @property
-    def own_weights(self) -> Tensor | None:
-        return None if self.weights is None else self.weights[self.index]
-
-    @property
-    def row_groups(self) -> np.ndarray | None:
-        """The groups of this source's rows, numbered from 0."""
-        if self.groups is None:
-            return None
-        return np.unique(self.groups[self.index.numpy()], return_inverse=True)[1]
-
-    @property
-    def effective_count(self) -> float:
-        """The number of equally weighted rows that would carry as much information."""
-        weights = self.own_weights
-        return len(self) if weights is None else float(weights.sum() ** 2 / weights.square().sum())
-
-    def __len__(self) -> int:
-        return len(self.index)
-
-    def __getitem__(self, places: Tensor | slice) -> Rows:
-        """Read these rows."""
-        index = self.index[places]
-        x, context = (checks.as_tensor(part[index.numpy()], "x") for part in (self.x, self.context))
-        if self.weights is None:
-            return Rows(x, context, torch.ones(len(index), dtype=torch.float64))
-        return Rows(x, context, self.weights[index])
-
-    def pieces(self) -> Iterator[slice]:
-        """Places that cover the source, a few megabytes at a time."""
-        return checks.row_pieces(len(self), sum(self.widths))
-
-    def subset(self, mask: np.ndarray) -> "RowSource":
-        # numpy, because torch's boolean indexing makes 8 bytes a row on the way.
-        return replace(self, index=torch.from_numpy(self.index.numpy()[mask]))
-
-    def sample(self) -> Rows:
-        """All rows, or a fixed random choice of as many as statistics of them need."""
-        return self[self._sample_places()]
-
-    def sample_groups(self) -> Tensor | None:
-        """The groups of the rows of ``sample``."""
-        groups = self.row_groups
-        return None if groups is None else torch.from_numpy(groups)[self._sample_places()]
+    def _column_names(self) -> Sequence[Any]:
+        return self.names[0] or ()
 
     def _sample_places(self) -> Tensor | slice:
-        count = min(max(_SAMPLE_CELLS // sum(self.widths), _SAMPLE_ROWS[0]), _SAMPLE_ROWS[1])
+        count = _SAMPLE_CELLS // sum(self.widths)
+        count = min(max(count, _FEWEST_SAMPLE_ROWS), _MOST_SAMPLE_ROWS)
         if len(self) <= count:
             return slice(None)
         return self.choose(count, torch.Generator().manual_seed(0)).sort().values
-
-    def choose(self, count: int, generator: torch.Generator) -> Tensor:
-        """Distinct random places."""
-        return torch.randperm(len(self), generator=generator, dtype=self.index.dtype)[:count].long()

@@ -1,6 +1,7 @@
 """Find an order of the columns, and few parents for each, from their ranks.
 
-Each column is expanded in a few smooth functions of its rank. Correlations between two columns'
+``fit``, ``grow`` and the table model call this for ``order="auto"`` and ``parents="auto"``. Each
+column is expanded in a few smooth functions of its rank. Correlations between two columns'
 functions then show a dependence of the mean, of the spread or of the shape, straight or curved.
 """
 
@@ -11,119 +12,185 @@ import torch
 from scipy.special import chdtri
 from torch import Tensor
 
-MOST_PARENTS = 16
+# These bound the cost of the search, and the size of the networks that it leads to.
+_MOST_PARENTS = 16
 _MOST_ROWS = 4000
-_FUNCTIONS = 8
+# A column has a function for every dozen rows, up to eight. The first is its normal score.
+_ROWS_A_FUNCTION = 12
+# Its leading functions, which say most about its place and its spread, are the *probes*.
 _PROBES = 4
-# The chance that a column takes one more parent than it needs.
+# The squared normal score is capped here, so that a few extreme rows cannot dominate it.
+_LARGEST_SQUARE = 5
+# The probability that a column takes one more parent than it needs.
 _FALSE_PARENT = 0.02
+# The context's functions use up at most a tenth of the rows' degrees of freedom, and all
+# regressors together a third.
+_ROWS_A_CONTEXT_FUNCTION = 10
+_ROWS_A_REGRESSOR = 3
+# A column's lead over another must be this many times what noise gives, and then weighs this many
+# times as much as closeness.
+_LEAD = 4
+# The mean dependence on all columns only breaks ties, as for the first column.
+_TIE_BREAK = 1e-3
+# This diagonal keeps a candidate's Gram matrix positive once the regressors are taken off it.
+_GRAM_DIAGONAL = 1.001
+# A function of which less than this is left adds nothing to the ones before it.
+_NEGLIGIBLE_NORM = 1e-4
 
 
 def is_auto(option: object) -> bool:
+    """Say whether an order or a graph is to be found from the rows."""
     return isinstance(option, str) and option == "auto"
 
 
 class Dependence:
-    """The functions ``(columns, functions, n)`` of some rows: centred, and orthonormal."""
+    """The dependence among the columns of some rows: ``x``, their contexts, and their weights.
+
+    Attributes:
+        columns: The functions ``(columns, functions, n)`` of each column, centred and orthonormal.
+        context: The same for the context's columns.
+
+    Examples:
+        >>> x = torch.randn(500, 3, generator=torch.Generator().manual_seed(0))
+        >>> x[:, 2] += 2 * x[:, 0] ** 2
+        >>> Dependence((x, x[:, :0], torch.ones(500))).parents([0, 1, 2])
+        {0: [], 1: [], 2: [0]}
+    """
 
     def __init__(self, rows: tuple[Tensor, Tensor, Tensor]) -> None:
-        self.generator = generator = torch.Generator().manual_seed(0)
-        weights = rows[2]
-        # Rows are thinned by their weights. Repeating them instead would fake evidence.
-        kept = torch.rand(len(weights), generator=generator) < (
-            weights * weights.sum() / weights.square().sum()
-        )
-        kept |= int(kept.sum()) < 2
-        chosen = kept.nonzero()[:, 0]
-        chosen = chosen[torch.randperm(len(chosen), generator=generator)[:_MOST_ROWS]]
-        self.rows, self.table = len(chosen), _functions_of_rank(len(chosen))
-        self.columns, self.context = (self._expand(part[chosen].T) for part in rows[:2])
+        x, context, weights = rows
+        self.generator = torch.Generator().manual_seed(0)
+        chosen = self._thinned(weights)
+        self.rows = len(chosen)
+        self.functions_of_rank = _functions_of_rank(self.rows)
+        self.columns = self._expand(x[chosen].T)
+        self.context = self._expand(context[chosen].T)
 
     def order(self) -> list[int]:
-        """Each next column is the one tied most closely to an earlier one.
+        """Order the columns so that each next one is the most closely tied to an earlier one.
 
-        A column waits for one that predicts it better than it predicts that one, as x does x^2.
+        A column waits for any that predicts it better than it predicts that one, as x does x^2.
         """
         count, functions, _ = self.columns.shape
         probes = self.columns[:, :_PROBES].flatten(0, 1)
         ties, predicts = torch.zeros(2, count, count)
-        for column, own in enumerate(self.columns):
-            squares = (own @ probes.T).view(functions, count, -1).square()
-            ties[column], predicts[column] = squares[:_PROBES].sum((0, 2)), squares[..., 0].sum(0)
+        for column, expansion in enumerate(self.columns):
+            squared_correlations = (expansion @ probes.T).view(functions, count, -1).square()
+            ties[column] = squared_correlations[:_PROBES].sum((0, 2))
+            predicts[column] = squared_correlations[..., 0].sum(0)
         ties.fill_diagonal_(0)
-        leads = (predicts - predicts.T - 4 * functions / self.rows).clamp(min=0)
-        closeness = 1e-3 * ties.mean(0)
+        leads = (predicts - predicts.T - _LEAD * functions / self.rows).clamp(min=0)
+
+        closeness = _TIE_BREAK * ties.mean(0)
         order: list[int] = []
         for _ in range(count):
-            merit = closeness - 4 * leads.amax(0)
+            merit = closeness - _LEAD * leads.amax(0)
             merit[order] = -math.inf
-            order.append(int(merit.argmax()))
-            closeness, leads[order[-1]] = closeness.maximum(ties[order[-1]]), 0
+            column = int(merit.argmax())
+            order.append(column)
+            closeness = closeness.maximum(ties[column])
+            leads[column] = 0
         return order
 
     def parents(self, order: Sequence[int]) -> dict[int, list[int]]:
-        """For each column, the earlier ones that it still depends on given its other parents."""
+        """Give each column the earlier ones that it still depends on, given its other parents."""
         ordered = self.columns[list(order)]
-        affordable = max(self.rows // 10 // max(len(self.context), 1), 1)
-        known = _orthonormal(self.context[:, :affordable].flatten(0, 1))
-        return {
-            column: [order[place] for place in self._select(ordered[:stage], ordered[stage], known)]
-            for stage, column in enumerate(order)
-        }
+        affordable = self.rows // (_ROWS_A_CONTEXT_FUNCTION * len(self.context) or 1)
+        regressors = _orthonormal(self.context[:, : affordable or 1].flatten(0, 1))
+        parents = {}
+        for stage, column in enumerate(order):
+            stages = self._select(ordered[:stage], ordered[stage, :1], regressors)
+            parents[column] = [order[parent] for parent in stages]
+        return parents
 
-    def _expand(self, values: Tensor) -> Tensor:
-        """The functions of columns ``(columns, n)``. Ties are broken at random."""
-        ranks = torch.empty(values.shape, dtype=torch.int64)
-        for rank, column in zip(ranks, values, strict=True):
+    def _thinned(self, weights: Tensor) -> Tensor:
+        """Choose rows as their weights say. Repeating the heavy ones would overstate dependence."""
+        probabilities = weights * weights.sum() / weights.square().sum()
+        (chosen,) = torch.where(torch.rand(len(weights), generator=self.generator) < probabilities)
+        if len(chosen) < 2:
+            chosen = torch.arange(len(weights))
+        return chosen[torch.randperm(len(chosen), generator=self.generator)[:_MOST_ROWS]]
+
+    def _expand(self, columns: Tensor) -> Tensor:
+        """Give the functions of columns ``(columns, n)``. Ties are broken at random."""
+        ranks = torch.empty(columns.shape, dtype=torch.int64)
+        for rank, values in zip(ranks, columns, strict=True):
             shuffle = torch.randperm(self.rows, generator=self.generator)
-            rank[shuffle[column[shuffle].argsort(stable=True)]] = torch.arange(self.rows)
-        return self.table[ranks].mT.contiguous()
+            rank[shuffle[values[shuffle].argsort(stable=True)]] = torch.arange(self.rows)
+        return self.functions_of_rank[ranks].mT.contiguous()
 
-    def _select(self, candidates: Tensor, own: Tensor, known: Tensor) -> list[int]:
-        """Add the candidate that says most about the residual, until none says more than chance."""
+    def _select(self, candidates: Tensor, score: Tensor, regressors: Tensor) -> list[int]:
+        """Choose parents greedily for the column with this normal score ``(1, n)``.
+
+        Each round adds the candidate that says most about the residual, until none says more than
+        noise would.
+        """
         count, functions, _ = candidates.shape
         chosen: list[int] = []
-        # What is left of each candidate's Gram matrix once the known functions are taken off.
-        overlap = candidates @ known.T
-        gram = 1.001 * torch.eye(functions) - overlap @ overlap.mT
-        while len(chosen) < min(count, MOST_PARENTS) and len(known) < self.rows / 3:
-            residual = _without(own[:1], known)
-            shapes = self._expand(residual)[0, 1:_PROBES]
-            products = residual * candidates[chosen[:2], 0]
-            probes = _orthonormal(_without(torch.cat([residual, shapes, products]), known))
-            evidence = (self.rows - len(known)) * torch.linalg.solve_triangular(
-                torch.linalg.cholesky(gram), candidates @ probes.T, upper=False
-            ).square()
-            # A straight line, any mean, and anything at all: each against its own threshold.
-            tests = [evidence[:, :1, :1], evidence[:, :, :1], evidence[:, :_PROBES], evidence]
-            level = _FALSE_PARENT / count / len(tests)
-            gains = [test.sum((1, 2)) - float(chdtri(test[0].numel(), level)) for test in tests]
-            gain = torch.stack(gains).amax(0)
-            gain[chosen] = -math.inf
-            if not gain.max() > 0:
+        # This is the Gram matrix of what the regressors leave of each candidate's functions.
+        gram = _GRAM_DIAGONAL * torch.eye(functions) - _explained(candidates, regressors)
+        for _ in range(min(count, _MOST_PARENTS)):
+            if _ROWS_A_REGRESSOR * len(regressors) >= self.rows:
                 break
-            chosen.append(int(gain.argmax()))
-            added = _orthonormal(_without(candidates[chosen[-1]], known))
-            overlap = candidates @ added.T
-            gram, known = gram - overlap @ overlap.mT, torch.cat([known, added])
+            probes = self._probes(
+                _without(score, regressors), candidates[chosen[:2], 0], regressors
+            )
+            correlations = torch.linalg.solve_triangular(
+                torch.linalg.cholesky(gram), candidates @ probes.T, upper=False
+            )
+            excess = _excess_over_noise((self.rows - len(regressors)) * correlations.square())
+            excess[chosen] = -math.inf
+            largest, best = excess.max(0)
+            if not largest > 0:
+                break
+            chosen.append(int(best))
+            added = _orthonormal(_without(candidates[best], regressors))
+            gram = gram - _explained(candidates, added)
+            regressors = torch.cat([regressors, added])
         return chosen
+
+    def _probes(self, residual: Tensor, first_parents: Tensor, regressors: Tensor) -> Tensor:
+        """Give what a parent could explain: the residual, its shape, and its interactions."""
+        shapes = self._expand(residual)[0, 1:_PROBES]
+        probes = torch.cat([residual, shapes, residual * first_parents])
+        return _orthonormal(_without(probes, regressors))
+
+
+def _excess_over_noise(statistics: Tensor) -> Tensor:
+    """Give how far each candidate passes the threshold of the best of four chi-squared tests.
+
+    ``statistics`` are ``(candidates, functions, probes)``. The tests look for a straight line, for
+    any mean, for a smooth effect on any probe, and for anything at all.
+    """
+    tests = [statistics[:, :1, :1], statistics[:, :, :1], statistics[:, :_PROBES], statistics]
+    level = _FALSE_PARENT / len(statistics) / len(tests)
+    excesses = [test.sum((1, 2)) - chdtri(test[0].numel(), level) for test in tests]
+    return torch.stack(excesses).amax(0)
 
 
 def _functions_of_rank(rows: int) -> Tensor:
-    """``(rows, functions)``: the normal score, its capped square, and cosines."""
+    """Give ``(rows, functions)``: the normal score, its capped square, and cosines."""
     u = (torch.arange(rows) + 0.5) / rows
     score = torch.special.ndtri(u)
-    waves = [(math.pi * k * u).cos() for k in (3, 4, 1, 2, 5, 6)]
-    functions = torch.stack([score, score.square().clamp(max=5), *waves])
-    return _orthonormal(functions[: min(rows // 12 + 1, _FUNCTIONS)]).T.contiguous()
+    # The two slowest cosines come late, as they resemble the score and its square.
+    cosines = (math.pi * torch.tensor([3, 4, 1, 2, 5, 6]).outer(u)).cos()
+    functions = torch.vstack([score, score.square().clamp(max=_LARGEST_SQUARE), cosines])
+    return _orthonormal(functions[: rows // _ROWS_A_FUNCTION + 1]).T.contiguous()
 
 
-def _without(functions: Tensor, known: Tensor) -> Tensor:
-    return functions - functions @ known.T @ known
+def _explained(candidates: Tensor, regressors: Tensor) -> Tensor:
+    """Give the share of each candidate's Gram matrix that orthonormal regressors account for."""
+    overlap = candidates @ regressors.T
+    return overlap @ overlap.mT
+
+
+def _without(functions: Tensor, regressors: Tensor) -> Tensor:
+    return functions - functions @ regressors.T @ regressors
 
 
 def _orthonormal(functions: Tensor) -> Tensor:
-    """Gram-Schmidt after centring. A function that adds nothing new becomes zero."""
+    """Centre functions ``(k, n)`` and make them orthonormal. One that adds nothing becomes zero."""
     centred = functions - functions.mean(1, keepdim=True)
     basis, triangle = torch.linalg.qr(centred.T.double())
-    return (basis * (triangle.diagonal().abs() > 1e-4)).T.to(functions.dtype)
+    is_new = triangle.diagonal().abs() > _NEGLIGIBLE_NORM
+    return basis.where(is_new, 0).T.to(functions.dtype)

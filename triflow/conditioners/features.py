@@ -1,11 +1,18 @@
-"""What a network sees of each earlier column."""
+"""What a network sees of each earlier column: its level, its residual, and waves of its level.
+
+The column types in ``columns/`` build their features from these functions, and ``wiring.py`` lays
+the features of all columns out side by side. ``native/c/columns.h`` repeats them for the kernels.
+"""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+# Features level off at this size, so that an outlier cannot blow up the later layers.
 LIMIT = 12.0
+# Beyond this, ``bound`` is flat to rounding in float64, and within it the power cannot overflow.
+_FLAT_FROM = 100 * LIMIT
 
 
 class Features(NamedTuple):
@@ -21,31 +28,40 @@ class Features(NamedTuple):
 
     @classmethod
     def smooth(cls, frequencies: int) -> "Features":
-        """That of ``describe``. The weights of waves start at zero."""
-        return cls([1.0, 1.0] + [0.0] * (2 * frequencies), 1)
+        """Give the layout of ``describe``. The weights of its waves start at zero."""
+        return cls([1.0, 1.0] + [0.0, 0.0] * frequencies, residual=1)
 
 
 def bound(value: Tensor) -> Tensor:
-    """Level off smoothly at 12, so that an outlier cannot blow up the later layers.
+    """Level a value off smoothly at ``LIMIT``, as v / (1 + (v / 12)^8)^(1/8).
 
-    The eighth power keeps it within 0.05% of the identity up to 6, and linear relations linear.
+    The eighth power keeps it within 0.05% of the identity up to 6, so linear relations stay linear.
+
+    Examples:
+        >>> bound(torch.tensor([1.0, 1e9])).round(decimals=3)
+        tensor([ 1., 12.])
     """
-    # Past the clamp the function is flat to rounding in float64, and the power cannot overflow.
-    value = value.clamp(-100 * LIMIT, 100 * LIMIT)
-    return value * (1 + (value / LIMIT).square().square().square()).rsqrt().rsqrt().rsqrt()
+    value = value.clamp(-_FLAT_FROM, _FLAT_FROM)
+    # Repeated squares and roots are much faster than general powers.
+    eighth_power = (value / LIMIT).square().square().square()
+    return value * (1 + eighth_power).rsqrt().rsqrt().rsqrt()
 
 
 def describe(level: Tensor, residual: Tensor, frequencies: int) -> Tensor:
-    """Features ``(..., 2 + 2 * frequencies, n)`` of columns ``(..., n)``.
+    """Give the features ``(..., 2 + 2 * frequencies, n)`` of columns ``(..., n)``.
 
-    They are the bounded level, the part of it that earlier columns do not predict, and its waves.
+    They are the bounded level, what earlier columns do not predict of it, and the level's waves.
     """
     plain = torch.stack([level, bound(residual)], dim=-2)
     return torch.cat([plain, *waves(level, frequencies)], dim=-2) if frequencies else plain
 
 
 def waves(level: Tensor, frequencies: int) -> tuple[Tensor, Tensor]:
-    """Sines and cosines, for fine detail. Faster ones are smaller, so detail is learned last."""
+    """Give the sines and the cosines ``(..., frequencies, n)`` of a level, an octave apart.
+
+    They let a small network learn fine detail. Faster ones are smaller, so that it is learned last.
+    """
     rates = torch.arange(frequencies, dtype=level.dtype, device=level.device).exp2()[:, None]
-    phases, amplitudes = level[..., None, :] * rates, rates.rsqrt()
+    phases = level[..., None, :] * rates
+    amplitudes = rates.rsqrt()
     return phases.sin() * amplitudes, phases.cos() * amplitudes

@@ -1,4 +1,9 @@
-"""One small network for each layer, stored side by side and run as batched products."""
+"""One small network for each layer, stored side by side and run as batched products.
+
+``flow/layers.py`` turns their outputs into laws, and ``wiring.py`` says what each one reads. Inputs
+are ``(features, n)`` and outputs ``(stages, outputs, n)``. ``native/c/networks.h`` repeats the
+networks, with their gradient, for the kernels.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,8 +16,14 @@ from torch.nn.functional import silu
 from triflow.checks import check_count, check_widths
 from triflow.conditioners.wiring import Section, Sight
 
-# Factors ``(hidden units, n)`` for dropout in training. All networks share them.
-Jitter = Tensor | None
+# Beyond this many columns in sight, the first weights dominate the cost, so the first hidden layer
+# is narrower and sees no waves.
+_FEW_COLUMNS = 20
+_MOST_FREQUENCIES = 16
+# The weight of the path from the first hidden unit straight to the first output.
+_BYPASS = 0.3
+# The first biases start with this spread, so that the units bend at different places.
+_BIAS_SPREAD = 0.5
 
 
 @dataclass(frozen=True)
@@ -26,17 +37,23 @@ class Architecture:
     def for_columns(
         cls, columns: int, hidden_features: Sequence[int] | None, frequencies: int | None
     ) -> "Architecture":
-        """Fill in what is None. The row count has no say, so a ``state_dict`` fits a new module."""
-        narrow = columns <= 20
+        """Fill in what is None. The row count has no say, so a ``state_dict`` fits a new module.
+
+        Examples:
+            >>> Architecture.for_columns(3, None, None)
+            Architecture(hidden_features=(48, 32, 32), frequencies=6)
+        """
+        default = cls((48, 32, 32), 6) if columns <= _FEW_COLUMNS else cls((32, 32, 32), 0)
         if hidden_features is None:
-            hidden_features = (48, 32, 32) if narrow else (32, 32, 32)
+            hidden_features = default.hidden_features
         if frequencies is None:
-            frequencies = 6 if narrow else 0
-        return cls(check_widths(hidden_features), check_count(frequencies, "frequencies", 0, 16))
+            frequencies = default.frequencies
+        frequencies = check_count(frequencies, "frequencies", 0, _MOST_FREQUENCIES)
+        return cls(check_widths(hidden_features), frequencies)
 
 
 def count_weights(inputs: int, hidden: Sequence[int], outputs: int) -> int:
-    """Those of one network."""
+    """Count the weights of one network, without its biases."""
     return sum(before * after for before, after in pairwise([inputs, *hidden, outputs]))
 
 
@@ -44,12 +61,15 @@ class StageNetworks(nn.Module):
     """Independent SiLU networks. Index s of every parameter and buffer belongs to network s.
 
     The last weights start at zero, so a new network gives its last bias whatever it sees. The
-    first hidden unit, which starts at zero too, also goes straight to the first output: that lets
+    first hidden unit, which starts at zero too, also goes straight to the first output. That lets
     the location follow a line more exactly than SiLUs, or dropout, would allow.
+
+    Attributes:
+        shape: The number of inputs, of each hidden layer's units, and of outputs.
+        widths: How many leading inputs each network uses.
+        mask: With ``sizes`` and ``sources``, as in ``Sight``.
     """
 
-    bypass = 0.3
-    visible: Tensor
     mask: Tensor
     sizes: Tensor
     sources: Tensor | None
@@ -58,69 +78,82 @@ class StageNetworks(nn.Module):
         self, sight: Sight, outputs: int, hidden: Sequence[int], generator: torch.Generator
     ) -> None:
         super().__init__()
-        stages, self.widths = len(sight.visible), sight.visible
-        self.register_buffer("visible", torch.tensor(sight.visible), persistent=False)
+        stages, inputs = sight.mask.shape
+        self.widths = sight.visible
+        self.hidden_features = list(hidden)
+        self.shape = [inputs, *hidden, outputs]
         self.register_buffer("mask", sight.mask[:, None], persistent=False)
         self.register_buffer("sizes", sight.sizes[:, None], persistent=False)
         self.register_buffer("sources", sight.sources, persistent=False)
 
-        self.hidden_features = list(hidden)
-        self.shape = sizes = [sight.mask.shape[1], *hidden, outputs]
-        self.weights = nn.ParameterList(
-            torch.zeros(stages, after, before) for before, after in pairwise(sizes)
-        )
-        self.biases = nn.ParameterList(torch.zeros(stages, size, 1) for size in sizes[1:])
+        self.weights = nn.ParameterList()
+        self.biases = nn.ParameterList()
+        for before, after in pairwise(self.shape):
+            self.weights.append(torch.zeros(stages, after, before))
+            self.biases.append(torch.zeros(stages, after, 1))
         self.reset(generator)
 
     @torch.no_grad()
     def reset(self, generator: torch.Generator) -> None:
         """Draw new starting weights."""
 
-        def normal(like: Tensor) -> Tensor:
-            return torch.randn(like.shape, generator=generator, device=generator.device).to(like)
+        def normal_like(tensor: Tensor) -> Tensor:
+            return torch.randn(tensor.shape, generator=generator, device=generator.device).to(
+                tensor
+            )
 
         for parameter in self.parameters():
             parameter.zero_()
         first, *hidden, _ = self.weights
-        first.copy_(normal(first) * self.sizes / self.sizes.norm(dim=2, keepdim=True).clamp(min=1))
+        first_bias, *_ = self.biases
+        norms = self.sizes.norm(dim=2, keepdim=True).clamp(min=1)
+        first.copy_(normal_like(first) * self.sizes / norms)
         for weight in hidden:
-            weight.copy_(normal(weight) / weight.shape[2] ** 0.5)
-        self.biases[0].copy_(0.5 * normal(self.biases[0]))
-        first[:, 0], self.biases[0][:, 0] = 0, 0
+            weight.copy_(normal_like(weight) / weight.shape[2] ** 0.5)
+        first_bias.copy_(_BIAS_SPREAD * normal_like(first_bias))
+        first[:, 0] = first_bias[:, 0] = 0
 
     @torch.no_grad()
     def redraw_unused(self, generator: torch.Generator) -> None:
-        """New starting weights for the networks that are untrained. No output changes."""
-        before, trained = [p.clone() for p in self.parameters()], self.weights[-1].any((1, 2))
+        """Draw new starting weights for the networks that are untrained. No output changes."""
+        is_trained = self.weights[-1].any((1, 2))
+        before = [parameter.clone() for parameter in self.parameters()]
         self.reset(generator)
         for parameter, old in zip(self.parameters(), before, strict=True):
-            parameter[trained] = old[trained]
+            parameter[is_trained] = old[is_trained]
         self.biases[-1].copy_(before[-1])
 
     def forward(
-        self, inputs: Tensor, section: Section | None = None, dropout: Jitter = None
+        self, inputs: Tensor, section: Section | None = None, dropout: Tensor | None = None
     ) -> Tensor:
-        """Outputs ``(stages, outputs, n)`` of all networks, or of a section's."""
-        weights, biases = list(self.weights), list(self.biases)
-        mask, sources = self.mask, self.sources
-        if section:
-            own, width = slice(section.start, section.stop), section.inputs
-            weights, biases = [w[own] for w in weights], [b[own] for b in biases]
-            weights[0], mask = weights[0][..., :width], mask[own, :, :width]
-            sources = None if sources is None or section.dense else sources[own, :width]
-        return self._run([weights[0] * mask, *weights[1:]], biases, sources, inputs, dropout)
+        """Run all networks, or those of a section in its own shape.
 
-    def forward_some(self, own: slice, inputs: Tensor) -> Tensor:
-        """Like ``forward``, for these networks. They read no input beyond those that they see."""
-        width, rows = max(self.widths[own]), inputs.shape[1]
-        sources = None if self.sources is None else self.sources[own, :width]
-        weights, biases = [w[own] for w in self.weights], [b[own] for b in self.biases]
-        weights[0] = weights[0][..., :width] * self.mask[own, :, :width]
-        if not width:  # a network that sees nothing gives every row the same output
-            return self._run(weights, biases, sources, inputs.new_zeros(0, 1)).expand(-1, -1, rows)
-        if sources is None and torch.is_grad_enabled():  # the caller may go on writing to inputs
+        ``dropout`` has factors ``(hidden units, n)`` for training, which all networks share.
+        """
+        if section is None:
+            first, *later = self.weights
+            weights = [first * self.mask, *later]
+            return self._run(weights, list(self.biases), self.sources, inputs, dropout)
+        weights, biases, sources = self._cut(slice(section.start, section.stop), section.inputs)
+        return self._run(weights, biases, None if section.dense else sources, inputs, dropout)
+
+    def forward_some(self, stages: slice, inputs: Tensor) -> Tensor:
+        """Run these networks. They read no input beyond those that they see."""
+        width = max(self.widths[stages])
+        weights, biases, sources = self._cut(stages, width)
+        if not width:  # A network that sees nothing gives every row the same output.
+            outputs = self._run(weights, biases, sources, inputs.new_zeros(0, 1))
+            return outputs.expand(-1, -1, inputs.shape[1])
+        if sources is None and torch.is_grad_enabled():  # The caller may go on writing to inputs.
             inputs = inputs[:width].clone()
         return self._run(weights, biases, sources, inputs)
+
+    def _cut(self, stages: slice, width: int) -> tuple[list[Tensor], list[Tensor], Tensor | None]:
+        """Give the masked weights, the biases and the sources of these networks' first inputs."""
+        first, *later = (weight[stages] for weight in self.weights)
+        first = first[..., :width] * self.mask[stages, :, :width]
+        sources = None if self.sources is None else self.sources[stages, :width]
+        return [first, *later], [bias[stages] for bias in self.biases], sources
 
     def _run(
         self,
@@ -128,21 +161,24 @@ class StageNetworks(nn.Module):
         biases: list[Tensor],
         sources: Tensor | None,
         inputs: Tensor,
-        jitter: Jitter = None,
+        dropout: Tensor | None = None,
     ) -> Tensor:
-        first = weights[0]
-        if sources is None:
-            seen = inputs[: first.shape[2]]
-            hidden = torch.addmm(biases[0].flatten(0, 1), first.flatten(0, 1), seen)
-            hidden = hidden.unflatten(0, first.shape[:2])
+        first, *later_weights = weights
+        first_bias, *later_biases = biases
+        stages, units, width = first.shape
+        if sources is None:  # All networks read the same inputs, so one product serves them all.
+            hidden = torch.addmm(first_bias.flatten(0, 1), first.flatten(0, 1), inputs[:width])
+            hidden = hidden.unflatten(0, (stages, units))
         else:
-            seen = inputs.index_select(0, sources.flatten())
-            seen = seen.view(len(first), first.shape[2], inputs.shape[1])
-            hidden = torch.baddbmm(biases[0], first, seen)
-        bypass = self.bypass * hidden[:, :1]
-        factors = () if jitter is None else jitter.split(self.shape[1:-1])
-        for depth, (weight, bias) in enumerate(zip(weights[1:], biases[1:], strict=True)):
-            hidden = silu(hidden) * factors[depth] if factors else silu(hidden)
+            seen = inputs.index_select(0, sources.flatten()).unflatten(0, (stages, width))
+            hidden = torch.baddbmm(first_bias, first, seen)
+        bypass = _BYPASS * hidden[:, :1]
+
+        factors = () if dropout is None else dropout.split(self.hidden_features)
+        for depth, (weight, bias) in enumerate(zip(later_weights, later_biases, strict=True)):
+            hidden = silu(hidden)
+            if factors:
+                hidden = hidden * factors[depth]
             hidden = torch.baddbmm(bias, weight, hidden)
-        location, rest = hidden.split([1, hidden.shape[1] - 1], dim=1)
-        return torch.cat([location + bypass, rest], dim=1)
+        location, others = hidden.split([1, hidden.shape[1] - 1], dim=1)
+        return torch.cat([location + bypass, others], dim=1)

@@ -1,4 +1,7 @@
-"""The order of the columns of a graph."""
+"""Order the columns of a graph so that parents come first.
+
+A flow calls this when it is given ``parents``, and so does a table for the order of its columns.
+"""
 
 import graphlib
 import heapq
@@ -11,29 +14,42 @@ from triflow.checks import check_order
 def order_of_graph(
     parents: list[list[int]], order: Sequence[int] | None, names: Sequence[Any] = ()
 ) -> list[int]:
-    """An order in which parents come first: the given one, or the nearest to the data's."""
+    """Check that ``order`` has parents first, or else find the order nearest to the data's own.
+
+    ``parents`` lists those of each column, and ``names`` are for the error about a cycle.
+
+    Examples:
+        >>> order_of_graph([[2], [], []], None)
+        [1, 2, 0]
+    """
     sorter = graphlib.TopologicalSorter(dict(enumerate(parents)))
     try:
         sorter.prepare()
     except graphlib.CycleError as error:
-        cycle = " -> ".join(str(names[column] if names else column) for column in error.args[1])
+        _, loop = error.args
+        cycle = " -> ".join(str(names[column] if names else column) for column in loop)
         raise ValueError(f"parents has a cycle, {cycle}; remove one of these edges") from None
-    if order is None:
-        columns: list[int] = []
-        ready: list[int] = []
-        while sorter.is_active():
-            for column in sorter.get_ready():
-                heapq.heappush(ready, column)
-            columns.append(heapq.heappop(ready))
-            sorter.done(columns[-1])
-        return columns
-    columns = check_order(order, len(parents))
-    place = {column: index for index, column in enumerate(columns)}
-    for column, own in enumerate(parents):
-        for parent in own:
-            if place[parent] > place[column]:
-                raise ValueError(
-                    f"order puts column {column} before its parent {parent}; change it, or leave "
-                    "order out"
-                )
+    if order is not None:
+        return _checked(check_order(order, len(parents)), parents)
+
+    columns = []
+    ready: list[int] = []
+    while sorter.is_active():
+        for column in sorter.get_ready():
+            heapq.heappush(ready, column)
+        first_ready = heapq.heappop(ready)
+        columns.append(first_ready)
+        sorter.done(first_ready)
     return columns
+
+
+def _checked(order: list[int], parents: list[list[int]]) -> list[int]:
+    later = set(order)
+    for column in order:
+        later.remove(column)
+        if late_parents := later.intersection(parents[column]):
+            raise ValueError(
+                f"order puts column {column} before its parent {min(late_parents)}; change it, or "
+                "leave order out"
+            )
+    return order

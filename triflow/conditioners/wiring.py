@@ -1,7 +1,12 @@
-"""Which columns each network sees."""
+"""Which columns each network sees, and where their features lie among its inputs.
+
+The context's columns and then the stages' columns are numbered as *places*, and each place has a
+run of features. A flow builds one ``Wiring``, from which its networks take their masks and its
+regression takes its sources. The wiring is *dense* if every stage sees all earlier places.
+"""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
@@ -16,8 +21,8 @@ class Section(NamedTuple):
     A section is always computed in that shape, so later ones cannot even change its rounding.
 
     Attributes:
-        slots: The most columns that one of its stages sees.
-        inputs: The most features.
+        slots: The most places that one stage sees.
+        inputs: The most features that one stage sees.
     """
 
     start: int
@@ -34,7 +39,7 @@ class Sight(NamedTuple):
         visible: How many leading inputs each network uses.
         mask: ``(networks, inputs)``: 1 for the inputs that it sees.
         sizes: The relative size of their starting weights.
-        sources: The feature behind each input; None if input i is feature i.
+        sources: The feature behind each input, or None if input i is feature i.
     """
 
     visible: list[int]
@@ -44,13 +49,22 @@ class Sight(NamedTuple):
 
 
 class Wiring:
-    """*Places* are the context's columns and then the stages'. Each has a run of features.
+    """The graph of a flow's places, and the layout of their features.
 
     Args:
         context: The number of context columns, which every network sees.
         ends: The number of stages at the end of each section.
         parents: For each stage the earlier stages that it sees, ascending. None means all.
         features: Those of each place.
+
+    Attributes:
+        starts: Where the features of each place begin, and at last their number.
+        seen: For each place, the earlier places that it sees.
+
+    Examples:
+        >>> wiring = Wiring(1, [3], [[], [0], [0]], [Features.smooth(0)] * 4)
+        >>> wiring.seen[3], wiring.waves()
+        ([0, 1], [[0], [1, 2]])
     """
 
     def __init__(
@@ -60,95 +74,91 @@ class Wiring:
         parents: Sequence[Sequence[int]] | None,
         features: Sequence[Features],
     ) -> None:
-        self.context, self.ends, self.parents, self.features = (
-            context,
-            tuple(ends),
-            parents,
-            features,
-        )
-        self.starts = [0, *accumulate(len(own.sizes) for own in features)]
+        self.context = context
+        self.ends = tuple(ends)
+        self.parents = parents
+        self.features = features
+        self.starts = [0, *accumulate(len(layout.sizes) for layout in features)]
+
+        self.seen: list[Sequence[int]] = [range(place) for place in range(len(features))]
+        for place, stages in enumerate(parents or (), start=context):
+            self.seen[place] = [*range(context), *(context + stage for stage in stages)]
+        self._visible = [self._count_inputs(seen) for seen in self.seen[context:]]
+
         self.sections = self._find_sections()
         _, self.stages, self.slots, self.inputs, self.dense = self.sections[-1]
 
     def of(self, stage: int) -> Sequence[int]:
-        """The parents of a stage."""
+        """Give the earlier stages that this one sees."""
         return range(stage) if self.parents is None else self.parents[stage]
 
     def counts(self) -> Tensor:
-        """How many places each place ``(context + stages,)`` is regressed on."""
-        own = [self.context + len(self.of(stage)) for stage in range(self.stages)]
-        return torch.tensor([*range(self.context), *own])
+        """Give the number of places that each place is regressed on, ``(context + stages,)``."""
+        return torch.tensor([len(seen) for seen in self.seen])
 
     def sources(self) -> Tensor | None:
-        """The place in each slot ``(context + stages, slots)``; None if slot i holds place i."""
-        if self.dense:
-            return None
-        rows = [list(range(column)) for column in range(self.context)]
-        rows += [self._places(stage) for stage in range(self.stages)]
-        return torch.tensor([row + [0] * (self.slots - len(row)) for row in rows])
+        """Give the place in each slot ``(context + stages, slots)``, or None for a dense wiring."""
+        return None if self.dense else _padded(self.seen, self.slots)
 
     def sight(self) -> Sight:
-        """What the stages' networks read."""
-        sizes = torch.tensor([size for own in self.features for size in own.sizes])
-        visible = [self._count_inputs(stage) for stage in range(self.stages)]
+        """Say what the stages' networks read."""
+        sizes = torch.tensor([size for layout in self.features for size in layout.sizes])
+        visible = list(self._visible)
         mask = (torch.arange(self.inputs) < torch.tensor(visible)[:, None]).to(sizes.dtype)
         if self.dense:
             return Sight(visible, mask, mask * sizes, None)
-        sources = torch.zeros(mask.shape, dtype=torch.int64)
-        for stage in range(self.stages):
-            seen: list[int] = []
-            for place in self._places(stage):
+
+        inputs_by_stage = []
+        for stage, seen in enumerate(self.seen[self.context :]):
+            inputs: list[int] = []
+            for place in seen:
                 residual = self.features[place].residual
                 # A parent's residual would give away any of its own parents that the stage lacks.
-                if residual and not set(self._places(place - self.context)) <= {
-                    *self._places(stage)
-                }:
-                    mask[stage, len(seen) + residual] = 0
-                seen += range(self.starts[place], self.starts[place + 1])
-            sources[stage, : len(seen)] = torch.tensor(seen, dtype=torch.int64)
+                if residual and not set(self.seen[place]).issubset(seen):
+                    mask[stage, len(inputs) + residual] = 0
+                inputs += range(self.starts[place], self.starts[place + 1])
+            inputs_by_stage.append(inputs)
+        sources = _padded(inputs_by_stage, self.inputs)
         return Sight(visible, mask, mask * sizes[sources], sources)
 
     def plain_features(self, stage: int) -> list[int]:
-        """The levels and flags that a stage sees."""
+        """List the levels and the indicators that a stage sees, without residuals and waves."""
         return [
             self.starts[place] + index
-            for place in self._places(stage)
+            for place in self.seen[self.context + stage]
             for index, size in enumerate(self.features[place].sizes)
             if size and index != self.features[place].residual
         ]
 
     def waves(self) -> list[list[int]]:
-        """Groups of stages, each of which sees only earlier groups."""
+        """Group the stages so that each sees only earlier groups. A group is sampled at once."""
         if self.dense:
             return [[stage] for stage in range(self.stages)]
         depths: list[int] = []
-        waves: dict[int, list[int]] = {}
+        groups: dict[int, list[int]] = {}
         for stage in range(self.stages):
-            depths.append(max((depths[parent] + 1 for parent in self.of(stage)), default=0))
-            waves.setdefault(depths[-1], []).append(stage)
-        return list(waves.values())
+            depth = max((depths[parent] + 1 for parent in self.of(stage)), default=0)
+            depths.append(depth)
+            groups.setdefault(depth, []).append(stage)
+        return list(groups.values())
 
-    def _places(self, stage: int) -> list[int]:
-        parents = self.of(stage) if stage >= 0 else ()
-        return [*range(self.context), *(self.context + parent for parent in parents)]
-
-    def _count_inputs(self, stage: int) -> int:
-        if len(self.of(stage)) == stage:
-            return self.starts[self.context + stage]
-        return sum(len(self.features[place].sizes) for place in self._places(stage))
+    def _count_inputs(self, seen: Sequence[int]) -> int:
+        if isinstance(seen, range):  # A sum for each stage would take quadratic time.
+            return self.starts[seen.stop]
+        return sum(len(self.features[place].sizes) for place in seen)
 
     def _find_sections(self) -> tuple[Section, ...]:
-        sections, start, slots, inputs = [], 0, 1, self.starts[1]
-        for stop in self.ends:
-            counts = [len(self.of(stage)) for stage in range(stop)]
-            dense = counts == list(range(stop))
-            slots = max(slots, self.context + (stop if dense else max(counts)))
-            seen = (
-                self.starts[self.context + stop]
-                if dense
-                else max(map(self._count_inputs, range(stop)))
-            )
-            inputs = max(inputs, seen)
+        sections = []
+        slots, inputs = 1, self.starts[1]
+        for start, stop in pairwise([0, *self.ends]):
+            places = self.context + stop
+            counts = [len(seen) for seen in self.seen[:places]]
+            dense = counts == list(range(places))
+            slots = max(slots, places if dense else max(counts))
+            inputs = max(inputs, self.starts[places] if dense else max(self._visible[:stop]))
             sections.append(Section(start, stop, slots, inputs, dense))
-            start = stop
         return tuple(sections)
+
+
+def _padded(rows: Sequence[Sequence[int]], width: int) -> Tensor:
+    return torch.tensor([[*row] + [0] * (width - len(row)) for row in rows], dtype=torch.int64)

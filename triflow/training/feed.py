@@ -175,7 +175,7 @@ class Feed:
         )
 
     def _read_held_out(self, rows: RowSource) -> Iterator[HeldOut]:
-        generator, weights = _seeded(0), rows.own_weights
+        generator, weights = _seeded(0), rows.row_weights
         total = len(rows) if weights is None else weights.sum()
         fitting = _NUMBERS_A_PIECE // self._row_size
         size = min(max(fitting, _FEWEST_ROWS_A_PIECE), _MOST_ROWS_A_PIECE)
@@ -223,7 +223,7 @@ class Feed:
         offsets = torch.rand(count, dtype=torch.float64, generator=_seeded(seed))
         strata = torch.randperm(count, generator=generator)
         positions = (strata + (offsets[strata] + piece * _GOLDEN_RATIO) % 1) / count
-        rows, weights = len(self.training), self.training.own_weights
+        rows, weights = len(self.training), self.training.row_weights
         if weights is None:
             places = (positions * rows).long()
         else:

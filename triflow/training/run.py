@@ -316,8 +316,8 @@ class Run:
                 x, context, _ = rows[piece]
                 scores = flow.conditional_log_probs(x, context if flow.context else None).cpu()
                 # A user's validation rows may be impossible under the model, and score -inf.
-                bad = ~scores.isfinite() if rows is self.rows.training else scores.isnan()
-                checks.refuse_cells(bad, x, rows.name, cure, flow.names or (), rows.index[piece])
+                is_bad = ~scores.isfinite() if rows is self.rows.training else scores.isnan()
+                rows.refuse(is_bad, x, piece, cure)
 
     def _complete_as_rank(self, team: Team) -> None:
         """Train this rank's stages, and then take up those of the others."""
