@@ -94,25 +94,25 @@ def two_columns(n, seed=0):
     "options",
     [
         {"schedule": "sequential"},
-        {"schedule": triflow.Joint(), "steps": 100},
+        {"schedule": triflow.Stages(prefixes="generated", steps=20)},
         {"critics": 2},
     ],
     ids=["sequential", "joint", "committee"],
 )
 def test_any_phase_can_follow_the_one_in_which_the_network_learns(options):
-    (x, items), blocks = two_columns(1500), {}
+    (x, items), states = two_columns(1500), []
 
     def note(progress):
-        embedding = progress.flow.embedding
-        blocks[len(progress.history.stages[0].steps) - 1, progress.step] = copy.deepcopy(embedding)
+        in_later_phase = progress.history.stages[0].steps[-1] > progress.step
+        if in_later_phase:
+            states.append(copy.deepcopy(progress.flow.embedding))
 
-    options = {"steps": 100, "hidden_features": (16,), "callbacks": [note]} | options
-    flow = quick_fit(x, context=items, embedding=network(), learning_rate=0.06, **options)
+    wide = nn.Sequential(nn.Flatten(), nn.Linear(16, 6))
+    flow = quick_fit(x, context=items, embedding=wide, callbacks=[note], **options)
+    # Without the pictures, the score would be -2.9.
     assert score(flow, *two_columns(3000, 1)) == pytest.approx(2 * BEST, abs=0.15)
-    # In the first block, a stage has had one check for each ten steps.
-    later = [state for (checks, step), state in blocks.items() if 10 * checks > step]
-    assert later
-    assert all(same_state(state, flow.embedding) for state in later)
+    assert states
+    assert all(same_state(state, flow.embedding) for state in states)
 
 
 def test_a_penalty_can_ask_about_items():

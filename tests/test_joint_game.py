@@ -4,9 +4,10 @@ import copy
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
-from helpers import banana, between_checks, quick_fit, random_flow, same_state, score
+from helpers import banana, between_checks, quick_fit, quick_table, random_flow, same_state, score
 from torch import nn
 
 import triflow
@@ -78,6 +79,17 @@ def test_a_penalty_gets_the_whole_flow_under_any_schedule(options):
     flow = quick_fit(TRAIN, 60, penalty=off_target, batch_size=64, **SMALL, **options)
     assert flow.conditional(1, {0: 0.0}).quantile(0.5).item() == pytest.approx(1, abs=0.15)
     assert flow.conditional(0).quantile(0.5).item() == pytest.approx(0, abs=0.15)
+
+
+def test_a_table_takes_a_penalty_that_needs_no_draws():
+    def against_first_category(flow, _):
+        return 5 * flow.log_prob(torch.zeros(1)).exp()
+
+    frame = pd.DataFrame({"kind": ["a", "b"] * 100})
+    model = quick_table(frame, 60, objective="likelihood", penalty=against_first_category)
+    # The best p minimises 5 p - log(p (1 - p)) / 2.
+    probability = model.flow.log_prob(torch.zeros(1)).exp().item()
+    assert probability == pytest.approx((6 - 26**0.5) / 10, abs=0.02)
 
 
 def test_a_flow_grows_by_the_joint_game():

@@ -89,10 +89,11 @@ def bootstrap(
         options["groups"] = groups
 
     def refit(weights: np.ndarray, seed: int) -> Any:
-        varied = {"weights": weights, "seed": seed, "tail_rng": np.random.default_rng(seed)}
+        varied = options | {"weights": weights, "seed": seed}
+        varied["tail_rng"] = np.random.default_rng(seed)
         if "embedding" in options:  # It is trained in place.
             varied["embedding"] = copy.deepcopy(options["embedding"])
-        model = fit(x, **options | varied)
+        model = fit(x, **varied)
         checks.check_finished(model.history)
         return model
 

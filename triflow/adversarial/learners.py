@@ -141,12 +141,6 @@ class Learner(Average):
         for tensor in (self.values, self.average, self.moments):
             tensor.copy_(hardshrink(tensor, _NEGLIGIBLE))
 
-    def go_back(self, stages: Tensor, weights: Tensor) -> None:
-        """Let the stages of this mask go on from these weights, without momentum."""
-        self.values[stages] = weights
-        self.average[stages] = weights
-        self.moments[0, stages] = 0
-
     def keep(self, stages: Tensor) -> None:
         super().keep(stages)
         self._bind(self.layers.select(stages))

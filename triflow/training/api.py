@@ -228,10 +228,6 @@ def grow(
     return grown
 
 
-def for_new_columns(settings: Options, *_: Any) -> Options:  # TRANSITIONAL
-    return settings
-
-
 def _check_flow(flow: TriangularFlow) -> None:
     if not isinstance(flow, TriangularFlow):
         raise TypeError(

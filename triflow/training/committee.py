@@ -6,7 +6,7 @@ the loop first lets the members train, and then the generator, mostly on prefixe
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
@@ -35,6 +35,8 @@ class Committee:
         generator_game: The game that the generator plays against the members' best states.
         generator_rule: The stopping rule that suits that game.
         prefixes: The rows on which it is played.
+        start_scores: For each fold, the scores ``(stages, n)`` of its rows at the start.
+        teachers: The best states of the members of those stages that still train.
         results: ``(2, layers)``: the score on its fold of each layer's best state, and its merit.
     """
 
@@ -54,22 +56,22 @@ class Committee:
         size, fold_share = feed.folds.critics, feed.folds.share
         self.grid = torch.arange(size * len(stages)).view(size, -1)
         self.stages = stages.repeat(size)
-        places = self.grid.flatten() % len(stages)
+        numbers = self.grid.flatten()
+        places = numbers % len(stages)
 
         rows = feed.effective_rows * (1 - fold_share)
         scarcity = recipe.scarcity(rows, flow.features + flow.context)
-        self.learner = _members(layers.select(places), size, rows, scarcity, flow, draws)
-        # The gain makes up for the rows that a member leaves out.
-        gain = recipe.CRITIC_GAIN / (1 - fold_share)
-        self.player = Player(self.learner, gain, dropout=recipe.COMMITTEE_DROPOUT * scarcity)
+        self.learner = _members(layers.select(places), size, rows, draws)
+        dropout = recipe.COMMITTEE_DROPOUT * scarcity
+        self.player = Player(self.learner, recipe.CRITIC_GAIN, dropout=dropout)
 
         self.start_scores: list[Tensor] = []
-        self.results = self._score_folds(self.grid.flatten())
+        self.results = self._score_folds(numbers)
         member_rule, self.generator_rule = recipe.committee_rules(scarcity, flow.features)
         budget = math.ceil(recipe.CRITICS_BUDGET * task.steps)
         start = Average(layers.select(places))
         fold_rows = feed.effective_rows * fold_share
-        self.stopping = Stopping(start, self.results[1:], budget, member_rule, fold_rows)
+        self.stopping = Stopping(start, self.results[1], budget, member_rule, fold_rows)
 
         self.generator = Learner(layers, None, recipe.COMMITTEE_STEP_LENGTH, recipe.COMMITTEE_RATE)
         self.teachers = Average(layers.select(places))
@@ -93,9 +95,10 @@ class Committee:
             self.keep_members(stopping.active[stopping.clocks < 1])
         self.teachers.average.copy_(stopping.best.average[grid.flatten()])
 
-    def best_results(self, places: Tensor) -> Tensor:
-        """Give the members' mean ``results`` ``(2, places)``, for the stages at these places."""
-        return self.results[:, self.grid[:, places]].mean(1)
+    def best_results(self, places: Tensor) -> tuple[Tensor, Tensor]:
+        """Give the members' mean score and mean merit, for the stages at these places."""
+        scores, merits = self.results[:, self.grid[:, places]].mean(1)
+        return scores, merits
 
     def keep_members(self, layers: Tensor) -> None:
         """Stop all layers but those with these numbers."""
@@ -108,19 +111,14 @@ class Committee:
         """Score the active layers on their folds, and keep their best states."""
         active = self.stopping.active
         results = self._score_folds(active)
-        improved = self.stopping.judge(step, results[1:], self.learner)
+        improved = self.stopping.judge(step, results[1], self.learner)
         self.results[:, active[improved]] = results[:, improved]
-        # A layer that has overshot goes back to its best state, or it would stall.
-        holds_up = improved | (results[0] > self.results[0, active] - recipe.LARGEST_FALL)
-        self.learner.go_back(~holds_up, self.stopping.best.average[active[~holds_up]])
 
     def _score_folds(self, active: Tensor) -> Tensor:
         """Give the score and the merit ``(2, active)`` of the learner's layers on their folds.
 
-        The merit is the score of a mixture with the layer's start. The other members cover a row
-        that one misses, so it can go on to sharper laws than it could alone.
+        The merit is the score of a mixture with the layer's start.
         """
-        cover = recipe.POINT_MASS_COVER if self.feed.has_point_masses else recipe.COVER
         results, first = [], 0
         for fold, numbers in enumerate(self.grid):
             is_active = torch.isin(numbers, active)
@@ -132,29 +130,19 @@ class Committee:
             scores, shares = (torch.cat(tensors, -1) for tensors in zip(*pieces, strict=True))
             if fold == len(self.start_scores):
                 self.start_scores.append(scores)
-            covered = self.start_scores[fold][is_active] + math.log(cover)
-            merits = covered.logaddexp(scores + math.log(1 - cover))
+            covered = self.start_scores[fold][is_active] + math.log(recipe.COVER)
+            merits = covered.logaddexp(scores + math.log(1 - recipe.COVER))
             results.append(torch.stack([scores @ shares, merits @ shares]))
             first = layers.stop
         return torch.cat(results, 1).double().cpu()
 
 
-def _members(
-    layers: Layers,
-    size: int,
-    rows: float,
-    scarcity: float,
-    flow: TriangularFlow,
-    draws: torch.Generator,
-) -> Learner:
+def _members(layers: Layers, size: int, rows: float, draws: torch.Generator) -> Learner:
     """Make the members' learner. They differ in their starting weights and in their lassos."""
     layers.networks.redraw_unused(draws)
     learner = Learner(layers, rows, recipe.COMMITTEE_STEP_LENGTH)
     by_member = learner.lassos.view(size, -1)
     by_member *= by_member.new_tensor(np.geomspace(*recipe.CRITIC_LASSOS, size))[:, None]
-    if scarcity == 1:
-        context_inputs = flow.coordinates.wiring.starts[flow.context]
-        learner.lassos[..., :context_inputs] *= recipe.CONTEXT_LASSO
     return learner
 
 
@@ -173,19 +161,20 @@ class Prefixes:
         self.flow = flow
         self.feed = feed
         self.draws = draws
-        self.batch_size = recipe.generator_batch_size(task.batch_size, flow.features)
+        # The generator's gradient has little noise, so half batches do.
+        self.batch_size = math.ceil(task.batch_size / 2)
         self.pool_size = self.batch_size * min(recipe.POOL_BATCHES, task.steps)
         self.pool = self._draw_pool()
         self.drawn_at = 0
 
-    def batches(self, steps: range) -> Iterable[Batches]:
-        """Give the batches of these steps, which go round the pool."""
+    def batches(self, steps: range) -> Iterator[Batches]:
+        """Yield the batches of these steps, which go round the pool."""
         if steps.start >= self.drawn_at + recipe.POOL_STEPS:
             self.pool = self._draw_pool()
             self.drawn_at = steps.start
         size = self.batch_size
         places = torch.arange(steps.start * size, steps.stop * size, device=self.flow.device)
-        return [Batches(self.pool, places.view(-1, size) % self.pool_size)]
+        yield Batches(self.pool, places.view(-1, size) % self.pool_size)
 
     def _draw_pool(self) -> Batch:
         flow, real, draws = self.flow, self.feed.sample, self.draws
@@ -194,11 +183,12 @@ class Prefixes:
         context = real.context[chosen].double()
 
         is_new = torch.rand(self.pool_size, generator=draws) >= recipe.REAL_PREFIXES
-        shape, given = int(is_new.sum()), None
+        given = None
         if flow.context:
-            shape, given = (), self._blended(context[is_new])
+            given = self._blended(context[is_new])
             context[is_new] = given
         if flow.features > 1:  # A lone column has no prefix but its context.
+            shape = () if flow.context else int(is_new.sum())
             x[is_new] = flow.sample(shape, given, generator=draws).to(x)
 
         generated = torch.full_like(chosen, -1)

@@ -109,7 +109,7 @@ class EmbeddingLearner(InputLearner):
         scaler = nn.BatchNorm1d(flow.context, eps=_LEAST_VARIANCE, affine=False)
         module = nn.Sequential(network, scaler.to(next(network.parameters()))).train()
         super().__init__(module, recipe.EMBEDDING_RATE, momentum=learners.BETAS[0])
-        self.averaged = copy.deepcopy(module).eval()
+        self.averaged: Any = copy.deepcopy(module).eval()
         self.flow.embedding = Embedding(self.averaged, network.shape)
 
     def embed(self, batch: Batch) -> Batch:

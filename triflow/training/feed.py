@@ -35,10 +35,8 @@ _NUMBERS_AT_ONCE = 2**19
 _FEWEST_ROWS_AT_ONCE = 256
 
 # Kept rows with ties are spread in several ways, or the layers would learn the noise of one way.
-# Very few rows get as many copies as make _COPIED_ROWS. Without room for _FEWEST_COPIES, few rows
-# are not kept at all.
+# Few rows are not kept at all if there is room for too few such copies.
 _COPIES = 6
-_COPIED_ROWS = 2**15
 _FEWEST_COPIES = 3
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
@@ -77,7 +75,6 @@ class Feed:
         sample: As many training rows as statistics of them need.
         effective_rows: The number of equally weighted rows that the training rows are worth.
         scarcity: That of ``recipe.scarcity``.
-        has_point_masses: Whether single values of some column have a probability.
         has_items: Whether the contexts are still to be made by an embedding that learns.
     """
 
@@ -92,12 +89,13 @@ class Feed:
         self.spread_ties = TieSpreader(self.sample.x, flow.types)
         self.effective_rows = self.training.effective_count
         self.scarcity = recipe.scarcity(self.effective_rows, flow.features + flow.context)
-        self.has_point_masses = not all(column.has_density for column in flow.types)
         self.has_items = self.training.items is not None
 
         # One encoded row shows the shapes of all, and how many numbers each takes.
         self._one_row = self._encode_at_once(self.sample.x[:1], self.sample.context[:1])
         self._row_size = flow.features + sum(tensor.numel() for tensor in self._one_row)
+        fitting = _NUMBERS_A_PIECE // self._row_size
+        self._rows_a_piece = min(max(fitting, _FEWEST_ROWS_A_PIECE), _MOST_ROWS_A_PIECE)
         self._kept_pool: Batch | None = None
         self._kept_held_out: dict[int | None, list[HeldOut]] = {}
         self._latest_piece: dict[tuple[int, ...], Batches] = {}
@@ -112,9 +110,7 @@ class Feed:
     def batches(self, task: Task, seed: int, steps: range) -> Iterator[Batches]:
         """Yield the batches of these steps, in pieces. Rows come up as their weights say."""
         copies = self._copies(task)
-        rows = _MOST_ROWS_A_PIECE
-        if not copies:
-            rows = min(rows, _NUMBERS_A_PIECE // self._row_size)
+        rows = _MOST_ROWS_A_PIECE if copies else self._rows_a_piece
         length = max(min(rows // task.batch_size, task.steps), 1)
 
         for piece in range(steps.start // length, math.ceil(steps.stop / length)):
@@ -177,9 +173,7 @@ class Feed:
     def _read_held_out(self, rows: RowSource) -> Iterator[HeldOut]:
         generator, weights = _seeded(0), rows.row_weights
         total = len(rows) if weights is None else weights.sum()
-        fitting = _NUMBERS_A_PIECE // self._row_size
-        size = min(max(fitting, _FEWEST_ROWS_A_PIECE), _MOST_ROWS_A_PIECE)
-        for places in torch.arange(len(rows)).split(size):
+        for places in torch.arange(len(rows)).split(self._rows_a_piece):
             x, context, weights = rows[places]
             no_folds = torch.full_like(places, -1)
             batch = self.encode(
@@ -194,7 +188,7 @@ class Feed:
         room = _NUMBERS_KEPT // (rows * self._row_size)
         if not self.spread_ties.cells:
             return min(visits, room, 1)
-        copies = min(visits, room, max(_COPIES, _COPIED_ROWS // rows))
+        copies = min(visits, room, _COPIES)
         return copies if copies >= _FEWEST_COPIES or rows >= recipe.MANY_ROWS else 0
 
     def _draw_piece(self, seed: int, piece: int, steps: int, size: int, copies: int) -> Batches:

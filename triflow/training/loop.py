@@ -32,6 +32,11 @@ class Block:
     What is checked and kept is the moving average of the generator's weights. Stages are
     independent, unless a joint game, a penalty or an embedding *ties* them. Tied stages are judged
     by the sum of their scores, so they keep their states at the same step and end as one.
+
+    Attributes:
+        stages: The flow's stages that the block trains. A *place* is an index into them.
+        generator: The learner of the layers that still train, at the places ``stopping.active``.
+        saved: The attributes that a checkpoint holds.
     """
 
     saved = ("step", "stopping", "game", "committee", "embedding", "draws", "noise")
@@ -80,8 +85,8 @@ class Block:
                 self.embedding.publish(self.flow)
             self.publish()
 
-            columns = (tensor.tolist() for tensor in (places, scores, losses, improved))
-            for place, score, loss, kept in zip(*columns, strict=True):
+            entries = (tensor.tolist() for tensor in (places, scores, losses, improved))
+            for place, score, loss, kept in zip(*entries, strict=True):
                 records[place].add(len(steps), score, loss, kept)
 
             going_on = self.stopping.clocks < 1
@@ -144,34 +149,21 @@ class Block:
 
     @torch.no_grad()
     def _check(self, layers: Average, places: Tensor) -> tuple[Tensor, Tensor]:
-        """Give the scores ``(places,)`` of the generator's layers, and merits ``(2, places)``.
-
-        The second merit is the critics'. A generator can swing for a while, and as long as its
-        critics gain it has not stalled.
-        """
+        """Give the held-out scores of the layers at these places, and the merits to judge by."""
         if self.committee and not self.feed.validation:
-            scores, merits = self.committee.best_results(places)
-            return scores, merits.expand(2, -1)
+            return self.committee.best_results(places)
 
-        scores = self._validate(layers, places)
-        if self.task.joint or self.task.penalty or self.embedding:
-            merit = scores.sum()
-            if self.task.penalty:  # It counts in the choice of a state, or that would undo it.
-                merit -= float(self._penalty(layers.averaged, torch.Generator().manual_seed(0)))
-            return scores, merit.expand(2, len(scores))
-
-        critic_merits = scores
-        if self.committee:
-            _, critic_merits = self.committee.best_results(places)
-        for critic in self.game.learners[1:]:
-            critic_merits = self._validate(critic, places)
-        return scores, torch.stack([scores, critic_merits])
-
-    def _validate(self, layers: Average, places: Tensor) -> Tensor:
-        pieces = self.feed.held_out()
+        held_out = self.feed.held_out()
         if self.embedding:
-            pieces = self.embedding.embed_held_out(pieces, self.feed.validation)
-        return fused.mean_scores(layers, self.stages[places], pieces)
+            held_out = self.embedding.embed_held_out(held_out, self.feed.validation)
+        scores = fused.mean_scores(layers, self.stages[places], held_out)
+        if not (self.task.joint or self.task.penalty or self.embedding):
+            return scores, scores
+
+        merit = scores.sum()
+        if self.task.penalty:  # It counts in the choice of a state, or that choice would undo it.
+            merit -= float(self._penalty(layers.averaged, torch.Generator().manual_seed(0)))
+        return scores, merit.expand_as(scores)
 
     def _penalty(self, layers: Layers, generator: torch.Generator) -> Tensor:
         penalty: Any = self.task.penalty

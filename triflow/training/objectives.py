@@ -5,6 +5,7 @@ games are those of ``triflow.adversarial``.
 """
 
 import copy
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -32,17 +33,17 @@ def stage_game(objective: str, feed: Feed, stages: Tensor, layers: Layers) -> Ga
     a prior. Under the hybrid one, both have a prior and maximise the likelihood too.
     """
     dropout = recipe.dropout(feed.scarcity)
+    step_length = recipe.step_length(feed.scarcity)
+    with_prior = partial(Learner, rows=feed.effective_rows, orthogonal_length=step_length)
     if objective == "likelihood":
-        return StageGame(stages, Player(_with_prior(layers, feed), likelihood=1, dropout=dropout))
+        return StageGame(stages, Player(with_prior(layers), likelihood=1, dropout=dropout))
 
-    critic = _with_prior(copy.deepcopy(layers), feed)
+    critic = with_prior(copy.deepcopy(layers))
     if objective == "hybrid":
-        generator = Player(_with_prior(layers, feed), game=recipe.HYBRID_GAME, likelihood=1)
+        generator = Player(with_prior(layers), game=recipe.HYBRID_GAME, likelihood=1)
         critic_player = Player(critic, recipe.CRITIC_GAIN / 2, likelihood=0.5, dropout=dropout)
     else:
-        rate_factor = recipe.GENERATOR_RATE * critic.rate_factor
-        learner = Learner(layers, None, recipe.GENERATOR_STEP_LENGTH, rate_factor, guide=critic)
-        generator = Player(learner, game=1)
+        generator = Player(Learner(layers, None, step_length, guide=critic), game=1)
         critic_player = Player(critic, recipe.CRITIC_GAIN, dropout=dropout)
 
     playing = torch.ones_like(stages, dtype=torch.bool)[None]
@@ -68,16 +69,6 @@ def joint_game(
         loss=_LOSSES[joint.loss],
         likelihood=1 / recipe.HYBRID_GAME if task.objective == "hybrid" else 0.0,
     )
-
-
-def _with_prior(layers: Layers, feed: Feed) -> Learner:
-    """Make the learner of layers that meet the real rows."""
-    scarcity = feed.scarcity
-    lasso, rate = recipe.point_mass_factors(scarcity) if feed.has_point_masses else (1, 1)
-    rate *= recipe.rate_factor(scarcity)
-    learner = Learner(layers, feed.effective_rows, recipe.step_length(scarcity), rate)
-    learner.lassos *= lasso
-    return learner
 
 
 def _discriminator(

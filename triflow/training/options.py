@@ -95,7 +95,7 @@ class Options:
     def map_columns(self, translate: Callable[[Sequence[Any]], Sequence[Any]]) -> "Options":
         """Return these options with ``translate`` applied to the columns that a phase lists."""
         phases = [
-            phase if phase.columns is None else replace(phase, columns=translate(phase.columns))  # type: ignore[call-arg]
+            phase if phase.columns is None else replace(phase, columns=translate(phase.columns))
             for phase in self.phases
         ]
         return replace(self, schedule=phases)
@@ -277,7 +277,7 @@ def plan(options: Options, columns: Sequence[Any], rows: int, first: int = 0) ->
         rows: The number of training rows, which the default budget follows.
         first: The first stage that may train. The earlier ones are those of a flow that grows.
     """
-    settled = vars(options) | {
+    settled: dict[str, Any] = vars(options) | {
         "steps": options.steps or recipe.default_steps(rows, len(columns)),
         "batch_size": options.batch_size or recipe.default_batch_size(rows),
     }
@@ -285,7 +285,9 @@ def plan(options: Options, columns: Sequence[Any], rows: int, first: int = 0) ->
     for phase in options.phases:
         stages = _stages_of(phase, columns, first)
         size = phase.block or len(stages)
-        shared = settled | phase.overrides | {"joint": phase.joint, "restart": phase.restart}
+        shared: dict[str, Any] = (
+            settled | phase.overrides | {"joint": phase.joint, "restart": phase.restart}
+        )
         starts = range(0, len(stages), size)
         tasks += [Task(stages=stages[start : start + size], **shared) for start in starts]
         _check_objective(phase, options)

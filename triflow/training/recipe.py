@@ -75,27 +75,10 @@ def step_length(scarcity: float) -> float:
     return 2 - 1.2 * scarcity
 
 
-def rate_factor(scarcity: float) -> float:
-    """Give a factor on the learning rate. On scarce rows a stage peaks before it has fallen."""
-    return 1 - 0.4 * scarcity**2
-
-
-def point_mass_factors(scarcity: float) -> tuple[float, float]:
-    """Give factors on the lasso and on the learning rate, for a flow with point masses.
-
-    Their many indicators each have a small true effect, and sharp laws need a steadier game.
-    """
-    return max(scarcity**2, 0.24), max(scarcity**2, 0.5)
-
-
 # --- The stage game
 
 # Near D = 1/2 a critic has half the likelihood's gradient, but its prior is weighed against all.
 CRITIC_GAIN = 2.5
-# The generator's share of its critic's learning rate. Its gradient has less noise, so goes further.
-GENERATOR_RATE = 0.8
-# Its orthogonalised steps are short, since a lone critic keeps moving.
-GENERATOR_STEP_LENGTH = 1.0
 # The weight of the game beside the likelihood. Near the optimum, the Jensen-Shannon divergence is a
 # quarter of Kullback-Leibler's.
 HYBRID_GAME = 4
@@ -110,20 +93,16 @@ FEWEST_FOLDS = 5
 # The range of the members' factors on the lasso. Stages differ in what suits them, and unlike
 # members gain more from each other.
 CRITIC_LASSOS = (0.5, 3.0)
-# On scarce rows the lasso would lose weak inputs. Contexts were chosen as relevant, so get less.
-CONTEXT_LASSO = 0.36
 # The noise that members fit is averaged away, so they can take long steps with less dropout.
 COMMITTEE_STEP_LENGTH = 2.0
 COMMITTEE_DROPOUT = 0.25
 # The generator's factor on the learning rate. Its steps are as long as the members'.
 COMMITTEE_RATE = 0.4
-# The members' share of the steps. The generator needs the rest to catch up.
+# The members' share of the steps. The generator needs the rest to catch up, and it saves time.
 CRITICS_BUDGET = 0.85
-# A member is judged as a mixture with this share of its start. Point masses gain from more.
+# A member is judged as a mixture with this share of its start. The others cover a row that it
+# misses, so it can go on to sharper laws than it could alone.
 COVER = 0.15
-POINT_MASS_COVER = 0.5
-# A member that falls this many nats below its best has overshot, and goes back.
-LARGEST_FALL = 0.5
 
 # This share of the generator's prefixes are real rows.
 REAL_PREFIXES = 0.4
@@ -142,11 +121,6 @@ def default_critics(rows: int, columns: int) -> int:
     if rows**2 * columns > _MOST_ROWS_SQUARED_TIMES_COLUMNS or columns > most_columns:
         return 1
     return 8 if columns <= FEW_STAGES and has_few_rows else 5
-
-
-def generator_batch_size(batch_size: int, stages: int) -> int:
-    """Against a committee the generator's gradient has little noise, so half batches do."""
-    return batch_size if stages <= FEW_STAGES else (batch_size + 1) // 2
 
 
 # --- Fitting a log density (TRANSITIONAL)
@@ -179,7 +153,7 @@ ROWS_BETWEEN_CHECKS = 8
 FEWEST_STEPS_BETWEEN_CHECKS = 10
 # Even a short run has this many states to choose from.
 FEWEST_CHECKS = 10
-# The moving averages lag by about this many steps, so no stall is shorter.
+# The moving averages lag by about this many steps, so even a short run waits as long for a gain.
 LEAST_PATIENCE = 36
 
 

@@ -269,7 +269,8 @@ class Run:
         ]
         has_penalty = self.options.penalty is not None
         critics = self.rows.folds.critics
-        options = blueprint(self.flow), tasks, self.seed, has_penalty, ranks, critics
+        shape = blueprint(self.flow), self.flow.embedding
+        options = shape, tasks, self.seed, has_penalty, ranks, critics
         return checkpoints.identify(self.rows.sources, options)
 
     def _embed_items(self) -> None:
@@ -352,7 +353,7 @@ class Run:
         parameters = list(self.flow.layers.parameters())
         trained = list(self._records())
         work = trained, [parameter[trained].cpu() for parameter in parameters], self.history
-        records = {}
+        records: dict[int, StageHistory] = {}
         for stages, weights, history in team.gather(work):
             for parameter, rows in zip(parameters, weights, strict=True):
                 parameter[stages] = rows.to(parameter.device)

@@ -17,8 +17,8 @@ from triflow.training import recipe
 class Stopping:
     """The clocks and the best states of some layers. Those that have ended leave its tensors.
 
-    Layers are judged by *merits* ``(k, layers)``, in float64 on the CPU. The first row chooses the
-    state to keep. A layer has stalled when none of its k merits has risen for a while.
+    Layers are judged by *merits* ``(layers,)``, in float64 on the CPU: their held-out scores, or
+    numbers made from those. A layer has stalled when its merit has had no new peak for a while.
 
     Args:
         start: The layers at their start. It is overwritten with each layer's best state.
@@ -41,10 +41,10 @@ class Stopping:
         self.budget = budget
         self.hurry = rule.hurry
         self.patience = max(rule.patience * budget, recipe.LEAST_PATIENCE)
-        self.to_beat = merits[0] + rule.least_gain / rows
+        self.to_beat = merits + rule.least_gain / rows
         self.peaks = merits.clone()
-        self.active = torch.arange(len(self.to_beat))
-        self.clocks = torch.zeros_like(self.to_beat)
+        self.active = torch.arange(len(merits))
+        self.clocks = torch.zeros_like(merits)
         self.peak_steps = torch.zeros_like(self.active)
 
     @property
@@ -68,12 +68,11 @@ class Stopping:
 
     def judge(self, step: int, merits: Tensor, layers: Average) -> Tensor:
         """Keep the state of each active layer that is its best so far; give the mask of those."""
-        self.peak_steps[(merits > self.peaks).any(0)] = step
+        self.peak_steps[merits > self.peaks] = step
         self.peaks = self.peaks.fmax(merits)
 
-        merit = merits[0]
-        improved = (merit >= self.to_beat) & (merit > -math.inf)
-        self.to_beat = merit.where(improved, self.to_beat)
+        improved = (merits >= self.to_beat) & (merits > -math.inf)
+        self.to_beat = merits.where(improved, self.to_beat)
         # It is one assignment, so that Ctrl-C cannot leave tied stages at different states.
         self.best.average[self.active[improved]] = layers.average[improved]
         return improved
@@ -83,5 +82,5 @@ class Stopping:
         self.active = self.active[layers]
         self.clocks = self.clocks[layers]
         self.to_beat = self.to_beat[layers]
-        self.peaks = self.peaks[:, layers]
+        self.peaks = self.peaks[layers]
         self.peak_steps = self.peak_steps[layers]

@@ -1,3 +1,0 @@
-"""TRANSITIONAL: import from ``triflow.conditioners.dependence``."""
-
-from triflow.conditioners.dependence import Dependence, is_auto  # noqa: F401
