@@ -186,7 +186,7 @@ class Conditional:
                 f"y has shape {tuple(x.shape)}; pass one value, one for each of the {len(self):,} "
                 "rows, or a column (m, 1) of values for every row"
             )
-        shape = torch.broadcast_shapes(x.shape, (len(self),))
+        shape = np.broadcast_shapes(x.shape, (len(self),))
         if not math.prod(shape):
             return x.new_empty(shape)
         x = x.expand(shape).reshape(-1, len(self))
