@@ -14,7 +14,7 @@ from triflow.supports import Interval, Periodic, Positive, Real
 from triflow.tables import Category, Number
 
 FLOW, COVARIANCE = normal_flow([[0, 0, 0], [0.8, 0, 0], [-0.5, 0.9, 0]], [1, 0.6, 0.05])
-CHANCES = np.array([0.001, 0.05, 0.5, 0.8, 0.999])
+LEVELS = np.array([0.001, 0.05, 0.5, 0.8, 0.999])
 
 
 def normal_given(column, given):
@@ -39,11 +39,11 @@ def test_the_law_is_the_normal_one(column, given, error, monkeypatch):
     if error < 0.01:
         monkeypatch.setattr("triflow.inference.posterior.draw_noise", None)
     law, truth = FLOW.conditional(column, given), normal_given(column, given)
-    deviation, y = truth.std()[0], truth.ppf(CHANCES[:, None])
+    deviation, y = truth.std()[0], truth.ppf(LEVELS[:, None])
     assert abs(law.mean().numpy() - truth.mean()).max() < max(error, 1e-3) * deviation
     assert law.std().numpy() == pytest.approx(truth.std(), rel=max(error, 3e-3))
-    assert abs(law.cdf(y).numpy() - CHANCES[:, None]).max() < error / 2
-    assert abs(law.quantile(CHANCES).numpy() - y).max() < 5 * error * deviation
+    assert abs(law.cdf(y).numpy() - LEVELS[:, None]).max() < error / 2
+    assert abs(law.quantile(LEVELS).numpy() - y).max() < 5 * error * deviation
     assert abs(law.log_prob(y).numpy() - truth.logpdf(y)).max() < 2 * error
     assert np.allclose(law.interval(0.9), truth.interval(0.9), atol=3 * error * deviation)
     assert stats.kstest(truth.cdf(law.sample(500, seed=0)).ravel(), "uniform").pvalue > 0.003
@@ -82,8 +82,8 @@ def test_a_frames_rows_each_get_the_method_that_suits_them():
     frame = pd.DataFrame([[1, 9, 0.5], [1, 9, np.nan], [np.nan, 9, 0.5]], columns=names)
     law = FLOW.conditional("b", frame)
     FLOW.names = None
-    truths = [normal_given(1, own) for own in ({0: 1, 2: 0.5}, {0: 1}, {2: 0.5})]
-    assert law.mean().numpy() == pytest.approx([own.mean()[0] for own in truths], abs=0.02)
+    truths = [normal_given(1, given) for given in ({0: 1, 2: 0.5}, {0: 1}, {2: 0.5})]
+    assert law.mean().numpy() == pytest.approx([truth.mean()[0] for truth in truths], abs=0.02)
     assert law.quantile(0.5).shape == law.cdf(0.0).shape == (3,)
     assert law.sample(0).shape == (0, 3)
     assert torch.equal(FLOW.conditional(1, frame.to_numpy()).mean(), law.mean())
@@ -152,8 +152,8 @@ def summed(model, column, query):
 )
 def test_a_tables_law_is_the_sum_over_its_rows(model, column, given, query, error):
     law, truth = model.conditional(column, given), summed(model, column, query)
-    found = law.probabilities().iloc[0].reindex(truth.index, fill_value=0)
-    assert abs((found - truth).cumsum()).max() < error
+    masses = law.probabilities().iloc[0].reindex(truth.index, fill_value=0)
+    assert abs((masses - truth).cumsum()).max() < error
     likeliest = truth.idxmax()
     assert law.log_prob(likeliest).exp().item() == pytest.approx(truth.max(), rel=4 * error)
     assert {*law.sample(50, seed=0)[:, 0].tolist()} <= {*truth.index[truth > 0]}
@@ -161,7 +161,7 @@ def test_a_tables_law_is_the_sum_over_its_rows(model, column, given, query, erro
         values = truth.index.to_numpy(float)
         assert law.mean().item() == pytest.approx(values @ truth, abs=max(0.01, 5 * error))
         assert abs(law.cdf(values).numpy() - truth.cumsum()).max() < error
-        for chance, value in zip(CHANCES, law.quantile(CHANCES)[:, 0].tolist(), strict=True):
+        for chance, value in zip(LEVELS, law.quantile(LEVELS)[:, 0].tolist(), strict=True):
             assert (
                 truth[values < value].sum() - error
                 <= chance
@@ -185,7 +185,7 @@ def test_a_frame_is_read_as_it_comes(model):
         assert model.conditional("sold", rows).mean().isfinite().all()
 
 
-def test_a_law_takes_a_context_with_categories_and_holes():
+def test_a_law_takes_a_context_with_categories_and_missing_cells():
     rng = np.random.default_rng(0)
     context = pd.DataFrame({"shop": rng.choice(["a", "b", None], 1500), "size": rng.random(1500)})
     context.loc[rng.random(1500) < 0.2, "size"] = np.nan
@@ -263,7 +263,7 @@ def test_a_looked_up_column_counts_the_entry_for_a_missing_key():
     assert model.conditional("plain", frame[:9]).mean().tolist() == [*frame.plain[:9]]
 
 
-def test_the_chances_of_a_column_that_a_rule_leaves_missing_add_up_to_one():
+def test_the_probabilities_of_a_column_that_a_rule_leaves_missing_add_up_to_one():
     rng = np.random.default_rng(0)
     married = rng.random(600) < 0.4
     years = np.where(married, rng.integers(0, 90, 600), np.nan)

@@ -69,7 +69,7 @@ def ranks(*samples):
 )
 def test_a_range_of_times_gives_the_plain_rows_that_lie_in_it(model, plain, name, low, high):
     def inside(rows):
-        ends = [pd.Timestamp(own) if isinstance(own, datetime.date) else own for own in (low, high)]
+        ends = [pd.Timestamp(end) if isinstance(end, datetime.date) else end for end in (low, high)]
         return rows[name] >= ends[0] if high is np.inf else rows[name].between(*ends)
 
     rows, truth = model.sample(600, {name: Interval(low, high)}, seed=0), plain[inside(plain)]
@@ -90,7 +90,7 @@ def test_a_range_of_times_may_be_a_minute_wide_or_lie_far_beyond_the_data(model)
 def test_the_law_of_a_time_is_that_of_the_plain_rows(model, plain, name):
     law, cells = model.conditional(name), plain[name].dropna()
     points = cells.sort_values().iloc[[len(cells) // 10, len(cells) // 2]]
-    shares = [(cells <= own).mean() for own in points]
+    shares = [(cells <= point).mean() for point in points]
     assert law.cdf(points).tolist() == pytest.approx(shares, abs=0.02)
     median = law.quantile(0.5)[0]
     assert (cells < median).mean() - 0.02 < 0.5 < (cells <= median).mean() + 0.02
@@ -100,7 +100,7 @@ def test_the_law_of_a_time_is_that_of_the_plain_rows(model, plain, name):
     assert law.std()[0] / cells.std() == pytest.approx(1, abs=0.05)
 
 
-def test_an_open_end_has_a_chance_and_is_no_part_of_a_mean():
+def test_an_open_end_has_a_probability_and_is_no_part_of_a_mean():
     rng, never = np.random.default_rng(0), pd.Timestamp("9999-12-31")
     x = rng.normal(size=3000)
     days = pd.to_timedelta((100 * x + rng.normal(0, 10, 3000)).round(), "D")
@@ -154,10 +154,10 @@ def test_a_time_of_day_comes_as_one(model, plain):
 def test_the_command_predicts_a_time(model, plain, tmp_path):
     model.save(tmp_path / "model")
     plain[["size", "arrival"]][:5].to_csv(tmp_path / "new.csv", index=False)
-    paths = [str(tmp_path / own) for own in ("model", "new.csv", "out.csv")]
+    paths = [str(tmp_path / name) for name in ("model", "new.csv", "out.csv")]
     assert main(["predict", *paths[:2], "--column", "seen", "-o", paths[2]]) == 0
-    found = pd.read_csv(paths[2], parse_dates=["arrival", "seen_q0.5"])
-    assert (found["seen_q0.5"] - found.arrival).dt.seconds.between(900, 2700).all()
+    predicted = pd.read_csv(paths[2], parse_dates=["arrival", "seen_q0.5"])
+    assert (predicted["seen_q0.5"] - predicted.arrival).dt.seconds.between(900, 2700).all()
 
 
 @pytest.mark.parametrize(
@@ -186,7 +186,7 @@ def test_a_flow_takes_no_range_of_times():
         triflow.TriangularFlow(1).sample(1, given={0: times})
 
 
-def test_predict_gives_the_chance_of_an_open_end_and_the_mean_of_the_others(model, tmp_path):
+def test_predict_gives_the_probability_of_an_open_end_and_the_mean_of_the_others(model, tmp_path):
     model.save(tmp_path / "model")
     stays()[:3].drop(columns="until").to_parquet(tmp_path / "rows.parquet")
     files = [str(tmp_path / name) for name in ("model", "rows.parquet", "out.csv")]

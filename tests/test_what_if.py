@@ -31,9 +31,9 @@ def test_a_range_goes_with_values_contexts_and_sobol_points():
     given, context = {1: Interval(-5, 0.1), 2: Interval(0, 1)}, torch.tensor([[0.0], [-1.0]])
     plain = flow.sample(200_000, context, generator=seeded())
     x = flow.sample(1500, context, given, generator=seeded())
-    for row, own in enumerate(plain.unbind(1)):
-        kept = own[(own[:, 1] <= 0.1) & (own[:, 2] >= 0) & (own[:, 2] <= 1)]
-        assert min(stats.ks_2samp(x[:, row], kept).pvalue) > 0.001
+    for row, draws in enumerate(plain.unbind(1)):
+        inside = draws[(draws[:, 1] <= 0.1) & (draws[:, 2] >= 0) & (draws[:, 2] <= 1)]
+        assert min(stats.ks_2samp(x[:, row], inside).pvalue) > 0.001
     assert (flow.sample(8, context, {1: Interval(9, 10)}, qmc=True)[..., 1] >= 9).all()
 
 
@@ -55,16 +55,16 @@ def test_a_counterfactual_keeps_each_rows_own_noise():
     assert torch.allclose(flow.counterfactual(x, {0: x[:, 0]}), x, atol=1e-3)
 
 
-def test_a_row_with_holes_is_scored_by_its_marginal():
+def test_a_row_with_missing_cells_is_scored_by_its_marginal():
     x = FLOW.sample(60, generator=seeded()).numpy()
     x[np.random.default_rng(0).random(x.shape) < 0.4] = np.nan
-    found = FLOW.marginal_log_prob(x).numpy()
-    for row, own in zip(x, found, strict=True):
+    scores = FLOW.marginal_log_prob(x).numpy()
+    for row, score in zip(x, scores, strict=True):
         seen = ~np.isnan(row)
         truth = 0
         if seen.any():
             truth = stats.multivariate_normal(cov=COVARIANCE[seen][:, seen]).logpdf(row[seen])
-        assert own == pytest.approx(truth, abs=1e-4 if seen[:2].all() else 0.1)
+        assert score == pytest.approx(truth, abs=1e-4 if seen[:2].all() else 0.1)
     flow = random_flow(2, supports=Positive())
     x = torch.tensor([[0.5, 2.0], [-1.0, 1.0]])
     assert torch.allclose(flow.marginal_log_prob(x), flow.log_prob(x))
@@ -115,13 +115,13 @@ def plain(model):
 def test_a_tables_range_or_set_gives_the_rows_that_filtering_would(model, plain, name, condition):
     rows, cells = model.sample(600, {name: condition}, seed=1), plain[name]
     if isinstance(condition, set):
-        kept = plain[cells.isin(condition)]
+        filtered = plain[cells.isin(condition)]
         assert {*rows[name]} == condition
     else:
-        kept = plain[cells.between(condition.low, condition.high)]
+        filtered = plain[cells.between(condition.low, condition.high)]
         assert rows[name].between(condition.low, condition.high).all()
     numbers = ["weight", "paid", "items", "due", "floor"]
-    assert min(stats.ks_2samp(rows[numbers], kept[numbers]).pvalue) > 0.001
+    assert min(stats.ks_2samp(rows[numbers], filtered[numbers]).pvalue) > 0.001
     assert model.log_prob(rows).isfinite().all()
 
 
@@ -161,8 +161,8 @@ def test_a_counterfactual_keeps_the_name_of_a_rare_category_that_stays():
 
 def test_a_tables_marginals_are_the_shares_of_its_samples(model, plain):
     rows = pd.DataFrame({"till": ["p", "q", None], "due": [None, 3.0, 5.0]})
-    shares = [(plain.till == "p"), (plain.till == "q") & (plain.due == 3), plain.due == 5]
-    truth = [own.mean() for own in shares]
+    events = [(plain.till == "p"), (plain.till == "q") & (plain.due == 3), plain.due == 5]
+    truth = [event.mean() for event in events]
     assert model.marginal_log_prob(rows).exp().tolist() == pytest.approx(truth, rel=0.12)
 
 
@@ -181,7 +181,7 @@ def test_a_point_imputation_keeps_the_rules(model):
     pd.testing.assert_frame_equal(filled.where(holes.notna()), holes, check_dtype=False)
 
 
-def test_a_row_that_nothing_completes_keeps_its_holes_and_spares_the_others():
+def test_a_row_that_nothing_completes_keeps_its_missing_cells_and_spares_the_others():
     rng = np.random.default_rng(0)
     parts = rng.integers(0, 5, (2, 400))
     model = quick_table(pd.DataFrame({"a": parts[0], "b": parts[1], "total": parts.sum(0)}))
@@ -223,7 +223,7 @@ def test_a_flow_refuses_the_same():
 
 
 @pytest.mark.parametrize("first", [["age", "joint"], ["income", "licensed"]])
-def test_a_hole_stays_where_like_rows_next_to_never_have_a_value(first):
+def test_a_missing_cell_stays_where_like_rows_next_to_never_have_a_value(first):
     rng = np.random.default_rng(0)
     age, joint = rng.uniform(0, 60, 3000), rng.random(3000) < 0.3
     frame = pd.DataFrame({"age": age, "joint": joint, "income": rng.gamma(5, size=3000)})
@@ -238,7 +238,7 @@ def test_a_hole_stays_where_like_rows_next_to_never_have_a_value(first):
     assert model.impute(rows, seed=0, structural=True).notna().all(axis=None)
 
 
-def test_filling_a_hole_does_not_make_the_row_like_those_that_have_the_value():
+def test_filling_a_missing_cell_does_not_make_the_row_like_those_that_have_the_value():
     rng = np.random.default_rng(0)
     wind = rng.normal(size=2000)
     gust = np.where(rng.logistic(size=2000) < 2 * wind - 1, wind + rng.normal(size=2000), np.nan)
@@ -259,8 +259,8 @@ def test_a_source_is_solved_for_on_its_own_grid(factor, decimals):
     model = quick_table(frame, order=[*frame], rules=[rule], drop_rules="all")
     rows = pd.DataFrame({"count": count[0] + np.arange(-40, 41), "reading": reading[0]})
     joints = model.log_prob(rows)
-    found = model.marginal_log_prob(rows[["reading"]][:1]).item()
-    assert found == pytest.approx(joints.logsumexp(0).item(), abs=0.03)
+    estimate = model.marginal_log_prob(rows[["reading"]][:1]).item()
+    assert estimate == pytest.approx(joints.logsumexp(0).item(), abs=0.03)
     drawn = model.sample(2000, {"reading": reading[0]}, seed=0)["count"]
     shares = drawn.value_counts(normalize=True).reindex(rows["count"], fill_value=0)
     assert abs(shares.cumsum().to_numpy() - joints.softmax(0).cumsum(0).numpy()).max() < 0.04
@@ -276,7 +276,7 @@ def test_the_marginal_of_a_reading_integrates_a_continuous_source():
     assert model.marginal_log_prob(rows[["reading"]][:1]).item() == pytest.approx(truth, abs=0.03)
 
 
-def test_holes_in_a_code_and_its_flags_are_filled():
+def test_missing_cells_in_a_code_and_its_flags_are_filled():
     codes = np.random.default_rng(0).integers(0, 5, 600)
     frame = pd.DataFrame({f"is{k}": (codes == k).astype(int) for k in range(4)})
     frame = frame.assign(last=(codes == 4).astype(int), code=codes)
@@ -297,7 +297,7 @@ def test_the_law_of_a_total_of_continuous_terms_is_normalised(decimals):
     assert masses.sum().item() == pytest.approx(1, abs=0.02)
 
 
-def test_a_hole_that_a_lookup_demands_does_not_stop_the_others_from_being_filled():
+def test_a_missing_cell_that_a_lookup_demands_does_not_stop_the_others_from_being_filled():
     rng = np.random.default_rng(0)
     visit = pd.Series(rng.choice(["first", "second", "none"], 300))
     frame = pd.DataFrame({"visit": visit, "room": visit.map({"first": "a", "second": "b"})})

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -160,7 +161,8 @@ class Evidence:
             column: choices._replace(allowed=choices.allowed[rows])
             for column, choices in self.sets.items()
         }
-        return Evidence(*(table[rows] for table in self.tables), sets, self.factors)
+        low, high, may_be_missing, forced = (table[rows] for table in self.tables)
+        return Evidence(low, high, may_be_missing, forced, sets, self.factors)
 
     def with_values(
         self, cells: Tensor, values: Tensor, forced: Tensor | bool = False
@@ -227,11 +229,32 @@ class Evidence:
         may_be_missing: Tensor | bool,
         forced: Tensor | bool,
     ) -> "Evidence":
-        new = low, high, may_be_missing, forced
-        tables = (
-            torch.where(cells, entry, table) for entry, table in zip(new, self.tables, strict=True)
+        return replace(
+            self,
+            low=torch.where(cells, low, self.low),
+            high=torch.where(cells, high, self.high),
+            may_be_missing=torch.where(cells, may_be_missing, self.may_be_missing),
+            forced=torch.where(cells, forced, self.forced),
         )
-        return Evidence(*tables, self.sets, self.factors)
+
+
+def indices(mask: Tensor) -> Tensor:
+    """Give the places ``(k,)`` where a mask ``(n,)`` is set."""
+    return mask.nonzero()[:, 0]
+
+
+def first_equal_rows(*tables: Tensor) -> Tensor:
+    """For each row of tables ``(n, ...)`` side by side, give the index of the first equal one.
+
+    Examples:
+        >>> first_equal_rows(torch.tensor([[5.0], [7.0], [5.0]]))
+        tensor([0, 1, 0])
+    """
+    # One string of bytes for each row sorts far faster than torch's unique does along an axis.
+    octets = np.hstack([table.contiguous().numpy().view(np.uint8) for table in tables])
+    keys = octets.view(f"V{octets.shape[1]}")[:, 0]
+    _, firsts, kinds = np.unique(keys, return_index=True, return_inverse=True)
+    return torch.from_numpy(firsts[kinds])
 
 
 def _as_ranges(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -11,11 +11,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from triflow.inference.evidence import Evidence
-from triflow.inference.posterior import Draws, Posterior, indices
+from triflow.inference.evidence import Evidence, indices
+from triflow.inference.posterior import Draws, Posterior
 from triflow.inference.sampler import LENIENT, ROUGH, Effort
 
-QUICK = Effort(0.5, attempts=2, strict=False)  # TRANSITIONAL
+# Where a weight of 0 is an ordinary answer, the sampler must not search long for another.
+_ONE_ATTEMPT = Effort(0.5, attempts=1, strict=False)
 _CONDITIONS_AT_ONCE = 1024  # This bounds the memory that their draws take.
 _DRAWS_FOR_A_MEAN = 128  # Their mean is off by under a tenth of the cell's deviation.
 _DRAWS_FOR_PRESENCE = 256  # At a probability of _NEXT_TO_NEVER, five of them have a value.
@@ -29,8 +30,8 @@ _OFTEN_MISSING = 0.05
 
 def missing_probability(posterior: Posterior, column: int) -> Tensor:
     """Give the probability ``(B,)`` that a column is missing; NaN for an impossible condition."""
-    log_missing = posterior.observing(column, torch.tensor(math.nan)).log_marginals(QUICK)
-    log_present = posterior.with_present(column).log_marginals(QUICK)
+    log_missing = posterior.observing(column, torch.tensor(math.nan)).log_marginals(_ONE_ATTEMPT)
+    log_present = posterior.with_present(column).log_marginals(_ONE_ATTEMPT)
     return (log_missing - log_present).sigmoid()
 
 

@@ -3,7 +3,7 @@
 Before the sweep that completes a batch of rows, each proposal fixes one column's cells at values
 that fit the evidence, and corrects the rows' weights for having done so. Sets and ranges have
 theirs here. A column type can bring more through its ``solver``, as a table's rules do.
-``posterior.py`` chooses the proposals and runs them.
+``weighting.py`` chooses the proposals and runs them.
 """
 
 import math

@@ -18,8 +18,8 @@ from triflow.columns import broad_log_densities
 from triflow.inference.conditional.choice import choose_methods
 from triflow.inference.conditional.law import Conditional, Units
 from triflow.inference.evidence import Evidence
-from triflow.inference.missing import QUICK, best_rows, structurally_missing
-from triflow.inference.posterior import Draws, Posterior
+from triflow.inference.missing import best_rows, structurally_missing
+from triflow.inference.posterior import QUICK, Draws, Posterior
 from triflow.inference.sampler import LENIENT, sobol_scores
 
 _TYPICAL_ROWS = 256  # They place and scale the broad law of a stray value, which need not be exact.

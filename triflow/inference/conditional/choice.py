@@ -20,8 +20,8 @@ from triflow.inference.conditional.methods import (
     Served,
     log_joints,
 )
-from triflow.inference.missing import QUICK
-from triflow.inference.posterior import Posterior, indices
+from triflow.inference.evidence import indices
+from triflow.inference.posterior import QUICK, Posterior
 from triflow.inference.sampler import LENIENT
 
 _ROWS_AT_ONCE = 512  # Each has up to 400 nodes of quadrature, and each node is a whole row.

@@ -81,7 +81,8 @@ class Translator:
             learned.index(part): evidence.sets[part] for part in evidence.sets if part in learned
         }
         factors = tuple(map(self._on_columns, evidence.factors))
-        return Evidence(*(table[:, learned] for table in evidence.tables), sets, factors)
+        low, high, may_be_missing, forced = (table[:, learned] for table in evidence.tables)
+        return Evidence(low, high, may_be_missing, forced, sets, factors)
 
     def for_scoring(self, evidence: Evidence) -> Evidence:
         """Do the same, but make a row contradictory if it holds a value that cannot occur."""

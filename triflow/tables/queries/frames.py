@@ -14,8 +14,7 @@ import torch
 from torch import Tensor
 
 from triflow import checks
-from triflow.inference.evidence import Evidence
-from triflow.inference.posterior import indices
+from triflow.inference.evidence import Evidence, indices
 from triflow.tables import dtypes
 from triflow.tables.queries.conditions import Translator
 

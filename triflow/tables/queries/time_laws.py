@@ -16,8 +16,8 @@ from torch import Tensor
 from triflow.inference.conditional.choice import rows_with_a_value
 from triflow.inference.conditional.law import Conditional, Units
 from triflow.inference.conditional.methods import Sampled, Served, moments_of
-from triflow.inference.evidence import Evidence
-from triflow.inference.posterior import Posterior, indices
+from triflow.inference.evidence import Evidence, indices
+from triflow.inference.posterior import Posterior
 from triflow.inference.sampler import ROUGH
 from triflow.tables import dtypes
 from triflow.tables.queries.conditions import Translator, repeated

@@ -17,8 +17,7 @@ from torch.special import ndtr
 from triflow.cdfs.functions import log_mass_between
 from triflow.cdfs.normal import normal_to_log_odds
 from triflow.columns import ColumnType
-from triflow.inference.evidence import Evidence
-from triflow.inference.posterior import first_equal_rows
+from triflow.inference.evidence import Evidence, first_equal_rows
 from triflow.inference.proposals import Draft
 from triflow.tables.rules.solving.planning import Planner, State, Step, Toss, counts_as_zero
 from triflow.tables.rules.solving.terms import Distance, Lottery, Term
