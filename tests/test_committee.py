@@ -170,3 +170,10 @@ def test_a_weak_effect_is_there_from_the_start_and_is_saved(staff, tmp_path):
     )
     noise = model.conditional_log_probs(fresh).filter(like="noise").to_numpy()
     assert noise.mean() > -np.log(3) - 0.015
+
+
+def test_rows_with_the_same_values_in_another_order_are_no_copies():
+    x = np.random.default_rng(0).normal(size=(300, 2))
+    folds = split_of(np.r_[x, x[:, ::-1], x], critics=5).folds.of_rows.view(3, -1)
+    assert torch.equal(folds[0], folds[2])
+    assert (folds[0] == folds[1]).double().mean() < 0.35  # Unrelated rows share one in five.

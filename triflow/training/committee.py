@@ -5,6 +5,7 @@ generator's discriminator has the mean density of the members' best states. In e
 the loop first lets the members train, and then the generator, mostly on prefixes that it has drawn.
 """
 
+import copy
 import math
 from collections.abc import Iterable, Iterator
 
@@ -37,10 +38,11 @@ class Committee:
         prefixes: The rows on which it is played.
         start_scores: For each fold, the scores ``(stages, n)`` of its rows at the start.
         teachers: The best states of the members of those stages that still train.
-        results: ``(2, layers)``: the score on its fold of each layer's best state, and its merit.
+        scores: For each layer, the score on its fold of its best state.
+        merits: What that state was chosen by: the score of its mixture with the layer's start.
     """
 
-    saved = ("learner", "stopping", "start_scores", "results", "prefixes")
+    saved = ("learner", "stopping", "start_scores", "scores", "merits", "prefixes")
 
     def __init__(
         self,
@@ -53,28 +55,30 @@ class Committee:
     ) -> None:
         self.task = task
         self.feed = feed
-        size, fold_share = feed.folds.critics, feed.folds.share
-        self.grid = torch.arange(size * len(stages)).view(size, -1)
+        size = feed.folds.critics
+        numbers = torch.arange(size * len(stages))
+        self.grid = numbers.view(size, -1)
         self.stages = stages.repeat(size)
-        numbers = self.grid.flatten()
-        places = numbers % len(stages)
+        start = layers.select(numbers % len(stages))
 
-        rows = feed.effective_rows * (1 - fold_share)
+        # The members learn from the rows outside their folds.
+        fold_rows = feed.effective_rows * feed.folds.share
+        rows = feed.effective_rows - fold_rows
         scarcity = recipe.scarcity(rows, flow.features + flow.context)
-        self.learner = _members(layers.select(places), size, rows, draws)
+        self.learner = _members(copy.deepcopy(start), size, rows, draws)
         dropout = recipe.COMMITTEE_DROPOUT * scarcity
         self.player = Player(self.learner, recipe.CRITIC_GAIN, dropout=dropout)
 
+        # Each stops on its fold.
         self.start_scores: list[Tensor] = []
-        self.results = self._score_folds(numbers)
+        self.scores, self.merits = self._score_folds(numbers)
         member_rule, self.generator_rule = recipe.committee_rules(scarcity, flow.features)
         budget = math.ceil(recipe.CRITICS_BUDGET * task.steps)
-        start = Average(layers.select(places))
-        fold_rows = feed.effective_rows * fold_share
-        self.stopping = Stopping(start, self.results[1], budget, member_rule, fold_rows)
+        self.stopping = Stopping(Average(start), self.merits, budget, member_rule, fold_rows)
 
+        # The generator learns from their best states, and has no prior.
         self.generator = Learner(layers, None, recipe.COMMITTEE_STEP_LENGTH, recipe.COMMITTEE_RATE)
-        self.teachers = Average(layers.select(places))
+        self.teachers = Average(copy.deepcopy(start))
         playing = torch.ones_like(self.grid, dtype=torch.bool, device=flow.device)
         critic = LayerCritics(self.teachers, playing, self.generator.steps)
         self.generator_game = StageGame(stages, Player(self.generator, game=1), critic)
@@ -84,7 +88,8 @@ class Committee:
         self, batches: Iterable[Batches], steps: range, places: Tensor, noise: torch.Generator
     ) -> None:
         """Let the members take these steps, for the stages at these places in the block."""
-        grid, stopping = self.grid[:, places], self.stopping
+        grid = self.grid[:, places]
+        stopping = self.stopping
         self.keep_members(grid)
         if len(stopping.active):
             playing = torch.isin(grid, stopping.active).to(self.stages.device)
@@ -97,8 +102,8 @@ class Committee:
 
     def best_results(self, places: Tensor) -> tuple[Tensor, Tensor]:
         """Give the members' mean score and mean merit, for the stages at these places."""
-        scores, merits = self.results[:, self.grid[:, places]].mean(1)
-        return scores, merits
+        numbers = self.grid[:, places]
+        return self.scores[numbers].mean(0), self.merits[numbers].mean(0)
 
     def keep_members(self, layers: Tensor) -> None:
         """Stop all layers but those with these numbers."""
@@ -110,16 +115,16 @@ class Committee:
     def _judge(self, step: int) -> None:
         """Score the active layers on their folds, and keep their best states."""
         active = self.stopping.active
-        results = self._score_folds(active)
-        improved = self.stopping.judge(step, results[1], self.learner)
-        self.results[:, active[improved]] = results[:, improved]
+        scores, merits = self._score_folds(active)
+        improved = self.stopping.judge(step, merits, self.learner)
+        numbers = active[improved]
+        self.scores[numbers] = scores[improved]
+        self.merits[numbers] = merits[improved]
 
     def _score_folds(self, active: Tensor) -> Tensor:
-        """Give the score and the merit ``(2, active)`` of the learner's layers on their folds.
-
-        The merit is the score of a mixture with the layer's start.
-        """
-        results, first = [], 0
+        """Stack the scores and the merits of the learner's layers, which have these numbers."""
+        results = []
+        first = 0  # The layers of each fold lie together in the learner.
         for fold, numbers in enumerate(self.grid):
             is_active = torch.isin(numbers, active)
             layers = slice(first, first + int(is_active.sum()))
@@ -128,7 +133,7 @@ class Committee:
             stages = self.stages[numbers[is_active]]
             pieces = fused.row_scores(self.learner, stages, self.feed.held_out(fold), layers)
             scores, shares = (torch.cat(tensors, -1) for tensors in zip(*pieces, strict=True))
-            if fold == len(self.start_scores):
+            if fold == len(self.start_scores):  # The first call scores the start.
                 self.start_scores.append(scores)
             covered = self.start_scores[fold][is_active] + math.log(recipe.COVER)
             merits = covered.logaddexp(scores + math.log(1 - recipe.COVER))

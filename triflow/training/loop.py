@@ -100,10 +100,8 @@ class Block:
     @torch.no_grad()
     def publish(self) -> None:
         """Write the best states into the flow."""
-        best = self.stopping.best.averaged
-        for parameter, weights in zip(
-            self.flow.layers.parameters(), best.parameters(), strict=True
-        ):
+        best = self.stopping.best.averaged.parameters()
+        for parameter, weights in zip(self.flow.layers.parameters(), best, strict=True):
             parameter[self.stages] = weights
 
     def resume(self, state: dict[str, Any]) -> None:

@@ -38,7 +38,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 class Options:
     """The options that every function which trains a flow takes as keywords.
 
-    Training options:
+    Args:
         objective: ``"adversarial"``, ``"likelihood"``, or ``"hybrid"`` for their sum.
         seed: Makes the run repeatable. None takes a seed from torch's global generator.
         progress: Whether to show progress on standard error.
@@ -117,6 +117,13 @@ def takes_options(
         *positional: The options that may also follow the function's positional arguments.
         of: What ``**options`` is passed to, if that is not ``Options`` itself.
         without: The parameters of ``of`` that the function does not take.
+
+    Examples:
+        >>> @takes_options("seed")
+        ... def fit_mine(x, **options):
+        ...     return options
+        >>> fit_mine([1.0], 7, steps=20)
+        {'seed': 7, 'steps': 20}
     """
 
     def spelled_out(option: inspect.Parameter) -> inspect.Parameter:
@@ -141,8 +148,8 @@ def takes_options(
             return function(**signature.bind(*arguments, **keywords).arguments)
 
         # Python drops all docstrings under -OO.
-        _, _, descriptions = (inspect.getdoc(Options) or "").partition("\n\n")
-        checked.__doc__ = f"{inspect.getdoc(function)}\n\n{descriptions}"
+        _, _, descriptions = (inspect.getdoc(Options) or "").partition("Args:")
+        checked.__doc__ = f"{inspect.getdoc(function)}\n\nTraining options:{descriptions}"
         checked.__signature__ = signature  # type: ignore[attr-defined]
         return cast(Function, checked)
 

@@ -83,10 +83,18 @@ def train_on(
         tails: The declared tails of a new flow, by column.
         frozen: A trained flow whose columns are this one's first, and are to stay as they are.
         labels: What the schedule and the history call each stage. By default, its column's index.
+
+    Examples:
+        >>> from triflow.rows import RowSource
+        >>> from triflow.training import split_rows
+        >>> options, generator = Options(steps=5, progress=False), torch.Generator()
+        >>> rows = split_rows(RowSource.checked(torch.randn(99, 2), None), None, options, generator)
+        >>> len(train_on(TriangularFlow(2), rows, options, generator).stages)
+        2
     """
     columns = labels or flow.order
     tasks = plan(options, columns, len(rows.training), frozen.features if frozen else 0)
-    if any(task.joint for task in tasks) and not all(kind.has_density for kind in flow.types):
+    if any(task.joint for task in tasks) and not all(column.has_density for column in flow.types):
         raise ValueError(
             "discrete draws have no gradient, which a joint game and generated prefixes need"
         )

@@ -220,5 +220,8 @@ def _keys(rows: RowSource) -> np.ndarray:
 def _piece_keys(rows: RowSource, piece: slice) -> np.ndarray:
     """Give each row of a piece a number that only its copies share."""
     x, context, _ = rows[piece]
-    frame = pd.DataFrame(np.hstack([x, context]))
-    return pd.util.hash_pandas_object(frame, index=False).to_numpy()
+    values = np.hstack([x, context])
+    hashes = pd.util.hash_array(values.ravel()).reshape(values.shape)
+    # Each column has an odd factor of its own, so that the order of a row's values counts.
+    factors = pd.util.hash_array(np.arange(values.shape[1])) | 1
+    return hashes @ factors
