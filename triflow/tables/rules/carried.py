@@ -78,8 +78,8 @@ class Carried:
         if whole_source:  # A given value may have been rounded, but a range's end is only inexact.
             ends = ends.round().where(evidence.fixed[:, self.part], ends.round(decimals=_DECIMALS))
         low, high = ends if self.factor > 0 else ends.flip(0)
-        # A source that is given itself keeps its value, which the copy may match only roughly.
-        is_given = evidence.fixed[:, self.source]
+        # Where both are given, the source keeps its value, which the copy may match only roughly.
+        is_given = evidence.fixed[:, self.source] & evidence.fixed[:, self.part]
         return evidence.within(
             self.source,
             low.masked_fill(is_given, -math.inf),
