@@ -89,7 +89,7 @@ def bootstrap(
         options["groups"] = groups
 
     def refit(weights: np.ndarray, seed: int) -> Any:
-        varied = options | {"weights": weights, "seed": seed}
+        varied: dict[str, Any] = options | {"weights": weights, "seed": seed}
         varied["tail_rng"] = np.random.default_rng(seed)
         if "embedding" in options:  # It is trained in place.
             varied["embedding"] = copy.deepcopy(options["embedding"])
