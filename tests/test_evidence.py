@@ -15,6 +15,7 @@ from triflow.flow.sweep import Sweep
 from triflow.inference.evidence import Evidence, Factor, ValueSet
 from triflow.inference.posterior import Posterior
 from triflow.inference.sampler import DISTINCT, Weights
+from triflow.supports import Interval
 
 FLOW, COVARIANCE = normal_flow([[0, 0], [0.8, 0]], [1, 0.6])
 QUERIES = ["sample", "conditional", "impute", "marginal_log_prob", "blame", "counterfactual"]
@@ -170,3 +171,41 @@ def test_a_law_leaves_out_a_column_that_no_row_can_have():
     assert torch.equal(law.mean(), model.conditional("price", next_year[["size"]]).mean())
     with pytest.raises(ValueError, match="2020 in column 'year', which is outside its support"):
         model.conditional("price", next_year[["year"]])
+
+
+@pytest.fixture(scope="module")
+def carried():
+    """A model with a copy, a lookup, a copy of a date with missing cells, and an empty column."""
+    rng = np.random.default_rng(0)
+    kind, count = pd.Series(rng.choice([*"abcd"], 400)), rng.integers(0, 30, 400)
+    day = pd.Timestamp("2024-01-01") + pd.to_timedelta(rng.integers(0, 90, 400), "D")
+    frame = pd.DataFrame({"kind": kind, "count": count, "day": day.where(rng.random(400) < 0.8)})
+    length = kind.map({"a": 1.5, "b": 2.5, "c": 2.5})
+    return quick_table(frame.assign(left=10 - 3 * count, length=length, again=frame.day, no=np.nan))
+
+
+@pytest.mark.parametrize(
+    ("given", "source", "values"),
+    [
+        ({"left": Interval(-3, 4)}, "count", {2, 3, 4}),
+        ({"left": Interval(-3, 4), "count": Interval(3, 9)}, "count", {3, 4}),
+        ({"left": {-2, 1}}, "count", {3, 4}),
+        ({"length": None}, "kind", {"d"}),
+        ({"length": {2.5, None}}, "kind", {"b", "c", "d"}),
+        ({"length": Interval(2, 3), "kind": {"a", "b"}}, "kind", {"b"}),
+        ({"again": "2024-02-01"}, "day", {pd.Timestamp("2024-02-01")}),
+    ],
+    ids=str,
+)
+def test_evidence_on_a_carried_part_is_evidence_on_its_source(carried, given, source, values):
+    assert {*carried.sample(100, given, seed=0)[source]} == values
+
+
+def test_a_range_of_a_copy_must_hold_its_given_source(carried):
+    with pytest.raises(ValueError, match="impossible"):
+        carried.sample(5, {"left": Interval(-3, 4), "count": 20})
+
+
+def test_a_column_that_never_had_a_value_has_no_law(carried):
+    with pytest.raises(ValueError, match="no value in training"):
+        carried.conditional("no")

@@ -99,24 +99,19 @@ class Translator:
 
     def impossible(self, evidence: Evidence) -> Tensor:
         """Mark the fixed parts ``(n, parts)`` that the model cannot give after the earlier ones."""
-        codec, solved = self.codec, self.with_sources(evidence, lookups=False)
-        values = solved.values.where(solved.fixed, IMPOSSIBLE).T
-        rows, wrong = values[codec.learned], torch.zeros_like(values, dtype=torch.bool)
-        ruled = {column.column: column for column in ruled_columns(self.flow.types)}
-        for index, (part, column) in enumerate(zip(codec.learned, self.flow.types, strict=True)):
-            wrong[part] = ~column.is_possible(rows[index])
-            if index in ruled:
-                wrong[part] |= ruled[index].breaks_relations(rows)
-            rows[index, wrong[part]] = IMPOSSIBLE  # Later rules take that as unknown.
-
-        # From here on, a source counts as wrong also if it is not known.
-        parts, unusable, given = values.numpy(), wrong.numpy(), evidence.fixed.T.numpy()
-        for copy in codec.carried:
+        solved = self.with_sources(evidence, lookups=False)
+        parts = solved.values.where(solved.fixed, IMPOSSIBLE).T
+        wrong = torch.zeros_like(parts, dtype=torch.bool)
+        wrong[self.codec.learned] = self._impossible_columns(parts[self.codec.learned])
+        # A part that is not known holds IMPOSSIBLE too, so ``wrong`` has both kinds.
+        values, unusable, given = parts.numpy(), wrong.numpy(), evidence.fixed.T.numpy()
+        for copy in self.codec.carried:
             part, source = copy.part, copy.source
-            sources = np.where(unusable[source], 0, parts[source])
-            unusable[part] = ~copy.holds(parts[part], sources) & ~unusable[source]
+            known = ~unusable[source] & (values[source] != IMPOSSIBLE)
+            follows = copy.holds(values[part], np.where(known, values[source], 0))
+            unusable[part] = ~follows & (known | (source == part))
             if copy.table is not None:
-                unusable[part] |= ~pd.Index(parts[part]).isin(np.array(copy.table, dtype=float))
+                unusable[part] |= ~pd.Index(values[part]).isin(np.array(copy.table, dtype=float))
             elif copy.factor:  # A copy that is given alone answers for its source's support.
                 unusable[part] |= unusable[source] & ~given[source]
         return torch.from_numpy(unusable & given).T
@@ -140,6 +135,17 @@ class Translator:
             if rules:
                 message += f", or breaks a rule: {rules}"
             raise ValueError(message)
+
+    def _impossible_columns(self, x: Tensor) -> Tensor:
+        """Mark the flow's values ``(d, n)`` that lie outside their support, or break a rule."""
+        ruled = {column.column: column for column in ruled_columns(self.flow.types)}
+        x = x.clone()
+        for index, column in enumerate(self.flow.types):
+            wrong = ~column.is_possible(x[index])
+            if index in ruled:
+                wrong |= ruled[index].breaks_relations(x)
+            x[index, wrong] = IMPOSSIBLE  # Later rules take that as unknown.
+        return x == IMPOSSIBLE
 
     def _on_columns(self, factor: Factor) -> Factor:
         """Turn a factor on the parts of one column into one on the flow's columns."""

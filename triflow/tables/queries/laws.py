@@ -114,6 +114,8 @@ def carried_as(codec: Codec, part: int) -> Carried:
 def _listed(values: np.ndarray, masses: Tensor, index: pd.Index, name: Any) -> Conditional:
     """Make the law of values ``(k,)`` with masses ``(k, B)``. Equal ones add up, and NaN goes."""
     present = ~np.isnan(values)
+    if not present.any():
+        raise ValueError(f"column {name!r} had no value in training, so it has no law")
     distinct, places = torch.from_numpy(values[present]).unique(return_inverse=True)
     summed = masses.new_zeros(len(distinct), len(index)).index_add_(0, places, masses[present])
     served = Served(torch.arange(len(index)), Listed(distinct, summed.log()))
