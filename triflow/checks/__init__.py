@@ -46,7 +46,6 @@ from triflow.checks.options import (
     as_generator,
     check_between,
     check_choice,
-    check_copies_wanted,
     check_count,
     check_device,
     check_finished,

@@ -138,10 +138,3 @@ def as_generator(seed: Seed) -> torch.Generator:
     if isinstance(seed, torch.Generator):
         seed = draw_seed(seed)
     return torch.Generator("cpu").manual_seed(check_count(seed, "seed", maximum=2**64 - 1))
-
-
-def check_copies_wanted(shape: tuple[int, ...], point: bool) -> tuple[int, ...] | None:
-    """The shape of an imputation's copies, or None for a point imputation."""
-    if point and shape:
-        raise ValueError("point=True gives the one best value for each missing one, so leave n out")
-    return None if point else shape
