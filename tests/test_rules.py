@@ -591,3 +591,14 @@ def test_a_declared_rule_may_bound_a_constant_and_a_base_may_have_a_duration():
     drawn = model.sample(2000, seed=0)
     ours, real = ((rows.end - rows.start).dt.total_seconds() for rows in (drawn, frame))
     assert stats.ks_2samp(ours, real).statistic < 0.15
+
+
+def test_most_rows_pay_their_products_list_price_exactly():
+    """The centre of a product is then its list price, and not the mean of what was paid."""
+    rng = np.random.default_rng(0)
+    prices = pd.Series(rng.gamma(3, 20, 60).round(2)).add_prefix("p")
+    listed = prices.sample(2000, replace=True, random_state=0)
+    paid = listed.where(rng.random(2000) < 0.85, (listed * rng.uniform(0.7, 1, 2000)).round(2))
+    model = quick_table(paid.rename_axis("product").reset_index(name="paid"), groups=False)
+    drawn = model.sample(3000, seed=0)
+    assert (drawn.paid == drawn["product"].map(prices)).mean() == pytest.approx(0.85, abs=0.04)

@@ -30,7 +30,7 @@ _LEAST_NUDGE = 1e-14  # As a share of the column's size. A smaller one would be 
 _FLOAT32_ERROR, _FLOAT64_ERROR = 1e-6, 1e-13  # These bound the relative error of a short sum.
 _ROOM_FOR_NEW_ROWS = 3  # New rows may be larger than those seen, and so have larger errors.
 _MOSTLY = 0.75  # An exact sum needs few rows, if chance would break it in this share of them.
-_LATEST_TIME_BONUS, _LAST_COLUMN_BONUS = 1.0, 0.1  # In nats. They settle which is the result.
+_LAST_COLUMN_BONUS = 0.1  # In nats. Of columns that would serve equally, the last is the result.
 
 
 @dataclass(frozen=True, eq=False)
@@ -191,15 +191,10 @@ def ranked_targets(survey: Survey, equation: Linear, taken: set[Any]) -> list[An
     That is the one with the most entropy, such as a total. The others then keep their own point
     masses, and none has to come out as the small difference of large numbers.
     """
-    quantities = survey.quantities
-    times = [name for name in equation.terms if quantities[name].is_time]
-    latest = max(times, key=lambda name: np.nanmean(quantities[name].values), default=None)
 
     def merit(name: Any) -> float:
-        bonus = _LAST_COLUMN_BONUS * survey.spans[name].start / survey.schema.size
-        if name == latest:
-            bonus += _LATEST_TIME_BONUS
-        return quantities[name].entropy + bonus
+        place = survey.spans[name].start / survey.schema.size
+        return survey.quantities[name].entropy + _LAST_COLUMN_BONUS * place
 
     return sorted((name for name in equation.terms if name not in taken), key=merit, reverse=True)
 
