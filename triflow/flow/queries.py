@@ -94,9 +94,8 @@ class FlowQueries:
         batch = contexts.shape[:-1]
         with plain_mode():
             asked = _read_mappings(flow, given, do, (*shape, *batch))
-            posterior, conditions = _posterior(
-                flow, asked, contexts, checks.as_generator(generator)
-            )
+            generator = checks.as_generator(generator)
+            posterior, conditions = _posterior(flow, asked, contexts, generator)
             series = conditions.expand(shape + batch).reshape(math.prod(shape), math.prod(batch))
             return queries.sample(posterior, series, qmc).view(*shape, *batch, flow.features)
 
@@ -139,9 +138,8 @@ class FlowQueries:
             raise ValueError("given and context must each have one row, or a flat batch of rows")
         posterior, _ = _posterior(flow, asked, contexts, generator_of(seed, generator))
         labels = row_labels([given, context], len(posterior))
-        return queries.conditional(
-            posterior, index, flow.names[index] if flow.names else index, labels
-        )
+        name = flow.names[index] if flow.names else index
+        return queries.conditional(posterior, index, name, labels)
 
     @query
     def impute(

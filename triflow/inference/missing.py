@@ -24,7 +24,7 @@ _DRAWS_FOR_PRESENCE = 256  # At a probability of _NEXT_TO_NEVER, five of them ha
 # fraction of its column's usual probability. So a column that is seldom present is still filled.
 _NEXT_TO_NEVER = 0.02
 _FRACTION_OF_USUAL = 1 / 20
-# The test doubles the work. A column that is missing less often gets it only if it has a rule.
+# In a column that is missing less often, only a rule is taken to leave a cell missing.
 _OFTEN_MISSING = 0.05
 
 
@@ -41,9 +41,8 @@ def structurally_missing(posterior: Posterior, cells: Tensor, by_rule_only: bool
     With ``by_rule_only``, they are those that cannot have one at all.
     """
     shares = posterior.missing_shares
-    suspect = posterior.tied & (shares > 0)
-    if not by_rule_only:
-        suspect |= shares >= _OFTEN_MISSING
+    needs_a_rule = (shares < _OFTEN_MISSING) | by_rule_only
+    suspect = ~needs_a_rule | (posterior.tied & (shares > 0))
     stays = cells & suspect
     threshold = (_FRACTION_OF_USUAL * (1 - shares)).clamp(max=_NEXT_TO_NEVER)
 
@@ -54,11 +53,10 @@ def structurally_missing(posterior: Posterior, cells: Tensor, by_rule_only: bool
         rows, met = undecided.take(conditions).draw_each(_DRAWS_FOR_PRESENCE, ROUGH)
         presence = (~rows.isnan()).sum(0) / met.sum(0)[:, None]
         stays[conditions] &= presence <= threshold
-    if by_rule_only:
-        # Draws cannot tell a rare value from an impossible one, but a weight of zero can.
-        for column in indices(stays[tested].any(0)).tolist():
-            conditions = tested[stays[tested, column]]
-            stays[conditions, column] = missing_probability(undecided.take(conditions), column) == 1
+    # Draws cannot tell a rare value from an impossible one, but a weight of zero can.
+    for column in indices(stays[tested].any(0) & needs_a_rule).tolist():
+        conditions = tested[stays[tested, column]]
+        stays[conditions, column] = missing_probability(undecided.take(conditions), column) == 1
     return stays[first_alike] | (cells & (shares == 1))
 
 

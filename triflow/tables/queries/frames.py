@@ -24,9 +24,8 @@ _CALLER = 7  # So many frames above a warning here is the line that called the m
 def present_cells(translator: Translator, frame: pd.DataFrame) -> Evidence:
     """Observe the cells that the rows have. A column of the model may be absent."""
     columns = translator.codec.schema.columns
-    return translator.observed(
-        frame, {name: frame[name].notna() for name in columns if name in frame}
-    )
+    rows = {name: frame[name].notna() for name in columns if name in frame}
+    return translator.observed(frame, rows)
 
 
 def predictors(translator: Translator, frame: pd.DataFrame, target: Any, context: Any) -> Evidence:
@@ -71,12 +70,10 @@ def incomplete_rows(
             pair = [part, codec.learned[source]]
             unknown[:, pair] |= values[:, pair].isnan() & wanted[:, pair[::-1]]
     evidence = Evidence.observed(values, ~unknown)
-    impossible, positions = translator.impossible(evidence), rows.numpy()
-    return (
-        positions,
-        _without_impossible(translator, evidence, impossible, frame.iloc[positions]),
-        wanted,
-    )
+    impossible = translator.impossible(evidence)
+    positions = rows.numpy()
+    evidence = _without_impossible(translator, evidence, impossible, frame.iloc[positions])
+    return positions, evidence, wanted
 
 
 def filled(frame: pd.DataFrame, names: Sequence[Any], drawn: pd.DataFrame) -> pd.DataFrame:
@@ -99,9 +96,9 @@ def with_changes(
         if differs.any():
             cells = changed[name].set_axis(frame.index)
             # The model knows a rare category only as its pool, so one that stays keeps its name.
-            result[name] = (
-                cells.where(differs, frame[name].array) if schema.columns[name].pool else cells
-            )
+            if schema.columns[name].pool:
+                cells = cells.where(differs, frame[name].array)
+            result[name] = cells
     return result
 
 

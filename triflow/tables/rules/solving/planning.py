@@ -68,6 +68,20 @@ class Planner:
         self.states = states
 
     def steps(self) -> Iterator[Step]:
+        """Give a step for each column that is solved for, in no particular order."""
+        solved, taken = self._eliminate()
+        for target, digits in solved.items():
+            first, last = min(digits), max(digits)
+            if first == last:
+                yield from self._with_point_masses(digits[last], target, taken)
+                continue
+            for column, equation in digits.items():
+                missing = column == first and self._may_be_missing(column)
+                toss = Toss(column, common=False, missing=missing)
+                yield Step(toss, (), equation, target, column == first, column == last)
+
+    def _eliminate(self) -> tuple[dict[int, dict[int, Linear]], set[int]]:
+        """Give each target's equations by the column to solve for, and all the columns so taken."""
         equations = dict(self._equations())
         # A free column with a formula needs no step: the sweep gives it its formula's value.
         pivots = {
@@ -75,34 +89,24 @@ class Planner:
             for column, equation in equations.items()
             if self.states[column].is_free and not self.terms[column].relations.has_base
         }
-        taken, solved = set(pivots), []
+        solved, taken = {}, set(pivots)
         targets = [column for column in equations if self.states[column] == State.GIVEN]
         while targets:
             target = targets.pop()
             equation = equations[target]
-            while (free := self._free_in(equation)) and free[-1] in pivots:
-                pivot = pivots[free[-1]]
-                equation -= pivot * (equation.terms[free[-1]] / pivot.terms[free[-1]])
-            if not free or free[-1] in taken:  # The equation of a leading digit is no pivot.
+            while (free := self._free_in(equation)) and (last := free[-1]) in pivots:
+                equation -= pivots[last] * (equation.terms[last] / pivots[last].terms[last])
+            # A leading digit is taken although it is no pivot, as its equation is only rough.
+            if not free or last in taken:
                 continue
-            last = free[-1]
             pivots[last] = equation
-            digits = self._digits(equation, free, taken)
-            taken.update(digits)
-            solved.append((target, digits))
+            solved[target] = self._digits(equation, free, taken)
+            taken.update(solved[target])
             # A solved column that has a base would in turn be missed by luck. One that may be
             # missing needs its score for its lottery, and has none left to draw its distance.
             if last in equations and not self.terms[last].column.missing_share:
                 targets.append(last)
-
-        for target, digits in solved:
-            first, last = min(digits), max(digits)
-            if first == last:
-                yield from self._with_point_masses(digits[last], target, taken)
-                continue
-            for column, equation in digits.items():
-                toss = Toss(column, False, column == first and self._may_be_missing(column))
-                yield Step(toss, (), equation, target, column == first, column == last)
+        return solved, taken
 
     def _equations(self) -> Iterator[tuple[int, Linear]]:
         """Give each column's equation, unless a missing value or an intervention makes it void."""

@@ -32,7 +32,7 @@ class Solver:
 
     def __init__(self, columns: Sequence[ColumnType]) -> None:
         terms = [Term(column) for column in columns]
-        named = set()
+        named: set[int] = set()
         for index, term in enumerate(terms):
             if term.expression:
                 named.update([index, *term.expression.columns])
@@ -71,18 +71,14 @@ class SolvedCell:
         return [key.column for key in self.step.equation.terms if isinstance(key, Distance)]
 
     def propose(self, draft: Draft, rows: Tensor, conditions: Tensor) -> None:
-        toss, later = self.step.toss, self.step.later
-        point_masses = {}
-        for other in later:
-            point_masses[other.column], _ = self._lotteries[other].draw(
-                draft.scores[:, other.column].double()
-            )
-            rows = rows[~point_masses[other.column][rows].isinf()]
+        for toss in self.step.later:
+            outcome, _ = self._draw(toss, draft.scores[rows])
+            rows = rows[~outcome.isinf()]
         if not len(rows):
             return
         values, scores = draft.before(self.column, rows).double(), draft.scores[rows].double()
-        for column, outcomes in point_masses.items():
-            values[:, column] = outcomes[rows]
+        for toss in self.step.later:
+            values[:, toss.column], _ = self._draw(toss, scores)
 
         exact = self._solve(values, scores)
         # A missing term makes the equation void. The sweep then draws the column as usual.
@@ -93,19 +89,17 @@ class SolvedCell:
         else:
             solved, log_prob = self._from_formula(exact)
 
-        lottery = self._lotteries[toss]
-        outcome, log_odds = lottery.draw(scores[:, self.column])
-        # The lottery already gives each point mass its weight, which must not be counted twice.
-        log_weight = (-log_prob).masked_fill(
-            torch.isin(solved, lottery.outcomes.to(solved)), -math.inf
-        )
+        # A point mass gets its weight where the lottery falls on it, and must not get it twice.
+        point_masses = self._lotteries[self.step.toss].outcomes.to(solved)
+        log_weight = (-log_prob).masked_fill(torch.isin(solved, point_masses), -math.inf)
+        outcome, outcome_log_prob = self._draw(self.step.toss, scores)
         solving = outcome.isinf()
-        draft.fix(
-            self.column,
-            rows,
-            solved.where(solving, outcome),
-            log_weight.where(solving, 0) - log_odds,
-        )
+        log_weight = log_weight.where(solving, 0) - outcome_log_prob
+        draft.fix(self.column, rows, solved.where(solving, outcome), log_weight)
+
+    def _draw(self, toss: Toss, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """Draw a column's lottery by its score among ``(n, d)``, so that all steps agree."""
+        return self._lotteries[toss].draw(scores[:, toss.column].double())
 
     @cached_property
     def _lotteries(self) -> dict[Toss, Lottery]:
