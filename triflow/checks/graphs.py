@@ -34,7 +34,7 @@ def check_members(columns: Any, name: str, known: Sequence[Any]) -> list[Any]:
     for column in listed:
         if column not in known:
             raise ValueError(f"{name} must be among {sorted(known, key=str)}, not {column!r}")
-    return [known[known.index(column)] for column in listed]
+    return listed
 
 
 def check_order(order: Sequence[int], features: int) -> list[int]:

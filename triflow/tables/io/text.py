@@ -32,6 +32,7 @@ _WITH_SIGN = (
 )
 # A number with any short text after it. That is a unit only if many values share it.
 _WITH_SUFFIX = rf"^{_DIGITS}\s?([^\d\s.,+-][^\d]{{0,11}}[23]?)$"
+_ANY_NUMBER = f"{NUMBER}|{_WITH_SIGN}|{_WITH_COMMA}"
 _PLACEHOLDER = r"(?i)[^\w]*|n\.?/?[ad]\.?|nan|null|missing|unknown|unk|#\w[\w/]*[!?]?"
 
 # No number has more characters, so longer text is never matched.
@@ -148,7 +149,7 @@ def _sort_values(values: Collection[str], strictness: int = 1) -> _Sorted:
     for value in values:
         if dates.has_date_shape(value):
             sorted_values.dates.add(value)
-        elif suffixes.get(value) in units or _fits(value, f"{NUMBER}|{_WITH_SIGN}|{_WITH_COMMA}"):
+        elif suffixes.get(value) in units or _fits(value, _ANY_NUMBER):
             sorted_values.numbers.add(value)
         else:
             sorted_values.words.add(value)
