@@ -1,15 +1,20 @@
 """Contours and failure probabilities, against closed forms in normal scores."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import torch
 from helpers import random_flow
 from scipy import stats
 
+from triflow import TriangularFlow
 from triflow.reliability import contour, failure_probability
 from triflow.supports import Positive
+
+
+def identity_flow(features):
+    flow = TriangularFlow(features)
+    flow.from_normal = lambda z, _: z
+    return flow
 
 
 @pytest.mark.parametrize("features", [2, 4])
@@ -84,18 +89,22 @@ def test_a_series_system_does_not_depend_on_its_margins_units(unit, join):
 
 
 def test_a_corner_that_the_draws_cannot_cover_is_refused():
-    flow = SimpleNamespace(
-        features=10,
-        dtype=torch.float32,
-        as_context=lambda _: torch.empty(0),
-        from_normal=lambda z, _: z,
-    )
+    flow = identity_flow(10)
 
     def margin(z):  # the corner has 250 times the chance of the plane
         return torch.minimum(6.5 + z[:, 0], 1e4 * (1 - z).amax(1))
 
     with pytest.raises(ValueError, match="effective failures"):
         failure_probability(flow, margin, n=5000)
+
+
+def test_a_likelier_plane_that_the_units_hide_is_found_among_thirty_columns():
+    def margin(z):
+        return torch.minimum(6 - z[:, 0], 1e3 * (5 - z[:, 1:].sum(1) / 29**0.5))
+
+    truth = stats.norm.sf([5, 6]).sum()
+    value, error = failure_probability(identity_flow(30), margin, n=20_000)
+    assert abs(value - truth) < 3.5 * error < 0.15 * truth
 
 
 def test_a_formula_need_not_hold_far_beyond_any_likely_row():

@@ -1,12 +1,11 @@
-"""Small probabilities by importance sampling.
+"""Small failure probabilities, by importance sampling in normal scores.
 
-Two searches find the failure regions in normal scores. Fresh draws around those regions then give
-an unbiased estimate.
+``regions`` finds where the system fails. Fresh draws from a mixture of normal laws around those
+regions then give an unbiased estimate, whatever the searches got wrong.
 """
 
 import math
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -15,21 +14,22 @@ from triflow import checks
 from triflow.checks import Data
 from triflow.diagnostics import Estimate
 from triflow.flow import TriangularFlow
+from triflow.flow.inputs import as_context
+from triflow.inference.sampler.importance import Proposal, log_importance
 from triflow.modes import plain_mode
-from triflow.reliability.proposal import Proposal, fit_proposal
-from triflow.reliability.search import (
-    SMALLEST_CHANCE,
-    Failures,
-    inflated_failures,
-    search_by_sign,
-    search_downhill,
+from triflow.reliability.regions import (
+    NEGLIGIBLE,
+    ROWS_AT_ONCE,
+    SMALLEST_PROBABILITY,
+    Region,
+    find_regions,
 )
 
-_FEWEST_EFFECTIVE = 50
-# A margin is followed down to this share of the likeliest failure found so far.
-_NEGLIGIBLE = 1e-4
-_SIGN_SEARCHES = 3
-_FARTHEST_SCORE = 12.0  # beyond it lies less than the smallest chance
+_FEWEST_EFFECTIVE = 50  # Fewer failures give a standard error that cannot be trusted.
+_FARTHEST_SCORE = 12.0  # Less than the smallest probability lies beyond it.
+_PLAIN_SHARE = 0.05  # of the draws are the flow's own, which bounds the weights
+_WIDE_SHARE = 0.2  # reach as far as the failures in all directions, for a region that was missed
+_EVEN_SHARE = 0.2  # of the rest go to all regions alike, as their probabilities are rough
 
 
 @torch.no_grad()
@@ -40,9 +40,10 @@ def failure_probability(
     context: Data | None = None,
     seed: int | torch.Generator | None = 0,
 ) -> Estimate:
-    """The chance that ``limit_state(x) <= 0``, and its standard error, for x from the flow.
+    """Estimate the probability that ``limit_state(x) <= 0`` for a row x of the flow.
 
-    It raises a ``ValueError`` where its draws do not cover the failures that it has seen.
+    It returns the estimate and its standard error. It raises a ``ValueError`` where its draws do
+    not cover the failures that it has seen.
 
     Args:
         flow: A fitted flow.
@@ -58,72 +59,81 @@ def failure_probability(
         True
     """
     checks.check_count(n, "n", minimum=1000)
-    if flow.as_context(context)[..., :1].numel() > 1:
+    if as_context(flow, context)[..., :1].numel() > 1:
         raise ValueError("context must be one context; call once for each")
     generator = checks.as_generator(seed)
 
-    def margins(scores: Tensor, remote: bool = False) -> Tensor:
-        rows = flow.from_normal(
-            scores.clamp(-_FARTHEST_SCORE, _FARTHEST_SCORE).to(flow.dtype), context
-        )
-        return checks.as_margins(limit_state(rows), len(scores), allow_nan=remote)
+    def margins(scores: Tensor, allow_nan: bool) -> Tensor:
+        scores = scores.clamp(-_FARTHEST_SCORE, _FARTHEST_SCORE).to(flow.dtype)
+        rows = flow.from_normal(scores, context)
+        return checks.as_margins(limit_state(rows), len(scores), allow_nan)
 
     with plain_mode():
-        found, proposal = _find_failures(margins, flow.features, generator)
-        scores = proposal.sample(n, generator)
-        weights, results = proposal.weights(scores), margins(scores, remote=True)
-        failed, unknown = (results <= 0).any(1), results.isnan().any(1)
-        if weights[unknown].sum() > _NEGLIGIBLE * weights[failed].sum():
+        regions = find_regions(margins, flow.features, generator)
+        if not regions:
+            raise ValueError(
+                f"no failure was found. Either its chance is below {SMALLEST_PROBABILITY:.0e}, or "
+                "limit_state does not fall towards it"
+            )
+        proposals, shares = _plan(regions)
+        scores = _draw(proposals, shares, n, generator)
+        weights = _weights(proposals, shares, scores)
+        results = margins(scores[0], allow_nan=True)
+        failed = (results <= 0).any(1)
+        failure_weights = weights.where(failed, 0)
+        # A user's formula need not hold far out, as long as next to no weight lies there.
+        if weights[results.isnan().any(1)].sum() > NEGLIGIBLE * failure_weights.sum():
             checks.as_margins(results, n)
-        surviving, weights = weights * ~failed, weights * failed
-        value = float(weights.mean())
-        # The mean squared weight, by the draws and by each search: a search may have seen a region
-        # that the draws were too few to reach.
-        squares = [float(own.chance * proposal.weights(own.scores).mean()) for own in found]
-        effective = n * value**2 / max(float(weights.square().mean()), *squares)
+
+        # A search may have seen a region that the draws were too few to reach. So the mean squared
+        # weight is the greatest of the draws' estimate and those of the searches. If the draws did
+        # cover a region, its probability cannot exceed theirs, however rough the search's is.
+        value = float(failure_weights.mean())
+        mean_squares = [
+            min(region.probability, value) * _weights(proposals, shares, region.scores).mean()
+            for region in regions
+        ]
+        effective = n * value**2 / max(failure_weights.square().mean(), *mean_squares)
     if not effective >= _FEWEST_EFFECTIVE:
         raise ValueError(
             f"{n:,} draws gave only {effective:.0f} effective failures, too few for a standard "
             "error that can be trusted; raise n, and give each way to fail a margin of its own"
         )
-    if value > 0.5:  # the rarer event has the smaller error, and its complement cannot exceed 1
-        value, weights = 1 - float(surviving.mean()), surviving
-    return Estimate(value, float(weights.std()) / math.sqrt(n))
+    if value <= 0.5:
+        return Estimate(value, float(failure_weights.std()) / math.sqrt(n))
+    # The rarer event has the smaller error, and its complement cannot exceed 1.
+    survival_weights = weights - failure_weights
+    return Estimate(
+        1 - float(survival_weights.mean()), float(survival_weights.std()) / math.sqrt(n)
+    )
 
 
-def _find_failures(
-    margins: Callable[..., Tensor], width: int, generator: torch.Generator
-) -> tuple[list[Failures], Proposal]:
-    found: list[Failures] = []
-    proposals: list[Proposal] = []
+def _plan(regions: list[Region]) -> tuple[list[Proposal], list[float]]:
+    """Return the laws to draw from, and their shares, which favour the unlikely regions."""
+    roots = torch.tensor([region.probability**0.5 for region in regions])
+    portions = (1 - _EVEN_SHARE) * roots / roots.sum() + _EVEN_SHARE / len(regions)
+    portions *= 1 - _PLAIN_SHARE - _WIDE_SHARE
+    likeliest = regions[roots.argmax()].scores
+    reach = max(float(likeliest.square().mean().sqrt()), 1)
+    central = [Proposal.centred(1, likeliest.shape[2], deviation) for deviation in (1, reach)]
+    proposals = central + [region.mixture for region in regions]
+    return proposals, [_PLAIN_SHARE, _WIDE_SHARE, *portions.tolist()]
 
-    def least(scores: Tensor) -> Tensor:
-        # Inflated scores go far beyond any likely row, where a user's formula may not hold.
-        return margins(scores, remote=True).nan_to_num(math.inf).amin(1)
 
-    def one(part: int, scores: Tensor) -> Tensor:
-        return margins(scores)[:, part]
+def _draw(
+    proposals: list[Proposal], shares: list[float], n: int, generator: torch.Generator
+) -> Tensor:
+    """Return independent scores ``(1, n, d)`` from the mixture of the proposals."""
+    chosen = torch.multinomial(torch.tensor(shares), n, replacement=True, generator=generator)
+    width = proposals[0].centres.shape[2]
+    scores = torch.randn(1, n, width, dtype=torch.float64, generator=generator)
+    for index in chosen.unique():
+        rows = chosen == index
+        scores[:, rows] = proposals[index].draw(scores[:, rows], generator)
+    return scores
 
-    def smallest() -> float:
-        return max([SMALLEST_CHANCE, *(_NEGLIGIBLE * own.chance for own in found)])
 
-    def add(failures: Failures | None) -> None:
-        if failures and failures.chance > _NEGLIGIBLE * smallest():
-            found.append(failures)
-            proposals.append(fit_proposal(failures.scores, generator))
-
-    parts = margins(torch.randn(1000, width, generator=generator)).shape[1]
-    starts = inflated_failures(least, width, generator)
-    for _ in range(_SIGN_SEARCHES):
-        known = torch.cat([starts[1.0][:0], *(proposal.centres for proposal in proposals)])
-        for failures in search_by_sign(least, starts, known, generator):
-            add(failures)
-    count = max(4000 // parts, 500)
-    for part in range(parts):
-        add(search_downhill(partial(one, part), width, count, smallest(), generator))
-    if not found:
-        raise ValueError(
-            f"no failure was found. Either its chance is below {SMALLEST_CHANCE:.0e}, or "
-            "limit_state does not fall towards it"
-        )
-    return found, Proposal.joined(proposals, found)
+def _weights(proposals: list[Proposal], shares: list[float], scores: Tensor) -> Tensor:
+    """Return the importance weights ``(n,)`` of scores ``(1, n, d)``."""
+    pieces = scores.split(ROWS_AT_ONCE, dim=1)
+    return torch.cat([log_importance(proposals, shares, piece)[0] for piece in pieces]).exp()

@@ -53,7 +53,8 @@ class Effort(NamedTuple):
 DISTINCT = Effort(4, attempts=6, strict=True)  # for rows that a user sees: next to none repeats
 FOR_STATISTICS = Effort(0.5, attempts=6, strict=True)
 LENIENT = Effort(2, attempts=5, strict=False)  # for tables, which one hard row must not stop
-ROUGH = Effort(0.5, attempts=3, strict=False)
+ROUGH = Effort(0.5, attempts=3, strict=False)  # for marginals
+QUICK = Effort(0.5, attempts=2, strict=False)  # where many conditions may well be impossible
 
 
 def draw_noise(

@@ -75,10 +75,10 @@ class Proposal(NamedTuple):
         return log_heights[:, None] + (noise.square().sum(2, keepdim=True) - distances.square()) / 2
 
 
-def log_importance(proposals: Sequence[Proposal], counts: Sequence[int], noise: Tensor) -> Tensor:
+def log_importance(proposals: Sequence[Proposal], counts: Sequence[float], noise: Tensor) -> Tensor:
     """Return the log of the standard normal density over that of a mixture of proposals.
 
-    The mixture has ``counts`` draws of each proposal. This is the balance heuristic (Veach and
+    Their shares are in proportion to ``counts``. This is the balance heuristic (Veach and
     Guibas, 1995): a particle's weight is small if any of the proposals could have drawn it. The
     noise is ``(conditions, n, width)``, and the result ``(conditions, n)``.
     """

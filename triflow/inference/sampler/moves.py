@@ -18,7 +18,8 @@ _MOST_CORRELATION = 0.5  # Particles that are less correlated with their starts 
 _MOST_UNMOVED = (0.2, 0.02)  # These shares may stay put: on the way, and at the end.
 _FINAL_PATIENCE = 3  # The last step may take this multiple of the moves, as its copies are seen.
 _SAMPLING_ERROR = 1.5  # Luck moves a deviation by up to this multiple of sqrt(width / particles).
-_LEAST_VARIANCE = 1e-12
+_MOST_SHORTENED = 0.2  # Copies of few particles look narrow along most axes, and must still spread.
+_LEAST_VARIANCE = 1e-12  # Float32 noise resolves no less.
 
 
 class Population:
@@ -40,12 +41,10 @@ class Population:
         self.threshold = self.power + torch.inf
         self.stride = torch.ones(len(start))
 
-    def advance(self, active: Tensor, survivors: Tensor, threshold: Tensor, power: Tensor) -> None:
-        """Pass to the next law, whose particles are the ``survivors`` ``(active, particles)``."""
+    def keep(self, active: Tensor, survivors: Tensor) -> None:
+        """Replace the particles by those with the indices ``survivors`` ``(active, particles)``."""
         for field in (self.noise, self.log_weight, self.violation):
             field[active] = field[active[:, None], survivors]
-        self.threshold[active] = threshold
-        self.power[active] = power
 
     def move(self, active: Tensor, moves: int) -> None:
         """Move the particles until they have left their starts behind, or for so many rounds."""
@@ -87,14 +86,15 @@ class Population:
         depends on where it is.
         """
         halves = self.noise[active].double().unflatten(1, (2, -1))
-        mean, axes, deviations = _principal_axes(halves.flip(1))
+        mean, axes, typical, shape = _principal_axes(halves.flip(1))
         # Until the weight counts, the law is the normal one cut off, whose far side a fitted law
-        # would starve. So the step keeps the normal law, and only its length is fitted.
+        # would starve. So the step keeps the normal law, and is only shortened along narrow axes.
         is_weighted = self.power[active, None, None, None] > 0
         centre = mean.where(is_weighted, 0)
-        scales = deviations.where(is_weighted, 1)
+        scales = (typical * shape).where(is_weighted, 1)
+        shortening = shape.clamp(_MOST_SHORTENED, 1).where(~is_weighted, 1)
         scatter = self._normal(halves[..., :1].shape).exp()
-        stride = self.stride[active, None, None, None] * scatter * deviations / scales
+        stride = self.stride[active, None, None, None] * scatter * shortening
 
         white = (halves - centre) @ axes / scales
         moved = self._step(white, stride)
@@ -123,18 +123,23 @@ class Population:
         return torch.rand(shape, generator=self.generator)
 
 
-def _principal_axes(noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the mean of particles ``(..., n, width)``, their axes, and the deviation along each.
+def _principal_axes(noise: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Describe particles ``(..., n, width)`` by a normal law.
 
-    A deviation that differs from 1 by no more than luck is set to 1.
+    Returns:
+        The mean ``(..., 1, width)``, the axes as the columns of ``(..., width, width)``, the
+        typical deviation ``(..., 1, 1)``, and each axis's multiple of it ``(..., 1, width)``. A
+        multiple that differs from 1 by no more than luck is set to 1.
     """
     size, width = noise.shape[-2:]
     mean = noise.mean(-2, keepdim=True)
     centred = noise - mean
     variances, axes = torch.linalg.eigh(centred.mT @ centred / size)
-    deviations = variances.clamp(min=_LEAST_VARIANCE).sqrt().unsqueeze(-2)
-    is_real = (deviations - 1).abs() > _SAMPLING_ERROR * (width / size) ** 0.5
-    return mean, axes, deviations.where(is_real, 1)
+    variances = variances.clamp(min=_LEAST_VARIANCE).unsqueeze(-2)
+    typical = variances.mean(-1, keepdim=True).sqrt()
+    shape = variances.sqrt() / typical
+    is_real = (shape - 1).abs() > _SAMPLING_ERROR * (width / size) ** 0.5
+    return mean, axes, typical, shape.where(is_real, 1)
 
 
 def _correlation(before: Tensor, after: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ from triflow.inference.sampler.weights import (
 
 SURVIVING_SHARE = 0.2  # of the particles lie within the next threshold
 MOST_STEPS = 40
-_EFFECTIVE_SHARE = 0.5  # of the particles stay effective under the next power
+EFFECTIVE_SHARE = 0.5  # of the particles stay effective under the next power
 _SLOWEST_PROGRESS = 0.01  # A threshold that falls by a smaller share would not reach 0 in time.
 _FEWEST_FAMILIES = 2.5  # Fewer cannot tell how far the sample is from its law.
 _MOST_REPEATED = 0.05  # If a greater share of the particles are copies, the moves have failed.
@@ -76,14 +76,16 @@ def temper(
         log_weights = population.log_weight[active].where(within, -math.inf)
         rise = left = 1 - population.power[active]
         if steps_left:
-            rise = greatest_power(log_weights, left, _EFFECTIVE_SHARE * within.sum(1))
+            rise = greatest_power(log_weights, left, EFFECTIVE_SHARE * within.sum(1))
             rise = rise.masked_fill(threshold > 0, 0)
         increments = (rise[:, None] * log_weights).where(within, -math.inf)
         log_mean_weight[active] += log_mean(increments)
 
         survivors = resample(increments, size, generator)
         ancestors[active] = ancestors[active].gather(1, survivors)
-        population.advance(active, survivors, threshold, 1 - (left - rise))
+        population.keep(active, survivors)
+        population.threshold[active] = threshold
+        population.power[active] = 1 - (left - rise)  # Written so, it ends at exactly 1.
         active = active[within.any(1)]
         population.move(active, moves)
         active = active[population.power[active] < 1]

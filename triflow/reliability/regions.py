@@ -1,0 +1,194 @@
+"""Find the regions of normal scores in which a system fails, for ``failure`` to sample around.
+
+There are two searches, since each sees what the other can miss. One follows a margin downhill. The
+other looks only at its sign, so that the margin's units cannot mislead it. Each is only a weight
+for the sampler's ``temper``. A mixture of normal laws is then fitted to the particles.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from triflow.inference.sampler import Weights
+from triflow.inference.sampler.importance import Proposal
+from triflow.inference.sampler.moves import Population
+from triflow.inference.sampler.tempering import EFFECTIVE_SHARE, SURVIVING_SHARE, temper
+from triflow.inference.sampler.weights import greatest_power, log_mean, resample
+
+# It maps normal scores (n, d) to margins (n, m), one of which is at most 0 in failure. The flag
+# says whether NaN is allowed, as it is for scores far beyond any likely row.
+Margins = Callable[[Tensor, bool], Tensor]
+
+SMALLEST_PROBABILITY = 1e-28
+NEGLIGIBLE = 1e-4  # A region is ignored if it is this many times as likely as the likeliest.
+ROWS_AT_ONCE = 2**14
+
+_PARTICLES = 2000  # in a search; the margins share them
+_FEWEST_PARTICLES = 500  # for one margin
+_MOVES = 3
+_INFLATIONS = (1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # The last brings the farthest failures within reach.
+_SCOUTS = 20_000  # for each inflation
+_SIGN_SEARCHES = 3
+_REACHED = 0.7  # A point this share of the way out to a known centre is in that centre's region.
+
+_COMPONENTS = (1, 2, 4, 8, 16, 32)
+_EM_STEPS = 25
+_COST_OF_A_PARAMETER = 3  # in nats: more than Akaike's 1, as the particles are not independent
+_LEAST_RESPONSIBILITY = 1e-12  # It keeps the centre of an empty component defined.
+
+
+class Region(NamedTuple):
+    """What one search has found.
+
+    Attributes:
+        scores: Failing scores ``(1, n, d)``, which follow the normal law within the region.
+        probability: A rough estimate of the region's probability.
+        mixture: Normal laws of unit variance that are fitted to the scores.
+    """
+
+    scores: Tensor
+    probability: float
+    mixture: Proposal
+
+
+def find_regions(margins: Margins, width: int, generator: torch.Generator) -> list[Region]:
+    """Return the failure regions that are not negligible. They may overlap."""
+    # Likely rows must have a margin, so a faulty limit state is refused before any search.
+    parts = margins(torch.randn(_PARTICLES, width, generator=generator), False).shape[1]
+    regions = _search_by_sign(margins, width, generator)
+    floor = max([SMALLEST_PROBABILITY, *(NEGLIGIBLE * region.probability for region in regions)])
+    return regions + _search_downhill(margins, parts, width, floor, generator)
+
+
+def _search_downhill(
+    margins: Margins, parts: int, width: int, floor: float, generator: torch.Generator
+) -> list[Region]:
+    """Follow each of the margins downhill, until its probability falls below the floor."""
+
+    def weigh(scores: Tensor, part: Tensor) -> Weights:
+        margin = margins(scores, False).gather(1, part[:, None])[:, 0]
+        return Weights(torch.zeros_like(margin), margin.clamp(min=0))
+
+    size = max(2 * (_PARTICLES // 2 // parts), _FEWEST_PARTICLES)
+    start = torch.randn(parts, size, width, generator=generator)
+    steps = math.ceil(math.log(floor, SURVIVING_SHARE))
+    sample = temper(weigh, torch.arange(parts), start, _MOVES, generator, steps)
+    return _regions(sample.noise, sample.log_mean_weight)
+
+
+def _search_by_sign(margins: Margins, width: int, generator: torch.Generator) -> list[Region]:
+    """Find failures among the draws of inflated normal laws, and deflate them.
+
+    Each inflation is deflated alone, so a region is lost only if all of them lose it. Each search
+    stays away from the regions of the searches before it.
+    """
+    regions: list[Region] = []
+    centres = torch.empty(0, width)
+
+    def is_new(scores: Tensor) -> Tensor:
+        return (scores @ centres.T < _REACHED * centres.square().sum(1)).all(-1)
+
+    def is_new_failure(scores: Tensor) -> Tensor:
+        return (margins(scores, True) <= 0).any(1) & is_new(scores)
+
+    inflations = torch.tensor(_INFLATIONS)
+    scouts = torch.randn(len(inflations), _SCOUTS, width, generator=generator)
+    scouts *= inflations[:, None, None]
+    failed = torch.stack([is_new_failure(scores) for scores in scouts])
+    for _ in range(_SIGN_SEARCHES):
+        failed &= is_new(scouts)
+        live = failed.any(1)
+        if not live.any():
+            break
+        log_weights = failed[live].double().log()
+        chosen = resample(log_weights, _FEWEST_PARTICLES, generator)
+        start = scouts[live].take_along_dim(chosen[..., None], dim=1)
+        scores, log_ratios = _deflate(is_new_failure, start, inflations[live], generator)
+        latest = _regions(scores, log_mean(log_weights) + log_ratios)
+        centres = torch.cat([centres, *(region.mixture.centres[0].float() for region in latest)])
+        regions += latest
+    return regions
+
+
+def _deflate(
+    fails: Callable[[Tensor], Tensor], start: Tensor, inflations: Tensor, generator: torch.Generator
+) -> tuple[Tensor, Tensor]:
+    """Carry failing scores ``(laws, n, d)`` from inflated normal laws to the standard one.
+
+    It also returns the log of the failure probability under the standard law over that under each
+    inflated one. The steps are those of ``temper``. But here the noise is measured in units of the
+    present inflation, so that the moves keep the normal law that the particles follow.
+    """
+    count, size, width = start.shape
+    precision = inflations.double() ** -2
+    log_ratios = width * inflations.double().log()
+
+    def weigh(noise: Tensor, law: Tensor) -> Weights:
+        survives = ~fails(noise * precision[law, None].rsqrt().float())
+        return Weights(torch.zeros(len(noise)), survives.float())
+
+    active = torch.arange(count)
+    population = Population(weigh, active, start / inflations[:, None, None], generator)
+    population.threshold.zero_()
+    population.move(active, _MOVES)
+    while len(active := active[precision[active] < 1]):
+        before = precision[active]
+        log_weights = -population.noise[active].square().sum(2) / (2 * before[:, None])
+        rise = greatest_power(log_weights, 1 - before, EFFECTIVE_SHARE * size)
+        log_weights *= rise[:, None]
+        log_ratios[active] += log_mean(log_weights)
+        precision[active] = 1 - (1 - before - rise)
+        population.keep(active, resample(log_weights, size, generator))
+        population.noise[active] *= (precision[active] / before).sqrt()[:, None, None]
+        population.move(active, _MOVES)
+    return population.noise, log_ratios
+
+
+def _regions(populations: Tensor, log_probabilities: Tensor) -> list[Region]:
+    """Return a region for each population ``(populations, n, d)`` that has reached a failure."""
+    pairs = zip(populations.double().split(1), log_probabilities.exp().tolist(), strict=True)
+    return [
+        Region(scores, probability, _fit_mixture(scores))
+        for scores, probability in pairs
+        if probability > 0
+    ]
+
+
+def _fit_mixture(scores: Tensor) -> Proposal:
+    """Fit normal laws of unit variance to scores ``(1, n, d)`` by EM, as many as pay their cost.
+
+    The shares are evened out by a square root, as a small region's are the least certain.
+    """
+    _, count, width = scores.shape
+    starts = _far_apart(scores[0], max(_COMPONENTS))
+    normal = Proposal.centred(1, width)
+
+    def fitted(components: int) -> Proposal:
+        shares = scores.new_full((1, components), 1 / components)
+        mixture = normal._replace(centres=starts[None, :components], shares=shares)
+        for _ in range(_EM_STEPS):
+            responsibilities = mixture.log_ratios(scores).softmax(2) + _LEAST_RESPONSIBILITY
+            totals = responsibilities.sum(1)
+            centres = responsibilities.mT @ scores / totals[..., None]
+            mixture = normal._replace(centres=centres, shares=totals / count)
+        return mixture
+
+    def merit(mixture: Proposal) -> float:
+        log_likelihood = float(mixture.log_ratios(scores).logsumexp(2).sum())
+        return log_likelihood - _COST_OF_A_PARAMETER * mixture.centres.numel()
+
+    best = max(map(fitted, _COMPONENTS), key=merit)
+    roots = best.shares.sqrt()
+    return best._replace(shares=roots / roots.sum())
+
+
+def _far_apart(points: Tensor, count: int) -> Tensor:
+    """Return points ``(count, d)`` of which each is the farthest from those before it."""
+    chosen = points[:1]
+    for _ in range(count - 1):
+        farthest = torch.cdist(points, chosen).amin(1).argmax()
+        chosen = torch.cat([chosen, points[farthest, None]])
+    return chosen
