@@ -35,7 +35,7 @@ def test_the_evidence_and_the_moments_are_found_on_a_support_and_far_from_zero()
 
 def test_two_far_modes_get_their_shares_from_a_function_without_gradients():
     def log_density(x):
-        low, high = (stats.norm.logpdf(x.numpy(), *own).sum(1) for own in ((-5, 0.3), (5, 0.6)))
+        low, high = (stats.norm.logpdf(x.numpy(), *mode).sum(1) for mode in ((-5, 0.3), (5, 0.6)))
         return torch.logaddexp(torch.tensor(low), torch.tensor(high) + math.log(3))
 
     flow = fit(log_density, 2)

@@ -1,11 +1,17 @@
-"""Fit a flow to an unnormalised log density, by rounds of importance sampling."""
+"""Fit a flow to an unnormalised log density, by rounds of importance sampling.
 
+There are no rows to train on, so they are made. The sampler's tempering gives a first, rough set.
+Each round then trains the flow by likelihood with ``train_on``, draws from it, and weighs the draws
+by the target's density over their own. This minimises the Kullback-Leibler divergence from the
+target to the flow, which punishes a missed region, and it needs no gradient of the target.
+"""
+
+import inspect
 import math
 import sys
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,26 +21,68 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from triflow import checks
+from triflow.cdfs.functions import widen
 from triflow.checks import Data, Seed
+from triflow.columns import ColumnType
 from triflow.flow import TriangularFlow
 from triflow.flow.config import Supports
+from triflow.flow.inputs import all_names
 from triflow.history import History
-from triflow.inference.importance import effective_size, tempering
-from triflow.inference.particles import anneal
+from triflow.inference.sampler import Weights
+from triflow.inference.sampler.tempering import temper
+from triflow.inference.sampler.weights import effective_size, greatest_power, log_mean
 from triflow.modes import training_mode
 from triflow.rows import RowSource
 from triflow.training import recipe
-from triflow.training.api import train_on
-from triflow.training.run import Settings
+from triflow.training.options import Options
+from triflow.training.run import train_on
 from triflow.training.split import Folds, Split
 
 LogDensity = Callable[[Tensor], Data]
 
-_ROWS_A_CALL = 4096
-_FEWEST_VALUES = 4
-_POOR_K = 0.7  # the limit of Vehtari et al. (2024)
-_POOR_SHARES = (0.2, 0.5)  # effective, with k below that limit and above it
-_FARTHEST = 5.0  # a normal score; a user's function may overflow beyond
+_ROWS_A_CALL = 4096  # The user's function is called on no more, which bounds its memory.
+
+# The first draws are tempered from a normal law. It starts narrow, as a user's function may
+# overflow far out, and each further search can reach about 100 times as far.
+_FIRST_DRAWS = 4096
+_FIRST_SCALE = 3.0
+_SEARCHES = 8
+_MOVES = 4
+_EDGE = 4.0  # in deviations. Draws that end beyond it have not reached the target's bulk.
+_FINEST_SPREAD = 1e-3  # of the search's scale. Float32 noise is too coarse for narrower draws.
+_FEWEST_VALUES = 4  # Draws with fewer distinct values in a column cannot show its shape.
+
+# Short rounds find the target's extent, which grows a little with each. Long ones refine the fit.
+_SHORT_ROUNDS = (5, 16)
+_SHORT_DRAWS = 2**14
+_SHORT_STEPS = 200
+_LEAST_GAIN = 1.1  # Short rounds go on while two of them multiply the effective share by this.
+_FRESH_ROUNDS = (1, 3)  # Margins that were set on the first, rough draws would hold a flow back.
+_LONG_DRAWS = 2**16
+GOOD_SHARE = 0.97  # There is little to gain beyond this effective share.
+
+# The draws have no noise, so training aims at precision. It holds out one draw in so many.
+_LEARNING_RATE = 0.008
+_BATCH_SIZE = 384
+_HELD_OUT_EVERY = 10
+
+# In each draw about one normal score is made wider, and its weight undoes only a part of that. The
+# flow then learns the ends of a funnel, where one poor draw can outweigh thousands.
+_WIDENING = 2.0
+_MOST_WIDENED = 0.3
+_UNDONE = 0.8
+_FARTHEST_SCORE = 5.0  # A user's function may overflow beyond it.
+
+_CAPPED = 8  # So many of the largest weights are cut to one size, as they are mostly luck.
+_LEAST_SHARE = 0.05  # Weights are evened out until this share of the draws is effective.
+
+# A fit is poor below this effective share. A heavy tail of weights makes that share too hopeful,
+# so more is asked above the Pareto k that Vehtari et al. (2024) give as the limit.
+_POOR_SHARE = 0.2
+_POOR_SHARE_IF_HEAVY = 0.5
+_HEAVY_K = 0.7
+_TYPICAL_K = 0.3  # The fit of k starts here.
+_NEGLIGIBLE_WEIGHT = 1e-100  # of the largest; dividing by less could overflow in that fit
 
 
 @dataclass
@@ -68,30 +116,42 @@ class DensityHistory(History):
         )
 
 
-class Weighted(NamedTuple):
-    """Draws, and the log of the target's density over their own."""
+class _Draws(NamedTuple):
+    """Rows ``(n, d)``, and the log ``(n,)`` of the target's density over their own."""
 
     x: Tensor
     log_weights: Tensor
 
-    @property
-    def share(self) -> float:
-        return float(effective_size(self.log_weights.softmax(0))) / len(self.x)
+    def capped_log_weights(self) -> Tensor:
+        return self.log_weights.clamp(max=self.log_weights.topk(_CAPPED).values[-1])
 
-    def capped(self) -> "Weighted":
-        """Without the luck of the few largest weights."""
-        cap = self.log_weights.topk(recipe.CAPPED).values[-1]
-        return self._replace(log_weights=self.log_weights.clamp(max=cap))
+    def training_weights(self) -> Tensor:
+        """Return the capped weights, to a power that leaves enough rows to train on."""
+        capped = self.capped_log_weights()
+        size = min(_LEAST_SHARE * len(capped), float(capped.isfinite().sum()) / 2)
+        power = greatest_power(capped[None], capped.new_ones(1), size)
+        return (power * capped).softmax(0)
 
-    def evened(self) -> Tensor:
-        """The capped weights, to a power that leaves enough rows to train on."""
-        capped = self.capped().log_weights[None]
-        least = min(recipe.LEAST_SHARE * len(self.x), float(capped.isfinite().sum()) / 2)
-        return (tempering(capped, capped.new_ones(1), least) * capped[0]).softmax(0)
+
+@dataclass(frozen=True)
+class _Target:
+    """The user's log density, with the dtype of the rows that it takes."""
+
+    function: LogDensity
+    dtype: torch.dtype
+
+    @torch.no_grad()
+    def log_density(self, x: Tensor) -> Tensor:
+        """Return its checked values ``(n,)``. It gets copies of the rows, which it may change."""
+        batches = x.to(self.dtype).split(_ROWS_A_CALL)
+        return torch.cat([checks.as_log_densities(self.function(b.clone()), b) for b in batches])
+
+    def weigh(self, x: Tensor, log_proposal: Tensor) -> _Draws:
+        log_weights = self.log_density(x) - log_proposal
+        return _Draws(x, log_weights.where(log_weights.isfinite(), -math.inf))
 
 
 @training_mode()
-@checks.takes_options_of(TriangularFlow)
 def fit_density(
     log_density: LogDensity,
     features: int,
@@ -99,12 +159,12 @@ def fit_density(
     seed: Seed = 0,
     progress: bool = True,
     *,
-    rounds: int = recipe.LONG_ROUNDS,
+    rounds: int = 2,
     steps: int = recipe.LONG_STEPS,
     dtype: torch.dtype | None = None,
     **options: Any,
 ) -> TriangularFlow:
-    """A flow whose density is proportional to ``exp(log_density(x))``.
+    """Fit a flow whose density is proportional to ``exp(log_density(x))``.
 
     ``flow.history`` has the evidence, the effective sample size and Pareto k. A poor fit warns.
 
@@ -125,100 +185,119 @@ def fit_density(
         >>> round(flow.history.log_evidence, 1)  # log(pi)
         1.1
     """
+    known = {*inspect.signature(TriangularFlow).parameters, "progress", "rounds", "steps", "dtype"}
+    checks.check_keywords("fit_density", options, sorted(known))
     if not callable(log_density):
         raise TypeError(f"log_density must be a function of rows, not {log_density!r}")
     if options.get("context"):
         raise ValueError("fit_density takes no context; fit one flow for each")
     checks.check_count(rounds, "rounds")
     checks.check_count(steps, "steps", minimum=1)
-    generator, dtype = checks.as_generator(seed), dtype or torch.get_default_dtype()
-
+    generator = checks.as_generator(seed)
+    target = _Target(log_density, dtype or torch.get_default_dtype())
     options.setdefault("frequencies", 0)
 
     def new_flow() -> TriangularFlow:
         return TriangularFlow(features, supports=supports, seed=generator, **options)
 
     @torch.no_grad()
-    def target(x: Tensor) -> Tensor:
-        pieces = x.to(dtype).split(_ROWS_A_CALL)
-        return torch.cat([checks.as_log_densities(log_density(own.clone()), own) for own in pieces])
+    def plain_draws(count: int) -> _Draws:
+        return target.weigh(*flow.sample_and_log_prob(count, None, generator))
 
-    @torch.no_grad()
-    def weighted(flow: TriangularFlow, count: int, wide: bool = False) -> Weighted:
-        x, own = (
-            _widened(flow, count, generator)
-            if wide
-            else flow.sample_and_log_prob(count, None, generator)
-        )
-        return Weighted(x, (target(x) - own).nan_to_num(-math.inf, -math.inf, -math.inf))
-
-    flow, shares, long = new_flow(), [0.0], 0
-    x = _explore(target, flow.types, generator).unique(dim=0).to(dtype)
-    _check_resolved(x)
-    found = Weighted(x[torch.randperm(len(x), generator=generator)], torch.zeros(len(x)).double())
+    flow = new_flow()
+    draws = _first_draws(target, flow.types, generator)
+    shares: list[float] = []
+    long_rounds = 0
     with tqdm(desc="density", unit=" rounds", disable=not progress) as bar:
         while True:
-            history = _train(
-                flow, found, steps if long else min(steps, recipe.SHORT_STEPS), generator
-            )
-            shares.append(weighted(flow, recipe.FIRST_DRAWS).capped().share)
+            round_steps = steps if long_rounds else min(steps, _SHORT_STEPS)
+            history = _train(flow, draws, round_steps, generator)
+            size = effective_size(plain_draws(_FIRST_DRAWS).capped_log_weights())
+            shares.append(float(size) / _FIRST_DRAWS)
             bar.update()
             bar.set_postfix_str(f"effective {shares[-1]:.0%}")
-            long += bool(long) or _has_settled(shares)
-            if history.interrupted or long > rounds or shares[-1] > recipe.GOOD_SHARE:
+
+            if long_rounds or _has_settled(shares):
+                long_rounds += 1
+            if history.interrupted or long_rounds > rounds or shares[-1] > GOOD_SHARE:
                 break
-            found = weighted(flow, recipe.LONG_DRAWS if long else recipe.SHORT_DRAWS, wide=True)
-            flow = new_flow() if len(shares) - 1 in recipe.FRESH_ROUNDS and not long else flow
-    flow.history = report = _report(history, weighted(flow, recipe.LONG_DRAWS))
+            count = _LONG_DRAWS if long_rounds else _SHORT_DRAWS
+            draws = target.weigh(*_widened_draws(flow, count, generator))
+            if len(shares) in _FRESH_ROUNDS:
+                flow = new_flow()
+
+    flow.history = report = _report(history, plain_draws(_LONG_DRAWS).log_weights)
     if progress:
         print(report, file=sys.stderr)
-    if report.effective_share < _POOR_SHARES[report.pareto_k > _POOR_K]:
+    least_share = _POOR_SHARE_IF_HEAVY if report.pareto_k > _HEAVY_K else _POOR_SHARE
+    if report.effective_share < least_share:
         warnings.warn(
             f"the fit to the density is poor: {report}. Declare the supports, put scales and other "
             "shared parameters first in order, or allow more rounds",
-            stacklevel=4,
+            stacklevel=3,
         )
     return flow
 
 
 def _has_settled(shares: list[float]) -> bool:
-    """Whether the short rounds, which gave these effective shares, have stopped gaining."""
-    fewest, most = recipe.SHORT_ROUNDS
-    return len(shares) > most or (len(shares) > fewest and shares[-1] < 1.1 * max(shares[:-2]))
+    """Tell whether the short rounds, which gave these effective shares, have stopped gaining."""
+    fewest, most = _SHORT_ROUNDS
+    if len(shares) < fewest:
+        return False
+    return len(shares) >= most or shares[-1] < _LEAST_GAIN * max(shares[:-2])
 
 
-def _explore(target: LogDensity, types: Sequence[Any], generator: torch.Generator) -> Tensor:
-    """Rough draws of the target, by tempering from a normal law on the columns' lines.
+def _first_draws(
+    target: _Target, columns: Sequence[ColumnType], generator: torch.Generator
+) -> _Draws:
+    """Return distinct, rough draws of the target in a random order, all of one weight."""
+    x = _explore(target, columns, generator).unique(dim=0).to(target.dtype)
+    for column, values in enumerate(x.T):
+        if len(values.unique()) < _FEWEST_VALUES:
+            raise ValueError(
+                f"the density's peak at {float(values[0]):g} in column {column} is too narrow for "
+                f"{x.dtype}; pass dtype=torch.float64, or measure that column from the peak"
+            )
+    shuffled = x[torch.randperm(len(x), generator=generator)]
+    return _Draws(shuffled, torch.zeros(len(x), dtype=torch.float64))
 
-    That law starts narrow, as a user's function may overflow far out. It moves and widens for as
-    long as the draws end at its edge.
+
+def _explore(target: _Target, columns: Sequence[ColumnType], generator: torch.Generator) -> Tensor:
+    """Temper a normal law into the target, with each column's support mapped onto the line.
+
+    If the draws end at that law's edge, or in a speck of it, it is moved to them for a new search.
     """
-    centre = torch.zeros(len(types), dtype=torch.float64)
-    scale, middle = centre + recipe.FIRST_SCALE, None
+    centre = torch.zeros(len(columns), dtype=torch.float64)
+    scale = centre + _FIRST_SCALE
+    has_found_mass = False
 
     def rows(noise: Tensor) -> Tensor:
-        line = centre + scale * noise
-        return torch.stack([own.from_line(y) for own, y in zip(types, line.T, strict=True)], 1)
+        lines = zip(columns, (centre + scale * noise).T, strict=True)
+        return torch.stack([column.from_line(line) for column, line in lines], dim=1)
 
-    def weigh(offset: list[Tensor], noise: Tensor, _: Tensor) -> Tensor:
+    def weigh(noise: Tensor, _: Tensor) -> Weights:
         x = rows(noise)
-        slopes = sum(own.support.to_line(v)[1] for own, v in zip(types, x.T, strict=True))
-        values = torch.as_tensor(target(x)) - slopes + 0.5 * noise.square().sum(1)
-        # Particles take a very low weight for a broken rule, so the first best counts as 0.
-        offset[:] = offset or [values.amax().nan_to_num(0, 0, 0)]
-        return values - offset[0]
+        pairs = zip(columns, x.T, strict=True)
+        log_slope = sum(column.support.to_line(values)[1] for column, values in pairs)
+        log_proposal = log_slope - noise.square().sum(1) / 2
+        return Weights(target.log_density(x) - log_proposal, torch.zeros(len(x)))
 
-    for _ in range(recipe.SEARCHES):
-        noise = anneal(partial(weigh, []), len(types), recipe.FIRST_DRAWS, generator)
-        if len(noise) < recipe.FIRST_DRAWS / 4:
-            scale = 4 * scale
+    for _ in range(_SEARCHES):
+        start = torch.randn(1, _FIRST_DRAWS, len(columns), generator=generator)
+        sample = temper(weigh, torch.arange(1), start, _MOVES, generator)
+        if not sample.effective_size:
+            scale = _EDGE * scale
             continue
-        middle, spread = noise.median(0).values, noise.std(0)
-        if middle.abs().max() < 4 and spread.min() > 1e-3:
+        has_found_mass = True
+        noise = sample.noise[0]
+        middle = noise.median(0).values
+        spread = noise.std(0)
+        overshoot = middle.abs().where(middle.abs() > _EDGE, 0)
+        if not overshoot.any() and spread.min() > _FINEST_SPREAD:
             return rows(noise)
         centre = centre + scale * middle
-        scale = scale * (4 * spread.clamp(min=1e-6)).maximum(middle.abs() * (middle.abs() > 4))
-    if middle is None:
+        scale = scale * (_EDGE * spread.clamp(min=_FINEST_SPREAD**2)).maximum(overshoot)
+    if not has_found_mass:
         raise ValueError("log_density was -inf at nearly every point tried; declare its supports")
     raise ValueError(
         "log_density seems to have no finite integral, as its draws run off or close in without "
@@ -226,64 +305,64 @@ def _explore(target: LogDensity, types: Sequence[Any], generator: torch.Generato
     )
 
 
-def _check_resolved(x: Tensor) -> None:
-    """Refuse a peak that falls between the numbers of the rows' dtype."""
-    for column, values in enumerate(x.T):
-        if len(values.unique()) < _FEWEST_VALUES:
-            raise ValueError(
-                f"the density's peak at {float(values[0]):g} in column {column} is too narrow for "
-                f"{x.dtype}; pass dtype=torch.float64, or measure that column from the peak"
-            )
+@torch.no_grad()
+def _widened_draws(
+    flow: TriangularFlow, count: int, generator: torch.Generator
+) -> tuple[Tensor, Tensor]:
+    """Return about ``count`` draws that reach further than the flow's, and their log density."""
+    scores = torch.randn(count, flow.features, generator=generator)
+    probability = min(1 / flow.features, _MOST_WIDENED)
+    scores, log_ratios = widen(scores, lambda z: -(z**2) / 2, _WIDENING, probability, generator)
+    is_safe = (scores.abs() < _FARTHEST_SCORE).all(1)
+    x = flow.from_normal(scores[is_safe])
+    return x, flow.log_prob(x) + _UNDONE * log_ratios[is_safe].sum(1)
 
 
-def _widened(flow: TriangularFlow, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """Draws that reach further than the flow's own, and the log density to weigh them by."""
-    z, share = torch.randn(count, flow.features, generator=generator), min(1 / flow.features, 0.3)
-    wide = recipe.WIDENING * z
-    z = wide.where((torch.rand(z.shape, generator=generator) < share) & (wide.abs() < _FARTHEST), z)
-    ratios = (0.5 * z.double().square() * (1 - recipe.WIDENING**-2)).exp() / recipe.WIDENING
-    x = flow.from_normal(z)
-    return x, flow.log_prob(x) + recipe.UNDONE * (1 - share + share * ratios).log().sum(1)
-
-
-def _train(
-    flow: TriangularFlow, found: Weighted, steps: int, generator: torch.Generator
-) -> History:
-    weights = found.evened()
+def _train(flow: TriangularFlow, draws: _Draws, steps: int, generator: torch.Generator) -> History:
+    """Train the flow by likelihood on weighted draws."""
+    weights = draws.training_weights()
     if not flow.coordinates.calibrated:
-        flow.calibrate(found.x[::2], weights=weights[::2])
-        flow.coordinates.margins.stretch.chances.zero_()  # a proposal's tails are best left heavy
-    settings = Settings(
+        flow.calibrate(draws.x[::2], weights=weights[::2])
+        # A proposal's tails are best left heavy, so they are not stretched onto the draws'.
+        flow.coordinates.margins.stretch.chances.zero_()
+    rows = RowSource.checked(draws.x, None, weights, names=all_names(flow))
+    is_held_out = np.arange(len(rows)) % _HELD_OUT_EVERY == 0
+    training = rows.subset(~is_held_out)
+    split = Split(training, rows.subset(is_held_out), Folds.none(len(training)))
+    options = Options(
         "likelihood",
         progress=False,
         steps=steps,
-        batch_size=recipe.DENSITY_BATCH,
-        learning_rate=recipe.DENSITY_RATE,
+        batch_size=_BATCH_SIZE,
+        learning_rate=_LEARNING_RATE,
         distributed=False,
     )
-    rows = RowSource.checked(found.x, None, weights, names=flow.all_names)
-    held_out = np.arange(len(rows)) % 10 == 0
-    split = Split(rows.subset(~held_out), rows.subset(held_out), Folds.none(int((~held_out).sum())))
-    return train_on(flow, split, settings, generator)
+    return train_on(flow, split, options, generator)
 
 
-def _report(history: History, found: Weighted) -> DensityHistory:
-    count, size = len(found.x), found.share * len(found.x)
+def _report(history: History, log_weights: Tensor) -> DensityHistory:
+    """Add the figures that the log weights of fresh draws give to the last round's history."""
+    count = len(log_weights)
+    size = float(effective_size(log_weights))
     return DensityHistory(
         **vars(history),
-        log_evidence=float(found.log_weights.logsumexp(0)) - math.log(count),
+        log_evidence=float(log_mean(log_weights)),
         evidence_error=math.sqrt(max(1 / max(size, 1) - 1 / count, 0)),
         draws=count,
         effective_size=size,
-        pareto_k=pareto_k(found.log_weights),
+        pareto_k=pareto_k(log_weights),
     )
 
 
 def pareto_k(log_weights: Tensor) -> float:
-    """The shape of a generalised Pareto law for the largest 3 sqrt(n) weights (Vehtari et al.)."""
+    """Fit a generalised Pareto law to the largest 3 sqrt(n) of n weights, and return its shape.
+
+    This is the diagnostic of Vehtari et al. (2024). It is infinite if a few weights are all.
+    """
     largest = log_weights.topk(math.ceil(3 * len(log_weights) ** 0.5) + 1).values
     weights = (largest - largest[0]).exp().numpy()
-    excess = (weights[:-1] - weights[-1]).clip(1e-300)
-    if not np.isfinite(excess).all() or np.median(excess) < 1e-100:
+    excess = (weights[:-1] - weights[-1]).clip(np.finfo(float).tiny)
+    median = np.median(excess)
+    if not median > _NEGLIGIBLE_WEIGHT:
         return math.inf
-    return float(genpareto.fit(excess / np.median(excess), 0.3, floc=0)[0])
+    return float(genpareto.fit(excess / median, _TYPICAL_K, floc=0)[0])
