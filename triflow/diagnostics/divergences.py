@@ -1,4 +1,7 @@
-"""Divergences between two densities, in nats, by quadrature or by Monte Carlo."""
+"""Divergences between two densities, in nats, by quadrature or by Monte Carlo.
+
+They measure a fit against a known truth, such as a law of ``triflow.theory``.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,12 +18,13 @@ from triflow import checks
 Density = Any
 Box = Sequence[tuple[float, float]]
 
-_PANELS = {1: 2048, 2: 96, 3: 20}  # of 8 Gauss-Legendre nodes, along each axis
-_MASS_TOLERANCE = 1e-3
+_NODES = 8  # of Gauss and Legendre, in each panel
+_PANELS = {1: 2048, 2: 96, 3: 20}  # along each axis, by the number of columns
+_MASS_TOLERANCE = 1e-3  # A grid that misses more of a density's mass gives no trustworthy value.
 
 
 class Estimate(NamedTuple):
-    """A value, with a standard error; for quadrature, with its change on a grid half as fine."""
+    """A value and its standard error. For quadrature that is its change on a grid half as fine."""
 
     value: float
     error: float
@@ -30,39 +34,55 @@ class Estimate(NamedTuple):
 def js_divergence(
     p: Density, q: Density, *, box: Box | None = None, samples: int = 100_000, seed: int = 0
 ) -> Estimate:
-    """The Jensen-Shannon divergence, which lies between 0 and log 2.
+    """Estimate the Jensen-Shannon divergence, which lies between 0 and log 2.
 
     With ``box``, a ``(low, high)`` for each of at most three columns, it is found by quadrature.
     Otherwise it is a mean over ``samples`` draws from each density.
+
+    Examples:
+        >>> from torch.distributions import Normal
+        >>> round(js_divergence(Normal(0, 1), Normal(1, 1), box=[(-8, 9)]).value, 4)
+        0.1114
     """
     if box is not None:
         return _integrate(p, q, box, _js_integrand)
     draws = _draw([p, q], samples, seed)
-    return mean_of_two(*(_information(_log_prob(p, x) - _log_prob(q, x)) for x in draws))
+    return mean_estimate(*(_information(_log_prob(p, x) - _log_prob(q, x)) for x in draws))
 
 
 @torch.no_grad()
 def kl_divergence(
     p: Density, q: Density, *, box: Box | None = None, samples: int = 100_000, seed: int = 0
 ) -> Estimate:
-    """The Kullback-Leibler divergence E_p log(p / q). The options are as in ``js_divergence``."""
+    """Estimate the Kullback-Leibler divergence E_p log(p / q), with ``js_divergence``'s options.
+
+    Examples:
+        >>> from torch.distributions import Normal
+        >>> round(kl_divergence(Normal(0, 1), Normal(1, 1), box=[(-8, 9)]).value, 4)
+        0.5
+    """
     if box is not None:
         return _integrate(p, q, box, _kl_integrand)
     (x,) = _draw([p], samples, seed)
-    ratios = _log_prob(p, x) - _log_prob(q, x)
-    if ratios.isposinf().any():
+    log_ratios = _log_prob(p, x) - _log_prob(q, x)
+    if log_ratios.isposinf().any():
         return Estimate(math.inf, 0.0)
-    return Estimate(float(ratios.mean()), float(ratios.std()) / math.sqrt(samples))
+    return mean_estimate(log_ratios)
 
 
-def mean_of_two(first: Tensor, second: Tensor) -> Estimate:
-    """The average of two independent samples' means."""
-    variance = first.var() / len(first) + second.var() / len(second)
-    return Estimate(float(first.mean() + second.mean()) / 2, math.sqrt(variance) / 2)
+def mean_estimate(*samples: Tensor) -> Estimate:
+    """Return the average of the means of independent samples ``(n,)``, with its standard error."""
+    total = sum(float(sample.mean()) for sample in samples)
+    variance = sum(float(sample.var()) / len(sample) for sample in samples)
+    return Estimate(total / len(samples), math.sqrt(variance) / len(samples))
 
 
 def _information(log_ratio: Tensor) -> Tensor:
-    """What a point tells of which density drew it. Never negative, so its mean has little noise."""
+    """Return what a point with this log(p / q) tells of which density drew it, in nats.
+
+    Its mean under the even mixture is the Jensen-Shannon divergence. It is never negative, so that
+    mean has little noise.
+    """
     return math.log(2) - entr(log_ratio.sigmoid()) - entr((-log_ratio).sigmoid())
 
 
@@ -72,7 +92,8 @@ def _js_integrand(log_p: Tensor, log_q: Tensor) -> Tensor:
 
 
 def _kl_integrand(log_p: Tensor, log_q: Tensor) -> Tensor:
-    return (log_p.exp() * (log_p - log_q)).where(log_p.exp() > 0, 0)
+    density = log_p.exp()
+    return (density * (log_p - log_q)).where(density > 0, 0)
 
 
 def _draw(densities: list[Density], samples: int, seed: int) -> list[Tensor]:
@@ -96,9 +117,11 @@ def _log_prob(density: Density, x: Tensor) -> Tensor:
 def _integrate(
     p: Density, q: Density, box: Box, integrand: Callable[[Tensor, Tensor], Tensor]
 ) -> Estimate:
+    """Integrate a function of the two log densities over the box, on a coarse and a fine grid."""
     ends = checks.as_box(box, most_columns=max(_PANELS))
+    fine_panels = _PANELS[len(ends)]
     values = []
-    for panels in (_PANELS[len(ends)] // 2, _PANELS[len(ends)]):
+    for panels in (fine_panels // 2, fine_panels):
         nodes, weights = _grid(ends, panels)
         log_p, log_q = _log_prob(p, nodes), _log_prob(q, nodes)
         values.append(float(integrand(log_p, log_q) @ weights))
@@ -110,13 +133,16 @@ def _integrate(
                 "the grid to see the detail. Change it, or leave it out to use Monte Carlo"
             )
     coarse, fine = values
+    # Both may be infinite, and then have no difference.
     return Estimate(fine, 0.0 if coarse == fine else abs(fine - coarse))
 
 
 def _grid(ends: Tensor, panels: int) -> tuple[Tensor, Tensor]:
-    nodes, weights = map(torch.from_numpy, np.polynomial.legendre.leggauss(8))
+    """Return the nodes ``(n, d)`` and weights ``(n,)`` of a product rule on a box ``(d, 2)``."""
+    nodes, weights = map(torch.from_numpy, np.polynomial.legendre.leggauss(_NODES))
     axis = ((torch.arange(panels)[:, None] + (nodes + 1) / 2) / panels).flatten()
     places = torch.cartesian_prod(*[torch.arange(len(axis))] * len(ends)).view(-1, len(ends))
     low, high = ends.T
-    volumes = (weights.repeat(panels) / (2 * panels))[places].prod(1) * (high - low).prod()
-    return low + (high - low) * axis[places], volumes
+    sides = high - low
+    axis_weights = weights.repeat(panels) / (2 * panels)
+    return low + sides * axis[places], (sides * axis_weights[places]).prod(1)

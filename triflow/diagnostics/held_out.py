@@ -1,4 +1,7 @@
-"""The Jensen-Shannon divergence from samples alone, through Proposition 4.3 of Asatryan et al."""
+"""The Jensen-Shannon divergence from samples alone, through Proposition 4.3 of Asatryan et al.
+
+Where ``divergences`` needs two densities, this fits a flow to each of two samples.
+"""
 
 import math
 
@@ -9,46 +12,59 @@ from torch.nn.functional import logsigmoid
 from triflow import checks
 from triflow.adversarial import empirical_loss
 from triflow.checks import Data
-from triflow.diagnostics.divergences import Estimate, mean_of_two
+from triflow.diagnostics.divergences import Estimate, mean_estimate
+from triflow.diagnostics.samples import split_for_test
+from triflow.flow import TriangularFlow
 from triflow.training import fit
 
-_FEWEST_ROWS = 50
-_LARGEST_LOGIT = 10.0
+_FEWEST_ROWS = 50  # A tenth of them must still make a validation set.
+_LARGEST_LOGIT = 10.0  # One row in a flow's far tail must not decide the mean.
+_TRUSTS = [tenths / 10 for tenths in range(11)]
 
 
 @torch.no_grad()
 def js_lower_bound(real: Data, generated: Data, *, seed: int = 0) -> Estimate:
-    """An estimate of a lower bound on the divergence between the laws of two samples.
+    """Estimate a lower bound on the divergence between the laws of two samples ``(n, d)``.
 
     For any discriminator, L + log 2 is at most the divergence, and equal to it for the best one.
     This one is the ratio of two flows, one fitted to half of each sample. A tenth of the rows set
     how far to trust it, and the rest give L. A value near zero, or below it, says that this
     discriminator found no difference, not that there is none.
+
+    Examples:
+        >>> real, generated = torch.randn(2, 100, 1)
+        >>> js_lower_bound(real, generated + 10).value > 0.6  # It cannot exceed log 2.
+        True
     """
     generated = checks.by_name(generated, "generated", checks.names_of(real, "real"))
     real = checks.as_table(real, "real")
-    tables = {"real": real, "generated": checks.as_table(generated, "generated", real.shape[1])}
+    generated = checks.as_table(generated, "generated", real.shape[1])
+    checks.check_count(len(real), "the number of real rows", _FEWEST_ROWS)
+    checks.check_count(len(generated), "the number of generated rows", _FEWEST_ROWS)
     generator = checks.as_generator(seed)
-    parts = []
-    for name, table in tables.items():
-        count = checks.check_count(len(table), f"the number of {name} rows", _FEWEST_ROWS)
-        shuffled = table[torch.randperm(count, generator=generator)]
-        parts.append(shuffled.tensor_split([count // 2, count * 6 // 10]))
-    training, validation, test = zip(*parts, strict=True)
+    splits = (split_for_test(rows, generator) for rows in (real, generated))
+    training, validation, test = zip(*splits, strict=True)
 
-    flows = []
-    for rows, held_out in zip(training, validation, strict=True):
-        flows.append(fit(rows, None, held_out, None, "likelihood", seed, False, distributed=False))
-        if flows[-1].history and flows[-1].history.interrupted:
-            raise KeyboardInterrupt
+    def fitted(rows: Tensor, held_out: Tensor) -> TriangularFlow:
+        flow = fit(
+            rows,
+            validation=held_out,
+            objective="likelihood",
+            seed=seed,
+            progress=False,
+            distributed=False,
+        )
+        checks.check_finished(flow.history)
+        return flow
+
+    real_flow, generated_flow = map(fitted, training, validation)
 
     def logits(x: Tensor) -> Tensor:
-        return (flows[0](x) - flows[1](x)).double().clamp(-_LARGEST_LOGIT, _LARGEST_LOGIT)
+        log_ratios = real_flow.log_prob(x) - generated_flow.log_prob(x)
+        return log_ratios.double().clamp(-_LARGEST_LOGIT, _LARGEST_LOGIT)
 
     on_real, on_generated = map(logits, validation)
-    trust = max(
-        (tenths / 10 for tenths in range(11)),
-        key=lambda factor: float(empirical_loss(factor * on_real, factor * on_generated)),
-    )
+    trust = max(_TRUSTS, key=lambda t: float(empirical_loss(t * on_real, t * on_generated)))
     on_real, on_generated = (trust * logits(rows) for rows in test)
-    return mean_of_two(logsigmoid(on_real) + math.log(2), logsigmoid(-on_generated) + math.log(2))
+    loss, error = mean_estimate(logsigmoid(on_real), logsigmoid(-on_generated))
+    return Estimate(loss + math.log(2), error)

@@ -1,4 +1,8 @@
-"""Tests of one stage's Rosenblatt residuals. Each gives a p-value."""
+"""Tests of one stage's Rosenblatt residuals, which ``diagnose`` runs. Each gives a p-value.
+
+Under a true model, the residuals ``u`` ``(n,)`` are uniform, and independent of the context and of
+all earlier columns.
+"""
 
 import itertools
 
@@ -8,85 +12,96 @@ from scipy import stats
 from scipy.special import logsumexp
 
 TAIL = 0.01
-STRAY_SHARE = 0.001
+STRAY_SHARE = 0.001  # of the values may be stray errors, such as typing errors
+
+# A residual is described by so many Legendre polynomials of its rank. The first two stand for its
+# location and its spread. An earlier column gets twice as many, if the rows can bear them.
 _SHAPES = 4
-_PAIRS_OF = 8
+_SIMPLE_SHAPES = 2
+_ROWS_FOR_MORE_SHAPES = 200
+_PAIRS_OF = 8  # Products of two are formed among so many of the latest columns,
+_ROWS_PER_PAIR = 10  # but no more of them than the rows can bear.
+_LEAST_SINGULAR_VALUE = 1e-6  # Below it, a product only repeats the others.
 
 
-def uniformity(u: np.ndarray) -> float:
-    """Kolmogorov-Smirnov's test, and Neyman's smooth one, which sees a wrong spread sooner."""
-    smooth = stats.chi2.sf(len(u) * np.square(_shapes(u, _SHAPES).mean(0)).sum(), _SHAPES)
-    return corrected([stats.kstest(u, "uniform").pvalue, smooth])
+def uniformity_test(u: np.ndarray) -> float:
+    """Join Kolmogorov-Smirnov's test with Neyman's smooth one, which is keener on the spread."""
+    statistic = len(u) * np.square(_polynomials(u, _SHAPES).mean(0)).sum()
+    return bonferroni([stats.kstest(u, "uniform").pvalue, stats.chi2.sf(statistic, _SHAPES)])
 
 
-def tail_coverage(u: np.ndarray) -> tuple[float, float, float]:
-    """The shares beyond the conditional 1% and 99% quantiles, and a binomial test of both."""
-    counts = int((u < TAIL).sum()), int((u > 1 - TAIL).sum())
-    p = corrected([stats.binomtest(count, len(u), TAIL).pvalue for count in counts])
-    return counts[0] / len(u), counts[1] / len(u), p
+def tail_test(u: np.ndarray) -> tuple[float, float, float]:
+    """Return the shares beyond the conditional 1% and 99% quantiles, and their binomial test."""
+    below = int((u < TAIL).sum())
+    above = int((u > 1 - TAIL).sum())
+    p = bonferroni([stats.binomtest(count, len(u), TAIL).pvalue for count in (below, above)])
+    return below / len(u), above / len(u), p
 
 
-def absurd_values(u: np.ndarray, surprises: np.ndarray, limit: float) -> np.ndarray:
-    """Which values lie too far out in a tail, or where the model has no mass.
+def outlier_test(u: np.ndarray, surprises: np.ndarray, limit: float) -> tuple[np.ndarray, float]:
+    """Mark the absurd values, and test whether they are too many or the others absurd together.
 
+    A value is absurd if it lies too far out in a tail, or where the model has no mass. The
     ``surprises`` are log(g / f), for the model's density f and any other law g. Under the model
-    g / f has a mean of at most 1, so by Markov's inequality f / g is a p-value. Each test finds a
-    value among rows of the model itself with a chance of at most ``limit``.
+    g / f has a mean of at most 1, so by Markov's inequality f / g is a p-value. Either criterion
+    marks any of a true model's rows with a probability of at most ``limit``.
     """
-    return (2 * np.minimum(u, 1 - u) < limit / len(u)) | (surprises > np.log(len(u) / limit))
+    limit_of_one = limit / len(u)
+    is_absurd = (2 * np.minimum(u, 1 - u) < limit_of_one) | (surprises > -np.log(limit_of_one))
+    log_mean_ratio = logsumexp(np.where(is_absurd, 0, surprises), b=1 / len(u))
+    together = np.exp(-max(log_mean_ratio, 0))
+    return is_absurd, bonferroni([stray_test(is_absurd.sum(), len(u)), together])
 
 
-def outliers(absurd: np.ndarray, surprises: np.ndarray) -> float:
-    """Whether more values are absurd than stray ones would be, or the others are so together."""
-    together = np.exp(min(np.log(len(absurd)) - logsumexp(np.where(absurd, 0, surprises)), 0))
-    return corrected([strays(int(absurd.sum()), len(absurd)), together])
-
-
-def strays(count: int, rows: int) -> float:
-    """Whether this many odd values could be stray ones, such as typing errors.
-
-    No training would teach a model those, so they are a fault of their rows.
-    """
+def stray_test(count: int, rows: int) -> float:
+    """Test whether so many odd values could be stray errors, which no training would mend."""
     return float(stats.binom.sf(count - 1, rows, STRAY_SHARE))
 
 
-def rank_shapes(columns: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Polynomials ``(columns, n, shapes)`` in the ranks of ``(n, columns)``. Ties are shuffled."""
-    count = len(columns)
-    shuffle = rng.permutation(count)
-    ranks = np.empty(columns.T.shape)
-    ranks[:, shuffle] = columns[shuffle].T.argsort(kind="stable").argsort()
-    return _shapes((ranks + 0.5) / count, 8 if count >= 200 else _SHAPES)
+def ranks(columns: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Return the ranks ``(columns, n)`` in (0, 1) of values ``(n, columns)``. Ties are shuffled."""
+    shuffle = rng.permutation(len(columns))
+    places = np.empty(columns.T.shape)
+    places[:, shuffle] = columns[shuffle].T.argsort(kind="stable").argsort()
+    return (places + 0.5) / len(columns)
 
 
-def independence(own: np.ndarray, earlier: np.ndarray) -> tuple[float, int | None]:
-    """Whether any shape of a residual follows any of an earlier column, or a product of two.
+def rank_shapes(ranks: np.ndarray) -> np.ndarray:
+    """Return orthonormal polynomials ``(columns, n, shapes)`` of ranks ``(columns, n)``."""
+    has_many_rows = ranks.shape[1] >= _ROWS_FOR_MORE_SHAPES
+    return _polynomials(ranks, 2 * _SHAPES if has_many_rows else _SHAPES)
 
-    Both come from ``rank_shapes``. Also gives the earlier column with the strongest sign of that.
+
+def independence_test(residual: np.ndarray, earlier: np.ndarray) -> tuple[float, int]:
+    """Test whether a residual is independent of the earlier columns, and of products of two.
+
+    The shapes ``(n, shapes)`` and ``(columns, n, shapes)`` come from ``rank_shapes``. It also
+    returns the index of the column with the strongest sign of dependence.
     """
-    if not len(earlier):
-        return 1.0, None
-    evidence = np.square(earlier.transpose(0, 2, 1) @ own[:, :_SHAPES]) / len(own)
-    tests = [
-        stats.chi2.sf(part.sum((1, 2)), part[0].size) for part in (evidence, evidence[:, :2, :2])
-    ]
-    results = [corrected(test) for test in tests]
-    least = np.minimum(*tests)
-    # Chosen without a look at the residual, or the test would not keep its level.
-    pairs = list(itertools.combinations(earlier[-_PAIRS_OF:, :, 0], 2))[: len(own) // 10]
-    if pairs:
-        products = np.column_stack([first * second for first, second in pairs])
-        basis, sizes, _ = np.linalg.svd(products - products.mean(0), full_matrices=False)
-        joint = np.square(basis[:, sizes > 1e-6].T @ own[:, :2])
-        results.append(stats.chi2.sf(joint.sum(), max(joint.size, 1)))
-    return corrected(results), int(least.argmin())
+    # Under independence, each of these is the square of a standard normal number.
+    squares = np.square(earlier.transpose(0, 2, 1) @ residual[:, :_SHAPES]) / len(residual)
+    simple = squares[:, :_SIMPLE_SHAPES, :_SIMPLE_SHAPES]
+    by_column = [stats.chi2.sf(terms.sum((1, 2)), terms[0].size) for terms in (squares, simple)]
+    p_values = [bonferroni(p) for p in by_column]
+
+    # The pairs are chosen without a look at the residual, or the test would not keep its level.
+    pairs = itertools.combinations(earlier[-_PAIRS_OF:, :, 0], 2)
+    products = [first * second for first, second in pairs][: len(residual) // _ROWS_PER_PAIR]
+    if products:
+        design = np.column_stack(products)
+        basis, singular_values, _ = np.linalg.svd(design - design.mean(0), full_matrices=False)
+        basis = basis[:, singular_values > _LEAST_SINGULAR_VALUE]
+        joint = np.square(basis.T @ residual[:, :_SIMPLE_SHAPES])
+        p_values.append(stats.chi2.sf(joint.sum(), max(joint.size, 1)))
+    return bonferroni(p_values), int(np.minimum(*by_column).argmin())
 
 
-def corrected(p_values: list[float] | np.ndarray) -> float:
-    """Bonferroni's p-value for any of these tests failing."""
+def bonferroni(p_values: list[float] | np.ndarray) -> float:
+    """Return a p-value for any of these tests failing, however they depend on each other."""
     return min(float(np.min(p_values)) * len(p_values), 1.0)
 
 
-def _shapes(u: np.ndarray, count: int) -> np.ndarray:
-    """Polynomials that are orthonormal under the uniform law, without the constant."""
-    return (legvander(2 * u - 1, count) * np.sqrt(2 * np.arange(count + 1) + 1))[..., 1:]
+def _polynomials(u: np.ndarray, count: int) -> np.ndarray:
+    """Return polynomials ``(..., count)`` of degree 1 and up, orthonormal under the uniform law."""
+    degrees = np.arange(1, count + 1)
+    return legvander(2 * u - 1, count)[..., 1:] * np.sqrt(2 * degrees + 1)

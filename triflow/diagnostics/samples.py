@@ -1,60 +1,85 @@
-"""Tests of generated rows against held-out real ones."""
+"""Tests of generated rows against held-out real ones, which ``diagnose`` runs.
+
+Both work on the normal scores of each column's ranks, so that no unit or tail dominates.
+"""
 
 import copy
 
 import numpy as np
 import torch
 from scipy import stats
-from torch.nn.functional import binary_cross_entropy_with_logits
+from torch import Tensor, nn
 
-from triflow.adversarial import mlp
-from triflow.diagnostics.residuals import corrected
+from triflow.adversarial import empirical_loss, mlp
+from triflow.diagnostics.residuals import bonferroni
 from triflow.modes import training_mode
 
 _STEPS = 400
-_CLOSEST_SHARES = (0.01, 0.05)
+_STEPS_BETWEEN_CHECKS = 20
+_BATCH_SIZE = 128
+_LEARNING_RATE = 5e-3
+_CLOSEST_SHARES = (0.01, 0.05)  # A few copies would show among these shares of the closest rows.
+_DISTANCES_AT_ONCE = 2**23
+_DECIMALS = 10  # Squared distances are rounded to so many, so that equal rows tie.
+_NO_DISTANCE = 1e-9  # It makes the ratio of two distances of 0 come out as 1.
+
+
+def split_for_test(rows: Tensor, generator: torch.Generator) -> tuple[Tensor, ...]:
+    """Shuffle rows, and return a half to train on, a tenth to validate on and the rest to test."""
+    count = len(rows)
+    shuffled = rows[torch.randperm(count, generator=generator)]
+    return shuffled.tensor_split([count // 2, count * 6 // 10])
 
 
 @training_mode()
 def classifier_test(
     real: np.ndarray, generated: np.ndarray, seed: int
 ) -> tuple[float, float, list[float]]:
-    """The AUC of a network on rows that it has not seen, its p-value, and what each column adds.
+    """Train a network to tell real rows ``(n, d)`` from generated ones, and test it on others.
 
-    That is how far the AUC falls when the column is shuffled among those rows.
+    The two rows of one index stay together, since they may share a context.
 
-    Row i of each table is used at the same step, since the two may share a context.
+    Returns:
+        The network's AUC, its p-value, and how far the AUC falls when each column is shuffled.
     """
     generator = torch.Generator().manual_seed(seed)
-    pairs = torch.tensor(_normal_scores(np.concatenate([real, generated]))).float()
-    pairs = pairs.view(2, len(real), -1)[:, torch.randperm(len(real), generator=generator)]
-    training, validation, test = pairs.tensor_split([len(real) // 2, len(real) * 6 // 10], dim=1)
-    network = mlp(pairs.shape[2], seed=generator).float()
-    optimizer = torch.optim.Adam(network.parameters(), lr=5e-3)
+    pairs = torch.stack(_normal_scores(real, generated), dim=1).float()
+    training, validation, test = split_for_test(pairs, generator)
+    network = _train_classifier(training, validation, generator)
 
-    def loss(pairs: torch.Tensor) -> torch.Tensor:
-        logits = network(pairs)[..., 0]
-        return binary_cross_entropy_with_logits(
-            logits, logits.new_tensor([[1], [0]]).expand_as(logits)
-        )
-
-    least, best = np.inf, network
-    for step in range(1, _STEPS + 1):
-        optimizer.zero_grad()
-        loss(training[:, torch.randint(training.shape[1], (128,), generator=generator)]).backward()
-        optimizer.step()
-        if step % 20 == 0 and (now := loss(validation).item()) < least:
-            least, best = now, copy.deepcopy(network)
-
-    def judge(rows: torch.Tensor) -> tuple[float, float]:
-        logits = best(rows.view_as(test))[..., 0].detach().numpy()
+    def judge(rows: Tensor) -> tuple[float, float]:
+        logits = network(rows).detach().view(-1, 2).T.numpy()
         ranked = stats.mannwhitneyu(*logits, alternative="greater")
-        return float(ranked.statistic) / test.shape[1] ** 2, float(ranked.pvalue)
+        return float(ranked.statistic) / len(test) ** 2, float(ranked.pvalue)
 
     rows = test.flatten(0, 1)
-    others, (auc, p) = rows[torch.randperm(len(rows), generator=generator)], judge(rows)
-    columns = torch.eye(rows.shape[1], dtype=torch.bool)
-    return auc, p, [auc - judge(others.where(own, rows))[0] for own in columns]
+    auc, p = judge(rows)
+    shuffled = rows[torch.randperm(len(rows), generator=generator)]
+    masks = torch.eye(rows.shape[1], dtype=torch.bool)
+    return auc, p, [auc - judge(shuffled.where(mask, rows))[0] for mask in masks]
+
+
+def _train_classifier(
+    training: Tensor, validation: Tensor, generator: torch.Generator
+) -> nn.Module:
+    """Return the network that does best on the validation pairs ``(n, 2, d)``."""
+    network = mlp(training.shape[2], seed=generator).float()
+    optimizer = torch.optim.Adam(network.parameters(), lr=_LEARNING_RATE)
+
+    def loss(pairs: Tensor) -> Tensor:
+        return -empirical_loss(*network(pairs).unbind(1))
+
+    best = network
+    least_loss = np.inf
+    for step in range(1, _STEPS + 1):
+        batch = torch.randint(len(training), (_BATCH_SIZE,), generator=generator)
+        optimizer.zero_grad()
+        loss(training[batch]).backward()
+        optimizer.step()
+        if step % _STEPS_BETWEEN_CHECKS == 0 and (latest := loss(validation).item()) < least_loss:
+            best = copy.deepcopy(network)
+            least_loss = latest
+    return best
 
 
 def copy_test(
@@ -63,37 +88,50 @@ def copy_test(
     training: np.ndarray,
     groups: tuple[np.ndarray, np.ndarray] | None = None,
 ) -> tuple[float, float]:
-    """Whether generated rows lie nearer to the training rows than held-out real ones do.
-
-    Gives the ratio of their median distances to the nearest one, and a p-value that also looks at
-    the closest few, where a small share of copies would show.
+    """Test whether generated rows ``(n, d)`` lie nearer to the training rows than real ones do.
 
     ``groups`` numbers the held-out rows and the training rows. One held-out row of each group is
     used, as the others are no further evidence. Its group's training rows do not count as its
     neighbours, since they would make copying look normal.
+
+    Returns:
+        The ratio of the median distances to the nearest training row, and a p-value.
     """
+    real_groups = None
     if groups:
-        first_rows = np.unique(groups[0], return_index=True)[1]
+        numbers, first_rows = np.unique(groups[0], return_index=True)
+        real_groups = torch.from_numpy(numbers), torch.from_numpy(groups[1])
         real, generated = real[first_rows], generated[first_rows]
-        row_groups = torch.from_numpy(np.r_[groups[0][first_rows], np.full(len(real), -1)])
-    scores = torch.tensor(_normal_scores(np.concatenate([real, generated, training])))
-    rows, known = scores.split([2 * len(real), len(training)])
+    real_scores, generated_scores, training_scores = _normal_scores(real, generated, training)
+    of_real = _nearest_distances(real_scores, training_scores, real_groups)
+    of_generated = _nearest_distances(generated_scores, training_scores, None)
+
+    ranked = stats.mannwhitneyu(of_generated, of_real, alternative="less")
+    p_values = [np.nan_to_num(ranked.pvalue, nan=1)]
+    distances = np.stack([of_generated, of_real])
+    for threshold in np.quantile(distances, _CLOSEST_SHARES):
+        close = (distances <= threshold).sum(1)
+        p_values.append(stats.hypergeom.sf(close[0] - 1, distances.size, len(real), close.sum()))
+    generated_median, real_median = np.median(distances, axis=1) + _NO_DISTANCE
+    return float(generated_median / real_median), bonferroni(p_values)
+
+
+def _nearest_distances(
+    rows: Tensor, training: Tensor, groups: tuple[Tensor, Tensor] | None
+) -> np.ndarray:
+    """Return each row's distance ``(n,)`` to the nearest training row of another group."""
     nearest = []
-    for places in torch.arange(len(rows)).split(max(2**23 // len(known), 1)):
-        gaps = torch.cdist(rows[places], known)
+    for places in torch.arange(len(rows)).split(max(_DISTANCES_AT_ONCE // len(training), 1)):
+        distances = torch.cdist(rows[places], training)
         if groups:
-            gaps.masked_fill_(row_groups[places, None] == torch.from_numpy(groups[1]), torch.inf)
-        nearest.append(gaps.amin(1))
-    squares = torch.cat(nearest).square()
-    # Rounded, so that equal rows tie.
-    theirs, ours = distances = squares.round(decimals=10).sqrt().view(2, -1).numpy()
-    tests = [np.nan_to_num(stats.mannwhitneyu(ours, theirs, alternative="less").pvalue, nan=1)]
-    for share in _CLOSEST_SHARES:
-        close = (distances <= np.quantile(distances, share)).sum(1)
-        tests.append(stats.hypergeom.sf(close[1] - 1, len(rows), len(ours), close.sum()))
-    ratio = (np.median(ours) + 1e-9) / (np.median(theirs) + 1e-9)
-    return float(ratio), corrected(tests)
+            row_groups, training_groups = groups
+            distances.masked_fill_(row_groups[places, None] == training_groups, torch.inf)
+        nearest.append(distances.amin(1))
+    return torch.cat(nearest).square().round(decimals=_DECIMALS).sqrt().numpy()
 
 
-def _normal_scores(rows: np.ndarray) -> np.ndarray:
-    return stats.norm.ppf(stats.rankdata(rows, axis=0) / (len(rows) + 1))
+def _normal_scores(*tables: np.ndarray) -> tuple[Tensor, ...]:
+    """Replace each value by the normal score of its rank in its column of all these tables."""
+    rows = np.concatenate(tables)
+    scores = stats.norm.ppf(stats.rankdata(rows, axis=0) / (len(rows) + 1))
+    return torch.from_numpy(scores).split([len(table) for table in tables])

@@ -4,7 +4,6 @@
 regions then give an unbiased estimate, whatever the searches got wrong.
 """
 
-import math
 from collections.abc import Callable
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from triflow import checks
 from triflow.checks import Data
-from triflow.diagnostics import Estimate
+from triflow.diagnostics.divergences import Estimate, mean_estimate
 from triflow.flow import TriangularFlow
 from triflow.flow.inputs import as_context
 from triflow.inference.sampler.importance import Proposal, log_importance
@@ -100,12 +99,9 @@ def failure_probability(
             "error that can be trusted; raise n, and give each way to fail a margin of its own"
         )
     if value <= 0.5:
-        return Estimate(value, float(failure_weights.std()) / math.sqrt(n))
+        return mean_estimate(failure_weights)
     # The rarer event has the smaller error, and its complement cannot exceed 1.
-    survival_weights = weights - failure_weights
-    return Estimate(
-        1 - float(survival_weights.mean()), float(survival_weights.std()) / math.sqrt(n)
-    )
+    return mean_estimate(1 - (weights - failure_weights))
 
 
 def _plan(regions: list[Region]) -> tuple[list[Proposal], list[float]]:

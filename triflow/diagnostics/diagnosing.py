@@ -1,0 +1,262 @@
+"""Run all checks of a model on held-out rows.
+
+``diagnose`` reads the rows, keeps those that are independent and possible, and scores them. It
+passes each stage's residuals to the tests of ``residuals``, and whole rows to those of ``samples``.
+It knows nothing of tables: a table model encodes its own frames.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch.special import log_ndtr
+
+from triflow import checks
+from triflow.checks import Data
+from triflow.columns import broad_log_densities
+from triflow.diagnostics import residuals as tests
+from triflow.diagnostics.diagnosis import (
+    FEWEST_ROWS,
+    MOST_ROWS,
+    Diagnosis,
+    SampleCheck,
+    StageCheck,
+    stage_limit,
+)
+from triflow.diagnostics.samples import classifier_test, copy_test
+from triflow.flow import TriangularFlow
+from triflow.flow.inputs import all_names, as_context, without_embedding
+from triflow.inference.arguments import row_labels
+from triflow.modes import plain_mode
+from triflow.rows import RowSource
+
+_LARGE_GROUP = 0.75  # Groups above this quantile of the size of a row's group all give a row.
+
+
+@torch.no_grad()
+@plain_mode()
+def diagnose(
+    model: Any,
+    x: Data,
+    context: Data | None = None,
+    *,
+    training: Data | None = None,
+    groups: Any = None,
+    level: float = 0.05,
+    seed: int = 0,
+) -> Diagnosis:
+    """Check a flow, or a table model, on independent rows that it was not trained on.
+
+    Args:
+        model: What to check.
+        x: At least 30 held-out rows. Of more than 10,000, that many are drawn.
+        context: Their contexts, if the flow takes one.
+        training: The training rows, for the check that samples do not copy them.
+        groups: Whose the rows are: the name of a column of both ``x`` and ``training``, a pair of
+            their labels, or the labels of ``x`` if no group is in both. A table model finds
+            persons by itself, as in ``fit_table``.
+        level: The most that a true model's probability of failing may be.
+        seed: Makes the result repeatable.
+
+    Examples:
+        >>> flow = TriangularFlow(2)
+        >>> diagnose(flow, flow.sample(500) * torch.tensor([1, 2])).retrain
+        [1]
+    """
+    checks.check_between(level, "level", 0, 1)
+    generator = checks.as_generator(seed)
+    if isinstance(model, TriangularFlow):
+        flow = without_embedding(model)
+        broken = {}
+        rows, training_rows, numbers = _read(model, x, context, training, groups)
+    elif hasattr(model, "_held_out"):
+        flow = model.flow
+        rows, broken, training_rows, numbers = model._held_out(x, context, training, groups)
+    else:
+        raise TypeError(f"model must be a flow or a table model, not {type(model).__name__}")
+
+    chosen = rows.choose(MOST_ROWS, generator).numpy()
+    if numbers is not None:
+        chosen = chosen[_independent_rows(numbers[chosen], generator)]
+    real, contexts, _ = rows[torch.from_numpy(chosen)]
+    log_densities = flow.conditional_log_probs(real, contexts if flow.context else None).cpu()
+
+    # A row with a value that the model cannot give has no residuals, so it is set aside.
+    labels = flow.names or range(flow.features)
+    is_impossible = {labels[c]: ~log_densities[:, c].isfinite().numpy() for c in flow.order}
+    for column, mask in broken.items():
+        is_impossible[column] = mask[chosen] | is_impossible.get(column, False)
+    impossible = [(column, chosen[mask]) for column, mask in is_impossible.items() if mask.any()]
+    possible = ~np.any([*is_impossible.values()], axis=0)
+    chosen = chosen[possible]
+    checks.check_count(
+        len(chosen), "the number of held-out rows that the model can give", FEWEST_ROWS
+    )
+
+    scored = _Scored(flow, real[possible], contexts[possible], log_densities[possible], generator)
+    stages, against, is_absurd = scored.check_stages(stage_limit(level, flow.features), seed)
+    absurd = [(stage.column, chosen[mask]) for stage, mask in zip(stages, is_absurd, strict=True)]
+    copying = None
+    if training_rows is not None:
+        both_groups = None if numbers is None else (numbers[chosen], numbers[len(rows) :])
+        copying = SampleCheck(
+            *copy_test(scored.real, scored.generated, scored.by_stage(training_rows), both_groups)
+        )
+    classifier, giveaways = scored.classify(seed)
+    return Diagnosis(
+        tuple(stages),
+        classifier,
+        copying,
+        level,
+        scored.residuals,
+        against,
+        impossible={column: len(places) for column, places in impossible},
+        giveaways=giveaways,
+        names=flow.names,
+        odd_rows=_odd_rows(impossible + absurd, row_labels([x], len(rows))),
+    )
+
+
+def _read(
+    flow: TriangularFlow, x: Data, context: Data | None, training: Data | None, groups: Any
+) -> tuple[RowSource, np.ndarray | None, np.ndarray | None]:
+    """Check the arguments of ``diagnose`` for a flow.
+
+    Returns:
+        The n held-out rows with their contexts, the training rows ``(m, d)``, and the number of
+        each row's group ``(n + m,)``.
+    """
+    if flow.embedding:
+        context = as_context(flow, context).cpu()
+    x, labels = checks.take_groups(x, groups)
+    rows = RowSource.checked(x, context, None, (flow.features, flow.context), all_names(flow))
+    training_rows = None
+    if training is not None:
+        if checks.is_column_name(groups):
+            training, training_labels = checks.take_groups(training, groups, "training")
+            labels = labels, training_labels
+        training = checks.by_name(training, "training", flow.names)
+        training_rows = checks.as_stored(training, "training", flow.features)
+    if labels is None or labels is False:
+        return rows, training_rows, None
+    trained = 0 if training_rows is None else len(training_rows)
+    return rows, training_rows, checks.as_joint_groups(labels, len(rows), trained)
+
+
+def _independent_rows(groups: np.ndarray, generator: torch.Generator) -> np.ndarray:
+    """Return the places of at most one of the shuffled rows of each group, if that leaves enough.
+
+    A group's rows repeat each other, and would fail a true model. Small groups are skipped at
+    random, since the model is one of rows, in which large groups weigh more.
+    """
+    _, first_rows, sizes = np.unique(groups, return_index=True, return_counts=True)
+    large = np.quantile(sizes.repeat(sizes), _LARGE_GROUP)
+    is_taken = torch.rand(len(sizes), generator=generator).numpy() < sizes / large
+    for places in (first_rows[is_taken], first_rows):
+        if len(places) >= FEWEST_ROWS:
+            return np.sort(places)
+    return np.arange(len(groups))
+
+
+class _Scored:
+    """Held-out rows beside what the flow makes of them, as arrays ``(n, stages)``.
+
+    Attributes:
+        names: The name of each context column, and then of each stage's column.
+        contexts: The rows' contexts ``(n, c)``.
+        real: The rows.
+        generated: A draw of the flow for each row's context.
+        residuals: The rows' conditional CDFs.
+        surprises: The log of a broad law's density over the flow's, at each real value.
+    """
+
+    def __init__(
+        self,
+        flow: TriangularFlow,
+        real: torch.Tensor,
+        contexts: torch.Tensor,
+        log_densities: torch.Tensor,
+        generator: torch.Generator,
+    ) -> None:
+        given = contexts if flow.context else None
+        # Rows that were drawn with this same seed would otherwise meet their own copies.
+        generator = checks.as_generator(checks.draw_seed(generator))
+        generated = flow.sample(() if flow.context else len(real), given, generator=generator).cpu()
+        # The CDFs come from normal scores, since in float32 they would round to 1 too soon.
+        residuals = log_ndtr(flow.to_normal(real, given, generator).cpu().double()).exp()
+        broad = broad_log_densities(flow.types, real.T.double(), generated.T.double()).T
+
+        self.order = list(flow.order)
+        labels = flow.names or range(flow.features)
+        self.names: list[Any] = [f"context {c}" for c in flow.context_names or range(flow.context)]
+        self.names += [labels[column] for column in self.order]
+        self.contexts = contexts.numpy()
+        self.real = self.by_stage(real)
+        self.generated = self.by_stage(generated)
+        self.residuals = self.by_stage(residuals)
+        self.surprises = self.by_stage(broad - log_densities)
+
+    def by_stage(self, x: Any) -> np.ndarray:
+        """Put the columns in the stages' order, and rank missing values below all others."""
+        return np.nan_to_num(np.asarray(x)[:, self.order], nan=-np.inf)
+
+    def check_stages(
+        self, limit: float, seed: int
+    ) -> tuple[list[StageCheck], np.ndarray, list[np.ndarray]]:
+        """Test each stage's residuals.
+
+        Returns:
+            Each stage's results, the ranks ``(n, stages)`` of the columns that they follow, and
+            for each stage a mask ``(n,)`` of its absurd values.
+        """
+        rng = np.random.default_rng(seed)
+        column_ranks = tests.ranks(np.hstack([self.contexts, self.real]), rng)
+        column_shapes = tests.rank_shapes(column_ranks)
+        residual_shapes = tests.rank_shapes(tests.ranks(self.residuals, rng))
+        stages, absurd = [], []
+        against = np.full_like(self.residuals, np.nan)
+        for stage, (u, surprises) in enumerate(
+            zip(self.residuals.T, self.surprises.T, strict=True)
+        ):
+            place = self.contexts.shape[1] + stage
+            independence, follows = 1.0, None
+            if place:
+                independence, suspect = tests.independence_test(
+                    residual_shapes[stage], column_shapes[:place]
+                )
+                follows = self.names[suspect]
+                against[:, stage] = column_ranks[suspect]
+            below, above, tails = tests.tail_test(u)
+            is_absurd, outliers = tests.outlier_test(u, surprises, limit)
+            uniformity = tests.uniformity_test(u)
+            stages.append(
+                StageCheck(
+                    self.names[place],
+                    uniformity,
+                    independence,
+                    tails,
+                    below,
+                    above,
+                    follows,
+                    outliers,
+                )
+            )
+            absurd.append(is_absurd)
+        return stages, against, absurd
+
+    def classify(self, seed: int) -> tuple[SampleCheck, dict[Any, float]]:
+        """Return a classifier's result, and what each column adds to it, the largest first."""
+        real, generated = (np.hstack([self.contexts, x]) for x in (self.real, self.generated))
+        auc, p, falls = classifier_test(real, generated, seed)
+        largest_first = sorted(zip(self.names, falls, strict=True), key=lambda pair: -pair[1])
+        return SampleCheck(auc, p), dict(largest_first)
+
+
+def _odd_rows(odd_values: list[tuple[Any, np.ndarray]], labels: Any) -> dict[Any, Any]:
+    """Map the label of each odd row to a column, given columns with the places of their odd values.
+
+    An odd value can make the later ones of its row look odd too, so the first is named.
+    """
+    columns = {place: column for column, places in reversed(odd_values) for place in places}
+    places = sorted(columns)
+    return dict(zip(labels[places].tolist(), map(columns.get, places), strict=True))
