@@ -15,7 +15,7 @@ from triflow import modes
 from triflow.columns.bend import Bend
 from triflow.columns.clusters import from_clusters, with_clusters
 from triflow.columns.outline import MOST_CLUSTERS
-from triflow.columns.protocol import ColumnType, broad_log_densities
+from triflow.columns.protocol import ColumnType
 from triflow.columns.stretch import Stretch
 
 # A knee this many spreads out makes the bend linear. Bounded columns get it, because their
@@ -124,12 +124,6 @@ class Margins(nn.Module):
         largest = torch.finfo(x.dtype).max
         low, high = ends.clamp(-largest, largest).split(1, dim=1)
         return low, high
-
-    # TRANSITIONAL
-    def broad_log_densities(self, x: Tensor, typical: Tensor) -> Tensor:
-        return broad_log_densities(self.types, x, typical)
-
-    # END TRANSITIONAL
 
     def note_clusters(self) -> None:
         """Bring ``clustered`` up to date. Call this after a change to ``clusters``."""

@@ -9,6 +9,6 @@ knows what type a column has: all goes through the protocol in ``columns/protoco
 from triflow.flow.cycle import Cycle
 from triflow.flow.module import TriangularFlow
 from triflow.inference.conditional import Conditional
-from triflow.inference.particles import ConditioningError
+from triflow.inference.sampler import ConditioningError
 
 __all__ = ["Conditional", "ConditioningError", "Cycle", "TriangularFlow"]

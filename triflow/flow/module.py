@@ -361,11 +361,6 @@ class TriangularFlow(FlowQueries, nn.Module):
         """Write a model file that ``triflow.load`` opens. A failure spares an earlier file."""
         write_model(path, "flow", config.to_config(self), self)
 
-    # TRANSITIONAL
-    as_context, without_embedding = as_context, without_embedding
-    all_names, blueprint = property(all_names), config.blueprint
-    # END TRANSITIONAL
-
     def extra_repr(self) -> str:
         return f"features={self.features}, context={self.context}, cdf={self.cdf!r}"
 
