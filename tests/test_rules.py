@@ -602,3 +602,16 @@ def test_most_rows_pay_their_products_list_price_exactly():
     model = quick_table(paid.rename_axis("product").reset_index(name="paid"), groups=False)
     drawn = model.sample(3000, seed=0)
     assert (drawn.paid == drawn["product"].map(prices)).mean() == pytest.approx(0.85, abs=0.04)
+
+
+def test_the_base_of_a_near_sum_spares_the_column_with_a_point_mass():
+    """The balance is the wider column, but as a distance it would never come out as exactly 0."""
+    rng = np.random.default_rng(0)
+    loan = rng.uniform(5000, 40_000, 1500).round(2)
+    is_repaid, has_fee = rng.random((2, 1500)) < 0.06
+    paid = np.where(is_repaid, loan, loan * rng.uniform(0, 0.05, 1500)).round(2)
+    balance = (loan - paid + (has_fee & ~is_repaid) * rng.random(1500)).round(2)
+    frame = pd.DataFrame({"loan": loan, "balance": balance, "paid": paid})
+    model = quick_table(frame, order=["loan"])
+    assert "near(paid, loan - balance)" in model.rules
+    assert (model.sample(4000, seed=0).balance == 0).mean() == pytest.approx(0.06, abs=0.025)

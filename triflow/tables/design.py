@@ -8,13 +8,13 @@ Each learned part then gets a margin (``margins/``), and is wrapped with the rul
 import math
 import warnings
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pandas as pd
 import torch
 
-from triflow.columns import ColumnType
+from triflow.columns import ColumnType, Mixed
 from triflow.conditioners.dependence import Dependence, is_auto
 from triflow.conditioners.ordering import order_of_graph
 from triflow.tables.margins.column_types import Sample, type_of
@@ -109,7 +109,7 @@ def design_table(
     restrictions = Restrictions.of(survey, rule_set.in_flow, learned)
     types = {**trained, **{part: _margin_type(part, restrictions) for part in new}}
     relations = restrictions.with_bounds(types)
-    types |= {part: Ruled(types[part], relations[part]) for part in relations}
+    types |= {part: Ruled(cast(Mixed, types[part]), relations[part]) for part in relations}
     types = with_timelines(survey, types)
 
     graph = None
