@@ -609,7 +609,7 @@ def test_the_base_of_a_near_sum_spares_the_column_with_a_point_mass():
     rng = np.random.default_rng(0)
     loan = rng.uniform(5000, 40_000, 1500).round(2)
     is_repaid, has_fee = rng.random((2, 1500)) < 0.06
-    paid = np.where(is_repaid, loan, loan * rng.uniform(0, 0.05, 1500)).round(2)
+    paid = np.where(is_repaid, loan, loan * rng.uniform(0, 0.3, 1500)).round(2)
     balance = (loan - paid + (has_fee & ~is_repaid) * rng.random(1500)).round(2)
     frame = pd.DataFrame({"loan": loan, "balance": balance, "paid": paid})
     model = quick_table(frame, order=["loan"])
