@@ -273,13 +273,6 @@ class TableModel(TableQueries):
                 )
         return pd.DataFrame(of_columns, frame.index)
 
-    # TRANSITIONAL, to the end of the class
-    def as_rows(self, frame: Any, context: Any) -> Any:
-        return self._held_out(frame, context, None, False)[:2]
-
-    def people_in(self, frame: Any, training: Any, groups: Any) -> People:
-        return people_in(self, frame, training, groups)
-
 
 def table_from_config(config: dict[str, Any], cdf: CDF | None) -> TableModel:
     """Build the model that a file's header describes. The caller loads its flow's weights."""

@@ -133,7 +133,7 @@ def _crowding(numbers: np.ndarray) -> np.ndarray:
     starts = np.flatnonzero(np.diff(ordered, prepend=-1))  # Where each run of one number begins.
     sizes = np.diff(starts, append=ordered.size)
     ways, rows = ordered.shape
-    return np.bincount(starts // rows, xlogy(sizes, sizes), ways)
+    return np.bincount(starts // rows, sizes * np.log(sizes), ways)
 
 
 def _grow(seed: Profile, columns: list[Profile]) -> list[Profile]:

@@ -14,7 +14,7 @@ from triflow.rows import first_repeats
 from triflow.tables.privacy.codes import count_distinct
 
 FEWEST_PERSONS = 5  # What fewer persons hold could point to one of them.
-# A column with no more values a person describes the person, although it may change now and then.
+# If persons have at most this many distinct values on average, the column describes the person.
 _VALUES_OF_A_TRAIT = 1.5
 
 _Values = TypeVar("_Values", np.ndarray, pd.Series)

@@ -22,6 +22,11 @@ _CELLS_READ_AS_DATES = 50
 _STEP_TOLERANCE = 1.2  # Months count as equal steps, although they differ by a ninth.
 
 
+def are_dates(written: pd.Series) -> bool:
+    """Say whether all the text is dates, be it with marks or as digits such as "20240131"."""
+    return bool(dates.is_date(written).all() or dates.compact_format(written))
+
+
 @dataclass(frozen=True, eq=False)
 class Profile:
     """A column's name and its n cells, which have no Arrow dtype and hold no lists."""
@@ -78,9 +83,7 @@ class Profile:
         if types.infer_dtype(self.cells).startswith("date"):
             return True
         written = self.cells.dropna().head(_CELLS_READ_AS_DATES).astype(str).str.removesuffix(".0")
-        if written.empty:
-            return False
-        return bool(dates.is_date(written).all() or dates.compact_format(written))
+        return not written.empty and are_dates(written)
 
     @cached_property
     def counts_up(self) -> bool:
@@ -93,6 +96,6 @@ class Profile:
         gaps = values.dropna().drop_duplicates().sort_values().diff().dropna()
         return bool(gaps.empty or gaps.median() <= _STEP_TOLERANCE * gaps.min())
 
-    @property
+    @cached_property
     def _is_quantity(self) -> bool:
         return self.holds_numbers or types.infer_dtype(self.cells) == "decimal"

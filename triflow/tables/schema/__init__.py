@@ -3,5 +3,3 @@
 ``guessing.infer_schema`` fits a ``schema.Schema``: one ``columns.Column`` for each column that is
 modelled, which turns cells into ``parts`` and back. ``contexts`` does the same for a context.
 """
-
-from triflow.tables import dtypes as dtypes  # TRANSITIONAL

@@ -21,6 +21,7 @@ from triflow.tables.privacy.identifiers import NUMBER_CONTENT, TEXT_CONTENT, UNK
 from triflow.tables.privacy.made_up import Likeness
 from triflow.tables.privacy.people import GROUP_KEY, People
 from triflow.tables.privacy.persons import FEWEST_PERSONS, Persons
+from triflow.tables.privacy.profiles import are_dates
 from triflow.tables.schema.categories import MOST_CATEGORIES, fit_categories
 from triflow.tables.schema.clocks import as_digits
 from triflow.tables.schema.columns import Column
@@ -137,7 +138,7 @@ def _guess_kind(name: Any, cells: pd.Series, persons: Persons) -> Kind:
     written = cells.astype(str)
     counts = written.value_counts()
     values = pd.Series(counts.index, dtype=object)
-    if content == "string" and (dates.is_date(values).all() or dates.compact_format(values)):
+    if content == "string" and are_dates(values):
         return Time()
     if content in TEXT_CONTENT:
         text.check_not_numbers(name, written)
