@@ -276,7 +276,7 @@ def test_the_report_counts_reproduced_persons_beside_held_out_ones():
     training, held_out = frame[who < 100], frame[who >= 100]
     counts = {}
     for groups in (None, False):
-        page = render_report(quick_table(training, groups=groups), held_out, training, "")
+        page = render_report(quick_table(training, groups=groups), held_out, training, "", seed=1)
         row = re.search(r"<td>birth_date, sex, height</td><td>(\d+)</td><td>(\d+)<", page)
         counts[groups] = int(row[1]), int(row[2])
         assert "seem to be a training person's" not in page
