@@ -10,9 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from triflow.tables import dtypes
 from triflow.tables.rules.carried import Carried
 from triflow.tables.schema.schema import Schema
 
@@ -32,11 +30,6 @@ class Codec:
     learned: list[int]
     carried: list[Carried]
     rules: list[tuple[Any, str]]
-
-    @dtypes.takes_frames
-    def learned_of(self, frame: pd.DataFrame, argument: str = "frame") -> np.ndarray:
-        """Turn n rows of a frame into the flow's rows ``(n, d)``."""
-        return self.rows_of(self.schema.encode(frame, argument))
 
     def rows_of(self, parts: np.ndarray) -> np.ndarray:
         """Pick the flow's rows ``(n, d)`` from all parts ``(parts, n)``."""

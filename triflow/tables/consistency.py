@@ -30,7 +30,7 @@ def check_table(codec: Codec, flow: TriangularFlow, context_codec: ContextCodec 
     for part, mixed in zip(codec.learned, map(mixed_of, flow.types), strict=True):
         if mixed is None or mixed.missing_share == 1:
             continue
-        column = schema.columns[schema.owner_of(part)]
+        column = schema.columns[schema.owners[part]]
         if mixed.categories or column.is_categorical:
             _, first_row[part] = mixed.ends
         if mixed.categories:

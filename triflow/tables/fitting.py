@@ -201,7 +201,7 @@ def _labels_of(listed: Sequence[Any], codec: Codec, labels: Sequence[Any]) -> li
     return [
         label
         for part, label in zip(codec.learned, labels, strict=True)
-        if label in listed or schema.owner_of(part) in names
+        if label in listed or schema.owners[part] in names
     ]
 
 

@@ -227,7 +227,9 @@ class TableModel(TableQueries):
         rows = RowSource(self._scored_rows(parts), contexts, None, torch.arange(count), "x")
         breaks = self.codec.by_column(self.codec.broken(parts))
         broken = {name: counts > 0 for name, counts in breaks.items()}
-        learned = None if training is None else self.codec.learned_of(training, "training")
+        learned = None
+        if training is not None:
+            learned = self.codec.rows_of(self.schema.encode(training, "training"))
         return rows, broken, learned, people_in(self, x, training, groups).groups
 
     def _groups_in(self, frame: pd.DataFrame, groups: Any) -> Any:

@@ -75,7 +75,7 @@ class ContextCodec:
         unseen = np.isinf(parts) | (np.isnan(parts) & ~may_be_missing)
         if unseen.any() and not self.lenient:
             part, row = np.argwhere(unseen)[0]
-            name = self.schema.owner_of(part)
+            name = self.schema.owners[part]
             raise ValueError(
                 f"context has {frame[name].iloc[row]!r} in column {name!r}, and no training row "
                 "had the like"

@@ -69,9 +69,6 @@ class Schema:
         """The number of parts."""
         return len(self.owners)
 
-    def owner_of(self, part: int) -> Any:
-        return self.owners[part]
-
     def with_columns(self, changed: Mapping[Any, Column]) -> "Schema":
         """Give a schema in which these columns stand in place of their namesakes."""
         return dataclasses.replace(self, columns={**self.columns, **changed})
