@@ -123,20 +123,6 @@ def default_critics(rows: int, columns: int) -> int:
     return 8 if columns <= FEW_STAGES and has_few_rows else 5
 
 
-# --- Fitting a log density (TRANSITIONAL)
-
-FIRST_DRAWS, FIRST_SCALE, SEARCHES = 4096, 3.0, 8  # each search can move about 100 times as far
-# Short rounds find the target's extent, which grows a little with each. Long ones refine the fit.
-SHORT_ROUNDS, SHORT_DRAWS, SHORT_STEPS = (5, 16), 2**14, 200
-LONG_ROUNDS, LONG_DRAWS = 2, 2**16
-FRESH_ROUNDS = (1, 3)  # margins that were set on the first, rough draws would hold a flow back
-DENSITY_RATE, DENSITY_BATCH = 0.008, 384  # the draws have no noise, so precision is what counts
-GOOD_SHARE = 0.97  # effective; there is little to gain beyond
-# In each draw about one normal score is this much wider, and its weight undoes only a part of that.
-# The flow then learns the ends of a funnel, where one poor draw can outweigh thousands.
-WIDENING, UNDONE = 2.0, 0.8
-CAPPED, LEAST_SHARE = 8, 0.05  # the largest weights are cut to one size; the rest are evened out
-
 # --- An embedding
 
 # Its share of the learning rate is small, as a user's network is deeper than a layer's.

@@ -29,7 +29,7 @@ from triflow.training.checkpoints import Checkpoint, CheckpointFile
 from triflow.training.feed import Feed, derive_seed
 from triflow.training.loop import Block
 from triflow.training.options import Options, Task, plan
-from triflow.training.split import Split, split_rows
+from triflow.training.split import Split
 from triflow.training.team import RankLostError, Team, team_size
 
 # From this many steps of all stages together, missing kernels are worth a word to the user.
@@ -57,11 +57,6 @@ class Progress(NamedTuple):
     columns: tuple[Any, ...]
     step: int
     finished: tuple[Any, ...]
-
-
-class Settings(Options):  # TRANSITIONAL
-    def split(self, rows: Any, validation: Any, generator: torch.Generator) -> Split:
-        return split_rows(rows, validation, self, generator)
 
 
 def train_on(
