@@ -114,14 +114,12 @@ class StageNetworks(nn.Module):
         first[:, 0] = first_bias[:, 0] = 0
 
     @torch.no_grad()
-    def redraw_unused(self, generator: torch.Generator) -> None:
-        """Draw new starting weights for the networks that are untrained. No output changes."""
-        is_trained = self.weights[-1].any((1, 2))
-        before = [parameter.clone() for parameter in self.parameters()]
+    def redraw(self, generator: torch.Generator) -> None:
+        """Draw other starting weights for networks that are untrained. No output changes."""
+        *_, last_bias = self.biases
+        start = last_bias.clone()
         self.reset(generator)
-        for parameter, old in zip(self.parameters(), before, strict=True):
-            parameter[is_trained] = old[is_trained]
-        self.biases[-1].copy_(before[-1])
+        last_bias.copy_(start)
 
     def forward(
         self, inputs: Tensor, section: Section | None = None, dropout: Tensor | None = None

@@ -144,7 +144,8 @@ class Committee:
 
 def _members(layers: Layers, size: int, rows: float, draws: torch.Generator) -> Learner:
     """Make the members' learner. They differ in their starting weights and in their lassos."""
-    layers.networks.redraw_unused(draws)
+    if layers.is_untrained:
+        layers.networks.redraw(draws)
     learner = Learner(layers, rows, recipe.COMMITTEE_STEP_LENGTH)
     by_member = learner.lassos.view(size, -1)
     by_member *= by_member.new_tensor(np.geomspace(*recipe.CRITIC_LASSOS, size))[:, None]

@@ -23,7 +23,7 @@ from triflow.flow import TriangularFlow
 from triflow.flow.embedding import Embedding
 from triflow.rows import RowSource
 from triflow.training import recipe
-from triflow.training.feed import HeldOut, derive_seed
+from triflow.training.feed import HeldOut
 from triflow.training.options import Options, Stages, plan
 from triflow.training.split import Split
 
@@ -97,10 +97,12 @@ class EmbeddingLearner(InputLearner):
 
     saved = ("module", "adam", "flow")
 
-    def __init__(self, flow: TriangularFlow, rows: RowSource, game: Game, seed: int) -> None:
+    def __init__(
+        self, flow: TriangularFlow, rows: RowSource, game: Game, draws: torch.Generator
+    ) -> None:
         self.flow = flow.marginal(flow.features)
         self.rows = rows
-        self.seed = seed
+        self.draws = draws
         self.steps = game.learners[0].steps
         for learner in game.learners:
             learner.lassos *= recipe.EMBEDDING_LASSO
@@ -122,7 +124,7 @@ class EmbeddingLearner(InputLearner):
             source = (
                 torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
             )
-            source.manual_seed(derive_seed(self.seed, int(self.steps)))
+            source.manual_seed(checks.draw_seed(self.draws))
             return self._with_contexts(batch, self.module, self.rows)
 
     def embed_held_out(self, pieces: Iterable[HeldOut], rows: Any) -> Iterator[HeldOut]:

@@ -6,11 +6,9 @@ encodes the rows piece by piece, so that they can stay on disk.
 """
 
 import copy
-import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -38,13 +36,6 @@ _FEWEST_ROWS_AT_ONCE = 256
 # Few rows are not kept at all if there is room for too few such copies.
 _COPIES = 6
 _FEWEST_COPIES = 3
-
-_GOLDEN_RATIO = (5**0.5 - 1) / 2
-
-
-def derive_seed(*keys: int) -> int:
-    """Give an independent seed for each list of keys, so that no draw depends on another."""
-    return int(np.random.SeedSequence(keys).generate_state(1)[0])
 
 
 def _seeded(seed: int) -> torch.Generator:
@@ -96,9 +87,8 @@ class Feed:
         self._row_size = flow.features + sum(tensor.numel() for tensor in self._one_row)
         fitting = _NUMBERS_A_PIECE // self._row_size
         self._rows_a_piece = min(max(fitting, _FEWEST_ROWS_A_PIECE), _MOST_ROWS_A_PIECE)
-        self._kept_pool: Batch | None = None
+        self._pool: Batch | None = None
         self._kept_held_out: dict[int | None, list[HeldOut]] = {}
-        self._latest_piece: dict[tuple[int, ...], Batches] = {}
 
     @property
     def checked_rows(self) -> float:
@@ -107,20 +97,22 @@ class Feed:
             return self.validation.effective_count
         return self.folds.share * self.folds.critics * self.effective_rows
 
-    def batches(self, task: Task, seed: int, steps: range) -> Iterator[Batches]:
-        """Yield the batches of these steps, in pieces. Rows come up as their weights say."""
+    def batches(self, task: Task, steps: int, generator: torch.Generator) -> Iterator[Batches]:
+        """Yield the batches of so many steps, in pieces. Rows come up as their weights say."""
+        size = task.batch_size
         copies = self._copies(task)
-        rows = _MOST_ROWS_A_PIECE if copies else self._rows_a_piece
-        length = max(min(rows // task.batch_size, task.steps), 1)
-
-        for piece in range(steps.start // length, math.ceil(steps.stop / length)):
-            key = seed, piece, length, task.batch_size, copies
-            if key not in self._latest_piece:
-                self._latest_piece.clear()  # This frees its rows before the next ones are read.
-                self._latest_piece[key] = self._draw_piece(*key)
-            pool, places = self._latest_piece[key]
-            first = piece * length
-            yield Batches(pool, places[max(steps.start - first, 0) : steps.stop - first])
+        places = self._stratified_places(steps * size, generator).view(steps, size)
+        # Kept rows come in pieces too, since a kernel sees no Ctrl-C until its piece ends.
+        rows_a_piece = _MOST_ROWS_A_PIECE if copies else self._rows_a_piece
+        for piece in places.split(max(rows_a_piece // size, 1)):
+            if copies:
+                pool = self._kept_pool(copies)
+                copy_numbers = torch.randint(copies, piece.shape, generator=generator)
+                in_pool = piece + len(self.training) * copy_numbers
+            else:
+                pool = self._read(piece.flatten(), generator)
+                in_pool = torch.arange(piece.numel()).view_as(piece)
+            yield Batches(pool, in_pool.to(self.flow.device))
 
     def held_out(self, fold: int | None = None) -> Iterable[HeldOut]:
         """Give the validation rows, or those of a fold, in pieces."""
@@ -191,32 +183,20 @@ class Feed:
         copies = min(visits, room, _COPIES)
         return copies if copies >= _FEWEST_COPIES or rows >= recipe.MANY_ROWS else 0
 
-    def _draw_piece(self, seed: int, piece: int, steps: int, size: int, copies: int) -> Batches:
-        """Draw the batches of one piece, which depend on no other: a run can resume anywhere."""
+    def _kept_pool(self, copies: int) -> Batch:
+        """Give so many copies of all training rows, one after another."""
         rows = len(self.training)
-        generator = _seeded(derive_seed(seed, piece))
-        places = self._stratified_places(steps * size, seed, piece, generator)
-        if copies:
-            if self._kept_pool is None or len(self._kept_pool.x) != copies * rows:
-                self._kept_pool = self._read(torch.arange(rows).repeat(copies), _seeded(1))
-            pool = self._kept_pool
-            places += rows * torch.randint(copies, places.shape, generator=generator)
-        else:
-            pool = self._read(places, generator)
-            places = torch.arange(len(places))
-        return Batches(pool, places.view(steps, size).to(self.flow.device))
+        if self._pool is None or len(self._pool.x) != copies * rows:
+            self._pool = self._read(torch.arange(rows).repeat(copies), _seeded(1))
+        return self._pool
 
-    def _stratified_places(
-        self, count: int, seed: int, piece: int, generator: torch.Generator
-    ) -> Tensor:
+    def _stratified_places(self, count: int, generator: torch.Generator) -> Tensor:
         """Pick one training row from each of ``count`` strata of equal weight, in random order.
 
-        From piece to piece, the pick moves along its stratum by the golden ratio. That visits all
-        rows more evenly than random draws do.
+        That visits the rows more evenly than independent draws do.
         """
-        offsets = torch.rand(count, dtype=torch.float64, generator=_seeded(seed))
-        strata = torch.randperm(count, generator=generator)
-        positions = (strata + (offsets[strata] + piece * _GOLDEN_RATIO) % 1) / count
+        offsets = torch.rand(count, dtype=torch.float64, generator=generator)
+        positions = (torch.randperm(count, generator=generator) + offsets) / count
         rows, weights = len(self.training), self.training.row_weights
         if weights is None:
             places = (positions * rows).long()

@@ -21,7 +21,7 @@ from triflow.history import StageHistory
 from triflow.training import checkpoints, fused, objectives, recipe
 from triflow.training.committee import Committee
 from triflow.training.embedding import EmbeddingLearner
-from triflow.training.feed import Feed, derive_seed
+from triflow.training.feed import Feed
 from triflow.training.options import Task
 from triflow.training.stopping import Stopping
 
@@ -45,13 +45,11 @@ class Block:
         self.flow = flow
         self.task = task
         self.feed = feed
-        self.seed = seed
         self.step = 0
         self.stages = torch.tensor(task.stages, device=flow.device)
         # The noise of the steps is drawn on the flow's device, and all else on the CPU.
-        noise_seed = derive_seed(seed)
-        self.draws = torch.Generator().manual_seed(noise_seed)
-        self.noise = torch.Generator(flow.device).manual_seed(noise_seed + 1)
+        self.draws = torch.Generator().manual_seed(seed)
+        self.noise = torch.Generator(flow.device).manual_seed(seed + 1)
 
         layers = flow.layers.select(self.stages)
         start = Average(copy.deepcopy(layers))
@@ -126,7 +124,7 @@ class Block:
         self.generator = self.game.learners[0]
 
         if feed.has_items:
-            self.embedding = EmbeddingLearner(flow, feed.training, self.game, self.seed)
+            self.embedding = EmbeddingLearner(flow, feed.training, self.game, self.draws)
             self.game.embedding = self.embedding
         if task.penalty:
             penalised = self.embedding.flow if self.embedding else flow.marginal(flow.features)
@@ -135,7 +133,7 @@ class Block:
 
     def _advance(self, steps: range) -> Tensor:
         """Take these steps, and give the generator's mean loss in each active stage."""
-        batches = self.feed.batches(self.task, self.seed, steps)
+        batches = self.feed.batches(self.task, len(steps), self.draws)
         if self.committee:
             # The critics take the real rows first, and the generator then meets new prefixes.
             self.committee.train(batches, steps, self.stopping.active, self.noise)

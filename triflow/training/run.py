@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from tqdm.auto import tqdm
 
@@ -26,7 +27,7 @@ from triflow.flow.parts import copy_leading
 from triflow.history import History, StageHistory
 from triflow.training import checkpoints, embedding, fused, recipe
 from triflow.training.checkpoints import Checkpoint, CheckpointFile
-from triflow.training.feed import Feed, derive_seed
+from triflow.training.feed import Feed
 from triflow.training.loop import Block
 from triflow.training.options import Options, Task, plan
 from triflow.training.split import Split
@@ -219,7 +220,9 @@ class Run:
 
     def _train_block(self, saved_state: dict[str, Any] | None, bar: tqdm) -> None:
         task = self.tasks[self.done]
-        block = Block(self.flow, task, self.feed, derive_seed(self.seed, self.done))
+        # Each block has a seed of its own, so that a run can resume at any of them.
+        (seed,) = np.random.SeedSequence([self.seed, self.done]).generate_state(1).tolist()
+        block = Block(self.flow, task, self.feed, seed)
         if saved_state:
             block.resume(saved_state)
         columns = tuple(self.columns[stage] for stage in task.stages)
