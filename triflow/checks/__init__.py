@@ -54,7 +54,6 @@ from triflow.checks.options import (
     check_smoothness,
     check_widths,
     draw_seed,
-    takes_options_of,
 )
 from triflow.checks.shapes import (
     as_box,

@@ -4,45 +4,14 @@ A check gives its value back in a plain Python type, so that it can be stored in
 """
 
 import difflib
-import functools
-import inspect
 import math
 import numbers
-from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any, TypeVar, cast
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
 import torch
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
 Seed = int | torch.Generator | None
-
-
-# TRANSITIONAL
-def takes_options_of(*others: Callable[..., Any]) -> Callable[[Function], Function]:
-    """Make a function refuse a keyword that neither it nor these others take, with a hint."""
-
-    def decorate(function: Function) -> Function:
-        owners: list[Any] = [function, *others]
-        known = [
-            parameter.name
-            for owner in owners
-            for parameter in inspect.signature(owner).parameters.values()
-            if parameter.kind is not parameter.VAR_KEYWORD and parameter.name != "self"
-        ]
-
-        @functools.wraps(function)
-        def checked(*arguments: Any, **options: Any) -> Any:
-            for name in options.keys() - known:
-                near = difflib.get_close_matches(name, known, 1)
-                hint = f"did you mean {near[0]!r}?" if near else f"it has {sorted({*known})}"
-                raise TypeError(f"{function.__qualname__}() has no option {name!r}; {hint}")
-            return function(*arguments, **options)
-
-        return cast(Function, checked)
-
-    return decorate
 
 
 def check_keywords(function: str, keywords: Iterable[str], known: Collection[str]) -> None:

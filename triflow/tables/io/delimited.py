@@ -27,6 +27,9 @@ _SNIFFED_LINES = 200
 # Arrow splits text in blocks of bytes, and a row must fit into one.
 _USUAL_BLOCK = 2**20
 _LARGEST_BLOCK = 2**30
+# A search for line ends is quicker in blocks that stay in the cache.
+_CACHED_BLOCK = 2**18
+_LINE_FEED, _RETURN = b"\n\r"
 
 
 def read_delimited(path: FilePath, content: bytes, options: FileOptions) -> Grid:
@@ -182,8 +185,13 @@ def _with_rows(table: pa.Table, new_columns: list[pa.Array], places: list[int]) 
 def _places_of_rows(content: bytes, separator: str, count: int) -> np.ndarray:
     """Where the ``count`` rows are among the rows and the blank lines, for errors."""
     characters = np.frombuffer(content, np.uint8)
-    starts_of_lines = np.r_[0, np.flatnonzero(characters[:-1] == ord("\n")) + 1]
-    places = np.flatnonzero(np.isin(characters[starts_of_lines], list(b"\r\n"), invert=True))
+    before_last = characters[:-1]
+    starts_by_block = [
+        np.flatnonzero(before_last[block : block + _CACHED_BLOCK] == _LINE_FEED) + (block + 1)
+        for block in range(0, before_last.size, _CACHED_BLOCK)
+    ]
+    first_characters = characters[np.concatenate([[0], *starts_by_block])]
+    places = np.flatnonzero((first_characters != _LINE_FEED) & (first_characters != _RETURN))
     if len(places) == count:
         return places
     # Lines and rows differ, as they do if a cell holds a line break.

@@ -124,7 +124,7 @@ def _has_a_cell(columns: Sequence[pa.Array], rows: int) -> np.ndarray:
     """Which rows have a filled cell in one of these columns."""
     has_a_cell = np.zeros(rows, dtype=bool)
     for cells in columns:
-        has_a_cell |= is_filled(cells)
+        has_a_cell |= is_filled(cells) if cells.null_count else True
     return has_a_cell
 
 
