@@ -35,6 +35,8 @@ if TYPE_CHECKING:
 
 _POINT_MASS = 0.05  # A least or greatest value with this share of the rows is a state of its own.
 _MOST_RULES = 8  # One part gets at most so many with earlier parts, as each slows its layer.
+# An empty cell is barred if chance would put so many rows in it. The lowest safe count is taken.
+_EXPECTED_ROWS = (0, 0.5, 1, 2, 4, 8, 16, 32)
 _RISKED_SHARE, _RISKED_ROWS = 0.0005, 0.5  # One rule may cost the larger of these among new rows.
 _EVIDENCE_PER_RISK = 50  # And it must prevent so many wrong samples for each real row it costs.
 _ODDS = 0.01  # These are the odds, before looking, that a cell is empty by law.
@@ -164,19 +166,22 @@ class Pairs(Rule):
 
     @classmethod
     def _safely_barred(cls, survey: Survey, first: Side, second: Side) -> "Pairs | None":
-        """Give the rule that bars all empty cells, if that is safe and chance would fill them."""
+        """Give the rule that bars as many empty cells as is safe, if there is one."""
         counts, can_be_barred = _cross_table(survey, first, second)
         persons = counts.sum()
         expected = np.outer(counts.sum(1), counts.sum(0)) / persons
-        barred = can_be_barred & (counts == 0)
-        evidence = expected[barred].sum()
-        # A cell with one person among barred ones would give that person away.
-        if evidence < LEAST_EVIDENCE or 1 in counts[can_be_barred]:
-            return None
-        risk = _risk(counts, expected, can_be_barred & ~barred, barred)
-        if risk > min(evidence / _EVIDENCE_PER_RISK, max(_RISKED_SHARE * persons, _RISKED_ROWS)):
-            return None
-        return cls(survey, (first, second), barred, evidence, risk)
+        for least_expected in _EXPECTED_ROWS:
+            cells = can_be_barred & (expected >= least_expected)
+            barred = cells & (counts == 0)
+            evidence = expected[barred].sum()
+            # A cell with one person among barred ones would give that person away.
+            if evidence < LEAST_EVIDENCE or 1 in counts[cells]:
+                continue
+            risk = _risk(counts, expected, cells & ~barred, barred)
+            most_risk = max(_RISKED_SHARE * persons, _RISKED_ROWS)
+            if risk <= min(evidence / _EVIDENCE_PER_RISK, most_risk):
+                return cls(survey, (first, second), barred, evidence, risk)
+        return None
 
 
 def _edges(survey: Survey, part: int) -> np.ndarray:
