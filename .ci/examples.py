@@ -26,7 +26,7 @@ COMMANDS = [
     "benchmarks/regression.py . --sets power --steps 2 --splits 2",
     "benchmarks/speed.py . --columns 8 --threads 1 --steps 2 --rows 256",
     "benchmarks/training.py . --cases booleans --threaded --steps 1",
-    "benchmarks/ablation.py . training.recipe.LASSO=0.1 --cases htru2:99 abalone --steps 2",
+    "benchmarks/ablation.py . adversarial.learners.LASSO=0.1 --cases htru2:99 abalone --steps 2",
     "benchmarks/memory.py --rows 10000",
     "benchmarks/scale.py --steps 1 --rows 50 --columns 20",
     "benchmarks/tables.py . --sets abalone --models triflow CART --steps 2 --splits 1",

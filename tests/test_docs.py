@@ -21,7 +21,7 @@ PAGES = {
 def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("triflow.training.recipe.default_steps", lambda *_: 3)
-    monkeypatch.setattr("triflow.training.recipe.GOOD_SHARE", 0)
+    monkeypatch.setattr("triflow.training.density.GOOD_SHARE", 0)
     monkeypatch.setattr(
         "triflow.bootstrapping.fit_flow", partial(triflow.fit, steps=1, objective="likelihood")
     )

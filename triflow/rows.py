@@ -147,8 +147,6 @@ class RowSource:
         """The weights of this source's rows, or None for equal ones."""
         return None if self.weights is None else self.weights[self.index]
 
-    own_weights = row_weights  # TRANSITIONAL
-
     @property
     def row_groups(self) -> np.ndarray | None:
         """The groups of this source's rows, numbered from 0."""

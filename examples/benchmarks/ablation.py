@@ -1,6 +1,6 @@
 """What a constant is worth: default fits beside fits with other values, on validation rows.
 
-python examples/benchmarks/ablation.py DATA training.recipe.LASSO=0.1 training.recipe.BETAS=0.5,0.99
+python examples/benchmarks/ablation.py DATA adversarial.learners.LASSO=0.1
 """
 
 import argparse

@@ -23,7 +23,7 @@ from triflow.columns.segments import Cells, Segments
 from triflow.conditioners import Features, describe
 from triflow.supports import Real
 
-HEAP_SHARE = 0.8  # of a point mass's rows start in its spike, and the rest in the body
+SPIKE_SHARE = 0.8  # of a point mass's rows start in its spike, and the rest in the body
 _FARTHEST_LEVEL = 6.0  # as in native/c/columns.h
 _NARROW_CELL = (
     1e-6  # The slope measures so narrow a cell better than the distance of its ends does.
@@ -229,7 +229,7 @@ class Mixed(ColumnType):
         levels = ndtri(torch.lerp(ndtr(positions.lower), ndtr(positions.upper), uniform))
         weights = (positions.in_body & positions.free).to(levels)
         at_spike = torch.isin(positions.values, as_constant(self.heaps, levels))
-        return self.bounded(levels), weights.where(~at_spike, weights * (1 - HEAP_SHARE))
+        return self.bounded(levels), weights.where(~at_spike, weights * (1 - SPIKE_SHARE))
 
     # For queries.
 

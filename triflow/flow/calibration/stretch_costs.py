@@ -29,7 +29,7 @@ def stretch_costs(
 
     for source in sources:
         # The weights are scaled to add up to the effective number of rows.
-        all_weights = source.own_weights
+        all_weights = source.row_weights
         scale = 1.0 if all_weights is None else source.effective_count / float(all_weights.sum())
         for piece in source.pieces():
             x, context, weights = (field.to(costs) for field in source[piece])

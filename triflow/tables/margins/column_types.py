@@ -12,7 +12,7 @@ import numpy as np
 from scipy.special import ndtr
 
 from triflow.columns import ColumnType, Continuous, Mixed
-from triflow.columns.mixed import HEAP_SHARE
+from triflow.columns.mixed import SPIKE_SHARE
 from triflow.columns.outcomes import BODY, FIRST_CATEGORY, MISSING
 from triflow.columns.segments import Segments
 from triflow.supports import Interval, Real, Support
@@ -106,7 +106,7 @@ def type_of(
         if not categories:
             spikes = _find_spikes(body, segments)
         if len(spikes):  # Most of a spike's weight moves from the body to its outcome.
-            moved = np.where(body == spikes[:, None], HEAP_SHARE * body_weights, 0)
+            moved = np.where(body == spikes[:, None], SPIKE_SHARE * body_weights, 0)
             segments = fit(body_weights - moved.sum(0))
             masses[BODY] -= moved.sum()
             masses = np.r_[masses, moved.sum(1)]
