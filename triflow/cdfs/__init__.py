@@ -1,4 +1,9 @@
-"""Families of one-dimensional distributions, from which the layers of a flow are made."""
+"""Families of one-dimensional distributions, from which the layers of a flow are made.
+
+``CDF`` is the interface. ``Mixture`` is the default, ``Spline`` has a closed-form inverse,
+``Bernstein`` serves the unit cube, and ``circular`` the periodic columns. The other modules hold
+the numerics that these share with the rest of the package.
+"""
 
 from triflow.cdfs.base import CDF
 from triflow.cdfs.bernstein import Bernstein

@@ -1,14 +1,20 @@
-"""The interface of a CDF family."""
+"""The interface of a CDF family.
+
+A flow's networks give each layer's parameters, and its columns call these methods with them. A new
+family needs only a density and a CDF: the quantile, its gradient and sampling follow from those.
+"""
 
 from abc import ABC, abstractmethod
 from typing import NoReturn
 
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid
 
-from triflow.cdfs.functions import Noise, logistic_log_density, logistic_noise
+from triflow.cdfs.functions import Noise, log_mass_between, logistic_log_density, logistic_noise
 from triflow.cdfs.roots import find_brackets, find_roots
+
+# Across a smaller rise of the log-odds, the midpoint rule is more precise than their difference.
+_NARROW_RISE = 0.01
 
 
 class CDF(ABC):
@@ -21,6 +27,18 @@ class CDF(ABC):
 
     The CDF F is stated through its log-odds, log F - log(1 - F), which stay accurate in both
     tails. The flow adds a conditional location and scale, so a family needs to supply only shape.
+
+    Examples:
+        >>> class Logistic(CDF):
+        ...     size = 1
+        ...
+        ...     def log_odds(self, y, parameters):
+        ...         return y * parameters[0].exp()
+        ...
+        ...     def log_density(self, y, parameters):
+        ...         return logistic_log_density(self.log_odds(y, parameters)) + parameters[0]
+        >>> Logistic().quantile(torch.tensor([-3.0, 2.0]), torch.zeros(1, 1))
+        tensor([-3.,  2.])
     """
 
     @property
@@ -30,30 +48,31 @@ class CDF(ABC):
 
     @abstractmethod
     def log_density(self, y: Tensor, parameters: Tensor) -> Tensor:
-        """The log of F'(y)."""
+        """Return the log of F'(y)."""
 
     @abstractmethod
     def log_odds(self, y: Tensor, parameters: Tensor) -> Tensor:
-        """log F(y) - log(1 - F(y))."""
+        """Return log F(y) - log(1 - F(y))."""
 
     def log_mass(self, low: Tensor, high: Tensor, width: Tensor, parameters: Tensor) -> Tensor:
-        """log(F(high) - F(low)). ``width`` is their distance, which may be far below rounding."""
-        below, above = self.log_odds(low, parameters), self.log_odds(high, parameters)
-        narrow = above - below < 0.01
-        # sigmoid(b) - sigmoid(a) = sigmoid(b) sigmoid(-a) (1 - exp(a - b))
-        rest = (-(below - above).masked_fill(narrow, -1).expm1()).log()
-        middle = self.log_density((low + high) / 2, parameters) + width.log()
-        return middle.where(narrow, logsigmoid(above) + logsigmoid(-below) + rest)
+        """Return log(F(high) - F(low)). ``width`` is high - low, which rounding may have lost."""
+        below = self.log_odds(low, parameters)
+        above = self.log_odds(high, parameters)
+        is_narrow = above - below < _NARROW_RISE
+        by_midpoint = self.log_density((low + high) / 2, parameters) + width.log()
+        # A narrow range is opened up here, so that the result not taken has a finite gradient.
+        by_difference = log_mass_between(below.masked_fill(is_narrow, -torch.inf), above)
+        return by_midpoint.where(is_narrow, by_difference)
 
     def start(self, quantiles: Tensor) -> Tensor:
-        """Parameters ``(size, d)`` to start training from.
+        """Return parameters ``(size, d)`` to start training from.
 
         ``quantiles`` is ``(m, d)``: those of d standardised columns, at levels (i + 1/2) / m.
         """
         return quantiles.new_zeros(self.size, quantiles.shape[1])
 
     def solve(self, log_odds: Tensor, parameters: Tensor) -> Tensor:
-        """The y ``(n,)`` with the given log-odds ``(n,)``, for parameters ``(size, n)``.
+        """Find the y ``(n,)`` with the given log-odds ``(n,)``, for parameters ``(size, n)``.
 
         It runs without gradients; ``quantile`` attaches them.
         """
@@ -61,24 +80,29 @@ class CDF(ABC):
         return find_roots(self._curve, (parameters,), log_odds, low, high, 0.5 * (low + high))
 
     def sample(self, parameters: Tensor, generator: torch.Generator | None) -> Tensor:
-        """One exact draw from each distribution, without gradients."""
+        """Draw one value ``(*batch)`` from each distribution, without gradients."""
         return self.quantile(logistic_noise(parameters[0].shape, parameters, generator), parameters)
 
     def draw(self, parameters: Tensor, noise: Noise) -> Tensor:
-        """The same from noise that is already drawn, in the families that the kernels know."""
+        """Sample from noise that is already drawn.
+
+        The families that the C kernels know replace this, so that both paths give the same rows.
+        """
         return self.sample(parameters, noise.generator)
 
     def quantile(self, log_odds: Tensor, parameters: Tensor) -> Tensor:
-        """The inverse of ``log_odds``, with exact first and second derivatives."""
+        """Invert ``log_odds``, with exact first and second derivatives."""
         shape = torch.broadcast_tensors(log_odds, parameters[0])[0].shape
         with torch.no_grad():
-            columns = parameters.expand(self.size, *shape).flatten(1)
-            y = self.solve(log_odds.expand(shape).flatten(), columns).view(shape)
+            flat_parameters = parameters.expand(self.size, *shape).flatten(1)
+            y = self.solve(log_odds.expand(shape).flatten(), flat_parameters).view(shape)
         if not (torch.is_grad_enabled() and (log_odds.requires_grad or parameters.requires_grad)):
             return y
         with torch.no_grad():
-            slope = self._curve(y, parameters)[1].clamp(min=torch.finfo(y.dtype).eps ** 2)
-        # Newton steps of length zero: each leaves y alone and makes one more derivative exact.
+            _, slope = self._curve(y, parameters)
+            # The slope can underflow in a valley between modes, and gradients must stay finite.
+            slope = slope.clamp(min=torch.finfo(y.dtype).eps ** 2)
+        # Each of these Newton steps leaves y alone, and makes one more derivative exact.
         for _ in range(2):
             error = self.log_odds(y, parameters) - log_odds
             y = y - (error - error.detach()) / slope
@@ -91,5 +115,7 @@ class CDF(ABC):
         )
 
     def _curve(self, y: Tensor, parameters: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the log-odds and their slope, which is F' / (F (1 - F))."""
         log_odds = self.log_odds(y, parameters)
-        return log_odds, (self.log_density(y, parameters) - logistic_log_density(log_odds)).exp()
+        log_slope = self.log_density(y, parameters) - logistic_log_density(log_odds)
+        return log_odds, log_slope.exp()

@@ -1,19 +1,22 @@
-"""Polynomial densities on an interval, held between a floor and a ceiling."""
+"""Polynomial densities on an interval, held between a floor and a ceiling.
+
+A flow with a ``bound`` uses this family, as the theory of Asatryan et al. needs such limits.
+"""
 
 import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from triflow.cdfs.base import CDF
-from triflow.cdfs.functions import squash
+from triflow.cdfs.functions import running_sums, squash
 from triflow.cdfs.roots import find_roots
 from triflow.checks import check_count
 
 # The unit interval is stretched to this width about zero, which suits the networks.
 CUBE_WIDTH = 4.0
+_LARGEST_LOGIT = 8.0  # Bounded logits keep the search for their shift well conditioned.
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,10 @@ class Bernstein(CDF):
 
     Such a polynomial is a weighted mean of its coefficients. They lie between ``floor`` and
     ``ceiling`` for any parameters, so the density does too. Zero parameters give the uniform law.
+
+    Examples:
+        >>> Bernstein(3).log_odds(torch.tensor([1.0]), torch.zeros(4, 1)).sigmoid()  # x is 3/4
+        tensor([0.7500])
     """
 
     degree: int = 23
@@ -55,47 +62,55 @@ class Bernstein(CDF):
         return _log_odds_curve(y, *_integrate(self._coefficients(parameters)))
 
     def _coefficients(self, parameters: Tensor) -> Tensor:
-        """Sigmoids between the limits, all shifted alike so that their mean is one."""
+        """Return sigmoids between the limits, all shifted alike so that their mean is one."""
         # Coefficients with mean one cannot pass their number, whatever the ceiling.
         span = min(self.ceiling, self.size) - self.floor
         target = math.log((1 - self.floor) / (span + self.floor - 1))
-        logits = squash(parameters.flatten(1), -8.0, 8.0)
+        logits = squash(parameters.flatten(1), -_LARGEST_LOGIT, _LARGEST_LOGIT)
         with torch.no_grad():
-            low, high = target - logits.amax(0), target - logits.amin(0)
-            targets = torch.full_like(low, target)
-            shift = find_roots(_mean_curve, (logits,), targets, low, high, target - logits.mean(0))
+            low = target - logits.amax(0)
+            high = target - logits.amin(0)
+            start = target - logits.mean(0)
+            targets = torch.full_like(start, target)
+            shift = find_roots(_mean_curve, (logits,), targets, low, high, start)
         if logits.requires_grad:
-            for _ in range(2):  # Newton's steps carry the gradient
+            # Newton's steps at the root carry the first two derivatives.
+            for _ in range(2):
                 value, slope = _mean_curve(shift, logits)
                 shift = shift - (value - target) / slope
         return (self.floor + span * (logits + shift).sigmoid()).view(parameters.shape)
 
 
 def _mean_curve(shift: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
-    """The log-odds of the mean sigmoid, and their slope in the shift."""
-    up, down = (logits + shift).sigmoid(), (-logits - shift).sigmoid()
-    above, below = up.mean(0), down.mean(0)
-    return (above / below).log(), (up * down).mean(0) / (above * below)
+    """Return the log-odds of the mean sigmoid, and their slope in the shift."""
+    shifted = logits + shift
+    sigmoids = shifted.sigmoid()
+    complements = (-shifted).sigmoid()
+    mean = sigmoids.mean(0)
+    rest = complements.mean(0)
+    return (mean / rest).log(), (sigmoids * complements).mean(0) / (mean * rest)
 
 
 def _integrate(coefficients: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The coefficients of the density, of the CDF and of the survival function."""
-    masses, axes = coefficients / len(coefficients), [0, 0] * (coefficients.ndim - 1)
-    below, above = masses.cumsum(0), masses.flip(0).cumsum(0).flip(0)
-    return coefficients, pad(below, [*axes, 1, 0]), pad(above, [*axes, 0, 1])
+    """Return the coefficients of the density, of the CDF and of the survival function."""
+    masses = coefficients / len(coefficients)
+    return coefficients, running_sums(masses), running_sums(masses.flip(0)).flip(0)
 
 
 def _log_odds_curve(y: Tensor, *polynomials: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the log-odds and their slope, from the coefficients that ``_integrate`` gives."""
     density, cdf, survival = (_polynomial(y, coefficients) for coefficients in polynomials)
     return cdf.log() - survival.log(), density / (CUBE_WIDTH * cdf * survival)
 
 
 def _polynomial(y: Tensor, coefficients: Tensor) -> Tensor:
-    degree, eps = len(coefficients) - 1, torch.finfo(y.dtype).eps
-    x = (y / CUBE_WIDTH + 0.5).clamp(eps / 2, 1 - eps / 2)
+    """Evaluate Bernstein polynomials with coefficients ``(degree + 1, *batch)`` at y."""
+    degree = len(coefficients) - 1
+    edge = torch.finfo(y.dtype).eps / 2
+    x = (y / CUBE_WIDTH + 0.5).clamp(edge, 1 - edge)
     column = (-1,) + (1,) * y.ndim
     powers = torch.arange(degree + 1, dtype=y.dtype, device=y.device).view(column)
     log_binomials = y.new_tensor([math.log(math.comb(degree, i)) for i in range(degree + 1)])
     # The basis sums to one, and softmax makes that so to rounding.
-    basis = (log_binomials.view(column) + powers * (x / (1 - x)).log()).softmax(0)
+    basis = (log_binomials.view(column) + powers * x.logit()).softmax(0)
     return (basis * coefficients).sum(0)

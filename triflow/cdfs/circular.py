@@ -1,4 +1,7 @@
-"""The laws of periodic columns, whose density is smooth across the seam."""
+"""The laws of periodic columns, whose density is smooth across the seam.
+
+A periodic column uses this family, and not the flow's. The C kernels in ``native`` repeat it.
+"""
 
 import math
 
@@ -10,9 +13,16 @@ from triflow.cdfs.functions import Noise, logistic_log_density, pick_component, 
 from triflow.cdfs.roots import find_roots
 
 _COMPONENTS = 12
+_SIZES = [1, 1, _COMPONENTS, _COMPONENTS, _COMPONENTS]  # of the groups of parameters
 _BASE_LOG_SCALE = -2.0
-_SCALES = -7.0, 2.0  # the range of a log scale, around the base
-_EDGE = math.pi / 2 - 1e-4
+_LOG_SCALE_RANGE = (-7.0, 2.0)  # around the base
+# The uniform law keeps a weight, so that every angle has a density and a quantile.
+_BASE_UNIFORM_LOGIT = -3
+_UNIFORM_LOGIT_RANGE = (-10.0, 6.0)  # around the base
+_OVERLAP = 4  # A bump starts with this multiple of the spacing of the bumps as its scale,
+_NARROWEST_START = -6.9  # but within the range of scales, whose ends no parameter reaches.
+_EDGE = math.pi / 2 - 1e-4  # It keeps a tangent finite.
+_LEAST_MASS = 1e-30  # It keeps the log-odds finite at the seam.
 
 
 class Circular(CDF):
@@ -22,61 +32,82 @@ class Circular(CDF):
     and scales.
     """
 
-    size = 2 + 3 * _COMPONENTS
+    size = sum(_SIZES)
 
     def start(self, quantiles: Tensor) -> Tensor:
+        """Put the bumps at equally spaced quantiles."""
         levels = (torch.arange(_COMPONENTS) + 0.5) / _COMPONENTS
-        parameters = super().start(quantiles)
         centres = quantiles[(levels * len(quantiles)).long()]
         # Training could not close in on a narrow peak, so the bumps start no wider than it.
-        log_scales = (4 * centres.diff(dim=0).median(0).values).log() - _BASE_LOG_SCALE
-        parameters[2 + _COMPONENTS : -_COMPONENTS] = centres
-        parameters[-_COMPONENTS:] = unsquash(log_scales.clamp(_SCALES[0] + 0.1, 0), *_SCALES)
+        spacing = centres.diff(dim=0).median(0).values
+        log_scales = ((_OVERLAP * spacing).log() - _BASE_LOG_SCALE).clamp(_NARROWEST_START, 0)
+        parameters = super().start(quantiles)
+        *_, start_centres, start_scales = parameters.split(_SIZES)
+        start_centres.copy_(centres)
+        start_scales.copy_(unsquash(log_scales, *_LOG_SCALE_RANGE))
         return parameters
 
     def log_density(self, y: Tensor, parameters: Tensor) -> Tensor:
         log_weights, centres, log_scales = _unpack(parameters)
         tangent, _ = _tangent(y - centres)
-        bumps = logistic_log_density(tangent * (-log_scales).exp()) - log_scales
-        bumps = (log_weights[1:] + bumps + tangent.square().log1p()).logsumexp(0) - math.log(2)
+        of_tangent = logistic_log_density(tangent * (-log_scales).exp()) - log_scales
+        # The slope of tan(y / 2) is (1 + tan^2) / 2.
+        bumps = (log_weights[1:] + of_tangent + tangent.square().log1p()).logsumexp(0) - math.log(2)
         return torch.logaddexp(bumps, log_weights[0] - math.log(math.tau))
 
     def log_odds(self, y: Tensor, parameters: Tensor) -> Tensor:
         log_weights, centres, log_scales = _unpack(parameters)
-        weights, y = log_weights.exp(), y.clamp(-math.pi, math.pi)
-        (here, turns), (seam, seam_turns) = _tangent(y - centres), _tangent(-math.pi - centres)
-        here, seam = (((t * (-log_scales).exp()).sigmoid()) for t in (here, seam))
+        uniform_weight, bump_weights = log_weights.exp().split([1, _COMPONENTS])
+        inverse_scales = (-log_scales).exp()
+        y = y.clamp(-math.pi, math.pi)
+
+        def bump_cdfs(angle: Tensor | float) -> tuple[Tensor, Tensor]:
+            tangent, turns = _tangent(angle - centres)
+            return (tangent * inverse_scales).sigmoid(), turns
+
+        def log_mass(of_bumps: Tensor, arc: Tensor) -> Tensor:
+            mass = (bump_weights * of_bumps.clamp(min=0)).sum(0) + uniform_weight[
+                0
+            ] * arc / math.tau
+            return mass.clamp(min=_LEAST_MASS).log()
+
+        here, turns = bump_cdfs(y)
+        seam, seam_turns = bump_cdfs(-math.pi)
         # Whole turns are added last, so that they cannot round a small difference away.
-        below = (weights[1:] * (here - seam + (turns - seam_turns)).clamp(min=0)).sum(0)
-        above = (weights[1:] * (seam - here + (seam_turns + 1 - turns)).clamp(min=0)).sum(0)
-        below = below + weights[0] * (math.pi + y) / math.tau
-        above = above + weights[0] * (math.pi - y) / math.tau
-        return below.clamp(min=1e-30).log() - above.clamp(min=1e-30).log()
+        log_below = log_mass(here - seam + (turns - seam_turns), math.pi + y)
+        log_above = log_mass(seam - here + (seam_turns + 1 - turns), math.pi - y)
+        return log_below - log_above
 
     @torch.no_grad()
     def draw(self, parameters: Tensor, noise: Noise) -> Tensor:
         log_weights, centres, log_scales = _unpack(parameters)
-        chosen = pick_component(log_weights.roll(-1, 0).exp(), noise.picks)  # the uniform law last
+        # The uniform law goes last, so that a bump's index is its own.
+        chosen = pick_component(log_weights.roll(-1, 0).exp(), noise.picks)
         bump = chosen.clamp(max=_COMPONENTS - 1)
-        centre, log_scale = (part.gather(0, bump)[0] for part in (centres, log_scales))
-        angle = centre + 2 * (log_scale.exp() * noise.log_odds).atan()
+        scale = log_scales.gather(0, bump).exp()
+        angle = centres.gather(0, bump) + 2 * (scale * noise.log_odds).atan()
         angle -= math.tau * (angle / math.tau).round()
-        return angle.where(chosen[0] < _COMPONENTS, math.pi * (noise.log_odds / 2).tanh())
+        return angle.where(chosen < _COMPONENTS, _uniform_quantile(noise.log_odds))[0]
 
     def solve(self, log_odds: Tensor, parameters: Tensor) -> Tensor:
         high = torch.full_like(log_odds, math.pi)
-        start = (log_odds / 2).tanh() * high
+        start = _uniform_quantile(log_odds)
         return find_roots(self._curve, (parameters,), log_odds, -high, high, start)
 
 
 def _unpack(parameters: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    turn, uniform, logits, centres, scales = parameters.split([1, 1, *[_COMPONENTS] * 3])
-    # The uniform part keeps a share, so that every angle has a density and a quantile.
-    logits = torch.cat([squash(uniform, -10.0, 6.0) - 3, logits.log_softmax(0)])
-    return logits.log_softmax(0), centres + turn, squash(scales, *_SCALES) + _BASE_LOG_SCALE
+    """Return the log weights, the uniform law's first, and the bumps' centres and log scales."""
+    turn, uniform, logits, centres, raw_scales = parameters.split(_SIZES)
+    uniform_logit = squash(uniform, *_UNIFORM_LOGIT_RANGE) + _BASE_UNIFORM_LOGIT
+    log_weights = torch.cat([uniform_logit, logits.log_softmax(0)]).log_softmax(0)
+    return log_weights, centres + turn, squash(raw_scales, *_LOG_SCALE_RANGE) + _BASE_LOG_SCALE
+
+
+def _uniform_quantile(log_odds: Tensor) -> Tensor:
+    return math.pi * (log_odds / 2).tanh()
 
 
 def _tangent(angle: Tensor) -> tuple[Tensor, Tensor]:
-    """tan(angle / 2), kept finite, and the whole turns in the angle."""
+    """Return tan(angle / 2), and the whole turns in the angle."""
     turns = (angle / math.tau).round()
     return (angle / 2 - math.pi * turns).clamp(-_EDGE, _EDGE).tan(), turns

@@ -1,4 +1,8 @@
-"""Small functions that the families and the layers share."""
+"""Noise, bounded parameters, and arithmetic on log-odds, for the families and the columns.
+
+The package states a probability p as its log-odds, log p - log(1 - p), which keep their precision
+in both tails. The log-odds of a uniform number follow the standard logistic law.
+"""
 
 import math
 from collections.abc import Callable
@@ -11,14 +15,14 @@ from torch.nn.functional import logsigmoid
 
 
 def logistic_log_density(z: Tensor) -> Tensor:
-    """The log density of the standard logistic law, which is the law of a draw's log-odds."""
+    """Return the log density of the standard logistic law."""
     return torch.add(-z, logsigmoid(z), alpha=2)
 
 
 def uniform_noise(
     shape: tuple[int, ...], like: Tensor, generator: torch.Generator | None
 ) -> Tensor:
-    """Draws from [0, 1) with the dtype and device of ``like``, wherever the generator lives."""
+    """Draw from [0, 1) with the dtype and device of ``like``, wherever the generator lives."""
     device = like.device if generator is None else generator.device
     return torch.rand(shape, dtype=like.dtype, device=device, generator=generator).to(like.device)
 
@@ -26,7 +30,7 @@ def uniform_noise(
 def logistic_noise(
     shape: tuple[int, ...], like: Tensor, generator: torch.Generator | None
 ) -> Tensor:
-    """Standard logistic draws, all finite."""
+    """Draw from the standard logistic law, like ``uniform_noise``. All draws are finite."""
     return uniform_noise(shape, like, generator).logit_(torch.finfo(like.dtype).eps / 2)
 
 
@@ -70,40 +74,51 @@ class Noise(NamedTuple):
 
 
 def pick_component(weights: Tensor, picks: Tensor) -> Tensor:
-    """The index ``(1, ...)`` on which each uniform number falls. It overwrites the weights."""
-    for before, weight in pairwise(weights):  # far faster on the CPU than cumsum(0)
+    """Return the index ``(1, ...)`` of the component on which each uniform number falls.
+
+    The weights ``(components, ...)`` need not add up to 1, and are overwritten.
+    """
+    # On the CPU, this loop is far faster than cumsum(0).
+    for before, weight in pairwise(weights):
         weight += before
     return weights[:-1].lt_(picks * weights[-1]).sum(0, keepdim=True).long()
 
 
+def running_sums(values: Tensor) -> Tensor:
+    """Return the sums ``(k + 1, ...)`` of none, one, and so on of values ``(k, ...)``."""
+    return torch.cat([torch.zeros_like(values[:1]), values.cumsum(0)])
+
+
 def squash(value: Tensor, low: float, high: float) -> Tensor:
-    """A smooth increasing map onto (low, high), with value 0 and slope 1 at zero."""
-    gain, shift = (high - low) / (-low * high), math.log(-low / high)
-    return torch.sigmoid(value * gain + shift) * (high - low) + low
+    """Map the line onto (low, high) by a sigmoid, with value 0 and slope 1 at zero."""
+    width = high - low
+    gain = width / (-low * high)
+    shift = math.log(-low / high)
+    return torch.sigmoid(value * gain + shift) * width + low
 
 
 def unsquash(value: Tensor, low: float, high: float) -> Tensor:
-    """The inverse of ``squash``."""
+    """Invert ``squash``."""
     return ((1 - value / low).log() - (1 - value / high).log()) * (-low * high / (high - low))
 
 
 def log_mass_between(low: Tensor, high: Tensor) -> Tensor:
-    """The log-probability between two places where a CDF has these log-odds."""
+    """Return the log-probability between two places where a CDF has these log-odds."""
     # sigmoid(b) - sigmoid(a) = sigmoid(b) sigmoid(-a) (1 - exp(a - b))
     rest = (-(low - high).expm1()).log()
     return (logsigmoid(high) + logsigmoid(-low) + rest).where(low < high, -math.inf)
 
 
 def log_odds_between(low: Tensor, high: Tensor, log_odds: Tensor) -> Tensor:
-    """Those of the CDF where the law that is cut to that range has ``log_odds``.
+    """Turn the log-odds of a law that is cut to a range into those of the whole law.
 
-    The CDF and its complement are blends of their values at the ends.
+    ``low`` and ``high`` are the whole law's log-odds at the range's ends. Its CDF and the
+    complement of that are both blends of their values there.
     """
-    below, above = (
-        torch.logaddexp(
-            logsigmoid(sign * low) + logsigmoid(-log_odds),
-            logsigmoid(sign * high) + logsigmoid(log_odds),
-        )
-        for sign in (1, -1)
-    )
-    return below - above
+    log_of_low = logsigmoid(-log_odds)
+    log_of_high = logsigmoid(log_odds)
+
+    def log_blend(first: Tensor, second: Tensor) -> Tensor:
+        return torch.logaddexp(logsigmoid(first) + log_of_low, logsigmoid(second) + log_of_high)
+
+    return log_blend(low, high) - log_blend(-low, -high)

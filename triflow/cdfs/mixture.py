@@ -1,4 +1,7 @@
-"""Mixtures of logistic laws: the default family, infinitely smooth."""
+"""Mixtures of logistic laws: the default family, infinitely smooth.
+
+The C kernels in ``native`` repeat this family, with the same constants.
+"""
 
 import math
 from dataclasses import dataclass
@@ -13,10 +16,17 @@ from triflow.cdfs.functions import Noise, logistic_log_density, pick_component, 
 from triflow.cdfs.roots import find_roots
 from triflow.checks import check_count
 
-BASE_LOG_SCALE = -1.3
+BASE_LOG_SCALE = -1.3  # that of a component whose parameter is 0
 LOG_SCALE_RANGE = (-8.0, 2.3)  # around the base
 # Below these log-odds, float32 probabilities near underflow and the search must use logs.
 FAR_TAIL = -50.0
+
+# At the start, a component's scale is a multiple of the width of its share of the quantiles.
+_BASE_SCALE = math.exp(BASE_LOG_SCALE)
+_OVERLAP = 3
+_NARROWEST_START = 1e-3  # of the base scale
+_WIDEST_START = 2
+_CONTRACTION = 0.08  # The locations are drawn in, as the components add a spread of their own.
 
 
 @dataclass(frozen=True)
@@ -24,6 +34,12 @@ class Mixture(CDF):
     """F(y) = sum over k of w_k sigmoid((y - location_k) / scale_k).
 
     Sampling picks a component, so it needs no root search; the inverse takes a few Newton steps.
+    The parameters are the components' logits, then their locations, and then their raw scales.
+
+    Examples:
+        >>> parameters = torch.tensor([[0.0], [0.0], [-1.0], [3.0], [0.0], [0.0]])
+        >>> Mixture(2).log_odds(torch.tensor([1.0]), parameters).sigmoid()
+        tensor([0.5000])
     """
 
     components: int = 12
@@ -36,38 +52,35 @@ class Mixture(CDF):
         return 3 * self.components
 
     def start(self, quantiles: Tensor) -> Tensor:
-        """Equal weights at equally spaced quantiles, and narrower where those crowd together."""
-        count, parts = len(quantiles), 2 * self.components
-        edges = quantiles[(torch.arange(parts + 1) * count // parts).clamp(max=count - 1)]
-        narrowing = (3 * edges[::2].diff(dim=0) / math.exp(BASE_LOG_SCALE)).clamp(1e-3, 1)
-        # Drawn in a little, because the components add a spread of their own.
-        locations = edges[1::2] * (1 - 0.08 * narrowing)
-        # The outermost are widened until they reach the extreme quantiles.
-        reach = (quantiles[[0, -1]] - locations[[0, -1]]).abs() / math.log(
-            2 * count / self.components + 2
-        )
-        narrowing[[0, -1]] = (
-            (reach / math.exp(BASE_LOG_SCALE)).clamp(max=2).maximum(narrowing[[0, -1]])
-        )
-        raw_scales = unsquash(narrowing.log(), *LOG_SCALE_RANGE)
+        """Put equal weights at equally spaced quantiles, narrower where those crowd together."""
+        count = len(quantiles)
+        halves = 2 * self.components
+        marks = quantiles[(torch.arange(halves + 1) * count // halves).clamp(max=count - 1)]
+        widths = marks[::2].diff(dim=0)
+        relative_scales = (_OVERLAP * widths / _BASE_SCALE).clamp(_NARROWEST_START, 1)
+        locations = marks[1::2] * (1 - _CONTRACTION * relative_scales)
+
+        # The outermost components are widened until they reach the extreme quantiles.
+        ends = [0, -1]
+        extreme_log_odds = math.log(2 * count / self.components + 2)
+        needed = (quantiles[ends] - locations[ends]).abs() / extreme_log_odds / _BASE_SCALE
+        relative_scales[ends] = needed.clamp(max=_WIDEST_START).maximum(relative_scales[ends])
+        raw_scales = unsquash(relative_scales.log(), *LOG_SCALE_RANGE)
         return torch.cat([torch.zeros_like(locations), locations, raw_scales])
 
     def log_scales(self, raw: Tensor) -> Tensor:
-        """The components' log scales, from their parameters."""
+        """Turn the last third of the parameters into the components' log scales."""
         return squash(raw, *LOG_SCALE_RANGE) + BASE_LOG_SCALE
 
     def log_density(self, y: Tensor, parameters: Tensor) -> Tensor:
-        logits, locations, raw_scales = parameters.chunk(3)
-        log_scales = self.log_scales(raw_scales)
-        z = (y - locations) * (-log_scales).exp()
-        return (logits.log_softmax(0) - log_scales + logistic_log_density(z)).logsumexp(0)
+        log_weights, log_scales, z = self._standardise(y, parameters)
+        return (log_weights - log_scales + logistic_log_density(z)).logsumexp(0)
 
     def log_odds(self, y: Tensor, parameters: Tensor) -> Tensor:
-        logits, locations, raw_scales = parameters.chunk(3)
-        z = (y - locations) * (-self.log_scales(raw_scales)).exp()
-        log_weights = logits.log_softmax(0)
-        below, above = log_weights + logsigmoid(z), log_weights + logsigmoid(-z)
-        return below.logsumexp(0) - above.logsumexp(0)
+        log_weights, _, z = self._standardise(y, parameters)
+        log_below = (log_weights + logsigmoid(z)).logsumexp(0)
+        log_above = (log_weights + logsigmoid(-z)).logsumexp(0)
+        return log_below - log_above
 
     def sample(self, parameters: Tensor, generator: torch.Generator | None) -> Tensor:
         return self.draw(parameters, Noise.fresh(parameters.shape[1:], parameters, generator))
@@ -82,40 +95,54 @@ class Mixture(CDF):
     def solve(self, log_odds: Tensor, parameters: Tensor) -> Tensor:
         if not modes.on_host(log_odds):
             return self._solve_in_logs(log_odds, parameters)
-        far = log_odds.abs() > -FAR_TAIL
         logits, locations, raw_scales = parameters.chunk(3)
-        # Mirror the upper half, so that only small probabilities, which are accurate, matter.
+        # The upper half is mirrored, so that only small probabilities, which are precise, matter.
         sign = torch.ones_like(log_odds).copysign_(-log_odds)
         target = (log_odds * sign).clamp_(min=FAR_TAIL)
-        locations, scales = locations * sign, self.log_scales(raw_scales).exp_()
+        locations = locations * sign
+        scales = self.log_scales(raw_scales).exp_()
         weights = _relative_weights(logits)
         weights /= weights.sum(0)
-        # The mixture's quantile lies among those of its components.
-        own = torch.addcmul(locations, scales, target)
-        low, high, start = own.amin(0), own.amax(0), (own * weights).sum(0)
+        bracket = _bracket(target, weights, locations, scales)
         arguments = (weights, locations, scales.reciprocal_())
-        y = find_roots(_lower_curve, arguments, target, low, high, start) * sign
-        if far.any():
-            y[far] = self._solve_in_logs(log_odds[far], parameters[:, far])
+        y = find_roots(_lower_curve, arguments, target, *bracket) * sign
+
+        is_far = log_odds.abs() > -FAR_TAIL
+        if is_far.any():
+            y[is_far] = self._solve_in_logs(log_odds[is_far], parameters[:, is_far])
         return y
 
     def _solve_in_logs(self, log_odds: Tensor, parameters: Tensor) -> Tensor:
-        """Slower, but right however far out."""
+        """Solve more slowly than ``solve``, but rightly however far out."""
         logits, locations, raw_scales = parameters.chunk(3)
-        own = torch.addcmul(locations, self.log_scales(raw_scales).exp_(), log_odds)
-        start = (own * logits.softmax(0)).sum(0)
-        return find_roots(self._curve, (parameters,), log_odds, own.amin(0), own.amax(0), start)
+        scales = self.log_scales(raw_scales).exp_()
+        bracket = _bracket(log_odds, logits.softmax(0), locations, scales)
+        return find_roots(self._curve, (parameters,), log_odds, *bracket)
+
+    def _standardise(self, y: Tensor, parameters: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return each component's log weight and log scale, and y in its standard units."""
+        logits, locations, raw_scales = parameters.chunk(3)
+        log_scales = self.log_scales(raw_scales)
+        return logits.log_softmax(0), log_scales, (y - locations) * (-log_scales).exp()
+
+
+def _bracket(
+    log_odds: Tensor, weights: Tensor, locations: Tensor, scales: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return two bounds on a mixture's quantile and a guess at it, from its components' own."""
+    quantiles = torch.addcmul(locations, scales, log_odds)
+    return quantiles.amin(0), quantiles.amax(0), (quantiles * weights).sum(0)
 
 
 def _relative_weights(logits: Tensor) -> Tensor:
-    """Unnormalised weights, without gradients. Unlike softmax, this keeps the memory layout."""
+    """Return weights without gradients or a fixed sum. Softmax would change their memory layout."""
     return (logits - logits.amax(0)).mul_(1 / math.log(2)).exp2_()
 
 
 def _lower_curve(
     y: Tensor, weights: Tensor, locations: Tensor, inverse_scales: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Log-odds and their slope, accurate below the median."""
+    """Return a mixture's log-odds and their slope, which are precise below the median."""
     probabilities = (y - locations).mul_(inverse_scales).sigmoid_()
     masses = probabilities * weights
     cdf = masses.sum(0).clamp_(max=1)

@@ -1,4 +1,7 @@
-"""One piece of a monotone rational-quadratic spline (Gregory and Delbourgo, 1982)."""
+"""One piece of a monotone rational-quadratic spline (Gregory and Delbourgo, 1982).
+
+The ``Spline`` family is made of such pieces, and so is the stretch of a column's tails.
+"""
 
 from typing import NamedTuple
 
@@ -18,7 +21,7 @@ class Piece(NamedTuple):
 
     @classmethod
     def at(cls, knots: tuple[Tensor, Tensor, Tensor], index: Tensor) -> "Piece":
-        """The pieces that start at ``index``, among knots' positions, values and slopes."""
+        """Pick the pieces that start at ``index``, from knots' positions, values and slopes."""
         pair = torch.stack([index, index + 1])
         (left, right), (bottom, top), (left_slope, right_slope) = (
             values.expand(-1, *index.shape).gather(0, pair) for values in knots
@@ -26,9 +29,10 @@ class Piece(NamedTuple):
         return cls(left, right - left, bottom, top - bottom, left_slope, right_slope)
 
     def curve(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The value and the slope."""
+        """Return the value and the slope at x."""
         share = ((x - self.left) / self.width).clamp(0, 1)
-        rest, chord = 1 - share, self.height / self.width
+        rest = 1 - share
+        chord = self.height / self.width
         below = share * (chord * share + self.left_slope * rest)
         total = below + rest * (chord * rest + self.right_slope * share)
         slope = (chord / total).square() * (
@@ -40,12 +44,15 @@ class Piece(NamedTuple):
         return self.bottom + self.height * below / total + slope * beyond, slope
 
     def inverse(self, value: Tensor) -> Tensor:
+        """Return the x at which the curve has this value."""
         rise = ((value - self.bottom) / self.height).clamp(0, 1)
         # With r = share / (1 - share), the piece's equation is a r^2 + b r - c = 0.
         chord = self.height / self.width
-        a, c = chord * (1 - rise), chord * rise
-        b = self.left_slope * (1 - rise) - self.right_slope * rise
-        # Take whichever form of the positive root has no cancellation.
+        rest = 1 - rise
+        a = chord * rest
+        b = self.left_slope * rest - self.right_slope * rise
+        c = chord * rise
+        # Of the positive root's two formulas, the one without cancellation is taken.
         total = b.abs() + (b.square() + 4 * a * c).sqrt()
         share = torch.where(b > 0, 2 * c / (2 * c + total), total / (total + 2 * a))
         beyond = (value - self.bottom - rise * self.height).where((rise == 0) | (rise == 1), 0)

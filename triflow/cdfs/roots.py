@@ -1,4 +1,7 @@
-"""Root search for many increasing functions at once, in a bounded number of steps."""
+"""Root search for many increasing functions at once, in a bounded number of steps.
+
+The CDF families invert themselves with it, and so do the reference laws of ``theory``.
+"""
 
 import math
 from collections.abc import Callable
@@ -11,6 +14,14 @@ from triflow import modes
 # (y, *arguments) -> the function's value and slope at y. Every argument has one column per root.
 Curve = Callable[..., tuple[Tensor, Tensor]]
 
+_TOLERANCE = 8  # in units of rounding of the target
+# The most steps for each bit of precision. Bisection needs one. A search that is watched stops
+# early, so it can afford to allow more.
+_STEPS_PER_BIT = 2
+_WATCHED_STEPS_PER_BIT = 6
+_WIDENING = 4
+_MOST_WIDENINGS = 30
+
 
 def find_roots(
     curve: Curve,
@@ -22,34 +33,50 @@ def find_roots(
 ) -> Tensor:
     """Solve ``curve(y) = target`` for y in ``[low, high]``, without gradients.
 
-    Takes Newton's step where it stays in the bracket and shrinks fast enough, and bisects
+    It takes Newton's step where that stays in the bracket and shrinks fast enough, and bisects
     elsewhere. On the CPU, solved columns leave the batch, so a few hard ones cost little. Other
-    devices take a fixed number of steps, as looking at the results would stall them.
+    devices take a fixed number of steps, as looking at the results would stall them. The arguments
+    are ``(k, n)``, and all other tensors ``(n,)``.
+
+    Examples:
+        >>> def cube(y):
+        ...     return y**3, 3 * y**2
+        >>> target, low, high = torch.tensor([[8.0], [0.0], [5.0]])
+        >>> find_roots(cube, (), target, low, high, start=high)
+        tensor([2.])
     """
     eps = torch.finfo(target.dtype).eps
     roots = start.clone()
     places = torch.arange(len(target), device=target.device)
-    tolerance = 8 * eps * (1 + target.abs())
-    y, stride, earlier_stride = start, high - low, 2 * (high - low)
+    tolerance = _TOLERANCE * eps * (1 + target.abs())
+    y = start
+    stride = high - low
+    earlier_stride = 2 * stride
     watched = modes.on_host(target)
-    for _ in range(int(-(6 if watched else 2) * math.log2(eps))):
+    steps_per_bit = _WATCHED_STEPS_PER_BIT if watched else _STEPS_PER_BIT
+    for _ in range(int(-steps_per_bit * math.log2(eps))):
         value, slope = curve(y, *arguments)
         error = value - target
         # A lerp with weight 0 or 1 is an exact where, without its mispredicted branches.
         above = (error > 0).to(y.dtype)
-        low, high = torch.lerp(y, low, above), torch.lerp(high, y, above)
+        low = torch.lerp(y, low, above)
+        high = torch.lerp(high, y, above)
+
         step = error / slope
         newton = y - step
         trusted = (newton >= low) & (newton <= high) & (2 * step.abs() <= earlier_stride)
         proposal = torch.where(trusted, newton, 0.5 * (low + high))
         unsolved = (error.abs() > tolerance) & (proposal != y)
-        earlier_stride, stride = stride, (proposal - y).abs()
+        earlier_stride = stride
+        stride = (proposal - y).abs()
         y = torch.lerp(y, proposal, unsolved.to(y.dtype))
+
         if not watched:
             continue
         remaining = int(unsolved.count_nonzero())
         if remaining == 0:
             break
+        # Shrinking the batch costs a copy, which pays once half of it is solved.
         if 2 * remaining <= len(y):
             roots[places] = y
             keep = unsolved.nonzero()[:, 0]
@@ -64,14 +91,16 @@ def find_roots(
 def find_brackets(
     curve: Curve, arguments: tuple[Tensor, ...], target: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Widen [-1, 1] until it holds each root, or reaches 4^30."""
-    low, high = -torch.ones_like(target), torch.ones_like(target)
-    for _ in range(30):
+    """Widen [-1, 1] until it holds each root, and return the ends ``(n,)``."""
+    high = torch.ones_like(target)
+    low = -high
+    for _ in range(_MOST_WIDENINGS):
         too_high = curve(low, *arguments)[0] > target
         too_low = curve(high, *arguments)[0] < target
         if modes.on_host(target) and not (too_high | too_low).any():
             break
-        low, high = torch.where(too_high, 4 * low, low), torch.where(too_low, 4 * high, high)
+        low = torch.where(too_high, _WIDENING * low, low)
+        high = torch.where(too_low, _WIDENING * high, high)
     return low, high
 
 

@@ -1,19 +1,22 @@
-"""The rational-quadratic spline of Durkan et al. (2019), as a CDF family."""
+"""The rational-quadratic spline of Durkan et al. (2019), as a CDF family.
+
+This module places the knots, and ``rational`` evaluates and inverts the piece between two of them.
+"""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from triflow.cdfs.base import CDF
-from triflow.cdfs.functions import logistic_log_density, squash, unsquash
+from triflow.cdfs.functions import logistic_log_density, running_sums, squash, unsquash
 from triflow.cdfs.normal import normal_to_log_odds
 from triflow.cdfs.rational import Piece
 from triflow.checks import check_count
 
 _Y_REACH = 4.0
-_LOG_ODDS_REACH = 10.0
+_LOG_ODDS_REACH = 10.0  # It is about that of the standard normal law at _Y_REACH.
+_HALF_STEP = 0.05  # of the difference that gives the normal law's slopes
 _RANGE = (-4.0, 4.0)  # of the logs of widths, heights and slopes
 
 
@@ -23,6 +26,10 @@ class Spline(CDF):
 
     The spline maps [-4, 4] onto [-10, 10] and goes on as straight lines with learned slopes. The
     density is continuous, with kinks at the knots. Zero parameters give a logistic law.
+
+    Examples:
+        >>> Spline(2).log_odds(torch.tensor([1.0]), torch.zeros(Spline(2).size, 1))
+        tensor([2.5000])
     """
 
     bins: int = 12
@@ -35,10 +42,11 @@ class Spline(CDF):
         return 3 * self.bins + 1
 
     def start(self, quantiles: Tensor) -> Tensor:
-        """Close to the standard normal law, whatever the quantiles."""
+        """Start close to the standard normal law, whatever the quantiles."""
         knots = torch.linspace(-_Y_REACH, _Y_REACH, self.bins + 1)
         heights = normal_to_log_odds(knots).diff()
-        slopes = (normal_to_log_odds(knots + 0.05) - normal_to_log_odds(knots - 0.05)) / 0.1
+        rises = normal_to_log_odds(knots + _HALF_STEP) - normal_to_log_odds(knots - _HALF_STEP)
+        slopes = rises / (2 * _HALF_STEP)
         ratios = [
             torch.ones(self.bins),
             heights / heights.mean(),
@@ -47,7 +55,7 @@ class Spline(CDF):
         return unsquash(torch.cat(ratios).log(), *_RANGE)[:, None].expand(-1, quantiles.shape[1])
 
     def knots(self, parameters: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The positions, log-odds and slopes of the ``bins + 1`` knots."""
+        """Return the positions, log-odds and slopes of the knots, each ``(bins + 1, *batch)``."""
         widths, heights, slopes = parameters.split([self.bins, self.bins, self.bins + 1])
         return (
             _partition(widths, _Y_REACH),
@@ -64,14 +72,18 @@ class Spline(CDF):
 
     def solve(self, log_odds: Tensor, parameters: Tensor) -> Tensor:
         knots = self.knots(parameters)
-        return Piece.at(knots, (log_odds >= knots[1][1:-1]).sum(0)).inverse(log_odds)
+        _, heights, _ = knots
+        index = (log_odds >= heights[1:-1]).sum(0)
+        return Piece.at(knots, index).inverse(log_odds)
 
     def _curve(self, y: Tensor, parameters: Tensor) -> tuple[Tensor, Tensor]:
         knots = self.knots(parameters)
-        return Piece.at(knots, (y >= knots[0][1:-1]).sum(0)).curve(y)
+        positions, _, _ = knots
+        index = (y >= positions[1:-1]).sum(0)
+        return Piece.at(knots, index).curve(y)
 
 
 def _partition(logits: Tensor, reach: float) -> Tensor:
-    """Edges from -reach to reach, exactly; no gap is more than e^8 times another."""
-    ends = squash(logits, *_RANGE).exp().cumsum(0)
-    return pad(ends / ends[-1], [0, 0] * (logits.ndim - 1) + [1, 0]) * (2 * reach) - reach
+    """Return edges from exactly -reach to reach. No gap is more than e^8 times another."""
+    ends = running_sums(squash(logits, *_RANGE).exp())
+    return ends / ends[-1] * (2 * reach) - reach

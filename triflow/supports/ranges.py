@@ -1,4 +1,8 @@
-"""Ranges of the real line, each with a smooth increasing map onto the whole line."""
+"""Ranges of the real line, each with a smooth increasing map onto the whole line.
+
+A user declares one for a column, and the column's margin starts with its map. An ``Interval`` also
+states a condition, as in ``given={0: Interval(450, math.inf)}``.
+"""
 
 import datetime
 import math
@@ -23,17 +27,17 @@ class Support(ABC):
 
     @abstractmethod
     def to_line(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The image of interior points on the real line, and the log of the map's slope."""
+        """Map interior points onto the real line, and return the log of the map's slope too."""
 
     @abstractmethod
     def from_line(self, y: Tensor) -> Tensor:
-        """The inverse of ``to_line``. It may round onto a bound; see ``interior``."""
+        """Invert ``to_line``. It may round onto a bound; see ``interior``."""
 
     def interior(self, dtype: torch.dtype) -> tuple[float, float]:
-        """The smallest and the largest value of this dtype strictly inside the range."""
+        """Return the smallest and the largest value of this dtype strictly inside the range."""
         number = np.float64 if dtype == torch.float64 else np.float32
         low, high = number(self.low), number(self.high)
-        tiny = torch.finfo(dtype).tiny  # 1 / x overflows for subnormal numbers
+        tiny = torch.finfo(dtype).tiny  # Below it, 1 / x overflows.
         return (
             max(float(np.nextafter(low, high)), float(low) + tiny),
             min(float(np.nextafter(high, low)), float(high) - tiny),
@@ -59,6 +63,10 @@ class Interval(Support):
     """Numbers between ``low`` and ``high``. One of the two may be infinite.
 
     As a condition on a table, its ends may also be times or durations, or their text.
+
+    Examples:
+        >>> Interval(2, 6).from_line(torch.tensor([0.0]))
+        tensor([4.])
     """
 
     @property
@@ -68,7 +76,7 @@ class Interval(Support):
     def __post_init__(self) -> None:
         object.__setattr__(self, "low", _as_end(self.low))
         object.__setattr__(self, "high", _as_end(self.high))
-        if not self.is_numeric:  # only its column can read and compare times
+        if not self.is_numeric:  # Only its column can read and compare times.
             return
         if not self.low < self.high:
             raise ValueError(f"an Interval needs low < high, not {self.low} and {self.high}")
@@ -77,13 +85,13 @@ class Interval(Support):
 
     def to_line(self, x: Tensor) -> tuple[Tensor, Tensor]:
         if self.high == math.inf:
-            above = (x - self.low).log()
-            return above, -above
-        below = (self.high - x).log()
+            log_rise = (x - self.low).log()
+            return log_rise, -log_rise
+        log_room = (self.high - x).log()
         if self.low == -math.inf:
-            return -below, -below
-        above = (x - self.low).log()
-        return above - below, math.log(self.high - self.low) - above - below
+            return -log_room, -log_room
+        log_rise = (x - self.low).log()
+        return log_rise - log_room, math.log(self.high - self.low) - log_rise - log_room
 
     def from_line(self, y: Tensor) -> Tensor:
         largest = math.log(torch.finfo(y.dtype).max) - 1
@@ -93,9 +101,9 @@ class Interval(Support):
             return self.high - (-y).clamp(max=largest).exp()
         width = self.high - self.low
         # Measuring from the nearer bound keeps the precision that exists there.
-        return torch.where(
-            y < 0, self.low + width * y.sigmoid(), self.high - width * (-y).sigmoid()
-        )
+        from_low = self.low + width * y.sigmoid()
+        from_high = self.high - width * (-y).sigmoid()
+        return from_low.where(y < 0, from_high)
 
 
 @dataclass(frozen=True)
@@ -111,6 +119,10 @@ class Periodic(Support):
     """A circle, such as a direction or a time of day, on which ``low`` and ``high`` are one point.
 
     Its map is linear, onto the angles from -pi to pi.
+
+    Examples:
+        >>> Periodic(0, 24).from_line(torch.tensor([0.0]))
+        tensor([12.])
     """
 
     def __post_init__(self) -> None:
@@ -128,8 +140,8 @@ class Periodic(Support):
 
 
 def _as_end(end: Any) -> Any:
-    """A number as a plain float, so that numpy's and torch's scalars hash and save alike."""
+    """Make a number a plain float, so that numpy's and torch's scalars hash and save alike."""
     if isinstance(end, str):
-        with suppress(ValueError):  # a model file has "inf"
+        with suppress(ValueError):  # A model file spells an open end "inf".
             return float(end)
     return end if isinstance(end, str | _TIMES) else float(end)

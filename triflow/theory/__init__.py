@@ -1,4 +1,8 @@
-"""The framework of Asatryan et al. (2021): its constants, its norm, and laws to try it on."""
+"""The framework of Asatryan et al. (2021): its constants, its norm, and laws to try it on.
+
+Training needs none of it. It lets a user check the paper's results: ``bounds`` has its formulas,
+``holder`` its norm, ``smoothing`` its noise, and ``laws`` densities whose truth is known.
+"""
 
 from triflow.theory.bounds import (
     growing_bound,

@@ -1,6 +1,9 @@
-"""The Hölder norm of a generator (Definition 2.1), estimated from below, and a penalty on it."""
+"""The Hölder norm of a generator (Definition 2.1), estimated from below, and a penalty on it.
 
-import itertools
+The norm is the largest derivative of any order up to k, plus the largest Hölder quotient of those
+of order k. The paper's generators have a norm of at most K, which a penalty can encourage.
+"""
+
 import math
 from dataclasses import dataclass
 
@@ -11,7 +14,9 @@ from triflow import checks
 from triflow.flow import TriangularFlow
 from triflow.theory.laws import ReferenceLaw
 
-_HIGHEST_ORDER = 4
+_HIGHEST_ORDER = 4  # Finite differences of a higher order drown in rounding, even in float64.
+_MOST_ROUNDING = 0.02  # A noisier estimate would no longer be a lower one.
+_OVERSHOOT = 0.05  # Points are drawn so far beyond the cube, as its faces often hold the extremes.
 
 
 def holder_norm(
@@ -23,11 +28,17 @@ def holder_norm(
     step: float = 0.02,
     seed: int | torch.Generator | None = 0,
 ) -> Tensor:
-    """A lower estimate of the C^{k,alpha} norm of ``generator.inverse_rosenblatt``, with gradients.
+    """Estimate the C^{k,alpha} norm of ``generator.inverse_rosenblatt`` from below.
 
     It takes the largest finite difference of each order up to k, at random points of the cube and
     along random axes. A finite difference is a mean of the derivative, so apart from rounding the
-    estimate cannot exceed the norm. More points and a smaller step bring it closer.
+    estimate cannot exceed the norm. More points and a smaller step bring it closer. The result
+    is a scalar with gradients.
+
+    Examples:
+        >>> identity = TriangularFlow(1, bound=5).double()
+        >>> round(holder_norm(identity, points=16).item(), 3)
+        1.0
     """
     checks.check_smoothness(k, alpha)
     checks.check_count(k, "k", maximum=_HIGHEST_ORDER)
@@ -35,48 +46,59 @@ def holder_norm(
     checks.check_between(step, "step", 0, 0.5 / k)
     if any(math.isinf(support.high - support.low) for support in generator.supports):
         raise ValueError("a generator onto an unbounded support has an infinite Hölder norm")
-    # Differences magnify rounding, and a noisy estimate would no longer be a lower one.
     dtype = generator.layers.dtype if isinstance(generator, TriangularFlow) else torch.float64
-    if torch.finfo(dtype).eps * (2 / step) ** k / step**alpha > 0.02:
+    rounding = torch.finfo(dtype).eps * (2 / step) ** k / step**alpha
+    if rounding > _MOST_ROUNDING:
         raise ValueError(
             f"k={k} with step={step} drowns in rounding; use flow.double() or a larger step"
         )
 
     starts, corners = _stencils(generator.features, k, points, step, checks.as_generator(seed))
-    values = generator.inverse_rosenblatt(corners.to(dtype))
-    largest = []
+    derivatives = [generator.inverse_rosenblatt(corners.to(dtype))]
     for _ in range(k):
-        largest.append(values.norm(dim=-1).max())
-        values = (values[1] - values[0]) / step
-    largest.append(values.norm(dim=-1).max())
-    distances = (starts[1] - starts[0]).norm(dim=-1).clamp(min=step).to(values)
-    quotients = (values[1] - values[0]).norm(dim=-1) / distances**alpha
-    return torch.stack(largest).max() + quotients.max()
+        derivatives.append(_difference(derivatives[-1]) / step)
+    largest = torch.stack([values.norm(dim=-1).max() for values in derivatives]).max()
+    rises = _difference(derivatives[-1]).norm(dim=-1)
+    distances = _difference(starts).norm(dim=-1).clamp(min=step).to(rises)
+    return largest + (rises / distances**alpha).max()
+
+
+def _difference(pair: Tensor) -> Tensor:
+    first, second = pair
+    return second - first
 
 
 def _stencils(
     features: int, k: int, points: int, step: float, generator: torch.Generator
 ) -> tuple[Tensor, Tensor]:
-    """Pairs of points ``(2, points, d)``, and their corners ``(2,) * k + (2, points, d)``."""
+    """Draw pairs of points ``(2, points, d)``, and the corners of a box of k steps at each.
+
+    The corners are ``(2,) * k + (2, points, d)``, with a leading axis for each step.
+    """
 
     def uniform(*shape: int) -> Tensor:
         return torch.rand(shape, dtype=torch.float64, generator=generator)
 
     axes = torch.randint(features, (k, points), generator=generator)
     strides = step * torch.eye(features, dtype=torch.float64)[axes]
-    # Drawn a little beyond the cube and pulled back, because the extremes are often on its faces.
-    first = 1.1 * uniform(points, features) - 0.05
+    first = (1 + 2 * _OVERSHOOT) * uniform(points, features) - _OVERSHOOT
     direction = torch.nn.functional.normalize(uniform(points, features) - 0.5, dim=1)
     second = first + direction * step ** uniform(points, 1)
     starts = torch.stack([first, second]).clamp(min=0).minimum(1 - strides.sum(0))
-    choices = torch.tensor(list(itertools.product((0, 1), repeat=k)), dtype=torch.float64)
-    corners = starts + torch.einsum("ck,kpd->cpd", choices, strides)[:, None]
-    return starts, corners.clamp(0, 1).unflatten(0, (2,) * k)
+    corners = starts
+    for stride in strides.flip(0):
+        corners = torch.stack([corners, corners + stride])
+    return starts, corners.clamp(0, 1)
 
 
 @dataclass(frozen=True)
 class HolderPenalty:
-    """``weight`` times the excess of ``holder_norm`` over ``allowed``; pass it as ``penalty=``."""
+    """``weight`` times the excess of ``holder_norm`` over ``allowed``; pass it as ``penalty=``.
+
+    Examples:
+        >>> HolderPenalty(weight=0.01, allowed=5)(TriangularFlow(1, bound=5)).item()
+        0.0
+    """
 
     weight: float
     k: int = 1

@@ -1,4 +1,7 @@
-"""Laws with an exact density and an exact Rosenblatt map, to measure fits against."""
+"""Laws with an exact density and an exact Rosenblatt map, to measure fits against.
+
+Each states only one conditional CDF and its density. ``ReferenceLaw`` makes a law of rows of them.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -6,6 +9,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.special import ndtr
 
 from triflow import checks
@@ -14,39 +18,52 @@ from triflow.cdfs.roots import find_roots
 from triflow.checks import Data
 from triflow.supports import Interval, Real, Support
 
+_LARGEST_VALUE = 1e300  # Infinite values are brought in to it, so that the formulas hold.
+_FARTHEST_LOG_ODDS = 40  # Beyond them, a float64 probability has rounded to 1.
+_AMPLITUDE = 0.8  # of the waves
+_RISE = 4  # of the kink's ramp
+
 
 class ReferenceLaw(ABC):
     """A Markov chain along the columns, in float64 on the CPU, with a flow's method names.
 
     The first column takes 0 as the value before it.
+
+    Examples:
+        >>> law = Waves(2)
+        >>> law.rosenblatt(law.inverse_rosenblatt([0.25, 0.5]))
+        tensor([0.2500, 0.5000], dtype=torch.float64)
     """
 
     support: Support = Interval(0, 1)
-    _reach: tuple[float, float] = (0.0, 1.0)  # holds every quantile that float64 can ask for
+    _reach: tuple[float, float] = (0.0, 1.0)  # It holds every quantile of a float64.
 
     def __init__(self, features: int = 1) -> None:
         self.features = checks.check_count(features, "features", minimum=1)
         self.supports = (self.support,) * self.features
 
     @abstractmethod
-    def _cdf(self, x: Tensor, before: Tensor) -> Tensor: ...
+    def _cdf(self, x: Tensor, before: Tensor) -> Tensor:
+        """Return the CDF of each value, given the value before it."""
 
     @abstractmethod
-    def _log_density(self, x: Tensor, before: Tensor) -> Tensor: ...
+    def _log_density(self, x: Tensor, before: Tensor) -> Tensor:
+        """Return the log of that CDF's slope."""
 
     def log_prob(self, x: Data) -> Tensor:
-        """The log density ``(...)`` of rows ``(..., d)``."""
-        points = self._as_points(x, "x", -math.inf, math.inf)
+        """Return the log density ``(...)`` of rows ``(..., d)``."""
+        points = self._as_points(x, "x")
         outside = ((points < self.support.low) | (points > self.support.high)).any(-1)
         return self._log_density(*self._chain(points)).sum(-1).masked_fill(outside, -math.inf)
 
     def rosenblatt(self, x: Data) -> Tensor:
-        """The conditional CDFs ``(..., d)``."""
-        return self._cdf(*self._chain(self._as_points(x, "x", -math.inf, math.inf))).clamp(0, 1)
+        """Return the conditional CDFs ``(..., d)`` of rows ``(..., d)``."""
+        points = self._as_points(x, "x")
+        return self._cdf(*self._chain(points)).clamp(0, 1)
 
     @torch.no_grad()
     def inverse_rosenblatt(self, u: Data) -> Tensor:
-        """The rows whose ``rosenblatt`` is u, to rounding in u and without gradients."""
+        """Find the rows whose ``rosenblatt`` is u, to rounding in u and without gradients."""
         points = self._as_points(u, "u", 0, 1)
         targets = points.reshape(-1, self.features).T
 
@@ -63,29 +80,35 @@ class ReferenceLaw(ABC):
     def sample(
         self, n: int | Sequence[int] = (), *, generator: torch.Generator | None = None
     ) -> Tensor:
-        """Draws ``(*n, d)``."""
+        """Draw rows ``(*n, d)``."""
         shape = (*checks.check_sample_shape(n), self.features)
         like = torch.empty(0, dtype=torch.float64, device="cpu")
         return self.inverse_rosenblatt(uniform_noise(shape, like, generator))
 
-    def _as_points(self, value: Data, name: str, low: float, high: float) -> Tensor:
+    def _as_points(
+        self, value: Data, name: str, low: float = -math.inf, high: float = math.inf
+    ) -> Tensor:
         points = checks.as_points(value, name, self.features).cpu().double()
         checks.check_range(points, name, low, high, f"it must lie in [{low}, {high}]")
         return points
 
     def _chain(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        x = x.clamp(max(self.support.low, -1e300), min(self.support.high, 1e300))
-        return x, torch.cat([torch.zeros_like(x[..., :1]), x[..., :-1]], dim=-1)
+        """Return rows ``(..., d)`` within the support, and the value before each of theirs."""
+        x = x.nan_to_num(0, _LARGEST_VALUE, -_LARGEST_VALUE).clamp(
+            self.support.low, self.support.high
+        )
+        return x, pad(x[..., :-1], (1, 0))
 
 
 class Waves(ReferenceLaw):
     """On the cube, infinitely smooth: f(x | before) = 1 + 0.8 cos(2 pi (x - before))."""
 
     def _cdf(self, x: Tensor, before: Tensor) -> Tensor:
-        return x + 0.8 / math.tau * ((math.tau * (x - before)).sin() + (math.tau * before).sin())
+        waves = (math.tau * (x - before)).sin() + (math.tau * before).sin()
+        return x + _AMPLITUDE / math.tau * waves
 
     def _log_density(self, x: Tensor, before: Tensor) -> Tensor:
-        return (0.8 * (math.tau * (x - before)).cos()).log1p()
+        return (_AMPLITUDE * (math.tau * (x - before)).cos()).log1p()
 
 
 class Kink(ReferenceLaw):
@@ -105,18 +128,20 @@ class Kink(ReferenceLaw):
 
     def _log_density(self, x: Tensor, before: Tensor) -> Tensor:
         ramp, mass = self._ramp(x, before)
-        return (4 * ramp**self.smoothness).log1p() - mass.log1p()
+        return (_RISE * ramp**self.smoothness).log1p() - mass.log1p()
 
     def _ramp(self, x: Tensor, before: Tensor) -> tuple[Tensor, Tensor]:
-        """r, and the integral of 4 r^s."""
+        """Return r, and the integral of 4 r^s over the unit interval."""
         corner = 0.25 + 0.5 * before
-        return (x - corner).relu() / (1 - corner), 4 * (1 - corner) / (self.smoothness + 1)
+        length = 1 - corner
+        return (x - corner).relu() / length, _RISE * length / (self.smoothness + 1)
 
 
 class TwoModes(ReferenceLaw):
     """On the line, infinitely smooth: sin(before), plus -1 or 1, plus normal noise of scale 1/2."""
 
-    support, _reach = Real(), (-7.0, 7.0)
+    support = Real()
+    _reach = (-7.0, 7.0)
 
     def _cdf(self, x: Tensor, before: Tensor) -> Tensor:
         return ndtr(self._scores(x, before)).mean(0)
@@ -125,7 +150,9 @@ class TwoModes(ReferenceLaw):
         return (-0.5 * self._scores(x, before).square()).logsumexp(0) - 0.5 * math.log(math.tau)
 
     def _scores(self, x: Tensor, before: Tensor) -> Tensor:
-        return 2 * torch.stack([x - before.sin() - 1, x - before.sin() + 1])
+        """Return x in the standard units of each mode, ``(2, ...)``."""
+        centred = x - before.sin()
+        return 2 * torch.stack([centred - 1, centred + 1])
 
 
 class Logistic(ReferenceLaw):
@@ -136,7 +163,8 @@ class Logistic(ReferenceLaw):
     def __init__(self, features: int = 1, scale: float = 1.0) -> None:
         super().__init__(features)
         self.scale = checks.check_between(scale, "scale", 0, math.inf)
-        self._reach = (-40 * self.scale, 40 * self.scale)
+        reach = _FARTHEST_LOG_ODDS * self.scale
+        self._reach = (-reach, reach)
 
     def _cdf(self, x: Tensor, before: Tensor) -> Tensor:
         return (x / self.scale).sigmoid()

@@ -1,4 +1,7 @@
-"""Remark 3.5: wrapped normal noise gives any law on the cube a smooth, positive density."""
+"""Remark 3.5: wrapped normal noise gives any law on the cube a smooth, positive density.
+
+The paper's bounds need such a density, so noisy rows meet them whatever the rows' own law.
+"""
 
 import math
 
@@ -8,9 +11,17 @@ from torch import Tensor
 from triflow import checks
 from triflow.checks import Data
 
+_WIDEST_SIGMA = 3.0  # From here on, the wrapped density is 1 to far within rounding.
+_TURNS = 40  # Farther turns add nothing to it, even at the widest sigma.
+
 
 def add_wrapped_noise(x: Data, sigma: float, seed: int | torch.Generator | None = None) -> Tensor:
-    """(x + sigma * normal noise) mod 1, for x in the unit cube."""
+    """Return (x + sigma * normal noise) mod 1, for x of any shape in the unit cube.
+
+    Examples:
+        >>> add_wrapped_noise(torch.ones(100, 2), sigma=0.1).max().item() <= 1
+        True
+    """
     points = checks.as_tensor(x, "x")
     checks.check_range(points, "x", 0, 1, "scale the columns to the unit cube first")
     sigma = checks.check_between(sigma, "sigma", 0, math.inf)
@@ -20,13 +31,17 @@ def add_wrapped_noise(x: Data, sigma: float, seed: int | torch.Generator | None 
 
 
 def log_wrapped_density_floor(sigma: float, features: int) -> float:
-    """The log of a lower bound on the density after ``add_wrapped_noise``, whatever x's law.
+    """Return the log of the least density that ``add_wrapped_noise`` can leave.
 
     The wrapped normal density is least half a turn from its centre. A point mass attains the bound.
+
+    Examples:
+        >>> round(math.exp(log_wrapped_density_floor(0.4, features=1)), 2)
+        0.92
     """
     sigma = checks.check_between(sigma, "sigma", 0, math.inf)
     features = checks.check_count(features, "features", minimum=1)
-    sigma = min(sigma, 3.0)  # from here on the density is 1 to within 1e-77
-    distances = torch.arange(-40, 40, dtype=torch.float64) + 0.5
+    sigma = min(sigma, _WIDEST_SIGMA)
+    distances = torch.arange(-_TURNS, _TURNS, dtype=torch.float64) + 0.5
     log_sum = float((-0.5 * (distances / sigma).square()).logsumexp(0))
     return features * (log_sum - math.log(sigma * math.sqrt(math.tau)))
