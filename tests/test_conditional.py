@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import normal_flow, quick_table, random_flow, scramble, stretched
+from helpers import normal_flow, quick_fit, quick_table, random_flow, scramble, stretched
 from scipy import stats
 
 import triflow
@@ -285,3 +285,16 @@ def test_an_estimated_probability_is_at_most_one_and_a_density_need_not_be():
     assert 0.95 < law.log_prob(0)[1:].exp().min() <= law.log_prob(0).exp().max() <= 1
     density = stats.gamma(2, scale=0.01).pdf(0.02)
     assert law.log_prob(0.02)[0].exp() == pytest.approx(density, rel=0.25)
+
+
+def test_quadrature_finds_the_many_narrow_modes_of_a_periodic_likelihood():
+    rng = np.random.default_rng(0)
+    angle = rng.normal(size=4000)
+    rows = np.c_[angle, np.sin(4 * angle) + 0.03 * rng.normal(size=4000)]
+    flow = quick_fit(rows, 300, objective="likelihood").requires_grad_(False)
+    x, grid = flow.sample(24, seed=1), torch.linspace(-6, 6, 12_001, dtype=torch.float64)
+    on_grid = x[:, None].repeat(1, len(grid), 1)
+    on_grid[..., 0] = grid
+    masses = flow.log_prob(on_grid).softmax(1)
+    expected = (masses.cumsum(1) - masses / 2)[:, ::20]
+    assert (flow.conditional(0, x).cdf(grid[::20, None]).T - expected).abs().max() < 0.03

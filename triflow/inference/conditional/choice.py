@@ -24,7 +24,7 @@ from triflow.inference.evidence import indices
 from triflow.inference.posterior import QUICK, Posterior
 from triflow.inference.sampler import LENIENT
 
-_ROWS_AT_ONCE = 512  # Each has up to 400 nodes of quadrature, and each node is a whole row.
+_ROWS_AT_ONCE = 512  # Each has up to 520 nodes of quadrature, and each node is a whole row.
 _MOST_ESTIMATED = 32  # With more values, draws cost less than a run of the sampler for each.
 
 

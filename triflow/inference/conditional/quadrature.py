@@ -21,10 +21,12 @@ from triflow.inference.protocols import ColumnLaw
 # It maps values (n,), and the index (n,) of each one's row, to log weights (n,).
 Likelihood = Callable[[Tensor, Tensor], Tensor]
 
-# The first nodes lie 0.12 apart near 0, and ever wider apart out to a score of 30.
-_FIRST_SCORES = 1.2 * torch.linspace(-3.9, 3.9, 80, dtype=torch.float64, device="cpu").sinh()
+# Later rounds find only the modes of which the first nodes show a trace. So those lie just 0.04
+# apart up to a score of about 3, and from there ever wider apart, out to 30.
+_EVEN = torch.linspace(-1, 1, 200, dtype=torch.float64, device="cpu")
+_FIRST_SCORES = 4 * _EVEN + 26 * _EVEN**15
 _NEW_NODES = 32  # Each round adds so many.
-_FEWEST_ROUNDS = 3  # Earlier rounds can agree only because all have missed a narrow mode.
+_FEWEST_ROUNDS = 2  # Earlier rounds can agree only because all have missed a narrow mode.
 _MOST_ROUNDS = 10
 _PLAIN_ROUNDS = 2  # Without a likelihood, there are only the jumps between modes to find.
 # A row is done when a round moves its CDF by less than this, and no gap holds more than that.
