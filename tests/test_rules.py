@@ -604,6 +604,14 @@ def test_most_rows_pay_their_products_list_price_exactly():
     assert (drawn.paid == drawn["product"].map(prices)).mean() == pytest.approx(0.85, abs=0.04)
 
 
+def test_a_column_takes_no_base_that_would_cost_it_a_point_mass():
+    rng = np.random.default_rng(0)
+    loan = rng.uniform(5000, 40_000, 1500).round(2)
+    balance = np.where(rng.random(1500) < 0.06, 0, loan - rng.gamma(2, 50, 1500)).round(2)
+    model = quick_table(pd.DataFrame({"loan": loan, "balance": balance}), order=["loan"])
+    assert (model.sample(4000, seed=0).balance == 0).mean() == pytest.approx(0.06, abs=0.025)
+
+
 def test_the_base_of_a_near_sum_spares_the_column_with_a_point_mass():
     """The balance is the wider column, but as a distance it would never come out as exactly 0."""
     rng = np.random.default_rng(0)

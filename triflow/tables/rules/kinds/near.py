@@ -44,7 +44,8 @@ _LEAST_CORRELATION = 0.8  # With less, a column's distance from another is hardl
 _MOST_UNEXPLAINED = 0.2  # The same for a sum, as a share of the column's variance.
 _REGRESSION_ROWS = 5000
 
-_POINT_MASS = 5  # A value is one if it has this many times the rows of the next commonest.
+# A value that must not be lost has this many times the rows of the next commonest, and this share.
+_POINT_MASS, _POINT_MASS_SHARE = 5, 0.01
 _ROUND_DOWN = Fraction(1, 10**7) - Fraction(1, 2)  # Rounding rounds down after this is added.
 
 
@@ -123,9 +124,9 @@ class Near(DirectedRule):
             for name in survey.magnitudes
             if name in survey.new_columns - settled and _can_have_a_base(survey, name)
             for near in _options(survey, name, near_misses)
-            if near.gain >= _LEAST_GAIN
+            if near.gain >= _LEAST_GAIN and not near.loses_a_point_mass
         ]
-        for near in sorted(options, key=lambda near: (near.loses_a_point_mass, -near.gain)):
+        for near in sorted(options, key=lambda near: -near.gain):
             is_possible = near.target not in settled and findings.allows(near.target, near.sources)
             if is_possible and not near.hurts() and findings.offer(near):
                 settled.add(near.target)
@@ -184,7 +185,9 @@ class NearExpression(Near):
         """
         values = self.result.values
         rows = pd.Series(values).value_counts()
-        if len(rows) < 2 or rows.iloc[0] < _POINT_MASS * rows.iloc[1]:
+        if len(rows) < 2 or rows.iloc[0] < max(
+            _POINT_MASS * rows.iloc[1], _POINT_MASS_SHARE * len(values)
+        ):
             return False
         at_mass = values == rows.index[0]
         shuffled = np.random.default_rng(0).permuted(self.survey.values[:, at_mass], axis=1)
