@@ -195,7 +195,6 @@ def carried():
         ({"length": Interval(2, 3), "kind": {"a", "b"}}, "kind", {"b"}),
         ({"again": "2024-02-01"}, "day", {pd.Timestamp("2024-02-01")}),
     ],
-    ids=str,
 )
 def test_evidence_on_a_carried_part_is_evidence_on_its_source(carried, given, source, values):
     assert {*carried.sample(100, given, seed=0)[source]} == values
