@@ -107,6 +107,15 @@ def test_a_likelier_plane_that_the_units_hide_is_found_among_thirty_columns():
     assert abs(value - truth) < 3.5 * error < 0.15 * truth
 
 
+def test_the_default_dtype_may_be_float64():
+    torch.set_default_dtype(torch.float64)
+    try:
+        value, error = failure_probability(identity_flow(2), lambda z: 4 - z[:, 0], n=5000)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert abs(value - stats.norm.sf(4)) < 3.5 * error
+
+
 def test_a_formula_need_not_hold_far_beyond_any_likely_row():
     flow = random_flow(1)
     value, error = failure_probability(flow, lambda x: 3.5 - (flow.to_normal(x) + 9).sqrt())

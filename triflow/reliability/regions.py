@@ -1,8 +1,8 @@
 """Find the regions of normal scores in which a system fails, for ``failure`` to sample around.
 
 There are two searches, since each sees what the other can miss. One follows a margin downhill. The
-other looks only at its sign, so that the margin's units cannot mislead it. Each is only a weight
-for the sampler's ``temper``. A mixture of normal laws is then fitted to the particles.
+other looks only at its sign, so that the margin's units cannot mislead it. Both are sequential
+Monte Carlo with the sampler's particles. A mixture of normal laws is then fitted to those.
 """
 
 import math
@@ -23,11 +23,11 @@ from triflow.inference.sampler.weights import greatest_power, log_mean, resample
 Margins = Callable[[Tensor, bool], Tensor]
 
 SMALLEST_PROBABILITY = 1e-28
-NEGLIGIBLE = 1e-4  # A region is ignored if it is this many times as likely as the likeliest.
+NEGLIGIBLE = 1e-4  # So small a share of the failure probability need not be looked for.
 ROWS_AT_ONCE = 2**14
 
-_PARTICLES = 2000  # in a search; the margins share them
-_FEWEST_PARTICLES = 500  # for one margin
+_PARTICLES = 2000  # The margins share so many on their way downhill.
+_FEWEST_PARTICLES = 500  # for one margin, or one inflation
 _MOVES = 3
 _INFLATIONS = (1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # The last brings the farthest failures within reach.
 _SCOUTS = 20_000  # for each inflation
@@ -55,7 +55,7 @@ class Region(NamedTuple):
 
 
 def find_regions(margins: Margins, width: int, generator: torch.Generator) -> list[Region]:
-    """Return the failure regions that are not negligible. They may overlap."""
+    """Return the failure regions that the two searches find. They may overlap."""
     # Likely rows must have a margin, so a faulty limit state is refused before any search.
     parts = margins(torch.randn(_PARTICLES, width, generator=generator), False).shape[1]
     regions = _search_by_sign(margins, width, generator)
@@ -86,10 +86,10 @@ def _search_by_sign(margins: Margins, width: int, generator: torch.Generator) ->
     stays away from the regions of the searches before it.
     """
     regions: list[Region] = []
-    centres = torch.empty(0, width)
+    centres = torch.empty(0, width, dtype=torch.float64)
 
     def is_new(scores: Tensor) -> Tensor:
-        return (scores @ centres.T < _REACHED * centres.square().sum(1)).all(-1)
+        return (scores.double() @ centres.T < _REACHED * centres.square().sum(1)).all(-1)
 
     def is_new_failure(scores: Tensor) -> Tensor:
         return (margins(scores, True) <= 0).any(1) & is_new(scores)
@@ -108,7 +108,7 @@ def _search_by_sign(margins: Margins, width: int, generator: torch.Generator) ->
         start = scouts[live].take_along_dim(chosen[..., None], dim=1)
         scores, log_ratios = _deflate(is_new_failure, start, inflations[live], generator)
         latest = _regions(scores, log_mean(log_weights) + log_ratios)
-        centres = torch.cat([centres, *(region.mixture.centres[0].float() for region in latest)])
+        centres = torch.cat([centres, *(region.mixture.centres[0] for region in latest)])
         regions += latest
     return regions
 
@@ -127,12 +127,13 @@ def _deflate(
     log_ratios = width * inflations.double().log()
 
     def weigh(noise: Tensor, law: Tensor) -> Weights:
-        survives = ~fails(noise * precision[law, None].rsqrt().float())
+        survives = ~fails(noise * precision[law, None].rsqrt())
         return Weights(torch.zeros(len(noise)), survives.float())
 
     active = torch.arange(count)
     population = Population(weigh, active, start / inflations[:, None, None], generator)
     population.threshold.zero_()
+    # The starts may be copies of a single failure, so they are spread before they are weighed.
     population.move(active, _MOVES)
     while len(active := active[precision[active] < 1]):
         before = precision[active]
@@ -140,7 +141,7 @@ def _deflate(
         rise = greatest_power(log_weights, 1 - before, EFFECTIVE_SHARE * size)
         log_weights *= rise[:, None]
         log_ratios[active] += log_mean(log_weights)
-        precision[active] = 1 - (1 - before - rise)
+        precision[active] = 1 - (1 - before - rise)  # Written so, it ends at exactly 1.
         population.keep(active, resample(log_weights, size, generator))
         population.noise[active] *= (precision[active] / before).sqrt()[:, None, None]
         population.move(active, _MOVES)
@@ -151,9 +152,9 @@ def _regions(populations: Tensor, log_probabilities: Tensor) -> list[Region]:
     """Return a region for each population ``(populations, n, d)`` that has reached a failure."""
     pairs = zip(populations.double().split(1), log_probabilities.exp().tolist(), strict=True)
     return [
-        Region(scores, probability, _fit_mixture(scores))
+        Region(scores, min(probability, 1), _fit_mixture(scores))
         for scores, probability in pairs
-        if probability > 0
+        if probability > NEGLIGIBLE * SMALLEST_PROBABILITY
     ]
 
 

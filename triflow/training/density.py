@@ -73,7 +73,6 @@ _MOST_WIDENED = 0.3
 _UNDONE = 0.8
 _FARTHEST_SCORE = 5.0  # A user's function may overflow beyond it.
 
-_CAPPED = 8  # So many of the largest weights are cut to one size, as they are mostly luck.
 _LEAST_SHARE = 0.05  # Weights are evened out until this share of the draws is effective.
 
 # A fit is poor below this effective share. A heavy tail of weights makes that share too hopeful,
@@ -122,15 +121,12 @@ class _Draws(NamedTuple):
     x: Tensor
     log_weights: Tensor
 
-    def capped_log_weights(self) -> Tensor:
-        return self.log_weights.clamp(max=self.log_weights.topk(_CAPPED).values[-1])
-
     def training_weights(self) -> Tensor:
-        """Return the capped weights, to a power that leaves enough rows to train on."""
-        capped = self.capped_log_weights()
-        size = min(_LEAST_SHARE * len(capped), float(capped.isfinite().sum()) / 2)
-        power = greatest_power(capped[None], capped.new_ones(1), size)
-        return (power * capped).softmax(0)
+        """Return the weights, to a power that leaves enough rows to train on."""
+        log_weights = self.log_weights
+        size = min(_LEAST_SHARE * len(log_weights), float(log_weights.isfinite().sum()) / 2)
+        power = greatest_power(log_weights[None], log_weights.new_ones(1), size)
+        return (power * log_weights).softmax(0)
 
 
 @dataclass(frozen=True)
@@ -212,7 +208,7 @@ def fit_density(
         while True:
             round_steps = steps if long_rounds else min(steps, _SHORT_STEPS)
             history = _train(flow, draws, round_steps, generator)
-            size = effective_size(plain_draws(_FIRST_DRAWS).capped_log_weights())
+            size = effective_size(plain_draws(_FIRST_DRAWS).log_weights)
             shares.append(float(size) / _FIRST_DRAWS)
             bar.update()
             bar.set_postfix_str(f"effective {shares[-1]:.0%}")

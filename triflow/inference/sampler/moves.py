@@ -1,8 +1,8 @@
 """The particles of ``tempering``, and the Metropolis moves that spread them after resampling.
 
 Both kinds of move are preconditioned Crank-Nicolson steps (Cotter et al., 2013), which keep a
-normal law in any dimension. One keeps a law that is fitted to the particles, and so follows a
-narrow ridge. The other keeps the standard normal law, and can leap to another mode.
+normal law in any dimension. One is fitted to the particles, and so follows a narrow ridge. The
+other is blind to them, and can leap to another mode.
 """
 
 import torch
@@ -15,7 +15,7 @@ _STEERING = 3.0  # The log stride changes by this multiple of the rate's error.
 _STRIDES = (1e-4, 4.0)  # Strides scatter around this value, and those above 1 draw afresh.
 _BLIND_LOG_STRIDE = 3.0  # A blind move's log stride is uniform within this distance of 0.
 _MOST_CORRELATION = 0.5  # Particles that are less correlated with their starts have moved enough.
-_MOST_UNMOVED = (0.2, 0.02)  # These shares may stay put: on the way, and at the end.
+_MOST_UNMOVED = 0.02  # This share of the particles may stay put in the last step.
 _FINAL_PATIENCE = 3  # The last step may take this multiple of the moves, as its copies are seen.
 _SAMPLING_ERROR = 1.5  # Luck moves a deviation by up to this multiple of sqrt(width / particles).
 _MOST_SHORTENED = 0.2  # Copies of few particles look narrow along most axes, and must still spread.
@@ -57,11 +57,11 @@ class Population:
             self.stride[active] = stride.clamp(*_STRIDES)
             self._accept(active, self._blind_proposal(self.noise[active]), 0.0)
 
-            before, after = start[active], self.noise[active]
+            before = start[active]
+            after = self.noise[active]
             unmoved = (before == after).all(2).float().mean(1)
-            going = (self.power[active] == 1) & (unmoved > _MOST_UNMOVED[1])
+            going = (self.power[active] == 1) & (unmoved > _MOST_UNMOVED)
             if done < moves:
-                going |= unmoved > _MOST_UNMOVED[0]
                 going |= _correlation(before, after) > _MOST_CORRELATION
             active = active[going]
 
@@ -83,7 +83,7 @@ class Population:
         """Return a step within a fitted normal law, and the log of its Hastings ratio.
 
         Each half of the particles uses the law of the other half, so that no particle's move
-        depends on where it is.
+        depends on where it is. Copies must therefore lie side by side, as ``resample`` leaves them.
         """
         halves = self.noise[active].double().unflatten(1, (2, -1))
         mean, axes, typical, shape = _principal_axes(halves.flip(1))
@@ -100,7 +100,7 @@ class Population:
         moved = self._step(white, stride)
         proposal = centre + (moved * scales) @ axes.mT
         log_ratio = (moved**2 - white**2 - proposal**2 + halves**2).sum(3) / 2
-        return proposal.flatten(1, 2).float(), log_ratio.flatten(1)
+        return proposal.flatten(1, 2).to(self.noise), log_ratio.flatten(1)
 
     def _blind_proposal(self, noise: Tensor) -> Tensor:
         """Return a step of a random length in some columns: from one of them to all."""
@@ -144,5 +144,5 @@ def _principal_axes(noise: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 
 def _correlation(before: Tensor, after: Tensor) -> Tensor:
     """Return the greatest correlation of any column, for two sets ``(conditions, n, width)``."""
-    centred = (noise - noise.mean(1, keepdim=True) for noise in (before, after))
-    return torch.cosine_similarity(*centred).amax(1)
+    first, second = (noise - noise.mean(1, keepdim=True) for noise in (before, after))
+    return torch.cosine_similarity(first, second).amax(1)
