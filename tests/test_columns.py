@@ -12,7 +12,7 @@ from scipy import stats
 
 import triflow
 from triflow.cdfs.functions import Noise
-from triflow.columns import Mixed
+from triflow.columns.mixed import Mixed
 from triflow.columns.segments import Segments
 from triflow.flow.sweep import Sweep
 from triflow.supports import Periodic, Positive, Real

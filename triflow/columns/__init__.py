@@ -7,7 +7,6 @@ network's outputs into a conditional law. The other modules fit the margins to d
 """
 
 from triflow.columns.margins import Margins
-from triflow.columns.mixed import Mixed
 from triflow.columns.protocol import (
     ColumnType,
     Limits,
@@ -17,16 +16,13 @@ from triflow.columns.protocol import (
     broad_log_densities,
 )
 from triflow.columns.tails import Tail
-from triflow.columns.types import Angle, Continuous, Cube, column_for
+from triflow.columns.types import CONTEXT_COLUMN, column_for
 
 __all__ = [
-    "Angle",
+    "CONTEXT_COLUMN",
     "ColumnType",
-    "Continuous",
-    "Cube",
     "Limits",
     "Margins",
-    "Mixed",
     "Positions",
     "Prefix",
     "Restriction",

@@ -76,6 +76,9 @@ class Cube(ColumnType):
         return FixedLaw(cdf)
 
 
+CONTEXT_COLUMN = Continuous()  # A context may be any real number.
+
+
 def column_for(support: Support, cdf: CDF) -> ColumnType:
     """Give the type of a column with this support, in a flow whose layers have this family."""
     if isinstance(cdf, Bernstein):

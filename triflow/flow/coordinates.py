@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from triflow import modes
-from triflow.columns import ColumnType, Continuous, Margins, Positions, Prefix, Restriction
+from triflow.columns import CONTEXT_COLUMN, ColumnType, Margins, Positions, Prefix, Restriction
 from triflow.columns.laws import cat_padded
 from triflow.conditioners import Wiring
 from triflow.storage import upgrade_margins
@@ -114,7 +114,7 @@ class Coordinates(nn.Module):
         self.context = wiring.context
         self.frequencies = frequencies
         self.margins = Margins(types)
-        self.context_margins = Margins([Continuous()] * self.context)
+        self.context_margins = Margins([CONTEXT_COLUMN] * self.context)
         self.columns = tuple(types[column] for column in order)
         self.types = (*self.context_margins.types, *self.columns)
         self.stage_runs = _runs_of(self.columns)

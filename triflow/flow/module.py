@@ -18,7 +18,7 @@ from triflow.cdfs import CDF
 from triflow.cdfs.normal import log_odds_to_normal, normal_to_log_odds
 from triflow.checks import Data, Name
 from triflow.chunks import map_rows
-from triflow.columns import ColumnType, Continuous
+from triflow.columns import CONTEXT_COLUMN, ColumnType
 from triflow.conditioners import Architecture, Features, Section, Wiring
 from triflow.files import FilePath
 from triflow.flow import config, parts, scoring
@@ -108,7 +108,7 @@ class TriangularFlow(FlowQueries, nn.Module):
 
         # The default architecture depends on the number of parents, and the features depend on it.
         stage_types = [types[column] for column in order]
-        place_types = [Continuous()] * self.context + stage_types
+        place_types = [CONTEXT_COLUMN] * self.context + stage_types
         wire = partial(Wiring, self.context, ends, graph)
         most_parents = wire([Features([], None)] * len(place_types)).slots
         self.architecture = Architecture.for_columns(most_parents, hidden_features, frequencies)

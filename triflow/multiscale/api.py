@@ -15,8 +15,8 @@ from torch import Tensor
 
 from triflow import checks
 from triflow.checks import Data
-from triflow.columns import Continuous
 from triflow.columns.ties import TieSpreader
+from triflow.columns.types import Continuous
 from triflow.flow import TriangularFlow
 from triflow.modes import training_mode
 from triflow.multiscale.bases import Basis, Linear, Wavelet, decompose

@@ -14,7 +14,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from triflow.columns import ColumnType, Mixed
+from triflow.columns import ColumnType
+from triflow.columns.mixed import Mixed
 from triflow.conditioners.dependence import Dependence, is_auto
 from triflow.conditioners.ordering import order_of_graph
 from triflow.tables.margins.column_types import Sample, type_of

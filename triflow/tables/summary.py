@@ -11,7 +11,8 @@ import pandas as pd
 import torch
 from scipy.special import ndtr
 
-from triflow.columns import ColumnType, Mixed
+from triflow.columns import ColumnType
+from triflow.columns.mixed import Mixed
 from triflow.columns.outcomes import BODY, FIRST_CATEGORY
 from triflow.columns.segments import Segments
 from triflow.diagnostics.diagnosis import aligned

@@ -11,10 +11,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtr
 
-from triflow.columns import ColumnType, Continuous, Mixed
-from triflow.columns.mixed import SPIKE_SHARE
+from triflow.columns import ColumnType
+from triflow.columns.mixed import SPIKE_SHARE, Mixed
 from triflow.columns.outcomes import BODY, FIRST_CATEGORY, MISSING
 from triflow.columns.segments import Segments
+from triflow.columns.types import Continuous
 from triflow.supports import Interval, Real, Support
 from triflow.tables.margins.cutting import fit_segments
 from triflow.tables.margins.grids import Range, find_range

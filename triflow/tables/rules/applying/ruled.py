@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from triflow.cdfs import CDF
-from triflow.columns import ColumnType, Limits, Mixed, Positions, Prefix, Restriction
+from triflow.columns import ColumnType, Limits, Positions, Prefix, Restriction
 from triflow.columns.laws import NEVER
-from triflow.columns.mixed import as_constant, stretch_cells
+from triflow.columns.mixed import Mixed, as_constant, stretch_cells
 from triflow.columns.outcomes import BODY, MISSING, Anchors, OutcomeLaw
 from triflow.columns.segments import POINT
 from triflow.tables.rules.applying.relations import Relations

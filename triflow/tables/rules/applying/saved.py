@@ -6,7 +6,8 @@ passes ``COLUMN_KINDS`` to ``flow.building.from_config``, which by itself reads 
 
 from typing import Any
 
-from triflow.columns import ColumnType, Mixed
+from triflow.columns import ColumnType
+from triflow.columns.mixed import Mixed
 from triflow.columns.segments import Segments
 from triflow.tables.rules.applying.relations import Relations
 from triflow.tables.rules.applying.ruled import Ruled

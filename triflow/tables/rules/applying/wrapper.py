@@ -7,7 +7,8 @@ and its solver, asks the functions here for what a column holds.
 from dataclasses import dataclass
 from typing import Any
 
-from triflow.columns import ColumnType, Mixed
+from triflow.columns import ColumnType
+from triflow.columns.mixed import Mixed
 from triflow.tables.rules.applying.relations import Relations
 
 

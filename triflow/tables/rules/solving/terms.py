@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from torch.special import ndtri
 
-from triflow.columns import ColumnType, Mixed
+from triflow.columns import ColumnType
+from triflow.columns.mixed import Mixed
 from triflow.columns.segments import Segments
 from triflow.tables.rules.applying.relations import Form, Relations
 from triflow.tables.rules.applying.wrapper import mixed_of, relations_of, timeline_of
