@@ -26,9 +26,9 @@ from triflow.reliability.regions import (
 
 _FEWEST_EFFECTIVE = 50  # Fewer failures give a standard error that cannot be trusted.
 _FARTHEST_SCORE = 12.0  # Less than the smallest probability lies beyond it.
-_PLAIN_SHARE = 0.05  # of the draws are the flow's own, which bounds the weights
-_WIDE_SHARE = 0.2  # reach as far as the failures in all directions, for a region that was missed
-_EVEN_SHARE = 0.2  # of the rest go to all regions alike, as their probabilities are rough
+_PLAIN_SHARE = 0.05  # This share of the draws comes from the flow itself, which bounds the weights.
+_WIDE_SHARE = 0.2  # This share is spread wide in all directions, in case a region was missed.
+_EVEN_SHARE = 0.2  # The regions split this share of the rest evenly, as their estimates are rough.
 
 
 @torch.no_grad()
@@ -71,8 +71,8 @@ def failure_probability(
         regions = find_regions(margins, flow.features, generator)
         if not regions:
             raise ValueError(
-                f"no failure was found. Either its chance is below {SMALLEST_PROBABILITY:.0e}, or "
-                "limit_state does not fall towards it"
+                "no failure was found. Either its probability is below "
+                f"{SMALLEST_PROBABILITY:.0e}, or limit_state does not fall towards it"
             )
         proposals, shares = _plan(regions)
         scores = _draw(proposals, shares, n, generator)

@@ -163,27 +163,32 @@ def _fit_mixture(scores: Tensor) -> Proposal:
 
     The shares are evened out by a square root, as a small region's are the least certain.
     """
-    _, count, width = scores.shape
-    starts = _far_apart(scores[0], max(_COMPONENTS))
-    normal = Proposal.centred(1, width)
+    points = scores[0]
+    count, width = points.shape
+    starts = _far_apart(points, max(_COMPONENTS))
 
-    def fitted(components: int) -> Proposal:
-        shares = scores.new_full((1, components), 1 / components)
-        mixture = normal._replace(centres=starts[None, :components], shares=shares)
+    def log_ratios(centres: Tensor, shares: Tensor) -> Tensor:
+        """This is ``Proposal.log_ratios`` for unit variance, which needs no whitening."""
+        return points @ centres.T - centres.square().sum(1) / 2 + shares.log()
+
+    def fitted(components: int) -> tuple[Tensor, Tensor]:
+        centres = starts[:components]
+        shares = points.new_ones(components)
         for _ in range(_EM_STEPS):
-            responsibilities = mixture.log_ratios(scores).softmax(2) + _LEAST_RESPONSIBILITY
-            totals = responsibilities.sum(1)
-            centres = responsibilities.mT @ scores / totals[..., None]
-            mixture = normal._replace(centres=centres, shares=totals / count)
-        return mixture
+            responsibilities = log_ratios(centres, shares).softmax(1) + _LEAST_RESPONSIBILITY
+            totals = responsibilities.sum(0)
+            centres = responsibilities.T @ points / totals[:, None]
+            shares = totals / count
+        return centres, shares
 
-    def merit(mixture: Proposal) -> float:
-        log_likelihood = float(mixture.log_ratios(scores).logsumexp(2).sum())
-        return log_likelihood - _COST_OF_A_PARAMETER * mixture.centres.numel()
+    def penalised_likelihood(mixture: tuple[Tensor, Tensor]) -> float:
+        centres, shares = mixture
+        log_likelihood = float(log_ratios(centres, shares).logsumexp(1).sum())
+        return log_likelihood - _COST_OF_A_PARAMETER * centres.numel()
 
-    best = max(map(fitted, _COMPONENTS), key=merit)
-    roots = best.shares.sqrt()
-    return best._replace(shares=roots / roots.sum())
+    centres, shares = max(map(fitted, _COMPONENTS), key=penalised_likelihood)
+    roots = shares.sqrt()[None]
+    return Proposal.centred(1, width)._replace(centres=centres[None], shares=roots / roots.sum())
 
 
 def _far_apart(points: Tensor, count: int) -> Tensor:

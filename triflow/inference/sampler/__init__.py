@@ -3,8 +3,9 @@
 A row of a flow is a function of normal noise, so conditioning, small failure probabilities and
 fitting a log density all come down to this one task. The sampler knows nothing of flows.
 
-``draw_noise`` is the entry for a batch of conditions. It tries ``importance`` sampling, which is
-cheap, and then ``tempering``, which copes with harder weights. Both build on ``weights``.
+It solves a batch of independent problems at once. Each is called a *condition*, and has its own
+weight function, such as that of one row's known cells. ``draw_noise`` is the entry. It tries
+``importance`` sampling, which is cheap, and then ``tempering``, which copes with harder weights.
 """
 
 from triflow.inference.sampler.attempts import (

@@ -3,6 +3,7 @@
 A population starts as normal noise, and passes through ever narrower laws. First a threshold on the
 violation falls to 0, which is subset simulation (Au and Beck, 2001). Then the power of the weight
 rises from 0 to 1. Each step reweighs the particles, resamples them, and ``moves`` them apart.
+Each *condition* of the batch is an independent problem with its own population.
 ``attempts``, ``reliability`` and ``fit_density`` all call ``temper``.
 """
 
@@ -21,9 +22,9 @@ from triflow.inference.sampler.weights import (
     resample,
 )
 
-SURVIVING_SHARE = 0.2  # of the particles lie within the next threshold
+SURVIVING_SHARE = 0.2  # About this share of the particles passes each new threshold.
 MOST_STEPS = 40
-EFFECTIVE_SHARE = 0.5  # of the particles stay effective under the next power
+EFFECTIVE_SHARE = 0.5  # Each rise of the power leaves this share of the particles effective.
 _SLOWEST_PROGRESS = 0.01  # A threshold that falls by a smaller share would not reach 0 in time.
 _FEWEST_FAMILIES = 2.5  # Fewer cannot tell how far the sample is from its law.
 _MOST_REPEATED = 0.05  # If a greater share of the particles are copies, the moves have failed.
@@ -96,10 +97,10 @@ def temper(
 
 
 def _next_threshold(violation: Tensor) -> Tensor:
-    """Return the greatest violation of each condition below their ``SURVIVING_SHARE`` quantile.
+    """Return the next threshold ``(conditions,)`` for violations ``(conditions, particles)``.
 
-    It lies strictly below, so that a plateau of equal violations is left behind. If none does, it
-    is the quantile itself.
+    It is the greatest violation strictly below the ``SURVIVING_SHARE`` quantile, so that tied
+    violations cannot stall the descent. If no violation is smaller, it is that quantile.
     """
     rank = math.ceil(SURVIVING_SHARE * violation.shape[1])
     quantile = violation.kthvalue(rank, dim=1, keepdim=True).values

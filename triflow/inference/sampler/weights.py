@@ -1,7 +1,7 @@
 """What the sampler is given and what it returns, and the arithmetic of weighted particles.
 
-A particle is one vector of noise. Both methods of the sampler keep theirs on the CPU, in tensors
-``(conditions, particles, width)``, with float64 weights ``(conditions, particles)``.
+A particle is one vector of noise, and a condition is one independent problem of the batch.
+Particles are kept on the CPU as ``(conditions, particles, width)``, and their weights in float64.
 """
 
 import math
@@ -54,7 +54,7 @@ class Sample(NamedTuple):
         return cls(torch.zeros(conditions, draws, width), sizes, sizes - math.inf)
 
     def improve(self, conditions: Tensor, other: "Sample", enough: float) -> None:
-        """Take over those entries of a sample of these conditions that are better, or enough."""
+        """Adopt a new sample of these conditions where its effective size is larger, or enough."""
         better = other.effective_size >= self.effective_size[conditions].clamp(max=enough)
         for field, other_field in zip(self, other, strict=True):
             field[conditions[better]] = other_field[better]
