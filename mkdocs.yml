@@ -14,9 +14,10 @@ plugins:
             show_root_heading: true
             show_source: false
             heading_level: 3
+            inherited_members: true
             members_order: source
             separate_signature: true
-            filters: ["!^_", "!^(to_config|from_config|without_embedding|masses|from_arguments|all_names|as_rows|as_context|blueprint|arguments|schema|extra_repr|load_state_dict)$"]
+            filters: ["!^_", "!^(to_config|masses|in_units|schema|extra_repr|column_hints|check_consistency)$"]
 markdown_extensions:
   - pymdownx.superfences
   - toc: {permalink: true}
