@@ -26,6 +26,14 @@ BASE = pd.DataFrame(
 GIVEN = ["Anna", "Omar", "Wei", "Lucas", "Priya", "José", "Emma", "Noah"]
 FAMILY = ["Smith", "Müller", "Garcia", "Chen", "Patel"]
 DIGITS = [str(number) for number in RNG.integers(2 * 10**9, 10**10, 40)]
+
+
+def with_check_digit(digits):
+    """A card number, by Luhn's formula."""
+    doubled = sum(sum(divmod(2 * int(digit), 10)) for digit in digits[::-2])
+    return digits + str(-(doubled + sum(map(int, digits[-2::-2]))) % 10)
+
+
 PEOPLE = {
     "e-mail": ("x", [f"p{i}@example.org" for i in range(40)]),
     "phone": ("x", [f"({d[:3]}) {d[3:6]}-{d[6:]}" for d in DIGITS]),
@@ -41,6 +49,11 @@ PEOPLE = {
     "numbered": ("x", [f"patient {i}" for i in range(100, 140)]),
     "key": ("customerNo", range(700_001, 700_041)),
     "joined key": ("USERID", [float(d[:6]) for d in DIGITS]),
+    "card": ("x", [with_check_digit(f"41111{d}") for d in DIGITS]),
+    "account as text": ("x", [f"0{d}" if i == 0 else d for i, d in enumerate(DIGITS)]),
+    "passport": ("passport_no", range(500, 540)),
+    "titled": ("x", [f"Dr Zq{chr(97 + i % 26)}{chr(97 + i // 26)}x" for i in range(40)]),
+    "name without a space": ("x", [a + b for a in "王李张刘陈杨黄赵" for b in "伟芳娜敏静"]),
     "unknown surname": (
         "last_name",
         [f"Zq{chr(97 + i % 26)}{chr(97 + i // 26)}x" for i in range(40)],
@@ -105,6 +118,33 @@ def test_a_few_people_are_people_too(cells):
 )
 def test_shops_products_and_measurements_stay(name, values):
     assert find_people(BASE.assign(**{name: np.array(values)[WHO]})).reasons == {}
+
+
+def test_a_column_that_maps_one_to_one_onto_a_key_is_left_out_too():
+    words = np.array([f"{a}{b}berry" for a in "bcdfghjk" for b in "aeiou"])
+    frame = pd.DataFrame({"email": np.array(PEOPLE["e-mail"][1])[WHO], "fruit": words[WHO]})
+    assert find_people(frame).reasons["fruit"] == "another name for 'email'"
+
+
+def test_long_text_and_a_column_named_index_are_left_out():
+    notes = [f"the visitor said that nothing much had changed, part {i}" for i in range(6)]
+    frame = BASE.assign(notes=notes + ["none"] * 474, index=7 * np.arange(480))
+    assert list(quick_table(frame).sample(1)) == ["diagnosis", "cost"]
+
+
+@pytest.mark.parametrize(
+    ("case", "pattern"),
+    [
+        ("uuid", r"[\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}"),
+        ("street", r"\d+ \w+.*"),
+        ("name", r"\S+ \S+.*"),
+    ],
+)
+def test_made_up_values_have_the_form_of_the_real_ones(case, pattern):
+    real = np.array(PEOPLE[case][1])
+    made_up = quick_table(BASE.assign(x=real[WHO])).sample(50, seed=0, identifiers=True).x
+    assert made_up.str.fullmatch(pattern).all()
+    assert not made_up.isin(real).any()
 
 
 def test_nothing_of_a_person_is_given_out(tmp_path):
