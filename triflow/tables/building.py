@@ -1,8 +1,11 @@
-"""Fit a table: the one pass of a frame through the rooms of ``tables``.
+"""Fit a table: the pipeline behind ``fit_table`` and ``TableModel.grow``.
 
-``build`` is the whole pipeline behind ``fit_table`` and ``TableModel.grow``. Each step reads the
-results of the earlier ones and changes none of them: privacy gives the ``People``, the schema its
-columns, the rules a ``TableDesign``, and training the flow's weights.
+``build`` takes four steps, and none changes the result of an earlier one. It finds the people in
+the rows, turns the columns into numbers, designs the flow, and trains it.
+
+A *part* is one of the numbers that encode a column: a price has one, and a time has three. A
+*learned* part is a column of the flow. A *carried* part is computed from another one instead, as a
+copy is. To *grow* a fitted model, the *base*, is to add columns while its layers stay frozen.
 """
 
 import sys
@@ -31,8 +34,8 @@ from triflow.tables.schema.schema import NO_COLUMNS, Schema
 from triflow.tables.summary import describe
 from triflow.training import Options
 
-# The networks of a table that has mixed columns. They see flags and indicators besides levels, and
-# give logits besides a mixture, so their first layer is wider than a plain flow's.
+# These defaults are for a table with categories, rounded numbers or missing values. Its networks
+# also read indicators and give logits, so their first layer is wider than a plain flow's.
 _HIDDEN_FEATURES = (48, 32, 32)
 _FREQUENCIES = 6
 
@@ -52,70 +55,86 @@ class Choices(NamedTuple):
 
 
 class Built(NamedTuple):
-    """What a ``TableModel`` is made of. Only a model of no columns has no flow."""
+    """The arguments of ``TableModel``."""
 
     codec: Codec
-    flow: Any
+    flow: TriangularFlow
     context_codec: ContextCodec | None
     spellings: dict[str, Spelling]
 
 
-_NOTHING = Built(Codec(NO_COLUMNS, [], [], []), None, None, {})
+_EMPTY_CODEC = Codec(NO_COLUMNS, [], [], [])
 
 
 @training_mode()
-def build(table: Table, choices: Choices, options: Options, base: Built = _NOTHING) -> Built:
-    """Fit the table's columns. Those of ``base``, a model that is being grown, stay as they are."""
-    old = base.codec
-    spellings = base.spellings | attached_spellings([table.context, table.frame])
+def build(table: Table, choices: Choices, options: Options, base: Built | None = None) -> Built:
+    """Fit a model to the table. With a ``base``, fit only the columns which that model lacks."""
+    # A first fit is treated as growing a model that has no columns and no flow.
+    base_codec, base_flow, context_codec, spellings = base or (_EMPTY_CODEC, None, None, {})
+    spellings = spellings | attached_spellings([table.context, table.frame])
 
-    # Privacy: which columns identify people, and whose is each row?
+    # Step 1: find the columns that identify people, and the person behind each row.
     declared = [name for name, kind in choices.kinds.items() if kind != IGNORE]
-    people = table.people({*old.schema.columns, *declared})
+    people = table.people({*base_codec.schema.columns, *declared})
     people.check_enough()
     people.warn_of_guesses()
 
-    # Schema: what is each column, and what are its cells as numbers?
-    kinds, context_kinds = _share_out(choices.kinds, table)
-    context_codec = base.context_codec
-    if base.flow is None and table.context is not None:
-        context_schema = infer_schema(table.context, context_kinds, people)
-        context_codec = ContextCodec.fitted(*context_schema, table.context)
-    schema, new_parts = infer_schema(table.frame, kinds, people, old.schema)
+    # Step 2: infer each column's kind, and encode its cells as parts.
+    frame_kinds, context_kinds = _split_kinds(choices.kinds, table)
+    if base is None and table.context is not None:
+        context_schema, context_parts = infer_schema(table.context, context_kinds, people)
+        context_codec = ContextCodec.fitted(context_schema, context_parts, table.context)
+    schema, new_parts = infer_schema(table.frame, frame_kinds, people, base_codec.schema)
     encoded = table.encoded(schema, context_codec, people, options)
 
-    # Rules and margins: which parts does the flow learn, in which order, and with which types?
+    # Step 3: find the rules, and choose the flow's columns, their order and their margins.
     parts = _all_parts(schema, new_parts, people, choices.tails)
     design = _design(schema, parts, encoded, table, choices, base)
     codec = Codec(
-        design.schema, design.learned, old.carried + design.carried, old.rules + design.rules
+        design.schema,
+        design.learned,
+        base_codec.carried + design.carried,
+        base_codec.rules + design.rules,
     )
-    if not design.types:  # All further columns are carried along, so a copy of the flow will do.
-        return Built(codec, base.flow.marginal(base.flow.features), context_codec, spellings)
+    if base_flow is not None and design.learned == base_codec.learned:
+        # All new parts are carried, so there is nothing to train. The new model still needs a flow
+        # that it does not share with the base, and the marginal of all columns is such a copy.
+        copied_flow = base_flow.marginal(base_flow.features)
+        return Built(codec, copied_flow, context_codec, spellings)
 
-    # Training.
-    flow = _new_flow(design, encoded, choices, base.flow).to(choices.device)
+    # Step 4: build the flow, and train its new layers.
+    flow = _new_flow(design, encoded, choices, base_flow).to(choices.device)
     if options.progress:
         print(describe(codec, flow), file=sys.stderr)
     tails = {column: design.parts[part].tails for column, part in enumerate(design.learned)}
-    train_flow(flow, codec, encoded._replace(sample=design.sample), options, tails, base.flow)
+    encoded = encoded._replace(sample=design.sample)  # A rule may have changed a column's encoding.
+    train_flow(flow, codec, encoded, options, tails, base_flow)
     return Built(codec, flow, context_codec, spellings)
 
 
-def _share_out(kinds: Mapping[Any, Any], table: Table) -> tuple[dict[Any, Any], dict[Any, Any]]:
-    """Divide the declared kinds between the frame and the context. A name may be in both."""
-    given = () if table.context is None else table.context.columns
-    of_context = {name: kind for name, kind in kinds.items() if name in given}
-    of_frame = {
-        name: kind for name, kind in kinds.items() if name in table.frame or name not in given
+def _split_kinds(kinds: Mapping[Any, Any], table: Table) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """Split the declared kinds into those of the frame and those of the context.
+
+    A name may be in both. An unknown name goes to the frame, where ``infer_schema`` refuses it.
+    """
+    context_names = () if table.context is None else table.context.columns
+    context_kinds = {name: kind for name, kind in kinds.items() if name in context_names}
+    frame_kinds = {
+        name: kind
+        for name, kind in kinds.items()
+        if name in table.frame or name not in context_names
     }
-    return of_frame, of_context
+    return frame_kinds, context_kinds
 
 
 def _all_parts(
     schema: Schema, new_parts: list[Part], people: People, tails: DeclaredTails
 ) -> list[Part]:
-    """Describe the parts of trained columns too, and note what is private and the given tails."""
+    """Give a ``Part`` for every part of the schema: first the base's, and then ``new_parts``.
+
+    A model stores no ``Part``, so the base's start blank. Each categorical column's part then gets
+    its category count, its pool and whether it identifies people. Declared tails are added too.
+    """
     parts = [Part(None)] * (schema.size - len(new_parts)) + new_parts
     tails = tails or {}
     schema.check_names(tails, "tails")
@@ -134,33 +153,37 @@ def _all_parts(
 
 
 def _design(
-    schema: Schema, parts: list[Part], encoded: Encoded, table: Table, choices: Choices, base: Built
+    schema: Schema,
+    parts: list[Part],
+    encoded: Encoded,
+    table: Table,
+    choices: Choices,
+    base: Built | None,
 ) -> TableDesign:
-    """Find the rules and the types of the new parts, in rows that the base must be able to give."""
-    trained_parts, trained_types = base.codec.schema.size, {}
-    if base.flow is not None:
-        check_possible(base.codec, base.flow, encoded.sample.values[:trained_parts], table.frame)
-        trained_types = dict(zip(base.codec.learned, base.flow.types, strict=True))
+    """Design the flow's new columns. Rows that are impossible under the base are refused."""
+    base_size, base_types = 0, {}
+    if base is not None:
+        base_size = base.codec.schema.size
+        check_possible(base.codec, base.flow, encoded.sample.values[:base_size], table.frame)
+        base_types = dict(zip(base.codec.learned, base.flow.types, strict=True))
     wishes = Wishes(
         choices.rules, choices.drop_rules, choices.order, choices.parents, choices.kinds
     )
-    return design_table(
-        schema, parts, encoded.sample, table.frame, wishes, trained_parts, trained_types
-    )
+    return design_table(schema, parts, encoded.sample, table.frame, wishes, base_size, base_types)
 
 
 def _new_flow(
-    design: TableDesign, encoded: Encoded, choices: Choices, frozen: TriangularFlow | None
+    design: TableDesign, encoded: Encoded, choices: Choices, base_flow: TriangularFlow | None
 ) -> TriangularFlow:
-    """Build the untrained flow, with the columns of ``frozen`` first."""
+    """Build the untrained flow: the columns of ``base_flow``, if any, and then the new ones."""
     supports = [*map(entry_of, design.types)]
     count = len(supports)
     labels = tuple(design.parts[part].label for part in design.learned[-count:])
-    if frozen is not None:
-        labels = (*(frozen.names or ()), *labels)
-        return widened(frozen, count, labels, supports, design.parents, encoded.generator)
+    if base_flow is not None:
+        labels = (*(base_flow.names or ()), *labels)
+        return widened(base_flow, count, labels, supports, design.parents, encoded.generator)
 
-    # A table of plain numbers gets the networks that ``fit`` would give it.
+    # If all columns are continuous, the defaults are those of ``fit``.
     hidden_features, frequencies = choices.hidden_features, None
     if not all(column_type.has_density for column_type in design.types):
         hidden_features = hidden_features or _HIDDEN_FEATURES
