@@ -122,9 +122,7 @@ class Table:
     def _weighted(self, weights: np.ndarray) -> "Table":
         used = weights > 0
         context = None if self.context is None else self.context[used]
-        groups = self.groups
-        if groups is not None:  # They are numbered again, since some may be gone.
-            groups, _ = pd.factorize(np.where(groups < 0, np.nan, groups)[used])
+        groups = None if self.groups is None else self.groups[used]
         return Table(self.frame[used], context, weights[used], groups, self.key)
 
     def _with_held_out(self, rows: pd.DataFrame, their_context: Any) -> "Table":

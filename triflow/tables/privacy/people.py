@@ -97,8 +97,9 @@ def find_people(
     traits = [column for column in columns if column.heading.has(headings.TRAITS)]
     reasons = identifying_columns(columns, traits)
 
-    numberings = [] if groups is None or not count_repeats(groups) else [as_numbering(groups)]
-    by_keys, combinations = [], []
+    numberings, by_keys, combinations = [], [], []
+    if groups is not None and count_repeats(given := as_numbering(groups)):
+        numberings.append(given)
     if groups is None or groups.min() < 0:
         chosen = {column for column in columns if column.name in declared}
         left_out = reasons.keys() - chosen

@@ -90,10 +90,9 @@ class CategoryColumn(Column):
 
     def encode_exactly(self, cells: pd.Series) -> np.ndarray:
         """A cell that is no level is tried as text, since a file may have it so."""
-        levels, codes = self._typed(self.levels), {}
-        for code, level in enumerate(levels):
-            codes.update(dict.fromkeys(_spellings_of(level), code))
-        codes.update({level: code for code, level in enumerate(levels)})
+        exact = {level: code for code, level in enumerate(self._typed(self.levels))}
+        spelled = {text: code for level, code in exact.items() for text in _spellings_of(level)}
+        codes = {**spelled, **exact}
 
         places, values = pd.factorize(cells)
         known = [codes.get(value, codes.get(canonical(str(value)), IMPOSSIBLE)) for value in values]

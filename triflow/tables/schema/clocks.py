@@ -101,7 +101,7 @@ def localised(times: pd.Series, zone: str) -> pd.Series:
 
 def as_digits(numbers: pd.Series) -> pd.Series:
     """Write numbers as text, and whole ones without a point."""
-    written = numbers.astype(object).map(str, na_action="ignore").astype(object)
+    written = numbers.astype(object).map(str).astype(object)
     return written.str.removesuffix(".0").where(numbers.notna())
 
 

@@ -133,7 +133,7 @@ def _guess_kind(name: Any, cells: pd.Series, persons: Persons) -> Kind:
     if content in ("datetime64", "datetime", "date", "time"):
         return Time()
     if content in (*NUMBER_CONTENT, "timedelta64"):
-        return _guess_kind_of_numbers(name, cells, persons)
+        return _guess_kind_of_numbers(name, cells, content, persons)
 
     written = cells.astype(str)
     counts = written.value_counts()
@@ -165,7 +165,7 @@ def _is_free_text(seen_once: pd.Index, cells: int) -> bool:
     return count > _MOST_UNSEEN * cells and count >= min(_MANY_WORDS, cells)
 
 
-def _guess_kind_of_numbers(name: Any, cells: pd.Series, persons: Persons) -> Kind:
+def _guess_kind_of_numbers(name: Any, cells: pd.Series, content: str, persons: Persons) -> Kind:
     values = cells.drop_duplicates()
     count = len(values)
     if cells.dtype.kind in "iuf" and not (values % 1).any():
@@ -173,7 +173,7 @@ def _guess_kind_of_numbers(name: Any, cells: pd.Series, persons: Persons) -> Kin
             return Time()
         if count >= _DISTINCT_SHARE * len(cells) and _number_the_rows(Heading.of(name), values):
             raise _LeftOut(UNKNOWN_KEY)
-    if types.infer_dtype(cells) == "integer" and count <= MOST_CATEGORIES and are_long(cells):
+    if content == "integer" and count <= MOST_CATEGORIES and are_long(cells):
         # Long numbers that several persons share are codes, and those between them do not exist.
         are_shared = count * FEWEST_PERSONS <= len(persons.without_repeats(cells))
         return Category() if are_shared else Number()

@@ -51,7 +51,7 @@ class LongIntegerColumn(Column):
         return "integer", "too long for float64, and kept exact"
 
     def positions(self, cells: pd.Series) -> np.ndarray:
-        return cells.astype(object).map(float, na_action="ignore").to_numpy(float, na_value=np.nan)
+        return cells.to_numpy(float, na_value=np.nan)
 
     def encode_exactly(self, cells: pd.Series) -> np.ndarray:
         parts = np.full((len(cells), self.size), math.nan)

@@ -29,7 +29,7 @@ def few_enough(is_odd: np.ndarray, counts: np.ndarray) -> bool:
 def without_caps(counts: np.ndarray) -> slice:
     """Select ascending distinct values but for a common first or last one, which may be a cap."""
     if len(counts) <= _MANY_VALUES:
-        return slice(0, len(counts))
+        return slice(None)
     low_cap, high_cap = (counts[[0, -1]] >= FEWEST_PERSONS).tolist()
     return slice(int(low_cap), len(counts) - high_cap)
 
