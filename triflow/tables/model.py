@@ -102,7 +102,6 @@ class TableModel(TableQueries):
         self.flow.to(checks.check_device(device))
         return self
 
-    @dtypes.takes_frames
     def log_prob(self, frame: pd.DataFrame, context: pd.DataFrame | None = None) -> torch.Tensor:
         """Give the log-probability ``(n,)`` of each row, with a density for continuous cells.
 
@@ -110,7 +109,6 @@ class TableModel(TableQueries):
         """
         return torch.from_numpy(self._score(frame, context).to_numpy().sum(1))
 
-    @dtypes.takes_frames
     def conditional_log_probs(
         self, frame: pd.DataFrame, context: pd.DataFrame | None = None
     ) -> pd.DataFrame:
@@ -254,6 +252,7 @@ class TableModel(TableQueries):
         is_continuous = [column_type.has_density for column_type in self.flow.types]
         return np.where(np.isnan(x) & is_continuous, IMPOSSIBLE, x)
 
+    @dtypes.takes_frames
     def _score(self, frame: pd.DataFrame, context: pd.DataFrame | None) -> pd.DataFrame:
         """Give each cell's log-probability. One that is carried along has either 0 or -inf."""
         parts = self.schema.encode(frame)
@@ -271,7 +270,7 @@ class TableModel(TableQueries):
                 warnings.warn(
                     f"{impossible.sum():,} of {impossible.size:,} rows have log_prob -inf: column "
                     f"{name!r} holds a value that the model cannot give, such as {example!r}",
-                    stacklevel=3,
+                    stacklevel=4,
                 )
         return pd.DataFrame(of_columns, frame.index)
 
