@@ -26,7 +26,7 @@ from triflow.tables.schema import microseconds
 from triflow.tables.schema.clocks import DAY
 from triflow.tables.schema.columns import Column
 from triflow.tables.schema.numbers import is_whole
-from triflow.tables.schema.times import TimeColumn
+from triflow.tables.schema.times import TimeColumn, as_microseconds
 from triflow.tables.summary import summarise
 
 
@@ -127,7 +127,7 @@ def _with_time_range(
 
 def _weigh_times(column: TimeColumn, parts: range, ends: np.ndarray, rows: Tensor) -> Weights:
     """Give rows ``(n, parts)`` a violation below 1 for a time outside the range, and 1 for none."""
-    times = microseconds.from_times(column.joined(rows.numpy().T[parts]))
+    times = as_microseconds(column.joined(rows.numpy().T[parts]))
     gaps = torch.from_numpy(abs(times - times.clip(*ends)))
     return Weights(torch.zeros_like(gaps), (gaps / (gaps + DAY)).nan_to_num(1))
 

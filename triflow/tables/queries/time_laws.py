@@ -25,7 +25,7 @@ from triflow.tables.queries.laws import carried_as, column_law, part_law
 from triflow.tables.schema import microseconds
 from triflow.tables.schema.clocks import DAY
 from triflow.tables.schema.columns import Column
-from triflow.tables.schema.times import TimeColumn
+from triflow.tables.schema.times import TimeColumn, as_microseconds
 
 _SECOND = 10**6
 _FEWEST_DRAWS = 64  # A row with fewer ordinary times among its draws gets so many for its mean.
@@ -101,7 +101,7 @@ class _OfParts(Sampled):
 
     def values_of(self, rows: Tensor) -> Tensor:
         parts = self.translator.codec.parts_of(rows.flatten(0, 1).numpy())
-        times = microseconds.from_times(self.time.joined(parts[self.parts]))
+        times = as_microseconds(self.time.joined(parts[self.parts]))
         return torch.from_numpy(times).view(rows.shape[:2])
 
     def log_prob(self, y: Tensor) -> Tensor:

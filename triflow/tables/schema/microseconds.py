@@ -1,6 +1,7 @@
 """Times and durations as float64 counts of microseconds, for the ranges and laws in ``queries/``.
 
-A time is on the wall clock of its column, and counts from 1970.
+A time is on the wall clock of its column, and counts from 1970. The inverse of ``as_times`` is
+``times.as_microseconds``.
 """
 
 from typing import Any
@@ -13,11 +14,9 @@ from triflow.tables.io import dates
 from triflow.tables.schema.clocks import EPOCH, localised
 from triflow.tables.schema.columns import Column
 from triflow.tables.schema.numbers import as_floats
-from triflow.tables.schema.times import PYTHON_RANGE, TimeColumn, as_microseconds
+from triflow.tables.schema.times import PYTHON_RANGE, TimeColumn
 
 _LAST_TIME = np.datetime64(PYTHON_RANGE[1], "us")  # As a float64 it rounds into the year 10000.
-
-from_times = as_microseconds  # The inverse of ``as_times``, which the column itself needs too.
 
 
 def from_cells(column: Column, cells: pd.Series) -> np.ndarray:
