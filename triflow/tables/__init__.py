@@ -1,9 +1,9 @@
 """Data frames and files, as the rows of a flow.
 
-``fit_table`` takes a frame through the rooms of this package once, in order (see ``building.py``).
-``io`` reads files, ``privacy`` finds the people, ``schema`` turns cells into numbers, and ``rules``
-and ``margins`` design the flow. On the fitted ``TableModel``, ``queries`` answers questions and
-``report`` describes it.
+``fit_table`` runs the subpackages in this order (see ``building.py``): ``privacy`` finds the
+people, ``schema`` turns cells into numbers, and ``rules`` and ``margins`` design the flow. For the
+fitted ``TableModel``, ``queries`` answers questions and ``report`` describes it. ``io`` reads and
+writes files.
 """
 
 from triflow.tables.api import fit_table

@@ -1,6 +1,6 @@
-"""``fit_table``, the way into the table model.
+"""``fit_table``, the entry point of the table model.
 
-It only sorts its arguments into the rows (``Table``), the choices that shape the model
+It only groups its arguments into the rows (``Table``), the choices that shape the model
 (``Choices``) and the options of training. ``building.build`` does the work.
 """
 

@@ -1,8 +1,9 @@
-"""The link between a table's parts and the columns of its flow.
+"""The link between a table's columns and the columns of its flow.
 
-A ``Schema`` turns cells into parts. Not every part needs a layer: a constant, a copy or a lookup
-follows from one other part, and is *carried along*. The ``Codec`` records which parts are learned
-and which are carried. ``building.py`` makes it, and the model and its queries read it.
+A ``Schema`` encodes each column as one or more numbers, its *parts*. A *learned* part is a column
+of the flow. A *carried* part needs no layer, since it is a constant, or is computed from one other
+part, its *source*, as a copy or a lookup is. The ``Codec`` records which parts are which.
+``building.py`` makes it, and the model and its queries read it.
 """
 
 import dataclasses
@@ -23,7 +24,7 @@ class Codec:
         schema: The columns and their parts.
         learned: For each of the flow's d columns, the part that it models.
         carried: How each other part follows from its source.
-        rules: The text of each rule, after the name of the column that keeps it.
+        rules: For each rule, the name of the column whose value it restricts, and its text.
     """
 
     schema: Schema
@@ -44,7 +45,7 @@ class Codec:
         return parts
 
     def broken(self, parts: np.ndarray) -> np.ndarray:
-        """Mark the entries of ``(parts, n)`` that are not what follows from their sources."""
+        """Mark the carried entries of ``(parts, n)`` that disagree with their sources."""
         broken = np.zeros(parts.shape, dtype=bool)
         for carried in self.carried:
             broken[carried.part] = ~carried.holds(parts[carried.part], parts[carried.source])
@@ -52,16 +53,16 @@ class Codec:
 
     def by_column(self, parts: np.ndarray) -> dict[Any, np.ndarray]:
         """Sum values ``(parts, n)`` over the parts of each column, which gives ``(n,)`` each."""
-        return {name: parts[places].sum(0) for name, places in self.schema.parts.items()}
+        return {name: parts[span].sum(0) for name, span in self.schema.parts.items()}
 
     def columns_behind(self, name: Any) -> list[int]:
-        """List the flow's columns that hold a column's parts, or that those are carried from."""
+        """List the flow's columns that model a table's column: its parts, or their sources."""
         sources = {carried.part: carried.source for carried in self.carried}
         parts = {sources.get(part, part) for part in self.schema.parts[name]}
         return [column for column, part in enumerate(self.learned) if part in parts]
 
     def constant(self, part: int) -> float | None:
-        """Give a part's value wherever it is not missing, if it has only one."""
+        """Give the one value of a part that is constant wherever it is present, or else None."""
         for carried in self.carried:
             if carried.part == part and not carried.factor and carried.table is None:
                 return carried.shift

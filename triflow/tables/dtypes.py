@@ -1,7 +1,7 @@
 """Convert between the dtypes that a user's frame may have and the plain ones that are modelled.
 
-Polars and Arrow frames come in as pandas frames with Arrow dtypes (``takes_frames``). All rooms of
-``tables`` work on ``plain`` columns, and samples get their Arrow types back through ``as_arrow``.
+Polars and Arrow frames come in as pandas frames with Arrow dtypes (``takes_frames``). The rest of
+``tables`` works on ``plain`` columns, and samples get their Arrow types back through ``as_arrow``.
 """
 
 import base64
@@ -45,7 +45,7 @@ def _in_pandas(value: Any) -> Any:
 
 
 def _without_views(arrow_type: pa.DataType) -> pa.DataType:
-    """Replace the type in which Polars gives its text, since pandas cannot work on it."""
+    """Replace string views, in which Polars gives its text, since pandas cannot work on them."""
     if pa.types.is_dictionary(arrow_type):
         return pa.dictionary(pa.int32(), _without_views(arrow_type.value_type), arrow_type.ordered)
     return pa.large_string() if pa.types.is_string_view(arrow_type) else arrow_type
@@ -113,8 +113,8 @@ def storage_range(dtype: Any) -> tuple[float, float]:
     return -largest, largest
 
 
-def decimal_room(cells: pd.Series) -> float:
-    """Give the largest size that an Arrow decimal column can hold, or infinity for any other."""
+def largest_decimal(cells: pd.Series) -> float:
+    """Give the largest magnitude that an Arrow decimal column holds, or infinity for any other."""
     if isinstance(cells.dtype, pd.ArrowDtype) and pa.types.is_decimal(cells.dtype.pyarrow_dtype):
         decimal = cells.dtype.pyarrow_dtype
         return 10.0 ** (decimal.precision - decimal.scale) - 10.0**-decimal.scale
@@ -135,11 +135,11 @@ def check_flat(name: Any, cells: pd.Series) -> None:
 
 
 def with_filled(cells: pd.Series, drawn: pd.Series) -> pd.Series:
-    """Put drawn values into the cells with their index. The dtype stays if it can hold them."""
+    """Replace the cells at the index of ``drawn`` by its values, keeping the dtype if possible."""
     if cells.dtype == "category":
         filled = with_filled(cells.astype(object), drawn.astype(object))
-        return filled.astype(pd.CategoricalDtype(_all_levels(cells, drawn), cells.cat.ordered))
-    if not cells.count():
+        return filled.astype(pd.CategoricalDtype(_all_categories(cells, drawn), cells.cat.ordered))
+    if not cells.count():  # The dtype of an empty column means nothing.
         return drawn.reindex(cells.index)
     if stored_type := arrow_type_of(cells):
         return as_arrow(with_filled(plain(cells), drawn), stored_type)
@@ -151,10 +151,11 @@ def with_filled(cells: pd.Series, drawn: pd.Series) -> pd.Series:
     return filled.astype(cells.dtype) if are_alike else filled
 
 
-def _all_levels(cells: pd.Series, drawn: pd.Series) -> pd.Index:
-    """List the levels of a pandas categorical, with any further ones that were drawn."""
+def _all_categories(cells: pd.Series, drawn: pd.Series) -> pd.Index:
+    """List the categories of a pandas categorical, and any new ones among the drawn values."""
     levels = cells.cat.categories
     further = pd.Index(drawn.unique().tolist()).difference(levels, sort=False)
     if not further.empty and drawn.dtype == "category" and levels.isin(drawn.cat.categories).all():
-        return drawn.cat.categories  # In the training frame's order, an ordered one stays right.
+        # These are in the training frame's order, which appending the new ones would break.
+        return drawn.cat.categories
     return levels.append(further)

@@ -1,6 +1,7 @@
 """The rows of a training run on a table, from the user's arguments to the flow's training loop.
 
-A ``Table`` holds the checked arguments. ``Table.encoded`` turns it into parts and splits those, and
+A ``Table`` holds the checked arguments. ``Table.encoded`` turns its columns into *parts*, the
+numbers that encode them, and splits the rows into those that train and those that validate.
 ``train_flow`` hands them to ``triflow.training``. ``building.build`` and ``TableModel.train`` both
 take these steps; between them, ``build`` also designs the flow.
 """
@@ -52,8 +53,9 @@ class Table:
         frame: The columns to model.
         context: The given columns, if there are any.
         weights: The rows' weights ``(n,)``, all positive.
-        groups: A code ``(n,)`` for each row's person or -1, if the user has said whose they are.
-        key: The name of the column in which the user said that, if it was one.
+        groups: The user's code ``(n,)`` for each row's person, or -1 where that is unknown. It is
+            None if the user passed no groups.
+        key: The name of the column that holds the groups, if the user named one.
         validation: The share of the rows to hold out, or None for the default.
         held_out: How many of the last rows the user passed to be held out, in place of a share.
     """
@@ -75,7 +77,7 @@ class Table:
         count = len(frame)
         context = None if context is None else _as_context(context, count, "context")
         _, labels = checks.take_groups(frame, groups, "frame")
-        if labels is False:  # Each row is another person's.
+        if labels is False:  # No two rows are the same person's.
             labels = np.arange(count)
         codes = None if labels is None else checks.as_group_codes(labels, count)
         key = groups if checks.is_column_name(groups) else None
@@ -85,13 +87,13 @@ class Table:
             table = table._weighted(checks.as_weights(weights, count).numpy())
         checks.check_count(len(table.frame), "the number of rows", FEWEST_ROWS)
 
-        rows, their_context = validation if isinstance(validation, tuple) else (validation, None)
+        rows, held_out_context = validation if isinstance(validation, tuple) else (validation, None)
         if isinstance(rows, pd.DataFrame):
-            return table._with_held_out(rows, their_context)
+            return table._with_held_out(rows, held_out_context)
         return table if rows is None else replace(table, validation=float(rows))
 
     def people(self, declared: Collection[Any]) -> People:
-        """Search the frame and the context. The ``declared`` columns are modelled in any case."""
+        """Find the people in the frame and the context. No ``declared`` column is left out."""
         given = {} if self.context is None else self.context
         people = find_people({**given, **self.frame}, declared, self.groups)
         if self.key is None:
@@ -101,39 +103,40 @@ class Table:
     def encoded(
         self, schema: Schema, context_codec: ContextCodec | None, people: People, options: Options
     ) -> Encoded:
-        """Encode the rows and split them. The rows of one person stay on one side."""
+        """Encode the rows and split them. All rows of a person train, or all validate."""
         parts = schema.encode(self.frame)
-        places = np.arange(len(self.frame))
+        row_numbers = np.arange(len(self.frame))
         contexts = encode_context(context_codec, self.context, people.persons)
         if contexts is None:
             contexts = parts.T[:, :0]
-        # The split looks at all parts, to keep the copies of a row together.
-        index = torch.from_numpy(places)
+        index = torch.from_numpy(row_numbers)
+        # The split is given all parts, so that it can keep duplicate rows together.
         rows = RowSource(parts.T, contexts, None, index, "frame", groups=people.groups)
 
-        passed = places >= places.size - self.held_out
-        validation = rows.subset(passed) if self.held_out else self.validation
+        is_held_out = row_numbers >= row_numbers.size - self.held_out
+        validation = rows.subset(is_held_out) if self.held_out else self.validation
         generator = checks.as_generator(options.seed)
-        split = split_rows(rows.subset(~passed), validation, options, generator)
-        trains = np.isin(places, split.training.index)
+        split = split_rows(rows.subset(~is_held_out), validation, options, generator)
+        trains = np.isin(row_numbers, split.training.index)
         sample = Sample(parts, trains, self.weights, people.persons, options.tail_rng)
         return Encoded(sample, split, generator)
 
     def _weighted(self, weights: np.ndarray) -> "Table":
+        """Attach weights ``(n,)``, and drop the rows whose weight is zero."""
         used = weights > 0
         context = None if self.context is None else self.context[used]
         groups = None if self.groups is None else self.groups[used]
         return Table(self.frame[used], context, weights[used], groups, self.key)
 
-    def _with_held_out(self, rows: pd.DataFrame, their_context: Any) -> "Table":
-        """Append validation rows. Unless a column says whose they are, they are new persons'."""
+    def _with_held_out(self, rows: pd.DataFrame, held_out_context: Any) -> "Table":
+        """Append validation rows. With groups but no key column, each is a new person's."""
         if {*rows.columns} != {*self.frame.columns} or rows.empty:
             raise ValueError("validation must have rows, and the same columns as frame")
         context, groups, count = self.context, self.groups, len(rows)
         width = 0 if context is None else context.columns.size
-        checks.check_context_expected(their_context, width, _VALIDATION_CONTEXT)
+        checks.check_context_expected(held_out_context, width, _VALIDATION_CONTEXT)
         if context is not None:
-            further = _as_context(their_context, count, _VALIDATION_CONTEXT)
+            further = _as_context(held_out_context, count, _VALIDATION_CONTEXT)
             context = pd.concat([context, further[context.columns]])
         frame = pd.concat([self.frame, rows])
         if self.key is not None:
@@ -173,7 +176,11 @@ def train_flow(
 
 
 def _as_flow_rows(encoded: Encoded, codec: Codec, flow: TriangularFlow) -> Split:
-    """Give the split the flow's columns and the weights, with small pools in disguise."""
+    """Fill the split with the flow's rows and their weights, as training may see them.
+
+    Where very few persons have a category, it is disguised: replaced by that of a random other row
+    (see ``privacy/pools.py``).
+    """
     sample, split, _ = encoded
     real = codec.rows_of(sample.values)
     x = codec.rows_of(codec.schema.disguised(sample.values, sample.persons))
@@ -182,17 +189,21 @@ def _as_flow_rows(encoded: Encoded, codec: Codec, flow: TriangularFlow) -> Split
     validation = split.validation and replace(split.validation, **content)
     split = Split(replace(split.training, **content), validation, split.folds)
 
-    # Where a rule reads the column, a disguise could break it, so such rows are not used at all.
-    ruled: set[int] = set()
+    # A disguised cell could break a rule on its column, so a row with such a cell is dropped.
+    ruled_columns: set[int] = set()
     for column, column_type in enumerate(flow.types):
         if relations := relations_of(column_type):
-            ruled.update([column], relations.sources)
+            ruled_columns.update([column], relations.sources)
     is_disguised = (x != real) & ~np.isnan(real)
-    return split.keeping(~is_disguised[:, [*ruled]].any(1))
+    return split.keeping(~is_disguised[:, [*ruled_columns]].any(1))
 
 
 def _labels_of(listed: Sequence[Any], codec: Codec, labels: Sequence[Any]) -> list[Any]:
-    """Translate what a ``Stages`` lists, be it columns or single parts, into the flow's labels."""
+    """Translate the names that a ``Stages`` lists into names of the flow's columns, its ``labels``.
+
+    A table's column, such as "sold", stands for all its learned parts. A label, such as
+    "sold (day)", stands for itself.
+    """
     schema = codec.schema
     names = [name for name in listed if name not in labels or name in schema.columns]
     schema.check_names(names, "Stages")
@@ -204,6 +215,7 @@ def _labels_of(listed: Sequence[Any], codec: Codec, labels: Sequence[Any]) -> li
 
 
 def _as_context(context: Any, rows: int, argument: str) -> pd.DataFrame:
+    """Convert a context to a frame, and require exactly so many rows of it."""
     frame = as_frame(context)
     check_frame(frame, argument)
     if len(frame) != rows:

@@ -1,7 +1,7 @@
 """What a user can declare about a column, in place of what would be inferred.
 
-``fit_table`` and ``read_table`` take these as ``kinds={name: kind}``. The fitted columns, which
-have all that is left open here filled in, are in ``schema/``.
+``fit_table`` and ``read_table`` take these as ``kinds={name: kind}``. Whatever a declaration
+leaves open is inferred in ``schema/``, which fits the columns.
 """
 
 import math
@@ -16,7 +16,7 @@ MOST_COLUMNS = 2000  # A wider frame or file is refused.
 
 @dataclass(frozen=True)
 class Number:
-    """A number. What is None is inferred.
+    """A number. Each argument that is None is inferred from the data.
 
     Args:
         low: The least possible value; ``-math.inf`` for none.

@@ -1,7 +1,8 @@
 """The model of a table: a codec for data frames around a flow.
 
-``TableModel`` scores rows, trains on, grows and saves here. Its methods that draw or condition come
-from ``queries/methods.py``, and ``building.build`` makes its pieces.
+This module has the methods that score, train, grow and save. Those that draw or condition come from
+``queries/methods.py``, and ``building.build`` makes the model's pieces. A *part* is one of the
+numbers that encode a column. A *carried* part is computed from another, and is not in the flow.
 """
 
 import warnings
@@ -44,13 +45,13 @@ from triflow.training import Options, takes_options
 class TableModel(TableQueries):
     """A generator of rows with an exact likelihood. ``fit_table`` makes one.
 
-    If it was fitted with a context, each method needs one: a frame with one row, or one for each.
-    Its samples carry no formal privacy guarantee.
+    If it was fitted with a context, each method needs one: a frame with a single row, or with
+    one for each row of the data. Its samples carry no formal privacy guarantee.
 
     Attributes:
         flow: The ``TriangularFlow`` inside. It has a column for each stage, in the model's order.
-        spellings: How its columns were written, if they came from ``read_table``. The commands read
-            later files alike.
+        spellings: How its columns were written, if they came from ``read_table``. The command line
+            reads later files in the same way.
 
     Examples:
         >>> from triflow import fit_table
@@ -145,7 +146,7 @@ class TableModel(TableQueries):
         groups: Any = None,
         **options: Any,
     ) -> History:
-        """Train on, in place. The arguments are ``fit_table``'s, and a ``Stages`` takes names."""
+        """Train further, in place, with ``fit_table``'s arguments. A ``Stages`` lists names."""
         training = Options(**options)
         table = Table.checked(frame, context, weights, validation, self._groups_in(frame, groups))
         people = table.people(self.schema.columns)
@@ -215,7 +216,7 @@ class TableModel(TableQueries):
 
         Returns:
             The flow's n rows with their contexts; for each column a mask ``(n,)`` of the rows in
-            which it does not follow from its source; the flow's m training rows ``(m, d)``; and the
+            which a carried part of it is wrong; the flow's m training rows ``(m, d)``; and the
             group of each row ``(n + m,)``.
         """
         parts = self.schema.encode(x, "x")
@@ -225,10 +226,10 @@ class TableModel(TableQueries):
         rows = RowSource(self._scored_rows(parts), contexts, None, torch.arange(count), "x")
         breaks = self.codec.by_column(self.codec.broken(parts))
         broken = {name: counts > 0 for name, counts in breaks.items()}
-        learned = None
+        training_rows = None
         if training is not None:
-            learned = self.codec.rows_of(self.schema.encode(training, "training"))
-        return rows, broken, learned, people_in(self, x, training, groups).groups
+            training_rows = self.codec.rows_of(self.schema.encode(training, "training"))
+        return rows, broken, training_rows, people_in(self, x, training, groups).groups
 
     def _groups_in(self, frame: pd.DataFrame, groups: Any) -> Any:
         """Let ``groups`` default to the column that named the groups when the model was fitted."""
@@ -247,14 +248,14 @@ class TableModel(TableQueries):
         return contexts
 
     def _scored_rows(self, parts: np.ndarray) -> np.ndarray:
-        """Give the flow's rows ``(n, d)``, where a continuous column's NaN is impossible."""
+        """Give the flow's rows ``(n, d)``, with a missing continuous value marked as impossible."""
         x = self.codec.rows_of(parts)
         is_continuous = [column_type.has_density for column_type in self.flow.types]
         return np.where(np.isnan(x) & is_continuous, IMPOSSIBLE, x)
 
     @dtypes.takes_frames
     def _score(self, frame: pd.DataFrame, context: pd.DataFrame | None) -> pd.DataFrame:
-        """Give each cell's log-probability. One that is carried along has either 0 or -inf."""
+        """Give each cell's log-probability. A carried part adds 0, or -inf if it is wrong."""
         parts = self.schema.encode(frame)
         contexts = self._contexts(context, len(frame))
         with plain_mode(), torch.no_grad():
@@ -290,9 +291,10 @@ def table_from_config(config: dict[str, Any], cdf: CDF | None) -> TableModel:
 def people_in(
     model: TableModel, held_out: pd.DataFrame, training: pd.DataFrame | None, groups: Any
 ) -> People:
-    """Search held-out rows, followed by any training rows. ``groups`` is as for ``diagnose``.
+    """Find the people in the held-out rows, followed by any training rows.
 
-    It may also be the result of an earlier search of the same rows, which is then not repeated.
+    ``groups`` is as for ``diagnose``, or is this function's earlier result for the same rows, which
+    is then returned as it is.
     """
     if isinstance(groups, People):
         return groups

@@ -1,7 +1,8 @@
-"""Whose each row is, and what must not be learned of them.
+"""Which person each row is about, and what a model must not learn of that person.
 
-``people.find_people`` is the way in. It takes the columns that identify people from ``keys`` (with
-``identifiers``, ``names`` and ``headings``), and the persons without a key from ``keyless`` (with
-``combinations``). The later rooms count with its ``persons.Persons``. ``pools`` protects rare
-categories, and ``made_up`` invents values for the columns that were left out.
+``people.find_people`` is the entry point. ``keys`` finds the columns that identify people (with
+``identifiers``, ``names`` and ``headings``), and ``keyless`` finds one person's rows where no such
+column links them (with ``combinations``). The schema, the rules and the margins then count persons
+instead of rows, with ``persons.Persons``. ``pools`` protects rare categories, and ``made_up``
+invents values for the columns that were left out.
 """

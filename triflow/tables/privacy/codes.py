@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-FEWEST_MATCHES = 5  # With fewer repeats or values, two columns agree by chance.
+FEWEST_MATCHES = 5  # With fewer repeats or values, two columns may agree by chance.
 _MOST_EXCEPTIONS = 0.05  # A few typing errors must not hide that one column decides another.
 
 
@@ -42,7 +42,10 @@ def as_numbering(codes: np.ndarray) -> np.ndarray:
 
 
 def decides(key: np.ndarray, other: np.ndarray) -> bool:
-    """Say whether rows with one key nearly always share the other value, on enough repeats."""
+    """Say whether rows with the same ``key`` code nearly always have the same ``other`` code.
+
+    The answer is no if too few rows repeat a key to tell.
+    """
     complete = (key >= 0) & (other >= 0)
     key, other = key[complete], other[complete]
     keys = len(np.unique(key))

@@ -2,10 +2,10 @@
 
 Such rows are about one person or one thing, although no column says so; ``keyless.py`` decides
 which. The search starts from each column in turn, the *seed*, and adds the columns that repeat with
-it. Repeats are measured by their *crowding*: the sum of m log m over the combinations, each with
-its m rows. A combination is distinctive if two things hold.
+it. These are the combination's *traits*. Repeats are measured by their *crowding*: the sum of
+m log m over the combinations, each with its m rows. A combination is distinctive if both hold:
 
-1. Its columns crowd far more than they do when each is shuffled. Columns that are computed from
+1. Its crowding is far higher than with each column shuffled. Columns that are computed from
    coarser ones, as a product is, are left out of that test.
 2. Other combinations seldom come close. Repeats by chance would come with near matches, and so
    would those of a column and a smooth function of it.
@@ -31,20 +31,21 @@ _MOST_TRAITS = 12
 _LEAST_CROWDING = xlogy(FEWEST_PERSONS, FEWEST_PERSONS) - 1e-9
 _LEAST_GAIN = 1.02  # A further column must raise the crowding by more than noise does.
 
-# The two tests: the greatest share of the crowding that chance may explain, and the least share of
-# the repeats without a near match. Chance gives a few repeats more easily than many, so the tests
-# are stricter unless most rows repeat.
+# Test 1 bounds the share of the crowding that chance explains, and test 2 the share of the repeats
+# that are isolated, which is to have no near match. Chance gives a few repeats more easily than
+# many, so both tests are stricter unless over ``_MOST_ROWS`` of the rows repeat.
 _MOST_ROWS = 0.75
-_BY_CHANCE, _ALONE = 0.35, 0.5
-_BY_CHANCE_IF_FEW, _ALONE_IF_FEW = 0.1, 0.8
-_MANY_VALUES = 30  # Among more values, a near match may be two places off, and otherwise one.
+_MOST_BY_CHANCE, _LEAST_ISOLATED = 0.35, 0.5
+_MOST_BY_CHANCE_IF_FEW, _LEAST_ISOLATED_IF_FEW = 0.1, 0.8
+_MANY_VALUES = 30  # Among more values, a near match may be two ranks off, and otherwise one.
 
-# A column is computed from others if they tell this share of the combinations apart without it, and
-# if its rank moves by less than this share between neighbours. An unrelated one moves by a third.
+# A column counts as computed from others if they alone tell the first share of the combinations
+# apart, and if its rank differs by less than the second share between rows that are neighbours in
+# the others. An unrelated column's rank differs by a third.
 _MOSTLY_FIXED, _SMOOTH = 0.8, 0.1
-_NEARLY = 0.9  # A few typing errors must not hide that a column is constant within a person.
+_NEARLY_ALL = 0.9  # A few typing errors must not hide that a column is constant within a person.
 
-# A combination is a default value, and no person, if it has over this share of the rows, and over
+# A combination is a default value, not a person, if it has over this share of the rows, and over
 # this many times as many as the median one.
 _DEFAULT_SHARE, _DEFAULT_FACTOR = 0.1, 3
 
@@ -72,11 +73,11 @@ class Combination(NamedTuple):
         return first_rows[is_repeated], sizes[is_repeated]
 
     def is_named_by(self, traits: Sequence[Profile]) -> bool:
-        """Say whether these traits differ between nearly all the repeated combinations."""
+        """Say whether these traits alone tell nearly all the repeated combinations apart."""
         if not traits:
             return False
         first_rows, _ = self.repeated()
-        return len(np.unique(_numbers_of(traits)[first_rows])) >= _NEARLY * len(first_rows)
+        return len(np.unique(_numbers_of(traits)[first_rows])) >= _NEARLY_ALL * len(first_rows)
 
 
 def find_combinations(
@@ -86,7 +87,7 @@ def find_combinations(
 
     One that grows from an ``identifying`` column, such as a birth date, need not pass the tests.
     """
-    free = [
+    unused = [
         column
         for column in columns
         if column.distinct > 1 and count_repeats(column.codes) >= FEWEST_PERSONS - 1
@@ -94,17 +95,17 @@ def find_combinations(
     for seed in columns:
         is_trusted = seed in identifying
         has_enough_values = is_trusted or seed.distinct >= FEWEST_PERSONS
-        if not (seed in free and seed.is_ordered and has_enough_values):
+        if not (seed in unused and seed.is_ordered and has_enough_values):
             continue
-        grown = _grow(seed, free)
-        if grown == [seed] and not is_trusted:
+        grown = _grow(seed, unused)
+        if grown == [seed] and not is_trusted:  # No other column repeats with it.
             continue
-        numbers = _without_defaults(_numbers_of(grown), seed)
-        traits = [column for column in free if is_constant_within(numbers, column.codes)]
+        numbers = _with_defaults_split(_numbers_of(grown), seed)
+        traits = [column for column in unused if is_constant_within(numbers, column.codes)]
         combination = Combination(traits, numbers)
         if seed in traits and (is_trusted or _is_distinctive(combination)):
             yield combination
-            free = [column for column in free if column not in traits]
+            unused = [column for column in unused if column not in traits]
 
 
 def is_constant_within(numbers: np.ndarray, codes: np.ndarray) -> bool:
@@ -113,7 +114,7 @@ def is_constant_within(numbers: np.ndarray, codes: np.ndarray) -> bool:
     shuffled = np.random.default_rng(0).permutation(codes)
     changes = count_distinct(number_rows([numbers, codes])) - combinations
     by_chance = count_distinct(number_rows([numbers, shuffled])) - combinations
-    return combinations < len(numbers) and changes <= (1 - _NEARLY) * by_chance
+    return combinations < len(numbers) and changes <= (1 - _NEARLY_ALL) * by_chance
 
 
 def _numbers_of(columns: Sequence[Profile]) -> np.ndarray:
@@ -137,9 +138,9 @@ def _crowding(numbers: np.ndarray) -> np.ndarray:
 
 
 def _grow(seed: Profile, columns: list[Profile]) -> list[Profile]:
-    """Add to the seed, one by one, the column that raises the crowding the most above chance."""
+    """Starting from the seed, greedily add the column that most raises crowding above chance."""
     rng = np.random.default_rng(0)
-    rows = np.flatnonzero(seed.is_telling)
+    rows = np.flatnonzero(seed.is_informative)
     if len(rows) > _SEARCHED_ROWS:
         # Take all rows of some repeated values, since a random choice of rows would miss repeats.
         seed_codes = seed.codes[rows]
@@ -148,7 +149,7 @@ def _grow(seed: Profile, columns: list[Profile]) -> list[Profile]:
         rows = rows[priority[seed_codes].argsort(kind="stable")[:_SEARCHED_ROWS]]
     real = np.array([column.codes[rows] for column in columns]) + 1  # (columns, rows)
     shuffled = rng.permuted(real, axis=1)
-    base = real.max() + 1
+    base = real.max() + 1  # With it, ``number * base + code`` numbers each pair uniquely.
 
     start = columns.index(seed)
     chosen, to_beat = [start], _LEAST_CROWDING
@@ -158,25 +159,25 @@ def _grow(seed: Profile, columns: list[Profile]) -> list[Profile]:
         excess[chosen] = 0
         best, greatest = excess.argmax(), excess.max()
         if greatest <= to_beat:
-            return [columns[place] for place in chosen]
+            return [columns[index] for index in chosen]
         chosen.append(best)
         to_beat = _LEAST_GAIN * greatest
         real_numbers = number_rows([real_numbers, real[best]])
         chance_numbers = number_rows([chance_numbers, shuffled[best]])
 
 
-def _without_defaults(numbers: np.ndarray, seed: Profile) -> np.ndarray:
-    """Separate the rows that share only a default, a zero or a missing value."""
+def _with_defaults_split(numbers: np.ndarray, seed: Profile) -> np.ndarray:
+    """Give a new number to each row with a default combination, or a zero or missing seed."""
     sizes = np.bincount(numbers)
     largest = max(_DEFAULT_SHARE * len(numbers), _DEFAULT_FACTOR * np.median(sizes))
-    belongs_together = seed.is_telling & (sizes[numbers] <= largest)
+    belongs_together = seed.is_informative & (sizes[numbers] <= largest)
     return as_numbering(np.where(belongs_together, numbers, -1))
 
 
 def _is_distinctive(combination: Combination) -> bool:
-    """Apply the two tests of the module's docstring, to the finest traits."""
+    """Apply the two tests of the module's docstring to the traits with the most values."""
     traits = sorted(combination.traits, key=lambda trait: -trait.distinct)[:_MOST_TRAITS]
-    sources = traits
+    sources = traits  # The loop leaves those traits that are not computed from the others.
     for trait in traits:
         others = [other for other in sources if other is not trait]
         if others and trait.is_ordered and _is_computed(trait, others):
@@ -184,44 +185,49 @@ def _is_distinctive(combination: Combination) -> bool:
 
     by_chance = _share_by_chance(sources)
     if combination.most_rows_repeat:
-        return by_chance <= _BY_CHANCE and _share_alone(combination, traits) >= _ALONE
-    if by_chance > _BY_CHANCE_IF_FEW or not any(trait.is_fine for trait in sources):
+        return (
+            by_chance <= _MOST_BY_CHANCE and _share_isolated(combination, traits) >= _LEAST_ISOLATED
+        )
+    if by_chance > _MOST_BY_CHANCE_IF_FEW or not any(trait.is_fine for trait in sources):
         return False
-    return _share_alone(combination, sources) >= _ALONE_IF_FEW
+    return _share_isolated(combination, sources) >= _LEAST_ISOLATED_IF_FEW
 
 
 def _is_computed(trait: Profile, others: list[Profile]) -> bool:
-    """Say whether the others mostly fix the trait, and it has like values where they have."""
+    """Say whether the trait is roughly a smooth function of the other columns."""
     rows = _first_rows(others)
     if len(rows) < _MOSTLY_FIXED * count_distinct(_numbers_of([trait, *others])):
         return False
     points = np.column_stack([rankdata(other.codes[rows]) for other in others])
-    _, neighbours = KDTree(points).query(points[:_SEARCHED_ROWS], k=[2])  # The nearest is itself.
+    _, neighbours = KDTree(points).query(points[:_SEARCHED_ROWS], k=[2])  # The first is itself.
     ranks = rankdata(trait.codes[rows])
     steps = abs(ranks[:_SEARCHED_ROWS, None] - ranks[neighbours])
     return steps.mean() < _SMOOTH * len(rows)
 
 
 def _share_by_chance(traits: list[Profile]) -> float:
-    """Give the share of the columns' crowding that they would have if they were independent."""
+    """Give the ratio of the columns' crowding when shuffled to their real crowding.
+
+    It is 1 if the difference is less than one person with five rows would make.
+    """
     rng = np.random.default_rng(0)
     shuffled = number_rows([rng.permutation(trait.codes) for trait in traits])
     crowding, by_chance = _crowding(np.stack([_numbers_of(traits), shuffled]))
     return by_chance / crowding if crowding - by_chance >= _LEAST_CROWDING else 1.0
 
 
-def _share_alone(combination: Combination, traits: list[Profile]) -> float:
+def _share_isolated(combination: Combination, traits: list[Profile]) -> float:
     """Give the share of the repeats whose combination no other one nearly matches."""
     first_rows, sizes = combination.repeated()
-    points = np.column_stack([trait.codes / _reach(trait) for trait in traits])
+    points = np.column_stack([trait.codes / _match_radius(trait) for trait in traits])
     tree = KDTree(points[_first_rows(traits)])
     asked = points[first_rows[:_SEARCHED_ROWS]]
     distances, _ = tree.query(asked, k=[2], p=np.inf, distance_upper_bound=1)
     return np.average(np.isinf(distances.ravel()), weights=sizes[:_SEARCHED_ROWS] - 1)
 
 
-def _reach(trait: Profile) -> float:
+def _match_radius(trait: Profile) -> float:
     """Give the difference of codes below which two values nearly match."""
-    if not trait.is_ordered or trait.distinct <= 2:
+    if not trait.is_ordered or trait.distinct <= 2:  # Only equal values match.
         return 0.5
     return 2.5 if trait.distinct > _MANY_VALUES else 1.5

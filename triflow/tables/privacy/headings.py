@@ -1,7 +1,8 @@
-"""What the words of a column's name say about its values.
+"""What the words of a column's name, its *heading*, say about its values.
 
 The lists are English, with a few words of other languages. ``Heading`` splits a name into words and
 finds its subject. The rest of ``privacy`` and the schema's guesses compare those with the lists.
+A *key* is a column whose values stand for persons or things, such as "customer_id".
 """
 
 import re
@@ -13,7 +14,7 @@ def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# Roles of people, each of which can name a key by itself.
+# These are roles of people. A column with such a name may be a key even without "id".
 PEOPLE = _words(
     "person patient customer client cust user member employee emp staff worker student pupil "
     "subject subj participant respondent applicant candidate borrower owner holder policyholder "
@@ -48,7 +49,7 @@ PLACES = _words(
     "site station airport port school hospital clinic origin destination zip zipcode postcode "
     "postal plz fips tract neighborhood neighbourhood"
 )
-# What rows can be about, other than persons.
+# Rows can be about these things, instead of persons.
 THINGS = (
     GOODS
     | PLACES
@@ -67,7 +68,8 @@ MEASURES = _words(
     "duration distance weight age assets budget profit"
 )
 BIRTH = _words("dob birth birthday birthdate born geburtsdatum naissance nacimiento")
-# Lasting traits that no measurement determines. A number that fixes one must identify the person.
+# No measurement determines these lasting traits. So if rows with the same number always agree in
+# one of them, that number identifies the person.
 LASTING = _words("sex gender ethnicity religion hiv geschlecht sexe sexo")
 TRAITS = BIRTH | LASTING | _words("age race")
 # Only a person has these.
@@ -91,7 +93,7 @@ class Heading:
     Attributes:
         words: All words, in lower case.
         subject: The last word that is not one such as "id" or "name"; empty if there is none.
-        key: The word of that kind that goes with the subject; empty if there is none.
+        key: The word such as "id" or "name" that goes with the subject; empty if there is none.
 
     Examples:
         >>> Heading.of("customerNo")
@@ -108,7 +110,7 @@ class Heading:
         for word in _WORD.findall(str(name).replace("#", " No ")):
             words += _split(word.lower())
         compound = "".join(words[-2:])
-        if compound in PERSONAL_NAMES:  # "last name" is no name of something called "last".
+        if compound in PERSONAL_NAMES:  # In "last name", the subject is not "last".
             words[-2:] = [compound]
         subject = next((word for word in reversed(words) if word not in KEYS), "")
         # In front, only "id" and its like make a key: "num customer" is a count.
@@ -117,7 +119,7 @@ class Heading:
 
     @property
     def is_personal(self) -> bool:
-        """Whether it names something that a person has, and no rate or mean of such."""
+        """Whether it names a person's trait, such as "age", and not a statistic of many."""
         return self.has(PRIVATE, OFTEN_PERSONAL) and not self.has(AGGREGATES)
 
     def has(self, *lists: frozenset[str]) -> bool:

@@ -16,7 +16,7 @@ from triflow.tables.privacy.headings import Heading
 from triflow.tables.privacy.names import are_names
 from triflow.tables.privacy.persons import FEWEST_PERSONS
 
-# What a column can look like. A warning quotes it, and a model file holds it.
+# These are the reasons to leave a column out. A warning quotes them, and a model file holds them.
 EMAILS = "e-mail addresses"
 NAMES = "personal names"
 NUMBERS = "phone or account numbers"
@@ -24,22 +24,23 @@ STREETS = "street addresses"
 PERSON_KEY = "a person's key"
 UNKNOWN_KEY = "an identifier"  # Nothing says whose these are, so they may be people's.
 
-MANY = 20  # A key of unknown meaning with no more values is taken for a list of codes.
-LOOKED_AT = 2000  # So many distinct values show a column's form.
-# What ``pandas.api.types.infer_dtype`` says of numbers and of text.
+SHORT_LIST = 20  # With no more distinct values, a doubtful key is taken for a list of categories.
+MOST_EXAMINED = 2000  # So many distinct values are enough to show a column's form.
+# ``pandas.api.types.infer_dtype`` gives these for numbers and for text.
 NUMBER_CONTENT = ("integer", "floating", "mixed-integer-float", "decimal")
 TEXT_CONTENT = ("string", "mixed", "mixed-integer")
 
-# Shares of the values. Some will do for a pattern that is unmistakable, since contact details come
-# in more styles than a pattern knows. The weaker a sign is, the more values must show it.
-SOME, MOST, _LARGE_MAJORITY, _NEARLY_ALL = 0.3, 0.5, 0.8, 0.9
-# Handles are told by the share of values with a digit, and the share of those with new letters.
+# A sign counts if one of these shares of the values show it, and a weaker sign needs a larger
+# share. An unmistakable pattern needs the least, since it misses some styles of contact details.
+MINORITY, MAJORITY, _LARGE_MAJORITY, _NEARLY_ALL = 0.3, 0.5, 0.8, 0.9
+# Values are handles, such as "kim87", if over the first share of them have a digit, and if the
+# letters of those values are distinct in over the second share.
 _HANDLES_WITH_DIGITS, _HANDLES_WITH_NEW_LETTERS = 0.25, 0.7
 _LONGEST_CELL = 200  # No identifier has more characters, and the patterns are slow on prose.
 
 # The lengths of numbers, in digits.
 _KEY_DIGITS = 3  # Shorter numbers may be counts or answers.
-_CONTACT_DIGITS = 4  # The last digits of a card, or a phone's extension.
+_CONTACT_DIGITS = 4  # A card's last digits, or a phone's extension, have so many.
 _CARD_DIGITS = 13
 _FEWEST_ACCOUNT_DIGITS, _MOST_ACCOUNT_DIGITS = 9, 15
 _UNIX_TIME_DIGITS = [10, 13]  # In seconds, and in milliseconds.
@@ -70,7 +71,7 @@ _NUMBERED_WORD = r"^([^\W\d_]+)[\W_]*\d+$"  # as in "patient 17"
 
 
 def identifies(name: Any, cells: pd.Series) -> str | None:
-    """Say what a column looks like, if it may identify people. No cell may be missing.
+    """Give the reason why a column may identify people, or None. No cell may be missing.
 
     Examples:
         >>> identifies("customer_id", pd.Series([17, 4, 17]))
@@ -79,7 +80,7 @@ def identifies(name: Any, cells: pd.Series) -> str | None:
         True
     """
     heading = Heading.of(name)
-    values = pd.Series(np.asarray(cells.unique(), dtype=object)[:LOOKED_AT], dtype=object)
+    values = pd.Series(np.asarray(cells.unique(), dtype=object)[:MOST_EXAMINED], dtype=object)
     content = types.infer_dtype(values)
     if content in NUMBER_CONTENT:
         are_whole = np.isfinite(values.astype(float)).all() and not (values % 1).any()
@@ -91,9 +92,9 @@ def identifies(name: Any, cells: pd.Series) -> str | None:
     values = pd.Series(counts.index, dtype=object).str[:_LONGEST_CELL]
     is_email = values.str.contains(_EMAIL).to_numpy(bool)
     # An address that repeats would be kept as a category, however few others there are.
-    if is_email.mean() >= SOME or counts[is_email].max() >= FEWEST_PERSONS:
+    if is_email.mean() >= MINORITY or counts[is_email].max() >= FEWEST_PERSONS:
         return EMAILS
-    values = values[:LOOKED_AT].map(text.canonical)
+    values = values[:MOST_EXAMINED].map(text.canonical)
     if heading.is_about(headings.GOODS) or _are_dates(values):
         return None
     return _identifying_text(heading, values)
@@ -106,16 +107,16 @@ def _are_dates(values: pd.Series) -> bool:
 
 
 def _identifying_text(heading: Heading, values: pd.Series) -> str | None:
-    """Say what distinct words look like. The most specific reading is tried first."""
+    """Give the reason why distinct texts identify people, or None. Specific reasons come first."""
     is_place = heading.is_about(headings.PLACES)
-    if not is_place and text.matches(values, _PHONE_OR_ACCOUNT).mean() >= SOME:
+    if not is_place and text.matches(values, _PHONE_OR_ACCOUNT).mean() >= MINORITY:
         return NUMBERS
     is_number = text.matches(values, r"\d+")
     if is_number.mean() > _LARGE_MAJORITY and (
         reason := _identifying_numbers(heading, values[is_number])
     ):
         return reason
-    if not is_place and values.str.contains(_STREET).mean() >= SOME:
+    if not is_place and values.str.contains(_STREET).mean() >= MINORITY:
         return STREETS
     expects_names = heading.subject in headings.PEOPLE or heading.key == "name"
     if heading.subject in headings.PERSONAL_NAMES or (
@@ -123,10 +124,10 @@ def _identifying_text(heading: Heading, values: pd.Series) -> str | None:
     ):
         return NAMES
 
-    has_long_numbers = values.str.contains(rf"\d{{{_KEY_DIGITS}}}").mean() > MOST
+    has_long_numbers = values.str.contains(rf"\d{{{_KEY_DIGITS}}}").mean() > MAJORITY
     if _are_keys_of_persons(heading, values, has_long_numbers):
         return PERSON_KEY
-    if len(values) <= MANY or heading.is_about(headings.THINGS, headings.TIMES):
+    if len(values) <= SHORT_LIST or heading.is_about(headings.THINGS, headings.TIMES):
         return None
     is_named_a_key = heading.key in headings.OPAQUE_KEYS or heading.words == ("name",)
     are_codes = has_long_numbers and _are_codes_of_one_length(values)
@@ -137,15 +138,19 @@ def _identifying_text(heading: Heading, values: pd.Series) -> str | None:
 
 
 def _are_keys_of_persons(heading: Heading, values: pd.Series, has_long_numbers: bool) -> bool:
-    """Say whether the values name a role, or the heading does and the values are no short list."""
+    """Say whether distinct texts are keys of persons.
+
+    They are if most are like "patient 17", or if the heading is about people and the values do not
+    look like a short list of categories.
+    """
     numbered_words = values.str.extract(_NUMBERED_WORD, expand=False).str.lower()
-    if numbered_words.isin(headings.PEOPLE).mean() > MOST:
+    if numbered_words.isin(headings.PEOPLE).mean() > MAJORITY:
         return True
-    look_like_keys = has_long_numbers or len(values) > MANY
+    look_like_keys = has_long_numbers or len(values) > SHORT_LIST
     if heading.subject in headings.PEOPLE:
         # A "customer code" may be one of a few classes of customer.
         is_named_a_key = heading.key not in ("", "code")
-        return look_like_keys or is_named_a_key or numbered_words.notna().mean() > MOST
+        return look_like_keys or is_named_a_key or numbered_words.notna().mean() > MAJORITY
     if heading.subject in headings.CONTACTS:
         return look_like_keys or heading.key == "name"
     return bool(heading.subject in headings.PERSONAL and heading.key and has_long_numbers)
@@ -157,7 +162,7 @@ def _are_codes_of_one_length(values: pd.Series) -> bool:
 
 
 def _are_handles(values: pd.Series) -> bool:
-    """Say whether digits mix with ever new letters, as in user names, plates and any address."""
+    """Say whether many values mix digits with varied letters, as user names and plates do."""
     letters = values[values.str.contains(r"\d")].str.replace(r"[\W\d_]", "", regex=True)
     if len(letters) <= _HANDLES_WITH_DIGITS * len(values):
         return False
@@ -165,44 +170,46 @@ def _are_handles(values: pd.Series) -> bool:
 
 
 def _identifying_numbers(heading: Heading, values: pd.Series) -> str | None:
-    """Say what distinct whole numbers look like. Their heading counts for more than their form."""
+    """Give the reason why distinct whole numbers identify people, or None. Headings come first."""
     if heading.is_about(headings.GOODS):
         return None
     numbers = [*map(int, values)]
     digits = pd.Series([str(abs(number)) for number in numbers], dtype=object)
     lengths = digits.str.len()
-    count, usual_length = len(numbers), lengths.median()
+    count, median_length = len(numbers), lengths.median()
     are_long = lengths.max() >= _KEY_DIGITS
     is_role = heading.subject in headings.PEOPLE
 
     if heading.key and is_role:
         return PERSON_KEY
     if heading.key and heading.subject in headings.PERSONAL | headings.CONTACTS:
-        return PERSON_KEY if count > MANY or are_long else None
+        return PERSON_KEY if count > SHORT_LIST or are_long else None
     if heading.key in headings.OPAQUE_KEYS and not heading.is_about(
         headings.THINGS, headings.TIMES
     ):
-        return UNKNOWN_KEY if count > MANY else None
+        return UNKNOWN_KEY if count > SHORT_LIST else None
     if heading.has(headings.MEASURES, headings.TIMES) or dates.compact_format(digits):
         return None
     if is_role and (count >= FEWEST_PERSONS or are_long):
         return PERSON_KEY
-    if heading.subject in {*headings.CONTACTS, "card"} and usual_length >= _CONTACT_DIGITS:
+    if heading.subject in {*headings.CONTACTS, "card"} and median_length >= _CONTACT_DIGITS:
         return NUMBERS
 
     # No account is negative, but -1 may stand for none.
     if count < _FEWEST_UNNAMED_NUMBERS or min(numbers) < -1 or heading.is_about(headings.THINGS):
         return None
-    if usual_length >= _CARD_DIGITS and digits.map(_has_luhn_digit).mean() > _NEARLY_ALL:
+    if median_length >= _CARD_DIGITS and digits.map(_has_luhn_digit).mean() > _NEARLY_ALL:
         return NUMBERS
     is_sparse = max(numbers) - min(numbers) > _ACCOUNT_GAP * count
-    fits_accounts = _FEWEST_ACCOUNT_DIGITS <= usual_length <= _MOST_ACCOUNT_DIGITS
-    return NUMBERS if is_sparse and fits_accounts and not _may_measure(digits, lengths) else None
+    fits_accounts = _FEWEST_ACCOUNT_DIGITS <= median_length <= _MOST_ACCOUNT_DIGITS
+    return (
+        NUMBERS if is_sparse and fits_accounts and not _may_be_quantities(digits, lengths) else None
+    )
 
 
-def _may_measure(digits: pd.Series, lengths: pd.Series) -> bool:
+def _may_be_quantities(digits: pd.Series, lengths: pd.Series) -> bool:
     """Say whether long numbers are round, vary in length or are Unix times, as quantities do."""
-    are_round = digits.str.endswith("00").mean() >= MOST
+    are_round = digits.str.endswith("00").mean() >= MAJORITY
     vary_in_length = _share_of_commonest(lengths) <= _LARGE_MAJORITY
     # Unix times begin with "21" only from the year 2036 on.
     are_times = lengths.isin(_UNIX_TIME_DIGITS).all() and digits.max() < "21"

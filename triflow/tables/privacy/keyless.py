@@ -1,15 +1,16 @@
-"""Find persons without a key, for ``people.py``.
+"""Find the rows of one person where no key column links them, for ``people.py``.
 
 ``combinations.py`` finds rows that repeat a distinctive combination of values. This module decides
-which of those are people's, and which are about things such as products or days. Where nothing
-says, they are taken for people's, since that mistake gives nobody away.
+which combinations are people's, and which are about things such as products or days. In doubt they
+are taken for people's, since that mistake exposes nobody. A combination's *traits* are its columns,
+and a *fine* column has more than a few distinct values.
 """
 
 from collections.abc import Collection, Sequence
 
 from triflow.tables.privacy import headings
 from triflow.tables.privacy.combinations import Combination, find_combinations
-from triflow.tables.privacy.identifiers import MANY, MOST
+from triflow.tables.privacy.identifiers import MAJORITY, SHORT_LIST
 from triflow.tables.privacy.keys import fixes_a_trait
 from triflow.tables.privacy.profiles import Profile
 
@@ -22,9 +23,8 @@ def combinations_of_people(
     """Find the repeated combinations that stand for persons.
 
     Args:
-        columns: Those that are modelled. Of a wide table, the personal ones are searched, and then
-            the first ones.
-        declared: Those that the user has declared, and that may therefore name things.
+        columns: The modelled columns. Only ``_MOST_SEARCHED`` are searched, personal ones first.
+        declared: The columns whose kind the user has declared. They may be labels of things.
     """
     searched = sorted(columns, key=lambda column: not column.heading.is_personal)[:_MOST_SEARCHED]
     lasting = [column for column in searched if column.heading.has(headings.LASTING)]
@@ -38,20 +38,21 @@ def combinations_of_people(
 
 
 def _identifies_alone(column: Profile, lasting: Sequence[Profile]) -> bool:
-    """Say whether it is a birth date, or a fine number that fixes a lasting trait such as sex.
+    """Say whether a column is a birth date, or a fine number that determines a trait like sex.
 
     Neither tells persons apart if the table has nearly every value of its range.
     """
     if column.heading.has(headings.BIRTH) and column.holds_dates:
-        return not (column.is_fine and column.counts_up)
+        return not (column.is_fine and column.is_consecutive)
     is_fine_number = column.is_ordered and column.is_fine
-    return is_fine_number and fixes_a_trait(column.codes, lasting) and not column.counts_up
+    return is_fine_number and fixes_a_trait(column.codes, lasting) and not column.is_consecutive
 
 
 def _could_single_out(combination: Combination) -> bool:
-    """Say whether it could single out a person: by two fine columns, or by one and further signs.
+    """Say whether a combination could single out a person.
 
-    One number that repeats within a place, as a state's tax rate does, is not enough.
+    That takes two fine columns. One will do beside another column, if most rows repeat or a column
+    is personal. Columns of things do not count, so a state and its tax rate are not enough.
     """
     traits = [trait for trait in combination.traits if not _names_things(trait)]
     fine = sum(trait.is_fine and not _holds_words(trait) for trait in traits)
@@ -79,17 +80,17 @@ def _is_of_named_things(combination: Combination, declared: Collection[Profile])
 
 
 def _names_things(column: Profile) -> bool:
-    """Say whether its values stand for things. Days or years do, if few in their range lack."""
+    """Say whether a column's values stand for things. Days or years do if they are consecutive."""
     if column.heading.is_personal:
         return False
     if column.heading.has(headings.TIMES) or column.holds_dates:
-        return column.counts_up
+        return column.is_consecutive
     return column.heading.is_about(headings.THINGS)
 
 
 def _holds_words(column: Profile) -> bool:
-    """Say whether it is text that is a short list, or that has words and no codes."""
+    """Say whether a column is text with few distinct values, or mostly without digits."""
     if not column.holds_objects or column.holds_dates:
         return False
     values = column.cells.dropna().drop_duplicates().astype(str)
-    return column.distinct <= MANY or values.str.contains(r"\d").mean() < MOST
+    return column.distinct <= SHORT_LIST or values.str.contains(r"\d").mean() < MAJORITY

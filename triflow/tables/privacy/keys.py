@@ -11,11 +11,12 @@ import pandas as pd
 
 from triflow.tables.privacy import headings
 from triflow.tables.privacy.codes import FEWEST_MATCHES, count_repeats, decides
-from triflow.tables.privacy.identifiers import MANY, PERSON_KEY, UNKNOWN_KEY, identifies
+from triflow.tables.privacy.identifiers import PERSON_KEY, SHORT_LIST, UNKNOWN_KEY, identifies
 from triflow.tables.privacy.profiles import Profile
 
-# A key shows that it fixes a trait only if this share of the rows repeat it, and if the repeats
-# would agree by luck with a probability below exp(-14), which is about one in a million.
+# A key *fixes* a trait if the rows with one key agree in it, as a patient's rows do in sex. That
+# counts only if over this share of the rows repeat a key, and if the repeats would agree by luck
+# with a probability below exp(-14), which is about one in a million.
 _LEAST_REPEATED_SHARE = 0.4
 _LOG_LUCK = -14
 
@@ -23,7 +24,7 @@ _LOG_LUCK = -14
 def identifying_columns(
     columns: Sequence[Profile], traits: Sequence[Profile]
 ) -> dict[Profile, str]:
-    """Say what each identifying column looks like. ``traits`` are those such as sex and age."""
+    """Give each identifying column with its reason. ``traits`` are columns like sex or age."""
     reasons = {}
     for column in columns:
         reason = identifies(column.name, column.cells.dropna())
@@ -68,11 +69,11 @@ def fixes_a_trait(key: np.ndarray, traits: Sequence[Profile]) -> bool:
 
 
 def _is_label(column: Profile) -> bool:
-    """Say whether it has many values that could stand for persons, whatever it is called."""
+    """Say whether a column has many labels, and no name that rules out that they are persons."""
     heading = column.heading
     if heading.has(headings.MEASURES, headings.TIMES, headings.TRAITS):
         return False
-    if heading.is_about(headings.THINGS) or column.distinct <= MANY or column.holds_dates:
+    if heading.is_about(headings.THINGS) or column.distinct <= SHORT_LIST or column.holds_dates:
         return False
     return column.holds_objects or (column.cells.dtype.kind in "iu" and _holds_codes(column))
 
@@ -89,7 +90,7 @@ def _is_alias(column: Profile, key: Profile, reason: str) -> bool:
 
 
 def _holds_codes(numbers: Profile) -> bool:
-    """Say whether they are whole and count up. Others are taken to measure something."""
+    """Say whether numbers are whole and consecutive, as labels are and measurements are not."""
     if numbers.heading.has(headings.MEASURES, headings.TIMES):
         return False
-    return not (numbers.cells.dropna() % 1).any() and numbers.counts_up
+    return not (numbers.cells.dropna() % 1).any() and numbers.is_consecutive

@@ -20,13 +20,13 @@ from triflow.tables import dtypes
 from triflow.tables.io.text import matches
 from triflow.tables.privacy import identifiers
 from triflow.tables.privacy.headings import Heading
-from triflow.tables.privacy.identifiers import LOOKED_AT, MOST, SOME
+from triflow.tables.privacy.identifiers import MAJORITY, MINORITY, MOST_EXAMINED
 from triflow.tables.privacy.persons import FEWEST_PERSONS
 
-_TRIES = 20  # After so many values that were not new, a column's values get one more digit.
-_COMMON_SHAPE = 0.2  # If no shape has this share of the values, they are words and no codes.
+_TRIES = 20  # After so many duplicates in a row, a column's values get one more digit.
+_COMMON_SHAPE = 0.2  # If no shape has this share of the values, they are words, not codes.
 
-# In a shape, each of these characters stands for any of its class.
+# A *shape* is a template, such as "AA-199". Each of these characters stands for any of its class.
 _CLASSES = {
     "9": string.digits,
     "1": string.digits[1:],
@@ -40,6 +40,7 @@ _PROVIDERS_BY_PATTERN = {
     "ipv4_private": r"\d{1,3}(?:\.\d{1,3}){3}",
     "safe_email": r"\S+@\S+\.\w+",
 }
+# Different persons can have the same value from these providers, so their values may repeat.
 _SHARED_BY_STRANGERS = {"first_name", "last_name", "sentence"}
 _PROVIDERS = {*_PROVIDERS_BY_PATTERN, *_SHARED_BY_STRANGERS, "street_address", "user_name"}
 
@@ -56,8 +57,8 @@ class Likeness:
         repeats: The share of its values that an earlier row has too.
         missing: The share of its cells that are missing.
         maker: "count", "shape", "full name", or the name of one of Faker's providers.
-        prefix: For a shape, the letters and marks that all values begin with.
-        shape: What follows the prefix: characters of ``_CLASSES``, and marks.
+        prefix: For a shape, the letters and punctuation that all values begin with.
+        shape: What follows the prefix: characters of ``_CLASSES``, and punctuation.
 
     Examples:
         >>> rings = pd.DataFrame({"ring": [f"PAL-{number}" for number in range(100, 900, 7)]})
@@ -85,10 +86,10 @@ class Likeness:
         values = pd.Series(np.asarray(cells.dropna().unique(), dtype=object))
         content = types.infer_dtype(values)
         if content.startswith(("date", "time")):
-            # A user's key of the groups can be a date, of which there may be too few to make up.
+            # The user's ``groups`` can be dates. New ones could run out, so a count replaces them.
             dtype, arrow_type, form = "Int64", None, {"maker": "count"}
         elif content in identifiers.TEXT_CONTENT:
-            form = _form_of_text(name, values[:LOOKED_AT].map(str).astype(object), reason)
+            form = _form_of_text(name, values[:MOST_EXAMINED].map(str).astype(object), reason)
         else:
             form = _form_of_numbers(sorted(map(int, values)))
 
@@ -110,9 +111,9 @@ def _form_of_numbers(ascending: list[int]) -> dict[str, str]:
 def _form_of_text(name: Any, values: pd.Series, reason: str) -> dict[str, str]:
     """Give the fields of a ``Likeness`` that say how to make text like these distinct values."""
     for provider, pattern in _PROVIDERS_BY_PATTERN.items():
-        if matches(values, pattern).mean() > SOME:
+        if matches(values, pattern).mean() > MINORITY:
             return {"maker": provider}
-    has_spaces = values.str.contains(" ").mean() > MOST
+    has_spaces = values.str.contains(" ").mean() > MAJORITY
     if reason == identifiers.STREETS:
         return {"maker": "street_address"}
     if reason == identifiers.NAMES:
@@ -137,7 +138,7 @@ def _harmless_prefix(values: pd.Series, has_spaces: bool) -> str:
     if len(values) < FEWEST_PERSONS:
         return ""
     prefix = os.path.commonprefix([*values])  # noqa: RUF071, since these are no paths
-    if has_spaces:  # A word that the values only begin alike is dropped.
+    if has_spaces:  # The prefix must not end within a word.
         prefix = prefix.rstrip(string.ascii_letters)
     # Digits are dropped, but for those of a country's dialling code.
     return re.split(r"(?<!\+)(?<!\+\d)\d", prefix)[0]
@@ -146,7 +147,7 @@ def _harmless_prefix(values: pd.Series, has_spaces: bool) -> str:
 def _shapes_of(values: pd.Series) -> pd.Series:
     """Replace each letter and each digit by the character that stands for its class."""
     may_be_hexadecimal = matches(values, r"(?i)[\da-f:-]{8,}").all()
-    if may_be_hexadecimal and values.str.contains("(?i)[a-f]").mean() > MOST:
+    if may_be_hexadecimal and values.str.contains("(?i)[a-f]").mean() > MAJORITY:
         digit = "f" if values.str.contains("[a-f]").any() else "F"
         return values.str.replace(r"\w", digit, regex=True)
     return values.map(lambda value: "".join(map(_class_of, value)))
@@ -173,7 +174,7 @@ class Maker:
         self.extra_digits: Counter[Likeness] = Counter()
 
     def added_to(self, rows: pd.DataFrame) -> pd.DataFrame:
-        """Give a copy of the rows with a column for each identifier, in its old place."""
+        """Give a copy of the rows with a column for each identifier, where the table had it."""
         rows = rows.copy()
         for likeness in self.likenesses:
             cells = pd.Series([self._cell(likeness) for _ in rows.index], rows.index, dtype=object)

@@ -12,12 +12,12 @@ import re
 import pandas as pd
 
 _TITLES = {"mr", "mrs", "ms", "miss", "dr", "prof", "herr", "frau"}
-_LONGEST_NAME = 5  # In words; or in characters, for a name that is written without a space.
-_LONGEST_HALF_KNOWN_NAME = 3  # In words. A longer text holds some name by chance.
+_LONGEST_NAME = 5  # This counts words, or characters for a name that is written without a space.
+_LONGEST_HALF_KNOWN_NAME = 3  # A text of more words may hold one listed name by chance.
 
-# The least share of the values that must be names, which allows for those that the lists lack.
+# This share of the values must be listed names, which allows for names that the lists lack.
 _NAMES_SHARE = 0.6
-# Single words under a heading that does not suggest names: how many, and the share that is known.
+# Unless the heading suggests names, single words must be so many, and this share must be listed.
 _FEWEST_SINGLE_WORDS, _SINGLE_WORDS_SHARE = 8, 0.75
 _FEWEST_FULL_NAMES = 3
 _FEWEST_EXPECTED_NAMES = 4  # A full name counts twice.
@@ -25,7 +25,7 @@ _FAMILY_NAME_WEIGHT = 0.9  # Family names are more often ordinary words than giv
 
 
 def are_names(values: pd.Series, expected: bool) -> bool:
-    """Say whether distinct values are names. Less will do if the heading makes them expected.
+    """Say whether distinct values are names. It takes less evidence if they are ``expected``.
 
     Examples:
         >>> are_names(pd.Series(["Anna Smith", "Chen, Wei", "Dr. Zqx"]), expected=False)
@@ -40,7 +40,7 @@ def are_names(values: pd.Series, expected: bool) -> bool:
     for value in values:
         words = _words_of(value)
         if len(words) > 1:
-            full += _worth_as_full_name(words)
+            full += _full_name_score(words)
         elif len(value) > 2 or not value.isascii():  # Two Latin letters are more likely a code.
             given += len(given_names.intersection(words))
             family += len(family_names.intersection(words))
@@ -66,12 +66,12 @@ def _words_of(value: str) -> list[str]:
     return words
 
 
-def _worth_as_full_name(words: list[str]) -> float:
+def _full_name_score(words: list[str]) -> float:
     """Give 1 for words that are a full name, and 0.5 if only one of them is a listed name."""
     if words[0] in _TITLES:
         return 1
     given_names, family_names = _listed_names("first_"), _listed_names("last_")
-    openers = known = 0
+    openers = known = 0  # An opener can begin a name: a given name, an initial or a title.
     for word in words:
         is_letter, is_given = len(word) == 1, word in given_names
         openers += is_given or is_letter or word in _TITLES
@@ -84,7 +84,7 @@ def _worth_as_full_name(words: list[str]) -> float:
 
 @functools.cache
 def _listed_names(marker: str) -> frozenset[str]:
-    """Collect the names in all of Faker's lists that have this marker in their own name."""
+    """Collect the names of all locales from the lists whose attribute name holds ``marker``."""
     package = importlib.import_module("faker.providers.person")  # Faker is slow to import.
     listed: set[str] = set()
     for locale in pkgutil.iter_modules(package.__path__):

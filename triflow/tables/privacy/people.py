@@ -1,7 +1,9 @@
 """Find out which rows of a table are one person's, and which columns identify people.
 
-``find_people`` is the first step of a fit, and all later ones count with its result. It goes by the
-user's ``groups``, then by keys (``keys.py``), and then by repeated combinations (``keyless.py``).
+``find_people`` is the first step of a fit, and the later steps count persons by its result. It goes
+by the user's ``groups``, then by key columns (``keys.py``), and then by repeated combinations of
+values (``keyless.py``). A *numbering* ``(n,)`` gives the same number to the rows that one of these
+links.
 """
 
 import functools
@@ -36,11 +38,11 @@ class People:
     """What is known of the people in a table of n rows.
 
     Attributes:
-        reasons: What each identifying column looks like.
-        persons: Whose each row is.
+        reasons: Why each identifying column is one, such as "e-mail addresses".
+        persons: The person behind each row.
         groups: A number ``(n,)`` for each set of rows that any key or combination links, or None if
             there are no links. A group stays on one side of a split.
-        combinations: Those that link rows which no key does.
+        combinations: The repeated combinations of values that link rows which no key links.
     """
 
     reasons: dict[Any, str]
@@ -49,7 +51,7 @@ class People:
     combinations: list[Combination]
 
     def check_enough(self) -> None:
-        """Refuse a table of so few persons that any model of it would be theirs."""
+        """Refuse a table of so few persons that any model of it would reveal them."""
         count = min(map(count_distinct, self.persons.numberings), default=FEWEST_PERSONS)
         if count < FEWEST_PERSONS:
             raise ValueError(
@@ -58,7 +60,7 @@ class People:
             )
 
     def warn_of_guesses(self) -> None:
-        """Say which rows were taken for one person's without a key, where that changes much."""
+        """Warn of each combination that was taken for persons, unless it links only a few rows."""
         for combination in self.combinations:
             _, sizes = combination.repeated()
             repeated_share = count_repeats(combination.numbers) / len(combination.numbers)
@@ -82,7 +84,7 @@ def find_people(
 
     Args:
         frame: The columns by name. Their rows go together by position.
-        declared: The names of those that are modelled whatever they hold. They are no keys.
+        declared: The names of columns that are modelled whatever they hold, and are not keys.
         groups: The user's code ``(n,)`` for each row's person, or -1. If every row has one, no
             other persons are sought.
 
@@ -101,17 +103,19 @@ def find_people(
     if groups is not None and count_repeats(given := as_numbering(groups)):
         numberings.append(given)
     if groups is None or groups.min() < 0:
-        chosen = {column for column in columns if column.name in declared}
-        left_out = reasons.keys() - chosen
+        declared_columns = {column for column in columns if column.name in declared}
+        left_out = reasons.keys() - declared_columns
         keys = [key for key in reasons if key in left_out and links_rows(key) and key.distinct > 1]
+        # The key likeliest to be the persons' comes first: one of known meaning, with many values.
         keys.sort(key=lambda key: (reasons[key] == UNKNOWN_KEY, -key.distinct))
         by_keys = [as_numbering(key.codes) for key in keys]
-        numberings += _of_persons(by_keys, traits)
+        numberings += _person_numberings(by_keys, traits)
 
         modelled = [column for column in columns if column not in left_out]
+        # A combination adds nothing if it links only rows that are linked already.
         combinations = [
             combination
-            for combination in combinations_of_people(modelled, chosen - reasons.keys())
+            for combination in combinations_of_people(modelled, declared_columns - reasons.keys())
             if not any(decides(combination.numbers, numbers) for numbers in numberings)
         ]
         numberings += [combination.numbers for combination in combinations]
@@ -125,14 +129,17 @@ def find_people(
     )
 
 
-def _of_persons(by_keys: Sequence[np.ndarray], traits: Sequence[Profile]) -> list[np.ndarray]:
-    """Choose among the keys' numberings, of which the likeliest comes first, those of persons.
+def _person_numberings(
+    by_keys: Sequence[np.ndarray], traits: Sequence[Profile]
+) -> list[np.ndarray]:
+    """Select the keys' numberings that stand for persons. The likeliest must come first.
 
-    It takes two of three signs: to be the first, to have many values, and to fix a trait.
+    A numbering needs two of three signs: it is the first, it has many values, or its rows agree in
+    a trait such as sex.
     """
     numberings = []
-    for place, numbers in enumerate(by_keys):
-        signs = place == 0, count_distinct(numbers) >= _MANY_PERSONS, fixes_a_trait(numbers, traits)
+    for rank, numbers in enumerate(by_keys):
+        signs = rank == 0, count_distinct(numbers) >= _MANY_PERSONS, fixes_a_trait(numbers, traits)
         if sum(signs) >= 2:
             numberings.append(numbers)
     return numberings

@@ -1,4 +1,4 @@
-"""Count persons where a table has rows.
+"""Count persons instead of rows, since one person may have many.
 
 Every privacy rule has the form "keep nothing that fewer than ``FEWEST_PERSONS`` hold". The search
 in ``people.py`` gives a ``Persons``, with which the schema, the margins and the rules do the count.
@@ -22,11 +22,11 @@ _Values = TypeVar("_Values", np.ndarray, pd.Series)
 
 @dataclass(frozen=True)
 class Persons:
-    """Whose each row is. Without any numbering, each row is another person's.
+    """The person behind each row. Without any numbering, no two rows are the same person's.
 
     Attributes:
         numberings: Each has a person's number for each row ``(n,)``. A table of patients and
-            doctors has two, and the smaller count holds.
+            doctors has two, and each count is the smaller of the two.
 
     Examples:
         >>> persons = Persons((np.array([0, 0, 0, 1]),))
@@ -64,10 +64,11 @@ class Persons:
         return distinct, self.count(codes, len(distinct))
 
     def weights(self, values: np.ndarray | pd.Series, weights: np.ndarray) -> np.ndarray:
-        """Move the weights ``(n,)`` of the rows in which a person repeats a value to the first.
+        """Move the weights ``(n,)`` of a person's repeats of a value onto the first such row.
 
         The rows that keep a weight can then be counted as if they were persons. Repeats of a value
-        that many persons hold stay apart, unless the column describes the person, as a height does.
+        that many persons hold keep their weights, unless the column describes the person, as a
+        height does.
         """
         if not self.numberings:
             return weights
@@ -82,5 +83,5 @@ class Persons:
         return weights
 
     def without_repeats(self, values: _Values) -> _Values:
-        """Give the values of the rows that keep a weight."""
+        """Drop the repeats of a value by one person, as far as ``weights`` merges them."""
         return values[self.weights(values, np.ones(len(values))) > 0]

@@ -1,8 +1,9 @@
 """Protect the persons who have a rare category.
 
-The schema calls ``pool_rare`` as it fits a column, so that no rare category is kept by name. That
-is not enough where the pool itself is small: a layer that learned "(other)" from one person would
-give that person's other cells with it. So training sees the column through ``disguise``.
+The schema calls ``pool_rare`` as it fits a column, which merges all rare categories into one, the
+*pool*. That is not enough where the pool itself is small: a layer that learned "(other)" from one
+person would give that person's other cells with it. So before training, ``disguise`` replaces the
+categories of a small pool's rows.
 """
 
 import numpy as np
@@ -11,7 +12,9 @@ import pandas as pd
 from triflow.tables.privacy.persons import FEWEST_PERSONS, Persons
 
 POOL = "(other)"
-_RARE_SHARE = 0.02  # Of the rows. A small table cannot spare the rows of a commoner value.
+# Without a pool, only a value with less than this share of the rows is disguised. In a small table,
+# a commoner value matters too much to the model.
+_RARE_SHARE = 0.02
 
 
 def pool_rare(cells: pd.Series, persons: Persons) -> tuple[pd.Series, str | None]:
@@ -45,7 +48,7 @@ def disguise(
         values: The codes ``(n,)`` of a column's categories as floats, with NaN where missing.
         pool: The code of the pool. None is for a column that is never pooled, such as a boolean,
             in which each rare value is a pool of its own.
-        persons: Whose each row is. A pool of fewer than five persons is small.
+        persons: The person behind each row. A pool of fewer than five persons is small.
         rng: Chooses the other rows.
     """
     codes, rows = np.unique(values, return_counts=True)

@@ -23,7 +23,7 @@ _STEP_TOLERANCE = 1.2  # Months count as equal steps, although they differ by a 
 
 
 def are_dates(written: pd.Series) -> bool:
-    """Say whether all the text is dates, be it with marks or as digits such as "20240131"."""
+    """Say whether all the text is dates, such as "2024-01-31" or "20240131"."""
     return bool(dates.is_date(written).all() or dates.compact_format(written))
 
 
@@ -54,7 +54,7 @@ class Profile:
 
     @property
     def is_fine(self) -> bool:
-        """Whether it has enough values to help tell persons apart."""
+        """Whether it has enough distinct values to help tell persons apart."""
         return self.distinct > _FEW_VALUES
 
     @cached_property
@@ -62,8 +62,8 @@ class Profile:
         return self._is_quantity or self.cells.dtype.kind == "m" or self.holds_dates
 
     @cached_property
-    def is_telling(self) -> np.ndarray:
-        """Which rows ``(n,)`` have a value that could be distinctive. Zero is no such value."""
+    def is_informative(self) -> np.ndarray:
+        """Which rows ``(n,)`` have a value that could mark a person: neither missing nor zero."""
         if self._is_quantity:
             return self.cells.to_numpy(float, na_value=0) != 0
         return self.codes >= 0
@@ -86,7 +86,7 @@ class Profile:
         return not written.empty and are_dates(written)
 
     @cached_property
-    def counts_up(self) -> bool:
+    def is_consecutive(self) -> bool:
         """Whether most neighbouring values are one step apart, as row numbers and days are."""
         values = self.cells.drop_duplicates()
         if self.cells.dtype.kind not in "iufm":

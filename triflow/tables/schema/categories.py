@@ -1,8 +1,9 @@
 """A column of categories or booleans, and how one is fitted to its cells.
 
-Its one part is the category's code. Unordered categories get their codes by falling frequency, so
-the commonest ones have a logit each. ``guessing.py`` calls ``fit_categories``, and so does a rule
-that finds a number to be a code. Rare categories are pooled by ``privacy/pools.py``.
+A cell is encoded as one number, its *code*: the index of its category in ``levels``. Unordered
+categories are listed by falling frequency, since only the first ``MOST_LOGITS`` get a logit each.
+Rare categories are merged into one, the *pool* (see ``privacy/pools.py``). ``guessing.py`` calls
+``fit_categories``, and so does ``rules/recoding.py`` for numbers that turn out to be labels.
 """
 
 import math
@@ -24,7 +25,7 @@ from triflow.tables.schema.columns import FLAG, Column, Measure
 from triflow.tables.schema.parts import IMPOSSIBLE, Part
 
 MOST_CATEGORIES = 20_000
-_SHOWN, _SHOWN_LENGTH = 5, 20  # A summary or a warning lists so many, with so many characters.
+_SHOWN, _SHOWN_LENGTH = 5, 20  # How many categories a message lists, and their greatest length.
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class CategoryColumn(Column):
     Attributes:
         dtype: The dtype of the levels, also for a pandas categorical.
         ordered: Whether the codes follow an order of the categories.
-        declared: For a pandas categorical, all that its dtype lists, seen or not.
+        declared: For a pandas categorical, all categories that its dtype lists, seen or not.
         declared_ordered: Whether that dtype is ordered.
     """
 
@@ -89,14 +90,14 @@ class CategoryColumn(Column):
         return "boolean" if self.is_boolean else kind, support
 
     def encode_exactly(self, cells: pd.Series) -> np.ndarray:
-        """A cell that is no level is tried as text, since a file may have it so."""
+        """Look each cell up by its value, or else by its text, since a file holds only text."""
         exact = {level: code for code, level in enumerate(self._typed(self.levels))}
         spelled = {text: code for level, code in exact.items() for text in _spellings_of(level)}
         codes = {**spelled, **exact}
 
-        places, values = pd.factorize(cells)
+        indices, values = pd.factorize(cells)
         known = [codes.get(value, codes.get(canonical(str(value)), IMPOSSIBLE)) for value in values]
-        return np.array([*known, math.nan])[None, places]  # The place of a missing cell is -1.
+        return np.array([*known, math.nan])[None, indices]  # A missing cell has the index -1.
 
     def encode(self, cells: pd.Series) -> np.ndarray:
         codes, pool = self.encode_exactly(cells), self.pool_code
@@ -113,7 +114,8 @@ class CategoryColumn(Column):
     def disguised(
         self, parts: np.ndarray, persons: Persons, rng: np.random.Generator
     ) -> np.ndarray:
-        # Booleans and ordered categoricals are never pooled, so their rare values need a disguise.
+        # A small pool is disguised. So is a rare value of a boolean or of an ordered categorical,
+        # since those are never pooled.
         if self.pool or self.is_boolean or self.declared_ordered:
             return pools.disguise(parts[0], self.pool_code, persons, rng)[None]
         return parts
@@ -145,8 +147,8 @@ def fit_categories(
         name: The column's name.
         cells: Its n cells.
         order: All categories in their order, if the user has declared one.
-        pooled: Whether to pool the rare categories, where they are unordered and no booleans.
-        persons: Whose each cell is.
+        pooled: Whether to pool rare categories. Booleans and ordered categoricals never are.
+        persons: The person behind each cell.
 
     Examples:
         >>> column, _ = fit_categories("size", pd.Series([*"SMMMMML"]), None, True, Persons())
@@ -186,9 +188,9 @@ def _levels_of(name: Any, cells: pd.Series, order: Sequence[Any] | None) -> list
         )
     if order is None:
         return levels
-    places = {level: place for place, level in enumerate(order)}
+    ranks = {level: rank for rank, level in enumerate(order)}
     try:
-        return sorted(levels, key=places.__getitem__)
+        return sorted(levels, key=ranks.__getitem__)
     except KeyError as unlisted:
         raise ValueError(
             f"column {name!r} holds {unlisted}, which its order does not list"
@@ -196,8 +198,11 @@ def _levels_of(name: Any, cells: pd.Series, order: Sequence[Any] | None) -> list
 
 
 def _with_one_spelling(name: Any, cells: pd.Series) -> pd.Series:
-    """Give text that looks the same its commonest spelling. Letter case may mean something."""
-    commonest: dict[str, str] = {}  # By canonical form.
+    """Replace each text by the commonest one with the same ``canonical`` form.
+
+    Texts that differ in letter case stay apart, with a warning, since case may mean something.
+    """
+    commonest: dict[str, str] = {}  # It maps each canonical form to a spelling.
     respelled = {}
     for value in cells.value_counts().index:
         if isinstance(value, str):

@@ -24,9 +24,9 @@ NO_TIME = np.datetime64("NaT", "us")
 EPOCH = np.datetime64(0, "us")
 DAY = 86_400_000_000
 
-# Among dates that are written as numbers, all zeros and all nines are marks for "none" and "open".
-# They are read as these times, which no date can be. Each has its pattern, and its digit.
-_MARKS = [
+# Among dates such as 20240131, 00000000 is a placeholder for "none", and 99999999 for "no end".
+# Each entry has the time that stands for one, which no real date can be, its pattern and its digit.
+_PLACEHOLDERS = [
     (np.datetime64("0000-01-01", "us"), "0+", "0"),
     (np.datetime64("10000-01-01", "us"), "9{6,}", "9"),
 ]
@@ -50,15 +50,15 @@ class Clocks(NamedTuple):
         return cls(np.full(count, NO_TIME), np.full(count, math.nan), np.full(count, None))
 
     def in_zone(self, zone: str | None, name: Any) -> np.ndarray:
-        """Give the times ``(n,)`` on the clock of a column's zone. One without a zone is on it."""
+        """Convert the times ``(n,)`` to a column's zone. Times without a zone stay as they are."""
         wall = self.wall.copy()
-        foreign = ~np.isnan(self.offsets) & (self.zones != zone)
-        if foreign.any():
+        elsewhere = ~np.isnan(self.offsets) & (self.zones != zone)
+        if elsewhere.any():
             if zone is None:
                 raise ValueError(f"column {name!r} has a time zone, and had none in training")
-            instants = wall[foreign] - self.offsets[foreign].astype("timedelta64[s]")
+            instants = wall[elsewhere] - self.offsets[elsewhere].astype("timedelta64[s]")
             converted = pd.DatetimeIndex(instants, tz="UTC").tz_convert(_zone_named(zone))
-            wall[foreign] = converted.tz_localize(None).to_numpy(TIME)
+            wall[elsewhere] = converted.tz_localize(None).to_numpy(TIME)
         return wall
 
 
@@ -83,18 +83,18 @@ def read(name: Any, cells: pd.Series, form: str, last_year: int | None) -> Clock
 
 
 def write(times: pd.Series, form: str) -> pd.Series:
-    """Write times as text in a format. Where that has only digits, marks come back as marks."""
+    """Write times as text. A format of digits alone writes placeholders as zeros or nines."""
     if not dates.is_compact(form):
         return dates.write(times, form)
     width = len(f"{datetime.date(2000, 1, 1):{form}}")
-    written = dates.write(times.mask(times.isin([time for time, _, _ in _MARKS])), form)
-    for time, _, digit in _MARKS:
+    written = dates.write(times.mask(times.isin([time for time, _, _ in _PLACEHOLDERS])), form)
+    for time, _, digit in _PLACEHOLDERS:
         written = written.astype(object).mask(times.to_numpy() == time, digit * width)
     return written
 
 
 def localised(times: pd.Series, zone: str) -> pd.Series:
-    """Put wall-clock times into a zone. An hour that the clock shows twice is its first pass."""
+    """Put wall-clock times into a zone. An hour that occurs twice is read as summer time."""
     is_summer = np.ones(len(times), dtype=bool)
     return times.dt.tz_localize(_zone_named(zone), ambiguous=is_summer, nonexistent="shift_forward")
 
@@ -118,7 +118,7 @@ def _read_timestamps(cells: pd.Series) -> Clocks:
 def _read_text(name: Any, cells: pd.Series, form: str, last_year: int | None) -> Clocks:
     clocks = Clocks.missing(len(cells))
     if dates.is_compact(form):
-        for time, pattern, _ in _MARKS:
+        for time, pattern, _ in _PLACEHOLDERS:
             clocks.wall[cells.str.fullmatch(pattern, na=False).to_numpy(bool)] = time
     unread = np.isnat(clocks.wall) & cells.notna().to_numpy()
     if unread.any():
@@ -133,7 +133,7 @@ def _read_text(name: Any, cells: pd.Series, form: str, last_year: int | None) ->
 
 def _read_objects(name: Any, cells: pd.Series) -> Clocks:
     clocks = Clocks.missing(len(cells))
-    zone_names: dict[int, str | None] = {}  # By identity, since some zones cannot be hashed.
+    zone_names: dict[int, str | None] = {}  # The keys are ids, as some zones cannot be hashed.
     for row, cell in zip(np.flatnonzero(cells.notna()), cells.dropna(), strict=True):
         if isinstance(cell, datetime.time):
             cell = datetime.datetime.combine(EPOCH.item(), cell)
@@ -151,7 +151,7 @@ def _read_objects(name: Any, cells: pd.Series) -> Clocks:
 
 
 def _name_of_zone(zone: datetime.tzinfo) -> str | None:
-    """Name a zone. Its library's name goes in front if pandas would choose another library."""
+    """Name a zone, with a prefix such as "dateutil/" if it is not of pandas' default library."""
     zone_class = type(zone)
     if zone_class.__name__ == "tzlocal":
         return "tzlocal()"
@@ -175,6 +175,6 @@ def _name_of_offset(seconds: float) -> str | None:
 
 
 def _zone_named(name: str) -> Any:
-    """Give what pandas takes for this zone. It knows the other libraries' prefixes itself."""
+    """Turn a zone's name into a ``tz`` for pandas, which does not know the prefix "zoneinfo/"."""
     key = name.removeprefix("zoneinfo/")
     return name if key == name else zoneinfo.ZoneInfo(key)

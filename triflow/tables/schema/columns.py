@@ -1,8 +1,8 @@
 """What every kind of fitted column can do, so that no caller has to ask for its kind.
 
-A column turns a data frame's cells into parts (see ``parts.py``) and back. The kinds are in
-``numbers.py``, ``integers.py``, ``categories.py`` and ``times.py``. Each is a dataclass whose
-fields are what a model file holds of it.
+A column encodes each cell as one or more numbers, its *parts* (see ``parts.py``), and decodes them.
+The kinds are in ``numbers.py``, ``integers.py``, ``categories.py`` and ``times.py``. Each is a
+dataclass whose fields are what a model file holds of it.
 """
 
 from abc import ABC, abstractmethod
@@ -24,7 +24,7 @@ class Measure(NamedTuple):
     Attributes:
         family: Only columns of one family can be compared. It is ``NUMBER``, ``DURATION``, ``FLAG``
             or, for a time, its clock: whether it is monthly, its zone, and whether it has no date.
-        factors: The worth of one unit of a part, by the part's place within the column. Times and
+        factors: The value of one unit of a part, by the part's index within the column. Times and
             durations are in seconds, and monthly dates in months.
         offset: The value where all parts are zero.
     """
@@ -35,7 +35,7 @@ class Measure(NamedTuple):
 
 
 class Column(ABC):
-    """A fitted column. The defaults here suit a kind to which the question does not apply.
+    """A fitted column. Each kind overrides only the attributes and methods that apply to it.
 
     Attributes:
         kind: The name of the kind in a model file.
@@ -44,7 +44,7 @@ class Column(ABC):
         size: The number of its parts.
         levels: Its categories, in the order of their codes.
         pool: The level that stands for all rare and unseen categories, if there is one.
-        sentinels: Times that are marks and no dates, in microseconds since 1970.
+        sentinels: Placeholder dates, such as 9999-12-31, in microseconds since 1970.
     """
 
     kind: ClassVar[str]
@@ -74,12 +74,12 @@ class Column(ABC):
     def disguised(
         self, parts: np.ndarray, persons: Persons, rng: np.random.Generator
     ) -> np.ndarray:
-        """Give the parts ``(size, n)`` as training may see them (see ``privacy/pools.py``)."""
+        """Replace categories of very few persons in parts ``(size, n)`` (``privacy/pools.py``)."""
         return parts
 
     @abstractmethod
     def describe(self) -> tuple[str, str]:
-        """Give the kind and the support for a summary. A number leaves the latter to its margin."""
+        """Give the kind and the support for a summary, or "" where the margin has the support."""
 
     @property
     def is_categorical(self) -> bool:
@@ -116,5 +116,5 @@ class Column(ABC):
 
     @property
     def hints(self) -> dict[str, Any]:
-        """What it knows of how to read it from a file, as fields of a ``ColumnHint``."""
+        """How to read this column from a file, as fields of a ``ColumnHint``."""
         return {"content": "numbers"}

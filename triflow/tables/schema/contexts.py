@@ -1,7 +1,8 @@
 """Turn a data frame into the numbers that a flow takes as its context.
 
 A context is given and never drawn, so it needs no margins, rules or decoding. It has a ``Schema``
-like the modelled columns, and each part of that becomes one or more plain features.
+like the modelled columns, which encodes each column as one or more numbers, its *parts*. A numeric
+part then becomes one feature, and a categorical part becomes one-hot indicators.
 """
 
 from dataclasses import dataclass
@@ -38,8 +39,8 @@ class ContextCodec:
         schema: Turns its cells into parts.
         plans: The features of each part.
         fillers: Each part's mean, which stands in for a missing number.
-        lenient: Whether a category or a missing value that training lacked says nothing. By default
-            it is an error.
+        lenient: Whether to accept a category or a missing value that training lacked. It is then
+            encoded as the filler, or as equal indicators. By default it is an error.
     """
 
     schema: Schema
@@ -67,7 +68,7 @@ class ContextCodec:
     def encode(self, context: Any, persons: Persons | None = None) -> np.ndarray:
         """Turn a context of n rows into features ``(n, c)``.
 
-        For training, pass whose the rows are, so that small pools of categories are disguised.
+        For training, pass the rows' ``persons``, so that categories of very few are disguised.
         """
         frame = as_frame(context)
         parts = self.schema.encode(frame, "context")

@@ -32,14 +32,15 @@ from triflow.tables.schema.schema import IGNORED, NO_COLUMNS, Schema
 from triflow.tables.schema.times import fit_times
 
 _FREE_TEXT = "an identifier or free text"
-_MANY_WORDS = 10  # Fewer distinct values are categories, however rare each is.
+_MANY_CATEGORIES = 10  # Fewer distinct values are categories, however rare each is.
 # The share of the cells whose value is seen once estimates how often the next value will be new
 # (Good, 1953). Above this share, no list of categories would cover new rows.
 _MOST_UNSEEN = 0.3
-# Text is prose if so many values are seen once, and the first hundred have this mean length.
+# Text is prose if so many values are seen once, and those exceed this mean length.
 _FEWEST_SENTENCES, _SENTENCE_LENGTH = 5, 40
-# Whole numbers may number the rows if this share of them are distinct. Without a heading that says
-# so, they must fill half their range, and be more than the few that would do that by chance.
+_MEASURED_SENTENCES = 100  # The mean is taken over so many.
+# Whole numbers may be row numbers if this share of them are distinct. Unless the column's name says
+# so, they must also fill half their range, and be so many that they would not do that by chance.
 _DISTINCT_SHARE, _FEWEST_ROW_NUMBERS = 0.9, 18
 
 
@@ -59,7 +60,7 @@ def infer_schema(
         base: The schema of a model that is being grown. Its columns come first, as they are.
 
     Returns:
-        The schema, and a description of each of its new parts.
+        The schema, and a ``Part`` for each number that encodes one of its new columns.
     """
     further = frame.drop(columns=[*base.columns, *base.left_out], errors="ignore")
     names = further.columns.tolist()
@@ -113,16 +114,17 @@ def _fit_column(
 
     if isinstance(kind, Category):
         column, parts = fit_categories(name, cells, kind.order, not is_declared, persons)
-        if column.levels == [column.pool] and cells.nunique() >= _MANY_WORDS:
+        if column.levels == [column.pool] and cells.nunique() >= _MANY_CATEGORIES:
+            # Every one of its many values is rare, so only the pool would be left to model.
             raise _LeftOut(_FREE_TEXT)
         return column, parts
-    # A value that one person repeats must not pass for one that many share, such as a cap.
-    counted = persons.without_repeats(cells)
+    # One person's repeats are dropped, or they would look like a value that many persons share.
+    without_repeats = persons.without_repeats(cells)
     if isinstance(kind, Time):
-        return fit_times(name, counted, kind)
+        return fit_times(name, without_repeats, kind)
     if kind.step != 0 and are_long(cells[present]):
         return fit_long_integers(name, cells, kind)
-    return fit_numbers(name, counted, kind, dtypes.decimal_room(original))
+    return fit_numbers(name, without_repeats, kind, dtypes.largest_decimal(original))
 
 
 def _guess_kind(name: Any, cells: pd.Series, persons: Persons) -> Kind:
@@ -144,7 +146,7 @@ def _guess_kind(name: Any, cells: pd.Series, persons: Persons) -> Kind:
         text.check_not_numbers(name, written)
 
     is_free_text = _is_free_text(counts.index[counts == 1], len(cells))
-    are_rare = len(counts) >= _MANY_WORDS and counts.median() < FEWEST_PERSONS
+    are_rare = len(counts) >= _MANY_CATEGORIES and counts.median() < FEWEST_PERSONS
     if (is_free_text or (are_rare and content != "categorical")) and dates.resembles_dates(values):
         raise ValueError(
             f"column {name!r} seems to hold dates, such as {values[0]!r}, in a format that is "
@@ -155,33 +157,35 @@ def _guess_kind(name: Any, cells: pd.Series, persons: Persons) -> Kind:
     return Category()
 
 
-def _is_free_text(seen_once: pd.Index, cells: int) -> bool:
+def _is_free_text(seen_once: pd.Index, rows: int) -> bool:
+    """Say whether the values that occur once among so many rows are prose, or are too many."""
     count = len(seen_once)
     if (
         count >= _FEWEST_SENTENCES
-        and seen_once[:100].str.len().to_numpy().mean() > _SENTENCE_LENGTH
+        and seen_once[:_MEASURED_SENTENCES].str.len().to_numpy().mean() > _SENTENCE_LENGTH
     ):
         return True
-    return count > _MOST_UNSEEN * cells and count >= min(_MANY_WORDS, cells)
+    return count > _MOST_UNSEEN * rows and count >= min(_MANY_CATEGORIES, rows)
 
 
 def _guess_kind_of_numbers(name: Any, cells: pd.Series, content: str, persons: Persons) -> Kind:
+    """Tell quantities from dates such as 20240131, from row numbers and from long labels."""
     values = cells.drop_duplicates()
     count = len(values)
     if cells.dtype.kind in "iuf" and not (values % 1).any():
         if dates.compact_format(as_digits(values)):
             return Time()
-        if count >= _DISTINCT_SHARE * len(cells) and _number_the_rows(Heading.of(name), values):
+        if count >= _DISTINCT_SHARE * len(cells) and _are_row_numbers(Heading.of(name), values):
             raise _LeftOut(UNKNOWN_KEY)
     if content == "integer" and count <= MOST_CATEGORIES and are_long(cells):
-        # Long numbers that several persons share are codes, and those between them do not exist.
+        # Long numbers that several persons share are labels, so no value between them may be drawn.
         are_shared = count * FEWEST_PERSONS <= len(persons.without_repeats(cells))
         return Category() if are_shared else Number()
     return Number()
 
 
-def _number_the_rows(heading: Heading, values: pd.Series) -> bool:
-    """Say whether distinct whole numbers are row numbers or keys, and no measurements or dates."""
+def _are_row_numbers(heading: Heading, values: pd.Series) -> bool:
+    """Say whether distinct whole numbers are row numbers or keys, not measurements or dates."""
     if heading.is_about(headings.TIMES):
         return False
     if heading.key in headings.OPAQUE_KEYS or heading.words in (("index",), ("unnamed",)):

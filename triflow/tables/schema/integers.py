@@ -1,6 +1,6 @@
 """A column of whole numbers that are too long for float64, such as 64-bit counters.
 
-They stay exact because each is split into digits in base 2^32, with a part for each digit.
+They stay exact because each is split into digits in base 2^32, which are its *parts*.
 ``guessing.py`` calls ``fit_long_integers`` in place of ``fit_numbers`` where ``are_long`` says so.
 """
 
@@ -19,7 +19,7 @@ from triflow.tables.schema.parts import IMPOSSIBLE, LARGEST_WHOLE, Part
 
 _DIGIT_BITS = 32
 _BASE = 2**_DIGIT_BITS
-_FIRST_DIGIT_BITS = 49  # This leaves room below 2^52 for the first digit's tails.
+_FIRST_DIGIT_BITS = 49  # This leaves a gap below 2^52 for draws beyond the training values.
 _LARGEST = 10**38 - 1  # Arrow's and Parquet's common decimal type holds no more.
 _CELL_TYPES = {"number": int, "decimal": Decimal, "text": str}
 
@@ -28,7 +28,7 @@ _CELL_TYPES = {"number": int, "decimal": Decimal, "text": str}
 class LongIntegerColumn(Column):
     """Each value is ``origin + step * k``, and the parts are the digits of k.
 
-    The first digit is signed, and takes all that the others leave.
+    The first digit is the most significant. It is signed, and may exceed the base.
 
     Attributes:
         cells: What each cell is in Python: a "number", a "decimal" or "text".
@@ -43,7 +43,7 @@ class LongIntegerColumn(Column):
     cells: str
     origin: int
     step: int
-    size: int = field()  # It has no default, unlike other columns' size.
+    size: int = field()  # This removes the default that ``Column`` gives it.
     low: int
     high: int
 
@@ -74,7 +74,7 @@ class LongIntegerColumn(Column):
         return -((self.origin - self.low) // self.step), (self.high - self.origin) // self.step
 
     def _digits(self, cell: Any) -> list[int] | float:
-        """Give the parts of one cell, or ``IMPOSSIBLE`` for them all."""
+        """Give one cell's digits. A value out of range or off the grid gets ``IMPOSSIBLE``."""
         try:
             value = Decimal(cell)
         except (InvalidOperation, TypeError):
@@ -111,7 +111,7 @@ def fit_long_integers(
     """
     values = [*map(int, cells.dropna().unique())]
     least, greatest = min(values), max(values)
-    low, high = _bounds(cells.dtype, kind, is_signed=least < 0)
+    low, high = _bounds(cells.dtype, kind, has_negatives=least < 0)
     if least < low or greatest > high:
         outside = least if least < low else greatest
         raise ValueError(f"column {name!r} holds {outside}, which is not within [{low}, {high}]")
@@ -121,7 +121,9 @@ def fit_long_integers(
     step = max(int(kind.step or spacing), 1)
 
     bits = ((greatest - least) // step).bit_length()
-    origin = least - least // step % 2**bits * step  # It is rounded down, to be no row's value.
+    # The origin is stored, so it is rounded down to a multiple of 2^bits steps, to hide the least
+    # value, which is one person's.
+    origin = least - least // step % 2**bits * step
     further_digits = max(math.ceil((bits - _FIRST_DIGIT_BITS) / _DIGIT_BITS), 0)
     size = 1 + further_digits
     cell_type = dtypes.cell_type(cells)
@@ -130,15 +132,15 @@ def fit_long_integers(
     first, last = (count // _BASE**further_digits for count in column.count_range)
     limits = max(first, -LARGEST_WHOLE), min(last, LARGEST_WHOLE)
     parts = [Part(name, low=-math.inf, step=1, limits=limits)]
-    for place in range(2, size + 1):
-        parts.append(Part(f"{name} (digits {place})", low=0, high=_BASE - 1, step=1))
+    for digit in range(2, size + 1):
+        parts.append(Part(f"{name} (digits {digit})", low=0, high=_BASE - 1, step=1))
     return column, parts
 
 
-def _bounds(dtype: Any, kind: Number, is_signed: bool) -> tuple[int, int]:
-    """Intersect the dtype's range with the declared one. By default, a column keeps its sign."""
+def _bounds(dtype: Any, kind: Number, has_negatives: bool) -> tuple[int, int]:
+    """Intersect the dtype's range with the declared one. Without negatives, low defaults to 0."""
     least, greatest = dtypes.storage_range(dtype)
     low, high = kind.bounds
-    if kind.low is None and not is_signed:
+    if kind.low is None and not has_negatives:
         low = 0
     return math.ceil(max(low, least, -_LARGEST)), math.floor(min(high, greatest, _LARGEST))

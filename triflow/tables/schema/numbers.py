@@ -1,8 +1,10 @@
 """A column of numbers or durations, and how one is fitted to its cells.
 
-Its one part counts in units of the column's last decimal, so a rounded column becomes whole numbers
-and can have a probability for each value. Durations count in microseconds. ``guessing.py`` calls
-``fit_numbers``. The grid's step and the bounds are left to ``tables/margins``.
+A cell is encoded as one number, its *part*, in units of the column's last decimal: 19.99 becomes
+1999. So a rounded column becomes whole numbers, and can have a probability for each value.
+Durations count in microseconds. *Slips* are the few values that miss the rounding of all others
+(see ``slips.py``). ``guessing.py`` calls ``fit_numbers``. Unless they are declared, the bounds and
+most grids' steps are inferred later, by ``tables/margins``.
 """
 
 import math
@@ -25,15 +27,15 @@ from triflow.tables.schema.slips import coarse_grid, few_enough, without_caps
 
 _MOST_DECIMALS = 12
 # The relative error that a value may have from being stored and scaled, in float32 and in float64.
-_SINGLE_ERROR, _DOUBLE_ERROR = 1.5e-7, 1e-14
-# Beyond these sizes a scaled value is whole within that error anyway, which shows nothing.
-_LARGEST_SINGLE, _LARGEST_DOUBLE = 2**23, 1e12
-_LARGEST_MEDIAN_SINGLE = 1e6
+_FLOAT32_ERROR, _FLOAT64_ERROR = 1.5e-7, 1e-14
+# Beyond these magnitudes any scaled value is whole within that error, so it proves no rounding.
+_LARGEST_FLOAT32, _LARGEST_FLOAT64 = 2**23, 1e12
+_LARGEST_MEDIAN_FLOAT32 = 1e6
 
-# If this share of the values are rounded, the others get a grid with so many further decimals.
+# If this share of a column's values are rounded, all go on a grid with so many further decimals.
 _LEAST_ROUNDED_SHARE = 0.1
 _FEWEST_FURTHER_DECIMALS, _MOST_FURTHER_DECIMALS = 3, 8
-_SMALL_VALUES = 0.01  # That grid must leave three digits to all values above this quantile.
+_SMALL_VALUES = 0.01  # Above this quantile, that grid must keep three digits of each value.
 
 _BOUND_DECIMALS = 6  # A scaled bound is rounded, so that 0.07 * 100 does not exclude 7.
 _LARGEST_INTEGER = 9e18  # The largest int64 rounds up to a float that no longer fits.
@@ -91,7 +93,7 @@ class NumberColumn(Column):
     @property
     def hints(self) -> dict[str, Any]:
         content = "durations" if self.holds_times else "numbers"
-        return {"content": content, "is_float32": _is_single(self.dtype)}
+        return {"content": content, "is_float32": _is_float32(self.dtype)}
 
     def describe(self) -> tuple[str, str]:
         return {None: "continuous", 0: "integer"}.get(self.decimals, "rounded"), ""
@@ -99,8 +101,8 @@ class NumberColumn(Column):
     def encode_exactly(self, cells: pd.Series) -> np.ndarray:
         values = as_floats(cells, self.name, self.dtype) * self.unit
         if not self.is_continuous:
-            single = _is_single(self.dtype) or _is_single(cells.dtype)
-            values = np.where(is_whole(values, single), values.round(), values)
+            is_float32 = _is_float32(self.dtype) or _is_float32(cells.dtype)
+            values = np.where(is_whole(values, is_float32), values.round(), values)
         return np.where(np.isinf(values), IMPOSSIBLE, values)[None]
 
     def encode(self, cells: pd.Series) -> np.ndarray:
@@ -131,27 +133,27 @@ class NumberColumn(Column):
 
 
 def fit_numbers(
-    name: Any, cells: pd.Series, kind: Number, room: float
+    name: Any, cells: pd.Series, kind: Number, largest: float
 ) -> tuple[NumberColumn, list[Part]]:
     """Fit a column to cells, of which some are present, and describe its one part.
 
-    ``room`` is the largest size that the column can store, where its dtype does not say.
+    ``largest`` is the greatest magnitude that the column's Arrow decimal type holds, or infinity.
     """
     dtype = cells.cat.categories.dtype if cells.dtype == "category" else cells.dtype
     cells = cells.dropna()
     values = as_floats(cells, name, str(dtype))
     _check_bounds(name, values, cells.index, kind)
 
-    single = _is_single(dtype)
+    is_float32 = _is_float32(dtype)
     examples = np.array([kind.step]) if kind.step else values
-    decimals = None if kind.step == 0 else _count_decimals(examples, single)
+    decimals = None if kind.step == 0 else _count_decimals(examples, is_float32)
     column = NumberColumn(name, str(dtype), decimals, dtypes.cell_type(cells))
-    limits = _limits(column, dtype, room)
+    limits = _limits(column, dtype, largest)
     if column.is_continuous:
         return column, [Part(name, low=kind.low, high=kind.high, step=0, limits=limits)]
 
     unit = float(column.unit)
-    if not single:
+    if not is_float32:
         column = replace(column, spellings=_common_spellings(values, unit))
     if kind.step:
         step: int | None = _checked_step(column, cells, kind.step)
@@ -164,13 +166,13 @@ def fit_numbers(
     return column, [Part(name, low=low, high=high, step=step, limits=limits, unit=unit)]
 
 
-def _limits(column: NumberColumn, dtype: Any, room: float) -> tuple[float, float]:
+def _limits(column: NumberColumn, dtype: Any, largest: float) -> tuple[float, float]:
     """Give the range of the part that both the column's storage and float64 can hold."""
     least, greatest = dtypes.storage_range(dtype)
     if dtype.kind in "iu":
         greatest = min(greatest, _LARGEST_INTEGER)
-    size = min(room * column.unit, LARGEST_REAL if column.is_continuous else LARGEST_WHOLE)
-    return max(float(least) * column.unit, -size), min(float(greatest) * column.unit, size)
+    limit = min(largest * column.unit, LARGEST_REAL if column.is_continuous else LARGEST_WHOLE)
+    return max(float(least) * column.unit, -limit), min(float(greatest) * column.unit, limit)
 
 
 def _check_bounds(name: Any, values: np.ndarray, rows: pd.Index, kind: Number) -> None:
@@ -196,12 +198,15 @@ def _checked_step(column: NumberColumn, cells: pd.Series, declared: float) -> in
 
 
 def _with_grid(column: NumberColumn, scaled: np.ndarray) -> tuple[NumberColumn, int | None]:
-    """Give the column a grid if its scaled values have slips, with its step if that is known."""
+    """Give the column a grid that its slips are rounded to, if it has any, and the grid's step.
+
+    The step is None unless it exceeds one unit. The margin then infers it.
+    """
     wholes, counts = np.unique(scaled.round(), return_counts=True)
     if grid := coarse_grid(wholes, counts):
         caps = np.delete(wholes, without_caps(counts)).tolist()
         return replace(column, grid=grid, caps=caps), grid[0]
-    if not is_whole(scaled, _is_single(column.dtype)).all():
+    if not is_whole(scaled, _is_float32(column.dtype)).all():
         return replace(column, grid=(1, 0)), None
     return column, None
 
@@ -213,42 +218,43 @@ def _common_spellings(values: np.ndarray, unit: float) -> list[float]:
     return distinct[is_off & (counts >= FEWEST_PERSONS)].tolist()
 
 
-def _count_decimals(values: np.ndarray, single: bool) -> int | None:
-    """Find the fewest decimals that write all values but slips. None means "not rounded"."""
+def _count_decimals(values: np.ndarray, is_float32: bool) -> int | None:
+    """Find the fewest decimals that all values but slips have. None means "not rounded"."""
     distinct, counts = np.unique(values, return_counts=True)
-    sizes = abs(distinct)
-    largest = sizes.max()
-    # Large floats are whole only because they have no room for a fraction.
-    if largest > (2 * _LARGEST_SINGLE if single else LARGEST_WHOLE):
+    magnitudes = abs(distinct)
+    largest = magnitudes.max()
+    # Large floats are whole only because they have no bits left for a fraction.
+    if largest > (2 * _LARGEST_FLOAT32 if is_float32 else LARGEST_WHOLE):
         return None
-    written = []  # For each number of decimals, which of the values it writes.
+    fits_by_decimals = []  # Entry d marks the distinct values that have at most d decimals.
     for decimals in range(_MOST_DECIMALS + 1):
         scale = 10**decimals
-        if decimals and largest * scale > (_LARGEST_SINGLE if single else _LARGEST_DOUBLE):
+        if decimals and largest * scale > (_LARGEST_FLOAT32 if is_float32 else _LARGEST_FLOAT64):
             break
-        if decimals and single and np.median(sizes * scale) > _LARGEST_MEDIAN_SINGLE:
+        if decimals and is_float32 and np.median(magnitudes * scale) > _LARGEST_MEDIAN_FLOAT32:
             break
-        is_written = is_whole(distinct * scale, single)
-        if few_enough(~is_written, counts):
+        fits = is_whole(distinct * scale, is_float32)
+        if few_enough(~fits, counts):
             return decimals
-        written.append(is_written)
-    return _decimals_if_partly_rounded(sizes, counts, written)
+        fits_by_decimals.append(fits)
+    return _decimals_if_partly_rounded(magnitudes, counts, fits_by_decimals)
 
 
 def _decimals_if_partly_rounded(
-    sizes: np.ndarray, counts: np.ndarray, written: list[np.ndarray]
+    magnitudes: np.ndarray, counts: np.ndarray, fits_by_decimals: list[np.ndarray]
 ) -> int | None:
     """Choose a very fine grid if many values are rounded, since a density would never give those.
 
-    ``written[d]`` says which of the distinct values, with these sizes and counts, d decimals write.
+    The distinct values have these magnitudes and counts, and ``fits_by_decimals[d]`` marks those
+    that have at most d decimals. The result is the grid's number of decimals, or None for no grid.
     """
-    nonzero = sizes > 0
-    for decimals, is_written in enumerate(written[:-_FEWEST_FURTHER_DECIMALS]):
-        is_rounded = is_written & nonzero
+    nonzero = magnitudes > 0
+    for decimals, fits in enumerate(fits_by_decimals[:-_FEWEST_FURTHER_DECIMALS]):
+        is_rounded = fits & nonzero
         share = (counts @ is_rounded) / (counts @ nonzero)
         if is_rounded.sum() >= FEWEST_PERSONS and share >= _LEAST_ROUNDED_SHARE:
-            finest = min(decimals + _MOST_FURTHER_DECIMALS, len(written) - 1)
-            small = np.quantile(sizes[~is_written], _SMALL_VALUES)
+            finest = min(decimals + _MOST_FURTHER_DECIMALS, len(fits_by_decimals) - 1)
+            small = np.quantile(magnitudes[~fits], _SMALL_VALUES)
             return finest if small * 10 ** (finest - _FEWEST_FURTHER_DECIMALS) >= 1 else None
     return None
 
@@ -270,12 +276,12 @@ def as_floats(cells: pd.Series, name: Any, dtype: str) -> np.ndarray:
     return numbers.to_numpy(float, na_value=math.nan)
 
 
-def is_whole(values: np.ndarray, single: bool) -> np.ndarray:
-    """Say which values are whole numbers, but for the rounding of float64, or else of float32."""
-    tolerance = _SINGLE_ERROR if single else _DOUBLE_ERROR
+def is_whole(values: np.ndarray, is_float32: bool) -> np.ndarray:
+    """Say which values are whole, up to the rounding error of float32 or else of float64."""
+    tolerance = _FLOAT32_ERROR if is_float32 else _FLOAT64_ERROR
     with np.errstate(invalid="ignore"):
         return abs(values - values.round()) <= tolerance * abs(values)
 
 
-def _is_single(dtype: Any) -> bool:
+def _is_float32(dtype: Any) -> bool:
     return "float32" in str(dtype).lower()

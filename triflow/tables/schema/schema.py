@@ -1,7 +1,8 @@
 """All fitted columns of a table together, which turn a data frame into parts and back.
 
 ``guessing.infer_schema`` makes a ``Schema``. Everything after it (the rules, the margins and the
-flow) works on the array of parts ``(parts, n)``, and never on cells.
+flow) works on the array ``(parts, n)``, and never on cells. A *part* is one of the numbers that
+encode a column (see ``parts.py``).
 """
 
 import dataclasses
@@ -37,7 +38,7 @@ class Schema:
         columns: The modelled columns, in the frame's order.
         left_out: Why each other column is left out.
         arrow_types: The Arrow type of each modelled column that had one.
-        likenesses: The form of each identifier that is left out.
+        likenesses: The form of each identifier that is left out, from which new ones are made up.
 
     Examples:
         >>> schema = Schema({"price": NumberColumn("price", "float64", 2)})
@@ -57,7 +58,7 @@ class Schema:
 
     @cached_property
     def parts(self) -> dict[Any, range]:
-        """For each column, the places of its parts."""
+        """For each column, the indices of its parts."""
         parts, stop = {}, 0
         for name, column in self.columns.items():
             start, stop = stop, stop + column.size
@@ -70,7 +71,7 @@ class Schema:
         return len(self.owners)
 
     def with_columns(self, changed: Mapping[Any, Column]) -> "Schema":
-        """Give a schema in which these columns stand in place of their namesakes."""
+        """Give a schema in which these columns replace those of the same names."""
         return dataclasses.replace(self, columns={**self.columns, **changed})
 
     def check_names(self, names: Iterable[Any], option: str) -> list[Any]:
@@ -105,7 +106,7 @@ class Schema:
         return pd.DataFrame(columns)
 
     def disguised(self, parts: np.ndarray, persons: Persons) -> np.ndarray:
-        """Give parts ``(parts, n)`` as training may see them, with no small pool of categories."""
+        """Give parts ``(parts, n)`` for training, with categories of very few persons replaced."""
         rng = np.random.default_rng(0)
         return np.concatenate(
             [
@@ -115,7 +116,7 @@ class Schema:
         )
 
     def maker(self, seed: int) -> Maker:
-        """Give what makes up values for the identifiers that are left out."""
+        """Give a ``Maker``, which makes up values for the identifiers that are left out."""
         described = {likeness.name for likeness in self.likenesses}
         for name, reason in self.left_out.items():
             if reason != IGNORED and name not in described:

@@ -12,22 +12,26 @@ import numpy as np
 
 from triflow.tables.privacy.persons import FEWEST_PERSONS
 
-# Slips may make up this share of a small column, while they are fewer than five, and of any column.
+# Up to four slips may make up the first share of a column's rows, and any number the second share.
 _SLIP_SHARE_IF_FEW, _SLIP_SHARE = 0.02, 0.002
-_MANY_VALUES = 20  # Among no more, a common value at an end is just one of the values.
+_MANY_VALUES = 20  # With no more distinct values, a common one at an end is not taken for a cap.
 # Steps are proposed by several disjoint sets of values, so that some sets have no slip.
 _TRIALS, _TRIAL_VALUES = 7, 8
+_FEWEST_TRIAL_VALUES = 4  # If the sets would be smaller, only the common values propose a step.
 
 
 def few_enough(is_odd: np.ndarray, counts: np.ndarray) -> bool:
-    """Say whether the odd ones among distinct values, with these counts, pass for slips."""
+    """Say whether the distinct values that ``is_odd`` marks have few enough rows to be slips."""
     rows, odd_counts = counts.sum(), counts[is_odd]
     allowed = max(min(FEWEST_PERSONS - 1, _SLIP_SHARE_IF_FEW * rows), _SLIP_SHARE * rows)
     return bool(odd_counts.sum() <= allowed and odd_counts.max(initial=0) < FEWEST_PERSONS)
 
 
 def without_caps(counts: np.ndarray) -> slice:
-    """Select ascending distinct values but for a common first or last one, which may be a cap."""
+    """Give a slice of ascending distinct values that omits the first or the last if it is common.
+
+    Such a value may be a *cap*: a limit that values were clipped to, which need not be on the grid.
+    """
     if len(counts) <= _MANY_VALUES:
         return slice(None)
     low_cap, high_cap = (counts[[0, -1]] >= FEWEST_PERSONS).tolist()
@@ -38,7 +42,7 @@ def coarse_grid(wholes: np.ndarray, counts: np.ndarray) -> tuple[int, int] | Non
     """Find the step and offset of a grid that only slips miss, among distinct whole numbers."""
     inner = without_caps(counts)
     wholes, counts = wholes[inner].astype(np.int64), counts[inner]
-    if len(wholes) >= 4 * _TRIALS:
+    if len(wholes) >= _FEWEST_TRIAL_VALUES * _TRIALS:
         trials = [wholes[start::_TRIALS][:_TRIAL_VALUES] for start in range(_TRIALS)]
     else:
         trials = [wholes[counts >= FEWEST_PERSONS]]

@@ -1,8 +1,9 @@
 """A column of dates or times, and how one is fitted to its cells.
 
-A time is modelled as three parts: its *period* (a week or a month), the day within that, and the
-time of day. So weekdays and opening hours are each a simple law. ``guessing.py`` calls
-``fit_times``, and ``clocks.py`` reads and writes the cells.
+A time is encoded as three numbers, its *parts*: its *period* (a week or a month), the day within
+that, and the time of day. So weekdays and opening hours are each a simple law. A *moment* is a time
+in microseconds since 1970, and a *sentinel* is a placeholder date, such as 9999-12-31.
+``guessing.py`` calls ``fit_times``, and ``clocks.py`` reads and writes the cells.
 """
 
 import functools
@@ -35,13 +36,14 @@ _PERIODS = {"week": 7 * DAY, "day": DAY, "moment": 1}
 _PERIODS_A_YEAR = {"week": 365.2425 / 7, "day": 365.2425, "month start": 12, "month end": 12}
 _ORIGIN_DAYS = 364  # The origin is rounded down to 52 weeks, so that it is no row's date.
 _REACH = 100 * _YEAR  # Samples stay this close to the training times.
+_SHOWN_ZONES = 5  # A summary lists so many.
 
 PYTHON_RANGE = _moments("0001-01-01", "9999-12-31T23:59:59.999999")
 _NANOSECOND_RANGE = _moments("1677-09-23", "2262-04-10")
 
 # No record is this early or this late, so even one such date is a sentinel.
 _EARLIEST, _LATEST = _moments("1000-01-01", "2200-01-01")
-_MOST_SENTINELS = 3  # At each end.
+_MOST_SENTINELS = 3  # Each end of a column's range may have so many.
 # Another date is a sentinel if it is common, and if the gap to the next date is at least five years
 # and a quarter of the range between the first and the last decile. That needs ten distinct dates.
 _LEAST_GAP, _LEAST_RELATIVE_GAP, _FEWEST_DATES = 5 * _YEAR, 0.25, 10
@@ -114,7 +116,7 @@ class TimeColumn(Column):
         return hints
 
     def lengths(self) -> tuple[list[Fraction], Fraction]:
-        """Give the length of one of each calendar part, and the origin, in seconds.
+        """Give the lengths of a period, a day and a microsecond, and the origin, in seconds.
 
         Monthly dates count in months, and a month's end lies half a month after its start.
         """
@@ -125,7 +127,7 @@ class TimeColumn(Column):
         return lengths, origin
 
     def describe(self) -> tuple[str, str]:
-        zones = [self.zone] if self.zone else self.zones[:5]
+        zones = [self.zone] if self.zone else self.zones[:_SHOWN_ZONES]
         support = ", ".join([f"by {self.calendar}", *zones])
         for day in np.array(self.sentinels, TIME).astype("datetime64[D]"):
             support += f"; or {day}"
@@ -150,11 +152,11 @@ class TimeColumn(Column):
         return np.vstack([parts, zone_part])
 
     def parted(self, times: np.ndarray) -> np.ndarray:
-        """Turn times ``(n,)`` on the column's clock into all its parts but that of a zone."""
+        """Turn times ``(n,)`` on the column's clock into all its parts, except the zone's code."""
         parts = self.split(times)
         if self.sentinels:
-            which = pd.Index(self.sentinels).get_indexer(times.view(np.int64)) + 1
-            parts = np.vstack([which, np.where(which, math.nan, parts)])
+            sentinel_codes = pd.Index(self.sentinels).get_indexer(times.view(np.int64)) + 1
+            parts = np.vstack([sentinel_codes, np.where(sentinel_codes, math.nan, parts)])
         return np.where(np.isnat(times), math.nan, parts)
 
     def split(self, times: np.ndarray) -> np.ndarray:
@@ -174,7 +176,7 @@ class TimeColumn(Column):
         ends = (ordinary[[0, -1]] + [-_REACH, _REACH]).clip(earliest, latest)
         first, last = self.split(ends.astype(TIME))[0].tolist()
         year = _PERIODS_A_YEAR.get(self.calendar)
-        # A rule says that the calendar parts are missing beside a sentinel. It needs them all.
+        # A sentinel has no period, day or clock. The rule that says so needs all four in the flow.
         part = functools.partial(Part, learned=bool(self.sentinels))
         parts = [
             part(self.name, limits=(first, last), low=-math.inf, year=year),
@@ -188,8 +190,9 @@ class TimeColumn(Column):
         return parts
 
     def _on_its_clock(self, read: clocks.Clocks) -> np.ndarray:
+        """Convert times to the column's zone. With several zones, each time keeps its clock."""
         times = read.wall if self.zones else read.in_zone(self.zone, self.name)
-        if self.cells == "time":  # Text puts a time of day on another day than objects do.
+        if self.cells == "time":  # A time of day is read with an arbitrary date, so drop that.
             return EPOCH + (times - times.astype("datetime64[D]"))
         return times
 
@@ -217,8 +220,8 @@ class TimeColumn(Column):
         first, last = self._range
         moments = moments.clip(first, last - (last - moments) % DAY)
         if self.sentinels:
-            which = wholes[0]
-            moments = np.where(which, np.take([0, *self.sentinels], which), moments)
+            codes = wholes[0]  # Code 0 is an ordinary time, and code k is the k-th sentinel.
+            moments = np.where(codes, np.take([0, *self.sentinels], codes), moments)
         return np.where(np.isnan(parts[0]), NO_TIME, moments.view(TIME))
 
     def decode(self, parts: np.ndarray) -> pd.Series:
@@ -288,7 +291,7 @@ def _month_starts(months: np.ndarray) -> np.ndarray:
 
 
 def _form_of(name: Any, cells: pd.Series, kind: Time) -> tuple[str, int | None]:
-    """Give the fields ``cells`` and ``last_year`` of the column of these present cells."""
+    """Infer ``TimeColumn.cells`` and ``TimeColumn.last_year`` from cells, none missing."""
     content = types.infer_dtype(dtypes.without_categories(cells))
     if content == "string":
         written = cells.astype(object)
@@ -303,14 +306,14 @@ def _form_of(name: Any, cells: pd.Series, kind: Time) -> tuple[str, int | None]:
 
 
 def _find_sentinels(moments: np.ndarray) -> list[int]:
-    """Find the few moments that are implausible, or that a wide gap parts from the others."""
+    """Find the few moments that are implausible, or that are common and far from all others."""
     distinct, counts = np.unique(moments, return_counts=True)
-    is_odd = (distinct < _EARLIEST) | (distinct >= _LATEST)
-    if is_odd.all() or is_odd.sum() > 2 * _MOST_SENTINELS:
-        return []
+    is_implausible = (distinct < _EARLIEST) | (distinct >= _LATEST)
+    if is_implausible.all() or is_implausible.sum() > 2 * _MOST_SENTINELS:
+        return []  # The column really is about so early or so late a time.
     common = distinct[counts >= FEWEST_PERSONS]
-    sentinels, rest = distinct[is_odd].tolist(), distinct[~is_odd].tolist()
-    for end, neighbour in ((0, 1), (-1, -2)):
+    sentinels, rest = distinct[is_implausible].tolist(), distinct[~is_implausible].tolist()
+    for end, neighbour in ((0, 1), (-1, -2)):  # Work inwards from each end in turn.
         for _ in range(_MOST_SENTINELS):
             count = len(rest)
             if count < _FEWEST_DATES or rest[end] not in common:
