@@ -91,9 +91,10 @@ class CategoryColumn(Column):
 
     def encode_exactly(self, cells: pd.Series) -> np.ndarray:
         """Look each cell up by its value, or else by its text, since a file holds only text."""
-        exact = {level: code for code, level in enumerate(self._typed(self.levels))}
-        spelled = {text: code for level, code in exact.items() for text in _spellings_of(level)}
-        codes = {**spelled, **exact}
+        levels = [*enumerate(self._typed(self.levels))]
+        by_text = {text: code for code, level in levels for text in _spellings_of(level)}
+        by_value = {level: code for code, level in levels}
+        codes = {**by_text, **by_value}
 
         indices, values = pd.factorize(cells)
         known = [codes.get(value, codes.get(canonical(str(value)), IMPOSSIBLE)) for value in values]
