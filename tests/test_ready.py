@@ -12,11 +12,13 @@ import polars as pl
 import pyarrow as pa
 import pytest
 from helpers import orders, quick_table
+from matplotlib.ticker import Formatter
 
 import triflow
 from triflow.cli import main
-from triflow.tables import fitting
+from triflow.tables import Number, fitting
 from triflow.tables.report.page import render_report
+from triflow.tables.report.plots import Variable, plot_marginals, plot_pairs
 
 FORMS = {
     "row_id": r"[1-9]\d*",
@@ -159,3 +161,38 @@ def test_the_report_seeks_persons_once_and_keeps_the_users_text_as_text(monkeypa
     assert not re.search("<[biu]>", page)
     marginals = base64.b64decode(re.search(r'base64,([^"]+)', page)[1]).decode()
     assert {"&lt;b&gt;", "$x^$", "&lt;i&gt;", "$y_$"} <= {*re.findall(">([^<]+)</text", marginals)}
+
+
+def durations(rows=600):
+    rng = np.random.default_rng(0)
+    minutes = rng.integers(1, 150, rows) * (np.arange(rows) % 4 > 0)
+    return pd.DataFrame(
+        {
+            "wait": pd.to_timedelta(minutes, "min"),
+            "late": pd.to_timedelta(rng.choice([-1, 0, 2, 30], rows), "D").as_unit("s"),
+            "lap": pd.to_timedelta(rng.integers(0, 900, rows), "ms").as_unit("ns"),
+        }
+    )
+
+
+def test_the_summary_gives_a_durations_support_as_durations():
+    support = quick_table(durations()).summary.support
+    assert re.fullmatch(r"0 seconds to inf by 1 minute; 2\d% at 0 seconds", support.wait)
+    assert support.late == "-1 day to 30 days, 4 values"
+    assert support.lap == "0 seconds to inf by 0.001 seconds"
+    continuous = quick_table(durations()[["lap"]], kinds={"lap": Number(0, 2e6, step=0)})
+    assert continuous.summary.support.lap == "0 seconds to 2 seconds"
+
+
+@pytest.mark.parametrize(("name", "unit"), [("wait", "min"), ("late", "d"), ("lap", "ms")])
+def test_the_reports_plots_mark_durations_with_a_unit(name, unit):
+    real = durations()[[name]]
+    variable = Variable.of(quick_table(real).schema.columns[name], real, real)
+    (histogram,) = plot_marginals([variable]).axes
+    scatter, _ = plot_pairs([variable, variable]).axes
+    expected = real[name] / pd.Timedelta(1, unit.replace("d", "D"))
+    np.testing.assert_allclose(scatter.collections[0].get_offsets()[:, 0], expected)
+    for axis in histogram.xaxis, scatter.xaxis, scatter.yaxis:
+        labels = [label.get_text() for label in axis.get_ticklabels()]
+        assert labels == [Formatter.fix_minus(f"{tick:g} {unit}") for tick in axis.get_ticklocs()]
+        assert axis.get_view_interval()[1] == pytest.approx(expected.max(), rel=0.25)

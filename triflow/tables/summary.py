@@ -4,6 +4,7 @@ A column of the schema names its own kind, and mostly its support too. Only a nu
 to be read off its margin in the flow.
 """
 
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -19,12 +20,15 @@ from triflow.diagnostics.diagnosis import aligned
 from triflow.flow import TriangularFlow
 from triflow.tables.codec import Codec
 from triflow.tables.rules.applying.wrapper import mixed_of, relations_of
+from triflow.tables.rules.wording import duration
+from triflow.tables.schema.columns import Column
 
 _TYPICAL_LEVELS = [-2.5, 2.5]  # The values at these levels say how large a column's values are.
 _FAR = 1e12  # A bound this many times as large is only that of a dtype, and is shown as infinite.
 _NEARLY_ZERO = 1e-15  # A lower bound this many times as large only keeps the values positive.
 _LARGEST_WHOLE = 2**52  # A grid ends near here only because float64 does.
 _SHOWN_SPIKES, _LEAST_SHOWN_SHARE = 2, 0.01
+_MICROSECONDS_A_SECOND = 1_000_000
 
 
 def describe(codec: Codec, flow: TriangularFlow) -> str:
@@ -44,7 +48,7 @@ def summarise(codec: Codec, flow: TriangularFlow) -> pd.DataFrame:
         if learned := next((types[part] for part in schema.parts[name] if part in types), None):
             kind, support = column.describe()
             missing = f"{learned.missing_share:.1%}" if learned.missing_share else ""
-            rows[name] = kind, support or _support_of_number(learned, column.unit), missing
+            rows[name] = kind, support or _support_of_number(learned, column), missing
         else:
             rows[name] = *_describe_carried(codec, name), ""
     rows |= {name: ("left out", reason, "") for name, reason in schema.left_out.items()}
@@ -70,11 +74,12 @@ def _describe_carried(codec: Codec, name: Any) -> tuple[str, str]:
     return "constant", str(value)
 
 
-def _support_of_number(learned: ColumnType, unit: int) -> str:
-    """Describe a number's range, grid and point masses. Its part counts ``unit`` for each 1."""
+def _support_of_number(learned: ColumnType, column: Column) -> str:
+    """Describe a number's range, grid and point masses. A duration counts as a number."""
     mixed = mixed_of(learned)
     if not mixed:
-        return f"{_number(learned.support.low)} to {_number(learned.support.high)}"
+        support = learned.support
+        return f"{_written(support.low, column)} to {_written(support.high, column)}"
     margin = mixed.segments
     if not margin:
         return ""
@@ -84,7 +89,7 @@ def _support_of_number(learned: ColumnType, unit: int) -> str:
     def shown(value: float) -> str:
         if abs(value) > _FAR * size or np.isclose(abs(value), _LARGEST_WHOLE, rtol=1e-3):
             return "inf" if value > 0 else "-inf"
-        return _number(value / unit)
+        return _written(value, column)
 
     low, high = mixed.ends
     text = f"{'above 0' if 0 < low < _NEARLY_ZERO * size else shown(low)} to {shown(high)}"
@@ -107,5 +112,8 @@ def _largest_spikes(mixed: Mixed, margin: Segments) -> pd.Series:
     return pd.Series(shares, margin.first)[is_shown].nlargest(_SHOWN_SPIKES)
 
 
-def _number(value: float) -> str:
-    return f"{value + 0.0:.10g}"  # Adding zero turns -0 into 0.
+def _written(part_value: float, column: Column) -> str:
+    """Write a value of a column's part in the user's units: 1999 cents as 19.99, or a duration."""
+    if column.holds_times and np.isfinite(part_value):
+        return duration(Fraction(part_value) / (column.unit * _MICROSECONDS_A_SECOND))
+    return f"{part_value / column.unit + 0.0:.10g}"  # Adding zero turns -0 into 0.

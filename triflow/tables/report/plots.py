@@ -27,6 +27,8 @@ _MOST_BARS, _MOST_BINS, _MOST_POINTS = 12, 50, 3000
 _MOST_PAIRS, _MOST_PAIRS_OF_A_COLUMN = 8, 2
 _SHOWN_QUANTILES = 0.001, 0.999  # Far outliers would squeeze all other values into a corner.
 _JITTER = 0.3  # Categories are spread this far around their codes, so that points do not coincide.
+_DURATION_UNITS = {"d": DAY, "h": 3.6e9, "min": 6e7, "s": 1e6, "ms": 1e3}  # In microseconds.
+_FEWEST_UNITS = 3  # An axis must reach so many of a unit, or its ticks would be fractions.
 
 
 class Variable(NamedTuple):
@@ -34,16 +36,19 @@ class Variable(NamedTuple):
 
     Attributes:
         column: The column.
-        values: For "real" and "generated", each row's place on the axis. That is a number, a
-            category's code, or a time in microseconds; or NaN if it is missing or a sentinel.
+        values: For "real" and "generated", each row's position on the axis. That is a number, a
+            category's code, a time in microseconds, or a duration in the ``duration_unit``. It is
+            NaN for a missing value or a sentinel (a date such as 9999-12-31 that is only a mark).
         low: The lower end of the axis.
         high: The upper end.
+        duration_unit: For a duration, the symbol of its unit, such as "min".
     """
 
     column: Column
     values: dict[str, np.ndarray]
     low: float
     high: float
+    duration_unit: str | None
 
     @classmethod
     def of(cls, column: Column, real: pd.DataFrame, generated: pd.DataFrame) -> "Variable":
@@ -51,13 +56,18 @@ class Variable(NamedTuple):
         for origin, frame in ("real", real), ("generated", generated):
             places = column.positions(dtypes.plain(frame[column.name]))
             values[origin] = np.where(np.isin(places, column.sentinels), np.nan, places)
-        low = high = 0
+        low = high = 0.0
         if len(present := observed(np.concatenate([*values.values()]))):
             low, high = np.quantile(present, _SHOWN_QUANTILES, method="nearest")
+        unit = None
+        if column.kind == "number" and column.holds_times:
+            unit, length = _duration_unit(max(-low, high))
+            values = {origin: microseconds / length for origin, microseconds in values.items()}
+            low, high = low / length, high / length
         if low == high:
             room = DAY if column.kind == "time" else 1
             low, high = low - room, high + room
-        return cls(column, values, low, high)
+        return cls(column, values, low, high, unit)
 
     def mark(self, axis: Axis) -> None:
         """Give an axis ticks that suit this column."""
@@ -71,6 +81,9 @@ class Variable(NamedTuple):
                     shown
                 ]
             )
+        elif self.duration_unit:
+            axis.set_major_locator(MaxNLocator(4))
+            axis.set_major_formatter(f"{{x:.10g}} {self.duration_unit}")
         elif 0 < len(column.levels) <= _MOST_BARS:
             labels = [_short(level, 10) for level in column.levels]
             is_crowded = isinstance(axis, XAxis) and len(labels) > 3
@@ -131,6 +144,14 @@ def plot_pairs(variables: list[Variable]) -> Figure:
             if is_left:
                 axes.set_ylabel(_short(y.column.name, 28), parse_math=False)
     return figure
+
+
+def _duration_unit(largest: float) -> tuple[str, float]:
+    """Choose the unit for an axis that reaches so many microseconds: its symbol and its length."""
+    for symbol, length in _DURATION_UNITS.items():
+        if largest >= _FEWEST_UNITS * length:
+            return symbol, length
+    return "µs", 1
 
 
 def _strongest_pairs(variables: list[Variable], rows: int) -> list[tuple[Variable, Variable]]:

@@ -1,6 +1,6 @@
 """Write names and linear expressions as text that ``parsing.py`` reads back.
 
-Each kind of rule builds its own text from these pieces.
+Each kind of rule builds its text from these pieces, and the summary writes durations the same way.
 """
 
 from fractions import Fraction
@@ -31,7 +31,7 @@ def written(expression: Linear, survey: Survey, like: Any) -> str:
         for name, factor in sorted(expression.terms.items(), key=lambda term: term[1] < 0)
     ]
     if expression.constant or not summands:
-        write = _duration if in_seconds else _number
+        write = duration if in_seconds else _number
         summands.append((expression.constant, write(abs(expression.constant))))
     text = " ".join(f"{'-' if value < 0 else '+'} {words}" for value, words in summands)
     return text.removeprefix("+ ")
@@ -40,9 +40,9 @@ def written(expression: Linear, survey: Survey, like: Any) -> str:
 def _product(name: str, factor: Fraction, name_in_seconds: bool, sum_in_seconds: bool) -> str:
     """Write a column times a positive factor, which is a duration where it changes the unit."""
     if sum_in_seconds and not name_in_seconds:
-        return f"{name} * {_duration(factor)}"
+        return f"{name} * {duration(factor)}"
     if name_in_seconds and not sum_in_seconds:
-        return f"{name} / {_duration(1 / factor)}"
+        return f"{name} / {duration(1 / factor)}"
     if factor == 1:
         return name
     if factor.numerator == 1 and 10**_MOST_DECIMALS % factor.denominator:
@@ -54,9 +54,14 @@ def _number(value: Fraction) -> str:
     return f"{float(value):.15g}"
 
 
-def _duration(seconds: Fraction) -> str:
-    """Write a duration in the longest unit that divides it."""
+def duration(seconds: Fraction) -> str:
+    """Write a duration in the longest unit that divides it.
+
+    Examples:
+        >>> duration(Fraction(5400)), duration(Fraction(-86_400)), duration(Fraction(1, 4))
+        ('90 minutes', '-1 day', '0.25 seconds')
+    """
     dividing = (unit for unit, length in SECONDS.items() if seconds and not seconds % length)
     unit = next(dividing, "second")
     count = seconds / SECONDS[unit]
-    return f"1 {unit}" if count == 1 else f"{_number(count)} {unit}s"
+    return f"{_number(count)} {unit}{'' if abs(count) == 1 else 's'}"
