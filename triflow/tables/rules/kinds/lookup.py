@@ -87,10 +87,10 @@ class Lookup(DirectedRule):
         return applies & ~_same(values[self.part], self.entries[codes])
 
     def apply(self, restrictions: "Restrictions") -> None:
-        listed = {
-            code: entry for code, entry in enumerate(self.entries.tolist()) if self.is_listed[code]
-        }
-        cases = [Case.of(listed[code]) if code in listed else Case() for code in self.key.codes]
+        cases = [
+            Case.of(self.entries.item(code)) if code != NO_CODE and self.is_listed[code] else Case()
+            for code in self.key.codes
+        ]
         restrictions.add_cases(self.part, self.key.states, cases)
 
     @classmethod

@@ -232,10 +232,6 @@ class NearCentre(Near):
         return [self.result.leading_part, self.category]
 
     @property
-    def text(self) -> str:
-        return f"near({', '.join(map(quoted, self.columns))})"
-
-    @property
     def states(self) -> States:
         return States.of_codes(self.category, self.survey.levels[self.category])
 
@@ -292,11 +288,11 @@ def _can_have_a_base(survey: Survey, name: Any) -> bool:
 
 def _options(survey: Survey, name: Any, near_misses: list[tuple[Any, Linear]]) -> Iterator[Near]:
     """Yield the bases that are worth trying for a column."""
-    correlations = pd.Series(survey.correlations[survey.magnitudes.index(name)]).dropna()
-    strongest = correlations.abs().nlargest(_MOST_TERMS).index
-    partners = [survey.magnitudes[index] for index in strongest]
-    for index, partner in zip(strongest[:_MOST_SINGLE_BASES], partners, strict=False):
-        if correlations[index] > _LEAST_CORRELATION:
+    row = survey.correlations[survey.magnitudes.index(name)]
+    correlations = pd.Series(row, survey.magnitudes).dropna()
+    partners = [*correlations.abs().nlargest(_MOST_TERMS).index]
+    for partner in partners[:_MOST_SINGLE_BASES]:
+        if correlations.loc[partner] > _LEAST_CORRELATION:
             yield NearExpression(survey, name, Linear.of(partner))
     for target, expression in near_misses:
         if target == name:
@@ -307,11 +303,10 @@ def _options(survey: Survey, name: Any, near_misses: list[tuple[Any, Linear]]) -
         yield NearExpression(survey, name, Linear(terms))
     # A category of two is left to the regression, which can follow one step well.
     categories = [
-        survey.spans[other].start
-        for other, column in survey.schema.columns.items()
-        if len(column.levels) > 2
+        span.start
+        for other, span in survey.spans.items()
+        if len(survey.schema.columns[other].levels) > 2 and span.start not in survey.hidden
     ]
-    categories = [part for part in categories if part not in survey.hidden]
     categories.sort(key=survey.levels.__getitem__, reverse=True)
     for part in categories[:_MOST_CATEGORIES]:
         yield NearCentre(survey, name, part)

@@ -27,7 +27,6 @@ from triflow.tables.rules.linear import Linear
 from triflow.tables.rules.parsing import Statement
 from triflow.tables.rules.statistics import observed
 from triflow.tables.rules.survey import Survey
-from triflow.tables.rules.wording import quoted
 from triflow.tables.schema.parts import MOST_LOGITS
 
 if TYPE_CHECKING:
@@ -96,10 +95,6 @@ class Pairs(Rule):
     @property
     def parts(self) -> list[int]:
         return [side.part for side in self.sides]
-
-    @property
-    def text(self) -> str:
-        return f"pairs({', '.join(map(quoted, self.columns))})"
 
     @property
     def evidence(self) -> float:

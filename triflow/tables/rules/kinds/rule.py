@@ -14,6 +14,7 @@ import numpy as np
 from triflow.tables.rules.parsing import Statement
 from triflow.tables.rules.precedence import Precedence
 from triflow.tables.rules.survey import Quantity, Survey
+from triflow.tables.rules.wording import quoted
 
 if TYPE_CHECKING:
     from triflow.tables.rules.relating import Restrictions
@@ -47,9 +48,9 @@ class Rule(ABC):
         return [part for name in self.columns for part in quantities[name].in_parts.terms]
 
     @property
-    @abstractmethod
     def text(self) -> str:
-        """The rule as a user would declare it."""
+        """The rule as a user would declare it. By default it is a call, such as ``pairs(a, b)``."""
+        return f"{self.keyword}({', '.join(map(quoted, self.columns))})"
 
     @abstractmethod
     def broken(self, values: np.ndarray) -> np.ndarray:
