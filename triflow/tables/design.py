@@ -20,7 +20,6 @@ from triflow.conditioners.dependence import Dependence, is_auto
 from triflow.conditioners.ordering import order_of_graph
 from triflow.tables.margins.column_types import Sample, type_of
 from triflow.tables.margins.seasons import follows_the_seasons, spans_years
-from triflow.tables.rules.applying.relations import Relations
 from triflow.tables.rules.applying.ruled import Ruled
 from triflow.tables.rules.carried import Carried
 from triflow.tables.rules.kinds.lookup import Lookup
@@ -109,14 +108,15 @@ def design_table(
     learned = [*trained, *new]
     restrictions = Restrictions.of(survey, rule_set.in_flow, learned)
     types = {**trained, **{part: _margin_type(part, restrictions) for part in new}}
-    relations = restrictions.with_bounds(types)
+    restrictions.add_bounds(types)
+    relations = restrictions.relations
     types |= {part: Ruled(cast(Mixed, types[part]), relations[part]) for part in relations}
     types = with_timelines(survey, types)
 
     graph = None
     if parents is not None:
         chosen = dependence.parents(learned) if dependence and finds_parents else {}
-        graph = _parents(rule_set, restrictions.column, chosen, relations)
+        graph = _parents(rule_set, restrictions, chosen)
     return TableDesign(
         survey.schema,
         [*survey.parts],
@@ -238,24 +238,21 @@ def _margin_type(part: int, restrictions: Restrictions) -> ColumnType:
 
 
 def _parents(
-    rule_set: RuleSet,
-    columns: Mapping[int, int],
-    chosen: Mapping[int, list[int]],
-    relations: Mapping[int, Relations],
+    rule_set: RuleSet, restrictions: Restrictions, chosen: Mapping[int, list[int]]
 ) -> dict[int, list[int]]:
-    """Give the parents of each new column of the flow, whose place ``columns`` has for each part.
+    """Give the parents of each new column of the flow, as indices of its columns.
 
     A part sees the parts that were ``chosen`` for it, the columns that must precede it, the earlier
     parts of its own column, and whatever its relations read.
     """
-    survey, graph = rule_set.survey, {}
+    survey, columns = rule_set.survey, restrictions.column
+    graph = {}
     for part, column in columns.items():
         if part in survey.new_parts:
             name = survey.owner[part]
             named = _learned_parts(survey, [name, *rule_set.precedence.before(name)])
             seen = {columns[other] for other in (*chosen.get(part, ()), *named)}
-            if part in relations:
-                seen |= relations[part].sources
+            seen |= restrictions.relations_of(part).sources
             graph[column] = sorted(other for other in seen if other < column)
     return graph
 

@@ -29,13 +29,13 @@ _NO_RELATIONS = Relations()
 
 @dataclass
 class Restrictions:
-    """What some rules say about the new parts of a flow. They add to it only within ``of``.
+    """What some rules say about the new parts of a flow. ``add_bounds`` completes it.
 
     Attributes:
         survey: The table.
         column: The flow's column for each learned part.
         ruled: The parts that some rule reads or restricts.
-        relations: What restricts each part, apart from its bounds.
+        relations: What restricts each part.
         inequalities: Expressions in parts that must be at least 0.
         guaranteed: For a part with a formula, the inequalities that the formula implies.
     """
@@ -63,28 +63,32 @@ class Restrictions:
         linear = expression.expanded(lambda part: Linear.of(self.column[part]))
         return Form.of(linear, step, skip_missing)
 
+    def relations_of(self, part: int) -> Relations:
+        """Give what restricts a part so far, which may be nothing."""
+        return self.relations.get(part, _NO_RELATIONS)
+
     def update(self, part: int, **fields: Any) -> None:
         """Set some fields of a part's relations."""
-        self.relations[part] = replace(self.relations.get(part, _NO_RELATIONS), **fields)
+        self.relations[part] = replace(self.relations_of(part), **fields)
 
     def add_cases(self, part: int, states: States, cases: list[Case]) -> None:
         """Restrict a part by one case for each state of a key. Equal neighbours are joined."""
         changes = [state for state in range(1, states.missing) if cases[state] != cases[state - 1]]
         edges = [float(states.edges[state - 1]) for state in changes]
         distinct = [cases[state] for state in (0, *changes, states.missing)]
-        earlier = self.relations.get(part, _NO_RELATIONS).cases
+        earlier = self.relations_of(part).cases
         self.update(part, cases=[*earlier, Cases(self.form(states.key), edges, distinct)])
 
     def distances(self, part: int) -> np.ndarray | None:
         """Give a part's values less their bases ``(n,)``, if it has a base."""
-        relations = self.relations.get(part, _NO_RELATIONS)
+        relations = self.relations_of(part)
         if not relations.has_base:
             return None
         rows = torch.from_numpy(self.survey.values[[*self.column]])
         return self.survey.values[part] - relations.base_at(rows).numpy()
 
-    def with_bounds(self, types: Mapping[int, ColumnType]) -> dict[int, Relations]:
-        """Give the whole relations of each restricted part, from the types of all learned ones."""
+    def add_bounds(self, types: Mapping[int, ColumnType]) -> None:
+        """Turn the inequalities into bounds in ``relations``. ``types`` gives each part's range."""
         survey = self.survey
         inequalities = [*self.inequalities]
         ends: dict[int, Ends] = {}
@@ -92,20 +96,15 @@ class Restrictions:
             mixed = mixed_of(types[part])
             assert mixed
             ends[part] = mixed.ends
-            if self.relations.get(part, _NO_RELATIONS).has_base:
+            if self.relations_of(part).has_base:
                 # The margin is that of the distance, so the part's own range has to be stated.
                 ends[part] = UNBOUNDED
                 inequalities += self._range_of(part)
 
-        result = dict(self.relations)
         bounds = eliminate(inequalities, self.column, ends, self.guaranteed, survey.values)
         for part, (lows, highs) in bounds.items():
             if part in survey.new_parts:
-                unbounded = result.get(part, _NO_RELATIONS)
-                result[part] = replace(
-                    unbounded, lows=[*map(self.form, lows)], highs=[*map(self.form, highs)]
-                )
-        return result
+                self.update(part, lows=[*map(self.form, lows)], highs=[*map(self.form, highs)])
 
     def _range_of(self, part: int) -> list[Linear]:
         """Give those ends of a part's range that its values come near to, as inequalities."""
