@@ -22,11 +22,11 @@ from triflow.tables.codec import Codec
 from triflow.tables.rules.applying.wrapper import mixed_of, relations_of
 from triflow.tables.rules.wording import duration
 from triflow.tables.schema.columns import Column
+from triflow.tables.schema.parts import LARGEST_WHOLE
 
 _TYPICAL_LEVELS = [-2.5, 2.5]  # The values at these levels say how large a column's values are.
 _FAR = 1e12  # A bound this many times as large is only that of a dtype, and is shown as infinite.
 _NEARLY_ZERO = 1e-15  # A lower bound this many times as large only keeps the values positive.
-_LARGEST_WHOLE = 2**52  # A grid ends near here only because float64 does.
 _SHOWN_SPIKES, _LEAST_SHOWN_SHARE = 2, 0.01
 _MICROSECONDS_A_SECOND = 1_000_000
 
@@ -87,7 +87,8 @@ def _support_of_number(learned: ColumnType, column: Column) -> str:
     size = float(typical.abs().max()) or 1.0
 
     def shown(value: float) -> str:
-        if abs(value) > _FAR * size or np.isclose(abs(value), _LARGEST_WHOLE, rtol=1e-3):
+        # An end that comes only from the dtype, or from float64's whole numbers, is no real bound.
+        if abs(value) > _FAR * size or np.isclose(abs(value), LARGEST_WHOLE, rtol=1e-3):
             return "inf" if value > 0 else "-inf"
         return _written(value, column)
 

@@ -35,7 +35,8 @@ Recodings = Mapping[Any, tuple[Column, list[Part]]]
 
 def recoded(survey: Survey, frame: pd.DataFrame, recodings: Recodings) -> Survey:
     """Give the survey of the same rows, with some columns in another form."""
-    columns, parts, values = {}, [*survey.parts], survey.values.copy()
+    columns = {}
+    parts, values = [*survey.parts], survey.values.copy()
     for name, (column, new_parts) in recodings.items():
         span = survey.spans[name]
         columns[name] = column
@@ -64,8 +65,8 @@ def with_rare_categories_sorted(survey: Survey) -> Recodings:
         sums = np.array([np.bincount(codes, part_ranks, count) for part_ranks in ranks])
         means = sums / (np.bincount(codes, minlength=count) + _PRIOR_ROWS)
         component, *_ = np.linalg.svd(means[:, MOST_LOGITS:], full_matrices=False)[2]
-        common, rare = column.levels[:MOST_LOGITS], column.levels[MOST_LOGITS:]
-        rare = [rare[index] for index in component.argsort(kind="stable")]
+        common = column.levels[:MOST_LOGITS]
+        rare = [column.levels[code] for code in MOST_LOGITS + component.argsort(kind="stable")]
         column = replace(column, levels=[*common, *rare])
         recodings[name] = column, [survey.parts[part]._replace(pool=column.pool_code)]
     return recodings

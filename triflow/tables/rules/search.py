@@ -107,7 +107,7 @@ def _find_dependencies(findings: Findings) -> None:
     numbers = [name for name in survey.magnitudes if not survey.usable[name].is_time]
     Lookup.find(findings, [name for name in survey.spans if name not in numbers])
     near_misses = Formula.find(findings, looked_up_quantities(findings))
-    exclusive_flags = [{*order.columns} for order in Order.among_flags(survey, set())]
+    exclusive_flags = [{*order.columns} for order in Order.among_flags(survey)]
     Lookup.find(findings, numbers, exclusive_flags)
     Near.find(findings, near_misses)
 

@@ -11,9 +11,8 @@ import numpy as np
 
 from triflow.tables.rules.linear import Linear
 from triflow.tables.rules.statistics import entropy
-from triflow.tables.rules.survey import DAY, SECONDS, Survey
+from triflow.tables.rules.survey import DAY, Survey
 
-_WEEK = SECONDS["week"]
 _LONGEST_IN_MOMENTS = 120 * 365 * DAY  # Over a longer span, float64 would lose microseconds.
 _MOMENT_COST = 0.3  # In nats. A count of moments hides the time of day from its own layer.
 _ON_USED_WEEKDAYS = 0.999
@@ -29,19 +28,20 @@ def calendar_entropies(survey: Survey, target: Any, base: Linear) -> dict[str, f
     if time.is_monthly:
         return {"month": entropy(distances, _HALF_A_MONTH)}
 
-    weeks_later = values // _WEEK - starts // _WEEK
-    days_later = values // DAY - starts // DAY
-    weekdays = values // DAY % 7
+    days, start_days = values // DAY, starts // DAY
+    weeks_later = days // 7 - start_days // 7
+    days_later = days - start_days
+    weekdays = days % 7
     clock_entropy = entropy(values % DAY, time.resolution)
 
     # A count of days or moments knows no weekdays. It serves only if a start and the distance of
     # some other row hardly ever add up to a weekday that no row has.
-    def keeps_weekdays(days: np.ndarray) -> bool:
-        return np.isin(days % 7, weekdays).mean() > _ON_USED_WEEKDAYS
+    def keeps_weekdays(drawn_days: np.ndarray) -> bool:
+        return np.isin(drawn_days % 7, weekdays).mean() > _ON_USED_WEEKDAYS
 
     half = len(values) // 2
     entropies = {"week": entropy(weeks_later, 1) + entropy(weekdays, 1) + clock_entropy}
-    if keeps_weekdays(starts // DAY + np.roll(days_later, half)):
+    if keeps_weekdays(start_days + np.roll(days_later, half)):
         entropies["day"] = entropy(days_later, 1) + clock_entropy
     fits_in_floats = np.ptp(values) < _LONGEST_IN_MOMENTS
     if fits_in_floats and keeps_weekdays((starts + np.roll(distances, half)) // DAY):

@@ -7,7 +7,7 @@ so the search takes only as many as its budget for that risk allows.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any
@@ -100,7 +100,7 @@ class Order(Rule):
         ]
 
     @classmethod
-    def among_flags(cls, survey: Survey, skipped: set[Any]) -> Iterator["Order"]:
+    def among_flags(cls, survey: Survey, skipped: Collection[Any] = ()) -> Iterator["Order"]:
         """Yield the orders that allow at most one of some flags to be set.
 
         Only neighbours are tried, since among many rare flags some are always exclusive by chance.

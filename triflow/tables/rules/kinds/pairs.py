@@ -25,7 +25,6 @@ from triflow.tables.rules.kinds.rule import LEAST_EVIDENCE, Findings, Rule
 from triflow.tables.rules.kinds.states import States
 from triflow.tables.rules.linear import Linear
 from triflow.tables.rules.parsing import Statement
-from triflow.tables.rules.statistics import observed
 from triflow.tables.rules.survey import Survey
 from triflow.tables.schema.parts import MOST_LOGITS
 
@@ -164,6 +163,7 @@ class Pairs(Rule):
         """Give the rule that bars as many empty cells as is safe, if there is one."""
         counts, can_be_barred = _cross_table(survey, first, second)
         persons = counts.sum()
+        most_risk = max(_RISKED_SHARE * persons, _RISKED_ROWS)
         expected = np.outer(counts.sum(1), counts.sum(0)) / persons
         for least_expected in _EXPECTED_ROWS:
             cells = can_be_barred & (expected >= least_expected)
@@ -173,7 +173,6 @@ class Pairs(Rule):
             if evidence < LEAST_EVIDENCE or 1 in counts[cells]:
                 continue
             risk = _risk(counts, expected, cells & ~barred, barred)
-            most_risk = max(_RISKED_SHARE * persons, _RISKED_ROWS)
             if risk <= min(evidence / _EVIDENCE_PER_RISK, most_risk):
                 return cls(survey, (first, second), barred, evidence, risk)
         return None
@@ -184,7 +183,8 @@ def _edges(survey: Survey, part: int) -> np.ndarray:
     if survey.schema.columns[survey.owner[part]].kind != "number":
         return np.arange(1.0, survey.levels[part])
     values = survey.values[part]
-    distinct, holders = survey.persons.take(np.isfinite(values)).count_values(observed(values))
+    is_present = np.isfinite(values)
+    distinct, holders = survey.persons.take(is_present).count_values(values[is_present])
     is_public = holders >= FEWEST_PERSONS
     if len(distinct) <= FEW_VALUES:
         return distinct[is_public][1:]

@@ -35,15 +35,16 @@ def hurts_held_out_rows(
     rows = rng.permutation(len(values))[:_MOST_ROWS]
     values, bases = values[rows], bases[rows]
     held_out = rng.random(persons.max() + 1)[persons[rows]] < 0.5
-    if held_out.all() or not held_out.any():
+    training = ~held_out
+    if not (training.any() and held_out.any()):
         return False
     part = Part(None, low=-np.inf, high=np.inf, step=None if is_rounded else 0)
     base_levels = ndtri(rankdata(bases) / (len(bases) + 1))
     regressors = np.vander(base_levels, 2)
 
     def held_out_log_probs(modelled: np.ndarray) -> np.ndarray:
-        levels, log_probs = _through_a_margin(modelled, ~held_out, part, rng)
-        return (log_probs + _regression_gains(levels, regressors, ~held_out))[held_out]
+        levels, log_probs = _through_a_margin(modelled, training, part, rng)
+        return (log_probs + _regression_gains(levels, regressors, training))[held_out]
 
     losses = held_out_log_probs(values) - held_out_log_probs(values - bases)
     return bool(losses.mean() > _HARMLESS + 2 * sem(losses, ddof=0))
