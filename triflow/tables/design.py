@@ -1,7 +1,9 @@
 """Decide what a table's flow will be: which parts it learns, in what order, and with what types.
 
+A *part* is one of the numbers that encode a column: a time, for one, has a week, a day and a clock.
+It is either *learned*, as a column of the flow, or *carried*: computed from one other part.
 ``building.py`` calls ``design_table`` once it knows the schema and the training rows. The rules
-come first (``rules/``), since they decide which parts need no stage and which must wait for others.
+come first (``rules/``), since they decide which parts are carried and which must follow others.
 Each learned part then gets a margin (``margins/``), and is wrapped with the rules that restrict it.
 """
 
@@ -62,7 +64,7 @@ class TableDesign(NamedTuple):
         types: The column type of each new learned part.
         parents: The parents of each new column of the flow, or None for all earlier columns.
         carried: The new parts that follow from one other, and so are no columns of the flow.
-        rules: The text of each new rule, after the name of the column that keeps it.
+        rules: For each new rule, the name of the column that it restricts, and its text.
     """
 
     schema: Schema
@@ -130,7 +132,7 @@ def design_table(
 
 
 def _settled_rules(survey: Survey, frame: pd.DataFrame, wishes: Wishes) -> RuleSet:
-    """Search for rules, and search again as long as they need a column in another form."""
+    """Search for rules, and search again as long as they need a column encoded differently."""
     request = _request(survey, wishes)
     fixed = {*wishes.declared_kinds, *calendar_columns(survey.schema)}
     recodings = with_rare_categories_sorted(survey)
@@ -153,7 +155,7 @@ def _request(survey: Survey, wishes: Wishes) -> Request:
         dropped = parse_all(wishes.drop_rules, schema, "drop_rules")
     declared = parse_all(wishes.rules, schema, "rules")
 
-    leading = [*survey.owner[: survey.first]]
+    leading = [*survey.owner[: survey.first_new]]
     if order is not None and not is_auto(order):
         leading += schema.check_names(order, "order")
     earlier = {}
@@ -188,32 +190,33 @@ def _column_order(rule_set: RuleSet, suggested: list[int]) -> list[Any]:
     in_lookups = {
         name for rule in rule_set.in_flow if isinstance(rule, Lookup) for name in rule.columns
     }
-    places = {part: place for place, part in enumerate(suggested)}
+    suggested_rank = {part: rank for rank, part in enumerate(suggested)}
 
     def priority(name: Any) -> tuple[float, ...]:
+        """Give a sort key. Each criterion breaks the ties of those above it, and False is first."""
         return (
             precedence.rank(name),
-            # A looked-up value cannot give way, so it comes before others that have rules with it.
+            # A rule restricts its last column, and a looked-up one has no choice left to restrict.
             name not in in_lookups,
-            places.get(first_parts[name], 0),
-            # Later layers see a date's season, but no layer can predict one.
+            suggested_rank.get(first_parts[name], 0),
+            # A layer can use the season of an earlier date, but cannot predict a date's season.
             not _has_seasons_of_earlier_columns(survey, name),
             # A long list of categories is easier to condition on than to predict.
             len(survey.schema.columns[name].levels) <= MOST_LOGITS,
         )
 
     names = sorted(first_parts, key=priority)
-    index = {name: place for place, name in enumerate(names)}
+    index = {name: rank for rank, name in enumerate(names)}
     parents = [
         sorted(index[other] for other in precedence.before(name) & index.keys()) for name in names
     ]
-    return [names[place] for place in order_of_graph(parents, None, names)]
+    return [names[rank] for rank in order_of_graph(parents, None, names)]
 
 
 def _has_seasons_of_earlier_columns(survey: Survey, name: Any) -> bool:
-    """Say whether a column is a date over several years, whose season goes with one before it."""
+    """Say whether a column is a date over several years, and an earlier column is seasonal."""
     span = survey.spans[name]
-    earlier = survey.values[survey.first : span.start]
+    earlier = survey.values[survey.first_new : span.start]
     for part in span:
         if (year := survey.parts[part].year) and len(earlier):
             dates = survey.values[part]
@@ -224,7 +227,7 @@ def _has_seasons_of_earlier_columns(survey: Survey, name: Any) -> bool:
 
 
 def _margin_type(part: int, restrictions: Restrictions) -> ColumnType:
-    """Fit the type of a part without its rules. With a base, that is the type of its distance."""
+    """Fit a part's type without its rules. With a ``near`` rule, fit that of its distance."""
     survey = restrictions.survey
     known, values = survey.parts[part], restrictions.distances(part)
     if values is None:
@@ -232,7 +235,8 @@ def _margin_type(part: int, restrictions: Restrictions) -> ColumnType:
     else:
         step = 0 if known.step == 0 else None
         known = Part(known.label, low=-math.inf, high=math.inf, step=step)
-    # Rules read and restrict only mixed columns, and the parts of one column restrict each other.
+    # Only a ``Mixed`` type can be read or restricted by a rule. The parts of one column need that
+    # too, since they must be missing together.
     must_be_mixed = part in restrictions.ruled or len(survey.spans[survey.owner[part]]) > 1
     return type_of(restrictions.column[part], known, values, survey.sample, must_be_mixed)
 
@@ -258,14 +262,15 @@ def _parents(
 
 
 def _rule_texts(rule_set: RuleSet, columns: Mapping[int, int]) -> list[tuple[Any, str]]:
-    """List each rule's text, after the name of the column that keeps it, in the schema's order.
+    """List for each rule the column that it restricts, and its text, in the schema's order.
 
-    That is its last column in the flow, or the one that is carried along.
+    That column has the rule's carried part, or else its last part in the flow.
     """
-    survey, keepers = rule_set.survey, {}
+    survey = rule_set.survey
+    restricted = {}
     for rule in rule_set.rules:
         parts = rule.parts or survey.spans[rule.columns[0]]  # A rule on constants reads no part.
         last = max(parts, key=lambda part: columns.get(part, math.inf))
-        keepers[rule.declared_as or rule.text] = last
-    ordered = sorted(keepers.items(), key=lambda item: item[1])
+        restricted[rule.declared_as or rule.text] = last
+    ordered = sorted(restricted.items(), key=lambda item: item[1])
     return [(survey.owner[part], text) for text, part in ordered]

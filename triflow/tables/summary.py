@@ -1,7 +1,7 @@
 """Say what a table model has inferred of each column, for ``model.summary`` and ``print(model)``.
 
-A column of the schema names its own kind, and mostly its support too. Only a number's support has
-to be read off its margin in the flow.
+A column of the schema names its kind, and mostly its support too. Only a number's support has to be
+read from its *margin*, the flow's fixed map from values to roughly standard normal *levels*.
 """
 
 from fractions import Fraction
@@ -24,9 +24,9 @@ from triflow.tables.rules.wording import duration
 from triflow.tables.schema.columns import Column
 from triflow.tables.schema.parts import LARGEST_WHOLE
 
-_TYPICAL_LEVELS = [-2.5, 2.5]  # The values at these levels say how large a column's values are.
-_FAR = 1e12  # A bound this many times as large is only that of a dtype, and is shown as infinite.
-_NEARLY_ZERO = 1e-15  # A lower bound this many times as large only keeps the values positive.
+_TYPICAL_LEVELS = [-2.5, 2.5]  # The values at these levels give a column's typical size.
+_FAR = 1e12  # A bound this many times that size is only that of a dtype.
+_NEARLY_ZERO = 1e-15  # A positive lower bound below this share of that size is shown as "above 0".
 _SHOWN_SPIKES, _LEAST_SHOWN_SHARE = 2, 0.01
 _MICROSECONDS_A_SECOND = 1_000_000
 
@@ -63,7 +63,7 @@ def as_rows(summary: pd.DataFrame) -> list[list[str]]:
 
 
 def _describe_carried(codec: Codec, name: Any) -> tuple[str, str]:
-    """Give the kind and the support of a column that has no part in the flow."""
+    """Give the kind and the support of a constant, or of a column computed from another."""
     schema = codec.schema
     parts = schema.parts[name]
     copies = {copy.part: copy for copy in codec.carried if copy.part in parts}
@@ -81,7 +81,7 @@ def _support_of_number(learned: ColumnType, column: Column) -> str:
         support = learned.support
         return f"{_written(support.low, column)} to {_written(support.high, column)}"
     margin = mixed.segments
-    if not margin:
+    if not margin:  # All its values are missing.
         return ""
     typical = margin.decode(torch.tensor(_TYPICAL_LEVELS, dtype=torch.float64, device="cpu"))
     size = float(typical.abs().max()) or 1.0
@@ -94,6 +94,7 @@ def _support_of_number(learned: ColumnType, column: Column) -> str:
 
     low, high = mixed.ends
     text = f"{'above 0' if 0 < low < _NEARLY_ZERO * size else shown(low)} to {shown(high)}"
+    # A segment of the margin with several cells is a grid, and one with a single cell is a value.
     if steps := margin.steps[margin.cells > 1].tolist():
         text += f" by {' or '.join(map(shown, [steps[0], *margin.grids]))}"
     elif margin.discrete.all():
@@ -107,6 +108,7 @@ def _support_of_number(learned: ColumnType, column: Column) -> str:
 def _largest_spikes(mixed: Mixed, margin: Segments) -> pd.Series:
     """Give the shares of the largest point masses among the present values, indexed by value."""
     shares = np.diff(ndtr(margin.edges)) * mixed.shares[BODY]
+    # A large point mass has an outcome to itself, whose share is added to that of its segment.
     np.add.at(shares, margin.last.searchsorted(mixed.heaps), mixed.shares[FIRST_CATEGORY:])
     shares /= shares.sum()
     is_shown = margin.spikes(shares) & (shares > _LEAST_SHOWN_SHARE)

@@ -1,7 +1,9 @@
-"""Choose the waves through which later layers see the parts of a time as one.
+"""Choose the periodic features through which later layers see a whole time.
 
-``design.py`` calls this last, on the types of a table's parts. Each time's last part in the flow is
-wrapped as ``Timed``, with waves for the year, the day, and many periods within the data's span.
+The flow models a time as several columns, its *parts*, such as a week, a day and a clock. The last
+of them is wrapped as ``Timed``, which gives later layers *waves*: a sine and a cosine of the whole
+time, for the year, the day, and many periods within the data's span.
+``design.py`` calls this once all parts have their types.
 """
 
 import math
@@ -29,12 +31,12 @@ _NATURAL_PERIODS = (_YEAR, 1.0, 0.5)
 _SECONDS_A_DAY = 86_400
 # A wave that spans few rows could only fit their noise, and each wave costs every later layer time.
 _ROWS_A_WAVE = 64
-_FEWEST_CYCLES, _MOST_CYCLES = 2, 512  # of the shortest wave, within the span
+_FEWEST_CYCLES, _MOST_CYCLES = 2, 512  # The shortest wave fits so many times into the span.
 _MOST_WAVES = 64
 
 
 def calendar_columns(schema: Schema) -> dict[Any, float]:
-    """Find columns of whole numbers that spell out a date, and give each one's length in days."""
+    """Find integer columns named year, month, day and hour, and give their units in days."""
     names = {
         Heading.of(name).words: name
         for name, column in schema.columns.items()
@@ -49,18 +51,18 @@ def with_timelines(survey: "Survey", types: dict[int, ColumnType]) -> dict[int, 
     """Give the types by part, with the last part of each new time wrapped in its waves."""
     types = dict(types)
     rows = int(survey.sample.training.sum())
-    for lengths in _times(survey.schema):
+    for lengths in _part_lengths(survey.schema):
         mixed = {part: mixed_of(types[part]) for part in lengths if part in types}
         columns = {part: inner.column for part, inner in mixed.items() if inner}
         relations = filter(None, (relations_of(types[part]) for part in columns))
-        # A time with a base lies near another time, whose waves serve for both.
+        # A time that is modelled as a distance from another needs no waves, as the other has them.
         if not columns or any(related.has_base for related in relations):
             continue
         coarsest = next(iter(columns))
         last = max(columns, key=columns.__getitem__)
         values = survey.values[coarsest]
         span = (np.nanmax(values) - np.nanmin(values) + 1) * lengths[coarsest]
-        if last >= survey.first and span > 0:
+        if last >= survey.first_new and span > 0:
             timeline = [(column, lengths[part]) for part, column in columns.items()]
             types[last] = Timed(types[last], timeline, _periods(span, rows))
     return types
@@ -73,8 +75,11 @@ def _periods(span: float, rows: int) -> list[float]:
     return [*_NATURAL_PERIODS, *np.geomspace(2 * span, span / cycles, count).tolist()]
 
 
-def _times(schema: Schema) -> Iterator[dict[int, float]]:
-    """Give the parts of each time, from the coarsest on, with their lengths in days."""
+def _part_lengths(schema: Schema) -> Iterator[dict[int, float]]:
+    """Yield for each time its parts, the coarsest first, each with its unit in days.
+
+    Columns such as year, month and day together count as one time, which comes first.
+    """
     yield {schema.parts[name][0]: days for name, days in calendar_columns(schema).items()}
     for name, time in schema.columns.items():
         if isinstance(time, TimeColumn) and time.calendar != "moment":

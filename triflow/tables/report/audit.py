@@ -22,10 +22,11 @@ def broken_shares(
     ``persons`` says whose each real row is. Rows that the schema cannot hold are left out.
     """
     values = schema.encode(real)
+    # A cell that the schema cannot hold, such as an unseen category, is encoded as infinity.
     is_possible = ~np.isinf(values).any(0)
     weights = np.ones(is_possible.sum())
     sample = Sample(values[:, is_possible], weights > 0, weights, persons.take(is_possible))
-    # A fitted model no longer has its parts, but its columns know what the search needs of them.
+    # A model does not store its ``Part`` records, so the fields that the search reads are rebuilt.
     parts = [
         Part(
             name,
@@ -39,6 +40,6 @@ def broken_shares(
     generated_values = schema.encode(generated)
     shares: dict[str, float] = {}
     for rule in find_rules(Survey(schema, parts, sample), real[is_possible], Request()).rules:
-        # A lookup has one rule for each part of its column, all with the same text.
+        # Rules can share a text, as the lookups of a time's week, day and clock do.
         shares[rule.text] = max(shares.get(rule.text, 0), rule.broken(generated_values).mean())
     return shares

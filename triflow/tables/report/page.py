@@ -70,7 +70,7 @@ def render_report(
         seed: Makes the page repeatable.
         groups: Whose the rows are, as for ``diagnose``.
     """
-    # Persons are sought once, among the held-out rows followed by the training rows.
+    # Whose each row is gets inferred only once, for the held-out rows and then the training rows.
     people = people_in(model, frame, training, groups)
     held_out_count = len(frame)
     diagnosis = diagnose(model, frame, training=training, groups=people, seed=seed)
@@ -106,6 +106,7 @@ def render_report(
 
 
 def _giveaways(diagnosis: Diagnosis) -> list[str]:
+    """List the columns by which a classifier tells generated rows from real ones."""
     if diagnosis.classifier.p >= diagnosis.level:
         return ["<p>Nothing: the classifier does no better than chance might.</p>"]
     falls = [(name, f"{fall:.3f}") for name, fall in diagnosis.giveaways.items() if fall > 0]
@@ -124,9 +125,9 @@ def _reproductions(
     real: pd.DataFrame,
     generated: pd.DataFrame,
 ) -> list[str]:
-    """Compare the ``real`` held-out rows with as many generated ones.
+    """Show how many generated rows, and how many ``real`` ones, match a rare training row.
 
-    ``persons`` is about all ``held_out_count`` held-out rows, followed by the training rows.
+    ``persons`` covers all ``held_out_count`` held-out rows, followed by the training rows.
     """
     if training is None:
         return ["<p>These are counted if the report gets the training rows too.</p>"]
@@ -183,10 +184,16 @@ def _table(header: Sequence[object], *rows: Sequence[object]) -> str:
 
 
 def _image(figure: Figure, description: str) -> str:
-    """Embed a figure as SVG. Its text stays text, so that the browser's fonts draw any script."""
+    """Embed a figure in an ``<img>`` element, as SVG.
+
+    Labels are stored as text and not as outlines. The browser then draws them in its fonts, which
+    also cover writing systems that matplotlib's font lacks, such as Chinese.
+    """
     content = io.BytesIO()
-    repeatable_text: Any = {"svg.fonttype": "none", "svg.hashsalt": ""}
-    with matplotlib.rc_context(repeatable_text), warnings.catch_warnings():
+    # With a fixed salt for the SVG's ids and with no date, the same figure gives the same bytes.
+    settings: Any = {"svg.fonttype": "none", "svg.hashsalt": ""}
+    with matplotlib.rc_context(settings), warnings.catch_warnings():
+        # Characters that matplotlib's font lacks do no harm, since it does not draw them.
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         figure.savefig(content, format="svg", dpi=130, metadata={"Date": None})
     data = base64.b64encode(content.getvalue()).decode()

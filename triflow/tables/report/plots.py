@@ -28,7 +28,7 @@ _MOST_PAIRS, _MOST_PAIRS_OF_A_COLUMN = 8, 2
 _SHOWN_QUANTILES = 0.001, 0.999  # Far outliers would squeeze all other values into a corner.
 _JITTER = 0.3  # Categories are spread this far around their codes, so that points do not coincide.
 _DURATION_UNITS = {"d": DAY, "h": 3.6e9, "min": 6e7, "s": 1e6, "ms": 1e3}  # In microseconds.
-_FEWEST_UNITS = 3  # An axis must reach so many of a unit, or its ticks would be fractions.
+_FEWEST_UNITS = 3  # An axis must reach so many of a unit, or a smaller unit is taken.
 
 
 class Variable(NamedTuple):
@@ -54,8 +54,8 @@ class Variable(NamedTuple):
     def of(cls, column: Column, real: pd.DataFrame, generated: pd.DataFrame) -> "Variable":
         values = {}
         for origin, frame in ("real", real), ("generated", generated):
-            places = column.positions(dtypes.plain(frame[column.name]))
-            values[origin] = np.where(np.isin(places, column.sentinels), np.nan, places)
+            positions = column.positions(dtypes.plain(frame[column.name]))
+            values[origin] = np.where(np.isin(positions, column.sentinels), np.nan, positions)
         low = high = 0.0
         if len(present := observed(np.concatenate([*values.values()]))):
             low, high = np.quantile(present, _SHOWN_QUANTILES, method="nearest")
@@ -69,18 +69,14 @@ class Variable(NamedTuple):
             low, high = low - room, high + room
         return cls(column, values, low, high, unit)
 
-    def mark(self, axis: Axis) -> None:
+    def set_ticks(self, axis: Axis) -> None:
         """Give an axis ticks that suit this column."""
         column = self.column
         if column.kind == "time":
             # These pick the time of day, or the date, out of "2024-01-31T09:30".
             shown = slice(-5, None) if self.high - self.low < 2 * DAY else slice(-6)
             axis.set_major_locator(MaxNLocator(3))
-            axis.set_major_formatter(
-                lambda place, _: np.datetime_as_string(np.datetime64(round(place), "us"), "m")[
-                    shown
-                ]
-            )
+            axis.set_major_formatter(lambda microseconds, _: _iso_time(microseconds)[shown])
         elif self.duration_unit:
             axis.set_major_locator(MaxNLocator(4))
             axis.set_major_formatter(f"{{x:.10g}} {self.duration_unit}")
@@ -99,8 +95,8 @@ def plot_marginals(variables: list[Variable]) -> Figure:
     across = min(len(variables), 4)
     down = math.ceil(len(variables) / across)
     figure = Figure(figsize=(3.1 * across, 0.3 + 2.2 * down), layout="constrained")
-    for place, variable in enumerate(variables, start=1):
-        axes, column = figure.add_subplot(down, across, place), variable.column
+    for panel, variable in enumerate(variables, start=1):
+        axes, column = figure.add_subplot(down, across, panel), variable.column
         draw = _draw_bars if column.is_categorical else _draw_histogram
         draw(axes, variable)
         title = _short(column.name, 32)
@@ -121,7 +117,7 @@ def plot_pairs(variables: list[Variable]) -> Figure:
     points = min(*map(len, variables[0].values.values()), _MOST_POINTS)
     marker_area = min(2 + _MOST_POINTS / points, 10)
 
-    def spread(variable: Variable, origin: str) -> np.ndarray:
+    def jittered(variable: Variable, origin: str) -> np.ndarray:
         jitter = _JITTER if variable.column.is_categorical else 0
         return variable.values[origin][:points] + rng.uniform(-jitter, jitter, points)
 
@@ -133,12 +129,12 @@ def plot_pairs(variables: list[Variable]) -> Figure:
     for x, y in pairs:
         for origin, colour in _COLOURS.items():
             axes = figure.add_subplot(next(cells), xlim=_limits(x), ylim=_limits(y))
-            places = spread(x, origin), spread(y, origin)
-            axes.scatter(*places, marker_area, colour, alpha=0.5, lw=0, rasterized=True)
+            positions = jittered(x, origin), jittered(y, origin)
+            axes.scatter(*positions, marker_area, colour, alpha=0.5, lw=0, rasterized=True)
             axes.set_title(origin, fontsize="small")
             axes.set_xlabel(_short(x.column.name, 32), parse_math=False)
-            x.mark(axes.xaxis)
-            y.mark(axes.yaxis)
+            x.set_ticks(axes.xaxis)
+            y.set_ticks(axes.yaxis)
             is_left = origin == "real"
             axes.tick_params(labelsize="small", labelleft=is_left)
             if is_left:
@@ -179,7 +175,7 @@ def _draw_histogram(axes: Axes, variable: Variable) -> None:
     distinct = np.union1d(real, generated)
     gaps = np.diff(distinct[(distinct >= low) & (distinct <= high)])
     step = gaps.min(initial=(high - low) / 2)
-    # Bins hold equally many values of a grid, or they would show a pattern that is not there.
+    # A bin spans a whole number of the values' steps, or rounded values would show a false comb.
     bins = min(math.isqrt(len(real)) + 5, _MOST_BINS)
     width = step * math.ceil((high - low) / step / bins)
     edges = np.arange(low - step / 2, high + width, width)
@@ -188,7 +184,7 @@ def _draw_histogram(axes: Axes, variable: Variable) -> None:
         counts, _ = np.histogram(values, edges)
         axes.stairs(counts / len(values), edges, color=colour, **style)
     axes.set_yticks([])
-    variable.mark(axes.xaxis)
+    variable.set_ticks(axes.xaxis)
 
 
 def _draw_bars(axes: Axes, variable: Variable) -> None:
@@ -198,6 +194,10 @@ def _draw_bars(axes: Axes, variable: Variable) -> None:
         axes.barh(codes + shift, (values == codes[:, None]).mean(1), 0.4, color=_COLOURS[origin])
     axes.set_yticks(codes, labels, parse_math=False)
     axes.invert_yaxis()
+
+
+def _iso_time(microseconds: float) -> str:
+    return np.datetime_as_string(np.datetime64(round(microseconds), "us"), "m")
 
 
 def _short(value: Any, length: int) -> str:

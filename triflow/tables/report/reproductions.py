@@ -31,11 +31,11 @@ def count_reproductions(
     held_out: pd.DataFrame,
     generated: pd.DataFrame,
 ) -> list[Reproductions]:
-    """Count them for each telling set of columns that has any rare combination.
+    """Count the reproductions in each of a few sets of columns, if it has any rare combination.
 
-    Those sets are whole rows, what a stranger may know of a person, and what is constant within a
-    person. ``persons`` says whose each training row is.
-    The held-out rows and the generated ones must be equally many.
+    The sets are all columns, those that a stranger may know of a person, and those that are
+    constant within a person. ``persons`` says whose each training row is. The held-out rows and
+    the generated ones must be equally many.
     """
     parts = np.hstack([schema.encode(frame) for frame in (training, held_out, generated)])
     codes = {

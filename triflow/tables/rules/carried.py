@@ -1,9 +1,10 @@
-"""A part that follows from one other, and is carried along instead of being learned.
+"""A *carried* part: one that is computed from one other part, instead of being learned.
 
-Such a part is no column of the flow, so it costs no stage. The codec fills it in after sampling,
-and checks it before scoring. A query passes what it knows of the part on to its source.
-``kinds/copies.py`` and ``kinds/lookup.py`` find these parts.
-The fields of ``Carried`` are what a model file holds.
+A part is one of the numbers that encode a table's column. A carried one is a constant, a copy such
+as Fahrenheit from Celsius, or a lookup. It is no column of the flow, so it costs no training. The
+codec fills it in after sampling, and checks it before scoring. A condition on it becomes a
+condition on its source. ``kinds/copies.py`` and ``kinds/lookup.py`` find these parts. The fields of
+``Carried`` are what a model file holds.
 """
 
 import math
@@ -15,7 +16,7 @@ import torch
 from triflow.inference.evidence import Evidence, ValueSet
 
 _RELATIVE_ERROR = 1e-6  # A continuous copy may have been computed in float32.
-_DECIMALS = 9  # Rounding to these takes the error of a division off a whole number.
+_DECIMALS = 9  # Rounding to so many decimals turns a quotient such as 6.999999999999 into 7.
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,9 @@ class Carried:
         return np.isclose(values, expected, error, error * abs(self.shift), equal_nan=True)
 
     def restrict_source(self, evidence: Evidence, whole_source: bool) -> Evidence:
-        """Add to the evidence on all parts what that on this part says of its source.
+        """Translate the evidence on this part into evidence on its source, and add that.
 
+        If this part is ``2 * source`` and is known to be at most 10, the source is at most 5.
         ``whole_source`` says whether the source's values are whole numbers.
         """
         if self.table is not None:
@@ -70,19 +72,21 @@ class Carried:
             codes = torch.arange(len(self.table) - 1, dtype=torch.float64)
             choices = ValueSet(codes, fits[:, :-1], exhaustive=True)
             return evidence.among(self.source, choices, may_be_missing=fits[:, -1])
-        if not self.factor:
+        if not self.factor:  # A constant says nothing of its source, and allows only its value.
             return evidence.within(self.part, self.shift, self.shift, may_be_missing=True)
 
         ends = torch.stack([evidence.low, evidence.high])[..., self.part]
         ends = (ends - self.shift) / self.factor
-        if whole_source:  # A given value may have been rounded, but a range's end is only inexact.
+        if whole_source:
+            # A fixed value maps to the nearest whole number, since the copy may have been rounded.
+            # The end of a range only loses the error of the division.
             ends = ends.round().where(evidence.fixed[:, self.part], ends.round(decimals=_DECIMALS))
         low, high = ends if self.factor > 0 else ends.flip(0)
-        # Where both are given, the source keeps its value, which the copy may match only roughly.
-        is_given = evidence.fixed[:, self.source] & evidence.fixed[:, self.part]
+        # Where both are fixed, the source keeps its value, which the copy may match only roughly.
+        both_fixed = evidence.fixed[:, self.source] & evidence.fixed[:, self.part]
         return evidence.within(
             self.source,
-            low.masked_fill(is_given, -math.inf),
-            high.masked_fill(is_given, math.inf),
-            evidence.may_be_missing[:, self.part] | is_given,
+            low.masked_fill(both_fixed, -math.inf),
+            high.masked_fill(both_fixed, math.inf),
+            evidence.may_be_missing[:, self.part] | both_fixed,
         )

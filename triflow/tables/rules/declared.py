@@ -1,7 +1,8 @@
 """Turn a rule that the user has declared into rules of the table, or say why it cannot be kept.
 
-A statement can often be kept in several ways: an equation can be solved for any of its columns, and
-be rounded or not. Each way is a list of rules. The search takes the first that no row breaks.
+A statement can often be kept in several *ways*: an equation can be solved for any of its columns,
+and be rounded or not. Each way is a list of rules. ``declare`` takes the first way that no row
+breaks. If there is none, its error quotes the rows that break the closest way.
 """
 
 from collections.abc import Sequence
@@ -64,15 +65,15 @@ def _ways_to_keep(findings: Findings, statement: Statement) -> Ways:
 
 
 def _ways_to_equate(findings: Findings, equation: Linear) -> Ways:
-    """List formulas first, and then pairs of orders, which can stand in for a formula on a grid."""
+    """List the ways to keep ``equation == 0``: as a formula, or else as two inequalities."""
     survey = findings.survey
     targets = ranked_targets(survey, equation, findings.targets_of(Formula))
-    formulas = Formula.readings(findings, equation, targets)
+    formulas = Formula.variants(findings, equation, targets)
     ways: list[list[Rule]] = [[formula] for formula in formulas]
-    # Two orders serve in any order of the columns.
+    # Between rounded columns, ">= 0" and "<= 0" do the same, whichever column comes last.
     if all(survey.quantities[name].step for name in equation.terms):
         ways.append([Order(survey, equation), Order(survey, -equation)])
-    # With half a step of room, they also let halves be rounded either way.
+    # A table may round some halves up and others down. Bounds half a step away allow both.
     for formula in formulas:
         if formula.is_rounded and not formula.nudge:
             half = formula.result.unit / 2
@@ -82,6 +83,7 @@ def _ways_to_equate(findings: Findings, equation: Linear) -> Ways:
 
 
 def _near(survey: Survey, statement: Statement) -> Rule:
+    """Read ``near(target, base)``. If the base is a category, that means the category's centre."""
     target, source, *_ = statement.columns
     is_number = target in survey.usable and not survey.usable[target].is_time
     if is_number and source not in survey.usable and survey.schema.columns[source].is_categorical:
@@ -107,7 +109,7 @@ def _check_columns(survey: Survey, statement: Statement) -> None:
 
 
 def _check_arithmetic(survey: Survey, statement: Statement, difference: Linear) -> None:
-    """Refuse a statement whose two sides, with this difference, cannot be compared."""
+    """Refuse a statement whose sides cannot be compared. ``difference`` is one less the other."""
     for name in statement.columns:
         if name not in survey.quantities:
             raise statement.refusal(
@@ -117,6 +119,7 @@ def _check_arithmetic(survey: Survey, statement: Statement, difference: Linear) 
     quantities = {name: survey.quantities[name] for name in statement.columns}
     if mixes_clocks(survey, quantities):
         raise statement.refusal("has times in different zones, or monthly dates with others")
+    # Times may enter only as differences, as in end - start, so their factors must add up to 0.
     if sum(factor for name, factor in difference.terms.items() if quantities[name].is_time):
         raise statement.refusal("compares a time with a number; compare it with another time")
     in_seconds = all(quantity.in_seconds for quantity in quantities.values())

@@ -1,8 +1,9 @@
-"""Turn inequalities into bounds on their last parts, such that no row can reach a dead end.
+"""Turn inequalities into bounds on single parts, so that sampling never meets an empty range.
 
-If x must lie between a and b, then a must be at most b, and that is a bound on the later of those
-two. This is Fourier-Motzkin elimination, from the last part to the first. ``relating.py`` calls it.
-Here an *inequality* is an expression that must be at least 0.
+Parts, the flow's columns, are drawn one after another. If x must lie between earlier values a and
+b, then a must be at most b, and that is a bound on the later of those two. This is Fourier-Motzkin
+elimination, from the last part to the first. ``relating.py`` calls it. Here an *inequality* is an
+expression that must be at least 0, and a part's *ends* are its least and its greatest value.
 """
 
 import itertools
@@ -19,7 +20,7 @@ from triflow.tables.rules.statistics import observed
 
 _MOST_BOUNDS = 24  # Without this limit for one part, the count could square with each step.
 _FAR = 10  # No draw comes near a bound that is this many times the rows' range away.
-_LARGEST_END = 2**51  # An end beyond this is only that of float64's whole numbers.
+_LARGEST_END = 2**51  # A larger end is only a limit of float64, and counts as infinite.
 
 Ends = tuple[float, float]
 UNBOUNDED = -math.inf, math.inf
@@ -42,7 +43,7 @@ class Bounds(NamedTuple):
 
 def eliminate(
     inequalities: list[Linear],
-    places: Mapping[int, int],
+    positions: Mapping[int, int],
     ends: Mapping[int, Ends],
     guaranteed: Mapping[int, list[Linear]],
     values: np.ndarray,
@@ -51,9 +52,9 @@ def eliminate(
 
     Args:
         inequalities: What must hold among the parts.
-        places: The place of each part in the flow's order.
+        positions: The position of each part in the flow's order.
         ends: The least and the greatest value of each part that the inequalities name.
-        guaranteed: For some parts, further inequalities that the flow keeps by other means.
+        guaranteed: For some parts, inequalities that need no bound, as a formula ensures them.
         values: The rows ``(parts, n)``, all of which a derived bound must allow.
 
     Examples:
@@ -64,24 +65,25 @@ def eliminate(
         >>> eliminate([at_most_one], {0: 0, 1: 1}, {0: (0, 1), 1: (0.25, 1)}, {}, rows)[0]
         Bounds(lows=[], highs=[Linear(terms={}, constant=Fraction(3, 4))])
     """
-    # For each part, the tightest inequality that ends with it, for each set of terms.
+    # Inequalities are filed under their last part. Of those with equal terms, the tightest stays.
     tightest: dict[int, dict[frozenset, Linear]] = defaultdict(dict)
 
     def add(inequality: Linear, is_derived: bool) -> None:
         inequality *= inequality.scale
         if not inequality.terms or _always_holds(inequality, ends):
             return
-        of_last_part = tightest[max(inequality.terms, key=places.__getitem__)]
+        of_last_part = tightest[max(inequality.terms, key=positions.__getitem__)]
         terms = frozenset(inequality.terms.items())
         if terms in of_last_part and of_last_part[terms].constant <= inequality.constant:
             return
+        # A given inequality must be kept. A derived one only prevents empty ranges, and may go.
         if not is_derived or (len(of_last_part) < _MOST_BOUNDS and matters(inequality, values)):
             of_last_part[terms] = inequality
 
     for inequality in inequalities:
         add(inequality, is_derived=False)
     result = {}
-    for part in sorted(ends, key=places.__getitem__, reverse=True):
+    for part in sorted(ends, key=positions.__getitem__, reverse=True):
         imposed = [*tightest[part].values()]
         if imposed:
             result[part] = Bounds.of(part, imposed)
@@ -92,7 +94,7 @@ def eliminate(
 
 
 def between(expression: Linear, ends: Ends) -> list[Linear]:
-    """Give the inequalities that keep an expression within those of two ends that are finite."""
+    """Give ``low <= expression <= high`` as inequalities, with none for an infinite end."""
     signs = zip((1, -1), ends, strict=True)
     return [(expression - end) * sign for sign, end in signs if abs(end) < _LARGEST_END]
 
@@ -104,12 +106,12 @@ def matters(inequality: Linear, values: np.ndarray) -> bool:
 
 
 def _always_holds(inequality: Linear, ends: Mapping[int, Ends]) -> bool:
-    """Say whether an inequality holds even where each part is at its worse end."""
+    """Say whether an inequality holds for all values of the parts between their ends."""
     least = inequality.constant
     for part, factor in inequality.terms.items():
         low, high = ends[part]
-        worse = low if factor > 0 else high
-        if abs(worse) >= _LARGEST_END:
+        worst = low if factor > 0 else high
+        if abs(worst) >= _LARGEST_END:
             return False
-        least += factor * Fraction(worse)
+        least += factor * Fraction(worst)
     return least >= 0

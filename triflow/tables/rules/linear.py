@@ -67,7 +67,7 @@ class Linear:
 
     @cached_property
     def scale(self) -> Fraction:
-        """The least positive number that makes all factors whole."""
+        """The least positive multiplier that makes all factors whole: 6 for ``a / 2 + b / 3``."""
         factors = self.terms.values()
         denominator = math.lcm(*(factor.denominator for factor in factors))
         return Fraction(denominator, math.gcd(*(factor.numerator for factor in factors)) or 1)
@@ -88,7 +88,7 @@ class Linear:
 
 
 def simplest(value: float, tolerance: float) -> Fraction:
-    """Find the number near a value that has the fewest digits, or whose inverse has.
+    """Find the number within the tolerance that has the fewest digits, as itself or as 1 / x.
 
     Examples:
         >>> simplest(0.0801, 0.001), simplest(0.33333, 0.0001)

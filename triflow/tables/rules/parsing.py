@@ -33,8 +33,8 @@ class Statement(NamedTuple):
         text: The text as the user wrote it.
         kind: The ``keyword`` of its kind of rule.
         columns: The columns that it names, in the order of the text.
-        expression: For ">=" and "==", what is compared with 0. For "near", the base.
-        is_strict: Whether an order excludes equality.
+        expression: For ">=" and "==", what is compared with 0. For "near", its second argument.
+        is_strict: Whether it has ">" or "<", and so excludes equality.
         has_unit: Whether a duration is written in it.
     """
 
@@ -78,7 +78,8 @@ class _Parser:
 
     def _as_python(self) -> str:
         """Rewrite the text with ``_0``, ``_1`` and so on for columns, and durations in seconds."""
-        # A name with a letter needs no backticks. The longest goes first, as it may hold another.
+        # A name with a letter needs no backticks. Longer names are tried first, so that
+        # "list price" is not read as "list".
         bare_names = [name for name in self.known_names if re.search(r"[^\W\d]", name)]
         bare_names.sort(key=len, reverse=True)
         any_bare_name = "|".join(map(re.escape, bare_names)) or "(?!)"
@@ -95,6 +96,7 @@ class _Parser:
         return re.sub(token, self._rewritten, text).strip()
 
     def _rewritten(self, token: re.Match) -> str:
+        """Give the Python for one token. Any word that is no keyword must name a column."""
         match token.lastgroup:
             case "call":
                 return token[0]
@@ -132,6 +134,7 @@ class _Parser:
         return [statement]
 
     def _comparison(self, sign: ast.cmpop, sides: tuple[Linear, Linear]) -> Statement:
+        """Move both sides to the left: ``a <= b`` becomes ``b - a >= 0``."""
         left, right = sides
         match sign:
             case ast.Eq():

@@ -1,7 +1,8 @@
 """Which columns of a table must come before which in its flow.
 
-The user's ``order`` and ``parents`` say some of that. A formula, a lookup or a base says more,
-since its column must wait for those that it reads. The search takes such a rule only if it fits.
+The user's ``order`` and ``parents`` set the first constraints. A formula, a lookup or a ``near``
+rule adds one, since its target must come after the columns that it reads. The search takes such a
+rule only if it contradicts no earlier constraint.
 """
 
 import math
@@ -15,7 +16,7 @@ class Precedence:
     """A partial order of columns.
 
     Attributes:
-        ranks: The place of each leading column. All other columns come after these.
+        ranks: The position of each column that must lead. All other columns come after these.
         earlier: For some columns, those that must come before them.
 
     Examples:
@@ -35,7 +36,7 @@ class Precedence:
         return self.ranks.get(name, math.inf)
 
     def before(self, name: Any) -> set[Any]:
-        """Give the columns that must come directly before this one."""
+        """Give the columns that ``earlier`` lists for this one, without their own ancestors."""
         return set(self.earlier.get(name, ()))
 
     def allows(self, target: Any, sources: Collection[Any]) -> bool:

@@ -1,7 +1,8 @@
-"""Give columns the form that suits the flow and their rules, once all rows have been seen.
+"""Change how some columns are encoded as parts (numbers), to suit the flow and the rules.
 
-``design.py`` sorts the rare categories before the search for rules. After the search it asks which
-columns need another form, and searches the recoded table again. Each step gives a new survey.
+Before the search for rules, ``design.py`` has the codes of rare categories sorted. After it, a time
+may need another calendar, or a number may turn out to be a category's code. The recoded table is
+then searched again. Each step gives a new survey.
 """
 
 from collections.abc import Collection, Mapping
@@ -29,12 +30,12 @@ from triflow.tables.schema.times import TimeColumn
 
 _PRIOR_ROWS = 2  # A category's mean ranks are shrunk as if it had so many average rows more.
 
-# For some columns, the new form and its parts. A column keeps its number of parts.
+# For some columns, the new encoding and its parts. A column keeps its number of parts.
 Recodings = Mapping[Any, tuple[Column, list[Part]]]
 
 
 def recoded(survey: Survey, frame: pd.DataFrame, recodings: Recodings) -> Survey:
-    """Give the survey of the same rows, with some columns in another form."""
+    """Give the survey of the same rows, with some columns encoded anew."""
     columns = {}
     parts, values = [*survey.parts], survey.values.copy()
     for name, (column, new_parts) in recodings.items():
@@ -49,13 +50,14 @@ def recoded(survey: Survey, frame: pd.DataFrame, recodings: Recodings) -> Survey
 def with_rare_categories_sorted(survey: Survey) -> Recodings:
     """Give neighbouring codes to rare categories whose rows are alike.
 
-    The categories beyond the first ``MOST_LOGITS`` share one line, where a layer's law is smooth.
-    They are sorted by the first principal component of their mean ranks in all other parts.
+    The first ``MOST_LOGITS`` categories get a logit each. The others are modelled like a number, by
+    a smooth law over their codes, so similar ones should be neighbours. They are sorted by the
+    first principal component of their mean ranks in all other parts.
     """
     recodings: dict[Any, tuple[Column, list[Part]]] = {}
     for name in survey.new_columns:
         column, part = survey.schema.columns[name], survey.spans[name].start
-        count = survey.levels[part]
+        count = survey.category_counts[part]
         if not isinstance(column, CategoryColumn) or column.ordered or count <= MOST_LOGITS + 1:
             continue
         rows = survey.values[:, survey.sample.training & ~np.isnan(survey.values[part])]
@@ -73,7 +75,7 @@ def with_rare_categories_sorted(survey: Survey) -> Recodings:
 
 
 def needed_by_rules(rule_set: RuleSet, frame: pd.DataFrame, fixed: Collection[Any]) -> Recodings:
-    """Give other calendars to times that follow another, and make categories of mere codes.
+    """Change the calendar of times whose rule needs that, and turn numeric codes into categories.
 
     The ``fixed`` columns stay numbers in any case.
     """
@@ -82,19 +84,21 @@ def needed_by_rules(rule_set: RuleSet, frame: pd.DataFrame, fixed: Collection[An
         if isinstance(rule, DirectedRule) and (calendar := rule.calendar):
             time = rule_set.survey.schema.columns[rule.target]
             assert isinstance(time, TimeColumn)
+            # A count of moments serves every rule. Never leaving it also ends the repeated search.
             if time.calendar not in (calendar, "moment"):
                 time = replace(time, calendar=calendar)
                 times = time.wall_clock(dtypes.plain(frame[rule.target]).dropna())
                 recodings[rule.target] = time, time.parts(times)
-    for name in _mere_codes(rule_set).difference(fixed):
+    for name in _numeric_codes(rule_set).difference(fixed):
         recodings[name] = fit_categories(name, dtypes.plain(frame[name]), None, False, Persons())
     return recodings
 
 
-def _mere_codes(rule_set: RuleSet) -> set[Any]:
-    """Find the numbers whose barred values lie among allowed ones, and that enter no arithmetic.
+def _numeric_codes(rule_set: RuleSet) -> set[Any]:
+    """Find the number columns that a ``pairs`` rule needs as categories.
 
-    Barred pairs can leave a number only one range, but they can take any category away.
+    Such a rule can restrict a number only to one range, but a category to any set. So a column
+    qualifies if a rule leaves it, say, 1 and 3 but not 2, and if no arithmetic rule uses it.
     """
     survey, rules = rule_set.survey, rule_set.rules
     arithmetic = (rule.columns for rule in rules if isinstance(rule, (Order, Formula, Near)))
@@ -103,6 +107,7 @@ def _mere_codes(rule_set: RuleSet) -> set[Any]:
         for rule in rules
         if isinstance(rule, Pairs)
         for side in rule.sides_with_gaps()
+        # Each of its values must be a state to itself, and get a logit.
         if len(np.unique(observed(survey.values[side.part]))) == side.states.missing <= MOST_LOGITS
     }
     numbers = {name for name in codes if survey.schema.columns[name].kind == "number"}

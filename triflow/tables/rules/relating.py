@@ -1,8 +1,9 @@
 """Collect what the rules say about each column of a flow, as that column's ``Relations``.
 
-Each rule applies itself to a ``Restrictions``. Orders are only collected there: once the columns'
-own ranges are known, ``elimination.py`` turns them into bounds. ``design.py`` then wraps each
-restricted column with its relations, and ``applying/`` keeps them row by row.
+The flow's columns are *parts*, the numbers that encode a table's columns. Each rule applies itself
+to a ``Restrictions``. Inequalities are at first only collected there: once the parts' ranges are
+known, ``elimination.py`` turns them into bounds. ``design.py`` then wraps each restricted column
+with its relations, and ``applying/`` enforces them row by row.
 """
 
 from collections.abc import Iterable, Mapping
@@ -33,7 +34,7 @@ class Restrictions:
 
     Attributes:
         survey: The table.
-        column: The flow's column for each learned part.
+        column: For each learned part, its index among the flow's columns.
         ruled: The parts that some rule reads or restricts.
         relations: What restricts each part.
         inequalities: Expressions in parts that must be at least 0.
@@ -55,7 +56,7 @@ class Restrictions:
             rule.apply(restrictions)
             restrictions.ruled.update(rule.parts)
         for name in survey.new_columns:
-            restrictions._tie_parts(name)
+            restrictions._tie_missing_parts(name)
         return restrictions
 
     def form(self, expression: Linear, step: float = 0.0, skip_missing: bool = False) -> Form:
@@ -72,7 +73,7 @@ class Restrictions:
         self.relations[part] = replace(self.relations_of(part), **fields)
 
     def add_cases(self, part: int, states: States, cases: list[Case]) -> None:
-        """Restrict a part by one case for each state of a key. Equal neighbours are joined."""
+        """Restrict a part by ``cases[state]`` in each row. Runs of equal cases are stored once."""
         changes = [state for state in range(1, states.missing) if cases[state] != cases[state - 1]]
         edges = [float(states.edges[state - 1]) for state in changes]
         distinct = [cases[state] for state in (0, *changes, states.missing)]
@@ -80,7 +81,7 @@ class Restrictions:
         self.update(part, cases=[*earlier, Cases(self.form(states.key), edges, distinct)])
 
     def distances(self, part: int) -> np.ndarray | None:
-        """Give a part's values less their bases ``(n,)``, if it has a base."""
+        """Give a part's values ``(n,)`` less the base of its ``near`` rule, or None without one."""
         relations = self.relations_of(part)
         if not relations.has_base:
             return None
@@ -97,7 +98,7 @@ class Restrictions:
             assert mixed
             ends[part] = mixed.ends
             if self.relations_of(part).has_base:
-                # The margin is that of the distance, so the part's own range has to be stated.
+                # Its margin models the distance from the base, and so does not bound the part.
                 ends[part] = UNBOUNDED
                 inequalities += self._range_of(part)
 
@@ -107,21 +108,24 @@ class Restrictions:
                 self.update(part, lows=[*map(self.form, lows)], highs=[*map(self.form, highs)])
 
     def _range_of(self, part: int) -> list[Linear]:
-        """Give those ends of a part's range that its values come near to, as inequalities."""
+        """Give a part's range as inequalities, without an end that is far from all its values."""
         values = self.survey.values
         span = find_range(observed(values[part]), self.survey.parts[part])
         ends = between(Linear.of(part), (span.low, span.high))
         return [inequality for inequality in ends if matters(inequality, values)]
 
-    def _tie_parts(self, name: Any) -> None:
-        """Make a column's later parts missing where its first is, or where that is a sentinel."""
+    def _tie_missing_parts(self, name: Any) -> None:
+        """Make a column's later parts missing exactly where its first part is.
+
+        A time's date and clock are also missing where it is a sentinel, such as 9999-12-31.
+        """
         survey = self.survey
         column, span = survey.schema.columns[name], survey.spans[name]
         learned = [part for part in span if part in self.column]
         for part in learned[1:]:
             if np.isnan(survey.values[part]).any():
-                # The states of the first part are 0 or less, more than that, and missing. If a time
-                # has sentinels, that part is 0 for an ordinary time, which alone has a date.
+                # The three cases are for a first part that is below 1, at least 1, and missing.
+                # If a time has sentinels, its first part numbers them from 1, and is else 0.
                 states = States.of_codes(learned[0], 2)
                 is_of_date = isinstance(column, TimeColumn) and part in span[column.calendar_parts]
                 if_above_zero = ABSENT if column.sentinels and is_of_date else PRESENT

@@ -1,8 +1,10 @@
 """Gather the rules of a table: those that the user declares, and those that the rows show.
 
-``design.py`` calls ``find_rules`` before a flow is built, and the report to audit samples.
+``design.py`` calls ``find_rules`` before a flow is built, and the report calls it to audit samples.
 The kinds are sought from the strongest to the weakest, so that no rule repeats another: copies,
-lookups and formulas fix a value, a base narrows it, and orders and pairs only exclude some values.
+lookups and formulas fix a value, a ``near`` rule narrows it, and orders (inequalities) and pairs
+only exclude some values. A *part* is one of the numbers that encode a column. It is *carried* if
+it is computed from one other part, and so needs no column in the flow.
 """
 
 from collections import Counter
@@ -25,7 +27,8 @@ from triflow.tables.rules.parsing import Statement
 from triflow.tables.rules.precedence import Precedence
 from triflow.tables.rules.survey import Survey
 
-# All found rules together may be expected to exclude the larger of these among new real rows.
+# Of a new table of the same size, the found orders and pairs together may be expected to exclude
+# this share of the rows, or this many rows if that is more.
 _RISKED_SHARE, _RISKED_ROWS = 0.001, 0.3
 
 
@@ -47,8 +50,8 @@ class RuleSet(NamedTuple):
     """The result of a search.
 
     Attributes:
-        survey: The table, which knows its carried parts.
-        rules: All rules. A lookup whose part is carried along is among them.
+        survey: The table, with its carried parts marked.
+        rules: All rules. They include the lookups whose parts are carried.
         carried: How each new carried part follows from its source. A copy comes after its source.
         precedence: What the user and the rules require of the order of the columns.
         unmatched: The texts of the dropped rules that were not found anyway.
@@ -62,7 +65,7 @@ class RuleSet(NamedTuple):
 
     @property
     def in_flow(self) -> list[Rule]:
-        """The rules that the flow has to keep, since the codec does not."""
+        """The rules that the flow must enforce, which are those without a carried part."""
         return [rule for rule in self.rules if self.survey.carried.isdisjoint(rule.parts)]
 
 
@@ -74,7 +77,7 @@ def find_rules(survey: Survey, frame: pd.DataFrame, request: Request) -> RuleSet
     seeks_rules = request.dropped is not None
 
     def wants_copy(columns: set[Any]) -> bool:
-        """A copy is dropped by the formula or the lookup that would describe it."""
+        """Say whether to carry a copy. The user declines by dropping its formula or its lookup."""
         kinds = Formula.keyword, Lookup.keyword
         return seeks_rules and not findings.drops(
             lambda statement: statement.kind in kinds and {*statement.columns} == columns
@@ -83,13 +86,13 @@ def find_rules(survey: Survey, frame: pd.DataFrame, request: Request) -> RuleSet
     declared_parts = {part for rule in findings.rules for part in rule.parts}
     carried = find_carried(survey, declared_parts, wants_copy)
     if seeks_rules:
-        findings.survey = replace(survey, copies=frozenset(carried))
+        findings.survey = replace(survey, new_carried=frozenset(carried))
         _find_dependencies(findings)
         _find_exclusions(findings)
         _put_free_columns_last(findings)
         carried |= _carried_lookups(findings, {copy.source for copy in carried.values()})
     return RuleSet(
-        replace(survey, copies=frozenset(carried)),
+        replace(survey, new_carried=frozenset(carried)),
         findings.rules,
         [carried[part] for part in sorted(carried)],
         findings.precedence,
@@ -98,10 +101,10 @@ def find_rules(survey: Survey, frame: pd.DataFrame, request: Request) -> RuleSet
 
 
 def _find_dependencies(findings: Findings) -> None:
-    """Find the lookups, the formulas and the bases.
+    """Find the lookups, the formulas and the ``near`` rules.
 
-    A number becomes a key only after the formulas are known. One that repeats may well be a term of
-    a sum, and the sum also holds for values that were not seen.
+    Lookups from numbers are sought only after the formulas. Where both fit, the formula is better,
+    since it also holds for values that were not seen.
     """
     survey = findings.survey
     numbers = [name for name in survey.magnitudes if not survey.usable[name].is_time]
@@ -127,7 +130,10 @@ def _find_exclusions(findings: Findings) -> None:
 
 
 def _put_free_columns_last(findings: Findings) -> None:
-    """Let an order or a pair restrict a column that is not looked up, since that can give way."""
+    """Put a free column of each order or pair after the rule's looked-up columns, if possible.
+
+    A rule restricts its last column, and a looked-up column has no choice left to restrict.
+    """
     looked_up = findings.targets_of(Lookup)
     for rule in (*findings.of_kind(Order), *findings.of_kind(Pairs)):
         fixed = looked_up.intersection(rule.columns)
@@ -136,13 +142,13 @@ def _put_free_columns_last(findings: Findings) -> None:
                 break
 
 
-def _carried_lookups(findings: Findings, copied: set[int]) -> dict[int, Carried]:
+def _carried_lookups(findings: Findings, copy_sources: set[int]) -> dict[int, Carried]:
     """Give the parts that a category always decides, and that no other rule reads or restricts.
 
-    The ``copied`` parts stay in the flow too, since a carried part's source must be learned.
+    ``copy_sources`` are not among them, since the source of a carried part must be learned.
     """
     uses = Counter(part for rule in findings.rules for part in rule.parts)
-    uses.update(copied)
+    uses.update(copy_sources)
     return {
         lookup.part: lookup.as_carried()
         for lookup in findings.of_kind(Lookup)

@@ -8,6 +8,7 @@ import numpy as np
 TINY = 1e-300  # Keeps a divisor, or the argument of a logarithm, above zero.
 _LARGEST_INTEGER = 2**62  # Larger floats would overflow when they are cast to int64.
 _ENTROPY_ROWS = 4000  # Entropies are compared to a tenth of a nat, which needs no more rows.
+# An entropy takes the k-th neighbours, with k = rows / 200 but at least 4.
 _NEIGHBOURHOODS, _FEWEST_NEIGHBOURS = 200, 4
 
 
@@ -31,7 +32,8 @@ def entropy(values: np.ndarray, step: float) -> float:
     """Estimate the entropy, in nats, of values ``(n,)`` that are rounded to a step.
 
     A value's probability is taken to be the share of rows between its k-th neighbours on either
-    side, spread evenly over the grid points between those. A common value needs no neighbours.
+    side, spread evenly over the grid points between those. A value with more than k rows simply
+    gets its share of the rows.
 
     Examples:
         >>> round(entropy(np.arange(4000.0) // 500, step=1) / float(np.log(2)), 1)
@@ -48,8 +50,8 @@ def entropy(values: np.ndarray, step: float) -> float:
 
     neighbours = max(rows // _NEIGHBOURHOODS, _FEWEST_NEIGHBOURS)
     is_common = rows_between(points, points) > neighbours
-    places = np.arange(rows) + np.array([[-neighbours], [neighbours]])
-    low, high = np.where(is_common, points, points.take(places, mode="clip"))
+    indices = np.arange(rows) + np.array([[-neighbours], [neighbours]])
+    low, high = np.where(is_common, points, points.take(indices, mode="clip"))
     others = rows_between(low, high) - 1
     grid_points = (high - low) / grid + 1
     return float(-np.log(others / rows / grid_points).mean())

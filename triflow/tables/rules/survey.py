@@ -1,8 +1,9 @@
 """A table's rows, as the search for rules sees them.
 
-Rules are written in columns, but the rows and the flow hold parts (see ``schema/parts.py``). A
-``Survey`` translates between the two, and keeps what several kinds of rule need to know of the
-rows. It is never changed: a table with another schema gets another survey.
+Rules are written in columns, but the rows and the flow hold *parts*: a number or a category is one
+part, and a time has a week, a day and a clock. A ``Survey`` translates between the two, and caches
+what several kinds of rule need to know of the rows. It is never changed: a table with another
+schema gets another survey. When a trained model is grown by more columns, only those are *new*.
 """
 
 from collections.abc import Mapping, Sequence
@@ -24,17 +25,18 @@ from triflow.tables.schema.schema import Schema
 
 SECONDS = {"week": 604_800, "day": 86_400, "hour": 3600, "minute": 60, "second": 1}
 DAY = SECONDS["day"]
-_FINE_STEP = 1e-9  # As a share of a continuous column's size, this step rounds nothing away.
+_FINE_STEP = 1e-9  # For an entropy, a continuous column is rounded to this share of its size.
 _CORRELATION_ROWS = 2000  # Correlations only rank the columns, so they need few rows.
 
 
 @dataclass(frozen=True, eq=False)
 class Quantity:
-    """A column that can take part in arithmetic. Times and durations are in seconds.
+    """A column that can enter arithmetic. Times and durations are in seconds, or else in months.
 
     Attributes:
         in_parts: Its value, as an expression in those of its parts that vary.
-        family: Only columns of one family are compared; see ``Measure``.
+        family: Number, duration, flag (0 or 1), or a tuple that describes a time's clock. Only
+            columns of one family are compared.
         step: The step of its grid, or 0 if it is continuous.
         values: Its value in each row ``(n,)``.
     """
@@ -75,14 +77,14 @@ class Quantity:
         return 1 / self.in_parts.scale
 
     @property
-    def size(self) -> float:
+    def max_abs(self) -> float:
         """Its largest absolute value."""
         return float(np.nanmax(abs(self.values)))
 
     @cached_property
     def resolution(self) -> float:
         """The step to which it is rounded for an entropy."""
-        return float(self.step) or _FINE_STEP * self.size
+        return float(self.step) or _FINE_STEP * self.max_abs
 
     @cached_property
     def entropy(self) -> float:
@@ -97,17 +99,17 @@ class Survey:
         schema: The columns.
         parts: What is known of each part beforehand.
         sample: The rows.
-        first: The first new part. Those before it belong to a trained model that is being grown.
+        first_new: The first new part. Earlier ones belong to a trained model that is being grown.
         trained: The types of the parts that this model has learned, in its flow's order.
-        copies: New parts that are carried along, and so are no columns of the flow.
+        new_carried: The new parts that are computed from another, and are no columns of the flow.
     """
 
     schema: Schema
     parts: Sequence[Part]
     sample: Sample
-    first: int = 0
+    first_new: int = 0
     trained: Mapping[int, ColumnType] = field(default_factory=dict)
-    copies: frozenset[int] = frozenset()
+    new_carried: frozenset[int] = frozenset()
 
     @property
     def values(self) -> np.ndarray:
@@ -124,7 +126,7 @@ class Survey:
 
     @property
     def spans(self) -> Mapping[Any, range]:
-        """The parts of each column."""
+        """The indices of each column's parts."""
         return self.schema.parts
 
     @property
@@ -133,29 +135,30 @@ class Survey:
         return self.schema.owners
 
     @cached_property
-    def levels(self) -> list[int]:
+    def category_counts(self) -> list[int]:
         """How many categories each part has, or 0 if it is a number."""
         return [part.levels or 0 for part in self.parts]
 
     @property
     def new_parts(self) -> range:
-        return range(self.first, self.schema.size)
+        return range(self.first_new, self.schema.size)
 
     @cached_property
     def new_columns(self) -> set[Any]:
-        return set(self.owner[self.first :])
+        return set(self.owner[self.first_new :])
 
     @cached_property
     def carried(self) -> set[int]:
-        """The parts that are no columns of the flow, be they trained or new."""
-        return set(range(self.first)).difference(self.trained) | self.copies
+        """The parts, trained or new, that are computed from another and are not in the flow."""
+        return set(range(self.first_new)).difference(self.trained) | self.new_carried
 
     @cached_property
     def hidden(self) -> set[int]:
         """The parts that no rule can read.
 
-        The flow does not hold carried parts, and it gives later layers only the level of a column
-        with a density. Private parts must leave no trace in other columns.
+        Carried parts are not in the flow. A trained part with a density reaches later layers only
+        after its margin, and not as its exact value. Private parts, which identify people, must
+        leave no trace in other columns.
         """
         smooth = (part for part, column in self.trained.items() if column.has_density)
         private = (index for index, part in enumerate(self.parts) if part.private)
@@ -163,7 +166,7 @@ class Survey:
 
     @cached_property
     def quantities(self) -> dict[Any, Quantity]:
-        """The columns that can take part in arithmetic."""
+        """The columns that can enter arithmetic."""
         return {
             name: self._quantity(name, column.measure, column.is_continuous)
             for name, column in self.schema.columns.items()
@@ -186,7 +189,7 @@ class Survey:
 
     @cached_property
     def correlations(self) -> np.ndarray:
-        """Those ``(k, k)`` of the magnitudes, with NaN on the diagonal and between families."""
+        """The k magnitudes' correlations ``(k, k)``; NaN on the diagonal and between families."""
         quantities = [self.usable[name] for name in self.magnitudes]
         if not quantities:
             return np.zeros((0, 0))
@@ -217,7 +220,7 @@ class Survey:
     def _quantity(self, name: Any, measure: Measure, is_continuous: bool) -> Quantity:
         span = self.spans[name]
         in_parts = Linear(measure.factors, measure.offset).expanded(
-            lambda place: self._term_or_constant(span[place])
+            lambda index: self._term_or_constant(span[index])
         )
         values = in_parts.at(self.values)
         distinct = np.unique(observed(values))

@@ -22,10 +22,13 @@ def quoted(name: Any) -> str:
     return name if isinstance(name, str) and name.isidentifier() else f"`{name}`"
 
 
-def written(expression: Linear, survey: Survey, like: Any) -> str:
-    """Write an expression whose unit is that of the column ``like``, with positive terms first."""
+def written(expression: Linear, survey: Survey, unit_of: Any) -> str:
+    """Write an expression, with its positive terms first.
+
+    It has the unit of the column ``unit_of``. If that is a time, a constant 300 reads "5 minutes".
+    """
     quantities = survey.quantities
-    in_seconds = quantities[like].in_seconds
+    in_seconds = quantities[unit_of].in_seconds
     summands = [
         (factor, _product(quoted(name), abs(factor), quantities[name].in_seconds, in_seconds))
         for name, factor in sorted(expression.terms.items(), key=lambda term: term[1] < 0)
@@ -37,15 +40,20 @@ def written(expression: Linear, survey: Survey, like: Any) -> str:
     return text.removeprefix("+ ")
 
 
-def _product(name: str, factor: Fraction, name_in_seconds: bool, sum_in_seconds: bool) -> str:
-    """Write a column times a positive factor, which is a duration where it changes the unit."""
-    if sum_in_seconds and not name_in_seconds:
+def _product(name: str, factor: Fraction, column_in_seconds: bool, sum_in_seconds: bool) -> str:
+    """Write one term of a sum, such as ``2 * fare``, for a positive factor.
+
+    If only one of the column and the sum is in seconds, the factor converts between them, and is
+    written as a duration: ``nights * 1 day`` among times, and ``wait / 1 hour`` among numbers.
+    """
+    if sum_in_seconds and not column_in_seconds:
         return f"{name} * {duration(factor)}"
-    if name_in_seconds and not sum_in_seconds:
+    if column_in_seconds and not sum_in_seconds:
         return f"{name} / {duration(1 / factor)}"
     if factor == 1:
         return name
-    if factor.numerator == 1 and 10**_MOST_DECIMALS % factor.denominator:
+    has_long_decimals = 10**_MOST_DECIMALS % factor.denominator != 0
+    if factor.numerator == 1 and has_long_decimals:
         return f"{name} / {factor.denominator}"
     return f"{_number(factor)} * {name}"
 

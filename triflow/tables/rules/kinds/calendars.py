@@ -1,8 +1,9 @@
 """Choose how to split a time into parts, when it follows another time closely or exactly.
 
-A time is usually a week, a day of the week and a time of day. Only its first part can be modelled
-as a distance from a base. So a time that follows its base within days or minutes is better counted
-in days or in moments (see ``schema/times.py``). ``near.py`` and ``formula.py`` ask which will do.
+A time is usually three numbers, its *parts*: a week, a day of the week and a time of day. Only the
+first can be modelled as a distance from another time, its *base*. So for a time that follows its
+base within days or minutes, the first part had better count days or *moments* (microseconds). That
+choice is its *calendar* (see ``schema/times.py``). ``near.py`` and ``formula.py`` ask for it.
 """
 
 from typing import Any
@@ -15,7 +16,7 @@ from triflow.tables.rules.survey import DAY, Survey
 
 _LONGEST_IN_MOMENTS = 120 * 365 * DAY  # Over a longer span, float64 would lose microseconds.
 _MOMENT_COST = 0.3  # In nats. A count of moments hides the time of day from its own layer.
-_ON_USED_WEEKDAYS = 0.999
+_ON_USED_WEEKDAYS = 0.999  # This share of simulated times must be on weekdays that occur.
 _HALF_A_MONTH = 0.5  # A month's end is counted as its middle.
 
 
@@ -34,8 +35,8 @@ def calendar_entropies(survey: Survey, target: Any, base: Linear) -> dict[str, f
     weekdays = days % 7
     clock_entropy = entropy(values % DAY, time.resolution)
 
-    # A count of days or moments knows no weekdays. It serves only if a start and the distance of
-    # some other row hardly ever add up to a weekday that no row has.
+    # A count of days or moments could put a delivery on a Sunday when no real one is. To simulate
+    # its samples, each start gets the distance of another row.
     def keeps_weekdays(drawn_days: np.ndarray) -> bool:
         return np.isin(drawn_days % 7, weekdays).mean() > _ON_USED_WEEKDAYS
 

@@ -1,7 +1,8 @@
 """Find the parts that are constant, or that copy one other part up to a factor and a shift.
 
-These are carried along (see ``carried.py``), and are hidden from the search for rules. So they are
-found first, by the correlations of all parts.
+A part is one of the numbers that encode a column. These ones are *carried*: computed from their
+source instead of being learned (see ``carried.py``). No rule can read them, so they are found
+before the search for rules, by the correlations of all parts.
 """
 
 from collections.abc import Callable, Collection
@@ -13,15 +14,15 @@ from triflow.tables.rules.carried import Carried
 from triflow.tables.rules.statistics import correlations, grid_step, observed
 from triflow.tables.rules.survey import Survey
 
-_SCREENED_ROWS = 500  # A copy shows in any rows. All are checked before it is taken.
+_SCREENED_ROWS = 500  # Candidates are picked on so many rows, and then checked on all.
 _LEAST_CORRELATION = 0.999  # Rounding keeps a copy's correlation just below 1.
-_LEAST_STRIDE = 1 - 1e-9  # This is one step of the copy, less the error of floats.
+_LEAST_STRIDE = 1 - 1e-9  # A step of the source must move a rounded copy by 1, up to float error.
 
 
 def find_carried(
     survey: Survey, in_flow: Collection[int], is_wanted: Callable[[set[Any]], bool]
 ) -> dict[int, Carried]:
-    """Find the new parts that can be carried along, apart from those that must stay ``in_flow``.
+    """Find the new parts that can be carried, apart from those that must stay ``in_flow``.
 
     ``is_wanted`` is given the columns of a copy and its source, and says whether to take it.
     """
@@ -36,7 +37,8 @@ def find_carried(
             copy = _as_copy(survey, part, source)
             if copy and is_wanted({survey.owner[part], survey.owner[source]}):
                 carried[part] = copy
-    # A time that shares only some parts with another is left whole, for the rules between them.
+    # A part is copied from another column only if its whole column is carried. Two times that
+    # share just their date keep all parts, so that rules between them can still be found.
     return {
         part: copy
         for part, copy in carried.items()
@@ -47,7 +49,8 @@ def find_carried(
 def _constants(survey: Survey, candidates: list[int]) -> dict[int, Carried]:
     """Find the parts with only one value.
 
-    One that is sometimes missing, as the time of day of some dates is, needs a source to say when.
+    A constant can be missing, as the time of day is where a date is missing. Its source
+    is then an earlier part of its column, which is missing in the same rows.
     """
     constants: dict[int, Carried] = {}
     for part in candidates:
@@ -66,10 +69,10 @@ def _constants(survey: Survey, candidates: list[int]) -> dict[int, Carried]:
 
 def _as_copy(survey: Survey, part: int, source: int) -> Carried | None:
     """Give a part as the copy of a source, if all rows agree with that."""
-    if levels := survey.levels[source]:
+    if levels := survey.category_counts[source]:
         copy = Carried(part, source, table=[*map(float, range(levels)), None])
         return copy if _holds(copy, survey) else None
-    if survey.levels[part]:
+    if survey.category_counts[part]:
         return None
     x, y = survey.values[[source, part]]
     low, high = np.nanargmin(x), np.nanargmax(x)
@@ -78,7 +81,7 @@ def _as_copy(survey: Survey, part: int, source: int) -> Carried | None:
     source_step = survey.parts[source].step
     if source_step is None:
         source_step = grid_step(x)
-    # Queries read a copy backwards, so it must not merge two values of its source.
+    # A condition on the copy is solved for the source, so rounding must not merge two values.
     merges_values = copy.whole and abs(factor) * source_step < _LEAST_STRIDE
     return copy if not merges_values and _holds(copy, survey) else None
 

@@ -1,7 +1,8 @@
-"""Judge whether the least value of an expression is a true bound, or only the last row so far.
+"""Judge whether the least value of an expression is a true bound, or only the extreme so far.
 
-Rows that stop short at a bound look different from a tail that runs on: they are dense right up to
-it. ``order.py`` asks for the bound, and for how many new rows would be expected beyond it.
+At a true bound the rows are dense right up to it, whereas an unbounded tail thins out. The *edge*
+is a window of the lowest rows, to which both laws are fitted. ``order.py`` asks for the bound, and
+for how many new rows would be expected beyond it.
 """
 
 import math
@@ -21,14 +22,14 @@ from triflow.tables.rules.survey import SECONDS, Quantity, Survey
 # gets windows that are smaller in proportion.
 _NARROW_WINDOW, _WIDE_WINDOW, _FULL_WINDOWS = 30, 120, 250
 _SHARP = 5.0  # An edge is sharp if cutting the tail there gains this many nats.
-_FLAT = 0.15  # The same in nats a row, for the wide window. An even density up to it gains 0.3.
-_ALONG = 3  # An edge must be this many times as long as its window is wide, or it is a corner.
+_FLAT = 0.15  # It is flat if the wide window gains so many nats a row. A uniform law gains 0.3.
+_ALONG = 3  # Along an edge, the columns must vary by this many times the window's width.
 _ROWS_FOR_FADING = 1200  # With fewer, the wide window takes in the bulk, where any law fades.
 
-# These are the odds, before looking, that a bound is a law.
+# These are the prior odds that a bound is true.
 _ODDS_BETWEEN_TIMES, _ODDS_AT_ZERO, _ODDS_ELSEWHERE = 20, 0.05, 0.005
-_ROUNDING_RISK = 0.05  # So many rows are expected beyond a bound that was moved past the last.
-_MOST_BEYOND = 1.5  # About one new row passes the least of as many old ones, whatever the law.
+_ROUNDING_RISK = 0.05  # So many new rows are expected below a bound that is a rounded guess.
+_MOST_BEYOND = 1.5  # Of n new rows, about one is below the least of n old ones, under any law.
 _SLOPES = np.arange(-20.25, 40, 0.5)  # A cut tail is fitted with these slopes. None of them is 0.
 _LEAST_DEPTH = 1e-3  # This keeps logarithms finite where all rows tie.
 
@@ -41,12 +42,17 @@ class Bound(NamedTuple):
 
 
 def lower_bound(survey: Survey, expression: Linear) -> Bound | None:
-    """Give the bound at which an expression's values stop short, or else 0 if none is negative."""
+    """Give a lower bound of an expression in columns, or None if the rows suggest none.
+
+    It is the least value if the rows end there abruptly and several persons hold it, or a round
+    number just below a flat edge, or else 0 if no value is negative.
+    """
     values = survey.at(expression)
     present = observed(values)
     if len(present) < 2 * LEAST_EVIDENCE:
         return None
     least = present.min()
+    # A bound that shuffled columns would keep too says nothing about how they are related.
     if (survey.at(expression, survey.shuffled) < least).sum() < LEAST_EVIDENCE:
         return None
 
@@ -63,7 +69,7 @@ def lower_bound(survey: Survey, expression: Linear) -> Bound | None:
         return _Edge.of(distances, _NARROW_WINDOW, step), _Edge.of(distances, _WIDE_WINDOW, step)
 
     narrow, wide = edges_at(least)
-    is_joint = _runs_along(members, rows[: narrow.rows], narrow.width)
+    is_joint = _vary_along_edge(members, rows[: narrow.rows], narrow.width)
     is_sharp = is_joint and narrow.sharpness >= _SHARP
     is_flat = is_joint and narrow.sharpness > 1
     is_flat = is_flat and wide.sharpness >= max(_FLAT * wide.rows, 2 * _SHARP)
@@ -80,6 +86,8 @@ def lower_bound(survey: Survey, expression: Linear) -> Bound | None:
     else:
         return None
 
+    # The risk is the rows that an unbounded tail would put beyond the bound, times the posterior
+    # probability of such a tail.
     narrow, wide = edges_at(float(bound))
     cut_gain = narrow.sharpness + _SHARP if is_flat else narrow.sharpness
     fading_gain = wide.fading * min(len(rows) / _ROWS_FOR_FADING, 1)
@@ -90,13 +98,13 @@ def lower_bound(survey: Survey, expression: Linear) -> Bound | None:
 
 
 class _Edge(NamedTuple):
-    """The rows next to a bound, beside an exponential tail that would run on past it.
+    """The rows next to a bound, and how much better bounded laws fit them than an exponential.
 
     Attributes:
         width: How far from the bound these rows reach.
         rows: How many they are.
         sharpness: The log-likelihood that is gained by cutting the tail off at the bound.
-        fading: The one that is gained by a power law, whose density falls to 0 at the bound.
+        fading: The log-likelihood gained by a power law, whose density falls to 0 at the bound.
         beyond: The rows to be expected beyond the bound, if the tail runs on.
     """
 
@@ -108,7 +116,7 @@ class _Edge(NamedTuple):
 
     @classmethod
     def of(cls, distances: np.ndarray, window: int, step: float) -> "_Edge":
-        """Fit the first of some ascending distances from the bound, on a grid with this step."""
+        """Fit about ``window`` of the ascending distances from the bound, which have this step."""
         last = max(distances[min(window, window * len(distances) // _FULL_WINDOWS)], 2 * step)
         # A value fills its cell of the grid, so it counts from the middle of that.
         middles = distances[distances <= last + step / 2] + step / 2
@@ -116,9 +124,9 @@ class _Edge(NamedTuple):
         depth, mean_log = 1.0, -1.0
         if width:
             # The tail starts at the window's inner end, and has the bound at a depth of 1.
-            places = middles / width
-            depth = max(1 - places.mean(), _LEAST_DEPTH)
-            mean_log = min(np.log(places.clip(1e-12)).mean(), -_LEAST_DEPTH)
+            fractions = middles / width
+            depth = max(1 - fractions.mean(), _LEAST_DEPTH)
+            mean_log = min(np.log(fractions.clip(1e-12)).mean(), -_LEAST_DEPTH)
         # These are the greatest mean log-likelihoods of the three laws.
         running_on = -math.log(depth) - 1
         cut = (np.log(_SLOPES / -np.expm1(-_SLOPES)) - _SLOPES * depth).max()
@@ -135,20 +143,21 @@ def _lowest_row_of_each_person(survey: Survey, values: np.ndarray, among: np.nda
     return rows
 
 
-def _runs_along(members: list[Quantity], rows: np.ndarray, width: float) -> bool:
-    """Say whether at least two members range widely among the rows at an edge.
+def _vary_along_edge(members: list[Quantity], rows: np.ndarray, width: float) -> bool:
+    """Say whether at least two of the columns range widely among the rows at an edge.
 
-    Otherwise those rows sit in a corner, which the columns' separate bounds explain.
+    Otherwise the columns' separate bounds explain the edge, as when ``b - a`` is least only where
+    b is at its minimum and a at its maximum.
     """
     low, high = np.quantile([member.values[rows] for member in members], [0.1, 0.9], axis=1)
     return bool(np.sort(high - low)[-2] >= _ALONG * width > 0)
 
 
 def _round_number_below(least: float, gap: float, member: Quantity) -> Fraction:
-    """Choose a bound just below the least value, which is then no person's value.
+    """Choose a bound just below the least value, so that the bound reveals no person's value.
 
-    The rows at the edge are a ``gap`` apart, so the true bound is most likely within six gaps. A
-    number there that is rounder than chance would give is taken for it. Otherwise the bound is
+    The rows at the edge are a ``gap`` apart, so the true bound is most likely within six gaps. If
+    that range holds a strikingly round number, that is the bound. Otherwise the bound is
     three gaps below, rounded down to a power of ten that is about one gap.
     """
     reach = 6 * gap

@@ -24,13 +24,13 @@ from triflow.tables.rules.wording import written
 if TYPE_CHECKING:
     from triflow.tables.rules.relating import Restrictions
 
-_FEW_VALUES = 8  # Some sum of several columns often rounds to so short a code, and means nothing.
+_FEW_VALUES = 8  # A rounded sum often matches a column of so few values by accident.
 _TIE = 1e-7  # A nudge of this share of a step decides which way a half is rounded.
 _LEAST_NUDGE = 1e-14  # As a share of the column's size. A smaller one would be lost in the sum.
 _FLOAT32_ERROR, _FLOAT64_ERROR = 1e-6, 1e-13  # These bound the relative error of a short sum.
 _ROOM_FOR_NEW_ROWS = 3  # New rows may be larger than those seen, and so have larger errors.
-_MOSTLY = 0.75  # An exact sum needs few rows, if chance would break it in this share of them.
-_LAST_COLUMN_BONUS = 0.1  # In nats. Of columns that would serve equally, the last is the result.
+_MOSTLY = 0.75  # In a small table, an exact sum must fail in this share of the shuffled rows.
+_LAST_COLUMN_BONUS = 0.1  # In nats. Of columns that would serve equally, the last is the target.
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +65,7 @@ class Formula(DirectedRule):
 
     @property
     def calendar(self) -> str | None:
-        """A formula gives one part, so a time with several must be counted in moments."""
+        """A formula yields one number, so a time must be one count, and not week, day and clock."""
         return "moment" if self.result.has_several_parts else None
 
     @property
@@ -98,7 +98,7 @@ class Formula(DirectedRule):
         """Add the formulas that the rows keep, for columns that are not ``looked_up``.
 
         Returns:
-            The near misses: columns, each with an expression that it is close to.
+            The near misses, for ``near.py``: columns, each with an expression that is close to it.
         """
         survey = findings.survey
         near_misses = []
@@ -116,7 +116,7 @@ class Formula(DirectedRule):
         return near_misses
 
     @classmethod
-    def readings(cls, findings: Findings, equation: Linear, targets: list[Any]) -> list["Formula"]:
+    def variants(cls, findings: Findings, equation: Linear, targets: list[Any]) -> list["Formula"]:
         """List the formulas that ``equation == 0`` may stand for, with the exact ones first."""
         exact = [
             formula
@@ -136,7 +136,7 @@ class Formula(DirectedRule):
         if rows < terms + SPARE_ROWS:
             return None
         for constant in _constants(errors, survey.quantities[name], _noise(survey, equation)):
-            for formula in cls.readings(findings, equation - constant, targets):
+            for formula in cls.variants(findings, equation - constant, targets):
                 if formula.broken(survey.values).any():
                     continue
                 if formula.is_rounded:
@@ -173,8 +173,9 @@ class Formula(DirectedRule):
         if len(steps) > 1 and len(np.unique(observed(result.values))) <= _FEW_VALUES:
             return []
         half = float(result.unit / 2)
-        tie = max(_TIE * result.unit, _LEAST_NUDGE * result.size)
-        # To the nearest step with no halves, with halves up, and with halves down; down; and up.
+        tie = max(_TIE * result.unit, _LEAST_NUDGE * result.max_abs)
+        # These round to the nearest step (if no half occurs; with halves up; with halves down),
+        # always down, and always up.
         nudges = 0.0, tie, -tie, tie - half, half - tie
         return [replace(self, slack=half, nudge=nudge) for nudge in nudges]
 
@@ -186,21 +187,21 @@ def mixes_clocks(survey: Survey, names: Collection[Any]) -> bool:
 
 
 def ranked_targets(survey: Survey, equation: Linear, taken: set[Any]) -> list[Any]:
-    """List the columns of an equation that are not ``taken``, with the best result first.
+    """List the columns of an equation that are not ``taken``, with the best target first.
 
-    That is the one with the most entropy, such as a total. The others then keep their own point
+    That is the one with the most entropy, such as a total. The other columns then keep their point
     masses, and none has to come out as the small difference of large numbers.
     """
 
     def merit(name: Any) -> float:
-        place = survey.spans[name].start / survey.schema.size
-        return survey.quantities[name].entropy + _LAST_COLUMN_BONUS * place
+        position = survey.spans[name].start / survey.schema.size
+        return survey.quantities[name].entropy + _LAST_COLUMN_BONUS * position
 
     return sorted((name for name in equation.terms if name not in taken), key=merit, reverse=True)
 
 
 def _constants(errors: np.ndarray, result: Quantity, noise: float) -> list[Fraction]:
-    """Give the constants that could account for a proposal's errors, if these are small enough."""
+    """Give the constant terms to try for a formula, if its errors ``(n,)`` are nearly constant."""
     low, high = errors.min(), errors.max()
     width, middle = high - low, float(low + high) / 2
     constants = []
@@ -214,6 +215,6 @@ def _constants(errors: np.ndarray, result: Quantity, noise: float) -> list[Fract
 def _noise(survey: Survey, equation: Linear) -> float:
     """Bound the error with which floats would have computed an equation's sum."""
     terms = equation.terms
-    size = sum(abs(factor) * survey.quantities[name].size for name, factor in terms.items())
+    size = sum(abs(factor) * survey.quantities[name].max_abs for name, factor in terms.items())
     is_float32 = any("float32" in survey.schema.columns[name].dtype.lower() for name in terms)
     return size * (_FLOAT32_ERROR if is_float32 else _FLOAT64_ERROR)

@@ -1,8 +1,8 @@
 """The ways in which a column can serve as the key of a lookup.
 
-A category is a key as it is, and so is a number whose values repeat. A time offers several keys:
-its year, its month and other fields of the calendar, its date, and itself. ``lookup.py`` tries them
-in turn.
+A key sorts the rows into codes, and a lookup has an entry for each code. A category is a key as it
+is, and so is a number whose values repeat. A time offers several keys: its year, its month and
+other fields of the calendar, its date, and itself. ``lookup.py`` tries them in turn.
 """
 
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ class Key(NamedTuple):
 
     Attributes:
         source: The name of the column.
-        states: The states of its values.
+        states: The intervals into which its values are sorted.
         codes: The code of each state, or ``NO_CODE``. All Mays, for instance, share one code.
         numbers: For a field of the calendar, the number that each code stands for, such as 5.
     """
@@ -46,7 +46,7 @@ class Key(NamedTuple):
 def keys_of(survey: Survey, name: Any) -> Iterator[Key]:
     """Yield a column's keys. Coarse ones come first, as they also serve for dates not yet seen."""
     for part in survey.spans[name]:
-        levels = survey.levels[part]
+        levels = survey.category_counts[part]
         if levels > 1 and part not in survey.hidden:
             codes = np.arange(levels + 1)
             codes[codes == survey.parts[part].pool] = NO_CODE
@@ -59,7 +59,7 @@ def keys_of(survey: Survey, name: Any) -> Iterator[Key]:
         yield from _calendar_keys(name, quantity)
         clock = Linear({part: length for part, length in terms.items() if length < DAY})
         date = Linear(terms) - clock
-        # A count of moments has a short unit too, but is no time of day.
+        # The parts with units below a day are the time of day, unless they count on past one day.
         if clock.terms and not quantity.is_monthly and np.nanmax(clock.at(survey.values)) < DAY:
             hours = np.arange(25.0)
             yield from _field_key(name, clock, hours * SECONDS["hour"], hours)
@@ -69,7 +69,7 @@ def keys_of(survey: Survey, name: Any) -> Iterator[Key]:
 
 
 def _value_key(survey: Survey, name: Any, key: Linear) -> Iterator[Key]:
-    """Give each value a code of its own, if most rows share their value with several others."""
+    """Yield a key with a code for each value, if most rows have a value that repeats often."""
     key *= key.scale
     distinct, rows = np.unique(observed(key.at(survey.values)), return_counts=True)
     repeats = rows[rows >= FEWEST_PERSONS].sum() >= rows.sum() / 2
@@ -83,7 +83,7 @@ def _value_key(survey: Survey, name: Any, key: Linear) -> Iterator[Key]:
 
 
 def _calendar_keys(name: Any, time: Quantity) -> Iterator[Key]:
-    """Yield the year, the month and the like, for two years or more around the rows."""
+    """Yield keys such as the year and the month. They reach two years or more beyond the rows."""
     if time.is_monthly:
         dtype, period, margin = "datetime64[M]", 1.0, _TWO_YEARS_IN_MONTHS
     else:
@@ -102,7 +102,10 @@ def _calendar_keys(name: Any, time: Quantity) -> Iterator[Key]:
 
 
 def _field_key(name: Any, key: Linear, starts: np.ndarray, field: np.ndarray) -> Iterator[Key]:
-    """Give each value of a field a code. It takes a value at each start, and ends at the last."""
+    """Yield a key with a code for each value of a field, such as the month, unless it is too long.
+
+    The field is ``field[i]`` from ``starts[i]`` to ``starts[i + 1]``. Outside, a row has no code.
+    """
     changes = np.flatnonzero(np.diff(field[:-1], prepend=np.nan))
     if len(changes) < _MOST_STATES:
         numbers, codes = np.unique(field[changes], return_inverse=True)

@@ -1,7 +1,8 @@
 """The rule that one column decides another, as in ``maker == lookup(product)``.
 
 ``keys.py`` reads the source as codes. A lookup holds if all rows with one code agree. A code gets
-an entry only if enough persons share it, since the entry would otherwise copy one of them.
+an entry only if enough persons share it, since the entry would otherwise reveal one person's value.
+There is one rule for each *part* of the target, such as the week, the day and the clock of a time.
 """
 
 import math
@@ -26,7 +27,7 @@ from triflow.tables.rules.wording import quoted
 if TYPE_CHECKING:
     from triflow.tables.rules.relating import Restrictions
 
-_SCREENED_ROWS = 200  # Most parts disagree with a key within so many rows, which saves the rest.
+_SCREENED_ROWS = 200  # So many rows are checked first, since they refute most candidates.
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +63,10 @@ class Lookup(DirectedRule):
 
     @property
     def evidence(self) -> float:
-        """The persons who repeat a code, apart from those with the commonest entry."""
+        """How many persons confirm an entry that another person with their code has set.
+
+        Those with the commonest entry do not count, since they could agree by chance.
+        """
         entries = np.unique(self.entries[self.is_listed], return_inverse=True)[1]
         repeats = np.bincount(entries, (self.holders[self.is_listed] - 1).clip(0), minlength=1)
         return repeats.sum() - repeats.max()
@@ -76,7 +80,7 @@ class Lookup(DirectedRule):
         return not self.holders[~self.is_listed].any()
 
     def as_carried(self) -> Carried:
-        """Give a complete lookup as a part that is carried along."""
+        """Give a complete lookup as a part that is computed from its source, outside the flow."""
         table = [None if math.isnan(entry) else entry for entry in self.entries.tolist()]
         part, source = self.parts
         return Carried(part, source, table=table)
@@ -99,8 +103,8 @@ class Lookup(DirectedRule):
     ) -> None:
         """Add the lookups from these sources that the rows keep, and that chance would not.
 
-        Of a set of ``exclusive_flags``, one flag alone is not looked up. It could not give way when
-        another flag of the set is drawn.
+        Each set in ``exclusive_flags`` has at most one flag set in a row. A lookup of just one of
+        them is skipped, since it could force that flag on after another has been drawn as set.
         """
         survey = findings.survey
         computed = {part for name in findings.targets_of(Formula) for part in survey.spans[name]}
@@ -108,7 +112,7 @@ class Lookup(DirectedRule):
             lookups = findings.of_kind(cls)
             decided = {lookup.part for lookup in lookups if lookup.is_complete}
             if decided.issuperset(survey.spans[source]):
-                continue  # The column that decides this one has also decided all that it could.
+                continue  # Another column decides this source, and so all that the source decides.
             done = decided.union(computed, survey.hidden, survey.spans[source])
             done.update(lookup.part for lookup in lookups if lookup.key.source == source)
             for key in keys_of(survey, source):
@@ -130,7 +134,8 @@ class Lookup(DirectedRule):
             fault = f"needs {source!r} to be a category, a date or a number that repeats"
             raise statement.refusal(fault)
         ways = [[cls._of(survey, key, part) for part in survey.spans[target]] for key in keys]
-        # A field of the calendar that is too fine to get any entry would hold, and say nothing.
+        # A field of the calendar is dropped if no code has enough persons for an entry. Such a
+        # lookup would hold trivially, and be chosen over a useful one.
         return [way for way in ways if way[0].key.numbers is None or way[0].is_listed.any()]
 
     @classmethod
@@ -140,7 +145,7 @@ class Lookup(DirectedRule):
         evident = {lookup.part: lookup for lookup in lookups if lookup.evidence >= LEAST_EVIDENCE}
 
         def is_partial_time(lookup: Lookup) -> bool:
-            """Two times that share only their day are left to the rules for near times."""
+            """Say whether a time decides only some parts of another, which is left to ``near``."""
             target, source = map(survey.quantities.get, lookup.columns)
             if not (target and source and target.is_time and source.is_time):
                 return False
@@ -155,8 +160,9 @@ class Lookup(DirectedRule):
         entries = _commonest(survey.values[part], codes, count)
         holders = survey.persons.count(codes, count)
         is_listed = holders >= FEWEST_PERSONS
-        if key.numbers is not None and not survey.levels[part]:
-            # A number that is the field itself, up to a shift, is known for unseen dates too.
+        if key.numbers is not None and not survey.category_counts[part]:
+            # If the part is the field plus a constant, as a column "year" is, every code gets an
+            # entry. That covers unseen dates, and reveals nobody.
             shifts = (entries - key.numbers)[holders > 0]
             if len(shifts) > 1 and np.ptp(shifts) == 0:
                 entries = key.numbers + shifts[0]
@@ -165,7 +171,7 @@ class Lookup(DirectedRule):
 
 
 def looked_up_quantities(findings: Findings) -> set[Any]:
-    """Give the quantities that a lookup decides, and that need no formula and no base."""
+    """Give the numbers and times that a lookup decides, so that they need no other rule."""
     parts = {lookup.part for lookup in findings.of_kind(Lookup)}
     usable = findings.survey.usable
     return {name for name, quantity in usable.items() if quantity.leading_part in parts}
@@ -194,7 +200,7 @@ def _decided_parts(survey: Survey, key: Key, parts: np.ndarray) -> list[int]:
 def _commonest(values: np.ndarray, codes: np.ndarray, count: int) -> np.ndarray:
     """Give the commonest of the values ``(n,)`` for each of ``count`` codes.
 
-    A code that no row has is never drawn. It repeats the commonest entry, which gives nobody away.
+    A code that no row has is never drawn. It gets the commonest entry, which reveals nobody.
     """
     by_frequency = pd.DataFrame({"code": codes, "value": values}).value_counts(dropna=False)
     commonest = by_frequency.reset_index().drop_duplicates("code").set_index("code").value
@@ -202,7 +208,7 @@ def _commonest(values: np.ndarray, codes: np.ndarray, count: int) -> np.ndarray:
 
 
 def _rank_as_source(survey: Survey, name: Any) -> tuple[bool, int]:
-    """Sort trained columns first, and then the finer ones, since those can decide coarser ones."""
+    """Sort trained columns first, then those with more values: a town can decide its county."""
     distinct = np.unique(np.nansum(survey.values[survey.spans[name]], axis=0))
     return name in survey.new_columns, -len(distinct)
 

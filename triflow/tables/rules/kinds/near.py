@@ -2,7 +2,8 @@
 
 The base is an expression in other columns, or the centre of the row's category. The rule excludes
 no row. It helps where a column is far tighter around its base than it is overall, since a layer
-that sees only the levels of its parents cannot place so narrow a law.
+sees its parents only through their margins, too coarsely for so narrow a law. A *part* is one of
+the numbers that encode a column. A number has one, in units of its last decimal.
 """
 
 import math
@@ -34,19 +35,19 @@ if TYPE_CHECKING:
     from triflow.tables.rules.relating import Restrictions
 
 # These are in nats a row.
-_LEAST_GAIN = 2.0  # Below this, the regression on levels does as well, and keeps point masses.
+_LEAST_GAIN = 2.0  # With less, the flow's regression does as well, and keeps point masses.
 _TERM_COST = 0.15  # Each further term of a base must gain this much.
 _LATER_BONUS = 0.5  # Of two close times, the later is counted from the earlier.
 
 # These bound the bases that are tried for one column.
 _MOST_TERMS, _MOST_SINGLE_BASES, _MOST_CATEGORIES = 8, 3, 20
 _LEAST_CORRELATION = 0.8  # With less, a column's distance from another is hardly narrower than it.
-_MOST_UNEXPLAINED = 0.2  # The same for a sum, as a share of the column's variance.
+_MOST_UNEXPLAINED = 0.2  # A sum may leave at most this share of the column's variance.
 _REGRESSION_ROWS = 5000
 
-# A value that must not be lost has this many times the rows of the next commonest, and this share.
+# A point mass has this many times the rows of the next commonest value, and this share of all rows.
 _POINT_MASS, _POINT_MASS_SHARE = 5, 0.01
-_ROUND_DOWN = Fraction(1, 10**7) - Fraction(1, 2)  # Rounding rounds down after this is added.
+_ROUND_DOWN = Fraction(1, 10**7) - Fraction(1, 2)  # round(x + this) is floor(x).
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +84,8 @@ class Near(DirectedRule):
     def gain(self) -> float:
         """The entropy that the base saves, in nats a row."""
         result = self.result
-        # Off a grid, a common distance would not survive being added to the base and taken off.
+        # If a continuous column has a common distance d other than 0, the base is refused. In
+        # floats, (base + d) - base is not always d, so real rows would miss that point mass.
         if not result.step:
             distances = (self.distances[self.distances != 0] / result.resolution).round()
             if (np.unique(distances, return_counts=True)[1] >= FEWEST_PERSONS).any():
@@ -180,8 +182,9 @@ class NearExpression(Near):
     def loses_a_point_mass(self) -> bool:
         """Whether the target has a point mass that the base would hit only by luck.
 
-        A balance is 0 where the payments equal the loan exactly, which no law of the payments
-        gives. A total is 0 where its terms all are, and that is learned.
+        With the base ``loan - payments``, a balance of 0 needs payments that equal the loan
+        exactly, which sampling hardly ever gives. With ``fare + tip``, a total of 0 needs both to
+        be 0, which it does give. Shuffling the rows at the point mass tells these cases apart.
         """
         values = self.result.values
         rows = pd.Series(values).value_counts()
@@ -233,14 +236,14 @@ class NearCentre(Near):
 
     @property
     def states(self) -> States:
-        return States.of_codes(self.category, self.survey.levels[self.category])
+        return States.of_codes(self.category, self.survey.category_counts[self.category])
 
     @cached_property
     def centres(self) -> np.ndarray:
         """The centre of each state, as a value of the target's part.
 
-        That is the state's mean, or the value that most of its rows share. What too few persons
-        hold would give them away, so such a state gets the mean of all rows.
+        That is the value that at least half of the state's rows share, or else the state's mean. A
+        centre from too few persons would reveal them, so such a state gets the mean of all rows.
         """
         survey, size = self.survey, self.states.size
         values = survey.values[self.result.leading_part, self.rows]
@@ -275,7 +278,7 @@ class NearCentre(Near):
 def _can_have_a_base(survey: Survey, name: Any) -> bool:
     """Say whether a column has enough values, and no cap off its grid.
 
-    Such a cap would make the grid of the distances too fine.
+    A cap such as 99,999 among multiples of 100 would put the distances on a needlessly fine grid.
     """
     quantity = survey.quantities[name]
     if len(observed(quantity.values[survey.sample.training])) < 2 * LEAST_EVIDENCE:
@@ -301,13 +304,13 @@ def _options(survey: Survey, name: Any, near_misses: list[tuple[Any, Linear]]) -
         return
     if terms := _plain_sum(survey, name, partners):
         yield NearExpression(survey, name, Linear(terms))
-    # A category of two is left to the regression, which can follow one step well.
+    # A category of two is left to the flow's regression, which can fit two means.
     categories = [
         span.start
         for other, span in survey.spans.items()
         if len(survey.schema.columns[other].levels) > 2 and span.start not in survey.hidden
     ]
-    categories.sort(key=survey.levels.__getitem__, reverse=True)
+    categories.sort(key=survey.category_counts.__getitem__, reverse=True)
     for part in categories[:_MOST_CATEGORIES]:
         yield NearCentre(survey, name, part)
 

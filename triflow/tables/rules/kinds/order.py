@@ -1,8 +1,9 @@
 """The rule that a linear expression is never negative, as in ``age >= years_worked + 18``.
 
-Orders are sought between two columns, between a column and a sum that it is near, and among flags
-of which at most one is set. ``edges.py`` judges where the rows stop. An order may hold by accident,
-so the search takes only as many as its budget for that risk allows.
+Such an inequality is called an *order*. Orders are sought between two columns, between a column and
+a sum that it is near, and among flags (0 or 1) of which at most one is set. ``edges.py`` finds the
+constant. An order may hold by accident, and would then exclude some real new rows. Their expected
+number is its *risk*, for which the search has a budget.
 """
 
 import math
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 _MOST_PAIRS = 2000  # In a wide table, only the most correlated pairs of columns are tried.
 _FEWEST_FLAGS = 3  # Two flags that exclude each other are a barred pair.
 _RISK_OF_FLAGS = 0.1  # Neighbouring flags that are exclusive are nearly always so by design.
-_HAIR = Fraction(1, 10**12)  # As a share of their size, any two continuous values differ by more.
+_STRICT_GAP = Fraction(1, 10**12)  # For continuous columns, ">" is ">=" with this relative gap.
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,8 +60,8 @@ class Order(Rule):
             left, sign, right = lesser, "<=", greater + constant
         else:
             left, sign, right = greater, ">=", lesser - constant
-        like, *_ = left.terms
-        return f"{written(left, self.survey, like)} {sign} {written(right, self.survey, like)}"
+        first, *_ = left.terms
+        return f"{written(left, self.survey, first)} {sign} {written(right, self.survey, first)}"
 
     def broken(self, values: np.ndarray) -> np.ndarray:
         return self.survey.at(self.expression, values) < 0
@@ -103,7 +104,7 @@ class Order(Rule):
     def among_flags(cls, survey: Survey, skipped: Collection[Any] = ()) -> Iterator["Order"]:
         """Yield the orders that allow at most one of some flags to be set.
 
-        Only neighbours are tried, since among many rare flags some are always exclusive by chance.
+        Only neighbouring columns are tried, since some of many rare flags are exclusive by chance.
         """
         runs: list[list[Any]] = [[]]
         is_taken = none_taken = np.zeros(survey.row_count, dtype=bool)
@@ -125,7 +126,7 @@ class Order(Rule):
 
     @classmethod
     def declared(cls, findings: Findings, statement: Statement) -> list[list["Order"]]:
-        """Give the one way to keep a declared order. A strict one gets the least gap there is."""
+        """Give the one way to keep a declared order. ``a > b`` becomes ``a >= b`` + one step."""
         survey, expression = findings.survey, statement.expression
         if not statement.is_strict:
             gap = Fraction(0)
@@ -133,14 +134,14 @@ class Order(Rule):
             in_parts = survey.in_parts(expression)
             gap = 1 / (in_parts.scale * (in_parts.constant * in_parts.scale).denominator)
         else:
-            gap = _HAIR * Fraction(np.nanmax(abs(survey.at(expression)), initial=0) or 1)
+            gap = _STRICT_GAP * Fraction(np.nanmax(abs(survey.at(expression)), initial=0) or 1)
         return [[cls(survey, expression - gap)]]
 
 
 def without_implied(orders: list[Order], survey: Survey) -> list[Order]:
-    """Drop each order of two columns that follows from two others, through a third column.
+    """Drop each order that follows from two others, as ``c >= a`` does from ``c >= b >= a``.
 
-    That column must have no missing values, since an order says nothing where it has one.
+    The middle column must never be missing, since an order says nothing about a missing value.
     """
     pairwise = {order: _lesser_and_greater(order) for order in orders if len(order.columns) == 2}
     # The entry [low][high] says how far high may be below low.
@@ -156,7 +157,7 @@ def without_implied(orders: list[Order], survey: Survey) -> list[Order]:
             for middle in complete.intersection(from_low)
         )
         if any(detour <= order.expression.constant for detour in detours):
-            del from_low[high]  # Two orders must not be dropped for each other's sake.
+            del from_low[high]  # A dropped order must not justify dropping another.
             orders.remove(order)
     return orders
 
@@ -166,9 +167,9 @@ def _lesser_and_greater(order: Order) -> list[Any]:
 
 
 def _differences(findings: Findings) -> Iterator[Linear]:
-    """Yield the expressions whose two ends are worth a look."""
+    """Yield the differences, such as ``end - start``, that may have a lower or an upper bound."""
     survey = findings.survey
-    # A total less one term is the other terms, whose own bounds say all there is to say.
+    # A total less one term is the other terms, which have their bounds already.
     settled = findings.columns_of(Lookup) + [
         {formula.target, name}
         for formula in findings.of_kind(Formula)

@@ -1,8 +1,9 @@
 """The rule that some pairs of values never occur together, as in ``pairs(school, track)``.
 
-Each of two parts is sorted into a few states: its categories, the values of a short code, or a
-point mass at one of its ends; and missing. Empty cells of their cross table are barred, if chance
-would have filled them and new rows are unlikely to.
+A *part* is one of the numbers that encode a column. Each of two parts is sorted into a few
+*states*: its categories, its values if it has few, or else a point mass at either end and the rest;
+and missing. Empty cells of their cross table are *barred* (ruled out), if independent columns would
+have filled them and new rows are unlikely to.
 """
 
 import itertools
@@ -32,12 +33,13 @@ if TYPE_CHECKING:
     from triflow.tables.rules.relating import Restrictions
 
 _POINT_MASS = 0.05  # A least or greatest value with this share of the rows is a state of its own.
-_MOST_RULES = 8  # One part gets at most so many with earlier parts, as each slows its layer.
-# An empty cell is barred if chance would put so many rows in it. The lowest safe count is taken.
+_MOST_RULES = 8  # A part gets at most so many rules with earlier parts, as each slows its layer.
+# An empty cell is barred if independent columns would put at least so many rows in it. These
+# thresholds are tried in turn, and the first whose rule has a small enough risk is taken.
 _EXPECTED_ROWS = (0, 0.5, 1, 2, 4, 8, 16, 32)
-_RISKED_SHARE, _RISKED_ROWS = 0.0005, 0.5  # One rule may cost the larger of these among new rows.
-_EVIDENCE_PER_RISK = 50  # And it must prevent so many wrong samples for each real row it costs.
-_ODDS = 0.01  # These are the odds, before looking, that a cell is empty by law.
+_RISKED_SHARE, _RISKED_ROWS = 0.0005, 0.5  # The larger of these bounds the risk of one rule.
+_EVIDENCE_PER_RISK = 50  # A rule must prevent so many wrong samples per real row that it excludes.
+_ODDS = 0.01  # These are the prior odds that a cell is impossible, and not merely rare.
 _FURTHER_BELOW = 5  # An empty cell is taken to be this much rarer than the rarest cells beside it.
 
 
@@ -107,12 +109,12 @@ class Pairs(Rule):
         target, source, barred = max(
             self._directions(), key=lambda direction: restrictions.column[direction[0].part]
         )
-        is_category = target.states.missing == self.survey.levels[target.part]
-        cases = [_what_is_left(row, target.states.edges, is_category) for row in barred]
+        is_category = target.states.missing == self.survey.category_counts[target.part]
+        cases = [_allowed_values(row, target.states.edges, is_category) for row in barred]
         restrictions.add_cases(target.part, source.states, cases)
 
     def sides_with_gaps(self) -> Iterator[Side]:
-        """Yield each side that some state of the other leaves more than one run of states."""
+        """Yield each side whose allowed states can have a gap, such as 0 and 2 without 1."""
         for target, _, barred in self._directions():
             allowed = ~barred[:, :-1]
             runs = np.diff(allowed, prepend=False, append=False).sum(1) // 2
@@ -128,8 +130,8 @@ class Pairs(Rule):
     def find(cls, findings: Findings, orders: list[Order]) -> list["Pairs"]:
         """List the pairs of parts with empty cells that are no accident, and are not yet known.
 
-        Where another rule or one of the ``orders`` ties two columns' values, only their missing
-        values are left to look at.
+        Where another rule or one of the ``orders`` ties two columns' values, only the pairs of
+        "present" and "missing" are tried.
         """
         survey = findings.survey
         known = findings.columns_of(Lookup) + findings.columns_of(cls)
@@ -169,7 +171,7 @@ class Pairs(Rule):
             cells = can_be_barred & (expected >= least_expected)
             barred = cells & (counts == 0)
             evidence = expected[barred].sum()
-            # A cell with one person among barred ones would give that person away.
+            # A cell with one person among barred ones would reveal that person.
             if evidence < LEAST_EVIDENCE or 1 in counts[cells]:
                 continue
             risk = _risk(counts, expected, cells & ~barred, barred)
@@ -181,7 +183,7 @@ class Pairs(Rule):
 def _edges(survey: Survey, part: int) -> np.ndarray:
     """Choose where a part's states begin. No edge is a value that only a few persons hold."""
     if survey.schema.columns[survey.owner[part]].kind != "number":
-        return np.arange(1.0, survey.levels[part])
+        return np.arange(1.0, survey.category_counts[part])
     values = survey.values[part]
     is_present = np.isfinite(values)
     distinct, holders = survey.persons.take(is_present).count_values(values[is_present])
@@ -195,10 +197,10 @@ def _edges(survey: Survey, part: int) -> np.ndarray:
 
 
 def _promising_sides(survey: Survey) -> Iterator[tuple[Side, list[Side]]]:
-    """Yield each new side with the earlier ones whose cross tables with it have much left empty.
+    """Yield each new side, and the earlier sides with which it has suspiciously empty cells.
 
-    Those come in the order of how many rows chance would put in the empty cells. All cross tables
-    of one side are filled at once, side by side, since a wide table has very many.
+    The earlier sides are sorted by how many rows independence would put in those cells, most first.
+    All cross tables of one side are filled in one array, since a wide table has very many.
     """
     sides = [Side.of(survey, p) for p in range(survey.schema.size) if p not in survey.hidden]
     sides = [side for side in sides if side.can_be_barred.sum() > 1]
@@ -232,8 +234,9 @@ def _risk(
 ) -> float:
     """Estimate how many new rows would fall in the barred cells, from the filled ones.
 
-    Cells with small counts foretell cells not yet seen (Good 1953). And where an empty cell's row
-    and column both have cells far below chance, it may be just somewhat further below.
+    The estimate has two terms. Cells with small counts predict unseen cells (Good 1953). And if an
+    empty cell's row and column both have cells that are far rarer than independence predicts, the
+    empty one may be only rarer still.
     """
     if not filled.any():
         return 1.0
@@ -247,8 +250,11 @@ def _risk(
     return float(from_small_counts + if_only_rare * probability_only_rare)
 
 
-def _what_is_left(barred: np.ndarray, edges: np.ndarray, is_category: bool) -> Case:
-    """Say what a part may be when some of its states are barred. A number is left one range."""
+def _allowed_values(barred: np.ndarray, edges: np.ndarray, is_category: bool) -> Case:
+    """Give the case that restricts a part, from the mask of its barred states.
+
+    A number gets the one range from its first allowed state to its last, with any gaps in it.
+    """
     barred_values, bars_missing = barred[:-1], barred[-1]
     if barred_values.all():
         return ABSENT

@@ -2,7 +2,7 @@
 
 One pass of Gram-Schmidt regresses each column on all those before it. Where little is left, the
 factors that are clearly not zero are rounded to simple numbers. ``formula.py`` then checks each
-proposal against all rows, and ``near.py`` tries those that fail as bases.
+proposal against all rows, and ``near.py`` tries the inexact ones as ``near`` rules.
 """
 
 from collections.abc import Iterator
@@ -20,8 +20,9 @@ from triflow.tables.rules.survey import Survey
 SPARE_ROWS = 9
 _MOST_ROWS, _MOST_COLUMNS = 5000, 300  # These bound the cost of one regression.
 _CLOSE = 0.2  # A rounded formula leaves less than this share of its column's spread.
-_FLOAT32_ERROR, _FLOAT64_ERROR = 2e-7, 1e-12  # Relative. Less than this is only rounding.
-_SIGNIFICANT, _ROUNDED_WITHIN = 6, 5  # In standard errors, of a factor.
+_FLOAT32_ERROR, _FLOAT64_ERROR = 2e-7, 1e-12  # A smaller relative residual is only rounding.
+# A factor counts if it is 6 standard errors from zero, and may be moved by 5 to make it simple.
+_SIGNIFICANT, _ROUNDED_WITHIN = 6, 5
 
 
 def proposals(survey: Survey) -> Iterator[tuple[Any, Linear]]:
@@ -41,7 +42,11 @@ def proposals(survey: Survey) -> Iterator[tuple[Any, Linear]]:
 
 
 def _complete_block(is_missing: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Choose the most columns of ``(k, n)`` that leave enough complete rows, and mark these."""
+    """Choose as many columns as leave enough complete rows, from a mask ``(k, n)``.
+
+    Returns:
+        The indices of the columns, and the mask ``(n,)`` of the rows in which none is missing.
+    """
     fullest_first = is_missing.sum(1).argsort(kind="stable")
     complete_rows = np.logical_and.accumulate(~is_missing[fullest_first]).sum(1)
     has_enough = complete_rows > np.arange(len(is_missing)) + SPARE_ROWS
@@ -106,7 +111,7 @@ def _simple_factors(
     inverse = solve_triangular(triangle, np.eye(len(triangle)))
     errors = noise * np.linalg.norm(inverse, axis=1)
     (significant,) = np.nonzero(abs(inverse @ overlaps) > _SIGNIFICANT * errors)
-    # The factors are sharper when they are fitted again without the others.
+    # The significant factors get smaller errors when they are fitted again without the rest.
     inverse = np.linalg.pinv(triangle[:, significant], 1e-15) * units[significant, None]
     tolerances = _ROUNDED_WITHIN * noise * np.linalg.norm(inverse, axis=1)
     return zip(significant, map(simplest, inverse @ overlaps, tolerances), strict=True)

@@ -1,7 +1,8 @@
 """What every kind of rule can do, and the record that a search keeps of its rules.
 
 A kind also has a class method ``find``, which seeks its instances in the rows. ``search.py`` calls
-these in turn with one ``Findings``, so that each kind sees what the stronger ones have said.
+these in turn with one ``Findings``, so that each kind sees what the stronger ones have found. A
+*part* is one of the numbers that encode a column: a time, for one, has a week, a day and a clock.
 """
 
 from abc import ABC, abstractmethod
@@ -62,7 +63,7 @@ class Rule(ABC):
 
     @property
     def evidence(self) -> float:
-        """How many rows would break it, were its columns independent."""
+        """How far it is from chance: the rows that would break it, were its columns independent."""
         return self.broken(self.survey.shuffled).sum()
 
     def is_named_by(self, statement: Statement) -> bool:
@@ -91,12 +92,12 @@ class DirectedRule(Rule):
 
     @property
     def result(self) -> Quantity:
-        """The target as a quantity. A lookup's target may be none."""
+        """The target as a quantity. A lookup has none if its target is a category."""
         return self.survey.quantities[self.target]
 
     @property
     def calendar(self) -> str | None:
-        """The calendar that the target should be given, if it is a time and the rule needs one."""
+        """For a time, what the rule needs its first part to count: "day", "moment", or None."""
         return None
 
 
@@ -125,7 +126,7 @@ class Findings:
         return [rule for rule in self.rules if isinstance(rule, kind)]
 
     def targets_of(self, *kinds: type) -> set[Any]:
-        """Give the targets of the rules of these kinds, which must be directed."""
+        """Give the targets of the rules of these kinds, each of which is a ``DirectedRule``."""
         return {rule.columns[0] for rule in self.rules if isinstance(rule, kinds)}
 
     def columns_of(self, kind: type[Rule]) -> list[set[Any]]:

@@ -1,7 +1,8 @@
 """Sort a table's rows into a few numbered states, by the value of a key.
 
-A lookup has an entry for each state of its source, a centre for each state of its category, and
-barred pairs are pairs of states.
+The key is an expression in parts (the numbers that encode columns), such as a category's code. A
+lookup has an entry for each state, a ``near`` rule on a category has a centre for each, and a
+``pairs`` rule bars pairs of states.
 """
 
 from typing import NamedTuple
@@ -12,7 +13,9 @@ from triflow.tables.rules.linear import Linear
 
 
 class States(NamedTuple):
-    """State 0 lies below the first edge, one more starts at each edge, and the last is missing.
+    """Intervals of a key: state 0 is below the first edge, and each edge starts the next state.
+
+    One further, last state is that of a missing key.
 
     Attributes:
         key: An expression in parts.
@@ -28,7 +31,7 @@ class States(NamedTuple):
 
     @classmethod
     def of_codes(cls, part: int, levels: int) -> "States":
-        """Give each of a part's categories the state that has its code."""
+        """Give the states of a part with ``levels`` categories, where code k is state k."""
         return cls(Linear.of(part), np.arange(1.0, levels))
 
     @property

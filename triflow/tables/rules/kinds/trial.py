@@ -1,8 +1,10 @@
-"""Try a base on held-out rows before ``near.py`` takes it.
+"""Try a ``near`` rule on held-out rows before ``near.py`` takes it.
 
-A column's distance from its base can have far less entropy than the column, and still be the worse
-thing to model: it hides the column's round values, and a layer's regression on its parents gains
-much of the same. So both ways are fitted to half of the persons, and scored on the others.
+The rule models a column's distance from a *base*, such as another column. That distance can have
+far less entropy than the column, and still be the worse thing to model: it hides the column's round
+values, and a layer could have learned much of the dependence anyway. So a cheap stand-in for a
+layer is fitted both ways to half of the persons, and scored on the others. It is a *margin*, which
+maps values to standard normal *levels*, and a regression of those levels on the base's.
 """
 
 import numpy as np
@@ -16,12 +18,12 @@ from triflow.tables.margins.grids import find_range
 from triflow.tables.rules.statistics import TINY
 from triflow.tables.schema.parts import Part
 
-_MOST_ROWS = 4000  # These tell a loss of a quarter of a nat from none.
-_HARMLESS = 0.25  # A trained network wins back so many nats a row.
+_MOST_ROWS = 4000  # So many rows suffice to detect a loss of a quarter of a nat.
+_HARMLESS = 0.25  # A smaller loss, in nats a row, is one that a trained network makes up for.
 _LEAST_SPREAD = 0.01  # A layer's regression leaves at least this much of a mixed column's levels.
-_FARTHEST_LEVEL = 6
+_FARTHEST_LEVEL = 6  # Levels are clipped here, so that none is infinite.
 _WORST_LOSS = 5  # A layer's mixture would lose no more nats than this on an outlier.
-_POINT = 1e-6  # A narrower cell of the margin is a point, which has a density.
+_POINT = 1e-6  # A value whose interval of levels is narrower is scored by the normal density.
 
 
 def hurts_held_out_rows(
@@ -59,7 +61,7 @@ def _through_a_margin(
     cells = margin.encode(torch.from_numpy(values))
     below, up_to = ndtr([cells.lower.numpy(), cells.upper.numpy()])
     widths = cells.width.numpy()
-    # Each value gets a level at a random place within its cell (Dunn and Smyth 1996).
+    # Each value gets a level drawn from its interval of levels (Dunn and Smyth 1996).
     masses = up_to - below
     levels = ndtri(below + rng.random(len(values)) * masses).clip(-_FARTHEST_LEVEL, _FARTHEST_LEVEL)
     mean_densities = (masses / widths).clip(TINY)
@@ -70,11 +72,14 @@ def _through_a_margin(
 def _regression_gains(
     levels: np.ndarray, regressors: np.ndarray, training: np.ndarray
 ) -> np.ndarray:
-    """Give what each row gains from a normal law whose mean and log spread are linear."""
-    hat = np.linalg.pinv(regressors[training])
+    """Give each row's gain in log density ``(n,)`` of a regression over the standard normal.
+
+    The regression is a normal law whose mean and log spread are linear in the regressors.
+    """
+    pseudoinverse = np.linalg.pinv(regressors[training])
 
     def fitted(targets: np.ndarray) -> np.ndarray:
-        return regressors @ (hat @ targets[training])
+        return regressors @ (pseudoinverse @ targets[training])
 
     residuals = levels - fitted(levels)
     spreads = np.exp(fitted(np.log(abs(residuals) + _LEAST_SPREAD)))
