@@ -70,7 +70,7 @@ def capture(value: Any) -> Any:
         return value.state_dict()
     if isinstance(value, list | tuple):
         return [capture(entry) for entry in value]
-    return {name: capture(vars(value)[name]) for name in value.saved}
+    return {name: capture(getattr(value, name)) for name in value.saved}
 
 
 @torch.no_grad()
@@ -89,7 +89,7 @@ def restore(value: Any, state: Any) -> Any:
             restore(entry, entry_state)
     else:
         for name in value.saved:
-            vars(value)[name] = restore(vars(value)[name], state[name])
+            setattr(value, name, restore(getattr(value, name), state[name]))
     return value
 
 

@@ -58,7 +58,7 @@ class Committee:
         size = feed.folds.critics
         numbers = torch.arange(size * len(stages))
         self.grid = numbers.view(size, -1)
-        self.stages = stages.repeat(size)
+        self.stages = stages
         start = layers.select(numbers % len(stages))
 
         # The members learn from the rows outside their folds.
@@ -130,7 +130,7 @@ class Committee:
             layers = slice(first, first + int(is_active.sum()))
             if layers.stop == first:
                 continue
-            stages = self.stages[numbers[is_active]]
+            stages = self.stages[is_active]
             pieces = fused.row_scores(self.learner, stages, self.feed.held_out(fold), layers)
             scores, shares = (torch.cat(tensors, -1) for tensors in zip(*pieces, strict=True))
             if fold == len(self.start_scores):  # The first call scores the start.
@@ -220,5 +220,5 @@ class Prefixes:
 
     def _levels(self, contexts: Tensor) -> Tensor:
         """Scale contexts ``(n, c)`` as the flow does, so that all columns count in a distance."""
-        levels, _ = self.feed.coordinates.context_margins(contexts.T.to(self.flow.device))
+        levels = self.feed.coordinates.context_levels(contexts.to(self.flow.device))
         return levels.T.float().cpu()

@@ -156,7 +156,7 @@ def _draw_records(rows: RowSource, count: int, generator: torch.Generator) -> np
     A record is held out if its first copy is drawn, so all records have the same probability.
     """
     spared = _in_small_clusters(rows)
-    drawn = rows.choose(count + int(spared.sum()), generator).numpy()
+    drawn = rows.choose(count + np.count_nonzero(spared), generator).numpy()
     drawn = drawn[~spared[drawn]][:count]
     mask = np.zeros_like(spared)
     mask[drawn] = True
