@@ -215,9 +215,7 @@ class _Scored:
         residual_shapes = tests.rank_shapes(tests.ranks(self.residuals, rng))
         stages, absurd = [], []
         against = np.full_like(self.residuals, np.nan)
-        for stage, (u, surprises) in enumerate(
-            zip(self.residuals.T, self.surprises.T, strict=True)
-        ):
+        for stage, u in enumerate(self.residuals.T):
             place = self.contexts.shape[1] + stage
             independence, follows = 1.0, None
             if place:
@@ -227,7 +225,7 @@ class _Scored:
                 follows = self.names[suspect]
                 against[:, stage] = column_ranks[suspect]
             below, above, tails = tests.tail_test(u)
-            is_absurd, outliers = tests.outlier_test(u, surprises, limit)
+            is_absurd, outliers = tests.outlier_test(u, self.surprises[:, stage], limit)
             uniformity = tests.uniformity_test(u)
             stages.append(
                 StageCheck(

@@ -32,10 +32,11 @@ def uniformity_test(u: np.ndarray) -> float:
 
 def tail_test(u: np.ndarray) -> tuple[float, float, float]:
     """Return the shares beyond the conditional 1% and 99% quantiles, and their binomial test."""
+    rows = len(u)
     below = int((u < TAIL).sum())
     above = int((u > 1 - TAIL).sum())
-    p = bonferroni([stats.binomtest(count, len(u), TAIL).pvalue for count in (below, above)])
-    return below / len(u), above / len(u), p
+    p = bonferroni([stats.binomtest(count, rows, TAIL).pvalue for count in (below, above)])
+    return below / rows, above / rows, p
 
 
 def outlier_test(u: np.ndarray, surprises: np.ndarray, limit: float) -> tuple[np.ndarray, float]:
@@ -61,9 +62,9 @@ def stray_test(count: int, rows: int) -> float:
 def ranks(columns: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Return the ranks ``(columns, n)`` in (0, 1) of values ``(n, columns)``. Ties are shuffled."""
     shuffle = rng.permutation(len(columns))
-    places = np.empty(columns.T.shape)
-    places[:, shuffle] = columns[shuffle].T.argsort(kind="stable").argsort()
-    return (places + 0.5) / len(columns)
+    ordinals = np.empty(columns.T.shape)
+    ordinals[:, shuffle] = stats.rankdata(columns[shuffle].T, "ordinal", axis=1)
+    return (ordinals - 0.5) / len(columns)
 
 
 def rank_shapes(ranks: np.ndarray) -> np.ndarray:

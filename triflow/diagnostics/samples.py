@@ -97,13 +97,13 @@ def copy_test(
     Returns:
         The ratio of the median distances to the nearest training row, and a p-value.
     """
-    real_groups = None
     if groups:
-        numbers, first_rows = np.unique(groups[0], return_index=True)
-        real_groups = torch.from_numpy(numbers), torch.from_numpy(groups[1])
+        held_out_groups, training_groups = groups
+        distinct_groups, first_rows = np.unique(held_out_groups, return_index=True)
+        groups = distinct_groups, training_groups
         real, generated = real[first_rows], generated[first_rows]
     real_scores, generated_scores, training_scores = _normal_scores(real, generated, training)
-    of_real = _nearest_distances(real_scores, training_scores, real_groups)
+    of_real = _nearest_distances(real_scores, training_scores, groups)
     of_generated = _nearest_distances(generated_scores, training_scores, None)
 
     ranked = stats.mannwhitneyu(of_generated, of_real, alternative="less")
@@ -117,14 +117,14 @@ def copy_test(
 
 
 def _nearest_distances(
-    rows: Tensor, training: Tensor, groups: tuple[Tensor, Tensor] | None
+    rows: Tensor, training: Tensor, groups: tuple[np.ndarray, np.ndarray] | None
 ) -> np.ndarray:
     """Return each row's distance ``(n,)`` to the nearest training row of another group."""
     nearest = []
     for places in torch.arange(len(rows)).split(max(_DISTANCES_AT_ONCE // len(training), 1)):
         distances = torch.cdist(rows[places], training)
         if groups:
-            row_groups, training_groups = groups
+            row_groups, training_groups = map(torch.from_numpy, groups)
             distances.masked_fill_(row_groups[places, None] == training_groups, torch.inf)
         nearest.append(distances.amin(1))
     return torch.cat(nearest).square().round(decimals=_DECIMALS).sqrt().numpy()
