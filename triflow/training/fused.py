@@ -7,6 +7,7 @@ that are filled in here are declared in ``native/c/records.h``.
 
 import math
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,15 +33,15 @@ def play(
 
     ``rates`` are the learning rates ``(steps, stages, 1)``, and ``generator`` draws the noise.
     """
-    take_steps = _play_in_kernel if _kernels_know(game) else type(game).play
-    losses = []
-    remaining = rates
+    take_steps: Any = _play_in_kernel if _kernels_know(game) else type(game).play
+    total_loss: Any = 0
+    remaining_rates = rates
     for pool, places in batches:
         steps, rows = places.shape
         noise = game.draw_noise(steps, rows, generator)
-        losses.append(take_steps(game, pool, places, remaining[:steps], noise))  # type: ignore[arg-type]
-        remaining = remaining[steps:]
-    return sum(losses) / len(rates)  # type: ignore[return-value]
+        piece_rates, remaining_rates = remaining_rates.tensor_split([steps])
+        total_loss += take_steps(game, pool, places, piece_rates, noise)
+    return total_loss / len(rates)
 
 
 def row_scores(
