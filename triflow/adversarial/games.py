@@ -47,7 +47,7 @@ class Game(ABC):
         embedding: It learns from the last learner's loss, which is the one that meets real rows.
     """
 
-    saved = ("learners",)
+    state_attributes = ("learners",)
     learners: list[Any]
     penalty: Callable[[], Tensor] | None = None
     embedding: InputLearner | None = None

@@ -50,7 +50,7 @@ class Average:
         average: Their weights ``(stages, weights)``, of which the layers' parameters are views.
     """
 
-    saved: tuple[str, ...] = ("average",)
+    state_attributes: tuple[str, ...] = ("average",)
 
     def __init__(self, layers: Layers) -> None:
         self.averaged = layers
@@ -82,7 +82,7 @@ class Learner(Average):
         steps: How many it has taken. It is a tensor, as a CUDA graph would freeze a Python number.
     """
 
-    saved = ("values", "average", "moments", "steps")
+    state_attributes = ("values", "average", "moments", "steps")
 
     def __init__(
         self,
@@ -180,7 +180,7 @@ class ModuleLearner:
     The default momentum is low, because a discriminator's task keeps changing.
     """
 
-    saved: tuple[str, ...] = ("module", "adam")
+    state_attributes: tuple[str, ...] = ("module", "adam")
 
     def __init__(self, module: nn.Module, rate_factor: float, momentum: float = 0.5) -> None:
         self.module = module

@@ -1,8 +1,8 @@
-"""The file from which a killed run goes on.
+"""The checkpoint: the file from which a killed run resumes.
 
-``run.py`` writes it after a check. It holds the state that ``capture`` collects from the objects of
-the run, as plain values and tensors, and digests of the run's rows and options, so that no other
-run takes it up.
+``run.py`` writes it after a validation check. It holds the state that ``capture`` collects from the
+objects of the run, as plain values and tensors. It also holds the run's *identity*: hashes of the
+rows and of the options, so that a different run cannot resume from it.
 """
 
 import hashlib
@@ -25,8 +25,9 @@ from triflow.rows import RowSource
 
 _FORMAT = "triflow checkpoint 2"
 _CURE = "give checkpoint another path, or delete the file to start again"
-# A large model saves less often than asked, so that saving takes at most a fifth of the run.
-_RUN_TIME_A_SAVE = 5
+# Saves are at least this many times their own duration apart. A large model thus saves less often
+# than asked, and saving takes at most a fifth of the run.
+_SAVE_SPACING = 5
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Checkpoint:
         checks.check_between(self.seconds, "seconds", 0, math.inf)
 
     def with_suffix(self, suffix: str) -> "Checkpoint":
-        """Give the checkpoint of one share of a run, such as a rank's."""
+        """Give a checkpoint with a longer path, for a run that needs several, as one a rank."""
         return Checkpoint(f"{os.fspath(self.path)}.{suffix}", self.seconds)
 
 
@@ -61,7 +62,11 @@ def as_checkpoint(value: Checkpoint | FilePath | None) -> Checkpoint | None:
 
 
 def capture(value: Any) -> Any:
-    """Collect the state of an object, whose class lists its changing attributes in ``saved``."""
+    """Collect an object's state recursively, as numbers, tensors, lists and dicts.
+
+    A class of triflow's own takes part by naming the attributes that change during training, as in
+    ``state_attributes = ("pool", "drawn_at")``.
+    """
     if isinstance(value, Tensor | int | None):
         return value
     if isinstance(value, torch.Generator):
@@ -70,12 +75,15 @@ def capture(value: Any) -> Any:
         return value.state_dict()
     if isinstance(value, list | tuple):
         return [capture(entry) for entry in value]
-    return {name: capture(getattr(value, name)) for name in value.saved}
+    return {name: capture(getattr(value, name)) for name in value.state_attributes}
 
 
 @torch.no_grad()
 def restore(value: Any, state: Any) -> Any:
-    """Put a captured state back into an object of the same shape, and return the object."""
+    """Put the result of ``capture`` back into an object of the same structure, in place.
+
+    It returns the object. An int or None cannot be changed in place, so its state is returned.
+    """
     if isinstance(value, int | None):
         return state
     if isinstance(value, Tensor):
@@ -88,13 +96,13 @@ def restore(value: Any, state: Any) -> Any:
         for entry, entry_state in zip(value, state, strict=True):
             restore(entry, entry_state)
     else:
-        for name in value.saved:
+        for name in value.state_attributes:
             setattr(value, name, restore(getattr(value, name), state[name]))
     return value
 
 
 def identify(sources: Sequence[RowSource], options: object) -> dict[str, str]:
-    """Give digests that two runs share only if they would give the same result."""
+    """Give a run's identity: a hash of its options and one of its rows, under names for errors."""
     rows_digest = hashlib.sha256()
     for source in sources:
         for piece in source.pieces():
@@ -149,4 +157,4 @@ class CheckpointFile:
         with replacing(self.path) as file:
             file.write(content.getbuffer())
         duration = time.monotonic() - start
-        self.next_save = start + max(self.seconds, _RUN_TIME_A_SAVE * duration)
+        self.next_save = start + max(self.seconds, _SAVE_SPACING * duration)

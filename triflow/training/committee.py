@@ -42,7 +42,7 @@ class Committee:
         merits: What that state was chosen by: the score of its mixture with the layer's start.
     """
 
-    saved = ("learner", "stopping", "start_scores", "scores", "merits", "prefixes")
+    state_attributes = ("learner", "stopping", "start_scores", "scores", "merits", "prefixes")
 
     def __init__(
         self,
@@ -159,7 +159,7 @@ class Prefixes:
     have trained.
     """
 
-    saved = ("pool", "drawn_at")
+    state_attributes = ("pool", "drawn_at")
 
     def __init__(
         self, flow: TriangularFlow, task: Task, feed: Feed, draws: torch.Generator

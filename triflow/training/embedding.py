@@ -95,7 +95,7 @@ class EmbeddingLearner(InputLearner):
         flow: A copy of the flow, whose embedding is that moving average.
     """
 
-    saved = ("module", "adam", "flow")
+    state_attributes = ("module", "adam", "flow")
 
     def __init__(
         self, flow: TriangularFlow, rows: RowSource, game: Game, draws: torch.Generator

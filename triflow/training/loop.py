@@ -36,10 +36,10 @@ class Block:
     Attributes:
         stages: The flow's stages that the block trains. A *place* is an index into them.
         generator: The learner of the layers that still train, at the places ``stopping.active``.
-        saved: The attributes that a checkpoint holds.
+        state_attributes: The attributes that a checkpoint holds.
     """
 
-    saved = ("step", "stopping", "game", "committee", "embedding", "draws", "noise")
+    state_attributes = ("step", "stopping", "game", "committee", "embedding", "draws", "noise")
 
     def __init__(self, flow: TriangularFlow, task: Task, feed: Feed, seed: int) -> None:
         self.flow = flow

@@ -32,7 +32,7 @@ class Stopping:
         active: The places in ``best`` of the layers that still train.
     """
 
-    saved = ("best", "clocks", "to_beat", "peaks", "peak_steps", "active")
+    state_attributes = ("best", "clocks", "to_beat", "peaks", "peak_steps", "active")
 
     def __init__(
         self, start: Average, merits: Tensor, budget: int, rule: recipe.StoppingRule, rows: float
