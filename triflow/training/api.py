@@ -83,18 +83,18 @@ def fit(
     network = None
     if embedding is not None:
         network, rows, validation = _attach_items(embedding, rows, context, validation, device)
-        frequencies = frequencies or 0
+        frequencies = frequencies or 0  # With an embedding, the default is no sine features.
     features, context_width = rows.widths
     names, _ = rows.names
-    settings = _with_indices(settings, names)
+    settings = _with_column_indices(settings, names)
     if parents is None:
-        _check_dense_flow_fits(rows, settings, hidden_features, frequencies, device)
+        _check_dense_flow_memory(rows, settings, hidden_features, frequencies, device)
 
     rows.check_learnable()
     split = split_rows(rows, validation, settings, generator)
     if network and any(parameter.requires_grad for parameter in network.parameters()):
         settings = with_embedding_phase(settings, features)
-    elif network:  # One with nothing to learn only makes the contexts.
+    elif network:  # A frozen network is run once, and its outputs become ordinary contexts.
         split = embedded(split, network)
 
     if isinstance(supports, Mapping):
@@ -103,7 +103,7 @@ def fit(
         features,
         context_width,
         supports,
-        *_find_structure(split.training, order, parents),
+        *_order_and_parents(split.training, order, parents),
         cdf=cdf,
         bound=bound,
         hidden_features=hidden_features,
@@ -129,7 +129,7 @@ def train(
 ) -> History:
     """Train a flow in place, and leave each layer at its best state on the validation rows.
 
-    A new flow is first calibrated on the data; a trained one keeps its margins and goes on.
+    A new flow is first calibrated on the data; a trained one keeps its margins and trains on.
     Ctrl-C ends the run with a warning, and keeps the best states so far.
 
     Args:
@@ -159,7 +159,7 @@ def train(
 
     rows.check_learnable()
     split = split_rows(rows, validation, settings, generator)
-    return train_on(flow, split, _with_indices(settings, rows.names[0]), generator)
+    return train_on(flow, split, _with_column_indices(settings, rows.names[0]), generator)
 
 
 @training_mode()
@@ -224,7 +224,7 @@ def grow(
     grown = widened(flow, len(new_columns), names, supports, parents, generator)
     grown.embedding = copy.deepcopy(flow.embedding)
     declared = resolve_tails(tails, features, names)
-    train_on(grown, split, _with_indices(settings, names), generator, declared, frozen=flow)
+    train_on(grown, split, _with_column_indices(settings, names), generator, declared, frozen=flow)
     return grown
 
 
@@ -237,13 +237,16 @@ def _check_flow(flow: TriangularFlow) -> None:
     checks.check_device(flow.device)
 
 
-def _with_indices(options: Options, names: checks.Names) -> Options:
+def _with_column_indices(options: Options, names: checks.Names) -> Options:
     """Give the options with an index for each column that the schedule names."""
     return options.map_columns(lambda columns: checks.with_indices(columns, "Stages", names))
 
 
 def _take_groups(x: Data, validation: Any, groups: Any) -> tuple[Data, Any, Any]:
-    """Give the rows, the validation argument and the labels, without any column of labels."""
+    """Give ``x``, ``validation`` and the group label of each row of ``x``.
+
+    If ``groups`` names a column, it is dropped from ``x``, and from validation rows that have it.
+    """
 
     def without_labels(rows: Any) -> Any:
         has_labels = checks.is_column_name(groups) and groups in checks.column_labels(rows)
@@ -258,7 +261,7 @@ def _take_groups(x: Data, validation: Any, groups: Any) -> tuple[Data, Any, Any]
 def _attach_items(
     module: nn.Module, rows: RowSource, context: Any, validation: Any, device: torch.device
 ) -> tuple[Embedding, RowSource, Any]:
-    """Wrap a user's network, and attach its items to the rows and to any validation rows."""
+    """Wrap a user's network, and attach its inputs to the rows and to any validation rows."""
     items = as_items(context, "context", len(rows.x))
     network = Embedding(module, items.shape[1:]).to(device).eval()
     if not isinstance(validation, numbers.Number | None):
@@ -272,7 +275,7 @@ def _attach_items(
 
 @torch.no_grad()
 def _embed_contexts(flow: TriangularFlow, context: Any, validation: Any) -> tuple[Any, Any]:
-    """Give the context and the validation argument after a trained flow's embedding, if any."""
+    """Pass ``context`` and the validation rows' context through the flow's embedding, if any."""
     if not flow.embedding:
         return context, validation
     if isinstance(validation, tuple):
@@ -281,14 +284,17 @@ def _embed_contexts(flow: TriangularFlow, context: Any, validation: Any) -> tupl
     return as_context(flow, context).cpu(), validation
 
 
-def _check_dense_flow_fits(
+def _check_dense_flow_memory(
     rows: RowSource,
     options: Options,
     hidden_features: Sequence[int] | None,
     frequencies: int | None,
     device: torch.device,
 ) -> None:
-    """Refuse a run that cannot fit in memory at once, as drawing its weights would take long."""
+    """Refuse a run that cannot fit in memory, if every layer sees all earlier columns.
+
+    ``train_on`` checks this too, but only after the flow is built, which is slow for a huge one.
+    """
     features, context_width = rows.widths
     columns = features + context_width
     architecture = Architecture.for_columns(columns, hidden_features, frequencies)
@@ -297,8 +303,8 @@ def _check_dense_flow_fits(
     check_memory(plan(options, range(features), len(rows)), features, weights, device)
 
 
-def _find_structure(rows: RowSource, order: Any, parents: Any) -> tuple[Any, Any]:
-    """Give the order and the parents by index, with what is ``"auto"`` found from the rows."""
+def _order_and_parents(rows: RowSource, order: Any, parents: Any) -> tuple[Any, Any]:
+    """Give the order and the parents by column index. Either is learned if it is ``"auto"``."""
     names, _ = rows.names
     order = checks.with_indices(order, "order", names)
     parents = checks.with_indices(parents, "parents", names)
@@ -308,6 +314,6 @@ def _find_structure(rows: RowSource, order: Any, parents: Any) -> tuple[Any, Any
         order = dependence.order() if is_auto(order) else order
         order = checks.check_order(range(features) if order is None else order, features)
         parents = dependence.parents(order)
-    elif is_auto(order):  # Given parents decide the order themselves.
+    elif is_auto(order):  # With given parents, None lets the flow sort the columns by that graph.
         order = Dependence(rows.sample()).order() if parents is None else None
     return order, parents

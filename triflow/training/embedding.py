@@ -1,8 +1,8 @@
 """Train a user's network for the context along with the layers.
 
 An *item* is a context as the user has it, such as an image. ``fit`` attaches the items to its rows.
-The network learns in the first block of the run, with all stages and one critic. The rows then take
-its outputs as their contexts, so later phases train as those of any other flow do.
+The network learns at the start of the run, while all layers train together without a committee.
+Its outputs then become the rows' fixed contexts, so later phases train as for any other flow.
 """
 
 import copy
@@ -45,7 +45,7 @@ def as_items(value: Any, name: str, rows: int, shape: tuple[int, ...] | None = N
 
 @torch.no_grad()
 def with_items(rows: RowSource, items: Tensor, embedding: Embedding) -> RowSource:
-    """Attach the items to rows. Their contexts are blank, and as wide as the network's output."""
+    """Attach the items to rows. Their contexts are zeros, as wide as the network's output."""
     _, width = embedding(items[:2]).shape
     return replace(rows, items=items, context=np.zeros((len(items), width), dtype=np.float32))
 
@@ -65,9 +65,10 @@ def embedded(split: Split, embedding: Any) -> Split:
 
 
 def with_embedding_phase(options: Options, stages: int) -> Options:
-    """Give the options of a run in whose first block a network can learn.
+    """Give the options with a first phase in which an embedding can learn.
 
-    If the schedule does not begin with all stages and one critic, such a phase is put in front.
+    That phase must train all stages together, with neither a joint game nor a committee. If the
+    schedule does not begin with such a phase, one is put in front.
     """
     phases = options.phases
     first, *_ = plan(options, range(stages), rows=1)
@@ -79,7 +80,10 @@ def with_embedding_phase(options: Options, stages: int) -> Options:
 
 
 def leave_context_unscaled(flow: TriangularFlow, unfitted_margins: nn.Module) -> None:
-    """Undo what calibration has made of blank contexts. The network's outputs get standardised."""
+    """Reset all that calibration has fitted to the context, which was only zeros at that time.
+
+    The context needs no scaling, as ``EmbeddingLearner`` standardises the network's outputs.
+    """
     coordinates = flow.coordinates
     coordinates.context_margins.load_state_dict(unfitted_margins.state_dict())
     coordinates.regression[:, : flow.context] = 0
@@ -87,7 +91,7 @@ def leave_context_unscaled(flow: TriangularFlow, unfitted_margins: nn.Module) ->
 
 
 class EmbeddingLearner(InputLearner):
-    """A copy of a flow's embedding that learns in a game, and the moving average that is kept.
+    """A copy of a flow's embedding that learns in a game, with a moving average of its weights.
 
     Its outputs are standardised by batch normalisation, since their scale drifts.
 
@@ -134,7 +138,10 @@ class EmbeddingLearner(InputLearner):
 
     @torch.no_grad()
     def publish(self, flow: Any) -> None:
-        """Write the moving average into the flow, whose margins take over the standardisation."""
+        """Write the moving average into the flow.
+
+        The flow has no batch normalisation, so its context margins get that shift and scale.
+        """
         network, scaler = self.averaged
         flow.embedding.load_state_dict(network.state_dict())
         margins = flow.coordinates.context_margins
@@ -142,10 +149,11 @@ class EmbeddingLearner(InputLearner):
         margins.knee[:] = margins.gain * (scaler.running_var + _LEAST_VARIANCE).sqrt()
 
     def _with_contexts(self, batch: Batch, network: nn.Module, rows: Any) -> Batch:
+        """Run the network on the batch's items, and put its outputs into the layers' inputs."""
         contexts = network(rows.items[batch.index.to(rows.items.device)])
         _, features = self.flow.coordinates.of_context(contexts)
         inputs = batch.encoded.inputs.clone()
-        inputs[: len(features)] = features
+        inputs[: len(features)] = features  # The context's features come first.
         return batch._replace(context=contexts, encoded=batch.encoded._replace(inputs=inputs))
 
     @torch.no_grad()

@@ -2,6 +2,9 @@
 
 ``Options`` declares each option once. ``takes_options`` shows them in the signature and the help of
 every function that trains, and ``plan`` turns them into the tasks that ``run.py`` takes in turn.
+
+A *stage* is the training of one column's layer. A schedule is a list of *phases*, and a phase is
+cut into *blocks* of stages that train side by side. A ``Task`` describes one block.
 """
 
 import functools
@@ -115,7 +118,7 @@ def takes_options(
 
     Args:
         *positional: The options that may also follow the function's positional arguments.
-        of: What ``**options`` is passed to, if that is not ``Options`` itself.
+        of: The function or class whose parameters ``**options`` stands for.
         without: The parameters of ``of`` that the function does not take.
 
     Examples:
@@ -133,7 +136,7 @@ def takes_options(
 
     def decorate(function: Function) -> Function:
         signature = inspect.signature(function)
-        *parameters, _ = signature.parameters.values()
+        *parameters, _ = signature.parameters.values()  # The last one is ``**options``.
         parameters += [
             spelled_out(option)
             for name, option in inspect.signature(of).parameters.items()
@@ -166,8 +169,8 @@ class Stages:
     Attributes:
         columns: The columns whose stages train, in the flow's order. By default all.
         block: How many of them train side by side, before the next ones begin. By default all.
-        prefixes: What a stage's fakes follow: ``"real"`` earlier columns, or ``"generated"``
-            ones. The latter is the joint game on the columns up to the block's last.
+        prefixes: What a stage's draws are conditioned on: ``"real"`` earlier columns, or
+            ``"generated"`` ones, which plays the joint game on the columns up to the block's last.
         restart: Start from new weights. The old layer stays unless the new one validates better.
 
     Examples:
@@ -209,8 +212,8 @@ class Joint:
         discriminator: ``"coupled"``, ``"pair"``, ``"mlp"``, or a network of your own, which is
             trained in place. See ``triflow.adversarial``.
         loss: The generator's loss: ``"minimax"`` or ``"non-saturating"``.
-        generator_pace: The generator's share of the learning rate.
-        discriminator_pace: The discriminator's.
+        generator_pace: The generator's factor on the learning rate.
+        discriminator_pace: The discriminator's factor on it.
 
     Examples:
         >>> schedule = ["batched", Joint("mlp", loss="non-saturating")]
@@ -221,7 +224,7 @@ class Joint:
     generator_pace: float = 0.03
     discriminator_pace: float = 0.25
 
-    # As a phase it answers like a ``Stages`` that has all columns in one block.
+    # ``plan`` reads these attributes of every phase. Here they put all columns in one block.
     columns = None
     block = None
     restart = False
@@ -263,7 +266,7 @@ class Task(Options):
     """A block of stages that train side by side, with the options that hold for it.
 
     Attributes:
-        stages: Their places in the flow's order, ascending.
+        stages: Their indices in the flow's order, ascending.
         joint: The joint game that they play, or None for the stage games.
         restart: Whether they start from new weights.
     """
@@ -280,11 +283,11 @@ def plan(options: Options, columns: Sequence[Any], rows: int, first: int = 0) ->
 
     Args:
         options: The run's options.
-        columns: For each stage, what a ``Stages`` calls its column.
-        rows: The number of training rows, which the default budget follows.
-        first: The first stage that may train. The earlier ones are those of a flow that grows.
+        columns: For each stage, the index or name by which a ``Stages`` lists its column.
+        rows: The number of training rows, which sets the default steps and batch size.
+        first: The first stage that may train. ``grow`` leaves the earlier ones as they are.
     """
-    settled: dict[str, Any] = vars(options) | {
+    run_options: dict[str, Any] = vars(options) | {
         "steps": options.steps or recipe.default_steps(rows, len(columns)),
         "batch_size": options.batch_size or recipe.default_batch_size(rows),
     }
@@ -292,11 +295,11 @@ def plan(options: Options, columns: Sequence[Any], rows: int, first: int = 0) ->
     for phase in options.phases:
         stages = _stages_of(phase, columns, first)
         size = phase.block or len(stages)
-        shared: dict[str, Any] = (
-            settled | phase.overrides | {"joint": phase.joint, "restart": phase.restart}
+        phase_options: dict[str, Any] = (
+            run_options | phase.overrides | {"joint": phase.joint, "restart": phase.restart}
         )
         starts = range(0, len(stages), size)
-        tasks += [Task(stages=stages[start : start + size], **shared) for start in starts]
+        tasks += [Task(stages=stages[start : start + size], **phase_options) for start in starts]
         _check_objective(phase, options)
     return tasks
 
@@ -314,7 +317,10 @@ def _stages_of(phase: Stages | Joint, columns: Sequence[Any], first: int) -> tup
 
 
 def _check_objective(phase: Stages | Joint, options: Options) -> None:
-    """Refuse a joint game by likelihood, unless that objective is meant for another phase."""
+    """Refuse ``objective="likelihood"`` for a phase that plays the joint game.
+
+    As the whole run's objective it is allowed if some other phase can use it.
+    """
     only_joint_games = all(other.joint for other in options.phases)
     objective = phase.overrides.get("objective", options.objective if only_joint_games else None)
     if phase.joint and objective == "likelihood":
