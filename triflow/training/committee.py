@@ -1,8 +1,9 @@
 """The stage games against a committee of critics, which makes the most of few rows.
 
 Each member leaves out one fold of the rows, plays on the rest, and stops on that fold. The
-generator's discriminator has the mean density of the members' best states. In each run of steps
-the loop first lets the members train, and then the generator, mostly on prefixes that it has drawn.
+generator's discriminator has the mean density of the members' best states. Between two checks, the
+loop first trains the members and then the generator. The generator mostly plays on *prefixes* (a
+row's context and earlier columns) that the flow has drawn itself.
 """
 
 import copy
@@ -31,15 +32,18 @@ _CANDIDATE_NEIGHBOURS = 1024
 class Committee:
     """The critics of a block's stages. Their layers are one batch, listed member by member.
 
+    A *place* is an index into the block's ``stages``.
+
     Attributes:
-        grid: ``(members, stages)``: the number of each member's layer for each of the stages.
+        grid: ``(members, stages)``: each layer's number in that batch. For two members and three
+            stages it is ``[[0, 1, 2], [3, 4, 5]]``.
         generator_game: The game that the generator plays against the members' best states.
-        generator_rule: The stopping rule that suits that game.
-        prefixes: The rows on which it is played.
-        start_scores: For each fold, the scores ``(stages, n)`` of its rows at the start.
-        teachers: The best states of the members of those stages that still train.
+        generator_rule: The generator's stopping rule.
+        prefixes: The rows on which the generator plays.
+        start_scores: For each fold, the log-likelihoods ``(stages, n)`` of its rows at the start.
+        teachers: The members' best states, for the stages whose generator still trains.
         scores: For each layer, the score on its fold of its best state.
-        merits: What that state was chosen by: the score of its mixture with the layer's start.
+        merits: What that state was chosen by: the score of its law mixed with the starting law.
     """
 
     state_attributes = ("learner", "stopping", "start_scores", "scores", "merits", "prefixes")
@@ -69,7 +73,7 @@ class Committee:
         dropout = recipe.COMMITTEE_DROPOUT * scarcity
         self.player = Player(self.learner, recipe.CRITIC_GAIN, dropout=dropout)
 
-        # Each stops on its fold.
+        # Each member stops early by its score on its fold.
         self.start_scores: list[Tensor] = []
         self.scores, self.merits = self._score_folds(numbers)
         member_rule, self.generator_rule = recipe.committee_rules(scarcity, flow.features)
@@ -90,7 +94,7 @@ class Committee:
         """Let the members take these steps, for the stages at these places in the block."""
         grid = self.grid[:, places]
         stopping = self.stopping
-        self.keep_members(grid)
+        self.keep_members(grid)  # Members stop when their stage's generator has ended.
         if len(stopping.active):
             playing = torch.isin(grid, stopping.active).to(self.stages.device)
             critic = LayerCritics(self.learner, playing, self.learner.steps)
@@ -122,21 +126,24 @@ class Committee:
         self.merits[numbers] = merits[improved]
 
     def _score_folds(self, active: Tensor) -> Tensor:
-        """Stack the scores and the merits of the learner's layers, which have these numbers."""
+        """Score each active layer on its fold, and stack the scores and merits ``(2, layers)``.
+
+        ``active`` has the numbers of the layers that the learner still holds.
+        """
         results = []
         first = 0  # The layers of each fold lie together in the learner.
         for fold, numbers in enumerate(self.grid):
             is_active = torch.isin(numbers, active)
             layers = slice(first, first + int(is_active.sum()))
-            if layers.stop == first:
+            if layers.stop == first:  # This member has stopped in all stages.
                 continue
             stages = self.stages[is_active]
             pieces = fused.row_scores(self.learner, stages, self.feed.held_out(fold), layers)
             scores, shares = (torch.cat(tensors, -1) for tensors in zip(*pieces, strict=True))
-            if fold == len(self.start_scores):  # The first call scores the start.
+            if fold == len(self.start_scores):  # Only the first call, before any step, gets here.
                 self.start_scores.append(scores)
-            covered = self.start_scores[fold][is_active] + math.log(recipe.COVER)
-            merits = covered.logaddexp(scores + math.log(1 - recipe.COVER))
+            from_start = self.start_scores[fold][is_active] + math.log(recipe.START_WEIGHT)
+            merits = from_start.logaddexp(scores + math.log(1 - recipe.START_WEIGHT))
             results.append(torch.stack([scores @ shares, merits @ shares]))
             first = layers.stop
         return torch.cat(results, 1).double().cpu()
@@ -153,7 +160,7 @@ def _members(layers: Layers, size: int, rows: float, draws: torch.Generator) -> 
 
 
 class Prefixes:
-    """The generator's rows: a pool that the flow has drawn, with some real rows, renewed in time.
+    """The generator's rows: a pool of the flow's draws and some real rows, redrawn now and then.
 
     On the real rows alone, the generator would learn the committee's laws only where the members
     have trained.
@@ -167,14 +174,14 @@ class Prefixes:
         self.flow = flow
         self.feed = feed
         self.draws = draws
-        # The generator's gradient has little noise, so half batches do.
+        # The generator's gradient has little noise, so half a batch is enough.
         self.batch_size = math.ceil(task.batch_size / 2)
         self.pool_size = self.batch_size * min(recipe.POOL_BATCHES, task.steps)
         self.pool = self._draw_pool()
         self.drawn_at = 0
 
     def batches(self, steps: range) -> Iterator[Batches]:
-        """Yield the batches of these steps, which go round the pool."""
+        """Yield the batches of these steps, which cycle through the pool."""
         if steps.start >= self.drawn_at + recipe.POOL_STEPS:
             self.pool = self._draw_pool()
             self.drawn_at = steps.start
@@ -189,27 +196,27 @@ class Prefixes:
         context = real.context[chosen].double()
 
         is_new = torch.rand(self.pool_size, generator=draws) >= recipe.REAL_PREFIXES
-        given = None
+        new_contexts = None
         if flow.context:
-            given = self._blended(context[is_new])
-            context[is_new] = given
+            new_contexts = self._blended(context[is_new])
+            context[is_new] = new_contexts
         if flow.features > 1:  # A lone column has no prefix but its context.
             shape = () if flow.context else int(is_new.sum())
-            x[is_new] = flow.sample(shape, given, generator=draws).to(x)
+            x[is_new] = flow.sample(shape, new_contexts, generator=draws).to(x)
 
-        generated = torch.full_like(chosen, -1)
-        return self.feed.encode(x, context, folds=generated, index=generated)
+        unset = torch.full_like(chosen, -1)  # These rows have no fold, and no number in the data.
+        return self.feed.encode(x, context, folds=unset, index=unset)
 
     def _blended(self, contexts: Tensor) -> Tensor:
         """Move each column of the contexts towards that of a near neighbour, or a little away.
 
-        No flow draws contexts, so new ones are made as in MUNGE (Bucilua, Caruana and
+        The flow cannot draw contexts, so new ones are made as in MUNGE (Bucilua, Caruana and
         Niculescu-Mizil 2006).
         """
         real = self.feed.sample.context
         chosen = torch.randperm(len(real), generator=self.draws)[:_CANDIDATE_NEIGHBOURS]
         candidates = real[chosen].double()
-        distances = torch.cdist(self._levels(contexts), self._levels(candidates))
+        distances = torch.cdist(self._standardised(contexts), self._standardised(candidates))
 
         count = min(recipe.NEIGHBOURS, len(candidates))
         nearest = distances.topk(count, largest=False).indices
@@ -218,7 +225,7 @@ class Prefixes:
         moves = torch.empty_like(contexts).uniform_(*recipe.BLEND_RANGE, generator=self.draws)
         return contexts.lerp(neighbours, moves)
 
-    def _levels(self, contexts: Tensor) -> Tensor:
+    def _standardised(self, contexts: Tensor) -> Tensor:
         """Scale contexts ``(n, c)`` as the flow does, so that all columns count in a distance."""
         levels = self.feed.coordinates.context_levels(contexts.to(self.flow.device))
         return levels.T.float().cpu()

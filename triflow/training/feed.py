@@ -91,7 +91,7 @@ class Feed:
         self._kept_held_out: dict[int | None, list[HeldOut]] = {}
 
     @property
-    def checked_rows(self) -> float:
+    def effective_held_out_rows(self) -> float:
         """The effective number of the rows that validate a run."""
         if self.validation:
             return self.validation.effective_count

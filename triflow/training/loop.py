@@ -1,8 +1,9 @@
 """The one training loop.
 
-A ``Block`` trains some stages side by side: it takes a run of steps, checks the result on held-out
-rows, keeps each stage's best state, and lets the stages that have ended leave. ``run.py`` makes a
-block for each task. The steps are those of a game from ``objectives.py`` or ``committee.py``.
+A *stage* is the training of one column's layer, and a ``Block`` trains several side by side. It
+takes some steps, *checks* the result by scoring held-out rows, keeps each stage's best state, and
+drops the stages that have ended. ``run.py`` makes a block for each task. The steps are those of a
+game from ``objectives.py`` or ``committee.py``.
 """
 
 import copy
@@ -36,7 +37,7 @@ class Block:
     Attributes:
         stages: The flow's stages that the block trains. A *place* is an index into them.
         generator: The learner of the layers that still train, at the places ``stopping.active``.
-        state_attributes: The attributes that a checkpoint holds.
+        state_attributes: The names of the attributes that a checkpoint holds.
     """
 
     state_attributes = ("step", "stopping", "game", "committee", "embedding", "draws", "noise")
@@ -59,10 +60,14 @@ class Block:
         self._set_up_game(layers)
 
         self.opening_scores, merits = self._check(start, torch.arange(len(self.stages)))
-        rule = self.committee.generator_rule if self.committee else recipe.rule_alone(feed.scarcity)
-        self.stopping = Stopping(start, merits, task.steps, rule, feed.checked_rows)
+        rule = (
+            self.committee.generator_rule
+            if self.committee
+            else recipe.rule_without_committee(feed.scarcity)
+        )
+        self.stopping = Stopping(start, merits, task.steps, rule, feed.effective_held_out_rows)
         if task.restart:
-            # New layers have not stalled just because the old ones are still ahead.
+            # The restarted layers stall when they stop improving, not while the old ones lead.
             self.stopping.peaks.fill_(-math.inf)
 
     def run(self, records: Sequence[StageHistory]) -> Iterator[list[Any]]:
@@ -103,7 +108,7 @@ class Block:
             parameter[self.stages] = weights
 
     def resume(self, state: dict[str, Any]) -> None:
-        """Go on exactly as the block would have whose state a checkpoint has captured."""
+        """Restore a checkpoint's state. Stages that had ended are dropped first, so shapes match."""
         self._keep(torch.isin(self.stopping.active, state["stopping"]["active"]))
         if self.committee:
             self.committee.keep_members(state["committee"]["stopping"]["active"])
@@ -135,7 +140,7 @@ class Block:
         """Take these steps, and give the generator's mean loss in each active stage."""
         batches = self.feed.batches(self.task, len(steps), self.draws)
         if self.committee:
-            # The critics take the real rows first, and the generator then meets new prefixes.
+            # The critics train on the real rows. The generator then trains on mostly drawn ones.
             self.committee.train(batches, steps, self.stopping.active, self.noise)
             batches = self.committee.prefixes.batches(steps)
         rates = self.stopping.next_rates(self.task.learning_rate, steps)
@@ -145,7 +150,11 @@ class Block:
 
     @torch.no_grad()
     def _check(self, layers: Average, places: Tensor) -> tuple[Tensor, Tensor]:
-        """Give the held-out scores of the layers at these places, and the merits to judge by."""
+        """Give the held-out scores of the layers at these places, and their merits.
+
+        The best state is chosen by the merit. For an independent stage that is its score. Tied
+        stages share one merit: the sum of their scores, less any penalty.
+        """
         if self.committee and not self.feed.validation:
             return self.committee.best_results(places)
 
@@ -157,7 +166,7 @@ class Block:
             return scores, scores
 
         merit = scores.sum()
-        if self.task.penalty:  # It counts in the choice of a state, or that choice would undo it.
+        if self.task.penalty:  # By scores alone, a state from before the penalty acted could win.
             merit -= float(self._penalty(layers.averaged, torch.Generator().manual_seed(0)))
         return scores, merit.expand_as(scores)
 
@@ -169,9 +178,9 @@ class Block:
         """Space the checks so that they cost little beside the steps, and yet are not too few."""
         feed, task = self.feed, self.task
         rows = len(feed.validation) if feed.validation else feed.folds.share * len(feed.training)
-        cheap = int(rows * recipe.ROWS_BETWEEN_CHECKS / task.batch_size)
-        longest = math.ceil(task.steps / recipe.FEWEST_CHECKS)
-        return min(max(cheap, recipe.FEWEST_STEPS_BETWEEN_CHECKS), longest)
+        cheap_interval = int(rows * recipe.ROWS_BETWEEN_CHECKS / task.batch_size)
+        longest_interval = math.ceil(task.steps / recipe.FEWEST_CHECKS)
+        return min(max(cheap_interval, recipe.FEWEST_STEPS_BETWEEN_CHECKS), longest_interval)
 
     def _keep(self, going_on: Tensor) -> None:
         if not going_on.all():

@@ -1,14 +1,14 @@
 """The numbers of the training recipe, each with its reason. They were chosen on validation rows.
 
-The rest of ``training`` reads them from here. Those of the optimiser and of its prior stand beside
-it, in ``adversarial/learners.py``.
+The rest of ``training`` reads them from here. The constants of the optimiser and of its prior are
+in ``adversarial/learners.py``. A stage's *budget* is the most steps that it may take.
 """
 
 from typing import NamedTuple
 
 # --- The budget
 
-# So few stages cost little, and get more steps, more critics and more patience.
+# A flow with at most this many stages is cheap, so it gets more steps, critics and patience.
 FEW_STAGES = 2
 # From this many rows on, a run is limited by its steps more than by its rows.
 MANY_ROWS = 5000
@@ -18,16 +18,16 @@ _MOST_STEPS = 10_000
 
 # The learning rate is high, as the networks are small and their moving average is what is kept.
 LEARNING_RATE = 0.02
-# It rises over these steps, until Adam knows the gradients' sizes and the first steep fall is over.
+# The rate rises over these first steps, while Adam learns the gradients' sizes.
 WARM_UP_STEPS = 45
-# The tails are matched from this many draws for each row that training may read.
+# Matching the tails after training takes this many draws for each row in the budget's batches.
 TAIL_DRAWS_A_ROW = 0.125
 # The most steps in a long round of ``fit_density``.
 LONG_STEPS = 1000
 
 
 def default_steps(rows: int, stages: int) -> int:
-    """More rows resolve finer detail, which takes longer to learn, but not in proportion."""
+    """Give the budget. More rows resolve finer detail, so it grows as a power of their number."""
     exponent = 0.5
     if rows >= MANY_ROWS:
         exponent = 0.6 if stages <= FEW_STAGES else 0.3
@@ -36,7 +36,7 @@ def default_steps(rows: int, stages: int) -> int:
 
 
 def default_batch_size(rows: int) -> int:
-    """Below 256 rows a step costs little less. Long tables gain from less noise."""
+    """Give 256 to 512 rows. Smaller batches save little time, and long tables need less noise."""
     return min(max(rows // 400, 256), 512)
 
 
@@ -46,12 +46,13 @@ def default_batch_size(rows: int) -> int:
 _MOST_VALIDATION_ROWS = 20_000
 # A row that is seen more often than this is a common value, and not copies of one record.
 MOST_COPIES = 10
-# Up to this size a cluster's rows all train. Its share then grows by less than its sampling error.
+# No row is held out from a tight cluster of up to this many values. That makes the cluster a little
+# commoner among the training rows, but by less than its sampling error.
 SMALL_CLUSTER = 15
 
 
 def default_validation_share(rows: int) -> float:
-    """Few rows need a larger share to choose a state by."""
+    """Give the share of the rows to hold out. It is larger for few rows, to leave enough."""
     return min(0.15 if rows < MANY_ROWS else 0.1, _MOST_VALIDATION_ROWS / rows)
 
 
@@ -66,7 +67,10 @@ def scarcity(rows: float, columns: int) -> float:
 
 
 def dropout(scarcity: float) -> float:
-    """Give the standard deviation of the factors on hidden units. They blur sharp laws, so fade."""
+    """Give the standard deviation of the random factors that multiply the hidden units.
+
+    This noise blurs sharp laws, so it falls quickly as rows become plentiful.
+    """
     return 0.35 * scarcity**2
 
 
@@ -77,7 +81,8 @@ def step_length(scarcity: float) -> float:
 
 # --- The stage game
 
-# Near D = 1/2 a critic has half the likelihood's gradient, but its prior is weighed against all.
+# The weight of a critic's loss. Near D = 1/2 that loss has only half the likelihood's gradient, so
+# at a weight of 1 the prior would pull too hard.
 CRITIC_GAIN = 2.5
 # The weight of the game beside the likelihood. Near the optimum, the Jensen-Shannon divergence is a
 # quarter of Kullback-Leibler's.
@@ -85,13 +90,13 @@ HYBRID_GAME = 4
 
 # --- The committee
 
-# Its gain falls with the rows, and its cost grows with them and with the columns.
+# A committee helps less with more rows, and costs more with more rows and more columns.
 _MOST_ROWS_SQUARED_TIMES_COLUMNS = 1.2e8
 _MOST_COMMITTEE_COLUMNS = 100
 # Even a small committee has this many folds, so that each member still has most of the rows.
 FEWEST_FOLDS = 5
-# The range of the members' factors on the lasso. Stages differ in what suits them, and unlike
-# members gain more from each other.
+# The members' lasso strengths are multiplied by factors across this range. No one strength suits
+# all stages, and averaging gains more when the members differ.
 CRITIC_LASSOS = (0.5, 3.0)
 # The noise that members fit is averaged away, so they can take long steps with less dropout.
 COMMITTEE_STEP_LENGTH = 2.0
@@ -100,11 +105,12 @@ COMMITTEE_DROPOUT = 0.25
 COMMITTEE_RATE = 0.4
 # The members' share of the steps. The generator needs the rest to catch up, and it saves time.
 CRITICS_BUDGET = 0.85
-# A member is judged as a mixture with this share of its start. The others cover a row that it
-# misses, so it can go on to sharper laws than it could alone.
-COVER = 0.15
+# A member is scored as a mixture of its current law and, with this weight, its starting law. That
+# caps the cost of a row that it misses, as the other members will in the committee's mean. So it
+# can train on to sharper laws than it could alone.
+START_WEIGHT = 0.15
 
-# This share of the generator's prefixes are real rows.
+# This share of the generator's prefixes (contexts and earlier columns) come from real rows.
 REAL_PREFIXES = 0.4
 # Drawing prefixes costs as much as a step on them, so a pool of batches serves for many steps.
 POOL_BATCHES = 16
@@ -125,11 +131,11 @@ def default_critics(rows: int, columns: int) -> int:
 
 # --- An embedding
 
-# Its share of the learning rate is small, as a user's network is deeper than a layer's.
+# The embedding's factor on the learning rate is small, as it is deeper than a layer's network.
 EMBEDDING_RATE = 0.2
-# Its steps cost in proportion to their rows.
+# The default batch is small, as the cost of an embedding's step is in proportion to its rows.
 EMBEDDING_BATCH = 128
-# A factor on the lasso, which must not switch an output off before it is learned.
+# The lasso is weakened by this factor, or it would switch an output off before it is learned.
 EMBEDDING_LASSO = 0.1
 
 # --- Stopping
@@ -144,27 +150,31 @@ LEAST_PATIENCE = 36
 
 
 class StoppingRule(NamedTuple):
-    """When a stage leaves its start, and when it ends.
+    """When a trained state may replace a stage's starting state, and when the stage ends.
 
     Attributes:
-        least_gain: The nats that it must gain on all held-out rows together to leave its start. On
-            a few rows, one of many overfitted states would otherwise win by luck.
-        patience: If it has not improved for this share of its budget, it has stalled.
-        hurry: It then runs through the rest this much faster, as a falling rate gains a little.
+        least_gain: The nats, summed over the held-out rows, by which a state must beat the starting
+            one. On a few rows, one of many overfitted states would otherwise win by luck.
+        patience: A stage that has not improved for this share of its budget has stalled.
+        speed_up: A stalled stage's learning rate decays this many times faster. It does not stop
+            at once, as the last steps at a low rate still gain a little.
     """
 
     least_gain: float
     patience: float
-    hurry: float
+    speed_up: float
 
 
-def rule_alone(scarcity: float) -> StoppingRule:
-    """Give the rule without a committee. On scarce rows a stall is overfitting, which lasts."""
+def rule_without_committee(scarcity: float) -> StoppingRule:
+    """Give the stopping rule. On scarce rows a stall means overfitting, so it ends sooner."""
     return StoppingRule(3.0, 0.1, 10.0) if scarcity < 1 else StoppingRule(3.0, 0.06, 25.0)
 
 
 def committee_rules(scarcity: float, stages: int) -> tuple[StoppingRule, StoppingRule]:
-    """Give the rule of a member, whose luck is averaged away, and that of the generator."""
+    """Give the stopping rules of a member and of the generator.
+
+    A member needs a smaller gain, since a state that won by luck is averaged with the others.
+    """
     if scarcity < 1 or stages <= FEW_STAGES:
         return StoppingRule(1.0, 0.1, 7.0), StoppingRule(3.0, 0.1, 4.0)
     return StoppingRule(1.0, 0.07, 25.0), StoppingRule(3.0, 0.05, 9.0)

@@ -22,14 +22,16 @@ class Stopping:
 
     Args:
         start: The layers at their start. It is overwritten with each layer's best state.
-        merits: Those of the start.
+        merits: The merits of ``start``.
         budget: The most steps that a layer takes.
-        rule: When it leaves its start, and when it has stalled.
+        rule: When a state may replace the start, and when a layer has stalled.
         rows: The effective number of held-out rows behind the merits.
 
     Attributes:
         best: All layers, at their best states so far.
-        active: The places in ``best`` of the layers that still train.
+        active: The indices in ``best`` of the layers that still train.
+        to_beat: The merit that each active layer must reach for its state to be kept.
+        peaks: Each active layer's highest merit so far, which it reached at ``peak_steps``.
     """
 
     state_attributes = ("best", "clocks", "to_beat", "peaks", "peak_steps", "active")
@@ -39,7 +41,7 @@ class Stopping:
     ) -> None:
         self.best = start
         self.budget = budget
-        self.hurry = rule.hurry
+        self.speed_up = rule.speed_up
         self.patience = max(rule.patience * budget, recipe.LEAST_PATIENCE)
         self.to_beat = merits + rule.least_gain / rows
         self.peaks = merits.clone()
@@ -49,13 +51,13 @@ class Stopping:
 
     @property
     def progress(self) -> float:
-        """How many layers' worth of training is done."""
+        """The sum of all layers' clocks, in which a layer that has ended counts as 1."""
         return len(self.best.average) - float((1 - self.clocks).sum())
 
     def next_rates(self, largest: float, steps: range) -> Tensor:
         """Move the clocks on by these steps, and give the learning rates ``(steps, layers, 1)``."""
         stalled = steps.start - self.peak_steps > self.patience
-        speeds = torch.where(stalled, self.hurry, 1.0).double() / self.budget
+        speeds = torch.where(stalled, self.speed_up, 1.0).double() / self.budget
         counts = torch.arange(len(steps), dtype=torch.float64)[:, None]
         times = (self.clocks + counts * speeds).clamp(max=1)
         decay = (1 + (math.pi * times).cos()) / 2
@@ -73,7 +75,7 @@ class Stopping:
 
         improved = (merits >= self.to_beat) & (merits > -math.inf)
         self.to_beat = merits.where(improved, self.to_beat)
-        # It is one assignment, so that Ctrl-C cannot leave tied stages at different states.
+        # With a single assignment, Ctrl-C cannot leave some layers updated and others not.
         self.best.average[self.active[improved]] = layers.average[improved]
         return improved
 
