@@ -1,8 +1,10 @@
 """Rows as the layers see them: the batches of each step, and the held-out rows of each check.
 
-A run makes one ``Feed`` from its split. The feed spreads tied values, encodes rows by the flow's
-fixed coordinates, and keeps the result on the flow's device if it fits. Otherwise it reads and
-encodes the rows piece by piece, so that they can stay on disk.
+A run makes one ``Feed`` from its split. The feed *spreads ties*: it adds noise to repeated values,
+such as rounded ones, which a density would otherwise fit with spikes. It then *encodes* the rows
+into the networks' inputs and targets, and caches the result on the flow's device if it fits.
+Otherwise it reads and encodes piece by piece, so that the rows can stay on disk. A *place* is a
+row's position in a ``RowSource`` or in a pool of encoded rows.
 """
 
 import copy
@@ -22,8 +24,8 @@ from triflow.training import recipe
 from triflow.training.options import Task
 from triflow.training.split import Split
 
-# Encoded rows are kept for the whole run if they have at most this many numbers: 256 MB.
-_NUMBERS_KEPT = 2**26
+# Encoded rows are cached for the whole run if they have at most this many numbers: 256 MB.
+_MOST_CACHED_NUMBERS = 2**26
 # Otherwise they come in pieces of 16 MB, within these bounds on the rows.
 _NUMBERS_A_PIECE = 2**22
 _FEWEST_ROWS_A_PIECE = 64
@@ -33,7 +35,7 @@ _NUMBERS_AT_ONCE = 2**19
 _FEWEST_ROWS_AT_ONCE = 256
 
 # Kept rows with ties are spread in several ways, or the layers would learn the noise of one way.
-# Few rows are not kept at all if there is room for too few such copies.
+# Few rows are not kept at all if there is copies_that_fit for too few such copies.
 _COPIES = 6
 _FEWEST_COPIES = 3
 
@@ -59,14 +61,14 @@ class HeldOut(NamedTuple):
 class Feed:
     """The rows of a split, encoded for a flow.
 
-    Layers train without the stretch of their tails, which is matched afterwards. So the feed leaves
-    it out, unless it is to be ``stretched``.
+    The *stretch* is the spline that corrects a column's far quantiles. It is fitted after training,
+    so the feed leaves it out unless ``stretched`` is true.
 
     Attributes:
-        sample: As many training rows as statistics of them need.
+        sample: The training rows, or a fixed random sample of them if they are many.
         effective_rows: The number of equally weighted rows that the training rows are worth.
-        scarcity: That of ``recipe.scarcity``.
-        has_items: Whether the contexts are still to be made by an embedding that learns.
+        scarcity: From near 0 for plentiful rows to 1 for scarce ones; see ``recipe.scarcity``.
+        has_items: Whether the rows hold raw inputs for an embedding, in place of contexts.
     """
 
     def __init__(self, flow: TriangularFlow, rows: Split, stretched: bool = False) -> None:
@@ -85,10 +87,10 @@ class Feed:
         # One encoded row shows the shapes of all, and how many numbers each takes.
         self._one_row = self._encode_at_once(self.sample.x[:1], self.sample.context[:1])
         self._row_size = flow.features + sum(tensor.numel() for tensor in self._one_row)
-        fitting = _NUMBERS_A_PIECE // self._row_size
-        self._rows_a_piece = min(max(fitting, _FEWEST_ROWS_A_PIECE), _MOST_ROWS_A_PIECE)
+        rows_that_fit = _NUMBERS_A_PIECE // self._row_size
+        self._rows_a_piece = min(max(rows_that_fit, _FEWEST_ROWS_A_PIECE), _MOST_ROWS_A_PIECE)
         self._pool: Batch | None = None
-        self._kept_held_out: dict[int | None, list[HeldOut]] = {}
+        self._cached_held_out: dict[int | None, list[HeldOut]] = {}
 
     @property
     def effective_held_out_rows(self) -> float:
@@ -98,15 +100,15 @@ class Feed:
         return self.folds.share * self.folds.critics * self.effective_rows
 
     def batches(self, task: Task, steps: int, generator: torch.Generator) -> Iterator[Batches]:
-        """Yield the batches of so many steps, in pieces. Rows come up as their weights say."""
+        """Yield the batches of so many steps, in pieces. Rows are drawn by their weights."""
         size = task.batch_size
         copies = self._copies(task)
         places = self._stratified_places(steps * size, generator).view(steps, size)
-        # Kept rows come in pieces too, since a kernel sees no Ctrl-C until its piece ends.
+        # Cached rows come in pieces too, since a kernel sees no Ctrl-C until its piece ends.
         rows_a_piece = _MOST_ROWS_A_PIECE if copies else self._rows_a_piece
         for piece in places.split(max(rows_a_piece // size, 1)):
             if copies:
-                pool = self._kept_pool(copies)
+                pool = self._cached_pool(copies)
                 copy_numbers = torch.randint(copies, piece.shape, generator=generator)
                 in_pool = piece + len(self.training) * copy_numbers
             else:
@@ -116,17 +118,17 @@ class Feed:
 
     def held_out(self, fold: int | None = None) -> Iterable[HeldOut]:
         """Give the validation rows, or those of a fold, in pieces."""
-        if fold in self._kept_held_out:
-            return self._kept_held_out[fold]
-        rows, sets = self.validation, 1
+        if fold in self._cached_held_out:
+            return self._cached_held_out[fold]
+        rows, cached_sets = self.validation, 1
         if fold is not None:
             rows = self.training.subset((self.folds.of_rows == fold).numpy())
-            sets = self.folds.critics
+            cached_sets = self.folds.critics
         assert rows is not None
         pieces = self._read_held_out(rows)
-        if sets * len(rows) * self._row_size > _NUMBERS_KEPT:
+        if cached_sets * len(rows) * self._row_size > _MOST_CACHED_NUMBERS:
             return pieces
-        return self._kept_held_out.setdefault(fold, list(pieces))
+        return self._cached_held_out.setdefault(fold, list(pieces))
 
     def encode(self, x: Tensor, context: Tensor, folds: Tensor, index: Tensor) -> Batch:
         """Make a batch of rows whose ties are already spread."""
@@ -152,7 +154,7 @@ class Feed:
         return Batch(x, context, encoded, stages, folds, index)
 
     def starting_quantiles(self, stages: Tensor) -> Tensor:
-        """Give the quantiles ``(m, stages)`` of the training rows' residuals."""
+        """Give the quantiles ``(m, stages)`` that new layers start from: the residuals'."""
         x, context, weights = self.sample
         rows = Rows(self.spread_ties(x, _seeded(0)), context.double(), weights)
         return starting_quantiles(copy.deepcopy(self.coordinates).cpu(), rows)[stages.cpu()].T
@@ -174,16 +176,16 @@ class Feed:
             yield HeldOut(batch, (weights / total).to(batch.encoded.inputs))
 
     def _copies(self, task: Task) -> int:
-        """Say how many times the kept pool has each row. With 0, each piece is encoded anew."""
+        """Say how many copies of the training rows to cache. With 0, each piece is encoded anew."""
         rows = len(self.training)
-        visits = task.steps * task.batch_size // rows
-        room = _NUMBERS_KEPT // (rows * self._row_size)
-        if not self.spread_ties.cells:
-            return min(visits, room, 1)
-        copies = min(visits, room, _COPIES)
+        epochs = task.steps * task.batch_size // rows
+        copies_that_fit = _MOST_CACHED_NUMBERS // (rows * self._row_size)
+        if not self.spread_ties.cells:  # Without ties, all copies would be the same.
+            return min(epochs, copies_that_fit, 1)
+        copies = min(epochs, copies_that_fit, _COPIES)
         return copies if copies >= _FEWEST_COPIES or rows >= recipe.MANY_ROWS else 0
 
-    def _kept_pool(self, copies: int) -> Batch:
+    def _cached_pool(self, copies: int) -> Batch:
         """Give so many copies of all training rows, one after another."""
         rows = len(self.training)
         if self._pool is None or len(self._pool.x) != copies * rows:
@@ -193,7 +195,7 @@ class Feed:
     def _stratified_places(self, count: int, generator: torch.Generator) -> Tensor:
         """Pick one training row from each of ``count`` strata of equal weight, in random order.
 
-        That visits the rows more evenly than independent draws do.
+        That epochs the rows more evenly than independent draws do.
         """
         offsets = torch.rand(count, dtype=torch.float64, generator=generator)
         positions = (torch.randperm(count, generator=generator) + offsets) / count

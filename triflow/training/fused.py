@@ -47,9 +47,10 @@ def play(
 def row_scores(
     layers: Average, stages: Tensor, pieces: Iterable[HeldOut], chosen: slice = slice(None)
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield each piece's log-likelihoods ``(stages, n)`` in the data's units, and its shares.
+    """Yield each piece's log-likelihoods ``(stages, n)`` in the data's units, and its row weights.
 
-    ``stages`` are the flow's stages that the ``chosen`` ones of the layers stand for.
+    Only the ``chosen`` layers are scored, and ``stages`` has the stage of each of them in the flow.
+    A score that is not finite becomes -inf.
     """
     for batch, shares in pieces:
         scores = _log_densities(layers, chosen, batch.encoded, stages)
@@ -143,7 +144,7 @@ def _describe_optimiser() -> native.Record:
 
 
 def _describe_player(player: Player | Average, rates: Tensor) -> native.Record:
-    """Describe a player that learns, or layers that stand still."""
+    """Give the kernels' record of a player that learns, or of layers that are held fixed."""
     if isinstance(player, Average):
         return native.record("Player", average=player.average)
     learner = player.learner

@@ -41,12 +41,13 @@ def stage_game(objective: str, feed: Feed, stages: Tensor, layers: Layers) -> Ga
     critic = with_prior(copy.deepcopy(layers))
     if objective == "hybrid":
         generator = Player(with_prior(layers), game=recipe.HYBRID_GAME, likelihood=1)
+        # The critic learns half from the game, and half from the likelihood.
         critic_player = Player(critic, recipe.CRITIC_GAIN / 2, likelihood=0.5, dropout=dropout)
     else:
         generator = Player(Learner(layers, None, step_length, guide=critic), game=1)
         critic_player = Player(critic, recipe.CRITIC_GAIN, dropout=dropout)
 
-    playing = torch.ones_like(stages, dtype=torch.bool)[None]
+    playing = torch.ones_like(stages, dtype=torch.bool)[None]  # It is a committee of one.
     critics = LayerCritics(critic, playing, generator.learner.steps)
     return StageGame(stages, generator, critics, critic_player)
 
@@ -78,6 +79,6 @@ def _discriminator(
         return adversarial.CoupledDiscriminator(flow)
     if kind == "pair":
         return adversarial.PairDiscriminator(flow)
-    if not isinstance(kind, nn.Module):
+    if not isinstance(kind, nn.Module):  # The only name that is left is "mlp".
         kind = adversarial.mlp(flow.context + flow.features, seed=draws)
     return adversarial.NetworkDiscriminator(flow, kind)
