@@ -2,6 +2,10 @@
 
 ``train_on`` is what every function that trains a flow ends in. ``Run`` adds all that lies around
 the loop of ``loop.py``: the progress bar, callbacks, checkpoints and other ranks.
+
+*Calibration* fits each column's fixed transform and a linear regression, before any training. A
+*block* is some layers that train side by side. *Matching the tails* fits a spline that moves each
+trained column's far quantiles onto those that calibration estimated.
 """
 
 import copy
@@ -33,9 +37,9 @@ from triflow.training.options import Options, Task, plan
 from triflow.training.split import Split
 from triflow.training.team import RankLostError, Team, team_size
 
-# From this many steps of all stages together, missing kernels are worth a word to the user.
+# A run with this many steps, summed over its stages, tells the user if the kernels are missing.
 _MANY_STEPS = 1000
-_BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+_BAR_FORMAT = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
 # The bar refuses a sum of updates that rounds above its total.
 _BAR_SLACK = 1e-6
 # A learner holds its weights, their average, gradients, two moments and some work space.
@@ -73,7 +77,7 @@ def train_on(
 
     Args:
         flow: The flow. It takes the names of the rows' columns.
-        rows: Those of ``split_rows``.
+        rows: The result of ``split_rows``.
         options: The options of the run.
         generator: The source of the run's seed.
         tails: The declared tails of a new flow, by column.
@@ -116,6 +120,7 @@ def check_memory(
     """Refuse a run whose largest block cannot fit, for so many stages of so many weights each."""
 
     def copies(task: Task) -> float:
+        """Count the copies of one layer's weights that a task needs on each rank."""
         learners = 1 if task.objective == "likelihood" else 1 + critics
         ranks = team_size() if task.distributed else 1
         return len(task.stages) * learners * _COPIES_A_LEARNER / ranks
@@ -197,34 +202,34 @@ class Run:
 
     def _train(self) -> None:
         """Train the blocks that are left, until all have ended or the run is interrupted."""
-        open_block = self._resume()
+        block_state = self._resume()
         self.feed = Feed(self.flow, self.rows)
         bar = tqdm(
             desc=self.options.objective,
             total=_count_stages(self.tasks) + _BAR_SLACK,
-            bar_format=_BAR,
+            bar_format=_BAR_FORMAT,
             disable=not self.options.progress or bool(self.team and self.team.rank),
         )
         try:
             with bar:
                 while self.done < len(self.tasks) and not self.history.interrupted:
-                    if self.done:
+                    if self.done:  # An embedding learns only in the first block.
                         self._embed_items()
-                    self._train_block(open_block, bar)
-                    open_block = None
+                    self._train_block(block_state, bar)
+                    block_state = None
         except KeyboardInterrupt:
             self.history.interrupted = True
             warnings.warn(
                 "training was interrupted; each stage keeps its best state so far", stacklevel=7
             )
 
-    def _train_block(self, saved_state: dict[str, Any] | None, bar: tqdm) -> None:
+    def _train_block(self, block_state: dict[str, Any] | None, bar: tqdm) -> None:
         task = self.tasks[self.done]
         # Each block has a seed of its own, so that a run can resume at any of them.
         (seed,) = np.random.SeedSequence([self.seed, self.done]).generate_state(1).tolist()
         block = Block(self.flow, task, self.feed, seed)
-        if saved_state:
-            block.resume(saved_state)
+        if block_state:
+            block.resume(block_state)
         columns = tuple(self.columns[stage] for stage in task.stages)
         stages_done = _count_stages(self.tasks[: self.done])
         try:
@@ -259,7 +264,7 @@ class Run:
             raise RankLostError
 
     def _resume(self) -> dict[str, Any] | None:
-        """Take up the checkpoint, if there is one, and return the state of its open block."""
+        """Load the checkpoint, if any, and return the state of the block that it interrupted."""
         state = self.file and self.file.read()
         if not state:
             return None
@@ -269,6 +274,7 @@ class Run:
         return state["block"]
 
     def _identity(self, ranks: int) -> dict[str, str]:
+        """Hash the rows and the options, which a checkpoint and all ranks must agree on."""
         tasks = [
             (t.stages, t.joint, t.restart, t.objective, t.steps, t.batch_size, t.learning_rate)
             for t in self.tasks
@@ -280,13 +286,13 @@ class Run:
         return checkpoints.identify(self.rows.sources, options)
 
     def _embed_items(self) -> None:
-        """Once an embedding has learned, its outputs are the rows' contexts."""
+        """Replace the rows' raw items, if they have any, by the trained embedding's outputs."""
         if self.feed.has_items:
             self.rows = embedding.embedded(self.rows, self.flow.embedding)
             self.feed = Feed(self.flow, self.rows)
 
     def _match_tails(self) -> None:
-        """Match the tails of the layers that have changed, or that have had none so far."""
+        """Match the tails of the layers that have changed, or whose tails were never matched."""
         self._embed_items()
         flow, stretch = self.flow, self.flow.coordinates.margins.stretch
         order = flow.order
@@ -311,11 +317,12 @@ class Run:
             record.best_validation = scores[stage]
 
     def _records(self) -> dict[int, StageHistory]:
+        """Map each stage that has begun to its record in the history."""
         return {self.columns.index(record.column): record for record in self.history.stages}
 
     @torch.no_grad()
     def _refuse_unscorable_rows(self) -> None:
-        """Never hand over a flow that gives one of its rows no finite density."""
+        """Raise an error if the trained flow gives one of its own rows no finite log density."""
         flow = without_embedding(self.flow)
         cure = "the fitted model cannot score it; rescale extreme values, or drop their rows"
         for rows in self.rows.sources:
@@ -327,15 +334,17 @@ class Run:
                 rows.refuse(is_bad, x, piece, cure)
 
     def _complete_as_rank(self, team: Team) -> None:
-        """Train this rank's stages, and then take up those of the others."""
+        """Train this rank's stages, and then copy in the layers that the other ranks trained."""
         identity = self._identity(team.size)
         team.check_same_run(identity)
         # Machines may round differently, and every stage must have the same coordinates.
         team.copy_from_first_rank(self.flow)
         has_items = self.rows.training.items is not None
+        # An embedding, a joint game or a penalty makes the stages depend on each other.
         is_tied = has_items or any(task.joint or task.penalty for task in self.tasks)
         self.tasks = team.share(self.tasks, is_tied)
 
+        # Ranks always save, so that one's death loses little. The default file is removed below.
         name = "triflow-checkpoint-" + "".join(digest[:6] for digest in identity.values())
         checkpoint = self.checkpoint or Checkpoint(name)
         self.file = CheckpointFile(checkpoint.with_suffix(f"rank{team.rank}"), identity)
@@ -355,7 +364,7 @@ class Run:
 
     @torch.no_grad()
     def _merge(self, team: Team) -> None:
-        """Give every rank the layers and the records of all ranks, and the first's embedding."""
+        """Give every rank the layers and the records of all ranks, and rank 0's embedding."""
         parameters = list(self.flow.layers.parameters())
         trained = list(self._records())
         work = trained, [parameter[trained].cpu() for parameter in parameters], self.history

@@ -1,8 +1,8 @@
 """Decide which rows train, which validate, and which fold each member of a committee leaves out.
 
 Rows that belong together stay on one side of every split, or validation would reward memorising.
-Those are the rows of a user's group, and otherwise the copies of one *record*. ``api.py`` and the
-table model split their rows here, before anything is fitted to them.
+Those are the rows of a user's group or, without groups, of a *record*: a row and its exact copies.
+``api.py`` and the table model split their rows here, before anything is fitted to them.
 """
 
 import numbers
@@ -23,14 +23,14 @@ from triflow.training.options import Options
 # A column is searched for at most this many clusters whose rows must all train.
 _MOST_CLUSTERS = 64
 # If more of the rows than this share lie in such clusters, too few would be left to hold out.
-_MOST_SPARED = 0.2
+_MOST_IN_CLUSTERS = 0.2
 
 
 class Folds(NamedTuple):
     """A committee's folds.
 
     Attributes:
-        critics: Their number. A lone critic leaves nothing out.
+        critics: The number of critics, each with one fold. A lone critic leaves nothing out.
         of_rows: For each training row, the critic that leaves it out, or -1.
         share: The share of the rows that a critic leaves out.
     """
@@ -46,7 +46,7 @@ class Folds(NamedTuple):
 
 
 class Split(NamedTuple):
-    """The rows of a run. Without validation rows, the folds do their work."""
+    """The rows of a run. Without validation rows, each critic validates on its fold."""
 
     training: RowSource
     validation: RowSource | None
@@ -58,7 +58,7 @@ class Split(NamedTuple):
         return [self.training, self.validation] if self.validation else [self.training]
 
     def keeping(self, usable: np.ndarray) -> "Split":
-        """Drop the rows that this mask leaves out, unless no validation row would be left.
+        """Give the split with only the usable rows. If no validation row is usable, all stay.
 
         The mask covers all rows of the arrays that the sources read from.
         """
@@ -78,7 +78,7 @@ def split_rows(
 ) -> Split:
     """Split rows for a run with these options. ``validation`` is as ``train`` takes it.
 
-    Rows are held out unless every phase has a committee, whose folds can do that work.
+    Rows are held out unless every phase has a committee, which validates on its folds.
 
     Examples:
         >>> rows = RowSource.checked(torch.randn(200, 2), None)
@@ -91,7 +91,8 @@ def split_rows(
         not phase.joint and phase.overrides.get("objective", options.objective) == "adversarial"
         for phase in phases
     ]
-    # Tied stages are judged as one, and a restart against layers that have seen the folds.
+    # A penalty or an embedding ties the stages, which then need validation rows in common. So does
+    # a restart, as it is compared with old layers that have trained on the rows of every fold.
     is_tied = options.penalty is not None or rows.items is not None
     folds_suffice = all(has_critics) and not is_tied and not any(p.restart for p in phases)
 
@@ -101,7 +102,7 @@ def split_rows(
         folds = _draw_folds(rows, critics, generator)
         if folds.critics > 1:
             return Split(rows, None, folds)
-        critics = 1  # It is 1 already, unless the rows are all one record.
+        critics = 1  # Either no committee was wanted, or the rows could not fill two folds.
     training, held_out = hold_out(rows, validation, generator)
     return Split(training, held_out, _draw_folds(training, critics, generator))
 
@@ -145,7 +146,7 @@ def _draw_groups(groups: np.ndarray, count: int, generator: torch.Generator) -> 
     if len(sizes) < 2:
         raise ValueError("all rows are in one group, so none can be held out; check groups")
     order = torch.randperm(len(sizes), generator=generator).numpy()
-    order = order[sizes[order] <= max(count, sizes.min())]
+    order = order[sizes[order] <= max(count, sizes.min())]  # This skips groups that are too large.
     last = abs(sizes[order].cumsum() - count).argmin()
     return np.isin(groups, order[: last + 1])
 
@@ -155,18 +156,19 @@ def _draw_records(rows: RowSource, count: int, generator: torch.Generator) -> np
 
     A record is held out if its first copy is drawn, so all records have the same probability.
     """
-    spared = _in_small_clusters(rows)
-    drawn = rows.choose(count + np.count_nonzero(spared), generator).numpy()
-    drawn = drawn[~spared[drawn]][:count]
-    mask = np.zeros_like(spared)
+    must_train = _in_small_clusters(rows)
+    drawn = rows.choose(count + np.count_nonzero(must_train), generator).numpy()
+    drawn = drawn[~must_train[drawn]][:count]
+    mask = np.zeros_like(must_train)
     mask[drawn] = True
 
-    # Only copies of drawn rows matter, so the keys of a long table are never all in memory.
-    drawn_keys = _keys(rows.subset(mask))
-    mask = np.concatenate([np.isin(_piece_keys(rows, p), drawn_keys) for p in rows.pieces()])
+    # Only copies of drawn rows matter, so the hashes of a long table are never all in memory.
+    drawn_hashes = _row_hashes(rows.subset(mask))
+    mask = np.concatenate([np.isin(_piece_hashes(rows, p), drawn_hashes) for p in rows.pieces()])
     copies = np.flatnonzero(mask)
     first_copies = copies[_first_copies(rows.subset(mask))]
     is_held_out = np.isin(first_copies, drawn)
+    # If only later copies were drawn, one record is held out all the same.
     mask[copies] = is_held_out if is_held_out.any() else first_copies == first_copies[0]
     return mask
 
@@ -178,14 +180,15 @@ def _draw_folds(rows: RowSource, critics: int, generator: torch.Generator) -> Fo
     groups = rows.row_groups
     labels = _first_copies(rows) if groups is None else groups
     _, units, sizes = np.unique(labels, return_inverse=True, return_counts=True)
-    if groups is None:
+    if groups is None:  # A record of size 0 gets no fold, so every critic trains on it.
         sizes[units[_in_small_clusters(rows)]] = 0
 
     order = torch.randperm(len(sizes), generator=generator).numpy()
     order = order[sizes[order] > 0]
     starts = sizes[order].cumsum() - sizes[order]
     folds = np.full_like(sizes, -1)
-    # A large group can fill several folds, so they are numbered again.
+    # The shuffled units are cut into equal stretches of rows. A large group can span several of
+    # them, which leaves gaps in the folds' numbers, and factorize closes those.
     folds[order], numbers = pd.factorize(starts * max(critics, recipe.FEWEST_FOLDS) // sizes.sum())
 
     count = min(critics, len(numbers))
@@ -194,31 +197,34 @@ def _draw_folds(rows: RowSource, critics: int, generator: torch.Generator) -> Fo
 
 
 def _in_small_clusters(rows: RowSource) -> np.ndarray:
-    """Mark the rows that must train, as their cluster could not spare a few and still be found."""
-    spared = np.zeros(len(rows), dtype=bool)
+    """Mark the rows that lie in a small cluster of nearly equal values, in any column.
+
+    They must all train, since calibration could miss the cluster if a few were held out.
+    """
+    must_train = np.zeros(len(rows), dtype=bool)
     x = rows.sample().x.numpy()
     if len(x) < len(rows):  # Calibration then sees only a sample, and would miss such clusters.
-        return spared
+        return must_train
     for values in x.T:
         order = values.argsort()[: np.isfinite(values).sum()]
         for run in find_clusters(values[order].astype(float), most=_MOST_CLUSTERS):
-            spared[order[run]] |= run.stop - run.start <= recipe.SMALL_CLUSTER
-    return spared & (spared.mean() < _MOST_SPARED)
+            must_train[order[run]] |= run.stop - run.start <= recipe.SMALL_CLUSTER
+    return must_train & (must_train.mean() < _MOST_IN_CLUSTERS)
 
 
 def _first_copies(rows: RowSource) -> np.ndarray:
-    """Give the place of each row's first copy. A row with very many copies stands for itself."""
-    _, first, records, copies = np.unique(_keys(rows), True, True, True)
+    """Give the position of each row's first copy, or its own if it has very many copies."""
+    _, first, records, copies = np.unique(_row_hashes(rows), True, True, True)
     is_record = copies[records] <= recipe.MOST_COPIES
     return np.where(is_record, first[records], np.arange(len(rows)))
 
 
-def _keys(rows: RowSource) -> np.ndarray:
-    return np.concatenate([_piece_keys(rows, piece) for piece in rows.pieces()])
+def _row_hashes(rows: RowSource) -> np.ndarray:
+    return np.concatenate([_piece_hashes(rows, piece) for piece in rows.pieces()])
 
 
-def _piece_keys(rows: RowSource, piece: slice) -> np.ndarray:
-    """Give each row of a piece a number that only its copies share."""
+def _piece_hashes(rows: RowSource, piece: slice) -> np.ndarray:
+    """Hash each row of a piece, with its context, so that only its copies share the number."""
     x, context, _ = rows[piece]
     values = np.hstack([x, context])
     hashes = pd.util.hash_array(values.ravel()).reshape(values.shape)

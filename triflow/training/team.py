@@ -1,7 +1,7 @@
 """The processes that share a run's stages under ``torchrun``.
 
-Stages are independent, so the ranks send no gradients. ``run.py`` lets them meet at the start and
-at the end of a run. In between they only keep a pulse, by which each learns of another's death.
+Stages are independent, so the ranks send no gradients. ``run.py`` synchronises them at the start
+and at the end of a run. In between they only exchange heartbeats, to learn if a rank has died.
 """
 
 import functools
@@ -26,9 +26,9 @@ from triflow.training.options import Task
 _LONGEST_SILENCE = timedelta(minutes=2)
 # Ranks may start far apart in time, as each first reads its rows and calibrates.
 _LONGEST_ARRIVAL = timedelta(minutes=10)
-_PULSE_SECONDS = 0.25
+_HEARTBEAT_SECONDS = 0.25
 _SECONDS_BEFORE_NOTICE = 1.0
-_meetings = itertools.count()
+_group_numbers = itertools.count()
 
 
 class RankLostError(RuntimeError):
@@ -79,8 +79,8 @@ class Team:
     def share(self, tasks: list[Task], tied: bool) -> list[Task]:
         """Give this rank's share of the tasks.
 
-        A stage has one owner for the whole run, so nothing need be sent meanwhile. If any stages
-        are ``tied``, that owner must be the same for all, and is the first rank.
+        One rank trains a stage in all phases, so no weights are sent between them. If the stages
+        are ``tied``, meaning that they depend on each other, rank 0 trains them all.
         """
         if tied:
             return [] if self.rank else tasks
@@ -92,22 +92,22 @@ class Team:
     def gather(self, value: Any) -> list[Any]:
         """Give every rank's value."""
         values = [None] * self.size
-        with _talking():
+        with _errors_as_lost_rank():
             dist.all_gather_object(values, value, self.group)
         return values
 
     def copy_from_first_rank(self, module: nn.Module) -> None:
         """Give the module the state that it has on the first rank."""
         states = [{name: tensor.cpu() for name, tensor in module.state_dict().items()}]
-        with _talking():
+        with _errors_as_lost_rank():
             dist.broadcast_object_list(states, 0, self.group)
         module.load_state_dict(states[0])
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """Keep the pulse meanwhile, and then wait for the other ranks for as long as they live."""
-        pulse = threading.Thread(target=self._keep_pulse, daemon=True)
-        pulse.start()
+        """Send heartbeats during the body, and then wait until all ranks are done or one is lost."""
+        heartbeat = threading.Thread(target=self._send_heartbeats, daemon=True)
+        heartbeat.start()
         try:
             yield
         except BaseException:
@@ -115,7 +115,7 @@ class Team:
             raise
         finally:
             self.idle.set()
-            pulse.join()
+            heartbeat.join()
         if self.lost:
             raise RankLostError
 
@@ -123,10 +123,11 @@ class Team:
         """Leave torch's groups as they were."""
         dist.destroy_process_group(self.group if self.has_users_group else None)
 
-    def _keep_pulse(self) -> None:
+    def _send_heartbeats(self) -> None:
+        """Tell all ranks, again and again, whether this one is working or has failed."""
         any_working = True
         while any_working and not self.lost:
-            is_working = not self.idle.wait(_PULSE_SECONDS)
+            is_working = not self.idle.wait(_HEARTBEAT_SECONDS)
             flags = torch.tensor([is_working, self.failed], device="cpu")
             try:
                 dist.all_reduce(flags, dist.ReduceOp.MAX, self.group)
@@ -145,23 +146,23 @@ class Team:
 
 @functools.cache
 def _rendezvous() -> tuple[Any, int, int]:
-    """Give the launcher's store, the rank and the size. The store stays, as rank 0 may host it."""
+    """Give the launcher's store, the rank and the size. It is cached, as rank 0 may host it."""
     return next(dist.rendezvous("env://", timeout=_LONGEST_ARRIVAL))
 
 
 def _start_default_group() -> None:
     store, rank, size = _rendezvous()
-    # Each meeting has a prefix of its own, so that no later group finds this one's addresses.
+    # Each group has its own key prefix in the store, so that no later one reads stale addresses.
     restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
-    store = dist.PrefixStore(f"triflow/{restarts}/{next(_meetings)}", store)
+    store = dist.PrefixStore(f"triflow/{restarts}/{next(_group_numbers)}", store)
     dist.init_process_group(
         "gloo", store=store, rank=rank, world_size=size, timeout=_LONGEST_ARRIVAL
     )
 
 
 @contextmanager
-def _talking() -> Iterator[None]:
-    """Take any error of torch's while the ranks talk for the loss of one of them."""
+def _errors_as_lost_rank() -> Iterator[None]:
+    """Turn an error in communication between the ranks into a ``RankLostError``."""
     try:
         yield
     except RuntimeError as error:
