@@ -34,8 +34,8 @@ _MOST_ROWS_A_PIECE = 8192
 _NUMBERS_AT_ONCE = 2**19
 _FEWEST_ROWS_AT_ONCE = 256
 
-# Kept rows with ties are spread in several ways, or the layers would learn the noise of one way.
-# Few rows are not kept at all if there is copies_that_fit for too few such copies.
+# Rows with ties are cached in several copies, each with fresh noise, or the layers would learn the
+# noise of the one copy. A small table that would get too few copies is not cached at all.
 _COPIES = 6
 _FEWEST_COPIES = 3
 

@@ -60,11 +60,10 @@ class Block:
         self._set_up_game(layers)
 
         self.opening_scores, merits = self._check(start, torch.arange(len(self.stages)))
-        rule = (
-            self.committee.generator_rule
-            if self.committee
-            else recipe.rule_without_committee(feed.scarcity)
-        )
+        if self.committee:
+            rule = self.committee.generator_rule
+        else:
+            rule = recipe.rule_without_committee(feed.scarcity)
         self.stopping = Stopping(start, merits, task.steps, rule, feed.effective_held_out_rows)
         if task.restart:
             # The restarted layers stall when they stop improving, not while the old ones lead.
@@ -108,7 +107,7 @@ class Block:
             parameter[self.stages] = weights
 
     def resume(self, state: dict[str, Any]) -> None:
-        """Restore a checkpoint's state. Stages that had ended are dropped first, so shapes match."""
+        """Restore a checkpoint's state. Stages that had ended are dropped first, to match it."""
         self._keep(torch.isin(self.stopping.active, state["stopping"]["active"]))
         if self.committee:
             self.committee.keep_members(state["committee"]["stopping"]["active"])

@@ -18,7 +18,7 @@ _MOST_STEPS = 10_000
 
 # The learning rate is high, as the networks are small and their moving average is what is kept.
 LEARNING_RATE = 0.02
-# The rate rises over these first steps, while Adam learns the gradients' sizes.
+# The rate rises over these first steps, while Adam learns the gradients' sizes and they are large.
 WARM_UP_STEPS = 45
 # Matching the tails after training takes this many draws for each row in the budget's batches.
 TAIL_DRAWS_A_ROW = 0.125

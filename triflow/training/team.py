@@ -105,7 +105,7 @@ class Team:
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """Send heartbeats during the body, and then wait until all ranks are done or one is lost."""
+        """Send heartbeats meanwhile, and then wait until all ranks are done or one is lost."""
         heartbeat = threading.Thread(target=self._send_heartbeats, daemon=True)
         heartbeat.start()
         try:
