@@ -4,6 +4,9 @@ There are no rows to train on, so they are made. The sampler's tempering gives a
 Each round then trains the flow by likelihood with ``train_on``, draws from it, and weighs the draws
 by the target's density over their own. This minimises the Kullback-Leibler divergence from the
 target to the flow, which punishes a missed region, and it needs no gradient of the target.
+
+Progress is measured by the *effective share*: the effective sample size of the weighted draws over
+their number. It is 1 when the flow equals the target.
 """
 
 import inspect
@@ -40,40 +43,45 @@ from triflow.training.split import Folds, Split
 
 LogDensity = Callable[[Tensor], Data]
 
-_ROWS_A_CALL = 4096  # The user's function is called on no more, which bounds its memory.
+_ROWS_A_CALL = 4096  # The user's function gets at most this many rows, to bound its memory.
 
 # The first draws are tempered from a normal law. It starts narrow, as a user's function may
 # overflow far out, and each further search can reach about 100 times as far.
 _FIRST_DRAWS = 4096
 _FIRST_SCALE = 3.0
 _SEARCHES = 8
-_MOVES = 4
-_EDGE = 4.0  # in deviations. Draws that end beyond it have not reached the target's bulk.
-_FINEST_SPREAD = 1e-3  # of the search's scale. Float32 noise is too coarse for narrower draws.
+_MCMC_MOVES = 4
+# These two are in standard deviations of that normal law. Draws whose median ends beyond the edge
+# have not reached the target's bulk. Float32 noise is too coarse for draws with a finer spread.
+_EDGE = 4.0
+_FINEST_SPREAD = 1e-3
 _FEWEST_VALUES = 4  # Draws with fewer distinct values in a column cannot show its shape.
 
 # Short rounds find the target's extent, which grows a little with each. Long ones refine the fit.
-_SHORT_ROUNDS = (5, 16)
+_SHORT_ROUNDS = (5, 16)  # These are the fewest and the most.
 _SHORT_DRAWS = 2**14
 _SHORT_STEPS = 200
-_LEAST_GAIN = 1.1  # Short rounds go on while two of them multiply the effective share by this.
-_FRESH_ROUNDS = (1, 3)  # Margins that were set on the first, rough draws would hold a flow back.
+# Short rounds go on while the effective share grows by this factor in two rounds.
+_LEAST_SHARE_GROWTH = 1.1
+# After these rounds a new flow is built, as calibration on the first, rough draws fits badly.
+_RESTART_AFTER_ROUNDS = (1, 3)
 _LONG_DRAWS = 2**16
 GOOD_SHARE = 0.97  # There is little to gain beyond this effective share.
 
-# The draws have no noise, so training aims at precision. It holds out one draw in so many.
+# Draws are plentiful, so training aims at precision, with a low rate and large batches.
 _LEARNING_RATE = 0.008
 _BATCH_SIZE = 384
 _HELD_OUT_EVERY = 10
 
-# In each draw about one normal score is made wider, and its weight undoes only a part of that. The
-# flow then learns the ends of a funnel, where one poor draw can outweigh thousands.
+# About one coordinate of each draw's normal noise is multiplied by ``_WIDENING``. The importance
+# weight corrects for that only to the power ``_WIDENING_CORRECTION``, so far regions count extra.
+# The flow then learns them too, as it must: there, one poorly fitted draw can outweigh thousands.
 _WIDENING = 2.0
-_MOST_WIDENED = 0.3
-_UNDONE = 0.8
+_MOST_WIDENED = 0.3  # A coordinate is widened with at most this probability.
+_WIDENING_CORRECTION = 0.8
 _FARTHEST_SCORE = 5.0  # A user's function may overflow beyond it.
 
-_LEAST_SHARE = 0.05  # Weights are evened out until this share of the draws is effective.
+_LEAST_TRAINING_SHARE = 0.05  # Weights are evened out until this share of the draws is effective.
 
 # A fit is poor below this effective share. A heavy tail of weights makes that share too hopeful,
 # so more is asked above the Pareto k that Vehtari et al. (2024) give as the limit.
@@ -81,7 +89,7 @@ _POOR_SHARE = 0.2
 _POOR_SHARE_IF_HEAVY = 0.5
 _HEAVY_K = 0.7
 _TYPICAL_K = 0.3  # The fit of k starts here.
-_NEGLIGIBLE_WEIGHT = 1e-100  # of the largest; dividing by less could overflow in that fit
+_NEGLIGIBLE_WEIGHT = 1e-100  # That fit would overflow on weights this far below the largest.
 
 
 @dataclass
@@ -116,15 +124,17 @@ class DensityHistory(History):
 
 
 class _Draws(NamedTuple):
-    """Rows ``(n, d)``, and the log ``(n,)`` of the target's density over their own."""
+    """Rows ``(n, d)``, and their log importance weights ``(n,)``: log target - log proposal."""
 
     x: Tensor
     log_weights: Tensor
 
     def training_weights(self) -> Tensor:
-        """Return the weights, to a power that leaves enough rows to train on."""
+        """Return the weights, evened out by a power of at most 1 so that enough rows count."""
         log_weights = self.log_weights
-        size = min(_LEAST_SHARE * len(log_weights), float(log_weights.isfinite().sum()) / 2)
+        size = min(
+            _LEAST_TRAINING_SHARE * len(log_weights), float(log_weights.isfinite().sum()) / 2
+        )
         power = greatest_power(log_weights[None], log_weights.new_ones(1), size)
         return (power * log_weights).softmax(0)
 
@@ -203,7 +213,7 @@ def fit_density(
     flow = new_flow()
     draws = _first_draws(target, flow.types, generator)
     shares: list[float] = []
-    long_rounds = 0
+    long_rounds = 0  # This is the number of the next long round, or 0 while rounds are short.
     with tqdm(desc="density", unit=" rounds", disable=not progress) as bar:
         while True:
             round_steps = steps if long_rounds else min(steps, _SHORT_STEPS)
@@ -219,7 +229,7 @@ def fit_density(
                 break
             count = _LONG_DRAWS if long_rounds else _SHORT_DRAWS
             draws = target.weigh(*_widened_draws(flow, count, generator))
-            if len(shares) in _FRESH_ROUNDS:
+            if len(shares) in _RESTART_AFTER_ROUNDS:
                 flow = new_flow()
 
     flow.history = report = _report(history, plain_draws(_LONG_DRAWS).log_weights)
@@ -240,7 +250,7 @@ def _has_settled(shares: list[float]) -> bool:
     fewest, most = _SHORT_ROUNDS
     if len(shares) < fewest:
         return False
-    return len(shares) >= most or shares[-1] < _LEAST_GAIN * max(shares[:-2])
+    return len(shares) >= most or shares[-1] < _LEAST_SHARE_GROWTH * max(shares[:-2])
 
 
 def _first_draws(
@@ -261,7 +271,8 @@ def _first_draws(
 def _explore(target: _Target, columns: Sequence[ColumnType], generator: torch.Generator) -> Tensor:
     """Temper a normal law into the target, with each column's support mapped onto the line.
 
-    If the draws end at that law's edge, or in a speck of it, it is moved to them for a new search.
+    If the draws end far out in that normal law, or in a tiny region of it, the search is repeated
+    from a normal law that is centred on them and rescaled.
     """
     centre = torch.zeros(len(columns), dtype=torch.float64)
     scale = centre + _FIRST_SCALE
@@ -280,8 +291,8 @@ def _explore(target: _Target, columns: Sequence[ColumnType], generator: torch.Ge
 
     for _ in range(_SEARCHES):
         start = torch.randn(1, _FIRST_DRAWS, len(columns), generator=generator)
-        sample = temper(weigh, torch.arange(1), start, _MOVES, generator)
-        if not sample.effective_size:
+        sample = temper(weigh, torch.arange(1), start, _MCMC_MOVES, generator)
+        if not sample.effective_size:  # The target was zero at every draw, so search more widely.
             scale = _EDGE * scale
             continue
         has_found_mass = True
@@ -311,7 +322,7 @@ def _widened_draws(
     scores, log_ratios = widen(scores, lambda z: -(z**2) / 2, _WIDENING, probability, generator)
     is_safe = (scores.abs() < _FARTHEST_SCORE).all(1)
     x = flow.from_normal(scores[is_safe])
-    return x, flow.log_prob(x) + _UNDONE * log_ratios[is_safe].sum(1)
+    return x, flow.log_prob(x) + _WIDENING_CORRECTION * log_ratios[is_safe].sum(1)
 
 
 def _train(flow: TriangularFlow, draws: _Draws, steps: int, generator: torch.Generator) -> History:
@@ -319,7 +330,7 @@ def _train(flow: TriangularFlow, draws: _Draws, steps: int, generator: torch.Gen
     weights = draws.training_weights()
     if not flow.coordinates.calibrated:
         flow.calibrate(draws.x[::2], weights=weights[::2])
-        # A proposal's tails are best left heavy, so they are not stretched onto the draws'.
+        # A proposal's tails are best left heavy, so this switches off matching them to the draws.
         flow.coordinates.margins.stretch.chances.zero_()
     rows = RowSource.checked(draws.x, None, weights, names=all_names(flow))
     is_held_out = np.arange(len(rows)) % _HELD_OUT_EVERY == 0
@@ -353,7 +364,7 @@ def _report(history: History, log_weights: Tensor) -> DensityHistory:
 def pareto_k(log_weights: Tensor) -> float:
     """Fit a generalised Pareto law to the largest 3 sqrt(n) of n weights, and return its shape.
 
-    This is the diagnostic of Vehtari et al. (2024). It is infinite if a few weights are all.
+    This is the diagnostic of Vehtari et al. (2024). It is infinite if a few weights dominate.
     """
     largest = log_weights.topk(math.ceil(3 * len(log_weights) ** 0.5) + 1).values
     weights = (largest - largest[0]).exp().numpy()
