@@ -3,6 +3,9 @@
 Any conditional law can be a ``Critic``, since the generator meets it only in the discriminator
 D = c / (c + g). The kind that exists is ``LayerCritics``: layers like the generator's own, alone or
 in a committee. ``stage_game.py`` plays against any critic; the kernels know only that kind.
+
+A row's *prefix* is its context and the columns before a stage's own. A *point* is a value in the
+coordinates that a layer models: for a continuous column, one standardised regression residual.
 """
 
 import math
@@ -24,7 +27,7 @@ class Batch(NamedTuple):
     Attributes:
         x: The rows ``(n, d)``, in the data's units.
         context: Their contexts ``(n, c)``.
-        encoded: The networks' inputs, and for each of ``stages`` the real values as points.
+        encoded: The networks' inputs, and each stage's real values as points.
         stages: The flow's stages that ``encoded`` covers.
         folds: ``(n,)``: the member of a committee that leaves each row out, or -1.
         index: ``(n,)``: each row's number in the data, or -1 for a generated one.
@@ -38,11 +41,11 @@ class Batch(NamedTuple):
     index: Tensor  # type: ignore[assignment]
 
     def of_stages(self, places: Tensor) -> "Batch":
-        """Give the same rows for the stages at these places in ``stages``."""
+        """Give the same rows for only the stages at these indices into ``stages``."""
         return self._replace(encoded=self.encoded.of_stages(places), stages=self.stages[places])
 
     def take(self, rows: Tensor) -> "Batch":
-        """Give the batch of the rows at these places."""
+        """Give the batch of the rows at these indices."""
         inputs, *by_stage = self.encoded
         # The inputs of one row lie side by side in memory, so they are gathered as rows.
         encoded = Encoded(inputs.T[rows].T, *(tensor[:, rows] for tensor in by_stage))
@@ -51,10 +54,7 @@ class Batch(NamedTuple):
 
 
 class Laws(Protocol):
-    """One-dimensional laws ``(stages, n)``: each stage's, given each row's prefix.
-
-    They work on points, as the layers do. For a column with a density, a point is its residual.
-    """
+    """One-dimensional laws ``(stages, n)``: each stage's, given each row's prefix."""
 
     def log_prob(self, points: Tensor) -> Tensor:
         """Give the log densities ``(..., stages, n)`` of points ``(..., stages, n, k)``."""
@@ -71,9 +71,9 @@ class Critic(Protocol):
 
 
 class LayerLaws:
-    """The ``Laws`` that layers mean by their networks' outputs ``(stages, outputs, n)``.
+    """The ``Laws`` whose parameters are the outputs ``(stages, outputs, n)`` of layers' networks.
 
-    ``places`` says which of the layers gave each output. By default they all did, in order.
+    ``places`` has the index of the layer that gave each output. By default they are 0, 1, 2, ...
     """
 
     def __init__(
@@ -104,7 +104,7 @@ class MeanLaws:
         return log_probs.unflatten(-2, (self.size, -1)).logsumexp(-3) - math.log(self.size)
 
     def sample(self, noise: Noise) -> Tensor:
-        """The rows draw from each member in turn, which has less noise than a random choice."""
+        """Draw for each row from the next member in turn, which is less noisy than at random."""
         draws = self.members.sample(noise).unflatten(0, (self.size, -1))
         rows = torch.arange(len(noise.picks), device=draws.device)
         return draws[(rows + self.turn) % self.size, :, rows].transpose(0, 1)
@@ -114,17 +114,17 @@ class LayerCritics:
     """Critics that are layers: for each stage a committee of one or more, with their mean density.
 
     The density is that of the layers' moving averages. With its newest weights, a critic that had
-    overshot would see D near 1, where real values no longer pull it back.
+    overshot would see D near 1, where the gradient from real values vanishes.
 
     Args:
-        layers: Those of all members that play, listed member by member.
-        playing: ``(size, stages)``: which members have a layer there. To teach a generator, all
-            must.
+        layers: One for each true entry of ``playing``, listed member by member.
+        playing: A mask ``(members, stages)`` of the members that still play in each stage. A
+            generator can play only against critics whose mask is all true.
         turn: As in ``MeanLaws``.
 
     Attributes:
         members: For each layer, which member of its committee it is.
-        places: For each layer, the place of its stage in a batch.
+        places: For each layer, the index of its stage in ``batch.stages``.
     """
 
     def __init__(self, layers: Average, playing: Tensor, turn: Tensor) -> None:
@@ -142,6 +142,6 @@ class LayerCritics:
         return MeanLaws(members, self.size, self.turn)
 
     def keeping(self, stages: Tensor) -> "LayerCritics":
-        """Drop the layers of the stages that this mask leaves out, and give the other critics."""
+        """Give the critics of the stages in this mask. It drops the others' layers in place."""
         self.layers.keep(stages[self.places])
         return LayerCritics(self.layers, self.playing[:, stages], self.turn)

@@ -20,8 +20,9 @@ class StepNoise(NamedTuple):
     """The noise of several steps, or of one, which all stages share.
 
     Attributes:
-        draws: ``(steps, 3, 2, n)``: the picks and the log-odds of a stage game's pairs of draws.
-        dropout: Normal numbers ``(hidden units, 256)``.
+        draws: ``(steps, 3, 2, n)``: for each of a stage game's three pairs of draws, uniform
+            numbers that pick a mixture's component, and logistic ones for the value within it.
+        dropout: Standard normal numbers ``(hidden units, 256)``, which perturb the hidden units.
         generator: The source of any further noise.
     """
 
@@ -42,9 +43,10 @@ class Game(ABC):
     """Learners that take their steps together.
 
     Attributes:
-        learners: The generator comes first, if it learns.
-        penalty: It is added to the first learner's loss.
-        embedding: It learns from the last learner's loss, which is the one that meets real rows.
+        learners: The players that learn. The generator comes first, if it is one of them.
+        penalty: An optional term that is added to the first learner's loss.
+        embedding: An optional network that makes the contexts. It learns from the last learner's
+            loss, as that is the loss which depends on the real values.
     """
 
     state_attributes = ("learners",)
@@ -57,12 +59,12 @@ class Game(ABC):
         """Give each learner's loss: ``(stages,)``, or one number for all stages together."""
 
     def draw_noise(self, steps: int, rows: int, generator: torch.Generator) -> StepNoise:
-        """Draw the noise of so many steps on so many rows."""
+        """Draw the noise of so many steps on so many rows. By default none is drawn ahead."""
         nothing = torch.empty(steps, 0)
         return StepNoise(nothing, nothing, generator)
 
     def keep(self, stages: Tensor) -> None:  # noqa: B027
-        """Drop the stages that this mask leaves out. Tied stages end as one, and need nothing."""
+        """Drop the stages that this mask leaves out."""
 
     def play(self, pool: Batch, places: Tensor, rates: Tensor, noise: StepNoise) -> Tensor:
         """Take steps, and give the first learner's summed loss ``(stages,)``.
@@ -71,7 +73,7 @@ class Game(ABC):
             pool: The rows from which the batches are taken.
             places: ``(steps, n)``: the rows of each step's batch in the pool.
             rates: The learning rates ``(steps, stages, 1)``.
-            noise: That of these steps.
+            noise: The noise for these steps, from ``draw_noise``.
         """
         total = rates.new_zeros(rates.shape[1])
         for rows, step_rates, draws in zip(places, rates, noise.draws, strict=False):
@@ -92,6 +94,7 @@ class Game(ABC):
         if self.penalty:
             goals[self.learners[0]] += self.penalty()
 
+        # Each loss trains only its own learner, and all gradients are taken before any step.
         for learner, goal in goals.items():
             goal.backward(inputs=learner.trainable, retain_graph=True)
         for learner in goals:

@@ -24,7 +24,7 @@ Result = TypeVar("Result")
 class Spliced(nn.Module):
     """A private copy of a flow, in which some stages take their weights from other layers.
 
-    The copy loses the stretch of its tails, since layers train without it.
+    The copy's tail correction (its *stretch*) is switched off, since layers train without it.
     """
 
     def __init__(self, flow: TriangularFlow, stages: Tensor) -> None:
@@ -38,7 +38,7 @@ class Spliced(nn.Module):
         weights = {}
         frozen_parameters = self.flow.layers.named_parameters("flow.layers")
         for (name, frozen), parameter in zip(frozen_parameters, layers.parameters(), strict=True):
-            # The layers of a leading marginal can be narrower than those of the whole flow.
+            # A flow of only the first columns can have narrower layers than the whole flow.
             _, outputs, inputs = frozen.shape
             weights[name] = frozen.index_copy(0, self.stages, parameter[:, :outputs, :inputs])
         return functional_call(self, weights, (function,))
@@ -51,10 +51,10 @@ class JointGame(Game):
     """The discriminator climbs the empirical loss, and the generator descends through its draws.
 
     Args:
-        spliced: The flow that generates. It may be a leading marginal of the one that trains.
-        columns: The flow's columns among those of a batch.
+        spliced: The flow that generates. It may have only the first columns of the trained one.
+        columns: The indices of that flow's columns in a batch's rows.
         generator: The learner of the spliced stages.
-        discriminator: That of a module from ``discriminators.py``.
+        discriminator: The learner of a module from ``discriminators.py``.
         loss: The generator's loss, as a function of the logits of its rows.
         likelihood: The weight of the real rows' negative log-likelihood in the generator's loss.
     """
@@ -82,7 +82,7 @@ class JointGame(Game):
             context = batch.context if flow.context else None
             shape = () if flow.context else len(real)
             fake = flow.rsample(shape, context, generator=noise.generator)
-            # One call judges both kinds, so that a network with batch statistics treats them alike.
+            # Real and fake rows go in one call, so that batch normalisation treats them alike.
             on_real, on_fake = discriminator.module(torch.stack([real, fake]), context)
             loss = self.loss(on_fake)
             if self.likelihood:

@@ -16,21 +16,21 @@ from triflow.flow.layers import Layers
 
 # Adam has a short memory of the gradients' sizes, since runs are short.
 BETAS = (0.9, 0.99)
-# Each stage's gradient is clipped to this norm, so that a batch with an outlier cannot throw it.
+# Each stage's gradient is clipped to this norm, which limits the harm of an outlier in a batch.
 LARGEST_GRADIENT = 2.0
 # The moving average covers the latest eighth of the steps, and at most about 100 of them.
 AVERAGING_SPEED = 8
 SLOWEST_AVERAGING = 0.01
 
-# The precisions of the normal prior. The first weights decide how rough a layer can be, so they are
-# held most.
+# These are the precisions of the normal prior on a network's first weight matrix and on its later
+# ones. The first decides how rough a law can be in its inputs, so it has the tighter prior.
 FIRST_PRECISION = 2.0
 LATER_PRECISION = 0.1
 # A group lasso on all weights of one input switches off the inputs that are not needed.
 LASSO = 0.25
 # This keeps the lasso's pull finite at zero.
 LASSO_SMOOTHING = 0.02
-# A guided learner moves at half its rate on an input whose weights in the guide have this norm.
+# An input's weights learn at half the rate if the guide's weights on that input have this norm.
 HALF_RATE_NORM = 0.2
 
 # The squares of tiny steps underflow, and a norm that is too small makes Newton-Schulz diverge.
@@ -43,7 +43,10 @@ _NORM_EPSILON = 1e-20
 
 
 class Average:
-    """Layers as others see them: the ones that are played against, validated and kept.
+    """Layers whose weights form one matrix. These are what is played against, validated and kept.
+
+    In a ``Learner`` they are the moving average of the weights that train. On its own, this class
+    holds layers that do not train.
 
     Attributes:
         averaged: The layers.
@@ -63,7 +66,7 @@ class Average:
 
 
 class Learner(Average):
-    """Layers with their optimiser. What others see of them is a moving average of their weights.
+    """Layers with their optimiser, and the moving average of their weights in ``averaged``.
 
     Args:
         layers: The layers to train, in place.
@@ -72,14 +75,14 @@ class Learner(Average):
         orthogonal_length: The length of the orthogonalised steps, relative to Adam's. None leaves
             Adam's steps as they are.
         rate_factor: A factor on the learning rate.
-        guide: A learner of the same stages. The weights of inputs that it has switched off move
-            slowly, since without a prior they would fill with noise.
+        guide: A learner of the same stages that has a prior. On inputs that its lasso has switched
+            off, this learner's weights move slowly, or they would fill with noise.
 
     Attributes:
         values: The weights ``(stages, weights)`` that learn.
         moments: Adam's means of the gradients and of their squares, ``(2, stages, weights)``.
         lassos: The strength of the lasso on each input, ``(stages, 1, inputs)``.
-        steps: How many it has taken. It is a tensor, as a CUDA graph would freeze a Python number.
+        steps: The count of steps taken. It is a tensor, as a CUDA graph would freeze a Python int.
     """
 
     state_attributes = ("values", "average", "moments", "steps")
@@ -110,7 +113,7 @@ class Learner(Average):
 
     @torch.no_grad()
     def step(self, rates: Tensor) -> None:
-        """Use up the layers' gradients in one step, with the learning rates ``(stages, 1)``."""
+        """Take one step with the learning rates ``(stages, 1)``, and clear the gradients."""
         gradient = self._take_gradient()
         if self.rows is not None:
             self._add_prior(self.rows)
@@ -162,7 +165,7 @@ class Learner(Average):
             view.copy_(parameter.grad)  # type: ignore[arg-type]
             parameter.grad = None
         clipping = (LARGEST_GRADIENT / self.work.norm(dim=1, keepdim=True)).clamp_(max=1)
-        # A stage whose gradient is not finite sits this batch out.
+        # If a stage's gradient is not finite, this makes all of it zero.
         return self.work.mul_(clipping).nan_to_num_(0.0)
 
     def _add_prior(self, rows: float) -> None:
@@ -192,7 +195,7 @@ class ModuleLearner:
         self.adam = torch.optim.Adam(self.trainable, betas=(momentum, BETAS[1]))
 
     def step(self, rates: Tensor) -> None:
-        """Use up the gradients. The stages that a module ties together all have the same rate."""
+        """Take one step and clear the gradients. Here all stages' ``rates`` are equal."""
         self.adam.param_groups[0]["lr"] = self.rate_factor * float(rates.max())
         if nn.utils.clip_grad_norm_(self.trainable, LARGEST_GRADIENT).isfinite():
             self.adam.step()

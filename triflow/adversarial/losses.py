@@ -34,7 +34,9 @@ def minimax_loss(fake_logits: Tensor) -> Tensor:
 
 
 def non_saturating_loss(fake_logits: Tensor) -> Tensor:
-    """Give -mean log D(fake) / 2, to be minimised. Its gradient lasts where D is sure.
+    """Give -mean log D(fake) / 2, to be minimised.
+
+    Unlike the minimax loss, its gradient does not vanish as D nears 0.
 
     Examples:
         >>> import torch

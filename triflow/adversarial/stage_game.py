@@ -3,7 +3,8 @@
 The discriminator is D = c / (c + g), for the critic's density c and the generator's g. The critic
 learns from D's cross-entropy, and the generator only through D. Many stages play at once: log
 densities are ``(values, stages, n)``, where the values of a row share its prefix, and losses are
-``(stages,)``. ``native/c/games.h`` repeats all this for the kernels.
+``(stages,)``. ``native/c/games.h`` repeats all this for the kernels. A row's *prefix* is its
+context and the columns before a stage's own.
 """
 
 import math
@@ -18,13 +19,15 @@ from triflow.adversarial.games import Game, StepNoise
 from triflow.adversarial.learners import Average, Learner
 from triflow.cdfs.functions import Noise
 
-# A step makes three pairs of draws, each from noise of its own.
+# A step makes three pairs of draws, each from its own noise. Their names say whose law is drawn
+# from, and for whose loss.
 _PAIRS = 3
 _CRITIC_FOR_ITSELF, _CRITIC_FOR_GENERATOR, _GENERATOR_FOR_ITSELF = range(_PAIRS)
 # Rows come in random order, so each run of this many can use the same dropout, as in the kernels.
 _DROPOUT_ROWS = 256
 _LOG_2 = math.log(2)
-# A value pulls hardest on the generator where D = 1 - 1/(2e), which has this logit.
+# A value's *pull* is its weight in the generator's gradient, (1 - D) log(2 (1 - D)). It is most
+# negative at D = 1 - 1/(2e), which has this logit.
 _LOGIT_OF_STRONGEST_PULL = math.log(2 * math.e - 1)
 
 
@@ -38,9 +41,9 @@ def discriminator_loss(
 ) -> Tensor:
     """Give a loss whose gradient in the critic's weights is that of -E_real log D - E_g log(1 - D).
 
-    The values are a real one and then draws from the critic, and ``weights`` are the rows'. With
-    s = grad log c, the gradient is E_g[D s] - E_real[(1 - D) s]. As g D = c (1 - D) and E_c[s] = 0,
-    the first term equals E_c[(1/2 - D) s]. That expression has no noise where D = 1/2.
+    Along the first axis come a row's real value and then the critic's draws. ``weights`` weigh the
+    rows. With s = grad log c, the gradient is E_g[D s] - E_real[(1 - D) s]. As g D = c (1 - D) and
+    E_c[s] = 0, the first term equals E_c[(1/2 - D) s], which has no noise where D = 1/2.
     """
     probability_fake = (-logit).sigmoid()
     on_real = probability_fake[0] * critic_log_density[0]
@@ -59,6 +62,7 @@ def generator_loss(logit: Tensor, generator_log_density: Tensor) -> Tensor:
     """
     logit_fake = -logit.clamp(max=_LOGIT_OF_STRONGEST_PULL)
     pulls = logit_fake.sigmoid() * (logsigmoid(logit_fake) + _LOG_2)
+    # This term's value is zero, and it supplies all of the gradient.
     gradient_only = pulls * (generator_log_density - generator_log_density.detach())
     negative_entropy = logit.sigmoid() * logit + logsigmoid(-logit)
     return (_LOG_2 + negative_entropy + gradient_only).mean((0, -1))
@@ -100,9 +104,9 @@ class StageGame(Game):
     """A generator learns against a critic of any kind. A lone layer critic can learn meanwhile.
 
     Args:
-        stages: The flow's stage that each of the generator's layers is.
-        generator: Its player.
-        critic: With none, the generator has only its likelihood to learn from.
+        stages: For each of the generator's layers, its stage in the flow.
+        generator: The generator's player.
+        critic: What it plays against. With None, the generator has only its likelihood to learn from.
         critic_player: The player of the critic's layers, if they learn in this game too.
     """
 
@@ -150,7 +154,7 @@ class StageGame(Game):
 
 
 class CriticsGame(Game):
-    """The members of committees learn on real rows, against a generator that stands still.
+    """The members of committees learn on real rows, against a generator that is held fixed.
 
     Each member has a discriminator of its own here, and learns nothing from the rows of its fold.
     """
@@ -188,7 +192,7 @@ def _critic_loss(
     noise: StepNoise,
     weights: Tensor | float,
 ) -> Tensor:
-    """Give the loss of a critic's layers. D takes the laws of their moving average."""
+    """Give the loss of a critic's newest weights. D is computed from their moving average."""
     laws = player.laws(batch, noise)
     values = _stacked(batch.encoded.points, *_mirrored_draws(laws, noise, _CRITIC_FOR_ITSELF))
     with torch.no_grad():
@@ -215,6 +219,6 @@ def _mirrored_draws(laws: Laws, noise: StepNoise, pair: int) -> list[Tensor]:
 
 
 def _stacked(*points: Tensor) -> Tensor:
-    """Stack points at their common length. Real ones are padded to the flow's longest."""
+    """Stack points ``(stages, n, k)``, cut to the least k. Real points may have more padding."""
     length = min(point.shape[-1] for point in points)
     return torch.stack([point[..., :length] for point in points])
