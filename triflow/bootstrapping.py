@@ -24,7 +24,7 @@ from triflow.tables import dtypes, fit_table
 from triflow.training import fit as fit_flow
 
 # These options bring in a user's code, which may not expect threads.
-_USERS_CODE = {"embedding", "callbacks", "penalty"}
+_OPTIONS_WITH_USER_CODE = {"embedding", "callbacks", "penalty"}
 _Numeric = int | float | np.number | np.ndarray | torch.Tensor
 
 
@@ -45,7 +45,7 @@ def bootstrap(
     """Compute ``statistic(model)`` for models that are fitted anew, margins and tails included.
 
     Each refit gives the rows random weights, as in the Bayesian bootstrap (Rubin 1981), so no rare
-    row or category is ever lost. It also draws each tail from those that the rows allow.
+    row or category is ever lost. It also draws each tail from its posterior.
 
     Args:
         statistic: A function of a fitted model.
@@ -84,16 +84,16 @@ def bootstrap(
 
     fit = fit or (fit_table if _needs_a_table(x) else fit_flow)
     options = {"distributed": False, "progress": False} | options
-    # A table takes each group for one person, but a bootstrap's groups may be towns or years.
+    # ``fit_table`` gets no groups: it would take each for one person, and they may be towns.
     if fit is fit_flow:
         options["groups"] = groups
 
     def refit(weights: np.ndarray, seed: int) -> Any:
-        varied: dict[str, Any] = options | {"weights": weights, "seed": seed}
-        varied["tail_rng"] = np.random.default_rng(seed)
+        refit_options: dict[str, Any] = options | {"weights": weights, "seed": seed}
+        refit_options["tail_rng"] = np.random.default_rng(seed)
         if "embedding" in options:  # It is trained in place.
-            varied["embedding"] = copy.deepcopy(options["embedding"])
-        model = fit(x, **varied)
+            refit_options["embedding"] = copy.deepcopy(options["embedding"])
+        model = fit(x, **refit_options)
         checks.check_finished(model.history)
         return model
 
@@ -101,11 +101,11 @@ def bootstrap(
         partial(refit, given_weights * factors, int(rng.integers(2**62)))
         for factors in islice(random_weights, refits)
     )
-    # One fit shares out its stages among the threads, so fits of few columns go side by side.
+    # A fit can use one thread for each column, so with few columns several fits run at once.
     at_once = torch.get_num_threads() // math.prod(widths)
-    if options.keys() & _USERS_CODE or not at_once:
+    if options.keys() & _OPTIONS_WITH_USER_CODE or not at_once:
         at_once = 1
-    models = tqdm(_side_by_side(jobs, at_once), "bootstrap", refits, disable=not progress)
+    models = tqdm(_in_parallel(jobs, at_once), "bootstrap", refits, disable=not progress)
     return _stacked([statistic(model) for model in models])
 
 
@@ -127,18 +127,18 @@ def _random_weights(
         raise ValueError(
             f"groups needs a label for each of the {rows:,} rows, and two or more kinds"
         )
-    length = 1 if block is None else checks.check_count(block, "block", 1, rows // 2)
+    block_length = 1 if block is None else checks.check_count(block, "block", 1, rows // 2)
 
     def draws() -> Iterator[np.ndarray]:
         while True:
             # Blocks start anywhere, and wrap around (Politis and Romano 1992).
-            blocks = (labels + rng.integers(units)) % units // length
+            blocks = (labels + rng.integers(units)) % units // block_length
             yield rng.exponential(size=units)[blocks]
 
     return draws()
 
 
-def _side_by_side(jobs: Iterator[Callable[[], Any]], at_once: int) -> Iterator[Any]:
+def _in_parallel(jobs: Iterator[Callable[[], Any]], at_once: int) -> Iterator[Any]:
     """Yield the jobs' results in order. One always runs in this thread, which alone sees Ctrl-C."""
     with ThreadPoolExecutor(at_once) as pool:
         for job in jobs:

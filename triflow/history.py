@@ -1,7 +1,8 @@
 """The record of a training run.
 
-The training loop adds an entry to a stage's record at each check on the validation rows. Users find
-the result as ``flow.history``, and callbacks get it as it grows.
+A *stage* is the training of one column's layer. The training loop adds an entry to its record at
+each *check*, when it scores the validation rows. Users find the result as ``flow.history``, and
+callbacks get it as it grows.
 """
 
 import math
@@ -29,12 +30,12 @@ class StageHistory:
 
     Attributes:
         column: The column of the data that this stage learns.
-        steps: The steps taken before each check. Each phase begins with a check of its start.
+        steps: The steps taken before each check. Each phase checks once before its first step.
         validation: The mean conditional log-likelihood of the validation rows, in nats.
         generator_loss: The generator's mean loss since the check before; NaN at a start. In the
             stage games it is the discriminator's estimate of the Jensen-Shannon divergence.
         best_step: The step of the state that was kept.
-        best_validation: Its validation score, with the tails that the run matched at its end.
+        best_validation: Its validation score, after the final adjustment of the tails.
     """
 
     column: Any
@@ -52,7 +53,7 @@ class StageHistory:
         self.generator_loss.append(generator_loss)
         if kept:
             self.best_validation = validation
-            if steps_taken:  # A phase starts from the state that was kept before it.
+            if steps_taken:  # A phase's opening check scores an earlier best state again.
                 self.best_step = step
 
 

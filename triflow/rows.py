@@ -46,9 +46,9 @@ def first_repeats(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
 
 
 def unit_share(weights: Tensor, groups: Tensor | None) -> Tensor:
-    """Give the share of one independent row or group, for weights ``(n,)`` that sum to 1.
+    """Give 1 / Kish's effective sample size, for weights ``(n,)`` that sum to 1.
 
-    It is the reciprocal of Kish's effective sample size.
+    With ``groups`` ``(n,)``, the rows of a group count as one unit with their summed weight.
     """
     return (weights if groups is None else groups.bincount(weights)).square().sum()
 
@@ -68,7 +68,7 @@ class RowSource:
         name: The argument that the rows came in, for errors.
         names: The names of the columns and of the context's, where they have any.
         groups: For each row, the number of a group that must stay on one side of a split.
-        items: For each row, what an embedding is still to turn into its context.
+        items: For each row, an embedding's raw input, such as an image, if there is one.
 
     Examples:
         >>> rows = RowSource.checked(np.eye(3), None, weights=[1, 0, 1])
@@ -117,7 +117,7 @@ class RowSource:
         if context is not None:
             contexts = checks.as_stored(context, context_argument, context_width, count)
 
-        # For a long, narrow table the index is a good share of the memory.
+        # For a long, narrow table the index is a good share of the memory, so int32 is preferred.
         index = torch.arange(count, dtype=torch.int32 if count < 2**31 else torch.int64)
         if weights is not None:
             weights = checks.as_weights(weights, count)
@@ -173,7 +173,7 @@ class RowSource:
         return replace(self, index=torch.from_numpy(self.index.numpy()[mask]))
 
     def pieces(self) -> Iterator[slice]:
-        """Yield places that cover the source, a few megabytes at a time."""
+        """Yield slices of places that cover the source, a few megabytes at a time."""
         return checks.row_pieces(len(self), sum(self.widths))
 
     def choose(self, count: int, generator: torch.Generator) -> Tensor:
@@ -181,7 +181,7 @@ class RowSource:
         return torch.randperm(len(self), generator=generator, dtype=self.index.dtype)[:count].long()
 
     def sample(self) -> Rows:
-        """Read all rows, or a fixed random choice of as many as statistics of them need."""
+        """Read all rows, or if they are many, a fixed random sample that suffices for statistics."""
         return self[self._sample_places()]
 
     def sample_groups(self) -> Tensor | None:
@@ -213,7 +213,10 @@ class RowSource:
             self.refuse((x < low) | (x > high), x, piece, cure)
 
     def refuse(self, is_bad: Tensor, x: Tensor, piece: slice, cure: str) -> None:
-        """Raise an error that names the first bad value among the rows ``x`` of a piece, if any."""
+        """Raise an error that names the first bad value among the rows ``x`` of a piece, if any.
+
+        ``is_bad`` is a mask shaped like ``x``, and ``cure`` is the advice that ends the message.
+        """
         checks.refuse_cells(is_bad, x, self.name, cure, self._column_names, self.index[piece])
 
     @property
