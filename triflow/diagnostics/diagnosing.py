@@ -1,8 +1,9 @@
 """Run all checks of a model on held-out rows.
 
-``diagnose`` reads the rows, keeps those that are independent and possible, and scores them. It
-passes each stage's residuals to the tests of ``residuals``, and whole rows to those of ``samples``.
-It knows nothing of tables: a table model encodes its own frames.
+``diagnose`` keeps one row of each group, sets aside the rows of zero density, and scores the rest.
+It passes each column's *residuals* (its conditional CDF at the real values) to the tests of
+``residuals``, and whole rows to those of ``samples``. It knows nothing of tables: a table model
+encodes its own frames.
 """
 
 from typing import Any
@@ -30,7 +31,8 @@ from triflow.inference.arguments import row_labels
 from triflow.modes import plain_mode
 from triflow.rows import RowSource
 
-_LARGE_GROUP = 0.75  # Groups above this quantile of the size of a row's group all give a row.
+# A group is large if its size is above this quantile, taken over the rows, of their groups' sizes.
+_LARGE_GROUP_QUANTILE = 0.75
 
 
 @torch.no_grad()
@@ -67,24 +69,26 @@ def diagnose(
     generator = checks.as_generator(seed)
     if isinstance(model, TriangularFlow):
         flow = without_embedding(model)
-        broken = {}
-        rows, training_rows, numbers = _read(model, x, context, training, groups)
+        breaks_rule = {}
+        rows, training_rows, group_numbers = _read(model, x, context, training, groups)
     elif hasattr(model, "_held_out"):
         flow = model.flow
-        rows, broken, training_rows, numbers = model._held_out(x, context, training, groups)
+        rows, breaks_rule, training_rows, group_numbers = model._held_out(
+            x, context, training, groups
+        )
     else:
         raise TypeError(f"model must be a flow or a table model, not {type(model).__name__}")
 
     chosen = rows.choose(MOST_ROWS, generator).numpy()
-    if numbers is not None:
-        chosen = chosen[_independent_rows(numbers[chosen], generator)]
+    if group_numbers is not None:
+        chosen = chosen[_independent_rows(group_numbers[chosen], generator)]
     real, contexts, _ = rows[torch.from_numpy(chosen)]
     log_densities = flow.conditional_log_probs(real, contexts if flow.context else None).cpu()
 
     # A row with a value that the model cannot give has no residuals, so it is set aside.
     labels = flow.names or range(flow.features)
     is_impossible = {labels[c]: ~log_densities[:, c].isfinite().numpy() for c in flow.order}
-    for column, mask in broken.items():
+    for column, mask in breaks_rule.items():
         is_impossible[column] = mask[chosen] | is_impossible.get(column, False)
     impossible = [(column, chosen[mask]) for column, mask in is_impossible.items() if mask.any()]
     possible = ~np.any([*is_impossible.values()], axis=0)
@@ -94,13 +98,17 @@ def diagnose(
     )
 
     scored = _Scored(flow, real[possible], contexts[possible], log_densities[possible], generator)
-    stages, against, is_absurd = scored.check_stages(stage_limit(level, flow.features), seed)
-    absurd = [(stage.column, chosen[mask]) for stage, mask in zip(stages, is_absurd, strict=True)]
+    stages, against, outlier_masks = scored.check_stages(stage_limit(level, flow.features), seed)
+    outlier_rows = [
+        (stage.column, chosen[mask]) for stage, mask in zip(stages, outlier_masks, strict=True)
+    ]
     copying = None
     if training_rows is not None:
-        both_groups = None if numbers is None else (numbers[chosen], numbers[len(rows) :])
+        copy_groups = (
+            None if group_numbers is None else (group_numbers[chosen], group_numbers[len(rows) :])
+        )
         copying = SampleCheck(
-            *copy_test(scored.real, scored.generated, scored.by_stage(training_rows), both_groups)
+            *copy_test(scored.real, scored.generated, scored.by_stage(training_rows), copy_groups)
         )
     classifier, giveaways = scored.classify(seed)
     return Diagnosis(
@@ -113,7 +121,7 @@ def diagnose(
         impossible={column: len(places) for column, places in impossible},
         giveaways=giveaways,
         names=flow.names,
-        odd_rows=_odd_rows(impossible + absurd, row_labels([x], len(rows))),
+        odd_rows=_odd_rows(impossible + outlier_rows, row_labels([x], len(rows))),
     )
 
 
@@ -144,13 +152,14 @@ def _read(
 
 
 def _independent_rows(groups: np.ndarray, generator: torch.Generator) -> np.ndarray:
-    """Return the places of at most one of the shuffled rows of each group, if that leaves enough.
+    """Return the indices of at most one row of each group, given shuffled rows' groups ``(n,)``.
 
-    A group's rows repeat each other, and would fail a true model. Small groups are skipped at
-    random, since the model is one of rows, in which large groups weigh more.
+    A group's rows are dependent, so they would fail a true model. The model describes rows, of
+    which a large group has more, so a smaller group is taken only with a probability in proportion
+    to its size. If that leaves too few rows, all groups are taken, and failing that all rows.
     """
     _, first_rows, sizes = np.unique(groups, return_index=True, return_counts=True)
-    large = np.quantile(sizes.repeat(sizes), _LARGE_GROUP)
+    large = np.quantile(sizes.repeat(sizes), _LARGE_GROUP_QUANTILE)
     is_taken = torch.rand(len(sizes), generator=generator).numpy() < sizes / large
     for places in (first_rows[is_taken], first_rows):
         if len(places) >= FEWEST_ROWS:
@@ -167,7 +176,8 @@ class _Scored:
         real: The rows.
         generated: A draw of the flow for each row's context.
         residuals: The rows' conditional CDFs.
-        surprises: The log of a broad law's density over the flow's, at each real value.
+        log_ratios: The log of a broad reference density over the flow's, at each real value. It is
+            large where the flow leaves a gap.
     """
 
     def __init__(
@@ -179,7 +189,8 @@ class _Scored:
         generator: torch.Generator,
     ) -> None:
         given = contexts if flow.context else None
-        # Rows that were drawn with this same seed would otherwise meet their own copies.
+        # A user may have sampled the rows from the flow with this same seed. A derived seed keeps
+        # the draws below from repeating them.
         generator = checks.as_generator(checks.draw_seed(generator))
         generated = flow.sample(() if flow.context else len(real), given, generator=generator).cpu()
         # The CDFs come from normal scores, since in float32 they would round to 1 too soon.
@@ -194,38 +205,38 @@ class _Scored:
         self.real = self.by_stage(real)
         self.generated = self.by_stage(generated)
         self.residuals = self.by_stage(residuals)
-        self.surprises = self.by_stage(broad - log_densities)
+        self.log_ratios = self.by_stage(broad - log_densities)
 
     def by_stage(self, x: Any) -> np.ndarray:
         """Put the columns in the stages' order, and rank missing values below all others."""
         return np.nan_to_num(np.asarray(x)[:, self.order], nan=-np.inf)
 
     def check_stages(
-        self, limit: float, seed: int
+        self, significance: float, seed: int
     ) -> tuple[list[StageCheck], np.ndarray, list[np.ndarray]]:
         """Test each stage's residuals.
 
         Returns:
-            Each stage's results, the ranks ``(n, stages)`` of the columns that they follow, and
-            for each stage a mask ``(n,)`` of its absurd values.
+            Each stage's results; the ranks ``(n, stages)`` of the earlier column on which each
+            stage's residual depends most; and for each stage a mask ``(n,)`` of its outliers.
         """
         rng = np.random.default_rng(seed)
         column_ranks = tests.ranks(np.hstack([self.contexts, self.real]), rng)
-        column_shapes = tests.rank_shapes(column_ranks)
-        residual_shapes = tests.rank_shapes(tests.ranks(self.residuals, rng))
-        stages, absurd = [], []
+        column_polynomials = tests.rank_polynomials(column_ranks)
+        residual_polynomials = tests.rank_polynomials(tests.ranks(self.residuals, rng))
+        stages, outlier_masks = [], []
         against = np.full_like(self.residuals, np.nan)
         for stage, u in enumerate(self.residuals.T):
-            place = self.contexts.shape[1] + stage
+            place = self.contexts.shape[1] + stage  # This many columns come before the stage's.
             independence, follows = 1.0, None
             if place:
                 independence, suspect = tests.independence_test(
-                    residual_shapes[stage], column_shapes[:place]
+                    residual_polynomials[stage], column_polynomials[:place]
                 )
                 follows = self.names[suspect]
                 against[:, stage] = column_ranks[suspect]
             below, above, tails = tests.tail_test(u)
-            is_absurd, outliers = tests.outlier_test(u, self.surprises[:, stage], limit)
+            is_outlier, outliers = tests.outlier_test(u, self.log_ratios[:, stage], significance)
             uniformity = tests.uniformity_test(u)
             stages.append(
                 StageCheck(
@@ -239,8 +250,8 @@ class _Scored:
                     outliers,
                 )
             )
-            absurd.append(is_absurd)
-        return stages, against, absurd
+            outlier_masks.append(is_outlier)
+        return stages, against, outlier_masks
 
     def classify(self, seed: int) -> tuple[SampleCheck, dict[Any, float]]:
         """Return a classifier's result, and what each column adds to it, the largest first."""
@@ -251,9 +262,10 @@ class _Scored:
 
 
 def _odd_rows(odd_values: list[tuple[Any, np.ndarray]], labels: Any) -> dict[Any, Any]:
-    """Map the label of each odd row to a column, given columns with the places of their odd values.
+    """Map the label of each row with an impossible value or an outlier to that value's column.
 
-    An odd value can make the later ones of its row look odd too, so the first is named.
+    ``odd_values`` pairs columns with the indices of such rows. One bad value can make the later
+    ones of its row look bad too, so the first column that lists the row is named.
     """
     columns = {place: column for column, places in reversed(odd_values) for place in places}
     places = sorted(columns)

@@ -1,7 +1,8 @@
 """The result of ``diagnose``: the p-values of each check, the verdict, and how they are shown.
 
-The level is split among the checks by Bonferroni's rule, so that a true model fails any of them
-with at most that probability. ``diagnosing`` builds a ``Diagnosis``, and a table's report shows it.
+The significance level is split among the checks by Bonferroni's rule, so that a true model fails
+any of them with at most that probability. ``diagnosing`` builds a ``Diagnosis``, and a table's
+report shows it.
 """
 
 from collections.abc import Sequence
@@ -18,10 +19,10 @@ if TYPE_CHECKING:
 
 FEWEST_ROWS = 30  # With fewer, the tests' approximate laws do not hold.
 MOST_ROWS = 10_000  # More would only find faults that are too small to matter.
-_SAMPLE_SHARE = 0.2  # of the level goes to each of the two checks of whole rows
+_SAMPLE_SHARE = 0.2  # Each of the two checks of whole rows gets this share of the level.
 _STAGES_SHARE = 1 - 2 * _SAMPLE_SHARE
 _CHECK_TITLES = ("uniform (p)", "independent (p)", "tails (p)", "outliers (p)")
-_MOST_NAMED = 10  # odd rows in a summary
+_MOST_NAMED = 10  # A summary names at most this many odd rows.
 
 
 class StageCheck(NamedTuple):
@@ -35,7 +36,8 @@ class StageCheck(NamedTuple):
         below: The share of rows below the first of those.
         above: The share above the second.
         follows: The earlier column on which the residual seems to depend most.
-        outliers: The p-value of its absurd values being no more than stray errors.
+        outliers: The p-value of its absurd values, those far out in a tail or in a gap, being at
+            most one in a thousand.
     """
 
     column: Any
@@ -74,7 +76,7 @@ class Diagnosis:
             ones; near 1 is good. None without training rows.
         level: The most that a true model's probability of failing any check can be.
         residuals: The Rosenblatt residuals ``(n, stages)``.
-        against: For each stage, the ranks of the column that it ``follows``.
+        against: For each stage, the ranks ``(n, stages)`` of the column that its ``follows`` names.
         impossible: For each column that has any, the count of values that the model cannot give
             at all. The other checks leave their rows out.
         odd_rows: For each row with an impossible or an absurd value, the column of the first such.
@@ -166,7 +168,8 @@ class Diagnosis:
         return titled
 
     def _are_too_many(self, impossible: int) -> bool:
-        """Tell whether so many impossible values are more than stray errors would be."""
+        """Tell whether this count of impossible values is significantly above ``STRAY_SHARE``."""
+        # The rows with impossible values have no residuals, so they are added back.
         rows = len(self.residuals) + max(self.impossible.values())
         return stray_test(impossible, rows) < self.stage_limit
 

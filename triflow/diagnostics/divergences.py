@@ -18,8 +18,9 @@ from triflow import checks
 Density = Any
 Box = Sequence[tuple[float, float]]
 
-_NODES = 8  # of Gauss and Legendre, in each panel
-_PANELS = {1: 2048, 2: 96, 3: 20}  # along each axis, by the number of columns
+# Quadrature cuts each axis into panels, each with this many Gauss-Legendre nodes.
+_NODES = 8
+_PANELS = {1: 2048, 2: 96, 3: 20}  # This maps the number of columns to the panels on each axis.
 _MASS_TOLERANCE = 1e-3  # A grid that misses more of a density's mass gives no trustworthy value.
 
 
@@ -78,7 +79,7 @@ def mean_estimate(*samples: Tensor) -> Estimate:
 
 
 def _information(log_ratio: Tensor) -> Tensor:
-    """Return what a point with this log(p / q) tells of which density drew it, in nats.
+    """Return log 2 less the entropy of whether p or q drew a point with this log(p / q).
 
     Its mean under the even mixture is the Jensen-Shannon divergence. It is never negative, so that
     mean has little noise.

@@ -19,7 +19,7 @@ from triflow.training import fit
 
 _FEWEST_ROWS = 50  # A tenth of them must still make a validation set.
 _LARGEST_LOGIT = 10.0  # One row in a flow's far tail must not decide the mean.
-_TRUSTS = [tenths / 10 for tenths in range(11)]
+_LOGIT_FACTORS = [tenths / 10 for tenths in range(11)]
 
 
 @torch.no_grad()
@@ -27,9 +27,9 @@ def js_lower_bound(real: Data, generated: Data, *, seed: int = 0) -> Estimate:
     """Estimate a lower bound on the divergence between the laws of two samples ``(n, d)``.
 
     For any discriminator, L + log 2 is at most the divergence, and equal to it for the best one.
-    This one is the ratio of two flows, one fitted to half of each sample. A tenth of the rows set
-    how far to trust it, and the rest give L. A value near zero, or below it, says that this
-    discriminator found no difference, not that there is none.
+    This one is the ratio of two flows, one fitted to half of each sample. A tenth of the rows choose
+    a factor from 0 to 1 that shrinks its logits, and the rest give L, the empirical loss. A value
+    near zero, or below it, says that it found no difference, not that there is none.
 
     Examples:
         >>> real, generated = torch.randn(2, 100, 1)
@@ -64,7 +64,7 @@ def js_lower_bound(real: Data, generated: Data, *, seed: int = 0) -> Estimate:
         return log_ratios.double().clamp(-_LARGEST_LOGIT, _LARGEST_LOGIT)
 
     on_real, on_generated = map(logits, validation)
-    trust = max(_TRUSTS, key=lambda t: float(empirical_loss(t * on_real, t * on_generated)))
-    on_real, on_generated = (trust * logits(rows) for rows in test)
+    factor = max(_LOGIT_FACTORS, key=lambda t: float(empirical_loss(t * on_real, t * on_generated)))
+    on_real, on_generated = (factor * logits(rows) for rows in test)
     loss, error = mean_estimate(logsigmoid(on_real), logsigmoid(-on_generated))
     return Estimate(loss + math.log(2), error)

@@ -1,4 +1,4 @@
-"""Pictures of a diagnosis. ``Diagnosis.plot`` imports them on demand, as matplotlib is slow to."""
+"""Pictures of a diagnosis. ``Diagnosis.plot`` imports them on demand, as matplotlib is slow."""
 
 import math
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ _BLUE = "#1f6fb4"
 
 def plot_stages(diagnosis: Diagnosis, columns: Sequence[Any] | None) -> Figure:
     """Draw two panels for each of these columns' stages, in red if the stage fails."""
-    shown = _places(diagnosis, columns)
+    shown = _stage_indices(diagnosis, columns)
     across = min(len(shown), 2 if len(shown) <= 4 else 3)
     down = math.ceil(len(shown) / across)
     size = _PANEL_INCHES * 2 * across, _PANEL_INCHES * down
@@ -35,9 +35,9 @@ def plot_stages(diagnosis: Diagnosis, columns: Sequence[Any] | None) -> Figure:
     ranks = np.arange(1, count + 1)
     expected = stats.norm.ppf(ranks / (count + 1))
     band = stats.norm.ppf(stats.beta.interval(_BAND, ranks, ranks[::-1]))
-    for place in shown:
-        stage = diagnosis.stages[place]
-        u = diagnosis.residuals[:, place]
+    for index in shown:
+        stage = diagnosis.stages[index]
+        u = diagnosis.residuals[:, index]
         colour = _RED if stage.least_p < diagnosis.stage_limit else _BLUE
         scores = stats.norm.ppf(np.sort(u).clip(_LEAST_TAIL, 1 - _LEAST_TAIL))
         left = figure.add_subplot(next(cells))
@@ -48,7 +48,7 @@ def plot_stages(diagnosis: Diagnosis, columns: Sequence[Any] | None) -> Figure:
 
         right_cell = next(cells)
         if stage.follows is not None:
-            against = diagnosis.against[:_MOST_POINTS, place]
+            against = diagnosis.against[:_MOST_POINTS, index]
             right = figure.add_subplot(right_cell)
             right.plot(against, u[:_MOST_POINTS], ".", ms=2, alpha=0.5, c=colour)
             right.set_xlabel(f"rank of {stage.follows!s:.{_LABEL_LETTERS}}", parse_math=False)
@@ -56,8 +56,8 @@ def plot_stages(diagnosis: Diagnosis, columns: Sequence[Any] | None) -> Figure:
     return figure
 
 
-def _places(diagnosis: Diagnosis, columns: Sequence[Any] | None) -> Sequence[int]:
-    """Return the places among the stages of the columns that a user names or numbers."""
+def _stage_indices(diagnosis: Diagnosis, columns: Sequence[Any] | None) -> Sequence[int]:
+    """Return the indices in ``diagnosis.stages`` of the columns that a user lists."""
     labels = [stage.column for stage in diagnosis.stages]
     if columns is None:
         return range(min(len(labels), _MOST_STAGES))
@@ -65,4 +65,4 @@ def _places(diagnosis: Diagnosis, columns: Sequence[Any] | None) -> Sequence[int
         columns = [names[checks.index_of(column, "columns", names)] for column in columns]
     if not (len(columns) and set(columns) <= set(labels)):
         raise ValueError(f"columns must be among {labels}, not {columns}")
-    return [place for place, label in enumerate(labels) if label in columns]
+    return [index for index, label in enumerate(labels) if label in columns]

@@ -1,7 +1,7 @@
 """Tests of one stage's Rosenblatt residuals, which ``diagnose`` runs. Each gives a p-value.
 
-Under a true model, the residuals ``u`` ``(n,)`` are uniform, and independent of the context and of
-all earlier columns.
+A residual is a column's conditional CDF at its real value. Under a true model, the residuals ``u``
+``(n,)`` are uniform, and independent of the context and of all earlier columns.
 """
 
 import itertools
@@ -12,22 +12,25 @@ from scipy import stats
 from scipy.special import logsumexp
 
 TAIL = 0.01
-STRAY_SHARE = 0.001  # of the values may be stray errors, such as typing errors
+# This share of a column's values may be stray errors, such as typing errors, and it still passes.
+STRAY_SHARE = 0.001
 
 # A residual is described by so many Legendre polynomials of its rank. The first two stand for its
-# location and its spread. An earlier column gets twice as many, if the rows can bear them.
-_SHAPES = 4
-_SIMPLE_SHAPES = 2
-_ROWS_FOR_MORE_SHAPES = 200
-_PAIRS_OF = 8  # Products of two are formed among so many of the latest columns,
-_ROWS_PER_PAIR = 10  # but no more of them than the rows can bear.
+# location and its spread. An earlier column gets twice as many, if there are enough rows.
+_DEGREES = 4
+_LOW_DEGREES = 2
+_ROWS_FOR_MORE_DEGREES = 200
+# Interactions are tested for the pairs among this many latest columns, but for at most one pair
+# for every ``_ROWS_PER_PAIR`` rows.
+_PAIRED_COLUMNS = 8
+_ROWS_PER_PAIR = 10
 _LEAST_SINGULAR_VALUE = 1e-6  # Below it, a product only repeats the others.
 
 
 def uniformity_test(u: np.ndarray) -> float:
-    """Join Kolmogorov-Smirnov's test with Neyman's smooth one, which is keener on the spread."""
-    statistic = len(u) * np.square(_polynomials(u, _SHAPES).mean(0)).sum()
-    return bonferroni([stats.kstest(u, "uniform").pvalue, stats.chi2.sf(statistic, _SHAPES)])
+    """Join Kolmogorov-Smirnov's test with Neyman's smooth one, which is more sensitive to spread."""
+    statistic = len(u) * np.square(_polynomials(u, _DEGREES).mean(0)).sum()
+    return bonferroni([stats.kstest(u, "uniform").pvalue, stats.chi2.sf(statistic, _DEGREES)])
 
 
 def tail_test(u: np.ndarray) -> tuple[float, float, float]:
@@ -39,23 +42,26 @@ def tail_test(u: np.ndarray) -> tuple[float, float, float]:
     return below / rows, above / rows, p
 
 
-def outlier_test(u: np.ndarray, surprises: np.ndarray, limit: float) -> tuple[np.ndarray, float]:
-    """Mark the absurd values, and test whether they are too many or the others absurd together.
+def outlier_test(
+    u: np.ndarray, log_ratios: np.ndarray, significance: float
+) -> tuple[np.ndarray, float]:
+    """Mark the absurd values, and test whether they are too many or the others absurd p_of_rest.
 
     A value is absurd if it lies too far out in a tail, or where the model has no mass. The
-    ``surprises`` are log(g / f), for the model's density f and any other law g. Under the model
+    ``log_ratios`` are log(g / f), for the model's density f and any other law g. Under the model
     g / f has a mean of at most 1, so by Markov's inequality f / g is a p-value. Either criterion
-    marks any of a true model's rows with a probability of at most ``limit``.
+    marks any of a true model's rows with a probability of at most ``significance``.
     """
-    limit_of_one = limit / len(u)
-    is_absurd = (2 * np.minimum(u, 1 - u) < limit_of_one) | (surprises > -np.log(limit_of_one))
-    log_mean_ratio = logsumexp(np.where(is_absurd, 0, surprises), b=1 / len(u))
-    together = np.exp(-max(log_mean_ratio, 0))
-    return is_absurd, bonferroni([stray_test(is_absurd.sum(), len(u)), together])
+    row_significance = significance / len(u)
+    is_extreme = 2 * np.minimum(u, 1 - u) < row_significance
+    is_outlier = is_extreme | (log_ratios > -np.log(row_significance))
+    log_mean_ratio = logsumexp(np.where(is_outlier, 0, log_ratios), b=1 / len(u))
+    p_of_rest = np.exp(-max(log_mean_ratio, 0))
+    return is_outlier, bonferroni([stray_test(is_outlier.sum(), len(u)), p_of_rest])
 
 
 def stray_test(count: int, rows: int) -> float:
-    """Test whether so many odd values could be stray errors, which no training would mend."""
+    """Return the probability of at least ``count`` stray errors among so many rows."""
     return float(stats.binom.sf(count - 1, rows, STRAY_SHARE))
 
 
@@ -67,32 +73,33 @@ def ranks(columns: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return (ordinals - 0.5) / len(columns)
 
 
-def rank_shapes(ranks: np.ndarray) -> np.ndarray:
-    """Return orthonormal polynomials ``(columns, n, shapes)`` of ranks ``(columns, n)``."""
-    has_many_rows = ranks.shape[1] >= _ROWS_FOR_MORE_SHAPES
-    return _polynomials(ranks, 2 * _SHAPES if has_many_rows else _SHAPES)
+def rank_polynomials(ranks: np.ndarray) -> np.ndarray:
+    """Return orthonormal polynomials ``(columns, n, degrees)`` of ranks ``(columns, n)``."""
+    has_many_rows = ranks.shape[1] >= _ROWS_FOR_MORE_DEGREES
+    return _polynomials(ranks, 2 * _DEGREES if has_many_rows else _DEGREES)
 
 
 def independence_test(residual: np.ndarray, earlier: np.ndarray) -> tuple[float, int]:
     """Test whether a residual is independent of the earlier columns, and of products of two.
 
-    The shapes ``(n, shapes)`` and ``(columns, n, shapes)`` come from ``rank_shapes``. It also
-    returns the index of the column with the strongest sign of dependence.
+    ``residual`` ``(n, degrees)`` and ``earlier`` ``(columns, n, degrees)`` come from
+    ``rank_polynomials``. It returns the p-value, and the index of the earlier column with the
+    strongest sign of dependence.
     """
     # Under independence, each of these is the square of a standard normal number.
-    squares = np.square(earlier.transpose(0, 2, 1) @ residual[:, :_SHAPES]) / len(residual)
-    simple = squares[:, :_SIMPLE_SHAPES, :_SIMPLE_SHAPES]
-    by_column = [stats.chi2.sf(terms.sum((1, 2)), terms[0].size) for terms in (squares, simple)]
+    squares = np.square(earlier.transpose(0, 2, 1) @ residual[:, :_DEGREES]) / len(residual)
+    low_degree = squares[:, :_LOW_DEGREES, :_LOW_DEGREES]
+    by_column = [stats.chi2.sf(terms.sum((1, 2)), terms[0].size) for terms in (squares, low_degree)]
     p_values = [bonferroni(p) for p in by_column]
 
-    # The pairs are chosen without a look at the residual, or the test would not keep its level.
-    pairs = itertools.combinations(earlier[-_PAIRS_OF:, :, 0], 2)
+    # The pairs are chosen without a look at the residual, or the p-value would not be valid.
+    pairs = itertools.combinations(earlier[-_PAIRED_COLUMNS:, :, 0], 2)
     products = [first * second for first, second in pairs][: len(residual) // _ROWS_PER_PAIR]
     if products:
         design = np.column_stack(products)
         basis, singular_values, _ = np.linalg.svd(design - design.mean(0), full_matrices=False)
         basis = basis[:, singular_values > _LEAST_SINGULAR_VALUE]
-        joint = np.square(basis.T @ residual[:, :_SIMPLE_SHAPES])
+        joint = np.square(basis.T @ residual[:, :_LOW_DEGREES])
         p_values.append(stats.chi2.sf(joint.sum(), max(joint.size, 1)))
     return bonferroni(p_values), int(np.minimum(*by_column).argmin())
 

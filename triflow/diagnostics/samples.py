@@ -37,7 +37,7 @@ def classifier_test(
 ) -> tuple[float, float, list[float]]:
     """Train a network to tell real rows ``(n, d)`` from generated ones, and test it on others.
 
-    The two rows of one index stay together, since they may share a context.
+    Row i of both samples goes to the same side of the split, since they may share a context.
 
     Returns:
         The network's AUC, its p-value, and how far the AUC falls when each column is shuffled.
@@ -90,8 +90,8 @@ def copy_test(
 ) -> tuple[float, float]:
     """Test whether generated rows ``(n, d)`` lie nearer to the training rows than real ones do.
 
-    ``groups`` numbers the held-out rows and the training rows. One held-out row of each group is
-    used, as the others are no further evidence. Its group's training rows do not count as its
+    ``groups`` has the group numbers of the real and the training rows. One real row of each group
+    is used, as the others are no further evidence. Its group's training rows do not count as its
     neighbours, since they would make copying look normal.
 
     Returns:
@@ -109,6 +109,7 @@ def copy_test(
     ranked = stats.mannwhitneyu(of_generated, of_real, alternative="less")
     p_values = [np.nan_to_num(ranked.pvalue, nan=1)]
     distances = np.stack([of_generated, of_real])
+    # A few copies barely move the ranks, so Fisher's exact test also looks at the closest rows.
     for threshold in np.quantile(distances, _CLOSEST_SHARES):
         close = (distances <= threshold).sum(1)
         p_values.append(stats.hypergeom.sf(close[0] - 1, distances.size, len(real), close.sum()))
