@@ -47,6 +47,7 @@ def holder_norm(
     if any(math.isinf(support.high - support.low) for support in generator.supports):
         raise ValueError("a generator onto an unbounded support has an infinite Hölder norm")
     dtype = generator.layers.dtype if isinstance(generator, TriangularFlow) else torch.float64
+    # This estimates the rounding error of a Hölder quotient of k-th differences.
     rounding = torch.finfo(dtype).eps * (2 / step) ** k / step**alpha
     if rounding > _MOST_ROUNDING:
         raise ValueError(
@@ -73,7 +74,9 @@ def _stencils(
 ) -> tuple[Tensor, Tensor]:
     """Draw pairs of points ``(2, points, d)``, and the corners of a box of k steps at each.
 
-    The corners are ``(2,) * k + (2, points, d)``, with a leading axis for each step.
+    The two points of a pair give a Hölder quotient, and lie between ``step`` and 1 apart unless a
+    face of the cube stops them. The corners ``(2,) * k + (2, points, d)`` give a k-th finite
+    difference at each point: differencing along one leading axis takes one derivative.
     """
 
     def uniform(*shape: int) -> Tensor:

@@ -1,6 +1,7 @@
 """Laws with an exact density and an exact Rosenblatt map, to measure fits against.
 
-Each states only one conditional CDF and its density. ``ReferenceLaw`` makes a law of rows of them.
+A subclass gives the CDF and the density of one value, given the value in the column before it.
+``ReferenceLaw`` chains that conditional law along the columns.
 """
 
 import math
@@ -18,10 +19,10 @@ from triflow.cdfs.roots import find_roots
 from triflow.checks import Data
 from triflow.supports import Interval, Real, Support
 
-_LARGEST_VALUE = 1e300  # Infinite values are brought in to it, so that the formulas hold.
+_LARGEST_VALUE = 1e300  # Infinite values are clamped to this, so that no formula gives NaN.
 _FARTHEST_LOG_ODDS = 40  # Beyond them, a float64 probability has rounded to 1.
-_AMPLITUDE = 0.8  # of the waves
-_RISE = 4  # of the kink's ramp
+_WAVE_AMPLITUDE = 0.8
+_KINK_RISE = 4
 
 
 class ReferenceLaw(ABC):
@@ -36,7 +37,8 @@ class ReferenceLaw(ABC):
     """
 
     support: Support = Interval(0, 1)
-    _reach: tuple[float, float] = (0.0, 1.0)  # It holds every quantile of a float64.
+    # The quantile of every float64 probability lies in this interval.
+    _root_bracket: tuple[float, float] = (0.0, 1.0)
 
     def __init__(self, features: int = 1) -> None:
         self.features = checks.check_count(features, "features", minimum=1)
@@ -54,12 +56,14 @@ class ReferenceLaw(ABC):
         """Return the log density ``(...)`` of rows ``(..., d)``."""
         points = self._as_points(x, "x")
         outside = ((points < self.support.low) | (points > self.support.high)).any(-1)
-        return self._log_density(*self._chain(points)).sum(-1).masked_fill(outside, -math.inf)
+        return (
+            self._log_density(*self._with_previous(points)).sum(-1).masked_fill(outside, -math.inf)
+        )
 
     def rosenblatt(self, x: Data) -> Tensor:
         """Return the conditional CDFs ``(..., d)`` of rows ``(..., d)``."""
         points = self._as_points(x, "x")
-        return self._cdf(*self._chain(points)).clamp(0, 1)
+        return self._cdf(*self._with_previous(points)).clamp(0, 1)
 
     @torch.no_grad()
     def inverse_rosenblatt(self, u: Data) -> Tensor:
@@ -70,7 +74,7 @@ class ReferenceLaw(ABC):
         def curve(x: Tensor, before: Tensor) -> tuple[Tensor, Tensor]:
             return self._cdf(x, before[0]), self._log_density(x, before[0]).exp()
 
-        low, high = (torch.full_like(targets[0], end) for end in self._reach)
+        low, high = (torch.full_like(targets[0], end) for end in self._root_bracket)
         columns = [torch.zeros_like(low)]
         for target in targets:
             start = low + (high - low) * target
@@ -92,8 +96,8 @@ class ReferenceLaw(ABC):
         checks.check_range(points, name, low, high, f"it must lie in [{low}, {high}]")
         return points
 
-    def _chain(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Return rows ``(..., d)`` within the support, and the value before each of theirs."""
+    def _with_previous(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return rows ``(..., d)`` clamped to the support, and the same shifted by one column."""
         x = x.nan_to_num(0, _LARGEST_VALUE, -_LARGEST_VALUE).clamp(
             self.support.low, self.support.high
         )
@@ -105,10 +109,10 @@ class Waves(ReferenceLaw):
 
     def _cdf(self, x: Tensor, before: Tensor) -> Tensor:
         waves = (math.tau * (x - before)).sin() + (math.tau * before).sin()
-        return x + _AMPLITUDE / math.tau * waves
+        return x + _WAVE_AMPLITUDE / math.tau * waves
 
     def _log_density(self, x: Tensor, before: Tensor) -> Tensor:
-        return (_AMPLITUDE * (math.tau * (x - before)).cos()).log1p()
+        return (_WAVE_AMPLITUDE * (math.tau * (x - before)).cos()).log1p()
 
 
 class Kink(ReferenceLaw):
@@ -128,20 +132,20 @@ class Kink(ReferenceLaw):
 
     def _log_density(self, x: Tensor, before: Tensor) -> Tensor:
         ramp, mass = self._ramp(x, before)
-        return (_RISE * ramp**self.smoothness).log1p() - mass.log1p()
+        return (_KINK_RISE * ramp**self.smoothness).log1p() - mass.log1p()
 
     def _ramp(self, x: Tensor, before: Tensor) -> tuple[Tensor, Tensor]:
         """Return r, and the integral of 4 r^s over the unit interval."""
         corner = 0.25 + 0.5 * before
         length = 1 - corner
-        return (x - corner).relu() / length, _RISE * length / (self.smoothness + 1)
+        return (x - corner).relu() / length, _KINK_RISE * length / (self.smoothness + 1)
 
 
 class TwoModes(ReferenceLaw):
     """On the line, infinitely smooth: sin(before), plus -1 or 1, plus normal noise of scale 1/2."""
 
     support = Real()
-    _reach = (-7.0, 7.0)
+    _root_bracket = (-7.0, 7.0)
 
     def _cdf(self, x: Tensor, before: Tensor) -> Tensor:
         return ndtr(self._scores(x, before)).mean(0)
@@ -163,8 +167,8 @@ class Logistic(ReferenceLaw):
     def __init__(self, features: int = 1, scale: float = 1.0) -> None:
         super().__init__(features)
         self.scale = checks.check_between(scale, "scale", 0, math.inf)
-        reach = _FARTHEST_LOG_ODDS * self.scale
-        self._reach = (-reach, reach)
+        farthest = _FARTHEST_LOG_ODDS * self.scale
+        self._root_bracket = (-farthest, farthest)
 
     def _cdf(self, x: Tensor, before: Tensor) -> Tensor:
         return (x / self.scale).sigmoid()

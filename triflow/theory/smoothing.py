@@ -12,7 +12,8 @@ from triflow import checks
 from triflow.checks import Data
 
 _WIDEST_SIGMA = 3.0  # From here on, the wrapped density is 1 to far within rounding.
-_TURNS = 40  # Farther turns add nothing to it, even at the widest sigma.
+# The wrapped density sums the normal one over integer shifts. Larger ones than this add nothing.
+_TURNS = 40
 
 
 def add_wrapped_noise(x: Data, sigma: float, seed: int | torch.Generator | None = None) -> Tensor:
@@ -33,7 +34,8 @@ def add_wrapped_noise(x: Data, sigma: float, seed: int | torch.Generator | None 
 def log_wrapped_density_floor(sigma: float, features: int) -> float:
     """Return the log of the least density that ``add_wrapped_noise`` can leave.
 
-    The wrapped normal density is least half a turn from its centre. A point mass attains the bound.
+    The wrapped normal density is lowest at distance 1/2 from its centre.
+    A point mass attains the bound.
 
     Examples:
         >>> round(math.exp(log_wrapped_density_floor(0.4, features=1)), 2)
