@@ -181,7 +181,7 @@ class RowSource:
         return torch.randperm(len(self), generator=generator, dtype=self.index.dtype)[:count].long()
 
     def sample(self) -> Rows:
-        """Read all rows, or if they are many, a fixed random sample that suffices for statistics."""
+        """Read all rows or, of very many, a fixed random sample that suffices for statistics."""
         return self[self._sample_places()]
 
     def sample_groups(self) -> Tensor | None:

@@ -106,7 +106,7 @@ class StageGame(Game):
     Args:
         stages: For each of the generator's layers, its stage in the flow.
         generator: The generator's player.
-        critic: What it plays against. With None, the generator has only its likelihood to learn from.
+        critic: What it plays against. With None, the generator learns only from its likelihood.
         critic_player: The player of the critic's layers, if they learn in this game too.
     """
 

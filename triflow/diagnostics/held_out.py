@@ -27,9 +27,9 @@ def js_lower_bound(real: Data, generated: Data, *, seed: int = 0) -> Estimate:
     """Estimate a lower bound on the divergence between the laws of two samples ``(n, d)``.
 
     For any discriminator, L + log 2 is at most the divergence, and equal to it for the best one.
-    This one is the ratio of two flows, one fitted to half of each sample. A tenth of the rows choose
-    a factor from 0 to 1 that shrinks its logits, and the rest give L, the empirical loss. A value
-    near zero, or below it, says that it found no difference, not that there is none.
+    This one is the ratio of two flows, one fitted to half of each sample. A tenth of the rows
+    choose a factor from 0 to 1 that shrinks its logits, and the rest give L, the empirical loss.
+    A value near zero, or below it, says that it found no difference, not that there is none.
 
     Examples:
         >>> real, generated = torch.randn(2, 100, 1)

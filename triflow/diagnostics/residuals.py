@@ -28,7 +28,7 @@ _LEAST_SINGULAR_VALUE = 1e-6  # Below it, a product only repeats the others.
 
 
 def uniformity_test(u: np.ndarray) -> float:
-    """Join Kolmogorov-Smirnov's test with Neyman's smooth one, which is more sensitive to spread."""
+    """Join Kolmogorov-Smirnov's test with Neyman's smooth one, which sees a wrong spread."""
     statistic = len(u) * np.square(_polynomials(u, _DEGREES).mean(0)).sum()
     return bonferroni([stats.kstest(u, "uniform").pvalue, stats.chi2.sf(statistic, _DEGREES)])
 
@@ -45,12 +45,15 @@ def tail_test(u: np.ndarray) -> tuple[float, float, float]:
 def outlier_test(
     u: np.ndarray, log_ratios: np.ndarray, significance: float
 ) -> tuple[np.ndarray, float]:
-    """Mark the absurd values, and test whether they are too many or the others absurd p_of_rest.
+    """Return a mask ``(n,)`` of the outliers, and a p-value for the stage.
 
-    A value is absurd if it lies too far out in a tail, or where the model has no mass. The
-    ``log_ratios`` are log(g / f), for the model's density f and any other law g. Under the model
-    g / f has a mean of at most 1, so by Markov's inequality f / g is a p-value. Either criterion
-    marks any of a true model's rows with a probability of at most ``significance``.
+    A value is an outlier if its residual is too near 0 or 1, or if the model's density f is far
+    below that of another law g there. ``log_ratios`` ``(n,)`` are log(g / f). Under the model,
+    g / f has a mean of at most 1, so by Markov's inequality f / g is a p-value. For a true model,
+    each criterion marks any row at all with a probability of at most ``significance``.
+
+    The p-value joins two tests: whether the outliers are more than ``STRAY_SHARE`` of the values,
+    and whether the mean of g / f is too large even with the outliers' ratios set to 1.
     """
     row_significance = significance / len(u)
     is_extreme = 2 * np.minimum(u, 1 - u) < row_significance
