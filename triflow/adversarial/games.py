@@ -64,7 +64,10 @@ class Game(ABC):
         return StepNoise(nothing, nothing, generator)
 
     def keep(self, stages: Tensor) -> None:  # noqa: B027
-        """Drop the stages that this mask leaves out."""
+        """Drop the stages that this mask leaves out.
+
+        By default it does nothing, which suits a game whose stages all end at the same step.
+        """
 
     def play(self, pool: Batch, places: Tensor, rates: Tensor, noise: StepNoise) -> Tensor:
         """Take steps, and give the first learner's summed loss ``(stages,)``.

@@ -1,6 +1,6 @@
 """Run all checks of a model on held-out rows.
 
-``diagnose`` keeps one row of each group, sets aside the rows of zero density, and scores the rest.
+``diagnose`` keeps at most one row of each group, sets aside impossible rows, and scores the rest.
 It passes each column's *residuals* (its conditional CDF at the real values) to the tests of
 ``residuals``, and whole rows to those of ``samples``. It knows nothing of tables: a table model
 encodes its own frames.

@@ -157,7 +157,7 @@ def _draw_records(rows: RowSource, count: int, generator: torch.Generator) -> np
     A record is held out if its first copy is drawn, so all records have the same probability.
     """
     must_train = _in_small_clusters(rows)
-    drawn = rows.choose(count + np.count_nonzero(must_train), generator).numpy()
+    drawn = rows.choose(count + int(must_train.sum()), generator).numpy()
     drawn = drawn[~must_train[drawn]][:count]
     mask = np.zeros_like(must_train)
     mask[drawn] = True
