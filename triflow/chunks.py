@@ -26,7 +26,7 @@ def map_rows(
         torch.Size([2, 3, 4])
     """
     total = math.prod(batch)
-    inputs = tuple(tensor.expand(*batch, tensor.shape[-1]) for tensor in inputs)
+    inputs = tuple(tensor.expand(*batch, -1) for tensor in inputs)
     if torch.compiler.is_compiling() or total <= chunk:
         result = function(*(tensor.reshape(total, tensor.shape[-1]) for tensor in inputs))
         return result.contiguous().view((*batch, *result.shape[1:]))
@@ -40,9 +40,8 @@ def map_rows(
         result = torch.cat([first, *pieces])
     else:  # Copying each piece at once needs half the memory of joining them all at the end.
         result = first.new_empty(total, *first.shape[1:])
-        for target, piece in zip(
-            result.split(chunk), itertools.chain([first], pieces), strict=True
-        ):
+        all_pieces = itertools.chain([first], pieces)
+        for target, piece in zip(result.split(chunk), all_pieces, strict=True):
             target.copy_(piece)
     return result.view((*batch, *result.shape[1:]))
 

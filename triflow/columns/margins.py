@@ -125,6 +125,11 @@ class Margins(nn.Module):
         low, high = ends.clamp(-largest, largest).split(1, dim=1)
         return low, high
 
+    def is_outside(self, x: Tensor, first: int = 0) -> Tensor:
+        """Tell which values ``(k, n)`` are infinite or outside their supports. NaN is not."""
+        low, high = self.bounds(x, first)
+        return (x < low) | (x > high)
+
     def note_clusters(self) -> None:
         """Bring ``clustered`` up to date. Call this after a change to ``clusters``."""
         shares = self.clusters[-MOST_CLUSTERS:]

@@ -238,8 +238,9 @@ class Outcomes:
         in_body = outcome == BODY
         indices = torch.arange(len(self.places), device=points.device)[:, None, None]
         places = _off_the_line(indices).where(self.places.isnan(), self.places)
-        lower = lower.where(in_body, _off_the_line(outcome))
-        upper = upper.where(in_body, _off_the_line(outcome))
+        off_the_line = _off_the_line(outcome)
+        lower = lower.where(in_body, off_the_line)
+        upper = upper.where(in_body, off_the_line)
 
         # The fraction of each outcome that lies below the point, and the fraction above it.
         below = torch.lerp((places < lower).double(), (places <= upper).double(), within)

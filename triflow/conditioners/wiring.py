@@ -103,10 +103,9 @@ class Wiring:
     def sight(self) -> Sight:
         """Say what the stages' networks read."""
         sizes = torch.tensor([size for layout in self.features for size in layout.sizes])
-        visible = list(self._visible)
-        mask = (torch.arange(self.inputs) < torch.tensor(visible)[:, None]).to(sizes.dtype)
+        mask = (torch.arange(self.inputs) < torch.tensor(self._visible)[:, None]).to(sizes.dtype)
         if self.dense:
-            return Sight(visible, mask, mask * sizes, None)
+            return Sight(self._visible, mask, mask * sizes, None)
 
         inputs_by_stage = []
         for stage, seen in enumerate(self.seen[self.context :]):
@@ -119,7 +118,7 @@ class Wiring:
                 inputs += range(self.starts[place], self.starts[place + 1])
             inputs_by_stage.append(inputs)
         sources = _padded(inputs_by_stage, self.inputs)
-        return Sight(visible, mask, mask * sizes[sources], sources)
+        return Sight(self._visible, mask, mask * sizes[sources], sources)
 
     def plain_features(self, stage: int) -> list[int]:
         """List the levels and the indicators that a stage sees, without residuals and waves."""

@@ -95,9 +95,8 @@ class FlowDistribution(Distribution):
         flow = self.flow
         contexts = self.contexts.reshape(-1, flow.context) if flow.context else None
         moments = getattr(flow.conditional(0, context=contexts), name)()
-        if flow.context:
-            moments = moments.view(*self.batch_shape, 1)
-        return moments.expand(*self.batch_shape, 1).to(flow.device, flow.dtype)
+        by_law = moments.expand(self.batch_shape.numel())  # Without a context, there is one law.
+        return by_law.view(*self.batch_shape, 1).to(flow.device, flow.dtype)
 
 
 class FlowTransform(Transform):

@@ -184,18 +184,20 @@ def _describe_flow(
 def _describe_column(coordinates: Coordinates, place: int) -> native.Record:
     wiring = coordinates.wiring
     stage = place - wiring.context
-    fields = {"first_feature": wiring.starts[place], "frequencies": coordinates.frequencies}
-    if stage < 0:
-        return native.record("Column", **fields, parents=place)
-    causes = torch.tensor(coordinates.causes[stage], dtype=torch.int64, device="cpu")
-    return native.record(
-        "Column",
-        **(fields | coordinates.columns[stage].kernel_fields()),
-        parents=wiring.context + len(wiring.of(stage)),
-        causes=len(causes),
-        cause_features=causes,
-        first_effect=coordinates.effect_rows[stage].start,
-    )
+    fields: dict[str, Any] = {
+        "first_feature": wiring.starts[place],
+        "frequencies": coordinates.frequencies,
+        "parents": len(wiring.seen[place]),
+    }
+    if stage >= 0:  # A context column has no law, and so no further fields.
+        causes = torch.tensor(coordinates.causes[stage], dtype=torch.int64, device="cpu")
+        fields |= {
+            **coordinates.columns[stage].kernel_fields(),
+            "causes": len(causes),
+            "cause_features": causes,
+            "first_effect": coordinates.effect_rows[stage].start,
+        }
+    return native.record("Column", **fields)
 
 
 def _describe_limits(limits: Limits) -> native.Record:

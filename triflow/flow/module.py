@@ -132,7 +132,7 @@ class TriangularFlow(FlowQueries, nn.Module):
     def parents(self) -> tuple[tuple[int, ...], ...]:
         """The columns that each column depends on, besides the context."""
         order, wiring = self.order, self.coordinates.wiring
-        stages = sorted(range(self.features), key=order.__getitem__)
+        stages = self.coordinates.order.argsort().tolist()
         return tuple(
             tuple(sorted(order[parent] for parent in wiring.of(stage))) for stage in stages
         )
@@ -392,7 +392,7 @@ class TriangularFlow(FlowQueries, nn.Module):
         for section in self.coordinates.wiring.sections:
             chunk = scoring_chunk(self.layers, section.stop)
             results.append(self._map(partial(apply, section), rows, "x", context, chunk))
-        return results[0] if len(results) == 1 else torch.cat(results, dim=-1)
+        return torch.cat(results, dim=-1)
 
     def _invert(
         self, rows: Tensor, name: str, context: Data | None, log_odds: Callable[[Tensor], Tensor]

@@ -271,7 +271,7 @@ class FlowQueries:
 
 def _indices(flow: "TriangularFlow", columns: Sequence[Name], argument: str) -> list[int]:
     indices = [checks.index_of(column, argument, flow.names) for column in columns]
-    return list(checks.check_columns(indices, argument, flow.features))
+    return checks.check_columns(indices, argument, flow.features)
 
 
 def _other_columns(flow: "TriangularFlow", given: Any, index: int) -> Tensor:

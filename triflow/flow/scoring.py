@@ -31,9 +31,8 @@ def log_densities(
         laws, encoded = _laws(coordinates, layers, section, leading, context)
         by_stage = laws.log_density(encoded.points) + encoded.log_sizes
         densities = coordinates.in_data_order(by_stage, section.start)
-    values = leading.T[section.start :]
-    low, high = coordinates.margins.bounds(values, section.start)
-    return densities.masked_fill((values < low) | (values > high), -math.inf)
+    outside = coordinates.margins.is_outside(leading.T[section.start :], section.start)
+    return densities.masked_fill(outside, -math.inf)
 
 
 def log_odds(

@@ -99,10 +99,6 @@ class Sweep:
         return self.coordinates.spread.device
 
     @property
-    def dtype(self) -> torch.dtype:
-        return self.coordinates.spread.dtype
-
-    @property
     def chunk(self) -> int:
         """How many rows to sweep at a time."""
         return sampling_chunk(self.coordinates)
@@ -150,8 +146,7 @@ class Sweep:
         states = torch.where(present, State.PRESENT, State.FREE).masked_fill(fixed, State.FIXED)
         drawn = self._complete(Draft(context, noise, inverted, bent, states.T.to(torch.int8)))
 
-        low, high = margins.bounds(given)
-        log_slopes = log_slopes.masked_fill((given < low) | (given > high), -math.inf)
+        log_slopes = log_slopes.masked_fill(margins.is_outside(given), -math.inf)
         log_slopes[self.coordinates.order[len(inverted) :]] = 0
         log_probs = drawn.completed.log_probs + log_slopes.where(fixed.T, 0)
         return Swept(drawn, x, fixed, log_probs.T)
