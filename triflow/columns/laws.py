@@ -67,14 +67,14 @@ class Tables(NamedTuple):
 
     Attributes:
         log_shares: ``(stages, outcomes)``: the log of each outcome's share of the training rows.
-        places: ``(stages, outcomes)``: a place in the cell of each spike; NaN for other outcomes.
+        spike_levels: ``(stages, outcomes)``: a place in the cell of each spike; NaN for other outcomes.
         starts: ``(stages, segments)``: where the margin's segments start on the line.
         widths: ``(stages, segments)``: the width of each segment's cells.
         most_spikes: The greatest number of spikes that a stage has.
     """
 
     log_shares: Tensor
-    places: Tensor
+    spike_levels: Tensor
     starts: Tensor
     widths: Tensor
     most_spikes: int
@@ -98,7 +98,7 @@ class Law:
         return Kind.LINE
 
     @property
-    def places(self) -> list[float]:
+    def spike_levels(self) -> list[float]:
         """For each outcome, where it lands on the line. It is NaN unless the outcome is a spike."""
         return [math.nan] * (len(self.shares) - len(self.spikes)) + [*self.spikes]
 
@@ -134,7 +134,7 @@ def tabulate(laws: Sequence[Law]) -> Tables:
 
     return Tables(
         log_shares=padded((law.shares for law in laws), 0).log().clamp(min=NEVER),
-        places=padded((law.places for law in laws), math.nan),
+        spike_levels=padded((law.spike_levels for law in laws), math.nan),
         starts=padded((law.starts for law in laws), math.inf),
         widths=padded((law.widths for law in laws), 1).clamp(min=POINT),
         most_spikes=max(len(law.spikes) for law in laws),

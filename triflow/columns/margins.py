@@ -91,7 +91,7 @@ class Margins(nn.Module):
         columns = slice(first, first + len(levels))
         coarse, fine, bend = self._bends(columns, levels.dtype)
         centred = bend.inverse(levels)
-        for row, column in _among(self.clustered, columns):
+        for row, column in _rows_and_columns(self.clustered, columns):
             mixture = self._mixtures(column, self.clustered[column])
             centred[row] = from_clusters(levels[row], mixture)
         largest = torch.finfo(levels.dtype).max
@@ -101,7 +101,7 @@ class Margins(nn.Module):
         if not self.special:
             return line
         values = list(line)
-        for row, column in _among(self.special, columns):
+        for row, column in _rows_and_columns(self.special, columns):
             values[row] = self.types[column].from_line(line[row])
         return torch.stack(values)
 
@@ -110,7 +110,7 @@ class Margins(nn.Module):
         if not self.special:
             return x, 0.0
         line, log_slopes = list(x), list(torch.zeros_like(x))
-        for row, column in _among(self.special, slice(first, first + len(x))):
+        for row, column in _rows_and_columns(self.special, slice(first, first + len(x))):
             insets = self.insets[:, column].to(x.dtype)
             line[row], log_slopes[row] = self.types[column].to_line(x[row], insets)
         return torch.stack(line), torch.stack(log_slopes)
@@ -145,7 +145,7 @@ class Margins(nn.Module):
     def _clustered_alike(self, columns: slice) -> dict[int, tuple[int, ...]]:
         """Group these columns by their number of clusters, so that each group takes one call."""
         groups: dict[int, tuple[int, ...]] = {}
-        for _, column in _among(self.clustered, columns):
+        for _, column in _rows_and_columns(self.clustered, columns):
             count = self.clustered[column]
             groups[count] = (*groups.get(count, ()), column)
         return groups
@@ -161,7 +161,7 @@ class Margins(nn.Module):
         self.note_clusters()
 
 
-def _among(indices: Iterable[int], columns: slice) -> list[tuple[int, int]]:
+def _rows_and_columns(indices: Iterable[int], columns: slice) -> list[tuple[int, int]]:
     """Give those of the indices that lie in the slice, each after its row within the slice."""
     return [
         (index - columns.start, index) for index in indices if columns.start <= index < columns.stop

@@ -111,7 +111,7 @@ class OutcomeLaw(Law):
             log_shares=(logits[:count] + start).log_softmax(0),
             body=self._body(location, log_scale, shape, anchored) if self.starts else None,
             free=anchored.free,
-            places=tables.places[rows, :count].T[..., None],
+            spike_levels=tables.spike_levels[rows, :count].T[..., None],
             spikes=slice(FIRST_CATEGORY, FIRST_CATEGORY + tables.most_spikes),
             starts=tables.starts[rows],
             widths=tables.widths[rows],
@@ -124,7 +124,7 @@ class OutcomeLaw(Law):
         location = anchors.location + anchors.spread * location
         log_scale = log_scale + anchors.spread.log()
         if type(self.cdf) is Mixture:
-            body = _held_mixture(self.cdf, location, log_scale, shape)
+            body = _clamped_mixture(self.cdf, location, log_scale, shape)
         else:
             location = location.clamp(-_FARTHEST_LOCATION, _FARTHEST_LOCATION)
             body = Smooth(self.cdf, location, log_scale.clamp(max=_WIDEST_FAMILY), shape)
@@ -133,7 +133,7 @@ class OutcomeLaw(Law):
         return body
 
 
-def _held_mixture(cdf: Mixture, location: Tensor, log_scale: Tensor, shape: Tensor) -> Smooth:
+def _clamped_mixture(cdf: Mixture, location: Tensor, log_scale: Tensor, shape: Tensor) -> Smooth:
     """Give the mixture with each component held near the line's middle, and a broad one added."""
     logits, offsets, raw_scales = shape.chunk(3)
     locations = torch.addcmul(location, offsets, log_scale.exp())
@@ -203,7 +203,7 @@ class Outcomes:
         log_shares: ``(outcomes, stages, n)``: the log-probability of each outcome.
         body: The law on the line, given the body.
         free: 1, or 0 where the value is forced. A forced value has probability 1.
-        places: ``(outcomes, stages, 1)``: where each spike lands, and NaN for other outcomes.
+        spike_levels: ``(outcomes, stages, 1)``: where each spike lands, and NaN for other outcomes.
         spikes: The outcomes that are spikes in at least one stage.
         starts: As in ``Tables``.
         widths: As in ``Tables``.
@@ -212,7 +212,7 @@ class Outcomes:
     log_shares: Tensor
     body: Smooth | Truncated | None
     free: Tensor
-    places: Tensor
+    spike_levels: Tensor
     spikes: slice
     starts: Tensor
     widths: Tensor
@@ -223,8 +223,8 @@ class Outcomes:
         index = outcome.long()[None].flatten(0, -3)  # Any leading axes become one.
         log_density = self.log_shares.gather(0, index).view_as(lower)
         if self.body:
-            places = self.places[self.spikes].movedim(0, -1)
-            in_cell = (places >= lower[..., None]) & (places <= upper[..., None])
+            levels = self.spike_levels[self.spikes].movedim(0, -1)
+            in_cell = (levels >= lower[..., None]) & (levels <= upper[..., None])
             from_spikes = self.log_shares[self.spikes].movedim(0, -1).where(in_cell, NEVER)
             from_body = log_density + self.body.log_mass(lower, upper, width)
             log_mass = torch.logaddexp(from_body, from_spikes.logsumexp(-1))
@@ -236,14 +236,14 @@ class Outcomes:
         lower, upper, _, outcome = Point.unpack(points)
         within = within.double()
         in_body = outcome == BODY
-        indices = torch.arange(len(self.places), device=points.device)[:, None, None]
-        places = _off_the_line(indices).where(self.places.isnan(), self.places)
+        indices = torch.arange(len(self.spike_levels), device=points.device)[:, None, None]
+        levels = _off_the_line(indices).where(self.spike_levels.isnan(), self.spike_levels)
         off_the_line = _off_the_line(outcome)
         lower = lower.where(in_body, off_the_line)
         upper = upper.where(in_body, off_the_line)
 
         # The fraction of each outcome that lies below the point, and the fraction above it.
-        below = torch.lerp((places < lower).double(), (places <= upper).double(), within)
+        below = torch.lerp((levels < lower).double(), (levels <= upper).double(), within)
         above = 1 - below
         if self.body:
             ends = torch.stack([lower, upper])
@@ -264,10 +264,10 @@ class Outcomes:
             return self._points(log_odds, outcome)
 
         # Each spike is a step in the CDF, on top of what comes before its place.
-        places = self.places[self.spikes]
-        steps = shares[self.spikes].masked_fill(places.isnan(), 0)
-        places = places.nan_to_num(0).expand_as(steps)
-        body_before = shares[BODY] * self.body.log_odds(places[..., None]).sigmoid()
+        levels = self.spike_levels[self.spikes]
+        steps = shares[self.spikes].masked_fill(levels.isnan(), 0)
+        levels = levels.nan_to_num(0).expand_as(steps)
+        body_before = shares[BODY] * self.body.log_odds(levels[..., None]).sigmoid()
         step_tops = shares[MISSING] + body_before + steps.cumsum(0)
         reached = step_tops - steps <= u
         on_step = reached & (u < step_tops)
@@ -278,7 +278,7 @@ class Outcomes:
         below = u - shares[MISSING] - passed
         above = (-log_odds).sigmoid() - (shares[FIRST_CATEGORY:].sum(0) - passed)
         z = self.body.quantile(below.clamp(_TINY).log() - above.clamp(_TINY).log())[..., 0]
-        return self._points(places.where(on_step, 0).sum(0).where(on_step.any(0), z), outcome)
+        return self._points(levels.where(on_step, 0).sum(0).where(on_step.any(0), z), outcome)
 
     @torch.no_grad()
     def sample(self, noise: Noise) -> Tensor:
@@ -289,8 +289,8 @@ class Outcomes:
         # Where a pick fell within the body's share is uniform again, and picks its component.
         picks = (noise.picks - shares[MISSING]) / shares[BODY].clamp(_TINY)
         z = self.body.sample(noise._replace(picks=picks))[..., 0]
-        place = self._place_of(outcome)
-        return self._points(z.where(place.isnan(), place), outcome)
+        level = self._spike_level(outcome)
+        return self._points(z.where(level.isnan(), level), outcome)
 
     @torch.no_grad()
     def fakes(self, noise: Noise) -> Tensor:
@@ -318,12 +318,12 @@ class Outcomes:
         """Give the outcomes' probabilities in float64, where they sum to 1 more exactly."""
         return self.log_shares.double().softmax(0)
 
-    def _place_of(self, outcome: Tensor) -> Tensor:
-        return self.places[..., 0].T.gather(1, outcome)
+    def _spike_level(self, outcome: Tensor) -> Tensor:
+        return self.spike_levels[..., 0].T.gather(1, outcome)
 
     def _points(self, z: Tensor, outcome: Tensor) -> Tensor:
         """Pack draws as points of no width. A spike becomes the body."""
-        outcome = outcome.where(self._place_of(outcome).isnan(), BODY)
+        outcome = outcome.where(self._spike_level(outcome).isnan(), BODY)
         return Point(z, z, torch.zeros_like(z), outcome.to(z.dtype)).pack()
 
 

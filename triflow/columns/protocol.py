@@ -349,5 +349,8 @@ def broad_log_densities(columns: Sequence[ColumnType], x: Tensor, typical: Tenso
     """Score each cell of ``x`` ``(d, n)`` as a stray value, given typical rows ``(d, m)``."""
     rows = zip(columns, x, typical, strict=True)
     return torch.stack(
-        [column.broad_log_density(values, usual, x) for column, values, usual in rows]
+        [
+            column.broad_log_density(values, typical_values, x)
+            for column, values, typical_values in rows
+        ]
     )

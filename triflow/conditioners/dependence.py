@@ -73,30 +73,30 @@ class Dependence:
         """
         count, functions, _ = self.columns.shape
         probes = self.columns[:, :_PROBES].flatten(0, 1)
-        ties, predicts = torch.zeros(2, count, count)
+        strengths, r_squared = torch.zeros(2, count, count)
         for column, expansion in enumerate(self.columns):
             squared_correlations = (expansion @ probes.T).view(functions, count, -1).square()
-            ties[column] = squared_correlations[:_PROBES].sum((0, 2))
-            predicts[column] = squared_correlations[..., 0].sum(0)
-        ties.fill_diagonal_(0)
-        leads = (predicts - predicts.T - _LEAD * functions / self.rows).clamp(min=0)
+            strengths[column] = squared_correlations[:_PROBES].sum((0, 2))
+            r_squared[column] = squared_correlations[..., 0].sum(0)
+        strengths.fill_diagonal_(0)
+        leads = (r_squared - r_squared.T - _LEAD * functions / self.rows).clamp(min=0)
 
-        closeness = _TIE_BREAK * ties.mean(0)
+        closeness = _TIE_BREAK * strengths.mean(0)
         order: list[int] = []
         for _ in range(count):
-            merit = closeness - _LEAD * leads.amax(0)
-            merit[order] = -math.inf
-            column = int(merit.argmax())
+            priority = closeness - _LEAD * leads.amax(0)
+            priority[order] = -math.inf
+            column = int(priority.argmax())
             order.append(column)
-            closeness = closeness.maximum(ties[column])
+            closeness = closeness.maximum(strengths[column])
             leads[column] = 0
         return order
 
     def parents(self, order: Sequence[int]) -> dict[int, list[int]]:
         """Give each column the earlier ones that it still depends on, given its other parents."""
         ordered = self.columns[list(order)]
-        affordable = self.rows // (_ROWS_A_CONTEXT_FUNCTION * len(self.context) or 1)
-        regressors = _orthonormal(self.context[:, : affordable or 1].flatten(0, 1))
+        functions_each = self.rows // (_ROWS_A_CONTEXT_FUNCTION * len(self.context) or 1)
+        regressors = _orthonormal(self.context[:, : functions_each or 1].flatten(0, 1))
         parents = {}
         for stage, column in enumerate(order):
             stages = self._select(ordered[:stage], ordered[stage, :1], regressors)
@@ -133,7 +133,7 @@ class Dependence:
             if _ROWS_A_REGRESSOR * len(regressors) >= self.rows:
                 break
             probes = self._probes(
-                _without(score, regressors), candidates[chosen[:2], 0], regressors
+                _residuals(score, regressors), candidates[chosen[:2], 0], regressors
             )
             correlations = torch.linalg.solve_triangular(
                 torch.linalg.cholesky(gram), candidates @ probes.T, upper=False
@@ -144,7 +144,7 @@ class Dependence:
             if not largest > 0:
                 break
             chosen.append(int(best))
-            added = _orthonormal(_without(candidates[best], regressors))
+            added = _orthonormal(_residuals(candidates[best], regressors))
             gram = gram - _explained(candidates, added)
             regressors = torch.cat([regressors, added])
         return chosen
@@ -153,7 +153,7 @@ class Dependence:
         """Give what a parent could explain: the residual, its shape, and its interactions."""
         shapes = self._expand(residual)[0, 1:_PROBES]
         probes = torch.cat([residual, shapes, residual * first_parents])
-        return _orthonormal(_without(probes, regressors))
+        return _orthonormal(_residuals(probes, regressors))
 
 
 def _excess_over_noise(statistics: Tensor) -> Tensor:
@@ -163,8 +163,8 @@ def _excess_over_noise(statistics: Tensor) -> Tensor:
     any mean, for a smooth effect on any probe, and for anything at all.
     """
     tests = [statistics[:, :1, :1], statistics[:, :, :1], statistics[:, :_PROBES], statistics]
-    level = _FALSE_PARENT / len(statistics) / len(tests)
-    excesses = [test.sum((1, 2)) - chdtri(test[0].numel(), level) for test in tests]
+    significance = _FALSE_PARENT / len(statistics) / len(tests)
+    excesses = [test.sum((1, 2)) - chdtri(test[0].numel(), significance) for test in tests]
     return torch.stack(excesses).amax(0)
 
 
@@ -184,7 +184,7 @@ def _explained(candidates: Tensor, regressors: Tensor) -> Tensor:
     return overlap @ overlap.mT
 
 
-def _without(functions: Tensor, regressors: Tensor) -> Tensor:
+def _residuals(functions: Tensor, regressors: Tensor) -> Tensor:
     return functions - functions @ regressors.T @ regressors
 
 

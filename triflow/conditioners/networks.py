@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from triflow.checks import check_count, check_widths
-from triflow.conditioners.wiring import Section, Sight
+from triflow.conditioners.wiring import InputLayout, Section
 
 # Beyond this many columns in sight, the first weights dominate the cost, so the first hidden layer
 # is narrower and sees no waves.
@@ -67,7 +67,7 @@ class StageNetworks(nn.Module):
     Attributes:
         shape: The number of inputs, of each hidden layer's units, and of outputs.
         widths: How many leading inputs each network uses.
-        mask: With ``sizes`` and ``sources``, as in ``Sight``.
+        mask: With ``sizes`` and ``sources``, as in ``InputLayout``.
     """
 
     mask: Tensor
@@ -75,16 +75,16 @@ class StageNetworks(nn.Module):
     sources: Tensor | None
 
     def __init__(
-        self, sight: Sight, outputs: int, hidden: Sequence[int], generator: torch.Generator
+        self, layout: InputLayout, outputs: int, hidden: Sequence[int], generator: torch.Generator
     ) -> None:
         super().__init__()
-        stages, inputs = sight.mask.shape
-        self.widths = sight.visible
+        stages, inputs = layout.mask.shape
+        self.widths = layout.widths
         self.hidden_features = list(hidden)
         self.shape = [inputs, *hidden, outputs]
-        self.register_buffer("mask", sight.mask[:, None], persistent=False)
-        self.register_buffer("sizes", sight.sizes[:, None], persistent=False)
-        self.register_buffer("sources", sight.sources, persistent=False)
+        self.register_buffer("mask", layout.mask[:, None], persistent=False)
+        self.register_buffer("sizes", layout.sizes[:, None], persistent=False)
+        self.register_buffer("sources", layout.sources, persistent=False)
 
         self.weights = nn.ParameterList()
         self.biases = nn.ParameterList()

@@ -32,17 +32,17 @@ class Section(NamedTuple):
     dense: bool
 
 
-class Sight(NamedTuple):
+class InputLayout(NamedTuple):
     """What each network reads.
 
     Attributes:
-        visible: How many leading inputs each network uses.
+        widths: How many leading inputs each network uses.
         mask: ``(networks, inputs)``: 1 for the inputs that it sees.
         sizes: The relative size of their starting weights.
         sources: The feature behind each input, or None if input i is feature i.
     """
 
-    visible: list[int]
+    widths: list[int]
     mask: Tensor
     sizes: Tensor
     sources: Tensor | None
@@ -63,7 +63,7 @@ class Wiring:
 
     Examples:
         >>> wiring = Wiring(1, [3], [[], [0], [0]], [Features.smooth(0)] * 4)
-        >>> wiring.seen[3], wiring.waves()
+        >>> wiring.seen[3], wiring.generations()
         ([0, 1], [[0], [1, 2]])
     """
 
@@ -83,7 +83,7 @@ class Wiring:
         self.seen: list[Sequence[int]] = [range(place) for place in range(len(features))]
         for place, stages in enumerate(parents or (), start=context):
             self.seen[place] = [*range(context), *(context + stage for stage in stages)]
-        self._visible = [self._count_inputs(seen) for seen in self.seen[context:]]
+        self._widths = [self._count_inputs(seen) for seen in self.seen[context:]]
 
         self.sections = self._find_sections()
         _, self.stages, self.slots, self.inputs, self.dense = self.sections[-1]
@@ -100,12 +100,12 @@ class Wiring:
         """Give the place in each slot ``(context + stages, slots)``, or None for a dense wiring."""
         return None if self.dense else _padded(self.seen, self.slots)
 
-    def sight(self) -> Sight:
+    def input_layout(self) -> InputLayout:
         """Say what the stages' networks read."""
         sizes = torch.tensor([size for layout in self.features for size in layout.sizes])
-        mask = (torch.arange(self.inputs) < torch.tensor(self._visible)[:, None]).to(sizes.dtype)
+        mask = (torch.arange(self.inputs) < torch.tensor(self._widths)[:, None]).to(sizes.dtype)
         if self.dense:
-            return Sight(self._visible, mask, mask * sizes, None)
+            return InputLayout(self._widths, mask, mask * sizes, None)
 
         inputs_by_stage = []
         for stage, seen in enumerate(self.seen[self.context :]):
@@ -118,7 +118,7 @@ class Wiring:
                 inputs += range(self.starts[place], self.starts[place + 1])
             inputs_by_stage.append(inputs)
         sources = _padded(inputs_by_stage, self.inputs)
-        return Sight(self._visible, mask, mask * sizes[sources], sources)
+        return InputLayout(self._widths, mask, mask * sizes[sources], sources)
 
     def plain_features(self, stage: int) -> list[int]:
         """List the levels and the indicators that a stage sees, without residuals and waves."""
@@ -129,7 +129,7 @@ class Wiring:
             if size and index != self.features[place].residual
         ]
 
-    def waves(self) -> list[list[int]]:
+    def generations(self) -> list[list[int]]:
         """Group the stages so that each sees only earlier groups. A group is sampled at once."""
         if self.dense:
             return [[stage] for stage in range(self.stages)]
@@ -154,7 +154,7 @@ class Wiring:
             counts = [len(seen) for seen in self.seen[:places]]
             dense = counts == list(range(places))
             slots = max(slots, places if dense else max(counts))
-            inputs = max(inputs, self.starts[places] if dense else max(self._visible[:stop]))
+            inputs = max(inputs, self.starts[places] if dense else max(self._widths[:stop]))
             sections.append(Section(start, stop, slots, inputs, dense))
         return tuple(sections)
 

@@ -27,16 +27,16 @@ def from_arguments(arguments: dict[str, Any], seed: int | torch.Generator) -> Tr
 
 
 def from_config(
-    saved: dict[str, Any], cdf: CDF | None, kinds: config.Kinds | None = None
+    saved_config: dict[str, Any], cdf: CDF | None, kinds: config.Kinds | None = None
 ) -> TriangularFlow:
     """Build a flow of the shape that a model file describes.
 
     Args:
-        saved: What ``config.to_config`` gave.
+        saved_config: What ``config.to_config`` gave.
         cdf: The family, only if it is a user's own.
         kinds: What reads each kind of entry that is no support, such as a table's columns.
     """
-    return from_arguments(config.saved_arguments(saved, cdf, kinds or {}), seed=0)
+    return from_arguments(config.saved_arguments(saved_config, cdf, kinds or {}), seed=0)
 
 
 def widened(

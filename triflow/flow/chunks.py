@@ -10,7 +10,7 @@ from triflow.flow.coordinates import Coordinates
 from triflow.flow.layers import Layers
 
 _FEWEST_ROWS = 1024
-_GROUP = 256  # The kernels take rows in groups of so many.
+_ROWS_A_GROUP = 256  # The kernels take rows in groups of so many.
 _SPARSE_FACTOR = 8
 
 
@@ -40,5 +40,5 @@ def sampling_chunk(coordinates: Coordinates) -> int:
         # run at once, though, so their units limit the rows.
         rows //= _SPARSE_FACTOR
         numbers *= _SPARSE_FACTOR
-    groups = numbers // coordinates.wiring.starts[-1] // _GROUP
-    return min(max(groups * _GROUP, _FEWEST_ROWS), rows)
+    groups = numbers // coordinates.wiring.starts[-1] // _ROWS_A_GROUP
+    return min(max(groups * _ROWS_A_GROUP, _FEWEST_ROWS), rows)

@@ -178,9 +178,9 @@ class Coordinates(nn.Module):
         section = next(section for section in self.wiring.sections if section.stop >= stages)
         if section.dense or not stages:
             return self.regression[:count, :count].to(bounded.dtype).contiguous() @ bounded
-        return self.predict_some(slice(count), bounded, section.slots)
+        return self.predict_places(slice(count), bounded, section.slots)
 
-    def predict_some(self, places: slice, bounded: Tensor, slots: int) -> Tensor:
+    def predict_places(self, places: slice, bounded: Tensor, slots: int) -> Tensor:
         """Predict the levels of these places from their first ``slots`` parents."""
         weights = self.regression[places, :slots].to(bounded.dtype)
         if self.sources is not None:

@@ -42,20 +42,20 @@ class Cycle(nn.Module):
                 )
         for source_names, target_names in zip(all_names(source), all_names(target), strict=True):
             if source_names and target_names:
-                _check_same_places(source_names, target_names)
+                _check_same_positions(source_names, target_names)
         self.source = source
         self.target = target
 
     def forward(self, x: Data, context: Data | None = None) -> Tensor:
         """Source rows ``(..., d)`` as the target would have them."""
-        return _carry(self.source, self.target, x, context)
+        return _transport(self.source, self.target, x, context)
 
     def inverse(self, x: Data, context: Data | None = None) -> Tensor:
         """Target rows ``(..., d)`` as the source would have them."""
-        return _carry(self.target, self.source, x, context)
+        return _transport(self.target, self.source, x, context)
 
 
-def _check_same_places(source: Sequence[Name], target: Sequence[Name]) -> None:
+def _check_same_positions(source: Sequence[Name], target: Sequence[Name]) -> None:
     """The flows may name their columns differently, but a name that both use must not move."""
     if any(name != other and name in target for name, other in zip(source, target, strict=True)):
         raise ValueError(
@@ -64,7 +64,7 @@ def _check_same_places(source: Sequence[Name], target: Sequence[Name]) -> None:
         )
 
 
-def _carry(start: TriangularFlow, end: TriangularFlow, x: Data, context: Data | None) -> Tensor:
+def _transport(start: TriangularFlow, end: TriangularFlow, x: Data, context: Data | None) -> Tensor:
     rows = as_rows(start, x)
     if context is not None and not (start.embedding or end.embedding):
         context = as_context(start, context)  # Both flows take it in the start's column order.

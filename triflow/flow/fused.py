@@ -21,10 +21,10 @@ from triflow.flow.layers import Layers
 from triflow.flow.stepping import Completed, Draft
 
 # These are the limits of the kernels, and the number of rows that they take together.
-_DEEPEST = 16
+_MOST_DEPTH = 16
 _MOST_COMPONENTS = 64
 _MOST_OUTCOMES = 128
-_GROUP = 256
+_ROWS_A_GROUP = 256
 _CELLS_A_JOB = 2**13  # about a millisecond's work, which is worth a thread
 _MANY_CELLS = 2**16  # From here on, a user is told if the kernels are missing.
 
@@ -38,7 +38,7 @@ def knows(layers: Layers) -> bool:
         type(cdf) is Mixture
         and cdf.components <= _MOST_COMPONENTS
         and layers.log_shares.shape[1] <= _MOST_OUTCOMES
-        and len(networks.weights) <= _DEEPEST
+        and len(networks.weights) <= _MOST_DEPTH
         and modes.on_host(networks.mask)
         and layers.dtype == networks.mask.dtype == torch.float32
     )
@@ -62,8 +62,8 @@ def complete(coordinates: Coordinates, layers: Layers, draft: Draft) -> Complete
     values = context.new_zeros(shape, dtype=torch.float64) if given is None else given.double()
     values = values.contiguous()
     fields = {
-        "picks": _dense(noise.picks, torch.float32),
-        "log_odds": _dense(noise.log_odds, torch.float32),
+        "picks": _contiguous(noise.picks, torch.float32),
+        "log_odds": _contiguous(noise.log_odds, torch.float32),
         "inverted": torch.tensor(inverted, dtype=torch.int64, device="cpu"),
     }
     log_probs = lines = values[:0]  # Plain sampling should not pay for these.
@@ -79,7 +79,7 @@ def complete(coordinates: Coordinates, layers: Layers, draft: Draft) -> Complete
 def score(coordinates: Coordinates, layers: Layers, x: Tensor, context: Tensor) -> Tensor:
     """Give the conditional log densities ``(k, n)`` of rows ``(n, k)`` of leading sections."""
     bent, log_slopes = coordinates.margins(x.T.contiguous())
-    values = _dense(bent, torch.float64)
+    values = _contiguous(bent, torch.float64)
     log_probs = torch.empty_like(values)
     _run(coordinates, layers, context, values, stages=len(values), scores=log_probs)
     return log_slopes.add_(log_probs)
@@ -101,7 +101,7 @@ def describe_layers(layers: Layers, stages: slice = slice(None)) -> native.Recor
         log_shares=layers.log_shares[stages],
         starts=layers.starts[stages],
         widths=layers.widths[stages],
-        places=layers.places[stages],
+        places=layers.spike_levels[stages],
     )
 
 
@@ -115,7 +115,7 @@ def _run(
 ) -> None:
     """Run a ``Pass`` with these further fields through the leading stages. It fills ``values``."""
     rows, wiring = len(context), coordinates.wiring
-    rows_a_job = _GROUP * math.ceil(_CELLS_A_JOB / stages / _GROUP)
+    rows_a_job = _ROWS_A_GROUP * math.ceil(_CELLS_A_JOB / stages / _ROWS_A_GROUP)
     task = native.record(
         "Pass",
         **_describe_flow(coordinates, layers, stages, len(values)),
@@ -123,7 +123,7 @@ def _run(
         rows=rows,
         rows_a_job=rows_a_job,
         stages=stages,
-        context_levels=_dense(coordinates.context_levels(context), torch.float64),
+        context_levels=_contiguous(coordinates.context_levels(context), torch.float64),
         values=values,
     )
 
@@ -132,7 +132,7 @@ def _run(
         s for s in range(1, stages) if columns[s].is_restricted or columns[s - 1].has_extra_features
     ]
     if cuts:  # What later layers see of the rows must then outlast each call.
-        padded_rows = rows + _GROUP
+        padded_rows = rows + _ROWS_A_GROUP
         native.update(
             task,
             lasting_features=values.new_empty(padded_rows, wiring.starts[-1], dtype=torch.float32),
@@ -173,11 +173,11 @@ def _describe_flow(
         "slots": wiring.slots,
         "effect_size": coordinates.effects.shape[1],
         "order": coordinates.order,
-        "regression": _dense(coordinates.regression, torch.float64),
+        "regression": _contiguous(coordinates.regression, torch.float64),
         "sources": coordinates.sources,
-        "spread": _dense(coordinates.spread, torch.float64),
-        "stretches": _dense(stretches, torch.float64),
-        "effects": _dense(coordinates.effects, torch.float32),
+        "spread": _contiguous(coordinates.spread, torch.float64),
+        "stretches": _contiguous(stretches, torch.float64),
+        "effects": _contiguous(coordinates.effects, torch.float32),
     }
 
 
@@ -205,5 +205,5 @@ def _describe_limits(limits: Limits) -> native.Record:
     return native.record("Limits", **as_bytes._asdict())
 
 
-def _dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+def _contiguous(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype).contiguous()

@@ -28,11 +28,11 @@ class Layers(nn.Module):
 
     Attributes:
         kinds: ``(stages, 2)``: the kind of each law and its number of outcomes, for the kernels.
-        log_shares: With ``places``, ``starts`` and ``widths``, the laws' ``Tables``.
+        log_shares: With ``spike_levels``, ``starts`` and ``widths``, the laws' ``Tables``.
     """
 
     log_shares: Tensor
-    places: Tensor
+    spike_levels: Tensor
     starts: Tensor
     widths: Tensor
     kinds: Tensor
@@ -54,11 +54,11 @@ class Layers(nn.Module):
         memory.check_memory(
             _BYTES_A_WEIGHT * weights, f"a flow of {len(laws)} columns", torch.get_default_device()
         )
-        self.networks = StageNetworks(wiring.sight(), outputs, hidden_features, generator)
+        self.networks = StageNetworks(wiring.input_layout(), outputs, hidden_features, generator)
 
         tables = tabulate(laws)
         self.register_buffer("log_shares", tables.log_shares, persistent=False)
-        self.register_buffer("places", tables.places, persistent=False)
+        self.register_buffer("spike_levels", tables.spike_levels, persistent=False)
         self.register_buffer("starts", tables.starts, persistent=False)
         self.register_buffer("widths", tables.widths, persistent=False)
         self.most_spikes = tables.most_spikes
@@ -92,7 +92,7 @@ class Layers(nn.Module):
     def start_from(self, quantiles: Tensor) -> None:
         """Start each layer near the law with these quantiles ``(m, stages)``."""
         biases = self.networks.biases[-1][..., 0]
-        for stages in self._alike(range(len(self.laws))):
+        for stages in self._group_by_kind(range(len(self.laws))):
             start = self.laws[stages[0]].start(quantiles[:, stages]).T
             biases[stages, : start.shape[1]] = start.to(biases)
 
@@ -110,7 +110,7 @@ class Layers(nn.Module):
 
     def conditionals(self, outputs: Tensor, stages: Sequence[int], anchors: Tensor) -> Conditionals:
         """Give the laws that these stages mean by their outputs ``(stages, outputs, n)``."""
-        groups = self._alike(stages)
+        groups = self._group_by_kind(stages)
         if len(groups) == 1:
             return self.laws_of_one_kind(outputs, stages, anchors)
         batches: list[tuple[Tensor, Conditionals]] = []
@@ -125,10 +125,12 @@ class Layers(nn.Module):
         self, outputs: Tensor, stages: Sequence[int], anchors: Tensor
     ) -> Invertible:
         """Do the same for stages whose laws are of one kind."""
-        tables = Tables(self.log_shares, self.places, self.starts, self.widths, self.most_spikes)
+        tables = Tables(
+            self.log_shares, self.spike_levels, self.starts, self.widths, self.most_spikes
+        )
         return self.laws[stages[0]](outputs.transpose(0, 1), anchors, tables, tuple(stages))
 
-    def _alike(self, stages: Sequence[int]) -> list[list[int]]:
+    def _group_by_kind(self, stages: Sequence[int]) -> list[list[int]]:
         """Group the indices of ``stages`` by the kind of law."""
         groups: dict[Kind, list[int]] = {}
         for index, stage in enumerate(stages):

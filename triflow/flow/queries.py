@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from triflow.flow.module import TriangularFlow
 
 
-class _Asked(NamedTuple):
+class _Given(NamedTuple):
     """What a caller has said of some rows.
 
     Attributes:
@@ -93,11 +93,11 @@ class FlowQueries:
         shape, contexts = checks.check_sample_shape(n), as_context(flow, context)
         batch = contexts.shape[:-1]
         with plain_mode():
-            asked = _read_mappings(flow, given, do, (*shape, *batch))
+            stated = _read_mappings(flow, given, do, (*shape, *batch))
             generator = checks.as_generator(generator)
-            posterior, conditions = _posterior(flow, asked, contexts, generator)
-            series = conditions.expand(shape + batch).reshape(math.prod(shape), math.prod(batch))
-            return queries.sample(posterior, series, qmc).view(*shape, *batch, flow.features)
+            posterior, conditions = _posterior(flow, stated, contexts, generator)
+            by_draw = conditions.expand(shape + batch).reshape(math.prod(shape), math.prod(batch))
+            return queries.sample(posterior, by_draw, qmc).view(*shape, *batch, flow.features)
 
     @query
     def conditional(
@@ -128,15 +128,15 @@ class FlowQueries:
         flow = self._flow
         (index,) = _indices(flow, [column], "column")
         if checks.column_labels(given) or isinstance(given, Tensor | np.ndarray):
-            asked = _Asked(_other_columns(flow, given, index), argument="given")
+            stated = _Given(_other_columns(flow, given, index), argument="given")
         else:
-            asked = _read_mappings(flow, given, None, None)
-            if not asked.values[..., index].isnan().all():
+            stated = _read_mappings(flow, given, None, None)
+            if not stated.values[..., index].isnan().all():
                 raise ValueError(f"given fixes {column!r}, the column whose law is asked for")
         contexts = as_context(flow, context)
-        if max(asked.values.ndim, contexts.ndim) > 2:
+        if max(stated.values.ndim, contexts.ndim) > 2:
             raise ValueError("given and context must each have one row, or a flat batch of rows")
-        posterior, _ = _posterior(flow, asked, contexts, generator_of(seed, generator))
+        posterior, _ = _posterior(flow, stated, contexts, generator_of(seed, generator))
         labels = row_labels([given, context], len(posterior))
         name = flow.names[index] if flow.names else index
         return queries.conditional(posterior, index, name, labels)
@@ -175,13 +175,13 @@ class FlowQueries:
         shape = checks.check_sample_shape(() if n is None else n)
         x = as_rows(flow, x)
         checks.check_supported(x, "x", flow.supports)
-        wanted = torch.zeros(flow.features, dtype=torch.bool)
-        wanted[slice(None) if columns is None else _indices(flow, columns, "columns")] = True
+        to_fill = torch.zeros(flow.features, dtype=torch.bool)
+        to_fill[slice(None) if columns is None else _indices(flow, columns, "columns")] = True
         posterior, conditions = _given_rows(flow, x, context, seed, generator)
         copies = math.prod(shape) if shape else None
-        rows, _ = queries.impute(posterior, wanted, copies, point, structural)
+        rows, _ = queries.impute(posterior, to_fill, copies, point, structural)
         rows = rows.view(*shape, *conditions.shape, flow.features)
-        return rows.where(x.isnan().cpu() & wanted, x.to(rows)).to(flow.device)
+        return rows.where(x.isnan().cpu() & to_fill, x.to(rows)).to(flow.device)
 
     @query
     def marginal_log_prob(
@@ -234,8 +234,8 @@ class FlowQueries:
             )
             for index, column in enumerate(flow.types)
         )
-        shares = queries.blame(posterior, suspects)[conditions]
-        return shares.to(flow.device, posterior.contexts.dtype)
+        probabilities = queries.blame(posterior, suspects)[conditions]
+        return probabilities.to(flow.device, posterior.contexts.dtype)
 
     @query
     def counterfactual(
@@ -260,11 +260,11 @@ class FlowQueries:
         x = as_rows(flow, x)
         checks.check_finite(x, "x")
         checks.check_supported(x, "x", flow.supports)
-        asked = _read_mappings(flow, None, do, None)
-        x = x.expand(*checks.check_broadcast(x, "x, beside do,", asked.values), -1)
-        asked = _Asked(asked.values.to(x.dtype).expand_as(x), asked.forced)
+        stated = _read_mappings(flow, None, do, None)
+        x = x.expand(*checks.check_broadcast(x, "x, beside do,", stated.values), -1)
+        stated = _Given(stated.values.to(x.dtype).expand_as(x), stated.forced)
         contexts = as_context(flow, context)
-        posterior, conditions = _posterior(flow, asked, contexts, generator_of(seed, generator))
+        posterior, conditions = _posterior(flow, stated, contexts, generator_of(seed, generator))
         before = x.expand(*conditions.shape, -1).reshape(-1, flow.features)
         return queries.counterfactual(posterior, before).view(*conditions.shape, flow.features)
 
@@ -293,7 +293,7 @@ def _other_columns(flow: "TriangularFlow", given: Any, index: int) -> Tensor:
 
 def _read_mappings(
     flow: "TriangularFlow", given: Any, do: Any, shape: tuple[int, ...] | None
-) -> _Asked:
+) -> _Given:
     """Read values that broadcast to ``shape``. Without one, the longest sets it, in float64."""
     values, ranges, sets, interventions = sort_given(given, do)
     if sets:
@@ -306,40 +306,40 @@ def _read_mappings(
         checks.check_supported(x, argument, flow.supports)
         return x
 
-    seen, settings = read(values, "given"), read(interventions, "do")
+    observed, settings = read(values, "given"), read(interventions, "do")
     set_columns = checks.keyed(interventions, "do", flow.names).keys()
     # One column can go by its name in one mapping, and by its index in the other.
     if checks.keyed(values | ranges, "given", flow.names).keys() & set_columns:
         raise ValueError("given and do name the same column; it is either observed or set")
     forced = torch.tensor([column in set_columns for column in range(flow.features)])
     ends = checks.as_ranges(ranges, flow.names, flow.supports)
-    return _Asked(seen.where(settings.isnan(), settings), forced, ends, "given")
+    return _Given(observed.where(settings.isnan(), settings), forced, ends, "given")
 
 
 def _given_rows(
     flow: "TriangularFlow", x: Tensor, context: Data | None, seed: Seed, generator: Seed
 ) -> tuple[Posterior, Tensor]:
     """Condition the flow on the cells of each row ``(..., d)`` that are not NaN."""
-    return _posterior(flow, _Asked(x), as_context(flow, context), generator_of(seed, generator))
+    return _posterior(flow, _Given(x), as_context(flow, context), generator_of(seed, generator))
 
 
 def _posterior(
-    flow: "TriangularFlow", asked: _Asked, contexts: Tensor, generator: torch.Generator
+    flow: "TriangularFlow", stated: _Given, contexts: Tensor, generator: torch.Generator
 ) -> tuple[Posterior, Tensor]:
     """Make a condition of each row of the batch that the values and the contexts broadcast to.
 
     Returns:
         The flow under those conditions, and their indices in the shape of that batch.
     """
-    batch = checks.check_broadcast(asked.values, asked.argument, contexts)
+    batch = checks.check_broadcast(stated.values, stated.argument, contexts)
     count = math.prod(batch)
-    dtype = torch.promote_types(flow.dtype, asked.values.dtype)
+    dtype = torch.promote_types(flow.dtype, stated.values.dtype)
     x, contexts = (
         table.to("cpu", dtype).expand(*batch, -1).reshape(count, table.shape[-1])
-        for table in (asked.values, contexts)
+        for table in (stated.values, contexts)
     )
-    evidence = Evidence.observed(x, forced=asked.forced)
-    for column, (low, high) in asked.ranges.items():
+    evidence = Evidence.observed(x, forced=stated.forced)
+    for column, (low, high) in stated.ranges.items():
         evidence = evidence.within(column, low, high)
     sweep = Sweep(flow.coordinates, flow.layers)
     return Posterior(sweep, evidence, contexts, generator), torch.arange(count).view(batch)

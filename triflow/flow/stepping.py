@@ -100,7 +100,7 @@ class _Rows:
 
         # The earlier columns give each row its law.
         slots = places.start if wiring.dense else wiring.slots
-        prediction = coordinates.predict_some(places, self.bounded, slots)
+        prediction = coordinates.predict_places(places, self.bounded, slots)
         prefix = coordinates.prefix(
             stages, prediction, self.inputs, column.restriction(self.values)
         )
@@ -141,9 +141,9 @@ class _Rows:
 
 def _batches(coordinates: Coordinates, inverted: Sequence[bool]) -> Iterator[slice]:
     """Give the leading stages in batches that can take one step together, parents first."""
-    for wave in coordinates.wiring.waves():
+    for generation in coordinates.wiring.generations():
         alike: dict[object, list[int]] = {}
-        for stage in wave:
+        for stage in generation:
             if stage < len(inverted):
                 key = coordinates.columns[stage].batch_key, inverted[stage]
                 alike.setdefault(key, []).append(stage)

@@ -83,7 +83,7 @@ def draw_far(
         pieces.append(stretched.float().cpu())
 
     draws = []
-    spikes = layers.places[stages].float().cpu().numpy()
+    spikes = layers.spike_levels[stages].float().cpu().numpy()
     for stage_levels, places in zip(torch.cat(pieces, 1).numpy(), spikes, strict=True):
         is_smooth = ~(np.isnan(stage_levels) | np.isin(stage_levels, places))
         draws.append(Draws.of(stage_levels[is_smooth], weights[is_smooth]))
