@@ -23,21 +23,21 @@ from triflow.tables.rules.applying.saved import COLUMN_KINDS
 
 
 class _Blank(NamedTuple):
-    """An untrained model, the module that the file's tensors belong to, and the model's check."""
+    """An untrained model, the module that takes the file's tensors, and its consistency check."""
 
     model: Any
     module: nn.Module
     check: Callable[[], object]
 
 
-@training_mode()  # The model can then be trained, wherever it was loaded.
+@training_mode()  # A model that is loaded under inference_mode can then still be trained.
 def load(path: FilePath, *, cdf: CDF | None = None, embedding: nn.Module | None = None) -> Any:
     """The model that was saved to this file, on the CPU.
 
     Args:
         path: A file written by a model's ``save``.
         cdf: The family, only if it is one of your own.
-        embedding: If the flow has one, a network of the same build. It gets the saved weights.
+        embedding: If the flow has one, a network of the same shape. It gets the saved weights.
 
     Examples:
         >>> import tempfile, triflow

@@ -2,7 +2,9 @@
 
 Each column names a ``Law``. ``flow/layers.py`` calls it with the networks' outputs, and gets a
 batch ``(stages, n)`` of one-dimensional laws. Those work on *points* ``(..., stages, n, size)``.
-Here a point has one number, the column's residual. ``outcomes.py`` has the laws with longer ones.
+Here a point has one number, the column's residual. ``outcomes.py`` has the laws with longer ones,
+for columns with categories, missing values or point masses (*spikes*). Only those laws use
+``Tables``, and *anchors*, which are their inputs besides the network's outputs.
 """
 
 import math
@@ -21,9 +23,9 @@ from triflow.cdfs.circular import Circular
 from triflow.cdfs.functions import Noise, squash
 from triflow.columns.segments import POINT
 
-NEVER = -1e4  # a logit whose probability is zero in any precision
+NEVER = -1e4  # This logit has a probability of zero in any precision.
 _LOG_SCALE_RANGE = (-7.0, 2.5)  # A scale can neither vanish nor explode.
-_LOCATION_AND_SCALE = 2  # the outputs that come before a family's own parameters
+_LOCATION_AND_SCALE = 2  # These outputs come before a family's own parameters.
 
 
 class Kind(IntEnum):
@@ -46,7 +48,7 @@ class Conditionals(Protocol):
         """Give the log-odds of the CDF, a fraction ``within`` of the way up any step in it."""
 
     def fakes(self, noise: Noise) -> Tensor:
-        """Draw points that have the form of real values' points, without gradients."""
+        """Draw points for a discriminator, encoded just as real values are, without gradients."""
 
 
 class Invertible(Conditionals, Protocol):
@@ -67,7 +69,7 @@ class Tables(NamedTuple):
 
     Attributes:
         log_shares: ``(stages, outcomes)``: the log of each outcome's share of the training rows.
-        spike_levels: ``(stages, outcomes)``: a place in the cell of each spike; NaN for other outcomes.
+        spike_levels: ``(stages, outcomes)``: each spike's level on the line; NaN for others.
         starts: ``(stages, segments)``: where the margin's segments start on the line.
         widths: ``(stages, segments)``: the width of each segment's cells.
         most_spikes: The greatest number of spikes that a stage has.
@@ -99,7 +101,7 @@ class Law:
 
     @property
     def spike_levels(self) -> list[float]:
-        """For each outcome, where it lands on the line. It is NaN unless the outcome is a spike."""
+        """For each outcome, its level on the line if it is a spike, and otherwise NaN."""
         return [math.nan] * (len(self.shares) - len(self.spikes)) + [*self.spikes]
 
     @property
@@ -143,7 +145,7 @@ def tabulate(laws: Sequence[Law]) -> Tables:
 
 @dataclass(frozen=True)
 class FixedLaw(Law):
-    """A family on a bounded range, which has nowhere to move, and keeps its scale."""
+    """A family on a bounded range. The location and scale outputs are ignored."""
 
     def __call__(
         self, outputs: Tensor, anchors: Tensor, tables: Tables, stages: tuple[int, ...]
@@ -154,7 +156,7 @@ class FixedLaw(Law):
 
 @dataclass(frozen=True)
 class CircleLaw(Law):
-    """A law on the circle. Its family turns by itself, so all its outputs are parameters."""
+    """A law on the circle. Its family has locations of its own, so no output moves or scales it."""
 
     cdf: CDF = Circular()
 
@@ -198,7 +200,7 @@ class Smooth:
         return self.cdf.log_density(y, self._parameters_for(y)) - self.log_scale
 
     def log_mass(self, lower: Tensor, upper: Tensor, width: Tensor) -> Tensor:
-        """Give the log-probability of cells, whose ``width`` may be below their ends' rounding."""
+        """Give the log-probability of cells, whose ``upper - lower`` may have rounded to zero."""
         ends = self._standardised(lower), self._standardised(upper)
         return self.cdf.log_mass(*ends, width * self._rate, self._parameters_for(lower))
 
@@ -236,10 +238,10 @@ class Smooth:
 
 @dataclass(frozen=True)
 class Joined:
-    """Batches of unlike laws as one batch. All its stages draw from the same noise ``(n,)``.
+    """Batches of different kinds of law as one. All its stages draw from the same noise ``(n,)``.
 
     Attributes:
-        batches: Each batch, after the indices that its stages have in the whole.
+        batches: Pairs of the indices that a batch's stages have in the whole, and the batch.
     """
 
     batches: list[tuple[Tensor, Conditionals]]

@@ -1,8 +1,9 @@
-"""The fixed maps from the columns' own units and ranges to their lines.
+"""The fixed maps from the columns' own units and ranges to roughly standard normal *levels*.
 
-Every column of a flow passes through the same ``Margins``: first its type's ``to_line``, and then
-a ``Bend`` with any clusters, unless its type needs none. What comes out goes to the type's
-``locate``. ``fitting.py`` sets the buffers from the training rows.
+Every column of a flow passes through the same ``Margins``. First its type's ``to_line`` maps its
+support onto the real line. Then, if the type is ``fitted``, a monotone ``Bend`` standardises it and
+shortens its tails, and any *clusters* (very tight groups of values) are spread out. The result goes
+to the type's ``locate``. ``fitting.py`` sets the buffers from the training rows.
 """
 
 from collections.abc import Iterable, Sequence
@@ -18,8 +19,8 @@ from triflow.columns.outline import MOST_CLUSTERS
 from triflow.columns.protocol import ColumnType
 from triflow.columns.stretch import Stretch
 
-# A knee this many spreads out makes the bend linear. Bounded columns get it, because their
-# logarithm already gives heavy tails.
+# The knee is where a bend starts to shorten the tails, so one this far out makes it linear. Bounded
+# columns get it, because the logarithm in their `to_line` has already shortened their tails.
 LINEAR_KNEE = 1e4
 # These two hold until the margins are fitted.
 _DEFAULT_KNEE = 4.0
@@ -30,13 +31,14 @@ class Margins(nn.Module):
     """The margins of d columns. Values are ``(d, n)``, and buffers have the columns last.
 
     Attributes:
-        centre: The sum of two rows that each fit in float32, so that a cast cannot move it.
+        centre: ``(2, d)``: a coarse and a fine term, whose sum is each column's centre. Each fits
+            in float32, so that a cast cannot move the centre.
         knee: With ``gain`` and ``shift``, the parameters of each column's ``Bend``.
         insets: How far inside its lower and its upper bound a value on that bound is read.
         clusters: Their distances from the centre, then their scales, then their shares.
         bent: ``(d, 1)``: which columns have a bend; None if all do.
         special: The columns whose ``to_line`` changes their values.
-        clustered: The columns that have clusters, each with their number.
+        clustered: The columns that have clusters, each with its number of clusters.
         stretch: The last step of each margin. Only a column's own law sees it.
     """
 
@@ -55,6 +57,7 @@ class Margins(nn.Module):
         self.special = [index for index, column in enumerate(types) if not column.is_plain]
         self.clustered: dict[int, int] = {}
         knee = torch.tensor([_DEFAULT_KNEE if column.is_plain else LINEAR_KNEE for column in types])
+        # An unused cluster has distance 0, scale 1 and share 0.
         no_clusters = torch.tensor([0.0, 1.0, 0.0]).repeat_interleave(MOST_CLUSTERS)
         bent = [column.fitted for column in types]
         self.register_buffer("centre", torch.zeros(2, count))
@@ -116,7 +119,7 @@ class Margins(nn.Module):
         return torch.stack(line), torch.stack(log_slopes)
 
     def bounds(self, x: Tensor, first: int = 0) -> tuple[Tensor, Tensor]:
-        """Give the ends ``(k, 1)`` of the same columns' supports, finite in the dtype of ``x``."""
+        """Give the supports' ends ``(k, 1)`` for k columns from ``first`` on, made finite."""
         supports = [column.support for column in self.types[first : first + len(x)]]
         ends = modes.constant(
             tuple((support.low, support.high) for support in supports), x, x.dtype
@@ -137,7 +140,7 @@ class Margins(nn.Module):
         self.clustered = {column: count for column, count in enumerate(counts) if count}
 
     def _bends(self, columns: slice, dtype: torch.dtype) -> tuple[Tensor, Tensor, Bend]:
-        """Give the two halves of these columns' centres, and their bends, each as ``(k, 1)``."""
+        """Give both terms of these columns' centres, and their bends, each as ``(k, 1)``."""
         buffers = (*self.centre, self.knee, self.gain, self.shift)
         coarse, fine, *bend = (buffer[columns, None].to(dtype) for buffer in buffers)
         return coarse, fine, Bend(*bend)
@@ -162,7 +165,7 @@ class Margins(nn.Module):
 
 
 def _rows_and_columns(indices: Iterable[int], columns: slice) -> list[tuple[int, int]]:
-    """Give those of the indices that lie in the slice, each after its row within the slice."""
+    """Give ``(index - columns.start, index)`` for each index that lies in the slice."""
     return [
         (index - columns.start, index) for index in indices if columns.start <= index < columns.stop
     ]

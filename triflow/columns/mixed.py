@@ -1,8 +1,9 @@
 """The type of a column with categories, missing values, rounding or point masses.
 
-Its margin is a ``Segments``, which gives each value with a probability of its own a cell of the
-line, and its law is an ``OutcomeLaw``. The table model chooses the segments and the outcomes from
-the data, in ``tables/margins/``. The flow only uses them, through the ``ColumnType`` protocol.
+Its law is an ``OutcomeLaw``, which picks missing, a category, a *spike* (a point mass) or the
+*body* (all other numbers). Its margin is a ``Segments``, which maps the body onto the real line,
+where each value with a probability of its own gets an interval, its *cell*. The table model chooses
+the segments and the outcomes from the data, in ``tables/margins/``. The flow only uses them.
 """
 
 import dataclasses
@@ -23,14 +24,15 @@ from triflow.columns.segments import Cells, Segments
 from triflow.conditioners import Features, describe
 from triflow.supports import Real
 
-SPIKE_SHARE = 0.8  # of a point mass's rows start in its spike, and the rest in the body
-_FARTHEST_LEVEL = 6.0  # as in native/c/columns.h
-_NARROW_CELL = (
-    1e-6  # The slope measures so narrow a cell better than the distance of its ends does.
-)
+# Before training, a spike gets this share of the rows at its value, and the body gets the rest.
+SPIKE_SHARE = 0.8
+_FARTHEST_LEVEL = 6.0  # native/c/columns.h has the same number.
+# Below this width, the difference of a cell's stretched ends is mostly rounding error.
+_NARROW_CELL = 1e-6
 _MOST_LISTED = 64  # Queries score each value of a column with up to so many.
-_OUTSIDE_THE_BODY = (0, 0, 1, 0, 0)  # as `Cells`: at 0 on the line, of width 1 and log size 0
-# The model format has these further keys for every mixed column. A wrapper may fill them.
+# The fields of `Cells` for a value that has no cell: it is at 0, with width 1 and log size 0.
+_OUTSIDE_THE_BODY = (0, 0, 1, 0, 0)
+# The model format has these further keys for every mixed column. A table's rules fill them.
 _WRAPPER_KEYS: dict[str, Any] = {"relations": None, "timeline": [], "periods": []}
 
 
@@ -43,7 +45,7 @@ class Mixed(ColumnType):
         shares: The share of each outcome: missing, the body, and then each category or spike.
         segments: The margin of the body, which has the numbers, or the rarer of many categories.
         frequencies: The number of sine waves of its level that later layers see.
-        flags: The values that they see an indicator of, each with its size. None means missing.
+        flags: Pairs of a value (None for missing) and the height of its indicator feature.
         heaps: The values of the spikes, ascending. They belong to the body, but have outcomes of
             their own too, since a smooth law could not make them likelier than their neighbours.
     """
@@ -58,7 +60,7 @@ class Mixed(ColumnType):
     support = Real()
     has_density = False
     fitted = False
-    least_spread = 0.01  # A cell may be wider than what the regression leaves of its middle.
+    least_spread = 0.01  # The regression can predict a cell's middle exactly, but not its width.
 
     # Its values.
 
@@ -121,7 +123,7 @@ class Mixed(ColumnType):
     def snap(
         self, low: Tensor, high: Tensor, restriction: Restriction | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Where the body has no such value, the result is infinite."""
+        """Give the body's first value from ``low`` and last up to ``high``; infinite if none."""
         return self.segments.snap(low, high) if self.segments else (low, high)
 
     # Its margin and its law.
@@ -225,7 +227,10 @@ class Mixed(ColumnType):
         return self.segments and self.segments.tail_shares
 
     def starting_levels(self, positions: Positions, uniform: Tensor) -> tuple[Tensor, Tensor]:
-        """Spread each value over its cell as a normal law would, or the start would be spikes."""
+        """Give each value a level within its cell, as a normal law would, and a weight.
+
+        With tied levels, the starting law would be a narrow peak at each value.
+        """
         levels = ndtri(torch.lerp(ndtr(positions.lower), ndtr(positions.upper), uniform))
         weights = (positions.in_body & positions.free).to(levels)
         at_spike = torch.isin(positions.values, as_constant(self.heaps, levels))
@@ -302,7 +307,7 @@ class Mixed(ColumnType):
 def stretch_cells(
     lower: Tensor, upper: Tensor, width: Tensor, prefix: Prefix
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Give the ends ``(1, n)`` of cells after the tails' stretch, and their widths' growth."""
+    """Give cells' ends ``(1, n)`` after the tails' stretch, and new width over old width."""
     ends, log_slopes = prefix.stretch(torch.cat([lower, upper], dim=1), prefix.columns)
     new_lower, new_upper = ends.tensor_split(2, dim=1)
     log_slope, _ = log_slopes.expand_as(ends).tensor_split(2, dim=1)

@@ -1,11 +1,13 @@
 """Conditional laws whose CDFs have steps: those of a mixed column.
 
 Such a law first picks an *outcome*: missing, the *body*, a category or a *spike*. The body is a
-smooth law on the margin's line, where a value with a probability of its own takes up a *cell*. A
-spike lands in one cell of the body, and counts as the body once it is drawn. In the CDF, missing
-comes first, then the body with its spikes, and then the categories.
+smooth law on the real line, onto which the margin maps the column's numbers. There a number with a
+probability of its own, such as a rounded one, takes up an interval, its *cell*. A spike is a point
+mass within one cell, and counts as the body once it is drawn. In the CDF, missing comes first, then
+the body with its spikes, and then the categories.
 
-Points and anchors travel packed in one tensor each, which ``Point`` and ``Anchors`` give names to.
+Points (encoded values) and anchors (a law's inputs besides its network's outputs) are each passed
+as one packed tensor. ``Point`` and ``Anchors`` name the fields.
 """
 
 import math
@@ -22,14 +24,15 @@ from triflow.cdfs.functions import Noise, log_odds_between
 from triflow.columns.laws import NEVER, Kind, Law, Smooth, Tables
 
 MISSING, BODY, FIRST_CATEGORY = 0, 1, 2
-_TINY = 1e-30  # a probability or a width that float32 can still take the logarithm of
+_TINY = 1e-30  # A probability or a width this small still has a finite log in float32.
 _BELOW_ONE = 1 - 1e-15
 _END_OF_LINE = 999.0  # A margin's outer segments reach just beyond this.
 _OFF_THE_LINE = 1e6
-# The line is about standard normal. Within these limits, an odd prefix gives no absurd value.
+# Values on the line are about standard normal. These limits keep draws in that range, even where
+# the earlier columns are outliers.
 _FARTHEST_LOCATION = 5.0
-_WIDEST_COMPONENT = -0.3  # the log scale of a mixture's component
-_WIDEST_FAMILY = 0.3  # that of any other family as a whole
+_WIDEST_COMPONENT = -0.3  # This bounds the log scale of a mixture's component.
+_WIDEST_FAMILY = 0.3  # This bounds the log scale of any other family.
 # The log weight, location and log scale of a fixed component, which caps the cost of an outlier.
 _BROAD_COMPONENT = (-13.0, 0.0, -0.5)
 
@@ -51,13 +54,13 @@ class Point(NamedTuple):
 
 
 class Anchors(NamedTuple):
-    """What the earlier columns give a law with outcomes directly. Tensors are ``(stages, n)``.
+    """A law's inputs that do not come from its network. Tensors are ``(stages, n)``.
 
     Attributes:
-        location: The level that the linear start predicts for the body.
-        spread: The size of what that prediction leaves.
-        free: 1, or 0 where the earlier columns force the value.
-        lower: The lower end of the range that they leave a truncated body.
+        location: The body's location on the line, as the linear models predict it.
+        spread: The scale of that prediction's residuals.
+        free: 1, or 0 where a table's rules force the value.
+        lower: The lower end of the range that the rules allow, if the body is truncated.
         upper: Its upper end.
         width: Its width.
         logits: ``(outcomes, stages, n)``: what is added to each outcome's logit.
@@ -85,7 +88,9 @@ class Anchors(NamedTuple):
 
 @dataclass(frozen=True)
 class OutcomeLaw(Law):
-    """Outcomes, whose logits follow the outputs that the body reads. Without segments, no body.
+    """A law with outcomes. Its outputs are the body's parameters, and then the outcomes' logits.
+
+    It has no body if the column has no segments, which ``starts`` lists.
 
     Attributes:
         truncated: Whether the body is conditioned on the range in its anchors.
@@ -120,7 +125,7 @@ class OutcomeLaw(Law):
     def _body(
         self, location: Tensor, log_scale: Tensor, shape: Tensor, anchors: Anchors
     ) -> "Smooth | Truncated":
-        """Give the body's law on the line, from outputs that are relative to the linear start."""
+        """Give the body's law on the line, from outputs that are relative to the anchors."""
         location = anchors.location + anchors.spread * location
         log_scale = log_scale + anchors.spread.log()
         if type(self.cdf) is Mixture:
@@ -134,7 +139,7 @@ class OutcomeLaw(Law):
 
 
 def _clamped_mixture(cdf: Mixture, location: Tensor, log_scale: Tensor, shape: Tensor) -> Smooth:
-    """Give the mixture with each component held near the line's middle, and a broad one added."""
+    """Give the mixture with each component's location and scale clamped, plus a broad one."""
     logits, offsets, raw_scales = shape.chunk(3)
     locations = torch.addcmul(location, offsets, log_scale.exp())
     learned = (
@@ -203,7 +208,7 @@ class Outcomes:
         log_shares: ``(outcomes, stages, n)``: the log-probability of each outcome.
         body: The law on the line, given the body.
         free: 1, or 0 where the value is forced. A forced value has probability 1.
-        spike_levels: ``(outcomes, stages, 1)``: where each spike lands, and NaN for other outcomes.
+        spike_levels: ``(outcomes, stages, 1)``: each spike's level; NaN for other outcomes.
         spikes: The outcomes that are spikes in at least one stage.
         starts: As in ``Tables``.
         widths: As in ``Tables``.
@@ -232,7 +237,11 @@ class Outcomes:
         return log_density * self.free
 
     def log_odds(self, points: Tensor, within: Tensor) -> Tensor:
-        """Every outcome but the body is a single place, on a line that is extended at both ends."""
+        """Give the log-odds of the CDF, a fraction ``within`` of the way up any step in it.
+
+        Missing and the categories are put beyond the ends of the line. Then every outcome but the
+        body is a point mass on that line, and all are treated alike.
+        """
         lower, upper, _, outcome = Point.unpack(points)
         within = within.double()
         in_body = outcome == BODY
@@ -247,6 +256,7 @@ class Outcomes:
         above = 1 - below
         if self.body:
             ends = torch.stack([lower, upper])
+            # Missing lies below the whole body, and a category above: their log-odds are infinite.
             odds = self.body.log_odds(ends[..., None]).double().where(in_body, ends * math.inf)
             at_lower, at_upper = odds
             below[BODY] = torch.lerp(at_lower.sigmoid(), at_upper.sigmoid(), within)
@@ -263,7 +273,7 @@ class Outcomes:
         if not self.body:
             return self._points(log_odds, outcome)
 
-        # Each spike is a step in the CDF, on top of what comes before its place.
+        # Each spike is a step in the CDF, on top of the probability of all lower values.
         levels = self.spike_levels[self.spikes]
         steps = shares[self.spikes].masked_fill(levels.isnan(), 0)
         levels = levels.nan_to_num(0).expand_as(steps)
@@ -306,7 +316,10 @@ class Outcomes:
         return Point(lower, lower + width, width, outcome).pack()
 
     def given_present(self, rows: Tensor) -> tuple["Outcomes", Tensor]:
-        """A value that can only be missing stays so, and counts as certain."""
+        """Condition the marked rows on not being missing, and give the log-probability of that.
+
+        A row whose value can only be missing is left as it is, with a log-probability of 0.
+        """
         log_present = self.log_shares[BODY:].logsumexp(0)
         rows = rows & (log_present > NEVER / 2)
         log_present = log_present.where(rows, 0)
@@ -319,6 +332,7 @@ class Outcomes:
         return self.log_shares.double().softmax(0)
 
     def _spike_level(self, outcome: Tensor) -> Tensor:
+        """Give the level of each outcome ``(stages, n)`` that is a spike, and NaN for others."""
         return self.spike_levels[..., 0].T.gather(1, outcome)
 
     def _points(self, z: Tensor, outcome: Tensor) -> Tensor:

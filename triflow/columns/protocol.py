@@ -1,9 +1,13 @@
 """All that the flow, its queries and its training may ask of a column.
 
 Every value takes the same path to its conditional law. ``Margins`` sends it through ``to_line`` and
-a bend. ``locate`` finds its level, and its cell if it has a probability of its own. ``points``
-measures that against what the earlier columns predict, and ``law`` scores the result. A draw goes
-back through ``values_at``. The defaults here are those of a continuous column.
+a monotone *bend*. ``locate`` finds its *level*, a roughly standard normal position on the real
+line, and its *cell*, an interval of that line, if the value has a probability of its own.
+``points`` compares that with what the earlier columns predict, and ``law`` scores the result. A
+draw goes back through ``values_at``. The defaults here are those of a continuous column.
+
+A mixed column's law first picks an *outcome*: missing, a category, a *spike* (a point mass), or the
+*body*, which has all its other numbers. In a table, rules can limit a column given earlier ones.
 
 Neighbouring columns of one type are handled together, so a tensor ``(k, n)`` holds n rows of k such
 columns. An argument ``x`` is ``(d, n)`` and holds all columns, of which only earlier ones are read.
@@ -25,22 +29,22 @@ from triflow.supports import Real, Support
 
 # The squared gap between two unlike outcomes is that of numbers two standard deviations apart.
 UNLIKE_GAP = 4.0
-_TINY = 1e-300  # keeps a spread of zero from being divided by
-_TYPICAL_RANGE = (0.05, 0.95)  # the quantiles that set the width of a broad law
+_TINY = 1e-300  # This prevents a division by a spread of zero.
+_TYPICAL_RANGE = (0.05, 0.95)  # These quantiles set the width in `broad_log_density`.
 _ZERO, _ONE = torch.tensor([0.0, 1.0], device="cpu")
 _TRUE = torch.tensor(True, device="cpu")
 
 
 class Limits(NamedTuple):
-    """What the earlier columns of each row demand of a column. Tensors are ``(n,)``.
+    """What a table's rules demand of a column, given earlier ones. Tensors are ``(n,)``.
 
     Attributes:
         low: Its least value.
         high: Its greatest value.
         value: The one value that it must have unless it is missing, or else NaN.
         barred: ``(outcomes, n)``: the outcomes that cannot occur.
-        base: Its margin and its law are those of its distance from this.
-        slack: How far a value may miss a range that holds only one.
+        base: The column is modelled as its value minus this, as an end time is minus its start.
+        slack: How far the column may be off where only one value is allowed.
     """
 
     low: Tensor
@@ -52,12 +56,12 @@ class Limits(NamedTuple):
 
 
 class Restriction(NamedTuple):
-    """What ``Limits`` leave of the values that a column has. Tensors are ``(n,)``.
+    """``Limits``, narrowed to the values that the column can take. Tensors are ``(n,)``.
 
     Attributes:
         allowed: ``(outcomes, n)``: which outcomes can occur.
-        low: The least value that is left of the body.
-        high: The greatest.
+        low: The least allowed value in the body.
+        high: The greatest such value.
         base: As in the limits.
         lower: Where the range from ``low`` to ``high`` starts on the line.
         upper: Where it ends.
@@ -86,14 +90,14 @@ class Positions(NamedTuple):
 
     Attributes:
         values: The values as they were located, which is after any base was taken off.
-        level: What later layers see of each value.
+        level: Each value's position on the line, which later layers read.
         log_size: Added to the law's log density, it gives the value's log-probability.
         lower: The lower end of the value's cell.
         upper: Its upper end.
         width: Its width, which may be too small to show in the difference of the ends.
         outcome: The index of the value's outcome.
-        free: Where the earlier columns left a choice.
-        allowed: ``(outcomes, n)``: the outcomes that they left.
+        free: True unless the rules force the value.
+        allowed: ``(outcomes, n)``: the outcomes that the rules allow.
     """
 
     values: Tensor
@@ -112,16 +116,16 @@ class Positions(NamedTuple):
 
 
 class Prefix(NamedTuple):
-    """What the earlier columns say of k columns, before any network has run.
+    """The inputs of k columns' laws that need no network, given the earlier columns.
 
     Attributes:
         prediction: ``(k, n)``: the level that the regression predicts.
-        spread: ``(k, 1)``: the size of what the regression leaves.
+        spread: ``(k, 1)``: the scale of the regression's residuals.
         effects: ``(1 + outcomes, n)``: the linear shift of the body, in spreads, and then of each
             outcome's logit. It has no rows for a column without outcomes.
-        restriction: What the column's ``restriction`` gave.
-        stretch: The stretch of the flow's tails.
-        columns: ``(k,)``: the indices of these columns in it.
+        restriction: The values that a table's rules allow, or None if the column has no rules.
+        stretch: The splines that adjust the far tails of all the flow's columns.
+        columns: ``(k,)``: the indices of these columns in the data, and so in ``stretch``.
     """
 
     prediction: Tensor
@@ -136,13 +140,13 @@ class ColumnType(Protocol):
     """One column of a flow.
 
     Attributes:
-        has_density: Whether no value has a probability of its own. Only then do draws have a
-            gradient, and are ties an accident of rounding.
+        has_density: Whether no value has a probability of its own. If so, draws have a gradient,
+            and ties in the data are taken for rounding.
         fitted: Whether calibration bends its margin to the data.
         regressed: Whether its level takes part in the linear regression.
-        least_spread: The least spread that the regression may leave it.
-        is_restricted: Whether ``limits`` and ``restriction`` give any.
-        has_extra_features: Whether ``extra_features`` gives any.
+        least_spread: A lower bound on the scale of its residuals.
+        is_restricted: Whether ``limits`` and ``restriction`` give more than None.
+        has_extra_features: Whether ``extra_features`` gives more than None.
         solver: A class that can solve for earlier columns, where this one follows from them.
     """
 
@@ -233,7 +237,7 @@ class ColumnType(Protocol):
         return None
 
     def restriction(self, x: Tensor) -> Restriction | None:
-        """Give what those limits leave of its values. The kernels work this out by themselves."""
+        """Narrow ``limits`` to the values that it can take. The kernels do this by themselves."""
         return None
 
     def law(self, cdf: CDF) -> Law:
@@ -254,9 +258,9 @@ class ColumnType(Protocol):
         return residuals[..., None], log_slope - prefix.spread.log()
 
     def values_at(self, points: Tensor, prefix: Prefix) -> tuple[Tensor, Tensor]:
-        """Invert ``points`` and ``locate``: give values ``(k, n)``, and their places on the line.
+        """Invert ``points`` and ``locate``: give values ``(k, n)``, and their levels.
 
-        The place is NaN for a value that was not drawn from the line, such as a category.
+        The level is NaN for a value that was not drawn from the line, such as a category.
         """
         stretched = prefix.prediction + prefix.spread * points[..., 0]
         levels = prefix.stretch.inverse(stretched, prefix.columns)
@@ -269,7 +273,7 @@ class ColumnType(Protocol):
         return Features.smooth(frequencies)
 
     def bounded(self, level: Tensor) -> Tensor:
-        """Limit a level, so that an outlier cannot throw later layers off."""
+        """Limit a level, so that an outlier gives later layers no huge input."""
         return bound(level)
 
     def describe(
@@ -291,7 +295,7 @@ class ColumnType(Protocol):
 
     @property
     def tail_shares(self) -> Any:
-        """The shares in its two tails, if its margin gives normal scores without being fitted."""
+        """The shares of rows in its two tails, if its margin is not fitted by calibration."""
         return None
 
     def starting_levels(self, positions: Positions, uniform: Tensor) -> tuple[Tensor, Tensor]:
@@ -303,20 +307,21 @@ class ColumnType(Protocol):
     def centre(self, draws: Tensor) -> Tensor:
         """Give the best single value ``(n,)`` for draws ``(m, n)``: here, their mean.
 
-        The extremes count as their neighbours, so that one far draw cannot carry the mean away.
+        The least and the greatest draw are replaced by the next ones (a winsorised mean), so that
+        one far draw cannot dominate. With missing draws, which sort last, the top has no limit.
         """
         ordered = draws.sort(0).values
         second_largest = ordered[-2].nan_to_num(math.inf)
         return draws.minimum(second_largest).maximum(ordered[1]).nanmean(0)
 
     def squared_gaps(self, draws: Tensor, centre: Tensor) -> Tensor:
-        """Give the squared distances ``(m, n)`` of draws from their centre, over their mean."""
+        """Give the draws' squared distances ``(m, n)`` from their centre, scaled to a mean of 1."""
         squares = (draws - centre).square()
         relative = squares / squares.nanmean(0).clamp(min=_TINY)
         return relative.nan_to_num(0).masked_fill(draws.isnan() != centre.isnan(), UNLIKE_GAP)
 
     def broad_log_density(self, values: Tensor, typical: Tensor, x: Tensor) -> Tensor:
-        """Score values by a law that finds none absurd: a Cauchy law around the typical ones."""
+        """Score values as outliers would be distributed: by a Cauchy law around typical values."""
         low, high = typical.quantile(typical.new_tensor(_TYPICAL_RANGE))
         scale = (high - low).clamp(min=_TINY) / 2
         standardised = (values - low) / scale - 1
@@ -334,11 +339,11 @@ class ColumnType(Protocol):
         return {}
 
     def to_config(self) -> dict[str, Any] | None:
-        """Give its entry in a model file, or None if its support says all."""
+        """Give its entry in a model file, or None if its support alone describes it."""
         return None
 
     def is_consistent(self, index: int) -> bool:
-        """Tell whether a column from a file is whole, and belongs at this index of its flow."""
+        """Tell whether a column from a file has valid fields, and belongs at this index."""
         return True
 
     def _clamped(self, values: Tensor) -> Tensor:

@@ -46,7 +46,7 @@ class Angle(ColumnType):
     def describe(
         self, values: Tensor, bounded: Tensor, residual: Tensor, frequencies: int
     ) -> Tensor:
-        angle = residual  # Nothing is predicted of an angle, and its spread is 1.
+        angle = residual  # An angle is not regressed, so its residual is its unbounded level.
         circle = math.sqrt(2) * torch.stack([angle.cos(), angle.sin()], dim=-2)
         return torch.cat([circle, *waves(angle, frequencies)], dim=-2)
 
@@ -58,7 +58,7 @@ class Angle(ColumnType):
 
 @dataclass(frozen=True)
 class Cube(ColumnType):
-    """A side of the unit cube. Its margin is linear, so bounds on a density carry over."""
+    """A side of the unit cube. Its margin is linear, so a layer's density bounds still hold."""
 
     support: Support = Interval(0, 1)
 

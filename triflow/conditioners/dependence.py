@@ -15,9 +15,11 @@ from torch import Tensor
 # These bound the cost of the search, and the size of the networks that it leads to.
 _MOST_PARENTS = 16
 _MOST_ROWS = 4000
-# A column has a function for every dozen rows, up to eight. The first is its normal score.
+# A column is expanded in one function for every dozen rows, up to eight. The first is its normal
+# score.
 _ROWS_A_FUNCTION = 12
-# Its leading functions, which say most about its place and its spread, are the *probes*.
+# The *probes* are the functions of a column that another column is tested against. These leading
+# ones say most about its location and its scale.
 _PROBES = 4
 # The squared normal score is capped here, so that a few extreme rows cannot dominate it.
 _LARGEST_SQUARE = 5
@@ -27,8 +29,8 @@ _FALSE_PARENT = 0.02
 # regressors together a third.
 _ROWS_A_CONTEXT_FUNCTION = 10
 _ROWS_A_REGRESSOR = 3
-# A column's lead over another must be this many times what noise gives, and then weighs this many
-# times as much as closeness.
+# The *lead* of a over b is how much better a predicts b than b predicts a. It counts once it is
+# this many times what noise gives, and then weighs this many times as much as closeness.
 _LEAD = 4
 # The mean dependence on all columns only breaks ties, as for the first column.
 _TIE_BREAK = 1e-3
@@ -67,9 +69,9 @@ class Dependence:
         self.context = self._expand(context[chosen].T)
 
     def order(self) -> list[int]:
-        """Order the columns so that each next one is the most closely tied to an earlier one.
+        """Order the columns so that each next one is the most dependent on an earlier one.
 
-        A column waits for any that predicts it better than it predicts that one, as x does x^2.
+        If a predicts b better than b predicts a, a tends to come first, as x does before x^2.
         """
         count, functions, _ = self.columns.shape
         probes = self.columns[:, :_PROBES].flatten(0, 1)
@@ -79,7 +81,8 @@ class Dependence:
             strengths[column] = squared_correlations[:_PROBES].sum((0, 2))
             r_squared[column] = squared_correlations[..., 0].sum(0)
         strengths.fill_diagonal_(0)
-        leads = (r_squared - r_squared.T - _LEAD * functions / self.rows).clamp(min=0)
+        noise_level = functions / self.rows  # Independent columns have about this R squared.
+        leads = (r_squared - r_squared.T - _LEAD * noise_level).clamp(min=0)
 
         closeness = _TIE_BREAK * strengths.mean(0)
         order: list[int] = []
@@ -95,6 +98,7 @@ class Dependence:
     def parents(self, order: Sequence[int]) -> dict[int, list[int]]:
         """Give each column the earlier ones that it still depends on, given its other parents."""
         ordered = self.columns[list(order)]
+        # Every regression includes the context, with at least one function of each column.
         functions_each = self.rows // (_ROWS_A_CONTEXT_FUNCTION * len(self.context) or 1)
         regressors = _orthonormal(self.context[:, : functions_each or 1].flatten(0, 1))
         parents = {}
@@ -104,7 +108,7 @@ class Dependence:
         return parents
 
     def _thinned(self, weights: Tensor) -> Tensor:
-        """Choose rows as their weights say. Repeating the heavy ones would overstate dependence."""
+        """Sample rows by weight, each at most once, since repeats would overstate dependence."""
         probabilities = weights * weights.sum() / weights.square().sum()
         (chosen,) = torch.where(torch.rand(len(weights), generator=self.generator) < probabilities)
         if len(chosen) < 2:
@@ -132,9 +136,8 @@ class Dependence:
         for _ in range(min(count, _MOST_PARENTS)):
             if _ROWS_A_REGRESSOR * len(regressors) >= self.rows:
                 break
-            probes = self._probes(
-                _residuals(score, regressors), candidates[chosen[:2], 0], regressors
-            )
+            first_parents = candidates[chosen[:2], 0]  # These are two parents' normal scores.
+            probes = self._probes(_residuals(score, regressors), first_parents, regressors)
             correlations = torch.linalg.solve_triangular(
                 torch.linalg.cholesky(gram), candidates @ probes.T, upper=False
             )
@@ -150,7 +153,7 @@ class Dependence:
         return chosen
 
     def _probes(self, residual: Tensor, first_parents: Tensor, regressors: Tensor) -> Tensor:
-        """Give what a parent could explain: the residual, its shape, and its interactions."""
+        """Give the residual, functions of its rank, and its products with the first parents."""
         shapes = self._expand(residual)[0, 1:_PROBES]
         probes = torch.cat([residual, shapes, residual * first_parents])
         return _orthonormal(_residuals(probes, regressors))

@@ -1,5 +1,8 @@
 """What a network sees of each earlier column: its level, its residual, and waves of its level.
 
+A *level* is a value after the margin has made it roughly standard normal, and its *residual* is
+what a linear regression on earlier columns leaves of it. *Waves* are sines and cosines.
+
 The column types in ``columns/`` build their features from these functions, and ``wiring.py`` lays
 the features of all columns out side by side. ``native/c/columns.h`` repeats them for the kernels.
 """
@@ -9,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# Features level off at this size, so that an outlier cannot blow up the later layers.
+# Features saturate at this size, so that an outlier cannot blow up the later layers.
 LIMIT = 12.0
 # Beyond this, ``bound`` is flat to rounding in float64, and within it the power cannot overflow.
 _FLAT_FROM = 100 * LIMIT
@@ -33,7 +36,7 @@ class Features(NamedTuple):
 
 
 def bound(value: Tensor) -> Tensor:
-    """Level a value off smoothly at ``LIMIT``, as v / (1 + (v / 12)^8)^(1/8).
+    """Saturate a value smoothly at ``LIMIT``, as v / (1 + (v / 12)^8)^(1/8).
 
     The eighth power keeps it within 0.05% of the identity up to 6, so linear relations stay linear.
 
@@ -59,7 +62,7 @@ def describe(level: Tensor, residual: Tensor, frequencies: int) -> Tensor:
 def waves(level: Tensor, frequencies: int) -> tuple[Tensor, Tensor]:
     """Give the sines and the cosines ``(..., frequencies, n)`` of a level, an octave apart.
 
-    They let a small network learn fine detail. Faster ones are smaller, so that it is learned last.
+    They let a small network learn fine detail. Faster waves are smaller, and so learned last.
     """
     rates = torch.arange(frequencies, dtype=level.dtype, device=level.device).exp2()[:, None]
     phases = level[..., None, :] * rates

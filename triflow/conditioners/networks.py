@@ -16,8 +16,8 @@ from torch.nn.functional import silu
 from triflow.checks import check_count, check_widths
 from triflow.conditioners.wiring import InputLayout, Section
 
-# Beyond this many columns in sight, the first weights dominate the cost, so the first hidden layer
-# is narrower and sees no waves.
+# With more parents than this, the first weights dominate the cost, so the first hidden layer is
+# narrower and gets no sine features.
 _FEW_COLUMNS = 20
 _MOST_FREQUENCIES = 16
 # The weight of the path from the first hidden unit straight to the first output.
@@ -37,7 +37,9 @@ class Architecture:
     def for_columns(
         cls, columns: int, hidden_features: Sequence[int] | None, frequencies: int | None
     ) -> "Architecture":
-        """Fill in what is None. The row count has no say, so a ``state_dict`` fits a new module.
+        """Fill in what is None. ``columns`` is the most parents that a layer has.
+
+        The defaults ignore the number of rows, so that a ``state_dict`` fits a new module.
 
         Examples:
             >>> Architecture.for_columns(3, None, None)
@@ -98,9 +100,8 @@ class StageNetworks(nn.Module):
         """Draw new starting weights."""
 
         def normal_like(tensor: Tensor) -> Tensor:
-            return torch.randn(tensor.shape, generator=generator, device=generator.device).to(
-                tensor
-            )
+            noise = torch.randn(tensor.shape, generator=generator, device=generator.device)
+            return noise.to(tensor)
 
         for parameter in self.parameters():
             parameter.zero_()
@@ -111,7 +112,7 @@ class StageNetworks(nn.Module):
         for weight in hidden:
             weight.copy_(normal_like(weight) / weight.shape[2] ** 0.5)
         first_bias.copy_(_BIAS_SPREAD * normal_like(first_bias))
-        first[:, 0] = first_bias[:, 0] = 0
+        first[:, 0] = first_bias[:, 0] = 0  # The unit that feeds the bypass starts at zero.
 
     @torch.no_grad()
     def redraw(self, generator: torch.Generator) -> None:
@@ -124,7 +125,7 @@ class StageNetworks(nn.Module):
     def forward(
         self, inputs: Tensor, section: Section | None = None, dropout: Tensor | None = None
     ) -> Tensor:
-        """Run all networks, or those of a section in its own shape.
+        """Run all networks, or a section's, with the input width that it had when it was added.
 
         ``dropout`` has factors ``(hidden units, n)`` for training, which all networks share.
         """
@@ -136,18 +137,19 @@ class StageNetworks(nn.Module):
         return self._run(weights, biases, None if section.dense else sources, inputs, dropout)
 
     def forward_some(self, stages: slice, inputs: Tensor) -> Tensor:
-        """Run these networks. They read no input beyond those that they see."""
+        """Run these networks. Inputs that belong to later columns may still be unset."""
         width = max(self.widths[stages])
         weights, biases, sources = self._cut(stages, width)
         if not width:  # A network that sees nothing gives every row the same output.
             outputs = self._run(weights, biases, sources, inputs.new_zeros(0, 1))
             return outputs.expand(-1, -1, inputs.shape[1])
-        if sources is None and torch.is_grad_enabled():  # The caller may go on writing to inputs.
+        if sources is None and torch.is_grad_enabled():
+            # The sweep later writes to `inputs` in place, so autograd needs its own copy.
             inputs = inputs[:width].clone()
         return self._run(weights, biases, sources, inputs)
 
     def _cut(self, stages: slice, width: int) -> tuple[list[Tensor], list[Tensor], Tensor | None]:
-        """Give the masked weights, the biases and the sources of these networks' first inputs."""
+        """Give these networks' masked weights, biases and sources, for ``width`` inputs."""
         first, *later = (weight[stages] for weight in self.weights)
         first = first[..., :width] * self.mask[stages, :, :width]
         sources = None if self.sources is None else self.sources[stages, :width]

@@ -14,9 +14,10 @@ from triflow.checks import check_order
 def order_of_graph(
     parents: list[list[int]], order: Sequence[int] | None, names: Sequence[Any] = ()
 ) -> list[int]:
-    """Check that ``order`` has parents first, or else find the order nearest to the data's own.
+    """Check that ``order`` has parents first, or if it is None, find such an order.
 
-    ``parents`` lists those of each column, and ``names`` are for the error about a cycle.
+    Among the columns whose parents are placed, the lowest index comes next. ``parents`` lists the
+    parents of each column, and ``names`` are for the error about a cycle.
 
     Examples:
         >>> order_of_graph([[2], [], []], None)

@@ -2,7 +2,8 @@
 
 The context's columns and then the stages' columns are numbered as *places*, and each place has a
 run of features. A flow builds one ``Wiring``, from which its networks take their masks and its
-regression takes its sources. The wiring is *dense* if every stage sees all earlier places.
+regression takes its sources. The wiring is *dense* if every stage sees all earlier places. A
+*slot* is a position in the list of places that one place sees.
 """
 
 from collections.abc import Sequence
@@ -18,7 +19,8 @@ from triflow.conditioners.features import Features
 class Section(NamedTuple):
     """Stages that were added to a flow together, and the flow's shape at that time.
 
-    A section is always computed in that shape, so later ones cannot even change its rounding.
+    A new flow has one section, and ``triflow.grow`` adds another. A section is always computed with
+    tensors of its own shape, so that later ones cannot even change its rounding.
 
     Attributes:
         slots: The most places that one stage sees.
@@ -55,10 +57,10 @@ class Wiring:
         context: The number of context columns, which every network sees.
         ends: The number of stages at the end of each section.
         parents: For each stage the earlier stages that it sees, ascending. None means all.
-        features: Those of each place.
+        features: The layout of each place's features.
 
     Attributes:
-        starts: Where the features of each place begin, and at last their number.
+        starts: Where the features of each place begin. The last entry is their total count.
         seen: For each place, the earlier places that it sees.
 
     Examples:
@@ -112,7 +114,8 @@ class Wiring:
             inputs: list[int] = []
             for place in seen:
                 residual = self.features[place].residual
-                # A parent's residual would give away any of its own parents that the stage lacks.
+                # A parent's residual depends on that parent's own parents. It is masked unless the
+                # stage sees those too, or the stage would depend on columns outside its graph.
                 if residual and not set(self.seen[place]).issubset(seen):
                     mask[stage, len(inputs) + residual] = 0
                 inputs += range(self.starts[place], self.starts[place + 1])
@@ -148,7 +151,7 @@ class Wiring:
 
     def _find_sections(self) -> tuple[Section, ...]:
         sections = []
-        slots, inputs = 1, self.starts[1]
+        slots, inputs = 1, self.starts[1]  # Even a graph without edges has room for one parent.
         for start, stop in pairwise([0, *self.ends]):
             places = self.context + stop
             counts = [len(seen) for seen in self.seen[:places]]

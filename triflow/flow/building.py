@@ -34,7 +34,7 @@ def from_config(
     Args:
         saved_config: What ``config.to_config`` gave.
         cdf: The family, only if it is a user's own.
-        kinds: What reads each kind of entry that is no support, such as a table's columns.
+        kinds: The constructors of further column types by their saved names, such as "Mixed".
     """
     return from_arguments(config.saved_arguments(saved_config, cdf, kinds or {}), seed=0)
 
@@ -49,8 +49,8 @@ def widened(
 ) -> TriangularFlow:
     """Build an untrained flow that has ``count`` new columns after those of this one.
 
-    ``names`` are those of all its columns. ``supports`` and ``parents`` are about the new ones,
-    which ``parents`` names by their indices.
+    ``names`` cover the old and the new columns. ``supports`` and ``parents`` cover only the new
+    ones, and ``parents`` refers to columns by their indices.
     """
     arguments = config.arguments_of(flow)
     features = flow.features + count
@@ -71,7 +71,8 @@ def widened(
             )
         graph = checks.check_parents({**dict(enumerate(flow.parents)), **parents}, features)
         new = order_of_graph(graph, None)[flow.features :]
-    elif arguments["parents"] is not None:  # In a sparse flow too, a new column sees all earlier.
+    elif arguments["parents"] is not None:
+        # By default a new column depends on all earlier ones, even if the old graph is sparse.
         graph = [*arguments["parents"], *(list(range(column)) for column in new)]
 
     arguments.update(

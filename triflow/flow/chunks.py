@@ -1,7 +1,7 @@
 """How many rows go through a flow at a time.
 
-On the CPU a chunk's numbers should stay in the cache. Elsewhere a chunk is large, since each
-operation has a cost of its own. ``triflow.chunks.map_rows`` cuts the rows up.
+On the CPU a chunk's tensors should stay in the cache. On a GPU a chunk is large, since each
+operation has a fixed launch cost. ``triflow.chunks.map_rows`` cuts the rows up.
 """
 
 from typing import NamedTuple
@@ -26,19 +26,20 @@ _SAMPLING_ON_CPU, _SAMPLING_ELSEWHERE = _Limits(2**15, 2**22), _Limits(2**20, 2*
 
 
 def scoring_chunk(layers: Layers, stages: int) -> int:
-    """Give the rows at a time for a pass through so many leading layers at once."""
-    units = layers.networks.biases[0][:stages]
+    """Give the rows in a chunk for scoring, which runs the first ``stages`` layers at once."""
+    units = layers.networks.biases[0][:stages]  # A row takes one number for each of these units.
     rows, numbers = _SCORING_ON_CPU if units.is_cpu else _SCORING_ELSEWHERE
     return min(max(numbers // units.numel(), _FEWEST_ROWS), rows)
 
 
 def sampling_chunk(coordinates: Coordinates) -> int:
-    """Give the rows at a time for a sweep, in which each row keeps all its features."""
+    """Give the rows in a chunk for sampling, which stores the features of all columns."""
     rows, numbers = _SAMPLING_ON_CPU if coordinates.spread.is_cpu else _SAMPLING_ELSEWHERE
     if not coordinates.wiring.dense:
-        # A sparse layer reads few features, so they need not fit in the cache. Many such layers
-        # run at once, though, so their units limit the rows.
+        # A sparse layer reads few features, so the features need not fit in the cache. But many
+        # sparse layers run at once, and their hidden units take more memory for each row.
         rows //= _SPARSE_FACTOR
         numbers *= _SPARSE_FACTOR
-    groups = numbers // coordinates.wiring.starts[-1] // _ROWS_A_GROUP
+    features = coordinates.wiring.starts[-1]
+    groups = numbers // features // _ROWS_A_GROUP
     return min(max(groups * _ROWS_A_GROUP, _FEWEST_ROWS), rows)

@@ -2,7 +2,9 @@
 
 The queries get it from ``Sweep.law``, for a column whose parents are known. Its network has run
 once, and the law can then be asked for many CDF values and quantiles. It calls the same column
-methods as a step of the sweep.
+methods as a step of the sweep. Probabilities are given as log-odds, log p - log(1 - p).
+
+In a table, rules can *restrict* a column in each row, as ``start <= end`` does once start is known.
 """
 
 import math
@@ -30,10 +32,12 @@ class ColumnLaw:
     All values and log-odds are ``(n,)``, in float64.
 
     Attributes:
+        stage: The index of the column's layer.
         column: The column's index in the data.
         x: ``(d, n)``: the rows, of which only the column's parents count.
-        prefix: What those parents say of the column.
-        outputs: ``(1, outputs, n)``: those of its network.
+        prefix: What is computed from the parents without a network: the regression's prediction,
+            the linear effects on the outcomes, and the restriction by rules.
+        outputs: ``(1, outputs, n)``: the outputs of the column's network.
     """
 
     coordinates: Coordinates
@@ -48,9 +52,11 @@ class ColumnLaw:
     def of(
         cls, coordinates: Coordinates, layers: Layers, stage: int, x: Tensor, context: Tensor
     ) -> "ColumnLaw":
-        """Run a stage's network on rows ``(n, d)``, which may hold NaN where it does not look."""
-        may_miss = tuple(column.missing_share > 0 for column in coordinates.margins.types)
-        x = x.where(modes.constant(may_miss, x, torch.bool), x.nan_to_num(0)).double()
+        """Run a stage's network on rows ``(n, d)``. Columns that are no parents may be NaN."""
+        # NaN is a value only in a column that can be missing. Elsewhere it would spread through
+        # the matrix products, even with a weight of zero.
+        can_be_missing = tuple(column.missing_share > 0 for column in coordinates.margins.types)
+        x = x.where(modes.constant(can_be_missing, x, torch.bool), x.nan_to_num(0)).double()
         inputs, predictions = coordinates.describe(coordinates.levels(x, context.double()), x)
         stages = slice(stage, stage + 1)
         restriction = coordinates.columns[stage].restriction(x.T)
@@ -64,7 +70,7 @@ class ColumnLaw:
 
     @cached_property
     def free(self) -> Tensor:
-        """The rows in which the earlier columns leave this one a range of values."""
+        """A mask of the rows in which the rules leave the column a range of values."""
         if self.prefix.restriction:
             return self.prefix.restriction.leaves_a_range
         return torch.ones_like(self.x[0], dtype=torch.bool)
@@ -77,6 +83,8 @@ class ColumnLaw:
     def take(self, rows: Tensor) -> "ColumnLaw":
         """Give the laws of these rows, which may repeat."""
         x = self.x[:, rows]
+        # The restriction, if there is one, depends only on x. So computing it from the chosen rows
+        # gives the same as indexing each of its fields.
         prefix = self.prefix._replace(
             prediction=self.prefix.prediction[:, rows],
             effects=self.prefix.effects[:, rows],
@@ -87,11 +95,13 @@ class ColumnLaw:
     def log_odds(self, y: Tensor, including: bool = True) -> Tensor:
         """Give the log-odds of a value below y, or of one up to and ``including`` y."""
         margins, restriction = self.coordinates.margins, self.prefix.restriction
-        first, last = self.type.snap(y, y, restriction)
-        nearest = last if including else first
+        # If the column cannot take the value y, its nearest value on one side has the same odds.
+        at_or_above, at_or_below = self.type.snap(y, y, restriction)
+        nearest = at_or_below if including else at_or_above
         bent, _ = margins(nearest.clamp(-_LARGEST_VALUE, _LARGEST_VALUE)[None], self.column)
         points, _ = self.type.points(self.type.locate(bent, restriction), self.prefix)
-        log_odds = self._laws.log_odds(points, torch.full_like(bent, including))[0].double()
+        fraction_of_step = torch.full_like(bent, including)  # 1 is the top of a step in the CDF.
+        log_odds = self._laws.log_odds(points, fraction_of_step)[0].double()
         support = self.type.support
         none_below = (y <= support.low) | (nearest <= -_LARGEST_VALUE)
         none_above = (y >= support.high) | (nearest >= _LARGEST_VALUE)
@@ -105,7 +115,7 @@ class ColumnLaw:
         return self.coordinates.margins.inverse(bent, self.column)[0]
 
     def quantile_cell(self, log_odds: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Give the quantiles, and the log-odds at the bottom and the top of the step there."""
+        """Give the quantiles, and the log-odds at the bottom and top of the CDF's step there."""
         values = self.quantile(log_odds)
         if self.type.has_density:
             return values, log_odds, log_odds
@@ -120,6 +130,7 @@ class ColumnLaw:
 
     @cached_property
     def _given_present(self) -> tuple[Invertible, Tensor]:
+        """The laws given that the value is not missing, and the log-probability of that."""
         anchors = self.type.anchors(self.prefix)
         laws = self.layers.laws_of_one_kind(self.outputs, [self.stage], anchors)
         return laws.given_present(self.free[None])

@@ -1,7 +1,7 @@
 """The arguments that a flow is built from: checked, read back, and as the JSON of a model file.
 
 The constructor calls the ``resolve_`` functions. ``arguments_of`` gives arguments that build a flow
-of the same shape, and ``to_config`` writes them as plain values. ``building.py`` goes back again.
+of the same shape, and ``to_config`` writes them as plain values. ``building.py`` inverts both.
 """
 
 import dataclasses
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 Entry = Support | ColumnType
 Supports = Entry | Sequence[Entry] | Mapping[Any, Entry] | None
 DeclaredTails = Mapping[Any, Tail | Tails] | None
-# What reads each kind of entry in a model file, from the entry's other keys.
+# For each "kind" of entry in a model file, the constructor that takes the entry's other keys.
 Kinds = Mapping[str, Callable[..., Any]]
 
 _FAMILIES: Kinds = {"Mixture": Mixture, "Spline": Spline, "Bernstein": Bernstein}
@@ -62,12 +62,12 @@ def resolve_types(
 
 
 def entry_of(column: ColumnType) -> Entry:
-    """Give what ``supports`` lists for a column: its support if that says all, or else its type."""
+    """Give a column's entry in ``supports``: its support if it has a density, else its type."""
     return column.support if column.has_density else column
 
 
 def resolve_tails(tails: DeclaredTails, features: int, names: checks.Names) -> dict[int, Tails]:
-    """Give the lower and the upper tail that each column declares. One alone is the upper."""
+    """Give the lower and the upper tail that each column declares. A lone Tail is the upper."""
     if not isinstance(tails, Mapping | None):
         raise TypeError(f"tails must map columns to a Tail, or to a lower and an upper: {tails!r}")
     listed = checks.keyed(tails or {}, "tails", names)
@@ -95,7 +95,11 @@ def resolve_cdf(cdf: CDF | None, bound: float | None, features: int) -> CDF:
 def resolve_graph(
     features: int, order: Sequence[int] | None, parents: checks.Parents, grown_from: Sequence[int]
 ) -> tuple[list[int], tuple[int, ...], Sequence[Sequence[int]] | None]:
-    """Give the column of each stage, the ends of the sections, and the stages that each sees."""
+    """Give the column of each stage, the ends of the sections, and each stage's parent stages.
+
+    A section is the stages that were added together: a flow grown from 2 to 5 columns has the ends
+    (2, 5). The parents are None if every stage depends on all earlier ones.
+    """
     earlier_ends = tuple(sorted(checks.check_columns(grown_from, "grown_from", features)))
     graph = None
     if parents is None:
@@ -158,10 +162,10 @@ def saved_arguments(config: dict[str, Any], cdf: CDF | None, kinds: Kinds) -> di
     """Invert ``to_config``, given a user's own family as ``cdf``, and further kinds of column."""
     family = config["cdf"]
     if family["kind"] != "custom":
-        saved = _from_entry(_FAMILIES, **family)
-        if cdf not in (None, saved):
-            raise ValueError(f"it was saved with {saved!r}; leave the cdf argument out")
-        cdf = saved
+        saved_cdf = _from_entry(_FAMILIES, **family)
+        if cdf not in (None, saved_cdf):
+            raise ValueError(f"it was saved with {saved_cdf!r}; leave the cdf argument out")
+        cdf = saved_cdf
     elif type(cdf).__name__ != family["name"]:
         raise ValueError(f"its family is your own; pass cdf={family['name']}(...) as when training")
     supports = [_from_entry({**_SUPPORTS, **kinds}, **entry) for entry in config["supports"]]
@@ -171,7 +175,7 @@ def saved_arguments(config: dict[str, Any], cdf: CDF | None, kinds: Kinds) -> di
 
 
 def _is_entry(value: object) -> bool:
-    """Tell a support or a column type, which is whatever follows the protocol, from all else."""
+    """Tell whether a value is a support, or follows the ``ColumnType`` protocol."""
     return isinstance(value, Support) or hasattr(value, "batch_key")
 
 
@@ -182,7 +186,7 @@ def _support_entry(support: Support) -> dict[str, Any]:
 
 
 def _to_entry(value: Any) -> dict[str, Any]:
-    """Give a dataclass of numbers as JSON. That has no infinity, so an open end is text."""
+    """Give a dataclass of numbers as JSON. JSON has no infinity, so that is written "inf"."""
     entry: dict[str, Any] = {"kind": type(value).__name__}
     for field in dataclasses.fields(value):
         if field.init:

@@ -1,7 +1,8 @@
 """Check that the pieces of a flow from a file fit together.
 
-A checksum shows only that a file is as it was written. So ``triflow.load`` has the indices compared
-here, and the flow tried on a few rows. The kernels trust every index, so they come last.
+A checksum shows only that a file is as it was written. So ``triflow.load`` also compares the stored
+indices with the configuration, and tries the flow on a few rows. The native kernels do not check
+indices, so they run only after torch's operations have succeeded.
 """
 
 from collections.abc import Mapping
@@ -16,7 +17,10 @@ _TRIAL_ROWS = 2
 
 
 def check_tensors(described: Mapping[str, Tensor], stored: Mapping[str, Tensor]) -> None:
-    """Raise unless the stored tensors are of the described kinds, and hold the same indices."""
+    """Raise unless a file's tensors fit those of the model that its configuration describes.
+
+    Floats must be floats, masks must be masks, and integer tensors must be equal.
+    """
     for name in described.keys() & stored.keys():
         expected, actual = described[name], stored[name]
         if expected.is_floating_point():

@@ -1,10 +1,12 @@
 """The fixed triangular change of coordinates in front of a flow's layers.
 
-Calibration sets it, and training leaves it alone. It maps each value to a level by its margin,
-predicts that level linearly from the parents' levels, and describes both to later layers. Called
-on whole rows, it does that for all stages at once. ``stepping.py`` uses the same pieces in turn.
+Calibration sets it, and training leaves it alone. A column's *margin* maps each value to a roughly
+standard normal *level*. A linear regression predicts that level from the parents' levels, and the
+level and its residual become the *features* that later layers read. Called on whole rows, this
+module does that for all stages at once. ``stepping.py`` uses the same pieces one stage at a time.
 
-A *place* is a context column or a stage: the context comes first, and then the stages in order.
+A *place* is a context column or a stage: the context comes first, and then the stages in order. A
+*slot* is a position in a place's list of parents. *Bounded* levels have had their outliers limited.
 """
 
 import itertools
@@ -43,7 +45,7 @@ class Encoded(NamedTuple):
 
 
 class Run(NamedTuple):
-    """Neighbouring stages whose columns are handled together, and their located values."""
+    """Neighbouring stages with the same ``batch_key``, and where their values lie on the line."""
 
     stages: slice
     column: ColumnType
@@ -56,9 +58,9 @@ class Levels(NamedTuple):
 
     Attributes:
         levels: ``(places, n)``.
-        bent: ``(stages, n)``: what ``Margins`` made of the values.
+        bent: ``(stages, n)``: the outputs of ``Margins``. A mixed column's are still its values.
         log_slopes: ``(stages, n)``: the log-slopes of that map.
-        runs: The stages, located run by run.
+        runs: The stages, in runs that are computed together.
     """
 
     levels: Tensor
@@ -80,21 +82,22 @@ class Levels(NamedTuple):
 
 
 class Coordinates(nn.Module):
-    """The margins of a flow's columns, and the linear start of their laws.
+    """The margins of a flow's columns, and the linear models that their networks correct.
 
     The buffers take the dtype of the training data, whatever the dtype of the networks.
 
     Attributes:
         types: The type of each place.
         columns: The type of each stage.
-        place_runs: The slices of neighbouring places that are handled together.
+        place_runs: The slices of neighbouring places that have the same ``batch_key``.
         stage_runs: The same among the stages alone.
         order: ``(stages,)``: the data's column that each stage models.
         regression: ``(places, slots)``: the weights that predict a level from its parents'.
         sources: ``(places, slots)``: the place in each slot; None if slot i holds place i.
-        spread: ``(places,)``: the size of what the regression leaves.
-        effects: The linear start of the stages with outcomes. Each has a row for its body and one
-            for each outcome's logit. A row is a constant, and then a weight for each cause.
+        spread: ``(places,)``: the scale of the regression's residuals.
+        effects: Further linear models for mixed columns. Each such stage has a row that shifts its
+            numbers, and one for the logit of each outcome (such as missing, or a category). A row
+            is a constant, and then a weight for each of the stage's ``causes``.
         effect_rows: The rows of ``effects`` that belong to each stage.
         causes: The indices of the features that each stage's effects read.
     """
@@ -136,7 +139,7 @@ class Coordinates(nn.Module):
         self.register_buffer("effects", torch.zeros(self.effect_rows[-1].stop, 1 + most_causes))
 
     def forward(self, x: Tensor, context: Tensor) -> Encoded:
-        """Encode rows ``(n, d)``, or their leading sections, with contexts ``(n, c)``."""
+        """Encode rows ``(n, d)``, or the columns of their first sections, with their contexts."""
         levels = self.levels(x, context)
         inputs, predictions = self.describe(levels, x)
         points, anchors, log_sizes = [], [], []
@@ -187,7 +190,7 @@ class Coordinates(nn.Module):
             parents = bounded[self.sources[places, :slots]]
             return torch.bmm(weights[:, None].contiguous(), parents).squeeze(1)
         parents = bounded[:slots]
-        # A sweep goes on writing to the bounded levels, which would spoil a gradient.
+        # The sweep later writes to `bounded` in place, so autograd needs its own copy.
         return weights @ (parents.clone() if torch.is_grad_enabled() else parents)
 
     def describe(self, levels: Levels, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -209,7 +212,7 @@ class Coordinates(nn.Module):
         """Give the features ``(k, width, n)`` of k places that are handled together.
 
         ``values``, ``bounded`` and ``errors`` are ``(k, n)``: their located values, their bounded
-        levels, and what the predictions leave of their levels. ``x`` is ``(d, n)``.
+        levels, and their levels minus the predictions. ``x`` is ``(d, n)``.
         """
         column = self.types[places.start]
         residuals = errors / self.spread[places, None]
@@ -230,7 +233,7 @@ class Coordinates(nn.Module):
     def prefix(
         self, stages: slice, prediction: Tensor, inputs: Tensor, restriction: Restriction | None
     ) -> Prefix:
-        """Gather what the earlier columns say of stages that are handled together."""
+        """Gather the inputs of these stages' laws that need no network. They share a batch key."""
         return Prefix(
             prediction=prediction,
             spread=self.spread[self.context :][stages, None].to(prediction.dtype),
@@ -260,12 +263,13 @@ class Coordinates(nn.Module):
             return self.predict(self.bounded(levels.levels))[self.context :]
         inputs, locations = self.describe(levels, x)
         for stage, spread in enumerate(self.spread[self.context :]):
+            # The shift is the first row. A stage without effects has no rows, so the sum is zero.
             body_shift = self._effects_at(stage, inputs, locations)[:1].sum(0)
             locations[stage] += spread * body_shift
         return locations
 
     def in_data_order(self, values: Tensor, start: int = 0) -> Tensor:
-        """Put ``(d, n)`` by stage, or the section from ``start`` on, in the data's order."""
+        """Reorder ``(k, n)``, with a row for each stage from ``start`` on, by column index."""
         return values.index_select(0, self.order[start : start + len(values)].argsort())
 
     def _effects_at(self, stage: int, inputs: Tensor, like: Tensor) -> Tensor:
@@ -297,5 +301,5 @@ def _slices(lengths: Iterable[int]) -> list[slice]:
 
 
 def _leading(runs: list[slice], count: int) -> list[slice]:
-    """Give the runs as far as they lie among the first ``count`` indices."""
+    """Cut the runs off at index ``count``."""
     return [slice(run.start, min(run.stop, count)) for run in runs if run.start < count]

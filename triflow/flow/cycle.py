@@ -14,7 +14,7 @@ from triflow.flow.module import TriangularFlow
 
 
 class Cycle(nn.Module):
-    """One flow's Rosenblatt map, then the other's inverse. It carries the first law to the second.
+    """One flow's Rosenblatt map, then the other's inverse. It maps source rows to target rows.
 
     Each column keeps its rank given the earlier ones, so the two flows need the same order. The
     map passes through normal scores, which stay accurate in the tails.
@@ -47,11 +47,11 @@ class Cycle(nn.Module):
         self.target = target
 
     def forward(self, x: Data, context: Data | None = None) -> Tensor:
-        """Source rows ``(..., d)`` as the target would have them."""
+        """Map rows ``(..., d)`` that follow the source to rows that follow the target."""
         return _transport(self.source, self.target, x, context)
 
     def inverse(self, x: Data, context: Data | None = None) -> Tensor:
-        """Target rows ``(..., d)`` as the source would have them."""
+        """Map rows ``(..., d)`` that follow the target to rows that follow the source."""
         return _transport(self.target, self.source, x, context)
 
 

@@ -22,15 +22,15 @@ if TYPE_CHECKING:
 
 
 class FlowDistribution(Distribution):
-    """The laws of a flow, one for each of some contexts."""
+    """A batch of a flow's conditional laws, one for each context."""
 
     has_rsample = True
 
     def __init__(self, flow: "TriangularFlow", contexts: Tensor) -> None:
         self.flow = flow
         self.contexts = contexts
-        self.context = contexts if flow.context else None  # as the flow's methods take it
-        # A row outside the support has log density -inf, and the flow checks all else.
+        self.context = contexts if flow.context else None  # The flow refuses one of width 0.
+        # torch need not validate: the flow gives -inf outside the support, and checks the rest.
         super().__init__(contexts.shape[:-1], torch.Size([flow.features]), validate_args=False)
 
     @property

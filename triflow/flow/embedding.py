@@ -33,10 +33,10 @@ class Embedding(nn.Module):
 
     @full_precision()
     def forward(self, context: Any) -> Tensor:
-        """Map items ``(..., *shape)`` to ``(..., c)``. Tokens stay whole; bytes become floats."""
+        """Map items ``(..., *shape)`` to ``(..., c)``. Integers are tokens, but uint8 is pixels."""
         items = checks.as_raw_items(context, "context", self.shape)
         batch = items.shape[: items.ndim - len(self.shape)]
-        weights = next(self.network.parameters(), items)
+        weights = next(self.network.parameters(), items)  # These set the device and the dtype.
         are_tokens = not items.is_floating_point() and items.dtype != torch.uint8
         dtype = items.dtype if are_tokens else weights.dtype
         chunks = items.reshape(-1, *self.shape).split(_ITEMS_AT_ONCE)

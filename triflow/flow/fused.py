@@ -1,8 +1,8 @@
 """Describe a flow to the native kernels, which sweep its columns where no gradient is needed.
 
 The result is that of ``stepping.py``, several times as fast. The kernels know each column by the
-plain numbers of its ``kernel_fields``. What a column works out from earlier ones for each row, its
-limits or its extra features, is computed here in torch, between two ranges of stages.
+plain numbers of its ``kernel_fields``. They cannot compute a column's ``limits`` (from a table's
+rules) or its ``extra_features``. So the sweep pauses at such a column, and torch computes those.
 """
 
 import itertools
@@ -25,7 +25,7 @@ _MOST_DEPTH = 16
 _MOST_COMPONENTS = 64
 _MOST_OUTCOMES = 128
 _ROWS_A_GROUP = 256
-_CELLS_A_JOB = 2**13  # about a millisecond's work, which is worth a thread
+_CELLS_A_JOB = 2**13  # This is about a millisecond's work, which is worth a thread.
 _MANY_CELLS = 2**16  # From here on, a user is told if the kernels are missing.
 
 _column_records: WeakKeyDictionary[Coordinates, list[native.Record]] = WeakKeyDictionary()
@@ -66,7 +66,7 @@ def complete(coordinates: Coordinates, layers: Layers, draft: Draft) -> Complete
         "log_odds": _contiguous(noise.log_odds, torch.float32),
         "inverted": torch.tensor(inverted, dtype=torch.int64, device="cpu"),
     }
-    log_probs = lines = values[:0]  # Plain sampling should not pay for these.
+    log_probs = lines = values[:0]  # These stay empty in plain sampling, which saves time.
     if states is not None:
         fields["states"] = states.contiguous()
         fields["scores"] = log_probs = torch.zeros_like(values)
@@ -86,7 +86,7 @@ def score(coordinates: Coordinates, layers: Layers, x: Tensor, context: Tensor) 
 
 
 def describe_layers(layers: Layers, stages: slice = slice(None)) -> native.Record:
-    """Give all that the kernels need of some layers but their parameters."""
+    """Describe these stages' layers to the kernels. The parameters are passed separately."""
     networks = layers.networks
     return native.record(
         "Layers",
@@ -128,17 +128,19 @@ def _run(
     )
 
     columns = coordinates.columns
-    cuts = [
-        s for s in range(1, stages) if columns[s].is_restricted or columns[s - 1].has_extra_features
+    pauses = [
+        stage
+        for stage in range(1, stages)
+        if columns[stage].is_restricted or columns[stage - 1].has_extra_features
     ]
-    if cuts:  # What later layers see of the rows must then outlast each call.
+    if pauses:  # The features and the bounded levels must then be kept from one call to the next.
         padded_rows = rows + _ROWS_A_GROUP
         native.update(
             task,
             lasting_features=values.new_empty(padded_rows, wiring.starts[-1], dtype=torch.float32),
             lasting_bounded=values.new_empty(padded_rows, wiring.context + stages),
         )
-    for start, stop in itertools.pairwise([0, *cuts, stages]):
+    for start, stop in itertools.pairwise([0, *pauses, stages]):
         limits = columns[start].limits(values)
         extras = columns[start - 1].extra_features(values) if start else None
         native.update(
@@ -155,12 +157,12 @@ def _run(
 def _describe_flow(
     coordinates: Coordinates, layers: Layers, stages: int, columns: int
 ) -> dict[str, Any]:
-    """Give the fields of a ``Pass`` that describe the leading stages, among so many columns."""
+    """Give the fields of a ``Pass`` for the leading stages, in values with so many columns."""
     wiring, networks, stretch = coordinates.wiring, layers.networks, coordinates.margins.stretch
     if coordinates not in _column_records:
         places = range(len(coordinates.types))
         _column_records[coordinates] = [_describe_column(coordinates, place) for place in places]
-    # The kernels trust every index. index_select refuses an order that names no row of the values.
+    # The kernels do not check `order`. Here index_select raises if an entry is out of range.
     splines = torch.stack([stretch.knots, stretch.images]).permute(3, 2, 0, 1)[:columns]
     stretches = splines.index_select(0, coordinates.order[:stages])
     parameters = [tensor.flatten(1) for tensor in (*networks.weights, *networks.biases)]

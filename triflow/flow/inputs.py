@@ -37,7 +37,7 @@ def as_context(flow: "TriangularFlow", context: Data | None) -> Tensor:
 
 
 def without_embedding(flow: "TriangularFlow") -> "TriangularFlow":
-    """Give a flow that shares all layers with this one, and takes what ``as_context`` gives."""
+    """Give a flow that shares all layers with this one, and takes already embedded contexts."""
     if not flow.embedding:
         return flow
     bare = copy.copy(flow)

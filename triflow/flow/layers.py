@@ -1,8 +1,9 @@
 """The learned part of a flow: for each column, its law given the earlier ones.
 
 ``Layers`` runs the networks of ``conditioners/`` on the features from ``Coordinates``, and hands
-their outputs to each column's ``Law``. Training copies and selects layers freely, since no stage
-shares a parameter with another.
+their outputs to each column's ``Law``, with its *anchors*: what the law needs besides those
+outputs, such as a mixed column's predicted location. Training copies and selects layers freely,
+since no stage shares a parameter with another.
 """
 
 import copy
@@ -17,7 +18,7 @@ from triflow.columns import ColumnType
 from triflow.columns.laws import Conditionals, Invertible, Joined, Kind, Law, Tables, tabulate
 from triflow.conditioners import Section, StageNetworks, Wiring, count_weights
 
-_BYTES_A_WEIGHT = 10  # four in float32, and room for the copies that building makes
+_BYTES_A_WEIGHT = 10  # A float32 takes four, and building makes temporary copies.
 _STARTING_QUANTILES = 256
 
 
@@ -48,7 +49,7 @@ class Layers(nn.Module):
         super().__init__()
         self.cdf = cdf
         self.laws = laws = [column.law(cdf) for column in types]
-        # Saved flows have at least the outputs of a law on the line, even if all are periodic.
+        # A flow of only periodic columns needs fewer outputs, but its saved weights have this many.
         outputs = max(Law(cdf).outputs, *(law.outputs for law in laws))
         weights = len(laws) * count_weights(wiring.inputs, hidden_features, outputs)
         memory.check_memory(
@@ -104,12 +105,12 @@ class Layers(nn.Module):
         return self.conditionals(self.networks(inputs.to(self.dtype), section), stages, anchors)
 
     def forward_some(self, stages: slice, inputs: Tensor, anchors: Tensor) -> Conditionals:
-        """Give the laws ``(stages, n)`` of these layers, which read only what they see."""
+        """Give the laws ``(stages, n)`` of these layers. Later columns' inputs may be unset."""
         outputs = self.networks.forward_some(stages, inputs)
         return self.conditionals(outputs, range(len(self.laws))[stages], anchors)
 
     def conditionals(self, outputs: Tensor, stages: Sequence[int], anchors: Tensor) -> Conditionals:
-        """Give the laws that these stages mean by their outputs ``(stages, outputs, n)``."""
+        """Turn these stages' network outputs ``(stages, outputs, n)`` into their laws."""
         groups = self._group_by_kind(stages)
         if len(groups) == 1:
             return self.laws_of_one_kind(outputs, stages, anchors)
@@ -124,7 +125,7 @@ class Layers(nn.Module):
     def laws_of_one_kind(
         self, outputs: Tensor, stages: Sequence[int], anchors: Tensor
     ) -> Invertible:
-        """Do the same for stages whose laws are of one kind."""
+        """Turn outputs ``(stages, outputs, n)`` into laws, for stages with the same ``Kind``."""
         tables = Tables(
             self.log_shares, self.spike_levels, self.starts, self.widths, self.most_spikes
         )

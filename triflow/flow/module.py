@@ -62,10 +62,11 @@ class TriangularFlow(FlowQueries, nn.Module):
             K = ``bound``. Its family is ``Bernstein``.
         hidden_features: The widths of each layer's network: (48, 32, 32), or (32, 32, 32) above
             20 parents, context included.
-        frequencies: The sine waves it sees of each column: 6, or none above 20 parents.
+        frequencies: The number of sine and cosine pairs of each parent that a network reads: 6, or
+            none above 20 parents.
         seed: Draws the starting weights. By default torch's global generator does.
         names: The columns' names. Training on a data frame sets them.
-        context_names: Those of the context's columns.
+        context_names: The names of the context's columns.
         grown_from: The flow's earlier column counts, if ``triflow.grow`` made it.
 
     Examples:
@@ -106,7 +107,8 @@ class TriangularFlow(FlowQueries, nn.Module):
         parents = checks.with_indices(parents, "parents", self.names)
         order, ends, graph = config.resolve_graph(self.features, order, parents, grown_from)
 
-        # The default architecture depends on the number of parents, and the features depend on it.
+        # The graph is wired twice. The first time, without features, gives the number of parents.
+        # That sets the default architecture, whose frequencies set the features.
         stage_types = [types[column] for column in order]
         place_types = [CONTEXT_COLUMN] * self.context + stage_types
         wire = partial(Wiring, self.context, ends, graph)
@@ -192,7 +194,7 @@ class TriangularFlow(FlowQueries, nn.Module):
         """The conditional CDFs u_j = F(x_j | earlier columns) ``(..., d)`` (Rosenblatt 1952).
 
         They are independent and uniform where x follows the flow. Where a table's CDF has a step,
-        ``generator`` draws a place within it.
+        ``generator`` draws a uniform point within that step.
 
         Examples:
             >>> u = TriangularFlow(2).rosenblatt([[-50.0, 50.0]])
@@ -281,7 +283,7 @@ class TriangularFlow(FlowQueries, nn.Module):
         """
         if torch.is_grad_enabled():
             self._check_differentiable()
-        both = self._draw(n, context, generator, scored=True)
+        both = self._draw(n, context, generator, scored=True)  # The log densities come last.
         return both[..., :-1].contiguous(), both[..., -1].contiguous()
 
     def distribution(self, context: Data | None = None) -> FlowDistribution:
@@ -354,11 +356,12 @@ class TriangularFlow(FlowQueries, nn.Module):
         """
         with plain_mode():
             contexts = torch.atleast_2d(as_context(self, context)).cpu()
+            # Only the contexts are read, so they stand in for the rows too.
             rows = Rows(contexts, contexts, torch.ones(len(contexts)))
             match_tails(self.coordinates, self.layers, range(self.features), rows, math.inf)
 
     def save(self, path: FilePath) -> None:
-        """Write a model file that ``triflow.load`` opens. A failure spares an earlier file."""
+        """Write a model file that ``triflow.load`` opens. If it fails, an old file stays."""
         write_model(path, "flow", config.to_config(self), self)
 
     def extra_repr(self) -> str:
@@ -379,7 +382,10 @@ class TriangularFlow(FlowQueries, nn.Module):
         score: Callable[..., Tensor],
         finish: Callable[[Tensor], Tensor],
     ) -> Tensor:
-        """Apply a function of ``scoring.py`` to each section, and ``finish`` to what it gives."""
+        """Apply ``score``, from ``scoring.py``, and then ``finish``, and join the results.
+
+        Each section of a grown flow (the columns that were added together) is scored by itself.
+        """
         rows = as_rows(self, x)
         if all(column.has_density for column in self.types):  # In a table, NaN is a value.
             cure = "score a row with missing values by marginal_log_prob"

@@ -16,14 +16,14 @@ def leading_block(tensor: Tensor, like: Tensor) -> Tensor:
 
 
 def copy_leading(small: nn.Module, large: nn.Module) -> None:
-    """Write each tensor of ``small`` into the leading block of its namesake in ``large``."""
+    """Write each tensor of ``small`` into the leading block of the same tensor in ``large``."""
     targets = large.state_dict()
     for name, tensor in small.state_dict().items():
         leading_block(targets[name], tensor).copy_(tensor)
 
 
 def leading_arguments(arguments: dict[str, Any], order: Sequence[int]) -> dict[str, Any]:
-    """Cut a flow's arguments down to the columns ``order``, with which its own order begins."""
+    """Cut a flow's arguments down to its first stages, whose columns ``order`` lists."""
     columns = sorted(order)
     new_index = {column: index for index, column in enumerate(columns)}
     names, supports, parents = arguments["names"], arguments["supports"], arguments["parents"]

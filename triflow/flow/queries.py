@@ -1,8 +1,8 @@
 """The query methods of ``TriangularFlow``, which turn tensors into evidence and back.
 
-Each checks its arguments, makes one condition of each row of the batch that they broadcast to, and
-calls its namesake in ``inference/queries.py``. ``tables/queries/methods.py`` does the same for data
-frames, with the same keywords.
+Each checks its arguments, broadcasts them to a batch, and calls the function of the same name in
+``inference/queries.py``. Each row of that batch is one *condition*: a context, and what is known of
+the row. ``tables/queries/methods.py`` does the same for data frames, with the same keywords.
 """
 
 import math
@@ -29,11 +29,11 @@ if TYPE_CHECKING:
 
 
 class _Given(NamedTuple):
-    """What a caller has said of some rows.
+    """A caller's values, ranges and interventions for a batch of rows.
 
     Attributes:
         values: The rows ``(..., d)``, with NaN in the cells that have no value.
-        forced: A mask ``(d,)`` of the columns whose values are set from outside.
+        forced: A mask ``(d,)`` of the columns that ``do`` sets.
         ranges: The ends of some columns' ranges.
         argument: What an error calls the values.
     """
@@ -163,7 +163,7 @@ class FlowQueries:
             generator: Makes the draws repeatable.
             columns: The columns to fill, by default all. A NaN in another stays, and says nothing.
             point: Whether to put in the mean of each cell's law, in place of a draw.
-            structural: As for a table. It matters only to columns that can be missing.
+            structural: As in a table model's ``impute``. Only columns that can be missing use it.
             seed: A number, in place of a generator.
 
         Examples:
@@ -215,7 +215,7 @@ class FlowQueries:
         seed: Seed = 0,
         generator: torch.Generator | None = None,
     ) -> Tensor:
-        """If one cell of a row ``(..., d)`` is a stray value, give the probability that it is each.
+        """Supposing that one cell of a row ``(..., d)`` is wrong, give each cell's probability.
 
         Examples:
             >>> from triflow import TriangularFlow
@@ -249,7 +249,8 @@ class FlowQueries:
     ) -> Tensor:
         """Give the rows ``(..., d)`` as they would have been with these values set.
 
-        Each cell keeps its rank. Only a discrete cell's is random, within its step.
+        Each other cell keeps its conditional CDF value. For a discrete cell, that value is drawn
+        within the CDF's step.
 
         Examples:
             >>> from triflow import TriangularFlow
@@ -294,7 +295,10 @@ def _other_columns(flow: "TriangularFlow", given: Any, index: int) -> Tensor:
 def _read_mappings(
     flow: "TriangularFlow", given: Any, do: Any, shape: tuple[int, ...] | None
 ) -> _Given:
-    """Read values that broadcast to ``shape``. Without one, the longest sets it, in float64."""
+    """Read ``given`` and ``do`` as rows of this batch shape, in the flow's dtype.
+
+    If ``shape`` is None, the longest list of values sets it, and the rows are float64.
+    """
     values, ranges, sets, interventions = sort_given(given, do)
     if sets:
         name = next(iter(sets))

@@ -2,7 +2,8 @@
 
 When all values are known, no stage waits for another. So ``Coordinates`` encodes the rows for all
 layers at once, through the same column methods that the sweep calls stage by stage. The work is
-done for one ``Section`` at a time, so that growing a flow changes no earlier column's result.
+done for one ``Section`` (the stages that were added together) at a time, so that growing a flow
+changes no earlier column's result.
 
 Rows ``x`` are ``(n, d)``. Results are ``(columns of the section, n)``, in the data's order.
 """
@@ -43,10 +44,12 @@ def log_odds(
     context: Tensor,
     generator: torch.Generator | None,
 ) -> Tensor:
-    """Give the log-odds of F(x_j | earlier columns). ``generator`` draws a place within a step."""
+    """Give the log-odds of F(x_j | earlier columns). ``generator`` draws a point within a step."""
     leading = x[:, : section.stop]
     laws, encoded = _laws(coordinates, layers, section, leading, context)
-    within = encoded.log_sizes  # Laws without steps ignore it, and use up no random numbers.
+    # `within` is the fraction of a step in the CDF. Continuous laws ignore it, so for them any
+    # tensor of the right shape will do, and no random numbers are used up.
+    within = encoded.log_sizes
     if not all(column.has_density for column in coordinates.columns):
         within = uniform_noise(within.shape, x, generator)
     by_stage = laws.log_odds(encoded.points, within).to(x.dtype)
@@ -59,6 +62,7 @@ def log_odds(
 def _laws(
     coordinates: Coordinates, layers: Layers, section: Section, leading: Tensor, context: Tensor
 ) -> tuple[Conditionals, Encoded]:
+    """Give a section's laws, and its encoded rows, from the columns up to its end."""
     encoded = coordinates(leading, context).of_stages(slice(section.start, None))
     is_whole = section.stop - section.start == len(layers.laws)
     return layers(encoded.inputs, encoded.anchors, None if is_whole else section), encoded

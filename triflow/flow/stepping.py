@@ -2,10 +2,9 @@
 
 ``sweep.py`` states a ``Draft``, and ``complete`` fills it in stage by stage, running each network
 once. One step serves drawing, inverting and scoring, for every type of column. ``fused.py`` gives
-the same result faster, where the native kernels apply.
+the same result faster, where the native kernels apply. A *cell* is one column's entry in one row.
 """
 
-import itertools
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from typing import NamedTuple
@@ -38,7 +37,7 @@ class Draft(NamedTuple):
         noise: ``(stages, n)``.
         inverted: Whether each stage takes the quantile at the noise's log-odds. The others draw in
             their family's own way, which is faster.
-        values: ``(d, n)``, in the data's order: what ``Margins`` made of the fixed cells' values.
+        values: ``(d, n)``, in the data's order: the fixed cells' values, after ``Margins``.
         states: ``(d, n)``, as int8: the ``State`` of each cell. By default all are free.
     """
 
@@ -74,7 +73,7 @@ def complete(coordinates: Coordinates, layers: Layers, draft: Draft) -> Complete
 
 
 class _Rows:
-    """Rows in the making: their cells so far, and what later layers see of those."""
+    """Partly completed rows: their cells so far, and those cells' bounded levels and features."""
 
     def __init__(self, coordinates: Coordinates, layers: Layers, draft: Draft) -> None:
         self.coordinates = coordinates
@@ -124,7 +123,7 @@ class _Rows:
             self.log_probs[prefix.columns] = log_probs.where(scored, log_present).to(values)
         self.values[prefix.columns] = values
 
-        # Later layers see the new cells.
+        # Store the new cells' features for later layers. The last stage has no later layer.
         if stages.start < wiring.stages - 1:
             self.bounded[places] = bounded = column.bounded(positions.level)
             errors = positions.level - prediction
@@ -152,10 +151,18 @@ def _batches(coordinates: Coordinates, inverted: Sequence[bool]) -> Iterator[sli
 
 
 def _evenly_spaced(stages: list[int]) -> Iterator[slice]:
-    """Cut ascending stages into slices, since a slice of the networks' weights is no copy."""
+    """Cut ascending stages into slices, since slicing the networks' weights copies nothing.
+
+    Examples:
+        >>> list(_evenly_spaced([0, 2, 4, 5, 6]))
+        [slice(0, 5, 2), slice(5, 7, 1)]
+    """
     while stages:
-        first, step = stages[0], stages[1] - stages[0] if len(stages) > 1 else 1
-        pairs = zip(stages[:_STAGES_AT_ONCE], itertools.count(first, step))
-        count = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+        first = stages[0]
+        step = stages[1] - first if len(stages) > 1 else 1
+        most = min(len(stages), _STAGES_AT_ONCE)
+        count = 1
+        while count < most and stages[count] == first + count * step:
+            count += 1
         yield slice(first, stages[count - 1] + 1, step)
         stages = stages[count:]

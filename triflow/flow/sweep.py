@@ -3,6 +3,9 @@
 ``Sweep`` is all that sampling, the queries and the matching of tails need of a flow. It sends given
 values through their margins, has the stages completed by ``stepping.py`` or by the kernels behind
 ``fused.py``, and sends the draws back. The rows must fit in memory; ``chunk`` says how many do.
+
+A *cell* is one column's entry in one row. An *inverted* stage takes its law's quantile at the
+noise, so its draw is a monotone function of that noise. The other stages use a faster sampler.
 """
 
 import math
@@ -28,7 +31,7 @@ from triflow.flow.stepping import Completed, Draft, State
 
 @dataclass(frozen=True)
 class Drawn:
-    """Rows that a sweep made from noise alone. Their values are worked out when they are read."""
+    """A sweep's rows. They go back through the margins only when ``values`` is read."""
 
     margins: Margins
     completed: Completed
@@ -113,7 +116,8 @@ class Sweep:
         stages = [stage for stage, is_inverted in enumerate(inverted) if is_inverted]
         if not stages:
             return fresh
-        # A law with steps has long ended where the kernels' precision does, so they can serve it.
+        # Log-odds beyond FAR_TAIL would keep the whole sweep out of the kernels. A law with steps
+        # has all but no mass that far out, so its log-odds are clamped there.
         columns = self.coordinates.columns
         limits = tuple((math.inf if columns[s].has_density else -FAR_TAIL,) for s in stages)
         limit = modes.constant(limits, scores, scores.dtype)
@@ -147,13 +151,14 @@ class Sweep:
         drawn = self._complete(Draft(context, noise, inverted, bent, states.T.to(torch.int8)))
 
         log_slopes = log_slopes.masked_fill(margins.is_outside(given), -math.inf)
-        log_slopes[self.coordinates.order[len(inverted) :]] = 0
+        unswept_columns = self.coordinates.order[len(inverted) :]
+        log_slopes[unswept_columns] = 0
         log_probs = drawn.completed.log_probs + log_slopes.where(fixed.T, 0)
         return Swept(drawn, x, fixed, log_probs.T)
 
     def invert(self, context: Tensor, log_odds: Tensor) -> Drawn:
         """Give the rows whose conditional CDFs have these log-odds ``(stages, n)``."""
-        noise = Noise(log_odds, log_odds, None)  # A quantile picks nothing.
+        noise = Noise(log_odds, log_odds, None)  # A quantile does not read the picks.
         return self._complete(Draft(context, noise, [True] * len(log_odds)))
 
     def draw(self, context: Tensor, generator: torch.Generator | None, scored: bool) -> Tensor:
@@ -182,7 +187,7 @@ class Sweep:
         return ColumnLaw.of(self.coordinates, self.layers, self.order.index(column), x, context)
 
     def normal_scores(self, x: Tensor, context: Tensor, generator: torch.Generator) -> Tensor:
-        """Give the scores ``(n, stages)`` whose noise makes rows ``x`` ``(n, d)`` again."""
+        """Give the normal scores ``(n, stages)`` from which a sweep would draw rows ``x``."""
         whole = self.coordinates.wiring.sections[-1]._replace(start=0)
         log_odds = scoring.log_odds(self.coordinates, self.layers, whole, x, context, generator)
         return log_odds_to_normal(log_odds[self.coordinates.order]).T

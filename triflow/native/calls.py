@@ -20,7 +20,7 @@ from triflow.native import library
 Record = ctypes.Structure
 
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-_JOBS_A_CALL = 64  # for each thread; Python sees Ctrl-C only between calls
+_JOBS_A_CALL = 64  # Each thread gets so many in one call, as Ctrl-C works only between calls.
 _NUMBERS = {"Count": ctypes.c_int64, "double": ctypes.c_double}
 _DTYPES = {
     "Count": torch.int64,
@@ -99,7 +99,7 @@ def run(task: Record, jobs: int, threaded: bool = True) -> None:
 def _openmp() -> Any:
     """Give the function that starts a parallel region in torch's own OpenMP, if it has one.
 
-    Torch's threads spin between its operations, so other threads beside them would crawl.
+    Torch's threads busy-wait between its operations, so a second pool would compete for the cores.
     """
     if os.name != "posix" or not hasattr(process := ctypes.CDLL(None), "GOMP_parallel"):
         return None

@@ -1,6 +1,7 @@
 """Bring what format version 1 holds into the present format. The outputs stay the same.
 
 Version 1 called the margins "scaling", and its tables had stages of their own in place of a flow.
+Those stages named columns by their *parts*: indices among the numbers that encode a frame's row.
 ``read_model`` upgrades a table's header and tensors. ``Coordinates`` upgrades the margins whenever
 it loads a state, so that a ``state_dict`` of release 0.1.0 loads as its model file does.
 """
@@ -13,15 +14,20 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 _FIRST_WEIGHTS = "layers.networks.weights.0"
-_RESIDUAL = 1  # the place of the residual among the features of a column with a margin
-# As in the present format: the low end, the high end, the barred outcomes, and a shift of the base.
+_RESIDUAL = 1  # This is the residual's index among the features of a column with a margin.
+# Two cases of a rule: the value must be present, or must be missing. Each lists the low end, the
+# high end, the barred outcomes (0 is missing), and a shift. An empty range leaves only missing.
 _PRESENT, _ABSENT = [None, None, [0], 0.0], [1.0, 0.0, [], 0.0]
 
 Stage = SimpleNamespace  # one entry of the "stages" of a version 1 table
 
 
 def upgrade_margins(state: dict[str, Any], prefix: str, fresh: dict[str, Tensor]) -> None:
-    """Rename old margins in place. What they lack comes from ``fresh``, where it has no effect."""
+    """Rename version 1's margins in a state, in place.
+
+    Buffers that version 1 lacked are taken from ``fresh``, the state of an uncalibrated module,
+    where they have neutral values.
+    """
     names = [key.removeprefix(prefix) for key in state if key.startswith(prefix)]
     old_names = [name for name in names if "scaling." in name]
     if not old_names:
@@ -74,8 +80,8 @@ def _column_entry(stage: Stage, learned: list[int]) -> dict[str, Any]:
     """Give a stage as a mixed column. Version 1 named other columns by their parts."""
     shares, relations = stage.shares, None
     if stage.gate is not None:
-        # The part was missing if, and only if, its gate was. A lookup with two cases says that,
-        # and since it decides alone, any share of missing values will do.
+        # The column was missing exactly when another column, its gate, was. A rule with two cases
+        # says the same. That rule alone decides what is missing, so the share of 0.5 is arbitrary.
         key = [[learned.index(stage.gate)], [1.0]]
         relations = {"cases": [[key, [], [_PRESENT, _ABSENT]]]}
         shares = [0.5, *shares[1:]]
@@ -97,7 +103,7 @@ def _first_weights(
 ) -> Tensor:
     """Give the networks' first weights, with a zero for each input that version 1 left out.
 
-    Where a stage's parents were chosen, it left out their residuals.
+    Where a stage had a list of parents, version 1 left out those parents' residuals.
     """
     widths = [_feature_count(stage) for stage in stages]
     had_input = [
@@ -111,12 +117,12 @@ def _first_weights(
     inputs = sum(widths) if is_dense else max(widths[0], *map(len, had_input))
     new = old.new_zeros(*old.shape[:2], inputs)
     for new_weights, old_weights, marks in zip(new, old, had_input, strict=True):
-        places = [place for place, mark in enumerate(marks) if mark]
-        new_weights[:, places] = old_weights[:, : len(places)]
+        indices = [index for index, mark in enumerate(marks) if mark]
+        new_weights[:, indices] = old_weights[:, : len(indices)]
     return new
 
 
 def _feature_count(stage: Stage) -> int:
-    """A margin gave a level, a residual and waves. Each wave is a sine and a cosine."""
+    """Count a stage's features. A margin gave two, and each frequency or period two more."""
     of_margin = 2 + 2 * stage.frequencies if stage.margin else 0
     return of_margin + len(stage.flags) + 2 * len(stage.periods)

@@ -20,7 +20,7 @@ from triflow.storage.migration import upgrade_table
 FORMAT_VERSION = 3
 _KEY = "triflow"
 _LENGTH_BYTES = 8
-_SIGNATURE = b'{"__metadata__":{"triflow"'  # what follows the length in each of our files
+_SIGNATURE = b'{"__metadata__":{"triflow"'  # This follows the length in each of our files.
 _LONGEST_HEADER = 2**32
 
 
