@@ -21,7 +21,7 @@ from triflow.flow.layers import Layers
 from triflow.flow.stepping import Completed, Draft
 
 # These are the limits of the kernels, and the number of rows that they take together.
-_MOST_DEPTH = 16
+_GREATEST_DEPTH = 16
 _MOST_COMPONENTS = 64
 _MOST_OUTCOMES = 128
 _ROWS_A_GROUP = 256
@@ -38,7 +38,7 @@ def knows(layers: Layers) -> bool:
         type(cdf) is Mixture
         and cdf.components <= _MOST_COMPONENTS
         and layers.log_shares.shape[1] <= _MOST_OUTCOMES
-        and len(networks.weights) <= _MOST_DEPTH
+        and len(networks.weights) <= _GREATEST_DEPTH
         and modes.on_host(networks.mask)
         and layers.dtype == networks.mask.dtype == torch.float32
     )

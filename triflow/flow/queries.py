@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from triflow.flow.module import TriangularFlow
 
 
-class _Given(NamedTuple):
+class _Stated(NamedTuple):
     """A caller's values, ranges and interventions for a batch of rows.
 
     Attributes:
@@ -128,7 +128,7 @@ class FlowQueries:
         flow = self._flow
         (index,) = _indices(flow, [column], "column")
         if checks.column_labels(given) or isinstance(given, Tensor | np.ndarray):
-            stated = _Given(_other_columns(flow, given, index), argument="given")
+            stated = _Stated(_other_columns(flow, given, index), argument="given")
         else:
             stated = _read_mappings(flow, given, None, None)
             if not stated.values[..., index].isnan().all():
@@ -263,7 +263,7 @@ class FlowQueries:
         checks.check_supported(x, "x", flow.supports)
         stated = _read_mappings(flow, None, do, None)
         x = x.expand(*checks.check_broadcast(x, "x, beside do,", stated.values), -1)
-        stated = _Given(stated.values.to(x.dtype).expand_as(x), stated.forced)
+        stated = _Stated(stated.values.to(x.dtype).expand_as(x), stated.forced)
         contexts = as_context(flow, context)
         posterior, conditions = _posterior(flow, stated, contexts, generator_of(seed, generator))
         before = x.expand(*conditions.shape, -1).reshape(-1, flow.features)
@@ -294,7 +294,7 @@ def _other_columns(flow: "TriangularFlow", given: Any, index: int) -> Tensor:
 
 def _read_mappings(
     flow: "TriangularFlow", given: Any, do: Any, shape: tuple[int, ...] | None
-) -> _Given:
+) -> _Stated:
     """Read ``given`` and ``do`` as rows of this batch shape, in the flow's dtype.
 
     If ``shape`` is None, the longest list of values sets it, and the rows are float64.
@@ -317,18 +317,18 @@ def _read_mappings(
         raise ValueError("given and do name the same column; it is either observed or set")
     forced = torch.tensor([column in set_columns for column in range(flow.features)])
     ends = checks.as_ranges(ranges, flow.names, flow.supports)
-    return _Given(observed.where(settings.isnan(), settings), forced, ends, "given")
+    return _Stated(observed.where(settings.isnan(), settings), forced, ends, "given")
 
 
 def _given_rows(
     flow: "TriangularFlow", x: Tensor, context: Data | None, seed: Seed, generator: Seed
 ) -> tuple[Posterior, Tensor]:
     """Condition the flow on the cells of each row ``(..., d)`` that are not NaN."""
-    return _posterior(flow, _Given(x), as_context(flow, context), generator_of(seed, generator))
+    return _posterior(flow, _Stated(x), as_context(flow, context), generator_of(seed, generator))
 
 
 def _posterior(
-    flow: "TriangularFlow", stated: _Given, contexts: Tensor, generator: torch.Generator
+    flow: "TriangularFlow", stated: _Stated, contexts: Tensor, generator: torch.Generator
 ) -> tuple[Posterior, Tensor]:
     """Make a condition of each row of the batch that the values and the contexts broadcast to.
 
