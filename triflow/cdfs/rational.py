@@ -1,6 +1,6 @@
-"""One piece of a monotone rational-quadratic spline (Gregory and Delbourgo, 1982).
+"""Monotone rational-quadratic splines (Gregory and Delbourgo, 1982), given by their knots.
 
-The ``Spline`` family is made of such pieces, and so is the stretch of a column's tails.
+The ``Spline`` family is such a spline, and so is the stretch of a column's tails.
 """
 
 from typing import NamedTuple
@@ -9,8 +9,33 @@ import torch
 from torch import Tensor
 
 
+class Knots(NamedTuple):
+    """Splines through knots ``(knots, *batch)``. Beyond the outer knots they go on straight."""
+
+    positions: Tensor
+    values: Tensor
+    slopes: Tensor
+
+    def curve(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the values and the slopes at x ``(*batch)``."""
+        return self._piece_around(x, self.positions).curve(x)
+
+    def inverse(self, value: Tensor) -> Tensor:
+        """Return the x at which the splines have these values ``(*batch)``."""
+        return self._piece_around(value, self.values).inverse(value)
+
+    def _piece_around(self, point: Tensor, edges: Tensor) -> "Piece":
+        """Pick the piece that holds each point. ``edges`` are the knots' positions or values."""
+        index = (point >= edges[1:-1]).sum(0)
+        pair = torch.stack([index, index + 1])
+        (left, right), (bottom, top), (left_slope, right_slope) = (
+            field.expand(-1, *index.shape).gather(0, pair) for field in self
+        )
+        return Piece(left, right - left, bottom, top - bottom, left_slope, right_slope)
+
+
 class Piece(NamedTuple):
-    """A curve across a box, with these slopes at its ends. Beyond the box it goes on straight."""
+    """The curve between two knots, from (left, bottom) to (left + width, bottom + height)."""
 
     left: Tensor
     width: Tensor
@@ -18,15 +43,6 @@ class Piece(NamedTuple):
     height: Tensor
     left_slope: Tensor
     right_slope: Tensor
-
-    @classmethod
-    def at(cls, knots: tuple[Tensor, Tensor, Tensor], index: Tensor) -> "Piece":
-        """Pick the pieces that start at ``index``, from knots' positions, values and slopes."""
-        pair = torch.stack([index, index + 1])
-        (left, right), (bottom, top), (left_slope, right_slope) = (
-            values.expand(-1, *index.shape).gather(0, pair) for values in knots
-        )
-        return cls(left, right - left, bottom, top - bottom, left_slope, right_slope)
 
     def curve(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return the value and the slope at x."""

@@ -1,6 +1,6 @@
 """The rational-quadratic spline of Durkan et al. (2019), as a CDF family.
 
-This module places the knots, and ``rational`` evaluates and inverts the piece between two of them.
+This module places the knots, and ``rational`` evaluates and inverts the spline through them.
 """
 
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from torch import Tensor
 from triflow.cdfs.base import CDF
 from triflow.cdfs.functions import logistic_log_density, running_sums, squash, unsquash
 from triflow.cdfs.normal import normal_to_log_odds
-from triflow.cdfs.rational import Piece
+from triflow.cdfs.rational import Knots
 from triflow.checks import check_count
 
 _Y_REACH = 4.0
@@ -54,10 +54,10 @@ class Spline(CDF):
         ]
         return unsquash(torch.cat(ratios).log(), *_RANGE)[:, None].expand(-1, quantiles.shape[1])
 
-    def knots(self, parameters: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def knots(self, parameters: Tensor) -> Knots:
         """Return the positions, log-odds and slopes of the knots, each ``(bins + 1, *batch)``."""
         widths, heights, slopes = parameters.split([self.bins, self.bins, self.bins + 1])
-        return (
+        return Knots(
             _partition(widths, _Y_REACH),
             _partition(heights, _LOG_ODDS_REACH),
             squash(slopes, *_RANGE).exp() * (_LOG_ODDS_REACH / _Y_REACH),
@@ -71,16 +71,10 @@ class Spline(CDF):
         return self._curve(y, parameters)[0]
 
     def solve(self, log_odds: Tensor, parameters: Tensor) -> Tensor:
-        knots = self.knots(parameters)
-        _, heights, _ = knots
-        index = (log_odds >= heights[1:-1]).sum(0)
-        return Piece.at(knots, index).inverse(log_odds)
+        return self.knots(parameters).inverse(log_odds)
 
     def _curve(self, y: Tensor, parameters: Tensor) -> tuple[Tensor, Tensor]:
-        knots = self.knots(parameters)
-        positions, _, _ = knots
-        index = (y >= positions[1:-1]).sum(0)
-        return Piece.at(knots, index).curve(y)
+        return self.knots(parameters).curve(y)
 
 
 def _partition(logits: Tensor, reach: float) -> Tensor:

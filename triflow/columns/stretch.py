@@ -13,19 +13,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from triflow.cdfs.rational import Piece
+from triflow.cdfs.rational import Knots
 from triflow.modes import is_eager
 
 KNOTS = 9  # native/c/stretch.h has the same number.
 _UNUSED = 1e6  # No level comes this far, so a tail whose knots start here is left alone.
-
-
-class Spline(NamedTuple):
-    """Monotone splines. The first axis of each field runs over the knots."""
-
-    knots: Tensor
-    images: Tensor
-    slopes: Tensor
 
 
 class _Outer(NamedTuple):
@@ -41,7 +33,7 @@ class _Outer(NamedTuple):
     places: tuple[Tensor, ...]
     signs: Tensor
     sizes: Tensor
-    spline: Spline
+    spline: Knots
 
     def put(self, whole: Tensor, values: Tensor) -> Tensor:
         """Return a copy of ``whole`` that has these values in the outer places."""
@@ -80,9 +72,8 @@ class Stretch(nn.Module):
         if outer is None:
             return levels, levels.new_zeros(())
         _, signs, sizes, spline = outer
-        piece = Piece.at(spline, (sizes >= spline.knots[1:-1]).sum(0))
-        images, slopes = piece.curve(sizes)
-        is_inner = sizes <= spline.knots[0]
+        images, slopes = spline.curve(sizes)
+        is_inner = sizes <= spline.positions[0]
         stretched = outer.put(levels, sizes.where(is_inner, images) * signs)
         return stretched, outer.put(torch.zeros_like(levels), slopes.log().where(~is_inner, 0))
 
@@ -92,11 +83,10 @@ class Stretch(nn.Module):
         if outer is None:
             return values
         _, signs, sizes, spline = outer
-        piece = Piece.at(spline, (sizes >= spline.images[1:-1]).sum(0))
-        is_inner = sizes <= spline.images[0]
-        return outer.put(values, sizes.where(is_inner, piece.inverse(sizes)) * signs)
+        is_inner = sizes <= spline.values[0]
+        return outer.put(values, sizes.where(is_inner, spline.inverse(sizes)) * signs)
 
-    def splines(self, columns: Tensor, dtype: torch.dtype) -> Spline:
+    def splines(self, columns: Tensor, dtype: torch.dtype) -> Knots:
         """Return the splines ``(knots, 2, k)`` of these columns.
 
         An inner slope is the geometric mean of the chords beside it. The outer slopes are 1, so
@@ -106,7 +96,7 @@ class Stretch(nn.Module):
         images = self.images[..., columns].to(dtype)
         chords = images.diff(dim=0) / knots.diff(dim=0)
         inner_slopes = (chords[1:] * chords[:-1]).sqrt()
-        return Spline(knots, images, nn.functional.pad(inner_slopes, [0, 0, 0, 0, 1, 1], value=1))
+        return Knots(knots, images, nn.functional.pad(inner_slopes, [0, 0, 0, 0, 1, 1], value=1))
 
     def is_matched(self, column: int) -> bool:
         """Say whether either tail of this column is stretched."""
@@ -131,7 +121,7 @@ class Stretch(nn.Module):
             rows = torch.arange(len(values), device=values.device)[:, None]
         sides = is_upper[places].long()
         signs = 2 * sides - 1
-        spline = Spline(*(field[:, sides, rows] for field in self.splines(columns, values.dtype)))
+        spline = Knots(*(field[:, sides, rows] for field in self.splines(columns, values.dtype)))
         return _Outer(places, signs, values[places] * signs, spline)
 
 
