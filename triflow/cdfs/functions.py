@@ -102,6 +102,13 @@ def unsquash(value: Tensor, low: float, high: float) -> Tensor:
     return ((1 - value / low).log() - (1 - value / high).log()) * (-low * high / (high - low))
 
 
+def mixture_log_odds(log_weights: Tensor, log_odds: Tensor) -> Tensor:
+    """Return the log-odds of a mixture's CDF, from its components' ``(components, ...)``."""
+    log_below = (log_weights + logsigmoid(log_odds)).logsumexp(0)
+    log_above = (log_weights + logsigmoid(-log_odds)).logsumexp(0)
+    return log_below - log_above
+
+
 def log_mass_between(low: Tensor, high: Tensor) -> Tensor:
     """Return the log-probability between two places where a CDF has these log-odds."""
     # sigmoid(b) - sigmoid(a) = sigmoid(b) sigmoid(-a) (1 - exp(a - b))

@@ -8,11 +8,17 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid
 
 from triflow import modes
 from triflow.cdfs.base import CDF
-from triflow.cdfs.functions import Noise, logistic_log_density, pick_component, squash, unsquash
+from triflow.cdfs.functions import (
+    Noise,
+    logistic_log_density,
+    mixture_log_odds,
+    pick_component,
+    squash,
+    unsquash,
+)
 from triflow.cdfs.roots import find_roots
 from triflow.checks import check_count
 
@@ -78,9 +84,7 @@ class Mixture(CDF):
 
     def log_odds(self, y: Tensor, parameters: Tensor) -> Tensor:
         log_weights, _, z = self._standardise(y, parameters)
-        log_below = (log_weights + logsigmoid(z)).logsumexp(0)
-        log_above = (log_weights + logsigmoid(-z)).logsumexp(0)
-        return log_below - log_above
+        return mixture_log_odds(log_weights, z)
 
     def sample(self, parameters: Tensor, generator: torch.Generator | None) -> Tensor:
         return self.draw(parameters, Noise.fresh(parameters.shape[1:], parameters, generator))

@@ -12,11 +12,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid
 
 from triflow import modes
 from triflow.cdfs import CDF
-from triflow.cdfs.functions import logistic_log_density
+from triflow.cdfs.functions import logistic_log_density, mixture_log_odds
 from triflow.cdfs.normal import log_odds_to_normal, normal_to_log_odds
 from triflow.cdfs.roots import find_roots
 from triflow.columns.bend import Bend
@@ -95,10 +94,7 @@ class _Mixture(CDF):
         components = _Components.of(parameters)
         bent, _ = components.bend.curve(y)
         log_odds = torch.cat([normal_to_log_odds(bent)[None], components.standardise(y)])
-        log_shares = components.log_shares()
-        log_below = (log_shares + logsigmoid(log_odds)).logsumexp(0)
-        log_above = (log_shares + logsigmoid(-log_odds)).logsumexp(0)
-        return log_below - log_above
+        return mixture_log_odds(components.log_shares(), log_odds)
 
     def solve(self, log_odds: Tensor, parameters: Tensor) -> Tensor:
         """Guess each quantile, and search only for those where the guess may be inexact."""
