@@ -15,7 +15,6 @@ from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
 from triflow.columns import ColumnType, Positions
-from triflow.flow.calibration.regression import residuals_of
 from triflow.flow.coordinates import Coordinates
 from triflow.rows import Rows, unit_share
 
@@ -38,8 +37,7 @@ def fit_effects(coordinates: Coordinates, rows: Rows, groups: Tensor | None, sta
     chosen = torch.randperm(len(rows.x), generator=torch.Generator().manual_seed(0))[:_MOST_ROWS]
     x, context, weights = (field[chosen] for field in rows)
     placed = coordinates.levels(x, context)
-    inputs = coordinates.inputs(x, context)
-    residuals = residuals_of(coordinates, placed.levels) / coordinates.spread[:, None]
+    inputs, predictions = coordinates.describe(placed, x)
 
     for stage in with_outcomes:
         positions = placed.positions(stage)
@@ -49,7 +47,9 @@ def fit_effects(coordinates: Coordinates, rows: Rows, groups: Tensor | None, sta
             shares = weights.where(positions.free, 0)
             shares /= shares.sum()
             column = coordinates.columns[stage]
-            loss = _Loss.of(column, positions, residuals[coordinates.context + stage], shares)
+            index = coordinates.context + stage
+            residuals = (placed.levels[index] - predictions[stage]) / coordinates.spread[index]
+            loss = _Loss.of(column, positions, residuals, shares)
             one_row = unit_share(shares, None if groups is None else groups[chosen])
             coordinates.effects_of(stage).copy_(_lasso(causes.float(), loss, float(one_row)))
 

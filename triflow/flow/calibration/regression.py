@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from triflow.conditioners import Wiring, bound
-from triflow.flow.coordinates import Coordinates
 from triflow.rows import unit_share
 
 _FOLDS = 4
@@ -54,11 +53,6 @@ def fit_regression(
     # A constant context has no spread, and must not be magnified.
     varies = weighted.square().sum(1) > _CONSTANT
     return coefficients, variances.clamp(min=_LEAST_VARIANCE).sqrt().where(varies, 1.0)
-
-
-def residuals_of(coordinates: Coordinates, levels: Tensor) -> Tensor:
-    """Return what the fitted regression leaves of the levels ``(k, n)``."""
-    return levels - coordinates.predict(coordinates.bounded(levels))
 
 
 def _cross_validate(columns: Tensor, folds: Tensor, hurdles: Tensor) -> tuple[Tensor, Tensor]:

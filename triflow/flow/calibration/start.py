@@ -19,7 +19,7 @@ from triflow.columns.outline import Outline
 from triflow.columns.tails import Tails
 from triflow.columns.ties import TieSpreader, even_fractions
 from triflow.flow.calibration.effects import fit_effects
-from triflow.flow.calibration.regression import fit_regression, residuals_of
+from triflow.flow.calibration.regression import fit_regression
 from triflow.flow.coordinates import Coordinates
 from triflow.flow.layers import Layers
 from triflow.flow.parts import copy_leading
@@ -160,7 +160,7 @@ class _Calibration:
 
         stages = [stage for stage in self.new_stages if trial.columns[stage].fitted]
         places = [trial.context + stage for stage in stages]
-        residuals = residuals_of(trial, placed.levels)
+        residuals = placed.levels - trial.predict(trial.bounded(placed.levels))
         log_scales = _log_scales(residuals[places], weights)
         looseness = log_scales - placed.log_sizes[stages] @ weights
         return _Trial(trial, margins, float(looseness.mean()))
