@@ -89,7 +89,8 @@ def type_of(
     if masses[BODY]:
         numbers = everything[all_outcomes == BODY]
         span = find_range(numbers, part)
-        body, body_weights = values[outcomes == BODY], weights[outcomes == BODY]
+        in_body = outcomes == BODY
+        body, body_weights = values[in_body], weights[in_body]
         could_be_smooth = not (stepped or span.step or masses[MISSING])
         if could_be_smooth and len(body) > FEWEST_PERSONS and not _has_point_masses(numbers, span):
             return Continuous(_support_of(span))

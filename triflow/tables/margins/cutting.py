@@ -60,7 +60,8 @@ def fit_segments(
     lasts = Bulk(histogram, span, preference).cut(-lower.stop, upper.stop, outline.clusters)
     firsts = firsts_of(-lower.stop, lasts, span)
     masses = _masses(firsts, lasts, histogram, span.closed)
-    firsts, lasts, masses = firsts[masses > 0], lasts[masses > 0], masses[masses > 0]
+    is_possible = masses > 0  # Only the gaps in a closed list of values have no mass.
+    firsts, lasts, masses = firsts[is_possible], lasts[is_possible], masses[is_possible]
 
     totals = np.r_[lower.mass, masses, upper.mass].cumsum()
     total = totals[-1]

@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from triflow.tables.privacy.persons import FEWEST_PERSONS
-from triflow.tables.schema.parts import Part
+from triflow.tables.schema.parts import LARGEST_WHOLE, Part
 from triflow.tables.schema.slips import without_caps
 
 # With no more distinct values than this, on a grid or off one, a column may be a list of codes.
 FEW_VALUES, FEW_OFF_GRID = 64, 20
-_LARGEST_WHOLE = 2.0**52  # Beyond this, float64 cannot tell the points of a grid apart.
 _TINY = 1e-37  # A bound this near to zero excludes zero and nothing else, in float32 too.
 
 _PILE = 3  # Unrounded values end at a cap if the last is this many times as common as is usual.
@@ -78,7 +77,7 @@ def find_range(values: np.ndarray, part: Part) -> Range:
 
     lowest, highest = part.limits
     if step:
-        lowest, highest = max(lowest, -_LARGEST_WHOLE), min(highest, _LARGEST_WHOLE)
+        lowest, highest = max(lowest, -LARGEST_WHOLE), min(highest, LARGEST_WHOLE)
     low = x[0] if is_cap[0] else part.low
     if low is None:
         low = -_upper_bound(-x[::-1], counts[::-1], step, part.unit)

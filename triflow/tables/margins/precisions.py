@@ -8,6 +8,7 @@ import itertools
 
 import numpy as np
 
+from triflow.tables.margins.histogram import UNSEEN_ROWS
 from triflow.tables.margins.preferences import Preference, binomial_gain, change_points
 from triflow.tables.privacy.persons import FEWEST_PERSONS
 
@@ -22,7 +23,6 @@ _TELLING_VALUES = 5  # Fewer distinct values on a grid may be a few popular numb
 _MOST_COUNTED = 4  # For the same reason, the search counts only so many rows of one value.
 _MOST_VALUES = 5000  # So many distinct values are enough for the search.
 _USUAL_COUNT = 0.9  # A count above this quantile is a point mass's, and says nothing of rounding.
-_UNSEEN_ROWS = 0.5  # The finest grid gets these too, so that an odd value is never impossible.
 _IN_USE = 0.02  # A grid with a smaller probability does not explain why a value lies on it.
 # An ending such as .99 counts if this share of the distinct values has it, at least ten of them,
 # and several times as many as end in zeros.
@@ -156,7 +156,7 @@ def _probabilities(rows: np.ndarray, steps: np.ndarray) -> np.ndarray:
     A value of a fine grid can land on a coarse one too. So a grid's probability comes from how many
     more rows each of its points has than a point of the next finer grid.
     """
-    rows[:, 0] += _UNSEEN_ROWS
+    rows[:, 0] += UNSEEN_ROWS  # A value that lies only on the finest grid is never impossible.
     points_per_unit = -np.diff(1 / steps, append=0)
     rows_per_point = np.maximum.accumulate(rows / points_per_unit, axis=1)
     weights = np.diff(rows_per_point, prepend=0) / steps

@@ -8,13 +8,13 @@ import numpy as np
 from scipy.stats import rankdata
 
 from triflow.tables.margins.grids import Range
+from triflow.tables.margins.histogram import UNSEEN_ROWS
 from triflow.tables.margins.preferences import Preference, change_points
 
 _FEWEST_YEARS = 2  # Within less, a season cannot be told from a trend.
 _MOST_BINS = 52  # A season begins and ends with a week.
 # By chance, fewer than one column in a million has this many times the usual power.
 _CLEAR_WAVE = 15
-_UNSEEN_ROWS = 0.5  # Each season gets these too, so that none is impossible.
 # Set against so many evenly spread rows for each real one, the real counts are about Poisson.
 _EVEN_ROWS = 100
 
@@ -77,6 +77,6 @@ def find_seasons(dates: np.ndarray, span: Range, year: float) -> Preference:
     if len(starts) == 1:
         return Preference(span.step)
     season_rows, season_expected = np.add.reduceat(counts, starts).T
-    rates = (season_rows + _UNSEEN_ROWS) / season_expected
+    rates = (season_rows + UNSEEN_ROWS) / season_expected  # No season is impossible.
     weights = np.roll(rates.repeat(np.diff([*starts, bins])), opening)
     return Seasons(span.step, grid, weights[bin_of(grid)])
