@@ -1,8 +1,9 @@
-"""Decide where the knots of each tail's ``Stretch`` belong, for margins of either kind.
+"""Before training, record where each column's extreme quantiles should lie.
 
-A tail of a margin says two things: its ``TailShares``, from which the probabilities of the knots
-follow, and the *band* of levels in which its quantiles of those probabilities should lie.
-``flow/calibration/start.py`` stores the bands before training, and ``matching.py`` uses them after.
+For each tail this chooses a probability for each knot of its ``Stretch``, such as 1e-3 down to
+1e-9. The *band* of a probability is the range of levels (values after the margin) that the tail
+estimate accepts for that quantile. ``flow/calibration/start.py`` calls this module. After training,
+``matching.py`` sets the knots, so that the flow's quantiles fall within their bands.
 """
 
 import math
@@ -15,76 +16,97 @@ from scipy.special import ndtr, ndtri
 
 from triflow.columns.fitting import SmoothMargin
 from triflow.columns.margins import Margins
+from triflow.columns.protocol import ColumnType
 from triflow.columns.stretch import KNOTS
 from triflow.columns.tails import TailShares
 from triflow.supports import Support
 
-# Among many rows, a stretch has its knots between these probabilities. If it began further out, a
-# layer's tail could be off by more than a gradual stretch can make up for.
+# With many rows, the knots' probabilities run between these two. If the stretch began further out,
+# the layer's tail could be too far off there for a gradual stretch to correct.
 _FIRST_PROBABILITY, _LAST_PROBABILITY = 1e-3, 1e-9
-# Among fewer, it begins where a fifth of a row is expected: this far below the estimate's start.
+# With few rows, it begins where a fifth of a row is expected beyond it. The tail estimate starts 12
+# rows from the end, at a probability that is this many times as large.
 _BEYOND_THE_ROWS = 60
-_LARGEST_PINNED_SHARE = 0.05  # The layers get the share of a larger outer cluster right unaided.
-# Real tails that seem to end often have stragglers. So unless it is declared, a tail may go on by
-# this many spreads for each factor e in its probability. A normal one goes on by about 0.25.
+# A knot at the edge of a tail's last cluster fixes that cluster's probability, if it is below this.
+# The layers learn the probability of a larger cluster without help.
+_LARGEST_PINNED_SHARE = 0.05
+_INNER_KNOT_FACTOR = 3  # One more knot lies inside that one, at this multiple of its probability.
+# Real tails that seem to end often have a few values further out. So unless a tail is declared, its
+# band allows this many spreads for each factor e in probability. A normal tail has about 0.25.
 _GENTLEST_TAIL = 0.15
+# Half of a cluster lies beyond its middle. If the margin has more than this multiple of the
+# cluster's probability there, then the bulk reaches past the cluster, as it does past a cap.
+_MOST_BEYOND_MIDDLE = 0.75
 
 
-def place_knots(margins: Margins, fitted: Mapping[int, SmoothMargin], early: bool) -> None:
-    """Store each tail's probabilities and band in the stretch, which stays the identity.
+def store_tail_bands(
+    margins: Margins, smooth_margins: Mapping[int, SmoothMargin], begin_in_data: bool
+) -> None:
+    """Write each tail's probabilities and bands into ``margins.stretch``. No knot is moved yet.
 
-    ``fitted`` has the smooth margins by column. An ``early`` stretch takes over from its layer
-    about where the estimate takes over from the data.
+    Args:
+        margins: The fitted margins of all columns.
+        smooth_margins: The fits of the continuous columns, by column index.
+        begin_in_data: Whether each stretch begins about six rows from the end of the data. If not,
+            it begins at a probability of 1e-3, or beyond the data if the rows are few.
     """
     stretch = margins.stretch
     for column, column_type in enumerate(margins.types):
-        tails: list[_NormalTail | _SmoothTail] = [*map(_NormalTail, column_type.tail_shares or ())]
-        if column in fitted:
-            tails = [_SmoothTail(fitted[column], column_type.support, sign) for sign in (-1, 1)]
-        for side, tail in enumerate(tails):
-            probabilities = _knot_probabilities(tail.shares, early)
+        for side, tail in enumerate(_tails_of(column_type, smooth_margins.get(column))):
+            probabilities = _knot_probabilities(tail.shares, begin_in_data)
             if probabilities is None:
                 continue
             least, most = band = tail.band(probabilities)
+            # A tail gets no stretch if its estimate overflows, or if it starts on the wrong side of
+            # level 0, where it could overlap the other tail.
             if np.isfinite(band).all() and least[0] > 0:
                 stretch.chances[:, side, column] = torch.from_numpy(probabilities)
                 stretch.least[:, side, column] = torch.from_numpy(least)
                 stretch.most[:, side, column] = torch.from_numpy(most)
 
 
-def _knot_probabilities(shares: TailShares, early: bool) -> np.ndarray | None:
-    """Return the probability beyond each knot of a tail, or None if it gets no stretch.
+def _tails_of(
+    column_type: ColumnType, margin: SmoothMargin | None
+) -> "list[_SmoothTail | _SegmentsTail]":
+    """Return a column's lower and upper tail, or none if it has no tails, like a category."""
+    if margin:
+        return [_SmoothTail(margin, column_type.support, sign) for sign in (-1, 1)]
+    return [*map(_SegmentsTail, column_type.tail_shares or ())]
 
-    A knot at the edge of a small outer cluster keeps that cluster's share. Any other stretch begins
-    far out unless it is ``early``, since it moves one column alone, and so bends its relations.
+
+def _knot_probabilities(shares: TailShares, begin_in_data: bool) -> np.ndarray | None:
+    """Return the descending probabilities of lying beyond each knot, or None for no stretch.
+
+    A stretch moves one column alone, and so distorts its relations to the other columns. That is
+    why it begins far out by default.
     """
     if 0 < shares.cluster < _LARGEST_PINNED_SHARE:
         within = np.geomspace(shares.cluster, _LAST_PROBABILITY, KNOTS - 1)
-        return np.r_[3 * shares.cluster, within]
-    if not shares.start:
+        return np.r_[_INNER_KNOT_FACTOR * shares.cluster, within]
+    if not shares.start:  # The tail has no estimate.
         return None
     first = shares.start / 2
-    if not early:
+    if not begin_in_data:
         first = min(first, max(shares.start / _BEYOND_THE_ROWS, _FIRST_PROBABILITY))
     return np.geomspace(first, _LAST_PROBABILITY, KNOTS)
 
 
 @dataclass(frozen=True)
-class _NormalTail:
-    """A tail of ``Segments``. They have the estimate built in, so levels are normal scores."""
+class _SegmentsTail:
+    """A mixed column's tail. Its margin includes the estimate, so its levels are normal scores."""
 
     shares: TailShares
 
     def band(self, probabilities: np.ndarray) -> np.ndarray:
-        """Return the ``least`` and the ``most`` of ``Stretch``, as ``(2, knots)``."""
+        """Return the lowest and the highest acceptable level ``(2, knots)`` of each quantile."""
         return -ndtri([probabilities, probabilities])
 
 
 class _SmoothTail:
     """A tail of a smooth margin: the upper one, or the mirrored lower one if ``sign`` is -1.
 
-    Towards a bound it is estimated on the line, where it is that of the distance's logarithm.
-    Towards an open end it is estimated in the data's units, in which users declare their tails.
+    A tail that ends at a bound of the support is estimated from the logarithms of the distances to
+    that bound. An unbounded tail is estimated in the data's units, in which users declare tails.
     """
 
     def __init__(self, margin: SmoothMargin, support: Support, sign: int) -> None:
@@ -101,7 +123,7 @@ class _SmoothTail:
         self.shares = TailShares(self.outline.tail_start, self._cluster_share())
 
     def band(self, probabilities: np.ndarray) -> np.ndarray:
-        """Return the ``least`` and the ``most`` of ``Stretch``, as ``(2, knots)``."""
+        """Return the lowest and the highest acceptable level ``(2, knots)`` of each quantile."""
         outline = self.outline
         from_start = np.r_[outline.tail_start, probabilities]
         estimates = farthest = outline.upper_quantiles(from_start)
@@ -120,13 +142,11 @@ class _SmoothTail:
         if not (cluster and self.outline.tail_start):
             return 0.0
         share = self.outline.weights[cluster].sum()
-        # Half of a cluster lies beyond its middle. The bulk adds much to that if it reaches past
-        # the cluster, as it does past a cap.
         middle = self.outline.values[[(cluster.start + cluster.stop) // 2]]
-        return share if ndtr(-self._levels(middle)) < 0.75 * share else 0.0
+        return share if ndtr(-self._levels(middle)) < _MOST_BEYOND_MIDDLE * share else 0.0
 
     def _levels(self, values: np.ndarray) -> np.ndarray:
-        """Return the mirrored levels of values that are measured as the outline's are."""
+        """Map values in the units of ``self.outline`` to levels. A lower tail mirrors both."""
         y = torch.from_numpy(self.sign * values)
         if self.is_open:
             y, _ = self.support.to_line(y)

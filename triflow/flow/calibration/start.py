@@ -1,7 +1,7 @@
 """Calibrate a flow: set its coordinates and its layers' starting laws from the training rows.
 
 Training and ``TriangularFlow.calibrate`` call this. It works on a float64 copy on the CPU, in four
-steps: the margins with the ridge regression, the effects, the starting laws, and the tails' knots.
+steps: the margins with the ridge regression, the effects, the starting laws, and the tails' bands.
 All that is particular to a kind of column comes from the column itself.
 """
 
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from triflow.columns.fitting import SmoothMargin, fit_insets, fit_margins, outline_columns
-from triflow.columns.knots import place_knots
+from triflow.columns.knots import store_tail_bands
 from triflow.columns.outline import Outline
 from triflow.columns.tails import Tails
 from triflow.columns.ties import TieSpreader, even_fractions
@@ -67,9 +67,10 @@ def calibrate(
     fitted = best.coordinates
     fit_effects(fitted, calibration.rows, groups, calibration.new_stages)
     layers.start_from(starting_quantiles(fitted, calibration.rows).T)
-    # A lone column has no relations that a stretch could bend, and a drawn tail must show.
+    # A stretch may begin within the data if there is no other column whose relation it could
+    # distort. In a bootstrap it must, or the randomly drawn tail would have little effect.
     is_alone = len(fitted.spread) == 1
-    place_knots(fitted.margins, best.margins, early=is_alone or tail_rng is not None)
+    store_tail_bands(fitted.margins, best.margins, begin_in_data=is_alone or tail_rng is not None)
     calibration.restore_kept(fitted)
     fitted.calibrated.fill_(True)
     coordinates.load_state_dict((fitted if is_double else fitted.float()).state_dict())
