@@ -12,7 +12,7 @@ from torch import Tensor
 class Bend(NamedTuple):
     """The map t = gain * asinh(y / knee) - shift. Its fields broadcast against the values.
 
-    It is linear within a knee of zero and logarithmic beyond, so it draws heavy tails in.
+    It is about linear for |y| < knee and logarithmic beyond, so it shortens heavy tails.
 
     Examples:
         >>> bend = Bend(*torch.tensor([2.0, 1.0, 0.0]))
@@ -41,5 +41,5 @@ class Bend(NamedTuple):
 
     def inverse(self, t: Tensor) -> Tensor:
         """Return the y that ``curve`` maps to ``t``."""
-        reach = 80.0 if t.dtype == torch.float32 else 700.0  # Beyond this, sinh overflows.
-        return ((t + self.shift) / self.gain).clamp(-reach, reach).sinh() * self.knee
+        limit = 80.0 if t.dtype == torch.float32 else 700.0  # Beyond this, sinh overflows.
+        return ((t + self.shift) / self.gain).clamp(-limit, limit).sinh() * self.knee

@@ -1,8 +1,9 @@
 """The margin of a continuous column that has clusters, such as a sentinel or a far second mode.
 
-Its level is the normal score of a mixture. One component is the bulk, whose bent values are taken
-to be normal, and each cluster is a logistic component. So a cluster has its probability from the
-start, and the gap beside it takes up none of the line: no layer has to learn either.
+A value's *level*, which is what the margin maps it to, is its normal score under a mixture. One
+component is the *bulk*, the values outside all clusters, which are taken to be normal after their
+``Bend``. Each cluster is a logistic component. So a cluster has the right probability before
+training, and the empty gap beside it shrinks to almost nothing: no layer has to learn either.
 ``outline.py`` finds the clusters, ``fitting.py`` fits them, and ``margins.py`` calls this module.
 """
 
@@ -22,7 +23,7 @@ from triflow.columns.bend import Bend
 
 _LOG_TAU = math.log(math.tau)
 _NEGLIGIBLE = 37.0  # This many scales out, a logistic tail is below the rounding of float64.
-# These keep infinities, and so NaN, out of the sums.
+# Probabilities, standardised values and levels are clamped to these, so that no sum gives NaN.
 _TINY, _FARTHEST_SCALES, _FARTHEST_LEVEL = 1e-300, 1e150, 1e4
 
 
@@ -100,7 +101,7 @@ class _Mixture(CDF):
         """Guess each quantile, and search only for those where the guess may be inexact."""
         if not len(log_odds):
             return log_odds
-        parameters = parameters[:, :1]  # All values have the same ones.
+        parameters = parameters[:, :1]  # All values share their column's parameters.
         y, is_exact = self._guess(log_odds, parameters)
         rows = ~is_exact if modes.on_host(y) else slice(None)
         targets = log_odds[rows]
@@ -118,25 +119,28 @@ class _Mixture(CDF):
         return y
 
     def _guess(self, log_odds: Tensor, parameters: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the quantiles ``(n,)`` if no components overlapped, and which ones are exact."""
+        """Guess the quantiles ``(n,)`` as if no components overlapped. Say which are exact too."""
         components = _Components.of(parameters)
         _, centres, scales, shares = components
         below = log_odds.sigmoid()
         below_centres = self.log_odds(centres.T, parameters[:, None]).T.sigmoid()
+        # Each cluster's CDF at the quantile is in (0, 1) only if the quantile lies in that cluster.
         cluster_cdfs = (below - below_centres) / shares + 0.5
-        is_passed = cluster_cdfs > 0.5
+        is_past_centre = cluster_cdfs > 0.5
 
-        # Each side is measured from its end, which keeps both tails accurate.
-        bulk_below = below - shares.where(is_passed, 0).sum(0)
-        bulk_above = (-log_odds).sigmoid() - shares.where(~is_passed, 0).sum(0)
+        # The bulk's mass below and above the quantile are found apart, for precision in both tails.
+        bulk_below = below - shares.where(is_past_centre, 0).sum(0)
+        bulk_above = (-log_odds).sigmoid() - shares.where(~is_past_centre, 0).sum(0)
         bulk_log_odds = bulk_below.clamp(min=_TINY).log() - bulk_above.clamp(min=_TINY).log()
         y = components.bulk_quantile(bulk_log_odds)
         for centre, scale, cdf in zip(centres, scales, cluster_cdfs, strict=True):
             y = (centre + scale * cdf.logit()).where((cdf > 0) & (cdf < 1), y)
 
+        # A guess is exact if no cluster has any mass near it, and it lies on the assumed side of
+        # each. Too far out in the bulk's tail, the subtractions above lose their precision.
         depth = bulk_log_odds.abs()
         is_far = components.standardise(y).abs().amin(0) > _NEGLIGIBLE + depth
-        is_consistent = ((y > centres) == is_passed).all(0)
+        is_consistent = ((y > centres) == is_past_centre).all(0)
         return y, is_far & is_consistent & (depth <= _NEGLIGIBLE)
 
 

@@ -1,8 +1,10 @@
 """Fit the smooth margins of continuous columns: each one's centre, bend and clusters.
 
-``flow/calibration/start.py`` calls the public functions in the order in which they stand here. They
-write into the buffers of a float64 ``Margins`` on the CPU. A mixed column needs none of this: it
-brings its segments with it, which were fitted from the same kind of ``Outline``.
+A margin maps a column's support onto the whole real *line*, and then maps that to about standard
+normal *levels*. The *bulk* is the values in no cluster, and a *spread* is a robust standard
+deviation. ``flow/calibration/start.py`` calls the public functions in the order in which they stand
+here. They write into the buffers of a float64 ``Margins`` on the CPU. A mixed column needs none of
+this: its margin is its ``Segments``, which the table model has fitted.
 """
 
 import math
@@ -26,18 +28,18 @@ _TYPICAL = np.linspace(0.002, 0.998, 249)
 _CENTRES = np.array([0.5, 0.001, 0.02, 0.1, 0.3, 0.7, 0.9, 0.98, 0.999])
 _KNEES = np.array([0.25, 0.5, 1, 1.5, 2, 3, 5, 8])
 _STRAIGHT_KNEE = 30.0  # A knee this many standard deviations out leaves the data all but unbent.
-# That suits only light tails: a standard deviation of at most so many spreads, and no value beyond
-# so many standard deviations.
+# Such a knee suits only light tails: a standard deviation below 4 spreads, and no value beyond 15
+# standard deviations.
 _LIGHT_DEVIATION, _LIGHT_EXTREME = 4, 15
 _LEAST_SHARE = 1e-30  # In float32 a cluster's smaller share could become 0, which means unused.
 
 
 @dataclass(frozen=True)
 class SmoothMargin:
-    """One continuous column's fitted margin, from the line that its type maps it to.
+    """A continuous column's fitted map from the line to its levels.
 
     Attributes:
-        outline: That of its values on this line.
+        outline: The sorted values on this line, with their clusters.
         centre: ``(2,)``: two numbers that each fit in float32, and whose sum is the centre.
         bend: The map of the centred bulk.
         clusters: ``(3, k)``: the clusters' distances from the centre, scales and probabilities.
@@ -60,10 +62,10 @@ class SmoothMargin:
 
 
 def fit_insets(margins: Margins, x: Tensor) -> None:
-    """Set how far inside its support a value on a bound is read, from the values ``(d, n)``.
+    """Set how far a value on a bound is moved into the support, from the values ``(d, n)``.
 
-    That is about a quarter of the way to the nearest value inside. It is rounded to a power of two,
-    so that it does not give that value away.
+    A 0 in a positive column, say, has no logarithm. It is moved about a quarter of the way to the
+    nearest other value. The distance is rounded to a power of two, so as not to reveal that value.
     """
     for column in margins.special:
         support = margins.types[column].support
@@ -93,7 +95,10 @@ def outline_columns(
 def fit_margins(
     margins: Margins, outlines: Mapping[int, Outline], straight: bool
 ) -> dict[int, SmoothMargin]:
-    """Fit and store the outlined columns' margins. ``straight`` ones are bent only if they must."""
+    """Fit the outlined columns' margins, store them in ``margins``, and return them by column.
+
+    If ``straight``, a column with light tails gets an almost linear margin.
+    """
     fitted = {}
     for column, outline in outlines.items():
         with np.errstate(all="ignore"):  # An outlier such as 1e300 overflows harmlessly.
@@ -111,9 +116,11 @@ def _fit_margin(outline: Outline, straight: bool, is_bounded: bool) -> SmoothMar
     """Fit a bend to the bulk, and a logistic law to each cluster."""
     bulk = outline.bulk()
     centre, knee = _choose_bend(bulk, straight, is_bounded)
+    # The centre is stored as the sum of two float32 numbers, so that a cast cannot move it.
     coarse = _to_single_precision(centre)
     fine = _to_single_precision(centre - coarse)
 
+    # The gain and the shift standardise the bent quantiles.
     typical = np.arcsinh((bulk.quantiles(_TYPICAL) - coarse - fine) / knee)
     deviation = typical.std()
     gain = 1 / deviation if deviation > 1e-12 else 1.0
@@ -122,7 +129,7 @@ def _fit_margin(outline: Outline, straight: bool, is_bounded: bool) -> SmoothMar
     clusters = np.empty((3, len(outline.clusters)))
     for index, run in enumerate(outline.clusters):
         location, scale = fit_logistic(outline.values[run] - coarse - fine)
-        # The bulk gets one row more, so that it has a share however little its rows weigh.
+        # The bulk is credited with one extra row, so that its probability is never zero.
         share = outline.weights[run].sum() / (1 + 1 / outline.ranked.rows)
         clusters[:, index] = location, scale, max(share, _LEAST_SHARE)
     return SmoothMargin(
@@ -141,7 +148,7 @@ def _choose_bend(bulk: Outline, straight: bool, is_bounded: bool) -> tuple[float
     ticks = np.round(32 * (bulk.quantiles(_CENTRES) - middle) / spread)
     centres = middle + spread * (ticks / 32 + 1 / 99)
     median = centres[0]
-    if is_bounded:  # Its logarithm has drawn its tails in already.
+    if is_bounded:  # The support's map is a logarithm, which has shortened the tails already.
         return median, LINEAR_KNEE * spread
 
     distances = abs(bulk.values - median) / spread
@@ -156,7 +163,7 @@ def _most_normal(bulk: Outline, centres: np.ndarray, knees: np.ndarray) -> tuple
     bent = np.arcsinh((bulk.quantiles(_TYPICAL) - centres[:, None, None]) / knees[:, None])
     normal = ndtri(_TYPICAL)
     correlations = np.nan_to_num(bent @ normal / (len(normal) * normal.std() * bent.std(-1)))
-    # A sharper bend has to earn its place, or a few rows would choose one by chance.
+    # Small knees, which bend sharply, are penalised, or a few rows would choose one by chance.
     scores = correlations + np.log(_KNEES) / (2 * bulk.ranked.rows)
     centre, knee = np.unravel_index(scores.argmax(), scores.shape)
     return centres[centre], knees[knee]

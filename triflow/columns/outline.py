@@ -1,8 +1,9 @@
-"""The outline of one column's values: its clusters, and its tails beyond the data.
+"""The *outline* of one column: its sorted values, its clusters, and its tails beyond the data.
 
-Every margin is fitted from an outline: the smooth one of a continuous column in ``fitting.py``, and
-the segments of a table's mixed column in ``tables/margins/cutting.py``. So both kinds find the same
-clusters, and leave the same rows to the tail estimate of ``tails.py``.
+A *cluster* is a run of neighbouring sorted values that lie far closer together than those around
+it, such as a sentinel of -999. Every margin is fitted from an outline: a continuous column's in
+``fitting.py``, and a mixed column's in ``tables/margins/cutting.py``. So both kinds find the same
+clusters, and use the estimate of ``tails.py`` in place of the same outermost rows.
 """
 
 import math
@@ -14,20 +15,20 @@ from scipy.special import betainc, logit
 
 from triflow.columns.tails import OUTER_ROWS, Ranked, Tails, upper_quantiles
 
-MOST_CLUSTERS = 6  # A saved margin has room for so many.
+MOST_CLUSTERS = 6  # A saved margin has slots for this many.
 _FEWEST_CLUSTER_ROWS = 5  # The centre of fewer would all but give away one row's value.
 _NEIGHBOURS = 3  # So many rows on each side of a run show how dense its surroundings are.
 _LEAST_ISOLATION = 0.4  # The distance to those rows must be this many of the run's widths.
 _FALSE_DISCOVERY = 0.01  # This is about how often a column without clusters may seem to have one.
 _RUNS_PER_ROW = 10  # The correction for the many runs that are tested counts so many for each row.
-# A run is a broad lump if it has this share of the rows, and of the interquartile range.
+# A run is a broad lump if it has over this share of the rows, and of the interquartile range.
 _LUMP_SHARE, _LUMP_WIDTH = 0.02, 0.02
 
 ONE_SIGMA = np.array([0.16, 0.84])  # A normal law has these quantiles a standard deviation out.
 _FEWEST_TAIL_ROWS = 40  # Fewer rows say too little of a tail.
 # A bootstrap's weights halve the effective count, and its refits must still draw their tails.
 _FEWEST_RESAMPLED_ROWS = 10
-_LARGEST_TAIL = 0.1  # Never more than this share of the rows is left to the estimate.
+_LARGEST_TAIL = 0.1  # The tail estimate replaces at most this share of the rows.
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,8 @@ class Outline:
         weights: ``(n,)``, positive and with a sum of 1.
         clusters: The runs of the values that are clusters, ascending.
         declared: What the user has declared of the lower and of the upper tail.
-        rng: If there is one, a tail is a draw from its posterior, and not the posterior mean. That
-            is for the bootstrap, whose weights cannot show how little is known beyond the rows.
+        rng: If given, each tail is drawn from its posterior, and is not the posterior mean. The
+            bootstrap needs this, as reweighting rows cannot show the uncertainty beyond them.
 
     Examples:
         >>> values = np.r_[np.linspace(-1, 1, 95), np.full(5, -999)]
@@ -107,14 +108,14 @@ class Outline:
 
     @property
     def outer_cluster(self) -> slice | None:
-        """The cluster that the values end in, but for a few stragglers."""
+        """The last cluster, if fewer than five values lie above it, and else None."""
         if self.clusters and len(self.values) - self.clusters[-1].stop < _FEWEST_CLUSTER_ROWS:
             return self.clusters[-1]
         return None
 
     @property
     def tail_start(self) -> float:
-        """The share of the rows that is left to the tail estimate, or 0 if they are too few."""
+        """The share of the rows that the tail estimate replaces, or 0 if there are too few rows."""
         rows = self.ranked.rows
         fewest = _FEWEST_RESAMPLED_ROWS if self.rng else _FEWEST_TAIL_ROWS
         return min(OUTER_ROWS / rows, _LARGEST_TAIL) if round(rows) >= fewest else 0.0
@@ -122,8 +123,8 @@ class Outline:
     def upper_quantiles(self, probabilities: np.ndarray) -> np.ndarray:
         """Estimate the values that are exceeded with these descending probabilities.
 
-        The first one must lie within the data, where the estimate starts. Values that end in a
-        cluster have that cluster's tail, since the gap before it says nothing of what lies beyond.
+        The first quantile must lie within the data. If the values end in a cluster, the estimate is
+        that cluster's logistic tail, since the gap before it says nothing of what lies beyond.
         """
         if cluster := self.outer_cluster:
             location, scale = fit_logistic(self.values[cluster.start :])
@@ -137,7 +138,7 @@ class Outline:
 def fit_logistic(values: np.ndarray) -> tuple[float, float]:
     """Return a cluster's location and scale by moments. The scale is at least a rounding error."""
     limits = np.finfo(values.dtype)
-    # Without a unit, the sums would overflow for a sentinel such as the largest float.
+    # Without this scaling, the sums would overflow for a sentinel such as the largest float.
     unit = abs(values).max(initial=limits.tiny)
     scaled = values / unit
     deviation = max(scaled.std(ddof=1), limits.eps)
@@ -159,7 +160,7 @@ def find_clusters(values: np.ndarray, most: int = MOST_CLUSTERS) -> list[slice]:
         if len(clusters) < most and not is_taken[run].any():
             clusters.append(run)
             is_taken[run] = True
-    # A margin needs a bulk. If the clusters leave too little, the largest of them serves as that.
+    # A margin needs values outside all clusters. If too few are left, the largest one is dropped.
     if (~is_taken).sum() < _FEWEST_CLUSTER_ROWS:
         clusters.remove(max(clusters, key=lambda run: run.stop - run.start))
     return sorted(clusters, key=lambda run: run.start)
@@ -183,18 +184,19 @@ def _significant_runs(values: np.ndarray) -> list[slice]:
     lowest, highest = values[starts], values[stops - 1]
     widths = highest - lowest
     padded = np.pad(values, _NEIGHBOURS, constant_values=(-np.inf, np.inf))
-    room = np.minimum(lowest - padded[starts], padded[stops + 2 * _NEIGHBOURS - 1] - highest)
-    is_isolated = room > _LEAST_ISOLATION * widths
-    tightness = np.divide(widths, widths + room, out=np.ones(len(sizes)), where=is_isolated)
+    clearances = np.minimum(lowest - padded[starts], padded[stops + 2 * _NEIGHBOURS - 1] - highest)
+    is_isolated = clearances > _LEAST_ISOLATION * widths
+    tightness = np.divide(widths, widths + clearances, out=np.ones(len(sizes)), where=is_isolated)
     p_values = betainc(sizes - 1, _NEIGHBOURS, tightness)
 
-    # A run could have arisen anywhere, but far out in a tail there are few places for one.
+    # Each p-value is multiplied by the number of runs tested (Bonferroni). For a run far from its
+    # neighbours, only the runs at least as near to an end of the data count.
     interquartile = values[3 * count // 4] - values[count // 4]
-    is_far = room > interquartile / 4
+    is_far = clearances > interquartile / 4
     outer_runs = (np.minimum(starts, count - stops) + 1.0) ** 2
     p_values *= np.where(is_far, outer_runs, np.inf).clip(max=_RUNS_PER_ROW * count)
 
-    # Layers learn a broad lump unaided, and a margin around it would bend the column's relations.
+    # Layers learn a broad lump unaided, and a cluster there would distort the column's relations.
     is_lump = ~is_far & (sizes > _LUMP_SHARE * count) & (widths > _LUMP_WIDTH * interquartile)
     is_significant = (p_values < _FALSE_DISCOVERY) & ~is_lump
     order = np.lexsort((-sizes, p_values))
@@ -209,6 +211,6 @@ def _nearest_wider_before(gaps: np.ndarray, is_narrower: np.ufunc) -> np.ndarray
     nearest = searching - 1
     while len(searching):
         searching = searching[is_narrower(padded[nearest[searching]], gaps[searching])]
-        # All that a narrower gap has passed is narrower too, so the search jumps over it.
+        # The gaps that the narrower gap has skipped are narrower too, so this search skips them.
         nearest[searching] = nearest[nearest[searching]]
     return nearest

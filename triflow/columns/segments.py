@@ -1,8 +1,9 @@
 """The margin of a mixed column: a piecewise linear map to a line on which it is about normal.
 
-A value that has a probability gets a *cell* of that line. So a point mass is a wide cell, and a
-smooth law on the line gives it its probability. Where values were rounded to several grids, the
-points of the coarser grids have wider cells too.
+A value that has a probability, such as a rounded number, gets an interval of that line: its *cell*.
+The value's probability is what a smooth law on the line gives that cell, so a point mass has a wide
+cell. Where values were rounded to several grids, such as ages to 1, 5 or 10 years, the points of
+the coarser grids get extra width, which is called a *bonus*.
 
 ``tables/margins/cutting.py`` fits the segments, and ``mixed.py`` applies them.
 """
@@ -19,7 +20,7 @@ from triflow.columns.tails import TailShares
 # This width stands for a point. The mean density over so narrow a cell is the density.
 POINT = 1e-10
 _SPIKE = 3  # A value stands out if it is this many times as probable as each of its neighbours.
-_SAVED = "first", "last", "cells", "edges", "tails", "clusters", "grids", "bonuses"
+_SAVED_ARRAYS = "first", "last", "cells", "edges", "tails", "clusters", "grids", "bonuses"
 
 
 class Cells(NamedTuple):
@@ -27,10 +28,10 @@ class Cells(NamedTuple):
 
     Attributes:
         lower: The lower ends of their cells.
-        upper: The upper ends, which are the same for a value that has a density.
+        upper: The upper ends. They equal the lower ones for a value that has a density.
         width: The cells' widths, and ``POINT`` for such a value.
-        log_size: What turns a law's mean log density over the cell into the value's ``log_prob``.
-            It is -inf for a value that the margin cannot give.
+        log_size: Added to the log of a law's mean density over the cell, it gives the value's
+            ``log_prob``. It is -inf for a value that lies in no segment, or off its grid.
         level: The point of the cell that later layers see.
     """
 
@@ -45,10 +46,11 @@ class _Table(NamedTuple):
     """The rows of ``Segments.table`` by name, in the order in which the kernels read them.
 
     Attributes:
+        first: A segment's first value. ``last`` and ``cells`` are also as in ``Segments``.
         step: The distance between a segment's values, or its whole length if it is continuous.
         edge: Where it starts on the line.
         width: How much of the line one step takes up, without any bonus.
-        log_size: That of ``Cells``, without any bonus.
+        log_size: As in ``Cells``, but without any bonus.
         median: Its median under a standard normal law on the line.
     """
 
@@ -114,13 +116,13 @@ class Segments:
         bonuses = np.reshape(bonuses, (len(self.grids), len(self.first)))
         self.bonuses = np.where(self.cells > 1, bonuses, 0.0)
 
-        # A continuous segment is like one cell, in which a value's place is a fraction.
+        # A continuous segment is one step long, and each of its values is a fraction of that step.
         self.steps = (self.last - self.first) / np.maximum(self.cells - 1, 1)
         self.steps[self.steps == 0] = 1
         coarse = self.grids[:, None]
         grid_points = (self.last - origin) // coarse - np.ceil((self.first - origin) / coarse) + 1
-        plain_cells = np.maximum(self.cells, 1) + (self.bonuses * grid_points).sum(0)
-        self.widths = np.diff(self.edges) / plain_cells
+        total_widths = np.maximum(self.cells, 1) + (self.bonuses * grid_points).sum(0)
+        self.widths = np.diff(self.edges) / total_widths
 
         log_sizes = np.log(self.widths) - np.where(self.discrete, 0, np.log(self.steps))
         starts = self.edges[:-1]
@@ -131,7 +133,7 @@ class Segments:
 
     @property
     def tail_shares(self) -> list[TailShares]:
-        """What the stretch must know of the lower and of the upper tail."""
+        """The probabilities of the estimated tail and of its cluster, for the lower end first."""
         return list(map(TailShares, self.tails, self.clusters))
 
     def encode(self, x: Tensor) -> Cells:
@@ -140,15 +142,15 @@ class Segments:
         first, step, width, log_size = segment.first, segment.step, segment.width, segment.log_size
         is_discrete = segment.cells > 0
         inside = x.clamp(first, segment.last)
-        place = (inside - first) / step
-        is_possible = (x == inside) & (~is_discrete | (place == place.round()))
+        offset = (inside - first) / step
+        is_possible = (x == inside) & (~is_discrete | (offset == offset.round()))
 
         if segment.bonuses:
-            place = place + self._bonus_between(first, inside, segment)
+            offset = offset + self._bonus_between(first, inside, segment)
             size = 1 + self._bonus_between(inside, inside + step, segment)
             width = width * size
             log_size = log_size + size.log()
-        lower = segment.edge + place * segment.width
+        lower = segment.edge + offset * segment.width
         length = width.where(is_discrete, 0)
         return Cells(
             lower=lower,
@@ -163,11 +165,11 @@ class Segments:
         """Return the values in whose cells these points ``(n,)`` of the line lie."""
         edges = _Table.of(self._table_on(z.device)).edge
         segment = self._at(torch.searchsorted(edges[1:], z.contiguous(), right=True))
-        place = (z - segment.edge) / segment.width
+        offset = (z - segment.edge) / segment.width
         if segment.bonuses:
-            values = self._value_at(place, segment)
+            values = self._value_at(offset, segment)
         else:
-            values = segment.first + place.floor().where(segment.cells > 0, place) * segment.step
+            values = segment.first + offset.floor().where(segment.cells > 0, offset) * segment.step
         return values.clamp(segment.first, segment.last)
 
     def rounded(self, x: Tensor) -> Tensor:
@@ -179,7 +181,10 @@ class Segments:
         return (((x - self.origin) / steps).round() * steps + self.origin).where(steps > 0, x)
 
     def spikes(self, shares: np.ndarray) -> np.ndarray:
-        """Say which segments, with these probabilities, are one value that stands out."""
+        """Say which segments are a single value that is far likelier than the values beside it.
+
+        ``shares`` has each segment's probability.
+        """
         per_value = np.where(self.discrete, shares / np.maximum(self.cells, 1), 0)
         padded = np.pad(per_value, 1)
         return (self.cells == 1) & (shares > _SPIKE * np.maximum(padded[:-2], padded[2:]))
@@ -200,7 +205,9 @@ class Segments:
 
     def to_config(self) -> dict[str, Any]:
         """Return the constructor's arguments, as a model file holds them."""
-        return {name: getattr(self, name).tolist() for name in _SAVED} | {"origin": self.origin}
+        return {name: getattr(self, name).tolist() for name in _SAVED_ARRAYS} | {
+            "origin": self.origin
+        }
 
     def __repr__(self) -> str:
         return f"Segments(**{self.to_config()})"
@@ -229,8 +236,8 @@ class Segments:
             total += bonus * ((high / grid).ceil() - (low / grid).ceil())
         return total
 
-    def _value_at(self, place: Tensor, segment: _Table) -> Tensor:
-        """Return the value whose cell lies ``place`` plain widths into its segment.
+    def _value_at(self, offset: Tensor, segment: _Table) -> Tensor:
+        """Return the value whose cell is ``offset`` widths (without bonuses) into its segment.
 
         The pattern of widths repeats with each grid's step, so the value is found as a number's
         digits are: first the count of the coarsest steps, then of the next finer ones, and so on.
@@ -241,14 +248,14 @@ class Segments:
         # ends with its widest cell.
         coarsest = grids[-1]
         start = (((first - self.origin) / coarsest).ceil() - 1) * coarsest + self.origin + step
-        place = place + (first - start) / step + self._bonus_between(start, first, segment)
+        offset = offset + (first - start) / step + self._bonus_between(start, first, segment)
 
         value = start
         coarser: Any = torch.inf
         for grid in [*reversed(grids), step]:
             length = grid / step + self._bonus_between(start, start + grid, segment)
-            digit = (place / length).floor().clamp(min=0).clamp(max=coarser / grid - 1)
+            digit = (offset / length).floor().clamp(min=0).clamp(max=coarser / grid - 1)
             value = value + digit * grid
-            place = place - digit * length
+            offset = offset - digit * length
             coarser = grid
         return value

@@ -1,9 +1,10 @@
-"""The map that gives a trained flow the tails that were estimated from its data.
+"""The *stretch*: a spline that gives a trained flow the tails that were estimated from its data.
 
-Layers extrapolate in their own way, and noisily. So ``knots.py`` notes the levels of each tail's
-estimated quantiles, and after training ``flow/calibration/matching.py`` sends each of those knots
-to the value that its layer exceeds with the same probability. A monotone spline joins the knots.
-Inside the first ones, where nearly all rows lie, the map is the identity.
+It acts on levels, which are values after their margin. A layer's extrapolation beyond the data
+is noisy. So ``knots.py`` records the levels of each tail's estimated quantiles. After training,
+``flow/calibration/matching.py`` puts a knot at each, and maps it to the layer's quantile of the
+same probability, its *image*. Between the two tails' first knots, where nearly all rows lie, the
+stretch is the identity.
 
 Only a column's law sees its stretched level. Later layers see the level itself.
 """
@@ -24,31 +25,31 @@ class _Outer(NamedTuple):
     """The values that may lie beyond a first knot, mirrored into an upper tail.
 
     Attributes:
-        places: Their indices among all values, or an empty tuple if they are all values.
+        indices: Their indices among all values, or an empty tuple if all values were taken.
         signs: -1 for those in a lower tail, and 1 for the others.
-        sizes: The values times those signs.
-        spline: For each of them, its tail's.
+        mirrored: The values times those signs.
+        spline: The spline of the tail that each of them lies in.
     """
 
-    places: tuple[Tensor, ...]
+    indices: tuple[Tensor, ...]
     signs: Tensor
-    sizes: Tensor
+    mirrored: Tensor
     spline: Knots
 
     def put(self, whole: Tensor, values: Tensor) -> Tensor:
-        """Return a copy of ``whole`` that has these values in the outer places."""
-        return whole.index_put(self.places, values) if self.places else values
+        """Return a copy of ``whole`` that has these values at ``indices``."""
+        return whole.index_put(self.indices, values) if self.indices else values
 
 
 class Stretch(nn.Module):
     """The stretches of d columns. Buffers are ``(knots, 2, d)``, the mirrored lower tail first.
 
     Attributes:
-        chances: The probability of lying beyond each knot, or 0 for a tail that is left alone.
-        least: The levels of the estimated quantiles.
-        most: The farthest out that a layer's quantiles may be left.
-        knots: Where matching has put the knots.
-        images: What the stretch maps them to.
+        chances: The probability of lying beyond each knot, or 0 for a tail that gets no stretch.
+        least: The lowest acceptable level of the quantile with each of those probabilities.
+        most: The highest acceptable level of that quantile.
+        knots: The levels at which matching has put the knots.
+        images: What the stretch maps the knots to.
     """
 
     chances: Tensor
@@ -71,10 +72,10 @@ class Stretch(nn.Module):
         outer = self._outer(levels, columns)
         if outer is None:
             return levels, levels.new_zeros(())
-        _, signs, sizes, spline = outer
-        images, slopes = spline.curve(sizes)
-        is_inner = sizes <= spline.positions[0]
-        stretched = outer.put(levels, sizes.where(is_inner, images) * signs)
+        _, signs, mirrored, spline = outer
+        images, slopes = spline.curve(mirrored)
+        is_inner = mirrored <= spline.positions[0]
+        stretched = outer.put(levels, mirrored.where(is_inner, images) * signs)
         return stretched, outer.put(torch.zeros_like(levels), slopes.log().where(~is_inner, 0))
 
     def inverse(self, values: Tensor, columns: Tensor) -> Tensor:
@@ -82,15 +83,15 @@ class Stretch(nn.Module):
         outer = self._outer(values, columns)
         if outer is None:
             return values
-        _, signs, sizes, spline = outer
-        is_inner = sizes <= spline.values[0]
-        return outer.put(values, sizes.where(is_inner, spline.inverse(sizes)) * signs)
+        _, signs, mirrored, spline = outer
+        is_inner = mirrored <= spline.values[0]
+        return outer.put(values, mirrored.where(is_inner, spline.inverse(mirrored)) * signs)
 
     def splines(self, columns: Tensor, dtype: torch.dtype) -> Knots:
         """Return the splines ``(knots, 2, k)`` of these columns.
 
-        An inner slope is the geometric mean of the chords beside it. The outer slopes are 1, so
-        that the density is continuous where the stretch begins and ends.
+        An inner slope is the geometric mean of the slopes of the two chords beside it. The outer
+        slopes are 1, so that the density is continuous where the stretch begins and ends.
         """
         knots = self.knots[..., columns].to(dtype)
         images = self.images[..., columns].to(dtype)
@@ -111,18 +112,18 @@ class Stretch(nn.Module):
         """Pick out the values ``(k, n)`` beyond the first knots. Return None if there are none."""
         low, high = self.knots[0][:, columns, None].to(values.dtype)
         is_upper = values > high
-        places: tuple[Tensor, ...] = ()
+        indices: tuple[Tensor, ...] = ()
         if is_eager(values):
-            places = (is_upper | (values < -low)).nonzero(as_tuple=True)
-            rows, _ = places
+            indices = (is_upper | (values < -low)).nonzero(as_tuple=True)
+            rows, _ = indices
             if not len(rows):
                 return None
         else:  # A trace or a GPU needs fixed shapes, and so takes all values.
             rows = torch.arange(len(values), device=values.device)[:, None]
-        sides = is_upper[places].long()
+        sides = is_upper[indices].long()
         signs = 2 * sides - 1
         spline = Knots(*(field[:, sides, rows] for field in self.splines(columns, values.dtype)))
-        return _Outer(places, signs, values[places] * signs, spline)
+        return _Outer(indices, signs, values[indices] * signs, spline)
 
 
 def _unused_knots() -> Tensor:

@@ -1,8 +1,9 @@
 """Estimate a column's quantiles far beyond its data. ``outline.py`` calls this for every margin.
 
-The gaps between a tail's order statistics are compared with those of many standard tails, from
-bounded ones to power laws. The estimate averages their quantiles, each weighted by its posterior
-probability. That is steadier than one generalised Pareto fit, whose shape is very noisy.
+The gaps between a tail's order statistics are compared with those of many *standard tails*: fixed
+shapes from bounded ones to power laws, each with a fitted scale. The estimate averages their
+quantiles, weighted by their posterior probabilities. That is steadier than one generalised Pareto
+fit, whose shape is very noisy.
 """
 
 import functools
@@ -35,26 +36,26 @@ _QUANTILES = {
     "pareto": lambda p, index: p ** (-1 / index),
 }
 
-# So few rows at an end are too noisy to follow, and the estimate stands in for them.
+# The outermost rows of a tail are too noisy to follow, so the estimate replaces this many of them.
 OUTER_ROWS = 12
 _DEEPEST = 0.4  # The fit begins with this share of the rows. More would be the column's bulk.
 _SHALLOWEST = 16  # While no standard tail fits, the rows are halved, but not below this many.
 _GAPS = 20  # The rows are pooled into at most so many gaps, which smooths over their rounding.
 _MISFIT = 0.02  # The goodness-of-fit test rejects a true standard tail with this probability.
-# No end is known so well that a new row could not lie beyond it. So even a tail that seems bounded
-# keeps this share of the slope that its outer rows have, against the log-probability.
+# A new row can always lie beyond the old ones. So even in a tail that seems bounded, the quantiles
+# keep rising against -log(probability), with at least this share of the outer rows' slope.
 _LEAST_SLOPE = 0.4
 
 # A tail is *wild* if its part beyond the data adds this share to the column's variance. One such
 # mistake spoils the moments of every sample, so a wild tail needs more evidence than others.
 _WILD_VARIANCE = 0.6
-_WILD_PENALTY = 4.0  # It starts with this handicap, in nats.
-_RULED_OUT = 30.0  # This is the handicap if no standard tail fits at all.
+_WILD_PENALTY = 4.0  # This is taken off a wild tail's log prior.
+_RULED_OUT = 30.0  # This is taken off instead if no standard tail fits at all.
 
 
 @dataclass(frozen=True)
 class Tail:
-    """What you know of a tail. Its place and its scale still come from the data.
+    """What you know of a tail. Its location and its scale still come from the data.
 
     Args:
         kind: "bounded", "normal", "weibull" (which holds the exponential and gamma tails),
@@ -95,10 +96,10 @@ def as_tails(value: Tail | Tails) -> Tails:
 
 
 class TailShares(NamedTuple):
-    """What a margin says of one of its tails, so that the stretch can place its knots.
+    """The two probabilities of a tail from which ``knots.py`` derives those of its knots.
 
     Attributes:
-        start: The probability that is left to the estimate, or 0 if there is no estimate.
+        start: The probability beyond the start of the tail estimate, or 0 if there is no estimate.
         cluster: The probability of a cluster that the tail ends in, or 0.
     """
 
@@ -129,8 +130,8 @@ def upper_quantiles(
 ) -> np.ndarray:
     """Estimate the values ``(k,)`` that are exceeded with these descending probabilities.
 
-    The first is the data's quantile, so its probability must lie within their reach. With ``rng``,
-    the result is one draw from the posterior.
+    The first value is an empirical quantile, so its probability must lie within the data's range.
+    With ``rng``, the result is one draw from the posterior.
 
     Examples:
         >>> ranks = np.arange(1, 1001)
@@ -141,8 +142,8 @@ def upper_quantiles(
     first_rank = probabilities[0] * data.rows
     fit = functools.partial(_fit, data, probabilities, declared, rng)
 
-    # The tail is as deep as a standard one fits. A point mass looks like the start of a power law,
-    # and so can a few rows, so a wild tail's penalty grows as the rows get fewer.
+    # The outer ``depth`` rows are fitted, and their number is halved until some standard tail fits.
+    # A point mass or a few rows can look like a power law, so the penalty on wild tails grows too.
     depth = max(_DEEPEST * data.rows, 4)  # That leaves at least two gaps.
     penalty = _WILD_PENALTY
     rises, does_fit = fit(depth, penalty)
@@ -197,7 +198,7 @@ def _fit(
 def _unseen_variances(
     data: Ranked, declared: Tail | None, locations: np.ndarray, scales: np.ndarray
 ) -> np.ndarray:
-    """Return what each fitted tail adds to the variance beyond the data, as a share of theirs."""
+    """Return the variance that each fitted tail adds beyond the data, over the data's variance."""
     unseen = np.geomspace(0.5 / data.rows, min(1e-7, 1e-3 / data.rows), 12)
     quantiles, _ = _standard_tails(tuple(unseen), declared)
     # Beside a sentinel such as 1e308 this overflows, and then no tail counts as wild.

@@ -15,11 +15,11 @@ from torch.nn.functional import max_pool1d
 from triflow.columns.protocol import ColumnType
 from triflow.supports import Periodic, Support
 
-# A column is tied if no more than this share of its values are distinct, or one comes this often.
+# A column is tied if less than this share of its values are distinct, or one comes this often.
 # Fewer repeats arise by chance in float32, and are too few for a layer to spike on.
 _DISTINCT_SHARE, _MANY_REPEATS = 0.9, 5
-_ROUNDING = 1e-6  # Arithmetic leaves such a relative error in float32, and cancellation in float64.
-# A gap is negligible at this share of the widest one among so many on each side.
+_ROUNDING = 1e-6  # A relative difference below this may be a rounding error.
+# A gap is negligible if it is under a hundredth of the widest of the 8 gaps on each side of it.
 _NEGLIGIBLE_GAP, _NEARBY_GAPS = 1e-2, 8
 _GOLDEN_RATIO = 0.6180339887498949
 
@@ -40,10 +40,10 @@ class TieSpreader:
 
     Args:
         x: The rows ``(n, d)`` from which the cells are found.
-        types: Those of their columns.
+        types: The type of each column.
 
     Attributes:
-        cells: Those of each tied column, by its index.
+        cells: The cells of each tied column, by its index.
 
     Examples:
         >>> from triflow.columns import Continuous
@@ -75,7 +75,7 @@ class TieSpreader:
 
 
 def even_fractions(count: int) -> np.ndarray:
-    """Return numbers in (0, 1) of which any run covers it evenly, to spread values without noise.
+    """Return a low-discrepancy sequence in (0, 1), which spreads values evenly without noise.
 
     Examples:
         >>> even_fractions(4).round(2)
@@ -88,16 +88,16 @@ def _cells_around(values: Tensor, support: Support) -> _Cells:
     """Find the cells of ascending distinct values."""
     values = _without_twins(values)
     gaps = values.diff()
-    usual = gaps.median()[None]
-    gaps = torch.cat([usual, gaps.minimum(usual), usual])
+    median_gap = gaps.median()[None]
+    gaps = torch.cat([median_gap, gaps.minimum(median_gap), median_gap])
     return _Cells(values, gaps[:-1].minimum(gaps[1:]), support)
 
 
 def _without_twins(values: Tensor) -> Tensor:
-    """Keep only the last of ascending values that differ as 0.1 + 0.2 and 0.3 do.
+    """Merge ascending values that differ by a rounding error, as 0.1 + 0.2 and 0.3 do.
 
-    Interpolation and differences make such twins, and a cell between them would be a spike. A fine
-    grid far from zero also has small relative gaps, but no far wider ones nearby.
+    The last of such twins is kept, since their narrow cells would be spikes of density. A fine grid
+    far from zero has small relative gaps too, so twins must also have a far wider gap nearby.
     """
     gaps = values.diff()
     widest_nearby = max_pool1d(gaps[None], 2 * _NEARBY_GAPS + 1, 1, _NEARBY_GAPS)[0]
