@@ -167,13 +167,15 @@ def test_widened_draws_find_quantiles_far_beyond_their_number():
 def test_a_short_tail_is_widened_only_gently_beyond_the_probabilities_that_draws_can_check():
     stretch = triflow.TriangularFlow(1).coordinates.margins.stretch
     steps = np.arange(9.0)
-    tail = matching._Tail(1, 0, np.logspace(-4, -8, 9), 2 + steps / 4, 2 + 10 * steps, onset=0.3)
+    tail = matching._Tail(1, 0, np.logspace(-4, -8, 9), 2 + steps / 4, 2 + 10 * steps, scale=0.3)
     matching._match(stretch, tail, start=2)
     assert stretch.knots[:, 1, 0].tolist() == pytest.approx([2, 12, 22, 32, 33, 34, 35, 36, 37])
 
 
 def test_far_knots_do_not_crowd_where_the_draws_have_run_out():
-    images = matching._cautious(np.array([3.0, 3.9, 4.7, 4.8, 4.8, 4.9]), np.logspace(-4, -9, 6))
+    images = matching._spread_untrusted(
+        np.array([3.0, 3.9, 4.7, 4.8, 4.8, 4.9]), np.logspace(-4, -9, 6)
+    )
     assert images.tolist() == pytest.approx([3.0, 3.9, 4.7, 5.5, 6.3, 7.1])
 
 

@@ -1,7 +1,8 @@
 """Measure the far quantiles of a flow's layers by importance sampling, for ``matching.py``.
 
 In each row, the noise of one or two stages is made much wider, and the row is weighted down for it.
-That reaches probabilities which millions of plain draws would not.
+That reaches probabilities which millions of plain draws would not. The draws are measured as
+*stretched levels*: values after their margin and its stretch, which is how a layer sees them.
 """
 
 from typing import NamedTuple
@@ -17,16 +18,16 @@ from triflow.flow.sweep import Sweep
 from triflow.rows import Rows
 
 TRUSTED_PROBABILITY = 3e-6  # The draws find a quantile well down to about here.
-# A draw may lie this many levels beyond the last knot. Less room would cost real outliers their
-# density.
-HARMLESS = 3.0
+# A draw may overshoot its target by this much, as a level. With a tighter limit, the tail would be
+# shortened so much that real outliers got too little density.
+ALLOWED_OVERSHOOT = 3.0
 
-_WIDENING = 5.0
+_WIDENING = 5.0  # Widened noise is multiplied by this.
 # So many stages of a row are widened on average, but no stage in more than this share of the rows.
 _WIDE_STAGES, _LARGEST_WIDE_SHARE = 1.5, 0.4
 _FARTHEST = 25.0  # These log-odds have a probability of 1e-11, which is beyond the last knot.
-# Beyond the first of these ranks among the draws, the tail is taken to be exponential, as a layer's
-# is. Its slope is that between the two.
+# Beyond the 10th largest draw, the tail is taken to be exponential, as a layer's is. Its scale is
+# measured between the 40th largest and the 10th.
 _LAST_RANK, _SLOPE_RANK = 10, 40
 FEWEST_DRAWS = 10 * _SLOPE_RANK  # Among fewer, those ranks would not lie in the tail.
 
@@ -52,11 +53,12 @@ class Draws(NamedTuple):
         slope = (levels[_LAST_RANK] - levels[_SLOPE_RANK]) / (
             depths[_LAST_RANK] - depths[_SLOPE_RANK]
         )
-        wanted = -np.log(probabilities)
-        ranks = np.searchsorted(-depths, -wanted).clip(min=_LAST_RANK)
-        quantiles = levels[ranks] + slope * (wanted - depths[_LAST_RANK]).clip(min=0)
-        # Nothing holds back a draw far beyond the last knot, and one can swamp a million others.
-        quantiles[-1] = max(quantiles[-1], levels[2] - HARMLESS)
+        target_depths = -np.log(probabilities)
+        ranks = np.searchsorted(-depths, -target_depths).clip(min=_LAST_RANK)
+        quantiles = levels[ranks] + slope * (target_depths - depths[_LAST_RANK]).clip(min=0)
+        # The stretch does not shorten a tail beyond its last knot, and one far draw can ruin a
+        # sample's moments. So the last quantile is raised to near the third largest draw.
+        quantiles[-1] = max(quantiles[-1], levels[2] - ALLOWED_OVERSHOOT)
         return quantiles
 
 
@@ -70,7 +72,7 @@ def draw_far(
 ) -> list[Draws]:
     """Draw ``count`` rows with the contexts of the ``sample``, and return these stages' levels.
 
-    Draws that are no point of a layer's smooth law, such as categories and spikes, are left out.
+    Only draws from a layer's continuous law are returned, and no categories or point masses.
     """
     rows = torch.multinomial(sample.weights, count, replacement=True, generator=generator)
     noise, weights = widened_noise(coordinates.wiring.stages, count, generator)
@@ -84,14 +86,14 @@ def draw_far(
 
     draws = []
     spikes = layers.spike_levels[stages].float().cpu().numpy()
-    for stage_levels, places in zip(torch.cat(pieces, 1).numpy(), spikes, strict=True):
-        is_smooth = ~(np.isnan(stage_levels) | np.isin(stage_levels, places))
+    for stage_levels, spike_levels in zip(torch.cat(pieces, 1).numpy(), spikes, strict=True):
+        is_smooth = ~(np.isnan(stage_levels) | np.isin(stage_levels, spike_levels))
         draws.append(Draws.of(stage_levels[is_smooth], weights[is_smooth]))
     return draws
 
 
 def widened_noise(stages: int, rows: int, generator: torch.Generator) -> tuple[Tensor, np.ndarray]:
-    """Return log-odds ``(stages, rows)``, and the rows' weights under which those are logistic."""
+    """Return partly widened logistic noise ``(stages, rows)``, and the rows' importance weights."""
     probability = min(_WIDE_STAGES / stages, _LARGEST_WIDE_SHARE)
     noise = logistic_noise((stages, rows), torch.empty(0, device="cpu"), generator)
     noise, log_ratios = widen(noise, logistic_log_density, _WIDENING, probability, generator)

@@ -1,8 +1,9 @@
 """Match a trained flow's tails to the estimated ones, by setting the knots of its ``Stretch``.
 
-For each tail, ``columns/knots.py`` has stored some probabilities, and a band of levels in which the
-quantiles of those should lie. ``far_quantiles.py`` measures where the layer has them: the *images*.
-Each image gets a knot within the band, as far as that is safe. Lower tails are mirrored throughout.
+For each tail, ``columns/knots.py`` has stored some probabilities. Each has a *band*: the range of
+levels (values after the margin) in which the quantile of that probability should lie.
+``far_quantiles.py`` measures the layer's actual quantiles, the *images*. Each image gets a knot in
+or near its band, which the stretch maps to it. Lower tails are mirrored into upper ones throughout.
 """
 
 import math
@@ -14,8 +15,8 @@ import torch
 
 from triflow.columns.stretch import KNOTS, Stretch
 from triflow.flow.calibration.far_quantiles import (
+    ALLOWED_OVERSHOOT,
     FEWEST_DRAWS,
-    HARMLESS,
     TRUSTED_PROBABILITY,
     Draws,
     draw_far,
@@ -27,11 +28,14 @@ from triflow.rows import Rows, RowSource
 
 _FEWEST_ROWS, _MOST_ROWS, _MOST_VALUES = 2**13, 2**17, 2**22  # These bound the draws of one round.
 _SEED = 2**40  # It is unlike a user's seed, whose draws should not be those that set the tails.
-_TIGHT = 0.2  # A column whose regression leaves a smaller spread is all but fixed by its parents.
-_STEEPEST = 4.0  # Where the images are unsure, a tail is widened by no more than this factor.
+_TIGHT_SPREAD = (
+    0.2  # A column whose regression leaves a smaller spread is all but fixed by its parents.
+)
+_STEEPEST = 4.0  # Where too few draws measure the images, a tail is widened by at most this factor.
 _GENTLEST = 0.02  # A smaller slope between two knots would leave a gap in the density.
-_SHORTEST_ONSET = 0.1  # An estimate that misses a lump in the tail can fall far faster than this.
-_APART = 1e-5  # Knots keep this relative distance, so that they differ in float32 too.
+# A tail's scale is at least this, since an estimate that misses a lump can fall far too fast.
+_LEAST_SCALE = 0.1
+_LEAST_SEPARATION = 1e-5  # Knots keep this relative distance, so that they differ in float32 too.
 # If the stretched law is right, then by Markov's inequality all rows together lose this many nats
 # to it with a probability of at most 5%.
 _COST_BY_CHANCE = math.log(20)
@@ -43,10 +47,10 @@ class _Tail(NamedTuple):
     Attributes:
         side: 0 for the lower tail, and 1 for the upper.
         column: The column's index in the data.
-        probabilities: Those of lying beyond the knots.
-        images: The layer's quantiles.
-        targets: Where they should be.
-        onset: The length over which the estimated tail first falls by a factor of e.
+        probabilities: The probability of lying beyond each knot.
+        images: The layer's quantiles of those probabilities.
+        targets: The levels at which those quantiles should lie.
+        scale: The distance over which the estimated tail's probability first falls by a factor e.
     """
 
     side: int
@@ -54,7 +58,7 @@ class _Tail(NamedTuple):
     probabilities: np.ndarray
     images: np.ndarray
     targets: np.ndarray
-    onset: float
+    scale: float
 
 
 @torch.no_grad()
@@ -68,15 +72,16 @@ def match_tails(
 ) -> None:
     """Set these stages' tails from about ``effort`` draws, with the contexts of the ``sample``.
 
-    A stretch that costs the real rows of the ``sources`` more than chance would begins beyond them.
+    If a tail's stretch lowers the log-likelihood of the real rows in ``sources`` by more than
+    chance would, it is set again, to begin beyond the outermost of those rows.
     """
     stretch = coordinates.margins.stretch
     has_knots = stretch.chances.any(0).any(0)[coordinates.order].tolist()
     stages = [stage for stage in stages if has_knots[stage]]
     if not stages:
         return
-    most = min(effort, _MOST_ROWS, _MOST_VALUES / coordinates.wiring.stages)
-    rows = int(max(most, _FEWEST_ROWS))
+    affordable = min(effort, _MOST_ROWS, _MOST_VALUES / coordinates.wiring.stages)
+    rows = int(max(affordable, _FEWEST_ROWS))
     generator = torch.Generator().manual_seed(_SEED)
 
     # A column's tails depend on those of its parents, so two short rounds come first.
@@ -97,10 +102,10 @@ def match_tails(
 
 
 def _measure(coordinates: Coordinates, stage: int, draws: Draws) -> list[_Tail]:
-    """Compare a stage's draws with its bands, for each of its tails that has one."""
+    """Find the images and targets of a stage's tails, but for those without bands or draws."""
     stretch = coordinates.margins.stretch
     column = int(coordinates.order[stage])
-    is_tight = bool(coordinates.spread[coordinates.context + stage] < _TIGHT)
+    is_tight = bool(coordinates.spread[coordinates.context + stage] < _TIGHT_SPREAD)
     stored = torch.stack([stretch.chances, stretch.least, stretch.most])[..., column]
     bands = stored.permute(2, 0, 1).cpu().double().numpy()
 
@@ -108,16 +113,16 @@ def _measure(coordinates: Coordinates, stage: int, draws: Draws) -> list[_Tail]:
     for side, side_draws in enumerate([draws.mirrored(), draws]):
         probabilities, least, most = bands[side]
         if probabilities[0] and len(draws.levels) >= FEWEST_DRAWS:
-            images = _cautious(side_draws.upper_quantiles(probabilities), probabilities)
+            images = _spread_untrusted(side_draws.upper_quantiles(probabilities), probabilities)
             targets = _targets(images, least, most, coordinates.context > 0, is_tight)
-            onset = (most[1] - most[0]) / math.log(probabilities[0] / probabilities[1])
-            onset = max(onset, _SHORTEST_ONSET)
-            tails.append(_Tail(side, column, probabilities, images, targets, onset))
+            scale = (most[1] - most[0]) / math.log(probabilities[0] / probabilities[1])
+            scale = max(scale, _LEAST_SCALE)
+            tails.append(_Tail(side, column, probabilities, images, targets, scale))
     return tails
 
 
-def _cautious(images: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
-    """Keep the images as far apart where they are unsure as they were before that.
+def _spread_untrusted(images: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+    """Keep the steps between images from shrinking where too few draws measure them.
 
     Far out, the draws miss rare routes into a tail. Several knots could then share one image, and a
     draw just beyond it would pass them all.
@@ -132,9 +137,9 @@ def _targets(
 ) -> np.ndarray:
     """Return where the layer's quantiles should go, given the band of the estimated ones."""
     if is_tight:
-        # The column has its parents' tails, and a stretch would break the relation. So it gets one
-        # only if it is far too heavy, and then one more knot's worth of room.
-        if (images < most + HARMLESS).all():
+        # The column follows its parents closely, and a stretch would break that relation. So only
+        # a far too heavy tail is shortened, and each quantile only to the top of the next band.
+        if (images < most + ALLOWED_OVERSHOOT).all():
             return images
         return images.clip(max=np.r_[most[1:], 2 * most[-1] - most[-2]])
     # New contexts will reach further than the training ones, so with a context the draws can only
@@ -144,7 +149,7 @@ def _targets(
 
 def _match(stretch: Stretch, tail: _Tail, start: float) -> None:
     """Make a tail's stretch the identity up to the level ``start``, and lead it to the targets."""
-    if not start > 0:
+    if not start > 0:  # It could overlap the other tail's stretch, or is NaN.
         return
     is_beyond = tail.images > start
     images = np.r_[start, tail.images[is_beyond]]
@@ -152,8 +157,8 @@ def _match(stretch: Stretch, tail: _Tail, start: float) -> None:
 
     # The layer scores a row at its image. So a tail is shortened gradually, at most to the
     # logarithm of its length, and a row just beyond the start keeps nearly its density.
-    knots = knots.clip(min=start + tail.onset * np.log1p((images - start) / tail.onset))
-    # Where the images are unsure, a steep stretch would throw a stray draw absurdly far.
+    knots = knots.clip(min=start + tail.scale * np.log1p((images - start) / tail.scale))
+    # Where too few draws measure the images, a steep stretch could send a draw far too far out.
     steepest_steps = _STEEPEST * np.diff(images)
     for knot in np.flatnonzero(tail.probabilities[is_beyond] <= TRUSTED_PROBABILITY):
         knots[knot + 1] = min(knots[knot + 1], knots[knot] + steepest_steps[knot])
@@ -167,5 +172,5 @@ def _match(stretch: Stretch, tail: _Tail, start: float) -> None:
 
 def _ascending(values: np.ndarray, least_steps: np.ndarray | float) -> np.ndarray:
     """Raise values as little as possible, so that they ascend by at least these steps."""
-    floor = np.r_[0, np.cumsum(least_steps + _APART * (1 + abs(values[1:])))]
+    floor = np.r_[0, np.cumsum(least_steps + _LEAST_SEPARATION * (1 + abs(values[1:])))]
     return np.maximum.accumulate(values - floor) + floor

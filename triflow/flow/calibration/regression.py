@@ -1,8 +1,8 @@
 """The first half of the linear start: a ridge regression of each level on its parents' levels.
 
-Every column that is ``regressed`` gets one, whatever its kind; ``effects.py`` goes on from what it
-leaves. Each level has the ridge that cross-validates best, which keeps few rows or many columns
-from overfitting before training has begun.
+A *level* is a column's value after its margin. Every column whose type is ``regressed`` takes part,
+and ``effects.py`` then fits the residuals. Each column's ridge is chosen by cross-validation, so
+that a flow with few rows or many columns does not overfit before training has begun.
 """
 
 import torch
@@ -12,12 +12,13 @@ from triflow.conditioners import Wiring, bound
 from triflow.rows import unit_share
 
 _FOLDS = 4
-_RIDGES = (1e3, 1.0, 0.3, 0.1, 0.03, 1e-2, 1e-3, 1e-12)  # They run from no slopes to plain ones.
-# Noise alone changes the held-out error by about one row's share for each coefficient. So a weaker
-# ridge must win so many rows' shares, and so many more for each parent.
+_RIDGES = (1e3, 1.0, 0.3, 0.1, 0.03, 1e-2, 1e-3, 1e-12)  # The last is plain least squares.
+# Among n rows, noise alone changes the held-out error by about 1 / n of itself per coefficient.
+# So a weaker ridge must lower the log of that error by (4 + 0.25 parents) / n.
 _LEAST_GAIN, _GAIN_PER_PARENT = 4, 0.25
 _LEVELS_AT_A_TIME = 32  # This bounds the memory that a sparse flow's problems take.
-_CONSTANT, _LEAST_VARIANCE = 1e-9, 1e-10  # These are variances, of a level and of a residual.
+_CONSTANT = 1e-9  # A level with a smaller mean square counts as constant.
+_LEAST_VARIANCE = 1e-10  # A residual's variance is at least this.
 
 
 def fit_regression(
@@ -28,7 +29,8 @@ def fit_regression(
     The rows of one of the ``groups`` stay in one fold.
 
     Returns:
-        The coefficients ``(k, slots)``, and the spreads ``(k,)`` of the residuals of held-out rows.
+        The coefficients ``(k, slots)``, with a slot for each possible parent, and the root mean
+        squares ``(k,)`` of the held-out residuals.
     """
     folds = (torch.arange(len(weights)) if groups is None else groups) % _FOLDS
     weighted = bound(levels) * weights.sqrt()
@@ -84,6 +86,7 @@ def _residual_matrix(moments: Tensor, ridge: float) -> Tensor:
     """
     identity = torch.eye(moments.shape[-1], dtype=moments.dtype)
     factor, failures = torch.linalg.cholesky_ex(moments + ridge * identity)
+    # Where the moments are singular, the identity stands for no regression.
     factor = factor.where(failures[..., None, None] == 0, identity)
     unit = factor / factor.diagonal(dim1=-2, dim2=-1)[..., None, :]
     return torch.linalg.solve_triangular(unit, identity, upper=False)

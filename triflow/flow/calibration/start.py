@@ -1,8 +1,9 @@
 """Calibrate a flow: set its coordinates and its layers' starting laws from the training rows.
 
 Training and ``TriangularFlow.calibrate`` call this. It works on a float64 copy on the CPU, in four
-steps: the margins with the ridge regression, the effects, the starting laws, and the tails' bands.
-All that is particular to a kind of column comes from the column itself.
+steps: the margins with the ridge regression, the lasso of ``effects.py``, the starting laws, and
+the targets for the tails (``columns/knots.py``). A *level* is a value after its margin. All that is
+particular to a kind of column comes from the column's type.
 """
 
 import copy
@@ -25,7 +26,8 @@ from triflow.flow.layers import Layers
 from triflow.flow.parts import copy_leading
 from triflow.rows import Rows, first_repeats
 
-# Straight margins give up power-law tails, so they must gain this many nats a column.
+# Straight (almost linear) margins cannot give power-law tails, so they are chosen only if they gain
+# this many nats a column.
 _LEAST_GAIN = 0.1
 _FEWEST_STARTING_ROWS = 20  # Fewer rows would start a layer as a spike on each of them.
 _STARTING_PROBABILITIES = (np.arange(256) + 0.5) / 256
@@ -44,12 +46,12 @@ def calibrate(
     """Fit the coordinates to the rows, and start the layers at their residuals' quantiles.
 
     Args:
-        coordinates: Those of a new flow. They take the data's dtype if that is wider.
-        layers: Its layers.
+        coordinates: A new flow's coordinates. They take the data's dtype if that is wider.
+        layers: That flow's layers.
         rows: The training rows.
         tails: The declared tails, by column.
-        kept: The coordinates of leading columns that are to stay as they are.
-        groups: A number ``(n,)`` for each row, which rows that belong together share.
+        kept: The coordinates of a flow's leading columns, if those are frozen and must not change.
+        groups: Each row's group number ``(n,)``, such as the person that it is about.
         tail_rng: If given, each tail is a draw from its posterior, as the bootstrap needs.
     """
     sources = (coordinates.spread, rows.x, rows.context, (kept or coordinates).spread)
@@ -59,9 +61,9 @@ def calibrate(
     # Bending each column towards a normal law helps most tables, but it also bends linear
     # relations. So straight margins are tried too, and the tighter residuals decide.
     best = calibration.trial(straight=False)
-    if best.margins:
+    if best.margins:  # Only continuous columns have a margin that could be straight.
         straight = calibration.trial(straight=True)
-        if straight.looseness + _LEAST_GAIN < best.looseness:
+        if straight.log_scale + _LEAST_GAIN < best.log_scale:
             best = straight
 
     fitted = best.coordinates
@@ -78,18 +80,20 @@ def calibrate(
 
 def starting_quantiles(coordinates: Coordinates, rows: Rows) -> Tensor:
     """Return the quantiles ``(stages, 256)`` of the rows' residuals, which layers start from."""
-    placed = coordinates.levels(rows.x, rows.context)
+    located = coordinates.levels(rows.x, rows.context)
     locations = coordinates.locations(rows.x, rows.context)
     fractions = torch.from_numpy(even_fractions(len(rows.x)))
 
     quantiles = []
     for stage, column in enumerate(coordinates.columns):
-        levels, factors = column.starting_levels(placed.positions(stage), fractions)
-        if factors.count_nonzero() < min(_FEWEST_STARTING_ROWS, len(levels)):
-            quantiles.append(4 * _STARTING_PROBABILITIES - 2)  # It starts even, and broad.
+        levels, level_weights = column.starting_levels(located.positions(stage), fractions)
+        if level_weights.count_nonzero() < min(_FEWEST_STARTING_ROWS, len(levels)):
+            quantiles.append(4 * _STARTING_PROBABILITIES - 2)  # This is uniform on [-2, 2].
             continue
         residuals = (levels - locations[stage]) / coordinates.spread[coordinates.context + stage]
-        outline = Outline.of(residuals.numpy(), (rows.weights * factors).numpy(), most_clusters=0)
+        outline = Outline.of(
+            residuals.numpy(), (rows.weights * level_weights).numpy(), most_clusters=0
+        )
         quantiles.append(outline.quantiles(_STARTING_PROBABILITIES))
     return torch.from_numpy(np.stack(quantiles))
 
@@ -98,14 +102,14 @@ class _Trial(NamedTuple):
     """Coordinates with one choice of margins, and how well those suit the regression.
 
     Attributes:
-        coordinates: They have their margins and their regression.
-        margins: The smooth margins in them, by column.
-        looseness: The residuals' mean log scale, in the data's units.
+        coordinates: The coordinates, with margins and regression fitted.
+        margins: The fits of the continuous columns, by column index.
+        log_scale: The residuals' mean log scale, in the data's units. Lower is better.
     """
 
     coordinates: Coordinates
     margins: dict[int, SmoothMargin]
-    looseness: float
+    log_scale: float
 
 
 class _Calibration:
@@ -150,21 +154,21 @@ class _Calibration:
         fit_margins(trial.context_margins, self.context_outlines, straight)
         self.restore_kept(trial)
         x, context, weights = self.rows
-        placed = trial.levels(x, context)
+        located = trial.levels(x, context)
 
         columns = (*trial.context_margins.types, *trial.columns)
         if any(column.regressed for column in trial.columns):
             is_regressed = torch.tensor([[column.regressed] for column in columns])
-            levels = placed.levels.where(is_regressed, 0)
+            levels = located.levels.where(is_regressed, 0)
             trial.regression, spreads = fit_regression(levels, weights, trial.wiring, self.groups)
             trial.spread = spreads.maximum(x.new_tensor([c.least_spread for c in columns]))
 
         stages = [stage for stage in self.new_stages if trial.columns[stage].fitted]
-        places = [trial.context + stage for stage in stages]
-        residuals = placed.levels - trial.predict(trial.bounded(placed.levels))
-        log_scales = _log_scales(residuals[places], weights)
-        looseness = log_scales - placed.log_sizes[stages] @ weights
-        return _Trial(trial, margins, float(looseness.mean()))
+        indices = [trial.context + stage for stage in stages]
+        residuals = located.levels - trial.predict(trial.bounded(located.levels))
+        in_levels = _log_scales(residuals[indices], weights)
+        in_data_units = in_levels - located.log_sizes[stages] @ weights
+        return _Trial(trial, margins, float(in_data_units.mean()))
 
     def restore_kept(self, coordinates: Coordinates) -> None:
         """Undo all changes to the columns that are to stay as they are."""
@@ -176,7 +180,8 @@ class _Calibration:
 def _value_weights(x: Tensor, weights: Tensor, groups: Tensor | None) -> Tensor:
     """Return a weight for each value, ``(d, n)``, of rows ``(n, d)``.
 
-    A value that repeats within a group has all its weight in one row, or it would be a cluster.
+    If a value repeats within a group, its first row there gets the weight of all the repeats.
+    Otherwise one person's constant height, say, would look like a cluster.
     """
     if groups is None:
         return weights.expand_as(x.T)

@@ -1,4 +1,7 @@
-"""Measure what the stretch of each tail costs real rows, so that ``matching.py`` can back off."""
+"""Measure how much log-likelihood real rows lose to the stretch of each tail.
+
+Where the loss is too large, ``matching.py`` moves the start of that stretch beyond the rows.
+"""
 
 import copy
 from collections.abc import Sequence
@@ -16,7 +19,7 @@ from triflow.rows import RowSource
 def stretch_costs(
     coordinates: Coordinates, layers: Layers, sources: Sequence[RowSource]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the nats that the rows lose to each tail's stretch, and their outermost level.
+    """Return the nats that the rows lose to each tail's stretch, and the rows' outermost level.
 
     Both are ``(d, 2)``, for the mirrored lower tail and the upper one. Only the few rows beyond a
     first knot are scored, as the others lose nothing.
@@ -37,10 +40,10 @@ def stretch_costs(
             mirrored = torch.stack([-levels, levels], 1)
             outermost = outermost.maximum(mirrored.amax(2))
             is_beyond = mirrored > first_knots
-            moved = is_beyond.any(0).any(0).nonzero()[:, 0]
-            if not len(moved):
+            moved_rows = is_beyond.any(0).any(0).nonzero()[:, 0]
+            if not len(moved_rows):
                 continue
-            for rows in moved.split(scoring_chunk(layers, stages)):
+            for rows in moved_rows.split(scoring_chunk(layers, stages)):
                 before = _log_probs(unstretched, layers, x[rows], context[rows])
                 after = _log_probs(coordinates, layers, x[rows], context[rows])
                 losses = (before - after).nan_to_num(0) * weights[rows] * scale
