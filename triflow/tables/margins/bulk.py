@@ -1,8 +1,8 @@
 """Cut the bulk of a mixed column, which lies between its two tails, into segments.
 
 A *cut* is the last value of a segment. The first cuts set point masses and clusters apart. Then
-each segment is cut again: at the column's quantiles, and wherever its rows are clearly not spread
-as evenly as its linear map would have them. So the result is a histogram with adaptive bins.
+each segment is cut again: at the column's quantiles, and wherever its rows are clearly not
+uniform over it. So the result is a histogram with adaptive bins.
 """
 
 import math
@@ -24,7 +24,15 @@ _CUT_GAIN, _POINT_MASS_GAIN = 5.0, 4.0
 
 
 class Bulk:
-    """Finds the cuts of one column's values."""
+    """Finds the cuts of one column's values.
+
+    Attributes:
+        rows_before: For each distinct value, the number of rows below it, and then their total.
+        gap_cuts: ``(gaps, 2)``: the two possible cuts between each value and the next.
+        candidates: All of those cuts, ascending.
+        rows_up_to: The number of rows at or below each candidate.
+        is_quantile: Which candidates lie at one of the column's ``_QUANTILES``.
+    """
 
     def __init__(self, histogram: Histogram, span: Range, preference: Preference) -> None:
         self.histogram = histogram
@@ -32,7 +40,8 @@ class Bulk:
         self.preference = preference
         self.rows_before = np.r_[0, histogram.counts.cumsum()]
 
-        # A gap between two values is cut at its start, or at its end, which leaves the gap empty.
+        # A gap can be cut just after its lower value and just before its upper one. With both cuts,
+        # it becomes an empty segment.
         gap_starts = histogram.cuts_after(span.step)
         gap_ends = -histogram.mirrored().cuts_after(span.step)[::-1] - span.step
         self.gap_cuts = span.floor(np.c_[gap_starts[:-1], gap_ends[1:]])
@@ -42,13 +51,13 @@ class Bulk:
         self.is_quantile = np.isin(self.candidates, quantiles)
 
     def cut(self, first: float, last: float, clusters: list[slice]) -> np.ndarray:
-        """Return the ascending cuts from ``first`` on, of which ``last`` is the last.
+        """Divide the values from ``first`` to ``last`` into segments, and return the cuts.
 
-        ``clusters`` are runs of the sorted rows.
+        ``clusters`` are slices of the sorted rows, each of which is cut off from its neighbours.
         """
         histogram = self.histogram
         ranks = np.array([(run.start, run.stop - 1) for run in clusters]).reshape(-1, 2)
-        gaps = histogram.index_at(ranks) - [1, 0]
+        gaps = histogram.index_at(ranks) - [1, 0]  # These lie just below and above each cluster.
         beside_clusters = self.gap_cuts[np.isin(np.arange(len(self.gap_cuts)), gaps)]
         cuts = np.r_[
             beside_clusters[self._divides(first, last, beside_clusters)],
@@ -77,7 +86,7 @@ class Bulk:
         near = slice(*self.candidates.searchsorted([first, last]))
         cuts = self.candidates[near]
         rows_below = self.rows_up_to[near] - self.rows_before[start]
-        # A segment with very few rows would be a bump at their values. An empty one shows nothing.
+        # A segment with very few rows would reveal their values. An empty one reveals nothing.
         fewer_rows = np.minimum(rows_below, rows - rows_below)
         divides = self._divides(first, last, cuts)
         is_safe = divides & (fewer_rows >= FEWEST_PERSONS)
@@ -89,7 +98,7 @@ class Bulk:
         whole = weight(first, last)
 
         def gains_of(piece_rows: np.ndarray, piece_weights: np.ndarray) -> np.ndarray:
-            """Return the nats that are won if each of these pieces gets the share of its rows."""
+            """Return the log-likelihood gained by giving each piece its observed share of rows."""
             expected = rows * (piece_weights / whole).clip(1e-15, 1 - 1e-15)
             return binomial_gain(piece_rows, rows, expected)
 
@@ -97,6 +106,7 @@ class Bulk:
         cut_gains[~(is_safe | (divides & (fewer_rows == 0)))] = 0
         best_cut = cut_gains.max(initial=0)
 
+        # On a grid, one common value may gain more from a segment to itself than any cut does.
         if step := self.span.step:
             values, counts = values[start:stop], counts[start:stop]
             gains = gains_of(counts, weight(values, values))
@@ -113,16 +123,23 @@ class Bulk:
         return np.r_[self.span.below(values), values]
 
     def _divides(self, first: float, last: float, cuts: np.ndarray) -> np.ndarray:
-        """Say which cuts leave both sides a length. Off a grid, one value would be a point mass."""
+        """Say which cuts leave something on both sides.
+
+        On a grid that is at least one value. Without a grid it is a positive length, since a
+        segment of one value would be a point mass.
+        """
         step = self.span.step
         return (first < cuts + step) & (self.span.above(cuts) < last + step)
 
     def _pieces(self, first: float, last: float, cuts: np.ndarray) -> list[tuple[float, float]]:
-        """Return the first and the last value of the segments into which cuts divide one."""
+        """Divide a segment at the cuts inside it. Return each piece's first and last value."""
         lasts = np.unique(np.r_[cuts[(cuts >= first) & (cuts < last)], last])
         return list(zip(firsts_of(first, lasts, self.span), lasts, strict=True))
 
 
 def firsts_of(first: float, lasts: np.ndarray, span: Range) -> np.ndarray:
-    """Return the first values of adjoining segments. A cap comes before the grid's next value."""
+    """Return the first values of adjoining segments, from their last values.
+
+    Each starts at the next possible value. A cap off the grid comes sooner, and so needs the clip.
+    """
     return np.r_[first, span.above(lasts[:-1])].clip(max=lasts)

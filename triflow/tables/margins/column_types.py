@@ -1,5 +1,8 @@
 """Choose and fit the flow's column type for one part of a table. ``tables/design.py`` calls this.
 
+A *part* is a data frame's column as numbers. A ``Mixed`` column's law first picks an *outcome*:
+missing, a category, a *spike* (a point mass), or the *body*, which holds all other numbers.
+
 Only what is possible, such as a bound or a list of categories, is read off all rows. All that makes
 one value likelier than another comes from the training rows.
 """
@@ -26,17 +29,19 @@ from triflow.tables.margins.seasons import find_seasons
 from triflow.tables.privacy.persons import FEWEST_PERSONS, Persons
 from triflow.tables.schema.parts import MOST_LOGITS, Part
 
-# A bound beyond the first number is only the dtype's, and one within the second stands for zero.
-_NO_BOUND, _NEARLY_ZERO = 1e30, 1e-36
+_NO_BOUND = 1e30  # A larger bound is only the limit of the dtype.
+_NEARLY_ZERO = 1e-36  # A smaller bound stands for zero.
 
 _MOST_SPIKES = 48  # Each costs the column's layer an output, and every later layer an input.
 _SPIKE_ROWS = 20  # With fewer rows, a layer could not learn what a spike's probability depends on.
 
-# Later layers see a flag for so many categories, or for so many numbers that each have this share.
+# Later layers see an indicator, or *flag*, for each of a column's 256 commonest categories, or for
+# each of its 8 commonest numbers that has at least 5% of the rows.
 _CATEGORY_FLAGS, _NUMBER_FLAGS, _FLAGGED_SHARE = 256, 8, 0.05
-_LARGEST_FLAG = 5  # A rare flag is made larger, or the prior would switch it off, but only so far.
-# Later layers see a level through at most so many waves. Each doubles the values that they can tell
-# apart, so a column with few values needs fewer, and keeps their networks small.
+# A rare value's flag is scaled up, at most to this, or the weights' prior would switch it off.
+_LARGEST_FLAG = 5
+# Later layers see at most this many sine waves of a column. Each wave doubles the number of values
+# that they can tell apart, so a column with few values gets fewer, which keeps the networks small.
 _FREQUENCIES = 6
 
 
@@ -47,8 +52,8 @@ class Sample(NamedTuple):
         values: The parts ``(parts, n)``.
         training: Whether each row trains, or is held out.
         weights: The rows' weights.
-        persons: Whose each row is.
-        tail_rng: For a refit of the bootstrap, what draws each tail from its posterior.
+        persons: The person that each row is about.
+        tail_rng: In a bootstrap's refit, the generator that draws each tail from its posterior.
     """
 
     values: np.ndarray
@@ -59,39 +64,41 @@ class Sample(NamedTuple):
 
 
 def type_of(
-    column: int, part: Part, everything: np.ndarray, sample: Sample, stepped: bool
+    column: int, part: Part, all_values: np.ndarray, sample: Sample, must_be_mixed: bool
 ) -> ColumnType:
-    """Fit the type of the flow's ``column``, which has ``everything`` ``(n,)`` as its values.
+    """Fit the type of the flow's ``column``, from its values ``(n,)`` in all rows.
 
-    It is ``Continuous`` if it can be, unless the caller needs it ``stepped``, and else ``Mixed``.
+    It is ``Continuous`` if it has no grid, missing values or point masses, and else ``Mixed``.
+    With ``must_be_mixed``, it is always ``Mixed``.
 
     Examples:
         >>> values = np.repeat([0, 1, np.nan], [60, 30, 10])
         >>> sample = Sample(values[None], np.full(100, True), np.ones(100), Persons())
-        >>> type_of(0, Part("smoker", levels=2), values, sample, stepped=False).shares
+        >>> type_of(0, Part("smoker", levels=2), values, sample, must_be_mixed=False).shares
         [0.1, 0.0, 0.6, 0.3]
     """
     categories = min(part.levels or 0, MOST_LOGITS)
-    if part.levels is not None:  # The categories without a logit are the body, by their codes.
+    if part.levels is not None:  # Categories that get no logit are modelled as numbers in the body.
         part = Part(part.label, low=categories, high=part.levels - 1, step=1)
     # A person's repeats of a number count once, or one patient's height would be a point mass.
     persons = Persons() if categories else sample.persons
-    values, weights = _training_rows(everything, sample, persons)
-    everything = persons.without_repeats(everything)
+    values, weights = _training_rows(all_values, sample, persons)
+    all_values = persons.without_repeats(all_values)
 
     outcomes = _outcomes_of(values, categories)
-    all_outcomes = _outcomes_of(everything, categories)
+    all_outcomes = _outcomes_of(all_values, categories)
     masses = np.bincount(outcomes, weights, FIRST_CATEGORY + categories)
+    # An outcome that only held-out rows have must still be possible.
     masses[np.setdiff1d(all_outcomes, outcomes)] = UNSEEN_ROWS
 
     segments = None
     spikes = np.zeros(0)
     if masses[BODY]:
-        numbers = everything[all_outcomes == BODY]
+        numbers = all_values[all_outcomes == BODY]
         span = find_range(numbers, part)
         in_body = outcomes == BODY
         body, body_weights = values[in_body], weights[in_body]
-        could_be_smooth = not (stepped or span.step or masses[MISSING])
+        could_be_smooth = not (must_be_mixed or span.step or masses[MISSING])
         if could_be_smooth and len(body) > FEWEST_PERSONS and not _has_point_masses(numbers, span):
             return Continuous(_support_of(span))
 
@@ -135,10 +142,10 @@ def find_preference(values: np.ndarray, span: Range, part: Part) -> Preference:
 
 
 def _training_rows(
-    everything: np.ndarray, sample: Sample, persons: Persons
+    all_values: np.ndarray, sample: Sample, persons: Persons
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the training values without a person's repeats, and weights whose mean is 1."""
-    values = everything[sample.training]
+    values = all_values[sample.training]
     weights = persons.take(sample.training).weights(values, sample.weights[sample.training])
     is_counted = weights > 0
     weights = weights[is_counted]
@@ -173,7 +180,8 @@ def _commonest_first(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _find_spikes(body: np.ndarray, segments: Segments) -> np.ndarray:
     """Return the ascending point masses that get an outcome each.
 
-    A smooth law on the line cannot make one cell likelier than its neighbours in some rows only.
+    With an outcome, a point mass can be likelier in some rows than in others. The body's smooth law
+    could not change its probability without changing that of the values beside it.
     """
     distinct, rows = _commonest_first(body)
     if len(distinct) <= 2:  # The law's location alone can favour either of them.
@@ -189,7 +197,7 @@ def _flags(
 ) -> list[tuple[float | None, float]]:
     """Return the values that later layers see an indicator of, each with the indicator's size.
 
-    They are the commonest ones, the spikes, and None if values are missing.
+    Those are the commonest values, the spikes, and None if values are missing.
     """
     shares = rows / rows.sum()
     is_flagged = np.arange(len(rows)) < (_CATEGORY_FLAGS if is_category else _NUMBER_FLAGS)

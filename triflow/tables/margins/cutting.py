@@ -1,10 +1,10 @@
-"""Fit the segments of a mixed column's margin, so that its levels are about normal scores.
+"""Fit the segments of a mixed column's margin, which maps its values to about normal scores.
 
 ``ends.py`` lays out the two tails, and ``bulk.py`` cuts what lies between. Here each segment gets
 the piece of the line whose normal probability is its share of the rows.
 
-A model file holds the segments. So none ends at a value that few persons have, and none is narrow
-because of so few.
+A model file holds the segments. So, for privacy, no segment ends at a value that only a few persons
+have, and none is narrow because of so few rows.
 """
 
 import math
@@ -38,7 +38,7 @@ def fit_segments(
 ) -> Segments:
     """Fit a margin to training values ``(n,)``, none missing, whose weights have a mean of about 1.
 
-    ``tails`` and ``rng`` are those of an ``Outline``.
+    ``tails`` are the declared tails. With ``rng``, each tail is drawn from its posterior.
 
     Examples:
         >>> from triflow.tables.margins.grids import Part, find_range
@@ -49,11 +49,11 @@ def fit_segments(
     """
     if span.closed and len(span.point_masses) == 1:
         return Segments(span.point_masses, span.point_masses, [1], [-_END, _END])
-    values, weights = _completed(values, weights, span)
+    values, weights = _values_to_fit(values, weights, span)
     histogram = Histogram.of(values, weights, span)
     # Values are spread over their cells, so that rounding does not pass for clusters or a bound.
-    spread = values + preference.spacings(values) * (even_fractions(len(values)) - 0.5)
-    outline = Outline.of(spread, np.ones(len(values)), tails, rng)
+    dithered = values + preference.spacings(values) * (even_fractions(len(values)) - 0.5)
+    outline = Outline.of(dithered, np.ones(len(values)), tails, rng)
 
     lower = fit_end(histogram.mirrored(), outline.mirrored(), span.mirrored(), preference, sign=-1)
     upper = fit_end(histogram, outline, span, preference, sign=1)
@@ -87,10 +87,14 @@ def fit_segments(
     )
 
 
-def _completed(
+def _values_to_fit(
     values: np.ndarray, weights: np.ndarray, span: Range
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Replace values that are too few to hide among, and add the point masses that they lack."""
+    """Return the values and weights that the margin is fitted to.
+
+    Fewer than five values would be revealed by any margin, so made-up ones replace them. A point
+    mass that no training row has is added with a small weight.
+    """
     if len(values) < FEWEST_PERSONS and not span.closed:
         values = _stand_ins(values, span)
         weights = np.ones(len(values))
@@ -111,7 +115,10 @@ def _stand_ins(values: np.ndarray, span: Range) -> np.ndarray:
 def _masses(
     firsts: np.ndarray, lasts: np.ndarray, histogram: Histogram, is_closed: bool
 ) -> np.ndarray:
-    """Return the weight of the rows in each segment. An empty one gets a little, unless closed."""
+    """Return the weight of the rows in each segment.
+
+    An empty segment gets a small weight, unless the column is a closed list of values.
+    """
     is_inner = (histogram.values >= firsts[0]) & (histogram.values <= lasts[-1])
     segments = lasts.searchsorted(histogram.values[is_inner])
     masses = np.bincount(segments, histogram.masses[is_inner], len(lasts))
@@ -126,7 +133,7 @@ def _masses(
 def _cut_at_changes(
     firsts: np.ndarray, lasts: np.ndarray, edges: np.ndarray, preference: Preference
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Cut each segment where its preference changes, and share its line among the pieces."""
+    """Cut each segment where its preference changes, and divide its width among the pieces."""
     changes = preference.changes
     segment = firsts[1:].searchsorted(changes)
     is_inside = (changes > firsts[segment]) & (changes <= lasts[segment])

@@ -1,7 +1,9 @@
 """Lay out the segments of a mixed column's tail, from its last few rows to its bound.
 
 The outer rows are too few to cut by, so their segments follow the tail estimate of the column's
-``Outline``. Everything here is about the upper end: ``cutting.py`` mirrors the lower one.
+``Outline``. The *bulk* is what lies between the two tails, and the *line* is the scale of normal
+scores that the margin maps to. Everything here is about the upper end: ``cutting.py`` mirrors the
+lower one.
 """
 
 from typing import NamedTuple
@@ -19,9 +21,10 @@ _FEWEST_ROWS = 2  # A tail takes at least so many rows, so that no segment ends 
 _LARGEST_SHARE = 0.25  # But it takes no more than this share, so that the two tails leave a bulk.
 _LEAST_SCALE = 1e-6  # Off a grid, a tail's scale is at least this share of the value it starts at.
 
-# Up to a normal score of 6, beyond which no draw lands, a segment rises by 0.25 on the line.
+# Up to a normal score of 6, beyond which no draw lands, each segment is 0.25 wide on the line.
 _RISE, _LAST_SCORE = 0.25, 6.0
-# Then each rises by 1 and is 8 times as long as the one before, so any outlier has a fair score.
+# Beyond it, each is 1 wide and covers 8 times the range of the one before, so that even an extreme
+# outlier has a moderate normal score.
 _OUTER_RISES = np.arange(1.0, 25)
 _OUTER_REACHES = 1 + 8**_OUTER_RISES / 16
 # Towards a bound, each segment covers nine tenths of what is left, down to the bound's sixth digit.
@@ -37,8 +40,8 @@ class End(NamedTuple):
         firsts: The first value of each segment beyond it. There may be none.
         lasts: Their last values.
         rises: How far beyond the bulk each of them starts on the line.
-        mass: The weight of the rows there, and of the values not yet seen.
-        cluster_mass: The weight from the start of an outer cluster on, or 0 without one.
+        mass: The weight of the rows beyond the bulk, and of the values not yet seen.
+        cluster_mass: If the values end in a cluster, the weight from its start on, and else 0.
     """
 
     stop: float
@@ -59,7 +62,7 @@ def fit_end(
     cluster_mass = 0.0
     if cluster := outline.outer_cluster:
         cluster_mass = histogram.masses[histogram.index_at(cluster.start) :].sum()
-    if stop == bound:
+    if stop == bound:  # The bulk reaches the bound, so there is no tail.
         nothing = np.zeros(0)
         return End(stop, nothing, nothing, nothing, 0.0, cluster_mass)
 
@@ -69,11 +72,12 @@ def fit_end(
     lasts = _tail_cuts(stop, stop + reaches, bound, span)
     firsts = firsts_of(span.above(stop), lasts, span)
 
-    favours: np.ndarray | float = 1.0
+    # A segment with more than its share of round numbers, or of a busy season, gets more mass.
+    mean_preferences: np.ndarray | float = 1.0
     if span.step:
         lows, highs = np.sort([sign * firsts, sign * lasts], axis=0)
-        favours = preference.weight(lows, highs) / (lasts - firsts + span.step)
-    rises = _rises(np.interp(np.r_[stop, lasts] - stop, reaches, scores), favours)
+        mean_preferences = preference.weight(lows, highs) / (lasts - firsts + span.step)
+    rises = _rises(np.interp(np.r_[stop, lasts] - stop, reaches, scores), mean_preferences)
     mass = histogram.masses[outer].sum() + UNSEEN_ROWS
     return End(stop, firsts, lasts, rises, mass, cluster_mass and cluster_mass + UNSEEN_ROWS)
 
@@ -83,8 +87,8 @@ def _estimate(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return ascending normal scores, and how far beyond the bulk the tail reaches at each.
 
-    Where the outer rows are all alike, the estimate has no length. So it reaches at least as far as
-    an exponential tail of the given scale.
+    If the outer rows are all equal, the estimated tail has no length. So the result reaches at
+    least as far as an exponential tail with the scale ``least_scale``.
     """
     start = (outer_rows + 0.5) / (len(outline.values) + 1)
     scores = np.arange(-ndtri(start), _LAST_SCORE, _RISE)
@@ -103,30 +107,30 @@ def _last_in_bulk(histogram: Histogram, outline: Outline) -> int:
     return np.flatnonzero(histogram.is_point_mass).max(initial=histogram.index_at(max(ranks)))
 
 
-def _tail_cuts(stop: float, wanted: np.ndarray, bound: float, span: Range) -> np.ndarray:
-    """Return the ascending cuts beyond ``stop``: the wanted ones, as far as they are possible.
+def _tail_cuts(stop: float, proposed: np.ndarray, bound: float, span: Range) -> np.ndarray:
+    """Return the ascending cuts beyond ``stop``: the proposed ones that fit, then the bound.
 
     The outermost segment takes all the rest of the line, which puts its draws at its first value.
     So the segments shrink towards a bound, until the last one is very short, or a single value.
     """
     room = bound - stop
-    cuts = np.unique(span.floor(np.r_[wanted, bound - room * _APPROACH]))
-    farthest = min(wanted[-1], bound - _BOUND_DIGITS * min(room, abs(bound)), span.below(bound))
+    cuts = np.unique(span.floor(np.r_[proposed, bound - room * _APPROACH]))
+    farthest = min(proposed[-1], bound - _BOUND_DIGITS * min(room, abs(bound)), span.below(bound))
     cuts = cuts[cuts <= farthest]
     # Off a grid, a segment of one value would be a point mass.
     has_length = span.above(np.r_[stop, cuts][:-1]) < cuts + span.step
     return np.r_[cuts[has_length], bound]
 
 
-def _rises(scores: np.ndarray, favours: np.ndarray | float) -> np.ndarray:
+def _rises(scores: np.ndarray, mean_preferences: np.ndarray | float) -> np.ndarray:
     """Return where k segments start on the line, from the estimate's scores at their k + 1 ends.
 
     The estimate knows neither the column's bound nor its preference. So each segment's probability
-    is multiplied by its ``favours``, and then all are scaled to the tail's probability.
+    is multiplied by its mean preference, and then all are scaled to the tail's probability.
     """
     log_beyond = log_ndtr(-scores)
     falls = np.diff(log_beyond).clip(max=-1e-12)
-    log_masses = log_beyond[:-1] + np.log(-np.expm1(falls) * favours)
+    log_masses = log_beyond[:-1] + np.log(-np.expm1(falls) * mean_preferences)
     log_totals = np.logaddexp.accumulate(log_masses[::-1])[::-1]
     starts = -ndtri_exp(log_totals - log_totals[0] + log_beyond[0])
     return np.r_[0, np.diff(starts).clip(min=_LEAST_RISE).cumsum()]

@@ -10,16 +10,16 @@ import numpy as np
 from triflow.tables.margins.grids import FEW_OFF_GRID, Range
 from triflow.tables.privacy.persons import FEWEST_PERSONS
 
-# An unrounded value is a point mass if it comes this many times as often as is usual, and in this
-# share of the rows. Copies of whole rows raise the usual count, and so make no point masses.
+# An unrounded value is a point mass if it has 5 times the median count, and 0.1% of the rows.
+# Duplicated rows raise the median count, and so make no point masses.
 _STANDS_OUT, _LEAST_SHARE = 5, 0.001
-_MOST_COPIES = 10  # A value that more rows share is taken to be no copy of one record.
+_MOST_COPIES = 10  # Duplicated rows are assumed to have at most this many copies.
 UNSEEN_ROWS = 0.5  # This is the weight of something that is possible, but in no training row.
-_LEEWAY = 0.7  # A segment goes on beyond a rare value by at most this many of the gaps before it.
+_LEEWAY = 0.7  # A segment ends at most this many mean gaps beyond its last value, if that is rare.
 
 
 class Histogram(NamedTuple):
-    """Ascending distinct values ``(k,)``, each with its rows, and their total weight."""
+    """Ascending distinct values ``(k,)``, each with its number of rows and their total weight."""
 
     values: np.ndarray
     counts: np.ndarray
@@ -34,15 +34,16 @@ class Histogram(NamedTuple):
         if len(distinct) <= FEW_OFF_GRID:
             is_point_mass |= counts >= FEWEST_PERSONS
         elif not span.step:
-            # Where most rows share their value more widely than copies would, it is a price list.
+            # If most rows have values too common to be duplicates, as in a price list, then the
+            # median count says nothing about duplicates.
             is_list = counts[counts > _MOST_COPIES].sum() >= len(values) / 2
-            usual = 1 if is_list else np.median(counts)
-            fewest = max(FEWEST_PERSONS, _STANDS_OUT * usual, _LEAST_SHARE * len(values))
+            copies = 1 if is_list else np.median(counts)
+            fewest = max(FEWEST_PERSONS, _STANDS_OUT * copies, _LEAST_SHARE * len(values))
             is_point_mass |= counts >= fewest
         return cls(distinct, counts, np.bincount(codes, weights), is_point_mass)
 
     def mirrored(self) -> "Histogram":
-        """Return that of the negated values."""
+        """Return the histogram of the negated values."""
         values, *others = (field[::-1] for field in self)
         return Histogram(-values, *others)
 
@@ -53,15 +54,16 @@ class Histogram(NamedTuple):
     def cuts_after(self, step: float) -> np.ndarray:
         """Return for each value where a segment ends that holds it and no greater one.
 
-        A segment's ends are stored, so for a rare value that is part of the way to the next one.
+        A model file holds the segments' ends, and must not reveal a rare value. So after such a
+        value, the end lies some way towards the next one.
         """
         values = self.values
-        # The usual gap is taken over several rows, so that it gives none of them away either.
-        earlier = np.arange(len(values))
-        gaps_before = earlier.clip(max=FEWEST_PERSONS - 1)
-        usual = (values - values[earlier - gaps_before]) / gaps_before.clip(min=1)
-        usual[0] = np.inf
-        leeways = np.minimum(np.diff(values, append=np.inf) / 2, _LEEWAY * usual)
+        # The mean gap is taken over several values, so that it reveals none of them either.
+        indices = np.arange(len(values))
+        gaps_before = indices.clip(max=FEWEST_PERSONS - 1)
+        mean_gaps = (values - values[indices - gaps_before]) / gaps_before.clip(min=1)
+        mean_gaps[0] = np.inf
+        leeways = np.minimum(np.diff(values, append=np.inf) / 2, _LEEWAY * mean_gaps)
         is_public = self.is_point_mass | (self.counts >= FEWEST_PERSONS)
         leeways[is_public | np.isinf(leeways)] = 0
         return values + (leeways // step * step if step else leeways)

@@ -18,14 +18,14 @@ _DECIMAL_STEPS = np.outer([1, 2, 5, 25], 10 ** np.arange(15)).ravel()
 _CLOCK_STEPS = np.outer([60, 60_000_000], [1, 5, 10, 15, 30, 60, 1440]).ravel()
 _USUAL_STEPS = np.unique([*_DECIMAL_STEPS, 3, 6, 7, 12, 15, 30, *_CLOCK_STEPS])
 
-_LEAST_GAIN = 10.0  # The best of all those steps seldom gains half as many nats by chance.
-_TELLING_VALUES = 5  # Fewer distinct values on a grid may be a few popular numbers.
+_LEAST_GAIN = 10.0  # A step must gain so many nats. By chance, the best seldom gains half that.
+_FEWEST_VALUES = 5  # Fewer distinct values on a grid may be a few popular numbers.
 _MOST_COUNTED = 4  # For the same reason, the search counts only so many rows of one value.
 _MOST_VALUES = 5000  # So many distinct values are enough for the search.
-_USUAL_COUNT = 0.9  # A count above this quantile is a point mass's, and says nothing of rounding.
+_COUNT_QUANTILE = 0.9  # Counts are clipped at this quantile, since larger ones are point masses.
 _IN_USE = 0.02  # A grid with a smaller probability does not explain why a value lies on it.
-# An ending such as .99 counts if this share of the distinct values has it, at least ten of them,
-# and several times as many as end in zeros.
+# An ending such as .99 counts if a tenth of the distinct values have it, at least ten of them, and
+# three times as many as end in zeros.
 _ENDING_SHARE, _ENDING_VALUES, _ENDING_ODDS = 0.1, 10, 3
 
 
@@ -34,9 +34,9 @@ class Precisions(Preference):
 
     Args:
         steps: Ascending steps, of which the first is the column's.
-        origin: The value from which they count, which is 99 cents for prices that end so.
+        origin: The value from which the grids count, which is 99 cents for prices that end so.
         changes: The values that divide the column into ranges of size.
-        probabilities: ``(ranges, steps)``: those of choosing each step.
+        probabilities: ``(ranges, steps)``: the probability of each step in each range.
     """
 
     def __init__(
@@ -82,8 +82,8 @@ def find_precisions(values: np.ndarray, step: float) -> Preference:
     origin = _usual_ending(distinct, step)
     # Zero lies on every grid, and a cap may lie on none, so neither says how values were rounded.
     offsets = distinct - origin
-    is_telling = (distinct != 0) & (offsets % step == 0)
-    offsets, counts = offsets[is_telling], counts[is_telling]
+    is_informative = (distinct != 0) & (offsets % step == 0)
+    offsets, counts = offsets[is_informative], counts[is_informative]
     steps = np.array(_find_steps(offsets, counts, int(step)), dtype=float)
     if len(steps) == 1:
         return Preference(step)
@@ -92,9 +92,9 @@ def find_precisions(values: np.ndarray, step: float) -> Preference:
     coarsest = (offsets[:, None] % steps[1:] == 0).sum(1)
     rows = np.zeros((len(offsets), len(steps)))
     for grid in np.unique(coarsest):
-        members = counts[coarsest == grid]
-        usual = np.quantile(members, _USUAL_COUNT, method="higher")
-        rows[coarsest == grid, grid] = members.clip(max=usual)
+        grid_counts = counts[coarsest == grid]
+        most_rows = np.quantile(grid_counts, _COUNT_QUANTILE, method="higher")
+        rows[coarsest == grid, grid] = grid_counts.clip(max=most_rows)
 
     # A change lies midway between two values, so that it gives neither away.
     cuts = np.array(change_points(rows), dtype=int)
@@ -124,16 +124,19 @@ def _find_steps(offsets: np.ndarray, counts: np.ndarray, step: int) -> list[int]
     tallies = {0: np.zeros(2)}
     for candidate in [step, *_USUAL_STEPS[_USUAL_STEPS % step == 0].tolist()]:
         on_grid = counts[offsets % candidate == 0]
-        if candidate == step or len(on_grid) >= _TELLING_VALUES:
+        if candidate == step or len(on_grid) >= _FEWEST_VALUES:
             tallies[candidate] = np.array([len(on_grid), on_grid.sum()])
 
     def gain(finer: int, middle: int, coarser: int) -> float:
-        """Test whether the rows on the finer grid and off the coarser one favour the middle one."""
+        """Return the nats gained by adding the middle grid between the other two.
+
+        The test counts how many rows on the finer grid, and off the coarser one, lie on it.
+        """
         _, trials = tallies[finer] - tallies[coarser]
         values, hits = tallies[middle] - tallies[coarser]
-        taken = finer / coarser if coarser else 0
-        expected = trials * (finer / middle - taken) / (1 - taken)
-        if hits <= expected or values < _TELLING_VALUES:
+        share_on_coarser = finer / coarser if coarser else 0
+        expected = trials * (finer / middle - share_on_coarser) / (1 - share_on_coarser)
+        if hits <= expected or values < _FEWEST_VALUES:
             return 0.0
         return float(binomial_gain(hits, trials, expected))
 
@@ -151,10 +154,11 @@ def _find_steps(offsets: np.ndarray, counts: np.ndarray, step: int) -> list[int]
 
 
 def _probabilities(rows: np.ndarray, steps: np.ndarray) -> np.ndarray:
-    """Return each grid's probability, from the rows ``(ranges, steps)`` on it and no coarser one.
+    """Return each grid's probability, from counts ``(ranges, steps)`` of rows.
 
-    A value of a fine grid can land on a coarse one too. So a grid's probability comes from how many
-    more rows each of its points has than a point of the next finer grid.
+    A row counts for the coarsest grid that it lies on. A value of a fine grid can land on a coarse
+    one too. So a grid's probability comes from how many more rows each of its points has than a
+    point of the next finer grid.
     """
     rows[:, 0] += UNSEEN_ROWS  # A value that lies only on the finest grid is never impossible.
     points_per_unit = -np.diff(1 / steps, append=0)

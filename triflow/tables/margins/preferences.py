@@ -20,7 +20,7 @@ class Preference:
         step: The step of the column's grid, or 0 if it has none.
         grids: Ascending coarser steps, whose multiples are preferred.
         origin: The value from which those multiples count.
-        changes: The ascending values from which on the preference is a different one.
+        changes: The ascending values at which the pattern changes, as at the start of a season.
     """
 
     grids = changes = np.zeros(0)
@@ -30,7 +30,10 @@ class Preference:
         self.step = step
 
     def weight(self, first: np.ndarray | float, last: np.ndarray | float) -> np.ndarray:
-        """Add up the preference from first to last. On average, that is the length covered."""
+        """Return the unnormalised probability of all values from ``first`` to ``last``.
+
+        It is scaled so that, without any preference, it is the length that those values cover.
+        """
         return np.asarray(last - first + self.step)
 
     def spacings(self, values: np.ndarray) -> np.ndarray | float:
@@ -38,17 +41,17 @@ class Preference:
         return self.step
 
     def bonuses(self, values: np.ndarray) -> np.ndarray:
-        """Return the ``bonuses`` of ``Segments``, ``(grids, n)``, that hold near these values."""
+        """Return the extra weight ``(grids, n)`` of each grid's points near these values."""
         return np.zeros((0, len(values)))
 
 
 def binomial_gain(hits: np.ndarray, trials: float, expected: np.ndarray) -> np.ndarray:
-    """Return the log-likelihood that is won by expecting the hits that were seen, and no others."""
+    """Return the binomial log-likelihood ratio of the observed hit rate to the expected one."""
     return rel_entr(hits, expected) + rel_entr(trials - hits, trials - expected)
 
 
 def change_points(counts: np.ndarray) -> list[int]:
-    """Find the places at which the shares of the classes change, in counts ``(places, classes)``.
+    """Find the bins at which the shares of the classes change, in counts ``(bins, classes)``.
 
     This is binary segmentation (Scott and Knott 1974): a run is cut where that gains the most
     likelihood, if the gain is more than the best of so many cuts would have by chance.
@@ -63,11 +66,11 @@ def change_points(counts: np.ndarray) -> list[int]:
     gains = _log_likelihood(before) + _log_likelihood(after) - _log_likelihood(total)
     # The shares on each side are stored, so neither may be those of a few persons.
     gains[np.minimum(before.sum(1), after.sum(1)) < FEWEST_PERSONS] = 0
-    places, classes = counts.shape
-    if gains.max(initial=0) <= 2 + classes + math.log(places) / 2:
+    bins, classes = counts.shape
+    if gains.max(initial=0) <= 2 + classes + math.log(bins) / 2:
         return []
     cut = int(gains.argmax()) + 1
-    later = [cut + place for place in change_points(counts[cut:])]
+    later = [cut + index for index in change_points(counts[cut:])]
     return [*change_points(counts[:cut]), cut, *later]
 
 

@@ -13,9 +13,10 @@ from triflow.tables.margins.preferences import Preference, change_points
 
 _FEWEST_YEARS = 2  # Within less, a season cannot be told from a trend.
 _MOST_BINS = 52  # A season begins and ends with a week.
-# By chance, fewer than one column in a million has this many times the usual power.
+# By chance, under one column in a million has this multiple of the expected power at one year.
 _CLEAR_WAVE = 15
-# Set against so many evenly spread rows for each real one, the real counts are about Poisson.
+# ``change_points`` compares the shares of classes. So the real rows are one class, and this many
+# times the expected rows are another, which makes it about a test of Poisson counts.
 _EVEN_ROWS = 100
 
 
@@ -70,13 +71,14 @@ def find_seasons(dates: np.ndarray, span: Range, year: float) -> Preference:
     rows = np.bincount(bin_of(dates), minlength=bins)
     expected = np.bincount(bin_of(recorded), minlength=bins) * len(dates) / len(recorded)
 
-    # The year is a circle. It is opened where the rows have run furthest from an even rate.
-    opening = abs((rows - expected).cumsum()).argmax() + 1
-    counts = np.roll(np.c_[rows, expected], -opening, axis=0)
+    # The year is a circle, but the search needs a start. That is the bin at which the cumulative
+    # count is furthest from an even rate, where a season most likely begins.
+    first_bin = abs((rows - expected).cumsum()).argmax() + 1
+    counts = np.roll(np.c_[rows, expected], -first_bin, axis=0)
     starts = [0, *change_points(counts * [1, _EVEN_ROWS])]
     if len(starts) == 1:
         return Preference(span.step)
     season_rows, season_expected = np.add.reduceat(counts, starts).T
     rates = (season_rows + UNSEEN_ROWS) / season_expected  # No season is impossible.
-    weights = np.roll(rates.repeat(np.diff([*starts, bins])), opening)
+    weights = np.roll(rates.repeat(np.diff([*starts, bins])), first_bin)
     return Seasons(span.step, grid, weights[bin_of(grid)])
