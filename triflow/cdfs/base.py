@@ -13,7 +13,8 @@ from torch import Tensor
 from triflow.cdfs.functions import Noise, log_mass_between, logistic_log_density, logistic_noise
 from triflow.cdfs.roots import find_brackets, find_roots
 
-# Across a smaller rise of the log-odds, the midpoint rule is more precise than their difference.
+# If the log-odds rise by less than this across a range, the midpoint rule gives its probability
+# more precisely than a difference of two CDFs does.
 _NARROW_RISE = 0.01
 
 
@@ -60,14 +61,14 @@ class CDF(ABC):
         above = self.log_odds(high, parameters)
         is_narrow = above - below < _NARROW_RISE
         by_midpoint = self.log_density((low + high) / 2, parameters) + width.log()
-        # A narrow range is opened up here, so that the result not taken has a finite gradient.
+        # A narrow range's lower end is replaced, so that the unused branch has a finite gradient.
         by_difference = log_mass_between(below.masked_fill(is_narrow, -torch.inf), above)
         return by_midpoint.where(is_narrow, by_difference)
 
     def start(self, quantiles: Tensor) -> Tensor:
         """Return parameters ``(size, d)`` to start training from.
 
-        ``quantiles`` is ``(m, d)``: those of d standardised columns, at levels (i + 1/2) / m.
+        ``quantiles`` ``(m, d)`` belong to d standardised columns, at probabilities (i + 1/2) / m.
         """
         return quantiles.new_zeros(self.size, quantiles.shape[1])
 
@@ -86,7 +87,8 @@ class CDF(ABC):
     def draw(self, parameters: Tensor, noise: Noise) -> Tensor:
         """Sample from noise that is already drawn.
 
-        The families that the C kernels know replace this, so that both paths give the same rows.
+        Families with a C kernel override this, so that torch and the kernel give the same rows.
+        This default uses only the noise's generator.
         """
         return self.sample(parameters, noise.generator)
 

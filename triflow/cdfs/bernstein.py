@@ -62,8 +62,11 @@ class Bernstein(CDF):
         return _log_odds_curve(y, *_integrate(self._coefficients(parameters)))
 
     def _coefficients(self, parameters: Tensor) -> Tensor:
-        """Return sigmoids between the limits, all shifted alike so that their mean is one."""
-        # Coefficients with mean one cannot pass their number, whatever the ceiling.
+        """Return coefficients that lie between the floor and the ceiling, and whose mean is one.
+
+        Each is a sigmoid of a parameter plus a common shift, which a root search finds.
+        """
+        # No coefficient can exceed ``size``, as their mean is one. So the ceiling is made finite.
         span = min(self.ceiling, self.size) - self.floor
         target = math.log((1 - self.floor) / (span + self.floor - 1))
         logits = squash(parameters.flatten(1), -_LARGEST_LOGIT, _LARGEST_LOGIT)
@@ -74,7 +77,7 @@ class Bernstein(CDF):
             targets = torch.full_like(start, target)
             shift = find_roots(_mean_curve, (logits,), targets, low, high, start)
         if logits.requires_grad:
-            # Newton's steps at the root carry the first two derivatives.
+            # Two Newton steps at the root give the shift its exact first and second derivatives.
             for _ in range(2):
                 value, slope = _mean_curve(shift, logits)
                 shift = shift - (value - target) / slope

@@ -1,4 +1,4 @@
-"""The laws of periodic columns, whose density is smooth across the seam.
+"""The laws of periodic columns, whose density is smooth across the *seam*, where pi meets -pi.
 
 A periodic column uses this family, and not the flow's. The C kernels in ``native`` repeat it.
 """
@@ -13,14 +13,15 @@ from triflow.cdfs.functions import Noise, logistic_log_density, pick_component, 
 from triflow.cdfs.roots import find_roots
 
 _COMPONENTS = 12
-_SIZES = [1, 1, _COMPONENTS, _COMPONENTS, _COMPONENTS]  # of the groups of parameters
+_SIZES = [1, 1, _COMPONENTS, _COMPONENTS, _COMPONENTS]  # See the parameters in ``Circular``.
+# A parameter of 0 gives the base value. Others give the base plus an offset within the range.
 _BASE_LOG_SCALE = -2.0
-_LOG_SCALE_RANGE = (-7.0, 2.0)  # around the base
+_LOG_SCALE_RANGE = (-7.0, 2.0)
 # The uniform law keeps a weight, so that every angle has a density and a quantile.
 _BASE_UNIFORM_LOGIT = -3
-_UNIFORM_LOGIT_RANGE = (-10.0, 6.0)  # around the base
-_OVERLAP = 4  # A bump starts with this multiple of the spacing of the bumps as its scale,
-_NARROWEST_START = -6.9  # but within the range of scales, whose ends no parameter reaches.
+_UNIFORM_LOGIT_RANGE = (-10.0, 6.0)
+_OVERLAP = 4  # A bump starts with this multiple of the spacing of the bumps as its scale.
+_NARROWEST_START = -6.9  # This lies inside the range, whose ends would need infinite parameters.
 _EDGE = math.pi / 2 - 1e-4  # It keeps a tangent finite.
 _LEAST_MASS = 1e-30  # It keeps the log-odds finite at the seam.
 
@@ -28,16 +29,16 @@ _LEAST_MASS = 1e-30  # It keeps the log-odds finite at the seam.
 class Circular(CDF):
     """Angles in [-pi, pi]: a uniform law, and bumps in each of which tan(angle / 2) is logistic.
 
-    The parameters are a turn of all bumps, the uniform law's logit, and the bumps' logits, centres
-    and scales.
+    The parameters are a rotation of all bumps, the uniform law's logit, and the bumps' logits,
+    centres and scales.
     """
 
     size = sum(_SIZES)
 
     def start(self, quantiles: Tensor) -> Tensor:
         """Put the bumps at equally spaced quantiles."""
-        levels = (torch.arange(_COMPONENTS) + 0.5) / _COMPONENTS
-        centres = quantiles[(levels * len(quantiles)).long()]
+        probabilities = (torch.arange(_COMPONENTS) + 0.5) / _COMPONENTS
+        centres = quantiles[(probabilities * len(quantiles)).long()]
         # Training could not close in on a narrow peak, so the bumps start no wider than it.
         spacing = centres.diff(dim=0).median(0).values
         log_scales = ((_OVERLAP * spacing).log() - _BASE_LOG_SCALE).clamp(_NARROWEST_START, 0)
@@ -66,9 +67,8 @@ class Circular(CDF):
             return (tangent * inverse_scales).sigmoid(), turns
 
         def log_mass(of_bumps: Tensor, arc: Tensor) -> Tensor:
-            mass = (bump_weights * of_bumps.clamp(min=0)).sum(0) + uniform_weight[
-                0
-            ] * arc / math.tau
+            in_bumps = (bump_weights * of_bumps.clamp(min=0)).sum(0)
+            mass = in_bumps + uniform_weight[0] * arc / math.tau
             return mass.clamp(min=_LEAST_MASS).log()
 
         here, turns = bump_cdfs(y)
@@ -81,7 +81,7 @@ class Circular(CDF):
     @torch.no_grad()
     def draw(self, parameters: Tensor, noise: Noise) -> Tensor:
         log_weights, centres, log_scales = _unpack(parameters)
-        # The uniform law goes last, so that a bump's index is its own.
+        # The uniform law is moved to the end, so that indices below it are those of the bumps.
         chosen = pick_component(log_weights.roll(-1, 0).exp(), noise.picks)
         bump = chosen.clamp(max=_COMPONENTS - 1)
         scale = log_scales.gather(0, bump).exp()
@@ -97,10 +97,10 @@ class Circular(CDF):
 
 def _unpack(parameters: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return the log weights, the uniform law's first, and the bumps' centres and log scales."""
-    turn, uniform, logits, centres, raw_scales = parameters.split(_SIZES)
+    rotation, uniform, logits, centres, raw_scales = parameters.split(_SIZES)
     uniform_logit = squash(uniform, *_UNIFORM_LOGIT_RANGE) + _BASE_UNIFORM_LOGIT
     log_weights = torch.cat([uniform_logit, logits.log_softmax(0)]).log_softmax(0)
-    return log_weights, centres + turn, squash(raw_scales, *_LOG_SCALE_RANGE) + _BASE_LOG_SCALE
+    return log_weights, centres + rotation, squash(raw_scales, *_LOG_SCALE_RANGE) + _BASE_LOG_SCALE
 
 
 def _uniform_quantile(log_odds: Tensor) -> Tensor:

@@ -43,8 +43,8 @@ def widen(
 ) -> tuple[Tensor, Tensor]:
     """Multiply each entry of standard noise by a factor, with this probability.
 
-    ``log_density`` is that of the noise's law. The second result has the log of each entry's new
-    density over that one, which an importance weight divides out.
+    ``log_density`` is the standard noise's. The second result is each entry's log density ratio, of
+    the widened noise to the standard one. An importance weight divides by those ratios.
     """
     is_wide = uniform_noise(noise.shape, noise, generator) < probability
     noise = (factor * noise).where(is_wide, noise)
@@ -53,12 +53,12 @@ def widen(
 
 
 class Noise(NamedTuple):
-    """What a draw is made from, so that every way of computing it gives the same.
+    """The random numbers of a draw, so that torch and the C kernels can compute the same draw.
 
     Attributes:
         picks: Uniform numbers, which choose among outcomes and components.
-        log_odds: Logistic numbers, for the place within a component.
-        generator: For a family that draws in its own way.
+        log_odds: Logistic numbers, which choose the value within a component.
+        generator: The source of further numbers, for a family that cannot use these.
     """
 
     picks: Tensor
@@ -85,7 +85,7 @@ def pick_component(weights: Tensor, picks: Tensor) -> Tensor:
 
 
 def running_sums(values: Tensor) -> Tensor:
-    """Return the sums ``(k + 1, ...)`` of none, one, and so on of values ``(k, ...)``."""
+    """Return the cumulative sums ``(k + 1, ...)`` of values ``(k, ...)``, starting with 0."""
     return torch.cat([torch.zeros_like(values[:1]), values.cumsum(0)])
 
 
@@ -110,17 +110,17 @@ def mixture_log_odds(log_weights: Tensor, log_odds: Tensor) -> Tensor:
 
 
 def log_mass_between(low: Tensor, high: Tensor) -> Tensor:
-    """Return the log-probability between two places where a CDF has these log-odds."""
+    """Return the log-probability between two points at which a CDF has these log-odds."""
     # sigmoid(b) - sigmoid(a) = sigmoid(b) sigmoid(-a) (1 - exp(a - b))
     rest = (-(low - high).expm1()).log()
     return (logsigmoid(high) + logsigmoid(-low) + rest).where(low < high, -math.inf)
 
 
 def log_odds_between(low: Tensor, high: Tensor, log_odds: Tensor) -> Tensor:
-    """Turn the log-odds of a law that is cut to a range into those of the whole law.
+    """Turn the log-odds of a law that is truncated to a range into those of the whole law.
 
-    ``low`` and ``high`` are the whole law's log-odds at the range's ends. Its CDF and the
-    complement of that are both blends of their values there.
+    ``low`` and ``high`` are the whole law's log-odds at the range's ends. If the truncated CDF is
+    u, then the whole CDF is F = (1 - u) F(low) + u F(high), and 1 - F is the same blend.
     """
     log_of_low = logsigmoid(-log_odds)
     log_of_high = logsigmoid(log_odds)

@@ -22,17 +22,16 @@ from triflow.cdfs.functions import (
 from triflow.cdfs.roots import find_roots
 from triflow.checks import check_count
 
-BASE_LOG_SCALE = -1.3  # that of a component whose parameter is 0
-LOG_SCALE_RANGE = (-8.0, 2.3)  # around the base
-# Below these log-odds, float32 probabilities near underflow and the search must use logs.
+BASE_LOG_SCALE = -1.3  # A component whose raw scale is 0 has this log scale.
+LOG_SCALE_RANGE = (-8.0, 2.3)  # Other raw scales add an offset within this range.
+# Below these log-odds, float32 probabilities come close to underflow, so the search must use logs.
 FAR_TAIL = -50.0
 
 # At the start, a component's scale is a multiple of the width of its share of the quantiles.
 _BASE_SCALE = math.exp(BASE_LOG_SCALE)
 _OVERLAP = 3
-_NARROWEST_START = 1e-3  # of the base scale
-_WIDEST_START = 2
-_CONTRACTION = 0.08  # The locations are drawn in, as the components add a spread of their own.
+_NARROWEST_START, _WIDEST_START = 1e-3, 2  # These are multiples of the base scale.
+_CONTRACTION = 0.08  # The locations shrink towards 0, as the components' scales add variance.
 
 
 @dataclass(frozen=True)
@@ -117,7 +116,7 @@ class Mixture(CDF):
         return y
 
     def _solve_in_logs(self, log_odds: Tensor, parameters: Tensor) -> Tensor:
-        """Solve more slowly than ``solve``, but rightly however far out."""
+        """Solve more slowly than ``solve``, but accurately however far out in a tail."""
         logits, locations, raw_scales = parameters.chunk(3)
         scales = self.log_scales(raw_scales).exp_()
         bracket = _bracket(log_odds, logits.softmax(0), locations, scales)
@@ -133,7 +132,7 @@ class Mixture(CDF):
 def _bracket(
     log_odds: Tensor, weights: Tensor, locations: Tensor, scales: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Return two bounds on a mixture's quantile and a guess at it, from its components' own."""
+    """Return two bounds on a mixture's quantile and a guess, from its components' quantiles."""
     quantiles = torch.addcmul(locations, scales, log_odds)
     return quantiles.amin(0), quantiles.amax(0), (quantiles * weights).sum(0)
 

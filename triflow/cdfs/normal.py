@@ -35,7 +35,7 @@ def log_odds_to_normal(log_odds: Tensor) -> Tensor:
         square = -2 * log_tail
         asymptote = -(square - square.log() - 2 * _LOG_SQRT_TAU).sqrt()
         z = torch.where(log_tail > _LEAST_LOG_TAIL, torch.special.ndtri(log_tail.exp()), asymptote)
-    # Newton's steps refine the asymptote, and carry the gradient.
+    # Newton's steps refine the asymptote, and also give the result its gradient.
     for _ in range(2):
         reached, inverse_slope = _lower_tail(z)
         z = z - (reached - log_tail) * inverse_slope

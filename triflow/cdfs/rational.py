@@ -46,23 +46,23 @@ class Piece(NamedTuple):
 
     def curve(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return the value and the slope at x."""
-        share = ((x - self.left) / self.width).clamp(0, 1)
-        rest = 1 - share
+        fraction = ((x - self.left) / self.width).clamp(0, 1)
+        rest = 1 - fraction
         chord = self.height / self.width
-        below = share * (chord * share + self.left_slope * rest)
-        total = below + rest * (chord * rest + self.right_slope * share)
+        below = fraction * (chord * fraction + self.left_slope * rest)
+        total = below + rest * (chord * rest + self.right_slope * fraction)
         slope = (chord / total).square() * (
-            self.right_slope * share.square()
-            + 2 * chord * share * rest
+            self.right_slope * fraction.square()
+            + 2 * chord * fraction * rest
             + self.left_slope * rest.square()
         )
-        beyond = (x - self.left - share * self.width).where((share == 0) | (share == 1), 0)
+        beyond = (x - self.left - fraction * self.width).where((fraction == 0) | (fraction == 1), 0)
         return self.bottom + self.height * below / total + slope * beyond, slope
 
     def inverse(self, value: Tensor) -> Tensor:
         """Return the x at which the curve has this value."""
         rise = ((value - self.bottom) / self.height).clamp(0, 1)
-        # With r = share / (1 - share), the piece's equation is a r^2 + b r - c = 0.
+        # With r = fraction / (1 - fraction), the piece's equation is a r^2 + b r - c = 0.
         chord = self.height / self.width
         rest = 1 - rise
         a = chord * rest
@@ -70,7 +70,7 @@ class Piece(NamedTuple):
         c = chord * rise
         # Of the positive root's two formulas, the one without cancellation is taken.
         total = b.abs() + (b.square() + 4 * a * c).sqrt()
-        share = torch.where(b > 0, 2 * c / (2 * c + total), total / (total + 2 * a))
+        fraction = torch.where(b > 0, 2 * c / (2 * c + total), total / (total + 2 * a))
         beyond = (value - self.bottom - rise * self.height).where((rise == 0) | (rise == 1), 0)
         end_slope = torch.where(rise == 0, self.left_slope, self.right_slope)
-        return self.left + share * self.width + beyond / end_slope
+        return self.left + fraction * self.width + beyond / end_slope

@@ -14,12 +14,12 @@ from triflow import modes
 # (y, *arguments) -> the function's value and slope at y. Every argument has one column per root.
 Curve = Callable[..., tuple[Tensor, Tensor]]
 
-_TOLERANCE = 8  # in units of rounding of the target
-# The most steps for each bit of precision. Bisection needs one. A search that is watched stops
-# early, so it can afford to allow more.
+_TOLERANCE = 8  # A root may miss its target by this many rounding errors.
+# A search takes at most this many steps for each bit of precision; bisection needs one. On the CPU
+# it stops as soon as all roots are found, so it can allow more.
 _STEPS_PER_BIT = 2
-_WATCHED_STEPS_PER_BIT = 6
-_WIDENING = 4
+_CPU_STEPS_PER_BIT = 6
+_WIDENING = 4  # ``find_brackets`` multiplies an end by this in each step.
 _MOST_WIDENINGS = 30
 
 
@@ -47,13 +47,13 @@ def find_roots(
     """
     eps = torch.finfo(target.dtype).eps
     roots = start.clone()
-    places = torch.arange(len(target), device=target.device)
+    indices = torch.arange(len(target), device=target.device)
     tolerance = _TOLERANCE * eps * (1 + target.abs())
     y = start
     stride = high - low
     earlier_stride = 2 * stride
-    watched = modes.on_host(target)
-    steps_per_bit = _WATCHED_STEPS_PER_BIT if watched else _STEPS_PER_BIT
+    can_stop_early = modes.on_host(target)
+    steps_per_bit = _CPU_STEPS_PER_BIT if can_stop_early else _STEPS_PER_BIT
     for _ in range(int(-steps_per_bit * math.log2(eps))):
         value, slope = curve(y, *arguments)
         error = value - target
@@ -71,20 +71,20 @@ def find_roots(
         stride = (proposal - y).abs()
         y = torch.lerp(y, proposal, unsolved.to(y.dtype))
 
-        if not watched:
+        if not can_stop_early:
             continue
         remaining = int(unsolved.count_nonzero())
         if remaining == 0:
             break
         # Shrinking the batch costs a copy, which pays once half of it is solved.
         if 2 * remaining <= len(y):
-            roots[places] = y
+            roots[indices] = y
             keep = unsolved.nonzero()[:, 0]
             state = torch.stack([y, low, high, stride, earlier_stride, target, tolerance])
             y, low, high, stride, earlier_stride, target, tolerance = _columns(state, keep)
             arguments = tuple(_columns(argument, keep) for argument in arguments)
-            places = places[keep]
-    roots[places] = y
+            indices = indices[keep]
+    roots[indices] = y
     return roots
 
 

@@ -15,9 +15,9 @@ from triflow.cdfs.rational import Knots
 from triflow.checks import check_count
 
 _Y_REACH = 4.0
-_LOG_ODDS_REACH = 10.0  # It is about that of the standard normal law at _Y_REACH.
-_HALF_STEP = 0.05  # of the difference that gives the normal law's slopes
-_RANGE = (-4.0, 4.0)  # of the logs of widths, heights and slopes
+_LOG_ODDS_REACH = 10.0  # The standard normal law has about these log-odds at _Y_REACH.
+_HALF_STEP = 0.05  # The normal law's slopes are central differences over twice this length.
+_RANGE = (-4.0, 4.0)  # The logs of the widths, heights and slopes are squashed into this.
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ class Support(ABC):
 
     @abstractmethod
     def from_line(self, y: Tensor) -> Tensor:
-        """Invert ``to_line``. It may round onto a bound; see ``interior``."""
+        """Invert ``to_line``. The result may round onto a bound; see ``interior``."""
 
     def interior(self, dtype: torch.dtype) -> tuple[float, float]:
         """Return the smallest and the largest value of this dtype strictly inside the range."""
@@ -71,12 +71,13 @@ class Interval(Support):
 
     @property
     def is_numeric(self) -> bool:
+        """Whether both ends are numbers, and not times, durations or text."""
         return isinstance(self.low, float) and isinstance(self.high, float)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "low", _as_end(self.low))
         object.__setattr__(self, "high", _as_end(self.high))
-        if not self.is_numeric:  # Only its column can read and compare times.
+        if not self.is_numeric:  # Times are checked later, by the table column that can parse them.
             return
         if not self.low < self.high:
             raise ValueError(f"an Interval needs low < high, not {self.low} and {self.high}")
@@ -85,13 +86,15 @@ class Interval(Support):
 
     def to_line(self, x: Tensor) -> tuple[Tensor, Tensor]:
         if self.high == math.inf:
-            log_rise = (x - self.low).log()
-            return log_rise, -log_rise
-        log_room = (self.high - x).log()
+            log_from_low = (x - self.low).log()
+            return log_from_low, -log_from_low
+        log_to_high = (self.high - x).log()
         if self.low == -math.inf:
-            return -log_room, -log_room
-        log_rise = (x - self.low).log()
-        return log_rise - log_room, math.log(self.high - self.low) - log_rise - log_room
+            return -log_to_high, -log_to_high
+        log_from_low = (x - self.low).log()
+        return log_from_low - log_to_high, math.log(
+            self.high - self.low
+        ) - log_from_low - log_to_high
 
     def from_line(self, y: Tensor) -> Tensor:
         largest = math.log(torch.finfo(y.dtype).max) - 1
