@@ -46,7 +46,7 @@ class TieSpreader:
         cells: The cells of each tied column, by its index.
 
     Examples:
-        >>> from triflow.columns import Continuous
+        >>> from triflow.columns.types import Continuous
         >>> x = torch.arange(3.0).repeat(10)[:, None]
         >>> spread = TieSpreader(x, [Continuous()])(x, torch.Generator())
         >>> len(spread.unique()), bool((spread.round() == x).all())
