@@ -27,9 +27,6 @@ from triflow.inference.sampler import (
 )
 from triflow.inference.weighting import Weighting
 
-# For conditions of which many are impossible, on each of which the sampler makes all its attempts.
-QUICK = Effort(0.5, attempts=2, strict=False)
-
 _DRAWS_AT_ONCE = 16_384  # More draws come from several independent runs of the sampler.
 _FEW_DRAWS = 64  # Fewer draws of a condition cost the sampler no less than so many.
 

@@ -19,8 +19,8 @@ from triflow.inference.conditional.choice import choose_methods
 from triflow.inference.conditional.law import Conditional, Units
 from triflow.inference.evidence import Evidence
 from triflow.inference.missing import best_rows, structurally_missing
-from triflow.inference.posterior import QUICK, Draws, Posterior
-from triflow.inference.sampler import LENIENT, sobol_scores
+from triflow.inference.posterior import Draws, Posterior
+from triflow.inference.sampler import LENIENT, QUICK, sobol_scores
 
 _TYPICAL_ROWS = 256  # They place and scale the broad law of a stray value, which need not be exact.
 _ABSURD = -60.0  # A value that its column cannot have gets this log density under that law.

@@ -21,8 +21,8 @@ from triflow.inference.conditional.methods import (
     log_joints,
 )
 from triflow.inference.evidence import indices
-from triflow.inference.posterior import QUICK, Posterior
-from triflow.inference.sampler import LENIENT
+from triflow.inference.posterior import Posterior
+from triflow.inference.sampler import LENIENT, QUICK
 
 _ROWS_AT_ONCE = 512  # Each has up to 520 nodes of quadrature, and each node is a whole row.
 _MOST_ESTIMATED = 32  # With more values, draws cost less than a run of the sampler for each.
