@@ -117,24 +117,25 @@ class Translator:
         return torch.from_numpy(unusable & given).T
 
     def by_column(self, cells: Tensor) -> dict[Any, np.ndarray]:
-        """Give for each column the rows ``(n,)`` in which a mask ``(n, parts)`` has any part."""
-        return {name: count > 0 for name, count in self.codec.by_column(cells.T.numpy()).items()}
+        """Turn a mask ``(n, parts)`` into a mask ``(n,)`` for each column with any marked part."""
+        counts = self.codec.by_column(cells.T.numpy())
+        return {name: count > 0 for name, count in counts.items() if count.any()}
 
     def refuse(self, cells: Tensor, frame: pd.DataFrame, argument: str) -> None:
         """Raise for the first cell of the frame that a mask ``(n, parts)`` has, if there is one."""
-        for name, rows in self.by_column(cells).items():
-            if not rows.any():
-                continue
-            kind, support, _, rules = summarise(self.codec, self.flow).loc[name]
-            message = (
-                f"{argument} has {frame[name].tolist()[rows.argmax()]!r} in column {name!r}, which "
-                f"is outside its support ({kind}: {support})"
-            )
-            if pool := self.codec.schema.columns[name].pool:
-                message += f"; rare categories go by the name {pool!r}"
-            if rules:
-                message += f", or breaks a rule: {rules}"
-            raise ValueError(message)
+        if not cells.any():
+            return
+        (name, rows), *_ = self.by_column(cells).items()
+        kind, support, _, rules = summarise(self.codec, self.flow).loc[name]
+        message = (
+            f"{argument} has {frame[name].tolist()[rows.argmax()]!r} in column {name!r}, which "
+            f"is outside its support ({kind}: {support})"
+        )
+        if pool := self.codec.schema.columns[name].pool:
+            message += f"; rare categories go by the name {pool!r}"
+        if rules:
+            message += f", or breaks a rule: {rules}"
+        raise ValueError(message)
 
     def _impossible_columns(self, x: Tensor) -> Tensor:
         """Mark the flow's values ``(d, n)`` that lie outside their support, or break a rule."""

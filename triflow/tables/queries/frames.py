@@ -93,12 +93,11 @@ def with_changes(
     schema, result = translator.codec.schema, frame.copy()
     same = np.isclose(schema.encode(frame), schema.encode(changed), rtol=0, atol=0, equal_nan=True)
     for name, differs in translator.by_column(torch.from_numpy(~same).T).items():
-        if differs.any():
-            cells = changed[name].set_axis(frame.index)
-            # The model knows a rare category only as its pool, so one that stays keeps its name.
-            if schema.columns[name].pool:
-                cells = cells.where(differs, frame[name].array)
-            result[name] = cells
+        cells = changed[name].set_axis(frame.index)
+        # The model knows a rare category only as its pool, so one that stays keeps its name.
+        if schema.columns[name].pool:
+            cells = cells.where(differs, frame[name].array)
+        result[name] = cells
     return result
 
 
@@ -108,10 +107,9 @@ def _without_impossible(
     """Forget each cell that has an ``impossible`` part, with one warning for each column."""
     cells = translator.by_column(impossible)
     for name, rows in cells.items():
-        if rows.any():
-            warnings.warn(
-                f"column {name!r} holds a value that the model cannot give in {rows.sum():,} rows, "
-                f"such as {frame[name].tolist()[rows.argmax()]!r}; it is not used",
-                stacklevel=_CALLER,
-            )
+        warnings.warn(
+            f"column {name!r} holds a value that the model cannot give in {rows.sum():,} rows, "
+            f"such as {frame[name].tolist()[rows.argmax()]!r}; it is not used",
+            stacklevel=_CALLER,
+        )
     return evidence.without(translator.cells_of(cells, len(frame)))

@@ -140,7 +140,6 @@ class TableQueries(ABC):
             generator: In place of the seed.
         """
         translator, schema = self._translator, self.codec.schema
-        contexts = self._context_rows(context, None)
         schema.check_names([column], "column")
         if schema.columns[column].kind == "integer":
             raise TypeError(
@@ -154,6 +153,8 @@ class TableQueries(ABC):
             if column in asked.values:
                 raise ValueError(f"given fixes {column!r}, the column whose law is asked for")
             evidence = evidence_of(translator, asked, None)
+        # One row of evidence goes with any number of contexts.
+        contexts = self._context_rows(context, None if len(evidence) == 1 else len(evidence))
         posterior = self._posterior(translator.for_flow(evidence), contexts, seed, generator)
         index = row_labels([given, context], len(posterior))
         if schema.columns[column].holds_times:
@@ -305,10 +306,6 @@ class TableQueries(ABC):
     ) -> Posterior:
         """Condition the flow on evidence on its own columns. One row or context serves all."""
         count = len(contexts) if len(evidence) == 1 else len(evidence)
-        if len(contexts) not in (1, count):
-            raise ValueError(
-                f"context has {len(contexts):,} rows; pass one, or one a row: {count:,}"
-            )
         sweep = Sweep(self.flow.coordinates, self.flow.layers)
         evidence, contexts = repeated(evidence, count), contexts.expand(count, -1)
         return Posterior(sweep, evidence, contexts, generator_of(seed, generator))
