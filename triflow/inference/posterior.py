@@ -69,6 +69,11 @@ class Posterior(Weighting):
         """Add that a column has this value, or these ``(B,)``. NaN says that it is missing."""
         return self.given(self.evidence.observing(column, values))
 
+    def with_value(self, column: int, values: Tensor, forced: bool = False) -> "Posterior":
+        """Fix a column at one value, or at values ``(B,)``, in place of its range."""
+        cells = torch.arange(len(self.sweep.order)) == column
+        return self.given(self.evidence.with_values(cells, values[..., None], forced))
+
     def with_present(self, column: int) -> "Posterior":
         """Add that a column is not missing."""
         return self.given(self.evidence.within(column))

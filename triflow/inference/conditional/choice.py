@@ -33,8 +33,7 @@ def choose_methods(posterior: Posterior, column: int) -> list[Served]:
     present = posterior.with_present(column)
     free = ~present.evidence.fixed[:, column] & ~present.evidence.contradictory
     # With some value in the column, would one sweep score all the evidence?
-    cell = torch.arange(len(posterior.sweep.order)) == column
-    alone = ~present.given(present.evidence.with_values(cell, torch.zeros(()))).bearing.any(1)
+    alone = ~present.with_value(column, torch.zeros(())).bearing.any(1)
 
     values = posterior.sweep.columns[column].listed_values()
     if values is None:

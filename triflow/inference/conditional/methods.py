@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from triflow.chunks import map_rows
-from triflow.inference.conditional.quadrature import Pieces, integrate, last_up_to
+from triflow.inference.conditional.quadrature import Pieces, count_up_to, integrate, last_up_to
 from triflow.inference.posterior import Posterior
 from triflow.inference.protocols import ColumnLaw
 from triflow.inference.sampler import DISTINCT, FOR_STATISTICS, Effort
@@ -171,10 +171,8 @@ class Integrated(OfLayer):
 
     def _log_likelihood(self, values: Tensor, rows: Tensor) -> Tensor:
         """Give the log marginals with the column forced to these values, so that it adds none."""
-        posterior = self.posterior.take(rows)
-        cell = torch.arange(len(posterior.sweep.order)) == self.column
-        evidence = posterior.evidence.with_values(cell, values[:, None], forced=True)
-        return posterior.given(evidence).log_marginals()
+        posterior = self.posterior.take(rows).with_value(self.column, values, forced=True)
+        return posterior.log_marginals()
 
 
 class Sampled(ByMarginals):
@@ -191,8 +189,7 @@ class Sampled(ByMarginals):
         return self._draw(self.posterior, self.count, FOR_STATISTICS).sort(0).values
 
     def cdf(self, y: Tensor) -> Tensor:
-        up_to = torch.searchsorted(self.draws.T.contiguous(), y.T.contiguous(), right=True)
-        return up_to.T.double() / len(self.draws)
+        return count_up_to(self.draws, y).double() / self.count
 
     def quantile(self, q: Tensor) -> Tensor:
         rarest = float(q.minimum(1 - q).where((q > 0) & (q < 1), 1).min())

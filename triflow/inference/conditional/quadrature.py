@@ -143,9 +143,8 @@ class Pieces:
         ranks = torch.arange(_NEW_NODES)[:, None]
         gaps = last_up_to(totals[:-1], (ranks + 0.5) / _NEW_NODES * totals[-1])
         # The nodes that fall to one gap lie evenly in it.
-        in_order = gaps.T.contiguous()
-        first = torch.searchsorted(in_order, in_order).T
-        after = torch.searchsorted(in_order, in_order, right=True).T
+        first = count_up_to(gaps, gaps - 1)
+        after = count_up_to(gaps, gaps)
         along = (ranks - first + 1).double() / (after - first + 1)
         start, width, *_ = self._pieces(2 * gaps + 1)
         return start + along * width
@@ -194,10 +193,14 @@ def integrate(law: ColumnLaw, likelihood: Likelihood | None) -> Pieces:
     return Pieces(nodes)
 
 
+def count_up_to(ascending: Tensor, x: Tensor) -> Tensor:
+    """Count the entries of ``ascending`` ``(k, B)`` that are at most x ``(m, B)``, by column."""
+    return torch.searchsorted(ascending.T.contiguous(), x.T.contiguous(), right=True).T
+
+
 def last_up_to(ascending: Tensor, x: Tensor) -> Tensor:
-    """In each column of ``(k, B)``, find the last entry up to each of ``(m, B)``, or else 0."""
-    places = torch.searchsorted(ascending.T.contiguous(), x.T.contiguous(), right=True)
-    return (places.T - 1).clamp(min=0)
+    """Give the index of the last entry ``(k, B)`` that is at most x ``(m, B)``, or 0 if none is."""
+    return (count_up_to(ascending, x) - 1).clamp(min=0)
 
 
 def _nodes_at(scores: Tensor, rows: Tensor, law: ColumnLaw, likelihood: Likelihood | None) -> Nodes:
