@@ -9,6 +9,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +20,7 @@ from triflow.cdfs.normal import normal_to_log_odds
 from triflow.columns import ColumnType
 from triflow.inference.evidence import Evidence, first_equal_rows
 from triflow.inference.proposals import Draft
+from triflow.tables.rules.applying.relations import Form
 from triflow.tables.rules.solving.planning import Planner, State, Step, Toss, counts_as_zero
 from triflow.tables.rules.solving.terms import Distance, Lottery, Term
 
@@ -115,23 +117,22 @@ class SolvedCell:
 
     def _solve(self, values: Tensor, scores: Tensor) -> Tensor:
         """Give the exact solution ``(n,)``, from the rows so far and their scores ``(n, d)``."""
-        solution = self.step.equation.solved_for(self.column)
-        # With whole factors and one division at the end, a whole result comes out exactly.
-        scale = math.lcm(*(factor.denominator for factor in solution.terms.values()))
-        total = torch.full_like(values[:, 0], float(solution.constant * scale))
-        for key, factor in solution.terms.items():
-            if isinstance(key, Distance):
-                term = self._distance(key.column, scores[:, key.column])
-            else:
-                term = values[:, key]
-                term = term.nan_to_num(0) if counts_as_zero(self.terms, key) else term
-            total += float(factor * scale) * term
-        return total / float(scale)
+        # A Form has whole factors and one divisor, so a whole result comes out exactly.
+        solution = Form.of(self.step.equation.solved_for(self.column))
+        total: Any = solution.constant
+        for key, factor in zip(solution.columns, solution.factors, strict=True):
+            total = total + factor * self._term_at(key, values, scores)
+        return total / solution.divisor
 
-    def _distance(self, column: int, scores: Tensor) -> Tensor:
-        if self.terms[column].is_rounded:
-            return (ndtr(scores) - 0.5) * self._rounding_width(column)
-        return self.terms[column].margin.decode(scores)
+    def _term_at(self, key: int | Distance, values: Tensor, scores: Tensor) -> Tensor:
+        """Give the value ``(n,)`` of one term of the equation: a column, or a column's distance."""
+        if not isinstance(key, Distance):
+            cells = values[:, key]
+            return cells.nan_to_num(0) if counts_as_zero(self.terms, key) else cells
+        term, score = self.terms[key.column], scores[:, key.column]
+        if term.is_rounded:
+            return (ndtr(score) - 0.5) * self._rounding_width(key.column)
+        return term.margin.decode(score)
 
     def _rounding_width(self, column: int) -> float:
         """Give the width of the range that a formula's rounding is drawn from.
