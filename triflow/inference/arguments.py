@@ -18,7 +18,7 @@ _Function = TypeVar("_Function", bound=Callable)
 
 
 def query(function: _Function) -> _Function:
-    """Run a public method without gradients, and in plain mode whatever its caller has set."""
+    """Run a public method without gradients, and apart from the torch modes of its caller."""
     return torch.no_grad()(plain_mode()(function))
 
 
@@ -61,7 +61,7 @@ def generator_of(seed: Seed, generator: Seed) -> torch.Generator:
 
 
 def row_labels(frames: list[Any], count: int) -> pd.Index:
-    """Give the index of the first that is a data frame with so many rows, or else a plain one."""
+    """Give the index of the first data frame that has ``count`` rows, or else 0, 1, 2, ..."""
     for frame in frames:
         if isinstance(frame, pd.DataFrame) and len(frame) == count:
             return frame.index

@@ -1,7 +1,7 @@
 """What is known of some rows, in the one form that every query takes.
 
 Each cell has the range that its value lies in, and a flag for whether it may be missing instead.
-Those two say most of what can be known. Sets narrow a range further, and factors bear on several
+A range and a flag express most evidence. Sets narrow a range further, and factors weigh several
 cells at once. Flows and tables build ``Evidence`` from their callers' arguments, and
 ``posterior.py`` conditions a flow on it.
 """
@@ -25,7 +25,7 @@ class ValueSet(NamedTuple):
     Attributes:
         values: The candidates ``(k,)``, ascending.
         allowed: Which of them each row may have, ``(n, k)``.
-        exhaustive: Whether the column has no other values. A row that allows all is then free.
+        exhaustive: Whether the column has no other values, so that allowing all says nothing.
     """
 
     values: Tensor
@@ -34,8 +34,8 @@ class ValueSet(NamedTuple):
 
     def contains(self, x: Tensor) -> Tensor:
         """Tell which of the values ``(n, m)``, or ``(1, m)`` for all rows, each row allows."""
-        places = torch.searchsorted(self.values, x.contiguous()).clamp(max=len(self.values) - 1)
-        return (self.values[places] == x) & self.allowed.take_along_dim(places, 1)
+        index = torch.searchsorted(self.values, x.contiguous()).clamp(max=len(self.values) - 1)
+        return (self.values[index] == x) & self.allowed.take_along_dim(index, 1)
 
 
 class Factor(NamedTuple):
@@ -44,7 +44,7 @@ class Factor(NamedTuple):
     Attributes:
         columns: The columns that it reads.
         weigh: Maps rows ``(n, d)`` to their log weights and their violations, both ``(n,)``. A row
-            with any violation is ruled out, and the violation's size leads the sampler back.
+            with any violation is ruled out, and the sampler moves towards smaller violations.
     """
 
     columns: Sequence[int]
@@ -69,7 +69,7 @@ class Evidence:
         low: The least value that each cell may have.
         high: The greatest.
         may_be_missing: Whether it may have no value.
-        forced: Where an intervention has made the cell so. It then says nothing of earlier cells.
+        forced: The cells that an intervention (``do``) has set. They say nothing of earlier cells.
         sets: For some columns, the values within the range that are allowed.
         factors: Weights on all rows.
 
@@ -120,7 +120,7 @@ class Evidence:
 
     @cached_property
     def bounded(self) -> Tensor:
-        """The other cells whose range has an end."""
+        """The cells that are not fixed, and whose range has a finite end."""
         return ~self.fixed & ~(self.low.isneginf() & self.high.isposinf())
 
     @cached_property
@@ -136,14 +136,15 @@ class Evidence:
         return inside | (x.isnan() & self.may_be_missing[:, column, None])
 
     def weigh(self, rows: Tensor, columns: Sequence[int]) -> Weights:
-        """Check these columns of the rows ``(n, d)``, and multiply the factors.
+        """Weigh rows ``(n, d)`` by the factors, and check these columns against the evidence.
 
-        A value outside its range adds its relative distance to the violation. Other misses add 1.
+        A value outside its range adds its relative distance from the range to the row's violation.
+        Any other cell that is not allowed, such as a missing one, adds 1.
         """
         log_weight, violation = torch.zeros(2, len(rows), dtype=torch.float64)
         for column in columns:
             x = rows[:, column]
-            # An intervention that asks for a value gives way where the model can give none.
+            # A cell from `requesting` may stay missing where the model has no value for it.
             excused = self.forced[:, column] & x.isnan()
             allowed = self.allows(column, x[:, None])[:, 0] | excused
             nearest = x.clamp(self.low[:, column], self.high[:, column])
@@ -161,7 +162,7 @@ class Evidence:
             column: choices._replace(allowed=choices.allowed[rows])
             for column, choices in self.sets.items()
         }
-        low, high, may_be_missing, forced = (table[rows] for table in self.tables)
+        low, high, may_be_missing, forced = (tensor[rows] for tensor in self.tensors)
         return Evidence(low, high, may_be_missing, forced, sets, self.factors)
 
     def with_values(
@@ -178,8 +179,8 @@ class Evidence:
     def requesting(self, cells: Tensor) -> "Evidence":
         """Ask for a value in these cells, unless they are fixed.
 
-        It is an intervention: a cell that gets a value only because it is wanted must not make its
-        row resemble the rows that have one.
+        The cells become present by intervention, and not by observation. Otherwise, filling a cell
+        would pull the rest of its row towards the training rows in which that cell was present.
         """
         return self._replaced(cells & ~self.fixed, self.low, self.high, False, forced=True)
 
@@ -217,7 +218,7 @@ class Evidence:
         return replace(narrowed, sets={**self.sets, column: choices})
 
     @property
-    def tables(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The four tensors ``(n, d)``, in the order of the constructor."""
         return self.low, self.high, self.may_be_missing, self.forced
 
@@ -239,22 +240,22 @@ class Evidence:
 
 
 def indices(mask: Tensor) -> Tensor:
-    """Give the places ``(k,)`` where a mask ``(n,)`` is set."""
+    """Give the indices ``(k,)`` at which a mask ``(n,)`` is set."""
     return mask.nonzero()[:, 0]
 
 
-def first_equal_rows(*tables: Tensor) -> Tensor:
-    """For each row of tables ``(n, ...)`` side by side, give the index of the first equal one.
+def first_equal_rows(*tensors: Tensor) -> Tensor:
+    """Put tensors ``(n, k)`` side by side, and give each row the index of the first equal row.
 
     Examples:
         >>> first_equal_rows(torch.tensor([[5.0], [7.0], [5.0]]))
         tensor([0, 1, 0])
     """
     # One string of bytes for each row sorts far faster than torch's unique does along an axis.
-    octets = np.hstack([table.contiguous().numpy().view(np.uint8) for table in tables])
+    octets = np.hstack([tensor.contiguous().numpy().view(np.uint8) for tensor in tensors])
     keys = octets.view(f"V{octets.shape[1]}")[:, 0]
-    _, firsts, kinds = np.unique(keys, return_index=True, return_inverse=True)
-    return torch.from_numpy(firsts[kinds])
+    _, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
+    return torch.from_numpy(firsts[inverse])
 
 
 def _as_ranges(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,8 +1,10 @@
 """A flow given evidence: its draws, and the probability of the evidence.
 
-Where no noise bears on the weight that ``weighting.py`` defines, one sweep is exact. Elsewhere the
-``sampler`` draws the noise that does, and its mean weight is the probability of the evidence. All
-queries are built on the class here.
+A *condition* is one row of evidence together with its context, and a ``Posterior`` holds B of them.
+An argument ``conditions`` has indices into those B. ``weighting.py`` gives the flow's noise (a
+normal *score* for each column) a weight under each condition. If that weight does not depend on the
+noise, one sweep over the columns is exact. Otherwise the ``sampler`` draws the scores that affect
+the weight, and the mean weight is the probability of the evidence. All queries build on this class.
 """
 
 import math
@@ -28,7 +30,7 @@ from triflow.inference.sampler import (
 from triflow.inference.weighting import Weighting
 
 _DRAWS_AT_ONCE = 16_384  # More draws come from several independent runs of the sampler.
-_FEW_DRAWS = 64  # Fewer draws of a condition cost the sampler no less than so many.
+_FEW_DRAWS = 64  # Below this many draws of a condition, the cost of the sampler is the same.
 
 
 class Draws(NamedTuple):
@@ -40,7 +42,7 @@ class Draws(NamedTuple):
 
 @dataclass(frozen=True)
 class Posterior(Weighting):
-    """A flow under B conditions, from which rows can be drawn. It has the fields of its base.
+    """A flow under B conditions, from which rows can be drawn. Its fields are ``Weighting``'s.
 
     Examples:
         >>> from triflow import TriangularFlow
@@ -57,7 +59,7 @@ class Posterior(Weighting):
         return len(self.contexts)
 
     def given(self, evidence: Evidence) -> "Posterior":
-        """Take other evidence, with the same contexts."""
+        """Replace the evidence, and keep the contexts."""
         return replace(self, evidence=evidence)
 
     def take(self, conditions: Tensor) -> "Posterior":
@@ -79,15 +81,18 @@ class Posterior(Weighting):
         return self.given(self.evidence.within(column))
 
     def draw(self, conditions: Tensor, effort: Effort = DISTINCT) -> Draws:
-        """Draw a row for each of the indices ``(n,)``. A strict effort raises for one unmet."""
+        """Draw one row under each of the conditions ``(n,)``, whose indices may repeat.
+
+        If some row does not meet its condition, a strict ``effort`` raises ``ConditioningError``.
+        """
         scores = torch.randn(len(conditions), len(self.sweep.order), generator=self.generator)
         if len(weighted := indices(self.needs_particles[conditions])):
-            # Conditions that are alike share their particles.
-            alike, places = self.first_alike[conditions[weighted]].sort(stable=True)
-            runs = math.ceil(len(alike) / _DRAWS_AT_ONCE)
-            for run in torch.arange(len(alike)).tensor_split(runs):
-                self._resample(scores, weighted[places[run]], alike[run], effort)
-        return self._rows(scores, conditions, self.bearing, effort.strict)
+            # Equal conditions share their particles, so the first of them stands for all.
+            firsts, order = self.first_equal[conditions[weighted]].sort(stable=True)
+            runs = math.ceil(len(firsts) / _DRAWS_AT_ONCE)
+            for run in torch.arange(len(firsts)).tensor_split(runs):
+                self._resample(scores, weighted[order[run]], firsts[run], effort)
+        return self._rows(scores, conditions, self.affects_weight, effort.strict)
 
     def draw_each(self, count: int, effort: Effort) -> Draws:
         """Draw ``count`` rows under each condition, as ``(count, B, d)`` on the CPU."""
@@ -104,31 +109,33 @@ class Posterior(Weighting):
         """Give the log density or log-probability ``(B,)`` of the evidence, in float64."""
         totals = torch.full((len(self),), -math.inf, dtype=torch.float64)
         if len(exact := indices(~self.needs_particles & ~self.evidence.contradictory)):
-            unused = torch.zeros(()).expand(len(exact), len(self.sweep.order))
-            totals[exact] = _true_log_weight(self._weigh(unused, exact))
+            any_scores = torch.zeros(()).expand(len(exact), len(self.sweep.order))
+            totals[exact] = _valid_log_weight(self._weigh(any_scores, exact))
 
         estimated = indices(self.needs_particles)
         for group, _, sample in self._sample(estimated, torch.ones_like(estimated), effort):
             conditions, estimates = estimated[group], sample.log_mean_weight
-            if not self.evidence.factors:  # Only a density or a factor can weigh more than 1.
+            # The estimate of a probability is capped at 1. A density or a factor may exceed 1.
+            if not self.evidence.factors:
                 is_event = self._all_observed(conditions, lambda column, x: column.has_mass(x))
                 estimates = estimates.clamp(max=0).where(is_event, estimates)
             totals[conditions] = estimates
         return totals
 
     @cached_property
-    def first_alike(self) -> Tensor:
-        """For each condition, the index ``(B,)`` of the first that is the same in all ways."""
+    def first_equal(self) -> Tensor:
+        """For each condition, the index ``(B,)`` of the first with equal evidence and context."""
         allowed = [choices.allowed for choices in self.evidence.sets.values()]
-        return first_equal_rows(*self.evidence.tables, *allowed, self.contexts)
+        return first_equal_rows(*self.evidence.tensors, *allowed, self.contexts)
 
     @cached_property
     def needs_particles(self) -> Tensor:
-        """The conditions ``(B,)`` that one sweep does not answer.
+        """A mask ``(B,)`` of the conditions whose weight depends on the noise.
 
-        One that is plainly impossible weighs nothing whatever its noise, so it needs no search.
+        It leaves out those that contradict themselves, or observe a value outside its support.
+        Their weight is 0 whatever the noise, so they need no search.
         """
-        needs = self.bearing.any(1) & ~self.evidence.contradictory
+        needs = self.affects_weight.any(1) & ~self.evidence.contradictory
         if len(doubtful := indices(needs)):
             needs[doubtful] = self._all_observed(doubtful, lambda column, x: column.is_possible(x))
         return needs
@@ -136,59 +143,71 @@ class Posterior(Weighting):
     def _all_observed(
         self, conditions: Tensor, test: Callable[[ColumnType, Tensor], Tensor]
     ) -> Tensor:
-        """Tell in which of these conditions all observed values pass a test of their column's."""
+        """Tell in which of these conditions ``test(column, value)`` holds for all observations."""
         evidence = self.evidence.take(conditions)
         by_column = evidence.values.double().T.contiguous()
         passed = torch.stack(list(map(test, self.sweep.columns, by_column)), dim=1)
         return (passed | ~evidence.fixed | evidence.forced).all(1)
 
     def _resample(self, scores: Tensor, rows: Tensor, conditions: Tensor, effort: Effort) -> None:
-        """Replace the needed scores of these rows, whose conditions are in ascending order."""
-        distinct, owners, counts = conditions.unique(return_inverse=True, return_counts=True)
+        """In these rows of ``scores``, overwrite those that affect the weight with posterior draws.
+
+        ``conditions`` has the index of each row's condition, in ascending order.
+        """
+        distinct, inverse, counts = conditions.unique(return_inverse=True, return_counts=True)
         for group, columns, sample in self._sample(distinct, counts, effort):
-            wanted = torch.arange(sample.noise.shape[1]) < counts[group, None]
-            cells = rows[group[owners], None], columns.repeat_interleave(counts[group], dim=0)
-            scores[cells] = sample.noise[wanted].to(scores)
+            # All conditions of a group get equally many draws, and each uses its first ones.
+            used = torch.arange(sample.noise.shape[1]) < counts[group, None]
+            cells = rows[group[inverse], None], columns.repeat_interleave(counts[group], dim=0)
+            scores[cells] = sample.noise[used].to(scores)
 
     def _sample(
         self, conditions: Tensor, draws: Tensor, effort: Effort
     ) -> Iterator[tuple[Tensor, Tensor, Sample]]:
-        """Run the sampler on each group of conditions that need as many scores and similar draws.
+        """Run the sampler on these conditions, for at least ``draws[i]`` draws of the i-th.
+
+        A run needs tensors of one shape. So the conditions are grouped by how many scores affect
+        their weight (the width), and by their number of draws, to within a factor of 2.
 
         Yields:
-            The group's mask, the needed columns ``(group, width)`` of each, and its sample.
+            For each group: its mask over ``conditions``, the columns ``(members, width)`` whose
+            scores were drawn, and the sample.
         """
-        needed = self.bearing[conditions]
-        sizes = (draws / _FEW_DRAWS).log2().floor().clamp(min=-1)
-        keys = first_equal_rows(needed.sum(1, keepdim=True), sizes[:, None])
+        needed = self.affects_weight[conditions]
+        size_classes = (draws / _FEW_DRAWS).log2().floor().clamp(min=-1)
+        keys = first_equal_rows(needed.sum(1, keepdim=True), size_classes[:, None])
         rivals = int(self.needs_particles.sum())
         for key in keys.unique():
             group = keys == key
             members = conditions[group]
             columns = needed[group].nonzero()[:, 1].view(len(members), -1)
-            weigh = partial(self._weigh_needed, members, columns)
-            (count, width), most = columns.shape, int(draws[group].max())
+            weigh = partial(self._weigh_particles, members, columns)
+            count, width = columns.shape
+            most = int(draws[group].max())
             sample = draw_noise(weigh, count, width, most, self.generator, effort, rivals)
             yield group, columns, sample
 
-    def _weigh_needed(
+    def _weigh_particles(
         self, conditions: Tensor, columns: Tensor, noise: Tensor, members: Tensor
     ) -> Weights:
-        """Weigh the scores ``(n, width)`` of the needed columns, for members of a group."""
+        """Weigh the sampler's noise ``(n, width)``, which has the scores of only some columns.
+
+        ``members`` ``(n,)`` gives each row's index into the group's ``conditions`` and ``columns``.
+        """
         scores = noise.new_zeros(len(noise), len(self.sweep.order))
         return self._weigh(scores.scatter_(1, columns[members], noise), conditions[members])
 
     def _weigh(self, scores: Tensor, conditions: Tensor) -> Weights:
         """Give the weights of normal scores ``(n, d)``."""
-        chunks = self.complete(scores, conditions, self.bearing, whole=False)
+        chunks = self.complete(scores, conditions, self.affects_weight, all_stages=False)
         log_weights, violations = zip(*(weights for _, weights in chunks), strict=True)
         return Weights(torch.cat(log_weights), torch.cat(violations))
 
-    def _rows(self, scores: Tensor, conditions: Tensor, followed: Tensor, strict: bool) -> Draws:
+    def _rows(self, scores: Tensor, conditions: Tensor, from_scores: Tensor, strict: bool) -> Draws:
         """Give the rows of normal scores ``(n, d)``, and check that they meet their conditions."""
-        chunks = self.complete(scores, conditions, followed, whole=True)
+        chunks = self.complete(scores, conditions, from_scores, all_stages=True)
         pieces = [
-            (swept.values, _true_log_weight(weights) > -math.inf) for swept, weights in chunks
+            (swept.values, _valid_log_weight(weights) > -math.inf) for swept, weights in chunks
         ]
         rows, met = map(torch.cat, zip(*pieces, strict=True))
         if strict and not met.all():
@@ -199,6 +218,6 @@ class Posterior(Weighting):
         return Draws(rows.masked_fill_(~met[:, None].to(rows.device), math.nan), met)
 
 
-def _true_log_weight(weights: Weights) -> Tensor:
+def _valid_log_weight(weights: Weights) -> Tensor:
     """Give the log weights, with -inf for a row that has any violation."""
     return weights.log_weight.where(weights.violation == 0, -math.inf)

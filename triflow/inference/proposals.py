@@ -1,9 +1,10 @@
-"""Ways to draw the cells that evidence all but fixes, which a layer would seldom hit by luck.
+"""Ways to draw the cells that evidence confines so narrowly that a plain draw would seldom fit.
 
 Before the sweep that completes a batch of rows, each proposal fixes one column's cells at values
-that fit the evidence, and corrects the rows' weights for having done so. Sets and ranges have
-theirs here. A column type can bring more through its ``solver``, as a table's rules do.
-``weighting.py`` chooses the proposals and runs them.
+that fit the evidence, and corrects the rows' importance weights for that. Sets and ranges have
+their proposals here. A column type can bring more through its ``solver``, as a table's rules do.
+``weighting.py`` chooses and runs them. Each row is drawn under one of B *conditions*, which are the
+rows of the evidence with their contexts.
 """
 
 import math
@@ -29,12 +30,12 @@ class Draft:
         sweep: The flow.
         context: The rows' contexts ``(n, c)``.
         scores: The normal noise ``(n, d)`` of which each row is a function.
-        noise: The same, as the sweep takes it.
-        inverted: For each stage that is swept, whether its draw must follow its score.
+        noise: The scores in the form that the sweep takes.
+        inverted: For each stage that is swept, whether its draw is the quantile at its score.
         values: The cells ``(n, d)``, where ``fixed`` is set.
         fixed: The cells that the sweep will not draw.
         present: The cells that it will draw given that they are not missing.
-        scored: The cells whose probability counts in the weight, if they are fixed or present.
+        scored: Whether the probability of a fixed or present cell counts in the weight.
         log_weight: The proposals' corrections ``(n,)``.
     """
 
@@ -50,7 +51,7 @@ class Draft:
     log_weight: Tensor
 
     def run(self, stages: int | None = None, rows: Tensor | slice = slice(None)) -> Swept:
-        """Sweep these rows through so many leading stages, by default all."""
+        """Sweep these rows through the first ``stages`` stages, by default all."""
         picks, log_odds, generator = self.noise
         noise = Noise(picks[:stages, rows], log_odds[:stages, rows], generator)
         cells = self.values[rows], self.fixed[rows], self.present[rows]
@@ -66,7 +67,8 @@ class Draft:
     ) -> None:
         """Fix a column's cells in these rows, and multiply the rows' weights.
 
-        For a value drawn with probability q, the weight is 1 / q, and the sweep then scores it.
+        For a value drawn with probability q, pass log(1 / q). The sweep then multiplies the weight
+        by the value's probability under the flow, unless ``scored`` is False.
         """
         self.values[rows, column] = values.to(self.values)
         self.fixed[rows, column] = True
@@ -81,11 +83,11 @@ class Proposal(Protocol):
     def column(self) -> int: ...
 
     @property
-    def conditions(self) -> Tensor:
-        """A mask of the rows of the evidence that it serves."""
+    def applies(self) -> Tensor:
+        """A mask ``(B,)`` of the conditions under which it is used."""
 
     def propose(self, draft: Draft, rows: Tensor, conditions: Tensor) -> None:
-        """Fix the column in these rows of the draft, each of which has one of its conditions."""
+        """Fix the column in these rows of the draft. ``conditions`` has each row's condition."""
 
 
 class Solution(Proposal, Protocol):
@@ -95,16 +97,16 @@ class Solution(Proposal, Protocol):
     """
 
     @property
-    def noisy(self) -> Sequence[int]:
-        """The columns whose scores it reads, although the sweep has no use for them."""
+    def score_columns(self) -> Sequence[int]:
+        """The columns whose scores it reads, and which therefore affect the weight."""
 
 
 @dataclass(frozen=True)
 class FromSet:
-    """Pick among the allowed values, and being missing if that is allowed, with even odds."""
+    """Pick uniformly among a set's allowed values, of which missing may be one."""
 
     column: int
-    conditions: Tensor
+    applies: Tensor
     evidence: Evidence
 
     def propose(self, draft: Draft, rows: Tensor, conditions: Tensor) -> None:
@@ -114,17 +116,17 @@ class FromSet:
         counts = ranks[:, -1]
         uniform = torch.special.ndtr(draft.scores[rows, self.column].cpu().double())
         wanted_rank = (uniform * counts).ceil().clamp(min=1)
-        places = (ranks < wanted_rank[:, None]).sum(1)
-        values = pad(choices.values, (0, 1), value=math.nan)[places]
+        chosen = (ranks < wanted_rank[:, None]).sum(1)
+        values = pad(choices.values, (0, 1), value=math.nan)[chosen]
         draft.fix(self.column, rows, values, counts.to(draft.log_weight).log())
 
 
 @dataclass(frozen=True)
 class FromRange:
-    """Draw from the column's own law, cut to its range. The weight is the range's probability."""
+    """Draw from the column's law truncated to its range. The weight is the range's probability."""
 
     column: int
-    conditions: Tensor
+    applies: Tensor
     evidence: Evidence
 
     def propose(self, draft: Draft, rows: Tensor, conditions: Tensor) -> None:
@@ -133,6 +135,7 @@ class FromRange:
         high = self.evidence.high[conditions, self.column].to(law.log_present)
         log_odds = normal_to_log_odds(draft.scores[rows, self.column].double())
         values, log_mass = law.within(low, high, log_odds)
-        # Other cells are left to the sweep. How far they miss the range then guides the sampler.
-        cut = law.free & (log_mass > -math.inf) & ~draft.fixed[rows, self.column]
-        draft.fix(self.column, rows[cut], values[cut], log_mass[cut], scored=False)
+        # Where a rule leaves no choice or the range has no mass, the sweep draws the cell as usual,
+        # and its distance from the range guides the sampler. A cell that is already fixed stays so.
+        drawn = law.free & (log_mass > -math.inf) & ~draft.fixed[rows, self.column]
+        draft.fix(self.column, rows[drawn], values[drawn], log_mass[drawn], scored=False)

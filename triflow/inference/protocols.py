@@ -17,7 +17,7 @@ from triflow.columns import ColumnType
 class ColumnLaw(Protocol):
     """A column's law in each of n rows, given its parents and that it is not missing.
 
-    Tensors are ``(n,)``, in float64. A place in the law is given as the log-odds of its CDF.
+    Tensors are ``(n,)``, in float64. A value u of the CDF is given as its log-odds, log(u / (1-u)).
     """
 
     @property
@@ -41,7 +41,7 @@ class ColumnLaw(Protocol):
         """Give the quantile, and the log-odds at the foot and the top of the CDF's step there."""
 
     def within(self, low: Tensor, high: Tensor, log_odds: Tensor) -> tuple[Tensor, Tensor]:
-        """Give the quantile of the law cut to a range, and the range's log-probability."""
+        """Give the quantile of the law truncated to a range, and the range's log mass."""
 
 
 class Swept(Protocol):
@@ -57,7 +57,7 @@ class Swept(Protocol):
 
 
 class Sweep(Protocol):
-    """A flow as one pass over its columns. A stage is a place in ``order``."""
+    """A flow as one pass over its columns. Stage s handles the column ``order[s]``."""
 
     @property
     def columns(self) -> Sequence[ColumnType]: ...
@@ -76,7 +76,10 @@ class Sweep(Protocol):
         """Give the stages that this one depends on."""
 
     def noise(self, scores: Tensor, inverted: Sequence[bool], generator: torch.Generator) -> Noise:
-        """Make the noise of a sweep: from normal scores ``(n, stages)`` if inverted, else fresh."""
+        """Make the noise of a sweep from normal scores ``(n, stages)``.
+
+        An *inverted* stage will take the quantile at its score. The others get fresh noise.
+        """
 
     def run(
         self,

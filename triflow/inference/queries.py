@@ -1,8 +1,9 @@
 """The six questions that flows and tables answer, each written once.
 
-Each takes a ``Posterior``: a flow, and a batch of B conditions on its d columns. The public methods
-in ``flow/queries.py`` and ``tables/queries/methods.py`` only turn their arguments into evidence,
-and the answers back. A table's column can be a *group* of the flow's columns, as a time is.
+Each takes a ``Posterior``: a flow of d columns, and a batch of B *conditions*. A condition is one
+row of evidence, on any number of columns, together with its context. The public methods in
+``flow/queries.py`` and ``tables/queries/methods.py`` only turn their arguments into evidence, and
+the answers back. A table's column can be a *group* of the flow's columns, as a time is.
 """
 
 import math
@@ -22,19 +23,20 @@ from triflow.inference.missing import best_rows, structurally_missing
 from triflow.inference.posterior import Draws, Posterior
 from triflow.inference.sampler import LENIENT, QUICK, sobol_scores
 
-_TYPICAL_ROWS = 256  # They place and scale the broad law of a stray value, which need not be exact.
-_ABSURD = -60.0  # A value that its column cannot have gets this log density under that law.
+# For `blame`, a stray value is an erroneous one. It follows a broad law, not the flow.
+_TYPICAL_ROWS = 256  # So many draws set the centre and the scale of that law.
+_LOG_DENSITY_IF_IMPOSSIBLE = -60.0  # It is used for a value that its column cannot have.
 _FARTHEST_SCORE = 30.0  # A value on the edge of its support would have an infinite normal score.
 
 
 class Suspect(NamedTuple):
-    """One of the caller's columns, whose cell may be the stray one in each of B rows.
+    """One of the caller's columns, whose cell may be the erroneous one in each of B rows.
 
     Attributes:
         columns: The flow's columns that it is made of.
         others: The evidence of the rows' other cells.
-        observed: The rows ``(B,)`` that have the cell.
-        impossible: Those in which the model cannot give its value.
+        observed: A mask ``(B,)`` of the rows in which the cell has a value.
+        impossible: A mask ``(B,)`` of the rows in which the model cannot give that value.
     """
 
     columns: Sequence[int]
@@ -44,11 +46,12 @@ class Suspect(NamedTuple):
 
 
 def sample(posterior: Posterior, conditions: Tensor, qmc: bool) -> Tensor:
-    """Draw rows ``(n, m, d)``, one for each of the indices ``(n, m)`` of conditions.
+    """Draw rows ``(n, m, d)``, where ``conditions`` ``(n, m)`` has each row's condition.
 
     With ``qmc`` they come from n scrambled Sobol points, which all m series of draws share.
     """
-    (points, series), width = conditions.shape, len(posterior.sweep.order)
+    points, series = conditions.shape
+    width = len(posterior.sweep.order)
     if not qmc:
         return posterior.draw(conditions.flatten()).rows.view(points, series, width)
     if posterior.needs_particles.any():
@@ -83,8 +86,8 @@ def impute(
         cells: A mask of the cells to fill, which broadcasts to ``(B, d)``.
         n: How many draws to make of each row. None is one.
         point: Whether to give the best single values in place of a draw.
-        structural: Whether to fill also the cells that next to never have a value in like rows.
-        groups: Columns that are parts of one value, which is missing if its first part is.
+        structural: Whether to fill also the cells that similar rows almost never have.
+        groups: Lists of columns that make up one value. It is missing if the first column is.
 
     Returns:
         The rows ``(n, B, d)``, on the CPU.
@@ -111,10 +114,10 @@ def marginal_log_prob(posterior: Posterior) -> Tensor:
 
 
 def blame(posterior: Posterior, suspects: Iterable[Suspect]) -> Tensor:
-    """If one cell of each observed row is stray, give the probability ``(B, suspects)`` of each.
+    """Assume that one cell of each row is erroneous, and give each suspect's probability.
 
-    By Bayes's rule, it is in proportion to the probability of the other cells under the flow, times
-    that of the cell under a law so broad that it finds no value absurd.
+    The result is ``(B, suspects)``. By Bayes's rule, it is in proportion to the probability of the
+    other cells under the flow, times that of the suspect's cell under a heavy-tailed law.
     """
     stray = _broad_log_densities(posterior)
     log_weights, impossible = [], []
@@ -124,22 +127,22 @@ def blame(posterior: Posterior, suspects: Iterable[Suspect]) -> Tensor:
         log_weights.append(log_weight.where(suspect.observed, -math.inf))
         impossible.append(suspect.impossible & suspect.observed)
     explanations = torch.stack(log_weights, dim=1)
-    # Where no one cell explains a row, the cells that the model cannot give share the blame.
+    # If a row stays impossible without any one cell, its impossible cells share the blame equally.
     unexplained = explanations.isneginf().all(1, keepdim=True)
     return torch.stack(impossible, dim=1).log().where(unexplained, explanations).softmax(1)
 
 
 def counterfactual(posterior: Posterior, x: Tensor) -> Tensor:
-    """Draw the rows ``x`` ``(B, d)`` again from their own noise, under forced evidence.
+    """Draw the rows ``x`` ``(B, d)`` again from their own noise, under interventions.
 
-    A cell that does not depend on a forced one keeps its value exactly.
+    The posterior's evidence has the interventions. A cell that depends on none keeps its value.
     """
     sweep, interventions = posterior.sweep, posterior.evidence
     x = x.to(interventions.values)
-    reached = interventions.forced.clone()
+    affected = interventions.forced.clone()
     for stage, column in enumerate(sweep.order):
         parents = [sweep.order[parent] for parent in sweep.parents(stage)]
-        reached[:, column] |= reached[:, parents].any(1)
+        affected[:, column] |= affected[:, parents].any(1)
 
     def scores_of(rows: Tensor, contexts: Tensor) -> Tensor:
         rows, contexts = rows.to(sweep.device), contexts.to(sweep.device)
@@ -147,7 +150,7 @@ def counterfactual(posterior: Posterior, x: Tensor) -> Tensor:
 
     scores = map_rows(scores_of, (len(x),), (x, posterior.contexts), sweep.chunk)
     scores = _by_column(posterior, scores).clamp(-_FARTHEST_SCORE, _FARTHEST_SCORE)
-    unchanged = interventions.with_values(~reached, x, forced=True)
+    unchanged = interventions.with_values(~affected, x, forced=True)
     return posterior.given(unchanged).transform(scores, torch.arange(len(x)))
 
 
@@ -164,4 +167,4 @@ def _broad_log_densities(posterior: Posterior) -> Tensor:
     prior = posterior.given(Evidence.unknown(len(x), x.shape[1], posterior.contexts.dtype))
     typical = prior.draw(torch.arange(max(len(x), _TYPICAL_ROWS)) % len(x)).rows.to(x)
     densities = broad_log_densities(posterior.sweep.columns, x.T, typical.T).T
-    return densities.nan_to_num(nan=_ABSURD, neginf=_ABSURD)
+    return densities.nan_to_num(nan=_LOG_DENSITY_IF_IMPOSSIBLE, neginf=_LOG_DENSITY_IF_IMPOSSIBLE)

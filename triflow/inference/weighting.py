@@ -1,9 +1,9 @@
-"""The weight that evidence gives to a flow's normal noise.
+"""The importance weight that evidence gives to a flow's normal noise.
 
-A row is a function of normal noise, with one score for each column. Its weight is the probability
+A row is a function of normal noise, with one *score* for each column. Its weight is the probability
 of what is known of each cell given the cells before it, times the corrections of the ``proposals``
-that drew some of them. Beside the weight, a violation counts the rules and limits that the row
-breaks. ``posterior.py`` hands both to the sampler.
+that drew some of them. Beside the weight, a *violation* measures how far the row is from keeping
+its rules, ranges and sets. ``posterior.py`` hands both to the sampler.
 """
 
 import math
@@ -23,7 +23,9 @@ from triflow.inference.sampler import Weights
 
 @dataclass(frozen=True)
 class Weighting:
-    """A flow under a batch of B conditions. A condition is a row of evidence with its context.
+    """A flow under a batch of B conditions.
+
+    A condition is all that is known of one row: one row of the evidence, with its context.
 
     Attributes:
         sweep: The flow, of d columns.
@@ -43,18 +45,18 @@ class Weighting:
         return torch.tensor([column.missing_share for column in self.sweep.columns])
 
     @cached_property
-    def tied(self) -> Tensor:
-        """The columns ``(d,)`` that restrict others, or that others restrict."""
-        tied = torch.zeros(len(self.sweep.order), dtype=torch.bool)
+    def in_a_rule(self) -> Tensor:
+        """A mask ``(d,)`` of the columns that a rule restricts or reads."""
+        in_a_rule = torch.zeros(len(self.sweep.order), dtype=torch.bool)
         for index, column in enumerate(self.sweep.columns):
             if column.reads:
-                tied[[index, *column.reads]] = True
-        return tied
+                in_a_rule[[index, *column.reads]] = True
+        return in_a_rule
 
     @cached_property
-    def limited(self) -> Tensor:
-        """The cells ``(B, d)`` that a range, a set or a factor bears on."""
-        return self.evidence.bounded | self._filtered
+    def constrained(self) -> Tensor:
+        """The cells ``(B, d)`` that a range, a set or a factor constrains."""
+        return self.evidence.bounded | self._not_truncatable
 
     @cached_property
     def solutions(self) -> list[Solution]:
@@ -68,36 +70,37 @@ class Weighting:
         ]
 
     @cached_property
-    def bearing(self) -> Tensor:
-        """The cells ``(B, d)`` whose scores bear on the weight, whatever the known values are."""
+    def affects_weight(self) -> Tensor:
+        """The cells ``(B, d)`` whose scores can affect the weight. The sampler draws these."""
         free = ~self.evidence.fixed
-        bearing = _ancestors(self.sweep, self._weighted, free) | (self._filtered & free)
+        affects = _ancestors(self.sweep, self._weighted, free) | (self._not_truncatable & free)
         for solution in self.solutions:
-            bearing[:, solution.noisy] |= solution.conditions[:, None]
-        return bearing
+            affects[:, solution.score_columns] |= solution.applies[:, None]
+        return affects
 
     def complete(
-        self, scores: Tensor, conditions: Tensor, followed: Tensor, whole: bool
+        self, scores: Tensor, conditions: Tensor, from_scores: Tensor, all_stages: bool
     ) -> Iterator[tuple[Swept, Weights]]:
         """Turn normal scores into rows and their weights, a chunk at a time.
 
         Args:
             scores: ``(n, d)``.
             conditions: The index ``(n,)`` of each row's condition.
-            followed: The cells ``(B, d)`` that must be the quantiles at their scores. Others may be
-                drawn afresh, which needs no root search.
-            whole: Whether to go on after the last stage that adds to the weight.
+            from_scores: The cells ``(B, d)`` that must be the quantiles at their scores. The others
+                may be drawn afresh, which needs no root search.
+            all_stages: Whether to go on after the last stage that adds to the weight.
         """
         order, chunk = list(self.sweep.order), self.sweep.chunk
         for noise, members in zip(scores.split(chunk), conditions.split(chunk), strict=True):
             distinct = members.unique_consecutive()
-            inverted = followed[distinct].any(0)[order].tolist()
-            if not whole:
+            inverted = from_scores[distinct].any(0)[order].tolist()
+            if not all_stages:
+                # The running count of weighted stages first reaches its top at the last of them.
                 last_weighted = self._weighted[distinct].any(0)[order].cumsum(0).argmax()
                 inverted = inverted[: last_weighted + 1]
             draft = self._draft(noise, members, inverted)
             for proposal in self._proposals:
-                if len(rows := indices(proposal.conditions[members])):
+                if len(rows := indices(proposal.applies[members])):
                     proposal.propose(draft, rows.to(self.sweep.device), members[rows])
             swept = draft.run()
             yield swept, self._weights_of(draft, swept, members)
@@ -110,27 +113,32 @@ class Weighting:
     @cached_property
     def _weighted(self) -> Tensor:
         """The cells ``(B, d)`` that add to the weight."""
-        return (self.evidence.fixed | self._present) & ~self.evidence.forced | self.limited
+        observed = (self.evidence.fixed | self._present) & ~self.evidence.forced
+        return observed | self.constrained
 
     @cached_property
-    def _filtered(self) -> Tensor:
-        """The cells ``(B, d)`` with a limit that is more than a range to cut their law to."""
-        filtered = self.evidence.bounded & self.evidence.may_be_missing
+    def _not_truncatable(self) -> Tensor:
+        """The cells ``(B, d)`` with a constraint that truncating their law cannot meet.
+
+        These are sets, factors, and ranges that also allow a missing value.
+        """
+        marked = self.evidence.bounded & self.evidence.may_be_missing
         for column, choices in self.evidence.sets.items():
-            filtered[:, column] |= ~choices.allowed.all(1) if choices.exhaustive else True
+            marked[:, column] |= ~choices.allowed.all(1) if choices.exhaustive else True
         for factor in self.evidence.factors:
-            filtered[:, factor.columns] = True
-        return filtered
+            marked[:, factor.columns] = True
+        return marked
 
     @cached_property
     def _checked(self) -> list[int]:
         """The columns in which a sweep can give a value that the evidence does not allow."""
-        may_be_left_missing = self._present & self.tied & ~self.evidence.forced
-        return indices((self.limited | may_be_left_missing).any(0)).tolist()
+        # A rule can leave a cell missing although the evidence says that it is present.
+        may_be_left_missing = self._present & self.in_a_rule & ~self.evidence.forced
+        return indices((self.constrained | may_be_left_missing).any(0)).tolist()
 
     @cached_property
     def _picked(self) -> Tensor:
-        """The cells ``(B, d)`` that are picked from their sets."""
+        """The cells ``(B, d)`` that ``FromSet`` draws."""
         picked = torch.zeros_like(self.evidence.fixed)
         for column, choices in self.evidence.sets.items():
             # If most of a column's values are allowed, its layer's own draws do better.
@@ -141,23 +149,26 @@ class Weighting:
 
     @cached_property
     def _proposals(self) -> list[Proposal]:
-        """All proposals, in the order in which they run. A pick needs no earlier column."""
+        """All proposals, in the order in which they run.
+
+        Picks from sets come first, since they read no other column. The rest follow the stages.
+        """
         evidence = self.evidence
         picks = [FromSet(column, self._picked[:, column], evidence) for column in evidence.sets]
         ranged = evidence.bounded & ~evidence.may_be_missing & (evidence.low < evidence.high)
-        cuts = [
+        truncations = [
             FromRange(column, ranged[:, column], evidence)
             for column in indices(ranged.any(0)).tolist()
         ]
-        later: list[Proposal] = [*self.solutions, *cuts]
+        later: list[Proposal] = [*self.solutions, *truncations]
         later.sort(key=lambda proposal: self.sweep.order.index(proposal.column))
         return [*picks, *later]
 
     def _draft(self, scores: Tensor, conditions: Tensor, inverted: list[bool]) -> Draft:
         sweep, evidence = self.sweep, self.evidence
 
-        def of_rows(table: Tensor) -> Tensor:
-            return table[conditions].to(sweep.device)
+        def of_rows(by_condition: Tensor) -> Tensor:
+            return by_condition[conditions].to(sweep.device)
 
         scores = scores.to(sweep.device)
         return Draft(
@@ -180,14 +191,14 @@ class Weighting:
         log_weight = (draft.log_weight + log_probs.where(possible, 0).sum(1)).cpu()
         violation = (~possible).sum(1).to(log_weight)
         if self._checked:
-            limits = self.evidence.take(conditions).weigh(swept.values.cpu(), self._checked)
-            log_weight += limits.log_weight
-            violation += limits.violation
+            checks = self.evidence.take(conditions).weigh(swept.values.cpu(), self._checked)
+            log_weight += checks.log_weight
+            violation += checks.violation
         return Weights(log_weight, violation)
 
 
 def _ancestors(sweep: Sweep, cells: Tensor, free: Tensor) -> Tensor:
-    """Mark the free cells ``(B, d)`` on which these depend, directly or through other free ones."""
+    """Mark the free cells ``(B, d)`` on which ``cells`` depend, directly or via free cells."""
     marked, is_free = cells.T.numpy(), free.T.numpy()
     reached = np.zeros(marked.shape, dtype=bool)
     for stage, column in reversed(list(enumerate(sweep.order))):

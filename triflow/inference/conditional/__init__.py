@@ -1,7 +1,7 @@
 """The law of one column, given evidence on any others.
 
-``law`` has the object that a caller gets. For each row it asks one of the ``methods``, which
-``choice`` picks, and of which two rest on ``quadrature``.
+``law`` has the object that a caller gets. For each row it asks one of the four ``methods``, which
+``choice`` picks. Two of the methods use ``quadrature``.
 """
 
 from triflow.inference.conditional.law import Conditional

@@ -19,8 +19,8 @@ from triflow.inference.arguments import query
 from triflow.inference.conditional.methods import Method, Served
 
 _MOST_VALUES = 10_000  # A frame of probabilities with more columns would be of no use.
-_LEFT_OUT = 1e-6  # This much of each tail is cut from the list of values that have no end.
-_WITHIN_A_STEP = 1e-3  # So far below a value, in steps, lies no other value.
+_LEFT_OUT = 1e-6  # `probabilities` cuts this much from each tail of an unbounded column.
+_WITHIN_A_STEP = 1e-3  # Taking this fraction of a step off x turns P(X <= x) into P(X < x).
 
 
 class Units(NamedTuple):
@@ -44,17 +44,17 @@ class Units(NamedTuple):
         return (numerator.round() if self.rounded else numerator) / self.divisor
 
     def to_flow(self, y: Tensor) -> Tensor:
-        """Convert to float64. What misses a value only by rounding, as 0.1 does, becomes it."""
+        """Invert ``to_caller``. A result within rounding error of a discrete value becomes it."""
         x = (y.double() * self.divisor - self.shift) / self.factor
         if self.values is not None:
             midpoints = (self.values[1:] + self.values[:-1]) / 2
             nearest = self.values[torch.searchsorted(midpoints, x.contiguous())]
         else:
             nearest = x.round() if self.step else x
-        room = 4 * torch.finfo(y.dtype).eps * (nearest.abs() + abs(self.shift / self.factor))
+        tolerance = 4 * torch.finfo(y.dtype).eps * (nearest.abs() + abs(self.shift / self.factor))
         if self.rounded:
-            room += 0.5 / abs(self.factor)
-        return nearest.where((x - nearest).abs() <= room, x)
+            tolerance += 0.5 / abs(self.factor)
+        return nearest.where((x - nearest).abs() <= tolerance, x)
 
 
 class Conditional:
@@ -92,6 +92,7 @@ class Conditional:
         x = self._encode(y)
         if self.units.factor > 0:
             return self._ask(lambda method, x: method.cdf(x), x)
+        # A negative factor reverses the order: P(Y <= y) = 1 - P(X < x).
         just_below = x - _WITHIN_A_STEP * self.units.step
         return 1 - self._ask(lambda method, x: method.cdf(x), just_below)
 
@@ -104,11 +105,13 @@ class Conditional:
 
     def quantile(self, q: Data) -> Any:
         """Give ``(len(q), B)``: each row's least values whose CDF reaches the probabilities q."""
-        levels = checks.as_tensor(q, "q").detach().cpu().double()
-        checks.check_range(levels, "q", 0, 1, "it must lie in [0, 1]")
+        probabilities = checks.as_tensor(q, "q").detach().cpu().double()
+        checks.check_range(probabilities, "q", 0, 1, "it must lie in [0, 1]")
         if self.units.factor < 0:
-            levels = 1 - levels
-        return self._decode(self._ask(lambda method, q: method.quantile(q), levels[..., None]))
+            probabilities = 1 - probabilities
+        return self._decode(
+            self._ask(lambda method, q: method.quantile(q), probabilities[..., None])
+        )
 
     def interval(self, level: float = 0.9) -> Any:
         """Give ``(2, B)``: the ends of the central interval that has this probability."""
@@ -126,7 +129,7 @@ class Conditional:
     def probabilities(self) -> pd.DataFrame:
         """Give a discrete column's probabilities, with a row for each row and a column a value.
 
-        Of values that have no end, such as counts, each tail's last millionth is left out.
+        For an unbounded column, such as a count, each tail's last millionth is left out.
         """
         return self._table_of(self._likely_values())
 
@@ -158,7 +161,7 @@ class Conditional:
         step = self.units.step
         if step and self.served:
             tails = torch.tensor([[_LEFT_OUT], [1 - _LEFT_OUT]], dtype=torch.float64)
-            ends = self._ask(lambda method, q: method.reach(q), tails).numpy()
+            ends = self._ask(lambda method, q: method.far_quantile(q), tails).numpy()
             low, high = np.nanmin(ends), np.nanmax(ends)
             if (count := round((high - low) / step) + 1) <= _MOST_VALUES:
                 return low + step * torch.arange(count, dtype=torch.float64)
@@ -168,9 +171,9 @@ class Conditional:
         )
 
     def _moments(self) -> Tensor:
-        """Give the means above the variances, ``(2, B)``, in the flow's units."""
-        shaped = torch.zeros(2, 1, dtype=torch.float64, device="cpu")
-        return self._ask(lambda method, _: torch.stack(method.moments()), shaped)
+        """Give the means and the variances, stacked as ``(2, B)``, in the flow's units."""
+        placeholder = torch.zeros(2, 1, dtype=torch.float64, device="cpu")
+        return self._ask(lambda method, _: torch.stack(method.moments()), placeholder)
 
     def _encode(self, y: Any) -> Tensor:
         return self.units.to_flow(checks.as_tensor(y, "y").detach().cpu())
@@ -180,7 +183,10 @@ class Conditional:
 
     @query
     def _ask(self, question: Callable[[Method, Tensor], Tensor], x: Tensor) -> Tensor:
-        """Put a question to each method, with its rows of ``x``, which broadcasts against them."""
+        """Broadcast ``x`` to ``(m, B)``, and call ``question`` on each method with its rows of it.
+
+        The answer is NaN where ``x`` is, and in the rows that no method serves.
+        """
         if x.ndim and len(self) != 1 and x.shape[-1] not in (1, len(self)):
             raise ValueError(
                 f"y has shape {tuple(x.shape)}; pass one value, one for each of the {len(self):,} "

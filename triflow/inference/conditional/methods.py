@@ -21,21 +21,21 @@ from triflow.inference.posterior import Posterior
 from triflow.inference.protocols import ColumnLaw
 from triflow.inference.sampler import DISTINCT, FOR_STATISTICS, Effort
 
-# Up to _ROWS_IN_FULL rows get the most draws each, and more rows share as many in all.
+# Up to _ROWS_IN_FULL rows get the most draws each. A larger batch shares the same total of draws.
 _ROWS_IN_FULL = 8
 _FEWEST_DRAWS = 256
 _MOST_EXACT_DRAWS = 2**16
 _MOST_DRAWS_BY_PARTICLES = 2**12
-_DRAWS_BEYOND = 4  # A far quantile gets so many draws that this number lie beyond it.
+_DRAWS_BEYOND = 4  # For a far quantile, the draws are increased until this many lie beyond it.
 # These bound the memory: of all draws of the column, and of the whole rows drawn at once.
 _MOST_DRAWS_KEPT = 2**24
 _DRAWS_AT_ONCE = 2**18
-_EXTREME_LOG_ODDS = (-80, 37)  # They stand in for 0, and for 1, which float64 reaches there.
-_SAME_VALUE = 1e-9  # A change of units leaves a continuous value this close, relatively.
+_EXTREME_LOG_ODDS = (-80, 37)  # They stand in for q = 0 and q = 1; float64 rounds to 1 at 37.
+_SAME_VALUE = 1e-9  # It bounds the relative error that a change of units gives a value.
 
 
 class Method(ABC):
-    """The law of one column under each of B conditions."""
+    """The law of one column in each of B rows, given that row's evidence and context."""
 
     @abstractmethod
     def cdf(self, y: Tensor) -> Tensor: ...
@@ -54,8 +54,8 @@ class Method(ABC):
         """Give the probabilities of discrete values."""
         return self.log_prob(y).exp()
 
-    def reach(self, q: Tensor) -> Tensor:
-        """Give far quantiles, or the farthest values that the method knows of."""
+    def far_quantile(self, q: Tensor) -> Tensor:
+        """Give quantiles near 0 or 1. A law from draws gives its least or greatest draw."""
         return self.quantile(q)
 
     def sample(self, u: Tensor, generator: torch.Generator) -> Tensor:
@@ -86,12 +86,12 @@ class Listed(Method):
 
     def quantile(self, q: Tensor) -> Tensor:
         # It is the last value that has a probability of less than q below it.
-        places = last_up_to(self.below[:-1], q.nextafter(torch.zeros_like(q)))
-        return self.values[places].masked_fill(self.below[-1].isnan(), math.nan)
+        index = last_up_to(self.below[:-1], q.nextafter(torch.zeros_like(q)))
+        return self.values[index].masked_fill(self.below[-1].isnan(), math.nan)
 
     def log_prob(self, y: Tensor) -> Tensor:
-        places = torch.searchsorted(self.values, y.contiguous()).clamp(max=len(self.values) - 1)
-        return self.log_probs.gather(0, places).where(self.values[places] == y, -math.inf)
+        index = torch.searchsorted(self.values, y.contiguous()).clamp(max=len(self.values) - 1)
+        return self.log_probs.gather(0, index).where(self.values[index] == y, -math.inf)
 
     def moments(self) -> tuple[Tensor, Tensor]:
         mean = self.values @ self.probabilities
@@ -99,7 +99,7 @@ class Listed(Method):
 
 
 class ByMarginals(Method):
-    """A method whose density is the marginal of the evidence with a value, over that without.
+    """A method whose density at y is the ratio p(evidence, column = y) / p(evidence).
 
     The evidence of the ``posterior`` includes that the column is present.
     """
@@ -120,7 +120,7 @@ class ByMarginals(Method):
 
 
 class OfLayer(ByMarginals):
-    """The layer's own ``law``: the column's parents are known, and nothing that depends on it."""
+    """The layer's own ``law``, where the column's parents are known and no descendant is."""
 
     def __init__(self, posterior: Posterior, column: int, law: ColumnLaw) -> None:
         super().__init__(posterior, column)
@@ -170,7 +170,7 @@ class Integrated(OfLayer):
         return self._layer_quantile(self.pieces.log_odds_at(q))
 
     def _log_likelihood(self, values: Tensor, rows: Tensor) -> Tensor:
-        """Give the log marginals with the column forced to these values, so that it adds none."""
+        """Give log p(evidence | column = values). Forcing the column leaves out its own density."""
         posterior = self.posterior.take(rows).with_value(self.column, values, forced=True)
         return posterior.log_marginals()
 
@@ -192,6 +192,7 @@ class Sampled(ByMarginals):
         return count_up_to(self.draws, y).double() / self.count
 
     def quantile(self, q: Tensor) -> Tensor:
+        """Draw again, with more draws, if a probability is too near 0 or 1 for those so far."""
         rarest = float(q.minimum(1 - q).where((q > 0) & (q < 1), 1).min())
         if (count := math.ceil(_DRAWS_BEYOND / rarest)) > self.count:
             if count * len(self.posterior) > _MOST_DRAWS_KEPT:
@@ -210,11 +211,11 @@ class Sampled(ByMarginals):
     def masses(self, y: Tensor) -> Tensor:
         return self.cdf(y) - self.cdf(y.nextafter(y.new_tensor(-math.inf)))
 
-    def reach(self, q: Tensor) -> Tensor:
+    def far_quantile(self, q: Tensor) -> Tensor:
         return self.quantile(q.round())
 
     def log_prob(self, y: Tensor) -> Tensor:
-        """Where the evidence fixes the column, as that on a copy of it does, its value is sure."""
+        """Where evidence on a copy of the column fixes its value, that value has probability 1."""
         value = self.posterior.evidence.values[:, self.column]
         step, _ = self.posterior.sweep.columns[self.column].grid
         sure = y.isclose(value, rtol=0 if step else _SAME_VALUE, atol=0).log()

@@ -21,15 +21,16 @@ from triflow.inference.protocols import ColumnLaw
 # It maps values (n,), and the index (n,) of each one's row, to log weights (n,).
 Likelihood = Callable[[Tensor, Tensor], Tensor]
 
-# Later rounds find only the modes of which the first nodes show a trace. So those lie just 0.04
+# Refinement finds only the modes that the first nodes come near. So the first nodes lie just 0.04
 # apart up to a score of about 3, and from there ever wider apart, out to 30.
 _EVEN = torch.linspace(-1, 1, 200, dtype=torch.float64, device="cpu")
 _FIRST_SCORES = 4 * _EVEN + 26 * _EVEN**15
-_NEW_NODES = 32  # Each round adds so many.
+_NEW_NODES = 32  # Each round of refinement adds this many nodes to a row.
 _FEWEST_ROUNDS = 2  # Earlier rounds can agree only because all have missed a narrow mode.
 _MOST_ROUNDS = 10
 _PLAIN_ROUNDS = 2  # Without a likelihood, there are only the jumps between modes to find.
-# A row is done when a round moves its CDF by less than this, and no gap holds more than that.
+# A row is done when a round moves its CDF by less than _TOLERANCE, and no gap between two nodes has
+# a probability above _HEAVIEST_GAP.
 _TOLERANCE = 5e-4
 _HEAVIEST_GAP = 0.04
 _LEFT_OUT = 1e-9  # The moments leave out this much of each tail, so that they are always finite.
@@ -37,7 +38,8 @@ _FARTHEST = 37.0  # The tail beyond this normal score still fits in float64.
 _NO_WEIGHT = -1e9  # It stands in for a log weight of -inf, whose differences would be NaN.
 _FLAT = 1e-9  # It stands in for a rise of 0, by which the formulas would divide.
 _TINY = 1e-300
-# One gap may claim only so many of the new nodes, by its rise and by its jump in deviations.
+# These caps keep one gap from taking all new nodes. They apply to the change across the gap of the
+# log density, and of the column's value in standard deviations.
 _STEEPEST_RISE = 3
 _LONGEST_JUMP = 30
 
@@ -45,7 +47,8 @@ _LONGEST_JUMP = 30
 class Nodes(NamedTuple):
     """Values of the column, the scores at the ends of their cells, and their log-likelihoods.
 
-    A value with a probability of its own takes up a cell of scores. Any other's ends are equal.
+    A value with a probability of its own takes up a *cell*: the interval of scores whose quantile
+    it is. For a value with a density, ``lower`` and ``upper`` are equal.
     """
 
     values: Tensor
@@ -69,7 +72,8 @@ class Nodes(NamedTuple):
 class Pieces:
     """The weighted law of the normal score, in pieces: a node's cell, a gap, the next cell, ...
 
-    A cell has its exact mass. Across a gap, the log density is taken to be linear.
+    So the even pieces are cells, and the odd ones are the gaps between neighbouring nodes. A cell
+    has its exact mass. Across a gap, the log density is taken to be linear.
 
     Attributes:
         edges: The scores ``(pieces + 1, B)`` at which the pieces meet.
@@ -82,7 +86,7 @@ class Pieces:
     """
 
     def __init__(self, nodes: Nodes) -> None:
-        # They are sorted by their scores, since rounding can make far values equal.
+        # The nodes are sorted by their scores, since rounding can make far values equal.
         ascending = (nodes.lower + nodes.upper).argsort(0)
         values, lower, upper, log_weights = (field.gather(0, ascending) for field in nodes)
         self.edges = torch.stack([lower, upper], 1).flatten(0, 1).cummax(0).values
@@ -104,7 +108,7 @@ class Pieces:
         self.log_total = log_total.where(log_total > _NO_WEIGHT / 2, -math.inf)
 
     def cdf(self, log_odds: Tensor) -> Tensor:
-        """Give the CDF at the places ``(m, B)`` where the layer's own CDF has these log-odds."""
+        """Give the weighted CDF where the layer's own CDF has these log-odds ``(m, B)``."""
         scores = log_odds_to_normal(log_odds).clamp(self.edges[0], self.edges[-1])
         start, width, rise, mass, below = self._pieces(last_up_to(self.edges[:-1], scores))
         along = ((scores - start) / width).nan_to_num(1, 1).clamp(0, 1)
@@ -116,8 +120,9 @@ class Pieces:
         """Invert ``cdf``."""
         q = q.clamp(_TINY, 1 - 1e-13)
         start, width, rise, mass, below = self._pieces(last_up_to(self.below[:-1], q))
-        # It keeps off the piece's edges, which belong to the neighbouring values.
+        # The clamp keeps the result off the piece's edges, which belong to the neighbouring values.
         inside = ((q - below) / mass).nan_to_num(0).clamp(1e-6, 1 - 1e-6)
+        # The exponential is inverted from the piece's higher end, so that it cannot overflow.
         rising = rise > 0
         mass_from_top = (1 - inside).where(rising, inside)
         way_from_top = (-mass_from_top * _decayed(rise)).log1p() / -rise.abs()
@@ -127,8 +132,9 @@ class Pieces:
     def moments(self) -> tuple[Tensor, Tensor]:
         """Give the mean and the variance ``(B,)`` of the column, which is linear within a gap."""
         rises, lengths = self.rises, self.values.diff(dim=0)
+        # A piece's mean lies at this fraction of its length. The formula is unstable if it is flat.
         centres = (-1 / (-rises).expm1() - 1 / rises).where(rises.abs() > 1e-3, 0.5)
-        # Far out, a value may be astronomic where its probability has long been nothing.
+        # Far in a tail, a huge value with a negligible probability could dominate the sums.
         counted = (self.below[1:] > _LEFT_OUT) & (self.below[:-1] < 1 - _LEFT_OUT)
         means = (self.values[:-1] + lengths * centres).where(counted, 0)
         mean = (self.masses * means).sum(0)
@@ -138,7 +144,7 @@ class Pieces:
         return mean, (self.masses * squares).sum(0)
 
     def refinement(self) -> Tensor:
-        """Give the scores of new nodes, which the gaps share by their priorities."""
+        """Give the scores of new nodes. Each gap gets them in proportion to its priority."""
         totals = pad(self._priorities().cumsum(0), (0, 0, 1, 0))
         ranks = torch.arange(_NEW_NODES)[:, None]
         gaps = last_up_to(totals[:-1], (ranks + 0.5) / _NEW_NODES * totals[-1])
@@ -150,44 +156,48 @@ class Pieces:
         return start + along * width
 
     def _priorities(self) -> Tensor:
-        """Give each gap the cube root of its likely error, which falls with the nodes' square."""
+        """Give each gap the cube root of a rough estimate of its error.
+
+        With k nodes, a gap's error falls as 1 / k². The total is then least if k goes by that root.
+        """
         widths, top = self.widths[1::2], self.heights.amax(0)
         left, right = self.heights[1:-1:2], self.heights[2::2]
         rises = right - left
-        # A narrow mode may hide in a gap, as high as the lines from both neighbours reach.
+        # A narrow mode may hide in a gap, as high as the neighbouring gaps' slopes reach.
         slopes = (rises / widths).nan_to_num(0, 0, 0)
         hidden = (left + slopes.roll(1, 0) * widths).minimum(right - slopes.roll(-1, 0) * widths)
         peaks = left.maximum(right).maximum(hidden).minimum(top)
-        bounds = widths * (peaks - top).exp()
-        bounds = bounds / bounds.sum(0).clamp(min=_TINY)
+        mass_bounds = widths * (peaks - top).exp()
+        mass_bounds = mass_bounds / mass_bounds.sum(0).clamp(min=_TINY)
 
         _, variance = self.moments()
         jumps = (self.values.diff(dim=0)[1::2] / variance.sqrt()).nan_to_num(0).abs()
         steepness = rises.abs().clamp(max=_STEEPEST_RISE).square()
-        heaviness = (4 * bounds).square()
-        errors = bounds * (steepness + heaviness + jumps.clamp(max=_LONGEST_JUMP))
+        heaviness = (4 * mass_bounds).square()
+        errors = mass_bounds * (steepness + heaviness + jumps.clamp(max=_LONGEST_JUMP))
         return errors ** (1 / 3) + _TINY
 
-    def _pieces(self, places: Tensor) -> list[Tensor]:
+    def _pieces(self, index: Tensor) -> list[Tensor]:
         """Give the start, width, rise and mass of these pieces, and the mass below them."""
-        tables = self.edges, self.widths, self.rises, self.masses, self.below
-        return [table.gather(0, places) for table in tables]
+        fields = self.edges, self.widths, self.rises, self.masses, self.below
+        return [field.gather(0, index) for field in fields]
 
 
 def integrate(law: ColumnLaw, likelihood: Likelihood | None) -> Pieces:
     """Add nodes to each of the law's B rows until its weighted CDF has settled."""
     rows = torch.arange(len(law.free))
     nodes = _nodes_at(_FIRST_SCORES[:, None].expand(-1, len(rows)), rows, law, likelihood)
-    probes = before = nodes.lower
+    # Each round compares its CDF at the last round's nodes with the last round's CDF there.
+    last_log_odds = last_cdf = nodes.lower  # These first values are not read.
     for done in range(_MOST_ROUNDS if likelihood else _PLAIN_ROUNDS):
         pieces = Pieces(nodes.take(rows))
         unsettled = torch.ones_like(rows, dtype=torch.bool)
         if done >= _FEWEST_ROUNDS:
-            moved = (pieces.cdf(probes) - before).abs().amax(0)
+            moved = (pieces.cdf(last_log_odds) - last_cdf).abs().amax(0)
             unsettled = (moved > _TOLERANCE) | (pieces.masses[1::2].amax(0) > _HEAVIEST_GAP)
         if not len(rows := rows[unsettled]):
             break
-        probes, before = pieces.log_odds[::2, unsettled], pieces.below[::2, unsettled]
+        last_log_odds, last_cdf = pieces.log_odds[::2, unsettled], pieces.below[::2, unsettled]
         new = _nodes_at(pieces.refinement()[:, unsettled], rows, law, likelihood)
         nodes = nodes.joined(new, rows)
     return Pieces(nodes)
@@ -205,11 +215,11 @@ def last_up_to(ascending: Tensor, x: Tensor) -> Tensor:
 
 def _nodes_at(scores: Tensor, rows: Tensor, law: ColumnLaw, likelihood: Likelihood | None) -> Nodes:
     """Evaluate the law and the likelihood at scores ``(m, len(rows))``."""
-    owners = rows.repeat(len(scores))
+    node_rows = rows.repeat(len(scores))
     log_odds = normal_to_log_odds(scores.flatten()).to(law.log_present)
-    values, *ends = (result.cpu() for result in law.take(owners).quantile_cell(log_odds))
+    values, *ends = (result.cpu() for result in law.take(node_rows).quantile_cell(log_odds))
     lower, upper = (log_odds_to_normal(end).clamp(-_FARTHEST, _FARTHEST) for end in ends)
-    log_weights = likelihood(values, owners) if likelihood else torch.zeros_like(values)
+    log_weights = likelihood(values, node_rows) if likelihood else torch.zeros_like(values)
     log_weights = log_weights.nan_to_num(nan=_NO_WEIGHT, neginf=_NO_WEIGHT)
     return Nodes(*(field.view(scores.shape) for field in (values, lower, upper, log_weights)))
 

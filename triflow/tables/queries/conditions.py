@@ -81,7 +81,7 @@ class Translator:
             learned.index(part): evidence.sets[part] for part in evidence.sets if part in learned
         }
         factors = tuple(map(self._on_columns, evidence.factors))
-        low, high, may_be_missing, forced = (table[:, learned] for table in evidence.tables)
+        low, high, may_be_missing, forced = (table[:, learned] for table in evidence.tensors)
         return Evidence(low, high, may_be_missing, forced, sets, factors)
 
     def for_scoring(self, evidence: Evidence) -> Evidence:

@@ -68,7 +68,7 @@ class SolvedCell:
         return self.step.toss.column
 
     @property
-    def noisy(self) -> list[int]:
+    def score_columns(self) -> list[int]:
         """The columns whose scores draw the equation's distances."""
         return [key.column for key in self.step.equation.terms if isinstance(key, Distance)]
 
@@ -157,7 +157,7 @@ class SolvedCell:
         step, origin = self.terms[self.column].column.grid
         widths = [
             abs(self.step.equation.terms[Distance(column)]) * self._rounding_width(column)
-            for column in self.noisy
+            for column in self.score_columns
             if self.terms[column].is_rounded
         ]
         # The widest rounding spreads the solutions evenly. With none, only the units change.
