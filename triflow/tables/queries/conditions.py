@@ -1,8 +1,9 @@
-"""Evidence on a table's parts as conditions on its flow, and the flow's rows as a frame.
+"""Translate evidence on a table's parts to its flow, and the flow's rows back to a frame.
 
-A part is either one of the flow's columns or carried along, as a copy or a lookup of one. Evidence
-on a carried part is evidence on its source. All modules of this package work through the
-``Translator``; fitting and scoring use ``check_possible``.
+A *part* is one of the numbers that encode a table's column; a time has several. A part is either
+*learned*, as a column of the flow, or *carried*: computed from one source part, as a linear copy, a
+lookup in a table, or a constant. Evidence on a carried part is evidence on its source. All modules
+of this package work through the ``Translator``; fitting and scoring use ``check_possible``.
 """
 
 import math
@@ -44,7 +45,7 @@ class Translator:
         return self.flow.types[self.codec.learned.index(part)]
 
     def cells_of(self, rows: Mapping[Any, Any], count: int) -> Tensor:
-        """Give a mask ``(count, parts)`` from one flag, or ``count`` flags, for some columns."""
+        """Make a mask ``(count, parts)`` from ``{column name: one flag, or one for each row}``."""
         cells = np.zeros((self.codec.schema.size, count), dtype=bool)
         for name, flags in rows.items():
             cells[self.codec.schema.parts[name]] = flags
@@ -55,8 +56,8 @@ class Translator:
     ) -> Evidence:
         """Observe some columns of a frame, each in the rows that ``rows`` flags for it.
 
-        If the cells are read ``exactly``, no misspelt category passes for a rare one, and no number
-        is rounded.
+        With ``exactly``, an unknown category is not read as the pool of rare ones, and no number is
+        rounded.
         """
         schema = self.codec.schema
         values = np.zeros((schema.size, len(frame)))
@@ -67,11 +68,15 @@ class Translator:
         return Evidence.observed(torch.from_numpy(values).T, self.cells_of(rows, len(frame)))
 
     def with_sources(self, evidence: Evidence, lookups: bool = True) -> Evidence:
-        """Add what the carried parts say of their sources. Without ``lookups``, only copies do."""
-        for copy in self.codec.carried:
-            if lookups or copy.factor:
-                whole_source = bool(copy.factor and self.type_of(copy.source).grid[0])
-                evidence = copy.restrict_source(evidence, whole_source)
+        """Add what the evidence on carried parts implies for their sources.
+
+        With ``lookups=False`` only linear copies are used, which alone have a factor other than 0.
+        """
+        for carried in self.codec.carried:
+            if lookups or carried.factor:
+                # A source has whole values if its grid has a step.
+                whole_source = bool(carried.factor and self.type_of(carried.source).grid[0])
+                evidence = carried.restrict_source(evidence, whole_source)
         return evidence
 
     def for_flow(self, evidence: Evidence) -> Evidence:
@@ -81,12 +86,13 @@ class Translator:
             learned.index(part): evidence.sets[part] for part in evidence.sets if part in learned
         }
         factors = tuple(map(self._on_columns, evidence.factors))
-        low, high, may_be_missing, forced = (table[:, learned] for table in evidence.tensors)
+        low, high, may_be_missing, forced = (tensor[:, learned] for tensor in evidence.tensors)
         return Evidence(low, high, may_be_missing, forced, sets, factors)
 
     def for_scoring(self, evidence: Evidence) -> Evidence:
-        """Do the same, but make a row contradictory if it holds a value that cannot occur."""
+        """Act as ``for_flow``, but give probability 0 to a row with a value that cannot occur."""
         possible = ~self.impossible(evidence).any(1)
+        # An empty range on any one column, here the first, makes its row contradictory.
         high = torch.where(possible, math.inf, -math.inf)
         return self.for_flow(evidence).within(0, -high, high, may_be_missing=possible)
 
@@ -103,16 +109,19 @@ class Translator:
         parts = solved.values.where(solved.fixed, IMPOSSIBLE).T
         wrong = torch.zeros_like(parts, dtype=torch.bool)
         wrong[self.codec.learned] = self._impossible_columns(parts[self.codec.learned])
-        # A part that is not known holds IMPOSSIBLE too, so ``wrong`` has both kinds.
-        values, unusable, given = parts.numpy(), wrong.numpy(), evidence.fixed.T.numpy()
-        for copy in self.codec.carried:
-            part, source = copy.part, copy.source
+        # Unknown parts hold IMPOSSIBLE too, so `unusable` marks the unknown and the impossible.
+        unusable = wrong.numpy()
+        values = parts.numpy()
+        given = evidence.fixed.T.numpy()
+        for carried in self.codec.carried:
+            part, source = carried.part, carried.source
             known = ~unusable[source] & (values[source] != IMPOSSIBLE)
-            follows = copy.holds(values[part], np.where(known, values[source], 0))
+            follows = carried.holds(values[part], np.where(known, values[source], 0))
+            # A part is checked against a known source. A constant is its own source.
             unusable[part] = ~follows & (known | (source == part))
-            if copy.table is not None:
-                unusable[part] |= ~pd.Index(values[part]).isin(np.array(copy.table, dtype=float))
-            elif copy.factor:  # A copy that is given alone answers for its source's support.
+            if carried.table is not None:  # A lookup must be one of the entries of its table.
+                unusable[part] |= ~pd.Index(values[part]).isin(np.array(carried.table, dtype=float))
+            elif carried.factor:  # A copy is at fault if it alone implies an impossible source.
                 unusable[part] |= unusable[source] & ~given[source]
         return torch.from_numpy(unusable & given).T
 
@@ -122,7 +131,7 @@ class Translator:
         return {name: count > 0 for name, count in counts.items() if count.any()}
 
     def refuse(self, cells: Tensor, frame: pd.DataFrame, argument: str) -> None:
-        """Raise for the first cell of the frame that a mask ``(n, parts)`` has, if there is one."""
+        """Raise an error that names the first cell marked in ``(n, parts)``, if any is marked."""
         if not cells.any():
             return
         (name, rows), *_ = self.by_column(cells).items()
@@ -145,7 +154,7 @@ class Translator:
             wrong = ~column.is_possible(x[index])
             if index in ruled:
                 wrong |= ruled[index].breaks_relations(x)
-            x[index, wrong] = IMPOSSIBLE  # Later rules take that as unknown.
+            x[index, wrong] = IMPOSSIBLE  # The rules of later columns read this as unknown.
         return x == IMPOSSIBLE
 
     def _on_columns(self, factor: Factor) -> Factor:
@@ -159,7 +168,7 @@ class Translator:
 
 
 def repeated(evidence: Evidence, count: int) -> Evidence:
-    """Give ``count`` rows of evidence that has so many, or one for all."""
+    """Repeat one row of evidence ``count`` times. Evidence of ``count`` rows stays as it is."""
     return (
         evidence if len(evidence) == count else evidence.take(torch.zeros(count, dtype=torch.long))
     )

@@ -1,7 +1,8 @@
-"""Read the rows of a data frame as evidence on a table's parts, and fill in their missing cells.
+"""Read the rows of a data frame as evidence, and fill in their missing cells.
 
-A missing cell means something else to each query: it is unknown to a marginal, evidence to a law,
-and a request to an imputation. ``methods.py`` calls the function that suits its query.
+The evidence is on the table's *parts*: the numbers that encode its columns, several for a time.
+Each query reads a missing cell differently: ``marginal_log_prob`` as unknown, ``conditional`` as
+known to be missing, and ``impute`` as one to fill. ``methods.py`` calls the function that suits.
 """
 
 import warnings
@@ -18,7 +19,7 @@ from triflow.inference.evidence import Evidence, indices
 from triflow.tables import dtypes
 from triflow.tables.queries.conditions import Translator
 
-_CALLER = 7  # So many frames above a warning here is the line that called the model's method.
+_STACK_LEVEL = 7  # It makes a warning point to the line that called the model's method.
 
 
 def present_cells(translator: Translator, frame: pd.DataFrame) -> Evidence:
@@ -34,17 +35,19 @@ def predictors(translator: Translator, frame: pd.DataFrame, target: Any, context
     A missing cell is evidence too, if its column had any in training. The frame may also hold the
     target, the columns that the model left out, and those of the ``context``.
     """
-    schema, rows = translator.codec.schema, {}
+    schema = translator.codec.schema
+    rows = {}
     unmodelled = {*schema.left_out, *checks.column_labels(context)} - schema.columns.keys()
     names = [name for name in frame if name != target and name not in unmodelled]
     for name in schema.check_names(names, "given"):
+        # A value is missing if its first learned part is. A column may have no learned part.
         leading = translator.columns_of(name)[:1]
         can_be_missing = any(translator.flow.types[column].missing_share for column in leading)
         rows[name] = frame[name].notna() | can_be_missing
     evidence = translator.observed(frame, rows)
     impossible = translator.impossible(evidence)
     unusable = translator.cells_of(translator.by_column(impossible), len(frame))
-    # If not one cell fits the model, the units or the spelling are wrong.
+    # Some impossible cells are only dropped. If all are, the units or the spelling must be wrong.
     if torch.equal(unusable, evidence.fixed):
         translator.refuse(impossible, frame, "given")
     return _without_impossible(translator, evidence, impossible, frame)
@@ -63,7 +66,8 @@ def incomplete_rows(
     wanted = translator.cells_of({name: frame[name].isna() for name in names}, len(frame))
     rows = indices(wanted.any(1))
     values, wanted = values[rows], wanted[rows]
-    # By a rule, a cell that is to stay missing could forbid filling another. So it says nothing.
+    # A missing cell that is not to be filled is evidence. But if a rule links it to a cell that is,
+    # it could force that cell to be missing too, so it counts as unknown.
     unknown = wanted.clone()
     for part, column in zip(codec.learned, translator.flow.types, strict=True):
         for source in column.reads:
@@ -77,7 +81,7 @@ def incomplete_rows(
 
 
 def filled(frame: pd.DataFrame, names: Sequence[Any], drawn: pd.DataFrame) -> pd.DataFrame:
-    """Copy the frame, and fill these columns from ``drawn``, whose index is of its positions."""
+    """Copy the frame, and fill these columns from ``drawn``, whose index has row positions."""
     result = frame.reset_index(drop=True)
     for name in names:
         was_missing = result[name].isna().to_numpy()[drawn.index]
@@ -89,12 +93,12 @@ def filled(frame: pd.DataFrame, names: Sequence[Any], drawn: pd.DataFrame) -> pd
 def with_changes(
     translator: Translator, frame: pd.DataFrame, changed: pd.DataFrame
 ) -> pd.DataFrame:
-    """Copy the frame, with those columns of ``changed`` that the model reads otherwise."""
+    """Copy the frame, and take from ``changed`` each column whose encoded values differ."""
     schema, result = translator.codec.schema, frame.copy()
     same = np.isclose(schema.encode(frame), schema.encode(changed), rtol=0, atol=0, equal_nan=True)
     for name, differs in translator.by_column(torch.from_numpy(~same).T).items():
         cells = changed[name].set_axis(frame.index)
-        # The model knows a rare category only as its pool, so one that stays keeps its name.
+        # A rare category decodes as the pool "(other)", so an unchanged cell keeps its own name.
         if schema.columns[name].pool:
             cells = cells.where(differs, frame[name].array)
         result[name] = cells
@@ -110,6 +114,6 @@ def _without_impossible(
         warnings.warn(
             f"column {name!r} holds a value that the model cannot give in {rows.sum():,} rows, "
             f"such as {frame[name].tolist()[rows.argmax()]!r}; it is not used",
-            stacklevel=_CALLER,
+            stacklevel=_STACK_LEVEL,
         )
     return evidence.without(translator.cells_of(cells, len(frame)))

@@ -1,7 +1,8 @@
 """Read the mappings ``given`` and ``do`` as evidence on a table's parts.
 
-They hold values, sets and ranges that the caller has asked for, so one that the model cannot give
-is an error. ``methods.py`` calls this, and ``ranges.py`` reads the ranges.
+The *parts* are the numbers that encode the table's columns. The mappings hold values, sets and
+ranges that the caller has asked for, so one that the model cannot give is an error. ``methods.py``
+calls ``evidence_of``, and ``ranges.py`` reads the ranges.
 """
 
 import math
@@ -17,14 +18,17 @@ from triflow.tables.queries.ranges import with_ranges
 
 
 def evidence_of(translator: Translator, asked: Given, n: int | None) -> Evidence:
-    """Give one row of evidence, or n if any column has a list: by default, as many as it has."""
+    """Give one row of evidence if every entry is a single value, and otherwise n rows.
+
+    If n is None, it is the length of the longest list of values.
+    """
     values, ranges, sets, interventions = asked
     lengths = [len(_as_cells(entry)) for entry in (values | interventions).values()]
     longest = max((length for length in lengths if length != 1), default=1)
     count = longest if n is None or longest == 1 else n
 
-    evidence = _exactly(translator, _as_frame(values, "given", count), "given")
-    settings = _exactly(translator, _as_frame(interventions, "do", count), "do")
+    evidence = _observe_exactly(translator, _as_frame(values, "given", count), "given")
+    settings = _observe_exactly(translator, _as_frame(interventions, "do", count), "do")
     _refuse_lookups(translator, settings)
     evidence = evidence.with_values(settings.fixed, settings.values, forced=True)
     for name in translator.codec.schema.check_names(sets, "given"):
@@ -52,14 +56,16 @@ def _as_frame(entries: Mapping[Any, Any], argument: str, count: int) -> pd.DataF
     return pd.DataFrame(columns, index=range(count))
 
 
-def _exactly(translator: Translator, frame: pd.DataFrame, argument: str) -> Evidence:
-    """Observe all cells of a frame, and the sources of the copies among them."""
+def _observe_exactly(translator: Translator, frame: pd.DataFrame, argument: str) -> Evidence:
+    """Observe all cells of a frame, and refuse any that the model cannot give.
+
+    A cell that is a linear copy of another column also fixes that column.
+    """
     schema = translator.codec.schema
     names = schema.check_names(frame, argument)
     for name in names:
-        if frame[name].dtype == "interval" and not schema.columns[name].dtype.startswith(
-            "interval"
-        ):
+        holds_intervals = schema.columns[name].dtype.startswith("interval")
+        if frame[name].dtype == "interval" and not holds_intervals:
             raise TypeError(
                 f"write the range in {argument}[{name!r}] as a triflow.supports.Interval"
             )
@@ -71,22 +77,24 @@ def _exactly(translator: Translator, frame: pd.DataFrame, argument: str) -> Evid
 
 def _refuse_lookups(translator: Translator, settings: Evidence) -> None:
     owners = translator.codec.schema.owners
-    for copy in translator.codec.carried:
-        if copy.table is not None and settings.fixed[:, copy.part].any():
+    for carried in translator.codec.carried:
+        if carried.table is not None and settings.fixed[:, carried.part].any():
             raise ValueError(
-                f"do names {owners[copy.part]!r}, which is looked up from {owners[copy.source]!r}, "
-                "so its own effect cannot be told; set that column instead"
+                f"do names {owners[carried.part]!r}, which is looked up from "
+                f"{owners[carried.source]!r}, so its own effect cannot be told; set that column "
+                "instead"
             )
 
 
 def _with_set(translator: Translator, evidence: Evidence, name: Any, members: Set) -> Evidence:
-    """Add a set of a column's values. That of a copy is one of its source's."""
-    cells = _exactly(translator, pd.Series([*members], name=name).to_frame(), "given")
+    """Add a set of a column's values. A set on a linear copy becomes a set on its source."""
+    cells = _observe_exactly(translator, pd.Series([*members], name=name).to_frame(), "given")
     parts = translator.codec.schema.parts[name]
     learned = [part for part in translator.codec.learned if cells.fixed[:, part].all()]
     if len(parts) > 1 or any(translator.type_of(part).has_density for part in learned):
         raise TypeError(f"given[{name!r}] is a set, which needs categories or discrete numbers")
     (part,) = learned or parts
+    # A missing member becomes inf, which sorts last and, unlike NaN, equals itself.
     values = cells.values[:, part].nan_to_num(nan=math.inf).unique()
     present = values.isfinite()
     choices = ValueSet(values, present.expand(len(evidence), -1))

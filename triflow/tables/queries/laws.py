@@ -1,7 +1,9 @@
 """The law of a table's column of numbers or categories, from the law of a column of its flow.
 
-A copy has its source's law in other units. A lookup adds up the probabilities of the keys that give
-each entry. ``methods.py`` calls ``column_law``, and ``time_laws.py`` builds on it.
+Such a column is encoded as one number, its *part*. A part that is not learned is *carried*:
+computed from a source part. A linear copy has its source's law in other units. A lookup adds up the
+probabilities of the source's values (the keys) that give each entry. ``methods.py`` calls
+``column_law``, and ``time_laws.py`` builds on it.
 """
 
 import math
@@ -26,7 +28,7 @@ from triflow.tables.schema.categories import CategoryColumn
 class CategoryLaw(Conditional):
     """The law of a column of categories. Its quantiles and draws are arrays of categories.
 
-    Only numbers and booleans have a mean. They and ordered categories have a CDF and quantiles.
+    Only numbers and booleans have a mean. Those and ordered categories have a CDF and quantiles.
     """
 
     def __init__(self, column: CategoryColumn, law: Conditional) -> None:
@@ -66,10 +68,10 @@ class CategoryLaw(Conditional):
         labels = self.labels[torch.searchsorted(self.units.values, x.nan_to_num(-math.inf)).numpy()]
         return np.where(x.isnan(), None, labels) if x.isnan().any() else labels
 
-    def _require(self, holds: bool, otherwise: str) -> None:
+    def _require(self, holds: bool, complaint: str) -> None:
         if not holds:
             raise TypeError(
-                f"the categories of column {self.name!r} {otherwise}; use probabilities()"
+                f"the categories of column {self.name!r} {complaint}; use probabilities()"
             )
 
 
@@ -84,21 +86,21 @@ def column_law(codec: Codec, posterior: Posterior, name: Any, index: pd.Index) -
 
 
 def part_law(codec: Codec, posterior: Posterior, part: int, index: pd.Index) -> Conditional:
-    """Give the law of a part, whether it is learned or carried along."""
+    """Give the law of a part, whether it is learned or carried."""
     name = codec.schema.owners[part]
-    copy = carried_as(codec, part)
-    if copy.source not in codec.learned:  # It is a constant.
+    carried = carried_as(codec, part)
+    if carried.source not in codec.learned:  # It is a constant.
         certain = torch.ones(1, len(index), dtype=torch.float64)
-        return _listed(np.array([copy.shift]), certain, index, name)
-    source = codec.learned.index(copy.source)
+        return _listed(np.array([carried.shift]), certain, index, name)
+    source = codec.learned.index(carried.source)
     law = queries.conditional(posterior, source, name, index)
-    if copy.table is None:
-        return law.in_units(factor=copy.factor, shift=copy.shift, rounded=copy.whole)
+    if carried.table is None:
+        return law.in_units(factor=carried.factor, shift=carried.shift, rounded=carried.whole)
 
-    entries = np.array(copy.table, dtype=float)
+    entries = np.array(carried.table, dtype=float)
     masses = law.masses(torch.arange(len(entries) - 1, dtype=torch.float64))
     missing = masses.new_zeros(len(index))
-    if not np.isnan(entries[-1]):  # A missing key has an entry too.
+    if not np.isnan(entries[-1]):  # The last entry is the value for a missing key.
         missing = missing_probability(posterior, source)
     # Where the key is surely missing, it has no law, and its masses are NaN.
     masses = (masses * (1 - missing)).masked_fill(missing == 1, 0)
@@ -107,16 +109,16 @@ def part_law(codec: Codec, posterior: Posterior, part: int, index: pd.Index) -> 
 
 def carried_as(codec: Codec, part: int) -> Carried:
     """Tell how a part follows from its source. A learned part is a plain copy of itself."""
-    copies = (copy for copy in codec.carried if copy.part == part)
+    copies = (carried for carried in codec.carried if carried.part == part)
     return next(copies, Carried(part, part, factor=1.0))
 
 
 def _listed(values: np.ndarray, masses: Tensor, index: pd.Index, name: Any) -> Conditional:
-    """Make the law of values ``(k,)`` with masses ``(k, B)``. Equal ones add up, and NaN goes."""
+    """Make a law from values ``(k,)`` and masses ``(k, B)``. Merge equal values, and drop NaN."""
     present = ~np.isnan(values)
     if not present.any():
         raise ValueError(f"column {name!r} had no value in training, so it has no law")
-    distinct, places = torch.from_numpy(values[present]).unique(return_inverse=True)
-    summed = masses.new_zeros(len(distinct), len(index)).index_add_(0, places, masses[present])
+    distinct, inverse = torch.from_numpy(values[present]).unique(return_inverse=True)
+    summed = masses.new_zeros(len(distinct), len(index)).index_add_(0, inverse, masses[present])
     served = Served(torch.arange(len(index)), Listed(distinct, summed.log()))
     return Conditional([served], index, name, Units(step=1.0, values=distinct))

@@ -1,8 +1,8 @@
 """The query methods of ``TableModel``, which turn frames into evidence and back.
 
-Each reads its arguments as evidence on the table's parts, has the ``Translator`` put that to the
-flow, and calls its namesake in ``inference/queries.py``. ``flow/queries.py`` does the same for
-tensors, with the same keywords.
+Each reads its arguments as evidence on the table's *parts* (the numbers that encode its columns),
+has the ``Translator`` turn that into evidence on the flow, and calls its namesake in
+``inference/queries.py``. ``flow/queries.py`` does the same for tensors, with the same keywords.
 """
 
 import warnings
@@ -33,7 +33,7 @@ from triflow.tables.queries.laws import column_law
 from triflow.tables.queries.time_laws import time_law
 from triflow.tables.schema.schema import check_frame
 
-_CALLER = 5  # So many frames above a warning here, past the decorators, is the caller's line.
+_STACK_LEVEL = 5  # It makes a warning point past the decorators, to the caller's line.
 
 
 class TableQueries(ABC):
@@ -92,7 +92,7 @@ class TableQueries(ABC):
             seed: Makes the draws repeatable.
             context: One context, or one for each row.
             qmc: Whether to use scrambled Sobol points. A power of two is the best count for them.
-            identifiers: Whether the columns that were left out as such come back, made up.
+            identifiers: Whether to add made-up values for the columns left out as identifiers.
             do: ``{column: value}`` to set from outside. Only the columns that depend on it change.
             generator: In place of the seed.
         """
@@ -102,6 +102,7 @@ class TableQueries(ABC):
         if qmc or any(asked):
             evidence = evidence_of(translator, asked, n)
             posterior = self._posterior(translator.for_flow(evidence), contexts, seed, generator)
+            # Either all n rows share one row of evidence and its context, or each has its own.
             conditions = torch.arange(len(posterior)).expand(n)
             rows = queries.sample(posterior, conditions[:, None], qmc)
             frame = translator.to_frame(rows[:, 0], evidence)
@@ -187,7 +188,7 @@ class TableQueries(ABC):
             n: If given, the result is a list of this many copies.
             point: Whether to put in the best single value in place of a draw: the mean of a number,
                 or the likeliest category.
-            structural: Whether to fill also the cells that like rows next to never have, such as
+            structural: Whether to fill also the cells that similar rows almost never have, such as
                 the joint income of a single applicant. One that a rule leaves missing stays so.
             generator: In place of the seed.
         """
@@ -204,7 +205,7 @@ class TableQueries(ABC):
             warnings.warn(
                 f"no values were found that complete {len(failed):,} rows within the rules, such "
                 f"as row {frame.index[failed[0]]!r}; their holes stay",
-                stacklevel=_CALLER,
+                stacklevel=_STACK_LEVEL,
             )
         copies = []
         for rows, completed in zip(drawn, met.numpy(), strict=True):
@@ -225,7 +226,8 @@ class TableQueries(ABC):
     ) -> pd.DataFrame:
         """Give the rows as they would have been with these values set.
 
-        Each cell keeps its rank. A discrete cell's is drawn within its step, by ``seed``.
+        Each cell keeps its value of the conditional CDF. For a discrete cell, that value is drawn
+        within the CDF's step, by ``seed``.
         """
         translator, contexts = self._translator, self._context_rows(context, len(frame))
         values = self.codec.schema.encode(frame)
@@ -258,7 +260,7 @@ class TableQueries(ABC):
                 f"{len(lost):,} of {len(totals):,} rows have -inf, such as row {lost[0]!r}: the "
                 "model cannot give their cells, or no values were found that complete them within "
                 "the rules",
-                stacklevel=_CALLER,
+                stacklevel=_STACK_LEVEL,
             )
         return totals
 
@@ -272,7 +274,7 @@ class TableQueries(ABC):
         seed: Seed = 0,
         generator: torch.Generator | None = None,
     ) -> pd.DataFrame:
-        """If one cell of a row is a stray value, give the probability that it is each."""
+        """Assume that one cell of each row is erroneous, and give the probability of each cell."""
         translator, schema = self._translator, self.codec.schema
         contexts = self._context_rows(context, len(frame))
         rows = Evidence.observed(torch.from_numpy(self.codec.rows_of(schema.encode(frame))))
@@ -304,7 +306,7 @@ class TableQueries(ABC):
     def _posterior(
         self, evidence: Evidence, contexts: Tensor, seed: Seed, generator: Seed
     ) -> Posterior:
-        """Condition the flow on evidence on its own columns. One row or context serves all."""
+        """Condition the flow on evidence on its columns. A single row or context is repeated."""
         count = len(contexts) if len(evidence) == 1 else len(evidence)
         sweep = Sweep(self.flow.coordinates, self.flow.layers)
         evidence, contexts = repeated(evidence, count), contexts.expand(count, -1)

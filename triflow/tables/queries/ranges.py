@@ -1,8 +1,9 @@
-"""Read a range of a table's column as evidence on its parts.
+"""Read a range of a table's column as evidence on its *parts*, the numbers that encode it.
 
-A number's range is one on its only part, and that of numbered categories is a set. A time's range
-is a factor on all its parts, with what ranges of single parts follow from it. ``given.py`` calls
-this.
+A number has one part, which gets the range. Categories that are numbers get the set of those in the
+range. A time has several parts (a period, a day and a clock), so its range is a ``Factor`` that
+rules out the rows outside it, plus the ranges that follow for single parts. ``given.py`` calls
+``with_ranges``.
 """
 
 import math
@@ -33,7 +34,7 @@ from triflow.tables.summary import summarise
 def with_ranges(
     translator: Translator, evidence: Evidence, ranges: Mapping[Any, Interval]
 ) -> Evidence:
-    """Add ranges by column name. Refuse those that the supports or the rules leave no value in."""
+    """Add ranges by column name. Refuse any that lie outside a support, or break a rule."""
     schema = translator.codec.schema
     for name in schema.check_names(ranges, "given"):
         column = schema.columns[name]
@@ -62,8 +63,9 @@ def _ends(column: Column, interval: Interval) -> list[float]:
         )
     if column.unit == 1:
         return ends
+    # The part counts in whole units, such as cents. 0.07 * 100 must not miss 7 by rounding.
     scaled = np.array(ends) * column.unit
-    return np.where(is_whole(scaled, False), scaled.round(), scaled).tolist()
+    return np.where(is_whole(scaled, single=False), scaled.round(), scaled).tolist()
 
 
 def _microseconds(column: Column, end: Any) -> float:
@@ -99,13 +101,15 @@ def _with_time_range(
     """Add a range of times, whose ends ``(2,)`` are in microseconds.
 
     A time's parts are like digits: each has a range of its own, as long as the two ends agree in
-    the parts before it. Those ranges only lead the draws; the factor is what keeps them inside.
+    the parts before it. Those ranges only guide the draws; the factor is what keeps them inside.
     """
     parts = translator.codec.schema.parts[column.name]
     single_part = column.calendar == "moment"
     if column.sentinels or not single_part:
         factor = Factor(parts, partial(_weigh_times, column, parts, ends))
         evidence = replace(evidence, factors=(*evidence.factors, factor))
+    # A sentinel is a marker date, such as an open end in 9999. Its calendar parts are missing, so
+    # they can get no ranges if the range holds one. Otherwise the first part must be 0, for none.
     if column.sentinels:
         if any(ends[0] <= sentinel <= ends[1] for sentinel in column.sentinels):
             return evidence
@@ -118,6 +122,7 @@ def _with_time_range(
     evidence = evidence.within(period_part, *periods)
     if single_part or periods[0] < periods[1]:
         return evidence
+    # A day that varies is a category, which takes a set.
     if translator.codec.constant(day_part) is None:
         evidence = _with_codes(evidence, day_part, range(days[0], days[1] + 1))
     else:
@@ -126,7 +131,10 @@ def _with_time_range(
 
 
 def _weigh_times(column: TimeColumn, parts: range, ends: np.ndarray, rows: Tensor) -> Weights:
-    """Give rows ``(n, parts)`` a violation below 1 for a time outside the range, and 1 for none."""
+    """Give rows ``(n, parts)`` a violation by how far their time lies outside the range.
+
+    It is 0 inside the range, grows towards 1 with the distance, and is 1 for a missing time.
+    """
     times = as_microseconds(column.joined(rows.numpy().T[parts]))
     gaps = torch.from_numpy(abs(times - times.clip(*ends)))
     return Weights(torch.zeros_like(gaps), (gaps / (gaps + DAY)).nan_to_num(1))
@@ -145,7 +153,7 @@ def _holds_a_value(translator: Translator, evidence: Evidence) -> bool:
 
 
 def _check_rules(translator: Translator, evidence: Evidence) -> None:
-    """Refuse evidence on the flow whose ranges break a rule, as particles would be slow to find."""
+    """Refuse ranges on the flow's columns that break a rule. The sampler would search long."""
     codec, types = translator.codec, translator.flow.types
     supports = [column.within(-math.inf, math.inf) for column in types]
     least, most = torch.tensor(supports, dtype=torch.float64).T

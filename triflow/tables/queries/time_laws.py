@@ -1,8 +1,9 @@
 """The law of a table's column of times or durations.
 
-It is a law over microseconds, whose arguments and results are converted. A duration, or a time of
-which one part varies, has that part's law from ``laws.py``. A time of several parts gets its law
-from draws. ``methods.py`` calls ``time_law``.
+It is a law over microseconds, whose arguments and results are converted. A time is encoded in
+*parts*: a period, a day and a clock. A duration, or a time of which only one part varies, has that
+part's law from ``laws.py``. Any other time gets its law from draws. ``methods.py`` calls
+``time_law``.
 """
 
 import math
@@ -28,13 +29,13 @@ from triflow.tables.schema.columns import Column
 from triflow.tables.schema.times import TimeColumn, as_microseconds
 
 _SECOND = 10**6
-_FEWEST_DRAWS = 64  # A row with fewer ordinary times among its draws gets so many for its mean.
+_FEWEST_DRAWS = 64  # A row with fewer draws that are not sentinels gets this many more.
 
 
 class TimeLaw(Conditional):
     """The law of a time or a duration. Its means, deviations, quantiles and draws are arrays.
 
-    A sentinel, such as an open end in 9999, is a mark and no date. So the mean and the deviation
+    A sentinel, such as an open end in 9999, is no real date. So the mean and the deviation
     are those of the other times, and ``sentinel_probabilities`` has its probability.
     """
 
@@ -50,7 +51,7 @@ class TimeLaw(Conditional):
         return microseconds.as_durations(super().std().numpy())
 
     def probabilities(self) -> pd.DataFrame:
-        """Give the probability of each day, less the days that no row has."""
+        """Give the probability of each day. A day that has none in any row is left out."""
         table = super().probabilities()
         return table.loc[:, table.any()]
 
@@ -61,7 +62,7 @@ class TimeLaw(Conditional):
     def _likely_values(self) -> Tensor:
         """List only the days that were drawn, since those up to a sentinel would be too many."""
         for _, method in self.served:
-            if isinstance(method, _OfParts) and self.units.step == DAY:
+            if isinstance(method, _SampledTime) and self.units.step == DAY:
                 return method.draws.unique()
         return super()._likely_values()
 
@@ -74,15 +75,15 @@ class TimeLaw(Conditional):
         return microseconds.as_results(self.column, super()._decode(x).numpy())
 
 
-class _OfParts(Sampled):
+class _SampledTime(Sampled):
     """The law of draws of a time that several of the flow's columns make up.
 
     Args:
-        posterior: The flow under the conditions that this method serves.
-        column: The first of those columns, which says whether the time is a sentinel.
+        posterior: The flow given the evidence of the rows that this method serves.
+        column: The flow's column of the first part. With sentinels, it is 0 for an ordinary time.
         translator: The table model.
         time: The table's column.
-        evidence: The same conditions, on the table's parts.
+        evidence: The same evidence, on the table's parts.
     """
 
     def __init__(
@@ -114,7 +115,7 @@ class _OfParts(Sampled):
         return (joint.log_marginals().view(y.shape) - self.log_total).clamp(max=0)
 
     def moments(self) -> tuple[Tensor, Tensor]:
-        """Leave out the sentinels. The moments are NaN in a row that can have nothing else."""
+        """Leave out the sentinels. The moments are NaN in a row that can only have a sentinel."""
         draws = self.draws.masked_fill(torch.isin(self.draws, _sentinels_of(self.time)), math.nan)
         scarce = indices((~draws.isnan()).sum(0) < _FEWEST_DRAWS)
         if len(scarce):
@@ -127,7 +128,7 @@ class _OfParts(Sampled):
 def time_law(
     translator: Translator, evidence: Evidence, posterior: Posterior, name: Any, index: pd.Index
 ) -> TimeLaw:
-    """Give the law of a time or a duration. ``evidence`` is the posterior's, on the parts."""
+    """Give the law of a time or a duration. ``evidence`` is the posterior's, but on parts."""
     codec = translator.codec
     column = codec.schema.columns[name]
     if not isinstance(column, TimeColumn):
@@ -135,10 +136,12 @@ def time_law(
     parts = codec.schema.parts[name][column.calendar_parts]
     constants = [codec.constant(part) for part in parts]
     if constants.count(None) != 1 or column.is_monthly or column.sentinels:
+        # With a constant clock, the times are whole days apart.
         step = 1.0 if constants[-1] is None else float(DAY)
         served = _by_draws(translator, repeated(evidence, len(index)), posterior, column)
         return TimeLaw(column, Conditional(served, index, name, Units(step=step)))
 
+    # The time is the varying part times its length, plus a start that includes the constant parts.
     varying = constants.index(None)
     law = part_law(codec, posterior, parts[varying], index)
     seconds, start = column.lengths()
@@ -151,18 +154,20 @@ def time_law(
 def _by_draws(
     translator: Translator, evidence: Evidence, posterior: Posterior, time: TimeColumn
 ) -> list[Served]:
-    """Serve the rows in which the time has a value, as it does if its first part has one."""
+    """Give one method for the rows in which the first part, and so the time, can be present."""
     codec = translator.codec
     first = codec.schema.parts[time.name][0]
-    copy, column, rows = carried_as(codec, first), 0, torch.arange(len(posterior))
-    if copy.factor:
-        column = codec.learned.index(copy.source)
+    carried = carried_as(codec, first)
+    column = 0  # It is a placeholder, for a first part that is a constant or a lookup.
+    rows = torch.arange(len(posterior))
+    if carried.factor:
+        column = codec.learned.index(carried.source)
         rows = rows_with_a_value(posterior, column, rows)
     if not len(rows):
         return []
     present = evidence.take(rows).within(first)
     posterior = posterior.take(rows).given(translator.for_flow(present))
-    return [Served(rows, _OfParts(posterior, column, translator, time, present))]
+    return [Served(rows, _SampledTime(posterior, column, translator, time, present))]
 
 
 def _sentinels_of(column: Column) -> Tensor:
