@@ -187,7 +187,7 @@ def test_a_row_that_nothing_completes_keeps_its_missing_cells_and_spares_the_oth
     model = quick_table(pd.DataFrame({"a": parts[0], "b": parts[1], "total": parts.sum(0)}))
     rows = pd.DataFrame({"a": [1, 0], "b": np.nan, "total": [3, 8]})
     for point in (False, True):
-        with pytest.warns(UserWarning, match="such as row 1; their holes stay"):
+        with pytest.warns(UserWarning, match="such as row 1; their cells stay missing"):
             assert model.impute(rows, seed=0, point=point).b.fillna(-1).tolist() == [2, -1]
 
 

@@ -14,6 +14,11 @@ _LOG_SQRT_TAU = 0.5 * math.log(math.tau)
 _LEAST_LOG_TAIL = -80  # Below it, a float32 probability is about to underflow.
 
 
+def normal_log_density(z: Tensor) -> Tensor:
+    """Return the log density of the standard normal law."""
+    return -0.5 * z.square() - _LOG_SQRT_TAU
+
+
 def normal_to_log_odds(z: Tensor) -> Tensor:
     """Return log Phi(z) - log Phi(-z).
 

@@ -7,7 +7,6 @@ training, and the empty gap beside it shrinks to almost nothing: no layer has to
 ``outline.py`` finds the clusters, ``fitting.py`` fits them, and ``margins.py`` calls this module.
 """
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,11 +16,10 @@ from torch import Tensor
 from triflow import modes
 from triflow.cdfs import CDF
 from triflow.cdfs.functions import logistic_log_density, mixture_log_odds
-from triflow.cdfs.normal import log_odds_to_normal, normal_to_log_odds
+from triflow.cdfs.normal import log_odds_to_normal, normal_log_density, normal_to_log_odds
 from triflow.cdfs.roots import find_roots
 from triflow.columns.bend import Bend
 
-_LOG_TAU = math.log(math.tau)
 _NEGLIGIBLE = 37.0  # This many scales out, a logistic tail is below the rounding of float64.
 # Probabilities, standardised values and levels are clamped to these, so that no sum gives NaN.
 _TINY, _FARTHEST_SCALES, _FARTHEST_LEVEL = 1e-300, 1e150, 1e4
@@ -43,7 +41,7 @@ def with_clusters(y: Tensor, parameters: Tensor) -> tuple[Tensor, Tensor]:
     parameters = parameters.double()[..., None]
     mixture = _Mixture(len(parameters))
     levels = log_odds_to_normal(mixture.log_odds(values, parameters))
-    log_slopes = mixture.log_density(values, parameters) - _normal_log_density(levels)
+    log_slopes = mixture.log_density(values, parameters) - normal_log_density(levels)
     return levels.to(y.dtype), log_slopes.to(y.dtype)
 
 
@@ -87,7 +85,7 @@ class _Mixture(CDF):
     def log_density(self, y: Tensor, parameters: Tensor) -> Tensor:
         components = _Components.of(parameters)
         bent, log_slope = components.bend.curve(y)
-        bulk = _normal_log_density(bent) + log_slope
+        bulk = normal_log_density(bent) + log_slope
         clusters = logistic_log_density(components.standardise(y)) - components.scales.log()
         return (components.log_shares() + torch.cat([bulk[None], clusters])).logsumexp(0)
 
@@ -142,7 +140,3 @@ class _Mixture(CDF):
         is_far = components.standardise(y).abs().amin(0) > _NEGLIGIBLE + depth
         is_consistent = ((y > centres) == is_past_centre).all(0)
         return y, is_far & is_consistent & (depth <= _NEGLIGIBLE)
-
-
-def _normal_log_density(z: Tensor) -> Tensor:
-    return -0.5 * (z.square() + _LOG_TAU)

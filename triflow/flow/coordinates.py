@@ -251,11 +251,6 @@ class Coordinates(nn.Module):
         """Pick the features ``(causes, n)`` that a stage's effects read from all ``inputs``."""
         return inputs.index_select(0, modes.constant(self.causes[stage], inputs, torch.int64))
 
-    def inputs(self, x: Tensor, context: Tensor) -> Tensor:
-        """Give the features ``(features, n)`` of rows ``(n, d)`` and contexts ``(n, c)``."""
-        inputs, _ = self.describe(self.levels(x, context), x)
-        return inputs
-
     def locations(self, x: Tensor, context: Tensor) -> Tensor:
         """Give the levels ``(d, n)`` that the regression and the effects predict together."""
         levels = self.levels(x, context)

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.distributions import Distribution, Transform, constraints
 
 from triflow import checks
+from triflow.cdfs.normal import normal_log_density
 from triflow.supports import Support
 
 if TYPE_CHECKING:
@@ -117,7 +118,7 @@ class FlowTransform(Transform):
 
     def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
         """By the change of variables, it is the normal log density of x less the flow's of y."""
-        log_normal = -0.5 * (x.square() + math.log(math.tau)).sum(-1)
+        log_normal = normal_log_density(x).sum(-1)
         return log_normal - self.flow.log_prob(y, self.context)
 
     def forward_shape(self, shape: Sequence[int]) -> torch.Size:

@@ -21,7 +21,8 @@ from triflow.chunks import map_rows
 from triflow.columns import CONTEXT_COLUMN, ColumnType
 from triflow.conditioners import Architecture, Features, Section, Wiring
 from triflow.files import FilePath
-from triflow.flow import config, parts, scoring
+from triflow.flow import config, scoring
+from triflow.flow import leading as parts
 from triflow.flow.calibration.matching import match_tails
 from triflow.flow.calibration.start import calibrate
 from triflow.flow.chunks import sampling_chunk, scoring_chunk

@@ -4,8 +4,6 @@ Both wrap a ``TriangularFlow`` and share its parameters. They only change the or
 names of methods, so that a script for nflows runs with one line changed.
 """
 
-import math
-
 import torch
 from nflows.distributions import StandardNormal
 from nflows.flows import Flow
@@ -13,6 +11,7 @@ from nflows.transforms import Transform
 from torch import Tensor, nn
 
 from triflow import checks
+from triflow.cdfs.normal import normal_log_density
 from triflow.flow import TriangularFlow
 
 
@@ -47,7 +46,7 @@ class TriangularTransform(Transform):
         """By the change of variables, the rows' log density less that of their normal scores."""
         # A row outside the supports has infinite scores. It must get -inf, and not inf - inf.
         finite_scores = scores.masked_fill(scores.isinf(), 0)
-        normal_log_prob = -0.5 * (finite_scores.square() + math.log(math.tau)).sum(-1)
+        normal_log_prob = normal_log_density(finite_scores).sum(-1)
         return self.flow.log_prob(rows, context) - normal_log_prob
 
 

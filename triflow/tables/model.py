@@ -38,7 +38,7 @@ from triflow.tables.rules.applying.saved import COLUMN_KINDS
 from triflow.tables.schema.contexts import ContextCodec
 from triflow.tables.schema.parts import IMPOSSIBLE
 from triflow.tables.schema.schema import Schema
-from triflow.tables.summary import describe, summarise
+from triflow.tables.summary import CARRIED, describe, summarise
 from triflow.training import Options, takes_options
 
 
@@ -197,7 +197,7 @@ class TableModel(TableQueries):
         given = self.context_codec.schema.columns if self.context_codec else {}
         summary = self.summary
         # The summary gives no share of missing cells for a column that follows from another.
-        incomplete = summary.index[(summary.missing != "") | (summary.kind == "carried along")]
+        incomplete = summary.index[(summary.missing != "") | (summary.kind == CARRIED)]
         hints = {}
         for name, column in {**given, **self.schema.columns}.items():
             fields = {**self.spellings.get(name, {}), **column.hints}

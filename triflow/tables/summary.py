@@ -39,6 +39,9 @@ def describe(codec: Codec, flow: TriangularFlow) -> str:
     return "\n".join(lines)
 
 
+CARRIED = "carried along"  # This is the kind of a column that is computed from another.
+
+
 def summarise(codec: Codec, flow: TriangularFlow) -> pd.DataFrame:
     """Give a row for each column: its kind, its support, its share of missing cells, its rules."""
     schema = codec.schema
@@ -69,7 +72,7 @@ def _describe_carried(codec: Codec, name: Any) -> tuple[str, str]:
     copies = {copy.part: copy for copy in codec.carried if copy.part in parts}
     for copy in copies.values():
         if copy.source not in parts:
-            return "carried along", f"follows from {schema.owners[copy.source]!r}"
+            return CARRIED, f"follows from {schema.owners[copy.source]!r}"
     (value,) = schema.columns[name].decode(np.array([[copies[part].shift] for part in parts]))
     return "constant", str(value)
 

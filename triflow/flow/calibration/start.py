@@ -23,7 +23,7 @@ from triflow.flow.calibration.effects import fit_effects
 from triflow.flow.calibration.regression import fit_regression
 from triflow.flow.coordinates import Coordinates
 from triflow.flow.layers import Layers
-from triflow.flow.parts import copy_leading
+from triflow.flow.leading import copy_leading
 from triflow.rows import Rows, first_repeats
 
 # Straight (almost linear) margins cannot give power-law tails, so they are chosen only if they gain

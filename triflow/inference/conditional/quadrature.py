@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from triflow.cdfs.functions import log_mass_between
-from triflow.cdfs.normal import log_odds_to_normal, normal_to_log_odds
+from triflow.cdfs.normal import log_odds_to_normal, normal_log_density, normal_to_log_odds
 from triflow.inference.protocols import ColumnLaw
 
 # It maps values (n,), and the index (n,) of each one's row, to log weights (n,).
@@ -92,7 +92,7 @@ class Pieces:
         self.edges = torch.stack([lower, upper], 1).flatten(0, 1).cummax(0).values
         self.widths = self.edges.diff(dim=0)
         self.values = values.repeat_interleave(2, 0)
-        log_normal = -0.5 * (self.edges.square() + math.log(math.tau))
+        log_normal = normal_log_density(self.edges)
         self.heights = log_weights.repeat_interleave(2, 0) + log_normal
         rises = self.heights.diff(dim=0)
         self.rises = rises.where(rises.abs() > _FLAT, _FLAT)

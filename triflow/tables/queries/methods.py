@@ -204,7 +204,7 @@ class TableQueries(ABC):
         if len(failed := positions[~met.all(0).numpy()]):
             warnings.warn(
                 f"no values were found that complete {len(failed):,} rows within the rules, such "
-                f"as row {frame.index[failed[0]]!r}; their holes stay",
+                f"as row {frame.index[failed[0]]!r}; their cells stay missing",
                 stacklevel=_STACK_LEVEL,
             )
         copies = []

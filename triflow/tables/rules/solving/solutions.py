@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.special import ndtr
 
 from triflow.cdfs.functions import log_mass_between
-from triflow.cdfs.normal import normal_to_log_odds
+from triflow.cdfs.normal import normal_log_density, normal_to_log_odds
 from triflow.columns import ColumnType
 from triflow.inference.evidence import Evidence, first_equal_rows
 from triflow.inference.proposals import Draft
@@ -179,7 +179,7 @@ class SolvedCell:
         slope = -self.step.equation.terms[Distance(self.step.target)] / self._factor
         step, origin = self.terms[self.column].finest_grid
         if not step:
-            log_normal = -0.5 * (scores.square() + math.log(math.tau))
+            log_normal = normal_log_density(scores)
             return exact, margin.encode(distance).log_size + log_normal - math.log(abs(slope))
 
         # The last of several digits is rounded down, as those before it were.
