@@ -136,6 +136,8 @@ def test_another_runs_file_is_refused_and_left_alone(tmp_path):
         quick_fit(X + 1, steps=2, checkpoint=path)
     with pytest.raises(ValueError, match="other options or seed"):
         quick_fit(X, steps=3, checkpoint=path)
+    with pytest.raises(ValueError, match="other options or seed"):
+        quick_fit(X, steps=2, checkpoint=path, tails={0: triflow.Tail("pareto", 0.5)})
     assert path.read_bytes() == content
     path.write_text("my notes")
     with pytest.raises(ValueError, match="not a checkpoint"):

@@ -103,6 +103,8 @@ def train_on(
     for source in rows.sources:
         source.check_within(flow.supports)
 
+    # Calibration uses these up, so they are noted first, for the run's identity.
+    tail_options = tails, options.tail_rng and options.tail_rng.bit_generator.state
     if flow.layers.is_untrained and not flow.coordinates.calibrated:
         _calibrate(flow, rows, tails or {}, frozen, options)
     if frozen:
@@ -110,7 +112,8 @@ def train_on(
     flow.names, flow.context_names = rows.training.names
     flow.history = History(names=None if labels else flow.names)
 
-    Run(flow, flow.history, rows, options, tasks, columns, checks.draw_seed(generator)).complete()
+    seed = checks.draw_seed(generator)
+    Run(flow, flow.history, rows, options, tasks, columns, seed, tail_options).complete()
     return flow.history
 
 
@@ -155,6 +158,7 @@ class Run:
     """Trains a calibrated flow in place. ``columns`` has what the history calls each stage.
 
     Attributes:
+        tail_options: How the tails were declared or drawn, which a checkpoint must agree on.
         done: The number of tasks that have ended.
     """
 
@@ -167,6 +171,7 @@ class Run:
         tasks: list[Task],
         columns: Sequence[Any],
         seed: int,
+        tail_options: object,
     ) -> None:
         self.flow = flow
         self.history = history
@@ -175,6 +180,7 @@ class Run:
         self.tasks = tasks
         self.columns = columns
         self.seed = seed
+        self.tail_options = tail_options
         self.done = 0
         self.tail_draws = recipe.TAIL_DRAWS_A_ROW * max(t.steps * t.batch_size for t in tasks)
         self.checkpoint = checkpoints.as_checkpoint(options.checkpoint)
@@ -282,7 +288,7 @@ class Run:
         has_penalty = self.options.penalty is not None
         critics = self.rows.folds.critics
         shape = blueprint(self.flow), self.flow.embedding
-        options = shape, tasks, self.seed, has_penalty, ranks, critics
+        options = shape, tasks, self.seed, has_penalty, ranks, critics, self.tail_options
         return checkpoints.identify(self.rows.sources, options)
 
     def _embed_items(self) -> None:
