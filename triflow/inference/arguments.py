@@ -18,7 +18,7 @@ _Function = TypeVar("_Function", bound=Callable)
 
 
 def query(function: _Function) -> _Function:
-    """Run a public method without gradients, and apart from the torch modes of its caller."""
+    """Run a public method without gradients, in full precision, and with new tensors on the CPU."""
     return torch.no_grad()(plain_mode()(function))
 
 

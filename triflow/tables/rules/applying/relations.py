@@ -1,10 +1,11 @@
 """What the values of earlier columns say about a column: its range, its value and its base.
 
+A *base* is a value that the column is modelled by its distance from, as an end is from its start.
 ``tables/rules/relating.py`` states each rule in these terms, and a model file holds them as they
 are. ``ruled.py`` turns them into a restriction for each row.
 
-Columns are named by their indices into ``x`` ``(d, n)``, and all are mixed. NaN is a missing value.
-An infinite value is one that is not known, and says nothing.
+Columns are named by their indices into ``x`` ``(d, n)``, and all have the type ``Mixed``. NaN is a
+missing value. An infinite value is one that is not known, and says nothing.
 """
 
 import math
@@ -65,7 +66,10 @@ class Form(NamedTuple):
         return (total / self.step).round() * self.step if self.step else total
 
     def least(self, lows: Tensor, highs: Tensor) -> Tensor:
-        """Give its least result where each column lies between ends ``(d, n)``; NaN if one is."""
+        """Give its least result ``(n,)`` if each column lies between its ends ``(d, n)``.
+
+        Swapping the ends gives the greatest result. An end that is NaN gives NaN.
+        """
         terms = zip(self.columns, self.factors, strict=True)
         falling = [column for column, factor in terms if factor < 0]
         corner = lows.clone()
@@ -74,12 +78,12 @@ class Form(NamedTuple):
 
 
 class Case(NamedTuple):
-    """What one value, or one range, of a key says about a column.
+    """What one value, or one range, of a lookup's key says about a column.
 
     Attributes:
         low: The column's least value, if there is one.
         high: Its greatest. If that is below the least, the column has no value at all.
-        barred: The outcomes that cannot occur.
+        barred: The indices of the outcomes (missing, the body, a category) that cannot occur.
         shift: An addition to the column's base.
     """
 
@@ -95,7 +99,7 @@ class Case(NamedTuple):
 
     @property
     def is_range(self) -> bool:
-        """Whether it bounds the values, and yet leaves a choice."""
+        """Whether it has a bound, but forces neither one present value nor a missing one."""
         is_bounded = (self.low, self.high) != (None, None)
         is_forced = self == ABSENT or (self.low == self.high and MISSING in self.barred)
         return is_bounded and not is_forced
@@ -115,7 +119,10 @@ class CaseTable(NamedTuple):
 
 
 class Cases:
-    """A lookup: a case for keys below the first edge, one from each edge on, one for missing."""
+    """A lookup of a ``Case`` by a key, which is an expression of earlier columns.
+
+    The edges ``[a, b]`` go with four cases: key < a, a <= key < b, b <= key, and a missing key.
+    """
 
     def __init__(self, key: Sequence[Any], edges: Sequence[float], cases: Sequence[Any]) -> None:
         self.key = Form(*key)
@@ -164,9 +171,9 @@ class Relations:
         highs: It is at most each of these.
         formula: It equals this, unless it is missing.
         base: Its margin and its law are those of its distance from this.
-        cases: More of the same, by the values of keys.
+        cases: Lookups, which give further bounds, barred outcomes and shifts of the base.
         exact: Whether the formula or the base needs no rounding, so that it can be solved.
-        slack: How far a continuous value may miss the one value that is left.
+        slack: How far a continuous value may be from the single value that the rules force.
     """
 
     lows: list[Form] = field(default_factory=list)
@@ -200,7 +207,7 @@ class Relations:
 
     @cached_property
     def has_range(self) -> bool:
-        """Whether it can cut the body's law to a range, or to one value that may be missing."""
+        """Whether it can truncate the law of the column's numbers to a range, or to one value."""
         by_lookup = any(case.is_range for lookup in self.cases for case in lookup.cases)
         return bool(by_lookup or self.lows or self.highs or self.formula)
 
@@ -233,7 +240,7 @@ class Relations:
         return Limits(low, high, value, barred, self.base_at(x), self.slack)
 
     def excludes(self, column: int, lows: Tensor, highs: Tensor) -> Tensor:
-        """Tell in which rows no values between ends ``(d, n)`` keep the bounds and the formula."""
+        """Tell in which rows all values between the ends ``(d, n)`` break a bound or formula."""
         formulas = [self.formula] if self.formula else []
         excluded = torch.zeros_like(lows[column], dtype=torch.bool)
         for bound in self.lows + formulas:

@@ -3,6 +3,10 @@
 The flow asks every column for its ``restriction``, and hands that back to the column's other
 methods. Here it comes from the column's ``Relations``. A value that breaks a rule then has
 probability 0, a forced value has probability 1, and no draw breaks a rule.
+
+A mixed column first picks an *outcome*: missing, the *body* (its numbers), a category, or a *spike*
+(a very common number). Its margin maps the body to the *line*, on which its law is defined. With a
+*base*, the margin takes the value minus the base. ``ColumnType`` documents the methods.
 """
 
 import math
@@ -44,7 +48,10 @@ class Ruled(Wrapper):
         return self.relations.limits(x, len(self.inner.shares))
 
     def restriction(self, x: Tensor) -> Restriction:
-        """Where the rules leave no outcome at all, they are not heeded."""
+        """Give the outcomes and the range of the body that the rules allow in rows ``(d, n)``.
+
+        In a row where the rules allow no outcome at all, they are ignored.
+        """
         inner, relations = self.inner, self.relations
         low, high, value, barred, base, _ = self.limits(x)
         pinned = ~value.isnan()
@@ -52,7 +59,8 @@ class Ruled(Wrapper):
         codes = torch.arange(inner.categories, device=x.device)[:, None]
         categories = (codes >= low) & (codes <= high)
 
-        # The range shrinks to the margin's own values, unless a rule has pinned the one value.
+        # `first` and `last` are the ends of the range, less the base. They move inwards to the
+        # nearest values that the margin has, unless a rule pins the column to one value.
         first, last = low - base, high - base
         if relations.has_range:
             above, below = inner.snap(first, last)
@@ -60,6 +68,7 @@ class Ruled(Wrapper):
             low = value.where(pinned, low.maximum(base + first))
             high = value.where(pinned, high.minimum(base + last))
 
+        # A spike must lie in a range of more than one value. A pinned category excludes the body.
         heaps = as_constant(inner.heaps, x)[:, None]
         spikes = (heaps >= first) & (heaps <= last) & (low < high) & ~barred[BODY]
         body = (low <= high) & ~(pinned & categories.any(0))
@@ -79,20 +88,20 @@ class Ruled(Wrapper):
         )
 
     def _on_line(self, first: Tensor, last: Tensor) -> tuple[Tensor, Tensor]:
-        """Give the ends of a range of distances on the line, if the law is truncated to it."""
+        """Map the ends of a range to the line. A law that is never truncated gets placeholders."""
         segments = self.inner.segments
         if segments and self.relations.has_range:
             return segments.encode(first).lower, segments.encode(last).upper
         return torch.zeros_like(first), torch.ones_like(last)
 
     def breaks_relations(self, x: Tensor) -> Tensor:
-        """Tell in which rows of ``x`` ``(d, n)`` its value cannot follow those that are known."""
+        """Tell in which rows of ``x`` ``(d, n)`` its value breaks a rule, given the known cells."""
         relations, values = self.relations, x[self.inner.column]
         low, high, value, barred, base, slack = self.limits(x)
         positions = self.inner.locate(values - base)
         out_of_range = (values < low) | (values > high)
         broken = out_of_range.where(value.isnan(), (values - value).abs() > slack)
-        if relations.has_base:
+        if relations.has_base:  # The distance from a known base must be one that the margin has.
             base_is_known = ~x[[*relations.sources]].isinf().any(0)
             broken |= positions.log_size.isinf() & base_is_known
         return broken | _of_outcome(barred, positions.outcome)
@@ -103,6 +112,7 @@ class Ruled(Wrapper):
         return replace(self.inner.law(cdf), truncated=self.relations.has_range)
 
     def anchors(self, prefix: Prefix) -> Tensor:
+        """Add the allowed range and outcomes to the inputs of the law that bypass the network."""
         assert prefix.restriction
         restriction = prefix.restriction
         anchors = Anchors.unpack(self.inner.anchors(prefix))
@@ -144,6 +154,7 @@ class Ruled(Wrapper):
         )
 
     def values_at(self, points: Tensor, prefix: Prefix) -> tuple[Tensor, Tensor]:
+        """Add the base to the draws from the body, which are those with a point on the line."""
         assert prefix.restriction
         _, low, high, base, *_ = prefix.restriction
         distances, line = self.inner.values_at(points, prefix)
@@ -190,12 +201,12 @@ class Ruled(Wrapper):
     def is_consistent(self, index: int) -> bool:
         lookups = self.relations.cases
         # There is a case below the first edge, one from each edge on, and one for a missing key.
-        are_whole = all(len(lookup.cases) == len(lookup.edges) + 2 for lookup in lookups)
-        return are_whole and self.inner.is_consistent(index)
+        are_complete = all(len(lookup.cases) == len(lookup.edges) + 2 for lookup in lookups)
+        return are_complete and self.inner.is_consistent(index)
 
 
 def ruled_columns(columns: Iterable[ColumnType]) -> list[Ruled]:
-    """Give the columns that have rules. One may have a further wrapper, which passes all on."""
+    """Give the columns that have rules. One inside a further wrapper still acts as ``Ruled``."""
     return [cast(Ruled, column) for column in columns if relations_of(column)]
 
 

@@ -1,7 +1,8 @@
-"""The last part of a time: a wrapper that shows later layers the whole time, through waves.
+"""A wrapper for the last part of a time, which shows later layers the whole time as sine waves.
 
-A time is modelled in parts, such as its week, its day and its clock. A later column may follow the
-seasons or a trend, which no single part shows. ``tables/timelines.py`` chooses the periods.
+A time is modelled as several columns of the flow, its *parts*: its week, its day and its clock. A
+later column may follow the seasons or a trend, which no single part shows. ``tables/timelines.py``
+chooses the periods.
 """
 
 import math
@@ -31,7 +32,7 @@ class Timed(Wrapper):
     has_extra_features = True
 
     def features(self, frequencies: int) -> Features:
-        """The weights of the waves start at zero."""
+        """Add a sine and a cosine for each period, whose weights in later layers start at 0."""
         sizes, residual = self.inner.features(frequencies)
         return Features(sizes + [0.0, 0.0] * len(self.periods), residual)
 

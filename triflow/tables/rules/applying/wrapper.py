@@ -14,7 +14,7 @@ from triflow.tables.rules.applying.relations import Relations
 
 @dataclass(frozen=True, eq=False)
 class Wrapper:
-    """A column that is its ``inner`` one in all that a subclass does not define."""
+    """A column that forwards to its ``inner`` one every attribute that a subclass lacks."""
 
     inner: Any
 

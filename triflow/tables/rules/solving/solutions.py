@@ -1,8 +1,9 @@
-"""Carry out the steps of ``planning.py`` on a batch of particles, as proposals for inference.
+"""Carry out the steps of ``planning.py`` on a batch of rows, as proposals for inference.
 
-A solved value is fixed, so the sweep scores it, and the particle's weight is divided by the
-probability that the step gave that value. Distances make that less than 1. The distance from a base
-is drawn from its margin, and the one that rounding made is drawn evenly.
+A solved value is fixed, so the sweep scores it, and the row's importance weight is divided by the
+probability that the step gave that value. That is less than 1 if the equation has a *distance*, a
+random term: a column's distance from its base is drawn from the column's margin, and the error of a
+rounded formula is drawn uniformly. Each of the B *conditions* is one row of evidence.
 """
 
 import math
@@ -21,11 +22,12 @@ from triflow.columns import ColumnType
 from triflow.inference.evidence import Evidence, first_equal_rows
 from triflow.inference.proposals import Draft
 from triflow.tables.rules.applying.relations import Form
-from triflow.tables.rules.solving.planning import Planner, State, Step, Toss, counts_as_zero
+from triflow.tables.rules.solving.planning import LotterySpec, Planner, State, Step, counts_as_zero
 from triflow.tables.rules.solving.terms import Distance, Lottery, Term
 
-# Rounding adds about a half. This one is uneven, so that no distance falls on the edge of a cell.
-_HALF = 0.4871
+# Rounding is floor(x + offset). The offset is not exactly a half, so that no drawn distance falls
+# on the boundary between two rounded values.
+_ROUNDING_OFFSET = 0.4871
 _FLOAT_ERROR = 1e-6  # A solved value this close to a whole number is meant to be that number.
 
 
@@ -50,22 +52,23 @@ class Solver:
         for row in patterns.unique():
             pattern = dict(zip(self.terms, map(State, states[row].tolist()), strict=True))
             for step in Planner(self.terms, pattern).steps():
-                unused = SolvedCell(self.terms, step, torch.zeros_like(patterns, dtype=torch.bool))
-                proposals.setdefault(repr(step), unused).conditions[patterns == row] = True
+                new = SolvedCell(self.terms, step, torch.zeros_like(patterns, dtype=torch.bool))
+                proposal = proposals.setdefault(repr(step), new)
+                proposal.applies[patterns == row] = True
         return list(proposals.values())
 
 
 @dataclass(frozen=True)
 class SolvedCell:
-    """The proposal that takes one step, under the conditions ``(B,)`` whose plans have it."""
+    """The proposal for one step. ``applies`` marks the conditions ``(B,)`` whose plans have it."""
 
     terms: Mapping[int, Term]
     step: Step
-    conditions: Tensor
+    applies: Tensor
 
     @property
     def column(self) -> int:
-        return self.step.toss.column
+        return self.step.lottery.column
 
     @property
     def score_columns(self) -> list[int]:
@@ -73,41 +76,42 @@ class SolvedCell:
         return [key.column for key in self.step.equation.terms if isinstance(key, Distance)]
 
     def propose(self, draft: Draft, rows: Tensor, conditions: Tensor) -> None:
-        for toss in self.step.later:
-            outcome, _ = self._draw(toss, draft.scores[rows])
+        # Keep the rows in which all later lotteries chose a point mass; inf means "solve for it".
+        for spec in self.step.later_lotteries:
+            outcome, _ = self._draw(spec, draft.scores[rows])
             rows = rows[~outcome.isinf()]
         if not len(rows):
             return
         values, scores = draft.before(self.column, rows).double(), draft.scores[rows].double()
-        for toss in self.step.later:
-            values[:, toss.column], _ = self._draw(toss, scores)
+        for spec in self.step.later_lotteries:
+            values[:, spec.column], _ = self._draw(spec, scores)
 
         exact = self._solve(values, scores)
         # A missing term makes the equation void. The sweep then draws the column as usual.
-        stands = ~exact.isnan()
-        rows, exact, scores = rows[stands], exact[stands], scores[stands]
+        is_defined = ~exact.isnan()
+        rows, exact, scores = rows[is_defined], exact[is_defined], scores[is_defined]
         if self.step.is_last and self.terms[self.step.target].relations.has_base:
             solved, log_prob = self._from_base(exact, scores[:, self.step.target])
         else:
             solved, log_prob = self._from_formula(exact)
 
-        # A point mass gets its weight where the lottery falls on it, and must not get it twice.
-        point_masses = self._lotteries[self.step.toss].outcomes.to(solved)
+        # The lottery accounts for the point masses, so a solution that lands on one gets weight 0.
+        point_masses = self._lotteries[self.step.lottery].outcomes.to(solved)
         log_weight = (-log_prob).masked_fill(torch.isin(solved, point_masses), -math.inf)
-        outcome, outcome_log_prob = self._draw(self.step.toss, scores)
+        outcome, outcome_log_prob = self._draw(self.step.lottery, scores)
         solving = outcome.isinf()
         log_weight = log_weight.where(solving, 0) - outcome_log_prob
         draft.fix(self.column, rows, solved.where(solving, outcome), log_weight)
 
-    def _draw(self, toss: Toss, scores: Tensor) -> tuple[Tensor, Tensor]:
-        """Draw a column's lottery by its score among ``(n, d)``, so that all steps agree."""
-        return self._lotteries[toss].draw(scores[:, toss.column].double())
+    def _draw(self, spec: LotterySpec, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """Draw a lottery by its column's entry of ``scores`` ``(n, d)``, so all steps agree."""
+        return self._lotteries[spec].draw(scores[:, spec.column].double())
 
     @cached_property
-    def _lotteries(self) -> dict[Toss, Lottery]:
+    def _lotteries(self) -> dict[LotterySpec, Lottery]:
         return {
-            toss: Lottery.of(self.terms[toss.column], toss.common, toss.missing)
-            for toss in (self.step.toss, *self.step.later)
+            spec: Lottery.of(self.terms[spec.column], spec.with_point_masses, spec.with_missing)
+            for spec in (self.step.lottery, *self.step.later_lotteries)
         }
 
     @property
@@ -152,7 +156,7 @@ class SolvedCell:
 
     def _from_formula(self, exact: Tensor) -> tuple[Tensor, Tensor]:
         """Put a solution on its column's grid, and give its log-probability or log density."""
-        if not self.step.is_last:
+        if not self.step.is_last:  # The later digits make up the remainder.
             return exact.floor(), torch.zeros_like(exact)
         step, origin = self.terms[self.column].column.grid
         widths = [
@@ -160,7 +164,8 @@ class SolvedCell:
             for column in self.score_columns
             if self.terms[column].is_rounded
         ]
-        # The widest rounding spreads the solutions evenly. With none, only the units change.
+        # The widest rounding error spreads the solutions uniformly over this width. Without any
+        # rounding, the width is the Jacobian from the target's units to this column's.
         width = max(widths, default=1) / abs(self._factor)
         if not step:
             solved, log_prob = exact, -math.log(width)
@@ -173,9 +178,13 @@ class SolvedCell:
         return solved, torch.full_like(exact, log_prob)
 
     def _from_base(self, exact: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
-        """Do the same where the target has a base, from which ``scores`` drew its distance."""
+        """Act as ``_from_formula``, for a target with a base.
+
+        The normal ``scores`` ``(n,)`` are those that drew the target's distance from its base.
+        """
         margin = self.terms[self.step.target].margin
         distance = margin.decode(scores)
+        # The solution changes by this much for each unit of the distance.
         slope = -self.step.equation.terms[Distance(self.step.target)] / self._factor
         step, origin = self.terms[self.column].finest_grid
         if not step:
@@ -183,10 +192,10 @@ class SolvedCell:
             return exact, margin.encode(distance).log_size + log_normal - math.log(abs(slope))
 
         # The last of several digits is rounded down, as those before it were.
-        below = _HALF if self.step.is_first else _FLOAT_ERROR
-        solved = ((exact - origin) / step + below).floor() * step + origin
+        offset = _ROUNDING_OFFSET if self.step.is_first else _FLOAT_ERROR
+        solved = ((exact - origin) / step + offset).floor() * step + origin
         # Its probability is that of all the distances that lead to the same value.
-        start = distance + (solved - step * below - exact) / slope
+        start = distance + (solved - step * offset - exact) / slope
         first, last = margin.snap(*torch.stack([start, start + step / slope]).aminmax(dim=0))
         ends = margin.encode(first).lower, margin.encode(last).upper
         return solved, log_mass_between(*map(normal_to_log_odds, ends))

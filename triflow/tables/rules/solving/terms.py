@@ -1,7 +1,8 @@
 """The terms of a table's equations: its columns, and their distances from a formula or a base.
 
-``planning.py`` and ``solutions.py`` ask a ``Term`` all that they need to know of a flow's column.
-It reads that from the column's margin and its relations.
+A column equals its *formula*, up to rounding, or is modelled by its distance from its *base*. Both
+are linear expressions of earlier columns. ``planning.py`` and ``solutions.py`` ask a ``Term`` all
+that they need to know of a flow's column. It reads that from the column's margin and its relations.
 """
 
 import math
@@ -20,8 +21,8 @@ from triflow.columns.segments import Segments
 from triflow.tables.rules.applying.relations import Form, Relations
 from triflow.tables.rules.applying.wrapper import mixed_of, relations_of, timeline_of
 
-_QUANTILES = 1000
-_POINT_MASS = 0.005  # A particle hits a rarer value so seldom that its weight does little harm.
+_QUANTILES = 1000  # Point masses are found as repeats among so many quantiles of a margin.
+_LEAST_POINT_MASS = 0.005  # A rarer value matters too little to need an outcome in a lottery.
 
 
 class Distance(NamedTuple):
@@ -75,7 +76,7 @@ class Term:
 
     @cached_property
     def finest_grid(self) -> tuple[float, float]:
-        """A step and an origin that reach all its values, with any cap and from any base."""
+        """A step and an origin whose grid has all its values, even a cap off the usual step."""
         step, origin = self.column.grid
         if not step or not self.mixed.segments or self.relations.is_derived:
             return (1.0 if step else 0.0), 0.0
@@ -86,19 +87,19 @@ class Term:
     def point_masses(self) -> tuple[Tensor, Tensor]:
         """Its common values ``(k,)``, and roughly the share of each among the present ones."""
         if self.mixed.segments:
-            levels = (torch.arange(_QUANTILES, dtype=torch.float64) + 0.5) / _QUANTILES
-            typical = self.margin.decode(ndtri(levels))
+            probabilities = (torch.arange(_QUANTILES, dtype=torch.float64) + 0.5) / _QUANTILES
+            typical = self.margin.decode(ndtri(probabilities))
         else:
             typical = torch.arange(self.mixed.categories, dtype=torch.float64)
         values, counts = typical.unique(return_counts=True)
         shares = counts.double() / len(typical)
-        common = shares >= _POINT_MASS
+        common = shares >= _LEAST_POINT_MASS
         return values[common], shares[common]
 
 
 @dataclass(frozen=True)
 class Lottery:
-    """A draw by a normal score: one of a term's point masses, or inf for "solve for it".
+    """A random choice between a term's point masses and solving for it, which inf stands for.
 
     Attributes:
         outcomes: The values ``(k + 1,)``, among which NaN is missing. The last is inf.
@@ -109,20 +110,22 @@ class Lottery:
     probabilities: Tensor
 
     @classmethod
-    def of(cls, term: Term, common: bool, missing: bool) -> "Lottery":
-        """Make one among the term's ``common`` values, if wanted, and its being ``missing``."""
-        values, shares = term.point_masses if common else torch.zeros(2, 0, dtype=torch.float64)
+    def of(cls, term: Term, with_point_masses: bool, with_missing: bool) -> "Lottery":
+        """Make a term's lottery. The flags say whether its common values and NaN are outcomes."""
+        none = torch.zeros(2, 0, dtype=torch.float64)
+        values, shares = term.point_masses if with_point_masses else none
         outcomes, odds = values.tolist(), shares.tolist()
-        if missing:
+        if with_missing:
             missing_share = term.column.missing_share
             outcomes.append(math.nan)
             odds = [*((1 - missing_share) * shares).tolist(), missing_share]
-        usual = torch.tensor([*odds, 1 - sum(odds)], dtype=torch.float64)
+        in_training = torch.tensor([*odds, 1 - sum(odds)], dtype=torch.float64)
         # Evidence can make a rare outcome the likely one, so half of the draws are spread evenly.
-        return cls(usual.new_tensor([*outcomes, math.inf]), (usual + 1 / len(usual)) / 2)
+        probabilities = (in_training + 1 / len(in_training)) / 2
+        return cls(probabilities.new_tensor([*outcomes, math.inf]), probabilities)
 
     def draw(self, scores: Tensor) -> tuple[Tensor, Tensor]:
         """Give the outcome of each normal score ``(n,)``, and its log-probability."""
         probabilities = self.probabilities.to(scores)
-        places = torch.bucketize(scores.contiguous(), ndtri(probabilities.cumsum(0)[:-1]))
-        return self.outcomes.to(scores)[places], probabilities[places].log()
+        chosen = torch.bucketize(scores.contiguous(), ndtri(probabilities.cumsum(0)[:-1]))
+        return self.outcomes.to(scores)[chosen], probabilities[chosen].log()
