@@ -65,7 +65,7 @@ def _ends(column: Column, interval: Interval) -> list[float]:
         return ends
     # The part counts in whole units, such as cents. 0.07 * 100 must not miss 7 by rounding.
     scaled = np.array(ends) * column.unit
-    return np.where(is_whole(scaled, single=False), scaled.round(), scaled).tolist()
+    return np.where(is_whole(scaled, is_float32=False), scaled.round(), scaled).tolist()
 
 
 def _microseconds(column: Column, end: Any) -> float:
