@@ -51,7 +51,7 @@ def read_table(
 def read_for_model(
     path: FilePath, hints: Mapping[Any, ColumnHint], options: FileOptions
 ) -> pd.DataFrame:
-    """Read a model's columns as it has them, whatever these rows suggest. Others stay text."""
+    """Read a file with a model's types for the model's columns. Other columns stay text."""
     return _read(path, options, hints, is_for_model=True)
 
 
@@ -61,7 +61,7 @@ def _read(
 ) -> pd.DataFrame:
     source = read_source(path, options)
     if isinstance(source, pd.DataFrame):
-        # Parquet stores a model's name that is a number as text.
+        # A model's column may be named by a number, which Parquet stores as text.
         return (
             source.rename(columns={str(name): name for name in hints}) if is_for_model else source
         )

@@ -7,5 +7,5 @@
 3. ``conversion``: each column gets its type, from ``numerals``, ``dates`` or ``durations``. Then
    ``text`` refuses a stray word among numbers or dates, and ``totals`` a row that sums up others.
 
-``options`` and ``cells`` hold the values that pass between the steps. ``writing`` is the way out.
+``options`` and ``cells`` define the values that pass between the steps. ``writing`` writes files.
 """

@@ -1,7 +1,8 @@
 """Columns of text cells, which the steps of reading hand to each other.
 
 A column is an Arrow array in which null is an empty cell. Files are large, so the functions here
-look at all cells in Arrow, and leave to Python only a few cells or the distinct ones.
+look at all cells in Arrow, and leave to Python only a few cells or the distinct ones. A *record* is
+a row of data, as opposed to a title, the header or an empty row that is only layout.
 """
 
 import itertools
@@ -61,7 +62,7 @@ class TextColumn(NamedTuple):
 
 
 class Records(NamedTuple):
-    """The table that was found in a grid: its columns, and what ``Grid`` has of their rows."""
+    """The table that was found in a grid, without its header. Other fields are as in ``Grid``."""
 
     path: FilePath
     columns: list[TextColumn]
@@ -71,13 +72,13 @@ class Records(NamedTuple):
 
 @contextmanager
 def plain_allocation() -> Iterator[None]:
-    """Let Arrow use the system's allocator. Its usual one makes a first read twice as slow."""
-    usual_pool = pa.default_memory_pool()
+    """Let Arrow use the system's allocator. Its default one makes a first read twice as slow."""
+    previous_pool = pa.default_memory_pool()
     pa.set_memory_pool(pa.system_memory_pool())
     try:
         yield
     finally:
-        pa.set_memory_pool(usual_pool)
+        pa.set_memory_pool(previous_pool)
 
 
 def as_text(cells: Iterable[str | None]) -> pa.Array:
@@ -98,9 +99,9 @@ def check_width(path: FilePath, rows: Iterable[list[str]]) -> None:
         raise ValueError(f"{path} has {width:,} columns, and the limit is {MOST_COLUMNS:,}")
 
 
-def row_at(columns: Iterable[pa.Array], place: int) -> list[Any]:
+def row_at(columns: Iterable[pa.Array], row: int) -> list[Any]:
     """The cells of one row, with None for the empty ones."""
-    return [cells[place].as_py() for cells in columns]
+    return [cells[row].as_py() for cells in columns]
 
 
 def as_mask(flags: pa.Array) -> np.ndarray:
@@ -132,9 +133,9 @@ def emptied(cells: pa.Array, where: pa.Array) -> pa.Array:
 
 
 def contains_any(cells: pa.Array, characters: str) -> bool:
-    """Whether some cell holds one of the characters. It is far quicker than a pass over them."""
+    """Whether some cell holds one of the characters. One search of the raw bytes tells."""
     content = _content(cells)
-    # Python's search for a single byte is the quick one, so each first byte is looked for first.
+    # Python finds a single byte fastest, so a character's first byte is looked for on its own.
     return any(code[0] in content and code in content for code in map(str.encode, characters))
 
 
@@ -166,19 +167,19 @@ def sample_of(cells: pa.Array) -> pa.Array:
 
 
 def map_distinct(cells: pa.Array, change: Callable[[str], str]) -> pa.Array:
-    """The changed cells, at the cost of one call for each distinct one."""
+    """``change`` applied to every cell. It is called only once for each distinct value."""
     encoded = cells.dictionary_encode()
     return as_text(map(change, encoded.dictionary.to_pylist())).take(encoded.indices)
 
 
 def tidy(cell: str) -> str:
-    """The cell with composed letters, plain spaces and no padding."""
+    """The cell in Unicode's composed form (NFC), with plain spaces and no padding."""
     composed = unicodedata.normalize("NFC", cell.translate(_AS_PLAIN_SPACES))
     return composed.strip().strip(_ASCII_PADDING)
 
 
 def tidied(cells: pa.Array) -> pa.Array:
-    """What ``tidy`` gives for each cell, and null where that is nothing."""
+    """What ``tidy`` gives for each cell, and null where that is empty text."""
     content = _content(cells)
     if not content.isascii() and _has_untidy_unicode(content.decode()):
         cells = map_distinct(cells, tidy)

@@ -1,8 +1,9 @@
 """The last step of reading: give each column of text cells its type.
 
 A column becomes numbers, times, durations or booleans if all its cells are such, and otherwise
-stays text. Then it is refused if it should have had a type, or was plainly meant to. How each
-column was spelled is attached to the frame, so that a model can read later files alike.
+stays text. Such a column is refused if its hint demands a type, or if it is mostly of one type, as
+numbers with one stray word are. Each column's *spelling* (its decimal mark, date format and so on)
+is attached to the frame, so that a model can read later files in the same way.
 """
 
 import datetime
@@ -34,7 +35,7 @@ from triflow.tables.io.options import FileOptions, Spelling, attach_spellings
 from triflow.tables.io.totals import check_no_total
 from triflow.tables.kinds import how_to_declare
 
-# From a column's name and its distinct values, anything true if they identify people.
+# It takes a column's name and distinct values. Its result is truthy if they identify people.
 IdentifierTest = Callable[[Any, pd.Series], object]
 
 # Beside numbers or dates these mean missing. In a column of words they are words.
@@ -45,7 +46,7 @@ _MAY_HAVE_A_TYPE = re.compile(
 )
 # A column with a larger share of durations was meant to hold nothing else.
 _DURATION_SHARE = 0.8
-# So many distinct values show whether a column identifies people.
+# Only this many distinct values are tested to see whether a column identifies people.
 _TESTED_VALUES = 2000
 
 
@@ -57,7 +58,7 @@ def as_frame(records: Records, options: FileOptions, is_identifier: IdentifierTe
     """
     columns = [_without_stated_missing(column, options) for column in records.columns]
     candidates = {
-        column.name: _without_usual_missing(column) for column in columns if _may_have_type(column)
+        column.name: _without_common_missing(column) for column in columns if _may_have_type(column)
     }
     may_be_numbers = [column for column in candidates.values() if column.hint.allows("numbers")]
     numbers = read_numbers(may_be_numbers, records.separator, options)
@@ -65,7 +66,7 @@ def as_frame(records: Records, options: FileOptions, is_identifier: IdentifierTe
     index = pd.Index(records.row_numbers, name="row")
     values_by_name = {}
     spellings = {}
-    labels = []
+    text_columns = []
     for column, written in zip(columns, records.columns, strict=True):
         name = column.name
         candidate = candidates.get(name)
@@ -73,32 +74,32 @@ def as_frame(records: Records, options: FileOptions, is_identifier: IdentifierTe
         if not typed:
             if name not in numbers:  # Codes such as 007 are numbers that are meant to stay text.
                 _check_is_text(column, index, is_identifier)
-            labels.append(column)
+            text_columns.append(column)
             typed = _as_words(column.cells), {}
         values_by_name[name], spelling = typed
         words = map(str, options.missing)
         spelling["missing"] = [word for word in words if pc.equal(written.cells, word).true_count]
-        if notable := {field: value for field, value in spelling.items() if value}:
-            spellings[name] = notable
+        if nonempty := {field: value for field, value in spelling.items() if value}:
+            spellings[name] = nonempty
 
     frame = pd.DataFrame(values_by_name)
     frame.index = index
-    check_no_total(records.path, frame, labels)
+    check_no_total(records.path, frame, text_columns)
     attach_spellings(frame, spellings)
     return frame
 
 
 def _without_stated_missing(column: TextColumn, options: FileOptions) -> TextColumn:
-    """The column without the words that the user, or an earlier file, gave for missing values."""
+    """The column with null for the words that the user, or an earlier file, gave as missing."""
     words = [*map(str, options.missing), *column.hint.missing]
     if not words:
         return column
     return column._replace(cells=emptied(column.cells, is_among(column.cells, words)))
 
 
-def _without_usual_missing(column: TextColumn) -> TextColumn:
-    """The column without words such as NA, all of which have an n."""
-    if not contains_any(column.cells, "nN"):
+def _without_common_missing(column: TextColumn) -> TextColumn:
+    """The column with null for the common words for a missing value, such as NA."""
+    if not contains_any(column.cells, "nN"):  # Each of those words has an n.
         return column
     is_missing = is_among(pc.ascii_lower(column.cells), _WORDS_FOR_MISSING)
     return column._replace(cells=emptied(column.cells, is_missing))
@@ -131,6 +132,7 @@ def _as_typed(
     likely_formats = [form for form in (options.date_format, hint.date_format) if form]
     last_year = options.last_year or hint.last_year
     if hint.allows("dates") and (parsed := _parse_dates(column, last_year, likely_formats)):
+        # ISO dates have only one reading, so their format need not be remembered.
         is_iso = parsed.form.startswith("%Y-%m")
         spelling = {"date_format": None if is_iso else parsed.form, "last_year": last_year}
         return _as_times(column, parsed), spelling
@@ -183,7 +185,7 @@ def _parse_dates(
 
 
 def _have_date_shapes(cells: pa.Array) -> bool:
-    """Whether all cells look like dates or times of day. A duration such as 37:30 only seems to."""
+    """Whether all cells look like dates or times of day. Durations such as 37:30 do not count."""
     distinct = cells.drop_null().unique().to_pylist()
     return all(map(dates.has_date_shape, distinct)) and not durations.are_durations(cells)
 
@@ -196,20 +198,20 @@ def _as_times(column: TextColumn, parsed: dates.Parsed) -> pd.Series:
     lacks_offset = np.isnan(parsed.offsets)
     if lacks_offset.all():
         return times
-    if odd_cells := column.cells.filter(lacks_offset).drop_null():
+    if without_zone := column.cells.filter(lacks_offset).drop_null():
         raise ValueError(
             f"column {column.name!r} has times with a zone and times without, such as "
-            f"{odd_cells[0].as_py()!r}; give all one"
+            f"{without_zone[0].as_py()!r}; give all one"
         )
     zoned = [
-        alike.dt.tz_localize(datetime.timezone(datetime.timedelta(seconds=offset)))
-        for offset, alike in times.groupby(parsed.offsets)
+        same_offset.dt.tz_localize(datetime.timezone(datetime.timedelta(seconds=offset)))
+        for offset, same_offset in times.groupby(parsed.offsets)
     ]
     return pd.concat(zoned).reindex(times.index)
 
 
 def _check_is_text(column: TextColumn, index: pd.Index, is_identifier: IdentifierTest) -> None:
-    """Refuse a column that got no type, if it should have one or was plainly meant to."""
+    """Refuse a column that stayed text, if its hint demands a type or it is mostly of one type."""
     name, cells, hint = column
     content = hint.content
     if content == "text" or not (content or contains_any(cells, string.digits)):
@@ -221,7 +223,7 @@ def _check_is_text(column: TextColumn, index: pd.Index, is_identifier: Identifie
         elif text.are_plainly_words(sample.to_pylist()):
             return
 
-    present = _as_words(_without_usual_missing(column).cells).set_axis(index).dropna()
+    present = _as_words(_without_common_missing(column).cells).set_axis(index).dropna()
     distinct = present.drop_duplicates()
     if content == "durations":
         row, cell = next(distinct[~text.matches(distinct, durations.DURATION)].items())
@@ -232,7 +234,7 @@ def _check_is_text(column: TextColumn, index: pd.Index, is_identifier: Identifie
     if not content and is_identifier(name, distinct.head(_TESTED_VALUES)):
         return
     is_number = text.is_number(distinct)
-    if is_number.all():  # Then the file's decimal mark is the comma.
+    if is_number.all():  # They can only have failed because the file has a decimal comma.
         example = next(cell for cell in distinct if "." in cell)
         raise ValueError(
             f"column {name!r} holds {example!r}, with a point; leave out --decimal, or pass "

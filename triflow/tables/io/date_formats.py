@@ -62,7 +62,7 @@ ORDERS = {
     "mdy": {r"%d(\W+)%m": r"%m\1%d"},
     "ymd": {r"%d(.*)%y": r"%y\1%d"},
 }
-# The fields that make a date, in the order of their characters. The b is a month's name.
+# The sets of directives that make a whole date, each as its sorted letters. b is a month's name.
 _WHOLE_DATES = ("Ydm", "dmy", "Ybd", "bdy", "Ym", "Yb")
 
 _ZONE = re.compile(

@@ -29,13 +29,13 @@ _DATE_START = re.compile(rf"(?i)\W*(?:T?\d|(?:{date_formats.NAMES}).*\d)")
 _SEASON = re.compile(r"\d{4}[-/](?:00|1[3-9]|[2-9]\d)|(?:00|1[3-9]|[2-9]\d)/\d{4}")
 _YEAR = r"(?<!\d)(?:19|20)\d\d(?!\d)"
 _DAY = r"(?<!\d)[0-3]?\d(?!\d)"
-# Short text with a day, a week or a quarter close to a year.
+# It matches short text in which a year stands near the number of a day, a week or a quarter.
 _NEARLY_A_DATE = (
     rf"(?s)(?=.{{0,40}}\Z)(?:\D{{0,16}}(?:{_DAY}\D{{1,16}}){{1,2}}{_YEAR}|{_YEAR}\D{{1,3}}{_DAY})"
 )
 
-# For each length of a date in digits: its format, and how many distinct real dates rule out that
-# they are other numbers. Six digits need more, since many of them are a year and a month.
+# For each length of a date in digits: its format, and the fewest distinct dates that show a column
+# to be dates. Six digits need more, since ordinary numbers often pass for a year and a month.
 _COMPACT_FORMATS = {
     6: ("%Y%m", 6),
     8: ("%Y%m%d", 3),
@@ -54,7 +54,7 @@ class Parsed(NamedTuple):
     """A column's times as they were written.
 
     Attributes:
-        wall: The times on their own clocks, as ``datetime64[us]`` of shape ``(n,)``.
+        wall: The local (wall-clock) times, as ``datetime64[us]`` of shape ``(n,)``.
         offsets: Their seconds ahead of UTC, ``(n,)``. NaN for a time without an offset.
         form: A format that writes them again, in which %:z is +01:00 and %#z is +01.
         last_year: The latest year that two digits stand for. None if the years have four.
@@ -119,7 +119,7 @@ def resembles_dates(text: pd.Series) -> bool:
 
 
 def compact_format(digits: pd.Series) -> str | None:
-    """The format of text such as 20240131, if all of it is real dates, zeros or nines."""
+    """The format of text such as 20240131, if each cell is a date, all zeros or all nines."""
     is_placeholder = digits.str.fullmatch("0+|9{6,}").astype(bool)
     distinct = digits[~is_placeholder].drop_duplicates()
     length = len(next(iter(distinct), ""))
@@ -168,7 +168,7 @@ def parse(
         cells: The text, of which some may be missing.
         form: The format that all cells must have.
         last_year: The latest year that two digits can stand for.
-        likely_formats: Without ``form``, the first of these that fits is taken. If none does, they
+        likely_formats: Without ``form``, the first of these that fits is taken. If none fits, they
             still say whether the day or the month comes first.
 
     Examples:
@@ -186,9 +186,9 @@ def parse(
         reading, form = _find_reading(name, text, likely_formats)
     wall, offsets, has_short_year = reading.wall, reading.offsets, reading.has_short_year
     if has_short_year.any():
-        doubtful = wall[has_short_year]
-        last_year = last_year or _choose_last_year(name, doubtful)
-        wall[has_short_year] = _into_century(doubtful, last_year)
+        short_year_times = wall[has_short_year]
+        last_year = last_year or _choose_last_year(name, short_year_times)
+        wall[has_short_year] = _into_century(short_year_times, last_year)
     if "%Z" in form and np.isnan(offsets).all():  # Zones that have names were read as UTC.
         offsets = np.where(np.isnat(wall), np.nan, 0)
     return Parsed(wall, offsets, form, last_year if "%y" in form else None)
@@ -216,7 +216,7 @@ def _as_arrow(text: Any) -> pa.Array:
 
 
 def _find_reading(name: Any, text: pa.Array, likely_formats: Sequence[str]) -> tuple[_Reading, str]:
-    """The reading in a likely format, or else the only one that there is, and its format."""
+    """A reading and its format: the first likely format that fits, or else the only possible."""
     first_cell = text[is_filled(text).argmax()].as_py()
     formats = list(likely_formats)
     if first_cell.isdigit() and (compact := compact_format(text.drop_null().to_pandas())):
@@ -251,14 +251,15 @@ def _possible_readings(text: pa.Array) -> list[_Reading]:
             continue
         if any(np.array_equal(reading.wall, earlier.wall, equal_nan=True) for earlier in readings):
             continue
-        # With two digits the year comes last, unless the dates lie closer if it comes first.
+        # Two-digit years seldom come first, as in 24/01/31. That order is a candidate only if it
+        # gives a shorter span of dates than every other order that fits.
         if order != "ymd" or all(reading.span < earlier.span for earlier in readings):
             readings.append(reading)
     return readings
 
 
 def _has_formats_of(reading: _Reading, order: str) -> bool:
-    """Whether this order would lead to the same formats, so that it need not be tried."""
+    """Whether this order would give the reading's formats again, so that it need not be tried."""
     return all(format_of(cell, order) == form for form, cell in reading.examples.items())
 
 
@@ -268,7 +269,7 @@ def _first_field(form: str) -> str:
 
 
 def _read_in_order(text: pa.Array, order: str) -> _Reading | None:
-    """The reading with each cell in its own format. Dates and bare clocks do not mix."""
+    """The reading with each cell in its own format. None if it fails or mixes dates and clocks."""
     reading = _read(text, lambda bare, _: format_of(bare, order))
     is_mixed = len(set(map(is_clock, reading.examples))) > 1
     return reading if reading.fits and not is_mixed else None
@@ -276,7 +277,7 @@ def _read_in_order(text: pa.Array, order: str) -> _Reading | None:
 
 def _read_as(text: pa.Array, form: str) -> _Reading:
     """The reading with all cells in one format, though each may have its own zone."""
-    form = form.replace("%-", "%")  # Reading needs no flag for numbers without a leading zero.
+    form = form.replace("%-", "%")  # strptime lacks %-d, but its %d also reads unpadded days.
 
     def format_for(_: str, zone: str) -> str | None:
         bare_form = date_formats.ZONE_DIRECTIVE.sub("", form) if zone else form
@@ -313,22 +314,22 @@ def _read(text: pa.Array, format_for: Callable[[str, str], str | None]) -> _Read
             break
 
         times = _read_quickly(_without_zone(cells, zone, at_end=example.endswith(zone)), form)
-        times[longest] = example_time  # So each round reads a cell, whatever Arrow makes of it.
-        is_left = np.isnat(times)
+        times[longest] = example_time  # The loop must advance even if Arrow fails on this cell.
+        is_unread = np.isnat(times)
         reading.wall[unread] = times
         if zone:
-            reading.offsets[unread[~is_left]] = date_formats.seconds_ahead(zone)
+            reading.offsets[unread[~is_unread]] = date_formats.seconds_ahead(zone)
         if "%y" in form:
-            reading.has_short_year[unread[~is_left]] = True
+            reading.has_short_year[unread[~is_unread]] = True
         reading.examples[form] = bare
         reading.zone = max(reading.zone, zone, key=len)
-        unread = unread[is_left]
-        cells = cells.filter(is_left)
+        unread = unread[is_unread]
+        cells = cells.filter(is_unread)
     return reading
 
 
 def _without_zone(cells: pa.Array, zone: str, at_end: bool) -> pa.Array:
-    """The cells without this zone, which ends them or precedes their year. Others become null."""
+    """Cut this zone from the cells' end, or from before their year. Cells without it are null."""
     if not zone:
         return cells
     if at_end:
@@ -349,7 +350,8 @@ def _read_quickly(cells: pa.Array, form: str) -> np.ndarray:
         return _read_strictly(cells.to_pylist(), form)
     times = pc.strptime(cells, form, "us", error_is_null=True)
     wall = times.to_numpy(zero_copy_only=False, writable=True)
-    # Arrow reads 24 as a year of four digits, and in some versions 31 April as 1 May.
+    # Arrow's %Y reads 24 as the year 24, and some versions read 31 April as 1 May. Cells that may
+    # have been misread in these ways are read again by Python.
     early_days = np.flatnonzero(as_mask(pc.less_equal(pc.day(times), 3)))
     rolled_over = early_days[as_mask(pc.match_substring_regex(cells.take(early_days), "29|30|31"))]
     doubtful = np.union1d(rolled_over, np.flatnonzero(wall < np.datetime64("1000")))
@@ -361,9 +363,9 @@ def _read_strictly(cells: list[str | None], form: str) -> np.ndarray:
     """The times as Python reads them, and NaT where the format does not fit."""
     times = pd.to_datetime(np.array(cells, dtype=object), format=form, errors="coerce", utc=True)
     wall = times.tz_localize(None).to_numpy("datetime64[us]", copy=True)
-    for place in np.flatnonzero(np.isnat(wall)):  # pandas 2 reads no year outside 1678 to 2261.
+    for index in np.flatnonzero(np.isnat(wall)):  # pandas 2 reads no year outside 1678 to 2261.
         with contextlib.suppress(ValueError):
-            wall[place] = datetime.datetime.strptime(cells[place] or "", form)
+            wall[index] = datetime.datetime.strptime(cells[index] or "", form)
     return wall
 
 
@@ -372,14 +374,14 @@ def _years(wall: np.ndarray) -> np.ndarray:
 
 
 def _choose_last_year(name: Any, wall: np.ndarray) -> int:
-    """The latest year for two-digit years: this one, or ten later if some fall just ahead.
+    """The latest year that two digits mean: this year, or ten later if some fall in between.
 
-    ``wall`` has them as ``strptime`` reads them, which is from 1969 to 2068.
+    ``wall`` has the times as ``strptime`` reads them, which is with years from 1969 to 2068.
     """
     this_year = datetime.date.today().year
     years = _years(wall)
     near_years = years[(years > this_year) & (years <= this_year + _YEARS_AHEAD)]
-    has_far_years = years.max() > this_year + _YEARS_AHEAD  # These are taken to be long ago.
+    has_far_years = years.max() > this_year + _YEARS_AHEAD  # These are moved back a century.
     option = f"kinds={{{name!r}: Time(last_year=...)}} (--last-year)"
     if near_years.size and has_far_years:
         raise ValueError(

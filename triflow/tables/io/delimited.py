@@ -22,10 +22,10 @@ from triflow.tables.io.options import SEPARATORS, FileOptions
 
 CURES = "for a title above the header pass --skip-rows, or check --separator, --decimal and quotes"
 
-# The first lines decide the separator and the usual width. They far outnumber any title's.
+# So many lines decide the separator and the usual number of cells. A title has far fewer lines.
 _SNIFFED_LINES = 200
 # Arrow splits text in blocks of bytes, and a row must fit into one.
-_USUAL_BLOCK = 2**20
+_DEFAULT_BLOCK = 2**20
 _LARGEST_BLOCK = 2**30
 # A search for line ends is quicker in blocks that stay in the cache.
 _CACHED_BLOCK = 2**18
@@ -36,16 +36,16 @@ def read_delimited(path: FilePath, content: bytes, options: FileOptions) -> Grid
     """The cells of UTF-8 text. Blank lines are left out, unless the file has a single column."""
     content, separator = _in_standard_form(path, content, options)
     width = _usual_width(path, content, separator)
-    if width == 1:  # Python's csv module can end lines so on Windows, and they are not blank.
+    if width == 1:  # Python's csv module can end lines with \r\r\n, which is no blank line.
         content = content.replace(b"\r\r\n", b"\n")
     try:
-        columns, row_lengths = _split(path, content, separator, width, _USUAL_BLOCK)
-    except pa.ArrowInvalid:
+        columns, row_lengths = _split(path, content, separator, width, _DEFAULT_BLOCK)
+    except pa.ArrowInvalid:  # Some row may be longer than a block.
         one_block = min(len(content), _LARGEST_BLOCK)
         columns, row_lengths = _split(path, content, separator, width, one_block)
     count = len(row_lengths)
-    places = np.arange(count) if width == 1 else _places_of_rows(content, separator, count)
-    return Grid(path, columns, places + (1 + options.skip_rows), row_lengths, separator)
+    indices = np.arange(count) if width == 1 else _row_indices(content, separator, count)
+    return Grid(path, columns, indices + (1 + options.skip_rows), row_lengths, separator)
 
 
 def _in_standard_form(path: FilePath, content: bytes, options: FileOptions) -> tuple[bytes, str]:
@@ -79,20 +79,20 @@ def _lines(content: bytes) -> io.TextIOWrapper:
 
 
 def _rows(content: bytes, separator: str) -> Generator[list[str], None, None]:
-    """The rows as Python's csv module splits them. Its error also gets the line's number."""
+    """The rows as Python's csv module splits them. A ``csv.Error`` has ``(line, cause)``."""
     lines = _lines(content.replace(b"\0", b" "))  # Python 3.10 refuses NUL, which is only padding.
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=separator != " ", strict=True)
-    usual_limit = csv.field_size_limit(_LARGEST_BLOCK)
+    previous_limit = csv.field_size_limit(_LARGEST_BLOCK)
     try:
         yield from reader
     except csv.Error as error:
         raise csv.Error(reader.line_num, error) from error
     finally:
-        csv.field_size_limit(usual_limit)
+        csv.field_size_limit(previous_limit)
 
 
 def _sniff_separator(content: bytes) -> str:
-    """The usual separator that the first lines hold most regularly, or else a comma."""
+    """The one of ``SEPARATORS`` that the first lines hold most regularly, or else a comma."""
     first_lines = itertools.islice(filter(str.strip, _lines(content)), _SNIFFED_LINES)
     # The sniffer sees only the marks outside quotes, so that long text cannot slow or mislead it.
     marks = re.sub(rf'"[^"]*"|[^"{SEPARATORS}\r\n]+|"', "", "".join(first_lines))
@@ -127,11 +127,11 @@ def _split(
     path: FilePath, content: bytes, separator: str, width: int, block_size: int
 ) -> tuple[list[pa.Array], np.ndarray]:
     """The columns, and how many cells each row was written with. Most rows have ``width``."""
-    odd_places: list[int] = []
+    odd_indices: list[int] = []
     odd_lines: list[str] = []
 
     def set_aside(row: pyarrow.csv.InvalidRow) -> str:
-        odd_places.append(row.number - 1)
+        odd_indices.append(row.number - 1)
         odd_lines.append(row.text)
         return "skip"
 
@@ -139,7 +139,7 @@ def _split(
         pa.BufferReader(content),
         # Arrow numbers the rows only if it reads on one thread.
         pyarrow.csv.ReadOptions(
-            column_names=_labels(width), use_threads=False, block_size=block_size
+            column_names=_placeholder_names(width), use_threads=False, block_size=block_size
         ),
         pyarrow.csv.ParseOptions(
             delimiter=separator,
@@ -148,42 +148,42 @@ def _split(
             invalid_row_handler=set_aside,
         ),
         pyarrow.csv.ConvertOptions(
-            column_types=dict.fromkeys(_labels(width), TEXT),
+            column_types=dict.fromkeys(_placeholder_names(width), TEXT),
             null_values=[""],
             strings_can_be_null=True,
             quoted_strings_can_be_null=False,
             check_utf8=False,
         ),
     )
-    row_lengths = np.full(table.num_rows + len(odd_places), width)
-    if odd_places:
+    row_lengths = np.full(table.num_rows + len(odd_indices), width)
+    if odd_indices:
         odd_rows = list(_rows("\n".join(odd_lines).encode(), separator))
-        row_lengths[odd_places] = [len(row) for row in odd_rows]
-        table = _with_rows(table, as_columns(path, odd_rows), odd_places)
+        row_lengths[odd_indices] = [len(row) for row in odd_rows]
+        table = _with_rows(table, as_columns(path, odd_rows), odd_indices)
 
     # The blocks are joined for one column at a time, so that their memory is reused.
     columns = table.columns
     del table
-    for place, blocks in enumerate(columns):
-        columns[place] = blocks.combine_chunks()
+    for index, blocks in enumerate(columns):
+        columns[index] = blocks.combine_chunks()
     return columns, row_lengths
 
 
-def _labels(width: int) -> list[str]:
+def _placeholder_names(width: int) -> list[str]:
     """Arrow needs a name for each column, before the header has been found."""
-    return [f"{place}" for place in range(width)]
+    return [f"{index}" for index in range(width)]
 
 
-def _with_rows(table: pa.Table, new_columns: list[pa.Array], places: list[int]) -> pa.Table:
-    """The table with further rows at these places. Cells that either side lacks are empty."""
-    new_rows = pa.table(new_columns, _labels(len(new_columns)))
+def _with_rows(table: pa.Table, new_columns: list[pa.Array], indices: list[int]) -> pa.Table:
+    """The table with rows inserted so that they get these indices. Short rows get empty cells."""
+    new_rows = pa.table(new_columns, _placeholder_names(len(new_columns)))
     joined = pa.concat_tables([table, new_rows], promote_options="default")
-    other_places = np.delete(np.arange(joined.num_rows), places)
-    return joined.take(np.argsort(np.r_[other_places, places], kind="stable"))
+    other_indices = np.delete(np.arange(joined.num_rows), indices)
+    return joined.take(np.argsort(np.r_[other_indices, indices], kind="stable"))
 
 
-def _places_of_rows(content: bytes, separator: str, count: int) -> np.ndarray:
-    """Where the ``count`` rows are among the rows and the blank lines, for errors."""
+def _row_indices(content: bytes, separator: str, count: int) -> np.ndarray:
+    """The index of each of the ``count`` rows if blank lines are counted too, for errors."""
     characters = np.frombuffer(content, np.uint8)
     before_last = characters[:-1]
     starts_by_block = [
@@ -191,8 +191,8 @@ def _places_of_rows(content: bytes, separator: str, count: int) -> np.ndarray:
         for block in range(0, before_last.size, _CACHED_BLOCK)
     ]
     first_characters = characters[np.concatenate([[0], *starts_by_block])]
-    places = np.flatnonzero((first_characters != _LINE_FEED) & (first_characters != _RETURN))
-    if len(places) == count:
-        return places
+    indices = np.flatnonzero((first_characters != _LINE_FEED) & (first_characters != _RETURN))
+    if len(indices) == count:
+        return indices
     # Lines and rows differ, as they do if a cell holds a line break.
     return np.flatnonzero([bool(row) for row in _rows(content, separator)])

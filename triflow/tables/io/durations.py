@@ -16,10 +16,11 @@ _ISO = r"-?P(?:\d+D)?T(?:\d+(?:\.\d+)?[HMS])+|-?P\d+D"
 DURATION = rf"{_DAYS}(?:,? \+?{_CLOCK})?|-?{_CLOCK}|{_SHORT_CLOCK}|{_ISO}"
 _TIME_OF_DAY = r"(?:[01]?\d|2[0-3]):.*"
 
-# How a sign and a short clock become hours, minutes and seconds, for each format that it can have.
+# For each format of a short clock, the regex replacement that makes it hours:minutes:seconds. So
+# 37:30 becomes 37:30:00 or 0:37:30.
 _AS_FULL_CLOCK = {"%H:%M": r"\1\2:00", "%M:%S": r"\g<1>0:\2"}
-# So few terms, such as "30 days" and "60 days", make good categories.
-_MOST_TERMS = 10
+# Up to this many distinct whole-day values, such as "30 days" and "60 days", are categories.
+_MOST_CATEGORIES = 10
 
 
 def are_durations(cells: pa.Array) -> bool:
@@ -32,7 +33,7 @@ def are_evidently_durations(cells: pa.Array) -> bool:
     if not are_durations(cells) or all_match(cells, _TIME_OF_DAY):
         return False
     are_whole_days = all_match(cells, rf"{_DAYS}|P\d+D")
-    return not are_whole_days or len(cells.drop_null().unique()) > _MOST_TERMS
+    return not are_whole_days or len(cells.drop_null().unique()) > _MOST_CATEGORIES
 
 
 def parse(name: Any, cells: pa.Array, short_format: str | None) -> pd.Series:

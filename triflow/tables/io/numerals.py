@@ -38,7 +38,7 @@ class Numerals(NamedTuple):
     thousands: str | None = None
 
     def are_codes(self) -> bool:
-        """Whether some cell would lose leading zeros, or perhaps last digits, as a number."""
+        """Whether these are codes: as a number, 007 loses its zeros and a long key its end."""
         digits = self.plain
         if contains_any(digits, ".+-eEnN"):
             digits = digits.filter(pc.ascii_is_decimal(digits))
@@ -52,13 +52,15 @@ def read_numbers(
 ) -> dict[Any, Numerals]:
     """Those of the columns that are numbers, by name.
 
-    The decimal mark is the one in the options, or else the one that some column is evidence for.
-    Only failing both does a column's hint decide.
+    The decimal mark is the one in the options. Without that, a column that can be read with only
+    one mark, as 1,5 can, settles it for the file. If there is no such column, each column's hint
+    decides.
     """
     stated_mark = options.decimal or _OTHER_MARK.get(options.thousands or "")
     readings = [_readings(column, stated_mark or ".,", options.thousands) for column in columns]
     evident_marks = {mark for by_mark in readings if len(by_mark) == 1 for mark in by_mark}
-    # Semicolons come from countries where 1.234 may be a whole number.
+    # 1,234 is always ambiguous. So is 1.234 in a file with semicolons, since those come from
+    # countries that group thousands with a point.
     doubtful_marks = ",." if separator == ";" and not options.separator else ","
     mark = stated_mark or ("," if evident_marks == {","} else ".")
 
@@ -67,13 +69,17 @@ def read_numbers(
         if by_mark and not evident_marks:
             numbers[column.name] = by_mark[_settle_mark(column, doubtful_marks)]
         elif numerals := by_mark.get(mark):
-            is_notable = stated_mark or mark in doubtful_marks or numerals.thousands
-            numbers[column.name] = numerals._replace(decimal=mark if is_notable else None)
+            is_worth_remembering = stated_mark or mark in doubtful_marks or numerals.thousands
+            numbers[column.name] = numerals._replace(decimal=mark if is_worth_remembering else None)
     return numbers
 
 
 def _settle_mark(column: TextColumn, doubtful_marks: str) -> str:
-    """The decimal mark of cells such as 1,234, which are numbers with either."""
+    """The decimal mark of cells such as 1,234, which are numbers with either mark.
+
+    The hint decides, from an earlier file. If it does not, one of ``doubtful_marks`` in the cells
+    is an error.
+    """
     name, cells, hint = column
     mark = "," if contains_any(cells, ",") else "."
     is_doubtful = mark in doubtful_marks and contains_any(cells, mark)
@@ -104,12 +110,12 @@ def _readings(column: TextColumn, marks: str, stated_thousands: str | None) -> d
 
 
 def _parse(
-    cells: pa.Array, decimal: str, stated_thousands: str | None, usual_thousands: str | None
+    cells: pa.Array, decimal: str, stated_thousands: str | None, hinted_thousands: str | None
 ) -> Numerals | None:
     """The cells as numbers with this decimal mark, or None if some cell is no such number."""
     if contains_any(cells, "\u2212"):
         cells = pc.replace_substring(cells, "\u2212", "-")
-    candidates = f"{_OTHER_MARK[decimal]} '\u2019{stated_thousands or usual_thousands or ''}"
+    candidates = f"{_OTHER_MARK[decimal]} '\u2019{stated_thousands or hinted_thousands or ''}"
     group_marks = [mark for mark in candidates if mark != decimal and contains_any(cells, mark)]
     if group_marks:
         any_mark = "".join(rf"\x{{{ord(mark):x}}}" for mark in group_marks)
@@ -141,7 +147,7 @@ def _values(plain: pa.Array) -> pd.Series:
         for integer_type in _NULLABLE_DTYPES:
             with contextlib.suppress(pa.ArrowInvalid):
                 return plain.cast(integer_type).to_pandas(types_mapper=types_mapper)
-        if all_match(plain, r"-?\d{1,38}"):  # They are too long for 64 bits.
+        if all_match(plain, r"-?\d{1,38}"):  # These integers are too long for 64 bits.
             integers = [np.nan if cell is None else int(cell) for cell in plain.to_pylist()]
             return pd.Series(integers, dtype=object)
     return plain.cast("float64").to_pandas()

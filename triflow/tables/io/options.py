@@ -1,8 +1,9 @@
 """What is known of a file before it is read, as plain values that every step of reading takes.
 
 ``FileOptions`` is what the user says about a whole file. A ``ColumnHint`` is what a declared kind
-or a fitted model says about one column. A few rows often have several readings where a whole file
-has one, so a model also remembers how its file spelled each column, and hands that back as hints.
+or a fitted model says about one column. A short file is often ambiguous (is 1/2/2024 in January?)
+where the training file was not. So a model also remembers how that file spelled each column, and
+hands the spelling back as hints.
 """
 
 import json
@@ -14,7 +15,7 @@ import pandas as pd
 
 from triflow import checks
 
-# The separators that need no option. Commas come last, since numbers and text are full of them.
+# The separators that need no option. Commas rank last, since numbers and text are full of them.
 SEPARATORS = "\t;|,"
 
 Content = Literal["numbers", "durations", "numbers or durations", "dates", "text"]
@@ -28,7 +29,7 @@ _SPELLINGS_ATTRIBUTE = "triflow_spellings"
 
 @dataclass(frozen=True)
 class FileOptions:
-    """The commands' options of the same names. What is None is read off the file."""
+    """The commands' options of the same names. One that is None is inferred from the file."""
 
     separator: str | None = None
     decimal: str | None = None
@@ -91,7 +92,7 @@ class ColumnHint:
 def attach_spellings(frame: pd.DataFrame, spellings: dict[Any, Spelling]) -> None:
     """Let a frame carry its columns' spellings from ``read_table`` to ``fit_table``."""
     if spellings:
-        # pandas copies the attributes in each operation, which costs nothing for a string.
+        # pandas deep-copies the attributes in each operation, which is free for one JSON string.
         frame.attrs[_SPELLINGS_ATTRIBUTE] = json.dumps(spellings)
 
 

@@ -3,6 +3,9 @@
 A grid of cells comes in, with any title, row numbers and padding. Named columns go out, which hold
 the records' tidy cells and are ready for ``conversion``. What would silently be read as another
 table is refused here: a wrong separator, a short row, stray quotes, no header or two.
+
+A *record* is a row of data, and a *title* is any rows above the header. Throughout, ``fitted`` has
+the names of a fitted model's columns, and is empty unless the file is read for a model.
 """
 
 import itertools
@@ -38,15 +41,15 @@ from triflow.tables.io.delimited import CURES
 from triflow.tables.io.options import ColumnHint
 from triflow.tables.io.writing import escape, unescape
 
-# More short rows than this at the top are sparse records, and no title.
+# If this many rows at the top are all nearly empty, they are sparse records and not a title.
 _MOST_TITLE_ROWS = 30
 # The first rows are enough to tell a title from a header, and a header from data.
 _INSPECTED_ROWS = 1000
 # Beside names that are words, whole numbers in this range are taken for years that name columns.
 _FIRST_YEAR = 1800
 _LAST_YEAR = 2200
-# One row of measurements hardly ever rises through so many columns, as wavelengths do.
-_LONG_RISE = 9
+# So many increasing numbers in a row are column names, such as wavelengths, and hardly ever data.
+_FEWEST_RISING = 9
 _SEPARATOR_OPTIONS = {";": "';'", "\t": "tab", "|": "'|'", ",": "','"}
 
 
@@ -78,7 +81,7 @@ def find_records(
         raise ValueError(no_records)
     header_row = filled_rows[0]
     header = _names_in(grid, header_row, fitted)
-    width = max(place for place, name in enumerate(header, 1) if name is not None)
+    width = max(position for position, name in enumerate(header, 1) if name is not None)
 
     if grid.separator and header[0] not in fitted:
         _check_separator(grid, filled_rows)
@@ -89,8 +92,8 @@ def find_records(
     start = filled_rows[skip_after_header] + 1
     body = _body_columns(header, grid, tidy_grid, start)
     headings, written, _ = zip(*body, strict=True)
-    place_of_header = f"row {grid.row_numbers[header_row]}"
-    names = _with_index_names(headings, grid.path, place_of_header)
+    header_location = f"row {grid.row_numbers[header_row]}"
+    names = _with_index_names(headings, grid.path, header_location)
     default_hint = ColumnHint("text" if is_for_model else None)
     columns = [
         _as_column(name, column, hints.get(name, default_hint))
@@ -108,7 +111,7 @@ def find_records(
     _check_header_is_not_repeated(records)
     if fitted.keys().isdisjoint(headings) and _looks_like_data(headings, columns):
         raise ValueError(
-            f"{place_of_header} of {grid.path} looks like data, not a header; add column names"
+            f"{header_location} of {grid.path} looks like data, not a header; add column names"
         )
     _check_names_differ(names, grid.path)
     return records
@@ -134,9 +137,9 @@ def _has_a_cell(columns: Sequence[pa.Array], rows: int) -> np.ndarray:
 def _from_header_on(
     grid: Grid, tidy_columns: Sequence[pa.Array], fitted: Collection[Any]
 ) -> np.ndarray:
-    """The place of the header's row, and those of the filled rows below it."""
+    """The indices of the header's row and of the rows below it that are not empty."""
     has_a_cell = _has_a_cell(tidy_columns, len(grid.row_numbers))
-    # A model's names are a header even if they are blank.
+    # A first row of the model's names is the header, even if those names are only spaces.
     if grid.columns and all(name in fitted for name in _names_in(grid, 0, fitted)):
         has_a_cell[0] = True
         return np.flatnonzero(has_a_cell)
@@ -156,12 +159,12 @@ def _count_title_rows(columns: Sequence[pa.Array]) -> int:
     # pandas leaves only the name of an index empty, at the start of the header.
     could_be_header = counts >= width - 1
     names_all_but_an_index = could_be_header[0] and filled[-counts[0] :, 0].all()
-    # This is 0 if the first row is not short, and also if all that could be a title are.
+    # This is the first row that is not short. It is 0 if all the rows looked at are short.
     header_row = int(is_short[:_MOST_TITLE_ROWS].argmin())
     if not header_row or names_all_but_an_index or not could_be_header[header_row]:
         return 0
     for name, cells in zip(row_at(columns, header_row), columns, strict=True):
-        if name and _is_like_a_cell(name, cells[header_row + 1 :]):
+        if name and _could_be_a_cell(name, cells[header_row + 1 :]):
             return 0
     return header_row
 
@@ -172,21 +175,24 @@ def _names_in(grid: Grid, row: int, fitted: Collection[Any]) -> list[Any]:
     A model's column keeps its name, even if the file has it with other padding or letter case.
     """
     written = row_at(grid.columns, row)
-    unmatched = {place: unescape(cell) for place, cell in enumerate(written) if cell is not None}
+    unmatched = {index: unescape(cell) for index, cell in enumerate(written) if cell is not None}
     names: list[Any] = [unescape(tidy(cell or "")) or None for cell in written]
     matched = set()
-    for spell in (str, tidy, lambda name: tidy(name).casefold()):
-        by_spelling = {spell(str(name)): name for name in fitted if name not in matched}
-        for place, cell in unmatched.copy().items():
-            if (name := by_spelling.pop(spell(cell), None)) is not None:
-                names[place] = name
+    for normalise in (str, tidy, lambda name: tidy(name).casefold()):
+        by_spelling = {normalise(str(name)): name for name in fitted if name not in matched}
+        for index, cell in unmatched.copy().items():
+            if (name := by_spelling.pop(normalise(cell), None)) is not None:
+                names[index] = name
                 matched.add(name)
-                del unmatched[place]
+                del unmatched[index]
     return names
 
 
 def _body_columns(header: list[Any], grid: Grid, tidy_grid: Grid, start: int) -> list[_BodyColumn]:
-    """The table's columns from row ``start`` on. Unnamed blanks and row numbers are none."""
+    """The table's columns from row ``start`` on.
+
+    An empty column without a name is left out, and so is an unnamed first column of row numbers.
+    """
     columns = [
         _BodyColumn(heading, written[start:], cells[start:])
         for heading, written, cells in zip(header, grid.columns, tidy_grid.columns, strict=True)
@@ -201,14 +207,14 @@ def _body_columns(header: list[Any], grid: Grid, tidy_grid: Grid, start: int) ->
     return [first, *others]
 
 
-def _with_index_names(headings: Sequence[Any], path: FilePath, place_of_header: str) -> list[Any]:
+def _with_index_names(headings: Sequence[Any], path: FilePath, header_location: str) -> list[Any]:
     """A name for each column. Only an index may lack one, which pandas and R write first."""
-    index_columns = next(place for place, name in enumerate(headings) if name is not None)
+    index_columns = next(index for index, name in enumerate(headings) if name is not None)
     names = headings[index_columns:]
     if None in names:
         raise ValueError(
             f"column {headings.index(None, index_columns) + 1} of {path} has no name in "
-            f"{place_of_header}; name it, or pass --skip-rows if that row is a title"
+            f"{header_location}; name it, or pass --skip-rows if that row is a title"
         )
     return [*index_names(index_columns, names), *names]
 
@@ -223,17 +229,18 @@ def _looks_like_data(headings: tuple[str | None, ...], columns: Sequence[TextCol
     """Whether the row that was taken for the header is more likely the first record."""
     named = [column for name, column in zip(headings, columns, strict=True) if name]
     is_unnamed_series = headings == (None, "0")  # pandas writes one with this header.
-    if is_unnamed_series or _count_up([column.name for column in named]):
+    if is_unnamed_series or _are_numeric_headings([column.name for column in named]):
         return False
-    if all(_is_like_a_cell(name, cells) for name, cells, _ in named):
+    if all(_could_be_a_cell(name, cells) for name, cells, _ in named):
         return True
-    # Words say little, so the columns of numbers decide: it is data if numbers head them all.
-    over_numbers = [name for name, cells, _ in named if _begins_with_numbers(cells)]
-    return bool(over_numbers) and all(map(_is_numeric, over_numbers))
+    # A word could be a name or a cell, so only the columns of numbers decide. The row is data if
+    # each of those has a number as its name.
+    numeric_column_names = [name for name, cells, _ in named if _begins_with_numbers(cells)]
+    return bool(numeric_column_names) and all(map(_is_numeric, numeric_column_names))
 
 
-def _count_up(names: list[str]) -> bool:
-    """Whether the numbers among the names are years or rise, as wavelengths and indices do."""
+def _are_numeric_headings(names: list[str]) -> bool:
+    """Whether the numeric names are plausible in a header: years, wavelengths or 0, 1, 2."""
     numbers = [name.replace(",", ".") for name in names if _is_numeric(name)]
     values = np.array(numbers, dtype=float)
     are_whole = "." not in "".join(numbers)
@@ -244,10 +251,10 @@ def _count_up(names: list[str]) -> bool:
     steps = np.diff(values)
     if not steps.size or steps.min() <= 0:
         return False
-    return len(numbers) >= _LONG_RISE or (are_whole and (not has_words or steps.max() == 1))
+    return len(numbers) >= _FEWEST_RISING or (are_whole and (not has_words or steps.max() == 1))
 
 
-def _is_like_a_cell(name: str, cells: pa.Array) -> bool:
+def _could_be_a_cell(name: str, cells: pa.Array) -> bool:
     """Whether a name could be a cell of its column.
 
     It could if it is a number or a date, if a cell equals it, or if the first cells differ from it
@@ -274,15 +281,15 @@ def _is_numeric(cell: str) -> bool:
 
 
 def _as_column(name: Any, column: _BodyColumn, hint: ColumnHint) -> TextColumn:
-    """The tidy cells without their escapes. A model's categories stay exactly as written."""
+    """The tidy cells, unescaped. A model's category is kept even if tidying would change it."""
     _, written, cells = column
     if contains_any(cells, "'") and pc.starts_with(cells, "'").true_count:
         cells = map_distinct(cells, unescape)
     untidy = {value: value for value in hint.categories if (unescape(tidy(value)) or None) != value}
     if untidy:
         by_spelling = untidy | {escape(value): value for value in hint.categories}
-        places = pc.index_in(written, as_text(by_spelling.keys()))
-        cells = pc.coalesce(as_text(by_spelling.values()).take(places), cells)
+        indices = pc.index_in(written, as_text(by_spelling.keys()))
+        cells = pc.coalesce(as_text(by_spelling.values()).take(indices), cells)
     return TextColumn(name, cells, hint)
 
 
@@ -293,19 +300,20 @@ def _is_record(
     separator: str | None,
     is_for_model: bool,
 ) -> np.ndarray:
-    """Which rows below the header are records, as the table "Empty rows" in the manual has it.
+    """Which rows below the header are records, as "Empty rows" in docs/commands.md lists.
 
     A row whose values are all missing is a record too. But empty rows at the end of a file, or
-    anywhere in a sheet, may only be layout. Those are records if no column is complete without
-    them. ``is_full_length`` marks the rows that were written with all their separators.
+    anywhere in a sheet, may only be layout. Such rows count as records if every column has other
+    missing values too. ``is_full_length`` marks the rows written with all their separators.
     """
     is_certain = _has_a_cell([column.cells for column in columns], len(is_full_length))
     if is_certain.all():
         return is_certain
-    for cells in written:  # Two quotes were written on purpose.
+    for cells in written:  # A row with a quoted empty cell, "", was written on purpose.
         is_certain |= is_full_length & as_mask(pc.equal(cells, ""))
     is_single_column = len(columns) == 1
     if separator or is_for_model or is_single_column:
+        # An empty row that lies before the last record is a record too.
         last_record = np.flatnonzero(is_certain).max(initial=0)
         is_certain[:last_record] |= is_full_length[:last_record]
 
@@ -327,7 +335,7 @@ def _check_separator(grid: Grid, filled_rows: np.ndarray) -> None:
         return
     name, first_cell = grid.columns[0].take(filled_rows[:2]).fill_null("").to_pylist()
     for mark, option in _SEPARATOR_OPTIONS.items():
-        # A name may well hold a comma or a bar, so the first record must have those too.
+        # A real name may hold a comma or a bar, so those count only if the first record has one.
         is_telling = mark in ";\t" or mark in first_cell
         if mark != grid.separator and mark in name.strip() and is_telling:
             raise ValueError(
@@ -383,12 +391,12 @@ def _check_no_rows_in_quotes(grid: Grid, separator: str, fitted: Mapping[Any, Co
             is_known = is_among(cells, [*known, *map(escape, known)])
             is_suspect = pc.and_not(pc.match_substring_regex(cells, r"[\r\n]"), is_known)
             has_line_break |= as_mask(is_suspect)
-    places = np.flatnonzero(has_line_break)
-    suspects = (cells.take(places).fill_null("").to_pylist() for cells in grid.columns)
-    for place, *row in zip(places, *suspects, strict=True):
-        if _has_swallowed_rows(row[: grid.row_lengths[place]], separator):
+    indices = np.flatnonzero(has_line_break)
+    suspects = (cells.take(indices).fill_null("").to_pylist() for cells in grid.columns)
+    for index, *row in zip(indices, *suspects, strict=True):
+        if _has_swallowed_rows(row[: grid.row_lengths[index]], separator):
             raise ValueError(
-                f"row {grid.row_numbers[place]} of {grid.path} has a quoted cell that runs over "
+                f"row {grid.row_numbers[index]} of {grid.path} has a quoted cell that runs over "
                 "several rows of the table; remove the stray quotes, or double them"
             )
 

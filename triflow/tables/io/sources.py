@@ -106,10 +106,10 @@ def _read_parquet(path: FilePath, source: Any) -> pd.DataFrame:
 
 
 def _to_pandas(table: pa.Table) -> pd.DataFrame:
-    """As pyarrow converts it, but decimals and Arrow dtypes with parameters stay in Arrow."""
+    """The table as a frame. Decimals, and Arrow dtypes with parameters, keep an Arrow dtype."""
     arrow_types = set(filter(pa.types.is_decimal, table.schema.types))
     if metadata := table.schema.pandas_metadata:
-        # pandas cannot parse the names that it gives such dtypes, as in "list<item: int>[pyarrow]".
+        # pandas cannot parse its own names for such dtypes, as in "list<item: int>[pyarrow]".
         for column in metadata["columns"]:
             if column["numpy_type"].endswith((">[pyarrow]", ")[pyarrow]")):
                 arrow_types.add(table[column["field_name"]].type)

@@ -1,4 +1,4 @@
-"""Tell categories from text that was meant as numbers or dates, and refuse the latter.
+"""Refuse a column of text that was meant as numbers or dates, and let real categories pass.
 
 One stray word, or a unit, would otherwise turn a column of numbers into thousands of categories.
 ``conversion`` checks a file's columns here, and the schema checks a frame's. The patterns also
@@ -26,28 +26,29 @@ _CURRENCY = (
 )
 _DIGITS = r"[+\u2212-]?\d(?:[\d\s.,'\u2019]*\d)?"
 # A number with a currency, a bound or a common unit, such as "$5", "<0.1" or "20 °C".
-_WITH_SIGN = (
+_WITH_SYMBOL = (
     rf"[(<>~≤≥+\u2212-]?\s?(?:{_CURRENCY})?\s?{_DIGITS}\s?"
     rf"(?:{_CURRENCY}|[%‰)kKM-]|°[CF]?|\s[^\W\d]{{1,3}})?"
 )
 # A number with any short text after it. That is a unit only if many values share it.
 _WITH_SUFFIX = rf"^{_DIGITS}\s?([^\d\s.,+-][^\d]{{0,11}}[23]?)$"
-_ANY_NUMBER = f"{NUMBER}|{_WITH_SIGN}|{_WITH_COMMA}"
+_ANY_NUMBER = f"{NUMBER}|{_WITH_SYMBOL}|{_WITH_COMMA}"
 _PLACEHOLDER = r"(?i)[^\w]*|n\.?/?[ad]\.?|nan|null|missing|unknown|unk|#\w[\w/]*[!?]?"
 
 # No number has more characters, so longer text is never matched.
 _LONGEST_NUMBER = 400
-# So few distinct numbers make good categories.
+# Up to this many distinct numbers may well be categories.
 _FEW_VALUES = 10
-# Many distinct numbers in this share of the rows are no accident among words.
-_TELLING_SHARE = 0.2
-# Words in at most this share of the rows are slips among the numbers.
-_SLIP_SHARE = 0.02
-# So many distinct numbers beside a single word are a scale with a mark for missing values.
+# A column is meant as numbers if it has more distinct ones, in at least this share of its rows.
+_LEAST_TYPED_SHARE = 0.2
+# Words in at most this share of the rows are taken for typing errors among the numbers.
+_TYPO_SHARE = 0.02
+# So many distinct numbers and a single word, as 1 to 5 and "refused", are a rating scale whose
+# word marks a missing value.
 _FEWEST_OF_A_SCALE = 5
 
 
-class _Sorted(NamedTuple):
+class _ValuesByLook(NamedTuple):
     """A column's distinct values, by what each of them looks like."""
 
     numbers: set[str]
@@ -74,9 +75,9 @@ def is_number(text: pd.Series) -> pd.Series:
 def are_plainly_words(sample: Sequence[str]) -> bool:
     """Whether a random sample of a column shows that ``check_not_numbers`` would let it pass.
 
-    Its limits are about twice as strict as that check's, to leave room for the luck of the sample.
+    The limits here are about twice as strict as that check's, to allow for sampling error.
     """
-    words = _sort_values(set(sample), strictness=2).words
+    words = _classify(set(sample), strictness=2).words
     word_share = sum(cell in words for cell in sample) / len(sample)
     return len(words) > 1 and word_share > 0.9 and not _all_fit(words, _PLACEHOLDER)
 
@@ -86,21 +87,23 @@ def check_not_numbers(name: Any, text: pd.Series) -> None:
     counts = text.value_counts().to_dict()
     plain_numbers = {value for value in counts if _fits(value, NUMBER)}
     codes = {value for value in plain_numbers if _fits(value, _CODE)}
-    otherwise = f"If it is a category, pass {how_to_declare(name, 'category')}"
+    category_advice = f"If it is a category, pass {how_to_declare(name, 'category')}"
     if plain_numbers.issuperset(counts):
         if len(counts) > _FEW_VALUES and not codes:
             raise ValueError(
                 f"column {name!r} holds numbers as text, such as {next(iter(counts))!r}; pass "
-                f"{how_to_declare(name, 'number')}. {otherwise}"
+                f"{how_to_declare(name, 'number')}. {category_advice}"
             )
         return
-    values = _sort_values(counts)
-    for meant, alike, readable in (
+    values = _classify(counts)
+    for meant, typed, readable in (
         ("numbers", values.numbers - codes, plain_numbers),
         ("dates", values.dates, values.dates),
     ):
-        if _are_the_real_content(alike, values.words, counts):
-            raise ValueError(f"{explain(name, text, counts.keys() - readable, meant)}. {otherwise}")
+        if _is_meant_as_typed(typed, values.words, counts):
+            raise ValueError(
+                f"{explain(name, text, counts.keys() - readable, meant)}. {category_advice}"
+            )
 
 
 def explain(name: Any, text: pd.Series, odd_values: Iterable[str], meant: str) -> str:
@@ -113,12 +116,12 @@ def explain(name: Any, text: pd.Series, odd_values: Iterable[str], meant: str) -
     cure = f"correct the cell, or if it marks a missing value, pass --missing {cell[:40]!r}"
     if _all_fit(odd_cells, _WITH_COMMA):
         cure = "for a decimal comma pass --decimal ',', or else --thousands ','"
-    elif _fits(cell, f"{_WITH_SIGN}|{_WITH_SUFFIX}"):
+    elif _fits(cell, f"{_WITH_SYMBOL}|{_WITH_SUFFIX}"):
         cure = "remove units and currency signs, and check --decimal and --thousands"
     if len(odd_cells) == 1 and row == text.index[0]:
         cure += "; for a row of units or a second header pass --skip-after-header 1"
-    place = f"{text.index.name or 'row'} {row}"
-    return f"column {name!r} holds {meant}, but {place} has {cell[:40]!r}; {cure}"
+    location = f"{text.index.name or 'row'} {row}"
+    return f"column {name!r} holds {meant}, but {location} has {cell[:40]!r}; {cure}"
 
 
 def _fits(cell: Any, pattern: str) -> bool:
@@ -130,10 +133,11 @@ def _all_fit(cells: Iterable[str], pattern: str) -> bool:
     return all(_fits(cell, pattern) for cell in cells)
 
 
-def _sort_values(values: Collection[str], strictness: int = 1) -> _Sorted:
-    """Sort distinct values into numbers in any spelling, dates, and words.
+def _classify(values: Collection[str], strictness: int = 1) -> _ValuesByLook:
+    """Split distinct values into numbers in any spelling, dates, and words.
 
-    A suffix is a unit if over ten values, and three in ten, share it, unlike the A of 12A. A
+    A number with a suffix counts as a number if the suffix is a unit, as in "12 lbs" but not "12A".
+    It is taken for a unit if more than ten values, and more than 30% of them, share it. A
     ``strictness`` of 2 halves these limits.
     """
     suffixes = {
@@ -143,31 +147,32 @@ def _sort_values(values: Collection[str], strictness: int = 1) -> _Sorted:
     units = {
         suffix for suffix, count in Counter(suffixes.values()).items() if count > most_by_chance
     }
-    units.discard("th")  # Ranks are categories.
+    units.discard("th")  # Ranks such as 4th are categories.
 
-    sorted_values = _Sorted(set(), set(), set())
+    by_look = _ValuesByLook(set(), set(), set())
     for value in values:
         if dates.has_date_shape(value):
-            sorted_values.dates.add(value)
+            by_look.dates.add(value)
         elif suffixes.get(value) in units or _fits(value, _ANY_NUMBER):
-            sorted_values.numbers.add(value)
+            by_look.numbers.add(value)
         else:
-            sorted_values.words.add(value)
-    return sorted_values
+            by_look.words.add(value)
+    return by_look
 
 
-def _are_the_real_content(alike: set[str], words: set[str], counts: dict[str, int]) -> bool:
-    """Whether the column was meant to hold values like these, so that its words are strays.
+def _is_meant_as_typed(typed: set[str], words: set[str], counts: dict[str, int]) -> bool:
+    """Whether the column was meant to hold only numbers, or only dates, and no words.
 
-    ``counts`` has the number of rows for each distinct value of the column.
+    ``typed`` has its distinct values that look like that type, and ``words`` those that look like
+    neither. ``counts`` has the number of rows for each distinct value of the column.
     """
-    if not alike:
+    if not typed:
         return False
     rows = sum(counts.values())
-    alike_rows = sum(counts[value] for value in alike)
+    typed_rows = sum(counts[value] for value in typed)
     word_rows = sum(counts[word] for word in words)
-    are_many = len(alike) > _FEW_VALUES and alike_rows >= _TELLING_SHARE * rows
-    are_slips = word_rows <= min(max(2, _SLIP_SHARE * rows), alike_rows / 4)
-    mark_missing = len(alike) > 1 and _all_fit(words, _PLACEHOLDER)
-    is_one_word = len(alike) >= _FEWEST_OF_A_SCALE and len(words) == 1 and _all_fit(words, r"\D+")
-    return are_many or are_slips or mark_missing or is_one_word
+    are_many = len(typed) > _FEW_VALUES and typed_rows >= _LEAST_TYPED_SHARE * rows
+    are_typos = word_rows <= min(max(2, _TYPO_SHARE * rows), typed_rows / 4)
+    are_placeholders = len(typed) > 1 and _all_fit(words, _PLACEHOLDER)
+    is_a_scale = len(typed) >= _FEWEST_OF_A_SCALE and len(words) == 1 and _all_fit(words, r"\D+")
+    return are_many or are_typos or are_placeholders or is_a_scale

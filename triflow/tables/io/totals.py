@@ -18,11 +18,11 @@ _WORD_FOR_TOTAL = (
     r"(?i)(?:\S+ )?(?:sub-?)?(?:totals?|totale|totaal|sum|summe|somme|gesamt|итого|合计|合計)"
     r"(?: \S+)?:?|mean|average|all"
 )
-# Without a word for it, a total needs so many terms. Fewer add up to a record too often by chance.
+# A total without a word such as "Total" needs this many terms. Fewer match too often by chance.
 _FEWEST_TERMS = 10
 # The relative error that adding floats can leave.
 _FLOAT_ERROR = 1e-9
-# The first values show the rounding of a column, if it is to at most so many decimals.
+# A column's rounding is found from its first values, by trying up to this many decimals.
 _MOST_DECIMALS = 12
 _INSPECTED_VALUES = 1000
 
@@ -34,7 +34,7 @@ def check_no_total(path: FilePath, frame: pd.DataFrame, labels: Sequence[TextCol
         return
     is_labelled = np.zeros(len(frame), dtype=bool)
     for _, cells, hint in labels:
-        # It is quicker to match each value once only if the values repeat.
+        # Finding the distinct values first saves time only if the values repeat.
         values = cells.unique() if len(cells[:200].unique()) < 100 else cells
         words = values.filter(fullmatch(values, _WORD_FOR_TOTAL)).to_pylist()
         if unknown_words := set(words) - hint.categories:
@@ -45,34 +45,34 @@ def check_no_total(path: FilePath, frame: pd.DataFrame, labels: Sequence[TextCol
         if not np.isfinite(values).all():
             continue
         unit = _rounding_unit(values)
-        places = [
+        totals = [
             *_labelled_totals(values, unit, is_labelled),
             *_bare_totals(values, unit, is_labelled, labels),
         ]
-        if places:
+        if totals:
             raise ValueError(
-                f"row {frame.index[places[0]]} of {path} has the total of column {name!r}; remove "
+                f"row {frame.index[totals[0]]} of {path} has the total of column {name!r}; remove "
                 "that row"
             )
 
 
 def _labelled_totals(values: np.ndarray, unit: float, is_labelled: np.ndarray) -> Iterator[int]:
-    """The places of totals, subtotals and a last mean, among the rows with a word for one."""
-    places = np.flatnonzero(is_labelled)
-    if not places.size:
+    """Yield the labelled rows that are a total, the first of subtotals, or a final mean."""
+    labelled_rows = np.flatnonzero(is_labelled)
+    if not labelled_rows.size:
         return
-    first, last = places[[0, -1]]
+    first, last = labelled_rows[[0, -1]]
     records = values[~is_labelled]
-    for place in (first, last):
-        if _is_sum(values[place], records, unit):
-            yield place
-    # A mean is a sum of small terms, which misses by at most one unit of rounding.
+    for row in (first, last):
+        if _is_sum(values[row], records, unit):
+            yield row
+    # A mean is the sum of records / count. The unit is scaled so that the tolerance is one unit.
     count = records.size or 1
     if first == values.size - 1 and _is_sum(values[first], records / count, unit / count**0.5):
         yield first
-    # Subtotals count only if all are, since a category named "all" matches now and then. The last
-    # labelled row is not tested, as it may be the grand total.
-    blocks = itertools.pairwise([-1, *places[:-1]])
+    # Every labelled row must be the sum of the block above it, since a category named "all" matches
+    # now and then. Only the last labelled row is not tested, as it may be the grand total.
+    blocks = itertools.pairwise([-1, *labelled_rows[:-1]])
     are_subtotals = (
         _is_sum(values[stop], values[start + 1 : stop], unit) for start, stop in blocks
     )
@@ -83,14 +83,14 @@ def _labelled_totals(values: np.ndarray, unit: float, is_labelled: np.ndarray) -
 def _bare_totals(
     values: np.ndarray, unit: float, is_labelled: np.ndarray, labels: Sequence[TextColumn]
 ) -> Iterator[int]:
-    """The places of a last or a first row that sums up all others, whatever its label."""
-    for place, others in ((-1, values[:-1]), (0, values[1:])):
+    """Yield -1 if the last row sums up all others, and 0 if the first does, even unlabelled."""
+    for row, others in ((-1, values[:-1]), (0, values[1:])):
         # Whole numbers come close to a sum too often by chance, unless a word confirms it.
-        allowed_rounding = unit if unit < 1 or is_labelled[place] else 0
-        if _is_sum(values[place], others, allowed_rounding, _FEWEST_TERMS):
-            is_huge = abs(values[place]) > 2 * abs(others).max()
-            if is_huge or (place == -1 and any(map(_ends_oddly, labels))):
-                yield place
+        allowed_rounding = unit if unit < 1 or is_labelled[row] else 0
+        if _is_sum(values[row], others, allowed_rounding, _FEWEST_TERMS):
+            is_huge = abs(values[row]) > 2 * abs(others).max()
+            if is_huge or (row == -1 and any(map(_has_unusual_last_label, labels))):
+                yield row
 
 
 def _is_sum(total: float, terms: np.ndarray, unit: float, fewest_terms: int = 2) -> bool:
@@ -110,7 +110,7 @@ def _rounding_unit(values: np.ndarray) -> float:
     return 0.0
 
 
-def _ends_oddly(column: TextColumn) -> bool:
+def _has_unusual_last_label(column: TextColumn) -> bool:
     """Whether the last cell is empty or unique, in a column whose other labels repeat."""
     _, cells, hint = column
     last = cells[-1].as_py()

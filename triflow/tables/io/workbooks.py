@@ -22,7 +22,7 @@ from triflow.tables.io.options import FileOptions
 # The row and the column of a merged range's first cell, and those of its last.
 MergedRange = tuple[tuple[int, int], tuple[int, int]]
 
-# A shorter sheet beside a longer one is taken for notes, and needs no choice by the user.
+# A sheet with fewer rows is taken for notes if another is longer, so the user need not choose.
 _FEWEST_ROWS_OF_A_TABLE = 10
 _OPEN_DOCUMENT_MAGIC = b"application/vnd.oasis.opendocument"
 _TABLE = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
@@ -59,8 +59,8 @@ def _choose_sheet(path: FilePath, content: bytes, name: str | None, with_ranges:
         names = [name]
     # From version 0.12 on, calamine must be asked for the merged ranges.
     must_ask = hasattr(python_calamine, "MergedCellsNotLoaded")
-    asked = {"load_merged_cells": with_ranges} if must_ask else {}
-    sheets = [book.get_sheet_by_name(candidate, **asked) for candidate in names]
+    load_options = {"load_merged_cells": with_ranges} if must_ask else {}
+    sheets = [book.get_sheet_by_name(candidate, **load_options) for candidate in names]
     longest = max(sheet.height for sheet in sheets)
     tables = [sheet for sheet in sheets if sheet.height >= min(longest, _FEWEST_ROWS_OF_A_TABLE)]
     if len(tables) > 1 and longest:
@@ -103,9 +103,10 @@ def _fill_merged(rows: list[list[str]], merged_ranges: Iterable[MergedRange]) ->
     """Copy each range's value to its other cells, in place. A range may reach beyond the rows."""
     first_full_row = np.argmin([row.count("") for row in rows] or [0])
     for (top, left), (bottom, right) in merged_ranges:
-        # A title that is merged across the table must not come to look like its header.
-        last = right if top > first_full_row else left
+        # A title that is merged across the table must not come to look like its header. So down to
+        # the first of the fullest rows, a range is filled only in its first column.
+        last_column = right if top > first_full_row else left
         covered_rows = rows[top : bottom + 1]
         for row in covered_rows:
-            for place in range(left, min(last + 1, len(row))):
-                row[place] = rows[top][left] or row[place]
+            for column in range(left, min(last_column + 1, len(row))):
+                row[column] = rows[top][left] or row[column]

@@ -34,10 +34,10 @@ _COMPRESSORS: dict[str, Callable[[Any], Any]] = {
     ".xz": functools.partial(lzma.LZMAFile, mode="wb"),
 }
 
-# What a spreadsheet would run: a sign or an at sign first, unless it is a number or stands alone.
-# Behind apostrophes it gets one more, so that reading can always take one off.
+# A spreadsheet would run text that starts with =, +, - or @, unless it is a number or that one
+# character. Such text behind apostrophes also gets one more, so reading can always take one off.
 _FORMULA = re.compile(r"'*(?![+-][\d.]+(?:[eE][+-]?\d+)?$)\s*[=+\-@].", re.DOTALL)
-# What pandas infers of values that Parquet has no type for.
+# These results of pandas' infer_dtype have no type in Parquet.
 _STORED_AS_TEXT = ("interval", "period", "mixed", "mixed-integer")
 
 
@@ -52,7 +52,7 @@ def unescape(cell: str) -> str:
 
 
 def separator_for(path: FilePath) -> str | None:
-    """The separator that an output's name promises, or None for Parquet. Others are refused."""
+    """The separator for an output's suffix, or None for Parquet. An unknown suffix is refused."""
     name = Path(str(path).lower())
     if name.suffix in PARQUET_SUFFIXES:
         return None
@@ -100,14 +100,14 @@ def _write_delimited(
     verbatim: bool,
     has_empty_text: bool,
 ) -> None:
-    for place, chunk in enumerate(chunks):
+    for index, chunk in enumerate(chunks):
         is_single_column = chunk.shape[1] == 1
         # In a header or a single column, any of the usual separators could pass for the file's.
         marks = SEPARATORS if is_single_column else separator
         missing = '""' if is_single_column and not has_empty_text else ""
         columns = [_fields(cells, marks, verbatim, missing) for _, cells in chunk.items()]
         rows = zip(*columns, strict=True)
-        if place == 0:
+        if index == 0:
             names = [_field(str(name), SEPARATORS, verbatim) for name in chunk.columns]
             file.write(f"{separator.join(names)}\n".encode())
         file.write("".join(f"{separator.join(row)}\n" for row in rows).encode())
@@ -165,7 +165,7 @@ def _write_parquet(file: IO[bytes], chunks: Iterable[pd.DataFrame]) -> None:
 
 
 def _widened(field: pa.Field) -> pa.Field:
-    """A field that was inferred from the first chunk's objects, with room for the later ones."""
+    """Widen a type that was inferred from the first chunk, so that later chunks fit it too."""
     if pa.types.is_decimal128(field.type):
         return field.with_type(pa.decimal128(38, field.type.scale))
     return field.with_type(pa.string()) if pa.types.is_null(field.type) else field
@@ -189,8 +189,8 @@ def _storable(frame: pd.DataFrame) -> pd.DataFrame:
 def _needs_text(objects: pd.Series) -> bool:
     """Whether the objects have mixed types, or are times whose zones may differ.
 
-    Parquet has one zone a column. Times with zones are objects only if those differ somewhere,
-    which may be in a later chunk.
+    Parquet allows one zone in a column. A column holds zoned times as objects only if its zones
+    differ somewhere, perhaps in a later chunk, so one such time is enough to tell.
     """
     first = next(iter(objects.dropna()), None)
     has_zone = isinstance(first, datetime.datetime) and first.tzinfo is not None
