@@ -27,7 +27,7 @@ def contour(
 
     Args:
         flow: A fitted flow. The contour depends on its order, as every IFORM contour does.
-        probability: That of exceedance in one row: 1 / (rows in the return period).
+        probability: The probability of exceedance in one row: 1 / (rows in the return period).
         points: How many rows to give.
         context: The flow's context, if it takes one.
 

@@ -1,7 +1,8 @@
 """Small failure probabilities, by importance sampling in normal scores.
 
 ``regions`` finds where the system fails. Fresh draws from a mixture of normal laws around those
-regions then give an unbiased estimate, whatever the searches got wrong.
+regions then give an unbiased estimate, whatever the searches got wrong. A *margin* here is the
+engineer's safety margin, which is at most 0 in failure.
 """
 
 from collections.abc import Callable
@@ -25,7 +26,7 @@ from triflow.reliability.regions import (
 )
 
 _FEWEST_EFFECTIVE = 50  # Fewer failures give a standard error that cannot be trusted.
-_FARTHEST_SCORE = 12.0  # Less than the smallest probability lies beyond it.
+_FARTHEST_SCORE = 12.0  # The normal tail beyond it is less than SMALLEST_PROBABILITY.
 _PLAIN_SHARE = 0.05  # This share of the draws comes from the flow itself, which bounds the weights.
 _WIDE_SHARE = 0.2  # This share is spread wide in all directions, in case a region was missed.
 _EVEN_SHARE = 0.2  # The regions split this share of the rest evenly, as their estimates are rough.
@@ -74,7 +75,7 @@ def failure_probability(
                 "no failure was found. Either its probability is below "
                 f"{SMALLEST_PROBABILITY:.0e}, or limit_state does not fall towards it"
             )
-        proposals, shares = _plan(regions)
+        proposals, shares = _choose_proposals(regions)
         scores = _draw(proposals, shares, n, generator)
         weights = _weights(proposals, shares, scores)
         results = margins(scores[0], allow_nan=True)
@@ -82,11 +83,12 @@ def failure_probability(
         failure_weights = weights.where(failed, 0)
         # A user's formula need not hold far out, as long as next to no weight lies there.
         if weights[results.isnan().any(1)].sum() > NEGLIGIBLE * failure_weights.sum():
-            checks.as_margins(results, n)
+            checks.as_margins(results, n)  # This raises the error for a NaN.
 
-        # A search may have seen a region that the draws were too few to reach. So the mean squared
-        # weight is the greatest of the draws' estimate and those of the searches. If the draws did
-        # cover a region, its probability cannot exceed theirs, however rough the search's is.
+        # The effective number of failures is n * value**2 / (mean squared weight). The draws may
+        # have missed a region that a search saw, so each region gives its own estimate of that
+        # denominator, and the greatest is used. A region's rough probability is capped at value,
+        # which it cannot exceed if the draws did cover the region.
         value = float(failure_weights.mean())
         mean_squares = [
             min(region.probability, value) * _weights(proposals, shares, region.scores).mean()
@@ -104,14 +106,18 @@ def failure_probability(
     return mean_estimate(1 - (weights - failure_weights))
 
 
-def _plan(regions: list[Region]) -> tuple[list[Proposal], list[float]]:
-    """Return the laws to draw from, and their shares, which favour the unlikely regions."""
+def _choose_proposals(regions: list[Region]) -> tuple[list[Proposal], list[float]]:
+    """Return the laws to draw from, and their shares of the draws.
+
+    They are the standard normal law, a wider one, and a mixture for each region. A region's share
+    grows with the square root of its probability, so that unlikely regions still get draws.
+    """
     roots = torch.tensor([region.probability**0.5 for region in regions])
     portions = (1 - _EVEN_SHARE) * roots / roots.sum() + _EVEN_SHARE / len(regions)
     portions *= 1 - _PLAIN_SHARE - _WIDE_SHARE
     likeliest = regions[roots.argmax()].scores
-    reach = max(float(likeliest.square().mean().sqrt()), 1)
-    central = [Proposal.centred(1, likeliest.shape[2], deviation) for deviation in (1, reach)]
+    wide_scale = max(float(likeliest.square().mean().sqrt()), 1)
+    central = [Proposal.centred(1, likeliest.shape[2], scale) for scale in (1, wide_scale)]
     proposals = central + [region.mixture for region in regions]
     return proposals, [_PLAIN_SHARE, _WIDE_SHARE, *portions.tolist()]
 

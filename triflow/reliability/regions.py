@@ -2,7 +2,10 @@
 
 There are two searches, since each sees what the other can miss. One follows a margin downhill. The
 other looks only at its sign, so that the margin's units cannot mislead it. Both are sequential
-Monte Carlo with the sampler's particles. A mixture of normal laws is then fitted to those.
+Monte Carlo with the sampler's particles. A mixture of normal laws is then fitted to the particles.
+
+A *margin* here is the engineer's safety margin, which is at most 0 in failure. An *inflation* is a
+factor on the normal law's standard deviation, which makes rare failures common enough to draw.
 """
 
 import math
@@ -26,13 +29,15 @@ SMALLEST_PROBABILITY = 1e-28
 NEGLIGIBLE = 1e-4  # So small a share of the failure probability need not be looked for.
 ROWS_AT_ONCE = 2**14
 
-_PARTICLES = 2000  # The margins share so many on their way downhill.
-_FEWEST_PARTICLES = 500  # for one margin, or one inflation
+_PARTICLES = 2000  # The downhill search splits this many among the margins.
+_FEWEST_PARTICLES = 500  # Each margin, and each inflation, gets at least this many.
 _MOVES = 3
 _INFLATIONS = (1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # The last brings the farthest failures within reach.
-_SCOUTS = 20_000  # for each inflation
+_SCOUTS = 20_000  # So many random draws look for failures at each inflation.
 _SIGN_SEARCHES = 3
-_REACHED = 0.7  # A point this share of the way out to a known centre is in that centre's region.
+# A point is in a known region if its projection on that region's centre is at least this share of
+# the centre's distance from the origin.
+_REGION_BOUNDARY = 0.7
 
 _COMPONENTS = (1, 2, 4, 8, 16, 32)
 _EM_STEPS = 25
@@ -57,39 +62,39 @@ class Region(NamedTuple):
 def find_regions(margins: Margins, width: int, generator: torch.Generator) -> list[Region]:
     """Return the failure regions that the two searches find. They may overlap."""
     # Likely rows must have a margin, so a faulty limit state is refused before any search.
-    parts = margins(torch.randn(_PARTICLES, width, generator=generator), False).shape[1]
+    margin_count = margins(torch.randn(_PARTICLES, width, generator=generator), False).shape[1]
     regions = _search_by_sign(margins, width, generator)
     floor = max([SMALLEST_PROBABILITY, *(NEGLIGIBLE * region.probability for region in regions)])
-    return regions + _search_downhill(margins, parts, width, floor, generator)
+    return regions + _search_downhill(margins, margin_count, width, floor, generator)
 
 
 def _search_downhill(
-    margins: Margins, parts: int, width: int, floor: float, generator: torch.Generator
+    margins: Margins, margin_count: int, width: int, floor: float, generator: torch.Generator
 ) -> list[Region]:
-    """Follow each of the margins downhill, until its probability falls below the floor."""
+    """Run subset simulation on each margin. It gives up at probabilities below ``floor``."""
 
-    def weigh(scores: Tensor, part: Tensor) -> Weights:
-        margin = margins(scores, False).gather(1, part[:, None])[:, 0]
+    def weigh(scores: Tensor, margin_index: Tensor) -> Weights:
+        margin = margins(scores, False).gather(1, margin_index[:, None])[:, 0]
         return Weights(torch.zeros_like(margin), margin.clamp(min=0))
 
-    size = max(2 * (_PARTICLES // 2 // parts), _FEWEST_PARTICLES)
-    start = torch.randn(parts, size, width, generator=generator)
+    size = max(2 * (_PARTICLES // 2 // margin_count), _FEWEST_PARTICLES)
+    start = torch.randn(margin_count, size, width, generator=generator)
     steps = math.ceil(math.log(floor, SURVIVING_SHARE))
-    sample = temper(weigh, torch.arange(parts), start, _MOVES, generator, steps)
+    sample = temper(weigh, torch.arange(margin_count), start, _MOVES, generator, steps)
     return _regions(sample.noise, sample.log_mean_weight)
 
 
 def _search_by_sign(margins: Margins, width: int, generator: torch.Generator) -> list[Region]:
-    """Find failures among the draws of inflated normal laws, and deflate them.
+    """Find failures among the draws of inflated normal laws, and temper them back to inflation 1.
 
-    Each inflation is deflated alone, so a region is lost only if all of them lose it. Each search
-    stays away from the regions of the searches before it.
+    Each inflation has its own population, so a region is lost only if every population loses it.
+    The search is repeated, each time outside the regions that were found before.
     """
     regions: list[Region] = []
     centres = torch.empty(0, width, dtype=torch.float64)
 
     def is_new(scores: Tensor) -> Tensor:
-        return (scores.double() @ centres.T < _REACHED * centres.square().sum(1)).all(-1)
+        return (scores.double() @ centres.T < _REGION_BOUNDARY * centres.square().sum(1)).all(-1)
 
     def is_new_failure(scores: Tensor) -> Tensor:
         return (margins(scores, True) <= 0).any(1) & is_new(scores)
@@ -100,13 +105,13 @@ def _search_by_sign(margins: Margins, width: int, generator: torch.Generator) ->
     failed = torch.stack([is_new_failure(scores) for scores in scouts])
     for _ in range(_SIGN_SEARCHES):
         failed &= is_new(scouts)
-        live = failed.any(1)
-        if not live.any():
+        has_failures = failed.any(1)
+        if not has_failures.any():
             break
-        log_weights = failed[live].double().log()
+        log_weights = failed[has_failures].double().log()
         chosen = resample(log_weights, _FEWEST_PARTICLES, generator)
-        start = scouts[live].take_along_dim(chosen[..., None], dim=1)
-        scores, log_ratios = _deflate(is_new_failure, start, inflations[live], generator)
+        start = scouts[has_failures].take_along_dim(chosen[..., None], dim=1)
+        scores, log_ratios = _deflate(is_new_failure, start, inflations[has_failures], generator)
         latest = _regions(scores, log_mean(log_weights) + log_ratios)
         centres = torch.cat([centres, *(region.mixture.centres[0] for region in latest)])
         regions += latest
@@ -118,17 +123,17 @@ def _deflate(
 ) -> tuple[Tensor, Tensor]:
     """Carry failing scores ``(laws, n, d)`` from inflated normal laws to the standard one.
 
-    It also returns the log of the failure probability under the standard law over that under each
-    inflated one. The steps are those of ``temper``. But here the noise is measured in units of the
-    present inflation, so that the moves keep the normal law that the particles follow.
+    It also returns, for each law, the log of P(failure | standard law) / P(failure | inflated law).
+    The steps are those of ``temper``. But here the noise is the scores divided by the current
+    inflation, since the moves keep only the standard normal law.
     """
     count, size, width = start.shape
     precision = inflations.double() ** -2
     log_ratios = width * inflations.double().log()
 
     def weigh(noise: Tensor, law: Tensor) -> Weights:
-        survives = ~fails(noise * precision[law, None].rsqrt())
-        return Weights(torch.zeros(len(noise)), survives.float())
+        is_safe = ~fails(noise * precision[law, None].rsqrt())
+        return Weights(torch.zeros(len(noise)), is_safe.float())
 
     active = torch.arange(count)
     population = Population(weigh, active, start / inflations[:, None, None], generator)
@@ -159,9 +164,10 @@ def _regions(populations: Tensor, log_probabilities: Tensor) -> list[Region]:
 
 
 def _fit_mixture(scores: Tensor) -> Proposal:
-    """Fit normal laws of unit variance to scores ``(1, n, d)`` by EM, as many as pay their cost.
+    """Fit normal laws of unit variance to scores ``(1, n, d)`` by EM.
 
-    The shares are evened out by a square root, as a small region's are the least certain.
+    A penalised likelihood chooses the number of components. Their shares are then evened out by a
+    square root, since a small share is the least certain.
     """
     points = scores[0]
     count, width = points.shape

@@ -3,6 +3,7 @@
 Attempts alternate between ``importance`` sampling and ``tempering``, with more particles each time.
 Neither is the better for all weights. Tempering follows a narrow or curved weight. Where weights
 come in spikes, as a sum in cents gives them, moves find little and many plain draws do better.
+A *condition* is one independent problem of the batch, and a *particle* is one vector of noise.
 """
 
 import math
@@ -17,15 +18,18 @@ from triflow.inference.sampler.importance import adapt
 from triflow.inference.sampler.tempering import temper
 from triflow.inference.sampler.weights import Sample, Weigh
 
-# The conditions of one call share so many particles in a round of importance sampling. Each gets
-# enough to fit a proposal, and no more than give its mean weight to about 1%.
+# The conditions of one call share this many particles in a round of importance sampling. One
+# condition's part is its allowance: at least enough to fit a proposal, and at most enough to
+# estimate its mean weight to about 1%.
 _SHARED_PARTICLES = 2**15
-_ALLOWANCE = (192, 8192)
+_ALLOWANCE_LIMITS = (192, 8192)
 _WANTED_SHARE = 0.25  # Rounds go on until this share of the allowance is effective.
 _MOST_TEMPERED = 2048  # Tempering weighs each particle dozens of times, so it starts with fewer.
-_PARTICLES_PER_DRAW = 1.5  # Either method has at least so many.
-_MOVES = 3
-_PARTICLES_AT_ONCE = 2**16  # A condition that none of so many particles meets is also given up.
+_PARTICLES_PER_DRAW = 1.5  # Both methods use at least this many particles for each draw.
+_MOVES = 3  # The first attempt at tempering makes this many rounds of moves in a step.
+# Conditions are sampled in groups of about this many particles. A condition is also given up if it
+# had this many to itself, and none of them met it.
+_PARTICLES_AT_ONCE = 2**16
 _LARGEST_ROUND = 2**18
 # A strict sample needs one effective particle for so many draws, within these limits.
 _DRAWS_PER_EFFECTIVE = 20
@@ -50,7 +54,7 @@ class Effort(NamedTuple):
     strict: bool
 
 
-DISTINCT = Effort(4, attempts=6, strict=True)  # for rows that a user sees: next to none repeats
+DISTINCT = Effort(4, attempts=6, strict=True)  # for rows a user sees, which seldom repeat
 FOR_STATISTICS = Effort(0.5, attempts=6, strict=True)
 LENIENT = Effort(2, attempts=5, strict=False)  # for tables, which one hard row must not stop
 ROUGH = Effort(0.5, attempts=3, strict=False)  # for marginals
@@ -75,7 +79,8 @@ def draw_noise(
         draws: The number of draws for each condition.
         generator: The source of randomness.
         effort: How good the sample should be.
-        rivals: The number of conditions that share the time, if these are only some of them.
+        rivals: The number of conditions in the whole query, if this call has only some of them.
+            The more there are, the fewer particles each gets.
 
     Raises:
         ConditioningError: If the effort is strict, and some condition's sample stays poor.
@@ -88,7 +93,7 @@ def draw_noise(
         >>> sample.noise.shape, sample.log_mean_weight.abs().round(decimals=1).tolist()
         (torch.Size([3, 100, 2]), [0.0, 0.5, 2.0])
     """
-    allowance = _clip(_SHARED_PARTICLES // max(conditions, rivals), *_ALLOWANCE)
+    allowance = _clip(_SHARED_PARTICLES // max(conditions, rivals), *_ALLOWANCE_LIMITS)
     for_draws = math.ceil(_PARTICLES_PER_DRAW * draws)
     wanted = max(effort.per_draw * draws, _WANTED_SHARE * allowance)
     needed = _clip(draws // _DRAWS_PER_EFFECTIVE, *_LEAST_EFFECTIVE) if effort.strict else 1
@@ -105,14 +110,15 @@ def draw_noise(
     # Each attempt is a method and its particles. Both methods cost about 16 times more each time.
     attempts: list[tuple[Callable[[int, Tensor], Sample], int]] = []
     population = max(min(allowance, _MOST_TEMPERED), for_draws)
-    population += population % 2
-    for level in (1, 2, 4):
-        round_size = min(level**4 * max(allowance, for_draws), _LARGEST_ROUND)
+    population += population % 2  # Tempering splits the particles into two halves.
+    for scale in (1, 2, 4):
+        round_size = min(scale**4 * max(allowance, for_draws), _LARGEST_ROUND)
         attempts.append((by_importance, round_size))
-        attempts.append((partial(by_tempering, level * _MOVES), level**2 * population))
+        attempts.append((partial(by_tempering, scale * _MOVES), scale**2 * population))
     sample = Sample.unmet(conditions, draws, width)
 
     def settle(unsettled: Tensor, attempt: int, enough: float) -> None:
+        """Run one attempt, and the next for conditions below an effective size of ``enough``."""
         method, particles = attempts[attempt]
         # A group is settled before the next starts, so that an error comes early.
         for group in unsettled.split(max(_PARTICLES_AT_ONCE // particles, 1)):
@@ -131,7 +137,7 @@ def draw_noise(
                     "values and units, or fit with the given columns first in order, which is exact"
                 )
 
-    # The first attempt is held to more than the others, since tempering is likely to do better.
+    # The first attempt must reach a higher effective size, since tempering is likely to do better.
     settle(torch.arange(conditions), 0, max(effort.per_draw * draws, needed, _LEAST_EFFECTIVE[0]))
     return sample
 

@@ -4,6 +4,9 @@ Each round draws from a normal law that is fitted to the round before, mixed wit
 noise (defensive sampling; Hesterberg, 1995). Where a weight has one mode, a few rounds do what
 tempering needs dozens of steps for. ``attempts`` calls ``adapt``. ``reliability`` fits a
 ``Proposal`` with many components to tempered particles, and weighs its draws in the same way.
+
+A *condition* is one independent problem of the batch. A particle's *violation* is its distance from
+meeting the constraints, and its weight is 0 unless that is 0.
 """
 
 import math
@@ -24,13 +27,13 @@ from triflow.inference.sampler.weights import (
 
 _ROUNDS = 7
 _WIDEST = 32  # Wider noise gets one round, as a few hundred particles cannot fit its covariance.
-_WIDENING = 1.2  # A proposal that is too wide costs a little, and one too narrow costs everything.
-_STEERING_PER_COLUMN = 2  # A fit rests on so many effective particles for each of width + 2.
-_PRIOR_PER_COLUMN = 0.3  # The last covariance counts as so many particles a column in the next.
-_DEFENCE = 8  # One particle in so many is plain normal noise, which bounds the weights.
-_PENALTY = 1e6  # A fit is steered by the violations first, at this many nats for each unit.
-_SLOWEST_FALL = 0.99  # Rounds stop once the least violation keeps more than this share of itself.
-_LEAST_GAIN = 1.1  # Rounds that multiply the effective size by less have missed the weight.
+_WIDENING = 1.2  # Fits are widened, since a proposal that is too narrow gives huge weights.
+_EFFECTIVE_PER_COLUMN = 2  # A fit needs this many times (width + 2) effective particles.
+_PRIOR_PER_COLUMN = 0.3  # A fit counts the last covariance as this many times width particles.
+_DEFENSIVE_ONE_IN = 8  # One particle in so many is plain noise, which bounds the weights.
+_PENALTY = 1e6  # In a fit, a unit of violation lowers the log weight by this much.
+_SLOWEST_FALL = 0.99  # Rounds stop unless the least violation falls below this share of the last.
+_LEAST_GAIN = 1.1  # Earlier rounds are kept only if they multiply the effective size by this much.
 _JITTER = 1e-14  # It keeps a covariance positive definite, at the precision of float32 noise.
 _UNIFORM_EDGE = 1e-9  # It keeps the normal quantile of a uniform number finite.
 
@@ -64,7 +67,7 @@ class Proposal(NamedTuple):
         return self.centres.take_along_dim(chosen[..., None], dim=1) + standard @ self.factor.mT
 
     def log_ratios(self, noise: Tensor) -> Tensor:
-        """Return the log of each component's density and share over the standard normal density.
+        """Return log(share * density / standard normal density) for each component.
 
         The noise is ``(conditions, n, width)``, and the result ``(conditions, n, components)``.
         """
@@ -102,9 +105,9 @@ def adapt(
     pool = _Pool(len(conditions), draws, width)
     active = torch.arange(len(conditions))
     normal = fitted = Proposal.centred(len(conditions), width)
-    defensive = size // _DEFENCE
+    defensive = size // _DEFENSIVE_ONE_IN
     counts = (defensive, size - defensive)
-    least_before = torch.tensor(math.inf)
+    last_violation = torch.tensor(math.inf)
     for rounds_left in reversed(range(_ROUNDS if width <= _WIDEST else 1)):
         plain, standard = (_latin_hypercube(len(active), n, width, generator) for n in counts)
         noise = torch.cat([plain, fitted.draw(standard, generator)], dim=1)
@@ -112,15 +115,15 @@ def adapt(
         log_weights += log_importance([normal.take(active), fitted], counts, noise)
         pool.add(active, noise.float(), log_weights.where(violation == 0, -math.inf), generator)
 
-        least = violation.amin(1)
-        hopeful = (least == 0) | (least < _SLOWEST_FALL * least_before)
-        going = hopeful & (pool.effective_size()[active] < wanted)
-        if not rounds_left or not going.any():
+        least_violation = violation.amin(1)
+        is_promising = (least_violation == 0) | (least_violation < _SLOWEST_FALL * last_violation)
+        continues = is_promising & (pool.effective_size()[active] < wanted)
+        if not rounds_left or not continues.any():
             break
-        active = active[going]
-        least_before = least[going]
+        active = active[continues]
+        last_violation = least_violation[continues]
         penalised = log_weights - _PENALTY * violation
-        fitted = _fit(noise[going], penalised[going], fitted.take(going))
+        fitted = _fit(noise[continues], penalised[continues], fitted.take(continues))
     log_mean_weight = pool.log_sum - pool.count.log()
     return Sample(pool.noise, pool.effective_size(), log_mean_weight)
 
@@ -140,16 +143,19 @@ class _Pool:
     def add(
         self, active: Tensor, noise: Tensor, log_weights: Tensor, generator: torch.Generator
     ) -> None:
-        """Add a round. It replaces the earlier ones unless they add to its effective size."""
+        """Add a round. Earlier rounds are dropped unless pooling raises the effective size."""
         log_sum = log_weights.logsumexp(1)
         log_square_sum = (2 * log_weights).logsumexp(1)
         pooled_sum = self.log_sum[active].logaddexp(log_sum)
         pooled_square_sum = self.log_square_sum[active].logaddexp(log_square_sum)
-        alone = _size(log_sum, log_square_sum) * _LEAST_GAIN > _size(pooled_sum, pooled_square_sum)
-        self.log_sum[active] = log_sum.where(alone, pooled_sum)
-        self.log_square_sum[active] = log_square_sum.where(alone, pooled_square_sum)
-        self.count[active] = self.count[active].masked_fill(alone, 0) + noise.shape[1]
+        restarts = _size(log_sum, log_square_sum) * _LEAST_GAIN > _size(
+            pooled_sum, pooled_square_sum
+        )
+        self.log_sum[active] = log_sum.where(restarts, pooled_sum)
+        self.log_square_sum[active] = log_square_sum.where(restarts, pooled_square_sum)
+        self.count[active] = self.count[active].masked_fill(restarts, 0) + noise.shape[1]
 
+        # Each stored draw is replaced with a probability that is this round's share of the weight.
         draws = self.noise.shape[1]
         share = (log_sum - self.log_sum[active]).exp()
         replaced = torch.rand(len(active), draws, 1, generator=generator) < share[:, None, None]
@@ -165,7 +171,7 @@ def _size(log_sum: Tensor, log_square_sum: Tensor) -> Tensor:
 def _latin_hypercube(conditions: int, size: int, width: int, generator: torch.Generator) -> Tensor:
     """Return normal noise ``(conditions, size, width)``, each of whose columns is stratified."""
     strata = torch.rand(size, width, generator=generator).argsort(0)
-    # A shift of its own keeps the error of each condition apart from the others'.
+    # Each condition shifts the shared strata at random, so that their errors are not the same.
     shifts = torch.randint(size, (conditions, 1, width), generator=generator)
     within = torch.rand(conditions, size, width, dtype=torch.float64, generator=generator)
     uniform = ((strata + shifts) % size + within) / size
@@ -175,11 +181,12 @@ def _latin_hypercube(conditions: int, size: int, width: int, generator: torch.Ge
 def _fit(noise: Tensor, log_weights: Tensor, last: Proposal) -> Proposal:
     """Fit one normal law to each condition's particles.
 
-    A fit needs enough particles to rest on, so it takes uneven weights to a power below 1.
+    If a few weights dominate, all are raised to a power below 1, so that enough particles count.
+    The covariance is shrunk towards that of the ``last`` proposal.
     """
     width = noise.shape[2]
-    steering = _STEERING_PER_COLUMN * (width + 2)
-    power = greatest_power(log_weights, log_weights.new_ones(len(noise)), steering)
+    needed = _EFFECTIVE_PER_COLUMN * (width + 2)
+    power = greatest_power(log_weights, log_weights.new_ones(len(noise)), needed)
     log_weights = power[:, None] * log_weights
 
     weights = log_weights.softmax(1)[..., None]
@@ -187,8 +194,8 @@ def _fit(noise: Tensor, log_weights: Tensor, last: Proposal) -> Proposal:
     deviations = _WIDENING * (noise - mean)
     covariance = (weights * deviations).mT @ deviations
     prior = _PRIOR_PER_COLUMN * width
-    memory = prior / (prior + effective_size(log_weights))
-    covariance = covariance.lerp(last.factor @ last.factor.mT, memory[:, None, None])
+    shrinkage = prior / (prior + effective_size(log_weights))
+    covariance = covariance.lerp(last.factor @ last.factor.mT, shrinkage[:, None, None])
     return Proposal(
         mean, last.shares, torch.linalg.cholesky(covariance + _JITTER * torch.eye(width))
     )

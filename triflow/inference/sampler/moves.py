@@ -2,7 +2,10 @@
 
 Both kinds of move are preconditioned Crank-Nicolson steps (Cotter et al., 2013), which keep a
 normal law in any dimension. One is fitted to the particles, and so follows a narrow ridge. The
-other is blind to them, and can leap to another mode.
+other, the *blind* move, ignores the other particles and can leap to another mode.
+
+A step takes x to ``sqrt(1 - stride**2) * x + stride * noise``, so a *stride* of 1 draws afresh.
+A *condition* is one independent problem of the batch, and ``active`` holds indices of conditions.
 """
 
 import torch
@@ -11,22 +14,24 @@ from torch import Tensor
 from triflow.inference.sampler.weights import Weigh, weigh_particles
 
 _ACCEPTANCE = 0.35  # The fitted move's stride is steered towards this rate.
-_STEERING = 3.0  # The log stride changes by this multiple of the rate's error.
-_STRIDES = (1e-4, 4.0)  # Strides scatter around this value, and those above 1 draw afresh.
+_TUNING_GAIN = 3.0  # The log stride changes by this multiple of the rate's error.
+_STRIDE_LIMITS = (1e-4, 4.0)  # Each step scatters the tuned stride, and then caps it at 1.
 _BLIND_LOG_STRIDE = 3.0  # A blind move's log stride is uniform within this distance of 0.
 _MOST_CORRELATION = 0.5  # Particles that are less correlated with their starts have moved enough.
-_MOST_UNMOVED = 0.02  # This share of the particles may stay put in the last step.
-_FINAL_PATIENCE = 3  # The last step may take this multiple of the moves, as its copies are seen.
-_SAMPLING_ERROR = 1.5  # Luck moves a deviation by up to this multiple of sqrt(width / particles).
-_MOST_SHORTENED = 0.2  # Copies of few particles look narrow along most axes, and must still spread.
-_LEAST_VARIANCE = 1e-12  # Float32 noise resolves no less.
+_MOST_UNMOVED = 0.02  # In tempering's last step, moves go on until at most this share is unmoved.
+_FINAL_PATIENCE = 3  # The last step may take this multiple of the moves, as users see its result.
+_SAMPLING_ERROR = 1.5  # A deviation's relative error is up to this times sqrt(width / particles).
+# A stride is shortened to no less than this share, since copies of a few particles look narrow
+# along most axes and must still spread.
+_LEAST_SHORTENING_FACTOR = 0.2
+_LEAST_VARIANCE = 1e-12  # Float32 noise cannot resolve a smaller variance.
 
 
 class Population:
-    """For each condition, particles that follow a law on the way to the condition's.
+    """For each condition, particles that follow one of tempering's intermediate laws.
 
-    Its density is the normal one times ``exp(power * log_weight)`` where the violation is at most
-    ``threshold``, and 0 elsewhere. Methods work in place, on the conditions that are ``active``.
+    That law's density is the normal one times ``exp(power * log_weight)`` where the violation is at
+    most ``threshold``, and 0 elsewhere. Methods work in place, on the ``active`` conditions.
     """
 
     def __init__(
@@ -47,28 +52,31 @@ class Population:
             field[active] = field[active[:, None], survivors]
 
     def move(self, active: Tensor, moves: int) -> None:
-        """Move the particles until they have left their starts behind, or for so many rounds."""
+        """Move the particles until they are little correlated with their starts.
+
+        It takes at most ``moves`` rounds. At power 1, more follow while too many have not moved.
+        """
         start = self.noise.clone()
         for done in range(1, _FINAL_PATIENCE * moves + 1):
             if not len(active):
                 break
             rate = self._accept(active, *self._fitted_proposal(active))
-            stride = self.stride[active] * (_STEERING * (rate - _ACCEPTANCE)).exp()
-            self.stride[active] = stride.clamp(*_STRIDES)
+            stride = self.stride[active] * (_TUNING_GAIN * (rate - _ACCEPTANCE)).exp()
+            self.stride[active] = stride.clamp(*_STRIDE_LIMITS)
             self._accept(active, self._blind_proposal(self.noise[active]), 0.0)
 
             before = start[active]
             after = self.noise[active]
             unmoved = (before == after).all(2).float().mean(1)
-            going = (self.power[active] == 1) & (unmoved > _MOST_UNMOVED)
+            continues = (self.power[active] == 1) & (unmoved > _MOST_UNMOVED)
             if done < moves:
-                going |= _correlation(before, after) > _MOST_CORRELATION
-            active = active[going]
+                continues |= _correlation(before, after) > _MOST_CORRELATION
+            active = active[continues]
 
     def _accept(self, active: Tensor, proposal: Tensor, log_ratio: Tensor | float) -> Tensor:
         """Take one Metropolis step, and return each condition's rate of acceptance.
 
-        ``log_ratio`` is the log of the Hastings ratio, but for the weights.
+        ``log_ratio`` is the log of the Hastings ratio without the ratio of the weights.
         """
         log_weight, violation = weigh_particles(self.weigh, proposal, self.conditions[active])
         gain = self.power[active, None] * (log_weight - self.log_weight[active])
@@ -86,13 +94,13 @@ class Population:
         depends on where it is. Copies must therefore lie side by side, as ``resample`` leaves them.
         """
         halves = self.noise[active].double().unflatten(1, (2, -1))
-        mean, axes, typical, shape = _principal_axes(halves.flip(1))
-        # Until the weight counts, the law is the normal one cut off, whose far side a fitted law
-        # would starve. So the step keeps the normal law, and is only shortened along narrow axes.
+        mean, axes, deviation, axis_ratios = _principal_axes(halves.flip(1))
+        # At power 0 the target is a truncated normal law, whose tail a fitted law would propose too
+        # seldom. The step then keeps the standard normal law, and is shortened along narrow axes.
         is_weighted = self.power[active, None, None, None] > 0
         centre = mean.where(is_weighted, 0)
-        scales = (typical * shape).where(is_weighted, 1)
-        shortening = shape.clamp(_MOST_SHORTENED, 1).where(~is_weighted, 1)
+        scales = (deviation * axis_ratios).where(is_weighted, 1)
+        shortening = axis_ratios.clamp(_LEAST_SHORTENING_FACTOR, 1).where(~is_weighted, 1)
         scatter = self._normal(halves[..., :1].shape).exp()
         stride = self.stride[active, None, None, None] * scatter * shortening
 
@@ -103,11 +111,11 @@ class Population:
         return proposal.flatten(1, 2).to(self.noise), log_ratio.flatten(1)
 
     def _blind_proposal(self, noise: Tensor) -> Tensor:
-        """Return a step of a random length in some columns: from one of them to all."""
+        """Return a step of a random length, in a random subset of at least one column."""
         count, size, width = noise.shape
-        breadth, length = self._uniform((2, count, size, 1))
-        lots = self._uniform(noise.shape)
-        chosen = (lots < width**-breadth) | (lots == lots.amin(2, keepdim=True))
+        sparsity, length = self._uniform((2, count, size, 1))
+        uniforms = self._uniform(noise.shape)
+        chosen = (uniforms < width**-sparsity) | (uniforms == uniforms.amin(2, keepdim=True))
         stride = (_BLIND_LOG_STRIDE * (2 * length - 1)).exp()
         return self._step(noise, stride).where(chosen, noise)
 
@@ -129,17 +137,17 @@ def _principal_axes(noise: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     Returns:
         The mean ``(..., 1, width)``, the axes as the columns of ``(..., width, width)``, the
         typical deviation ``(..., 1, 1)``, and each axis's multiple of it ``(..., 1, width)``. A
-        multiple that differs from 1 by no more than luck is set to 1.
+        multiple that differs from 1 by no more than its sampling error is set to 1.
     """
     size, width = noise.shape[-2:]
     mean = noise.mean(-2, keepdim=True)
     centred = noise - mean
     variances, axes = torch.linalg.eigh(centred.mT @ centred / size)
     variances = variances.clamp(min=_LEAST_VARIANCE).unsqueeze(-2)
-    typical = variances.mean(-1, keepdim=True).sqrt()
-    shape = variances.sqrt() / typical
-    is_real = (shape - 1).abs() > _SAMPLING_ERROR * (width / size) ** 0.5
-    return mean, axes, typical, shape.where(is_real, 1)
+    deviation = variances.mean(-1, keepdim=True).sqrt()
+    axis_ratios = variances.sqrt() / deviation
+    is_significant = (axis_ratios - 1).abs() > _SAMPLING_ERROR * (width / size) ** 0.5
+    return mean, axes, deviation, axis_ratios.where(is_significant, 1)
 
 
 def _correlation(before: Tensor, after: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor
 from triflow import checks
 from triflow.modes import plain_mode
 
-_CELL = 2.0**-30  # The Sobol points lie on a grid with this step.
+_GRID_STEP = 2.0**-30  # The Sobol points lie on a grid with this step.
 
 
 def sobol_scores(count: int, width: int, generator: torch.Generator) -> Tensor:
@@ -22,4 +22,4 @@ def sobol_scores(count: int, width: int, generator: torch.Generator) -> Tensor:
         engine = torch.quasirandom.SobolEngine(width, scramble=True, seed=seed)
         points = engine.draw(max(count, 1), dtype=torch.float64)[:count]
     # The grid includes 0, whose score is infinite, so the points move to the middle of its cells.
-    return torch.special.ndtri(points.clamp(max=1 - _CELL) + _CELL / 2)
+    return torch.special.ndtri(points.clamp(max=1 - _GRID_STEP) + _GRID_STEP / 2)

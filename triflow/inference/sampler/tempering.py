@@ -3,7 +3,8 @@
 A population starts as normal noise, and passes through ever narrower laws. First a threshold on the
 violation falls to 0, which is subset simulation (Au and Beck, 2001). Then the power of the weight
 rises from 0 to 1. Each step reweighs the particles, resamples them, and ``moves`` them apart.
-Each *condition* of the batch is an independent problem with its own population.
+Each *condition* of the batch is an independent problem with its own population. A particle's
+*violation* is its distance from meeting the constraints.
 ``attempts``, ``reliability`` and ``fit_density`` all call ``temper``.
 """
 
@@ -26,7 +27,7 @@ SURVIVING_SHARE = 0.2  # About this share of the particles passes each new thres
 MOST_STEPS = 40
 EFFECTIVE_SHARE = 0.5  # Each rise of the power leaves this share of the particles effective.
 _SLOWEST_PROGRESS = 0.01  # A threshold that falls by a smaller share would not reach 0 in time.
-_FEWEST_FAMILIES = 2.5  # Fewer cannot tell how far the sample is from its law.
+_FEWEST_FAMILIES = 2.5  # With fewer effective families, their variance cannot be estimated.
 _MOST_REPEATED = 0.05  # If a greater share of the particles are copies, the moves have failed.
 
 
@@ -38,7 +39,7 @@ def temper(
     generator: torch.Generator,
     steps: int = MOST_STEPS,
 ) -> Sample:
-    """Carry normal noise to the law of each condition, and return all the particles.
+    """Turn normal noise into draws in proportion to each condition's weight, and return them.
 
     Args:
         weigh: The weight function.
@@ -46,7 +47,7 @@ def temper(
         start: Normal noise ``(conditions, particles, width)``, with an even number of particles.
         moves: The usual limit on the rounds of Metropolis moves in a step.
         generator: The source of randomness.
-        steps: The most steps. The last goes all the way that is left.
+        steps: The most steps. The last one jumps straight to threshold 0 and power 1.
 
     Examples:
         >>> from triflow.inference.sampler import Weights
@@ -62,23 +63,24 @@ def temper(
     population = Population(weigh, conditions, start, generator)
     ancestors = torch.arange(size).repeat(count, 1)
     log_mean_weight = torch.zeros(count, dtype=torch.float64)
-    progress = torch.zeros_like(log_mean_weight)
+    last_fall = torch.zeros_like(log_mean_weight)
     active = torch.arange(count)
     for steps_left in reversed(range(steps)):
         violation = population.violation[active]
         threshold = _next_threshold(violation)
         fall = population.threshold[active] - threshold
-        # A threshold whose fall is both slight and slowing has met the violation's least value.
-        stalled = ~(fall > progress[active].minimum(_SLOWEST_PROGRESS * threshold))
-        progress[active] = fall.nan_to_num(posinf=0)
+        # A fall that is both slight and no larger than the last means that the violation is near
+        # its minimum. The threshold then jumps to 0. The negation makes a NaN count as stalled.
+        stalled = ~(fall > last_fall[active].minimum(_SLOWEST_PROGRESS * threshold))
+        last_fall[active] = fall.nan_to_num(posinf=0)
         threshold = threshold.masked_fill(stalled | threshold.isinf() | (steps_left == 0), 0)
 
         within = violation <= threshold[:, None]
         log_weights = population.log_weight[active].where(within, -math.inf)
-        rise = left = 1 - population.power[active]
+        rise = power_left = 1 - population.power[active]
         if steps_left:
-            rise = greatest_power(log_weights, left, EFFECTIVE_SHARE * within.sum(1))
-            rise = rise.masked_fill(threshold > 0, 0)
+            rise = greatest_power(log_weights, power_left, EFFECTIVE_SHARE * within.sum(1))
+            rise = rise.masked_fill(threshold > 0, 0)  # The power waits for the threshold.
         increments = (rise[:, None] * log_weights).where(within, -math.inf)
         log_mean_weight[active] += log_mean(increments)
 
@@ -86,8 +88,8 @@ def temper(
         ancestors[active] = ancestors[active].gather(1, survivors)
         population.keep(active, survivors)
         population.threshold[active] = threshold
-        population.power[active] = 1 - (left - rise)  # Written so, it ends at exactly 1.
-        active = active[within.any(1)]
+        population.power[active] = 1 - (power_left - rise)  # Written so, it ends at exactly 1.
+        active = active[within.any(1)]  # A condition without a surviving particle has failed.
         population.move(active, moves)
         active = active[population.power[active] < 1]
         if not len(active):
@@ -115,16 +117,17 @@ def _effective_size(noise: Tensor, ancestors: Tensor) -> Tensor:
     their disagreement gives the variance of the mean (Chan and Lai, 2013).
     """
     size = noise.shape[1]
-    members = torch.zeros_like(noise[..., 0]).scatter_add(
+    family_sizes = torch.zeros_like(noise[..., 0]).scatter_add(
         1, ancestors, torch.ones_like(noise[..., 0])
     )
-    families = effective_size(members.log())
+    families = effective_size(family_sizes.log())
     deviations = noise - noise.mean(1, keepdim=True)
     family_sums = torch.zeros_like(noise).scatter_add(
         1, ancestors[..., None].expand_as(noise), deviations
     )
+    # This is the variance of the mean over that for independent draws, in the worst column.
     inflation = (family_sums.square().sum(1) / deviations.square().sum(1)).amax(1)
-    # Deviations from the families' own mean are too small by this factor, as a sample variance is.
+    # The factor 1 - 1 / families is Bessel's correction, since the mean is estimated too.
     sizes = (size * (1 - 1 / families) / inflation).clamp(max=size)
 
     repeats = (noise.sum(2).sort().values.diff() == 0).sum(1)

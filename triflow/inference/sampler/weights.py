@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# A power is searched for within 32 halvings of the greatest, and found to within about 4%.
+# greatest_power bisects on a log scale from limit / 2**32 to limit, to within a few percent.
 _POWER_RANGE = 2.0**32
 _BISECTIONS = 10
 
@@ -20,9 +20,9 @@ class Weights(NamedTuple):
     """The weights of particles: ``exp(log_weight)`` where ``violation`` is 0, and otherwise 0.
 
     Attributes:
-        log_weight: NaN and -inf mean that a particle is impossible, with no hint of where to go.
+        log_weight: NaN and -inf mean that a particle is impossible, with no hint of a better one.
         violation: How far a particle is from meeting its constraints, in any units. The sampler
-            follows it downhill, so it can meet a constraint that luck would never meet.
+            follows it downhill, so it can meet a constraint that random draws would never meet.
     """
 
     log_weight: Tensor
@@ -54,7 +54,7 @@ class Sample(NamedTuple):
         return cls(torch.zeros(conditions, draws, width), sizes, sizes - math.inf)
 
     def improve(self, conditions: Tensor, other: "Sample", enough: float) -> None:
-        """Adopt a new sample of these conditions where its effective size is larger, or enough."""
+        """Copy in ``other`` wherever its effective size is no smaller, or reaches ``enough``."""
         better = other.effective_size >= self.effective_size[conditions].clamp(max=enough)
         for field, other_field in zip(self, other, strict=True):
             field[conditions[better]] = other_field[better]
@@ -83,7 +83,7 @@ def log_mean(log_weights: Tensor) -> Tensor:
 
 
 def greatest_power(log_weights: Tensor, limit: Tensor, size: Tensor | float) -> Tensor:
-    """Return the greatest power of the weights that leaves them an effective ``size``.
+    """Return the greatest power of the weights whose effective sample size is at least ``size``.
 
     The weights are ``(conditions, particles)``. The powers ``(conditions,)`` are positive, and at
     most ``limit``.
