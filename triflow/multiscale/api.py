@@ -1,7 +1,8 @@
 """Fit a ``MultiscaleFlow``, one level after another from coarse to fine.
 
 The items are split once into training and held-out ones. Each level turns them into rows with
-contexts, and is then an ordinary call of ``triflow.fit``.
+contexts, and is then an ordinary call of ``triflow.fit``. An *item* is one signal or image. A
+*level* is a resolution, with 0 the finest, and its *details* are what the next coarser one lacks.
 """
 
 import itertools
@@ -30,11 +31,11 @@ from triflow.training.split import hold_out
 # Each position of an item is a row, so a level takes only so many rows, to bound its memory.
 _MOST_TRAINING_ROWS = 500_000
 _MOST_VALIDATION_ROWS = 20_000
-# The items from which a level's floor of scales is set. It is only a mean, so few will do.
+# Local.calibrate sets a level's least scale from this many items. It takes a mean, so few will do.
 _CALIBRATION_ITEMS = 1000
-# About how many values a pixel becomes with its contexts, for the size of a batch of items.
+# With its contexts, a pixel becomes about this many values. That sets the size of a batch of items.
 _VALUES_PER_PIXEL = 8
-# A flow that serves all positions of a level has many rows and a wide context.
+# These hidden widths are for a flow that serves all positions: it has many rows and a wide context.
 _SHARED_WIDTHS = (96, 64, 48)
 
 
@@ -72,7 +73,8 @@ def fit_multiscale(
     all_items = RowSource.checked(flat_items, None)
     all_items.check_enough()
     training, held_out = hold_out(all_items, validation, generator)
-    # All pixels lie on one grid, and the basis would hide it from the flows.
+    # Quantised pixels are spread over their cells here, since no flow could see their grid after
+    # the change of basis. All pixels share that grid, so they are treated as one column.
     spread = TieSpreader(training.sample().x.reshape(-1, 1), [Continuous()])
 
     def batches(source: RowSource, count: int, level: int) -> Iterator[tuple[Tensor, Tensor]]:
@@ -102,7 +104,8 @@ def fit_multiscale(
         else:
             flow = fit(rows, None, held_out_rows[0], seed=generator, **level_options)
         flows.insert(0, flow)
-        if flow.history and flow.history.interrupted:  # The finer levels get only their start.
+        # After Ctrl-C the finer levels get only one step, so that the model is still complete.
+        if flow.history and flow.history.interrupted:
             options.update(steps=1, schedule="batched")
             checkpoint = None
     return MultiscaleFlow(basis, levels, flows).to(flow.device)

@@ -1,8 +1,10 @@
 """Invertible linear maps that split an item into a coarser one and details, level by level.
 
-Level 0 is the item itself, and ``shapes[level]`` is its shape after that many splits. Both bases
-have the same methods, and ``log_determinant``: that of the map from an item to all its details and
-its coarsest version, which ``MultiscaleFlow`` adds to their log density.
+An *item* is one signal or image. Level 0 is the item itself, and ``shapes[level]`` is its shape
+after that many splits. A wavelet's details come in *bands*: one for a signal, three for an image.
+
+Both bases have the same methods. Their ``log_determinant`` is that of the map from an item to all
+its coefficients, and ``MultiscaleFlow`` adds it to the coefficients' log density.
 """
 
 import functools
@@ -67,11 +69,12 @@ class Wavelet(nn.Module):
 
     def _count_levels(self, levels: int | None) -> int:
         """The number of splits that was asked for, or the default, if the sides allow as many."""
+        # By default, take enough splits to bring the coarsest item down to _MOST_COARSE_VALUES.
         needed = 1 if levels is None else checks.check_count(levels, "levels", 1, 30)
         while levels is None and math.prod(self.sides) >> needed * self.axes > _MOST_COARSE_VALUES:
             needed += 1
         common_divisor = math.gcd(*self.sides)
-        possible = (common_divisor & -common_divisor).bit_length() - 1  # Its factors of two.
+        possible = (common_divisor & -common_divisor).bit_length() - 1  # its number of factors 2
         if needed > possible:
             plural = "s" if needed > 1 else ""
             hint = "; channels come before the sides" if self.channels else ""
@@ -83,7 +86,7 @@ class Wavelet(nn.Module):
         return needed if levels else max(needed, min(preferred, possible))
 
     def enter(self, x: Tensor) -> Tensor:
-        """Items ``(n, *shape)`` as level 0 has them."""
+        """Map items ``(n, *shape)`` to level 0, which for a wavelet changes nothing."""
         return x
 
     def leave(self, x: Tensor) -> Tensor:
@@ -159,7 +162,7 @@ class Linear(nn.Module):
         return torch.linalg.slogdet(self.matrix).logabsdet
 
     def enter(self, x: Tensor) -> Tensor:
-        """Items ``(n, *shape)`` as level 0 has them: all coefficients."""
+        """Map items ``(n, *shape)`` to level 0, which holds all their coefficients."""
         coefficients = x.flatten(1).to(self.matrix) @ self.matrix.T
         return coefficients.to(x.dtype)
 
@@ -201,7 +204,7 @@ def basis_from_config(config: dict[str, Any]) -> Basis:
 def decompose(basis: Basis, items: Tensor) -> list[tuple[Tensor, Tensor]]:
     """For each level, what is given and what is modelled: the coarser items and the details.
 
-    The last pair has nothing given ``(n, 0)``, and the coarsest items.
+    In the last pair, what is given is empty, ``(n, 0)``, and the coarsest items are modelled.
     """
     levels = []
     items = basis.enter(items)

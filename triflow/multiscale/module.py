@@ -2,7 +2,8 @@
 
 The basis is linear and invertible, so an item's density is that of its coefficients, times a
 constant. The chain rule splits that into the density of the coarsest item, and those of each
-level's details given the coarser item.
+level's details given the coarser item. An *item* is one signal or image, and a *level* is one of
+its resolutions.
 """
 
 import math
@@ -123,7 +124,7 @@ class MultiscaleFlow(nn.Module):
     def from_config(cls, config: dict[str, Any], cdf: CDF | None) -> "MultiscaleFlow":
         """An untrained model of a saved shape."""
         basis = basis_from_config(config["basis"])
-        flows = [from_config(saved, cdf) for saved in config["flows"]]
+        flows = [from_config(flow_config, cdf) for flow_config in config["flows"]]
         return cls(basis, neighbours_of(basis), flows)
 
     def check_consistency(self) -> None:
@@ -141,7 +142,10 @@ class MultiscaleFlow(nn.Module):
     def _draw_details(
         self, generator: torch.Generator | None, coarse: Tensor, level: int
     ) -> Tensor:
-        """Rows ``(n, positions, features)`` of a level's details, drawn one wave after another."""
+        """Rows ``(n, positions, features)`` of a level's details, drawn in waves.
+
+        A wave is a group of positions that do not depend on each other.
+        """
         flow, neighbours = self.flows[level], self.neighbours[level]
         rows = self._zero_details(coarse, level)
         for wave in neighbours.waves:
@@ -160,7 +164,8 @@ class MultiscaleFlow(nn.Module):
     ) -> Tensor:
         """Take items from the level ``start`` to the finer level ``stop``, by adding details.
 
-        ``details_for`` gives those as rows, from the coarser items and the level.
+        ``details_for(coarser_items, level)`` gives the details ``(n, positions, features)``.
+        ``copies`` is the shape of the draws for each item.
         """
 
         def refine(items: Tensor) -> Tensor:

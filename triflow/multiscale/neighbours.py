@@ -2,7 +2,8 @@
 
 ``Local`` gives a row for each position of a wavelet level, and ``Whole`` one row for a whole level.
 ``MultiscaleFlow`` scores all positions at once, and draws them in *waves*: groups of positions that
-do not see each other, and so can be drawn together.
+do not see each other, and so can be drawn together. An *item* is one signal or image, and a level's
+*details* are the coefficients that the next coarser resolution lacks.
 """
 
 import itertools
@@ -20,10 +21,11 @@ _COARSE_REACH = {1: 9, 2: 5}
 _DETAIL_REACH = {1: 9, 2: 4}
 _LONGEST_OFFSET = 3
 
-# The scale at a position is the mean size of the earlier details, plus this share of the coarse
-# item's contrasts, plus a floor. Model files depend on this too.
+# The scale at a position is the mean size of the earlier details, plus this share of the mean size
+# of the contrasts, plus a floor. A contrast is a coarse neighbour's value minus the position's own.
+# Model files depend on this share too.
 _CONTRAST_SHARE = 0.1
-# The floor is this share of a level's mean detail. It is never 0, since it divides.
+# The floor is this share of a level's mean absolute detail. It is never 0, as scales are divisors.
 _FLOOR_SHARE = 0.1
 _LEAST_FLOOR = 1e-30
 
@@ -80,8 +82,8 @@ class Local(Neighbours):
     """A row for the details at each position, so that one flow serves all positions.
 
     A position sees the coarse item around it, and nearby details that come before it in reading
-    order. Those values and its details are divided by their typical size there, which lets faint
-    and strong texture teach the same weights.
+    order. Those values and its details are divided by their typical size there, so that faint
+    and strong textures look alike to the flow.
 
     Attributes:
         around: For each position, those whose coarse values it sees, itself first.
@@ -103,30 +105,31 @@ class Local(Neighbours):
         self.positions = math.prod(sides)
         self.channels = math.prod(basis.channels)
         self.features = basis.bands * self.channels
-        places = np.argwhere(np.ones(sides))  # (positions, axes), in reading order
+        coords = np.argwhere(np.ones(sides))  # (positions, axes), in reading order
 
         coarse_offsets = _offsets(axes, _COARSE_REACH[axes])
-        around = places[:, None] + coarse_offsets
-        # Longer filters wrap around the edges, and Haar's does not.
+        around = coords[:, None] + coarse_offsets
+        # Filters longer than Haar's wrap around the edges, so their neighbourhoods do too.
         mode = "wrap" if len(basis.taps) > 2 else "clip"
         self._register("around", _as_positions(around, sides, mode))
 
+        # Tuples compare in reading order, so offset < origin picks the earlier positions.
         origin = coarse_offsets[0]
         detail_offsets = [
             offset for offset in _offsets(axes, _DETAIL_REACH[axes]) if offset < origin
         ]
-        before = places[:, None] + detail_offsets
+        before = coords[:, None] + detail_offsets
         is_inside = (before % sides == before).all(-1)
         self._register("before", np.where(is_inside, _as_positions(before, sides), self.positions))
 
-        self._register("edges", np.subtract(places + 1 == sides, places == 0, dtype="float32"))
+        self._register("edges", np.subtract(coords + 1 == sides, coords == 0, dtype="float32"))
         self.register_buffer("floor", torch.ones(()))
         seen_values = len(coarse_offsets) * self.channels + len(detail_offsets) * self.features
-        self.context = seen_values + axes + 1  # The edges and the log scale come on top.
+        self.context = seen_values + axes + 1  # The rest are the edges and the log scale.
 
         # Positions with equal 2 * row + column do not see each other. A signal has no rows.
-        fronts = places @ (2, 1)[-axes:]
-        self.waves = [np.flatnonzero(fronts == front).tolist() for front in np.unique(fronts)]
+        wave_of = coords @ (2, 1)[-axes:]
+        self.waves = [np.flatnonzero(wave_of == wave).tolist() for wave in np.unique(wave_of)]
 
     def _register(self, name: str, table: np.ndarray) -> None:
         """Keep a table that moves with the module, and that model files do not hold."""
@@ -167,9 +170,9 @@ def _offsets(axes: int, reach: int) -> list[tuple[int, ...]]:
     return [offset for distance, offset in by_distance if distance <= reach]
 
 
-def _as_positions(places: np.ndarray, sides: list[int], mode: str = "clip") -> np.ndarray:
+def _as_positions(coords: np.ndarray, sides: list[int], mode: str = "clip") -> np.ndarray:
     """Coordinates ``(..., axes)`` as numbers in reading order. ``mode`` brings them inside."""
-    return np.ravel_multi_index(places.T, sides, mode).T  # type: ignore[call-overload]
+    return np.ravel_multi_index(coords.T, sides, mode).T  # type: ignore[call-overload]
 
 
 def _mean_size(values: Tensor) -> Tensor:
