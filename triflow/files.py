@@ -56,7 +56,7 @@ def replacing(path: FilePath) -> Iterator[BinaryIO]:
 def _removed_on_signal(temporary: Path) -> Iterator[None]:
     """Remove the file if a signal ends the process during this block.
 
-    A signal that the program handles or ignores, as under nohup, is left to it.
+    A signal that the program handles or ignores, as under nohup, is left as it is.
     """
     may_set_handlers = threading.current_thread() is threading.main_thread()
     unhandled = [

@@ -18,8 +18,8 @@ _GROUPS = Path("/sys/fs/cgroup")
 
 # The rest of the memory is left to the data, to Python and to the system.
 _USABLE_SHARE = 0.8
-# Sizes are estimates, and a model also has tensors that its file does not. So it may need several
-# times the file's bytes, and a small one a fixed amount more.
+# Sizes are estimates, and a model also has tensors that its file does not. So a model is allowed
+# several times its file's bytes, plus a fixed amount that matters for small files.
 _BYTES_PER_STORED_BYTE = 4
 _SPARE_BYTES = 2**26
 
@@ -27,7 +27,7 @@ _largest_model: ContextVar[float] = ContextVar("largest_model", default=math.inf
 
 
 def check_memory(size: float, purpose: str, device: torch.device) -> None:
-    """Refuse ``size`` bytes on a device that lacks them. ``purpose`` is as in "a basis"."""
+    """Refuse ``size`` bytes on a device that lacks them. ``purpose`` names them in errors."""
     if size > _largest_model.get():
         raise ValueError(f"its header describes {purpose} far larger than the file; it is damaged")
     if device.type == "cuda":
@@ -44,7 +44,7 @@ def check_memory(size: float, purpose: str, device: torch.device) -> None:
 
 @contextmanager
 def building_from(stored_bytes: int) -> Iterator[None]:
-    """During this block, refuse a model that a file's tensors of this size could not fill."""
+    """During this block, ``check_memory`` refuses sizes far above the file's ``stored_bytes``."""
     token = _largest_model.set(_BYTES_PER_STORED_BYTE * stored_bytes + _SPARE_BYTES)
     try:
         yield

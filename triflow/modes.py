@@ -51,7 +51,7 @@ def on_host(tensor: torch.Tensor) -> bool:
 
 
 def constant(values: tuple[Any, ...], like: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """These numbers as a tensor on the device of ``like``, which must not be written to.
+    """These numbers as a tensor on the device of ``like``. Never write to the result.
 
     They are copied to a GPU only once, and later calls share that tensor.
     """
@@ -69,7 +69,7 @@ def _on_device(values: tuple[Any, ...], device: torch.device, dtype: torch.dtype
 def is_eager(*tensors: torch.Tensor) -> bool:
     """Whether the tensors are plain memory on the CPU, so that code outside torch may read them.
 
-    They are not if they are being traced or compiled, batched by ``vmap``, or carry a tangent.
+    It is false under tracing, ``torch.compile`` and ``vmap``, and for a forward-mode dual tensor.
     """
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return False

@@ -68,7 +68,7 @@ def name_column(index: int, labels: Sequence[Any]) -> str:
 
 
 def _name_place(index: Sequence[int], labels: Sequence[Any]) -> str:
-    """How errors refer to a place in an array, with a space in front."""
+    """How errors refer to an entry of an array, such as " in row 3, column 0"."""
     match index:
         case []:
             return ""
@@ -91,9 +91,9 @@ def refuse_cells(
         bad: A mask with the shape of ``values``.
         values: The argument's values, or some of its rows.
         name: The argument's name.
-        cure: What the error says after the place of the value.
+        cure: The advice with which the error ends.
         labels: The names of the columns, if they have any.
-        rows: For some of the argument's rows, their numbers in it.
+        rows: If ``values`` has only some of the argument's rows, their numbers in the argument.
     """
     if not bad.any():
         return
@@ -122,7 +122,7 @@ def check_range(
         return
     values = values.detach()
     are_all_inside = (values.amin() >= low) & (values.amax() <= high)
-    # Under vmap, a branch needs the results of the whole batch.
+    # Under vmap, Python cannot branch on a batched tensor, so all its entries are unwrapped.
     if not torch.func.debug_unwrap(are_all_inside).all():
         refuse_cells(values.clamp(low, high) != values, values, name, cure, labels, rows)
 

@@ -31,7 +31,7 @@ def as_given(
         argument: The argument's name, for errors.
         features: The flow's number of columns.
         names: The flow's column names.
-        shape: The batch shape that the values must broadcast to. By default, that of the largest.
+        shape: The batch shape that the values must broadcast to. None takes the largest value's.
         dtype: The result's dtype.
         allow_missing: Whether a value may be NaN.
 
@@ -64,7 +64,7 @@ def as_given(
 def as_ranges(
     ranges: Mapping[Any, Any], names: Names, supports: Sequence[Any]
 ) -> dict[int, tuple[float, float]]:
-    """The ends of the ranges in ``given`` by column index. Each must reach into its support."""
+    """The ends of the ranges in ``given`` by column index. Each must overlap its support."""
     by_index = keyed(ranges, "given", names)
     ends = {}
     for column in check_columns(by_index, "the columns in given", len(supports)):

@@ -1,6 +1,6 @@
 """Refuse training columns that have no density: constants, and copies of another column.
 
-A flow would shrink onto such a column without end. ``triflow.rows`` calls this before any training.
+A flow's likelihood is unbounded on such a column. ``triflow.rows`` calls this before any training.
 """
 
 from collections import defaultdict
@@ -27,7 +27,7 @@ def check_columns_differ(x: Tensor, labels: Sequence[Any]) -> None:
     columns_by_extremes: dict[frozenset[int], list[int]] = defaultdict(list)
     for index, (lowest, highest) in enumerate(extreme_rows):
         column = columns[index]
-        if lowest == highest:  # Among equal values, both are the first row.
+        if lowest == highest:  # argmin and argmax agree only if all values are equal.
             raise ValueError(
                 f"{name_column(index, labels)} of x is constant ({column[0].item()}), so it has "
                 "no density; leave it out"
@@ -48,7 +48,8 @@ def _is_affine_copy(copy: Tensor, source: Tensor, lowest: int, highest: int) -> 
     copy, source = copy.double(), source.double()
     factor = (copy[highest] - copy[lowest]) / (source[highest] - source[lowest])
     predicted = factor * source
-    # The shift is taken at the median row, where one huge value cannot blur it.
+    # The line's intercept is taken at the median row, since a huge extreme has a huge rounding
+    # error.
     middle = source.median(0).indices
     deviations = copy - copy[middle]
     misfits = deviations - factor * (source - source[middle])

@@ -78,7 +78,7 @@ def check_parents(parents: Parents, features: int) -> list[list[int]]:
 
 
 def _as_list(columns: Any, demand: str) -> list[Any]:
-    """The columns as a list. A single one is refused, since a name would fall into letters."""
+    """The columns as a list. A single one is refused: ``list`` would split a name into letters."""
     if isinstance(columns, str) or not isinstance(columns, Iterable):
         raise TypeError(f"{demand}, not {columns!r}")
     return list(columns)

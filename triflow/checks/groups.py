@@ -36,9 +36,10 @@ def as_groups(groups: Any, rows: int) -> np.ndarray:
 
 
 def as_joint_groups(groups: Any, held_out: int, training: int) -> np.ndarray:
-    """The groups' numbers of held-out rows and then of training rows, from a pair of their labels.
+    """Number the groups ``(held_out + training,)`` of the held-out rows, then the training rows.
 
-    The held-out rows' labels alone say that no training row is in one of their groups.
+    ``groups`` is a pair of label arrays, one for each set. If it has only the held-out rows'
+    labels, each training row is a group alone.
     """
     if isinstance(groups, tuple) and len(groups) == 2:
         held_out_labels = _as_labels(groups[0], held_out, "groups[0]", object)

@@ -23,7 +23,7 @@ def as_name(label: Any) -> Name:
 
 def column_labels(value: Any) -> list[Any]:
     """The labels of a pandas, Polars or Arrow frame's columns. Other input has none."""
-    # The type is asked, since a frame would also offer a column of that name as an attribute.
+    # Look at the type, since a frame also exposes a column called "column_names" as an attribute.
     for attribute in ("column_names", "columns"):
         if hasattr(type(value), attribute):
             return list(getattr(value, attribute))
@@ -74,9 +74,9 @@ def by_name(value: Any, argument: str, names: Names) -> Any:
     if given_names is None or given_names == names:
         return value
 
-    places = {name: place for place, name in enumerate(given_names)}
+    positions = {name: position for position, name in enumerate(given_names)}
     faults = []
-    if lacking := [name for name in names if name not in places]:
+    if lacking := [name for name in names if name not in positions]:
         faults.append(f"lacks the columns {lacking}")
     if unknown := [name for name in given_names if name not in names]:
         faults.append(f"has the unknown columns {unknown}")
@@ -85,7 +85,7 @@ def by_name(value: Any, argument: str, names: Names) -> Any:
             f"{argument} {' and '.join(faults)}; the flow has {[*names]}. Select or rename the "
             "columns, or pass an array, which is matched by position"
         )
-    order = [places[name] for name in names]
+    order = [positions[name] for name in names]
     if isinstance(value, (pd.Series, pd.DataFrame)):
         return value.take(order, axis=value.ndim - 1)
     return value.select(list(names))  # Polars and Arrow have only text as names.
@@ -97,7 +97,7 @@ def _is_a_row(series: pd.Series, names: tuple[Name, ...]) -> bool:
 
 
 def with_leading(frame: Any, argument: str, names: Names) -> Any:
-    """A frame with the columns ``names`` first, and then its others."""
+    """The frame with the columns ``names`` first, followed by its other columns."""
     all_names = names_of(frame, argument)
     if not (names and all_names):
         return frame
@@ -117,14 +117,14 @@ def index_of(column: Any, argument: str, names: Names) -> Any:
     name = column.__index__() if is_whole_number else as_name(column)
     if name in names:
         return names.index(name)
-    # Where some names look like indices, an index could be taken for another column.
+    # An index is accepted only if no name could be mistaken for one, as the name 0 could.
     if is_whole_number and set(names).isdisjoint(range(len(names))):
         return column
     raise ValueError(f"{argument} names {column!r}, which is not among {[*names]}")
 
 
 def keyed(option: Any, argument: str, names: Names) -> dict[Any, Any]:
-    """A mapping from columns, with indices as its keys."""
+    """A mapping whose keys are columns, with each name replaced by its index."""
     entries = {index_of(column, argument, names): value for column, value in option.items()}
     if len(entries) < len(option.keys()):
         raise ValueError(f"{argument} has one column twice, by its name and by its index")

@@ -49,7 +49,7 @@ def as_context(value: Data | None, width: int, names: Names = None) -> Tensor:
 def check_broadcast(points: Tensor, name: str, context: Tensor) -> tuple[int, ...]:
     """The batch shape that points ``(..., d)`` and their contexts ``(..., c)`` share."""
     batch_shape = tuple(points.shape[:-1])
-    if context.ndim == 1:  # This is the common case, and torch's function is slow.
+    if context.ndim == 1:  # This is the common case, and broadcast_shapes is slow.
         return batch_shape
     try:
         return tuple(torch.broadcast_shapes(batch_shape, context.shape[:-1]))
@@ -101,7 +101,10 @@ def as_box(value: Data, most_columns: int) -> Tensor:
 
 
 def as_margins(value: Data, rows: int, allow_nan: bool = False) -> Tensor:
-    """What a user's limit state returned, as a float64 copy ``(rows, margins)`` on the CPU."""
+    """What a user's limit state returned, as a float64 copy ``(rows, margins)`` on the CPU.
+
+    These are the safety margins of ``failure_probability``, and not the margins of a flow.
+    """
     name = "the result of limit_state"
     if str(getattr(value, "dtype", "")).endswith("bool"):  # It may be numpy's or torch's.
         raise TypeError(f"{name} must be a margin that is negative in failure, not True or False")
@@ -125,7 +128,7 @@ def as_log_densities(value: Data, rows: Tensor) -> Tensor:
             f"of shape {tuple(rows.shape)}"
         )
     values = values.flatten()
-    is_valid = values < torch.inf  # NaN is not.
+    is_valid = values < torch.inf  # This is false for NaN too.
     if not is_valid.all():
         row = is_valid.tolist().index(False)
         raise ValueError(

@@ -17,7 +17,7 @@ _CELLS_AT_ONCE = 2**19
 
 
 def row_pieces(rows: int, width: int) -> Iterator[slice]:
-    """Slices that cover so many rows of this width, a few megabytes at a time."""
+    """Slices that split ``rows`` rows of ``width`` cells into pieces of a few megabytes."""
     size = max(_CELLS_AT_ONCE // width, 1)
     return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
 
@@ -54,7 +54,7 @@ def as_weights(value: Data, rows: int) -> Tensor:
 def as_flat_items(
     value: Data, name: str, shape: tuple[int, ...] | None = None
 ) -> tuple[np.ndarray, tuple[int, ...]]:
-    """Signals or images ``(n, *shape)`` with one item a row, and the shape of an item."""
+    """Flatten signals or images ``(n, *shape)`` to one row each. Also return ``shape``."""
     items = _as_numeric(value, name)
     item_shape = items.shape[1:]
     if not item_shape or shape not in (None, item_shape):

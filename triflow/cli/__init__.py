@@ -24,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = make_parser().parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal may lack the letters of a name.
         sys.stdout.reconfigure(errors="backslashreplace")
-    # The first process of a container would ignore this signal if it had no handler.
+    # The first process of a container would ignore SIGTERM if it had no handler.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(_ENDED_BY_SIGNAL + number))
     try:
         with warnings.catch_warnings():
@@ -32,7 +32,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
             options.run(options)
     except BrokenPipeError:
-        # The reader has left, as in `triflow sample ... | head`. Python's last flush must not fail.
+        # The pipe was closed, as by `| head`. Output goes to the null device from here on, so that
+        # Python's flush at exit does not fail too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _PIPE_CLOSED
     except (ValueError, TypeError, OSError) as error:

@@ -64,7 +64,8 @@ def fit(options: Namespace) -> None:
         steps=options.steps,
         checkpoint=options.checkpoint,
     )
-    checks.check_finished(model.history)  # An earlier model file is worth more than half a model.
+    # An interrupted fit must not overwrite an earlier model file.
+    checks.check_finished(model.history)
     model.save(options.output)
     if not options.quiet:
         print(f"Fitted {len(frame):,} rows, and wrote {options.output}", file=sys.stderr)
@@ -80,7 +81,9 @@ def sample(options: Namespace) -> None:
     given = {names.get(text, text): value or None for text, value in pairs.items()}
     seed = torch.Generator().seed() if options.seed is None else options.seed
     generator = checks.as_generator(seed)
-    maker = options.identifiers and model.schema.maker(checks.draw_seed(checks.as_generator(seed)))
+    id_maker = options.identifiers and model.schema.maker(
+        checks.draw_seed(checks.as_generator(seed))
+    )
     chunk_size = max(_CELLS_AT_ONCE // len(names), _FEWEST_ROWS_AT_ONCE)
 
     def chunks() -> Iterator[pd.DataFrame]:
@@ -89,7 +92,7 @@ def sample(options: Namespace) -> None:
             for start in range(0, count or 1, chunk_size):
                 size = min(chunk_size, count - start)
                 rows = model.sample(size, given, generator)
-                yield maker.added_to(rows) if maker else rows
+                yield id_maker.added_to(rows) if id_maker else rows
                 bar.update(size)
 
     has_empty_text = any("" in hint.categories for hint in model.column_hints().values())
@@ -97,7 +100,7 @@ def sample(options: Namespace) -> None:
 
 
 def predict(options: Namespace) -> None:
-    """add one column's predicted law to each row: its mean and quantiles, or its chances"""
+    """add one column's predicted law to each row: its mean and quantiles, or probabilities"""
     output = _table_output(options.output, options.model, options.data)
     model, frame, context = _model_and_rows(options)
     column = _names_by_text(model).get(options.column, options.column)
@@ -117,7 +120,7 @@ def predict(options: Namespace) -> None:
 
 
 def _summarise(law: Any, probabilities: list[float]) -> dict[str, Any]:
-    """The columns that ``predict`` adds for a law of each row, by the ends of their names."""
+    """The columns that ``predict`` adds, keyed by the suffix of each name, such as "q0.5"."""
     if isinstance(law, CategoryLaw):
         by_category = law.probabilities()
         return {"predicted": by_category.dropna().idxmax(axis=1), **by_category.add_prefix("p_")}
@@ -250,7 +253,7 @@ def _file_options(options: Namespace) -> dict[str, Any]:
 
 
 def _names_by_text(model: TableModel) -> dict[str, Any]:
-    """The model's names by their text on a command line, since a name may be a number."""
+    """Map each column's name as it is typed to the real name, which may be a number."""
     return {str(name): name for name in model.schema.columns}
 
 

@@ -60,7 +60,7 @@ def make_parser() -> ArgumentParser:
         type=float,
         nargs="+",
         default=[0.05, 0.5, 0.95],
-        metavar="CHANCE",
+        metavar="PROBABILITY",
         help="of a number or a time (default: 0.05 0.5 0.95)",
     )
 
@@ -117,7 +117,7 @@ def _add_fit_options(fit: ArgumentParser) -> None:
         "--first",
         action="append",
         metavar="COLUMN",
-        help="model this column first, so that --given it is exact (repeatable)",
+        help="model this column first, which makes --given exact for it (repeatable)",
     )
     fit.add_argument(
         "--rule",
@@ -130,11 +130,11 @@ def _add_fit_options(fit: ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="RULE",
-        help="a found rule that need not hold, or all (repeatable)",
+        help="a rule found in the data that samples need not obey, or all (repeatable)",
     )
     fit.add_argument("--objective", choices=OBJECTIVES, default="adversarial")
     fit.add_argument("--steps", type=int, help="the most training steps (default: by row count)")
-    fit.add_argument("--checkpoint", type=Path, help="a file from which a killed fit goes on")
+    fit.add_argument("--checkpoint", type=Path, help="a file from which a killed fit resumes")
 
 
 def _add_sample_options(sample: ArgumentParser) -> None:
@@ -164,8 +164,8 @@ def _add_group_options(command: ArgumentParser) -> None:
     either.add_argument(
         "--groups",
         metavar="COLUMN",
-        help="the column that says whose each row is (default: found from keys, and from "
-        "combinations of values that repeat)",
+        help="the column that says which person each row is about (default: found from keys, and "
+        "from combinations of values that repeat)",
     )
     either.add_argument(
         "--no-groups",
@@ -191,7 +191,13 @@ def _add_file_options(command: ArgumentParser) -> None:
     )
     add("--sheet", metavar="NAME", help="of a workbook with several tables")
     add("--skip-rows", type=int, default=0, metavar="N", help="lines above the header")
-    add("--skip-after-header", type=int, default=0, metavar="N", help="rows below it, as of units")
+    add(
+        "--skip-after-header",
+        type=int,
+        default=0,
+        metavar="N",
+        help="rows to skip below the header, such as one of units",
+    )
     add(
         "--missing",
         action="append",

@@ -43,7 +43,7 @@ class TriangularTransform(Transform):
         return _like(inputs, rows, -self._log_determinant(rows, inputs, context))
 
     def _log_determinant(self, rows: Tensor, scores: Tensor, context: Tensor | None) -> Tensor:
-        """By the change of variables, the rows' log density less that of their normal scores."""
+        """By the change of variables, it is log p(rows) - log N(scores)."""
         # A row outside the supports has infinite scores. It must get -inf, and not inf - inf.
         finite_scores = scores.masked_fill(scores.isinf(), 0)
         normal_log_prob = normal_log_density(finite_scores).sum(-1)

@@ -33,7 +33,7 @@ class FlowEstimator(ConditionalDensityEstimator):
         self, theta: Tensor, x: Tensor, embedding_net: nn.Module | None = None, **options: Any
     ) -> None:
         embedding: nn.Module = nn.Identity()
-        if embedding_net is not None:  # The flow scales its context, but a network does not.
+        if embedding_net is not None:  # Unlike the flow, a network needs its input scaled.
             embedding = nn.Sequential(_standardiser(x, embedding_net), embedding_net)
         with torch.no_grad():
             context = embedding(x).reshape(len(x), -1)

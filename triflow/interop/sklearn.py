@@ -84,7 +84,7 @@ class FlowDensity(DensityMixin, BaseEstimator):
         """The mean log density of the rows."""
         scores = self.score_samples(X)
         weights = _weights(sample_weight, scores, fewest=1)
-        if weights is not None:  # A row that does not count may have -inf.
+        if weights is not None:  # A row of weight 0 may score -inf, and 0 * -inf is NaN.
             scores = np.where(weights > 0, scores, 0)
         return float(np.average(scores, weights=weights))
 
@@ -123,7 +123,7 @@ class _Predictor(BaseEstimator):
     ) -> None:
         """Set ``model_``, in which y is a column of this kind."""
         check_consistent_length(context, y)
-        # A number is a feature, even where it looks like a key or a date.
+        # Numeric columns are declared continuous, so that none is taken for a key or a date.
         kinds = {name: "continuous" for name, cells in context.items() if _is_number(cells.dtype)}
         target = "y"
         while target in context:
@@ -209,7 +209,7 @@ class FlowClassifier(ClassifierMixin, _Predictor):
 
     Attributes:
         classes_: The labels, in the order of ``predict_proba``.
-        model_: The fitted ``TableModel`` of their places in that order, with X as its context.
+        model_: The fitted ``TableModel`` of a label's index in ``classes_``, given X.
 
     Examples:
         >>> X, y = np.random.default_rng(0).normal(size=(50, 2)), ["no", "yes"] * 25
@@ -237,8 +237,8 @@ class FlowClassifier(ClassifierMixin, _Predictor):
 
     def predict(self, X: Any) -> np.ndarray:
         """The likeliest class ``(n,)`` of each row."""
-        places = self.predict_proba(X).argmax(1)
-        return self.classes_[places]
+        indices = self.predict_proba(X).argmax(1)
+        return self.classes_[indices]
 
 
 def _is_number(dtype: Any) -> bool:
