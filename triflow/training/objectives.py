@@ -34,7 +34,10 @@ def stage_game(objective: str, feed: Feed, stages: Tensor, layers: Layers) -> Ga
     """
     dropout = recipe.dropout(feed.scarcity)
     step_length = recipe.step_length(feed.scarcity)
-    with_prior = partial(Learner, rows=feed.effective_rows, orthogonal_length=step_length)
+    rate_factor = recipe.rate_factor(feed.scarcity)
+    with_prior = partial(
+        Learner, rows=feed.effective_rows, orthogonal_length=step_length, rate_factor=rate_factor
+    )
     if objective == "likelihood":
         return StageGame(stages, Player(with_prior(layers), likelihood=1, dropout=dropout))
 
@@ -44,7 +47,8 @@ def stage_game(objective: str, feed: Feed, stages: Tensor, layers: Layers) -> Ga
         # The critic learns half from the game, and half from the likelihood.
         critic_player = Player(critic, recipe.CRITIC_GAIN / 2, likelihood=0.5, dropout=dropout)
     else:
-        generator = Player(Learner(layers, None, step_length, guide=critic), game=1)
+        follower = Learner(layers, None, recipe.GENERATOR_STEP_LENGTH, rate_factor, guide=critic)
+        generator = Player(follower, game=1)
         critic_player = Player(critic, recipe.CRITIC_GAIN, dropout=dropout)
 
     playing = torch.ones_like(stages, dtype=torch.bool)[None]  # It is a committee of one.

@@ -79,8 +79,18 @@ def step_length(scarcity: float) -> float:
     return 2 - 1.2 * scarcity
 
 
+def rate_factor(scarcity: float) -> float:
+    """Give the factor on the learning rate.
+
+    On scarce rows a stage is at its best early, before the rate has decayed, so it starts lower.
+    """
+    return 1 - 0.4 * scarcity**2
+
+
 # --- The stage game
 
+# A lone critic keeps moving, so its generator follows it with shorter orthogonalised steps.
+GENERATOR_STEP_LENGTH = 1.0
 # The weight of a critic's loss. Near D = 1/2 that loss has only half the likelihood's gradient, so
 # at a weight of 1 the prior would pull too hard.
 CRITIC_GAIN = 2.5
