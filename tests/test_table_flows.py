@@ -9,7 +9,7 @@ from scipy import stats
 
 import triflow
 from triflow.cdfs import Spline
-from triflow.flow.config import to_config
+from triflow.flow.construction.config import to_config
 
 RNG = np.random.default_rng(0)
 CONTEXT = pd.DataFrame({"dose": RNG.normal(size=1500), "arm": RNG.choice(["a", "b", None], 1500)})

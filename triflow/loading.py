@@ -12,8 +12,8 @@ from torch import nn
 from triflow import memory
 from triflow.cdfs import CDF
 from triflow.files import FilePath
-from triflow.flow.building import from_config
-from triflow.flow.consistency import check_flow, check_tensors
+from triflow.flow.construction.building import from_config
+from triflow.flow.construction.consistency import check_flow, check_tensors
 from triflow.flow.embedding import Embedding
 from triflow.modes import training_mode
 from triflow.multiscale import MultiscaleFlow

@@ -21,11 +21,12 @@ from triflow.chunks import map_rows
 from triflow.columns import CONTEXT_COLUMN, ColumnType
 from triflow.conditioners import Architecture, Features, Section, Wiring
 from triflow.files import FilePath
-from triflow.flow import config, scoring
-from triflow.flow import leading as parts
+from triflow.flow import scoring
 from triflow.flow.calibration.matching import match_tails
 from triflow.flow.calibration.start import calibrate
 from triflow.flow.chunks import sampling_chunk, scoring_chunk
+from triflow.flow.construction import config
+from triflow.flow.construction import leading as parts
 from triflow.flow.coordinates import Coordinates
 from triflow.flow.distribution import FlowDistribution, FlowTransform, distribution_class
 from triflow.flow.embedding import Embedding

@@ -21,7 +21,7 @@ from triflow import checks
 from triflow.cdfs import CDF
 from triflow.checks import Data, Parents
 from triflow.flow import Conditional
-from triflow.flow.config import Supports
+from triflow.flow.construction.config import Supports
 from triflow.rows import FEWEST_ROWS
 from triflow.tables import Number, dtypes, fit_table
 from triflow.training import Options, fit

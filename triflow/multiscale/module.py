@@ -20,9 +20,9 @@ from triflow.checks import Data
 from triflow.chunks import map_rows
 from triflow.files import FilePath
 from triflow.flow import TriangularFlow
-from triflow.flow.building import from_config
-from triflow.flow.config import to_config
-from triflow.flow.consistency import check_flow, require
+from triflow.flow.construction.building import from_config
+from triflow.flow.construction.config import to_config
+from triflow.flow.construction.consistency import check_flow, require
 from triflow.multiscale.bases import Basis, basis_from_config, decompose
 from triflow.multiscale.neighbours import Neighbours, neighbours_of
 from triflow.storage import write_model

@@ -13,7 +13,7 @@ import torch
 from triflow import checks
 from triflow.cdfs import CDF
 from triflow.checks import Data
-from triflow.flow.config import DeclaredTails
+from triflow.flow.construction.config import DeclaredTails
 from triflow.tables import dtypes
 from triflow.tables.building import Choices, build
 from triflow.tables.fitting import Table

@@ -17,8 +17,8 @@ import torch
 from triflow.cdfs import CDF
 from triflow.columns.tails import as_tails
 from triflow.flow import TriangularFlow
-from triflow.flow.building import from_arguments, widened
-from triflow.flow.config import DeclaredTails, entry_of
+from triflow.flow.construction.building import from_arguments, widened
+from triflow.flow.construction.config import DeclaredTails, entry_of
 from triflow.modes import training_mode
 from triflow.tables.codec import Codec
 from triflow.tables.design import TableDesign, Wishes, design_table

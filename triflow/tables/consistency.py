@@ -6,7 +6,7 @@ of the numbers that encode a column (see ``codec.py``).
 """
 
 from triflow.flow import TriangularFlow
-from triflow.flow.consistency import check_flow, require
+from triflow.flow.construction.consistency import check_flow, require
 from triflow.tables.codec import Codec
 from triflow.tables.rules.applying.wrapper import mixed_of
 from triflow.tables.schema.columns import Column

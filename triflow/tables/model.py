@@ -18,8 +18,8 @@ from triflow.cdfs import CDF
 from triflow.checks import Data, Seed
 from triflow.files import FilePath
 from triflow.flow import TriangularFlow
-from triflow.flow.building import from_config
-from triflow.flow.config import DeclaredTails, to_config
+from triflow.flow.construction.building import from_config
+from triflow.flow.construction.config import DeclaredTails, to_config
 from triflow.history import History
 from triflow.modes import plain_mode, training_mode
 from triflow.rows import RowSource

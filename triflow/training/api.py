@@ -19,8 +19,8 @@ from triflow.checks import Data
 from triflow.conditioners import Architecture, Features, count_weights
 from triflow.conditioners.dependence import Dependence, is_auto
 from triflow.flow import TriangularFlow
-from triflow.flow.building import widened
-from triflow.flow.config import DeclaredTails, Supports, resolve_tails
+from triflow.flow.construction.building import widened
+from triflow.flow.construction.config import DeclaredTails, Supports, resolve_tails
 from triflow.flow.embedding import Embedding
 from triflow.flow.inputs import all_names, as_context
 from triflow.history import History

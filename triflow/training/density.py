@@ -28,7 +28,7 @@ from triflow.cdfs.functions import widen
 from triflow.checks import Data, Seed
 from triflow.columns import ColumnType
 from triflow.flow import TriangularFlow
-from triflow.flow.config import Supports
+from triflow.flow.construction.config import Supports
 from triflow.flow.inputs import all_names
 from triflow.history import History
 from triflow.inference.sampler import Weights

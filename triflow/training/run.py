@@ -25,9 +25,9 @@ from triflow.columns.tails import Tails
 from triflow.flow import TriangularFlow
 from triflow.flow.calibration.matching import match_tails
 from triflow.flow.calibration.start import calibrate
-from triflow.flow.config import blueprint
+from triflow.flow.construction.config import blueprint
+from triflow.flow.construction.leading import copy_leading
 from triflow.flow.inputs import without_embedding
-from triflow.flow.leading import copy_leading
 from triflow.history import History, StageHistory
 from triflow.training import checkpoints, embedding, fused, recipe
 from triflow.training.checkpoints import Checkpoint, CheckpointFile

@@ -21,9 +21,9 @@ from triflow.columns.tails import Tails
 from triflow.columns.ties import TieSpreader, even_fractions
 from triflow.flow.calibration.effects import fit_effects
 from triflow.flow.calibration.regression import fit_regression
+from triflow.flow.construction.leading import copy_leading
 from triflow.flow.coordinates import Coordinates
 from triflow.flow.layers import Layers
-from triflow.flow.leading import copy_leading
 from triflow.rows import Rows, first_repeats
 
 # Straight (almost linear) margins cannot give power-law tails, so they are chosen only if they gain

@@ -11,7 +11,7 @@ import torch
 from triflow import checks
 from triflow.cdfs import CDF
 from triflow.conditioners.ordering import order_of_graph
-from triflow.flow import config
+from triflow.flow.construction import config
 from triflow.flow.module import TriangularFlow
 
 
