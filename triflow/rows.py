@@ -131,7 +131,7 @@ class RowSource:
         """Read the rows at these places."""
         index = self.index[places]
         x, context = (
-            checks.as_tensor(array[index.numpy()], "x") for array in (self.x, self.context)
+            checks.as_tensor(array[index.numpy()], self.name) for array in (self.x, self.context)
         )
         if self.weights is None:
             return Rows(x, context, torch.ones_like(index, dtype=torch.float64))

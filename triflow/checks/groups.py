@@ -18,13 +18,13 @@ def is_column_name(groups: Any) -> bool:
 
 
 def as_group_codes(groups: Any, rows: int, argument: str = "groups") -> np.ndarray:
-    """A code ``(rows,)`` from 0 for each row's label, or -1 where it has none."""
+    """Do the same as ``as_groups``, but give every unlabelled row the code -1."""
     codes, _ = pd.factorize(_as_labels(groups, rows, argument))
     return codes
 
 
 def as_groups(groups: Any, rows: int) -> np.ndarray:
-    """A number ``(rows,)`` from 0 for each row's group. A row without a label is a group alone.
+    """Turn a label for each row into group numbers from 0. Each unlabelled row gets its own.
 
     Examples:
         >>> as_groups(["a", None, "b", "a", None], rows=5).tolist()

@@ -145,7 +145,7 @@ def _add_sample_options(sample: ArgumentParser) -> None:
         nargs="+",
         default=[],
         metavar="COLUMN=VALUE",
-        help="fix a column; no value means missing (repeatable)",
+        help="condition on a value; COLUMN= alone means that the cell is missing (repeatable)",
     )
     sample.add_argument(
         "--identifiers",

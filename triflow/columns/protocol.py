@@ -321,7 +321,7 @@ class ColumnType(Protocol):
         return relative.nan_to_num(0).masked_fill(draws.isnan() != centre.isnan(), UNLIKE_GAP)
 
     def broad_log_density(self, values: Tensor, typical: Tensor, x: Tensor) -> Tensor:
-        """Score values as outliers would be distributed: by a Cauchy law around typical values."""
+        """Give the log density of values under a Cauchy law around the typical ones."""
         low, high = typical.quantile(typical.new_tensor(_TYPICAL_RANGE))
         scale = (high - low).clamp(min=_TINY) / 2
         standardised = (values - low) / scale - 1
@@ -351,7 +351,11 @@ class ColumnType(Protocol):
 
 
 def broad_log_densities(columns: Sequence[ColumnType], x: Tensor, typical: Tensor) -> Tensor:
-    """Score each cell of ``x`` ``(d, n)`` as a stray value, given typical rows ``(d, m)``."""
+    """Give the log density of each cell of ``x`` ``(d, n)`` under a heavy-tailed law of outliers.
+
+    That law is placed and scaled by ``typical`` rows ``(d, m)``, which the model has drawn. It
+    stands for a data error, against which ``blame`` and the diagnostics compare the model.
+    """
     rows = zip(columns, x, typical, strict=True)
     return torch.stack(
         [

@@ -78,14 +78,15 @@ class Stretch(nn.Module):
         stretched = outer.put(levels, mirrored.where(is_inner, images) * signs)
         return stretched, outer.put(torch.zeros_like(levels), slopes.log().where(~is_inner, 0))
 
-    def inverse(self, values: Tensor, columns: Tensor) -> Tensor:
-        """Return the levels ``(k, n)`` that ``forward`` stretches to these values."""
-        outer = self._outer(values, columns)
+    def inverse(self, stretched: Tensor, columns: Tensor) -> Tensor:
+        """Undo ``forward`` for stretched levels ``(k, n)`` of these columns ``(k,)``."""
+        # A first knot is its own image, so the same values lie beyond it before and after.
+        outer = self._outer(stretched, columns)
         if outer is None:
-            return values
+            return stretched
         _, signs, mirrored, spline = outer
         is_inner = mirrored <= spline.values[0]
-        return outer.put(values, mirrored.where(is_inner, spline.inverse(mirrored)) * signs)
+        return outer.put(stretched, mirrored.where(is_inner, spline.inverse(mirrored)) * signs)
 
     def splines(self, columns: Tensor, dtype: torch.dtype) -> Knots:
         """Return the splines ``(knots, 2, k)`` of these columns.

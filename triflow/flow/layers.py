@@ -25,9 +25,11 @@ _STARTING_QUANTILES = 256
 class Layers(nn.Module):
     """Conditional-CDF layers. Index s of every parameter and buffer belongs to layer s alone.
 
-    ``types`` are in the layers' order. Layers with the same kind of law are computed together.
+    A *stage* is the index of a layer. ``types`` are in that order.
+    Layers with the same kind of law are computed together.
 
     Attributes:
+        law_builders: For each stage, what turns its network's outputs into conditional laws.
         kinds: ``(stages, 2)``: the kind of each law and its number of outcomes, for the kernels.
         log_shares: With ``spike_levels``, ``starts`` and ``widths``, the laws' ``Tables``.
     """
@@ -48,7 +50,7 @@ class Layers(nn.Module):
     ) -> None:
         super().__init__()
         self.cdf = cdf
-        self.laws = laws = [column.law(cdf) for column in types]
+        self.law_builders = laws = [column.law(cdf) for column in types]
         # A flow of only periodic columns needs fewer outputs, but its saved weights have this many.
         outputs = max(Law(cdf).outputs, *(law.outputs for law in laws))
         weights = len(laws) * count_weights(wiring.inputs, hidden_features, outputs)
@@ -80,12 +82,12 @@ class Layers(nn.Module):
 
     def select(self, stages: Tensor) -> "Layers":
         """Give an independent copy that holds only these stages, given as indices or as a mask."""
-        indices = torch.arange(len(self.laws), device=stages.device)[stages].tolist()
+        indices = torch.arange(len(self.law_builders), device=stages.device)[stages].tolist()
         # deepcopy takes whatever its memo lists for an object in place of a copy of that object.
         memo: dict[int, object] = {id(buffer): buffer[stages] for buffer in self.buffers()}
         for parameter in self.parameters():
             memo[id(parameter)] = nn.Parameter(parameter.detach()[stages])
-        for by_stage in (self.laws, self.networks.widths):
+        for by_stage in (self.law_builders, self.networks.widths):
             memo[id(by_stage)] = [by_stage[index] for index in indices]
         return copy.deepcopy(self, memo)
 
@@ -93,21 +95,21 @@ class Layers(nn.Module):
     def start_from(self, quantiles: Tensor) -> None:
         """Start each layer near the law with these quantiles ``(m, stages)``."""
         biases = self.networks.biases[-1][..., 0]
-        for stages in self._group_by_kind(range(len(self.laws))):
-            start = self.laws[stages[0]].start(quantiles[:, stages]).T
+        for stages in self._group_by_kind(range(len(self.law_builders))):
+            start = self.law_builders[stages[0]].start(quantiles[:, stages]).T
             biases[stages, : start.shape[1]] = start.to(biases)
 
     def forward(
         self, inputs: Tensor, anchors: Tensor, section: Section | None = None
     ) -> Conditionals:
         """Give the laws ``(stages, n)`` of all layers, or of a section's."""
-        stages = range(section.start, section.stop) if section else range(len(self.laws))
+        stages = range(section.start, section.stop) if section else range(len(self.law_builders))
         return self.conditionals(self.networks(inputs.to(self.dtype), section), stages, anchors)
 
     def forward_some(self, stages: slice, inputs: Tensor, anchors: Tensor) -> Conditionals:
         """Give the laws ``(stages, n)`` of these layers. Later columns' inputs may be unset."""
         outputs = self.networks.forward_some(stages, inputs)
-        return self.conditionals(outputs, range(len(self.laws))[stages], anchors)
+        return self.conditionals(outputs, range(len(self.law_builders))[stages], anchors)
 
     def conditionals(self, outputs: Tensor, stages: Sequence[int], anchors: Tensor) -> Conditionals:
         """Turn these stages' network outputs ``(stages, outputs, n)`` into their laws."""
@@ -125,15 +127,18 @@ class Layers(nn.Module):
     def laws_of_one_kind(
         self, outputs: Tensor, stages: Sequence[int], anchors: Tensor
     ) -> Invertible:
-        """Turn outputs ``(stages, outputs, n)`` into laws, for stages with the same ``Kind``."""
+        """Turn network outputs ``(stages, size, n)`` into laws, for stages of one ``Kind``.
+
+        Any of their builders will do, since all that differs between them is in the ``Tables``.
+        """
         tables = Tables(
             self.log_shares, self.spike_levels, self.starts, self.widths, self.most_spikes
         )
-        return self.laws[stages[0]](outputs.transpose(0, 1), anchors, tables, tuple(stages))
+        return self.law_builders[stages[0]](outputs.transpose(0, 1), anchors, tables, tuple(stages))
 
     def _group_by_kind(self, stages: Sequence[int]) -> list[list[int]]:
         """Group the indices of ``stages`` by the kind of law."""
         groups: dict[Kind, list[int]] = {}
         for index, stage in enumerate(stages):
-            groups.setdefault(self.laws[stage].kind, []).append(index)
+            groups.setdefault(self.law_builders[stage].kind, []).append(index)
         return list(groups.values())

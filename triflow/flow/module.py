@@ -399,7 +399,9 @@ class TriangularFlow(FlowQueries, nn.Module):
         results = []
         for section in self.coordinates.wiring.sections:
             chunk = scoring_chunk(self.layers, section.stop)
-            results.append(self._map(partial(apply, section), rows, "x", context, chunk))
+            results.append(
+                self._apply_in_chunks(partial(apply, section), rows, "x", context, chunk)
+            )
         return torch.cat(results, dim=-1)
 
     def _invert(
@@ -412,7 +414,7 @@ class TriangularFlow(FlowQueries, nn.Module):
             by_stage = rows.T.index_select(0, self.coordinates.order)
             return sweep.invert(context, log_odds(by_stage)).values
 
-        return self._map(invert, rows, name, context, sampling_chunk(self.coordinates))
+        return self._apply_in_chunks(invert, rows, name, context, sampling_chunk(self.coordinates))
 
     def _draw(
         self,
@@ -431,7 +433,7 @@ class TriangularFlow(FlowQueries, nn.Module):
 
         return map_rows(draw, batch, (contexts,), sampling_chunk(self.coordinates))
 
-    def _map(
+    def _apply_in_chunks(
         self,
         function: Callable[[Tensor, Tensor], Tensor],
         rows: Tensor,
@@ -439,7 +441,10 @@ class TriangularFlow(FlowQueries, nn.Module):
         context: Data | None,
         chunk: int,
     ) -> Tensor:
-        """Apply a function to chunks of rows and their contexts. Errors call the rows ``name``."""
+        """Broadcast rows against their contexts, and apply a function to ``chunk`` at a time.
+
+        ``name`` is what an error message calls the rows.
+        """
         contexts = as_context(self, context)
         batch = checks.check_broadcast(rows, name, contexts)
         # Rows in float64 keep their precision, except on Apple's GPUs, which have no such dtype.

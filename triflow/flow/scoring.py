@@ -64,5 +64,5 @@ def _laws(
 ) -> tuple[Conditionals, Encoded]:
     """Give a section's laws, and its encoded rows, from the columns up to its end."""
     encoded = coordinates(leading, context).of_stages(slice(section.start, None))
-    is_whole = section.stop - section.start == len(layers.laws)
+    is_whole = section.stop - section.start == len(layers.law_builders)
     return layers(encoded.inputs, encoded.anchors, None if is_whole else section), encoded

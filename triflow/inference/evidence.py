@@ -105,6 +105,11 @@ class Evidence:
         cells = ~x.isnan() if cells is None else cells
         return cls.unknown(len(x), x.shape[1], x.dtype).with_values(cells, x, forced)
 
+    @classmethod
+    def complete(cls, x: Tensor) -> "Evidence":
+        """Observe every cell of the rows ``x``. A NaN says that its cell is missing."""
+        return cls.observed(x, torch.ones_like(x, dtype=torch.bool))
+
     def __len__(self) -> int:
         return len(self.low)
 

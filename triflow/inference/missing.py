@@ -82,7 +82,7 @@ def _best_rows(posterior: Posterior, grouped: list[int]) -> Draws:
     # Separate means can break a rule, and a mean week with a mean day need not be a likely date.
     # In such rows, the coupled columns take their values from the draw nearest to their means.
     if coupled := sorted({*indices(posterior.in_a_rule).tolist(), *grouped}):
-        as_observed = posterior.given(Evidence.observed(best, torch.tensor(True)))
+        as_observed = posterior.given(Evidence.complete(best))
         needs_a_draw = as_observed.log_marginals().isneginf() | ~evidence.fixed[:, grouped].all(1)
         gaps = [columns[index].squared_gaps(draws[..., index], best[:, index]) for index in coupled]
         distances = torch.stack(gaps).sum(0).masked_fill(~met, math.inf)

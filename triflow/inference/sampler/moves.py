@@ -110,14 +110,19 @@ class Population:
         log_ratio = (moved**2 - white**2 - proposal**2 + halves**2).sum(3) / 2
         return proposal.flatten(1, 2).to(self.noise), log_ratio.flatten(1)
 
-    def _blind_proposal(self, noise: Tensor) -> Tensor:
-        """Return a step of a random length, in a random subset of at least one column."""
-        count, size, width = noise.shape
-        sparsity, length = self._uniform((2, count, size, 1))
-        uniforms = self._uniform(noise.shape)
-        chosen = (uniforms < width**-sparsity) | (uniforms == uniforms.amin(2, keepdim=True))
+    def _blind_proposal(self, particles: Tensor) -> Tensor:
+        """Propose new positions for particles: a step in a random subset of their coordinates.
+
+        The stride is log-uniform. ``_step`` caps it at 1, which draws those coordinates afresh.
+        """
+        conditions, size, width = particles.shape
+        sparsity, length = self._uniform((2, conditions, size, 1))
+        inclusion_probability = width**-sparsity  # It is log-uniform between 1 / width and 1.
+        lots = self._uniform(particles.shape)
+        # The coordinate with the smallest lot is always included, so that no subset is empty.
+        is_included = (lots < inclusion_probability) | (lots == lots.amin(2, keepdim=True))
         stride = (_BLIND_LOG_STRIDE * (2 * length - 1)).exp()
-        return self._step(noise, stride).where(chosen, noise)
+        return self._step(particles, stride).where(is_included, particles)
 
     def _step(self, white: Tensor, stride: Tensor) -> Tensor:
         """Return a Crank-Nicolson step, which keeps the standard normal law."""

@@ -20,6 +20,8 @@ _WORD_FOR_TOTAL = (
 )
 # A total without a word such as "Total" needs this many terms. Fewer match too often by chance.
 _FEWEST_TERMS = 10
+# Labels repeat if the median one comes more often than this.
+_REPEATED_LABEL = 2
 # The relative error that adding floats can leave.
 _FLOAT_ERROR = 1e-9
 # A column's rounding is found from its first values, by trying up to this many decimals.
@@ -111,9 +113,16 @@ def _rounding_unit(values: np.ndarray) -> float:
 
 
 def _has_unusual_last_label(column: TextColumn) -> bool:
-    """Whether the last cell is empty or unique, in a column whose other labels repeat."""
+    """Tell whether the last cell is empty or unique, in a column whose other labels repeat.
+
+    When a fitted model reads the file, its categories are known. None of those is unusual then, and
+    nor is an empty cell.
+    """
     _, cells, hint = column
     last = cells[-1].as_py()
     counts = cells.to_pandas().value_counts()
-    is_lone = not hint.categories if last is None else counts[last] == 1
-    return is_lone and last not in hint.categories and counts.median() > 2
+    if not counts.median() > _REPEATED_LABEL:
+        return False
+    if last is None:
+        return not hint.categories
+    return counts[last] == 1 and last not in hint.categories

@@ -176,9 +176,12 @@ def repeated(evidence: Evidence, count: int) -> Evidence:
 
 @plain_mode()
 def check_possible(
-    codec: Codec, flow: TriangularFlow, values: np.ndarray, frame: pd.DataFrame
+    codec: Codec, flow: TriangularFlow, parts: np.ndarray, frame: pd.DataFrame
 ) -> None:
-    """Refuse a frame whose parts ``(parts, n)`` the model cannot give."""
+    """Raise if one of the ``parts`` ``(parts, n)`` lies outside its support, or breaks a rule.
+
+    They are the encoding of ``frame``, whose cell the error quotes.
+    """
     translator = Translator(codec, flow)
-    evidence = Evidence.observed(torch.from_numpy(values).T, torch.tensor(True))
+    evidence = Evidence.complete(torch.from_numpy(parts).T)
     translator.refuse(translator.impossible(evidence), frame, "frame")
