@@ -70,8 +70,13 @@ class Committee:
         rows = feed.effective_rows - fold_rows
         scarcity = recipe.scarcity(rows, flow.features + flow.context)
         self.learner = _members(copy.deepcopy(start), size, rows, draws)
+        if scarcity == 1:
+            context_inputs = flow.coordinates.wiring.starts[flow.context]
+            self.learner.lassos[..., :context_inputs] *= recipe.CONTEXT_LASSO
         dropout = recipe.COMMITTEE_DROPOUT * scarcity
-        self.player = Player(self.learner, recipe.CRITIC_GAIN, dropout=dropout)
+        # A member's loss is a mean over rows of which it leaves some out, and this makes up for it.
+        gain = recipe.CRITIC_GAIN / (1 - feed.folds.share)
+        self.player = Player(self.learner, gain, dropout=dropout)
 
         # Each member stops early by its score on its fold.
         self.start_scores: list[Tensor] = []
@@ -174,8 +179,7 @@ class Prefixes:
         self.flow = flow
         self.feed = feed
         self.draws = draws
-        # The generator's gradient has little noise, so half a batch is enough.
-        self.batch_size = math.ceil(task.batch_size / 2)
+        self.batch_size = recipe.generator_batch_size(task.batch_size, flow.features)
         self.pool_size = self.batch_size * min(recipe.POOL_BATCHES, task.steps)
         self.pool = self._draw_pool()
         self.drawn_at = 0

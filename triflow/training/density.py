@@ -81,6 +81,8 @@ _MOST_WIDENED = 0.3  # A coordinate is widened with at most this probability.
 _WIDENING_CORRECTION = 0.8
 _FARTHEST_SCORE = 5.0  # A user's function may overflow beyond it.
 
+# One huge weight would make a round seem to have gained nothing, and end the short rounds early.
+_CAPPED_WEIGHTS = 8
 _LEAST_TRAINING_SHARE = 0.05  # Weights are evened out until this share of the draws is effective.
 
 # A fit is poor below this effective share. A heavy tail of weights makes that share too hopeful,
@@ -129,9 +131,14 @@ class _Draws(NamedTuple):
     x: Tensor
     log_weights: Tensor
 
+    def capped(self) -> Tensor:
+        """Return the log weights with the few largest cut to one size."""
+        cap = self.log_weights.topk(min(_CAPPED_WEIGHTS, len(self.x))).values[-1]
+        return self.log_weights.clamp(max=cap) if cap.isfinite() else self.log_weights
+
     def training_weights(self) -> Tensor:
         """Return the weights, evened out by a power of at most 1 so that enough rows count."""
-        log_weights = self.log_weights
+        log_weights = self.capped()
         size = min(
             _LEAST_TRAINING_SHARE * len(log_weights), float(log_weights.isfinite().sum()) / 2
         )
@@ -218,7 +225,7 @@ def fit_density(
         while True:
             round_steps = steps if long_rounds else min(steps, _SHORT_STEPS)
             history = _train(flow, draws, round_steps, generator)
-            size = effective_size(plain_draws(_FIRST_DRAWS).log_weights)
+            size = effective_size(plain_draws(_FIRST_DRAWS).capped())
             shares.append(float(size) / _FIRST_DRAWS)
             bar.update()
             bar.set_postfix_str(f"effective {shares[-1]:.0%}")

@@ -108,6 +108,9 @@ FEWEST_FOLDS = 5
 # The members' lasso strengths are multiplied by factors across this range. No one strength suits
 # all stages, and averaging gains more when the members differ.
 CRITIC_LASSOS = (0.5, 3.0)
+# On scarce rows the lasso would lose weak inputs. A user has chosen the context as relevant, so its
+# lasso is multiplied by this.
+CONTEXT_LASSO = 0.36
 # The noise that members fit is averaged away, so they can take long steps with less dropout.
 COMMITTEE_STEP_LENGTH = 2.0
 COMMITTEE_DROPOUT = 0.25
@@ -137,6 +140,11 @@ def default_critics(rows: int, columns: int) -> int:
     if rows**2 * columns > _MOST_ROWS_SQUARED_TIMES_COLUMNS or columns > most_columns:
         return 1
     return 8 if columns <= FEW_STAGES and has_few_rows else 5
+
+
+def generator_batch_size(batch_size: int, stages: int) -> int:
+    """Halve the generator's batches, as its gradient has little noise, unless the flow is cheap."""
+    return batch_size if stages <= FEW_STAGES else (batch_size + 1) // 2
 
 
 # --- An embedding
