@@ -5,7 +5,6 @@ games are those of ``triflow.adversarial``.
 """
 
 import copy
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -35,9 +34,16 @@ def stage_game(objective: str, feed: Feed, stages: Tensor, layers: Layers) -> Ga
     dropout = recipe.dropout(feed.scarcity)
     step_length = recipe.step_length(feed.scarcity)
     rate_factor = recipe.rate_factor(feed.scarcity)
-    with_prior = partial(
-        Learner, rows=feed.effective_rows, orthogonal_length=step_length, rate_factor=rate_factor
-    )
+    lasso_factor = 1.0
+    if not all(column.has_density for column in feed.flow.types):
+        lasso_factor, further_rate_factor = recipe.point_mass_factors(feed.scarcity)
+        rate_factor *= further_rate_factor
+
+    def with_prior(layers: Layers) -> Learner:
+        learner = Learner(layers, feed.effective_rows, step_length, rate_factor)
+        learner.lassos *= lasso_factor
+        return learner
+
     if objective == "likelihood":
         return StageGame(stages, Player(with_prior(layers), likelihood=1, dropout=dropout))
 

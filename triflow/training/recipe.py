@@ -87,6 +87,15 @@ def rate_factor(scarcity: float) -> float:
     return 1 - 0.4 * scarcity**2
 
 
+def point_mass_factors(scarcity: float) -> tuple[float, float]:
+    """Give further factors on the lasso and on the learning rate, for a flow with point masses.
+
+    Its many indicators each have a small true effect, and its sharp laws need a steadier game. On
+    many rows this hardly changes the likelihood, but makes samples harder to tell from real rows.
+    """
+    return max(scarcity**2, 0.24), max(scarcity**2, 0.5)
+
+
 # --- The stage game
 
 # A lone critic keeps moving, so its generator follows it with shorter orthogonalised steps.

@@ -12,12 +12,13 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from scipy.special import ndtr
 
 from triflow.columns import ColumnType
 from triflow.columns.mixed import SPIKE_SHARE, Mixed
 from triflow.columns.outcomes import BODY, FIRST_CATEGORY, MISSING
-from triflow.columns.segments import Segments
+from triflow.columns.segments import POINT, Segments
 from triflow.columns.types import Continuous
 from triflow.supports import Interval, Real, Support
 from triflow.tables.margins.cutting import fit_segments
@@ -34,6 +35,9 @@ _NEARLY_ZERO = 1e-36  # A smaller bound stands for zero.
 
 _MOST_SPIKES = 48  # Each costs the column's layer an output, and every later layer an input.
 _SPIKE_ROWS = 20  # With fewer rows, a layer could not learn what a spike's probability depends on.
+# Given many rows, every common value of a short list is a spike. Without that, samples differ
+# from real rows in which values of such a list go together.
+_SHORT_LIST, _ROWS_FOR_A_LIST = 32, 5000
 
 # Later layers see an indicator, or *flag*, for each of a column's 256 commonest categories, or for
 # each of its 8 commonest numbers that has at least 5% of the rows.
@@ -42,7 +46,8 @@ _CATEGORY_FLAGS, _NUMBER_FLAGS, _FLAGGED_SHARE = 256, 8, 0.05
 _LARGEST_FLAG = 5
 # Later layers see at most this many sine waves of a column. Each wave doubles the number of values
 # that they can tell apart, so a column with few values gets fewer, which keeps the networks small.
-_FREQUENCIES = 6
+_FREQUENCIES, _FREQUENCIES_IF_LONG = 6, 8
+LONG_TABLE = 10_000  # So many rows can fill larger networks, which then make finer samples.
 
 
 class Sample(NamedTuple):
@@ -121,7 +126,8 @@ def type_of(
             masses = np.r_[masses, moved.sum(1)]
 
     distinct, rows = _commonest_first(values)
-    frequencies = min(_FREQUENCIES, (len(distinct) - 1).bit_length())
+    most_frequencies = _FREQUENCIES_IF_LONG if len(sample.training) >= LONG_TABLE else _FREQUENCIES
+    frequencies = min(most_frequencies, (len(distinct) - 1).bit_length())
     return Mixed(
         column=column,
         shares=(masses / masses.sum()).tolist(),
@@ -188,6 +194,8 @@ def _find_spikes(body: np.ndarray, segments: Segments) -> np.ndarray:
         return np.zeros(0)
     stands_out = segments.spikes(np.diff(ndtr(segments.edges)))
     is_spike = np.isin(distinct, segments.first[stands_out])
+    if len(distinct) <= _SHORT_LIST and len(body) >= _ROWS_FOR_A_LIST:
+        is_spike = segments.encode(torch.from_numpy(distinct)).width.numpy() > POINT
     is_spike &= rows >= max(_SPIKE_ROWS, FEWEST_PERSONS)
     return np.sort(distinct[is_spike][:_MOST_SPIKES])
 
