@@ -18,6 +18,9 @@ from triflow.inference.sampler import LENIENT, ROUGH, Effort
 
 # A probability of 0 is a common answer here, so the sampler must not keep searching after one.
 _ONE_ATTEMPT = Effort(0.5, attempts=1, strict=False)
+# Draws that are only averaged or counted may repeat, so they need far fewer particles.
+_FOR_A_MEAN = LENIENT._replace(per_draw=0.5)
+_FOR_PRESENCE = ROUGH._replace(per_draw=0.2)
 _CONDITIONS_AT_ONCE = 1024  # This bounds the memory that their draws take.
 _DRAWS_FOR_A_MEAN = 128  # Their mean is off by under a tenth of the cell's deviation.
 _DRAWS_FOR_PRESENCE = 256  # At _NEGLIGIBLE_PRESENCE, about five of them have a value.
@@ -52,7 +55,7 @@ def structurally_missing(posterior: Posterior, cells: Tensor, by_rule_only: bool
     undecided = posterior.given(posterior.evidence.requesting(cells & ~may_be_structural))
     tested = first_equal[stays.any(1)].unique()
     for conditions in tested.split(_CONDITIONS_AT_ONCE):
-        rows, met = undecided.take(conditions).draw_each(_DRAWS_FOR_PRESENCE, ROUGH)
+        rows, met = undecided.take(conditions).draw_each(_DRAWS_FOR_PRESENCE, _FOR_PRESENCE)
         presence = (~rows.isnan()).sum(0) / met.sum(0)[:, None]
         stays[conditions] &= presence <= threshold
     # Draws cannot tell a rare value from an impossible one, but a weight of zero can.
@@ -75,7 +78,7 @@ def best_rows(posterior: Posterior, groups: Sequence[Sequence[int]]) -> Draws:
 
 def _best_rows(posterior: Posterior, grouped: list[int]) -> Draws:
     evidence, columns = posterior.evidence, posterior.sweep.columns
-    draws, met = posterior.draw_each(_DRAWS_FOR_A_MEAN, LENIENT)
+    draws, met = posterior.draw_each(_DRAWS_FOR_A_MEAN, _FOR_A_MEAN)
     centres = [column.centre(x) for column, x in zip(columns, draws.unbind(-1), strict=True)]
     best = evidence.values.where(evidence.fixed, torch.stack(centres, dim=1))
 

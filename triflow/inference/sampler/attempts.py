@@ -34,6 +34,8 @@ _LARGEST_ROUND = 2**18
 # A strict sample needs one effective particle for so many draws, within these limits.
 _DRAWS_PER_EFFECTIVE = 20
 _LEAST_EFFECTIVE = (16, 400)
+# Tempering costs ten times as much, so a lenient effort does without it from this share of its aim.
+_LENIENT_SHARE = 1 / 3
 
 
 class ConditioningError(ValueError):
@@ -138,7 +140,8 @@ def draw_noise(
                 )
 
     # The first attempt must reach a higher effective size, since tempering is likely to do better.
-    settle(torch.arange(conditions), 0, max(effort.per_draw * draws, needed, _LEAST_EFFECTIVE[0]))
+    enough = effort.per_draw * draws * (1 if effort.strict else _LENIENT_SHARE)
+    settle(torch.arange(conditions), 0, max(enough, needed, _LEAST_EFFECTIVE[0]))
     return sample
 
 
