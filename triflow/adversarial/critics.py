@@ -113,7 +113,7 @@ class MeanLaws:
 class LayerCritics:
     """Critics that are layers: for each stage a committee of one or more, with their mean density.
 
-    The density is that of the layers' moving averages. With its newest weights, a critic that had
+    The density is that of the layers' moving averages. With its current weights, a critic that had
     overshot would see D near 1, where the gradient from real values vanishes.
 
     Args:

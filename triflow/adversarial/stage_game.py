@@ -84,7 +84,7 @@ class Player(NamedTuple):
     dropout: float = 0.0
 
     def laws(self, batch: Batch, noise: StepNoise) -> Laws:
-        """Give the laws of its newest weights, with dropout and with gradients."""
+        """Give the laws of its current weights, with dropout and with gradients."""
         layers = self.learner.layers
         factors = None
         if self.dropout:
@@ -192,7 +192,7 @@ def _critic_loss(
     noise: StepNoise,
     weights: Tensor | float,
 ) -> Tensor:
-    """Give the loss of a critic's newest weights. D is computed from their moving average."""
+    """Give the loss of a critic's current weights. D is computed from their moving average."""
     laws = player.laws(batch, noise)
     values = _stacked(batch.encoded.points, *_mirrored_draws(laws, noise, _CRITIC_FOR_ITSELF))
     with torch.no_grad():

@@ -120,12 +120,12 @@ class _SmoothTail:
             outline = replace(outline, values=values.numpy())
         self.outline = outline if sign > 0 else outline.mirrored()
 
-        self.shares = TailShares(self.outline.tail_start, self._cluster_share())
+        self.shares = TailShares(self.outline.tail_share, self._cluster_share())
 
     def band(self, probabilities: np.ndarray) -> np.ndarray:
         """Return the lowest and the highest acceptable level ``(2, knots)`` of each quantile."""
         outline = self.outline
-        from_start = np.r_[outline.tail_start, probabilities]
+        from_start = np.r_[outline.tail_share, probabilities]
         estimates = farthest = outline.upper_quantiles(from_start)
         _, declared = outline.declared
         if not declared:
@@ -137,13 +137,17 @@ class _SmoothTail:
         return band
 
     def _cluster_share(self) -> float:
-        """Return the outer cluster's probability, or 0 if the margin does not end in a cluster."""
+        """Return the outer cluster's probability, or 0 if the margin does not end in a cluster.
+
+        It is also 0 if the rows are too few for a tail to be estimated.
+        """
         cluster = self.outline.outer_cluster
-        if not (cluster and self.outline.tail_start):
+        if not (cluster and self.outline.tail_share):
             return 0.0
         share = self.outline.weights[cluster].sum()
         middle = self.outline.values[[(cluster.start + cluster.stop) // 2]]
-        return share if ndtr(-self._levels(middle)) < _MOST_BEYOND_MIDDLE * share else 0.0
+        mass_beyond_middle = ndtr(-self._levels(middle))
+        return share if mass_beyond_middle < _MOST_BEYOND_MIDDLE * share else 0.0
 
     def _levels(self, values: np.ndarray) -> np.ndarray:
         """Map values in the units of ``self.outline`` to levels. A lower tail mirrors both."""

@@ -114,7 +114,7 @@ class Outline:
         return None
 
     @property
-    def tail_start(self) -> float:
+    def tail_share(self) -> float:
         """The share of the rows that the tail estimate replaces, or 0 if there are too few rows."""
         rows = self.ranked.rows
         fewest = _FEWEST_RESAMPLED_ROWS if self.rng else _FEWEST_TAIL_ROWS

@@ -107,7 +107,7 @@ class MultiscaleFlow(nn.Module):
         *,
         generator: torch.Generator | None = None,
     ) -> Tensor:
-        """Super-resolution: exact draws ``(*n, ..., *shape)`` given ``coarsen(x, level)``."""
+        """Draw full-size items ``(*n, ..., *shape)`` that coarsen to ``coarse`` at this level."""
         checks.check_count(level, "level", 1, self.basis.levels)
         copies = checks.check_sample_shape(n)
         return self._refine(coarse, level, 0, copies, partial(self._draw_details, generator))

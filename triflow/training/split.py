@@ -180,7 +180,9 @@ def _draw_folds(rows: RowSource, critics: int, generator: torch.Generator) -> Fo
     groups = rows.row_groups
     labels = _first_copies(rows) if groups is None else groups
     _, units, sizes = np.unique(labels, return_inverse=True, return_counts=True)
-    if groups is None:  # A record of size 0 gets no fold, so every critic trains on it.
+    if groups is None:
+        # Rows in a small cluster of nearly equal values must always train. With a size of 0, they
+        # stay out of every fold.
         sizes[units[_in_small_clusters(rows)]] = 0
 
     order = torch.randperm(len(sizes), generator=generator).numpy()
@@ -191,6 +193,7 @@ def _draw_folds(rows: RowSource, critics: int, generator: torch.Generator) -> Fo
     # them, which leaves gaps in the folds' numbers, and factorize closes those.
     folds[order], numbers = pd.factorize(starts * max(critics, recipe.FEWEST_FOLDS) // sizes.sum())
 
+    # There may be more folds than critics. Every critic trains on the surplus.
     count = min(critics, len(numbers))
     of_rows = np.where(folds < count, folds, -1)[units]
     return Folds(count, torch.from_numpy(of_rows), float(np.mean(of_rows >= 0)) / max(count, 1))

@@ -124,7 +124,7 @@ class Team:
         dist.destroy_process_group(self.group if self.has_users_group else None)
 
     def _send_heartbeats(self) -> None:
-        """Tell all ranks, again and again, whether this one is working or has failed."""
+        """Tell all ranks how this one is doing, until all are idle or one is lost."""
         any_working = True
         while any_working and not self.lost:
             is_working = not self.idle.wait(_HEARTBEAT_SECONDS)

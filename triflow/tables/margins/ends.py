@@ -102,7 +102,7 @@ def _estimate(
 def _last_in_bulk(histogram: Histogram, outline: Outline) -> int:
     """Return the index of the bulk's last value. No point mass or cluster is left to the tail."""
     rows = len(outline.values)
-    outer_rows = min(max(outline.tail_start * rows, _FEWEST_ROWS), _LARGEST_SHARE * rows)
+    outer_rows = min(max(outline.tail_share * rows, _FEWEST_ROWS), _LARGEST_SHARE * rows)
     ranks = [rows - 1 - int(round(outer_rows, 6))] + [run.stop - 1 for run in outline.clusters]
     return np.flatnonzero(histogram.is_point_mass).max(initial=histogram.index_at(max(ranks)))
 

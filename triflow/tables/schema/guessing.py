@@ -32,7 +32,7 @@ from triflow.tables.schema.schema import IGNORED, NO_COLUMNS, Schema
 from triflow.tables.schema.times import fit_times
 
 _FREE_TEXT = "an identifier or free text"
-_MANY_CATEGORIES = 10  # Fewer distinct values are categories, however rare each is.
+_MANY_CATEGORIES = 10  # Fewer distinct values are categories, unless they are prose or all differ.
 # The share of the cells whose value is seen once estimates how often the next value will be new
 # (Good, 1953). Above this share, no list of categories would cover new rows.
 _MOST_UNSEEN = 0.3
@@ -145,7 +145,7 @@ def _guess_kind(name: Any, cells: pd.Series, persons: Persons) -> Kind:
     if content in TEXT_CONTENT:
         text.check_not_numbers(name, written)
 
-    is_free_text = _is_free_text(counts.index[counts == 1], len(cells))
+    is_free_text = _is_prose_or_identifier(counts.index[counts == 1], len(cells))
     are_rare = len(counts) >= _MANY_CATEGORIES and counts.median() < FEWEST_PERSONS
     if (is_free_text or (are_rare and content != "categorical")) and dates.resembles_dates(values):
         raise ValueError(
@@ -157,7 +157,7 @@ def _guess_kind(name: Any, cells: pd.Series, persons: Persons) -> Kind:
     return Category()
 
 
-def _is_free_text(seen_once: pd.Index, rows: int) -> bool:
+def _is_prose_or_identifier(seen_once: pd.Index, rows: int) -> bool:
     """Say whether the values that occur once among so many rows are prose, or are too many."""
     count = len(seen_once)
     if (

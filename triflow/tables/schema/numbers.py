@@ -135,7 +135,7 @@ class NumberColumn(Column):
 def fit_numbers(
     name: Any, cells: pd.Series, kind: Number, largest: float
 ) -> tuple[NumberColumn, list[Part]]:
-    """Fit a column to cells, of which some are present, and describe its one part.
+    """Fit a column to cells, not all of which are missing, and describe its one part.
 
     ``largest`` is the greatest magnitude that the column's Arrow decimal type holds, or infinity.
     """

@@ -253,7 +253,7 @@ class TimeColumn(Column):
 
 
 def fit_times(name: Any, cells: pd.Series, kind: Time) -> tuple[TimeColumn, list[Part]]:
-    """Fit a column to cells, of which some are present, and describe its parts."""
+    """Fit a column to cells, not all of which are missing, and describe its parts."""
     dtype, cells = str(cells.dtype), cells.dropna()
     form, last_year = _form_of(name, cells, kind)
     read = clocks.read(name, cells, form, last_year)
