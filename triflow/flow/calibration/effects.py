@@ -130,11 +130,14 @@ def _descend(design: Tensor, loss: _Loss, penalties: Tensor) -> Tensor:
     for _ in range(_POWER_STEPS):  # The norm tends to the Gram matrix's largest eigenvalue.
         direction = design @ (weighted @ (direction / direction.norm()))
     rate = 1 / (_SAFETY * direction.norm())
-    thresholds = rate * penalties
 
     effects = ahead = torch.zeros_like(penalties)
     for step in range(_MOST_STEPS):
         moved = ahead + rate * (loss.errors(ahead @ design) @ weighted)
+        # The penalty fades as an effect outgrows it, so that a strong effect keeps its full size.
+        # A target's variance is about the curvature of its loss.
+        fading = penalties / (penalties + loss.variances * effects.abs()).clamp(min=1e-12)
+        thresholds = rate * penalties * fading
         shrunk = moved - moved.clamp(-thresholds, thresholds)  # This is soft thresholding.
         change = shrunk - effects
         effects = effects + change
