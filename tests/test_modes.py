@@ -1,16 +1,18 @@
 """torch's global modes, the machine's limits and misspelt options."""
 
+import threading
 from contextlib import contextmanager
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import banana, quick_fit, quick_table, reloaded, same_state, seeded
+from helpers import banana, quick_fit, quick_table, reloaded, same_state, seeded, take_slow_path
 from nflows.transforms import CompositeTransform, LULinear
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import triflow
-from triflow import memory
+from triflow import memory, modes
 from triflow.interop.nflows import NFlow, TriangularTransform
 from triflow.reliability import failure_probability
 from triflow.tables import read_table
@@ -49,6 +51,95 @@ def test_autocast_changes_no_fit_and_no_answer():
         other, inside = quick_fit(X, 20), answers(flow)
     assert same_state(flow, other)
     assert all(map(torch.equal, inside, answers(flow)))
+
+
+PRODUCTS = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
+ROUNDINGS = {
+    "high": lambda: torch.set_float32_matmul_precision("high"),
+    "medium": lambda: torch.set_float32_matmul_precision("medium"),
+    "allow_tf32": lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", True),
+    "one backend": lambda: setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32"),
+    "all backends": lambda: setattr(torch.backends, "fp32_precision", "tf32"),
+}
+
+
+def precisions():
+    try:
+        overall = torch.get_float32_matmul_precision()
+    except RuntimeError:
+        overall = "mixed"
+    return overall, *(backend.fp32_precision for backend in PRODUCTS)
+
+
+@pytest.fixture
+def default_precision():
+    yield
+    torch.set_float32_matmul_precision("highest")
+    for backend in (torch.backends, *PRODUCTS):
+        backend.fp32_precision = "none"
+
+
+class RoundedProducts(TorchDispatchMode):
+    """Rounds the factors of float32 products to 10 bits, wherever the settings allow TF32."""
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        is_product = function.overloadpacket.__name__ in ("mm", "bmm", "addmm", "baddbmm")
+        if is_product and "tf32" in precisions() and arguments[-1].dtype == torch.float32:
+            bits = (factor.contiguous().view(torch.int32) & -(2**13) for factor in arguments[-2:])
+            arguments = *arguments[:-2], *(factor.view(torch.float32) for factor in bits)
+        return function(*arguments, **options or {})
+
+
+@pytest.mark.usefixtures("default_precision")
+def test_tf32_changes_no_fit_and_no_answer(monkeypatch):
+    take_slow_path(monkeypatch)
+    with RoundedProducts():
+        flow = quick_fit(X, 3)
+        expected = answers(flow)
+        torch.set_float32_matmul_precision("high")
+        other, inside = quick_fit(X, 3), answers(flow)
+    assert same_state(flow, other)
+    assert all(map(torch.equal, inside, expected))
+
+
+@pytest.mark.usefixtures("default_precision")
+@pytest.mark.parametrize("rounding", ROUNDINGS)
+def test_the_callers_precision_returns_even_after_an_error(rounding):
+    ROUNDINGS[rounding]()
+    before = precisions()
+
+    @modes.full_precision()
+    def fail():
+        with modes.full_precision():
+            pass
+        raise KeyError(precisions())
+
+    with pytest.raises(KeyError, match="'highest', 'ieee', 'ieee'"):
+        fail()
+    assert precisions() == before
+    if rounding == "all backends":  # They still inherit the setting.
+        torch.backends.fp32_precision = "ieee"
+        assert precisions() == ("highest", "ieee", "ieee")
+
+
+@pytest.mark.usefixtures("default_precision")
+def test_products_stay_exact_until_the_last_thread_is_done():
+    has_entered, may_leave = threading.Event(), threading.Event()
+
+    @modes.full_precision()
+    def wait():
+        has_entered.set()
+        may_leave.wait()
+
+    torch.set_float32_matmul_precision("high")
+    first = threading.Thread(target=wait)
+    first.start()
+    has_entered.wait()
+    with modes.full_precision():
+        may_leave.set()
+        first.join()
+        assert precisions()[0] == "highest"
+    assert precisions()[0] == "high"
 
 
 @pytest.mark.parametrize("mode", [autocast, float64_by_default, lambda: torch.device("meta")])

@@ -1,29 +1,133 @@
 """Keep torch's global modes, as a caller has set them, from changing a result.
 
-A caller may have switched on autocast, inference mode or another default device. The public
+A caller may have switched on autocast, TF32, inference mode or another default device. The public
 functions enter one of the contexts here, which also work as decorators. The last functions tell
 code on a hot path what it may do with a tensor on a GPU, or under ``torch.compile`` or ``vmap``.
+
+Every call of a flow asks these questions. So they use torch's private getters, since the public
+ones take several times as long.
 """
 
 import functools
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
+from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.autograd import forward_ad
 
-_AUTOCAST_DEVICES = ("cpu", "cuda", "xpu")
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+_AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
+_MATMUL_BACKENDS = ("cuda", "mkldnn")
+_EXACT_PRECISIONS = ("none", "ieee")
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
-@contextmanager
-def full_precision() -> Iterator[None]:
-    """Switch autocast off: half precision is too coarse for a CDF, and for its inverse."""
-    with ExitStack() as stack:
-        for device in _AUTOCAST_DEVICES:
-            if torch.is_autocast_enabled(device):
-                stack.enter_context(torch.autocast(device, enabled=False))
-        yield
+class _ExactProducts:
+    """Keeps float32 matrix products from being rounded to TF32 or bfloat16.
+
+    All threads share torch's setting. So the first to enter saves it, and the last restores it.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._entries = 0
+        self._has_been_entered = False
+
+    def may_be_needed(self) -> bool:
+        """Tell whether the caller has asked for rounded products, now or earlier."""
+        return (
+            torch._C._get_fp32_precision_getter("cuda", "matmul") not in _EXACT_PRECISIONS
+            or torch._C._get_fp32_precision_getter("mkldnn", "matmul") not in _EXACT_PRECISIONS
+            or self._has_been_entered  # Another thread may be about to restore the setting.
+        )
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._has_been_entered = True
+            if not self._entries:
+                self._switch_off()
+            self._entries += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._entries -= 1
+            if not self._entries:
+                self._restore()
+
+    def _switch_off(self) -> None:
+        # torch has a setting for each backend and an older, overall one. It refuses to tell the
+        # older one while a backend rounds more than that allows.
+        self._by_backend = {backend: _precision(backend) for backend in _MATMUL_BACKENDS}
+        for backend in _MATMUL_BACKENDS:
+            _set_precision(backend, "ieee")
+        self._overall = torch.get_float32_matmul_precision()
+        torch.set_float32_matmul_precision("highest")
+
+    def _restore(self) -> None:
+        torch.set_float32_matmul_precision(self._overall)
+        for backend, precision in self._by_backend.items():
+            # "none" inherits from ``torch.backends.fp32_precision``, which a getter does not show.
+            _set_precision(backend, "none")
+            if _precision(backend) != precision:
+                _set_precision(backend, precision)
+
+
+def _precision(backend: str) -> str:
+    return getattr(torch.backends, backend).matmul.fp32_precision
+
+
+def _set_precision(backend: str, precision: str) -> None:
+    getattr(torch.backends, backend).matmul.fp32_precision = precision
+
+
+_exact_products = _ExactProducts()
+
+
+class full_precision:
+    """Switch off autocast and TF32, whose 10 bits are too coarse for a CDF and for its inverse."""
+
+    def __enter__(self) -> None:
+        self._switches = _switch_off_rounding() if _may_round() else None
+
+    def __exit__(self, *_: object) -> None:
+        if self._switches is not None:
+            self._switches.close()
+
+    def __call__(self, function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+        @functools.wraps(function)
+        def in_full_precision(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+            if not _may_round():
+                return function(*args, **kwargs)
+            with _switch_off_rounding():
+                return function(*args, **kwargs)
+
+        return in_full_precision
+
+
+def _may_round() -> bool:
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._is_any_autocast_enabled()
+        or torch.is_autocast_enabled("mps")  # The getter above leaves this one out.
+        or _exact_products.may_be_needed()
+    )
+
+
+def _switch_off_rounding() -> ExitStack:
+    """Switch off whatever rounds, until the result is closed."""
+    switches = ExitStack()
+    for device in _AUTOCAST_DEVICES:
+        if torch.is_autocast_enabled(device):
+            switches.enter_context(torch.autocast(device, enabled=False))
+    # A compiled graph cannot change the setting, which is read only when that graph runs.
+    if not torch.compiler.is_compiling() and _exact_products.may_be_needed():
+        switches.enter_context(_exact_products)
+    return switches
 
 
 @contextmanager
@@ -71,12 +175,14 @@ def is_eager(*tensors: torch.Tensor) -> bool:
 
     It is false under tracing, ``torch.compile`` and ``vmap``, and for a forward-mode dual tensor.
     """
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if torch.compiler.is_compiling() or torch._C._is_tracing():
         return False
-    return all(
-        on_host(tensor)
-        and type(tensor) in (torch.Tensor, torch.nn.Parameter)
-        and torch.func.debug_unwrap(tensor) is tensor
-        and forward_ad.unpack_dual(tensor).tangent is None
-        for tensor in tensors
-    )
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN_TENSORS or not on_host(tensor):
+            return False
+    if torch._C._are_functorch_transforms_active() and any(
+        map(is_functorch_wrapped_tensor, tensors)
+    ):
+        return False
+    may_have_tangents = forward_ad._current_level >= 0
+    return not may_have_tangents or all(forward_ad.unpack_dual(t).tangent is None for t in tensors)
