@@ -28,7 +28,7 @@ MIXED = [Real(), Positive(), Interval(-1, 2)]
 
 
 def test_importing_triflow_loads_no_optional_library():
-    code = "import sys, triflow; print(*sys.modules)"
+    code = "import sys; from triflow import *; print(*sys.modules)"
     loaded = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, check=True, text=True
     )

@@ -218,7 +218,7 @@ def settings():
             torch.get_rng_state().tolist(), numpy.geterr(),
             torch.distributions.Distribution._validate_args)
 before = settings()
-import triflow
+from triflow import *
 assert settings() == before
 assert not {"matplotlib", "nflows"} & set(sys.modules)
 """

@@ -1,7 +1,8 @@
 """Open a model file of any kind.
 
 ``storage/`` reads the file. The model of its kind is built from the header, gets the stored
-tensors, and is checked for consistency before the user sees it.
+tensors, and is checked for consistency before the user sees it. The code for a kind is imported
+only when a file needs it, so a flow opens without pandas.
 """
 
 from collections.abc import Callable
@@ -11,15 +12,13 @@ from torch import nn
 
 from triflow import memory
 from triflow.cdfs import CDF
+from triflow.columns import ColumnType
 from triflow.files import FilePath
 from triflow.flow.construction.building import from_config
 from triflow.flow.construction.consistency import check_flow, check_tensors
 from triflow.flow.embedding import Embedding
 from triflow.modes import training_mode
-from triflow.multiscale import MultiscaleFlow
 from triflow.storage import read_model
-from triflow.tables.model import table_from_config
-from triflow.tables.rules.applying.saved import COLUMN_KINDS
 
 
 class _Blank(NamedTuple):
@@ -72,12 +71,22 @@ def load(path: FilePath, *, cdf: CDF | None = None, embedding: nn.Module | None 
 
 def _build(kind: str, config: dict[str, Any], cdf: CDF | None) -> _Blank:
     if kind == "flow":  # It may be a table's own flow, which was saved by itself.
-        flow = from_config(config, cdf, COLUMN_KINDS)
+        flow = from_config(config, cdf, {"Mixed": _read_table_column})
         return _Blank(flow, flow, lambda: check_flow(flow))
     if kind == "table":
+        from triflow.tables.model import table_from_config
+
         table = table_from_config(config, cdf)
         return _Blank(table, table.flow, table.check_consistency)
     if kind == "multiscale":
+        from triflow.multiscale import MultiscaleFlow
+
         model = MultiscaleFlow.from_config(config, cdf)
         return _Blank(model, model, model.check_consistency)
     raise ValueError(f"it is damaged, as there is no kind of model named {kind!r}")
+
+
+def _read_table_column(**fields: Any) -> ColumnType:
+    from triflow.tables.rules.applying.saved import COLUMN_KINDS
+
+    return COLUMN_KINDS["Mixed"](**fields)

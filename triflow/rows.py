@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 
@@ -40,6 +39,8 @@ def first_repeats(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
         >>> first_repeats(np.array([7.0, 7.0, 7.0]), np.array([0, 1, 0])).tolist()
         [0, 1, 0]
     """
+    import pandas as pd  # It is slow to import.
+
     codes, distinct = pd.factorize(values, use_na_sentinel=False)
     _, first_rows, pairs = np.unique(codes + len(distinct) * groups, True, True)
     return first_rows[pairs]

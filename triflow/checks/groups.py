@@ -7,8 +7,8 @@ into training and validation rows, and ``diagnose`` does the same for its folds.
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
+from triflow.checks.frames import is_pandas
 from triflow.checks.names import as_name, names_of
 
 
@@ -19,6 +19,8 @@ def is_column_name(groups: Any) -> bool:
 
 def as_group_codes(groups: Any, rows: int, argument: str = "groups") -> np.ndarray:
     """Do the same as ``as_groups``, but give every unlabelled row the code -1."""
+    import pandas as pd  # It is slow to import.
+
     codes, _ = pd.factorize(_as_labels(groups, rows, argument))
     return codes
 
@@ -63,7 +65,7 @@ def take_groups(x: Any, groups: Any, argument: str = "x") -> tuple[Any, Any]:
     if name not in names:
         columns = f"whose columns are {[*names]}" if names else "which has no column names"
         raise ValueError(f"groups names {groups!r}, which is not in {argument}, {columns}")
-    frame = x if isinstance(x, pd.DataFrame) else x.to_pandas()
+    frame = x if is_pandas(x, "DataFrame") else x.to_pandas()
     label = frame.columns[names.index(name)]
     return frame.drop(columns=label), frame[label]
 

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import pandas as pd
+from triflow.checks.frames import is_pandas
 
 Name = str | int
 # The names of a flow's columns, or None if it was fitted to an array.
@@ -32,7 +32,7 @@ def column_labels(value: Any) -> list[Any]:
 
 def names_of(value: Any, argument: str) -> Names:
     """The names of a frame's columns, or the one name of a series. None if there are none."""
-    if isinstance(value, pd.Series) and isinstance(value.name, str):
+    if is_pandas(value, "Series") and isinstance(value.name, str):
         return (value.name,)
     return _distinct_names(column_labels(value), argument) or None
 
@@ -60,13 +60,14 @@ def by_name(value: Any, argument: str, names: Names) -> Any:
     Input without names, and any input for a model without names, is taken by position.
 
     Examples:
+        >>> import pandas as pd
         >>> by_name(pd.Series({"b": 2, "a": 1}), "x", ("a", "b")).tolist()
         [1, 2]
     """
     if names is None:
         return value
-    if isinstance(value, pd.Series) and _is_a_row(value, names):
-        has_default_index = value.index.equals(pd.RangeIndex(value.size))
+    if is_pandas(value, "Series") and _is_a_row(value, names):
+        has_default_index = [*value.index] == [*range(value.size)]
         is_unnamed = has_default_index and {*value.index} != {*names}
         given_names = None if is_unnamed else _distinct_names(value.index, argument)
     else:
@@ -86,12 +87,12 @@ def by_name(value: Any, argument: str, names: Names) -> Any:
             "columns, or pass an array, which is matched by position"
         )
     order = [positions[name] for name in names]
-    if isinstance(value, (pd.Series, pd.DataFrame)):
+    if is_pandas(value, "Series", "DataFrame"):
         return value.take(order, axis=value.ndim - 1)
     return value.select(list(names))  # Polars and Arrow have only text as names.
 
 
-def _is_a_row(series: pd.Series, names: tuple[Name, ...]) -> bool:
+def _is_a_row(series: Any, names: tuple[Name, ...]) -> bool:
     """Whether a series is one row. For a flow with one column, it may also be that column."""
     return len(names) > 1 or (*series.index,) == names
 
@@ -142,7 +143,8 @@ def with_indices(option: Any, argument: str, names: Names) -> Any:
     """
 
     def in_list(columns: Any) -> Any:
-        if isinstance(columns, str) or not isinstance(columns, (Sequence, pd.Index, Mapping, set)):
+        is_collection = isinstance(columns, (Sequence, Mapping, set)) or is_pandas(columns, "Index")
+        if isinstance(columns, str) or not is_collection:
             return columns
         return [
             in_list(entry) if _is_a_list(entry, names) else index_of(entry, argument, names)

@@ -27,10 +27,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # The first process of a container would ignore SIGTERM if it had no handler.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(_ENDED_BY_SIGNAL + number))
     try:
+        from triflow.cli import commands  # It imports torch, which help and usage errors can spare.
+
         with warnings.catch_warnings():
             warnings.simplefilter("default", UserWarning)
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
-            options.run(options)
+            getattr(commands, options.command)(options)
     except BrokenPipeError:
         # The pipe was closed, as by `| head`. Output goes to the null device from here on, so that
         # Python's flush at exit does not fail too.

@@ -1,7 +1,7 @@
 """What each command does: check its output, read its inputs, call the library, and write.
 
-A command takes the options that ``parser`` has parsed, and its docstring is its line in the help.
-It refuses an input by raising an error, which ``main`` prints.
+A command takes the options that ``parser`` has parsed, and is described there. It refuses an input
+by raising an error, which ``main`` prints.
 """
 
 import dataclasses
@@ -45,7 +45,6 @@ _OTHER_FORMATS = re.compile(
 
 
 def fit(options: Namespace) -> None:
-    """learn a table, and write a model file"""
     _check_output(options.output, options.data, options.checkpoint)
     if _OTHER_FORMATS.fullmatch(options.output.suffix):
         raise ValueError(f"{options.output} names another format than a model's; try model.triflow")
@@ -72,7 +71,6 @@ def fit(options: Namespace) -> None:
 
 
 def sample(options: Namespace) -> None:
-    """draw new rows, as CSV, TSV or Parquet"""
     output = _table_output(options.output, options.model)
     model = _load_table_model(options.model)
     count = checks.check_count(options.n, "-n")
@@ -100,7 +98,6 @@ def sample(options: Namespace) -> None:
 
 
 def predict(options: Namespace) -> None:
-    """add one column's predicted law to each row: its mean and quantiles, or probabilities"""
     output = _table_output(options.output, options.model, options.data)
     model, frame, context = _model_and_rows(options)
     column = _names_by_text(model).get(options.column, options.column)
@@ -134,7 +131,6 @@ def _summarise(law: Any, probabilities: list[float]) -> dict[str, Any]:
 
 
 def impute(options: Namespace) -> None:
-    """fill a table's missing cells"""
     output = _table_output(options.output, options.model, options.data)
     model, frame, context = _model_and_rows(options)
     names = _names_by_text(model)
@@ -146,7 +142,6 @@ def impute(options: Namespace) -> None:
 
 
 def score(options: Namespace) -> None:
-    """print the mean log-probability of a table's rows"""
     output = _table_output(options.output, options.model, options.data)
     model, frame, context = _model_and_rows(options)
     scores = model.log_prob(frame, context).numpy()
@@ -161,7 +156,6 @@ def score(options: Namespace) -> None:
 
 
 def report(options: Namespace) -> None:
-    """compare the model with held-out rows, on one HTML page"""
     from triflow.tables.report.page import render_report  # matplotlib is slow to import.
 
     _check_output(options.output, options.model, options.data, options.training)
@@ -177,7 +171,6 @@ def report(options: Namespace) -> None:
 
 
 def info(options: Namespace) -> None:
-    """show what a model file holds"""
     model = load(options.model)
     if isinstance(model, TableModel):
         print(f"{model}\n\nOrder: {_listed(model.flow.names or ())}")
@@ -195,7 +188,6 @@ def _listed(names: Collection[Any]) -> str:
 
 
 def demo(options: Namespace) -> None:
-    """fit the Palmer penguins, and write a model, samples and a report"""
     from triflow.demo import run_demo  # matplotlib is slow to import.
 
     try:
@@ -249,7 +241,8 @@ def _read_rows(path: Path, model: TableModel, options: Namespace) -> pd.DataFram
 
 def _file_options(options: Namespace) -> dict[str, Any]:
     """Those of a command's options that say how a file is written."""
-    return {field.name: getattr(options, field.name) for field in dataclasses.fields(FileOptions)}
+    names = [field.name for field in dataclasses.fields(FileOptions)]
+    return {name: getattr(options, name) for name in names if name in options}
 
 
 def _names_by_text(model: TableModel) -> dict[str, Any]:

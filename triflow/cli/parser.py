@@ -1,19 +1,27 @@
 """The options of each command, and their help.
 
-Each command is the function of its name in ``commands``, whose docstring is its line in the help.
+Each command is the function of its name in ``commands``. This module imports none of the library,
+so that help and usage errors do not wait for torch.
 """
 
-from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
-from collections.abc import Callable
+from argparse import SUPPRESS, Action, ArgumentParser, RawDescriptionHelpFormatter
 from pathlib import Path
 from typing import Any
 
 import triflow
-from triflow import native
-from triflow.cli import commands
-from triflow.tables.io.options import FileOptions
-from triflow.training.options import OBJECTIVES
 
+_SUMMARIES = {
+    "fit": "learn a table, and write a model file",
+    "sample": "draw new rows, as CSV, TSV or Parquet",
+    "predict": (
+        "add one column's predicted law to each row: its mean and quantiles, or probabilities"
+    ),
+    "impute": "fill a table's missing cells",
+    "score": "print the mean log-probability of a table's rows",
+    "report": "compare the model with held-out rows, on one HTML page",
+    "info": "show what a model file holds",
+    "demo": "fit the Palmer penguins, and write a model, samples and a report",
+}
 _EXAMPLES = """examples:
   triflow fit data.csv -o model.triflow
   triflow sample model.triflow -n 1000 --given species=Adelie -o new.csv
@@ -23,23 +31,35 @@ _EXAMPLES = """examples:
 exit codes: 0 done, 1 an input was refused, 2 bad usage, 130 interrupted"""
 _DATA = "a CSV, TSV, .xlsx or Parquet file; - is standard input"
 _TABLE_OUTPUT = "a .csv, .tsv, .csv.gz or .parquet file (default: standard output)"
+_OBJECTIVES = ("adversarial", "likelihood", "hybrid")
+
+
+class _PrintVersion(Action):
+    """Print the version and the state of the kernels, which are loaded only if that is asked."""
+
+    def __call__(self, parser: ArgumentParser, *_: Any, **__: Any) -> None:
+        from triflow import native
+
+        print(f"triflow {triflow.__version__} ({native.describe_path()})")
+        parser.exit()
 
 
 def make_parser() -> ArgumentParser:
-    """The parser of the whole command line. Its result's ``run`` is the command's function."""
+    """The parser of the whole command line. Its result's ``command`` is the command's name."""
     parser = ArgumentParser(
         prog="triflow",
         description="Fit a generator with an exact likelihood to a table, and use it.",
         epilog=_EXAMPLES,
         formatter_class=RawDescriptionHelpFormatter,
     )
-    version = f"triflow {triflow.__version__} ({native.describe_path()})"
-    parser.add_argument("--version", action="version", version=version)
+    parser.add_argument(
+        "--version", action=_PrintVersion, nargs=0, help="show the version and exit"
+    )
     subparsers = parser.add_subparsers(required=True, metavar="command")
 
-    def add_command(run: Callable[[Namespace], None], *inputs: str) -> ArgumentParser:
-        command = subparsers.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
-        command.set_defaults(run=run)
+    def add_command(name: str, *inputs: str) -> ArgumentParser:
+        command = subparsers.add_parser(name, help=_SUMMARIES[name], description=_SUMMARIES[name])
+        command.set_defaults(command=name)
         if "model" in inputs:
             command.add_argument("model", type=Path, help="a model file")
         if "data" in inputs:
@@ -47,13 +67,13 @@ def make_parser() -> ArgumentParser:
             _add_file_options(command)
         return command
 
-    fit = add_command(commands.fit, "data")
+    fit = add_command("fit", "data")
     _add_fit_options(fit)
 
-    sample = add_command(commands.sample, "model")
+    sample = add_command("sample", "model")
     _add_sample_options(sample)
 
-    predict = add_command(commands.predict, "model", "data")
+    predict = add_command("predict", "model", "data")
     predict.add_argument("--column", required=True, help="the column to predict from the others")
     predict.add_argument(
         "--quantiles",
@@ -64,7 +84,7 @@ def make_parser() -> ArgumentParser:
         help="of a number or a time (default: 0.05 0.5 0.95)",
     )
 
-    impute = add_command(commands.impute, "model", "data")
+    impute = add_command("impute", "model", "data")
     impute.add_argument("--column", action="append", help="fill only this column (repeatable)")
     impute.add_argument(
         "--point",
@@ -75,18 +95,18 @@ def make_parser() -> ArgumentParser:
     for command in (sample, predict, impute):
         _add_output(command, _TABLE_OUTPUT)
 
-    score = add_command(commands.score, "model", "data")
+    score = add_command("score", "model", "data")
     _add_output(score, "also write each row's log_prob to this CSV or Parquet file")
 
-    report = add_command(commands.report, "model", "data")
+    report = add_command("report", "model", "data")
     _add_output(report, "the page (default: %(default)s)", default="report.html")
     report.add_argument(
         "--training", type=Path, help="the training file, to check that samples do not copy it"
     )
 
-    add_command(commands.info, "model")
+    add_command("info", "model")
 
-    demo = add_command(commands.demo)
+    demo = add_command("demo")
     _add_output(demo, "the folder to write to (default: %(default)s)", default="triflow-demo")
 
     for command in (fit, report):
@@ -132,7 +152,7 @@ def _add_fit_options(fit: ArgumentParser) -> None:
         metavar="RULE",
         help="a rule found in the data that samples need not obey, or all (repeatable)",
     )
-    fit.add_argument("--objective", choices=OBJECTIVES, default="adversarial")
+    fit.add_argument("--objective", choices=_OBJECTIVES, default="adversarial")
     fit.add_argument("--steps", type=int, help="the most training steps (default: by row count)")
     fit.add_argument("--checkpoint", type=Path, help="a file from which a killed fit resumes")
 
@@ -186,9 +206,7 @@ def _add_file_options(command: ArgumentParser) -> None:
     )
     add("--decimal", choices=".,", metavar="MARK", help="'.' or ','")
     add("--thousands", metavar="MARK", help="the mark between groups of digits, if there is one")
-    add(
-        "--encoding", default=FileOptions.encoding, help="such as cp1252 or utf-16 (default: UTF-8)"
-    )
+    add("--encoding", default=SUPPRESS, help="such as cp1252 or utf-16 (default: UTF-8)")
     add("--sheet", metavar="NAME", help="of a workbook with several tables")
     add("--skip-rows", type=int, default=0, metavar="N", help="lines above the header")
     add(

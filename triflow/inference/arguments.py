@@ -4,15 +4,17 @@
 """
 
 from collections.abc import Callable, Mapping, Set
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-import pandas as pd
 import torch
 
 from triflow import checks
 from triflow.checks import Seed
 from triflow.modes import plain_mode
 from triflow.supports import Interval
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _Function = TypeVar("_Function", bound=Callable)
 
@@ -60,8 +62,10 @@ def generator_of(seed: Seed, generator: Seed) -> torch.Generator:
     return checks.as_generator(seed if generator is None else generator)
 
 
-def row_labels(frames: list[Any], count: int) -> pd.Index:
+def row_labels(frames: list[Any], count: int) -> "pd.Index":
     """Give the index of the first data frame that has ``count`` rows, or else 0, 1, 2, ..."""
+    import pandas as pd  # It is slow to import.
+
     for frame in frames:
         if isinstance(frame, pd.DataFrame) and len(frame) == count:
             return frame.index

@@ -8,9 +8,8 @@ the answers back. A table's column can be a *group* of the flow's columns, as a 
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import pandas as pd
 import torch
 from torch import Tensor
 
@@ -22,6 +21,9 @@ from triflow.inference.evidence import Evidence
 from triflow.inference.missing import best_rows, structurally_missing
 from triflow.inference.posterior import Draws, Posterior
 from triflow.inference.sampler import LENIENT, QUICK, sobol_scores
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 # For `blame`, a stray value is an erroneous one. It follows a broad law, not the flow.
 _TYPICAL_ROWS = 256  # So many draws set the centre and the scale of that law.
@@ -64,7 +66,7 @@ def sample(posterior: Posterior, conditions: Tensor, qmc: bool) -> Tensor:
     return posterior.transform(scores, conditions.flatten()).view(points, series, width)
 
 
-def conditional(posterior: Posterior, column: int, name: Any, index: pd.Index) -> Conditional:
+def conditional(posterior: Posterior, column: int, name: Any, index: "pd.Index") -> Conditional:
     """Give the law of a column under each condition. ``name`` and ``index`` label its results."""
     kind = posterior.sweep.columns[column]
     units = Units(step=kind.grid[0], values=kind.listed_values())

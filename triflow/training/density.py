@@ -18,8 +18,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 import torch
-from scipy.stats import genpareto
 from torch import Tensor
 from tqdm.auto import tqdm
 
@@ -379,4 +379,4 @@ def pareto_k(log_weights: Tensor) -> float:
     median = np.median(excess)
     if not median > _NEGLIGIBLE_WEIGHT:
         return math.inf
-    return float(genpareto.fit(excess / median, _TYPICAL_K, floc=0)[0])
+    return float(scipy.stats.genpareto.fit(excess / median, _TYPICAL_K, floc=0)[0])

@@ -6,10 +6,9 @@ row to the method in ``methods.py`` that serves it. A table's categories and tim
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 
@@ -17,6 +16,9 @@ from triflow import checks
 from triflow.checks import Data, Seed
 from triflow.inference.arguments import query
 from triflow.inference.conditional.methods import Method, Served
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _MOST_VALUES = 10_000  # A frame of probabilities with more columns would be of no use.
 _LEFT_OUT = 1e-6  # `probabilities` cuts this much from each tail of an unbounded column.
@@ -71,7 +73,9 @@ class Conditional:
         (torch.Size([3]), torch.Size([2, 3]), torch.Size([5, 3]))
     """
 
-    def __init__(self, served: Sequence[Served], index: pd.Index, name: Any, units: Units) -> None:
+    def __init__(
+        self, served: Sequence[Served], index: "pd.Index", name: Any, units: Units
+    ) -> None:
         self.served = served
         self.index = index
         self.name = name
@@ -126,7 +130,7 @@ class Conditional:
         return self._decode(self._ask(lambda method, u: method.sample(u, generator), uniform))
 
     @query
-    def probabilities(self) -> pd.DataFrame:
+    def probabilities(self) -> "pd.DataFrame":
         """Give a discrete column's probabilities, with a row for each row and a column a value.
 
         For an unbounded column, such as a count, each tail's last millionth is left out.
@@ -147,7 +151,9 @@ class Conditional:
     def __repr__(self) -> str:
         return f"<the law of column {self.name!r} in {len(self):,} rows>"
 
-    def _table_of(self, values: Tensor) -> pd.DataFrame:
+    def _table_of(self, values: Tensor) -> "pd.DataFrame":
+        import pandas as pd  # It is slow to import.
+
         labels = np.asarray(self._decode(values))
         if labels.dtype == float and (labels % 1 == 0).all():
             labels = labels.astype(np.int64)

@@ -5,7 +5,7 @@ is a count of days, weeks or months here, and ``year`` says how many of those ma
 """
 
 import numpy as np
-from scipy.stats import rankdata
+import scipy
 
 from triflow.tables.margins.grids import Range
 from triflow.tables.margins.histogram import UNSEEN_ROWS
@@ -50,7 +50,7 @@ def follows_the_seasons(columns: np.ndarray, years: np.ndarray) -> bool:
         >>> follows_the_seasons(np.cos(2 * np.pi * years)[None], years)
         True
     """
-    ranks = rankdata(np.nan_to_num(columns, nan=np.inf), axis=1)
+    ranks = scipy.stats.rankdata(np.nan_to_num(columns, nan=np.inf), axis=1)
     wave = np.exp(2j * np.pi * years)
     power = abs(ranks @ (wave - wave.mean())) ** 2
     by_chance = len(years) * ranks.var(1) * wave.var()

@@ -15,9 +15,9 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 from scipy.spatial import KDTree
 from scipy.special import xlogy
-from scipy.stats import rankdata
 
 from triflow.tables.privacy.codes import as_numbering, count_distinct, count_repeats, number_rows
 from triflow.tables.privacy.persons import FEWEST_PERSONS
@@ -198,9 +198,9 @@ def _is_computed(trait: Profile, others: list[Profile]) -> bool:
     rows = _first_rows(others)
     if len(rows) < _MOSTLY_FIXED * count_distinct(_numbers_of([trait, *others])):
         return False
-    points = np.column_stack([rankdata(other.codes[rows]) for other in others])
+    points = np.column_stack([scipy.stats.rankdata(other.codes[rows]) for other in others])
     _, neighbours = KDTree(points).query(points[:_SEARCHED_ROWS], k=[2])  # The first is itself.
-    ranks = rankdata(trait.codes[rows])
+    ranks = scipy.stats.rankdata(trait.codes[rows])
     steps = abs(ranks[:_SEARCHED_ROWS, None] - ranks[neighbours])
     return steps.mean() < _SMOOTH * len(rows)
 

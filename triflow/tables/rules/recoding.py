@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.stats import rankdata
+import scipy
 
 from triflow.tables import dtypes
 from triflow.tables.privacy.persons import Persons
@@ -62,7 +62,7 @@ def with_rare_categories_sorted(survey: Survey) -> Recodings:
             continue
         rows = survey.values[:, survey.sample.training & ~np.isnan(survey.values[part])]
         codes = rows[part].astype(int)
-        ranks = rankdata(np.nan_to_num(rows, nan=np.inf), axis=1) / len(codes) - 0.5
+        ranks = scipy.stats.rankdata(np.nan_to_num(rows, nan=np.inf), axis=1) / len(codes) - 0.5
         ranks[part] = 0
         sums = np.array([np.bincount(codes, part_ranks, count) for part_ranks in ranks])
         means = sums / (np.bincount(codes, minlength=count) + _PRIOR_ROWS)

@@ -8,9 +8,9 @@ maps values to standard normal *levels*, and a regression of those levels on the
 """
 
 import numpy as np
+import scipy
 import torch
 from scipy.special import ndtr, ndtri
-from scipy.stats import norm, rankdata, sem
 
 from triflow.tables.margins.column_types import find_preference
 from triflow.tables.margins.cutting import fit_segments
@@ -41,7 +41,7 @@ def hurts_held_out_rows(
     if not (training.any() and held_out.any()):
         return False
     part = Part(None, low=-np.inf, high=np.inf, step=None if is_rounded else 0)
-    base_levels = ndtri(rankdata(bases) / (len(bases) + 1))
+    base_levels = ndtri(scipy.stats.rankdata(bases) / (len(bases) + 1))
     regressors = np.vander(base_levels, 2)
 
     def held_out_log_probs(modelled: np.ndarray) -> np.ndarray:
@@ -49,7 +49,7 @@ def hurts_held_out_rows(
         return (log_probs + _regression_gains(levels, regressors, training))[held_out]
 
     losses = held_out_log_probs(values) - held_out_log_probs(values - bases)
-    return bool(losses.mean() > _HARMLESS + 2 * sem(losses, ddof=0))
+    return bool(losses.mean() > _HARMLESS + 2 * scipy.stats.sem(losses, ddof=0))
 
 
 def _through_a_margin(
@@ -65,7 +65,9 @@ def _through_a_margin(
     masses = up_to - below
     levels = ndtri(below + rng.random(len(values)) * masses).clip(-_FARTHEST_LEVEL, _FARTHEST_LEVEL)
     mean_densities = (masses / widths).clip(TINY)
-    log_densities = np.where(widths > _POINT, np.log(mean_densities), norm.logpdf(levels))
+    log_densities = np.where(
+        widths > _POINT, np.log(mean_densities), scipy.stats.norm.logpdf(levels)
+    )
     return levels, log_densities + cells.log_size.numpy()
 
 
@@ -84,5 +86,6 @@ def _regression_gains(
     residuals = levels - fitted(levels)
     spreads = np.exp(fitted(np.log(abs(residuals) + _LEAST_SPREAD)))
     spreads *= np.square(residuals / spreads)[training].mean() ** 0.5
-    gains = norm.logpdf(residuals, scale=spreads.clip(_LEAST_SPREAD)) - norm.logpdf(levels)
+    log_density = scipy.stats.norm.logpdf
+    gains = log_density(residuals, scale=spreads.clip(_LEAST_SPREAD)) - log_density(levels)
     return gains.clip(-_WORST_LOSS)
