@@ -18,6 +18,7 @@ from triflow import modes
 from triflow.cdfs.functions import log_mass_between, log_odds_between
 from triflow.columns import ColumnType, Prefix
 from triflow.columns.laws import Invertible
+from triflow.columns.moments import column_moments
 from triflow.flow.coordinates import Coordinates
 from triflow.flow.layers import Layers
 
@@ -127,6 +128,12 @@ class ColumnLaw:
         values = self.quantile(log_odds_between(*ends, log_odds).nan_to_num(0))
         first, last = self.type.snap(low, high, self.prefix.restriction)
         return values.clamp(first, last), log_mass_between(*ends) + self.log_present
+
+    def moments(self) -> tuple[Tensor, Tensor]:
+        """Give the mean and the variance, on the CPU."""
+        # The far tails count in a variance, and float32 would round their probabilities away.
+        laws = replace(self, outputs=self.outputs.double())._laws
+        return column_moments(laws, self.type, self.prefix, self.coordinates.margins)
 
     @cached_property
     def _given_present(self) -> tuple[Invertible, Tensor]:

@@ -43,6 +43,9 @@ class ColumnLaw(Protocol):
     def within(self, low: Tensor, high: Tensor, log_odds: Tensor) -> tuple[Tensor, Tensor]:
         """Give the quantile of the law truncated to a range, and the range's log mass."""
 
+    def moments(self) -> tuple[Tensor, Tensor]:
+        """Give the mean and the variance, on the CPU."""
+
 
 class Swept(Protocol):
     """The result of a sweep."""

@@ -24,7 +24,6 @@ from triflow.inference.evidence import indices
 from triflow.inference.posterior import Posterior
 from triflow.inference.sampler import LENIENT, QUICK
 
-_ROWS_AT_ONCE = 512  # Each has up to 520 nodes of quadrature, and each node is a whole row.
 _MOST_ESTIMATED = 32  # With more values, draws cost less than a run of the sampler for each.
 
 
@@ -99,7 +98,7 @@ def _by_layer(posterior: Posterior, column: int, usable: Tensor) -> Iterator[Ser
         usable &= ~solution.applies
     weighted = posterior.needs_particles
     for method, mask in ((OfLayer, usable & ~weighted), (Integrated, usable & weighted)):
-        for rows in indices(mask).split(_ROWS_AT_ONCE):
+        for rows in indices(mask).split(method.rows_at_once):
             yield from _serve(method, posterior, column, rows)
 
 

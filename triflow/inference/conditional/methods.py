@@ -122,13 +122,11 @@ class ByMarginals(Method):
 class OfLayer(ByMarginals):
     """The layer's own ``law``, where the column's parents are known and no descendant is."""
 
+    rows_at_once = 4096  # This bounds the memory of the moments, which cut each row into pieces.
+
     def __init__(self, posterior: Posterior, column: int, law: ColumnLaw) -> None:
         super().__init__(posterior, column)
         self.law = law
-
-    @cached_property
-    def pieces(self) -> Pieces:
-        return integrate(self.law, likelihood=None)
 
     def cdf(self, y: Tensor) -> Tensor:
         return self._layer_log_odds(y).sigmoid()
@@ -137,7 +135,11 @@ class OfLayer(ByMarginals):
         return self._layer_quantile(q.logit().clamp(*_EXTREME_LOG_ODDS))
 
     def moments(self) -> tuple[Tensor, Tensor]:
-        return self.pieces.moments()
+        return self._moments
+
+    @cached_property
+    def _moments(self) -> tuple[Tensor, Tensor]:
+        return self.law.moments()
 
     def _layer_log_odds(self, y: Tensor) -> Tensor:
         return self._ask_layer(lambda law, y: law.log_odds(y), y)
@@ -155,6 +157,8 @@ class OfLayer(ByMarginals):
 class Integrated(OfLayer):
     """The layer's law times the likelihood of later columns, whose other parents are all known."""
 
+    rows_at_once = 512  # Each has up to 520 nodes of quadrature, and each node is a whole row.
+
     @cached_property
     def pieces(self) -> Pieces:
         return integrate(self.law, self._log_likelihood)
@@ -168,6 +172,9 @@ class Integrated(OfLayer):
 
     def quantile(self, q: Tensor) -> Tensor:
         return self._layer_quantile(self.pieces.log_odds_at(q))
+
+    def moments(self) -> tuple[Tensor, Tensor]:
+        return self.pieces.moments()
 
     def _log_likelihood(self, values: Tensor, rows: Tensor) -> Tensor:
         """Give log p(evidence | column = values). Forcing the column leaves out its own density."""

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from triflow.cdfs.functions import log_mass_between
+from triflow.cdfs.moments import LEFT_OUT
 from triflow.cdfs.normal import log_odds_to_normal, normal_log_density, normal_to_log_odds
 from triflow.inference.protocols import ColumnLaw
 
@@ -28,12 +29,10 @@ _FIRST_SCORES = 4 * _EVEN + 26 * _EVEN**15
 _NEW_NODES = 32  # Each round of refinement adds this many nodes to a row.
 _FEWEST_ROUNDS = 2  # Earlier rounds can agree only because all have missed a narrow mode.
 _MOST_ROUNDS = 10
-_PLAIN_ROUNDS = 2  # Without a likelihood, there are only the jumps between modes to find.
 # A row is done when a round moves its CDF by less than _TOLERANCE, and no gap between two nodes has
 # a probability above _HEAVIEST_GAP.
 _TOLERANCE = 5e-4
 _HEAVIEST_GAP = 0.04
-_LEFT_OUT = 1e-9  # The moments leave out this much of each tail, so that they are always finite.
 _FARTHEST = 37.0  # The tail beyond this normal score still fits in float64.
 _NO_WEIGHT = -1e9  # It stands in for a log weight of -inf, whose differences would be NaN.
 _FLAT = 1e-9  # It stands in for a rise of 0, by which the formulas would divide.
@@ -135,7 +134,7 @@ class Pieces:
         # A piece's mean lies at this fraction of its length. The formula is unstable if it is flat.
         centres = (-1 / (-rises).expm1() - 1 / rises).where(rises.abs() > 1e-3, 0.5)
         # Far in a tail, a huge value with a negligible probability could dominate the sums.
-        counted = (self.below[1:] > _LEFT_OUT) & (self.below[:-1] < 1 - _LEFT_OUT)
+        counted = (self.below[1:] > LEFT_OUT) & (self.below[:-1] < 1 - LEFT_OUT)
         means = (self.values[:-1] + lengths * centres).where(counted, 0)
         mean = (self.masses * means).sum(0)
         # This is exact for a flat piece and for a steep one, and near enough between.
@@ -183,13 +182,13 @@ class Pieces:
         return [field.gather(0, index) for field in fields]
 
 
-def integrate(law: ColumnLaw, likelihood: Likelihood | None) -> Pieces:
+def integrate(law: ColumnLaw, likelihood: Likelihood) -> Pieces:
     """Add nodes to each of the law's B rows until its weighted CDF has settled."""
     rows = torch.arange(len(law.free))
     nodes = _nodes_at(_FIRST_SCORES[:, None].expand(-1, len(rows)), rows, law, likelihood)
     # Each round compares its CDF at the last round's nodes with the last round's CDF there.
     last_log_odds = last_cdf = nodes.lower  # These first values are not read.
-    for done in range(_MOST_ROUNDS if likelihood else _PLAIN_ROUNDS):
+    for done in range(_MOST_ROUNDS):
         pieces = Pieces(nodes.take(rows))
         unsettled = torch.ones_like(rows, dtype=torch.bool)
         if done >= _FEWEST_ROUNDS:
@@ -213,14 +212,13 @@ def last_up_to(ascending: Tensor, x: Tensor) -> Tensor:
     return (count_up_to(ascending, x) - 1).clamp(min=0)
 
 
-def _nodes_at(scores: Tensor, rows: Tensor, law: ColumnLaw, likelihood: Likelihood | None) -> Nodes:
+def _nodes_at(scores: Tensor, rows: Tensor, law: ColumnLaw, likelihood: Likelihood) -> Nodes:
     """Evaluate the law and the likelihood at scores ``(m, len(rows))``."""
     node_rows = rows.repeat(len(scores))
     log_odds = normal_to_log_odds(scores.flatten()).to(law.log_present)
     values, *ends = (result.cpu() for result in law.take(node_rows).quantile_cell(log_odds))
     lower, upper = (log_odds_to_normal(end).clamp(-_FARTHEST, _FARTHEST) for end in ends)
-    log_weights = likelihood(values, node_rows) if likelihood else torch.zeros_like(values)
-    log_weights = log_weights.nan_to_num(nan=_NO_WEIGHT, neginf=_NO_WEIGHT)
+    log_weights = likelihood(values, node_rows).nan_to_num(nan=_NO_WEIGHT, neginf=_NO_WEIGHT)
     return Nodes(*(field.view(scores.shape) for field in (values, lower, upper, log_weights)))
 
 
