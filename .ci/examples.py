@@ -38,7 +38,7 @@ COMMANDS = [
     "benchmarks/densities.py --targets banana --seeds 1 --steps 2",
     "benchmarks/coverage.py --cases 0 --trials 1 --refits 2 --steps 2",
     "benchmarks/commands.py abalone.csv --steps 2 --rows 100",
-    "benchmarks/reading.py --rows 100",
+    "benchmarks/interfaces.py --small --only one.row|read_table|Classifier|help|info",
 ]
 
 

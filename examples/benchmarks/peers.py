@@ -101,10 +101,10 @@ def fit_gaussian_mixture(train: Tensor, valid: Tensor, seed: int) -> Fitted:
     return lambda rows: float(model.score(rows.double())), [(time.process_time() - start, reached)]
 
 
-def zuko_for_speed(columns: int, coupling: bool) -> zuko.flows.Flow:
+def zuko_for_speed(columns: int, coupling: bool = False, context: int = 0) -> zuko.flows.Flow:
     """An NSF of 3 transforms of (64, 64). Its speed does not depend on its weights."""
     passes = 2 if coupling else None
-    return zuko.flows.NSF(columns, transforms=3, hidden_features=(64, 64), passes=passes)
+    return zuko.flows.NSF(columns, context, transforms=3, hidden_features=(64, 64), passes=passes)
 
 
 def nflows_for_speed(columns: int) -> Flow:

@@ -1,0 +1,1 @@
+"""The cases of ``interfaces.py``: each public call, its inputs, its peers and its target."""
