@@ -33,13 +33,13 @@ def check_finished(history: Any) -> None:
         raise KeyboardInterrupt
 
 
-def check_device(device: torch.device | str) -> torch.device:
-    """The device, if a flow can train on it."""
+def check_device(device: torch.device | str, purpose: str = "training") -> torch.device:
+    """The device, if it has float64. ``purpose`` names what needs that."""
     device = torch.device(device)
     if device.type == "mps":
         raise ValueError(
-            "training needs float64, which Apple's GPUs (mps) lack; pass device='cpu' to fit, or "
-            "move the flow with flow.cpu()"
+            f"{purpose} needs float64, which Apple's GPUs (mps) lack; move the flow with "
+            "flow.cpu(), or pass device='cpu' to fit"
         )
     return device
 

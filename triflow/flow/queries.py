@@ -335,6 +335,7 @@ def _posterior(
     Returns:
         The flow under those conditions, and their indices in the shape of that batch.
     """
+    checks.check_device(flow.device, "a condition, a query or qmc=True")
     batch = checks.check_broadcast(stated.values, stated.argument, contexts)
     count = math.prod(batch)
     dtype = torch.promote_types(flow.dtype, stated.values.dtype)

@@ -192,6 +192,8 @@ class MultiscaleFlow(nn.Module):
         flat_items = checks.as_items(x, name, shape).flatten(-len(shape))
         flow = self.flows[0]
         dtype = torch.promote_types(flat_items.dtype, flow.dtype)
+        if flow.device.type == "mps":  # Apple's GPUs have no float64.
+            dtype = flow.dtype
 
         def apply(chunk: Tensor) -> Tensor:
             return function(chunk.to(flow.device, dtype).unflatten(1, shape))

@@ -89,7 +89,7 @@ def restore(value: Any, state: Any) -> Any:
     if isinstance(value, Tensor):
         value.copy_(state)
     elif isinstance(value, torch.Generator):
-        value.set_state(state)
+        _restore_generator(value, state)
     elif isinstance(value, nn.Module | torch.optim.Optimizer):
         value.load_state_dict(state)
     elif isinstance(value, list | tuple):
@@ -99,6 +99,19 @@ def restore(value: Any, state: Any) -> Any:
         for name in value.state_attributes:
             setattr(value, name, restore(getattr(value, name), state[name]))
     return value
+
+
+def _restore_generator(generator: torch.Generator, state: Tensor) -> None:
+    """Go on with a saved stream, or start a new one if another kind of device saved it.
+
+    Each kind has its own algorithm, and a state of its own size. The new stream's seed comes from
+    the saved state, so that it is repeatable and does not replay the run's first noise.
+    """
+    if state.shape == generator.get_state().shape:
+        generator.set_state(state)
+    else:
+        digest = hashlib.sha256(state.numpy().tobytes()).digest()
+        generator.manual_seed(int.from_bytes(digest[:8], "little"))
 
 
 def identify(sources: Sequence[RowSource], options: object) -> dict[str, str]:

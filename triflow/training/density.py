@@ -126,7 +126,10 @@ class DensityHistory(History):
 
 
 class _Draws(NamedTuple):
-    """Rows ``(n, d)``, and their log importance weights ``(n,)``: log target - log proposal."""
+    """Rows ``(n, d)``, and their log importance weights ``(n,)``: log target - log proposal.
+
+    Both are on the CPU.
+    """
 
     x: Tensor
     log_weights: Tensor
@@ -148,20 +151,21 @@ class _Draws(NamedTuple):
 
 @dataclass(frozen=True)
 class _Target:
-    """The user's log density, with the dtype of the rows that it takes."""
+    """The user's log density, with the dtype and the device of the rows that it takes."""
 
     function: LogDensity
     dtype: torch.dtype
+    device: torch.device
 
     @torch.no_grad()
     def log_density(self, x: Tensor) -> Tensor:
         """Return its checked values ``(n,)``. It gets copies of the rows, which it may change."""
-        batches = x.to(self.dtype).split(_ROWS_A_CALL)
+        batches = x.to(self.device, self.dtype).split(_ROWS_A_CALL)
         return torch.cat([checks.as_log_densities(self.function(b.clone()), b) for b in batches])
 
     def weigh(self, x: Tensor, log_proposal: Tensor) -> _Draws:
-        log_weights = self.log_density(x) - log_proposal
-        return _Draws(x, log_weights.where(log_weights.isfinite(), -math.inf))
+        log_weights = self.log_density(x) - log_proposal.cpu()
+        return _Draws(x.cpu(), log_weights.where(log_weights.isfinite(), -math.inf))
 
 
 @training_mode()
@@ -175,6 +179,7 @@ def fit_density(
     rounds: int = 2,
     steps: int = recipe.LONG_STEPS,
     dtype: torch.dtype | None = None,
+    device: torch.device | str | None = None,
     **options: Any,
 ) -> TriangularFlow:
     """Fit a flow whose density is proportional to ``exp(log_density(x))``.
@@ -191,6 +196,8 @@ def fit_density(
         rounds: The most rounds of drawing, weighting and training, after the short first ones.
         steps: The most steps in a round.
         dtype: That of the rows. By default torch's.
+        device: Where the flow trains and stays, and where ``log_density`` gets its rows. By default
+            the CPU.
         **options: Those of ``TriangularFlow``, such as ``names``, ``order`` and ``parents``.
 
     Examples:
@@ -198,7 +205,8 @@ def fit_density(
         >>> round(flow.history.log_evidence, 1)  # log(pi)
         1.1
     """
-    known = {*inspect.signature(TriangularFlow).parameters, "progress", "rounds", "steps", "dtype"}
+    known = {*inspect.signature(TriangularFlow).parameters}
+    known |= {"progress", "rounds", "steps", "dtype", "device"}
     checks.check_keywords("fit_density", options, sorted(known))
     if not callable(log_density):
         raise TypeError(f"log_density must be a function of rows, not {log_density!r}")
@@ -207,11 +215,12 @@ def fit_density(
     checks.check_count(rounds, "rounds")
     checks.check_count(steps, "steps", minimum=1)
     generator = checks.as_generator(seed)
-    target = _Target(log_density, dtype or torch.get_default_dtype())
+    device = checks.check_device(device or "cpu")
+    target = _Target(log_density, dtype or torch.get_default_dtype(), device)
     options.setdefault("frequencies", 0)
 
     def new_flow() -> TriangularFlow:
-        return TriangularFlow(features, supports=supports, seed=generator, **options)
+        return TriangularFlow(features, supports=supports, seed=generator, **options).to(device)
 
     @torch.no_grad()
     def plain_draws(count: int) -> _Draws:
@@ -329,7 +338,7 @@ def _widened_draws(
     scores, log_ratios = widen(scores, lambda z: -(z**2) / 2, _WIDENING, probability, generator)
     is_safe = (scores.abs() < _FARTHEST_SCORE).all(1)
     x = flow.from_normal(scores[is_safe])
-    return x, flow.log_prob(x) + _WIDENING_CORRECTION * log_ratios[is_safe].sum(1)
+    return x, flow.log_prob(x).cpu() + _WIDENING_CORRECTION * log_ratios[is_safe].sum(1)
 
 
 def _train(flow: TriangularFlow, draws: _Draws, steps: int, generator: torch.Generator) -> History:
