@@ -1,5 +1,7 @@
 """The families on their own, against scipy and nflows."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -8,8 +10,10 @@ from hypothesis import strategies as st
 from nflows.transforms.splines import rational_quadratic_spline
 from scipy import special, stats
 
+from triflow import modes
 from triflow.cdfs import Mixture, Spline
 from triflow.cdfs.normal import log_odds_to_normal, normal_to_log_odds
+from triflow.cdfs.roots import find_by_digits
 
 
 def test_mixture_matches_scipy():
@@ -64,18 +68,27 @@ def test_mixture_inverse_crosses_an_empty_valley(dtype):
 
 @pytest.mark.parametrize("cdf", [Mixture(), Mixture(1), Spline(), Spline(1)], ids=repr)
 @pytest.mark.parametrize("precision", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("on_host", [True, False], ids=["by Newton", "by digits"])
 @settings(max_examples=25, deadline=None, derandomize=True, database=None)
 @given(seed=st.integers(0, 2**32), size=st.floats(0, 30), reach=st.floats(0, 300))
-def test_quantile_is_the_root_to_rounding(cdf, precision, seed, size, reach):
+def test_quantile_is_the_root_to_rounding(cdf, precision, on_host, seed, size, reach):
     generator = torch.Generator().manual_seed(seed)
     parameters = size * torch.randn(cdf.size, 200, generator=generator, dtype=precision)
     target = reach * torch.rand(200, generator=generator, dtype=precision) ** 3
     target[::2] *= -1
-    y = cdf.quantile(target, parameters)
+    with mock.patch.object(modes, "on_host", return_value=on_host):
+        y = cdf.quantile(target, parameters)
     eps = torch.finfo(precision).eps
     nudge, slack = 16 * eps * (y.abs() + 4), 100 * eps * (1 + target.abs() + size)
     assert (cdf.log_odds(y - nudge, parameters) <= target + slack).all()
     assert (cdf.log_odds(y + nudge, parameters) >= target - slack).all()
+
+
+def test_the_search_by_digits_finds_roots_of_any_size_in_any_bracket(dtype):
+    roots = torch.tensor([-1e30, -3.7, -1e-20, 0, 1e-30, 0.1, 5e11, np.nan], dtype=dtype)
+    ends = torch.full_like(roots, torch.inf)
+    found = find_by_digits(lambda y: 2 * y, (), 2 * roots, -ends, ends)
+    np.testing.assert_allclose(found, roots, rtol=2 * torch.finfo(dtype).eps)
 
 
 def test_normal_scores_match_scipy_far_into_the_tails(dtype):

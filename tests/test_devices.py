@@ -5,14 +5,27 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from helpers import SinhLogistic, orders, quick_fit, quick_table, random_flow, scramble, stretched
+from helpers import (
+    SinhLogistic,
+    orders,
+    quick_fit,
+    quick_table,
+    random_flow,
+    same_state,
+    scramble,
+    stretched,
+)
+from scipy import special
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import triflow
 from triflow import modes
 from triflow.adversarial import games
 from triflow.cdfs import Spline
+from triflow.cdfs.normal import log_odds_to_normal
 from triflow.supports import Periodic, Positive
+from triflow.training import checkpoints
 
 WAITING = {"item", "tolist", "numpy", "cpu", "nonzero", "unique", "masked_select", "equal"}
 WAITING |= {"__bool__", "__int__", "__float__", "__index__"}
@@ -81,6 +94,74 @@ def test_sampling_never_stalls_and_the_inverse_only_to_check_its_input(kind, mon
     torch.testing.assert_close(
         flow.inverse_rosenblatt(u), expected, atol=1e-3, rtol=1e-3, equal_nan=True
     )
+
+
+class Launches(TorchDispatchMode):
+    """Counts the operations that do work, each of which a GPU would have to launch."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        self.counts[function.overloadpacket.__name__] += not function.is_view
+        return function(*arguments, **options or {})
+
+
+@pytest.mark.parametrize(("precision", "most"), [(torch.float32, 400), (torch.float64, 600)])
+def test_the_inverse_of_a_column_takes_few_launches(precision, most, monkeypatch):
+    flow = FLOWS["wild"]().to(precision)
+    pretend(monkeypatch)
+    with torch.no_grad(), Launches() as launches:
+        flow.from_normal(torch.zeros(4, 1))
+    assert launches.counts.total() < most
+
+
+def test_normal_scores_need_no_ndtri_on_apples_gpu(monkeypatch):
+    z = np.linspace(-15, 15, 3001)
+    log_odds = torch.tensor(special.log_ndtr(z) - special.log_ndtr(-z), dtype=torch.float32)
+    monkeypatch.setattr(torch.Tensor, "is_mps", True, raising=False)
+    with Launches() as launches:
+        scores = log_odds_to_normal(log_odds)
+    assert "special_ndtri" not in launches.counts
+    np.testing.assert_allclose(scores, z, rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        lambda flow: flow.sample(2, given={0: 1.0}),
+        lambda flow: flow.sample(2, qmc=True),
+        lambda flow: flow.conditional(1),
+        lambda flow: flow.impute([1.0, np.nan]),
+        lambda flow: flow.marginal_log_prob([1.0, np.nan]),
+        lambda flow: flow.blame([1.0, 2.0]),
+        lambda flow: flow.counterfactual([1.0, 2.0], {0: 0.0}),
+        lambda _: triflow.fit_density(torch.sum, 1, device="mps"),
+    ],
+)
+def test_what_needs_float64_refuses_apples_gpu(query, monkeypatch):
+    flow = triflow.TriangularFlow(2)
+    monkeypatch.setattr(triflow.TriangularFlow, "device", torch.device("mps"))
+    with pytest.raises(ValueError, match=r"needs float64.*flow\.cpu"):
+        query(flow)
+
+
+def test_a_run_goes_on_from_a_checkpoint_of_another_device(tmp_path, monkeypatch):
+    x = np.random.default_rng(0).normal(size=(200, 1))
+    capture = checkpoints.capture
+
+    def as_on_cuda(value):  # There, a generator's state is a seed and an offset.
+        return capture(value)[:16].clone() if isinstance(value, torch.Generator) else capture(value)
+
+    monkeypatch.setattr(checkpoints, "capture", as_on_cuda)
+    flows = []
+    for name in "ab":
+        options = {"critics": 1, "checkpoint": tmp_path / name}
+        assert quick_fit(x, 8, callbacks=[lambda _: True], **options).history.interrupted
+        flows.append(quick_fit(x, 8, **options))
+    assert flows[0].history.stages[0].steps[-1] == 8
+    assert same_state(*flows)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,16 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import banana, quick_fit, quick_table, reloaded, same_state, seeded, take_slow_path
+from helpers import (
+    banana,
+    quick_fit,
+    quick_table,
+    random_flow,
+    reloaded,
+    same_state,
+    seeded,
+    take_slow_path,
+)
 from nflows.transforms import CompositeTransform, LULinear
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -51,6 +60,13 @@ def test_autocast_changes_no_fit_and_no_answer():
         other, inside = quick_fit(X, 20), answers(flow)
     assert same_state(flow, other)
     assert all(map(torch.equal, inside, answers(flow)))
+
+
+def test_autocast_changes_no_compiled_density():
+    flow, x = random_flow(2), torch.tensor(X)
+    with autocast():
+        inside = torch.compile(flow, fullgraph=True, backend="eager")(x)
+    torch.testing.assert_close(inside, flow(x))
 
 
 PRODUCTS = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
@@ -100,6 +116,18 @@ def test_tf32_changes_no_fit_and_no_answer(monkeypatch):
         other, inside = quick_fit(X, 3), answers(flow)
     assert same_state(flow, other)
     assert all(map(torch.equal, inside, expected))
+
+
+@pytest.mark.usefixtures("default_precision")
+def test_tf32_spares_a_near_total_in_an_exported_flow():
+    x = torch.randn(300, 3, generator=seeded())
+    x[:, 2] = x[:, 0] + x[:, 1] + 1e-3 * x[:, 2]
+    flow = triflow.TriangularFlow(3, seed=0)
+    flow.calibrate(x)
+    program = torch.export.export(flow, (x,)).module()
+    torch.set_float32_matmul_precision("high")
+    with RoundedProducts():
+        torch.testing.assert_close(program(x), flow(x), atol=0.01, rtol=0)
 
 
 @pytest.mark.usefixtures("default_precision")

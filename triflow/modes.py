@@ -103,6 +103,11 @@ class full_precision:
         def in_full_precision(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
             if not _may_round():
                 return function(*args, **kwargs)
+            # A compiler can follow autocast only in a ``with`` of its own, and not in a stack.
+            for device in _AUTOCAST_DEVICES:
+                if torch.is_autocast_enabled(device):
+                    with torch.autocast(device, enabled=False):
+                        return in_full_precision(*args, **kwargs)
             with _switch_off_rounding():
                 return function(*args, **kwargs)
 
@@ -128,6 +133,16 @@ def _switch_off_rounding() -> ExitStack:
     if not torch.compiler.is_compiling() and _exact_products.may_be_needed():
         switches.enter_context(_exact_products)
     return switches
+
+
+def exact_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """``left @ right`` under ``full_precision``, for a small product whose errors are magnified.
+
+    A compiled graph cannot switch TF32 off. So it multiplies in float64, which is never rounded.
+    """
+    if torch.compiler.is_compiling() and not right.is_mps:
+        return (left.double() @ right.double()).to(right.dtype)
+    return left @ right
 
 
 @contextmanager
@@ -159,7 +174,7 @@ def constant(values: tuple[Any, ...], like: torch.Tensor, dtype: torch.dtype) ->
 
     They are copied to a GPU only once, and later calls share that tensor.
     """
-    if on_host(like) or torch.compiler.is_compiling():
+    if on_host(like) or torch.compiler.is_compiling() or is_transformed():
         return torch.tensor(values, dtype=dtype, device=like.device)
     return _on_device(values, like.device, dtype)
 
@@ -168,6 +183,25 @@ def constant(values: tuple[Any, ...], like: torch.Tensor, dtype: torch.dtype) ->
 def _on_device(values: tuple[Any, ...], device: torch.device, dtype: torch.dtype) -> torch.Tensor:
     with torch.inference_mode(False):  # A later gradient may need the tensor.
         return torch.tensor(values, dtype=dtype, device=device)
+
+
+def is_transformed() -> bool:
+    """Whether the code runs under ``vmap``, or under another transform of ``torch.func``."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def is_forward_mode() -> bool:
+    """Whether tensors may carry forward-mode derivatives, which ``no_grad`` does not stop."""
+    return forward_ad._current_level >= 0
+
+
+def needs_derivatives(*tensors: torch.Tensor) -> bool:
+    """Whether a result of these tensors may be differentiated, in reverse or in forward mode."""
+    if is_transformed() or is_forward_mode():
+        return True
+    # An exported program may later get inputs that require gradients.
+    is_required = torch.compiler.is_exporting() or any(tensor.requires_grad for tensor in tensors)
+    return is_required and torch.is_grad_enabled()
 
 
 def is_eager(*tensors: torch.Tensor) -> bool:
@@ -180,9 +214,6 @@ def is_eager(*tensors: torch.Tensor) -> bool:
     for tensor in tensors:
         if type(tensor) not in _PLAIN_TENSORS or not on_host(tensor):
             return False
-    if torch._C._are_functorch_transforms_active() and any(
-        map(is_functorch_wrapped_tensor, tensors)
-    ):
+    if is_transformed() and any(map(is_functorch_wrapped_tensor, tensors)):
         return False
-    may_have_tangents = forward_ad._current_level >= 0
-    return not may_have_tangents or all(forward_ad.unpack_dual(t).tangent is None for t in tensors)
+    return not is_forward_mode() or all(forward_ad.unpack_dual(t).tangent is None for t in tensors)

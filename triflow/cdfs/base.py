@@ -10,6 +10,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
+from triflow import modes
 from triflow.cdfs.functions import Noise, log_mass_between, logistic_log_density, logistic_noise
 from triflow.cdfs.roots import find_brackets, find_roots
 
@@ -95,15 +96,16 @@ class CDF(ABC):
     def quantile(self, log_odds: Tensor, parameters: Tensor) -> Tensor:
         """Invert ``log_odds``, with exact first and second derivatives."""
         shape = torch.broadcast_tensors(log_odds, parameters[0])[0].shape
-        with torch.no_grad():
-            flat_parameters = parameters.expand(self.size, *shape).flatten(1)
-            y = self.solve(log_odds.expand(shape).flatten(), flat_parameters).view(shape)
-        if not (torch.is_grad_enabled() and (log_odds.requires_grad or parameters.requires_grad)):
+        # Unlike ``no_grad``, detaching also stops forward-mode derivatives.
+        targets = log_odds.detach().expand(shape).flatten()
+        y = self.solve(targets, parameters.detach().expand(self.size, *shape).flatten(1)).view(
+            shape
+        )
+        if not modes.needs_derivatives(log_odds, parameters):
             return y
-        with torch.no_grad():
-            _, slope = self._curve(y, parameters)
-            # The slope can underflow in a valley between modes, and gradients must stay finite.
-            slope = slope.clamp(min=torch.finfo(y.dtype).eps ** 2)
+        _, slope = self._curve(y, parameters.detach())
+        # The slope can underflow in a valley between modes, and gradients must stay finite.
+        slope = slope.clamp(min=torch.finfo(y.dtype).eps ** 2)
         # Each of these Newton steps leaves y alone, and makes one more derivative exact.
         for _ in range(2):
             error = self.log_odds(y, parameters) - log_odds

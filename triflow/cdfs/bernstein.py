@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from triflow import modes
 from triflow.cdfs.base import CDF
 from triflow.cdfs.functions import running_sums, squash
 from triflow.cdfs.roots import find_roots
@@ -70,13 +71,13 @@ class Bernstein(CDF):
         span = min(self.ceiling, self.size) - self.floor
         target = math.log((1 - self.floor) / (span + self.floor - 1))
         logits = squash(parameters.flatten(1), -_LARGEST_LOGIT, _LARGEST_LOGIT)
-        with torch.no_grad():
-            low = target - logits.amax(0)
-            high = target - logits.amin(0)
-            start = target - logits.mean(0)
-            targets = torch.full_like(start, target)
-            shift = find_roots(_mean_curve, (logits,), targets, low, high, start)
-        if logits.requires_grad:
+        detached = logits.detach()
+        low = target - detached.amax(0)
+        high = target - detached.amin(0)
+        start = target - detached.mean(0)
+        targets = torch.full_like(start, target)
+        shift = find_roots(_mean_curve, (detached,), targets, low, high, start)
+        if modes.needs_derivatives(logits):
             # Two Newton steps at the root give the shift its exact first and second derivatives.
             for _ in range(2):
                 value, slope = _mean_curve(shift, logits)
@@ -113,7 +114,8 @@ def _polynomial(y: Tensor, coefficients: Tensor) -> Tensor:
     x = (y / CUBE_WIDTH + 0.5).clamp(edge, 1 - edge)
     column = (-1,) + (1,) * y.ndim
     powers = torch.arange(degree + 1, dtype=y.dtype, device=y.device).view(column)
-    log_binomials = y.new_tensor([math.log(math.comb(degree, i)) for i in range(degree + 1)])
+    log_binomials = tuple(math.log(math.comb(degree, i)) for i in range(degree + 1))
+    offsets = modes.constant(log_binomials, y, y.dtype).view(column)
     # The basis sums to one, and softmax makes that so to rounding.
-    basis = (log_binomials.view(column) + powers * x.logit()).softmax(0)
+    basis = (offsets + powers * x.logit()).softmax(0)
     return (basis * coefficients).sum(0)

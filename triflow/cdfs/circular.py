@@ -78,9 +78,8 @@ class Circular(CDF):
         log_above = log_mass(seam - here + (seam_turns + 1 - turns), math.pi - y)
         return log_below - log_above
 
-    @torch.no_grad()
     def draw(self, parameters: Tensor, noise: Noise) -> Tensor:
-        log_weights, centres, log_scales = _unpack(parameters)
+        log_weights, centres, log_scales = _unpack(parameters.detach())
         # The uniform law is moved to the end, so that indices below it are those of the bumps.
         chosen = pick_component(log_weights.roll(-1, 0).exp(), noise.picks)
         bump = chosen.clamp(max=_COMPONENTS - 1)

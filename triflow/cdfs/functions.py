@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from triflow import modes
+
 
 def logistic_log_density(z: Tensor) -> Tensor:
     """Return the log density of the standard logistic law."""
@@ -23,15 +25,17 @@ def uniform_noise(
     shape: tuple[int, ...], like: Tensor, generator: torch.Generator | None
 ) -> Tensor:
     """Draw from [0, 1) with the dtype and device of ``like``, wherever the generator lives."""
-    device = like.device if generator is None else generator.device
-    return torch.rand(shape, dtype=like.dtype, device=device, generator=generator).to(like.device)
+    if generator is None:  # With ``generator=None``, a compiler could not keep the shape symbolic.
+        return torch.rand(shape, dtype=like.dtype, device=like.device)
+    noise = torch.rand(shape, dtype=like.dtype, device=generator.device, generator=generator)
+    return noise.to(like.device)
 
 
 def logistic_noise(
     shape: tuple[int, ...], like: Tensor, generator: torch.Generator | None
 ) -> Tensor:
     """Draw from the standard logistic law, like ``uniform_noise``. All draws are finite."""
-    return uniform_noise(shape, like, generator).logit_(torch.finfo(like.dtype).eps / 2)
+    return uniform_noise(shape, like, generator).logit(torch.finfo(like.dtype).eps / 2)
 
 
 def widen(
@@ -76,8 +80,11 @@ class Noise(NamedTuple):
 def pick_component(weights: Tensor, picks: Tensor) -> Tensor:
     """Return the index ``(1, ...)`` of the component on which each uniform number falls.
 
-    The weights ``(components, ...)`` need not add up to 1, and are overwritten.
+    The weights ``(components, ...)`` need not add up to 1, and may be overwritten.
     """
+    if not modes.is_eager(weights, picks):
+        totals = weights.cumsum(0)
+        return (totals[:-1] < picks * totals[-1]).sum(0, keepdim=True)
     # On the CPU, this loop is far faster than cumsum(0).
     for before, weight in pairwise(weights):
         weight += before

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
 from triflow import modes
 from triflow.cdfs.base import CDF
@@ -19,7 +20,7 @@ from triflow.cdfs.functions import (
     squash,
     unsquash,
 )
-from triflow.cdfs.roots import find_roots
+from triflow.cdfs.roots import find_by_digits, find_roots
 from triflow.checks import check_count
 
 BASE_LOG_SCALE = -1.3  # A component whose raw scale is 0 has this log scale.
@@ -88,16 +89,15 @@ class Mixture(CDF):
     def sample(self, parameters: Tensor, generator: torch.Generator | None) -> Tensor:
         return self.draw(parameters, Noise.fresh(parameters.shape[1:], parameters, generator))
 
-    @torch.no_grad()
     def draw(self, parameters: Tensor, noise: Noise) -> Tensor:
-        logits, locations, raw_scales = parameters.chunk(3)
+        logits, locations, raw_scales = parameters.detach().chunk(3)
         chosen = pick_component(_relative_weights(logits), noise.picks)
         scale = self.log_scales(raw_scales.gather(0, chosen)[0]).exp()
-        return locations.gather(0, chosen)[0].addcmul_(scale, noise.log_odds)
+        return locations.gather(0, chosen)[0].addcmul(scale, noise.log_odds)
 
     def solve(self, log_odds: Tensor, parameters: Tensor) -> Tensor:
-        if not modes.on_host(log_odds):
-            return self._solve_in_logs(log_odds, parameters)
+        if not modes.is_eager(log_odds, parameters):
+            return self._solve_by_digits(log_odds, parameters)
         logits, locations, raw_scales = parameters.chunk(3)
         # The upper half is mirrored, so that only small probabilities, which are precise, matter.
         sign = torch.ones_like(log_odds).copysign_(-log_odds)
@@ -122,6 +122,18 @@ class Mixture(CDF):
         bracket = _bracket(log_odds, logits.softmax(0), locations, scales)
         return find_roots(self._curve, (parameters,), log_odds, *bracket)
 
+    def _solve_by_digits(self, log_odds: Tensor, parameters: Tensor) -> Tensor:
+        """Solve in a fixed number of operations, mirrored as in ``solve`` and for any tail."""
+        logits, locations, raw_scales = parameters.chunk(3)
+        sign = torch.ones_like(log_odds).copysign(-log_odds)
+        target = log_odds * sign
+        locations = locations * sign
+        scales = self.log_scales(raw_scales).exp()
+        log_weights = logits.log_softmax(0)
+        low, high, _ = _bracket(target, log_weights.exp(), locations, scales)
+        arguments = (log_weights - logsigmoid(target), locations, scales)
+        return find_by_digits(_scaled_cdf, arguments, torch.ones_like(target), low, high) * sign
+
     def _standardise(self, y: Tensor, parameters: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return each component's log weight and log scale, and y in its standard units."""
         logits, locations, raw_scales = parameters.chunk(3)
@@ -140,6 +152,14 @@ def _bracket(
 def _relative_weights(logits: Tensor) -> Tensor:
     """Return weights without gradients or a fixed sum. Softmax would change their memory layout."""
     return (logits - logits.amax(0)).mul_(1 / math.log(2)).exp2_()
+
+
+def _scaled_cdf(y: Tensor, log_weights: Tensor, locations: Tensor, scales: Tensor) -> Tensor:
+    """Return a mixture's CDF for weights that are divided by the probability that is sought.
+
+    It is 1 at the root, so any overflow or underflow is too far from there to matter.
+    """
+    return (log_weights + logsigmoid((y - locations) / scales)).exp().sum(0)
 
 
 def _lower_curve(

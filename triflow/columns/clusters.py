@@ -17,7 +17,7 @@ from triflow import modes
 from triflow.cdfs import CDF
 from triflow.cdfs.functions import logistic_log_density, mixture_log_odds
 from triflow.cdfs.normal import log_odds_to_normal, normal_log_density, normal_to_log_odds
-from triflow.cdfs.roots import find_roots
+from triflow.cdfs.roots import find_by_digits, find_roots
 from triflow.columns.bend import Bend
 
 _NEGLIGIBLE = 37.0  # This many scales out, a logistic tail is below the rounding of float64.
@@ -37,18 +37,24 @@ def with_clusters(y: Tensor, parameters: Tensor) -> tuple[Tensor, Tensor]:
         >>> torch.special.ndtr(levels)
         tensor([[0.9000, 0.9000, 0.9500]])
     """
-    values = y.double()
-    parameters = parameters.double()[..., None]
+    values = _in_float64(y)
+    parameters = _in_float64(parameters)[..., None]
     mixture = _Mixture(len(parameters))
     levels = log_odds_to_normal(mixture.log_odds(values, parameters))
     log_slopes = mixture.log_density(values, parameters) - normal_log_density(levels)
-    return levels.to(y.dtype), log_slopes.to(y.dtype)
+    return levels.to(y.dtype).to(y.device), log_slopes.to(y.dtype).to(y.device)
 
 
 def from_clusters(t: Tensor, parameters: Tensor) -> Tensor:
     """Invert ``with_clusters`` for one column's levels ``(n,)`` and parameters, with gradients."""
-    log_odds = normal_to_log_odds(t.double().clamp(-_FARTHEST_LEVEL, _FARTHEST_LEVEL))
-    return _Mixture(len(parameters)).quantile(log_odds, parameters.double()[:, None]).to(t.dtype)
+    log_odds = normal_to_log_odds(_in_float64(t).clamp(-_FARTHEST_LEVEL, _FARTHEST_LEVEL))
+    y = _Mixture(len(parameters)).quantile(log_odds, _in_float64(parameters)[:, None])
+    return y.to(t.dtype).to(t.device)
+
+
+def _in_float64(tensor: Tensor) -> Tensor:
+    """Cast a tensor, on the CPU if its own device has no float64."""
+    return (tensor.cpu() if tensor.is_mps else tensor).double()
 
 
 class _Components(NamedTuple):
@@ -75,6 +81,14 @@ class _Components(NamedTuple):
     def bulk_quantile(self, log_odds: Tensor) -> Tensor:
         return self.bend.inverse(log_odds_to_normal(log_odds))
 
+    def bracket(self, log_odds: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the least and the greatest component's quantile, which enclose the mixture's."""
+        of_clusters = self.centres + self.scales * log_odds
+        quantiles = torch.cat([self.bulk_quantile(log_odds)[None], of_clusters])
+        largest = torch.finfo(log_odds.dtype).max / 2  # A bisection must not overflow.
+        quantiles = quantiles.clamp(-largest, largest)
+        return quantiles.amin(0), quantiles.amax(0)
+
 
 @dataclass
 class _Mixture(CDF):
@@ -97,21 +111,18 @@ class _Mixture(CDF):
 
     def solve(self, log_odds: Tensor, parameters: Tensor) -> Tensor:
         """Guess each quantile, and search only for those where the guess may be inexact."""
+        parameters = parameters[:, :1]  # All values share their column's parameters.
+        if not modes.is_eager(log_odds, parameters):  # Fixed steps have no use for a guess.
+            low, high = _Components.of(parameters).bracket(log_odds)
+            return find_by_digits(self.log_odds, (parameters,), log_odds, low, high)
         if not len(log_odds):
             return log_odds
-        parameters = parameters[:, :1]  # All values share their column's parameters.
         y, is_exact = self._guess(log_odds, parameters)
-        rows = ~is_exact if modes.on_host(y) else slice(None)
+        rows = ~is_exact
         targets = log_odds[rows]
         if not len(targets):
             return y
-
-        # A mixture's quantile lies between the least and the greatest of its components'.
-        components = _Components.of(parameters)
-        of_clusters = components.centres + components.scales * targets
-        quantiles = torch.cat([components.bulk_quantile(targets)[None], of_clusters])
-        largest = torch.finfo(y.dtype).max / 2  # A bisection must not overflow.
-        low, high = quantiles.clamp(-largest, largest).aminmax(dim=0)
+        low, high = _Components.of(parameters).bracket(targets)
         start = y[rows].clamp(low, high)
         y[rows] = find_roots(lambda y: self._curve(y, parameters), (), targets, low, high, start)
         return y

@@ -211,9 +211,9 @@ class Smooth:
     def quantile(self, log_odds: Tensor) -> Tensor:
         return self._points(self.cdf.quantile(log_odds.to(self.location.dtype), self.parameters))
 
-    @torch.no_grad()
     def sample(self, noise: Noise) -> Tensor:
-        return self._points(self.cdf.draw(self.parameters, noise))
+        with torch.no_grad():
+            return self._points(self.cdf.draw(self.parameters, noise))
 
     fakes = sample
 

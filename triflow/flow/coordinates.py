@@ -91,6 +91,7 @@ class Coordinates(nn.Module):
         columns: The type of each stage.
         place_runs: The slices of neighbouring places that have the same ``batch_key``.
         stage_runs: The same among the stages alone.
+        generations: The stages, in groups that depend only on earlier groups.
         order: ``(stages,)``: the data's column that each stage models.
         regression: ``(places, slots)``: the weights that predict a level from its parents'.
         sources: ``(places, slots)``: the place in each slot; None if slot i holds place i.
@@ -122,6 +123,7 @@ class Coordinates(nn.Module):
         self.types = (*self.context_margins.types, *self.columns)
         self.stage_runs = _runs_of(self.columns)
         self.place_runs = _runs_of(self.types)
+        self.generations = wiring.generations()
 
         outcomes = [len(column.outcome_shares) for column in self.columns]
         self.effect_rows = _slices(1 + count if count else 0 for count in outcomes)
@@ -180,7 +182,8 @@ class Coordinates(nn.Module):
         stages = count - self.context
         section = next(section for section in self.wiring.sections if section.stop >= stages)
         if section.dense or not stages:
-            return self.regression[:count, :count].to(bounded.dtype).contiguous() @ bounded
+            weights = self.regression[:count, :count].to(bounded.dtype).contiguous()
+            return modes.exact_product(weights, bounded)
         return self.predict_places(slice(count), bounded, section.slots)
 
     def predict_places(self, places: slice, bounded: Tensor, slots: int) -> Tensor:
@@ -188,10 +191,10 @@ class Coordinates(nn.Module):
         weights = self.regression[places, :slots].to(bounded.dtype)
         if self.sources is not None:
             parents = bounded[self.sources[places, :slots]]
-            return torch.bmm(weights[:, None].contiguous(), parents).squeeze(1)
+            return modes.exact_product(weights[:, None].contiguous(), parents).squeeze(1)
         parents = bounded[:slots]
         # The sweep later writes to `bounded` in place, so autograd needs its own copy.
-        return weights @ (parents.clone() if torch.is_grad_enabled() else parents)
+        return modes.exact_product(weights, parents.clone() if torch.is_grad_enabled() else parents)
 
     def describe(self, levels: Levels, x: Tensor) -> tuple[Tensor, Tensor]:
         """Give the features of rows ``x`` ``(n, d)``, and the stages' predictions ``(d, n)``."""
@@ -277,7 +280,8 @@ class Coordinates(nn.Module):
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
         # A new module is float32. Copying into it would forget that the data were float64.
-        if state.get(prefix + "spread", self.spread).dtype == torch.float64:
+        is_double = state.get(prefix + "spread", self.spread).dtype == torch.float64
+        if is_double and not self.spread.is_mps:  # Apple's GPUs have no float64.
             self.double()
         upgrade_margins(state, prefix, self.state_dict())
         super()._load_from_state_dict(state, prefix, *arguments)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from triflow import modes
 from triflow.cdfs.functions import Noise
 from triflow.columns.laws import Invertible
 from triflow.flow.coordinates import Coordinates
@@ -80,7 +81,8 @@ class _Rows:
         self.layers = layers
         self.draft = draft
         wiring, context = coordinates.wiring, draft.context
-        blank = context.new_zeros(wiring.stages, len(context))
+        count = context.shape[0]  # Unlike ``len``, this stays symbolic under ``torch.export``.
+        blank = context.new_zeros(wiring.stages, count)
         self.values = (blank if draft.values is None else draft.values.to(blank)).clone()
         self.log_probs = blank.clone()
         self.lines = blank
@@ -88,8 +90,8 @@ class _Rows:
         self.bounded = torch.cat([bounded, blank])
         # A sparse network reads unused inputs with a weight of zero, so they must not be NaN.
         allocate = context.new_empty if wiring.dense else context.new_zeros
-        self.inputs = allocate(wiring.starts[-1], len(context), dtype=layers.dtype)
-        self.inputs[: len(inputs)] = inputs
+        self.inputs = allocate(wiring.starts[-1], count, dtype=layers.dtype)
+        self.inputs = _written(self.inputs, slice(0, len(inputs)), inputs)
 
     def step(self, stages: slice) -> None:
         """Complete these stages, which are of one type and do not depend on each other."""
@@ -108,28 +110,31 @@ class _Rows:
         laws = self.layers.laws_of_one_kind(outputs, indices, column.anchors(prefix))
 
         if self.draft.states is None:
-            values, self.lines[stages] = column.values_at(self._draw(stages, laws), prefix)
+            values, lines = column.values_at(self._draw(stages, laws), prefix)
             positions = column.locate(values, prefix.restriction)
         else:
             states = self.draft.states[prefix.columns]
-            fixed = states == State.FIXED
-            present_laws, log_present = laws.given_present(states == State.PRESENT)
-            drawn, self.lines[stages] = column.values_at(self._draw(stages, present_laws), prefix)
+            fixed = states == State.FIXED.value
+            present_laws, log_present = laws.given_present(states == State.PRESENT.value)
+            drawn, lines = column.values_at(self._draw(stages, present_laws), prefix)
             values = self.values[prefix.columns].where(fixed, drawn)
             positions = column.locate(values, prefix.restriction)
             points, log_sizes = column.points(positions, prefix)
             log_probs = laws.log_density(points) + log_sizes
-            scored = fixed | (states == State.SCORED)
-            self.log_probs[prefix.columns] = log_probs.where(scored, log_present).to(values)
-        self.values[prefix.columns] = values
+            scored = fixed | (states == State.SCORED.value)
+            log_probs = log_probs.where(scored, log_present)
+            self.log_probs = _written(self.log_probs, prefix.columns, log_probs)
+        self.values = _written(self.values, prefix.columns, values)
+        self.lines = _written(self.lines, stages, lines)
 
         # Store the new cells' features for later layers. The last stage has no later layer.
         if stages.start < wiring.stages - 1:
-            self.bounded[places] = bounded = column.bounded(positions.level)
+            bounded = column.bounded(positions.level)
+            self.bounded = _written(self.bounded, places, bounded)
             errors = positions.level - prediction
             features = coordinates.features(places, positions.values, bounded, errors, self.values)
             for start, block in zip(wiring.starts[places], features, strict=True):
-                self.inputs[start : start + len(block)] = block
+                self.inputs = _written(self.inputs, slice(start, start + len(block)), block)
 
     def _draw(self, stages: slice, laws: Invertible) -> Tensor:
         picks, log_odds, generator = self.draft.noise
@@ -138,9 +143,22 @@ class _Rows:
         return laws.sample(Noise(picks[stages], log_odds[stages], generator))
 
 
+def _written(table: Tensor, rows: slice | Tensor, values: Tensor) -> Tensor:
+    """Give the table with these values in these rows. It is changed in place where that is allowed.
+
+    ``vmap`` does not allow it, since the values may have a batch axis that the table lacks.
+    """
+    values = values.to(table.dtype)
+    if not modes.is_transformed():
+        table[rows] = values
+        return table
+    indices = torch.arange(len(table), device=table.device)[rows]
+    return table.index_put((indices,), values)
+
+
 def _batches(coordinates: Coordinates, inverted: Sequence[bool]) -> Iterator[slice]:
     """Give the leading stages in batches that can take one step together, parents first."""
-    for generation in coordinates.wiring.generations():
+    for generation in coordinates.generations:
         alike: dict[object, list[int]] = {}
         for stage in generation:
             if stage < len(inverted):

@@ -37,7 +37,7 @@ class Drawn:
     completed: Completed
     dtype: torch.dtype
 
-    @cached_property
+    @property
     def values(self) -> Tensor:
         """The rows ``(n, d)``. The cells of stages that were not swept mean nothing."""
         return self.margins.inverse(self.completed.values.to(self.dtype)).T
@@ -166,8 +166,8 @@ class Sweep:
 
         If they are ``scored``, a further column holds the rows' log densities.
         """
-        shape = len(self.columns), len(context)
-        differentiable = torch.is_grad_enabled()
+        shape = len(self.columns), context.shape[0]
+        differentiable = torch.is_grad_enabled() or modes.is_forward_mode()
         if differentiable:  # Only a quantile has a gradient.
             log_odds = logistic_noise(shape, self._weights, generator)
             noise = Noise(log_odds, log_odds, None)
@@ -176,11 +176,12 @@ class Sweep:
         states = context.new_full(shape, State.SCORED, dtype=torch.int8) if scored else None
         draft = Draft(context, noise, [differentiable] * len(self.columns), states=states)
         drawn = self._complete(draft)
+        values = drawn.values
         if not scored:
-            return drawn.values
-        _, log_slopes = self.coordinates.margins(drawn.values.T)
+            return values
+        _, log_slopes = self.coordinates.margins(values.T)
         log_prob = (drawn.completed.log_probs + log_slopes).sum(0)
-        return torch.column_stack([drawn.values, log_prob.to(context)])
+        return torch.cat([values, log_prob.to(context)[:, None]], dim=1)
 
     def law(self, column: int, x: Tensor, context: Tensor) -> ColumnLaw:
         """Give a column's law in rows ``(n, d)``, of which only its parents' cells are read."""
