@@ -1,5 +1,7 @@
 """Columns with several precisions, dates with seasons, and tails that end at a bound."""
 
+import math
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,6 +11,8 @@ from scipy import stats
 
 from triflow.columns.segments import Segments
 from triflow.tables import Number
+from triflow.tables.margins.grids import find_range
+from triflow.tables.schema.parts import Part
 
 
 def drawn_from(cells, count=20_000, **options):
@@ -156,3 +160,11 @@ def test_draws_do_not_pile_up_at_a_bound(sign, decimals):
     drawn = sign * drawn_from(sign * sizes.round(decimals), 200_000)
     # An even density below the least value would put one draw there.
     assert (drawn < 0.02 / 100).sum() <= 5
+
+
+def test_values_are_rounded_exactly_onto_a_grid_that_misses_zero():
+    """A rounding error would give a margin two segments for one value, and fail the fit."""
+    span = find_range(np.arange(2.0, 99, 4), Part("x"))
+    x = np.random.default_rng(0).normal(0, 20, 1000)
+    assert span.floor(x).tolist() == [4 * math.floor((value - 2) / 4) + 2 for value in x]
+    assert span.ceil(x).tolist() == [4 * math.ceil((value - 2) / 4) + 2 for value in x]

@@ -47,11 +47,12 @@ class Range(NamedTuple):
 
     def floor(self, x: Any) -> Any:
         """Round down to the grid, if there is one."""
-        return x - (x - self.origin) % self.step if self.step else x
+        # Subtracting a remainder instead could leave the result off the grid by a rounding error.
+        return self.origin + (x - self.origin) // self.step * self.step if self.step else x
 
     def ceil(self, x: Any) -> Any:
         """Round up to the grid, if there is one."""
-        return x + (self.origin - x) % self.step if self.step else x
+        return self.origin - (self.origin - x) // self.step * self.step if self.step else x
 
     def above(self, x: Any) -> Any:
         """Return the next value of the grid, or else the next float."""
