@@ -2,12 +2,13 @@
 
 At a true bound the rows are dense right up to it, whereas an unbounded tail thins out. The *edge*
 is a window of the lowest rows, to which both laws are fitted. ``order.py`` asks for the bound, and
-for how many new rows would be expected beyond it.
+for how many new rows would be expected beyond it. ``edge_screen.py`` picks the expressions that are
+worth the question.
 """
 
 import math
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import expit
@@ -15,7 +16,7 @@ from scipy.special import expit
 from triflow.tables.privacy.persons import FEWEST_PERSONS
 from triflow.tables.rules.kinds.rule import LEAST_EVIDENCE
 from triflow.tables.rules.linear import Linear
-from triflow.tables.rules.statistics import observed
+from triflow.tables.rules.statistics import TINY, observed
 from triflow.tables.rules.survey import SECONDS, Quantity, Survey
 
 # An edge is judged by this many rows next to it. A table with fewer than ``_FULL_WINDOWS`` rows
@@ -97,6 +98,34 @@ def lower_bound(survey: Survey, expression: Linear) -> Bound | None:
     return Bound(bound, risk * is_telling.sum() / len(rows))
 
 
+def may_end_abruptly(
+    values: np.ndarray, steps: np.ndarray, errors: np.ndarray, spreads: np.ndarray
+) -> np.ndarray:
+    """Say for k differences of two columns whether ``lower_bound`` could find a sharp or flat edge.
+
+    Args:
+        values: Each person's least value ``(k, persons)``.
+        steps: The step of the finer column ``(k,)``.
+        errors: How far the values may be off through rounding ``(k,)``.
+        spreads: The range of the narrower column ``(k,)``.
+    """
+    present = np.count_nonzero(~np.isnan(values), axis=1)
+    narrow_ends, wide_ends = (_window_end(size, present) for size in (_NARROW_WINDOW, _WIDE_WINDOW))
+    count = wide_ends.max() + 1
+    lowest = np.sort(np.partition(values, count - 1)[:, :count])
+    distances = lowest - lowest[:, :1]
+
+    def widths(ends: np.ndarray) -> np.ndarray:
+        return np.maximum(distances[np.arange(len(ends)), ends], 2 * steps) + steps
+
+    may_be_joint = spreads >= _ALONG * (widths(narrow_ends) - 2 * errors)
+    is_shared = (distances <= 2 * errors[:, None]).sum(1) >= FEWEST_PERSONS
+    # Further rows that tie with a window's last are left out, which only makes it seem flatter.
+    middles = distances.mean(1, where=np.arange(count) <= wide_ends[:, None]) + steps / 2
+    may_be_flat = _gain_of_a_cut(1 - middles / widths(wide_ends).clip(TINY)) >= _FLAT
+    return may_be_joint & (is_shared | may_be_flat)
+
+
 class _Edge(NamedTuple):
     """The rows next to a bound, and how much better bounded laws fit them than an exponential.
 
@@ -117,7 +146,7 @@ class _Edge(NamedTuple):
     @classmethod
     def of(cls, distances: np.ndarray, window: int, step: float) -> "_Edge":
         """Fit about ``window`` of the ascending distances from the bound, which have this step."""
-        last = max(distances[min(window, window * len(distances) // _FULL_WINDOWS)], 2 * step)
+        last = max(distances[_window_end(window, len(distances))], 2 * step)
         # A value fills its cell of the grid, so it counts from the middle of that.
         middles = distances[distances <= last + step / 2] + step / 2
         width, rows = last + step, len(middles)
@@ -127,12 +156,25 @@ class _Edge(NamedTuple):
             fractions = middles / width
             depth = max(1 - fractions.mean(), _LEAST_DEPTH)
             mean_log = min(np.log(fractions.clip(1e-12)).mean(), -_LEAST_DEPTH)
-        # These are the greatest mean log-likelihoods of the three laws.
+        # These are the greatest mean log-likelihoods of the exponential and of the power law.
         running_on = -math.log(depth) - 1
-        cut = (np.log(_SLOPES / -np.expm1(-_SLOPES)) - _SLOPES * depth).max()
         power = -math.log(-mean_log) - mean_log - 1
-        sharpness, fading = rows * max(cut - running_on, 0), rows * (power - running_on)
+        sharpness = rows * _gain_of_a_cut(np.array(depth)).item()
+        fading = rows * (power - running_on)
         return cls(width, rows, sharpness, fading, beyond=rows * math.exp(-1 / depth))
+
+
+def _window_end(window: int, rows: Any) -> Any:
+    """Give the place of a window's last row, among so many sorted rows."""
+    return np.minimum(window, window * rows // _FULL_WINDOWS)
+
+
+def _gain_of_a_cut(depths: np.ndarray) -> np.ndarray:
+    """Give the nats a row that a tail with this mean depth gains, if it is cut at a depth of 1."""
+    depths = depths.clip(_LEAST_DEPTH)
+    cut = (np.log(_SLOPES / -np.expm1(-_SLOPES)) - _SLOPES * depths[..., None]).max(-1)
+    running_on = -np.log(depths) - 1
+    return (cut - running_on).clip(0)
 
 
 def _lowest_row_of_each_person(survey: Survey, values: np.ndarray, among: np.ndarray) -> np.ndarray:

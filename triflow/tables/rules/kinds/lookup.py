@@ -27,7 +27,7 @@ from triflow.tables.rules.wording import quoted
 if TYPE_CHECKING:
     from triflow.tables.rules.relating import Restrictions
 
-_SCREENED_ROWS = 200  # So many rows are checked first, since they refute most candidates.
+_SCREENED_ROWS = 10, 200  # So many rows are checked first, since they refute most candidates.
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,21 +108,26 @@ class Lookup(DirectedRule):
         """
         survey = findings.survey
         computed = {part for name in findings.targets_of(Formula) for part in survey.spans[name]}
+        is_open = np.arange(survey.schema.size) >= survey.first_new
+        is_open[[*computed, *survey.hidden]] = False
+        earlier = findings.of_kind(cls)
+        is_decided = np.zeros_like(is_open)
+        is_decided[[lookup.part for lookup in earlier if lookup.is_complete]] = True
         for source in sorted(sources, key=lambda name: _rank_as_source(survey, name)):
-            lookups = findings.of_kind(cls)
-            decided = {lookup.part for lookup in lookups if lookup.is_complete}
-            if decided.issuperset(survey.spans[source]):
+            if is_decided[survey.spans[source]].all():
                 continue  # Another column decides this source, and so all that the source decides.
-            done = decided.union(computed, survey.hidden, survey.spans[source])
-            done.update(lookup.part for lookup in lookups if lookup.key.source == source)
+            is_tried = is_open & ~is_decided
+            is_tried[survey.spans[source]] = False
+            is_tried[[lookup.part for lookup in earlier if lookup.key.source == source]] = False
             for key in keys_of(survey, source):
-                candidates = cls._evident(survey, key, np.setdiff1d(survey.new_parts, [*done]))
+                candidates = cls._evident(survey, key, np.flatnonzero(is_tried))
                 targets = {lookup.target for lookup in candidates}
                 for lookup in candidates:
                     is_alone = any(flags & targets == {lookup.target} for flags in exclusive_flags)
                     if not is_alone:
-                        findings.offer(lookup)
-                        done.add(lookup.part)
+                        is_tried[lookup.part] = False
+                        if findings.offer(lookup) and lookup.is_complete:
+                            is_decided[lookup.part] = True
 
     @classmethod
     def declared(cls, findings: Findings, statement: Statement) -> list[list["Lookup"]]:
@@ -190,10 +195,14 @@ def _decided_parts(survey: Survey, key: Key, parts: np.ndarray) -> list[int]:
     rows = np.flatnonzero(codes != NO_CODE)
     example_of_code = np.zeros_like(key.codes)
     example_of_code[codes[rows]] = rows
-    for tried in rows[:_SCREENED_ROWS], rows:
+    rows = rows[example_of_code[codes[rows]] != rows]  # An example cannot disagree with itself.
+    # In a sorted table, neighbouring rows agree too often. So the screened rows are spread out.
+    for tried in *(rows[:: len(rows) // count + 1] for count in _SCREENED_ROWS), rows:
         values = survey.values[np.ix_(parts, tried)]
         expected = survey.values[np.ix_(parts, example_of_code[codes[tried]])]
         parts = parts[_same(values, expected).all(1)]
+        if not len(parts):
+            break
     return parts.tolist()
 
 

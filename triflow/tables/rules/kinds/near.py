@@ -44,6 +44,9 @@ _MOST_TERMS, _MOST_SINGLE_BASES, _MOST_CATEGORIES = 8, 3, 20
 _LEAST_CORRELATION = 0.8  # With less, a column's distance from another is hardly narrower than it.
 _MOST_UNEXPLAINED = 0.2  # A sum may leave at most this share of the column's variance.
 _REGRESSION_ROWS = 5000
+# A category's centres are tried if it explains this share of the variance of the column's ranks.
+# Between normal laws, a gain of two nats takes 0.98. The margin is for point masses.
+_LEAST_EXPLAINED = 0.25
 
 # A point mass has this many times the rows of the next commonest value, and this share of all rows.
 _POINT_MASS, _POINT_MASS_SHARE = 5, 0.01
@@ -121,11 +124,13 @@ class Near(DirectedRule):
         """
         survey = findings.survey
         settled = looked_up_quantities(findings) | findings.targets_of(Formula, Near)
+        unsettled = survey.new_columns - settled
+        categories = _largest_categories(survey)
         options = [
             near
             for name in survey.magnitudes
-            if name in survey.new_columns - settled and _can_have_a_base(survey, name)
-            for near in _options(survey, name, near_misses)
+            if name in unsettled and _can_have_a_base(survey, name)
+            for near in _options(survey, name, near_misses, categories)
             if near.gain >= _LEAST_GAIN and not near.loses_a_point_mass
         ]
         for near in sorted(options, key=lambda near: -near.gain):
@@ -289,30 +294,60 @@ def _can_have_a_base(survey: Survey, name: Any) -> bool:
     )
 
 
-def _options(survey: Survey, name: Any, near_misses: list[tuple[Any, Linear]]) -> Iterator[Near]:
+def _largest_categories(survey: Survey) -> dict[int, np.ndarray]:
+    """Give the parts that are tried for their centres, each with the state of each row ``(n,)``."""
+    # A category of two is left to the flow's regression, which can fit two means.
+    parts = [
+        span.start
+        for name, span in survey.spans.items()
+        if len(survey.schema.columns[name].levels) > 2 and span.start not in survey.hidden
+    ]
+    parts.sort(key=survey.category_counts.__getitem__, reverse=True)
+    return {
+        part: States.of_codes(part, survey.category_counts[part]).at(survey.values)
+        for part in parts[:_MOST_CATEGORIES]
+    }
+
+
+def _options(
+    survey: Survey,
+    name: Any,
+    near_misses: list[tuple[Any, Linear]],
+    categories: dict[int, np.ndarray],
+) -> Iterator[Near]:
     """Yield the bases that are worth trying for a column."""
-    row = survey.correlations[survey.magnitudes.index(name)]
-    correlations = pd.Series(row, survey.magnitudes).dropna()
-    partners = [*correlations.abs().nlargest(_MOST_TERMS).index]
-    for partner in partners[:_MOST_SINGLE_BASES]:
-        if correlations.loc[partner] > _LEAST_CORRELATION:
-            yield NearExpression(survey, name, Linear.of(partner))
+    correlations = survey.correlations[survey.magnitudes.index(name)]
+    (comparable,) = np.nonzero(~np.isnan(correlations))
+    closest = comparable[np.argsort(-abs(correlations[comparable]), kind="stable")[:_MOST_TERMS]]
+    for index in closest[:_MOST_SINGLE_BASES]:
+        if correlations[index] > _LEAST_CORRELATION:
+            yield NearExpression(survey, name, Linear.of(survey.magnitudes[index]))
     for target, expression in near_misses:
         if target == name:
             yield NearExpression(survey, name, expression)
     if survey.quantities[name].is_time:
         return
-    if terms := _plain_sum(survey, name, partners):
+    if terms := _plain_sum(survey, name, [survey.magnitudes[index] for index in closest]):
         yield NearExpression(survey, name, Linear(terms))
-    # A category of two is left to the flow's regression, which can fit two means.
-    categories = [
-        span.start
-        for other, span in survey.spans.items()
-        if len(survey.schema.columns[other].levels) > 2 and span.start not in survey.hidden
-    ]
-    categories.sort(key=survey.category_counts.__getitem__, reverse=True)
-    for part in categories[:_MOST_CATEGORIES]:
+    for part in _telling_categories(survey, name, categories):
         yield NearCentre(survey, name, part)
+
+
+def _telling_categories(
+    survey: Survey, name: Any, categories: dict[int, np.ndarray]
+) -> Iterator[int]:
+    """Yield the categories that say much about a column's ranks, as one with good centres must."""
+    if not categories:
+        return
+    values = survey.quantities[name].values
+    (rows,) = np.nonzero(survey.sample.training & ~np.isnan(values))
+    _, places, ties = np.unique(values[rows], return_inverse=True, return_counts=True)
+    centred_ranks = (ties.cumsum() - (ties + len(rows)) / 2)[places]
+    for part, of_all_rows in categories.items():
+        states = of_all_rows[rows]
+        sums, counts = np.bincount(states, centred_ranks), np.bincount(states)
+        if sums @ (sums / counts.clip(1)) >= _LEAST_EXPLAINED * centred_ranks @ centred_ranks:
+            yield part
 
 
 def _plain_sum(survey: Survey, name: Any, partners: list[Any]) -> dict[Any, Fraction]:

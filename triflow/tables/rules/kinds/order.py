@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from triflow.tables.rules.kinds.edge_screen import may_be_bounded
 from triflow.tables.rules.kinds.edges import lower_bound
 from triflow.tables.rules.kinds.formula import Formula
 from triflow.tables.rules.kinds.lookup import Lookup, lookup_families
@@ -82,9 +83,8 @@ class Order(Rule):
         survey = findings.survey
         orders = [
             cls(survey, expression - bound.value, bound.risk)
-            for difference in _differences(findings)
-            if not survey.new_columns.isdisjoint(difference.terms)
-            for expression in (difference, -difference)
+            for expression in _differences(findings)
+            if not survey.new_columns.isdisjoint(expression.terms)
             if (bound := lower_bound(survey, expression))
         ]
         orders = [
@@ -167,7 +167,7 @@ def _lesser_and_greater(order: Order) -> list[Any]:
 
 
 def _differences(findings: Findings) -> Iterator[Linear]:
-    """Yield the differences, such as ``end - start``, that may have a lower or an upper bound."""
+    """Yield the differences, such as ``end - start``, that may have a lower bound."""
     survey = findings.survey
     # A total less one term is the other terms, which have their bounds already.
     settled = findings.columns_of(Lookup) + [
@@ -178,13 +178,15 @@ def _differences(findings: Findings) -> Iterator[Linear]:
     ]
     is_pair = np.triu(np.isfinite(survey.correlations))
     strongest = np.argsort(-survey.correlations[is_pair], kind="stable")[:_MOST_PAIRS]
-    for pair in np.argwhere(is_pair)[np.sort(strongest)]:
-        first, second = (survey.magnitudes[index] for index in pair)
+    pairs = np.argwhere(is_pair)[np.sort(strongest)]
+    for index, end in np.argwhere(may_be_bounded(survey, pairs)):
+        first, second = (survey.magnitudes[column] for column in pairs[index])
         if {first, second} not in settled:
-            yield Linear.of(second) - Linear.of(first)
+            difference = Linear.of(second) - Linear.of(first)
+            yield -difference if end else difference
     for near in findings.of_kind(NearExpression):
         if len(near.sources) > 1:
-            yield near.distance
+            yield from (near.distance, -near.distance)
 
 
 def _one_hot_flags(findings: Findings) -> set[Any]:

@@ -6,8 +6,10 @@ and missing. Empty cells of their cross table are *barred* (ruled out), if indep
 have filled them and new rows are unlikely to.
 """
 
+import functools
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -19,6 +21,7 @@ from triflow.columns.outcomes import BODY, FIRST_CATEGORY, MISSING
 from triflow.tables.margins.grids import FEW_VALUES
 from triflow.tables.privacy.persons import FEWEST_PERSONS
 from triflow.tables.rules.applying.relations import ABSENT, Case
+from triflow.tables.rules.kinds.empty_cells import weight_of_empty_cells
 from triflow.tables.rules.kinds.formula import Formula
 from triflow.tables.rules.kinds.lookup import Lookup, lookup_families
 from triflow.tables.rules.kinds.order import Order
@@ -34,6 +37,9 @@ if TYPE_CHECKING:
 
 _POINT_MASS = 0.05  # A least or greatest value with this share of the rows is a state of its own.
 _MOST_RULES = 8  # A part gets at most so many rules with earlier parts, as each slows its layer.
+# Only so many of the most promising earlier parts are tried. In a wide table, chance leaves empty
+# cells with most of them, while true rules rank among the first few.
+_MOST_TRIES = 20
 # An empty cell is barred if independent columns would put at least so many rows in it. These
 # thresholds are tried in turn, and the first whose rule has a small enough risk is taken.
 _EXPECTED_ROWS = (0, 0.5, 1, 2, 4, 8, 16, 32)
@@ -134,22 +140,33 @@ class Pairs(Rule):
         "present" and "missing" are tried.
         """
         survey = findings.survey
-        known = findings.columns_of(Lookup) + findings.columns_of(cls)
+        known = {*map(frozenset, findings.columns_of(Lookup) + findings.columns_of(cls))}
         ties = (*findings.of_kind(Formula), *findings.of_kind(Order), *orders)
-        tied = [{*rule.columns} for rule in ties] + lookup_families(findings)
+        tied_to: dict[Any, set[Any]] = defaultdict(set)
+        for group in [{*rule.columns} for rule in ties] + lookup_families(findings):
+            for name in group:
+                tied_to[name] |= group
 
-        def rule_between(first: Side, second: Side) -> Pairs | None:
-            names = {survey.owner[first.part], survey.owner[second.part]}
-            if len(names) == 1 or names in known:
-                return None
-            if any(names <= group for group in tied):
-                first, second = (Side.of(survey, side.part, True) for side in (first, second))
-            return cls._safely_barred(survey, first, second)
+        @functools.cache
+        def presence_of(part: int) -> Side:
+            return Side.of(survey, part, missing_only=True)
+
+        def sides_to_try(later: Side, candidates: list[Side]) -> Iterator[tuple[Side, Side]]:
+            name, tries = survey.owner[later.part], 0
+            for earlier in candidates:
+                other = survey.owner[earlier.part]
+                if other == name or {name, other} in known:
+                    continue
+                if other in tied_to[name]:
+                    yield presence_of(earlier.part), presence_of(later.part)
+                elif tries < _MOST_TRIES:
+                    tries += 1
+                    yield earlier, later
 
         rules: list[Pairs] = []
         for later, candidates in _promising_sides(survey):
-            of_this_part = (rule_between(earlier, later) for earlier in candidates)
-            rules += itertools.islice(filter(None, of_this_part), _MOST_RULES)
+            tried = (cls._safely_barred(survey, *pair) for pair in sides_to_try(later, candidates))
+            rules += itertools.islice(filter(None, tried), _MOST_RULES)
         return [*filter(findings.wants, rules)]
 
     @classmethod
@@ -167,13 +184,14 @@ class Pairs(Rule):
         persons = counts.sum()
         most_risk = max(_RISKED_SHARE * persons, _RISKED_ROWS)
         expected = np.outer(counts.sum(1), counts.sum(0)) / persons
-        for least_expected in _EXPECTED_ROWS:
+        # A cell with one person among barred ones would reveal that person.
+        revealing = expected[can_be_barred & (counts == 1)].max(initial=-math.inf)
+        for least_expected in (rows for rows in _EXPECTED_ROWS if rows > revealing):
             cells = can_be_barred & (expected >= least_expected)
             barred = cells & (counts == 0)
             evidence = expected[barred].sum()
-            # A cell with one person among barred ones would reveal that person.
-            if evidence < LEAST_EVIDENCE or 1 in counts[cells]:
-                continue
+            if evidence < LEAST_EVIDENCE:
+                break
             risk = _risk(counts, expected, cells & ~barred, barred)
             if risk <= min(evidence / _EVIDENCE_PER_RISK, most_risk):
                 return cls(survey, (first, second), barred, evidence, risk)
@@ -200,25 +218,20 @@ def _promising_sides(survey: Survey) -> Iterator[tuple[Side, list[Side]]]:
     """Yield each new side, and the earlier sides with which it has suspiciously empty cells.
 
     The earlier sides are sorted by how many rows independence would put in those cells, most first.
-    All cross tables of one side are filled in one array, since a wide table has very many.
     """
     sides = [Side.of(survey, p) for p in range(survey.schema.size) if p not in survey.hidden]
     sides = [side for side in sides if side.can_be_barred.sum() > 1]
     if not sides:
         return
-    starts = np.cumsum([0, *(side.states.size for side in sides)])
-    states = np.array([side.of_rows for side in sides]) + starts[:-1, None]
-    rows = np.bincount(states.ravel(), minlength=starts[-1])
-    rows *= np.concatenate([side.can_be_barred for side in sides])
-    for index, later in enumerate(sides[1:], start=1):
+    rows = [np.bincount(side.of_rows, minlength=side.states.size) for side in sides]
+    barrable_rows = [counts * side.can_be_barred for counts, side in zip(rows, sides, strict=True)]
+    weights = weight_of_empty_cells([side.of_rows for side in sides], barrable_rows)
+    for index, later in enumerate(sides):
         if later.part in survey.new_parts:
-            start, stop = starts[index : index + 2]
-            is_empty = np.ones((later.states.size, start), dtype=bool)
-            is_empty[later.of_rows, states[:index]] = False
-            expected = (rows[start:stop] / survey.row_count) @ is_empty * rows[:start]
-            evidence = np.add.reduceat(expected, starts[:index])
-            ranked = np.argsort(-evidence, kind="stable")
-            yield later, [sides[other] for other in ranked if evidence[other] >= LEAST_EVIDENCE]
+            evidence = weights[index, :index] / survey.row_count
+            (promising,) = np.nonzero(evidence >= LEAST_EVIDENCE)
+            ranked = promising[np.argsort(-evidence[promising], kind="stable")]
+            yield later, [sides[other] for other in ranked]
 
 
 def _cross_table(survey: Survey, first: Side, second: Side) -> tuple[np.ndarray, np.ndarray]:
