@@ -7,11 +7,12 @@ import pandas as pd
 import pytest
 import torch
 from helpers import quick_table, random_flow, seeded
-from scipy import stats
+from scipy import spatial, stats
 
 import triflow
 from triflow.cdfs import Mixture
 from triflow.diagnostics import diagnosis, samples
+from triflow.diagnostics.nearest import nearest_distances
 from triflow.supports import Positive
 from triflow.tables.report.page import render_report
 
@@ -131,3 +132,18 @@ def test_a_report_names_an_odd_row_by_its_label(monkeypatch):
     assert "row 1100 in column 'b', row 1200 in column 'twice'" in page
     assert "Passed" in page
     assert "retrain" not in page
+
+
+@pytest.mark.parametrize("columns", [1, 5, 20])
+@pytest.mark.parametrize("persons", [1, 3, 400])
+@pytest.mark.parametrize("has_ties", [False, True])
+def test_the_nearest_training_row_is_that_among_all_pairs(columns, persons, has_ties):
+    rng = np.random.default_rng(0)
+    groups = rng.integers(persons, size=1800)
+    x = rng.normal(size=(persons, columns))[groups] + 0.3 * rng.normal(size=(1800, columns))
+    rows, training = np.split(x.round() if has_ties else x, [600])
+    all_pairs = spatial.distance.cdist(rows, training)
+    np.testing.assert_allclose(nearest_distances(rows, training), all_pairs.min(1), atol=1e-5)
+    all_pairs[groups[:600, None] == groups[600:]] = np.inf
+    of_others = nearest_distances(rows, training, (groups[:600], groups[600:]))
+    np.testing.assert_allclose(of_others, all_pairs.min(1), atol=1e-5)

@@ -8,9 +8,11 @@ import copy
 import numpy as np
 import torch
 from scipy import stats
+from scipy.special import ndtri
 from torch import Tensor, nn
 
 from triflow.adversarial import empirical_loss, mlp
+from triflow.diagnostics.nearest import nearest_distances
 from triflow.diagnostics.residuals import bonferroni
 from triflow.modes import training_mode
 
@@ -19,7 +21,6 @@ _STEPS_BETWEEN_CHECKS = 20
 _BATCH_SIZE = 128
 _LEARNING_RATE = 5e-3
 _CLOSEST_SHARES = (0.01, 0.05)  # A few copies would show among these shares of the closest rows.
-_DISTANCES_AT_ONCE = 2**23
 _DECIMALS = 10  # Squared distances are rounded to so many, so that equal rows tie.
 _NO_DISTANCE = 1e-9  # It makes the ratio of two distances of 0 come out as 1.
 
@@ -43,7 +44,7 @@ def classifier_test(
         The network's AUC, its p-value, and how far the AUC falls when each column is shuffled.
     """
     generator = torch.Generator().manual_seed(seed)
-    pairs = torch.stack(_normal_scores(real, generated), dim=1).float()
+    pairs = torch.from_numpy(np.stack(_normal_scores(real, generated), axis=1)).float()
     training, validation, test = split_for_test(pairs, generator)
     network = _train_classifier(training, validation, generator)
 
@@ -103,12 +104,14 @@ def copy_test(
         groups = distinct_groups, training_groups
         real, generated = real[first_rows], generated[first_rows]
     real_scores, generated_scores, training_scores = _normal_scores(real, generated, training)
-    of_real = _nearest_distances(real_scores, training_scores, groups)
-    of_generated = _nearest_distances(generated_scores, training_scores, None)
+    unrounded = [
+        nearest_distances(generated_scores, training_scores),
+        nearest_distances(real_scores, training_scores, groups),
+    ]
+    distances = np.sqrt(np.square(unrounded).round(_DECIMALS))
 
-    ranked = stats.mannwhitneyu(of_generated, of_real, alternative="less")
+    ranked = stats.mannwhitneyu(*distances, alternative="less")
     p_values = [np.nan_to_num(ranked.pvalue, nan=1)]
-    distances = np.stack([of_generated, of_real])
     # A few copies barely move the ranks, so Fisher's exact test also looks at the closest rows.
     for threshold in np.quantile(distances, _CLOSEST_SHARES):
         close = (distances <= threshold).sum(1)
@@ -117,22 +120,12 @@ def copy_test(
     return float(generated_median / real_median), bonferroni(p_values)
 
 
-def _nearest_distances(
-    rows: Tensor, training: Tensor, groups: tuple[np.ndarray, np.ndarray] | None
-) -> np.ndarray:
-    """Return each row's distance ``(n,)`` to the nearest training row of another group."""
-    nearest = []
-    for places in torch.arange(len(rows)).split(max(_DISTANCES_AT_ONCE // len(training), 1)):
-        distances = torch.cdist(rows[places], training)
-        if groups:
-            row_groups, training_groups = map(torch.from_numpy, groups)
-            distances.masked_fill_(row_groups[places, None] == training_groups, torch.inf)
-        nearest.append(distances.amin(1))
-    return torch.cat(nearest).square().round(decimals=_DECIMALS).sqrt().numpy()
-
-
-def _normal_scores(*tables: np.ndarray) -> tuple[Tensor, ...]:
+def _normal_scores(*tables: np.ndarray) -> list[np.ndarray]:
     """Replace each value by the normal score of its rank in its column of all these tables."""
     rows = np.concatenate(tables)
-    scores = stats.norm.ppf(stats.rankdata(rows, axis=0) / (len(rows) + 1))
-    return torch.from_numpy(scores).split([len(table) for table in tables])
+    scores = np.empty(rows.shape)
+    for column, values in enumerate(rows.T):
+        _, places, ties = np.unique(values, return_inverse=True, return_counts=True)
+        mean_ranks = ties.cumsum() - (ties - 1) / 2
+        scores[:, column] = ndtri(mean_ranks / (len(rows) + 1))[places]
+    return np.split(scores, np.cumsum([len(table) for table in tables[:-1]]))
