@@ -53,11 +53,13 @@ class Precisions(Preference):
     def weight(self, first: np.ndarray | float, last: np.ndarray | float) -> np.ndarray:
         ends = np.stack(np.broadcast_arrays(first, last + self.step))[..., None]
         ranges = itertools.pairwise([-np.inf, *self.changes, np.inf])
-        total = 0
+        least, greatest = ends.min(initial=np.inf), ends.max(initial=-np.inf)
+        total = np.zeros(ends.shape[1:-1])
         for (start, stop), point_weights in zip(ranges, self.point_weights, strict=True):
-            lower, upper = np.ceil((ends.clip(start, stop) - self.origin) / self.steps)
-            total += (upper - lower) @ point_weights
-        return np.asarray(total)
+            if start < greatest and least < stop:  # Most segments lie within one range.
+                lower, upper = np.ceil((ends.clip(start, stop) - self.origin) / self.steps)
+                total += (upper - lower) @ point_weights
+        return total
 
     def spacings(self, values: np.ndarray) -> np.ndarray:
         is_in_use = self.probabilities[self.changes.searchsorted(values, "right")] >= _IN_USE

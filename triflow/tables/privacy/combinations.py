@@ -111,10 +111,17 @@ def find_combinations(
 def is_constant_within(numbers: np.ndarray, codes: np.ndarray) -> bool:
     """Say whether codes ``(n,)`` change among rows of one number far less than they do shuffled."""
     combinations = count_distinct(numbers)
+    repeats = len(numbers) - combinations
+
+    def count_changes(codes: np.ndarray) -> int:
+        pairs = np.sort(numbers.astype(np.int64) * (codes.max() + 2) + codes)
+        return int(np.count_nonzero(np.diff(pairs))) + 1 - combinations
+
+    # A shuffle changes at most every repeat, so most columns fail without one.
+    if not repeats or (changes := count_changes(codes)) > (1 - _NEARLY_ALL) * repeats:
+        return False
     shuffled = np.random.default_rng(0).permutation(codes)
-    changes = count_distinct(number_rows([numbers, codes])) - combinations
-    by_chance = count_distinct(number_rows([numbers, shuffled])) - combinations
-    return combinations < len(numbers) and changes <= (1 - _NEARLY_ALL) * by_chance
+    return changes <= (1 - _NEARLY_ALL) * count_changes(shuffled)
 
 
 def _numbers_of(columns: Sequence[Profile]) -> np.ndarray:
