@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid
+from torch.nn.functional import logsigmoid, pad
 
 from triflow import modes
 from triflow.cdfs import Mixture
@@ -273,22 +273,13 @@ class Outcomes:
         if not self.body:
             return self._points(log_odds, outcome)
 
-        # Each spike is a step in the CDF, on top of the probability of all lower values.
-        levels = self.spike_levels[self.spikes]
-        steps = shares[self.spikes].masked_fill(levels.isnan(), 0)
-        levels = levels.nan_to_num(0).expand_as(steps)
-        body_before = shares[BODY] * self.body.log_odds(levels[..., None]).sigmoid()
-        step_tops = shares[MISSING] + body_before + steps.cumsum(0)
-        reached = step_tops - steps <= u
-        on_step = reached & (u < step_tops)
-
-        # Off the steps, the body supplies the rest. Its upper side is measured from the top, which
-        # keeps that tail accurate.
-        passed = steps.where(reached, 0).sum(0)
+        # Off the spikes' steps in the CDF, the body supplies the rest. Its upper side is measured
+        # from the top, which keeps that tail accurate.
+        passed, spike_level = self._spikes_reached(self.body, shares, u)
         below = u - shares[MISSING] - passed
         above = (-log_odds).sigmoid() - (shares[FIRST_CATEGORY:].sum(0) - passed)
         z = self.body.quantile(below.clamp(_TINY).log() - above.clamp(_TINY).log())[..., 0]
-        return self._points(levels.where(on_step, 0).sum(0).where(on_step.any(0), z), outcome)
+        return self._points(z.where(spike_level.isnan(), spike_level), outcome)
 
     @torch.no_grad()
     def sample(self, noise: Noise) -> Tensor:
@@ -326,6 +317,30 @@ class Outcomes:
         log_shares = self.log_shares - log_present
         log_shares[MISSING].masked_fill_(rows, -math.inf)
         return replace(self, log_shares=log_shares), log_present
+
+    def _spikes_reached(
+        self, body: Smooth | Truncated, shares: Tensor, u: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Give the probability of the spikes whose steps in the CDF begin at or below u.
+
+        The second result is the level of the spike on whose step u lies, or else NaN. A column can
+        have dozens of spikes, and each costs a value of the body's CDF, so they are bisected.
+        """
+        levels = self.spike_levels[self.spikes]
+        steps = shares[self.spikes].masked_fill(levels.isnan(), 0)
+        levels = levels.expand_as(steps)
+        totals = pad(steps.cumsum(0), [0, 0, 0, 0, 1, 0])
+        reached = torch.zeros_like(shares[:1], dtype=torch.int64)
+        spike_level = levels.new_full(reached.shape, math.nan)
+        for bit in reversed(range(len(steps).bit_length())):
+            index = (reached + 2**bit - 1).clamp(max=len(steps) - 1)
+            level = levels.gather(0, index)
+            body_before = shares[BODY] * body.log_odds(level.nan_to_num(0)[..., None]).sigmoid()
+            foot = shares[MISSING] + body_before + totals.gather(0, index)
+            is_reached = (foot <= u) & ~level.isnan()
+            reached = (index + 1).where(is_reached, reached)
+            spike_level = level.where(is_reached & (u < foot + steps.gather(0, index)), spike_level)
+        return totals.gather(0, reached)[0], spike_level[0]
 
     def _shares(self) -> Tensor:
         """Give the outcomes' probabilities in float64, where they sum to 1 more exactly."""
