@@ -49,7 +49,8 @@ def as_context(value: Data | None, width: int, names: Names = None) -> Tensor:
 def check_broadcast(points: Tensor, name: str, context: Tensor) -> tuple[int, ...]:
     """The batch shape that points ``(..., d)`` and their contexts ``(..., c)`` share."""
     batch_shape = tuple(points.shape[:-1])
-    if context.ndim == 1:  # This is the common case, and broadcast_shapes is slow.
+    # These are the common cases, and broadcast_shapes is slow.
+    if context.ndim == 1 or context.shape[:-1] == batch_shape:
         return batch_shape
     try:
         return tuple(torch.broadcast_shapes(batch_shape, context.shape[:-1]))
