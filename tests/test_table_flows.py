@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import banana, quick_fit, quick_table, reloaded, score
+from helpers import banana, quick_fit, quick_table, random_flow, reloaded, score, seeded
 from scipy import stats
 
 import triflow
@@ -31,6 +31,31 @@ def test_plain_numbers_are_fitted_as_fit_does():
         score(quick_fit(x, 150), test), abs=0.03
     )
     assert model.flow.rsample(2).requires_grad
+
+
+def test_a_contexts_indicators_get_no_waves(conditional):
+    assert conditional.flow.coordinates.indicators == (1, 2, 3)
+    assert conditional.flow.coordinates.wiring.starts[:5] == [0, 14, 16, 18, 20]
+
+
+@pytest.mark.parametrize("indicators", [[0, 2], [3], [0, 1, 2, 3]])
+def test_a_flow_with_indicators_is_one_whose_waves_of_them_have_no_weight(indicators, tmp_path):
+    narrow = reloaded(random_flow(2, 4, indicators=indicators), tmp_path)
+    wide, state = random_flow(2, 4), narrow.state_dict()
+    kept = [i for i in range(6 * 14) if i // 14 not in indicators or i % 14 < 2]
+    name = "layers.networks.weights.0"
+    first_weights = torch.zeros_like(wide.state_dict()[name])
+    first_weights[..., kept] = state[name]
+    wide.load_state_dict(state | {name: first_weights})
+    assert "indicators" not in to_config(wide)
+    x, context = torch.randn(50, 6, generator=seeded()).split([2, 4], dim=1)
+    for mode in (torch.no_grad, torch.enable_grad):
+        with mode():
+            assert torch.allclose(narrow.log_prob(x, context), wide.log_prob(x, context), atol=1e-3)
+            assert torch.allclose(*(f.from_normal(x, context) for f in (narrow, wide)), atol=1e-3)
+    assert narrow.marginal(1).coordinates.indicators == tuple(indicators)
+    with pytest.raises(ValueError, match="indicators"):
+        triflow.TriangularFlow(2, 4, indicators=[4])
 
 
 def test_samples_follow_the_context(conditional):

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from triflow import modes
 from triflow.columns import CONTEXT_COLUMN, ColumnType, Margins, Positions, Prefix, Restriction
 from triflow.columns.laws import cat_padded
-from triflow.conditioners import Wiring
+from triflow.conditioners import Wiring, describe
 from triflow.storage import upgrade_margins
 
 
@@ -87,6 +87,9 @@ class Coordinates(nn.Module):
     The buffers take the dtype of the training data, whatever the dtype of the networks.
 
     Attributes:
+        indicators: The context columns that have only two values, and so no waves.
+        context_numbers: The other context columns.
+        context_frequencies: The number of waves of each context column.
         types: The type of each place.
         columns: The type of each stage.
         place_runs: The slices of neighbouring places that have the same ``batch_key``.
@@ -111,12 +114,29 @@ class Coordinates(nn.Module):
     effects: Tensor
 
     def __init__(
-        self, types: Sequence[ColumnType], wiring: Wiring, order: Sequence[int], frequencies: int
+        self,
+        types: Sequence[ColumnType],
+        wiring: Wiring,
+        order: Sequence[int],
+        frequencies: int,
+        indicators: Sequence[int] = (),
     ) -> None:
         super().__init__()
         self.wiring = wiring
         self.context = wiring.context
         self.frequencies = frequencies
+        self.indicators = tuple(indicators)
+        self.context_numbers = tuple(sorted({*range(self.context)} - {*indicators}))
+        self.context_frequencies = [frequencies] * self.context
+        for place in indicators:
+            self.context_frequencies[place] = 0
+        # The features of the numbers and then of the indicators are put in place by these indices.
+        positions = [
+            position
+            for place in (*self.context_numbers, *indicators)
+            for position in range(wiring.starts[place], wiring.starts[place + 1])
+        ]
+        self._feature_order = tuple(sorted(range(len(positions)), key=positions.__getitem__))
         self.margins = Margins(types)
         self.context_margins = Margins([CONTEXT_COLUMN] * self.context)
         self.columns = tuple(types[column] for column in order)
@@ -198,16 +218,18 @@ class Coordinates(nn.Module):
 
     def describe(self, levels: Levels, x: Tensor) -> tuple[Tensor, Tensor]:
         """Give the features of rows ``x`` ``(n, d)``, and the stages' predictions ``(d, n)``."""
-        context_levels = levels.levels[: self.context]
-        values = torch.cat([context_levels, *(run.positions.values for run in levels.runs)])
+        context = self.context
         bounded = self.bounded(levels.levels)
         predictions = self.predict(bounded)
         errors = levels.levels - predictions
-        features = [
-            self.features(run, values[run], bounded[run], errors[run], x.T).flatten(0, 1)
-            for run in _leading(self.place_runs, len(values))
-        ]
-        return cat_padded(features), predictions[self.context :]
+        features = [self._context_features(bounded[:context], errors[:context])] if context else []
+        for run in levels.runs:
+            places = slice(context + run.stages.start, context + run.stages.stop)
+            of_run = self.features(
+                places, run.positions.values, bounded[places], errors[places], x.T
+            )
+            features.append(of_run.flatten(0, 1))
+        return cat_padded(features), predictions[context:]
 
     def features(
         self, places: slice, values: Tensor, bounded: Tensor, errors: Tensor, x: Tensor
@@ -229,9 +251,7 @@ class Coordinates(nn.Module):
         if not self.context:
             return levels, levels
         bounded = self.bounded(levels)
-        errors = levels - self.predict(bounded)
-        features = self.features(slice(0, self.context), levels, bounded, errors, levels)
-        return bounded, features.flatten(0, 1)
+        return bounded, self._context_features(bounded, levels - self.predict(bounded))
 
     def prefix(
         self, stages: slice, prediction: Tensor, inputs: Tensor, restriction: Restriction | None
@@ -269,6 +289,18 @@ class Coordinates(nn.Module):
     def in_data_order(self, values: Tensor, start: int = 0) -> Tensor:
         """Reorder ``(k, n)``, with a row for each stage from ``start`` on, by column index."""
         return values.index_select(0, self.order[start : start + len(values)].argsort())
+
+    def _context_features(self, bounded: Tensor, errors: Tensor) -> Tensor:
+        """Give the features ``(width, n)`` of contexts' bounded levels and errors ``(c, n)``."""
+        residuals = errors / self.spread[: self.context, None]
+        if not self.indicators:
+            return describe(bounded, residuals, self.frequencies).flatten(0, 1)
+        features = []
+        for places, frequencies in ((self.context_numbers, self.frequencies), (self.indicators, 0)):
+            at = modes.constant(places, bounded, torch.int64)
+            features.append(describe(bounded[at], residuals[at], frequencies).flatten(0, 1))
+        order = modes.constant(self._feature_order, bounded, torch.int64)
+        return torch.cat(features).index_select(0, order)
 
     def _effects_at(self, stage: int, inputs: Tensor, like: Tensor) -> Tensor:
         """Apply a stage's effects to its causes. The result has the dtype and width of ``like``."""

@@ -184,11 +184,11 @@ def _describe_flow(
 
 
 def _describe_column(coordinates: Coordinates, place: int) -> native.Record:
-    wiring = coordinates.wiring
+    wiring, context_frequencies = coordinates.wiring, coordinates.context_frequencies
     stage = place - wiring.context
     fields: dict[str, Any] = {
         "first_feature": wiring.starts[place],
-        "frequencies": coordinates.frequencies,
+        "frequencies": coordinates.frequencies if stage >= 0 else context_frequencies[place],
         "parents": len(wiring.seen[place]),
     }
     if stage >= 0:  # A context column has no law, and so no further fields.

@@ -69,6 +69,8 @@ class TriangularFlow(FlowQueries, nn.Module):
         seed: Draws the starting weights. By default torch's global generator does.
         names: The columns' names. Training on a data frame sets them.
         context_names: The names of the context's columns.
+        indicators: The indices of context columns that have only two values. Waves would tell a
+            network nothing more about them, so it reads none, which saves much time.
         grown_from: The flow's earlier column counts, if ``triflow.grow`` made it.
 
     Examples:
@@ -96,6 +98,7 @@ class TriangularFlow(FlowQueries, nn.Module):
         seed: int | torch.Generator | None = None,
         names: Sequence[Name] | None = None,
         context_names: Sequence[Name] | None = None,
+        indicators: Sequence[int] = (),
         grown_from: Sequence[int] = (),
     ) -> None:
         super().__init__()
@@ -117,12 +120,16 @@ class TriangularFlow(FlowQueries, nn.Module):
         most_parents = wire([Features([], None)] * len(place_types)).slots
         self.architecture = Architecture.for_columns(most_parents, hidden_features, frequencies)
         frequencies = self.architecture.frequencies
-        wiring = wire([column.features(frequencies) for column in place_types])
+        indicators = sorted(checks.check_columns(indicators, "indicators", self.context))
+        layouts = [column.features(frequencies) for column in place_types]
+        for place in indicators:
+            layouts[place] = CONTEXT_COLUMN.features(0)
+        wiring = wire(layouts)
 
         # The layers come first, as they refuse a flow that is too large for the memory.
         generator = checks.as_generator(seed)
         layers = Layers(wiring, stage_types, cdf, self.architecture.hidden_features, generator)
-        self.coordinates = Coordinates(types, wiring, order, frequencies)
+        self.coordinates = Coordinates(types, wiring, order, frequencies, indicators)
         self.layers = layers
         self.history: History | None = None
         self.embedding: Embedding | None = None

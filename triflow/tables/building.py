@@ -13,6 +13,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from triflow.cdfs import CDF
 from triflow.columns.tails import as_tails
@@ -203,6 +204,14 @@ def _new_flow(
         "cdf": choices.cdf,
         "hidden_features": hidden_features,
         "frequencies": frequencies,
+        "indicators": _two_valued(encoded.split.training.sample().context),
         "names": labels,
     }
     return from_arguments(arguments, encoded.generator)
+
+
+def _two_valued(contexts: Tensor) -> list[int]:
+    """List the columns of contexts ``(n, c)`` that have at most two values."""
+    least, greatest = contexts.aminmax(dim=0)
+    is_two_valued = ((contexts == least) | (contexts == greatest)).all(0)
+    return is_two_valued.nonzero()[:, 0].tolist()

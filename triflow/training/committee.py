@@ -9,6 +9,7 @@ row's context and earlier columns) that the flow has drawn itself.
 import copy
 import math
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -71,8 +72,9 @@ class Committee:
         scarcity = recipe.scarcity(rows, flow.features + flow.context)
         self.learner = _members(copy.deepcopy(start), size, rows, draws)
         if scarcity == 1:
-            context_inputs = flow.coordinates.wiring.starts[flow.context]
-            self.learner.lassos[..., :context_inputs] *= recipe.CONTEXT_LASSO
+            starts = flow.coordinates.wiring.starts
+            for place in flow.coordinates.context_numbers:
+                self.learner.lassos[..., starts[place] : starts[place + 1]] *= recipe.CONTEXT_LASSO
         dropout = recipe.COMMITTEE_DROPOUT * scarcity
         # A member's loss is a mean over rows of which it leaves some out, and this makes up for it.
         gain = recipe.CRITIC_GAIN / (1 - feed.folds.share)
@@ -202,7 +204,7 @@ class Prefixes:
         is_new = torch.rand(self.pool_size, generator=draws) >= recipe.REAL_PREFIXES
         new_contexts = None
         if flow.context:
-            new_contexts = self._blended(context[is_new])
+            new_contexts = self._blended(chosen[is_new])
             context[is_new] = new_contexts
         if flow.features > 1:  # A lone column has no prefix but its context.
             shape = () if flow.context else int(is_new.sum())
@@ -211,25 +213,26 @@ class Prefixes:
         unset = torch.full_like(chosen, -1)  # These rows have no fold, and no number in the data.
         return self.feed.encode(x, context, folds=unset, index=unset)
 
-    def _blended(self, contexts: Tensor) -> Tensor:
-        """Move each column of the contexts towards that of a near neighbour, or a little away.
+    def _blended(self, rows: Tensor) -> Tensor:
+        """Move each column of these rows' contexts towards that of a near neighbour, or away.
 
         The flow cannot draw contexts, so new ones are made as in MUNGE (Bucilua, Caruana and
         Niculescu-Mizil 2006).
         """
-        real = self.feed.sample.context
-        chosen = torch.randperm(len(real), generator=self.draws)[:_CANDIDATE_NEIGHBOURS]
-        candidates = real[chosen].double()
-        distances = torch.cdist(self._standardised(contexts), self._standardised(candidates))
+        real, levels = self.feed.sample.context, self._context_levels
+        candidates = torch.randperm(len(real), generator=self.draws)[:_CANDIDATE_NEIGHBOURS]
+        distinct, repeats = rows.unique(return_inverse=True)
+        distances = torch.cdist(levels[distinct], levels[candidates])
 
         count = min(recipe.NEIGHBOURS, len(candidates))
-        nearest = distances.topk(count, largest=False).indices
-        picks = torch.randint(count, (len(contexts), 1), generator=self.draws)
-        neighbours = candidates[nearest.gather(1, picks)[:, 0]]
-        moves = torch.empty_like(contexts).uniform_(*recipe.BLEND_RANGE, generator=self.draws)
-        return contexts.lerp(neighbours, moves)
+        nearest = distances.topk(count, largest=False).indices[repeats]
+        picks = torch.randint(count, (len(rows), 1), generator=self.draws)
+        neighbours = real[candidates[nearest.gather(1, picks)[:, 0]]].double()
+        moves = torch.empty_like(neighbours).uniform_(*recipe.BLEND_RANGE, generator=self.draws)
+        return real[rows].double().lerp(neighbours, moves)
 
-    def _standardised(self, contexts: Tensor) -> Tensor:
-        """Scale contexts ``(n, c)`` as the flow does, so that all columns count in a distance."""
-        levels = self.feed.coordinates.context_levels(contexts.to(self.flow.device))
-        return levels.T.float().cpu()
+    @cached_property
+    def _context_levels(self) -> Tensor:
+        """The real contexts ``(n, c)`` on the flow's scale, on which all columns count alike."""
+        contexts = self.feed.sample.context.double().to(self.flow.device)
+        return self.feed.coordinates.context_levels(contexts).T.float().contiguous().cpu()

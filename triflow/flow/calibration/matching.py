@@ -80,7 +80,8 @@ def match_tails(
     stages = [stage for stage in stages if has_knots[stage]]
     if not stages:
         return
-    affordable = min(effort, _MOST_ROWS, _MOST_VALUES / coordinates.wiring.stages)
+    columns = coordinates.context + coordinates.wiring.stages
+    affordable = min(effort, _MOST_ROWS, _MOST_VALUES / columns)
     rows = int(max(affordable, _FEWEST_ROWS))
     generator = torch.Generator().manual_seed(_SEED)
 

@@ -126,6 +126,7 @@ def arguments_of(flow: "TriangularFlow") -> dict[str, Any]:
         "context_names": flow.context_names,
         "supports": tuple(map(entry_of, flow.types)),
         "parents": None if wiring.dense else flow.parents,
+        "indicators": flow.coordinates.indicators,
         "grown_from": wiring.ends[:-1],
         **dataclasses.asdict(flow.architecture),
     }
@@ -153,6 +154,8 @@ def to_config(flow: "TriangularFlow") -> dict[str, Any]:
         family = _to_entry(flow.cdf)
     supports = [column.to_config() or _support_entry(column.support) for column in flow.types]
     config = arguments_of(flow) | {"cdf": family, "supports": supports}
+    if not config["indicators"]:
+        del config["indicators"]
     if flow.embedding:
         config["embedding"] = flow.embedding.to_config()
     return config
