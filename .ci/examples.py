@@ -39,6 +39,7 @@ COMMANDS = [
     "benchmarks/coverage.py --cases 0 --trials 1 --refits 2 --steps 2",
     "benchmarks/commands.py abalone.csv --steps 2 --rows 100",
     "benchmarks/interfaces.py --small --only one.row|read_table|Classifier|help|info",
+    "benchmarks/heads.py --rows 100 --steps 2 --seeds 1",
 ]
 
 

@@ -7,6 +7,7 @@ import torch
 
 import triflow
 from triflow.cdfs import CDF, Mixture, Spline
+from triflow.conditioners import StageNetworks
 from triflow.native import library
 from triflow.training import loop
 
@@ -36,6 +37,9 @@ def seeded(seed=0):
 def scramble(flow, strength=0.08):
     """Make each layer of a new flow depend on all that it may see."""
     generator = seeded(1)
+    for module in flow.modules():
+        if isinstance(module, StageNetworks):
+            module.admit_waves()
     with torch.no_grad():
         for parameter in flow.parameters():
             parameter += strength * torch.randn(parameter.shape, generator=generator)

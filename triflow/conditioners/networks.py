@@ -66,15 +66,21 @@ class StageNetworks(nn.Module):
     first hidden unit, which starts at zero too, also goes straight to the first output. That lets
     the location follow a line more exactly than SiLUs, or dropout, would allow.
 
+    Waves let a network tell single rows apart. Without the priors of ``triflow.train`` it then
+    learns them by heart, and sends an encoder in front of it gradients that are mostly noise. So
+    waves can be *held back*: masked, which leaves their weights at zero under any optimiser.
+
     Attributes:
         shape: The number of inputs, of each hidden layer's units, and of outputs.
         widths: How many leading inputs each network uses.
         mask: With ``sizes`` and ``sources``, as in ``InputLayout``.
+        held_back: Which inputs the mask leaves out until ``admit_waves``, or None if none.
     """
 
     mask: Tensor
     sizes: Tensor
     sources: Tensor | None
+    held_back: Tensor | None
 
     def __init__(
         self, layout: InputLayout, outputs: int, hidden: Sequence[int], generator: torch.Generator
@@ -87,6 +93,8 @@ class StageNetworks(nn.Module):
         self.register_buffer("mask", layout.mask[:, None], persistent=False)
         self.register_buffer("sizes", layout.sizes[:, None], persistent=False)
         self.register_buffer("sources", layout.sources, persistent=False)
+        self.register_buffer("held_back", None, persistent=False)
+        self.register_load_state_dict_post_hook(_admit_trained_waves)
 
         self.weights = nn.ParameterList()
         self.biases = nn.ParameterList()
@@ -121,6 +129,17 @@ class StageNetworks(nn.Module):
         start = last_bias.clone()
         self.reset(generator)
         last_bias.copy_(start)
+
+    def hold_back_waves(self) -> None:
+        """Mask the inputs whose weights start at zero, which are the waves. No output changes."""
+        self.held_back = (self.mask != 0) & (self.sizes == 0)
+        self.mask = self.mask.masked_fill(self.held_back, 0)
+
+    def admit_waves(self) -> None:
+        """Let the networks learn from any waves that were held back."""
+        if self.held_back is not None:
+            self.mask = self.mask.masked_fill(self.held_back, 1)
+            self.held_back = None
 
     def forward(
         self, inputs: Tensor, section: Section | None = None, dropout: Tensor | None = None
@@ -182,3 +201,9 @@ class StageNetworks(nn.Module):
             hidden = torch.baddbmm(bias, weight, hidden)
         location, others = hidden.split([1, hidden.shape[1] - 1], dim=1)
         return torch.cat([location + bypass, others], dim=1)
+
+
+def _admit_trained_waves(networks: StageNetworks, _unmatched_keys: object) -> None:
+    """Admit the waves if a state that was just loaded has learned from them."""
+    if networks.held_back is not None and networks.weights[0].where(networks.held_back, 0).any():
+        networks.admit_waves()

@@ -58,6 +58,8 @@ class Layers(nn.Module):
             _BYTES_A_WEIGHT * weights, f"a flow of {len(laws)} columns", torch.get_default_device()
         )
         self.networks = StageNetworks(wiring.input_layout(), outputs, hidden_features, generator)
+        if wiring.context:  # It may come from an encoder, in a loop of the user's own.
+            self.networks.hold_back_waves()
 
         tables = tabulate(laws)
         self.register_buffer("log_shares", tables.log_shares, persistent=False)

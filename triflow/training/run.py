@@ -107,6 +107,7 @@ def train_on(
     tail_options = tails, options.tail_rng and options.tail_rng.bit_generator.state
     if flow.layers.is_untrained and not flow.coordinates.calibrated:
         _calibrate(flow, rows, tails or {}, frozen, options)
+    flow.layers.networks.admit_waves()
     if frozen:
         copy_leading(frozen.layers, flow.layers)
     flow.names, flow.context_names = rows.training.names
