@@ -286,6 +286,13 @@ class Coordinates(nn.Module):
             locations[stage] += spread * body_shift
         return locations
 
+    def leave_context_unscaled(self) -> None:
+        """Reset all that calibration has fitted to a context of zeros, which stood in for one."""
+        unfitted = Margins(self.context_margins.types)
+        self.context_margins.load_state_dict(unfitted.state_dict())
+        self.regression[:, : self.context] = 0
+        self.spread[: self.context] = 1
+
     def in_data_order(self, values: Tensor, start: int = 0) -> Tensor:
         """Reorder ``(k, n)``, with a row for each stage from ``start`` on, by column index."""
         return values.index_select(0, self.order[start : start + len(values)].argsort())

@@ -79,17 +79,6 @@ def with_embedding_phase(options: Options, stages: int) -> Options:
     return replace(options, schedule=phases, batch_size=batch_size)
 
 
-def leave_context_unscaled(flow: TriangularFlow, unfitted_margins: nn.Module) -> None:
-    """Reset all that calibration has fitted to the context, which was only zeros at that time.
-
-    The context needs no scaling, as ``EmbeddingLearner`` standardises the network's outputs.
-    """
-    coordinates = flow.coordinates
-    coordinates.context_margins.load_state_dict(unfitted_margins.state_dict())
-    coordinates.regression[:, : flow.context] = 0
-    coordinates.spread[: flow.context] = 1
-
-
 class EmbeddingLearner(InputLearner):
     """A copy of a flow's embedding that learns in a game, with a moving average of its weights.
 

@@ -141,7 +141,6 @@ def _calibrate(
     options: Options,
 ) -> None:
     training = rows.training
-    unfitted_margins = copy.deepcopy(flow.coordinates.context_margins)
     calibrate(
         flow.coordinates,
         flow.layers,
@@ -151,8 +150,8 @@ def _calibrate(
         training.sample_groups(),
         options.tail_rng,
     )
-    if training.items is not None:
-        embedding.leave_context_unscaled(flow, unfitted_margins)
+    if training.items is not None:  # `EmbeddingLearner` standardises the network's outputs.
+        flow.coordinates.leave_context_unscaled()
 
 
 class Run:
