@@ -8,7 +8,6 @@ import torch
 import triflow
 from triflow.cdfs import CDF, Mixture, Spline
 from triflow.conditioners import StageNetworks
-from triflow.native import library
 from triflow.training import loop
 
 
@@ -103,7 +102,7 @@ def between_checks(monkeypatch, action):
 
 
 def take_slow_path(monkeypatch):
-    monkeypatch.setattr(library, "find_kernels", lambda: "a test has switched them off")
+    monkeypatch.setenv("TRIFLOW_KERNELS", "off")
 
 
 def stretched(flow):

@@ -86,6 +86,7 @@ FLOWS = {
 def test_sampling_never_stalls_and_the_inverse_only_to_check_its_input(kind, monkeypatch):
     flow = FLOWS[kind]().requires_grad_(False)
     u = torch.rand(200, flow.features)
+    monkeypatch.setenv("TRIFLOW_KERNELS", "off")  # The kernels bend in float64, and overflow later.
     expected = flow.inverse_rosenblatt(u)
     assert stalls_in(lambda: flow.inverse_rosenblatt(u)).total() > 1  # as the CPU is free to
     pretend(monkeypatch)

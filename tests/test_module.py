@@ -75,7 +75,7 @@ def test_chunks_and_broadcasting_keep_rows_aligned(method, gradients, small_chun
 
 
 def test_no_pass_sees_more_rows_than_a_chunk():
-    flow, widths = random_flow(2), []
+    flow, widths = random_flow(2, supports={1: Positive()}), []  # Torch applies such margins.
     flow.coordinates.margins.register_forward_pre_hook(lambda _, x: widths.append(x[0].shape[1]))
     with torch.no_grad():
         flow.log_prob(flow.sample(100_000))

@@ -204,6 +204,11 @@ def needs_derivatives(*tensors: torch.Tensor) -> bool:
     return is_required and torch.is_grad_enabled()
 
 
+def is_intercepted() -> bool:
+    """Whether something watches or rewrites torch's operations, and would miss a kernel."""
+    return is_transformed() or torch._C._len_torch_dispatch_stack() > 0
+
+
 def is_eager(*tensors: torch.Tensor) -> bool:
     """Whether the tensors are plain memory on the CPU, so that code outside torch may read them.
 

@@ -2,7 +2,7 @@
 
 A ``Learner`` holds the layers of several stages. Their weights form one matrix with a row for each
 stage, so one operation updates them all, and yet each has its own clipping, learning rate and
-prior. ``games.py`` calls ``step``, and ``native/c/optimizer.h`` repeats it for the kernels.
+prior. ``games.py`` calls ``step``, and ``kernels/optimiser.py``, in this package, is its twin.
 """
 
 import copy
@@ -33,13 +33,16 @@ LASSO_SMOOTHING = 0.02
 # An input's weights learn at half the rate if the guide's weights on that input have this norm.
 HALF_RATE_NORM = 0.2
 
+# These are the rounds of the Newton-Schulz iteration, and the coefficients of its odd polynomial.
+SCHULZ_ROUNDS = 3
+SCHULZ_COEFFICIENTS = (3.4445, -4.775, 2.0315)
 # The squares of tiny steps underflow, and a norm that is too small makes Newton-Schulz diverge.
-_LEAST_STEP_NORM = 1e-12
+LEAST_STEP_NORM = 1e-12
 # Smaller numbers are set to zero before they become subnormal, which CPUs are slow at.
 _NEGLIGIBLE = 1e-18
 # These are added to divisors that can be zero.
-_ADAM_EPSILON = 1e-16
-_NORM_EPSILON = 1e-20
+ADAM_EPSILON = 1e-16
+NORM_EPSILON = 1e-20
 
 
 class Average:
@@ -119,13 +122,12 @@ class Learner(Average):
             self._add_prior(self.rows)
 
         self.steps += 1
-        steps = self.steps.to(gradient.dtype)
+        step_sizes, averaging = self.schedule(rates, self.steps)
         first_beta, second_beta = BETAS
         mean, square = self.moments
         mean.lerp_(gradient, 1 - first_beta)
         square.lerp_(gradient.square_(), 1 - second_beta)
-        bias_correction = (1 - second_beta**steps).sqrt() / (1 - first_beta**steps)
-        direction = torch.add(square, _ADAM_EPSILON, out=self.work).rsqrt_().mul_(mean)
+        direction = torch.add(square, ADAM_EPSILON, out=self.work).rsqrt_().mul_(mean)
 
         # The first weights are not orthogonalised, as the lasso must hold their columns at zero.
         if self.orthogonal_length:
@@ -135,8 +137,15 @@ class Learner(Average):
             norms = _input_norms(self.guide.averaged)
             self.first_work.mul_(norms / (norms + HALF_RATE_NORM))
 
-        self.values.addcmul_(direction, rates * bias_correction, value=-self.rate_factor)
-        self.average.lerp_(self.values, averaging_weight(steps))
+        self.values.addcmul_(direction, step_sizes, value=-1)
+        self.average.lerp_(self.values, averaging)
+
+    def schedule(self, rates: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
+        """Give the sizes of the steps with these numbers, and their weights in the average."""
+        steps = steps.to(self.values.dtype)
+        first_beta, second_beta = BETAS
+        bias_correction = (1 - second_beta**steps).sqrt() / (1 - first_beta**steps)
+        return self.rate_factor * bias_correction * rates, averaging_weight(steps)
 
     @torch.no_grad()
     def flush_tiny_values(self) -> None:
@@ -213,15 +222,16 @@ def orthogonalised(steps: Tensor, length: float) -> Tensor:
     Weak directions then learn as fast as strong ones. The Newton-Schulz iteration and its
     coefficients are those of Muon (Jordan et al. 2024).
     """
-    norm = vector_norm(steps, dim=(1, 2), keepdim=True) + _LEAST_STEP_NORM
+    norm = vector_norm(steps, dim=(1, 2), keepdim=True) + LEAST_STEP_NORM
     _, height, width = steps.shape
     is_tall = height > width
     x = (steps.mT if is_tall else steps) / norm
-    for _ in range(3):
+    linear, cubic, quintic = SCHULZ_COEFFICIENTS
+    for _ in range(SCHULZ_ROUNDS):
         gram = x @ x.mT
-        polynomial = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
-        x = torch.baddbmm(x, polynomial, x, beta=3.4445)
-    x *= length * norm / (vector_norm(x, dim=(1, 2), keepdim=True) + _NORM_EPSILON)
+        polynomial = torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic)
+        x = torch.baddbmm(x, polynomial, x, beta=linear)
+    x *= length * norm / (vector_norm(x, dim=(1, 2), keepdim=True) + NORM_EPSILON)
     return x.mT if is_tall else x
 
 

@@ -3,8 +3,8 @@
 The discriminator is D = c / (c + g), for the critic's density c and the generator's g. The critic
 learns from D's cross-entropy, and the generator only through D. Many stages play at once: log
 densities are ``(values, stages, n)``, where the values of a row share its prefix, and losses are
-``(stages,)``. ``native/c/games.h`` repeats all this for the kernels. A row's *prefix* is its
-context and the columns before a stage's own.
+``(stages,)``. ``kernels/games.py``, in this package, plays the same games, with the same pulls. A
+row's *prefix* is its context and the columns before a stage's own.
 """
 
 import math
@@ -21,10 +21,10 @@ from triflow.cdfs.functions import Noise
 
 # A step makes three pairs of draws, each from its own noise. Their names say whose law is drawn
 # from, and for whose loss.
-_PAIRS = 3
-_CRITIC_FOR_ITSELF, _CRITIC_FOR_GENERATOR, _GENERATOR_FOR_ITSELF = range(_PAIRS)
+PAIRS = 3
+CRITIC_FOR_ITSELF, CRITIC_FOR_GENERATOR, GENERATOR_FOR_ITSELF = range(PAIRS)
 # Rows come in random order, so each run of this many can use the same dropout, as in the kernels.
-_DROPOUT_ROWS = 256
+DROPOUT_ROWS = 256
 _LOG_2 = math.log(2)
 # A value's *pull* is its weight in the generator's gradient, (1 - D) log(2 (1 - D)). It is most
 # negative at D = 1 - 1/(2e), which has this logit.
@@ -45,10 +45,19 @@ def discriminator_loss(
     rows. With s = grad log c, the gradient is E_g[D s] - E_real[(1 - D) s]. As g D = c (1 - D) and
     E_c[s] = 0, the first term equals E_c[(1/2 - D) s], which has no noise where D = 1/2.
     """
-    probability_fake = (-logit).sigmoid()
-    on_real = probability_fake[0] * critic_log_density[0]
-    on_draws = ((probability_fake[1:] - 0.5) * critic_log_density[1:]).mean(0)
-    return ((on_draws - on_real) * weights).mean(-1)
+    on_real = pull_of_real(logit[0]) * critic_log_density[0]
+    on_draws = (pull_of_critics_draw(logit[1:]) * critic_log_density[1:]).mean(0)
+    return ((on_draws + on_real) * weights).mean(-1)
+
+
+def pull_of_real(logit: Tensor) -> Tensor:
+    """Give D - 1: the derivative of the critic's loss in its log density of a real value."""
+    return -(-logit).sigmoid()
+
+
+def pull_of_critics_draw(logit: Tensor) -> Tensor:
+    """Give 1/2 - D: the same for one of its own draws."""
+    return (-logit).sigmoid() - 0.5
 
 
 def generator_loss(logit: Tensor, generator_log_density: Tensor) -> Tensor:
@@ -60,12 +69,20 @@ def generator_loss(logit: Tensor, generator_log_density: Tensor) -> Tensor:
     In the gradient, D is capped where a value's pull is strongest. Beyond that the pull would fade,
     and a rare mode that the generator had lost would stay lost.
     """
-    logit_fake = -logit.clamp(max=_LOGIT_OF_STRONGEST_PULL)
-    pulls = logit_fake.sigmoid() * (logsigmoid(logit_fake) + _LOG_2)
     # This term's value is zero, and it supplies all of the gradient.
-    gradient_only = pulls * (generator_log_density - generator_log_density.detach())
-    negative_entropy = logit.sigmoid() * logit + logsigmoid(-logit)
-    return (_LOG_2 + negative_entropy + gradient_only).mean((0, -1))
+    change = generator_log_density - generator_log_density.detach()
+    return (divergence(logit) + pull_on_generator(logit) * change).mean((0, -1))
+
+
+def divergence(logit: Tensor) -> Tensor:
+    """Give one value's part in the Jensen-Shannon divergence: log 2 less the entropy of D."""
+    return _LOG_2 + logit.sigmoid() * logit + logsigmoid(-logit)
+
+
+def pull_on_generator(logit: Tensor) -> Tensor:
+    """Give the derivative of the generator's loss in its log density of a value."""
+    logit_fake = -logit.clamp_max(_LOGIT_OF_STRONGEST_PULL)
+    return logit_fake.sigmoid() * (logsigmoid(logit_fake) + _LOG_2)
 
 
 class Player(NamedTuple):
@@ -88,7 +105,7 @@ class Player(NamedTuple):
         layers = self.learner.layers
         factors = None
         if self.dropout:
-            rows = torch.arange(len(batch.x), device=batch.x.device) % _DROPOUT_ROWS
+            rows = torch.arange(len(batch.x), device=batch.x.device) % DROPOUT_ROWS
             factors = 1 + self.dropout * noise.dropout[:, rows]
         return LayerLaws(layers, layers.networks(batch.encoded.inputs, dropout=factors), batch)
 
@@ -135,8 +152,8 @@ class StageGame(Game):
         with torch.no_grad():
             critic_laws = self.critic.given(batch)
         values = _stacked(
-            *_mirrored_draws(critic_laws, noise, _CRITIC_FOR_GENERATOR),
-            *_mirrored_draws(laws, noise, _GENERATOR_FOR_ITSELF),
+            *_mirrored_draws(critic_laws, noise, CRITIC_FOR_GENERATOR),
+            *_mirrored_draws(laws, noise, GENERATOR_FOR_ITSELF),
         )
         log_density = laws.log_prob(values)
         logit = discriminator_logit(critic_laws.log_prob(values), log_density)
@@ -194,17 +211,17 @@ def _critic_loss(
 ) -> Tensor:
     """Give the loss of a critic's current weights. D is computed from their moving average."""
     laws = player.laws(batch, noise)
-    values = _stacked(batch.encoded.points, *_mirrored_draws(laws, noise, _CRITIC_FOR_ITSELF))
+    values = _stacked(batch.encoded.points, *_mirrored_draws(laws, noise, CRITIC_FOR_ITSELF))
     with torch.no_grad():
         logit = discriminator_logit(averaged_laws.log_prob(values), generator_laws.log_prob(values))
     return player.loss(discriminator_loss(logit, laws.log_prob(values), weights), laws, batch)
 
 
 def _draw_noise(layers: Average, steps: int, rows: int, generator: torch.Generator) -> StepNoise:
-    noise = Noise.fresh((steps, _PAIRS, rows), layers.average, generator)
+    noise = Noise.fresh((steps, PAIRS, rows), layers.average, generator)
     draws = torch.stack([noise.picks, noise.log_odds], dim=2)
     units = sum(layers.averaged.networks.hidden_features)
-    dropout = draws.new_empty(units, _DROPOUT_ROWS).normal_(generator=generator)
+    dropout = draws.new_empty(units, DROPOUT_ROWS).normal_(generator=generator)
     return StepNoise(draws, dropout, generator)
 
 

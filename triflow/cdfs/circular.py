@@ -12,17 +12,17 @@ from triflow.cdfs.base import CDF
 from triflow.cdfs.functions import Noise, logistic_log_density, pick_component, squash, unsquash
 from triflow.cdfs.roots import find_roots
 
-_COMPONENTS = 12
-_SIZES = [1, 1, _COMPONENTS, _COMPONENTS, _COMPONENTS]  # See the parameters in ``Circular``.
+COMPONENTS = 12
+_SIZES = [1, 1, COMPONENTS, COMPONENTS, COMPONENTS]  # See the parameters in ``Circular``.
 # A parameter of 0 gives the base value. Others give the base plus an offset within the range.
-_BASE_LOG_SCALE = -2.0
-_LOG_SCALE_RANGE = (-7.0, 2.0)
+BASE_LOG_SCALE = -2.0
+LOG_SCALE_RANGE = (-7.0, 2.0)
 # The uniform law keeps a weight, so that every angle has a density and a quantile.
-_BASE_UNIFORM_LOGIT = -3
-_UNIFORM_LOGIT_RANGE = (-10.0, 6.0)
+BASE_UNIFORM_LOGIT = -3
+UNIFORM_LOGIT_RANGE = (-10.0, 6.0)
 _OVERLAP = 4  # A bump starts with this multiple of the spacing of the bumps as its scale.
 _NARROWEST_START = -6.9  # This lies inside the range, whose ends would need infinite parameters.
-_EDGE = math.pi / 2 - 1e-4  # It keeps a tangent finite.
+EDGE = math.pi / 2 - 1e-4  # It keeps a tangent finite.
 _LEAST_MASS = 1e-30  # It keeps the log-odds finite at the seam.
 
 
@@ -37,15 +37,15 @@ class Circular(CDF):
 
     def start(self, quantiles: Tensor) -> Tensor:
         """Put the bumps at equally spaced quantiles."""
-        probabilities = (torch.arange(_COMPONENTS) + 0.5) / _COMPONENTS
+        probabilities = (torch.arange(COMPONENTS) + 0.5) / COMPONENTS
         centres = quantiles[(probabilities * len(quantiles)).long()]
         # Training could not close in on a narrow peak, so the bumps start no wider than it.
         spacing = centres.diff(dim=0).median(0).values
-        log_scales = ((_OVERLAP * spacing).log() - _BASE_LOG_SCALE).clamp(_NARROWEST_START, 0)
+        log_scales = ((_OVERLAP * spacing).log() - BASE_LOG_SCALE).clamp(_NARROWEST_START, 0)
         parameters = super().start(quantiles)
         *_, start_centres, start_scales = parameters.split(_SIZES)
         start_centres.copy_(centres)
-        start_scales.copy_(unsquash(log_scales, *_LOG_SCALE_RANGE))
+        start_scales.copy_(unsquash(log_scales, *LOG_SCALE_RANGE))
         return parameters
 
     def log_density(self, y: Tensor, parameters: Tensor) -> Tensor:
@@ -58,7 +58,7 @@ class Circular(CDF):
 
     def log_odds(self, y: Tensor, parameters: Tensor) -> Tensor:
         log_weights, centres, log_scales = _unpack(parameters)
-        uniform_weight, bump_weights = log_weights.exp().split([1, _COMPONENTS])
+        uniform_weight, bump_weights = log_weights.exp().split([1, COMPONENTS])
         inverse_scales = (-log_scales).exp()
         y = y.clamp(-math.pi, math.pi)
 
@@ -82,11 +82,11 @@ class Circular(CDF):
         log_weights, centres, log_scales = _unpack(parameters.detach())
         # The uniform law is moved to the end, so that indices below it are those of the bumps.
         chosen = pick_component(log_weights.roll(-1, 0).exp(), noise.picks)
-        bump = chosen.clamp(max=_COMPONENTS - 1)
+        bump = chosen.clamp(max=COMPONENTS - 1)
         scale = log_scales.gather(0, bump).exp()
         angle = centres.gather(0, bump) + 2 * (scale * noise.log_odds).atan()
         angle -= math.tau * (angle / math.tau).round()
-        return angle.where(chosen < _COMPONENTS, _uniform_quantile(noise.log_odds))[0]
+        return angle.where(chosen < COMPONENTS, _uniform_quantile(noise.log_odds))[0]
 
     def solve(self, log_odds: Tensor, parameters: Tensor) -> Tensor:
         high = torch.full_like(log_odds, math.pi)
@@ -97,9 +97,9 @@ class Circular(CDF):
 def _unpack(parameters: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return the log weights, the uniform law's first, and the bumps' centres and log scales."""
     rotation, uniform, logits, centres, raw_scales = parameters.split(_SIZES)
-    uniform_logit = squash(uniform, *_UNIFORM_LOGIT_RANGE) + _BASE_UNIFORM_LOGIT
+    uniform_logit = squash(uniform, *UNIFORM_LOGIT_RANGE) + BASE_UNIFORM_LOGIT
     log_weights = torch.cat([uniform_logit, logits.log_softmax(0)]).log_softmax(0)
-    return log_weights, centres + rotation, squash(raw_scales, *_LOG_SCALE_RANGE) + _BASE_LOG_SCALE
+    return log_weights, centres + rotation, squash(raw_scales, *LOG_SCALE_RANGE) + BASE_LOG_SCALE
 
 
 def _uniform_quantile(log_odds: Tensor) -> Tensor:
@@ -109,4 +109,4 @@ def _uniform_quantile(log_odds: Tensor) -> Tensor:
 def _tangent(angle: Tensor) -> tuple[Tensor, Tensor]:
     """Return tan(angle / 2), and the whole turns in the angle."""
     turns = (angle / math.tau).round()
-    return (angle / 2 - math.pi * turns).clamp(-_EDGE, _EDGE).tan(), turns
+    return (angle / 2 - math.pi * turns).clamp(-EDGE, EDGE).tan(), turns

@@ -59,6 +59,17 @@ class Piece(NamedTuple):
         beyond = (x - self.left - fraction * self.width).where((fraction == 0) | (fraction == 1), 0)
         return self.bottom + self.height * below / total + slope * beyond, slope
 
+    def log_slope_derivative(self, x: Tensor) -> Tensor:
+        """Return the derivative of the slope's logarithm, at an x from ``left`` on."""
+        fraction = (x - self.left) / self.width
+        chord = self.height / self.width
+        bulge = self.left_slope + self.right_slope - 2 * chord
+        # The slope is proportional to a quadratic in the fraction, over the square of another.
+        numerator = self.left_slope + fraction * (2 * (chord - self.left_slope) + bulge * fraction)
+        of_numerator = 2 * (chord - self.left_slope + bulge * fraction) / numerator
+        of_total = bulge * (1 - 2 * fraction) / (chord + bulge * fraction * (1 - fraction))
+        return ((of_numerator - 2 * of_total) / self.width).where(fraction < 1, 0)
+
     def inverse(self, value: Tensor) -> Tensor:
         """Return the x at which the curve has this value."""
         rise = ((value - self.bottom) / self.height).clamp(0, 1)
@@ -70,7 +81,7 @@ class Piece(NamedTuple):
         c = chord * rise
         # Of the positive root's two formulas, the one without cancellation is taken.
         total = b.abs() + (b.square() + 4 * a * c).sqrt()
-        fraction = torch.where(b > 0, 2 * c / (2 * c + total), total / (total + 2 * a))
+        fraction = (2 * c / (2 * c + total)).where(b > 0, total / (total + 2 * a))
         beyond = (value - self.bottom - rise * self.height).where((rise == 0) | (rise == 1), 0)
-        end_slope = torch.where(rise == 0, self.left_slope, self.right_slope)
+        end_slope = self.left_slope.where(rise == 0, self.right_slope)
         return self.left + fraction * self.width + beyond / end_slope

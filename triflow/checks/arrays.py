@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from triflow import modes
 from triflow.checks.names import column_labels
 
 # A tensor, or anything that numpy.asarray reads as numbers.
@@ -121,6 +122,10 @@ def check_range(
     if is_captured or torch.compiler.is_compiling() or not values.numel():
         return
     values = values.detach()
+    if modes.is_eager(values):  # Python's comparisons are faster than torch's.
+        least, greatest = values.aminmax()
+        if low <= least.item() and greatest.item() <= high:
+            return
     are_all_inside = (values.amin() >= low) & (values.amax() <= high)
     # Under vmap, Python cannot branch on a batched tensor, so all its entries are unwrapped.
     if not torch.func.debug_unwrap(are_all_inside).all():

@@ -38,9 +38,9 @@ class _PrintVersion(Action):
     """Print the version and the state of the kernels, which are loaded only if that is asked."""
 
     def __call__(self, parser: ArgumentParser, *_: Any, **__: Any) -> None:
-        from triflow import native
+        from triflow import kernels
 
-        print(f"triflow {triflow.__version__} ({native.describe_path()})")
+        print(f"triflow {triflow.__version__} ({kernels.describe_path()})")
         parser.exit()
 
 

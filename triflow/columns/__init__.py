@@ -9,7 +9,6 @@ network's outputs into a conditional law. The other modules fit the margins to d
 from triflow.columns.margins import Margins
 from triflow.columns.protocol import (
     ColumnType,
-    Limits,
     Positions,
     Prefix,
     Restriction,
@@ -21,7 +20,6 @@ from triflow.columns.types import CONTEXT_COLUMN, column_for
 __all__ = [
     "CONTEXT_COLUMN",
     "ColumnType",
-    "Limits",
     "Margins",
     "Positions",
     "Prefix",

@@ -31,9 +31,10 @@ class Bend(NamedTuple):
         ratio = (y.clamp(-largest, largest) / self.knee).clamp(-largest, largest)
 
         # torch.asinh is not vectorised on the CPU, and this form is several times as fast.
-        sign = torch.ones_like(ratio).copysign(ratio.detach())
+        one = torch.ones_like(ratio)
+        sign = one.copysign(ratio.detach())
         size = ratio * sign
-        root = torch.hypot(ratio, ratio.new_ones(()))
+        root = torch.hypot(ratio, one)
         asinh = torch.log1p(size + size * (size / (1 + root))) * sign
 
         log_slope = (self.gain.log() - self.knee.log()) - root.log()
@@ -43,3 +44,9 @@ class Bend(NamedTuple):
         """Return the y that ``curve`` maps to ``t``."""
         limit = 80.0 if t.dtype == torch.float32 else 700.0  # Beyond this, sinh overflows.
         return ((t + self.shift) / self.gain).clamp(-limit, limit).sinh() * self.knee
+
+    def slopes(self, t: Tensor) -> tuple[Tensor, Tensor]:
+        """Return dt/dy at t, and the derivative of its logarithm in t."""
+        ratio = self.inverse(t) / self.knee
+        root = torch.hypot(ratio, torch.ones_like(ratio))
+        return self.gain / self.knee / root, -ratio / root / self.gain

@@ -24,8 +24,8 @@ from triflow.cdfs.functions import Noise, squash
 from triflow.columns.segments import POINT
 
 NEVER = -1e4  # This logit has a probability of zero in any precision.
-_LOG_SCALE_RANGE = (-7.0, 2.5)  # A scale can neither vanish nor explode.
-_LOCATION_AND_SCALE = 2  # These outputs come before a family's own parameters.
+LOG_SCALE_RANGE = (-7.0, 2.5)  # A scale can neither vanish nor explode.
+LOCATION_AND_SCALE = 2  # These outputs come before a family's own parameters.
 
 
 class Kind(IntEnum):
@@ -107,11 +107,11 @@ class Law:
     @property
     def outputs(self) -> int:
         """The number of its network's outputs that it reads."""
-        return _LOCATION_AND_SCALE + self.cdf.size + len(self.shares)
+        return LOCATION_AND_SCALE + self.cdf.size + len(self.shares)
 
     def start(self, quantiles: Tensor) -> Tensor:
         """Give leading outputs ``(outputs, stages)`` that fit the quantiles ``(m, stages)``."""
-        return pad(self.cdf.start(quantiles), [0, 0, _LOCATION_AND_SCALE, 0])
+        return pad(self.cdf.start(quantiles), [0, 0, LOCATION_AND_SCALE, 0])
 
     def __call__(
         self, outputs: Tensor, anchors: Tensor, tables: Tables, stages: tuple[int, ...]
@@ -122,9 +122,9 @@ class Law:
 
     def split(self, outputs: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Split outputs into the location, the log scale, the family's parameters and the rest."""
-        rest = len(outputs) - _LOCATION_AND_SCALE - self.cdf.size
+        rest = len(outputs) - LOCATION_AND_SCALE - self.cdf.size
         location, scale, shape, logits = outputs.split([1, 1, self.cdf.size, rest])
-        return location.squeeze(0), squash(scale.squeeze(0), *_LOG_SCALE_RANGE), shape, logits
+        return location.squeeze(0), squash(scale.squeeze(0), *LOG_SCALE_RANGE), shape, logits
 
 
 def tabulate(laws: Sequence[Law]) -> Tables:

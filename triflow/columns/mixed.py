@@ -26,7 +26,7 @@ from triflow.supports import Real
 
 # Before training, a spike gets this share of the rows at its value, and the body gets the rest.
 SPIKE_SHARE = 0.8
-_FARTHEST_LEVEL = 6.0  # native/c/columns.h has the same number.
+FARTHEST_LEVEL = 6.0  # Later layers see no level beyond this.
 # Below this width, the difference of a cell's stretched ends is mostly rounding error.
 _NARROW_CELL = 1e-6
 _MOST_LISTED = 64  # Queries score each value of a column with up to so many.
@@ -129,9 +129,7 @@ class Mixed(ColumnType):
     # Its margin and its law.
 
     def locate(self, values: Tensor, restriction: Restriction | None = None) -> Positions:
-        is_category = (values >= 0) & (values < self.categories) & (values == values.round())
-        outcome = torch.where(values.isnan(), MISSING, BODY)
-        outcome = (FIRST_CATEGORY + values).where(is_category, outcome).long()
+        outcome = outcomes_of(values, self.categories).long()
         cells = self._cells(values, outcome == BODY)
         possible = as_constant(self.shares, values)[outcome] > 0
         free = torch.ones_like(possible)
@@ -152,8 +150,7 @@ class Mixed(ColumnType):
         if not self.segments:
             return Cells(*(torch.full_like(values, filler) for filler in _OUTSIDE_THE_BODY))
         cells = self.segments.encode(values.nan_to_num(0).flatten())
-        fields = zip(cells, _OUTSIDE_THE_BODY, strict=True)
-        return Cells(*(field.view_as(values).where(in_body, filler) for field, filler in fields))
+        return only_in_body(Cells(*(field.view_as(values) for field in cells)), in_body)
 
     def law(self, cdf: CDF) -> OutcomeLaw:
         segments = self.segments
@@ -188,7 +185,7 @@ class Mixed(ColumnType):
         stretched, _, _, outcome = Point.unpack(points.to(prefix.spread))
         in_body = outcome == BODY
         line = prefix.stretch.inverse(stretched, prefix.columns)
-        values = (outcome - FIRST_CATEGORY).masked_fill(outcome == MISSING, math.nan)
+        values = values_of(outcome)
         if self.segments:
             values = self.segments.decode(line[0]).to(values).where(in_body, values)
         return values, line.where(in_body, math.nan)
@@ -203,13 +200,13 @@ class Mixed(ColumnType):
         return Features([*smooth.sizes, *[flag_size] * count], smooth.residual)
 
     def bounded(self, level: Tensor) -> Tensor:
-        return level.clamp(-_FARTHEST_LEVEL, _FARTHEST_LEVEL)
+        return level.clamp(-FARTHEST_LEVEL, FARTHEST_LEVEL)
 
     def describe(
         self, values: Tensor, bounded: Tensor, residual: Tensor, frequencies: int
     ) -> Tensor:
         flagged, sizes = self._flags(values)
-        flags = sizes[:, None].where(_same(values, flagged[:, None]), 0).float()[None]
+        flags = sizes[:, None].where(same(values, flagged[:, None]), 0).float()[None]
         if not self.segments:
             return flags
         residual = residual.float().masked_fill(values.isnan(), 0)
@@ -257,7 +254,7 @@ class Mixed(ColumnType):
 
     def squared_gaps(self, draws: Tensor, centre: Tensor) -> Tensor:
         if self.categories:
-            return torch.where(_same(draws, centre), 0.0, UNLIKE_GAP)
+            return torch.where(same(draws, centre), 0.0, UNLIKE_GAP)
         return super().squared_gaps(draws, centre)
 
     def broad_log_density(self, values: Tensor, typical: Tensor, x: Tensor) -> Tensor:
@@ -280,8 +277,6 @@ class Mixed(ColumnType):
         fields = {
             "frequencies": self.frequencies,
             "categories": self.categories,
-            "shares": as_constant(self.shares, like),
-            "heaps": as_constant(self.heaps, like),
             "flags": len(self.flags),
             "flagged": flagged,
             "flag_sizes": flag_sizes,
@@ -311,8 +306,30 @@ def stretch_cells(
     ends, log_slopes = prefix.stretch(torch.cat([lower, upper], dim=1), prefix.columns)
     new_lower, new_upper = ends.tensor_split(2, dim=1)
     log_slope, _ = log_slopes.expand_as(ends).tensor_split(2, dim=1)
-    growth = log_slope.exp().where(upper - lower < _NARROW_CELL, (new_upper - new_lower) / width)
+    growth = cell_growth(upper - lower, width, new_upper - new_lower, log_slope.exp())
     return new_lower, new_upper, growth
+
+
+def cell_growth(length: Tensor, width: Tensor, new_length: Tensor, slope: Tensor) -> Tensor:
+    """Give the factor by which the stretch widens a cell. ``slope`` is that at its lower end."""
+    return slope.where(length < _NARROW_CELL, new_length / width)
+
+
+def outcomes_of(values: Tensor, categories: int) -> Tensor:
+    """Give the index of each value's outcome, as a float. A spike counts as the body."""
+    is_category = (values >= 0) & (values < categories) & (values == values.round())
+    return (FIRST_CATEGORY + values).where(is_category, BODY).masked_fill(values.isnan(), MISSING)
+
+
+def values_of(outcome: Tensor) -> Tensor:
+    """Invert ``outcomes_of``, for all outcomes but the body."""
+    return (outcome - FIRST_CATEGORY).masked_fill(outcome == MISSING, math.nan)
+
+
+def only_in_body(cells: Cells, in_body: Tensor) -> Cells:
+    """Keep the cells of the values in the body, and give the others a harmless stand-in."""
+    fields = zip(cells, _OUTSIDE_THE_BODY, strict=True)
+    return Cells(*(field.where(in_body, filler) for field, filler in fields))
 
 
 def as_constant(numbers: Iterable[float], like: Tensor) -> Tensor:
@@ -320,6 +337,6 @@ def as_constant(numbers: Iterable[float], like: Tensor) -> Tensor:
     return modes.constant(tuple(numbers), like, like.dtype)
 
 
-def _same(first: Tensor, second: Tensor) -> Tensor:
+def same(first: Tensor, second: Tensor) -> Tensor:
     """Compare values, with a missing value equal to another."""
     return (first == second) | (first.isnan() & second.isnan())

@@ -24,17 +24,17 @@ from triflow.cdfs.functions import Noise, log_odds_between
 from triflow.columns.laws import NEVER, Kind, Law, Smooth, Tables
 
 MISSING, BODY, FIRST_CATEGORY = 0, 1, 2
-_TINY = 1e-30  # A probability or a width this small still has a finite log in float32.
+TINY = 1e-30  # A probability or a width this small still has a finite log in float32.
 _BELOW_ONE = 1 - 1e-15
-_END_OF_LINE = 999.0  # A margin's outer segments reach just beyond this.
+END_OF_LINE = 999.0  # A margin's outer segments reach just beyond this.
 _OFF_THE_LINE = 1e6
 # Values on the line are about standard normal. These limits keep draws in that range, even where
 # the earlier columns are outliers.
-_FARTHEST_LOCATION = 5.0
-_WIDEST_COMPONENT = -0.3  # This bounds the log scale of a mixture's component.
+FARTHEST_LOCATION = 5.0
+WIDEST_COMPONENT = -0.3  # This bounds the log scale of a mixture's component.
 _WIDEST_FAMILY = 0.3  # This bounds the log scale of any other family.
 # The log weight, location and log scale of a fixed component, which caps the cost of an outlier.
-_BROAD_COMPONENT = (-13.0, 0.0, -0.5)
+BROAD_COMPONENT = (-13.0, 0.0, -0.5)
 
 
 class Point(NamedTuple):
@@ -131,7 +131,7 @@ class OutcomeLaw(Law):
         if type(self.cdf) is Mixture:
             body = _clamped_mixture(self.cdf, location, log_scale, shape)
         else:
-            location = location.clamp(-_FARTHEST_LOCATION, _FARTHEST_LOCATION)
+            location = location.clamp(-FARTHEST_LOCATION, FARTHEST_LOCATION)
             body = Smooth(self.cdf, location, log_scale.clamp(max=_WIDEST_FAMILY), shape)
         if self.truncated:
             return Truncated(body, anchors.lower, anchors.upper, anchors.width)
@@ -144,11 +144,11 @@ def _clamped_mixture(cdf: Mixture, location: Tensor, log_scale: Tensor, shape: T
     locations = torch.addcmul(location, offsets, log_scale.exp())
     learned = (
         logits.log_softmax(0),
-        locations.clamp(-_FARTHEST_LOCATION, _FARTHEST_LOCATION),
-        (cdf.log_scales(raw_scales) + log_scale).clamp(max=_WIDEST_COMPONENT),
+        locations.clamp(-FARTHEST_LOCATION, FARTHEST_LOCATION),
+        (cdf.log_scales(raw_scales) + log_scale).clamp(max=WIDEST_COMPONENT),
     )
     parameters = []
-    for rows, broad in zip(learned, _BROAD_COMPONENT, strict=True):
+    for rows, broad in zip(learned, BROAD_COMPONENT, strict=True):
         parameters += [rows, torch.full_like(rows[:1], broad)]
     return Smooth.in_place(_Components(cdf.components + 1), torch.cat(parameters))
 
@@ -185,8 +185,8 @@ class Truncated:
 
     def log_odds(self, points: Tensor) -> Tensor:
         z = points[..., 0].to(self.lower).clamp(self.lower, self.upper)
-        log_below = self.whole.log_mass(self.lower.expand_as(z), z, (z - self.lower).clamp(_TINY))
-        log_above = self.whole.log_mass(z, self.upper, (self.upper - z).clamp(_TINY))
+        log_below = self.whole.log_mass(self.lower.expand_as(z), z, (z - self.lower).clamp(TINY))
+        log_above = self.whole.log_mass(z, self.upper, (self.upper - z).clamp(TINY))
         return log_below - log_above
 
     def quantile(self, log_odds: Tensor) -> Tensor:
@@ -278,7 +278,7 @@ class Outcomes:
         passed, spike_level = self._spikes_reached(self.body, shares, u)
         below = u - shares[MISSING] - passed
         above = (-log_odds).sigmoid() - (shares[FIRST_CATEGORY:].sum(0) - passed)
-        z = self.body.quantile(below.clamp(_TINY).log() - above.clamp(_TINY).log())[..., 0]
+        z = self.body.quantile(below.clamp(TINY).log() - above.clamp(TINY).log())[..., 0]
         return self._points(z.where(spike_level.isnan(), spike_level), outcome)
 
     @torch.no_grad()
@@ -288,7 +288,7 @@ class Outcomes:
         shares = self.log_shares.exp()
         outcome = _pick(shares, noise.picks)
         # Where a pick fell within the body's share is uniform again, and picks its component.
-        picks = (noise.picks - shares[MISSING]) / shares[BODY].clamp(_TINY)
+        picks = (noise.picks - shares[MISSING]) / shares[BODY].clamp(TINY)
         z = self.body.sample(noise._replace(picks=picks))[..., 0]
         level = self._spike_level(outcome)
         return self._points(z.where(level.isnan(), level), outcome)
@@ -300,7 +300,7 @@ class Outcomes:
         if not self.body:
             return points
         z, _, _, outcome = Point.unpack(points)
-        z = z.clamp(-_END_OF_LINE, _END_OF_LINE).contiguous()
+        z = z.clamp(-END_OF_LINE, END_OF_LINE).contiguous()
         segment = torch.searchsorted(self.starts, z, right=True) - 1
         width = self.widths.gather(1, segment)
         lower = z - (z - self.starts.gather(1, segment)) % width

@@ -15,7 +15,8 @@ columns. An argument ``x`` is ``(d, n)`` and holds all columns, of which only ea
 
 import math
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple, Protocol
+from enum import IntEnum
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,6 +24,7 @@ from torch import Tensor
 from triflow.cdfs import CDF
 from triflow.columns.laws import Law
 from triflow.columns.outcomes import BODY
+from triflow.columns.segments import POINT, Cells
 from triflow.columns.stretch import Stretch
 from triflow.conditioners import Features, bound, describe
 from triflow.supports import Real, Support
@@ -33,46 +35,40 @@ _TINY = 1e-300  # This prevents a division by a spread of zero.
 _TYPICAL_RANGE = (0.05, 0.95)  # These quantiles set the width in `broad_log_density`.
 _ZERO, _ONE = torch.tensor([0.0, 1.0], device="cpu")
 _TRUE = torch.tensor(True, device="cpu")
+_Cells = TypeVar("_Cells", Cells, "Positions")
 
 
-class Limits(NamedTuple):
-    """What a table's rules demand of a column, given earlier ones. Tensors are ``(n,)``.
+class State(IntEnum):
+    """What is known of one value when a sweep comes to its column."""
 
-    Attributes:
-        low: Its least value.
-        high: Its greatest value.
-        value: The one value that it must have unless it is missing, or else NaN.
-        barred: ``(outcomes, n)``: the outcomes that cannot occur.
-        base: The column is modelled as its value minus this, as an end time is minus its start.
-        slack: How far the column may be off where only one value is allowed.
-    """
-
-    low: Tensor
-    high: Tensor
-    value: Tensor
-    barred: Tensor
-    base: Tensor
-    slack: float
+    FREE = 0  # It is drawn.
+    FIXED = 1  # Its value is given, and is scored.
+    PRESENT = 2  # It is drawn given that it is not missing, and that event is scored.
+    SCORED = 3  # It is drawn, and the draw is scored.
 
 
 class Restriction(NamedTuple):
-    """``Limits``, narrowed to the values that the column can take. Tensors are ``(n,)``.
+    """The values that a table's rules leave a column, given earlier ones. Tensors are ``(n,)``.
 
     Attributes:
         allowed: ``(outcomes, n)``: which outcomes can occur.
+        is_free: Where there is any choice left, among outcomes or within the body.
         low: The least allowed value in the body.
         high: The greatest such value.
-        base: As in the limits.
+        base: The column is modelled as its value minus this, as an end time is minus its start.
         lower: Where the range from ``low`` to ``high`` starts on the line.
         upper: Where it ends.
+        slack: How far a value may be off where only one is allowed.
     """
 
     allowed: Tensor
+    is_free: Tensor
     low: Tensor
     high: Tensor
     base: Tensor
     lower: Tensor
     upper: Tensor
+    slack: float
 
     @property
     def leaves_a_range(self) -> Tensor:
@@ -80,9 +76,33 @@ class Restriction(NamedTuple):
         return self.allowed[BODY] & (self.low < self.high)
 
     @property
-    def is_free(self) -> Tensor:
-        """Where there is any choice left, among outcomes or within the body."""
-        return self.leaves_a_range | (self.allowed.sum(0) > 1)
+    def width(self) -> Tensor:
+        """The width of the range on the line."""
+        return (self.upper - self.lower).clamp_min(POINT)
+
+    def narrow(self, cells: _Cells, values: Tensor, in_body: Tensor, is_allowed: Tensor) -> _Cells:
+        """Restrict the cells of values. ``is_allowed`` says where their outcomes can occur."""
+        # Where one value is left, its cell is the whole range, even if the margin lacks the value.
+        single = in_body & (self.low == self.high)
+        width = self.width.where(single, cells.width)
+        log_size = width.log().where(single, cells.log_size).where(self.is_free, 0)
+
+        in_range = (values >= self.low) & (values <= self.high)
+        in_range = in_range | (single & ((values - self.low).abs() <= self.slack))
+        return cells._replace(
+            log_size=log_size.where(is_allowed & (in_range | ~in_body), -math.inf),
+            lower=self.lower.where(single, cells.lower),
+            upper=self.upper.where(single, cells.upper),
+            width=width,
+        )
+
+    def add_base(self, distances: Tensor, line: Tensor) -> tuple[Tensor, Tensor]:
+        """Turn the draws from the body, which have a point on the line, into values in the range.
+
+        That point becomes NaN where the range left no choice.
+        """
+        values = distances.where(line.isnan(), (self.base + distances).clamp(self.low, self.high))
+        return values, line.where(self.low < self.high, math.nan)
 
 
 class Positions(NamedTuple):
@@ -145,7 +165,7 @@ class ColumnType(Protocol):
         fitted: Whether calibration bends its margin to the data.
         regressed: Whether its level takes part in the linear regression.
         least_spread: A lower bound on the scale of its residuals.
-        is_restricted: Whether ``limits`` and ``restriction`` give more than None.
+        is_restricted: Whether ``restriction`` gives more than None.
         has_extra_features: Whether ``extra_features`` gives more than None.
         solver: A class that can solve for earlier columns, where this one follows from them.
     """
@@ -229,15 +249,11 @@ class ColumnType(Protocol):
 
     @property
     def reads(self) -> frozenset[int]:
-        """The indices of the earlier columns that ``limits`` reads."""
+        """The indices of the earlier columns that ``restriction`` reads."""
         return frozenset()
 
-    def limits(self, x: Tensor) -> Limits | None:
-        """Give what the earlier columns demand of this one, or None if they demand nothing."""
-        return None
-
     def restriction(self, x: Tensor) -> Restriction | None:
-        """Narrow ``limits`` to the values that it can take. The kernels do this by themselves."""
+        """Give the values that the earlier columns leave it, or None if they demand nothing."""
         return None
 
     def law(self, cdf: CDF) -> Law:
@@ -335,7 +351,7 @@ class ColumnType(Protocol):
         return type(self)
 
     def kernel_fields(self) -> dict[str, Any]:
-        """Give its own fields of the native kernels' ``Column`` record."""
+        """Give its fields of the kernels' ``Column`` record."""
         return {}
 
     def to_config(self) -> dict[str, Any] | None:

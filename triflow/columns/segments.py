@@ -5,7 +5,8 @@ The value's probability is what a smooth law on the line gives that cell, so a p
 cell. Where values were rounded to several grids, such as ages to 1, 5 or 10 years, the points of
 the coarser grids get extra width, which is called a *bonus*.
 
-``tables/margins/cutting.py`` fits the segments, and ``mixed.py`` applies them.
+``tables/margins/cutting.py`` fits the segments, and ``mixed.py`` applies them. The functions at
+the end do the arithmetic once a value's segment is known. The kernels compile those same functions.
 """
 
 from typing import Any, NamedTuple
@@ -42,8 +43,8 @@ class Cells(NamedTuple):
     level: Tensor
 
 
-class _Table(NamedTuple):
-    """The rows of ``Segments.table`` by name, in the order in which the kernels read them.
+class Segment(NamedTuple):
+    """The segment of each of some values. These are the first rows of ``Segments.table``.
 
     Attributes:
         first: A segment's first value. ``last`` and ``cells`` are also as in ``Segments``.
@@ -62,12 +63,15 @@ class _Table(NamedTuple):
     width: Tensor
     log_size: Tensor
     median: Tensor
-    bonuses: list[Tensor]
 
-    @classmethod
-    def of(cls, rows: Tensor) -> "_Table":
-        first, last, cells, step, edge, width, log_size, median, *bonuses = rows
-        return cls(first, last, cells, step, edge, width, log_size, median, bonuses)
+
+class Grids(NamedTuple):
+    """The coarser grids of a margin, as in ``Segments``, with their bonuses in some segments."""
+
+    size: int
+    origin: float
+    steps: Any
+    bonuses: Any
 
 
 class Segments:
@@ -138,39 +142,12 @@ class Segments:
 
     def encode(self, x: Tensor) -> Cells:
         """Find the cells of float64 values ``(n,)``."""
-        segment = self._at(self._index_of(x))
-        first, step, width, log_size = segment.first, segment.step, segment.width, segment.log_size
-        is_discrete = segment.cells > 0
-        inside = x.clamp(first, segment.last)
-        offset = (inside - first) / step
-        is_possible = (x == inside) & (~is_discrete | (offset == offset.round()))
-
-        if segment.bonuses:
-            offset = offset + self._bonus_between(first, inside, segment)
-            size = 1 + self._bonus_between(inside, inside + step, segment)
-            width = width * size
-            log_size = log_size + size.log()
-        lower = segment.edge + offset * segment.width
-        length = width.where(is_discrete, 0)
-        return Cells(
-            lower=lower,
-            upper=lower + length,
-            width=width.where(is_discrete, POINT),
-            log_size=log_size.where(is_possible, -torch.inf),
-            # The cell of an outermost value is very long, so its middle would be an outlier.
-            level=segment.median.where(segment.cells == 1, lower + length / 2),
-        )
+        return cells_in(x, *self._at(self._index_of(x)))
 
     def decode(self, z: Tensor) -> Tensor:
         """Return the values in whose cells these points ``(n,)`` of the line lie."""
-        edges = _Table.of(self._table_on(z.device)).edge
-        segment = self._at(torch.searchsorted(edges[1:], z.contiguous(), right=True))
-        offset = (z - segment.edge) / segment.width
-        if segment.bonuses:
-            values = self._value_at(offset, segment)
-        else:
-            values = segment.first + offset.floor().where(segment.cells > 0, offset) * segment.step
-        return values.clamp(segment.first, segment.last)
+        edges = self._all_on(z.device).edge
+        return values_in(z, *self._at(torch.searchsorted(edges[1:], z.contiguous(), right=True)))
 
     def rounded(self, x: Tensor) -> Tensor:
         """Round each value ``(n,)`` to the coarsest grid that holds half of the mass near it."""
@@ -194,12 +171,14 @@ class Segments:
 
         All are ``(n,)``. Where there is no such value, the result is infinite.
         """
-        lasts = _Table.of(self._table_on(low.device)).last
-        first, last, cells, step, *_ = self._at(torch.searchsorted(lasts[:-1], low.contiguous()))
+        lasts = self._all_on(low.device).last
+        (first, last, cells, step, *_), _ = self._at(
+            torch.searchsorted(lasts[:-1], low.contiguous())
+        )
         least = (first + ((low - first) / step).ceil() * step).where(cells > 0, low)
         least = least.maximum(first).where(low <= last, torch.inf)
 
-        first, last, cells, step, *_ = self._at(self._index_of(high))
+        (first, last, cells, step, *_), _ = self._at(self._index_of(high))
         greatest = (first + ((high - first) / step).floor() * step).where(cells > 0, high)
         return least, greatest.minimum(last).where(high >= first, -torch.inf)
 
@@ -214,13 +193,20 @@ class Segments:
 
     def _index_of(self, x: Tensor) -> Tensor:
         """Return the last segment that starts at or below each value, or else the first segment."""
-        firsts = _Table.of(self._table_on(x.device)).first
+        firsts = self._all_on(x.device).first
         return torch.searchsorted(firsts[1:], x.contiguous(), right=True)
 
-    def _at(self, indices: Tensor) -> _Table:
+    def _at(self, indices: Tensor) -> tuple[Segment, Grids]:
         """Look up the segments with these indices ``(n,)``."""
         table = self._table_on(indices.device)
-        return _Table.of(table.gather(1, indices.expand(len(table), -1)))
+        rows = table.gather(1, indices.expand(len(table), -1)).unbind()
+        fields = len(Segment._fields)
+        grids = Grids(len(self.grids), self.origin, self.grids.tolist(), rows[fields:])
+        return Segment(*rows[:fields]), grids
+
+    def _all_on(self, device: torch.device) -> Segment:
+        """Return all segments."""
+        return Segment(*self._table_on(device)[: len(Segment._fields)])
 
     def _table_on(self, device: torch.device) -> Tensor:
         """Return the table, which is copied to a device only once."""
@@ -228,34 +214,73 @@ class Segments:
             self._moved_table = self.table.to(device)
         return self._moved_table
 
-    def _bonus_between(self, low: Tensor, high: Tensor, segment: _Table) -> Tensor:
-        """Add up the bonuses of a segment's values from ``low`` on and below ``high``."""
-        low, high = low - self.origin, high - self.origin
-        total = torch.zeros_like(low)
-        for grid, bonus in zip(self.grids.tolist(), segment.bonuses, strict=True):
-            total += bonus * ((high / grid).ceil() - (low / grid).ceil())
-        return total
 
-    def _value_at(self, offset: Tensor, segment: _Table) -> Tensor:
-        """Return the value whose cell is ``offset`` widths (without bonuses) into its segment.
+def cells_in(x: Tensor, segment: Segment, grids: Grids) -> Cells:
+    """Give the cells of values, each of which belongs in its segment."""
+    first, step, width, log_size = segment.first, segment.step, segment.width, segment.log_size
+    is_discrete = segment.cells > 0
+    inside = x.clamp(first, segment.last)
+    offset = (inside - first) / step
+    is_possible = (x == inside) & (~is_discrete | (offset == offset.round()))
 
-        The pattern of widths repeats with each grid's step, so the value is found as a number's
-        digits are: first the count of the coarsest steps, then of the next finer ones, and so on.
-        """
-        first, step = segment.first, segment.step
-        grids = self.grids.tolist()
-        # The count starts just after a point of the coarsest grid, so that each step of a grid
-        # ends with its widest cell.
-        coarsest = grids[-1]
-        start = (((first - self.origin) / coarsest).ceil() - 1) * coarsest + self.origin + step
-        offset = offset + (first - start) / step + self._bonus_between(start, first, segment)
+    if grids.size:
+        offset = offset + bonus_between(first, inside, grids)
+        size = 1 + bonus_between(inside, inside + step, grids)
+        width = width * size
+        log_size = log_size + size.log()
+    lower = segment.edge + offset * segment.width
+    length = width.where(is_discrete, 0)
+    return Cells(
+        lower=lower,
+        upper=lower + length,
+        width=width.where(is_discrete, POINT),
+        log_size=log_size.where(is_possible, -torch.inf),
+        # The cell of an outermost value is very long, so its middle would be an outlier.
+        level=segment.median.where(segment.cells == 1, lower + length / 2),
+    )
 
-        value = start
-        coarser: Any = torch.inf
-        for grid in [*reversed(grids), step]:
-            length = grid / step + self._bonus_between(start, start + grid, segment)
-            digit = (offset / length).floor().clamp(min=0).clamp(max=coarser / grid - 1)
-            value = value + digit * grid
-            offset = offset - digit * length
-            coarser = grid
-        return value
+
+def values_in(z: Tensor, segment: Segment, grids: Grids) -> Tensor:
+    """Give the values in whose cells points of the line lie, each of which is in its segment."""
+    offset = (z - segment.edge) / segment.width
+    if grids.size:
+        values = value_among_grids(offset, segment, grids)
+    else:
+        values = segment.first + offset.floor().where(segment.cells > 0, offset) * segment.step
+    return values.clamp(segment.first, segment.last)
+
+
+def bonus_between(low: Tensor, high: Tensor, grids: Grids) -> Tensor:
+    """Add up the bonuses of a segment's values from ``low`` on and below ``high``."""
+    total = 0 * low
+    for index in range(grids.size):
+        step = grids.steps[index]
+        points = ((high - grids.origin) / step).ceil() - ((low - grids.origin) / step).ceil()
+        total = total + grids.bonuses[index] * points
+    return total
+
+
+def value_among_grids(offset: Tensor, segment: Segment, grids: Grids) -> Tensor:
+    """Return the value whose cell is ``offset`` widths (without bonuses) into its segment.
+
+    The pattern of widths repeats with each grid's step, so the value is found as a number's
+    digits are: first the count of the coarsest steps, then of the next finer ones, and so on.
+    """
+    first, step = segment.first, segment.step
+    # The count starts just after a point of the coarsest grid, so that each step of a grid ends
+    # with its widest cell.
+    coarsest = grids.steps[grids.size - 1]
+    start = (((first - grids.origin) / coarsest).ceil() - 1) * coarsest + grids.origin + step
+    offset = offset + (first - start) / step + bonus_between(start, first, grids)
+
+    value = start
+    coarser = torch.inf
+    for index in range(grids.size - 1, -1, -1):
+        grid = grids.steps[index]
+        length = grid / step + bonus_between(start, start + grid, grids)
+        digit = (offset / length).floor().clamp(0, coarser / grid - 1)
+        value = value + digit * grid
+        offset = offset - digit * length
+        coarser = grid
+    # A step of the segment's own grid is one width long, but for the last, which has a bonus.
+    return value + offset.floor().clamp_min(0).minimum(coarser / step - 1) * step

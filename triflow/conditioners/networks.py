@@ -21,7 +21,7 @@ from triflow.conditioners.wiring import InputLayout, Section
 _FEW_COLUMNS = 20
 _MOST_FREQUENCIES = 16
 # The weight of the path from the first hidden unit straight to the first output.
-_BYPASS = 0.3
+BYPASS = 0.3
 # The first biases start with this spread, so that the units bend at different places.
 _BIAS_SPREAD = 0.5
 
@@ -191,7 +191,7 @@ class StageNetworks(nn.Module):
         else:
             seen = inputs.index_select(0, sources.flatten()).unflatten(0, (stages, width))
             hidden = torch.baddbmm(first_bias, first, seen)
-        bypass = _BYPASS * hidden[:, :1]
+        bypass = BYPASS * hidden[:, :1]
 
         factors = () if dropout is None else dropout.split(self.hidden_features)
         for depth, (weight, bias) in enumerate(zip(later_weights, later_biases, strict=True)):

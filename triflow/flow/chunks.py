@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from triflow.flow.coordinates import Coordinates
 from triflow.flow.layers import Layers
+from triflow.kernels import GROUP
 
 _FEWEST_ROWS = 1024
-_ROWS_A_GROUP = 256  # The kernels take rows in groups of so many.
 _SPARSE_FACTOR = 8
 
 
@@ -27,9 +27,10 @@ _SAMPLING_ON_CPU, _SAMPLING_ELSEWHERE = _Limits(2**15, 2**22), _Limits(2**20, 2*
 
 def scoring_chunk(layers: Layers, stages: int) -> int:
     """Give the rows in a chunk for scoring, which runs the first ``stages`` layers at once."""
-    units = layers.networks.biases[0][:stages]  # A row takes one number for each of these units.
-    rows, numbers = _SCORING_ON_CPU if units.is_cpu else _SCORING_ELSEWHERE
-    return min(max(numbers // units.numel(), _FEWEST_ROWS), rows)
+    networks = layers.networks
+    units = stages * networks.shape[1]  # A row takes one number for each of these.
+    rows, numbers = _SCORING_ON_CPU if networks.mask.is_cpu else _SCORING_ELSEWHERE
+    return min(max(numbers // units, _FEWEST_ROWS), rows)
 
 
 def sampling_chunk(coordinates: Coordinates) -> int:
@@ -41,5 +42,5 @@ def sampling_chunk(coordinates: Coordinates) -> int:
         rows //= _SPARSE_FACTOR
         numbers *= _SPARSE_FACTOR
     features = coordinates.wiring.starts[-1]
-    groups = numbers // features // _ROWS_A_GROUP
-    return min(max(groups * _ROWS_A_GROUP, _FEWEST_ROWS), rows)
+    groups = numbers // features // GROUP
+    return min(max(groups * GROUP, _FEWEST_ROWS), rows)

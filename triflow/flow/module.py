@@ -419,7 +419,7 @@ class TriangularFlow(FlowQueries, nn.Module):
 
         def invert(rows: Tensor, context: Tensor) -> Tensor:
             by_stage = rows.T.index_select(0, self.coordinates.order)
-            return sweep.invert(context, log_odds(by_stage)).values
+            return sweep.quantiles(context, log_odds(by_stage))
 
         return self._apply_in_chunks(invert, rows, name, context, sampling_chunk(self.coordinates))
 

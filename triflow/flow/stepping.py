@@ -6,8 +6,7 @@ the same result faster, where the native kernels apply. A *cell* is one column's
 """
 
 from collections.abc import Iterator, Sequence
-from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,19 +14,11 @@ from torch import Tensor
 from triflow import modes
 from triflow.cdfs.functions import Noise
 from triflow.columns.laws import Invertible
+from triflow.columns.protocol import State
 from triflow.flow.coordinates import Coordinates
 from triflow.flow.layers import Layers
 
 _STAGES_AT_ONCE = 32  # This bounds the memory that the networks' units take.
-
-
-class State(IntEnum):
-    """What is known of a cell, as the native kernels number it."""
-
-    FREE = 0  # It is drawn.
-    FIXED = 1  # Its value is given, and is scored.
-    PRESENT = 2  # It is drawn given that it is not missing, and that event is scored.
-    SCORED = 3  # It is drawn, and the draw is scored.
 
 
 class Draft(NamedTuple):
@@ -55,14 +46,14 @@ class Completed(NamedTuple):
     Attributes:
         values: ``(d, n)``, in the data's order.
         log_probs: ``(d, n)``: the log-probability of what each state scores, given earlier cells.
-            It may be empty if the draft had no states.
+            It may be None if the draft had no states.
         lines: ``(stages, n)``: where each draw fell on its column's line, or NaN if off it.
-            It may be empty unless all stages were inverted.
+            It may be None unless all stages were inverted.
     """
 
     values: Tensor
-    log_probs: Tensor
-    lines: Tensor
+    log_probs: Any
+    lines: Any
 
 
 def complete(coordinates: Coordinates, layers: Layers, draft: Draft) -> Completed:

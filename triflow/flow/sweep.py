@@ -11,36 +11,41 @@ noise, so its draw is a monotone function of that noise. The other stages use a 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 from triflow import modes
 from triflow.cdfs.functions import Noise, logistic_noise
-from triflow.cdfs.mixture import FAR_TAIL
 from triflow.cdfs.normal import log_odds_to_normal, normal_to_log_odds
 from triflow.columns import ColumnType, Margins
+from triflow.columns.protocol import State
 from triflow.flow import fused, scoring, stepping
 from triflow.flow.chunks import sampling_chunk
 from triflow.flow.column_law import ColumnLaw
 from triflow.flow.coordinates import Coordinates
 from triflow.flow.layers import Layers
-from triflow.flow.stepping import Completed, Draft, State
+from triflow.flow.operators import Outcome, differentiable
+from triflow.flow.stepping import Completed, Draft
 
 
 @dataclass(frozen=True)
 class Drawn:
-    """A sweep's rows. They go back through the margins only when ``values`` is read."""
+    """A sweep's rows. They go back through the margins only when ``values`` is read.
 
-    margins: Margins
+    ``margins`` is None if the kernels have done that already.
+    """
+
+    margins: Margins | None
     completed: Completed
     dtype: torch.dtype
 
     @property
     def values(self) -> Tensor:
         """The rows ``(n, d)``. The cells of stages that were not swept mean nothing."""
-        return self.margins.inverse(self.completed.values.to(self.dtype)).T
+        values = self.completed.values.to(self.dtype)
+        return (values if self.margins is None else self.margins.inverse(values)).T
 
     @property
     def lines(self) -> Tensor:
@@ -80,7 +85,7 @@ class Sweep:
         >>> x, fixed = torch.tensor([[0.5, 0.0]]), torch.tensor([[True, False]])
         >>> noise = sweep.noise(torch.zeros(1, 2), [True, True], torch.Generator())
         >>> swept = sweep.run(torch.zeros(1, 0), noise, [True, True], x, fixed, ~fixed)
-        >>> swept.log_probs[0, 0].isclose(flow.conditional_log_probs(swept.values)[0, 0])
+        >>> swept.log_probs[0, 0].float().isclose(flow.conditional_log_probs(swept.values)[0, 0])
         tensor(True)
     """
 
@@ -116,13 +121,8 @@ class Sweep:
         stages = [stage for stage, is_inverted in enumerate(inverted) if is_inverted]
         if not stages:
             return fresh
-        # Log-odds beyond FAR_TAIL would keep the whole sweep out of the kernels. A law with steps
-        # has all but no mass that far out, so its log-odds are clamped there.
-        columns = self.coordinates.columns
-        limits = tuple((math.inf if columns[s].has_density else -FAR_TAIL,) for s in stages)
-        limit = modes.constant(limits, scores, scores.dtype)
         log_odds = fresh.log_odds.to(scores.dtype)
-        log_odds[stages] = normal_to_log_odds(scores.T[stages]).clamp(-limit, limit).to(log_odds)
+        log_odds[stages] = normal_to_log_odds(scores.T[stages]).to(log_odds)
         return fresh._replace(log_odds=log_odds)
 
     def run(
@@ -144,12 +144,17 @@ class Sweep:
             fixed: ``(n, d)``: the cells that are scored, and not drawn.
             present: ``(n, d)``: the other cells that are known not to be missing.
         """
-        margins = self.coordinates.margins
         given = x.where(fixed, 0).T
-        bent, log_slopes = margins(given)
         states = torch.where(present, State.PRESENT, State.FREE).masked_fill(fixed, State.FIXED)
-        drawn = self._complete(Draft(context, noise, inverted, bent, states.T.to(torch.int8)))
+        draft = Draft(context, noise, inverted, given, states.T.to(torch.int8))
+        kernels = self._kernels(draft)
+        if kernels and kernels.bends():
+            drawn = self._complete(kernels, draft)
+            return Swept(drawn, x, fixed, drawn.completed.log_probs.T)
 
+        margins = self.coordinates.margins
+        bent, log_slopes = margins(given)
+        drawn = self._complete(kernels, draft._replace(values=bent))
         log_slopes = log_slopes.masked_fill(margins.is_outside(given), -math.inf)
         unswept_columns = self.coordinates.order[len(inverted) :]
         log_slopes[unswept_columns] = 0
@@ -157,31 +162,34 @@ class Sweep:
         return Swept(drawn, x, fixed, log_probs.T)
 
     def invert(self, context: Tensor, log_odds: Tensor) -> Drawn:
-        """Give the rows whose conditional CDFs have these log-odds ``(stages, n)``."""
-        noise = Noise(log_odds, log_odds, None)  # A quantile does not read the picks.
-        return self._complete(Draft(context, noise, [True] * len(log_odds)))
+        """Sweep the leading stages at these log-odds ``(stages, n)``, without gradients."""
+        draft = _at_quantiles(context, log_odds)
+        return self._complete(self._kernels(draft), draft)
 
-    def draw(self, context: Tensor, generator: torch.Generator | None, scored: bool) -> Tensor:
-        """Draw a row ``(n, d)`` for each context, with gradients if those are on.
+    def quantiles(self, context: Tensor, log_odds: Tensor, scored: bool = False) -> Tensor:
+        """Give the rows ``(n, d)`` whose conditional CDFs have these log-odds ``(d, n)``.
 
         If they are ``scored``, a further column holds the rows' log densities.
         """
-        shape = len(self.columns), context.shape[0]
-        differentiable = torch.is_grad_enabled() or modes.is_forward_mode()
-        if differentiable:  # Only a quantile has a gradient.
-            log_odds = logistic_noise(shape, self._weights, generator)
-            noise = Noise(log_odds, log_odds, None)
-        else:
-            noise = Noise.fresh(shape, self._weights, generator)
-        states = context.new_full(shape, State.SCORED, dtype=torch.int8) if scored else None
-        draft = Draft(context, noise, [differentiable] * len(self.columns), states=states)
-        drawn = self._complete(draft)
-        values = drawn.values
-        if not scored:
-            return values
-        _, log_slopes = self.coordinates.margins(values.T)
-        log_prob = (drawn.completed.log_probs + log_slopes).sum(0)
-        return torch.cat([values, log_prob.to(context)[:, None]], dim=1)
+        draft = _at_quantiles(context, log_odds, scored)
+        kernels = self._kernels(draft)
+        if not (kernels and kernels.needs_gradient(context, log_odds)):
+            return _as_rows(self._outcome(kernels, draft))
+
+        def by(kernels: fused.Fused | None, log_odds: Tensor, context: Tensor) -> Outcome:
+            return self._outcome(kernels, _at_quantiles(context, log_odds, scored))
+
+        computations = partial(by, kernels), partial(by, None)
+        return _as_rows(differentiable(kernels, *computations, log_odds, context))
+
+    def draw(self, context: Tensor, generator: torch.Generator | None, scored: bool) -> Tensor:
+        """Draw a row for each context, in the form that ``quantiles`` gives."""
+        shape = len(self.coordinates.columns), context.shape[0]
+        if torch.is_grad_enabled() or modes.is_forward_mode():  # Only a quantile has a gradient.
+            return self.quantiles(context, logistic_noise(shape, self._weights, generator), scored)
+        noise = Noise.fresh(shape, self._weights, generator)
+        draft = Draft(context, noise, [False] * shape[0], states=_states(noise.log_odds, scored))
+        return _as_rows(self._outcome(self._kernels(draft), draft))
 
     def law(self, column: int, x: Tensor, context: Tensor) -> ColumnLaw:
         """Give a column's law in rows ``(n, d)``, of which only its parents' cells are read."""
@@ -198,13 +206,41 @@ class Sweep:
         """A tensor with the dtype and the device of the networks."""
         return self.layers.networks.biases[0]
 
-    def _complete(self, draft: Draft) -> Drawn:
-        """Have the kernels complete a draft where they can, and torch's operations elsewhere."""
-        log_odds = draft.noise.log_odds
-        by_kernels = fused.applies(self.layers, log_odds, draft.context)
-        if by_kernels and any(draft.inverted):
-            # They search for quantiles in float32, which cannot hold the farthest tails.
-            by_kernels = not (log_odds.abs() > -FAR_TAIL).any()
-        complete = fused.complete if by_kernels else stepping.complete
-        completed = complete(self.coordinates, self.layers, draft)
-        return Drawn(self.coordinates.margins, completed, draft.context.dtype)
+    def _kernels(self, draft: Draft) -> fused.Fused | None:
+        """Give the flow as the kernels run it, if they can read this draft."""
+        return fused.fused_flow(self.coordinates, self.layers, draft.noise.log_odds, draft.context)
+
+    def _complete(self, kernels: fused.Fused | None, draft: Draft) -> Drawn:
+        """Complete a draft by these kernels, without gradients, or else by torch's operations."""
+        margins, dtype = self.coordinates.margins, draft.context.dtype
+        if kernels is None:
+            return Drawn(margins, stepping.complete(self.coordinates, self.layers, draft), dtype)
+        return Drawn(None if kernels.bends() else margins, kernels.complete(draft), dtype)
+
+    def _outcome(self, kernels: fused.Fused | None, draft: Draft) -> Outcome:
+        """Draw all cells of a draft, and score them if it has states."""
+        drawn = self._complete(kernels, draft)
+        values, log_probs = drawn.values.T, None
+        if draft.states is not None:
+            log_probs = drawn.completed.log_probs
+            if drawn.margins is not None:
+                log_probs = log_probs + drawn.margins(values)[1]
+        return Outcome(values, log_probs, drawn.completed.lines)
+
+
+def _at_quantiles(context: Tensor, log_odds: Tensor, scored: bool = False) -> Draft:
+    noise = Noise(log_odds, log_odds, None)  # A quantile does not read the picks.
+    return Draft(context, noise, [True] * log_odds.shape[0], states=_states(log_odds, scored))
+
+
+def _states(like: Tensor, scored: bool) -> Tensor | None:
+    return torch.full_like(like, State.SCORED.value, dtype=torch.int8) if scored else None
+
+
+def _as_rows(outcome: Outcome) -> Tensor:
+    """Give the drawn rows, with their log densities as a further column if they were scored."""
+    values, log_probs, _ = outcome
+    assert values is not None
+    if log_probs is None:
+        return values.T
+    return torch.cat([values.T, log_probs.sum(0).to(values)[:, None]], dim=1)

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from tqdm.auto import tqdm
 
-from triflow import checks, memory, native
+from triflow import checks, memory
 from triflow.adversarial.learners import Average
 from triflow.columns.tails import Tails
 from triflow.flow import TriangularFlow
@@ -37,8 +37,6 @@ from triflow.training.options import Options, Task, plan
 from triflow.training.split import Split
 from triflow.training.team import RankLostError, Team, team_size
 
-# A run with this many steps, summed over its stages, tells the user if the kernels are missing.
-_MANY_STEPS = 1000
 _BAR_FORMAT = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
 # The bar refuses a sum of updates that rounds above its total.
 _BAR_SLACK = 1e-6
@@ -192,8 +190,6 @@ class Run:
         is_shared = self.options.distributed and team_size() > 1
         if self.options.seed is None and (self.checkpoint or is_shared):
             raise ValueError("a run that resumes, or that ranks share, needs a seed, not None")
-        if sum(task.steps * len(task.stages) for task in self.tasks) >= _MANY_STEPS:
-            native.mention_slow_path()
 
         if is_shared:
             with closing(Team()) as self.team:

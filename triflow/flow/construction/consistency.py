@@ -1,7 +1,7 @@
 """Check that the pieces of a flow from a file fit together.
 
 A checksum shows only that a file is as it was written. So ``triflow.load`` also compares the stored
-indices with the configuration, and tries the flow on a few rows. The native kernels do not check
+indices with the configuration, and tries the flow on a few rows. The kernels do not check
 indices, so they run only after torch's operations have succeeded.
 """
 
@@ -39,8 +39,10 @@ def check_flow(flow: TriangularFlow) -> Tensor:
         require(column.reads <= earlier, f"the columns that column {index} reads")
         earlier.add(index)
     contexts = torch.zeros(_TRIAL_ROWS, flow.context) if flow.context else None
-    with torch.enable_grad():  # This keeps the pass out of the kernels.
-        flow.log_prob(torch.zeros(_TRIAL_ROWS, flow.features), contexts)
+    with torch.no_grad():
+        rows = torch.zeros(_TRIAL_ROWS, flow.features, dtype=flow.dtype)
+        encoded = flow.coordinates(rows, rows.new_zeros(_TRIAL_ROWS, flow.context))
+        flow.layers(encoded.inputs, encoded.anchors).log_density(encoded.points)
     return flow.sample(() if flow.context else _TRIAL_ROWS, contexts, generator=torch.Generator())
 
 

@@ -18,9 +18,28 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from triflow.columns import Limits
 from triflow.columns.outcomes import MISSING
 from triflow.tables.rules.linear import Linear
+
+
+class Limits(NamedTuple):
+    """What a table's rules demand of a column, given earlier ones. Tensors are ``(n,)``.
+
+    Attributes:
+        low: Its least value.
+        high: Its greatest value.
+        value: The one value that it must have unless it is missing, or else NaN.
+        barred: ``(outcomes, n)``: the outcomes that cannot occur.
+        base: The column is modelled as its value minus this, as an end time is minus its start.
+        slack: How far the column may be off where only one value is allowed.
+    """
+
+    low: Tensor
+    high: Tensor
+    value: Tensor
+    barred: Tensor
+    base: Tensor
+    slack: float
 
 
 class Form(NamedTuple):

@@ -18,12 +18,11 @@ import torch
 from torch import Tensor
 
 from triflow.cdfs import CDF
-from triflow.columns import ColumnType, Limits, Positions, Prefix, Restriction
+from triflow.columns import ColumnType, Positions, Prefix, Restriction
 from triflow.columns.laws import NEVER
 from triflow.columns.mixed import Mixed, as_constant, stretch_cells
 from triflow.columns.outcomes import BODY, MISSING, Anchors, OutcomeLaw
-from triflow.columns.segments import POINT
-from triflow.tables.rules.applying.relations import Relations
+from triflow.tables.rules.applying.relations import Limits, Relations
 from triflow.tables.rules.applying.wrapper import Wrapper, relations_of
 from triflow.tables.rules.solving import Solver
 
@@ -53,7 +52,7 @@ class Ruled(Wrapper):
         In a row where the rules allow no outcome at all, they are ignored.
         """
         inner, relations = self.inner, self.relations
-        low, high, value, barred, base, _ = self.limits(x)
+        low, high, value, barred, base, slack = self.limits(x)
         pinned = ~value.isnan()
         low, high = value.where(pinned, low), value.where(pinned, high)
         codes = torch.arange(inner.categories, device=x.device)[:, None]
@@ -78,14 +77,10 @@ class Ruled(Wrapper):
 
         in_body = allowed[BODY]
         lower, upper = self._on_line(first.where(in_body, -math.inf), last.where(in_body, math.inf))
-        return Restriction(
-            allowed=allowed.where(allowed.any(0), possible),
-            low=low.where(in_body, -math.inf),
-            high=high.where(in_body, math.inf),
-            base=base,
-            lower=lower,
-            upper=upper,
-        )
+        low, high = low.where(in_body, -math.inf), high.where(in_body, math.inf)
+        allowed = allowed.where(allowed.any(0), possible)
+        is_free = (allowed[BODY] & (low < high)) | (allowed.sum(0) > 1)
+        return Restriction(allowed, is_free, low, high, base, lower, upper, slack)
 
     def _on_line(self, first: Tensor, last: Tensor) -> tuple[Tensor, Tensor]:
         """Map the ends of a range to the line. A law that is never truncated gets placeholders."""
@@ -116,7 +111,7 @@ class Ruled(Wrapper):
         assert prefix.restriction
         restriction = prefix.restriction
         anchors = Anchors.unpack(self.inner.anchors(prefix))
-        width = _width(restriction)
+        width = restriction.width
         lower, upper, growth = stretch_cells(
             restriction.lower[None], restriction.upper[None], width, prefix
         )
@@ -131,35 +126,16 @@ class Ruled(Wrapper):
 
     def locate(self, values: Tensor, restriction: Restriction | None) -> Positions:
         assert restriction
-        low, high = restriction.low, restriction.high
         positions = self.inner.locate(values - restriction.base)
-
-        # Where one value is left, its cell is the whole range, even if the margin lacks the value.
-        single = positions.in_body & (low == high)
-        width = _width(restriction).where(single, positions.width)
-        log_size = width.log().where(single, positions.log_size)
-
-        in_range = (values >= low) & (values <= high)
-        in_range |= single & ((values - low).abs() <= self.relations.slack)
-        allowed = _of_outcome(restriction.allowed, positions.outcome)
-        allowed &= in_range | ~positions.in_body
-        free = restriction.is_free
-        return positions._replace(
-            log_size=log_size.where(free, 0).where(allowed, -math.inf),
-            lower=restriction.lower.where(single, positions.lower),
-            upper=restriction.upper.where(single, positions.upper),
-            width=width,
-            free=free,
-            allowed=restriction.allowed,
-        )
+        is_allowed = _of_outcome(restriction.allowed, positions.outcome)
+        narrowed = restriction.narrow(positions, values, positions.in_body, is_allowed)
+        return narrowed._replace(free=restriction.is_free, allowed=restriction.allowed)
 
     def values_at(self, points: Tensor, prefix: Prefix) -> tuple[Tensor, Tensor]:
-        """Add the base to the draws from the body, which are those with a point on the line."""
         assert prefix.restriction
-        _, low, high, base, *_ = prefix.restriction
         distances, line = self.inner.values_at(points, prefix)
-        values = distances.where(line.isnan(), (base + distances).clamp(low, high))
-        return values.to(distances), line.where(low < high, math.nan)
+        values, line = prefix.restriction.add_base(distances, line)
+        return values.to(distances), line
 
     def snap(
         self, low: Tensor, high: Tensor, restriction: Restriction | None = None
@@ -208,10 +184,6 @@ class Ruled(Wrapper):
 def ruled_columns(columns: Iterable[ColumnType]) -> list[Ruled]:
     """Give the columns that have rules. One inside a further wrapper still acts as ``Ruled``."""
     return [cast(Ruled, column) for column in columns if relations_of(column)]
-
-
-def _width(restriction: Restriction) -> Tensor:
-    return (restriction.upper - restriction.lower).clamp(min=POINT)
 
 
 def _of_outcome(marks: Tensor, outcome: Tensor) -> Tensor:

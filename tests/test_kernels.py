@@ -1,8 +1,6 @@
 """The kernels against torch's operations, which are the definition."""
 
-import logging
 import os
-import shutil
 import subprocess
 import sys
 
@@ -22,23 +20,20 @@ from helpers import (
 )
 
 import triflow
-from triflow import native
+from triflow import kernels
 from triflow.adversarial.stage_game import StageGame
 from triflow.cdfs import Mixture
 from triflow.cdfs.functions import Noise
 from triflow.flow import stepping
 from triflow.flow.inputs import as_context
 from triflow.flow.sweep import Sweep
-from triflow.native import calls, library
-from triflow.supports import Periodic
+from triflow.kernels import networks
+from triflow.kernels.simd import Kernel
+from triflow.supports import Periodic, Positive
 from triflow.tables.rules.applying.ruled import ruled_columns
 from triflow.training import fused
 
-# Where a compiler is present, a missing library is a failure, and not a reason to skip.
-pytestmark = pytest.mark.skipif(
-    not (native.applies() or shutil.which("cc")) or os.environ.get("TRIFLOW_KERNELS") == "off",
-    reason="needs the kernels",
-)
+pytestmark = pytest.mark.skipif(not kernels.applies(), reason="needs the kernels")
 ROWS = 331  # not a whole number of blocks, and more than a group
 
 
@@ -68,18 +63,13 @@ def flow(request):
     return SHAPES[request.param]()
 
 
-@pytest.fixture(params=["widest", "default"])
-def vectors(request, monkeypatch):
-    if request.param == "default":
-        kernels = library.find_kernels()._replace(vectors="default")
-        monkeypatch.setattr(library, "find_kernels", lambda: kernels)
-
-
 def on_both_paths(function):
     """Its result by the kernels, which it must call, and by torch's operations."""
-    names, run = [], native.run
+    names, run = [], Kernel.__call__
     with torch.no_grad(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(native, "run", lambda name, *rest: names.append(name) or run(name, *rest))
+        patch.setattr(
+            Kernel, "__call__", lambda name, *rest: names.append(name) or run(name, *rest)
+        )
         fast, count = function(), len(names)
         take_slow_path(patch)
         slow = function()
@@ -115,7 +105,6 @@ def context_for(flow):
     return torch.randn(ROWS, flow.context, generator=seeded()) if flow.context else None
 
 
-@pytest.mark.usefixtures("vectors")
 def test_a_seed_gives_the_same_draws_and_densities_on_either_path(flow):
     context = context_for(flow)
     x = assert_same_draws(
@@ -126,10 +115,125 @@ def test_a_seed_gives_the_same_draws_and_densities_on_either_path(flow):
     torch.testing.assert_close(*densities, atol=3e-4, rtol=1e-4)
 
 
-@pytest.mark.usefixtures("vectors")
 def test_the_inverse_is_the_same_on_either_path(flow, dtype):
     z = 1.5 * torch.randn(ROWS, flow.features, dtype=dtype).clamp(-4, 4)
     assert_same_draws(lambda: flow.from_normal(z, context_for(flow)))
+
+
+def test_the_cdfs_are_the_same_on_either_path():
+    flow = SHAPES["stretched"]()
+    x, context = torch.randn(ROWS, 3, generator=seeded()), context_for(flow)
+    x[:40] *= torch.logspace(0, 8, 40)[:, None]
+    torch.testing.assert_close(
+        *on_both_paths(lambda: flow.to_normal(x, context)), atol=2e-4, rtol=2e-4
+    )
+
+
+def test_far_quantiles_are_the_same_on_either_path():
+    flow = random_flow(1)
+    z = torch.linspace(-40, 40, ROWS).double()
+    levels = on_both_paths(lambda: flow.from_normal(z).asinh())
+    torch.testing.assert_close(*levels, atol=1e-4, rtol=1e-4)
+
+
+def clustered_flow():
+    """It has a far cluster in a column, and a bounded column."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(600, 4)).cumsum(1) + 500 * (rng.random((600, 4)) < [0, 0, 0.2, 0])
+    x[:, 3] = np.exp(rng.normal(size=600))
+    flow = quick_fit(x[:, 1:], 1, context=x[:, :1], supports={2: Positive()})
+    assert flow.coordinates.margins.clustered
+    return scramble(flow, 0.05)
+
+
+def grown_flow():
+    return scramble(triflow.TriangularFlow(4, 1, grown_from=[2], order=[1, 0, 3, 2], seed=0))
+
+
+SMOOTH = {
+    **{name: build for name, build in SHAPES.items() if name != "table"},
+    "sparse": lambda: scramble(triflow.TriangularFlow(4, 2, seed=0, parents=SPARSE["parents"])),
+    "clustered": clustered_flow,
+    "grown": grown_flow,
+}
+CALLS = {
+    "density": lambda flow, x, z, context: flow.conditional_log_probs(x, context),
+    "cdf": lambda flow, x, z, context: flow.to_normal(x, context),
+    "inverse": lambda flow, x, z, context: flow.from_normal(z, context).asinh(),
+    "scored draws": lambda flow, x, z, context: torch.column_stack(
+        flow.sample_and_log_prob(() if flow.context else ROWS, context, seeded())
+    ).asinh(),
+}
+
+
+def gradients_on_both_paths(flow, call, order=1):
+    """Each path's gradients of a weighted sum of results, in the inputs and the parameters."""
+    context = context_for(flow)
+    x = flow.sample(() if flow.context else ROWS, context, generator=seeded(3))
+    z = 1.5 * torch.randn(x.shape, generator=seeded(4))
+    z[0] = 11  # The kernels take this one in logs.
+    leaves = [tensor.requires_grad_() for tensor in (x, z, context) if tensor is not None]
+    leaves += flow.parameters()
+
+    @torch.enable_grad()
+    def gradients():
+        result = call(flow, x, z, context)
+        loss = (result * torch.randn(result.shape, generator=seeded(5))).sum()
+        if order == 2:
+            first = torch.autograd.grad(loss, leaves, create_graph=True, materialize_grads=True)
+            loss = sum(gradient.square().sum() for gradient in first)
+        return torch.autograd.grad(loss, leaves, materialize_grads=True)
+
+    return zip(*on_both_paths(gradients), strict=True)
+
+
+@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("shape", SMOOTH)
+def test_the_backward_pass_is_autograds(shape, call):
+    if (shape, call) == ("sparse and periodic", "cdf"):
+        pytest.skip("the kernels have no CDF on the circle")
+    for fast, slow in gradients_on_both_paths(SMOOTH[shape](), CALLS[call]):
+        assert (fast - slow).norm() <= 5e-3 * slow.norm() + 1e-5
+
+
+@pytest.mark.parametrize("call", ["density", "scored draws"])
+def test_second_derivatives_are_autograds(call):
+    for fast, slow in gradients_on_both_paths(SMOOTH["stretched"](), CALLS[call], order=2):
+        assert (fast - slow).norm() <= 5e-3 * slow.norm() + 1e-5
+
+
+def test_second_derivatives_follow_the_parameters_of_a_functional_call():
+    flow, x = random_flow(2), torch.randn(50, 2, generator=seeded())
+
+    @torch.enable_grad()
+    def meta_gradient():
+        names, start = zip(*flow.named_parameters(), strict=True)
+        moved = [1.3 * tensor for tensor in start]
+        loss = torch.func.functional_call(flow, dict(zip(names, moved, strict=True)), x).mean()
+        first = torch.autograd.grad(loss, moved, create_graph=True)
+        second = torch.autograd.grad(sum(gradient.square().sum() for gradient in first), start)
+        return torch.cat([gradient.flatten() for gradient in second])
+
+    torch.testing.assert_close(*on_both_paths(meta_gradient), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda flow: flow.coordinates.spread.data.mul_(2),
+        lambda flow: setattr(flow.coordinates.margins, "shift", torch.ones(2)),
+        lambda flow: setattr(flow.layers.networks.biases[-1], "data", torch.ones(2, 38, 1)),
+        lambda flow: flow.load_state_dict(scramble(random_flow(2), 0.5).state_dict(), assign=True),
+        lambda flow: flow.coordinates.double().spread.mul_(2),
+    ],
+)
+def test_the_kernels_follow_every_change_of_a_flow(change):
+    flow, x = random_flow(2), torch.randn(20, 2, generator=seeded())
+    before = flow.log_prob(x)
+    change(flow)
+    fast, slow = on_both_paths(lambda: flow.log_prob(x))
+    torch.testing.assert_close(fast, slow, atol=1e-3, rtol=1e-4)
+    assert not fast.float().allclose(before)
 
 
 def test_known_cells_get_the_same_weights_on_either_path(flow):
@@ -146,7 +250,6 @@ def test_known_cells_get_the_same_weights_on_either_path(flow):
     assert_same_draws(complete)
 
 
-@pytest.mark.usefixtures("vectors")
 @pytest.mark.parametrize("data", ["flow", "table"])
 @pytest.mark.parametrize(
     "options",
@@ -201,7 +304,6 @@ def test_held_out_rows_get_the_same_scores_on_either_path():
     assert fast == pytest.approx(slow, abs=1e-4)
 
 
-@pytest.mark.usefixtures("either_threads")
 def test_the_thread_count_changes_no_result():
     x, flows = np.random.default_rng(0).normal(size=(300, 3)).cumsum(1), []
     start = quick_fit(x, 1)
@@ -217,12 +319,6 @@ def test_the_thread_count_changes_no_result():
     torch.testing.assert_close(draws, flows[0].sample(20_000, generator=seeded()))
 
 
-@pytest.fixture(params=["torch's threads", "Python's threads"])
-def either_threads(request, monkeypatch):
-    if request.param == "Python's threads":
-        monkeypatch.setattr(calls, "_openmp", lambda: None)
-
-
 @torch.no_grad()
 def test_wild_parameters_and_far_tails_give_a_finite_monotone_inverse():
     flow = scramble(triflow.TriangularFlow(1, seed=0), strength=1.5)
@@ -232,27 +328,14 @@ def test_wild_parameters_and_far_tails_give_a_finite_monotone_inverse():
         assert (x.diff() >= -1e-5 * x[1:].abs()).all()
 
 
-@pytest.mark.parametrize("scores", [torch.zeros(4, dtype=torch.float64), torch.zeros(4, 4)[:, 0]])
-def test_a_tensor_that_a_kernel_would_misread_is_refused(scores):
-    with pytest.raises(TypeError, match=r"Scoring\.scores needs contiguous float"):
-        native.record("Scoring", scores=scores)
-
-
-def test_the_first_large_job_on_the_slow_path_says_why(monkeypatch, caplog):
-    take_slow_path(monkeypatch)
-    library.mention_slow_path.cache_clear()
-    flow = random_flow(4)
-    with caplog.at_level(logging.WARNING):
-        flow.sample(100)
-        assert not caplog.messages
-        flow.sample(100_000)
-    [message] = caplog.messages
-    assert "slow path" in message
-    assert "a test has switched them off" in message
+@pytest.mark.parametrize("mask", [torch.zeros(4, dtype=torch.float64), torch.zeros(4, 4)[:, 0]])
+def test_a_tensor_that_a_kernel_would_misread_is_refused(mask):
+    with pytest.raises(TypeError, match=r"needs contiguous torch\.float32"):
+        networks.Layers(mask=mask)
 
 
 def test_the_version_names_the_path():
-    assert native.describe_path().endswith(" kernels")
+    assert kernels.describe_path().endswith(" kernels")
     command, off = [sys.executable, "-m", "triflow", "--version"], {"TRIFLOW_KERNELS": "off"}
     printed = subprocess.check_output(command, env=os.environ | off, text=True)
     assert " ".join(printed.split()).endswith("(slow path: TRIFLOW_KERNELS is off)")
