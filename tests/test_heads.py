@@ -62,3 +62,18 @@ def test_a_state_that_has_learned_from_waves_loads_within_a_larger_module(parent
     model = nn.Sequential(TriangularFlow(3, 1, parents=parents))
     model.load_state_dict(nn.Sequential(fitted).state_dict())
     assert model[0](x, inputs).equal(fitted(x, inputs))
+
+
+def test_waves_that_are_asked_for_learn_at_once():
+    (inputs, x), flow = noisy_sums(100, 1), TriangularFlow(2, 10, frequencies=3)
+    adam_loop(flow.parameters(), lambda: flow(x, inputs), 3)
+    assert wave_weights(flow).any()
+
+
+def test_calibration_without_the_context_fits_the_margins_and_leaves_the_context_alone():
+    (inputs, x), flow = noisy_sums(2000, 1), TriangularFlow(2, 10)
+    flow.calibrate(500 + 40 * x)
+    truth = -2 * torch.distributions.Normal(0, 40 * (1 + 0.3**2) ** 0.5).entropy()
+    assert flow(500 + 40 * x, inputs).mean().item() == pytest.approx(truth.item(), abs=0.1)
+    _, features = flow.coordinates.of_context(inputs)
+    assert features.equal(TriangularFlow(2, 10).coordinates.of_context(inputs)[1])

@@ -6,6 +6,7 @@ python examples/benchmarks/heads.py
 import argparse
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -83,23 +84,24 @@ class Head(NamedTuple):
     log_prob: LogProb
 
 
-def new_flow(x: Tensor, context: Tensor) -> Head:
-    flow = triflow.TriangularFlow(x.shape[1], context.shape[1])
+def flow_head(x: Tensor, calibrated: bool = False, frequencies: int | None = None) -> Head:
+    flow = triflow.TriangularFlow(x.shape[1], CONTEXT, frequencies=frequencies)
+    if calibrated:
+        flow.calibrate(x)
     return Head(flow, flow.log_prob)
 
 
-def calibrated_flow(x: Tensor, context: Tensor) -> Head:
-    head = new_flow(x, context)
-    head.module.calibrate(x, context)
-    return head
-
-
-def spline_flow(x: Tensor, context: Tensor) -> Head:
-    flow = zuko_for_speed(x.shape[1], context=context.shape[1])
+def spline_head(x: Tensor) -> Head:
+    flow = zuko_for_speed(x.shape[1], context=CONTEXT)
     return Head(flow, lambda x, context: flow(context).log_prob(x))
 
 
-HEADS = {"triflow": new_flow, "Calibrated first": calibrated_flow, "zuko NSF": spline_flow}
+HEADS = {
+    "triflow": flow_head,
+    "After `calibrate(x)`": partial(flow_head, calibrated=True),
+    "With waves": partial(flow_head, frequencies=6),
+    "zuko NSF": spline_head,
+}
 
 
 def score_of(head: str, task: str, rows: int, rate: float, steps: int, seed: int) -> float:
@@ -109,7 +111,7 @@ def score_of(head: str, task: str, rows: int, rate: float, steps: int, seed: int
     x = (x - x.mean(0)) / x.std(0)
     training, validation, test = torch.arange(len(x)).split([rows, HELD_OUT_ROWS, HELD_OUT_ROWS])
     encoder = encoder_for(inputs)
-    module, log_prob = HEADS[head](x[training], encoder(inputs[training]).detach())
+    module, log_prob = HEADS[head](x[training])
     adam = torch.optim.Adam([*encoder.parameters(), *module.parameters()], lr=rate)
 
     def score(chosen: Tensor) -> Tensor:
@@ -130,9 +132,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", default=[*TASKS], choices=TASKS)
     parser.add_argument("--rows", type=int, nargs="+", default=[500, 10_000])
-    parser.add_argument("--rate", type=float, default=1e-3, help="Adam's learning rate")
-    parser.add_argument("--steps", type=int, default=1000)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--rate", type=float, default=3e-3, help="Adam's learning rate")
+    parser.add_argument("--steps", type=int, default=800)
+    parser.add_argument("--seeds", type=int, default=2)
     options = parser.parse_args()
     torch.set_num_threads(1)
     print_header("Task", "Rows", *HEADS)

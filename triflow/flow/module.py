@@ -65,7 +65,8 @@ class TriangularFlow(FlowQueries, nn.Module):
         hidden_features: The widths of each layer's network: (48, 32, 32), or (32, 32, 32) above
             20 parents, context included.
         frequencies: The number of sine and cosine pairs of each parent that a network reads: 6, or
-            none above 20 parents.
+            none above 20 parents. Unless it is given, a flow with a context learns from none of
+            them in a loop of your own.
         seed: Draws the starting weights. By default torch's global generator does.
         names: The columns' names. Training on a data frame sets them.
         context_names: The names of the context's columns.
@@ -119,6 +120,7 @@ class TriangularFlow(FlowQueries, nn.Module):
         wire = partial(Wiring, self.context, ends, graph)
         most_parents = wire([Features([], None)] * len(place_types)).slots
         self.architecture = Architecture.for_columns(most_parents, hidden_features, frequencies)
+        has_chosen_waves = frequencies is not None
         frequencies = self.architecture.frequencies
         indicators = sorted(checks.check_columns(indicators, "indicators", self.context))
         layouts = [column.features(frequencies) for column in place_types]
@@ -129,6 +131,8 @@ class TriangularFlow(FlowQueries, nn.Module):
         # The layers come first, as they refuse a flow that is too large for the memory.
         generator = checks.as_generator(seed)
         layers = Layers(wiring, stage_types, cdf, self.architecture.hidden_features, generator)
+        if has_chosen_waves:
+            layers.networks.admit_waves()
         self.coordinates = Coordinates(types, wiring, order, frequencies, indicators)
         self.layers = layers
         self.history: History | None = None
@@ -339,7 +343,8 @@ class TriangularFlow(FlowQueries, nn.Module):
     ) -> None:
         """Set the margins and the starting point from rows ``(n, d)``, before a loop of your own.
 
-        ``fit`` and ``train`` do this themselves.
+        ``fit`` and ``train`` do this themselves. Leave out a context that is still to be learned,
+        as an encoder's is. It is then taken as it comes, and should be of about unit scale.
 
         Examples:
             >>> flow = TriangularFlow(1)
@@ -350,12 +355,17 @@ class TriangularFlow(FlowQueries, nn.Module):
         if not self.layers.is_untrained:
             raise ValueError("this flow is trained, and new margins would undo that; use a new one")
         with plain_mode():
-            widths = self.features, self.context
+            widths = self.features, None if context is None else self.context
             rows = RowSource.checked(x, context, weights, widths, all_names(self))
             rows.check_learnable()
             rows.check_within(self.supports)
             declared = config.resolve_tails(tails, self.features, rows.names[0])
-            calibrate(self.coordinates, self.layers, rows.sample(), declared)
+            sample = rows.sample()
+            if context is None:
+                sample = sample._replace(context=sample.x.new_zeros(len(sample.x), self.context))
+            calibrate(self.coordinates, self.layers, sample, declared)
+            if context is None:
+                self.coordinates.leave_context_unscaled()
         self.names, self.context_names = rows.names
 
     def match_tails(self, context: Data | None = None) -> None:

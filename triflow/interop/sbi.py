@@ -38,7 +38,9 @@ class FlowEstimator(ConditionalDensityEstimator):
         with torch.no_grad():
             context = embedding(x).reshape(len(x), -1)
         flow = TriangularFlow(theta.shape[1], context.shape[1], **options)
-        flow.calibrate(theta, context)
+        # Margins that are fitted to an untrained network's outputs would magnify its every step.
+        context_learns = any(parameter.requires_grad for parameter in embedding.parameters())
+        flow.calibrate(theta, None if context_learns else context)
         super().__init__(flow, theta.shape[1:], x.shape[1:])
         self.embedding = embedding
 
