@@ -36,7 +36,7 @@ COMMANDS = [
     "benchmarks/tails.py spread . --sets abalone --seeds 1 --steps 2 --draws 1000",
     "benchmarks/holes.py . --sets abalone --steps 2 --rows 60",
     "benchmarks/densities.py --targets banana --seeds 1 --steps 2",
-    "benchmarks/coverage.py --cases 0 --trials 1 --refits 2 --steps 2",
+    "benchmarks/intervals.py --cases 0 --trials 1 --refits 2 --steps 2",
     "benchmarks/commands.py abalone.csv --steps 2 --rows 100",
     "benchmarks/interfaces.py --small --only one.row|read_table|Classifier|help|info",
     "benchmarks/heads.py --rows 100 --steps 2 --seeds 1",

@@ -1,6 +1,6 @@
 """How often the bootstrap's 90% interval for a 100-year level holds the true one.
 
-python examples/benchmarks/coverage.py
+python examples/benchmarks/intervals.py
 """
 
 import argparse
