@@ -19,7 +19,7 @@ TRAIN, VALID = banana(3000), banana(500, seed=1)
 def live_weights(monkeypatch, **options):
     """The generator's and the critics' at each check, and not only the states that are kept.
 
-    This is the path of torch's operations. ``test_native.py`` holds the kernels to the same steps.
+    This is the path of torch's operations. ``test_kernels.py`` holds the kernels to the same steps.
     """
     states = []
     take_slow_path(monkeypatch)

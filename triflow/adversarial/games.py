@@ -2,7 +2,7 @@
 
 A ``Game`` has learners and a loss for each: ``stage_game.py`` and ``joint_game.py`` have the two
 kinds. The training loop hands a game its batches and its learning rates, and ``training/fused.py``
-sends those that the native kernels know down a faster route.
+sends those that the kernels know down a faster route.
 """
 
 from abc import ABC, abstractmethod

@@ -88,7 +88,7 @@ class CDF(ABC):
     def draw(self, parameters: Tensor, noise: Noise) -> Tensor:
         """Sample from noise that is already drawn.
 
-        Families with a C kernel override this, so that torch and the kernel give the same rows.
+        Families with a kernel override this, so that torch and the kernel give the same rows.
         This default uses only the noise's generator.
         """
         return self.sample(parameters, noise.generator)

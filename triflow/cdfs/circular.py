@@ -1,6 +1,6 @@
 """The laws of periodic columns, whose density is smooth across the *seam*, where pi meets -pi.
 
-A periodic column uses this family, and not the flow's. The C kernels in ``native`` repeat it.
+A periodic column uses this family, and not the flow's. ``kernels/laws.py`` has its twin.
 """
 
 import math

@@ -57,7 +57,7 @@ def widen(
 
 
 class Noise(NamedTuple):
-    """The random numbers of a draw, so that torch and the C kernels can compute the same draw.
+    """The random numbers of a draw, so that torch and the kernels can compute the same draw.
 
     Attributes:
         picks: Uniform numbers, which choose among outcomes and components.

@@ -1,6 +1,6 @@
 """Mixtures of logistic laws: the default family, infinitely smooth.
 
-The C kernels in ``native`` repeat this family, with the same constants.
+``kernels/laws.py`` and ``kernels/draws.py`` have its twin, and import its constants.
 """
 
 import math

@@ -29,7 +29,7 @@ LOCATION_AND_SCALE = 2  # These outputs come before a family's own parameters.
 
 
 class Kind(IntEnum):
-    """The kinds of law, as the native kernels number them."""
+    """The kinds of law, as the kernels number them."""
 
     LINE = 0
     MIXED = 1

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from triflow.cdfs.rational import Knots
 from triflow.modes import is_eager
 
-KNOTS = 9  # native/c/stretch.h has the same number.
+KNOTS = 9
 _UNUSED = 1e6  # No level comes this far, so a tail whose knots start here is left alone.
 
 

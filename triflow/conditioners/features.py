@@ -4,7 +4,7 @@ A *level* is a value after the margin has made it roughly standard normal, and i
 what a linear regression on earlier columns leaves of it. *Waves* are sines and cosines.
 
 The column types in ``columns/`` build their features from these functions, and ``wiring.py`` lays
-the features of all columns out side by side. ``native/c/columns.h`` repeats them for the kernels.
+the features of all columns out side by side. ``kernels/features.py`` has their twin.
 """
 
 from typing import NamedTuple

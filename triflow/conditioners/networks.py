@@ -1,8 +1,8 @@
 """One small network for each layer, stored side by side and run as batched products.
 
 ``flow/layers.py`` turns their outputs into laws, and ``wiring.py`` says what each one reads. Inputs
-are ``(features, n)`` and outputs ``(stages, outputs, n)``. ``native/c/networks.h`` repeats the
-networks, with their gradient, for the kernels.
+are ``(features, n)`` and outputs ``(stages, outputs, n)``. ``kernels/networks.py`` has their
+twin, with its gradient.
 """
 
 from collections.abc import Sequence

@@ -2,7 +2,7 @@
 
 Read ``module.py`` first, for what users call. ``coordinates.py`` is the fixed half of a flow, and
 ``layers.py`` the trained half. ``scoring.py`` runs both on complete rows. ``sweep.py`` builds rows
-column by column, in torch (``stepping.py``) or in the native kernels (``fused.py``). Nothing here
+column by column, in torch (``stepping.py``) or in the kernels (``fused.py``). Nothing here
 knows what type a column has: it uses only the protocol in ``columns/protocol.py``.
 """
 

@@ -2,7 +2,7 @@
 
 ``sweep.py`` states a ``Draft``, and ``complete`` fills it in stage by stage, running each network
 once. One step serves drawing, inverting and scoring, for every type of column. ``fused.py`` gives
-the same result faster, where the native kernels apply. A *cell* is one column's entry in one row.
+the same result faster, where the kernels apply. A *cell* is one column's entry in one row.
 """
 
 from collections.abc import Iterator, Sequence
