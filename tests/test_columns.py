@@ -127,3 +127,19 @@ def test_columns_with_outcomes_take_an_empty_batch(counts):
     nothing = counts.sample(0)
     assert counts.log_prob(nothing).shape == (0,)
     assert counts.from_normal(counts.to_normal(nothing)).shape == (0, 3)
+
+
+def test_a_lookup_restricts_alike_alone_and_beside_one_that_says_nothing():
+    key = Form([1], [1.0])
+    cases = [ABSENT, Case(2.5, 6.0), Case.of(3.0), Case(shift=2.0)]
+    lookup, silent = Cases(key, [1.0, 2.0], cases), Cases(key, [], [Case(), Case()])
+    x = torch.tensor([[0.0] * 5, [0, 1, 2, math.nan, math.inf]]).double()
+    alone, beside = (
+        Ruled(digit(0), Relations(cases=lookups)).restriction(x)
+        for lookups in ([lookup], [lookup, silent])
+    )
+    torch.testing.assert_close(alone, beside, rtol=0, atol=0)
+    # The outcomes are missing, the body and the spike at 5.
+    assert alone.allowed.T.tolist() == [[1, 0, 0], [1, 1, 1], [0, 1, 0], [1, 1, 1], [1, 1, 1]]
+    assert alone.low[1:].tolist() == [3, 3, 2, 0]
+    assert alone.high[1:].tolist() == [6, 3, 11, 9]

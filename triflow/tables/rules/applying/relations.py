@@ -80,8 +80,9 @@ class Form(NamedTuple):
             values = x[column]
             if self.skip_missing:
                 values = values.nan_to_num(0, posinf=math.inf)
-            total = total + factor * values
-        total = total / self.divisor
+            total = total + (values if factor == 1 else factor * values)
+        if self.divisor != 1:
+            total = total / self.divisor
         return (total / self.step).round() * self.step if self.step else total
 
     def least(self, lows: Tensor, highs: Tensor) -> Tensor:
@@ -151,15 +152,27 @@ class Cases:
 
     def at(self, x: Tensor) -> CaseTable:
         """Give the case of each row. Where the key is not known, that case says nothing."""
-        if x.device not in self._tensors:
-            self._tensors[x.device] = self._tabulate(x.device)
-        edges, table = self._tensors[x.device]
+        index = self.index(x)
+        return CaseTable(*(field.index_select(-1, index) for field in self.table(x.device)))
+
+    def index(self, x: Tensor) -> Tensor:
+        """Give the index ``(n,)`` of each row's case in ``table``."""
+        edges, _ = self._tensors_on(x.device)
         key = self.key(x)
         unknown = torch.stack([x[column] for column in self.key.columns]).isinf().any(0)
         index = torch.searchsorted(edges, key.double(), right=True)
         index = index.masked_fill(key.isnan(), len(self.cases) - 1)
-        index = index.masked_fill(unknown, len(self.cases))
-        return CaseTable(*(tensor[..., index] for tensor in table))
+        return index.masked_fill(unknown, len(self.cases))
+
+    def table(self, device: torch.device) -> CaseTable:
+        """Give all cases, and a last one for a key that is not known."""
+        _, table = self._tensors_on(device)
+        return table
+
+    def _tensors_on(self, device: torch.device) -> tuple[Tensor, CaseTable]:
+        if device not in self._tensors:
+            self._tensors[device] = self._tabulate(device)
+        return self._tensors[device]
 
     def _tabulate(self, device: torch.device) -> tuple[Tensor, CaseTable]:
         """Give the edges as a tensor, and the cases with a last one that says nothing."""
@@ -230,15 +243,35 @@ class Relations:
         by_lookup = any(case.is_range for lookup in self.cases for case in lookup.cases)
         return bool(by_lookup or self.lows or self.highs or self.formula)
 
+    @cached_property
+    def sole_lookup(self) -> Cases | None:
+        """Its lookup, if that is its only rule."""
+        has_expressions = self.lows or self.highs or self.formula or self.base
+        return self.cases[0] if len(self.cases) == 1 and not has_expressions else None
+
     def base_at(self, x: Tensor) -> Tensor:
         """Give each row's base ``(n,)``, which is 0 where nothing is known of it."""
+        return self._base(x, [lookup.at(x) for lookup in self.shifted])
+
+    def _base(self, x: Tensor, row_cases: Sequence[CaseTable]) -> Tensor:
         base = _finite_or(self.base(x), 0) if self.base else torch.zeros_like(x[0])
-        for lookup in self.shifted:
-            base += lookup.at(x).shift
+        for case in row_cases:
+            base += case.shift
         return base
 
     def limits(self, x: Tensor, outcomes: int) -> Limits:
         """Give what the earlier columns of ``x`` demand of a column with so many outcomes."""
+        return self._limits(x, [lookup.at(x) for lookup in self.cases], outcomes)
+
+    def limits_by_case(self, outcomes: int) -> Limits:
+        """Give what each case in the table of its ``sole_lookup`` demands, on the CPU."""
+        assert self.sole_lookup
+        table = self.sole_lookup.table(torch.device("cpu"))
+        unread_rows = torch.zeros_like(table.low)[None]
+        return self._limits(unread_rows, [table], outcomes)
+
+    def _limits(self, x: Tensor, row_cases: Sequence[CaseTable], outcomes: int) -> Limits:
+        """Combine its expressions of ``x`` with the case that each lookup has in those rows."""
         high = torch.full_like(x[0], math.inf)
         low = -high
         value = torch.full_like(high, math.nan)
@@ -247,8 +280,7 @@ class Relations:
             low = low.maximum(_finite_or(bound(x), -math.inf))
         for bound in self.highs:
             high = high.minimum(_finite_or(bound(x), math.inf))
-        for lookup in self.cases:
-            case = lookup.at(x)
+        for case in row_cases:
             low = low.maximum(case.low)
             high = high.minimum(case.high)
             value = case.low.where(case.low == case.high, value)
@@ -256,7 +288,7 @@ class Relations:
         if self.formula:
             result = self.formula(x)
             value = result.where(result.isfinite(), value)
-        return Limits(low, high, value, barred, self.base_at(x), self.slack)
+        return Limits(low, high, value, barred, self._base(x, row_cases), self.slack)
 
     def excludes(self, column: int, lows: Tensor, highs: Tensor) -> Tensor:
         """Tell in which rows all values between the ends ``(d, n)`` break a bound or formula."""

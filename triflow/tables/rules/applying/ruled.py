@@ -10,13 +10,15 @@ A mixed column first picks an *outcome*: missing, the *body* (its numbers), a ca
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from triflow import modes
 from triflow.cdfs import CDF
 from triflow.columns import ColumnType, Positions, Prefix, Restriction
 from triflow.columns.laws import NEVER
@@ -47,37 +49,48 @@ class Ruled(Wrapper):
         return self.relations.limits(x, len(self.inner.shares))
 
     def restriction(self, x: Tensor) -> Restriction:
-        """Give the outcomes and the range of the body that the rules allow in rows ``(d, n)``.
+        """Give the outcomes and the range of the body that the rules allow in rows ``(d, n)``."""
+        lookup = self.relations.sole_lookup
+        # The stored restrictions are plain float64 tensors, and must not be made under a tracer.
+        is_plain = x.dtype == torch.float64 and modes.is_eager(x) and not modes.is_intercepted()
+        if not (lookup and is_plain):
+            return self._restriction_under(self.limits(x))
+        index = lookup.index(x)
+        *fields, slack = self._restriction_by_case
+        return Restriction._make([*(field.index_select(-1, index) for field in fields), slack])
 
-        In a row where the rules allow no outcome at all, they are ignored.
-        """
-        inner, relations = self.inner, self.relations
-        low, high, value, barred, base, slack = self.limits(x)
+    @cached_property
+    def _restriction_by_case(self) -> Restriction:
+        """The restriction in each case of a lookup that is its only rule."""
+        return self._restriction_under(self.relations.limits_by_case(len(self.inner.shares)))
+
+    def _restriction_under(self, limits: Limits) -> Restriction:
+        """Work out what these limits leave. Where they leave no outcome, they are ignored."""
+        inner = self.inner
+        low, high, value, barred, base, slack = limits
         pinned = ~value.isnan()
         low, high = value.where(pinned, low), value.where(pinned, high)
-        codes = torch.arange(inner.categories, device=x.device)[:, None]
-        categories = (codes >= low) & (codes <= high)
+        categories = _between(range(inner.categories), low, high)
 
         # `first` and `last` are the ends of the range, less the base. They move inwards to the
         # nearest values that the margin has, unless a rule pins the column to one value.
         first, last = low - base, high - base
-        if relations.has_range:
+        if self.relations.has_range:
             above, below = inner.snap(first, last)
             first, last = first.where(pinned, above), last.where(pinned, below)
             low = value.where(pinned, low.maximum(base + first))
             high = value.where(pinned, high.minimum(base + last))
 
         # A spike must lie in a range of more than one value. A pinned category excludes the body.
-        heaps = as_constant(inner.heaps, x)[:, None]
-        spikes = (heaps >= first) & (heaps <= last) & (low < high) & ~barred[BODY]
+        spikes = _between(inner.heaps, first, last) & ((low < high) & ~barred[BODY])
         body = (low <= high) & ~(pinned & categories.any(0))
         missing = torch.ones_like(body)
-        possible = as_constant(inner.shares, x)[:, None] > 0
-        allowed = torch.cat([torch.stack([missing, body]), categories, spikes]) & possible & ~barred
+        possible = as_constant(inner.shares, low)[:, None] > 0
+        allowed = torch.cat([missing[None], body[None], categories, spikes]) & possible & ~barred
 
-        in_body = allowed[BODY]
-        lower, upper = self._on_line(first.where(in_body, -math.inf), last.where(in_body, math.inf))
-        low, high = low.where(in_body, -math.inf), high.where(in_body, math.inf)
+        outside = ~allowed[BODY]
+        lower, upper = self._on_line(*_opened(first, last, outside))
+        low, high = _opened(low, high, outside)
         allowed = allowed.where(allowed.any(0), possible)
         is_free = (allowed[BODY] & (low < high)) | (allowed.sum(0) > 1)
         return Restriction(allowed, is_free, low, high, base, lower, upper, slack)
@@ -85,9 +98,10 @@ class Ruled(Wrapper):
     def _on_line(self, first: Tensor, last: Tensor) -> tuple[Tensor, Tensor]:
         """Map the ends of a range to the line. A law that is never truncated gets placeholders."""
         segments = self.inner.segments
-        if segments and self.relations.has_range:
-            return segments.encode(first).lower, segments.encode(last).upper
-        return torch.zeros_like(first), torch.ones_like(last)
+        if not (segments and self.relations.has_range):
+            return torch.zeros_like(first), torch.ones_like(last)
+        cells, rows = segments.encode(torch.cat([first, last])), first.shape[0]
+        return cells.lower[:rows], cells.upper[rows:]
 
     def breaks_relations(self, x: Tensor) -> Tensor:
         """Tell in which rows of ``x`` ``(d, n)`` its value breaks a rule, given the known cells."""
@@ -184,6 +198,19 @@ class Ruled(Wrapper):
 def ruled_columns(columns: Iterable[ColumnType]) -> list[Ruled]:
     """Give the columns that have rules. One inside a further wrapper still acts as ``Ruled``."""
     return [cast(Ruled, column) for column in columns if relations_of(column)]
+
+
+def _between(values: Sequence[float], low: Tensor, high: Tensor) -> Tensor:
+    """Mark ``(k, n)`` which of k values lie between the ends ``(n,)`` of each row."""
+    if not values:
+        return low.new_empty(0, *low.shape, dtype=torch.bool)
+    column = as_constant(values, low)[:, None]
+    return (column >= low) & (column <= high)
+
+
+def _opened(low: Tensor, high: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Make the ends of the ranges infinite in the marked rows."""
+    return low.masked_fill(rows, -math.inf), high.masked_fill(rows, math.inf)
 
 
 def _of_outcome(marks: Tensor, outcome: Tensor) -> Tensor:
