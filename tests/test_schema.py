@@ -79,3 +79,13 @@ def test_growing_changes_neither_the_frame_nor_the_smaller_model():
     assert json.dumps(model.codec.to_config()) == config
     assert model.log_prob(frame).equal(scores)
     pd.testing.assert_frame_equal(frame, original)
+
+
+@pytest.mark.parametrize("dtype", [object, "string", "category"])
+def test_editing_decoded_categories_leaves_later_ones_alone(dtype):
+    frame = pd.DataFrame({"size": pd.Series(["S", "M"] * 10, dtype=dtype)})
+    schema, _ = infer_schema(frame, {}, find_people(frame))
+    parts = schema.encode(frame)
+    edited = schema.columns["size"].decode(parts[:, :2])
+    edited[:] = "M"
+    pd.testing.assert_frame_equal(schema.decode(parts), frame)

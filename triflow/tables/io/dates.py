@@ -43,6 +43,8 @@ _COMPACT_FORMATS = {
     12: ("%Y%m%d%H%M", 3),
     14: ("%Y%m%d%H%M%S", 3),
 }
+_COMPACT_DATE = re.compile(r"(?:18|19|20|21|29|99)\d+")  # 2999 and 9999 stand for an open end.
+_COMPACT_PLACEHOLDER = re.compile("0+|9{6,}")
 _ISO_FORMAT = re.compile(r"%Y-%m-%d(?:[T ]%H:%M(?::%S(?:\.%f)?)?)?")
 # Arrow's strptime is the C library's, which lacks fractions of a second and names of zones.
 _ARROW_FORMAT = re.compile(r"(?:[^%]|%[YymdbBaAHIMSp])*")
@@ -120,15 +122,18 @@ def resembles_dates(text: pd.Series) -> bool:
 
 def compact_format(digits: pd.Series) -> str | None:
     """The format of text such as 20240131, if each cell is a date, all zeros or all nines."""
-    is_placeholder = digits.str.fullmatch("0+|9{6,}").astype(bool)
-    distinct = digits[~is_placeholder].drop_duplicates()
-    length = len(next(iter(distinct), ""))
+    distinct = set()
+    for cell in digits:
+        if _COMPACT_PLACEHOLDER.fullmatch(cell):
+            continue
+        if not _COMPACT_DATE.fullmatch(cell):  # Ordinary numbers fail here within a few cells.
+            return None
+        distinct.add(cell)
+    length, *other_lengths = {*map(len, distinct)} or {0}
     form, fewest_dates = _COMPACT_FORMATS.get(length, (None, 0))
-    if form is None or len(distinct) < fewest_dates:
+    if form is None or other_lengths or len(distinct) < fewest_dates:
         return None
-    # Years such as 2999 and 9999 stand for an open end.
-    have_likely_years = distinct.str.fullmatch(rf"(?:18|19|20|21|99|29)\d{{{length - 2}}}").all()
-    return form if have_likely_years and reads(distinct, form) else None
+    return form if reads(sorted(distinct), form) else None
 
 
 def is_compact(form: str) -> bool:
@@ -184,6 +189,19 @@ def parse(
             )
     else:
         reading, form = _find_reading(name, text, likely_formats)
+    return _completed(name, reading, form, last_year)
+
+
+def parse_preferring(name: Any, cells: np.ndarray, form: str, last_year: int | None) -> Parsed:
+    """Do as ``parse`` does with this format if all cells have it, and otherwise without one."""
+    text = _as_arrow(cells)
+    if "%" in form and (reading := _read_as(text, form)).fits:
+        return _completed(name, reading, form, last_year)
+    return parse(name, text, None, last_year)
+
+
+def _completed(name: Any, reading: _Reading, form: str, last_year: int | None) -> Parsed:
+    """Settle the centuries and the named zones of a reading that fits."""
     wall, offsets, has_short_year = reading.wall, reading.offsets, reading.has_short_year
     if has_short_year.any():
         short_year_times = wall[has_short_year]
@@ -201,8 +219,10 @@ def write(times: pd.Series, form: str) -> pd.Series:
         if form == "ISO8601":
             return time.isoformat()
         # strftime lacks two of the zone's directives, and may not pad a year to four digits.
-        offset = re.sub(r"^(...)", r"\1:", time.strftime("%z"))
-        filled = form.replace("%:z", offset).replace("%#z", offset.removesuffix(":00"))
+        filled = form
+        if "%:z" in form or "%#z" in form:
+            offset = re.sub(r"^(...)", r"\1:", time.strftime("%z"))
+            filled = form.replace("%:z", offset).replace("%#z", offset.removesuffix(":00"))
         return time.strftime(filled.replace("%Y", f"{time.year:04}"))
 
     written = [None if pd.isna(time) else write_one(time) for time in times]

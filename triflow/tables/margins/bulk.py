@@ -133,13 +133,13 @@ class Bulk:
 
     def _pieces(self, first: float, last: float, cuts: np.ndarray) -> list[tuple[float, float]]:
         """Divide a segment at the cuts inside it. Return each piece's first and last value."""
-        lasts = np.unique(np.r_[cuts[(cuts >= first) & (cuts < last)], last])
+        lasts = np.unique(np.append(cuts[(cuts >= first) & (cuts < last)], last))
         return list(zip(firsts_of(first, lasts, self.span), lasts, strict=True))
 
 
 def firsts_of(first: float, lasts: np.ndarray, span: Range) -> np.ndarray:
     """Return the first values of adjoining segments, from their last values.
 
-    Each starts at the next possible value. A cap off the grid comes sooner, and so needs the clip.
+    Each starts at the next possible value. A cap off the grid comes sooner, hence the minimum.
     """
-    return np.r_[first, span.above(lasts[:-1])].clip(max=lasts)
+    return np.minimum(np.append(first, span.above(lasts[:-1])), lasts)

@@ -24,7 +24,7 @@ _STEP_TOLERANCE = 1.2  # Months count as equal steps, although they differ by a 
 
 def are_dates(written: pd.Series) -> bool:
     """Say whether all the text is dates, such as "2024-01-31" or "20240131"."""
-    return bool(dates.is_date(written).all() or dates.compact_format(written))
+    return all(map(dates.has_date_shape, written)) or bool(dates.compact_format(written))
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -91,11 +92,7 @@ class CategoryColumn(Column):
 
     def encode_exactly(self, cells: pd.Series) -> np.ndarray:
         """Look each cell up by its value, or else by its text, since a file holds only text."""
-        levels = [*enumerate(self._typed(self.levels))]
-        by_text = {text: code for code, level in levels for text in _spellings_of(level)}
-        by_value = {level: code for code, level in levels}
-        codes = {**by_text, **by_value}
-
+        codes = self._codes
         indices, values = pd.factorize(cells)
         known = [codes.get(value, codes.get(canonical(str(value)), IMPOSSIBLE)) for value in values]
         return np.array([*known, math.nan])[None, indices]  # A missing cell has the index -1.
@@ -105,11 +102,8 @@ class CategoryColumn(Column):
         return codes if pool is None else np.where(codes == IMPOSSIBLE, pool, codes)
 
     def decode(self, parts: np.ndarray) -> pd.Series:
-        levels = self._typed(self.levels).array
-        if self.declared is not None:
-            declared = pd.Index(self._typed(self.declared))
-            levels = pd.Categorical(levels, declared, self.declared_ordered)
-        cells = levels.take(np.nan_to_num(parts[0], nan=-1).astype(int), allow_fill=True)
+        codes = np.where(np.isnan(parts[0]), -1, parts[0]).astype(int)
+        cells = self._cells_by_code.take(codes, allow_fill=True)
         return pd.Series(cells, dtype=object if cells.dtype.name == "object" else None)
 
     def disguised(
@@ -120,6 +114,22 @@ class CategoryColumn(Column):
         if self.pool or self.is_boolean or self.declared_ordered:
             return pools.disguise(parts[0], self.pool_code, persons, rng)[None]
         return parts
+
+    @cached_property
+    def _codes(self) -> dict[Any, int]:
+        """The code of each level, and of each way in which a file may write it."""
+        levels = [*enumerate(self._typed(self.levels))]
+        by_text = {text: code for code, level in levels for text in _spellings_of(level)}
+        return by_text | {level: code for code, level in levels}
+
+    @cached_property
+    def _cells_by_code(self) -> pd.api.extensions.ExtensionArray:
+        """The levels, with the dtype that samples have."""
+        levels = self._typed(self.levels).array
+        if self.declared is None:
+            return levels
+        declared = pd.Index(self._typed(self.declared))
+        return pd.Categorical(levels, declared, self.declared_ordered)
 
     def _typed(self, levels: Sequence[Any]) -> pd.Series:
         """Turn levels as a model file holds them into values of the column's dtype."""

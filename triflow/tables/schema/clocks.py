@@ -122,9 +122,7 @@ def _read_text(name: Any, cells: pd.Series, form: str, last_year: int | None) ->
             clocks.wall[cells.str.fullmatch(pattern, na=False).to_numpy(bool)] = time
     unread = np.isnat(clocks.wall) & cells.notna().to_numpy()
     if unread.any():
-        written = cells[unread]
-        fits = "%" in form and dates.reads(written, form)
-        parsed = dates.parse(name, written, form if fits else None, last_year)
+        parsed = dates.parse_preferring(name, cells.to_numpy()[unread], form, last_year)
         clocks.wall[unread] = parsed.wall
         clocks.offsets[unread] = parsed.offsets
         clocks.zones[unread] = [*map(_name_of_offset, parsed.offsets)]

@@ -95,7 +95,8 @@ def are_long(cells: pd.Series) -> bool:
         return False
     if cells.dtype.kind == "O" and not cells.astype(str).str.fullmatch(r" *[+-]?\d{1,38} *").all():
         return False
-    return max(abs(int(cell)) for cell in cells.unique()) >= LARGEST_WHOLE
+    candidates = cells.unique() if cells.dtype.kind == "O" else (cells.min(), cells.max())
+    return max(abs(int(cell)) for cell in candidates) >= LARGEST_WHOLE
 
 
 def fit_long_integers(

@@ -116,16 +116,17 @@ class NumberColumn(Column):
         return nearest
 
     def decode(self, parts: np.ndarray) -> pd.Series:
-        values = pd.Series(parts[0] / self.unit)
+        values = parts[0] / self.unit
         for spelling in reversed(self.spellings):  # Of two spellings of a value, the lower wins.
             values[parts[0] == round(spelling * self.unit)] = spelling
         if self.holds_times:
-            return pd.to_timedelta(values.round(), unit="us").astype(self.dtype)
+            return pd.to_timedelta(pd.Series(values.round()), unit="us").astype(self.dtype)
         if self.cells != "number":
-            values = values.map(self._as_cell, na_action="ignore")
-        elif types.is_integer_dtype(self.dtype):
+            cells = pd.Series(values).map(self._as_cell, na_action="ignore")
+            return cells.astype(self.dtype).where(cells.notna())
+        if types.is_integer_dtype(self.dtype):
             values = values.round()
-        return values.astype(self.dtype).where(values.notna())
+        return pd.Series(values).astype(self.dtype)
 
     def _as_cell(self, value: float) -> str | Decimal:
         digits = repr(value) if self.is_continuous else f"{value:.{self.decimals}f}"
@@ -266,14 +267,20 @@ def as_floats(cells: pd.Series, name: Any, dtype: str) -> np.ndarray:
     """
     if dtype.startswith("timedelta"):
         cells = pd.to_timedelta(cells) / pd.Timedelta(1, "us")
+    numbers = cells if cells.dtype.kind in "iuf" else _as_numbers(cells, name)
+    return numbers.to_numpy(float, na_value=math.nan)
+
+
+def _as_numbers(cells: pd.Series, name: Any) -> pd.Series:
+    """Convert cells without a numeric dtype, and refuse any that is no number."""
     numbers = pd.to_numeric(dtypes.without_categories(cells), "coerce")
     unreadable = numbers.isna() & cells.notna()
     if unreadable.any():
         present = cells.dropna().astype(str)
         raise ValueError(text.explain(name, present, cells[unreadable].astype(str), "numbers"))
     if types.infer_dtype(cells) == "string":  # On text, to_numeric can be off in the last digit.
-        numbers = cells.astype(float)
-    return numbers.to_numpy(float, na_value=math.nan)
+        return cells.astype(float)
+    return numbers
 
 
 def is_whole(values: np.ndarray, is_float32: bool) -> np.ndarray:
