@@ -1,5 +1,7 @@
 """A new conditional flow in a loop of the user's own, as the head of an encoder."""
 
+import copy
+
 import pytest
 import torch
 from helpers import quick_fit, seeded
@@ -32,7 +34,7 @@ def test_a_head_on_an_encoder_comes_near_the_true_law():
     torch.manual_seed(0)
     encoder, flow = nn.Linear(10, 16), TriangularFlow(2, 16)
     (inputs, x), (new_inputs, new_x) = noisy_sums(800, 1), noisy_sums(2000, 2)
-    adam_loop([*encoder.parameters(), *flow.parameters()], lambda: flow(x, encoder(inputs)), 80)
+    adam_loop([*encoder.parameters(), *flow.parameters()], lambda: flow(x, encoder(inputs)), 30)
     truth = -2 * torch.distributions.Normal(0, 0.3).entropy()
     assert flow(new_x, encoder(new_inputs)).mean() > truth - 0.4  # With waves it is over 1 below.
 
@@ -77,3 +79,34 @@ def test_calibration_without_the_context_fits_the_margins_and_leaves_the_context
     assert flow(500 + 40 * x, inputs).mean().item() == pytest.approx(truth.item(), abs=0.1)
     _, features = flow.coordinates.of_context(inputs)
     assert features.equal(TriangularFlow(2, 10).coordinates.of_context(inputs)[1])
+
+
+def test_a_head_soon_hears_a_weak_context():
+    torch.manual_seed(0)
+    flow, (inputs, x) = TriangularFlow(2, 10), noisy_sums(2000, 1)
+    context = 0.05 * inputs  # An untrained encoder's outputs are about this small.
+    adam_loop(flow.parameters(), lambda: flow(x, context), 40, rate=1e-3)
+    ignoring_it = -2 * torch.distributions.Normal(0, (1 + 0.3**2) ** 0.5).entropy()
+    assert flow(x, context).mean() > ignoring_it + 0.3  # Plain starting weights gain 0.1.
+
+
+def test_undoing_the_gain_restores_untrained_networks_and_changes_no_density():
+    (inputs, x), flow = noisy_sums(100, 1), TriangularFlow(2, 10, seed=0)
+    networks = flow.layers.networks
+    plain = copy.deepcopy(networks)
+    plain.reset(seeded(0))
+    adam_loop(flow.parameters(), lambda: flow.conditional_log_probs(x, inputs)[:, 0], 3)
+    before = flow(x, inputs)
+    networks.set_amplified(False)
+    assert flow(x, inputs).equal(before)
+    for weight, plain_weight in zip(networks.weights, plain.weights, strict=True):
+        assert weight[1].equal(plain_weight[1])
+
+
+def test_a_calibrated_context_is_not_amplified():
+    (inputs, x), flow = noisy_sums(100, 1), TriangularFlow(2, 10)
+    flow.calibrate(x)
+    assert flow.layers.networks.is_amplified
+    flow.calibrate(x, inputs)
+    assert not flow.layers.networks.is_amplified
+    assert not quick_fit(x, 1, context=inputs).layers.networks.is_amplified

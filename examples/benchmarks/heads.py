@@ -4,6 +4,7 @@ python examples/benchmarks/heads.py
 """
 
 import argparse
+import itertools
 import math
 from collections.abc import Callable
 from functools import partial
@@ -84,8 +85,8 @@ class Head(NamedTuple):
     log_prob: LogProb
 
 
-def flow_head(x: Tensor, calibrated: bool = False, frequencies: int | None = None) -> Head:
-    flow = triflow.TriangularFlow(x.shape[1], CONTEXT, frequencies=frequencies)
+def flow_head(x: Tensor, calibrated: bool = False) -> Head:
+    flow = triflow.TriangularFlow(x.shape[1], CONTEXT)
     if calibrated:
         flow.calibrate(x)
     return Head(flow, flow.log_prob)
@@ -99,7 +100,6 @@ def spline_head(x: Tensor) -> Head:
 HEADS = {
     "triflow": flow_head,
     "After `calibrate(x)`": partial(flow_head, calibrated=True),
-    "With waves": partial(flow_head, frequencies=6),
     "zuko NSF": spline_head,
 }
 
@@ -132,17 +132,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", default=[*TASKS], choices=TASKS)
     parser.add_argument("--rows", type=int, nargs="+", default=[500, 10_000])
-    parser.add_argument("--rate", type=float, default=3e-3, help="Adam's learning rate")
+    parser.add_argument("--rates", type=float, nargs="+", default=[1e-3, 3e-3], help="for Adam")
     parser.add_argument("--steps", type=int, default=800)
     parser.add_argument("--seeds", type=int, default=2)
     options = parser.parse_args()
     torch.set_num_threads(1)
-    print_header("Task", "Rows", *HEADS)
-    for task in options.tasks:
-        for rows in options.rows:
-            setting = task, rows, options.rate, options.steps
-            scores = [[score_of(h, *setting, seed) for seed in range(options.seeds)] for h in HEADS]
-            print_row(task, f"{rows:,}", *(f"{mean:.2f}" for mean in np.mean(scores, 1)))
+    print_header("Task", "Rows", "Rate", *HEADS)
+    for task, rows, rate in itertools.product(options.tasks, options.rows, options.rates):
+        setting = task, rows, rate, options.steps
+        scores = [[score_of(h, *setting, seed) for seed in range(options.seeds)] for h in HEADS]
+        print_row(task, f"{rows:,}", rate, *(f"{mean:.2f}" for mean in np.mean(scores, 1)))
 
 
 if __name__ == "__main__":

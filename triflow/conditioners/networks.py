@@ -24,6 +24,8 @@ _MOST_FREQUENCIES = 16
 BYPASS = 0.3
 # The first biases start with this spread, so that the units bend at different places.
 _BIAS_SPREAD = 0.5
+# SiLU's slope at zero is a half, so with this gain a weak signal keeps its size through a layer.
+_GAIN = 2.0
 
 
 @dataclass(frozen=True)
@@ -70,11 +72,16 @@ class StageNetworks(nn.Module):
     learns them by heart, and sends an encoder in front of it gradients that are mostly noise. So
     waves can be *held back*: masked, which leaves their weights at zero under any optimiser.
 
+    The starting weights halve a weak signal in each layer. That favours smooth laws, which suits
+    inputs of unit scale. But an untrained encoder's outputs are weak already, and a plain loop
+    would spend hundreds of steps on making them heard. So the starting weights can be *amplified*.
+
     Attributes:
         shape: The number of inputs, of each hidden layer's units, and of outputs.
         widths: How many leading inputs each network uses.
         mask: With ``sizes`` and ``sources``, as in ``InputLayout``.
         held_back: Which inputs the mask leaves out until ``admit_waves``, or None if none.
+        is_amplified: Whether the starting weights are amplified.
     """
 
     mask: Tensor
@@ -94,6 +101,7 @@ class StageNetworks(nn.Module):
         self.register_buffer("sizes", layout.sizes[:, None], persistent=False)
         self.register_buffer("sources", layout.sources, persistent=False)
         self.register_buffer("held_back", None, persistent=False)
+        self.is_amplified = False
         self.register_load_state_dict_post_hook(_admit_trained_waves)
 
         self.weights = nn.ParameterList()
@@ -129,6 +137,20 @@ class StageNetworks(nn.Module):
         start = last_bias.clone()
         self.reset(generator)
         last_bias.copy_(start)
+
+    @torch.no_grad()
+    def set_amplified(self, is_amplified: bool) -> None:
+        """Amplify the weights of the untrained networks, or undo that. No output changes."""
+        if is_amplified == self.is_amplified:
+            return
+        self.is_amplified = is_amplified
+        first, *hidden, last = self.weights
+        is_trained = last.flatten(1).any(1)[:, None, None]
+        factors = torch.where(is_trained, 1.0, _GAIN if is_amplified else 1 / _GAIN)
+        # The first biases grow too, so that the units bend at the same inputs as before. The first
+        # unit is left out, as it feeds the bypass.
+        for parameter in (first[:, 1:], self.biases[0][:, 1:], *hidden):
+            parameter.mul_(factors)
 
     def hold_back_waves(self) -> None:
         """Mask the inputs whose weights start at zero, which are the waves. No output changes."""

@@ -60,6 +60,7 @@ class Layers(nn.Module):
         self.networks = StageNetworks(wiring.input_layout(), outputs, hidden_features, generator)
         if wiring.context:  # It may come from an encoder, in a loop of the user's own.
             self.networks.hold_back_waves()
+            self.networks.set_amplified(True)
 
         tables = tabulate(laws)
         self.register_buffer("log_shares", tables.log_shares, persistent=False)

@@ -366,6 +366,8 @@ class TriangularFlow(FlowQueries, nn.Module):
             calibrate(self.coordinates, self.layers, sample, declared)
             if context is None:
                 self.coordinates.leave_context_unscaled()
+            else:  # Its margins now give the context unit scale.
+                self.layers.networks.set_amplified(False)
         self.names, self.context_names = rows.names
 
     def match_tails(self, context: Data | None = None) -> None:

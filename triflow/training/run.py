@@ -106,6 +106,7 @@ def train_on(
     if flow.layers.is_untrained and not flow.coordinates.calibrated:
         _calibrate(flow, rows, tails or {}, frozen, options)
     flow.layers.networks.admit_waves()
+    flow.layers.networks.set_amplified(False)
     if frozen:
         copy_leading(frozen.layers, flow.layers)
     flow.names, flow.context_names = rows.training.names
