@@ -4,7 +4,7 @@ python examples/benchmarks/interfaces.py RDATASETS/csv
 python examples/benchmarks/interfaces.py --only 'sample|predict'
 
 The cases are in ``calls/``. They use only documented calls, so an older triflow can be timed by
-putting it on ``PYTHONPATH``.
+putting it on ``PYTHONPATH``. Each result goes to stderr as it comes. A case that fails does not stop the others.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import os
 import re
 import sys
 import time
+import traceback
 import warnings
 from pathlib import Path
 from typing import NamedTuple
@@ -108,16 +109,25 @@ def main() -> None:
     if options.data:
         cases += estimators.real_cases(options.data)
     results: list[Result] = []
+    failures: list[str] = []
     for case in cases:
         # A call's smallest input comes first, and warms it up for the others.
         is_first = all(result.case.name != case.name for result in results)
-        if re.search(options.only, case.name) and (is_first or not options.small):
+        if not re.search(options.only, case.name) or (options.small and not is_first):
+            continue
+        try:
             results.append(measure(case, warm_up=is_first and case.warm_up))
+        except Exception:
+            traceback.print_exc()
+            failures.append(f"{case.name} ({case.input})")
+        else:
             print(*filter(None, results[-1].cells()), sep=" | ", file=sys.stderr)
 
     print_header("Call", "Input", "triflow", "Peer", "Its time", "Ratio", "Target")
     for result in sorted(results, key=lambda result: (-result.ratio, -result.seconds)):
         print_row(*result.cells())
+    if failures:
+        raise SystemExit("These cases failed: " + "; ".join(failures))
 
 
 if __name__ == "__main__":

@@ -20,8 +20,14 @@ FIT_STEPS = 50  # The case of `fit_table` has the time of a whole training.
 
 def python(*words: object) -> Call:
     command = [sys.executable, *map(str, words)]
-    # In the scratch folder, no checkout can hide the triflow that this process has imported.
-    return partial(subprocess.run, command, check=True, capture_output=True, cwd=scratch(""))
+
+    def run() -> None:
+        # In the scratch folder, no checkout can hide the triflow that this process has imported.
+        process = subprocess.run(command, capture_output=True, text=True, cwd=scratch(""))
+        if process.returncode:
+            raise RuntimeError(f"{command} exited with {process.returncode}:\n{process.stderr}")
+
+    return run
 
 
 def command(*words: object, table: Path, output: str = "output.csv") -> Calls:
@@ -37,9 +43,13 @@ def files(given: Orders) -> tuple[Path, Path]:
     return model, table
 
 
-@CASES.add("`import triflow`", "", most_ratio=1.2)
-def importing(_: str) -> Calls:
-    return python("-c", "import triflow"), {"`import torch`": python("-c", "import torch")}
+def importing(statement: str, _: str) -> Calls:
+    return python("-c", statement), {"`import torch`": python("-c", "import torch")}
+
+
+# The package imports its parts on first use, so only the second statement loads a flow's code.
+for statement in ("import triflow", "from triflow import TriangularFlow"):
+    CASES.add(f"`{statement}`", "", most_ratio=1.2)(partial(importing, statement))
 
 
 @CASES.add("`triflow --help`", "", most_seconds=0.3)

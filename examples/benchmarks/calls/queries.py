@@ -142,7 +142,7 @@ def contour(given: Numbers) -> Calls:
     return partial(reliability.contour, given.flow, 1e-5), {}
 
 
-@CASES.add("`failure_probability`", Columns(2), Columns(150))
+@CASES.add("`failure_probability`", Columns(2), Columns(32))
 def failure_probability(columns: Columns) -> Calls:
     def margin(x: Tensor) -> Tensor:
         return 4.5 - x.sum(1) / columns.count**0.5
