@@ -122,9 +122,10 @@ def blame(posterior: Posterior, suspects: Iterable[Suspect]) -> Tensor:
     other cells under the flow, times that of the suspect's cell under a heavy-tailed law.
     """
     stray = _broad_log_densities(posterior)
+    effort = QUICK._replace(calls=len(posterior.sweep.order))  # Each column is a call.
     log_weights, impossible = [], []
     for suspect in suspects:
-        log_weight = posterior.given(suspect.others).log_marginals(QUICK)
+        log_weight = posterior.given(suspect.others).log_marginals(effort)
         log_weight += stray[:, suspect.columns].sum(1)
         log_weights.append(log_weight.where(suspect.observed, -math.inf))
         impossible.append(suspect.impossible & suspect.observed)

@@ -49,11 +49,13 @@ class Effort(NamedTuple):
         per_draw: The effective particles that are wanted for each draw.
         attempts: The most attempts.
         strict: Whether a poor sample is an error. Otherwise any will do that meets the condition.
+        calls: The number of like calls that make up the query. They share its particles.
     """
 
     per_draw: float
     attempts: int
     strict: bool
+    calls: int = 1
 
 
 DISTINCT = Effort(4, attempts=6, strict=True)  # for rows a user sees, which seldom repeat
@@ -95,7 +97,8 @@ def draw_noise(
         >>> sample.noise.shape, sample.log_mean_weight.abs().round(decimals=1).tolist()
         (torch.Size([3, 100, 2]), [0.0, 0.5, 2.0])
     """
-    allowance = _clip(_SHARED_PARTICLES // max(conditions, rivals), *_ALLOWANCE_LIMITS)
+    sharers = effort.calls * max(conditions, rivals)
+    allowance = _clip(_SHARED_PARTICLES // sharers, *_ALLOWANCE_LIMITS)
     for_draws = math.ceil(_PARTICLES_PER_DRAW * draws)
     wanted = max(effort.per_draw * draws, _WANTED_SHARE * allowance)
     needed = _clip(draws // _DRAWS_PER_EFFECTIVE, *_LEAST_EFFECTIVE) if effort.strict else 1
