@@ -39,6 +39,7 @@ def scramble(flow, strength=0.08):
     for module in flow.modules():
         if isinstance(module, StageNetworks):
             module.admit_waves()
+            module.set_amplified(False)
     with torch.no_grad():
         for parameter in flow.parameters():
             parameter += strength * torch.randn(parameter.shape, generator=generator)
