@@ -4,7 +4,8 @@ python examples/benchmarks/interfaces.py RDATASETS/csv
 python examples/benchmarks/interfaces.py --only 'sample|predict'
 
 The cases are in ``calls/``. They use only documented calls, so an older triflow can be timed by
-putting it on ``PYTHONPATH``. Each result goes to stderr as it comes. A case that fails does not stop the others.
+putting it on ``PYTHONPATH``. Each result goes to stderr as it comes. A case that fails
+does not stop the others.
 """
 
 import argparse
