@@ -66,7 +66,7 @@ def test_rows_that_are_all_one_group_are_refused_clearly():
 
 
 def test_a_critic_learns_nothing_from_its_own_fold(monkeypatch):
-    train, encode, states = Committee.train, feed.Feed.encode, []
+    train, encode, states = Committee.train, feed.Feed.batch_of, []
 
     def spoiled(*arguments, **keywords):
         pool = encode(*arguments, **keywords)
@@ -78,7 +78,7 @@ def test_a_critic_learns_nothing_from_its_own_fold(monkeypatch):
         train(self, *arguments)
         states.append(self.learner.values.view(5, -1).clone())
 
-    monkeypatch.setattr(feed.Feed, "encode", spoiled)
+    monkeypatch.setattr(feed.Feed, "batch_of", spoiled)
     monkeypatch.setattr(Committee, "train", noted)
     for _ in range(2):
         quick_fit(banana(300), critics=5, callbacks=[lambda _: True])

@@ -17,6 +17,7 @@ __all__ = [
     "Cycle",
     "History",
     "Joint",
+    "Observed",
     "Stages",
     "Tail",
     "TriangularFlow",
@@ -58,6 +59,7 @@ if TYPE_CHECKING:
     from triflow.history import History
     from triflow.loading import load
     from triflow.multiscale import fit_multiscale
+    from triflow.observed import Observed
     from triflow.tables import fit_table
     from triflow.training import Checkpoint, Joint, Stages, fit, fit_density, grow, train
 else:
@@ -69,6 +71,7 @@ else:
         "history": ["History"],
         "loading": ["load"],
         "multiscale": ["fit_multiscale"],
+        "observed": ["Observed"],
         "tables": ["fit_table"],
         "training": ["Checkpoint", "Joint", "Stages", "fit", "fit_density", "grow", "train"],
     }

@@ -14,8 +14,10 @@ from torch import Tensor
 
 from triflow import checks
 from triflow.checks import Data, Names
+from triflow.observed import Observed, Readings
 from triflow.supports import Support
 
+_CURE_FOR_A_HOLE = "drop that row or fill the value in; fit takes a NaN within Observed(x)"
 # With fewer rows, there are too few to hold some out and still calibrate on the rest.
 FEWEST_ROWS = 10
 # Statistics are taken on a sample of about this many values, within these bounds on its rows.
@@ -70,6 +72,10 @@ class RowSource:
         names: The names of the columns and of the context's, where they have any.
         groups: For each row, the number of a group that must stay on one side of a split.
         items: For each row, an embedding's raw input, such as an image, if there is one.
+        readings: What is known of each cell, if some are not exact. ``x`` then holds a guess for
+            those cells, or NaN until training has made one.
+        completions: ``(copies, n, d)``: draws of such rows, which training renews in place. ``x``
+            is the first of them.
 
     Examples:
         >>> rows = RowSource.checked(np.eye(3), None, weights=[1, 0, 1])
@@ -85,11 +91,13 @@ class RowSource:
     names: tuple[Names, Names] = (None, None)
     groups: np.ndarray | None = None
     items: Tensor | None = None
+    readings: Readings | None = None
+    completions: Tensor | None = None
 
     @classmethod
     def checked(
         cls,
-        x: Data,
+        x: Data | Observed,
         context: Data | None,
         weights: Data | None = None,
         widths: tuple[int | None, int | None] = (None, None),
@@ -103,12 +111,10 @@ class RowSource:
         """
         width, context_width = widths
         x_argument, context_argument = arguments
-        x, context = map(checks.by_name, (x, context), arguments, names)
         column_names, context_names = names
-        column_names = column_names or checks.names_of(x, x_argument)
+        context = checks.by_name(context, context_argument, context_names)
         context_names = context_names or checks.names_of(context, context_argument)
-
-        table = checks.as_stored(x, x_argument, width)
+        table, column_names, readings = _checked_cells(x, x_argument, width, column_names)
         count = len(table)
         if not count:
             raise ValueError(f"{x_argument} has no rows")
@@ -123,7 +129,8 @@ class RowSource:
         if weights is not None:
             weights = checks.as_weights(weights, count)
             index = index[weights > 0]
-        return cls(table, contexts, weights, index, x_argument, (column_names, context_names))
+        names = column_names, context_names
+        return cls(table, contexts, weights, index, x_argument, names, readings=readings)
 
     def __len__(self) -> int:
         return len(self.index)
@@ -147,6 +154,11 @@ class RowSource:
     def row_weights(self) -> Tensor | None:
         """The weights of this source's rows, or None for equal ones."""
         return None if self.weights is None else self.weights[self.index]
+
+    @property
+    def row_readings(self) -> Readings | None:
+        """The readings of this source's rows, or None if all cells are exact."""
+        return self.readings and self.readings.take(self.index)
 
     @property
     def row_groups(self) -> np.ndarray | None:
@@ -183,12 +195,25 @@ class RowSource:
 
     def sample(self) -> Rows:
         """Read all rows or, of very many, a fixed random sample that suffices for statistics."""
-        return self[self._sample_places()]
+        return self[self.sample_places()]
+
+    def exact_sample(self) -> Tensor:
+        """Give the values of ``sample``, with NaN in the cells that are not exact."""
+        places = self.sample_places()
+        x = self[places].x
+        if not self.readings:
+            return x
+        return x.masked_fill(self.readings.take(self.index[places]).is_uncertain, torch.nan)
 
     def sample_groups(self) -> Tensor | None:
         """Give the groups of the rows of ``sample``."""
         groups = self.row_groups
-        return None if groups is None else torch.from_numpy(groups)[self._sample_places()]
+        return None if groups is None else torch.from_numpy(groups)[self.sample_places()]
+
+    def check_exact(self) -> None:
+        """Refuse rows of which some cell is not exact."""
+        if self.readings:
+            raise TypeError(f"{self.name} must be exact rows here; draw some with impute(observed)")
 
     def check_enough(self) -> None:
         """Refuse too few rows."""
@@ -200,7 +225,12 @@ class RowSource:
     def check_learnable(self) -> None:
         """Refuse rows from which no density can be learned."""
         self.check_enough()
-        checks.check_columns_differ(self.sample().x, self._column_names)
+        x = self.exact_sample()
+        if readings := self.row_readings:
+            checks.check_columns_seen(readings.low, readings.high, self._column_names)
+            x = x[~x.isnan().any(1)]
+        if len(x) >= FEWEST_ROWS:
+            checks.check_columns_differ(x, self._column_names)
 
     def check_within(self, supports: Sequence[Support]) -> None:
         """Refuse a value outside its column's support."""
@@ -211,7 +241,16 @@ class RowSource:
         for piece in self.pieces():
             x = self[piece].x
             low, high = x.new_tensor(ends).T
-            self.refuse((x < low) | (x > high), x, piece, cure)
+            if not self.readings:
+                self.refuse((x < low) | (x > high), x, piece, cure)
+                continue
+            # An error can carry a reading out of the support. A range must reach into it.
+            least, most, noise = self.readings.take(self.index[piece])
+            is_range = least < most
+            is_below = (most < low) | (is_range & (most == low))
+            is_above = (least > high) | (is_range & (least == high))
+            is_outside = (is_below | is_above) & (noise == 0) & (least <= most)
+            self.refuse(is_outside, most.where(is_below, least), piece, cure)
 
     def refuse(self, is_bad: Tensor, x: Tensor, piece: slice, cure: str) -> None:
         """Raise an error that names the first bad value among the rows ``x`` of a piece, if any.
@@ -224,9 +263,25 @@ class RowSource:
     def _column_names(self) -> Sequence[Any]:
         return self.names[0] or ()
 
-    def _sample_places(self) -> Tensor | slice:
+    def sample_places(self) -> Tensor | slice:
+        """Give the places of the rows of ``sample``."""
         count = _SAMPLE_CELLS // sum(self.widths)
         count = min(max(count, _FEWEST_SAMPLE_ROWS), _MOST_SAMPLE_ROWS)
         if len(self) <= count:
             return slice(None)
         return self.choose(count, torch.Generator().manual_seed(0)).sort().values
+
+
+def _checked_cells(
+    x: Data | Observed, argument: str, width: int | None, names: Names
+) -> tuple[np.ndarray, Names, Readings | None]:
+    """Give a user's rows ``(n, d)``, their columns' names, and any readings that are not exact."""
+    if not isinstance(x, Observed):
+        x = checks.by_name(x, argument, names)
+        table = checks.as_stored(x, argument, width, cure=_CURE_FOR_A_HOLE)
+        return table, names or checks.names_of(x, argument), None
+    values, readings = x.checked(argument, width, names)
+    names = names or checks.names_of(x.x, argument)
+    values = readings.low.to(values).masked_fill(readings.is_uncertain, torch.nan)
+    checks.as_stored(values.nan_to_num(0), argument, width)  # This refuses other shapes.
+    return values.numpy(), names, readings if readings.is_uncertain.any() else None

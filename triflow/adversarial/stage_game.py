@@ -18,6 +18,8 @@ from triflow.adversarial.critics import Batch, Critic, Laws, LayerCritics, Layer
 from triflow.adversarial.games import Game, StepNoise
 from triflow.adversarial.learners import Average, Learner
 from triflow.cdfs.functions import Noise
+from triflow.columns.laws import cat_padded
+from triflow.columns.ranges import censored_alike
 
 # A step makes three pairs of draws, each from its own noise. Their names say whose law is drawn
 # from, and for whose loss.
@@ -212,6 +214,7 @@ def _critic_loss(
     """Give the loss of a critic's current weights. D is computed from their moving average."""
     laws = player.laws(batch, noise)
     values = _stacked(batch.encoded.points, *_mirrored_draws(laws, noise, CRITIC_FOR_ITSELF))
+    values = censored_alike(values)  # Otherwise censoring alone would tell real values from draws.
     with torch.no_grad():
         logit = discriminator_logit(averaged_laws.log_prob(values), generator_laws.log_prob(values))
     return player.loss(discriminator_loss(logit, laws.log_prob(values), weights), laws, batch)
@@ -236,6 +239,5 @@ def _mirrored_draws(laws: Laws, noise: StepNoise, pair: int) -> list[Tensor]:
 
 
 def _stacked(*points: Tensor) -> Tensor:
-    """Stack points ``(stages, n, k)``, cut to the least k. Real points may have more padding."""
-    length = min(point.shape[-1] for point in points)
-    return torch.stack([point[..., :length] for point in points])
+    """Stack points ``(stages, n, k)``, padded to the greatest k."""
+    return cat_padded([point[None] for point in points])

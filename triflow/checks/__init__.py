@@ -39,7 +39,6 @@ from triflow.checks.names import (
     keyed,
     names_of,
     with_indices,
-    with_leading,
 )
 from triflow.checks.options import (
     Seed,
@@ -54,6 +53,13 @@ from triflow.checks.options import (
     check_smoothness,
     check_widths,
     draw_seed,
+)
+from triflow.checks.readings import (
+    as_cells,
+    as_events,
+    check_columns_seen,
+    check_present,
+    check_readings,
 )
 from triflow.checks.shapes import (
     as_box,

@@ -133,8 +133,13 @@ def check_range(
 
 
 def check_finite(
-    values: Tensor, name: str, labels: Sequence[Any] = (), rows: Sequence[int] | None = None
+    values: Tensor,
+    name: str,
+    labels: Sequence[Any] = (),
+    rows: Sequence[int] | None = None,
+    cure: str | None = None,
 ) -> None:
     """Refuse NaN and infinities. The error is that of ``refuse_cells``."""
     largest = torch.finfo(values.dtype).max
-    check_range(values, name, -largest, largest, "drop that row or fill the value in", labels, rows)
+    cure = cure or "drop that row or fill the value in"
+    check_range(values, name, -largest, largest, cure, labels, rows)

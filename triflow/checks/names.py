@@ -97,14 +97,6 @@ def _is_a_row(series: Any, names: tuple[Name, ...]) -> bool:
     return len(names) > 1 or (*series.index,) == names
 
 
-def with_leading(frame: Any, argument: str, names: Names) -> Any:
-    """The frame with the columns ``names`` first, followed by its other columns."""
-    all_names = names_of(frame, argument)
-    if not (names and all_names):
-        return frame
-    return by_name(frame, argument, tuple(dict.fromkeys(names + all_names)))
-
-
 def index_of(column: Any, argument: str, names: Names) -> Any:
     """The index that a column's name stands for. An index stays as it is."""
     if names is None:

@@ -23,7 +23,11 @@ def row_pieces(rows: int, width: int) -> Iterator[slice]:
 
 
 def as_stored(
-    value: Data, name: str, width: int | None = None, rows: int | None = None
+    value: Data,
+    name: str,
+    width: int | None = None,
+    rows: int | None = None,
+    cure: str | None = None,
 ) -> np.ndarray:
     """Finite rows ``(rows, width)``, where None allows any size. A flat array is one column."""
     array = _as_numeric(value, name)
@@ -32,7 +36,8 @@ def as_stored(
         case (n, d) if d and rows in (None, n) and width in (None, d):
             for piece in row_pieces(n, d):
                 row_numbers = range(piece.start, piece.stop)
-                check_finite(as_tensor(table[piece], name), name, column_labels(value), row_numbers)
+                values = as_tensor(table[piece], name)
+                check_finite(values, name, column_labels(value), row_numbers, cure)
             return table
     raise ValueError(f"{name} must have shape ({rows or 'n'}, {width or 'd'}), not {array.shape}")
 

@@ -2,9 +2,10 @@
 
 Each column names a ``Law``. ``flow/layers.py`` calls it with the networks' outputs, and gets a
 batch ``(stages, n)`` of one-dimensional laws. Those work on *points* ``(..., stages, n, size)``.
-Here a point has one number, the column's residual. ``outcomes.py`` has the laws with longer ones,
-for columns with categories, missing values or point masses (*spikes*). Only those laws use
-``Tables``, and *anchors*, which are their inputs besides the network's outputs.
+Here a point has one number, the column's residual. In training, a censored value has three: the
+ends of its range, and its width. ``outcomes.py`` has the laws with longer ones, for columns with
+categories, missing values or point masses (*spikes*). Only those laws use ``Tables``, and
+*anchors*, which are their inputs besides the network's outputs.
 """
 
 import math
@@ -196,8 +197,16 @@ class Smooth:
         return cls(cdf, zero, zero, parameters)
 
     def log_density(self, points: Tensor) -> Tensor:
+        """Give the log density of a value, and the log mean density over a range."""
         y = self._standardised(points[..., 0])
-        return self.cdf.log_density(y, self._parameters_for(y)) - self.log_scale
+        log_density = self.cdf.log_density(y, self._parameters_for(y)) - self.log_scale
+        if points.shape[-1] == 1:
+            return log_density
+        lower, upper, width = points[..., :3].to(y.dtype).unbind(-1)
+        is_range = width > 0
+        # A value gets a stand-in range, so that the unused branch has a finite gradient.
+        upper, width = upper.where(is_range, lower + 1), width.where(is_range, 1)
+        return (self.log_mass(lower, upper, width) - width.log()).where(is_range, log_density)
 
     def log_mass(self, lower: Tensor, upper: Tensor, width: Tensor) -> Tensor:
         """Give the log-probability of cells, whose ``upper - lower`` may have rounded to zero."""

@@ -209,8 +209,10 @@ def _nearest_wider_before(gaps: np.ndarray, is_narrower: np.ufunc) -> np.ndarray
     padded = np.append(gaps, np.inf)  # The index -1 finds a gap that is wider than all.
     searching = np.arange(len(gaps))
     nearest = searching - 1
+    before_equal_gaps = np.maximum.accumulate(searching * (padded[nearest] != gaps)) - 1
     while len(searching):
         searching = searching[is_narrower(padded[nearest[searching]], gaps[searching])]
-        # The gaps that the narrower gap has skipped are narrower too, so this search skips them.
-        nearest[searching] = nearest[nearest[searching]]
+        # The gaps that a narrower gap has skipped, or that equal it, are narrower too.
+        narrower = nearest[searching]
+        nearest[searching] = np.minimum(nearest[narrower], before_equal_gaps[narrower])
     return nearest

@@ -39,7 +39,7 @@ class TieSpreader:
     nearest one if that is less. Values that differ by a rounding error share a cell.
 
     Args:
-        x: The rows ``(n, d)`` from which the cells are found.
+        x: The rows ``(n, d)`` from which the cells are found. A NaN is left out.
         types: The type of each column.
 
     Attributes:
@@ -58,9 +58,11 @@ class TieSpreader:
         for column, column_type in enumerate(types):
             if not column_type.has_density:
                 continue
-            values, counts = x[:, column].double().unique(return_counts=True)
-            is_tied = len(values) < _DISTINCT_SHARE * len(x) or counts.max() >= _MANY_REPEATS
-            if is_tied and len(values) > 1:
+            known = x[~x[:, column].isnan(), column]
+            values, counts = known.double().unique(return_counts=True)
+            if len(values) < 2:
+                continue
+            if len(values) < _DISTINCT_SHARE * len(known) or counts.max() >= _MANY_REPEATS:
                 self.cells[column] = _cells_around(values, column_type.support)
 
     def __call__(self, x: Tensor, generator: torch.Generator) -> Tensor:

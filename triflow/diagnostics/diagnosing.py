@@ -138,6 +138,7 @@ def _read(
         context = as_context(flow, context).cpu()
     x, labels = checks.take_groups(x, groups)
     rows = RowSource.checked(x, context, None, (flow.features, flow.context), all_names(flow))
+    rows.check_exact()
     training_rows = None
     if training is not None:
         if checks.is_column_name(groups):

@@ -13,7 +13,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from triflow import checks
+from triflow import checks, modes
 from triflow.cdfs import CDF
 from triflow.cdfs.normal import log_odds_to_normal, normal_to_log_odds
 from triflow.checks import Data, Name
@@ -36,10 +36,12 @@ from triflow.flow.queries import FlowQueries
 from triflow.flow.sweep import Sweep
 from triflow.history import History
 from triflow.modes import plain_mode
+from triflow.observed import Observed
 from triflow.rows import Rows, RowSource
 from triflow.storage import write_model
 from triflow.supports import Support
 
+_DRAWS_FOR_A_GRADIENT = 16
 _FARTHEST_SCORE = 1e6  # An infinite normal score is read as this one, whose row is finite.
 
 
@@ -177,17 +179,22 @@ class TriangularFlow(FlowQueries, nn.Module):
         """Where the flow computes, and where its results are."""
         return self.coordinates.spread.device
 
-    def forward(self, x: Data, context: Data | None = None) -> Tensor:
+    def forward(self, x: Data | Observed, context: Data | None = None) -> Tensor:
         """The same as ``log_prob``."""
         return self.log_prob(x, context)
 
-    def log_prob(self, x: Data, context: Data | None = None) -> Tensor:
+    def log_prob(self, x: Data | Observed, context: Data | None = None) -> Tensor:
         """The log density ``(...)`` of rows ``(..., d)``; -inf for a row outside the supports.
+
+        Of ``Observed`` rows it is the log-likelihood of what was seen, as ``marginal_log_prob``
+        gives it. Its gradient is then an unbiased estimate.
 
         Examples:
             >>> TriangularFlow(3).log_prob(torch.zeros(5, 3)).shape
             torch.Size([5])
         """
+        if isinstance(x, Observed):
+            return self._observed_log_prob(x, context)
         sum_columns = partial(torch.sum, dim=0, keepdim=True)
         return self._score(x, context, scoring.log_densities, sum_columns).sum(-1)
 
@@ -357,6 +364,7 @@ class TriangularFlow(FlowQueries, nn.Module):
         with plain_mode():
             widths = self.features, None if context is None else self.context
             rows = RowSource.checked(x, context, weights, widths, all_names(self))
+            rows.check_exact()
             rows.check_learnable()
             rows.check_within(self.supports)
             declared = config.resolve_tails(tails, self.features, rows.names[0])
@@ -395,6 +403,16 @@ class TriangularFlow(FlowQueries, nn.Module):
                 raise ValueError(
                     f"column {name!r} has discrete values, whose draws have no gradient; use sample"
                 )
+
+    def _observed_log_prob(self, seen: Observed, context: Data | None) -> Tensor:
+        log_probs = self.marginal_log_prob(seen, context)
+        if not modes.needs_derivatives(*self.parameters(), as_context(self, context)):
+            return log_probs
+        # By Fisher's identity, the gradient is the posterior mean of that of complete rows.
+        draws = self.impute(seen, context, _DRAWS_FOR_A_GRADIENT, seed=0)
+        is_possible = log_probs.isfinite() & ~draws.isnan().any(-1)
+        complete = self.log_prob(draws.nan_to_num(0), context).where(is_possible, 0).mean(0)
+        return log_probs + (complete - complete.detach())
 
     def _score(
         self,

@@ -23,6 +23,7 @@ from triflow.inference.conditional import Conditional
 from triflow.inference.evidence import Evidence
 from triflow.inference.posterior import Posterior
 from triflow.modes import plain_mode
+from triflow.observed import Observed, Readings
 
 if TYPE_CHECKING:
     from triflow.flow.module import TriangularFlow
@@ -36,12 +37,14 @@ class _Stated(NamedTuple):
         forced: A mask ``(d,)`` of the columns that ``do`` sets.
         ranges: The ends of some columns' ranges.
         argument: What an error calls the values.
+        readings: What is known of each cell, if the rows came as ``Observed``.
     """
 
     values: Tensor
     forced: Tensor | bool = False
     ranges: Mapping[int, tuple[float, float]] = {}
     argument: str = "x"
+    readings: Readings | None = None
 
 
 class FlowQueries:
@@ -114,7 +117,8 @@ class FlowQueries:
         Args:
             column: An index or a name.
             given: A mapping as for ``sample``, with one value or B for each column, or B rows as a
-                frame or an array. In those, NaN is not known, and the column itself is not read.
+                frame, an array or ``Observed``. In those, NaN is not known, and the column itself
+                is not read.
             context: One context, or B.
             seed: For a law that comes from draws.
             generator: In place of the seed.
@@ -127,7 +131,10 @@ class FlowQueries:
         """
         flow = self._flow
         (index,) = _indices(flow, [column], "column")
-        if checks.column_labels(given) or isinstance(given, Tensor | np.ndarray):
+        if isinstance(given, Observed):
+            stated = _read_rows(flow, given, "given", unread=index)
+            given = given.x
+        elif checks.column_labels(given) or isinstance(given, Tensor | np.ndarray):
             stated = _Stated(_other_columns(flow, given, index), argument="given")
         else:
             stated = _read_mappings(flow, given, None, None)
@@ -144,7 +151,7 @@ class FlowQueries:
     @query
     def impute(
         self,
-        x: Data,
+        x: Data | Observed,
         context: Data | None = None,
         n: int | Sequence[int] | None = (),
         generator: torch.Generator | None = None,
@@ -157,7 +164,8 @@ class FlowQueries:
         """Give copies ``(*n, ..., d)`` of the rows, with each NaN drawn given the rest of its row.
 
         Args:
-            x: Rows ``(..., d)``.
+            x: Rows ``(..., d)``. Of ``Observed`` ones, a censored cell is drawn within its range,
+                and a noisy one is replaced by a true value.
             context: One context, or one for each row.
             n: A count or a shape of copies. By default there is one, with the shape of ``x``.
             generator: Makes the draws repeatable.
@@ -173,20 +181,22 @@ class FlowQueries:
         """
         flow = self._flow
         shape = checks.check_sample_shape(() if n is None else n)
-        x = as_rows(flow, x)
-        checks.check_supported(x, "x", flow.supports)
+        stated = _read_rows(flow, x)
+        x = stated.values
+        is_unknown = x.isnan().cpu() if stated.readings is None else stated.readings.is_uncertain
+        checks.check_supported(x.masked_fill(is_unknown.to(x.device), math.nan), "x", flow.supports)
         to_fill = torch.zeros(flow.features, dtype=torch.bool)
         to_fill[slice(None) if columns is None else _indices(flow, columns, "columns")] = True
-        posterior, conditions = _given_rows(flow, x, context, seed, generator)
+        posterior, conditions = _given_rows(flow, stated, context, seed, generator)
         copies = math.prod(shape) if shape else None
         rows, _ = queries.impute(posterior, to_fill, copies, point, structural)
         rows = rows.view(*shape, *conditions.shape, flow.features)
-        return rows.where(x.isnan().cpu() & to_fill, x.to(rows)).to(flow.device)
+        return rows.where(is_unknown & to_fill, x.to(rows)).to(flow.device)
 
     @query
     def marginal_log_prob(
         self,
-        x: Data,
+        x: Data | Observed,
         context: Data | None = None,
         *,
         seed: Seed = 0,
@@ -194,7 +204,8 @@ class FlowQueries:
     ) -> Tensor:
         """Give the log density ``(...)`` of those cells of the rows ``(..., d)`` that are not NaN.
 
-        It is exact if their parents are among them, and otherwise estimated by particles.
+        Of ``Observed`` rows, it is the log-likelihood of all that was seen. It is exact if nothing
+        that was seen depends on an unknown cell, and otherwise estimated by particles.
 
         Examples:
             >>> from triflow import TriangularFlow
@@ -202,7 +213,7 @@ class FlowQueries:
             torch.Size([1])
         """
         flow = self._flow
-        posterior, conditions = _given_rows(flow, as_rows(flow, x), context, seed, generator)
+        posterior, conditions = _given_rows(flow, _read_rows(flow, x), context, seed, generator)
         totals = queries.marginal_log_prob(posterior)[conditions]
         return totals.to(flow.device, posterior.contexts.dtype)
 
@@ -223,7 +234,8 @@ class FlowQueries:
             tensor(1)
         """
         flow = self._flow
-        posterior, conditions = _given_rows(flow, as_rows(flow, x), context, seed, generator)
+        stated = _Stated(as_rows(flow, x))
+        posterior, conditions = _given_rows(flow, stated, context, seed, generator)
         evidence = posterior.evidence
         suspects = (
             queries.Suspect(
@@ -292,6 +304,19 @@ def _other_columns(flow: "TriangularFlow", given: Any, index: int) -> Tensor:
     return x
 
 
+def _read_rows(
+    flow: "TriangularFlow", x: Data | Observed, argument: str = "x", unread: int | None = None
+) -> _Stated:
+    """Read rows ``(..., d)``. Of ``Observed`` ones, the column ``unread`` becomes a hole."""
+    if not isinstance(x, Observed):
+        return _Stated(as_rows(flow, x, argument), argument=argument)
+    values, readings = x.checked(argument, flow.features, flow.names)
+    if unread is not None:
+        for cells, of_a_hole in zip(readings, (-math.inf, math.inf, 0), strict=True):
+            cells[..., unread] = of_a_hole
+    return _Stated(values, argument=argument, readings=readings)
+
+
 def _read_mappings(
     flow: "TriangularFlow", given: Any, do: Any, shape: tuple[int, ...] | None
 ) -> _Stated:
@@ -321,10 +346,10 @@ def _read_mappings(
 
 
 def _given_rows(
-    flow: "TriangularFlow", x: Tensor, context: Data | None, seed: Seed, generator: Seed
+    flow: "TriangularFlow", stated: _Stated, context: Data | None, seed: Seed, generator: Seed
 ) -> tuple[Posterior, Tensor]:
-    """Condition the flow on the cells of each row ``(..., d)`` that are not NaN."""
-    return _posterior(flow, _Stated(x), as_context(flow, context), generator_of(seed, generator))
+    """Condition the flow on what is known of each row ``(..., d)``."""
+    return _posterior(flow, stated, as_context(flow, context), generator_of(seed, generator))
 
 
 def _posterior(
@@ -339,11 +364,15 @@ def _posterior(
     batch = checks.check_broadcast(stated.values, stated.argument, contexts)
     count = math.prod(batch)
     dtype = torch.promote_types(flow.dtype, stated.values.dtype)
-    x, contexts = (
-        table.to("cpu", dtype).expand(*batch, -1).reshape(count, table.shape[-1])
-        for table in (stated.values, contexts)
-    )
-    evidence = Evidence.observed(x, forced=stated.forced)
+
+    def as_conditions(table: Tensor) -> Tensor:
+        return table.cpu().expand(*batch, -1).reshape(count, table.shape[-1])
+
+    contexts = as_conditions(contexts).to(dtype)
+    if stated.readings:
+        evidence = Evidence.read(Readings(*map(as_conditions, stated.readings)), dtype)
+    else:
+        evidence = Evidence.observed(as_conditions(stated.values).to(dtype), forced=stated.forced)
     for column, (low, high) in stated.ranges.items():
         evidence = evidence.within(column, low, high)
     sweep = Sweep(flow.coordinates, flow.layers)

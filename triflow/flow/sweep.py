@@ -111,6 +111,13 @@ class Sweep:
         """How many rows to sweep at a time."""
         return sampling_chunk(self.coordinates)
 
+    @cached_property
+    def spreads(self) -> Tensor:
+        """About the standard deviation ``(d,)`` of each column with a density, on the CPU."""
+        levels = self.coordinates.spread.new_tensor([-1.0, 1.0]).expand(len(self.columns), 2)
+        below, above = self.coordinates.margins.inverse(levels).cpu().T
+        return (above - below) / 2
+
     def parents(self, stage: int) -> Sequence[int]:
         """Give the stages that this one depends on."""
         return self.coordinates.wiring.of(stage)

@@ -1,9 +1,9 @@
 """What is known of some rows, in the one form that every query takes.
 
 Each cell has the range that its value lies in, and a flag for whether it may be missing instead.
-A range and a flag express most evidence. Sets narrow a range further, and factors weigh several
-cells at once. Flows and tables build ``Evidence`` from their callers' arguments, and
-``posterior.py`` conditions a flow on it.
+A range and a flag express most evidence. Sets narrow a range further, noisy readings weigh one
+cell, and factors weigh several at once. Flows and tables build ``Evidence`` from their callers'
+arguments, and ``posterior.py`` conditions a flow on it.
 """
 
 import math
@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from triflow.inference.sampler import Weights
+from triflow.observed import Readings
 
 
 class ValueSet(NamedTuple):
@@ -72,6 +73,7 @@ class Evidence:
         forced: The cells that an intervention (``do``) has set. They say nothing of earlier cells.
         sets: For some columns, the values within the range that are allowed.
         factors: Weights on all rows.
+        readings: If any cell was measured with an error, its reading. Only those with noise count.
 
     Examples:
         >>> evidence = Evidence.observed(torch.tensor([[1.0, math.nan, math.nan]]))
@@ -86,6 +88,7 @@ class Evidence:
     forced: Tensor
     sets: Mapping[int, ValueSet] = field(default_factory=dict)
     factors: tuple[Factor, ...] = ()
+    readings: Readings | None = None
 
     @classmethod
     def unknown(cls, rows: int, columns: int, dtype: torch.dtype = torch.float64) -> "Evidence":
@@ -110,6 +113,16 @@ class Evidence:
         """Observe every cell of the rows ``x``. A NaN says that its cell is missing."""
         return cls.observed(x, torch.ones_like(x, dtype=torch.bool))
 
+    @classmethod
+    def read(cls, readings: Readings, dtype: torch.dtype = torch.float64) -> "Evidence":
+        """Know what these readings ``(n, d)`` say. A hole is unknown."""
+        is_noisy = readings.noise > 0
+        low = readings.low.masked_fill(is_noisy, -math.inf).to(dtype)
+        high = readings.high.masked_fill(is_noisy, math.inf).to(dtype)
+        may_be_missing = readings.is_hole | (low > high)
+        noisy = readings if is_noisy.any() else None
+        return cls(low, high, may_be_missing, torch.zeros_like(is_noisy), readings=noisy)
+
     def __len__(self) -> int:
         return len(self.low)
 
@@ -129,6 +142,11 @@ class Evidence:
         return ~self.fixed & ~(self.low.isneginf() & self.high.isposinf())
 
     @cached_property
+    def noisy(self) -> Tensor:
+        """The cells that have a reading with an error."""
+        return self.readings.noise > 0 if self.readings else torch.zeros_like(self.forced)
+
+    @cached_property
     def contradictory(self) -> Tensor:
         """The rows ``(n,)`` in which some cell is left no possibility."""
         return ((self.low > self.high) & ~self.may_be_missing).any(1)
@@ -141,7 +159,7 @@ class Evidence:
         return inside | (x.isnan() & self.may_be_missing[:, column, None])
 
     def weigh(self, rows: Tensor, columns: Sequence[int]) -> Weights:
-        """Weigh rows ``(n, d)`` by the factors, and check these columns against the evidence.
+        """Weigh rows ``(n, d)`` by the readings and the factors, and check these columns.
 
         A value outside its range adds its relative distance from the range to the row's violation.
         Any other cell that is not allowed, such as a missing one, adds 1.
@@ -155,6 +173,8 @@ class Evidence:
             nearest = x.clamp(self.low[:, column], self.high[:, column])
             gap = (x - nearest).abs() / (x.abs() + nearest.abs())
             violation += gap.where(gap > 0, 1).masked_fill(allowed, 0)
+        if self.readings:
+            log_weight += self.readings.log_likelihoods(rows).nan_to_num(-math.inf).sum(1)
         for factor in self.factors:
             weights = factor.weigh(rows)
             log_weight += weights.log_weight
@@ -168,18 +188,20 @@ class Evidence:
             for column, choices in self.sets.items()
         }
         low, high, may_be_missing, forced = (tensor[rows] for tensor in self.tensors)
-        return Evidence(low, high, may_be_missing, forced, sets, self.factors)
+        readings = self.readings and self.readings.take(rows)
+        return Evidence(low, high, may_be_missing, forced, sets, self.factors, readings)
 
     def with_values(
         self, cells: Tensor, values: Tensor, forced: Tensor | bool = False
     ) -> "Evidence":
         """Fix the cells of a mask at these values, in place of their ranges. NaN is missing."""
         low, high, missing = _as_ranges(values)
-        return self._replaced(cells, low, high, missing, forced)
+        return self._unread(cells)._replaced(cells, low, high, missing, forced)
 
     def without(self, cells: Tensor) -> "Evidence":
-        """Forget the ranges of the cells of a mask."""
-        return self._replaced(cells, -math.inf, math.inf, may_be_missing=True, forced=False)
+        """Forget the ranges and the readings of the cells of a mask."""
+        unread = self._unread(cells)
+        return unread._replaced(cells, -math.inf, math.inf, may_be_missing=True, forced=False)
 
     def requesting(self, cells: Tensor) -> "Evidence":
         """Ask for a value in these cells, unless they are fixed.
@@ -226,6 +248,12 @@ class Evidence:
     def tensors(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The four tensors ``(n, d)``, in the order of the constructor."""
         return self.low, self.high, self.may_be_missing, self.forced
+
+    def _unread(self, cells: Tensor) -> "Evidence":
+        if not self.readings:
+            return self
+        noise = self.readings.noise.masked_fill(cells, 0)
+        return replace(self, readings=self.readings._replace(noise=noise))
 
     def _replaced(
         self,

@@ -105,18 +105,22 @@ class Posterior(Weighting):
         everything = torch.ones_like(self.evidence.fixed)
         return self._rows(scores, conditions, everything, strict=True).rows
 
+    def rows_at(self, scores: Tensor, conditions: Tensor) -> Draws:
+        """Give the rows whose scores ``(n, d)`` a sampler has drawn. Free cells are drawn anew."""
+        return self._rows(scores, conditions, self.affects_weight, strict=False)
+
     def log_marginals(self, effort: Effort = ROUGH) -> Tensor:
         """Give the log density or log-probability ``(B,)`` of the evidence, in float64."""
         totals = torch.full((len(self),), -math.inf, dtype=torch.float64)
         if len(exact := indices(~self.needs_particles & ~self.evidence.contradictory)):
             any_scores = torch.zeros(()).expand(len(exact), len(self.sweep.order))
-            totals[exact] = _valid_log_weight(self._weigh(any_scores, exact))
+            totals[exact] = _valid_log_weight(self.weigh(any_scores, exact))
 
         estimated = indices(self.needs_particles)
         for group, _, sample in self._sample(estimated, torch.ones_like(estimated), effort):
             conditions, estimates = estimated[group], sample.log_mean_weight
             # The estimate of a probability is capped at 1. A density or a factor may exceed 1.
-            if not self.evidence.factors:
+            if not (self.evidence.factors or self.evidence.readings):
                 is_event = self._all_observed(conditions, lambda column, x: column.has_mass(x))
                 estimates = estimates.clamp(max=0).where(is_event, estimates)
             totals[conditions] = estimates
@@ -126,7 +130,8 @@ class Posterior(Weighting):
     def first_equal(self) -> Tensor:
         """For each condition, the index ``(B,)`` of the first with equal evidence and context."""
         allowed = [choices.allowed for choices in self.evidence.sets.values()]
-        return first_equal_rows(*self.evidence.tensors, *allowed, self.contexts)
+        readings = self.evidence.readings or ()
+        return first_equal_rows(*self.evidence.tensors, *allowed, *readings, self.contexts)
 
     @cached_property
     def needs_particles(self) -> Tensor:
@@ -195,10 +200,10 @@ class Posterior(Weighting):
         ``members`` ``(n,)`` gives each row's index into the group's ``conditions`` and ``columns``.
         """
         scores = noise.new_zeros(len(noise), len(self.sweep.order))
-        return self._weigh(scores.scatter_(1, columns[members], noise), conditions[members])
+        return self.weigh(scores.scatter_(1, columns[members], noise), conditions[members])
 
-    def _weigh(self, scores: Tensor, conditions: Tensor) -> Weights:
-        """Give the weights of normal scores ``(n, d)``."""
+    def weigh(self, scores: Tensor, conditions: Tensor) -> Weights:
+        """Give the weights of normal scores ``(n, d)`` under these conditions ``(n,)``."""
         chunks = self.complete(scores, conditions, self.affects_weight, all_stages=False)
         log_weights, violations = zip(*(weights for _, weights in chunks), strict=True)
         return Weights(torch.cat(log_weights), torch.cat(violations))

@@ -1,10 +1,10 @@
 """Ways to draw the cells that evidence confines so narrowly that a plain draw would seldom fit.
 
 Before the sweep that completes a batch of rows, each proposal fixes one column's cells at values
-that fit the evidence, and corrects the rows' importance weights for that. Sets and ranges have
-their proposals here. A column type can bring more through its ``solver``, as a table's rules do.
-``weighting.py`` chooses and runs them. Each row is drawn under one of B *conditions*, which are the
-rows of the evidence with their contexts.
+that fit the evidence, and corrects the rows' importance weights for that. Sets, ranges and noisy
+readings have their proposals here. A column type can bring more through its ``solver``, as a
+table's rules do. ``weighting.py`` chooses and runs them. Each row is drawn under one of B
+*conditions*, which are the rows of the evidence with their contexts.
 """
 
 import math
@@ -16,10 +16,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from triflow.cdfs.functions import Noise
-from triflow.cdfs.normal import normal_to_log_odds
-from triflow.inference.evidence import Evidence
+from triflow.cdfs.functions import Noise, log_mass_between, log_odds_between
+from triflow.cdfs.normal import log_odds_to_normal, normal_log_density, normal_to_log_odds
+from triflow.inference.evidence import Evidence, indices
 from triflow.inference.protocols import Sweep, Swept
+from triflow.observed import Readings
+
+_FAR_SCORE = 1e6  # It stands for the open end of a support.
 
 
 @dataclass(frozen=True)
@@ -119,6 +122,42 @@ class FromSet:
         chosen = (ranks < wanted_rank[:, None]).sum(1)
         values = pad(choices.values, (0, 1), value=math.nan)[chosen]
         draft.fix(self.column, rows, values, counts.to(draft.log_weight).log())
+
+
+@dataclass(frozen=True)
+class FromReading:
+    """Draw a true value from the normal law around its noisy reading, within the support."""
+
+    column: int
+    applies: Tensor
+    readings: Readings
+
+    @classmethod
+    def all_for(cls, evidence: Evidence, sweep: Sweep) -> list["FromReading"]:
+        """Give each column's proposal. It serves the readings that say more than the margin."""
+        readings = evidence.readings
+        if not readings:
+            return []
+        has_density = torch.tensor([column.has_density for column in sweep.columns])
+        applies = evidence.noisy & has_density & ~evidence.fixed & ~evidence.bounded
+        applies &= (readings.low == readings.high) & (readings.noise < sweep.spreads)
+        columns = indices(applies.any(0)).tolist()
+        return [cls(column, applies[:, column], readings) for column in columns]
+
+    def propose(self, draft: Draft, rows: Tensor, conditions: Tensor) -> None:
+        scores = draft.scores[rows, self.column].double()
+        reading, _, noise = (cells[conditions, self.column].to(scores) for cells in self.readings)
+        log_weight = noise.log()
+        column = draft.sweep.columns[self.column]
+        if not column.is_plain:
+            low, high = (
+                normal_to_log_odds(((end - reading) / noise).clamp(-_FAR_SCORE, _FAR_SCORE))
+                for end in (column.support.low, column.support.high)
+            )
+            scores = log_odds_to_normal(log_odds_between(low, high, normal_to_log_odds(scores)))
+            log_weight += log_mass_between(low, high)
+        values = (reading + noise * scores).clamp(*column.support.interior(draft.values.dtype))
+        draft.fix(self.column, rows, values, log_weight - normal_log_density(scores))
 
 
 @dataclass(frozen=True)

@@ -75,6 +75,10 @@ class Sweep(Protocol):
     def chunk(self) -> int:
         """How many rows are best swept at once."""
 
+    @property
+    def spreads(self) -> Tensor:
+        """About the standard deviation ``(d,)`` of each column, on the CPU."""
+
     def parents(self, stage: int) -> Sequence[int]:
         """Give the stages that this one depends on."""
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from triflow.inference.evidence import Evidence, indices
-from triflow.inference.proposals import Draft, FromRange, FromSet, Proposal, Solution
+from triflow.inference.proposals import Draft, FromRange, FromReading, FromSet, Proposal, Solution
 from triflow.inference.protocols import Sweep, Swept
 from triflow.inference.sampler import Weights
 
@@ -55,7 +55,7 @@ class Weighting:
 
     @cached_property
     def constrained(self) -> Tensor:
-        """The cells ``(B, d)`` that a range, a set or a factor constrains."""
+        """The cells ``(B, d)`` that a range, a set, a reading or a factor constrains."""
         return self.evidence.bounded | self._not_truncatable
 
     @cached_property
@@ -120,9 +120,9 @@ class Weighting:
     def _not_truncatable(self) -> Tensor:
         """The cells ``(B, d)`` with a constraint that truncating their law cannot meet.
 
-        These are sets, factors, and ranges that also allow a missing value.
+        These are sets, readings, factors, and ranges that also allow a missing value.
         """
-        marked = self.evidence.bounded & self.evidence.may_be_missing
+        marked = self.evidence.bounded & self.evidence.may_be_missing | self.evidence.noisy
         for column, choices in self.evidence.sets.items():
             marked[:, column] |= ~choices.allowed.all(1) if choices.exhaustive else True
         for factor in self.evidence.factors:
@@ -134,7 +134,9 @@ class Weighting:
         """The columns in which a sweep can give a value that the evidence does not allow."""
         # A rule can leave a cell missing although the evidence says that it is present.
         may_be_left_missing = self._present & self.in_a_rule & ~self.evidence.forced
-        return indices((self.constrained | may_be_left_missing).any(0)).tolist()
+        evidence = self.evidence
+        limited = self.constrained & (evidence.bounded | ~evidence.noisy)
+        return indices((limited | may_be_left_missing).any(0)).tolist()
 
     @cached_property
     def _picked(self) -> Tensor:
@@ -151,7 +153,8 @@ class Weighting:
     def _proposals(self) -> list[Proposal]:
         """All proposals, in the order in which they run.
 
-        Picks from sets come first, since they read no other column. The rest follow the stages.
+        Those from sets and readings come first, since they read no other column. The rest follow
+        the stages.
         """
         evidence = self.evidence
         picks = [FromSet(column, self._picked[:, column], evidence) for column in evidence.sets]
@@ -162,7 +165,7 @@ class Weighting:
         ]
         later: list[Proposal] = [*self.solutions, *truncations]
         later.sort(key=lambda proposal: self.sweep.order.index(proposal.column))
-        return [*picks, *later]
+        return [*picks, *FromReading.all_for(evidence, self.sweep), *later]
 
     def _draft(self, scores: Tensor, conditions: Tensor, inverted: list[bool]) -> Draft:
         sweep, evidence = self.sweep, self.evidence
@@ -190,7 +193,7 @@ class Weighting:
         possible = log_probs > -math.inf
         log_weight = (draft.log_weight + log_probs.where(possible, 0).sum(1)).cpu()
         violation = (~possible).sum(1).to(log_weight)
-        if self._checked:
+        if self._checked or self.evidence.readings:
             checks = self.evidence.take(conditions).weigh(swept.values.cpu(), self._checked)
             log_weight += checks.log_weight
             violation += checks.violation

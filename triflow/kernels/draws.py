@@ -46,7 +46,7 @@ def draw(law: Law, pick: Floats, log_odds: Floats) -> Point:
         for j in range(FIRST_CATEGORY, law.outcomes):
             position = position.masked_fill(outcome == j, law.spike_levels[j])
         outcome = outcome.minimum(BODY)
-    return Point(position, position, position, outcome)
+    return Point(position, position, floats(0), outcome)
 
 
 @compiled
@@ -259,7 +259,7 @@ def quantile(law: Law, log_odds: Floats) -> Point:
     elif law.components:
         position = solve(law, log_odds)
     position = position.where(spike_level.isnan(), spike_level)
-    return Point(position, position, position, outcome)
+    return Point(position, position, floats(0), outcome)
 
 
 @compiled

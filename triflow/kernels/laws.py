@@ -290,7 +290,7 @@ def range_of(law: Law) -> Point:
 @formula
 def point_at(position: Floats) -> Point:
     """Give a point of the line or of the circle."""
-    return Point(position, position, position, position.ones_like() * BODY)
+    return Point(position, position, position.ones_like() * 0, position.ones_like() * BODY)
 
 
 @formula
@@ -345,9 +345,9 @@ def _cell_term(point: Point, centre: Floats, rate: Floats) -> Term:
 
 @inlined
 def _term(law: Law, k: int, point: Point) -> Term:
-    if law.kind == LINE:
+    if law.kind == LINE and not (point.width > 0).any():
         return _logistic_term(point.lower - law.centres[k], law.rates[k])
-    if law.kind == MIXED:
+    if law.kind != CIRCLE:
         return _cell_term(point, law.centres[k], law.rates[k])
     if k < law.learned:
         return _bump_term(point.lower - law.centres[k], law.rates[k])

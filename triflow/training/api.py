@@ -20,13 +20,22 @@ from triflow.conditioners import Architecture, Features, count_weights
 from triflow.conditioners.dependence import Dependence, is_auto
 from triflow.flow import TriangularFlow
 from triflow.flow.construction.building import widened
-from triflow.flow.construction.config import DeclaredTails, Supports, resolve_tails
+from triflow.flow.construction.config import (
+    DeclaredTails,
+    Supports,
+    resolve_cdf,
+    resolve_tails,
+    resolve_types,
+)
 from triflow.flow.embedding import Embedding
 from triflow.flow.inputs import all_names, as_context
 from triflow.history import History
 from triflow.modes import training_mode
+from triflow.observed import Observed
 from triflow.rows import RowSource
+from triflow.supports import Real
 from triflow.training.embedding import as_items, embedded, with_embedding_phase, with_items
+from triflow.training.incomplete.completions import with_first_guess
 from triflow.training.options import Options, plan, takes_options
 from triflow.training.run import check_memory, train_on
 from triflow.training.split import split_rows
@@ -35,9 +44,9 @@ from triflow.training.split import split_rows
 @training_mode()
 @takes_options("objective", "seed", "progress")
 def fit(
-    x: Data,
+    x: Data | Observed,
     context: Data | None = None,
-    validation: Data | None = None,
+    validation: Data | Observed | None = None,
     weights: Data | None = None,
     *,
     groups: Any = None,
@@ -60,6 +69,7 @@ def fit(
 
     Args:
         x: Rows ``(n, d)``, or ``(n,)`` for one column. The flow keeps a data frame's column names.
+            Rows with holes, censored values or errors come as ``Observed``.
         context: One context ``(n, c)`` for each row, or for an ``embedding`` an item of any shape.
         tails: ``{column: Tail}`` for its upper tail, or ``{column: (lower, upper)}``.
         order: The columns in the order in which they are modelled, or ``"auto"`` to find one.
@@ -99,6 +109,8 @@ def fit(
 
     if isinstance(supports, Mapping):
         supports = checks.keyed(supports, "supports", names)
+    types = resolve_types(supports, features, resolve_cdf(cdf, bound, features))
+    split = with_first_guess(split, [column.support for column in types], generator)
     flow = TriangularFlow(
         features,
         context_width,
@@ -119,9 +131,9 @@ def fit(
 @takes_options("objective", "seed", "progress")
 def train(
     flow: TriangularFlow,
-    x: Data,
+    x: Data | Observed,
     context: Data | None = None,
-    validation: Data | None = None,
+    validation: Data | Observed | None = None,
     weights: Data | None = None,
     *,
     groups: Any = None,
@@ -159,6 +171,7 @@ def train(
 
     rows.check_learnable()
     split = split_rows(rows, validation, settings, generator)
+    split = with_first_guess(split, flow.supports, generator)
     return train_on(flow, split, _with_column_indices(settings, rows.names[0]), generator)
 
 
@@ -166,9 +179,9 @@ def train(
 @takes_options()
 def grow(
     flow: TriangularFlow,
-    x: Data,
+    x: Data | Observed,
     context: Data | None = None,
-    validation: Data | None = None,
+    validation: Data | Observed | None = None,
     weights: Data | None = None,
     *,
     groups: Any = None,
@@ -199,9 +212,10 @@ def grow(
     settings = Options(**options)
     generator = checks.as_generator(settings.seed)
     x, validation, groups = _take_groups(x, validation, groups)
-    x = checks.with_leading(x, "x", flow.names)
+    names = checks.names_of(x.x if isinstance(x, Observed) else x, "x")
+    names = tuple(dict.fromkeys(flow.names + names)) if names and flow.names else None
     context, validation = _embed_contexts(flow, context, validation)
-    rows = RowSource.checked(x, context, weights, (None, flow.context), (None, flow.context_names))
+    rows = RowSource.checked(x, context, weights, (None, flow.context), (names, flow.context_names))
 
     features, _ = rows.widths
     new_columns = range(flow.features, features)
@@ -219,11 +233,13 @@ def grow(
 
     parents = checks.with_indices(parents, "parents", names)
     if is_auto(parents):
-        graph = Dependence(split.training.sample()).parents([*flow.order, *new_columns])
+        roughly = with_first_guess(split, [Real()] * features, generator)
+        graph = Dependence(roughly.training.sample()).parents([*flow.order, *new_columns])
         parents = {column: graph[column] for column in new_columns}
     grown = widened(flow, len(new_columns), names, supports, parents, generator)
     grown.embedding = copy.deepcopy(flow.embedding)
     declared = resolve_tails(tails, features, names)
+    split = with_first_guess(split, grown.supports, generator)
     train_on(grown, split, _with_column_indices(settings, names), generator, declared, frozen=flow)
     return grown
 
@@ -242,20 +258,28 @@ def _with_column_indices(options: Options, names: checks.Names) -> Options:
     return options.map_columns(lambda columns: checks.with_indices(columns, "Stages", names))
 
 
-def _take_groups(x: Data, validation: Any, groups: Any) -> tuple[Data, Any, Any]:
+def _take_groups(x: Data | Observed, validation: Any, groups: Any) -> tuple[Data, Any, Any]:
     """Give ``x``, ``validation`` and the group label of each row of ``x``.
 
     If ``groups`` names a column, it is dropped from ``x``, and from validation rows that have it.
     """
 
     def without_labels(rows: Any) -> Any:
-        has_labels = checks.is_column_name(groups) and groups in checks.column_labels(rows)
-        return checks.take_groups(rows, groups)[0] if has_labels else rows
+        labels = checks.column_labels(rows.x if isinstance(rows, Observed) else rows)
+        has_labels = checks.is_column_name(groups) and groups in labels
+        return _without_groups(rows, groups)[0] if has_labels else rows
 
     if isinstance(validation, tuple):
         validation = (without_labels(validation[0]), *validation[1:])
-    x, labels = checks.take_groups(x, groups)
+    x, labels = _without_groups(x, groups)
     return x, without_labels(validation), labels
+
+
+def _without_groups(x: Data | Observed, groups: Any) -> tuple[Any, Any]:
+    if not isinstance(x, Observed):
+        return checks.take_groups(x, groups)
+    values, labels = checks.take_groups(x.x, groups)
+    return replace(x, x=values), labels
 
 
 def _attach_items(

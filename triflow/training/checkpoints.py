@@ -119,7 +119,10 @@ def identify(sources: Sequence[RowSource], options: object) -> dict[str, str]:
     rows_digest = hashlib.sha256()
     for source in sources:
         for piece in source.pieces():
-            for tensor in source[piece]:
+            x, *others = source[piece]
+            # Draws for unknown cells may round differently on another machine.
+            known = source.readings.take(source.index[piece]) if source.readings else [x]
+            for tensor in (*known, *others):
                 rows_digest.update(tensor.numpy().tobytes())
         if source.items is not None:
             rows_digest.update(source.items.cpu().flatten().view(torch.uint8).numpy().data)

@@ -81,8 +81,9 @@ class Committee:
         self.player = Player(self.learner, gain, dropout=dropout)
 
         # Each member stops early by its score on its fold.
-        self.start_scores: list[Tensor] = []
-        self.scores, self.merits = self._score_folds(numbers)
+        self.start = Average(layers.select(numbers[: len(stages)]))
+        self.start_scores = self._score_start()
+        self.scores, self.merits = self._score_folds(self.learner, numbers)
         member_rule, self.generator_rule = recipe.committee_rules(scarcity, flow.features)
         budget = math.ceil(recipe.CRITICS_BUDGET * task.steps)
         self.stopping = Stopping(Average(start), self.merits, budget, member_rule, fold_rows)
@@ -116,6 +117,13 @@ class Committee:
         numbers = self.grid[:, places]
         return self.scores[numbers].mean(0), self.merits[numbers].mean(0)
 
+    def rescore(self) -> None:
+        """Score the members' best states again, after the rows' unknown cells have been redrawn."""
+        self.start_scores = self._score_start()
+        self.scores, merits = self._score_folds(self.stopping.best, self.grid.flatten())
+        self.stopping.shift(merits - self.merits)
+        self.merits = merits
+
     def keep_members(self, layers: Tensor) -> None:
         """Stop all layers but those with these numbers."""
         going_on = torch.isin(self.stopping.active, layers)
@@ -126,29 +134,32 @@ class Committee:
     def _judge(self, step: int) -> None:
         """Score the active layers on their folds, and keep their best states."""
         active = self.stopping.active
-        scores, merits = self._score_folds(active)
+        scores, merits = self._score_folds(self.learner, active)
         improved = self.stopping.judge(step, merits, self.learner)
         numbers = active[improved]
         self.scores[numbers] = scores[improved]
         self.merits[numbers] = merits[improved]
 
-    def _score_folds(self, active: Tensor) -> Tensor:
+    def _score_start(self) -> list[Tensor]:
+        folds = map(self.feed.held_out, range(len(self.grid)))
+        by_fold = (fused.row_scores(self.start, self.stages, pieces) for pieces in folds)
+        return [torch.cat([scores for scores, _ in pieces], -1) for pieces in by_fold]
+
+    def _score_folds(self, members: Average, active: Tensor) -> Tensor:
         """Score each active layer on its fold, and stack the scores and merits ``(2, layers)``.
 
-        ``active`` has the numbers of the layers that the learner still holds.
+        ``active`` has the numbers of the layers that ``members`` still holds.
         """
         results = []
-        first = 0  # The layers of each fold lie together in the learner.
+        first = 0  # The layers of each fold lie together.
         for fold, numbers in enumerate(self.grid):
             is_active = torch.isin(numbers, active)
             layers = slice(first, first + int(is_active.sum()))
             if layers.stop == first:  # This member has stopped in all stages.
                 continue
             stages = self.stages[is_active]
-            pieces = fused.row_scores(self.learner, stages, self.feed.held_out(fold), layers)
+            pieces = fused.row_scores(members, stages, self.feed.held_out(fold), layers)
             scores, shares = (torch.cat(tensors, -1) for tensors in zip(*pieces, strict=True))
-            if fold == len(self.start_scores):  # Only the first call, before any step, gets here.
-                self.start_scores.append(scores)
             from_start = self.start_scores[fold][is_active] + math.log(recipe.START_WEIGHT)
             merits = from_start.logaddexp(scores + math.log(1 - recipe.START_WEIGHT))
             results.append(torch.stack([scores @ shares, merits @ shares]))
@@ -211,7 +222,7 @@ class Prefixes:
             x[is_new] = flow.sample(shape, new_contexts, generator=draws).to(x)
 
         unset = torch.full_like(chosen, -1)  # These rows have no fold, and no number in the data.
-        return self.feed.encode(x, context, folds=unset, index=unset)
+        return self.feed.batch_of(x, context, folds=unset, index=unset)
 
     def _blended(self, rows: Tensor) -> Tensor:
         """Move each column of these rows' contexts towards that of a near neighbour, or away.

@@ -9,6 +9,7 @@ row's position in a ``RowSource`` or in a pool of encoded rows.
 
 import copy
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -21,6 +22,8 @@ from triflow.flow.calibration.start import starting_quantiles
 from triflow.flow.coordinates import Encoded
 from triflow.rows import Rows, RowSource
 from triflow.training import recipe
+from triflow.training.incomplete.completions import Completions
+from triflow.training.incomplete.ranges import are_ranges, with_ranges
 from triflow.training.options import Task
 from triflow.training.split import Split
 
@@ -69,17 +72,25 @@ class Feed:
         effective_rows: The number of equally weighted rows that the training rows are worth.
         scarcity: From near 0 for plentiful rows to 1 for scarce ones; see ``recipe.scarcity``.
         has_items: Whether the rows hold raw inputs for an embedding, in place of contexts.
+        completions: What draws the unknown cells, if the rows are incomplete.
     """
 
-    def __init__(self, flow: TriangularFlow, rows: Split, stretched: bool = False) -> None:
+    def __init__(
+        self,
+        flow: TriangularFlow,
+        rows: Split,
+        completions: Completions | None = None,
+        stretched: bool = False,
+    ) -> None:
         self.training, self.validation, self.folds = rows
+        self.completions = completions
         self.flow = flow
         self.coordinates = copy.deepcopy(flow.coordinates).double()
         if not stretched:
             self.coordinates.margins.stretch.release()
 
         self.sample = self.training.sample()
-        self.spread_ties = TieSpreader(self.sample.x, flow.types)
+        self.spread_ties = TieSpreader(self.training.exact_sample(), flow.types)
         self.effective_rows = self.training.effective_count
         self.scarcity = recipe.scarcity(self.effective_rows, flow.features + flow.context)
         self.has_items = self.training.items is not None
@@ -99,6 +110,14 @@ class Feed:
             return self.validation.effective_count
         return self.folds.share * self.folds.critics * self.effective_rows
 
+    def renew(self) -> None:
+        """Draw the unknown cells of all rows anew, under the flow as it is now."""
+        assert self.completions
+        self.completions.renew(self.flow)
+        self.sample = self.training.sample()
+        self._pool = None
+        self._cached_held_out = {}
+
     def batches(self, task: Task, steps: int, generator: torch.Generator) -> Iterator[Batches]:
         """Yield the batches of so many steps, in pieces. Rows are drawn by their weights."""
         size = task.batch_size
@@ -112,7 +131,7 @@ class Feed:
                 copy_numbers = torch.randint(copies, piece.shape, generator=generator)
                 in_pool = piece + len(self.training) * copy_numbers
             else:
-                pool = self._read(piece.flatten(), generator)
+                pool = self._read_training(piece.flatten(), None, generator)
                 in_pool = torch.arange(piece.numel()).view_as(piece)
             yield Batches(pool, in_pool.to(self.flow.device))
 
@@ -126,28 +145,21 @@ class Feed:
             cached_sets = self.folds.critics
         assert rows is not None
         pieces = self._read_held_out(rows)
-        if cached_sets * len(rows) * self._row_size > _MOST_CACHED_NUMBERS:
+        if cached_sets * self._completed_copies * len(rows) * self._row_size > _MOST_CACHED_NUMBERS:
             return pieces
         return self._cached_held_out.setdefault(fold, list(pieces))
 
-    def encode(self, x: Tensor, context: Tensor, folds: Tensor, index: Tensor) -> Batch:
-        """Make a batch of rows whose ties are already spread."""
+    def batch_of(
+        self,
+        x: Tensor,
+        context: Tensor,
+        folds: Tensor,
+        index: Tensor,
+        encoded: Encoded | None = None,
+    ) -> Batch:
+        """Make a batch of rows whose ties are already spread, and encode them unless they are."""
         flow = self.flow
-        count, like = len(x), flow.layers.networks.biases[0]
-        inputs, *by_stage = self._one_row
-        # The inputs of each row lie side by side, so that a step can gather them quickly.
-        encoded = Encoded(
-            like.new_empty(count, len(inputs)).T,
-            *(like.new_empty(flow.features, count, *tensor.shape[2:]) for tensor in by_stage),
-        )
-        size = max(_NUMBERS_AT_ONCE // self._row_size, _FEWEST_ROWS_AT_ONCE)
-        for start in range(0, count, size):
-            rows = slice(start, start + size)
-            for whole, piece in zip(
-                encoded, self._encode_at_once(x[rows], context[rows]), strict=True
-            ):
-                whole[:, rows] = piece
-
+        encoded = encoded or self._encode(x, context)
         x, context = (tensor.to(flow.device, flow.dtype) for tensor in (x, context))
         folds, index = (tensor.to(flow.device, torch.int64) for tensor in (folds, index))
         stages = torch.arange(flow.features, device=flow.device)
@@ -159,6 +171,22 @@ class Feed:
         rows = Rows(self.spread_ties(x, _seeded(0)), context.double(), weights)
         return starting_quantiles(copy.deepcopy(self.coordinates).cpu(), rows)[stages.cpu()].T
 
+    def _encode(self, x: Tensor, context: Tensor) -> Encoded:
+        count, like = len(x), self.flow.layers.networks.biases[0]
+        inputs, *by_stage = self._one_row
+        # The inputs of each row lie side by side, so that a step can gather them quickly.
+        encoded = Encoded(
+            like.new_empty(count, len(inputs)).T,
+            *(like.new_empty(len(tensor), count, *tensor.shape[2:]) for tensor in by_stage),
+        )
+        size = max(_NUMBERS_AT_ONCE // self._row_size, _FEWEST_ROWS_AT_ONCE)
+        for start in range(0, count, size):
+            rows = slice(start, start + size)
+            pieces = self._encode_at_once(x[rows], context[rows])
+            for whole, piece in zip(encoded, pieces, strict=True):
+                whole[:, rows] = piece
+        return encoded
+
     def _encode_at_once(self, x: Tensor, context: Tensor) -> Encoded:
         return self.coordinates(
             *(rows.to(self.flow.device, torch.float64) for rows in (x, context))
@@ -166,20 +194,27 @@ class Feed:
 
     def _read_held_out(self, rows: RowSource) -> Iterator[HeldOut]:
         generator, weights = _seeded(0), rows.row_weights
-        total = len(rows) if weights is None else weights.sum()
-        for places in torch.arange(len(rows)).split(self._rows_a_piece):
-            x, context, weights = rows[places]
+        copies = self._completed_copies
+        total = copies * (len(rows) if weights is None else weights.sum())
+        for positions in torch.arange(copies * len(rows)).split(self._rows_a_piece):
+            places = positions % len(rows)
             no_folds = torch.full_like(places, -1)
-            batch = self.encode(
-                self.spread_ties(x, generator), context, no_folds, rows.index[places]
-            )
-            yield HeldOut(batch, (weights / total).to(batch.encoded.inputs))
+            batch = self._read(rows, places, positions // len(rows), no_folds, generator)
+            yield HeldOut(batch, (rows[places].weights / total).to(batch.encoded.inputs))
+
+    @property
+    def _completed_copies(self) -> int:
+        """How many copies of each row differ in what was drawn for its unknown cells."""
+        is_drawn = self.completions and self.completions.is_renewed
+        return len(self.training.completions) if is_drawn else 1  # type: ignore[arg-type]
 
     def _copies(self, task: Task) -> int:
         """Say how many copies of the training rows to cache. With 0, each piece is encoded anew."""
         rows = len(self.training)
         epochs = task.steps * task.batch_size // rows
         copies_that_fit = _MOST_CACHED_NUMBERS // (rows * self._row_size)
+        if self.completions and self.completions.is_renewed:  # Their ties get new noise then too.
+            return min(epochs, copies_that_fit, self._completed_copies)
         if not self.spread_ties.cells:  # Without ties, all copies would be the same.
             return min(epochs, copies_that_fit, 1)
         copies = min(epochs, copies_that_fit, _COPIES)
@@ -189,7 +224,9 @@ class Feed:
         """Give so many copies of all training rows, one after another."""
         rows = len(self.training)
         if self._pool is None or len(self._pool.x) != copies * rows:
-            self._pool = self._read(torch.arange(rows).repeat(copies), _seeded(1))
+            positions = torch.arange(copies * rows)
+            generator = _seeded(1 + (self.completions.renewals if self.completions else 0))
+            self._pool = self._read_training(positions % rows, positions // rows, generator)
         return self._pool
 
     def _stratified_places(self, count: int, generator: torch.Generator) -> Tensor:
@@ -206,7 +243,31 @@ class Feed:
             places = torch.searchsorted(weights.cumsum(0), positions * weights.sum())
         return places.clamp(max=rows - 1)
 
-    def _read(self, places: Tensor, generator: torch.Generator) -> Batch:
-        x, context, _ = self.training[places]
-        folds, index = self.folds.of_rows[places], self.training.index[places]
-        return self.encode(self.spread_ties(x, generator), context, folds, index)
+    def _read_training(
+        self, places: Tensor, copies: Tensor | None, generator: torch.Generator
+    ) -> Batch:
+        return self._read(self.training, places, copies, self.folds.of_rows[places], generator)
+
+    def _read(
+        self,
+        rows: RowSource,
+        places: Tensor,
+        copies: Tensor | None,
+        folds: Tensor,
+        generator: torch.Generator,
+    ) -> Batch:
+        """Read the rows at these places. Incomplete ones come from these copies, or random ones."""
+        x, context, _ = rows[places]
+        index = rows.index[places]
+        if not (self.completions and rows.readings and rows.completions is not None):
+            return self.batch_of(self.spread_ties(x, generator), context, folds, index)
+
+        if copies is None:
+            copies = torch.randint(len(rows.completions), places.shape, generator=generator)
+        x = rows.completions[copies % len(rows.completions), index].double()
+        readings = rows.readings.take(index)
+        x = x.where(readings.is_uncertain, self.spread_ties(x, generator))
+        is_range = are_ranges(readings, self.completions.scored_columns)
+        encode = partial(self._encode, context=context)
+        encoded = with_ranges(self.flow, encode, x, readings, is_range)
+        return self.batch_of(x, context, folds, index, encoded)

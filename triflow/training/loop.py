@@ -93,6 +93,8 @@ class Block:
 
             going_on = self.stopping.clocks < 1
             self._keep(going_on)
+            if self.feed.completions and self.feed.completions.is_due(steps):
+                self._renew_rows()
             yield [records[place].column for place in places[~going_on]]
 
     @property
@@ -168,6 +170,16 @@ class Block:
         if self.task.penalty:  # By scores alone, a state from before the penalty acted could win.
             merit -= float(self._penalty(layers.averaged, torch.Generator().manual_seed(0)))
         return scores, merit.expand_as(scores)
+
+    def _renew_rows(self) -> None:
+        """Draw the rows' unknown cells anew, and carry the merits over to those draws."""
+        best, places = self.stopping.best, torch.arange(len(self.stages))
+        _, before = self._check(best, places)
+        self.feed.renew()
+        if self.committee:
+            self.committee.rescore()
+        _, after = self._check(best, places)
+        self.stopping.shift(after - before)
 
     def _penalty(self, layers: Layers, generator: torch.Generator) -> Tensor:
         penalty: Any = self.task.penalty

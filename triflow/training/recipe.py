@@ -165,6 +165,27 @@ EMBEDDING_BATCH = 128
 # The lasso is weakened by this factor, or it would switch an output off before it is learned.
 EMBEDDING_LASSO = 0.1
 
+# --- Incomplete rows
+
+# A chain takes so many moves under a new flow, and so many when its flow has only trained on.
+SETTLING_MOVES = 16
+RENEWING_MOVES = 6
+_RENEWALS = 24  # The averaged weights lag, so that more renewals would add little.
+_READS_A_COPY = 2  # Between two renewals, training reads each copy of a row about this often.
+_MOST_COPIES_OF_A_ROW = 6
+
+
+def completion_plan(rows: int, steps: int, batch_size: int) -> tuple[int, int]:
+    """Give the number of copies of each incomplete row, and the steps between their renewals.
+
+    Several copies keep a layer from learning the noise of one. A renewal costs about as much as
+    reading each copy twice, so a long table gets one copy and few renewals.
+    """
+    steps_a_copy = _READS_A_COPY * rows / batch_size
+    interval = max(steps / _RENEWALS, steps_a_copy, FEWEST_STEPS_BETWEEN_CHECKS)
+    return min(int(interval / steps_a_copy), _MOST_COPIES_OF_A_ROW), round(interval)
+
+
 # --- Stopping
 
 # Between checks, training reads this many times the validation rows, so that checks cost little.

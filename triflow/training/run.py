@@ -32,6 +32,7 @@ from triflow.history import History, StageHistory
 from triflow.training import checkpoints, embedding, fused, recipe
 from triflow.training.checkpoints import Checkpoint, CheckpointFile
 from triflow.training.feed import Feed
+from triflow.training.incomplete.completions import Completions
 from triflow.training.loop import Block
 from triflow.training.options import Options, Task, plan
 from triflow.training.split import Split
@@ -103,17 +104,38 @@ def train_on(
 
     # Calibration uses these up, so they are noted first, for the run's identity.
     tail_options = tails, options.tail_rng and options.tail_rng.bit_generator.state
-    if flow.layers.is_untrained and not flow.coordinates.calibrated:
-        _calibrate(flow, rows, tails or {}, frozen, options)
-    flow.layers.networks.admit_waves()
-    flow.layers.networks.set_amplified(False)
-    if frozen:
-        copy_leading(frozen.layers, flow.layers)
+    completions = None
+    if any(source.readings for source in rows.sources):
+        completions = Completions(flow, rows, tasks, checks.as_generator(generator))
+        rows = completions.split
+        if completions.is_renewed and rows.training.items is not None:
+            raise ValueError(
+                "with an embedding that learns, only a last column may be censored, and none may "
+                "be noisy; or freeze the embedding"
+            )
+
+    def start(flow: TriangularFlow) -> None:
+        if flow.layers.is_untrained and not flow.coordinates.calibrated:
+            _calibrate(flow, rows, completions, tails or {}, frozen, options)
+        flow.layers.networks.admit_waves()
+        flow.layers.networks.set_amplified(False)
+        if frozen:
+            copy_leading(frozen.layers, flow.layers)
+
+    if completions:
+        # A flow is calibrated only once, and on better rows than the first guess.
+        pilot = copy.deepcopy(flow)
+        start(pilot)
+        completions.settle(pilot)
+        rows = completions.drop_impossible_rows()
+    start(flow)
     flow.names, flow.context_names = rows.training.names
     flow.history = History(names=None if labels else flow.names)
 
     seed = checks.draw_seed(generator)
-    Run(flow, flow.history, rows, options, tasks, columns, seed, tail_options).complete()
+    Run(
+        flow, flow.history, rows, options, tasks, columns, seed, tail_options, completions
+    ).complete()
     return flow.history
 
 
@@ -135,20 +157,17 @@ def check_memory(
 def _calibrate(
     flow: TriangularFlow,
     rows: Split,
+    completions: Completions | None,
     tails: Mapping[int, Tails],
     frozen: TriangularFlow | None,
     options: Options,
 ) -> None:
     training = rows.training
-    calibrate(
-        flow.coordinates,
-        flow.layers,
-        training.sample(),
-        tails,
-        frozen.coordinates if frozen else None,
-        training.sample_groups(),
-        options.tail_rng,
-    )
+    sample, groups = training.sample(), training.sample_groups()
+    if completions:
+        sample, groups = completions.calibration_rows(flow)
+    kept = frozen.coordinates if frozen else None
+    calibrate(flow.coordinates, flow.layers, sample, tails, kept, groups, options.tail_rng)
     if training.items is not None:  # `EmbeddingLearner` standardises the network's outputs.
         flow.coordinates.leave_context_unscaled()
 
@@ -171,7 +190,9 @@ class Run:
         columns: Sequence[Any],
         seed: int,
         tail_options: object,
+        completions: Completions | None,
     ) -> None:
+        self.completions = completions
         self.flow = flow
         self.history = history
         self.rows = rows
@@ -206,7 +227,7 @@ class Run:
     def _train(self) -> None:
         """Train the blocks that are left, until all have ended or the run is interrupted."""
         block_state = self._resume()
-        self.feed = Feed(self.flow, self.rows)
+        self.feed = Feed(self.flow, self.rows, self.completions)
         bar = tqdm(
             desc=self.options.objective,
             total=_count_stages(self.tasks) + _BAR_SLACK,
@@ -260,6 +281,7 @@ class Run:
                 "flow": self.flow.state_dict(),
                 "history": [dataclasses.asdict(record) for record in self.history.stages],
                 "done": self.done,
+                "completions": checkpoints.capture(self.completions),
                 "block": None if block.has_ended else checkpoints.capture(block),
             }
             self.file.write(state)
@@ -274,6 +296,8 @@ class Run:
         self.flow.load_state_dict(state["flow"])
         self.history.stages = [StageHistory(**record) for record in state["history"]]
         self.done = state["done"]
+        if self.completions:
+            checkpoints.restore(self.completions, state["completions"]).publish()
         return state["block"]
 
     def _identity(self, ranks: int) -> dict[str, str]:
@@ -292,7 +316,7 @@ class Run:
         """Replace the rows' raw items, if they have any, by the trained embedding's outputs."""
         if self.feed.has_items:
             self.rows = embedding.embedded(self.rows, self.flow.embedding)
-            self.feed = Feed(self.flow, self.rows)
+            self.feed = Feed(self.flow, self.rows, self.completions)
 
     def _match_tails(self) -> None:
         """Match the tails of the layers that have changed, or whose tails were never matched."""
@@ -314,7 +338,7 @@ class Run:
         flow = self.flow
         layers = Average(copy.deepcopy(flow.layers))
         stages = torch.arange(flow.features, device=flow.device)
-        held_out = Feed(flow, self.rows, stretched=True).held_out()
+        held_out = Feed(flow, self.rows, self.completions, stretched=True).held_out()
         scores = fused.mean_scores(layers, stages, held_out).tolist()
         for stage, record in self._records().items():
             record.best_validation = scores[stage]
@@ -343,8 +367,9 @@ class Run:
         # Machines may round differently, and every stage must have the same coordinates.
         team.copy_from_first_rank(self.flow)
         has_items = self.rows.training.items is not None
-        # An embedding, a joint game or a penalty makes the stages depend on each other.
-        is_tied = has_items or any(task.joint or task.penalty for task in self.tasks)
+        has_draws = self.completions is not None and self.completions.is_renewed
+        # An embedding, drawn cells, a joint game or a penalty tie the stages together.
+        is_tied = has_items or has_draws or any(task.joint or task.penalty for task in self.tasks)
         self.tasks = team.share(self.tasks, is_tied)
 
         # Ranks always save, so that one's death loses little. The default file is removed below.

@@ -6,6 +6,7 @@ Those are the rows of a user's group or, without groups, of a *record*: a row an
 """
 
 import numbers
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -62,12 +63,20 @@ class Split(NamedTuple):
 
         The mask covers all rows of the arrays that the sources read from.
         """
-        trains = usable[self.training.index.numpy()]
+        return self.subsets(*(usable[source.index.numpy()] for source in self.sources))
+
+    def subsets(self, trains: np.ndarray, validates: np.ndarray | None = None) -> "Split":
+        """Do as ``keeping`` does, with a mask over the places of each source."""
         validation = self.validation
-        if validation:
-            validation = validation.subset(usable[validation.index.numpy()]) or validation
+        if validation and validates is not None:
+            validation = validation.subset(validates) or validation
         folds = self.folds._replace(of_rows=self.folds.of_rows[trains])
         return Split(self.training.subset(trains), validation, folds)
+
+    def with_sources(self, sources: Iterable[RowSource]) -> "Split":
+        """Give the same split of other sources, which are listed as ``sources`` lists them."""
+        training, *validation = sources
+        return Split(training, validation[0] if validation else None, self.folds)
 
 
 def split_rows(

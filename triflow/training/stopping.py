@@ -79,6 +79,12 @@ class Stopping:
         self.best.average[self.active[improved]] = layers.average[improved]
         return improved
 
+    def shift(self, changes: Tensor) -> None:
+        """Follow a change of the held-out rows, which has moved each best state's merit so far."""
+        changes = changes[self.active].nan_to_num(0, 0, 0)
+        self.to_beat += changes
+        self.peaks += changes
+
     def keep(self, layers: Tensor) -> None:
         """Go on with only the active layers of this mask."""
         self.active = self.active[layers]

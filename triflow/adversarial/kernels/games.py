@@ -18,6 +18,7 @@ from triflow.adversarial.stage_game import (
     pull_of_real,
     pull_on_generator,
 )
+from triflow.columns.ranges import lies_within
 from triflow.kernels import GROUP
 from triflow.kernels.draws import as_fake, draw
 from triflow.kernels.gradients import LawGradient, add_point, clear, new_gradient, output_gradient
@@ -69,8 +70,14 @@ _POINT_SIZE = len(Point._fields)
 _ROWS_AHEAD = 8  # A batch's rows lie far apart, so each is fetched this many rows before its turn.
 _NUMBERS_A_LINE = 16  # A cache line holds so many.
 
-for _pull in (divergence, pull_of_critics_draw, pull_of_real, pull_on_generator):
-    formula(_pull)
+for _shared in (
+    divergence,
+    lies_within,
+    pull_of_critics_draw,
+    pull_of_real,
+    pull_on_generator,
+):
+    formula(_shared)
 
 
 class Encoded(Record):
@@ -209,7 +216,7 @@ def _gather(table: Table, game: Game, first: int) -> None:
         points = cast(table.points + block * _POINT_SIZE, Single) + lane
         source = encoded.points + (stage_row + row) * encoded.point_size
         for i in range(_POINT_SIZE):
-            points[i * LANES] = source[min(i, encoded.point_size - 1)]
+            points[i * LANES] = source[i] if i < encoded.point_size else 0
         anchors = cast(table.anchors + block * encoded.anchor_size, Single) + lane
         source = encoded.anchors + (stage_row + row) * encoded.anchor_size
         for i in range(LOGITS + stage.outcomes if stage.outcomes else 0):
@@ -263,6 +270,14 @@ def _noise(table: Table, game: Game, pair: int, span: Span) -> tuple[Floats, Flo
     return read(game.noise, row, span).float(), read(game.noise, row + 1, span).float()
 
 
+@formula
+def _as_seen(real: Point, fake: Point) -> Point:
+    """Do as ``censored_alike`` does."""
+    is_alike = lies_within(fake, real)
+    lower, upper = real.lower.where(is_alike, fake.lower), real.upper.where(is_alike, fake.upper)
+    return Point(lower, upper, real.width.where(is_alike, fake.width), fake.outcome)
+
+
 @compiled
 def _critics_turn(
     table: Table, game: Game, turn: Turn, critic: int, block: int, weight: Floats
@@ -271,10 +286,10 @@ def _critics_turn(
     averaged = _opponent(table, game, critic, block)
     generator = _opponent(table, game, game.committee, block)
     pick, log_odds = _noise(table, game, CRITIC_FOR_ITSELF, turn.span)
-    value = _real_point(table, block)
+    value = real = _real_point(table, block)
     for index in range(3):
         if index:
-            value = as_fake(turn.stage, draw(turn.law, pick, log_odds))
+            value = _as_seen(real, as_fake(turn.stage, draw(turn.law, pick, log_odds)))
             log_odds = -log_odds
         logit = log_density(averaged, value, False) - log_density(generator, value, False)
         pull = pull_of_critics_draw(logit) / 2 if index else pull_of_real(logit)
@@ -298,7 +313,7 @@ def _committees_draw(table: Table, game: Game, span: Span, pick: Floats, log_odd
             drawn.lower.where(has_turn, position),
             drawn.outcome.where(has_turn, outcome),
         )
-    return Point(position, position, position, outcome)
+    return Point(position, position, floats(0), outcome)
 
 
 @compiled

@@ -1,0 +1,155 @@
+"""Rows that are known only in part: with holes, with censored values, or with measurement errors.
+
+``Observed`` holds what a user says. ``Readings`` is its checked form, which training and the
+queries take. A cell's *reading* is its true value plus a normal error, and is known to lie in a
+range. That one statement covers an exact value, a hole, a censored value and a noisy one.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from triflow import checks
+from triflow.cdfs.functions import log_mass_between
+from triflow.cdfs.normal import normal_log_density, normal_to_log_odds
+
+
+class Readings(NamedTuple):
+    """What is known of each cell, as float64 tensors of one shape, on the CPU.
+
+    ===============  =====  =====  ========
+    The cell is      low    high   noise
+    ===============  =====  =====  ========
+    exact            a      a      0
+    noisy            a      a      above 0
+    censored         a      b      any
+    a hole           -inf   inf    0
+    without a value  inf    -inf   0
+    ===============  =====  =====  ========
+    """
+
+    low: Tensor
+    high: Tensor
+    noise: Tensor
+
+    @classmethod
+    def exact(cls, x: Tensor) -> "Readings":
+        """Give the readings of exact values. A NaN is a cell without a value."""
+        x, has_no_value = x.double(), x.isnan()
+        low, high = x.masked_fill(has_no_value, math.inf), x.masked_fill(has_no_value, -math.inf)
+        return cls(low, high, torch.zeros_like(x))
+
+    @property
+    def is_hole(self) -> Tensor:
+        return self.low.isneginf() & self.high.isposinf()
+
+    @property
+    def is_uncertain(self) -> Tensor:
+        """The cells that have a true value which is not known exactly."""
+        return (self.low < self.high) | (self.noise > 0)
+
+    def take(self, index: Any) -> "Readings":
+        """Index all three tensors alike."""
+        return Readings(*(tensor[index] for tensor in self))
+
+    def log_likelihoods(self, x: Tensor) -> Tensor:
+        """Give the log density or log-probability of each noisy reading, at the true values ``x``.
+
+        It is 0 for the cells without noise.
+        """
+        below, above = (self.low - x) / self.noise, (self.high - x) / self.noise
+        log_likelihoods = normal_log_density(below) - self.noise.log()
+        if (is_range := (self.noise > 0) & (self.low < self.high)).any():
+            ends = (_normal_log_odds(end[is_range]) for end in (below, above))
+            log_likelihoods[is_range] = log_mass_between(*ends)
+        return log_likelihoods.where(self.noise > 0, 0)
+
+
+def _normal_log_odds(z: Tensor) -> Tensor:
+    return z.where(z.isinf(), normal_to_log_odds(z))
+
+
+@dataclass(frozen=True, eq=False)
+class Observed:
+    """Rows of which some cells are unknown, censored or noisy. It stands wherever rows do.
+
+    A model that is fitted to them is the law of the true values. That assumes that whether a cell
+    is hidden or censored does not depend on its own value, given what is seen of its row.
+
+    Each of ``low``, ``high`` and ``noise`` is one number, one for each column, or one for each
+    cell. It may also be a mapping or a frame that has only some of the columns.
+
+    Args:
+        x: The rows. A NaN is a value that was not seen.
+        low: Each NaN in ``x`` is at least this. None and NaN mean no limit.
+        high: Each NaN in ``x`` is at most this.
+        noise: The standard deviation of a normal error in ``x``. The limits apply after that error.
+
+    Examples:
+        >>> below_detection = Observed([0.7, math.nan, 1.9], high=0.5)
+        >>> with_error_bars = Observed([[1.0, 2.0], [1.5, 0.3]], noise=[0.1, 0.0])
+    """
+
+    x: Any
+    low: Any = None
+    high: Any = None
+    noise: Any = None
+
+    @classmethod
+    def censored(cls, time: Any, event: Any) -> "Observed":
+        """Give lifetimes: where ``event`` is false, the value is only known to exceed ``time``.
+
+        Examples:
+            >>> Observed.censored([3.0, 5.0], [True, False]).x
+            tensor([3., nan], dtype=torch.float64)
+        """
+        has_ended = checks.as_events(event, np.shape(time))
+        if hasattr(time, "iloc"):  # A pandas object keeps its names and its dtypes.
+            checks.check_present(time.isna().to_numpy(), "time")
+            return cls(time.where(has_ended.numpy()), low=time)
+        times = checks.as_tensor(time, "time")
+        checks.check_finite(times, "time")
+        return cls(times.where(has_ended.to(times.device), math.nan), low=times)
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(
+            "this call needs exact rows, and not Observed ones; draw some with impute(observed)"
+        )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of ``x``."""
+        return tuple(np.shape(self.x))
+
+    def checked(
+        self, argument: str, width: int | None = None, names: checks.Names = None
+    ) -> tuple[Tensor, Readings]:
+        """Give ``x`` and its readings as ``(..., width)``, with a frame's columns as in ``names``.
+
+        Without a ``width``, a flat ``x`` is one column.
+        """
+        x = checks.as_tensor(self.x, argument).detach().cpu()
+        labels = checks.names_of(self.x, argument)
+        if width is None:
+            width = x.shape[-1] if x.ndim > 1 else 1
+        is_flat = x.ndim <= 1 and width == 1
+        x = checks.as_points(x, argument, width) if not labels or is_flat else x
+        checks.refuse_cells(x.isinf(), x, argument, "write NaN, with a limit", labels or ())
+
+        low, high, noise = (
+            checks.as_cells(getattr(self, name), name, x.shape, labels or names)
+            for name in ("low", "high", "noise")
+        )
+        low, high, noise = checks.check_readings(x, low, high, noise, labels or ())
+        is_unseen = x.isnan()
+        readings = Readings(low.where(is_unseen, x), high.where(is_unseen, x), noise)
+        readings = readings._replace(noise=noise.masked_fill(readings.is_hole, 0))
+        if not (labels and names):
+            return checks.as_points(x, argument, width), readings
+        checks.by_name(self.x, argument, names)  # This refuses other columns than the flow's.
+        order = ..., [labels.index(name) for name in names]
+        return x[order], readings.take(order)

@@ -1,0 +1,150 @@
+"""The completed rows of a run, and when they are drawn anew.
+
+A run has one ``Completions``. It gives each source of rows a few *copies*, which differ in their
+unknown cells, and ``feed.py`` reads its batches from those. The loop has them *renewed* under the
+flow's best state so far, every so many steps.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from triflow.columns.ties import TieSpreader
+from triflow.flow import TriangularFlow
+from triflow.flow.sweep import Sweep
+from triflow.inference.chains import Chains
+from triflow.inference.evidence import Evidence, indices
+from triflow.observed import Readings
+from triflow.rows import Rows, RowSource
+from triflow.supports import Support
+from triflow.training import recipe
+from triflow.training.incomplete.first_guess import first_guess
+from triflow.training.incomplete.ranges import are_ranges, childless_columns
+from triflow.training.options import Task
+from triflow.training.split import Split
+
+
+def with_first_guess(
+    split: Split, supports: Sequence[Support], generator: torch.Generator
+) -> Split:
+    """Give the split with a guess in each of its cells that is not exact."""
+    if not any(source.readings for source in split.sources):
+        return split
+    for source in split.sources:
+        source.check_within(supports)
+    readings, contexts = _joined(split.sources)
+    guesses = first_guess(readings, contexts, supports, generator)
+
+    def guessed(source: RowSource, rows: Tensor) -> RowSource:
+        x = source.x.astype(np.result_type(source.x, np.float32))
+        x[source.index.numpy()] = rows.numpy()
+        return replace(source, x=x)
+
+    return split.with_sources(map(guessed, split.sources, _by_source(guesses, split.sources)))
+
+
+class Completions:
+    """Draws of the unknown cells in a split, whose sources hold a first guess.
+
+    Attributes:
+        split: The same rows, with their ``completions``.
+        scored_columns: The columns whose ranges are scored by their probability, and never drawn.
+        is_renewed: Whether training reads any drawn cell.
+        interval: The steps between two renewals.
+        renewals: How many there have been.
+    """
+
+    state_attributes = ("chains", "renewals")
+
+    def __init__(
+        self, flow: TriangularFlow, split: Split, tasks: Sequence[Task], generator: torch.Generator
+    ) -> None:
+        readings, contexts = _joined(split.sources)
+        # The joint game shows its discriminator whole rows, so it needs a value in every cell.
+        self.scored_columns = [] if any(task.joint for task in tasks) else childless_columns(flow)
+        self._incomplete = indices(readings.is_uncertain.any(1))
+        readings, contexts = readings.take(self._incomplete), contexts[self._incomplete]
+        needs_draws = readings.is_uncertain & ~are_ranges(readings, self.scored_columns)
+        self._drawn = indices(needs_draws.any(1))
+
+        steps, batch_size = max((task.steps, task.batch_size) for task in tasks)
+        copies, self.interval = recipe.completion_plan(len(split.training), steps, batch_size)
+        self.is_renewed = bool(len(self._drawn))
+        self.renewals = 0
+        self.split = split.with_sources(_with_copies(rows, copies) for rows in split.sources)
+        self._sources = self.split.sources
+
+        self._x = torch.cat([source[:].x for source in self._sources]).repeat(copies, 1, 1)
+        # A hole is filled as if it had been seen, and says nothing by being a hole.
+        evidence = Evidence.read(readings, self._x.dtype).requesting(readings.is_hole)
+        self.chains = Chains(
+            evidence, contexts.to(self._x), self._x[:, self._incomplete], generator
+        )
+
+    def settle(self, flow: TriangularFlow) -> None:
+        """Draw all unknown cells under a flow that the chains have not followed so far."""
+        self._advance(flow, torch.arange(len(self._incomplete)), recipe.SETTLING_MOVES)
+
+    def renew(self, flow: TriangularFlow) -> None:
+        """Draw anew the cells that training reads, under a flow that has changed a little."""
+        self._advance(flow, self._drawn, recipe.RENEWING_MOVES)
+
+    def is_due(self, steps: range) -> bool:
+        """Tell whether a renewal falls within these steps."""
+        return self.is_renewed and steps.stop // self.interval > steps.start // self.interval
+
+    def publish(self) -> None:
+        """Write the chains' rows into the sources."""
+        self._x[:, self._incomplete] = self.chains.rows
+        for source, rows in zip(self._sources, _by_source(self._x, self._sources), strict=True):
+            assert source.completions is not None
+            source.completions[:, source.index] = rows
+
+    def drop_impossible_rows(self) -> Split:
+        """Take the rows that no draw could complete within the rules out of ``split``."""
+        is_possible = torch.ones(self._x.shape[1], dtype=torch.bool)
+        is_possible[self._incomplete] = self.chains.met.all(0)
+        masks = _by_source(is_possible[:, None], self._sources)
+        self.split = self.split.subsets(*(mask[:, 0].numpy() for mask in masks))
+        return self.split
+
+    def calibration_rows(self, flow: TriangularFlow) -> tuple[Rows, Tensor]:
+        """Give all copies of the training sample, and their groups, in which a row's copies lie.
+
+        Ties are spread here, since calibration could not tell exact cells from drawn ones.
+        """
+        training = self.split.training
+        assert training.completions is not None
+        places, copies = training.sample_places(), len(training.completions)
+        _, context, weights = training[places]
+        exact = training.exact_sample()
+        spread = TieSpreader(exact, flow.types)(exact, torch.Generator().manual_seed(0))
+        x = training.completions[:, training.index[places]]
+        x = x.where(exact.isnan(), spread.to(x)).flatten(0, 1)
+        groups = training.sample_groups()
+        groups = torch.arange(len(exact)) if groups is None else groups
+        return Rows(x, context.repeat(copies, 1), weights.repeat(copies)), groups.repeat(copies)
+
+    def _advance(self, flow: TriangularFlow, chosen: Tensor, moves: int) -> None:
+        self.chains.advance(Sweep(flow.coordinates, flow.layers), chosen, moves)
+        self.renewals += 1
+        self.publish()
+
+
+def _with_copies(source: RowSource, copies: int) -> RowSource:
+    completions = torch.tensor(source.x, dtype=source[:1].x.dtype).repeat(copies, 1, 1)
+    return replace(source, x=completions[0].numpy(), completions=completions)
+
+
+def _joined(sources: Sequence[RowSource]) -> tuple[Readings, Tensor]:
+    """Give the readings and the contexts of the sources' rows, one source after another."""
+    readings = [source.row_readings or Readings.exact(source[:].x) for source in sources]
+    contexts = torch.cat([source[:].context.double() for source in sources])
+    return Readings(*map(torch.cat, zip(*readings, strict=True))), contexts
+
+
+def _by_source(rows: Tensor, sources: Sequence[RowSource]) -> Sequence[Tensor]:
+    return rows.split([*map(len, sources)], dim=-2)

@@ -1,0 +1,155 @@
+"""Complete rows before any flow exists, by a normal model of their levels.
+
+Calibration needs complete rows, and so does a table's choice of margins. A *level* is a value after
+its margin. The model is fitted by drawing each column's unknown cells given the others, and taking
+the moments anew, round after round (Tanner and Wong 1987). Such rounds cost far less than a flow's,
+so they do most of the slow work of finding the linear relations.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from triflow.cdfs import Mixture
+from triflow.cdfs.functions import log_odds_between, logistic_noise
+from triflow.cdfs.normal import log_odds_to_normal, normal_log_density, normal_to_log_odds
+from triflow.columns import Margins, column_for
+from triflow.columns.fitting import fit_insets, fit_margins, outline_columns
+from triflow.observed import Readings
+from triflow.supports import Periodic, Real, Support
+
+_ROUNDS = (5, 40)  # These are the fewest and the most.
+_CELLS_IN_ALL_ROUNDS = 2**21  # This sets the rounds of a long table.
+_FAR_SCORE = 1e3  # It stands for the open end of a range.
+_RIDGE = 0.1  # Times (columns / rows) ** 2, it is added to each level's variance.
+
+
+def first_guess(
+    readings: Readings, context: Tensor, supports: Sequence[Support], generator: torch.Generator
+) -> Tensor:
+    """Give rows ``(n, d)`` that agree with their readings, given contexts ``(n, c)``.
+
+    An exact cell keeps its value, and one without a value is NaN. Guesses lie on no grid.
+
+    Examples:
+        >>> from triflow import Observed
+        >>> _, readings = Observed([[1.0], [2.0], [math.nan]], low=5).checked("x")
+        >>> guess = first_guess(readings, torch.zeros(3, 0), [Real()], torch.Generator())
+        >>> guess[:2].tolist(), bool(guess[2] >= 5)
+        ([[1.0], [2.0]], True)
+    """
+    exact = Readings.exact(context)
+    by_column = Readings(*(torch.cat(pair, 1).T for pair in zip(readings, exact, strict=True)))
+    on_line = [Real() if isinstance(support, Periodic) else support for support in supports]
+    on_line += [Real()] * context.shape[1]
+
+    # As in calibration, bent margins suit most data, but only straight ones keep a sharp line.
+    guesses = [_guess(by_column, margins, generator) for margins in _margins(by_column, on_line)]
+    values, _ = max(guesses, key=lambda guess: guess.score)
+    values = values[: len(supports)].T
+
+    low, high, noise = readings
+    values = values.clamp(low, high).where(noise == 0, values)
+    values = values.clamp(*values.new_tensor([s.interior(values.dtype) for s in supports]).T)
+    return values.where(readings.is_uncertain, low).masked_fill(low > high, math.nan)
+
+
+def _typical_values(readings: Readings) -> Tensor:
+    """Give the middle or the one finite end of each range, and NaN where there is neither."""
+    ends = torch.stack([readings.low, readings.high])
+    return ends.masked_fill(ends.isinf(), math.nan).nanmean(0)
+
+
+def _margins(readings: Readings, supports: Sequence[Support]) -> list[Margins]:
+    """Fit bent margins, and straight ones, to the typical values of readings ``(k, n)``."""
+    typical = _typical_values(readings)
+    is_known = ~typical.isnan()
+    weights = (is_known | ~is_known.any(1, keepdim=True)).double()
+    typical = typical.where(is_known, typical.nanmedian(1, keepdim=True).values).nan_to_num(0)
+
+    types = [column_for(support, Mixture()) for support in supports]
+    fitted = [Margins(types).double() for _ in range(2)]
+    for margins in fitted:
+        fit_insets(margins, typical)
+    outlines = outline_columns(fitted[0], typical, weights, {}, most_clusters=0)
+    for margins, straight in zip(fitted, (False, True), strict=True):
+        fit_margins(margins, outlines, straight)
+    return fitted
+
+
+class _Guess(NamedTuple):
+    """Values ``(k, n)``, and the log density of the readings, each given the rest of its row."""
+
+    values: Tensor
+    score: float
+
+
+def _guess(readings: Readings, margins: Margins, generator: torch.Generator) -> _Guess:
+    typical = _typical_values(readings)
+    levels, log_slopes = margins(typical.nan_to_num(0))
+    levels = levels.masked_fill(typical.isnan(), 0)
+    in_levels = _in_levels(readings, margins)
+    unknown_rows = [is_unknown.nonzero()[:, 0] for is_unknown in in_levels.is_uncertain]
+
+    fewest, most = _ROUNDS
+    for _ in range(min(max(_CELLS_IN_ALL_ROUNDS // levels.numel(), fewest), most)):
+        means, precision = _normal_model(levels)
+        for column, rows in enumerate(unknown_rows):
+            if len(rows):
+                variance = 1 / precision[column, column]
+                errors = variance * precision[column] @ (levels[:, rows] - means)
+                cells = in_levels.take((column, rows))
+                predictions = levels[column, rows] - errors
+                levels[column, rows] = _draw(predictions, variance, cells, generator)
+
+    variances = 1 / precision.diag()[:, None]
+    predictions = levels - variances * (precision @ (levels - means))
+    deviations = (variances + in_levels.noise.square()).sqrt()
+    scores = normal_log_density((in_levels.low - predictions) / deviations)
+    scores += log_slopes - deviations.log()
+    return _Guess(margins.inverse(levels), float(scores[readings.low == readings.high].sum()))
+
+
+def _in_levels(readings: Readings, margins: Margins) -> Readings:
+    """Send readings ``(k, n)`` through the margins. A cell without a value becomes a hole."""
+    low, high, noise = readings
+    least, greatest = margins.bounds(low)
+    is_range, has_no_value = low < high, low > high
+
+    def level(values: Tensor) -> Tensor:
+        return margins(values.nan_to_num(0, 0, 0))[0]
+
+    typical = _typical_values(readings)
+    return Readings(
+        level(low).masked_fill(has_no_value | (is_range & (low <= least)), -math.inf),
+        level(high).masked_fill(has_no_value | (is_range & (high >= greatest)), math.inf),
+        (level(typical + noise) - level(typical - noise)).clamp(min=0) / 2,
+    )
+
+
+def _normal_model(levels: Tensor) -> tuple[Tensor, Tensor]:
+    """Give the means ``(k, 1)`` and the precision matrix of levels ``(k, n)``."""
+    columns, rows = levels.shape
+    means = levels.mean(1, keepdim=True)
+    covariance = (levels - means) @ (levels - means).T / rows
+    covariance.diagonal().add_(_RIDGE * (columns / rows) ** 2)
+    return means, covariance.inverse()
+
+
+def _draw(means: Tensor, variance: Tensor, cells: Readings, generator: torch.Generator) -> Tensor:
+    """Draw normal values given their readings: first each reading in its range, then the value."""
+    low, high, noise = cells
+    total = variance + noise.square()
+    scores, further = torch.randn(2, len(means), dtype=means.dtype, generator=generator)
+    if (is_range := (low < high) & ~cells.is_hole).any():
+        ends = ((torch.stack([low, high]) - means) / total.sqrt())[:, is_range]
+        ends = normal_to_log_odds(ends.clamp(-_FAR_SCORE, _FAR_SCORE))
+        log_odds = logistic_noise(ends[0].shape, ends, generator)
+        scores[is_range] = log_odds_to_normal(log_odds_between(ends[0], ends[1], log_odds))
+    reading = (means + total.sqrt() * scores).clamp(low, high)
+    return (
+        means + variance / total * (reading - means) + (variance / total).sqrt() * noise * further
+    )
