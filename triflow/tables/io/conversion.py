@@ -2,8 +2,9 @@
 
 A column becomes numbers, times, durations or booleans if all its cells are such, and otherwise
 stays text. Such a column is refused if its hint demands a type, or if it is mostly of one type, as
-numbers with one stray word are. Each column's *spelling* (its decimal mark, date format and so on)
-is attached to the frame, so that a model can read later files in the same way.
+numbers with one stray word are. Limits such as "<0.5" count as numbers (see ``limits``). Each
+column's *spelling* (its decimal mark, date format and so on) is attached to the frame, so that a
+model can read later files in the same way.
 """
 
 import datetime
@@ -18,7 +19,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from triflow.tables.io import dates, durations, text
+from triflow.tables.io import dates, durations, limits, text
 from triflow.tables.io.cells import (
     Records,
     TextColumn,
@@ -61,7 +62,7 @@ def as_frame(records: Records, options: FileOptions, is_identifier: IdentifierTe
         column.name: _without_common_missing(column) for column in columns if _may_have_type(column)
     }
     may_be_numbers = [column for column in candidates.values() if column.hint.allows("numbers")]
-    numbers = read_numbers(may_be_numbers, records.separator, options)
+    numbers = _read_numbers_and_limits(may_be_numbers, records.separator, options)
 
     index = pd.Index(records.row_numbers, name="row")
     values_by_name = {}
@@ -87,6 +88,25 @@ def as_frame(records: Records, options: FileOptions, is_identifier: IdentifierTe
     check_no_total(records.path, frame, text_columns)
     attach_spellings(frame, spellings)
     return frame
+
+
+def _read_numbers_and_limits(
+    columns: list[TextColumn], separator: str | None, options: FileOptions
+) -> dict[Any, Numerals]:
+    """The columns that are numbers, by name. In a measurement, some of them may be limits."""
+    signs_by_name, unsigned = {}, []
+    for column in columns:
+        signs, cells = limits.split_signs(column.cells, is_workbook=separator is None)
+        signs_by_name[column.name] = signs
+        unsigned.append(column._replace(cells=cells))
+    numbers = read_numbers(unsigned, separator, options)
+    for name, _, hint in columns:
+        if name in numbers and (signs := signs_by_name[name]):
+            numerals = numbers.pop(name)
+            values = limits.with_signs(signs, numerals.plain, numerals.values)
+            if hint.content or limits.is_measurement(values.value_counts().to_dict()):
+                numbers[name] = numerals._replace(values=values)
+    return numbers
 
 
 def _without_stated_missing(column: TextColumn, options: FileOptions) -> TextColumn:
@@ -233,9 +253,11 @@ def _check_is_text(column: TextColumn, index: pd.Index, is_identifier: Identifie
         )
     if not content and is_identifier(name, distinct.head(_TESTED_VALUES)):
         return
-    is_number = text.is_number(distinct)
-    if is_number.all():  # They can only have failed because the file has a decimal comma.
-        example = next(cell for cell in distinct if "." in cell)
+    is_number = text.matches(distinct, text.NUMBER_OR_LIMIT)
+    if not content and is_number.all() and text.are_classes(present.value_counts().to_dict()):
+        return
+    # Numbers can only have failed because the file has a decimal comma.
+    if is_number.all() and (example := next((cell for cell in distinct if "." in cell), None)):
         raise ValueError(
             f"column {name!r} holds {example!r}, with a point; leave out --decimal, or pass "
             f"{how_to_declare(name, 'category')}"

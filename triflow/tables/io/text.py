@@ -8,17 +8,18 @@ serve the search for identifiers.
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pandas as pd
 
-from triflow.tables.io import dates
+from triflow.tables.io import dates, limits
 from triflow.tables.kinds import how_to_declare
 
 NUMBER = r"[+-]?(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?|[iI]nf(?:inity)?)"
+NUMBER_OR_LIMIT = rf"(?:(?:{limits.SIGN}) *)?{NUMBER}"
 _CODE = r"0[0-9]+|[0-9]{16,}"  # As a number it would lose its zeros, or its last digits.
-_WITH_COMMA = r"[+-]?[0-9.]*[0-9],[0-9]+(?:[eE][+-]?[0-9]+)?"
+_WITH_COMMA = rf"(?:(?:{limits.SIGN}) *)?[+-]?[0-9.]*[0-9],[0-9]+(?:[eE][+-]?[0-9]+)?"
 _CURRENCY_SIGNS = "$\xa2-\xa5\u058f\u060b\u09f3\u0e3f\u17db\u20a0-\u20c0\ufdfc\uffe0-\uffe6"
 _CURRENCY = (
     rf"[A-Z]{{0,2}}[{_CURRENCY_SIGNS}]|USD|EUR|GBP|CHF|JPY|CNY|RMB|INR|AUD|CAD|BRL|SEK|NOK|DKK|PLN|"
@@ -32,7 +33,7 @@ _WITH_SYMBOL = (
 )
 # A number with any short text after it. That is a unit only if many values share it.
 _WITH_SUFFIX = rf"^{_DIGITS}\s?([^\d\s.,+-][^\d]{{0,11}}[23]?)$"
-_ANY_NUMBER = f"{NUMBER}|{_WITH_SYMBOL}|{_WITH_COMMA}"
+_ANY_NUMBER = f"{NUMBER_OR_LIMIT}|{_WITH_SYMBOL}|{_WITH_COMMA}"
 _PLACEHOLDER = r"(?i)[^\w]*|n\.?/?[ad]\.?|nan|null|missing|unknown|unk|#\w[\w/]*[!?]?"
 
 # No number has more characters, so longer text is never matched.
@@ -67,9 +68,14 @@ def matches(text: pd.Series, pattern: str) -> pd.Series:
     return pd.Series([_fits(cell, pattern) for cell in text.tolist()], text.index, dtype=bool)
 
 
-def is_number(text: pd.Series) -> pd.Series:
-    """Which cells are numbers in Python's spelling."""
-    return matches(text, NUMBER)
+def is_number(cell: str) -> bool:
+    """Whether the text is a number in Python's spelling."""
+    return _fits(cell, NUMBER)
+
+
+def is_integer(cell: str) -> bool:
+    """Whether the text is a whole number without a point, and short enough for float64."""
+    return _fits(cell, "[+-]?[0-9]{1,15}")
 
 
 def are_plainly_words(sample: Sequence[str]) -> bool:
@@ -80,6 +86,13 @@ def are_plainly_words(sample: Sequence[str]) -> bool:
     words = _classify(set(sample), strictness=2).words
     word_share = sum(cell in words for cell in sample) / len(sample)
     return len(words) > 1 and word_share > 0.9 and not _all_fit(words, _PLACEHOLDER)
+
+
+def are_classes(counts: Mapping[str, int]) -> bool:
+    """Whether distinct texts, with their counts of rows, are classes such as 0, 1, 2 and ">2"."""
+    numbers = [value for value in counts if not limits.as_range(value)]
+    has_limits = len(numbers) < len(counts)
+    return has_limits and _all_fit(numbers, NUMBER) and not limits.is_measurement(counts)
 
 
 def check_not_numbers(name: Any, text: pd.Series) -> None:
@@ -95,9 +108,14 @@ def check_not_numbers(name: Any, text: pd.Series) -> None:
                 f"{how_to_declare(name, 'number')}. {category_advice}"
             )
         return
+    if are_classes(counts):
+        return
+    # A stray word is at fault before any limit is, since a measurement may have limits.
+    numbers_and_limits = plain_numbers.union(filter(limits.as_range, counts))
+    readable_numbers = plain_numbers if numbers_and_limits == {*counts} else numbers_and_limits
     values = _classify(counts)
     for meant, typed, readable in (
-        ("numbers", values.numbers - codes, plain_numbers),
+        ("numbers", values.numbers - codes, readable_numbers),
         ("dates", values.dates, values.dates),
     ):
         if _is_meant_as_typed(typed, values.words, counts):
@@ -114,7 +132,11 @@ def explain(name: Any, text: pd.Series, odd_values: Iterable[str], meant: str) -
     odd_cells = text[text.isin(odd_values)]
     row, cell = next(odd_cells.items())
     cure = f"correct the cell, or if it marks a missing value, pass --missing {cell[:40]!r}"
-    if _all_fit(odd_cells, _WITH_COMMA):
+    if limits.as_range(cell):
+        cure = "only a modelled number of up to 15 digits can be censored, and no context"
+    elif _fits(cell, rf"(?:{limits.SIGN})\D*"):
+        cure = "write the limit as a number, such as <0.5"
+    elif _all_fit(odd_cells, _WITH_COMMA):
         cure = "for a decimal comma pass --decimal ',', or else --thousands ','"
     elif _fits(cell, f"{_WITH_SYMBOL}|{_WITH_SUFFIX}"):
         cure = "remove units and currency signs, and check --decimal and --thousands"
