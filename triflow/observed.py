@@ -110,7 +110,7 @@ class Observed:
         has_ended = checks.as_events(event, np.shape(time))
         if hasattr(time, "iloc"):  # A pandas object keeps its names and its dtypes.
             checks.check_present(time.isna().to_numpy(), "time")
-            return cls(time.where(has_ended.numpy()), low=time)
+            return cls(time.where(has_ended.numpy()), low=_just_after(time))
         times = checks.as_tensor(time, "time")
         checks.check_finite(times, "time")
         return cls(times.where(has_ended.to(times.device), math.nan), low=times)
@@ -153,3 +153,12 @@ class Observed:
         checks.by_name(self.x, argument, names)  # This refuses other columns than the flow's.
         order = ..., [labels.index(name) for name in names]
         return x[order], readings.take(order)
+
+
+def _just_after(time: Any) -> Any:
+    """Give the least values above those of a pandas object. On a table's grid, that is a step."""
+    if time.ndim > 1:
+        return time.apply(_just_after)
+    if time.dtype.kind in "mM":
+        return time + np.timedelta64(1, "us")
+    return np.nextafter(time.astype(time.dtype if time.dtype == "float32" else float), math.inf)

@@ -65,6 +65,8 @@ def _as_float_array(value: Data, name: str) -> np.ndarray:
 
 def name_column(index: int, labels: Sequence[Any]) -> str:
     """How errors refer to a column: by its index, and by its label if there are labels."""
+    if len(labels) == 1:  # A table's columns are checked one at a time, so the index says nothing.
+        return f"column {labels[0]!r}"
     return f"column {index} ({labels[index]!r})" if labels else f"column {index}"
 
 

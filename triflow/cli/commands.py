@@ -33,6 +33,7 @@ from triflow.tables.kinds import NAMED, Kind
 from triflow.tables.queries.laws import CategoryLaw
 from triflow.tables.queries.time_laws import TimeLaw
 from triflow.tables.reading import read_for_model, read_table
+from triflow.tables.schema.inexact import Seen
 
 # Samples are drawn and written in chunks of a few megabytes, but of enough rows to be efficient.
 _CELLS_AT_ONCE = 2**19
@@ -137,8 +138,10 @@ def impute(options: Namespace) -> None:
     columns = options.column and [names.get(text, text) for text in options.column]
     filled = model.impute(frame, columns, seed=options.seed, context=context, point=options.point)
     write_table(output, [filled])
-    before, after = (rows.isna().values.sum() for rows in (frame, filled))
-    print(f"Filled {before - after:,} of {before:,} missing cells", file=sys.stderr)
+    seen, left = (Seen.of(rows, "frame", model.schema) for rows in (frame, filled))
+    before, after = (rows.frame.isna().values.sum() for rows in (seen, left))
+    cells = "missing or censored cells" if seen.inexact else "missing cells"
+    print(f"Filled {before - after:,} of {before:,} {cells}", file=sys.stderr)
 
 
 def score(options: Namespace) -> None:

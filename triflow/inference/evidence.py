@@ -204,12 +204,13 @@ class Evidence:
         return unread._replaced(cells, -math.inf, math.inf, may_be_missing=True, forced=False)
 
     def requesting(self, cells: Tensor) -> "Evidence":
-        """Ask for a value in these cells, unless they are fixed.
+        """Ask for a value in these cells, unless they are fixed or are known to have one.
 
         The cells become present by intervention, and not by observation. Otherwise, filling a cell
         would pull the rest of its row towards the training rows in which that cell was present.
         """
-        return self._replaced(cells & ~self.fixed, self.low, self.high, False, forced=True)
+        asked = cells & self.may_be_missing & ~self.fixed
+        return self._replaced(asked, self.low, self.high, False, forced=True)
 
     def within(
         self,

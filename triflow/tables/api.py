@@ -14,6 +14,7 @@ from triflow import checks
 from triflow.cdfs import CDF
 from triflow.checks import Data
 from triflow.flow.construction.config import DeclaredTails
+from triflow.observed import Observed
 from triflow.tables import dtypes
 from triflow.tables.building import Choices, build
 from triflow.tables.fitting import Table
@@ -25,7 +26,7 @@ from triflow.training import Options, takes_options
 @takes_options("seed", "progress")
 @dtypes.takes_frames
 def fit_table(
-    frame: pd.DataFrame,
+    frame: pd.DataFrame | Observed,
     *,
     context: pd.DataFrame | None = None,
     weights: Data | None = None,
@@ -49,6 +50,8 @@ def fit_table(
 
     Args:
         frame: At least 10 rows, in a pandas, Polars or Arrow frame. An index is not modelled.
+            Among measurements, text such as "<0.5" is a censored value. ``Observed`` of a frame
+            states limits and errors, and its missing cells are unknown values.
         context: A frame with a row for each of ``frame``'s, by position. It is given, not modelled.
         weights: Row weights. Only their ratios matter.
         groups: Whose each row is: the name of a column, which is left out, or a label for each row.
@@ -78,5 +81,5 @@ def fit_table(
     choices = Choices(
         kinds or {}, tails, rules, drop_rules, order, parents, device, cdf, hidden_features
     )
-    table = Table.checked(frame, context, weights, validation, groups)
+    table = Table.checked(frame, context, weights, validation, groups, choices.kinds)
     return TableModel(*build(table, choices, training))

@@ -28,7 +28,7 @@ from triflow.tables.io.options import Spelling, attached_spellings
 from triflow.tables.kinds import IGNORE, Kind
 from triflow.tables.margins.column_types import LONG_TABLE
 from triflow.tables.privacy.people import People
-from triflow.tables.queries.conditions import check_possible
+from triflow.tables.queries.conditions import Translator, check_possible
 from triflow.tables.schema.contexts import ContextCodec
 from triflow.tables.schema.guessing import infer_schema
 from triflow.tables.schema.parts import Part
@@ -89,11 +89,12 @@ def build(table: Table, choices: Choices, options: Options, base: Built | None =
     if base is None and table.context is not None:
         context_schema, context_parts = infer_schema(table.context, context_kinds, people)
         context_codec = ContextCodec.fitted(context_schema, context_parts, table.context)
-    schema, new_parts = infer_schema(table.frame, frame_kinds, people, base_codec.schema)
-    encoded = table.encoded(schema, context_codec, people, options)
+    schema, new_parts = infer_schema(table.seen, frame_kinds, people, base_codec.schema)
+    parts = _all_parts(schema, new_parts, people, choices.tails)
+    fitted = base and Translator(base.codec, base.flow)
+    encoded = table.encoded(schema, context_codec, people, options, parts, fitted)
 
     # Step 3: find the rules, and choose the flow's columns, their order and their margins.
-    parts = _all_parts(schema, new_parts, people, choices.tails)
     design = _design(schema, parts, encoded, table, choices, base)
     codec = Codec(
         design.schema,
@@ -169,7 +170,7 @@ def _design(
     base_size, base_types = 0, {}
     if base is not None:
         base_size = base.codec.schema.size
-        check_possible(base.codec, base.flow, encoded.sample.values[:base_size], table.frame)
+        check_possible(base.codec, base.flow, encoded.sample.values[:base_size], table.seen.shown)
         base_types = dict(zip(base.codec.learned, base.flow.types, strict=True))
     wishes = Wishes(
         choices.rules, choices.drop_rules, choices.order, choices.parents, choices.kinds

@@ -199,6 +199,8 @@ def _column_order(rule_set: RuleSet, suggested: list[int]) -> list[Any]:
             # A rule restricts its last column, and a looked-up one has no choice left to restrict.
             name not in in_lookups,
             suggested_rank.get(first_parts[name], 0),
+            # A range is scored exactly, without draws, if no later column depends on it.
+            survey.schema.columns[name].censored,
             # A layer can use the season of an earlier date, but cannot predict a date's season.
             not _has_seasons_of_earlier_columns(survey, name),
             # A long list of categories is easier to condition on than to predict.

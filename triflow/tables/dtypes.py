@@ -15,6 +15,7 @@ import pandas as pd
 import pyarrow as pa
 from pandas.api import types
 
+from triflow.observed import Observed
 from triflow.tables.kinds import how_to_declare
 
 _Arguments = ParamSpec("_Arguments")
@@ -36,6 +37,8 @@ def _in_pandas(value: Any) -> Any:
     value_type = type(value)
     if value_type is tuple:  # Validation rows come in a pair with their context.
         return tuple(map(_in_pandas, value))
+    if value_type is Observed:
+        return Observed(*map(_in_pandas, (value.x, value.low, value.high, value.noise)))
     is_frame = hasattr(value_type, "__arrow_c_stream__") and hasattr(value_type, "columns")
     if not is_frame or isinstance(value, pd.DataFrame):
         return value

@@ -18,14 +18,20 @@ from triflow import checks
 from triflow.columns.tails import Tails
 from triflow.flow import TriangularFlow
 from triflow.history import History
+from triflow.observed import Readings
 from triflow.rows import FEWEST_ROWS, RowSource
 from triflow.tables.codec import Codec
+from triflow.tables.guesses import with_guesses
+from triflow.tables.kinds import Kind
 from triflow.tables.margins.column_types import Sample
 from triflow.tables.privacy.people import GROUP_KEY, People, find_people
 from triflow.tables.privacy.persons import Persons
+from triflow.tables.queries.conditions import Translator
 from triflow.tables.rules.applying.wrapper import relations_of
 from triflow.tables.schema.contexts import ContextCodec, as_frame
-from triflow.tables.schema.schema import Schema, check_frame
+from triflow.tables.schema.inexact import Rows, Seen, with_inexact
+from triflow.tables.schema.parts import Part
+from triflow.tables.schema.schema import NO_COLUMNS, Schema, check_frame
 from triflow.training import Options, Split, split_rows, train_on
 
 _VALIDATION_CONTEXT = "the context in validation=(rows, context)"
@@ -50,7 +56,7 @@ class Table:
     """The n rows of a run. Validation rows are among them, since the supports must hold them too.
 
     Attributes:
-        frame: The columns to model.
+        seen: The columns to model.
         context: The given columns, if there are any.
         weights: The rows' weights ``(n,)``, all positive.
         groups: The user's code ``(n,)`` for each row's person, or -1 where that is unknown. It is
@@ -60,7 +66,7 @@ class Table:
         held_out: How many of the last rows the user passed to be held out, in place of a share.
     """
 
-    frame: pd.DataFrame
+    seen: Seen
     context: pd.DataFrame | None
     weights: np.ndarray
     groups: np.ndarray | None
@@ -70,11 +76,21 @@ class Table:
 
     @classmethod
     def checked(
-        cls, frame: pd.DataFrame, context: Any, weights: Any, validation: Any, groups: Any = None
+        cls,
+        rows: Rows,
+        context: Any,
+        weights: Any,
+        validation: Any,
+        groups: Any = None,
+        kinds: Mapping[Any, Kind | str] | None = None,
+        schema: Schema = NO_COLUMNS,
     ) -> "Table":
-        """Check these arguments of ``fit_table``, and drop the rows of weight zero."""
-        check_frame(frame, "frame")
-        count = len(frame)
+        """Check these arguments of ``fit_table``, and drop the rows of weight zero.
+
+        The ``schema`` has the columns that are fitted already.
+        """
+        seen = Seen.of(rows, "frame", schema, kinds)
+        frame, count = seen.frame, len(seen)
         context = None if context is None else _as_context(context, count, "context")
         _, labels = checks.take_groups(frame, groups, "frame")
         if labels is False:  # No two rows are the same person's.
@@ -82,15 +98,28 @@ class Table:
         codes = None if labels is None else checks.as_group_codes(labels, count)
         key = groups if checks.is_column_name(groups) else None
 
-        table = cls(frame, context, np.ones(count), codes, key)
+        table = cls(seen, context, np.ones(count), codes, key)
         if weights is not None:
             table = table._weighted(checks.as_weights(weights, count).numpy())
         checks.check_count(len(table.frame), "the number of rows", FEWEST_ROWS)
 
-        rows, held_out_context = validation if isinstance(validation, tuple) else (validation, None)
-        if isinstance(rows, pd.DataFrame):
-            return table._with_held_out(rows, held_out_context)
-        return table if rows is None else replace(table, validation=float(rows))
+        held_out, its_context = validation if isinstance(validation, tuple) else (validation, None)
+        if isinstance(held_out, Rows):
+            further = Seen.of(held_out, "validation", schema, seen.kinds_like_these(kinds or {}))
+            table = table._with_held_out(further, its_context)
+        elif held_out is not None:
+            table = replace(table, validation=float(held_out))
+        return replace(table, seen=table.seen.keeping_signs(kinds or {}))
+
+    @property
+    def frame(self) -> pd.DataFrame:
+        """The exact cells. A censored or noisy one is missing here."""
+        return self.seen.frame
+
+    @property
+    def holes_are_unknown(self) -> bool:
+        """Whether the rows came as ``Observed``, so that their holes are not to be modelled."""
+        return self.seen.holes_are_unknown
 
     def people(self, declared: Collection[Any]) -> People:
         """Find the people in the frame and the context. No ``declared`` column is left out."""
@@ -101,24 +130,41 @@ class Table:
         return replace(people, reasons={**people.reasons, self.key: GROUP_KEY})
 
     def encoded(
-        self, schema: Schema, context_codec: ContextCodec | None, people: People, options: Options
+        self,
+        schema: Schema,
+        context_codec: ContextCodec | None,
+        people: People,
+        options: Options,
+        described: Sequence[Part] = (),
+        fitted: Translator | None = None,
     ) -> Encoded:
-        """Encode the rows and split them. All rows of a person train, or all validate."""
+        """Encode the rows and split them. All rows of a person train, or all validate.
+
+        Censored and noisy cells get a guess: from the ``fitted`` model in its own columns, and
+        otherwise within the bounds and on the grids of the ``described`` parts.
+        """
         parts = schema.encode(self.frame)
+        inexact = schema.encode_readings(self.seen.inexact)
         row_numbers = np.arange(len(self.frame))
         contexts = encode_context(context_codec, self.context, people.persons)
         if contexts is None:
             contexts = parts.T[:, :0]
         index = torch.from_numpy(row_numbers)
         # The split is given all parts, so that it can keep duplicate rows together.
-        rows = RowSource(parts.T, contexts, None, index, "frame", groups=people.groups)
+        known = parts.copy() if inexact else parts
+        for part, cells in inexact.items():  # There, an inexact cell goes by a finite end.
+            end = cells.high.where(cells.high.isfinite(), cells.low)
+            known[part] = np.where(cells.is_hole, parts[part], end)
+        rows = RowSource(known.T, contexts, None, index, "frame", groups=people.groups)
 
         is_held_out = row_numbers >= row_numbers.size - self.held_out
         validation = rows.subset(is_held_out) if self.held_out else self.validation
         generator = checks.as_generator(options.seed)
         split = split_rows(rows.subset(~is_held_out), validation, options, generator)
         trains = np.isin(row_numbers, split.training.index)
-        sample = Sample(parts, trains, self.weights, people.persons, options.tail_rng)
+        sample = Sample(parts, trains, self.weights, people.persons, options.tail_rng, inexact)
+        if inexact:
+            sample = with_guesses(sample, self.seen, described, fitted, contexts, generator)
         return Encoded(sample, split, generator)
 
     def _weighted(self, weights: np.ndarray) -> "Table":
@@ -126,11 +172,11 @@ class Table:
         used = weights > 0
         context = None if self.context is None else self.context[used]
         groups = None if self.groups is None else self.groups[used]
-        return Table(self.frame[used], context, weights[used], groups, self.key)
+        return Table(self.seen.take(used), context, weights[used], groups, self.key)
 
-    def _with_held_out(self, rows: pd.DataFrame, held_out_context: Any) -> "Table":
+    def _with_held_out(self, rows: Seen, held_out_context: Any) -> "Table":
         """Append validation rows. With groups but no key column, each is a new person's."""
-        if {*rows.columns} != {*self.frame.columns} or rows.empty:
+        if {*rows.frame.columns} != {*self.frame.columns} or rows.frame.empty:
             raise ValueError("validation must have rows, and the same columns as frame")
         context, groups, count = self.context, self.groups, len(rows)
         width = 0 if context is None else context.columns.size
@@ -138,13 +184,13 @@ class Table:
         if context is not None:
             further = _as_context(held_out_context, count, _VALIDATION_CONTEXT)
             context = pd.concat([context, further[context.columns]])
-        frame = pd.concat([self.frame, rows])
+        seen = self.seen.followed_by(rows)
         if self.key is not None:
-            groups = checks.as_group_codes(frame[self.key], len(frame))
+            groups = checks.as_group_codes(seen.frame[self.key], len(seen))
         elif groups is not None:
             groups = np.append(groups, groups.max() + 1 + np.arange(count))
         weights = np.pad(self.weights, (0, count), "mean")
-        return Table(frame, context, weights, groups, self.key, held_out=count)
+        return Table(seen, context, weights, groups, self.key, held_out=count)
 
 
 def encode_context(
@@ -186,6 +232,9 @@ def _as_flow_rows(encoded: Encoded, codec: Codec, flow: TriangularFlow) -> Split
     x = codec.rows_of(codec.schema.disguised(sample.values, sample.persons))
     weights = torch.from_numpy(sample.weights) if np.ptp(sample.weights) else None
     content: dict[str, Any] = {"x": x, "weights": weights, "names": (flow.names, None)}
+    inexact = {k: sample.inexact[p] for k, p in enumerate(codec.learned) if p in sample.inexact}
+    if inexact:
+        content["readings"] = with_inexact(Readings.exact(torch.from_numpy(x)), inexact)
     validation = split.validation and replace(split.validation, **content)
     split = Split(replace(split.training, **content), validation, split.folds)
 

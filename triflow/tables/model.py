@@ -36,6 +36,7 @@ from triflow.tables.queries.conditions import check_possible
 from triflow.tables.queries.methods import TableQueries
 from triflow.tables.rules.applying.saved import COLUMN_KINDS
 from triflow.tables.schema.contexts import ContextCodec
+from triflow.tables.schema.inexact import Rows, Seen, frame_of
 from triflow.tables.schema.parts import IMPOSSIBLE
 from triflow.tables.schema.schema import Schema
 from triflow.tables.summary import CARRIED, describe, summarise
@@ -103,42 +104,52 @@ class TableModel(TableQueries):
         self.flow.to(checks.check_device(device))
         return self
 
-    def log_prob(self, frame: pd.DataFrame, context: pd.DataFrame | None = None) -> torch.Tensor:
+    @dtypes.takes_frames
+    def log_prob(self, frame: Rows, context: pd.DataFrame | None = None) -> torch.Tensor:
         """Give the log-probability ``(n,)`` of each row, with a density for continuous cells.
 
-        A row that the model cannot give gets -inf, and a warning that names the cell.
+        A row that the model cannot give gets -inf, and a warning that names the cell. Censored
+        and noisy cells count as in ``marginal_log_prob``.
         """
-        return torch.from_numpy(self._score(frame, context).to_numpy().sum(1))
+        seen = Seen.of(frame, "frame", self.schema)
+        if not seen.is_plain:
+            return self._log_prob_of_inexact(seen, context)
+        return torch.from_numpy(self._score(seen.frame, context).to_numpy().sum(1))
 
+    @dtypes.takes_frames
     def conditional_log_probs(
-        self, frame: pd.DataFrame, context: pd.DataFrame | None = None
+        self, frame: Rows, context: pd.DataFrame | None = None
     ) -> pd.DataFrame:
         """Give each cell's log-probability given the earlier ones. A row sums to ``log_prob``."""
-        return self._score(frame, context)
+        seen = Seen.of(frame, "frame", self.schema)
+        if not seen.is_plain:
+            return self._terms_of_inexact(seen, context)
+        return self._score(seen.frame, context)
 
     @torch.no_grad()
     @plain_mode()
     @dtypes.takes_frames
     def rosenblatt(
-        self, frame: pd.DataFrame, seed: Seed = None, *, context: pd.DataFrame | None = None
+        self, frame: Rows, seed: Seed = None, *, context: pd.DataFrame | None = None
     ) -> pd.DataFrame:
         """Give each stage's conditional CDF in each row, as a frame with a column for each stage.
 
         Where a value has a probability of its own, the result is drawn within the CDF's step, so
-        that it is uniform under the model.
+        that it is uniform under the model. So is the true value of a censored or noisy cell.
         """
-        parts = self.schema.encode(frame)
-        contexts = self._contexts(context, len(frame))
-        check_possible(self.codec, self.flow, parts, frame)
-        u = self.flow.rosenblatt(self.codec.rows_of(parts), contexts, checks.as_generator(seed))
-        return pd.DataFrame(u.cpu().numpy(), frame.index, pd.Index(self.flow.names))
+        seen, generator = Seen.of(frame, "frame", self.schema), checks.as_generator(seed)
+        parts = self._translator.completed(seen, self._context_rows(context, len(seen)), generator)
+        contexts = self._contexts(context, len(seen))
+        check_possible(self.codec, self.flow, parts, seen.shown)
+        u = self.flow.rosenblatt(self.codec.rows_of(parts), contexts, generator)
+        return pd.DataFrame(u.cpu().numpy(), seen.frame.index, pd.Index(self.flow.names))
 
     @training_mode()
     @takes_options()
     @dtypes.takes_frames
     def train(
         self,
-        frame: pd.DataFrame,
+        frame: Rows,
         validation: Any = None,
         *,
         context: pd.DataFrame | None = None,
@@ -148,17 +159,20 @@ class TableModel(TableQueries):
     ) -> History:
         """Train further, in place, with ``fit_table``'s arguments. A ``Stages`` lists names."""
         training = Options(**options)
-        table = Table.checked(frame, context, weights, validation, self._groups_in(frame, groups))
+        groups = self._groups_in(frame, groups)
+        table = Table.checked(frame, context, weights, validation, groups, schema=self.schema)
         people = table.people(self.schema.columns)
-        encoded = table.encoded(self.schema, self.context_codec, people, training)
-        check_possible(self.codec, self.flow, encoded.sample.values, table.frame)
+        encoded = table.encoded(
+            self.schema, self.context_codec, people, training, (), self._translator
+        )
+        check_possible(self.codec, self.flow, encoded.sample.values, table.seen.shown)
         return train_flow(self.flow, self.codec, encoded, training)
 
     @takes_options()
     @dtypes.takes_frames
     def grow(
         self,
-        frame: pd.DataFrame,
+        frame: Rows,
         *,
         context: pd.DataFrame | None = None,
         weights: Data | None = None,
@@ -178,7 +192,10 @@ class TableModel(TableQueries):
         if hidden_features is not None and tuple(hidden_features) != widths:
             raise ValueError(f"all layers have one shape, so hidden_features must stay {widths}")
         choices = Choices(kinds or {}, tails, rules, drop_rules, order, parents, self.flow.device)
-        table = Table.checked(frame, context, weights, validation, self._groups_in(frame, groups))
+        groups = self._groups_in(frame, groups)
+        table = Table.checked(
+            frame, context, weights, validation, groups, choices.kinds, self.schema
+        )
         base = Built(self.codec, self.flow, self.context_codec, self.spellings)
         return TableModel(*build(table, choices, Options(**options), base))
 
@@ -210,17 +227,22 @@ class TableModel(TableQueries):
 
     @dtypes.takes_frames
     def _held_out(
-        self, x: pd.DataFrame, context: Any, training: pd.DataFrame | None, groups: Any
+        self, x: Rows, context: Any, training: Rows | None, groups: Any
     ) -> tuple[RowSource, dict[Any, np.ndarray], np.ndarray | None, np.ndarray | None]:
         """Encode the arguments of ``diagnose``, which knows nothing of tables.
+
+        An inexact cell is drawn given its row, which under a true model makes a row of that model.
 
         Returns:
             The flow's n rows with their contexts; for each column a mask ``(n,)`` of the rows in
             which a carried part of it is wrong; the flow's m training rows ``(m, d)``; and the
             group of each row ``(n + m,)``.
         """
-        parts = self.schema.encode(x, "x")
-        count = len(x)
+        seen = Seen.of(x, "x", self.schema)
+        count = len(seen)
+        self.schema.check_covered(seen.frame, "x")
+        given = self._context_rows(context, count)
+        parts = self._translator.completed(seen, given, checks.as_generator(0))
         contexts = self._contexts(context, count)
         contexts = np.broadcast_to(() if contexts is None else contexts, (count, self.flow.context))
         rows = RowSource(self._scored_rows(parts), contexts, None, torch.arange(count), "x")
@@ -228,13 +250,15 @@ class TableModel(TableQueries):
         broken = {name: counts > 0 for name, counts in breaks.items()}
         training_rows = None
         if training is not None:
+            training = Seen.of(training, "training", self.schema).frame
             training_rows = self.codec.rows_of(self.schema.encode(training, "training"))
-        return rows, broken, training_rows, people_in(self, x, training, groups).groups
+        return rows, broken, training_rows, people_in(self, seen.frame, training, groups).groups
 
-    def _groups_in(self, frame: pd.DataFrame, groups: Any) -> Any:
+    def _groups_in(self, frame: Rows, groups: Any) -> Any:
         """Let ``groups`` default to the column that named the groups when the model was fitted."""
+        labels = checks.column_labels(frame_of(frame))
         for name, reason in self.schema.left_out.items():
-            if groups is None and reason == GROUP_KEY and name in checks.column_labels(frame):
+            if groups is None and reason == GROUP_KEY and name in labels:
                 return name
         return groups
 
@@ -253,7 +277,6 @@ class TableModel(TableQueries):
         is_continuous = [column_type.has_density for column_type in self.flow.types]
         return np.where(np.isnan(x) & is_continuous, IMPOSSIBLE, x)
 
-    @dtypes.takes_frames
     def _score(self, frame: pd.DataFrame, context: pd.DataFrame | None) -> pd.DataFrame:
         """Give each cell's log-probability. A carried part adds 0, or -inf if it is wrong."""
         parts = self.schema.encode(frame)

@@ -51,7 +51,10 @@ def summarise(codec: Codec, flow: TriangularFlow) -> pd.DataFrame:
         if learned := next((types[part] for part in schema.parts[name] if part in types), None):
             kind, support = column.describe()
             missing = f"{learned.missing_share:.1%}" if learned.missing_share else ""
-            rows[name] = kind, support or _support_of_number(learned, column), missing
+            support = support or _support_of_number(learned, column)
+            for word, share in ("censored", column.censored), ("noisy", column.noisy):
+                support += f"; {share:.1%} were {word}" if share else ""
+            rows[name] = kind, support, missing
         else:
             rows[name] = *_describe_carried(codec, name), ""
     rows |= {name: ("left out", reason, "") for name, reason in schema.left_out.items()}

@@ -133,7 +133,7 @@ def explain(name: Any, text: pd.Series, odd_values: Iterable[str], meant: str) -
     row, cell = next(odd_cells.items())
     cure = f"correct the cell, or if it marks a missing value, pass --missing {cell[:40]!r}"
     if limits.as_range(cell):
-        cure = "only a modelled number of up to 15 digits can be censored, and no context"
+        cure = "a context, a set and do need exact values, and no limits"
     elif _fits(cell, rf"(?:{limits.SIGN})\D*"):
         cure = "write the limit as a number, such as <0.5"
     elif _all_fit(odd_cells, _WITH_COMMA):

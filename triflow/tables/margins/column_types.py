@@ -9,6 +9,7 @@ one value likelier than another comes from the training rows.
 
 import functools
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from triflow.columns.mixed import SPIKE_SHARE, Mixed
 from triflow.columns.outcomes import BODY, FIRST_CATEGORY, MISSING
 from triflow.columns.segments import POINT, Segments
 from triflow.columns.types import Continuous
+from triflow.observed import Readings
 from triflow.supports import Interval, Real, Support
 from triflow.tables.margins.cutting import fit_segments
 from triflow.tables.margins.grids import Range, find_range
@@ -59,6 +61,8 @@ class Sample(NamedTuple):
         weights: The rows' weights.
         persons: The person that each row is about.
         tail_rng: In a bootstrap's refit, the generator that draws each tail from its posterior.
+        inexact: The readings ``(n,)`` of each part that has censored or noisy cells. Its other
+            cells are holes there. ``values`` has only a guess for such a cell.
     """
 
     values: np.ndarray
@@ -66,6 +70,7 @@ class Sample(NamedTuple):
     weights: np.ndarray
     persons: Persons
     tail_rng: np.random.Generator | None = None
+    inexact: Mapping[int, Readings] = {}
 
 
 def type_of(
@@ -105,7 +110,7 @@ def type_of(
         body, body_weights = values[in_body], weights[in_body]
         could_be_smooth = not (must_be_mixed or span.step or masses[MISSING])
         if could_be_smooth and len(body) > FEWEST_PERSONS and not _has_point_masses(numbers, span):
-            return Continuous(_support_of(span))
+            return Continuous(support_of(span))
 
         preference = find_preference(body, span, part)
         fit = functools.partial(
@@ -169,7 +174,8 @@ def _has_point_masses(numbers: np.ndarray, span: Range) -> bool:
     return bool(Histogram.of(numbers, np.ones(len(numbers)), span).is_point_mass.any())
 
 
-def _support_of(span: Range) -> Support:
+def support_of(span: Range) -> Support:
+    """Give the support between the bounds, of which one that only the dtype sets is none."""
     low, high = (0.0 if abs(end) < _NEARLY_ZERO else end for end in (span.low, span.high))
     if low < -_NO_BOUND and high > _NO_BOUND:
         return Real()

@@ -18,12 +18,16 @@ from torch import Tensor
 
 from triflow.columns import ColumnType
 from triflow.flow import TriangularFlow
-from triflow.inference.evidence import Evidence, Factor
-from triflow.inference.sampler import Weights
+from triflow.flow.sweep import Sweep
+from triflow.inference.evidence import Evidence, Factor, indices
+from triflow.inference.posterior import Posterior
+from triflow.inference.sampler import LENIENT, Weights
 from triflow.modes import plain_mode
+from triflow.observed import Readings
 from triflow.tables import dtypes
 from triflow.tables.codec import Codec
 from triflow.tables.rules.applying.ruled import ruled_columns
+from triflow.tables.schema.inexact import Seen, with_inexact
 from triflow.tables.schema.parts import IMPOSSIBLE
 from triflow.tables.summary import summarise
 
@@ -51,21 +55,51 @@ class Translator:
             cells[self.codec.schema.parts[name]] = flags
         return torch.from_numpy(cells).T
 
-    def observed(
-        self, frame: pd.DataFrame, rows: Mapping[Any, Any], exactly: bool = False
-    ) -> Evidence:
-        """Observe some columns of a frame, each in the rows that ``rows`` flags for it.
+    def observed(self, seen: Seen, rows: Mapping[Any, Any], exactly: bool = False) -> Evidence:
+        """Observe some columns, each where it is inexact and in the rows flagged for it.
 
         With ``exactly``, an unknown category is not read as the pool of rare ones, and no number is
         rounded.
         """
-        schema = self.codec.schema
+        schema, frame = self.codec.schema, seen.frame
+        if seen.holes_are_unknown:
+            rows = {name: frame[name].notna().to_numpy() & flags for name, flags in rows.items()}
         values = np.zeros((schema.size, len(frame)))
         for name in rows:
             column = schema.columns[name]
             encode = column.encode_exactly if exactly else column.encode
             values[schema.parts[name]] = encode(dtypes.plain(frame[name]))
-        return Evidence.observed(torch.from_numpy(values).T, self.cells_of(rows, len(frame)))
+        evidence = Evidence.observed(torch.from_numpy(values).T, self.cells_of(rows, len(frame)))
+        inexact = {name: seen.inexact[name] for name in rows if name in seen.inexact}
+        return self._with_readings(evidence, schema.encode_readings(inexact))
+
+    def whole_rows(self, seen: Seen) -> Evidence:
+        """Observe all cells. A missing one is evidence too, unless holes are unknown."""
+        return self.observed(seen, dict.fromkeys(self.codec.schema.columns, True))
+
+    def completed(self, seen: Seen, contexts: Tensor, generator: torch.Generator) -> np.ndarray:
+        """Give the parts ``(parts, n)``, with a draw for each cell that is inexact or unknown.
+
+        The contexts are ``(n, c)`` or ``(1, c)``. Such a cell becomes ``IMPOSSIBLE`` if the model
+        has no value for it.
+        """
+        parts = self.codec.schema.encode(seen.frame)
+        if seen.is_plain:
+            return parts
+        evidence = self.whole_rows(seen)
+        rows = indices(~evidence.fixed.all(1))
+        evidence = evidence.take(rows)
+        # An impossible cell is left out of the evidence, or its whole row would seem impossible.
+        impossible = self.impossible(evidence)
+        usable = self.for_flow(evidence.without(impossible))
+        sweep = Sweep(self.flow.coordinates, self.flow.layers)
+        posterior = Posterior(sweep, usable, contexts.expand(len(seen), -1)[rows], generator)
+        with plain_mode(), torch.no_grad():
+            (drawn,), (met,) = posterior.draw_each(1, LENIENT)
+        is_drawn = (met[:, None] & ~impossible).T.numpy()
+        draws = np.where(is_drawn, self.codec.parts_of(drawn.numpy()), IMPOSSIBLE)
+        parts[:, rows.numpy()] = np.where(evidence.fixed.T, parts[:, rows.numpy()], draws)
+        return parts
 
     def with_sources(self, evidence: Evidence, lookups: bool = True) -> Evidence:
         """Add what the evidence on carried parts implies for their sources.
@@ -87,7 +121,8 @@ class Translator:
         }
         factors = tuple(map(self._on_columns, evidence.factors))
         low, high, may_be_missing, forced = (tensor[:, learned] for tensor in evidence.tensors)
-        return Evidence(low, high, may_be_missing, forced, sets, factors)
+        readings = evidence.readings and evidence.readings.take((..., learned))
+        return Evidence(low, high, may_be_missing, forced, sets, factors, readings)
 
     def for_scoring(self, evidence: Evidence) -> Evidence:
         """Act as ``for_flow``, but give probability 0 to a row with a value that cannot occur."""
@@ -104,7 +139,10 @@ class Translator:
         return self.codec.schema.decode(parts)
 
     def impossible(self, evidence: Evidence) -> Tensor:
-        """Mark the fixed parts ``(n, parts)`` that the model cannot give after the earlier ones."""
+        """Mark the parts ``(n, parts)`` whose value or range the model cannot give.
+
+        A value is judged after the earlier ones, and a range only by its support.
+        """
         solved = self.with_sources(evidence, lookups=False)
         parts = solved.values.where(solved.fixed, IMPOSSIBLE).T
         wrong = torch.zeros_like(parts, dtype=torch.bool)
@@ -123,7 +161,7 @@ class Translator:
                 unusable[part] |= ~pd.Index(values[part]).isin(np.array(carried.table, dtype=float))
             elif carried.factor:  # A copy is at fault if it alone implies an impossible source.
                 unusable[part] |= unusable[source] & ~given[source]
-        return torch.from_numpy(unusable & given).T
+        return torch.from_numpy(unusable & given).T | self._outside_supports(evidence)
 
     def by_column(self, cells: Tensor) -> dict[Any, np.ndarray]:
         """Turn a mask ``(n, parts)`` into a mask ``(n,)`` for each column with any marked part."""
@@ -145,6 +183,32 @@ class Translator:
         if rules:
             message += f", or breaks a rule: {rules}"
         raise ValueError(message)
+
+    def _with_readings(self, evidence: Evidence, inexact: Mapping[int, Readings]) -> Evidence:
+        """Put the readings ``(n,)`` of some parts into evidence of exact and unknown cells."""
+        if not inexact:
+            return evidence
+        for part, readings in inexact.items():
+            if readings.noise.any() and part not in self.codec.learned:
+                name = self.codec.schema.owners[part]
+                raise ValueError(
+                    f"column {name!r} can have no noise, as it is constant or follows from another"
+                )
+        exact = Readings(evidence.low, evidence.high, torch.zeros_like(evidence.low))
+        return Evidence.read(with_inexact(exact, inexact))
+
+    def _outside_supports(self, evidence: Evidence) -> Tensor:
+        """Mark the ranges ``(n, parts)`` that hold no value of their part."""
+        outside = torch.zeros_like(evidence.bounded)
+        for part in indices(evidence.bounded.any(0)).tolist():
+            is_other = torch.arange(outside.shape[1]) != part
+            alone = self.with_sources(evidence.without(is_other))
+            outside[:, part] = alone.contradictory
+            for source in self.codec.columns_behind(self.codec.schema.owners[part]):
+                least, most = self.flow.types[source].within(-math.inf, math.inf)
+                low, high = (ends[:, self.codec.learned[source]] for ends in alone.tensors[:2])
+                outside[:, part] |= (low > most) | (high < least)
+        return outside & evidence.bounded
 
     def _impossible_columns(self, x: Tensor) -> Tensor:
         """Mark the flow's values ``(d, n)`` that lie outside their support, or break a rule."""

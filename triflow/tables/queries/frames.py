@@ -7,6 +7,7 @@ known to be missing, and ``impute`` as one to fill. ``methods.py`` calls the fun
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,24 +19,25 @@ from triflow import checks
 from triflow.inference.evidence import Evidence, indices
 from triflow.tables import dtypes
 from triflow.tables.queries.conditions import Translator
+from triflow.tables.schema.inexact import Seen
 
 _STACK_LEVEL = 7  # It makes a warning point to the line that called the model's method.
 
 
-def present_cells(translator: Translator, frame: pd.DataFrame) -> Evidence:
+def present_cells(translator: Translator, seen: Seen) -> Evidence:
     """Observe the cells that the rows have. A column of the model may be absent."""
-    columns = translator.codec.schema.columns
+    columns, frame = translator.codec.schema.columns, seen.frame
     rows = {name: frame[name].notna() for name in columns if name in frame}
-    return translator.observed(frame, rows)
+    return translator.observed(seen, rows)
 
 
-def predictors(translator: Translator, frame: pd.DataFrame, target: Any, context: Any) -> Evidence:
+def predictors(translator: Translator, seen: Seen, target: Any, context: Any) -> Evidence:
     """Observe the columns that ``target`` is to be predicted from.
 
     A missing cell is evidence too, if its column had any in training. The frame may also hold the
     target, the columns that the model left out, and those of the ``context``.
     """
-    schema = translator.codec.schema
+    schema, frame = translator.codec.schema, seen.frame
     rows = {}
     unmodelled = {*schema.left_out, *checks.column_labels(context)} - schema.columns.keys()
     names = [name for name in frame if name != target and name not in unmodelled]
@@ -44,50 +46,59 @@ def predictors(translator: Translator, frame: pd.DataFrame, target: Any, context
         leading = translator.columns_of(name)[:1]
         can_be_missing = any(translator.flow.types[column].missing_share for column in leading)
         rows[name] = frame[name].notna() | can_be_missing
-    evidence = translator.observed(frame, rows)
+    evidence = translator.observed(seen, rows)
     impossible = translator.impossible(evidence)
     unusable = translator.cells_of(translator.by_column(impossible), len(frame))
     # Some impossible cells are only dropped. If all are, the units or the spelling must be wrong.
-    if torch.equal(unusable, evidence.fixed):
-        translator.refuse(impossible, frame, "given")
-    return _without_impossible(translator, evidence, impossible, frame)
+    if torch.equal(unusable, evidence.fixed | evidence.bounded | evidence.noisy):
+        translator.refuse(impossible, seen.shown, "given")
+    return _without_impossible(translator, evidence, impossible, seen.shown)
 
 
 def incomplete_rows(
-    translator: Translator, frame: pd.DataFrame, names: Sequence[Any]
+    translator: Translator, seen: Seen, names: Sequence[Any]
 ) -> tuple[np.ndarray, Evidence, Tensor]:
-    """Find the rows that lack a cell in these columns.
+    """Find the rows that lack an exact cell in these columns.
 
     Returns:
-        Their m positions, the evidence of their other cells, and the parts ``(m, parts)`` to fill.
+        Their m positions, the evidence of the cells that they have, and the parts ``(m, parts)`` to
+        fill.
     """
-    codec = translator.codec
-    values = torch.from_numpy(codec.schema.encode(frame)).T
-    wanted = translator.cells_of({name: frame[name].isna() for name in names}, len(frame))
+    translator.codec.schema.check_covered(seen.frame)
+    wanted = translator.cells_of({name: seen.frame[name].isna() for name in names}, len(seen))
     rows = indices(wanted.any(1))
-    values, wanted = values[rows], wanted[rows]
-    # A missing cell that is not to be filled is evidence. But if a rule links it to a cell that is,
-    # it could force that cell to be missing too, so it counts as unknown.
-    unknown = wanted.clone()
-    for part, column in zip(codec.learned, translator.flow.types, strict=True):
-        for source in column.reads:
-            pair = [part, codec.learned[source]]
-            unknown[:, pair] |= values[:, pair].isnan() & wanted[:, pair[::-1]]
-    evidence = Evidence.observed(values, ~unknown)
+    evidence = present_cells(translator, seen).take(rows)
     impossible = translator.impossible(evidence)
     positions = rows.numpy()
-    evidence = _without_impossible(translator, evidence, impossible, frame.iloc[positions])
-    return positions, evidence, wanted
+    evidence = _without_impossible(translator, evidence, impossible, seen.shown.iloc[positions])
+    return positions, evidence, wanted[rows] & ~impossible
 
 
-def filled(frame: pd.DataFrame, names: Sequence[Any], drawn: pd.DataFrame) -> pd.DataFrame:
-    """Copy the frame, and fill these columns from ``drawn``, whose index has row positions."""
-    result = frame.reset_index(drop=True)
-    for name in names:
-        was_missing = result[name].isna().to_numpy()[drawn.index]
-        if len(cells := drawn[name][was_missing].dropna()):
-            result[name] = dtypes.with_filled(result[name], cells)
-    return result.set_axis(frame.index)
+def filled(translator: Translator, seen: Seen, drawn: pd.DataFrame, wanted: Tensor) -> pd.DataFrame:
+    """Copy the rows, and take the ``wanted`` cells ``(m, parts)`` from the m rows of ``drawn``.
+
+    Its index has their positions. An inexact cell that gets no value stays as it was written.
+    """
+    exact, written = (rows.reset_index(drop=True) for rows in (seen.frame, seen.written))
+    result = written.copy(deep=False)
+    for name, rows in translator.by_column(wanted).items():
+        if len(cells := drawn[name][rows].dropna()):
+            result[name] = dtypes.with_filled(exact[name], cells)
+            if (stays := result[name].isna() & written[name].notna()).any():
+                result[name] = result[name].astype(object).mask(stays, written[name])
+    return result.set_axis(seen.frame.index)
+
+
+def completed(translator: Translator, seen: Seen, parts: np.ndarray) -> pd.DataFrame:
+    """Give the rows with the values that ``Translator.completed`` drew for them as ``parts``.
+
+    A cell for which it found no value is missing.
+    """
+    if seen.is_plain:
+        return seen.frame
+    drawn = translator.codec.schema.decode(np.where(np.isinf(parts), np.nan, parts))
+    wanted = ~translator.whole_rows(seen).fixed
+    return filled(translator, replace(seen, written=seen.frame), drawn, wanted)
 
 
 def with_changes(

@@ -15,6 +15,7 @@ from triflow.inference.arguments import Given
 from triflow.inference.evidence import Evidence, ValueSet
 from triflow.tables.queries.conditions import Translator
 from triflow.tables.queries.ranges import with_ranges
+from triflow.tables.schema.inexact import Seen
 
 
 def evidence_of(translator: Translator, asked: Given, n: int | None) -> Evidence:
@@ -27,7 +28,8 @@ def evidence_of(translator: Translator, asked: Given, n: int | None) -> Evidence
     longest = max((length for length in lengths if length != 1), default=1)
     count = longest if n is None or longest == 1 else n
 
-    evidence = _observe_exactly(translator, _as_frame(values, "given", count), "given")
+    stated = _as_frame(values, "given", count)
+    evidence = _observe_exactly(translator, stated, "given", reads_limits=True)
     settings = _observe_exactly(translator, _as_frame(interventions, "do", count), "do")
     _refuse_lookups(translator, settings)
     evidence = evidence.with_values(settings.fixed, settings.values, forced=True)
@@ -56,10 +58,13 @@ def _as_frame(entries: Mapping[Any, Any], argument: str, count: int) -> pd.DataF
     return pd.DataFrame(columns, index=range(count))
 
 
-def _observe_exactly(translator: Translator, frame: pd.DataFrame, argument: str) -> Evidence:
+def _observe_exactly(
+    translator: Translator, frame: pd.DataFrame, argument: str, reads_limits: bool = False
+) -> Evidence:
     """Observe all cells of a frame, and refuse any that the model cannot give.
 
-    A cell that is a linear copy of another column also fixes that column.
+    A cell that is a linear copy of another column also fixes that column. With ``reads_limits``,
+    text such as "<0.5" is a range.
     """
     schema = translator.codec.schema
     names = schema.check_names(frame, argument)
@@ -69,7 +74,8 @@ def _observe_exactly(translator: Translator, frame: pd.DataFrame, argument: str)
             raise TypeError(
                 f"write the range in {argument}[{name!r}] as a triflow.supports.Interval"
             )
-    evidence = translator.observed(frame, dict.fromkeys(names, True), exactly=True)
+    seen = Seen.of(frame, argument, schema) if reads_limits and names else Seen(frame, frame)
+    evidence = translator.observed(seen, dict.fromkeys(names, True), exactly=True)
     if names:
         translator.refuse(translator.impossible(evidence), frame, argument)
     return translator.with_sources(evidence, lookups=False)

@@ -31,7 +31,7 @@ from triflow.tables.queries.conditions import Translator, check_possible, repeat
 from triflow.tables.queries.given import evidence_of
 from triflow.tables.queries.laws import column_law
 from triflow.tables.queries.time_laws import time_law
-from triflow.tables.schema.schema import check_frame
+from triflow.tables.schema.inexact import Rows, Seen
 
 _STACK_LEVEL = 5  # It makes a warning point past the decorators, to the caller's line.
 
@@ -88,7 +88,7 @@ class TableQueries(ABC):
         Args:
             n: The number of rows.
             given: ``{column: value}``, with one value, one for each row, an ``Interval`` or a set.
-                None means missing.
+                None means missing, and text such as "<0.5" is a range.
             seed: Makes the draws repeatable.
             context: One context, or one for each row.
             qmc: Whether to use scrambled Sobol points. A power of two is the best count for them.
@@ -133,9 +133,9 @@ class TableQueries(ABC):
 
         Args:
             column: Its name.
-            given: A mapping as for ``sample``, with one value or B for each column, or a frame of B
-                rows. Of a frame, the column itself and those that were left out are not read, and a
-                cell that the model cannot give is not used.
+            given: A mapping as for ``sample``, with one value or B for each column, or B rows as a
+                frame or ``Observed``. Of those, the column itself and the ones that were left out
+                are not read, and a cell that the model cannot give is not used.
             context: One context, or B.
             seed: For a law that comes from draws.
             generator: In place of the seed.
@@ -147,8 +147,9 @@ class TableQueries(ABC):
                 f"column {column!r} holds integers too long for a law in float64; draw them with "
                 "sample(given=...)"
             )
-        if isinstance(given, pd.DataFrame):
-            evidence = frames.predictors(translator, given, column, context)
+        if isinstance(given, Rows):
+            seen = Seen.of(given, "given", schema)
+            evidence, given = frames.predictors(translator, seen, column, context), seen.frame
         else:
             asked = sort_given(given, None)
             if column in asked.values:
@@ -166,7 +167,7 @@ class TableQueries(ABC):
     @dtypes.takes_frames
     def impute(
         self,
-        frame: pd.DataFrame,
+        frame: Rows,
         columns: Sequence[Any] | None = None,
         seed: Seed = None,
         *,
@@ -181,7 +182,8 @@ class TableQueries(ABC):
         A cell that the model cannot give, such as an unseen category, stays, and is not used.
 
         Args:
-            frame: Rows with the model's columns.
+            frame: Rows with the model's columns. A censored cell is drawn within its range, and a
+                noisy one is replaced by a true value.
             columns: The columns to fill. By default all that had a value in training.
             seed: Makes the draws repeatable.
             context: One context, or one for each row.
@@ -195,7 +197,9 @@ class TableQueries(ABC):
         translator, schema = self._translator, self.codec.schema
         names = schema.check_names(schema.columns if columns is None else columns, "columns")
         n = None if n is None else checks.check_count(n, "n")
-        positions, evidence, wanted = frames.incomplete_rows(translator, frame, names)
+        seen = Seen.of(frame, "frame", schema)
+        frame = seen.frame
+        positions, evidence, wanted = frames.incomplete_rows(translator, seen, names)
         contexts = self._context_rows(context, len(frame)).expand(len(frame), -1)[positions]
         posterior = self._posterior(translator.for_flow(evidence), contexts, seed, generator)
         groups = [group for name in schema.columns if (group := translator.columns_of(name))]
@@ -210,14 +214,14 @@ class TableQueries(ABC):
         copies = []
         for rows, completed in zip(drawn, met.numpy(), strict=True):
             decoded = translator.to_frame(rows[completed]).set_axis(positions[completed])
-            copies.append(frames.filled(frame, names, decoded))
+            copies.append(frames.filled(translator, seen, decoded, wanted[completed]))
         return copies[0] if n is None else copies
 
     @query
     @dtypes.takes_frames
     def counterfactual(
         self,
-        frame: pd.DataFrame,
+        frame: Rows,
         do: Mapping[Any, Any],
         context: Any = None,
         *,
@@ -227,11 +231,14 @@ class TableQueries(ABC):
         """Give the rows as they would have been with these values set.
 
         Each cell keeps its value of the conditional CDF. For a discrete cell, that value is drawn
-        within the CDF's step, by ``seed``.
+        within the CDF's step, by ``seed``. So is the true value of a censored or noisy cell.
         """
-        translator, contexts = self._translator, self._context_rows(context, len(frame))
-        values = self.codec.schema.encode(frame)
-        check_possible(self.codec, self.flow, values, frame)
+        seen = Seen.of(frame, "frame", self.codec.schema)
+        translator, contexts = self._translator, self._context_rows(context, len(seen))
+        generator = generator_of(seed, generator)
+        values = translator.completed(seen, contexts, generator)
+        check_possible(self.codec, self.flow, values, seen.shown)
+        frame = frames.completed(translator, seen, values)
         evidence = evidence_of(translator, sort_given(None, do), len(frame))
         settings = repeated(translator.for_flow(evidence), len(frame))
         posterior = self._posterior(settings, contexts, seed, generator)
@@ -242,43 +249,42 @@ class TableQueries(ABC):
     @dtypes.takes_frames
     def marginal_log_prob(
         self,
-        frame: pd.DataFrame,
+        frame: Rows,
         context: Any = None,
         *,
         seed: Seed = 0,
         generator: torch.Generator | None = None,
     ) -> Tensor:
-        """Give the log-probability ``(n,)`` of the cells that each row has, in any columns."""
-        translator, contexts = self._translator, self._context_rows(context, len(frame))
-        check_frame(frame, "frame")
-        if self.codec.schema.columns.keys().isdisjoint(frame):
+        """Give the log-probability ``(n,)`` of the cells that each row has, in any columns.
+
+        A censored cell counts by the probability of its range, and a noisy one by the density of
+        its reading.
+        """
+        seen = Seen.of(frame, "frame", self.codec.schema)
+        if self.codec.schema.columns.keys().isdisjoint(seen.frame):
             raise ValueError(f"frame has none of the columns {[*self.codec.schema.columns]}")
-        evidence = translator.for_scoring(frames.present_cells(translator, frame))
-        totals = queries.marginal_log_prob(self._posterior(evidence, contexts, seed, generator))
-        if len(lost := frame.index[totals.isinf().numpy()]):
-            warnings.warn(
-                f"{len(lost):,} of {len(totals):,} rows have -inf, such as row {lost[0]!r}: the "
-                "model cannot give their cells, or no values were found that complete them within "
-                "the rules",
-                stacklevel=_STACK_LEVEL,
-            )
+        evidence = frames.present_cells(self._translator, seen)
+        totals = self._log_marginals(evidence, context, generator_of(seed, generator))
+        _warn_of_impossible(totals, seen.frame.index)
         return totals
 
     @query
     @dtypes.takes_frames
     def blame(
         self,
-        frame: pd.DataFrame,
+        frame: Rows,
         context: Any = None,
         *,
         seed: Seed = 0,
         generator: torch.Generator | None = None,
     ) -> pd.DataFrame:
-        """Assume that one cell of each row is erroneous, and give the probability of each cell."""
+        """Assume that one exact cell of each row is erroneous, and give each cell's probability."""
         translator, schema = self._translator, self.codec.schema
+        seen = Seen.of(frame, "frame", schema)
+        frame = seen.frame
         contexts = self._context_rows(context, len(frame))
         rows = Evidence.observed(torch.from_numpy(self.codec.rows_of(schema.encode(frame))))
-        evidence = frames.present_cells(translator, frame)
+        evidence = frames.present_cells(translator, seen)
         impossible = translator.impossible(evidence)
 
         def suspect(name: Any) -> queries.Suspect:
@@ -293,6 +299,47 @@ class TableQueries(ABC):
         posterior = self._posterior(rows, contexts, seed, generator)
         shares = queries.blame(posterior, map(suspect, schema.columns))
         return pd.DataFrame(shares.numpy(), frame.index, list(schema.columns))
+
+    @query
+    def _log_prob_of_inexact(self, seen: Seen, context: Any) -> Tensor:
+        """Give ``log_prob`` for rows of which some cell is censored, noisy or unknown."""
+        self.codec.schema.check_covered(seen.frame)
+        evidence = self._translator.whole_rows(seen)
+        totals = self._log_marginals(evidence, context, checks.as_generator(0))
+        _warn_of_impossible(totals, seen.frame.index)
+        return totals
+
+    @query
+    def _terms_of_inexact(self, seen: Seen, context: Any) -> pd.DataFrame:
+        """Give ``conditional_log_probs`` for such rows: what each column adds to their total."""
+        translator, schema = self._translator, self.codec.schema
+        schema.check_covered(seen.frame)
+        evidence = translator.whole_rows(seen)
+        later = [*dict.fromkeys([*(schema.owners[p] for p in self.codec.learned), *schema.columns])]
+        terms, before = {}, torch.zeros(len(seen), dtype=torch.float64)
+        while later:
+            name = later.pop(0)
+            leading = evidence.without(translator.cells_of(dict.fromkeys(later, True), 1))
+            totals = self._log_marginals(leading, context, checks.as_generator(0))
+            terms[name], before = (totals - before).where(before.isfinite(), 0).numpy(), totals
+        _warn_of_impossible(before, seen.frame.index)
+        return pd.DataFrame(terms, seen.frame.index)[[*schema.columns]]
+
+    def _log_marginals(
+        self, evidence: Evidence, context: Any, generator: torch.Generator
+    ) -> Tensor:
+        """Give the log-probability ``(n,)`` of evidence on the parts."""
+        contexts = self._context_rows(context, len(evidence))
+        posterior = self._posterior(
+            self._translator.for_scoring(evidence), contexts, None, generator
+        )
+        totals = queries.marginal_log_prob(posterior)
+        if readings := evidence.readings:
+            # A noisy reading has a density, which is to be in its column's units, not its part's.
+            schema = self.codec.schema
+            units = totals.new_tensor([schema.columns[name].unit for name in schema.owners])
+            totals += (evidence.noisy & (readings.low == readings.high)).double() @ units.log()
+        return totals
 
     @property
     def _translator(self) -> Translator:
@@ -311,3 +358,12 @@ class TableQueries(ABC):
         sweep = Sweep(self.flow.coordinates, self.flow.layers)
         evidence, contexts = repeated(evidence, count), contexts.expand(count, -1)
         return Posterior(sweep, evidence, contexts, generator_of(seed, generator))
+
+
+def _warn_of_impossible(totals: Tensor, index: pd.Index) -> None:
+    if len(lost := index[totals.isinf().numpy()]):
+        warnings.warn(
+            f"{len(lost):,} of {len(totals):,} rows have -inf, such as row {lost[0]!r}: the model "
+            "cannot give their cells, or no values were found that complete them within the rules",
+            stacklevel=_STACK_LEVEL + 1,
+        )

@@ -10,22 +10,28 @@ from triflow.tables.margins.column_types import Sample
 from triflow.tables.privacy.persons import Persons
 from triflow.tables.rules.search import Request, find_rules
 from triflow.tables.rules.survey import Survey
+from triflow.tables.schema.inexact import Seen
 from triflow.tables.schema.parts import Part
 from triflow.tables.schema.schema import Schema
 
 
 def broken_shares(
-    schema: Schema, real: pd.DataFrame, persons: Persons, generated: pd.DataFrame
+    schema: Schema, seen: Seen, persons: Persons, generated: pd.DataFrame
 ) -> dict[str, float]:
     """Give the text of each rule of the real rows, and the share of generated rows that break it.
 
     ``persons`` says whose each real row is. Rows that the schema cannot hold are left out.
     """
+    real = seen.frame
     values = schema.encode(real)
+    inexact = schema.encode_readings(seen.inexact)
+    for part, readings in inexact.items():  # The search only asks whether such a cell has a value.
+        values[part, ~readings.is_hole.numpy()] = 0
     # A cell that the schema cannot hold, such as an unseen category, is encoded as infinity.
     is_possible = ~np.isinf(values).any(0)
     weights = np.ones(is_possible.sum())
     sample = Sample(values[:, is_possible], weights > 0, weights, persons.take(is_possible))
+    sample = sample._replace(inexact={part: inexact[part].take(is_possible) for part in inexact})
     # A model does not store its ``Part`` records, so the fields that the search reads are rebuilt.
     parts = [
         Part(

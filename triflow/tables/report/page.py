@@ -15,15 +15,20 @@ from typing import Any
 import matplotlib
 import numpy as np
 import pandas as pd
+import torch
 from matplotlib.figure import Figure
 
+from triflow import checks
 from triflow.diagnostics import diagnose
 from triflow.diagnostics.diagnosis import MOST_ROWS, Diagnosis
 from triflow.tables.model import TableModel, people_in
 from triflow.tables.privacy.persons import Persons
+from triflow.tables.queries import frames
+from triflow.tables.queries.conditions import Translator
 from triflow.tables.report.audit import broken_shares
 from triflow.tables.report.plots import Variable, plot_marginals, plot_pairs
 from triflow.tables.report.reproductions import count_reproductions
+from triflow.tables.schema.inexact import Seen
 from triflow.tables.summary import as_rows
 
 _MOST_COLUMNS, _MOST_GIVEAWAYS = 60, 8
@@ -50,6 +55,10 @@ _HOW_TO_READ = (
     "out. Its pictures show real numbers and dates. Samples carry no formal privacy "
     "guarantee.</p>"
 )
+_OF_CENSORED_CELLS = (
+    "<p>Some real cells are censored. Each is drawn from the model within its range, so the checks "
+    "and the pictures test how many values lie beyond a limit, but not how far.</p>"
+)
 
 
 def render_report(
@@ -71,27 +80,31 @@ def render_report(
         groups: Whose the rows are, as for ``diagnose``.
     """
     # Whose each row is gets inferred only once, for the held-out rows and then the training rows.
-    people = people_in(model, frame, training, groups)
+    seen = Seen.of(frame, "frame", model.schema)
+    trained = None if training is None else Seen.of(training, "training", model.schema)
+    people = people_in(model, seen.frame, trained and trained.frame, groups)
     held_out_count = len(frame)
     diagnosis = diagnose(model, frame, training=training, groups=people, seed=seed)
 
     shown = np.random.default_rng(seed).permutation(held_out_count)[:MOST_ROWS]
-    real = frame.iloc[shown]
+    real = _with_drawn_cells(model, seen.take(shown), seed)
     generated = model.sample(max(len(real), _FEWEST_GENERATED), seed=seed)
     # The training rows give a rule more evidence, so the audit takes them too.
-    both = pd.concat([frame, training], join="inner")
+    both = seen.followed_by(trained) if trained else seen
     audited = np.r_[shown, held_out_count : min(len(both), held_out_count + MOST_ROWS)]
     shares = broken_shares(
-        model.schema, both.iloc[audited], people.persons.take(audited), generated
+        model.schema, both.take(audited), people.persons.take(audited), generated
     )
+    exact_training = trained and trained.frame
 
     elements = [
         f"<ul>{''.join(_element('li', line) for line in diagnosis.summary())}</ul>",
         _HOW_TO_READ,
+        *([_OF_CENSORED_CELLS] if seen.inexact else []),
         "<h2>What gives the samples away</h2>",
         *_giveaways(diagnosis),
         "<h2>Real combinations in the samples</h2>",
-        *_reproductions(model, training, people.persons, held_out_count, real, generated),
+        *_reproductions(model, exact_training, people.persons, held_out_count, real, generated),
         "<h2>Rules</h2>",
         *_broken_rules(shares),
         "<h2>Columns</h2>",
@@ -103,6 +116,14 @@ def render_report(
         _image(diagnosis.plot(), "Each stage's residuals"),
     ]
     return _PAGE.format(title=escape(title), body="\n".join(elements))
+
+
+def _with_drawn_cells(model: TableModel, seen: Seen, seed: int) -> pd.DataFrame:
+    """Give the rows with a draw in place of each censored cell."""
+    translator = Translator(model.codec, model.flow)
+    no_context = torch.zeros(1, 0, dtype=torch.float64, device="cpu")
+    parts = translator.completed(seen, no_context, checks.as_generator(seed))
+    return frames.completed(translator, seen, parts)
 
 
 def _giveaways(diagnosis: Diagnosis) -> list[str]:

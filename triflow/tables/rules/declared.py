@@ -103,6 +103,8 @@ def _check_columns(survey: Survey, statement: Statement) -> None:
         span = survey.spans[name]
         if survey.parts[span.start].private:
             raise statement.refusal(f"names {name!r}, which identifies people")
+        if span.start in survey.sample.inexact:
+            raise statement.refusal(f"names {name!r}, which has censored or noisy cells")
         if not survey.hidden.isdisjoint(span):
             fault = f"names {name!r}, which is trained already, in a form that no rule can read"
             raise statement.refusal(fault)

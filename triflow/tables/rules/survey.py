@@ -154,7 +154,12 @@ class Survey:
 
     @cached_property
     def hidden(self) -> set[int]:
-        """The parts that no rule can read.
+        """The parts whose values no rule is about: the unreadable ones, and those with guesses."""
+        return self.unreadable.union(self.sample.inexact)
+
+    @cached_property
+    def unreadable(self) -> set[int]:
+        """The parts of which no rule can read even whether they are missing.
 
         Carried parts are not in the flow. A trained part with a density reaches later layers only
         after its margin, and not as its exact value. Private parts, which identify people, must

@@ -13,6 +13,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import pandas as pd
 
+from triflow.observed import Readings
 from triflow.tables.privacy.persons import Persons
 
 NUMBER, DURATION, FLAG = "number", "duration", "flag"
@@ -45,6 +46,8 @@ class Column(ABC):
         levels: Its categories, in the order of their codes.
         pool: The level that stands for all rare and unseen categories, if there is one.
         sentinels: Placeholder dates, such as 9999-12-31, in microseconds since 1970.
+        censored: The share of its fitted cells of which only a range was known.
+        noisy: The share that were measured with an error.
     """
 
     kind: ClassVar[str]
@@ -54,6 +57,8 @@ class Column(ABC):
     levels: Sequence[Any] = ()
     pool: str | None = None
     sentinels: Sequence[int] = ()
+    censored: float = 0.0
+    noisy: float = 0.0
 
     @abstractmethod
     def encode_exactly(self, cells: pd.Series) -> np.ndarray:
@@ -62,6 +67,10 @@ class Column(ABC):
     def encode(self, cells: pd.Series) -> np.ndarray:
         """Turn n cells into the parts ``(size, n)`` that the model scores them as."""
         return self.encode_exactly(cells)
+
+    def encode_readings(self, readings: Readings) -> Readings:
+        """Put the readings ``(n,)`` of censored or noisy cells into the units of its one part."""
+        raise inexact_refusal(self.name)
 
     @abstractmethod
     def decode(self, parts: np.ndarray) -> pd.Series:
@@ -118,3 +127,11 @@ class Column(ABC):
     def hints(self) -> dict[str, Any]:
         """How to read this column from a file, as fields of a ``ColumnHint``."""
         return {"content": "numbers"}
+
+
+def inexact_refusal(name: Any) -> TypeError:
+    """Give the error for limits or noise on a column that cannot have them."""
+    return TypeError(
+        f"column {name!r} cannot have limits or noise, which need durations or numbers of up to 15 "
+        "digits; give them by column, as in high={'dose': 0.5}, and write a date as a duration"
+    )

@@ -5,15 +5,20 @@ one that the user declared, or else is guessed here from its cells. A column is 
 identifies people, or if its values are nearly all different and measure nothing.
 """
 
+import math
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
+import torch
 from pandas.api import types
 
+from triflow import checks
+from triflow.observed import Readings
 from triflow.tables import dtypes
-from triflow.tables.io import dates, text
+from triflow.tables.io import dates, limits, text
 from triflow.tables.kinds import Category, Kind, Number, Time, as_kind, how_to_declare
 from triflow.tables.privacy import headings
 from triflow.tables.privacy.headings import Heading
@@ -24,9 +29,10 @@ from triflow.tables.privacy.persons import FEWEST_PERSONS, Persons
 from triflow.tables.privacy.profiles import are_dates
 from triflow.tables.schema.categories import MOST_CATEGORIES, fit_categories
 from triflow.tables.schema.clocks import as_digits
-from triflow.tables.schema.columns import Column
+from triflow.tables.schema.columns import Column, inexact_refusal
+from triflow.tables.schema.inexact import Seen
 from triflow.tables.schema.integers import are_long, fit_long_integers
-from triflow.tables.schema.numbers import fit_numbers
+from triflow.tables.schema.numbers import as_floats, fit_numbers
 from triflow.tables.schema.parts import Part
 from triflow.tables.schema.schema import IGNORED, NO_COLUMNS, Schema
 from triflow.tables.schema.times import fit_times
@@ -49,12 +55,15 @@ class _LeftOut(Exception):
 
 
 def infer_schema(
-    frame: pd.DataFrame, kinds: Mapping[Any, Kind | str], people: People, base: Schema = NO_COLUMNS
+    rows: pd.DataFrame | Seen,
+    kinds: Mapping[Any, Kind | str],
+    people: People,
+    base: Schema = NO_COLUMNS,
 ) -> tuple[Schema, list[Part]]:
     """Fit the frame's columns, and warn of those that are left out.
 
     Args:
-        frame: The training rows.
+        rows: The training rows.
         kinds: The user's declarations, in place of guesses.
         people: What the search for people has found in these rows.
         base: The schema of a model that is being grown. Its columns come first, as they are.
@@ -62,6 +71,8 @@ def infer_schema(
     Returns:
         The schema, and a ``Part`` for each number that encodes one of its new columns.
     """
+    seen = rows if isinstance(rows, Seen) else Seen(rows, rows)
+    frame = seen.frame
     further = frame.drop(columns=[*base.columns, *base.left_out], errors="ignore")
     names = further.columns.tolist()
     for name in kinds:
@@ -71,14 +82,13 @@ def infer_schema(
     columns, parts, left_out = {}, [], {}
     arrow_types, likenesses = dict(base.arrow_types), [*base.likenesses]
     for name in names:
-        original = frame[name]
         try:
-            columns[name], new_parts = _fit_column(name, original, kinds, people)
+            columns[name], new_parts = _fit_column(name, seen, kinds, people)
         except _LeftOut as reason:
             left_out[name] = str(reason)
             continue
         parts += new_parts
-        if arrow_type := dtypes.arrow_type_of(original):
+        if arrow_type := dtypes.arrow_type_of(frame[name]):
             arrow_types[name] = arrow_type
     if not columns:
         raise ValueError(f"no column is left to model: {left_out}; declare some with kinds")
@@ -97,9 +107,10 @@ def infer_schema(
 
 
 def _fit_column(
-    name: Any, original: pd.Series, kinds: Mapping[Any, Kind | str], people: People
+    name: Any, seen: Seen, kinds: Mapping[Any, Kind | str], people: People
 ) -> tuple[Column, list[Part]]:
     """Fit one column by its declared or guessed kind, or raise ``_LeftOut``."""
+    original = seen.frame[name]
     cells, persons, is_declared = dtypes.plain(original), people.persons, name in kinds
     kind = as_kind(kinds[name], name) if is_declared else None
     if is_declared and kind is None:
@@ -108,6 +119,8 @@ def _fit_column(
     if not is_declared and name in people.reasons:
         raise _LeftOut(people.reasons[name])
     present = cells.notna().to_numpy()
+    if name in seen.inexact or (seen.holes_are_unknown and not present.any()):
+        return _fit_inexact(name, cells, seen.readings_of(name), kind or Number(), persons)
     if not present.any() and not isinstance(kind, Category):
         kind = Category()  # A column without any value is a list of no categories.
     kind = kind or _guess_kind(name, cells[present], persons.take(present))
@@ -127,6 +140,27 @@ def _fit_column(
     return fit_numbers(name, without_repeats, kind, dtypes.largest_decimal(original))
 
 
+def _fit_inexact(
+    name: Any, cells: pd.Series, readings: Readings, kind: Kind, persons: Persons
+) -> tuple[Column, list[Part]]:
+    """Fit a column with censored or noisy cells. Its exact ``cells`` alone show its rounding."""
+    exact = torch.tensor(as_floats(cells, name, str(cells.dtype)), device="cpu")
+    low, high = (exact.where(~exact.isnan(), end)[:, None] for end in (readings.low, readings.high))
+    checks.check_columns_seen(low, high, [name])
+    if not isinstance(kind, Number) or are_long(cells.dropna()):
+        raise inexact_refusal(name)
+
+    is_noisy = readings.noise > 0
+    if is_noisy.any() and kind.step:
+        raise ValueError(f"column {name!r} has noise, so its true values can have no step")
+    if kind.step is None and (is_noisy.any() or not cells.count()):
+        kind = replace(kind, step=0)
+    column, parts = fit_numbers(name, persons.without_repeats(cells), kind, math.inf)
+    is_censored = (readings.low < readings.high) & ~readings.is_hole
+    censored, noisy = (float(mask.double().mean()) for mask in (is_censored, is_noisy))
+    return replace(column, censored=censored, noisy=noisy), parts
+
+
 def _guess_kind(name: Any, cells: pd.Series, persons: Persons) -> Kind:
     """Guess the kind of cells, none of them missing, or raise ``_LeftOut``."""
     content = types.infer_dtype(cells)
@@ -144,6 +178,13 @@ def _guess_kind(name: Any, cells: pd.Series, persons: Persons) -> Kind:
         return Time()
     if content in TEXT_CONTENT:
         text.check_not_numbers(name, written)
+        if text.are_classes(counts.to_dict()) and not all(map(limits.as_range, values)):
+            warnings.warn(
+                f"column {name!r} has a few recurring numbers and limits, which are taken as "
+                f"categories; if the limits are censored values, pass "
+                f"{how_to_declare(name, 'number')}",
+                stacklevel=2,
+            )
 
     is_free_text = _is_prose_or_identifier(counts.index[counts == 1], len(cells))
     are_rare = len(counts) >= _MANY_CATEGORIES and counts.median() < FEWEST_PERSONS

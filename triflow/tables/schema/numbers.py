@@ -17,6 +17,7 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
+from triflow.observed import Readings
 from triflow.tables import dtypes
 from triflow.tables.io import text
 from triflow.tables.kinds import Number
@@ -67,6 +68,8 @@ class NumberColumn(Column):
     spellings: list[float] = field(default_factory=list)
     grid: tuple[int, int] | None = None
     caps: list[float] = field(default_factory=list)
+    censored: float = 0.0
+    noisy: float = 0.0
 
     @property
     def is_continuous(self) -> bool:
@@ -115,6 +118,17 @@ class NumberColumn(Column):
             nearest = np.where(abs(values - cap) <= abs(values - nearest), cap, nearest)
         return nearest
 
+    def encode_readings(self, readings: Readings) -> Readings:
+        low, high, noise = (tensor * self.unit for tensor in readings)
+        if self.is_continuous:
+            return Readings(low, high, noise)
+        # A range shrinks to the whole units in it. They are compared as the cells that they stand
+        # for, since a product could not tell 0.07 from the next float, which "> 0.07" starts at.
+        first, last = low.round(), high.round()
+        first += first / self.unit < readings.low
+        last -= (last / self.unit > readings.high).double()
+        return Readings(first.where(noise == 0, low), last.where(noise == 0, high), noise)
+
     def decode(self, parts: np.ndarray) -> pd.Series:
         values = parts[0] / self.unit
         for spelling in reversed(self.spellings):  # Of two spellings of a value, the lower wins.
@@ -136,7 +150,7 @@ class NumberColumn(Column):
 def fit_numbers(
     name: Any, cells: pd.Series, kind: Number, largest: float
 ) -> tuple[NumberColumn, list[Part]]:
-    """Fit a column to cells, not all of which are missing, and describe its one part.
+    """Fit a column to cells, and describe its one part. Without a step, some must be present.
 
     ``largest`` is the greatest magnitude that the column's Arrow decimal type holds, or infinity.
     """
@@ -191,7 +205,7 @@ def _checked_step(column: NumberColumn, cells: pd.Series, declared: float) -> in
     """Give the declared step in the part's units, if all the cells lie on one grid of that step."""
     step = round(declared * column.unit)
     (scaled,) = column.encode(cells)
-    off_grid = (scaled - scaled[0].round()) % step != 0
+    off_grid = (scaled - scaled[:1].round()) % step != 0
     if off_grid.any():
         value = scaled[off_grid.argmax()] / column.unit
         raise ValueError(f"column {column.name!r} holds {value}, off its step of {declared}")

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from triflow.observed import Readings
 from triflow.tables import dtypes
 from triflow.tables.kinds import MOST_COLUMNS
 from triflow.tables.privacy.made_up import Likeness, Maker
@@ -86,16 +87,28 @@ class Schema:
                 raise ValueError(f"{option} names {name!r}, which is not among {[*self.columns]}")
         return names
 
-    def encode(self, frame: pd.DataFrame, argument: str = "frame") -> np.ndarray:
-        """Turn n rows into parts ``(parts, n)``. Columns go by name, and others are not read."""
+    def check_covered(self, frame: pd.DataFrame, argument: str = "frame") -> None:
+        """Refuse an argument that is no frame with all the modelled columns."""
         check_frame(frame, argument)
         if lacking := [name for name in self.columns if name not in frame]:
             raise ValueError(
                 f"{argument} lacks the columns {lacking}; it has {frame.columns.tolist()}"
             )
+
+    def encode(self, frame: pd.DataFrame, argument: str = "frame") -> np.ndarray:
+        """Turn n rows into parts ``(parts, n)``. Columns go by name, and others are not read."""
+        self.check_covered(frame, argument)
         return np.concatenate(
             [column.encode(dtypes.plain(frame[name])) for name, column in self.columns.items()]
         )
+
+    def encode_readings(self, inexact: Mapping[Any, Readings]) -> dict[int, Readings]:
+        """Turn readings ``(n,)`` by column into readings by part. Other columns are not read."""
+        return {
+            self.parts[name].start: self.columns[name].encode_readings(readings)
+            for name, readings in inexact.items()
+            if name in self.columns
+        }
 
     def decode(self, parts: np.ndarray) -> pd.DataFrame:
         """Turn parts ``(parts, n)`` into n rows with the training frame's dtypes."""

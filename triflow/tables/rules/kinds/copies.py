@@ -26,13 +26,14 @@ def find_carried(
 
     ``is_wanted`` is given the columns of a copy and its source, and says whether to take it.
     """
-    candidates = [part for part in survey.new_parts if part not in in_flow]
+    guessed = survey.sample.inexact.keys()
+    candidates = [part for part in survey.new_parts if part not in in_flow and part not in guessed]
     carried = _constants(survey, candidates)
     may_be_copy = np.zeros(survey.schema.size, dtype=bool)
     may_be_copy[[part for part in candidates if not survey.parts[part].learned]] = True
     is_alike = abs(correlations(survey.values[:, :_SCREENED_ROWS])) > _LEAST_CORRELATION
     for source, part in np.argwhere(np.triu(is_alike & may_be_copy, 1)).tolist():
-        is_readable = not (source in carried or source in survey.carried)
+        is_readable = not (source in carried or source in survey.carried or source in guessed)
         if is_readable and not survey.parts[source].private and part not in carried:
             copy = _as_copy(survey, part, source)
             if copy and is_wanted({survey.owner[part], survey.owner[source]}):

@@ -67,6 +67,7 @@ class Side(NamedTuple):
     @classmethod
     def of(cls, survey: Survey, part: int, missing_only: bool = False) -> "Side":
         """Sort a part into states. With ``missing_only``, these are just present and missing."""
+        missing_only |= part in survey.sample.inexact  # A guessed value must prove nothing.
         states = States(Linear.of(part), np.zeros(0) if missing_only else _edges(survey, part))
         of_rows = states.at(survey.values)
         can_be_barred = survey.persons.count(of_rows, states.size) >= FEWEST_PERSONS
@@ -219,7 +220,7 @@ def _promising_sides(survey: Survey) -> Iterator[tuple[Side, list[Side]]]:
 
     The earlier sides are sorted by how many rows independence would put in those cells, most first.
     """
-    sides = [Side.of(survey, p) for p in range(survey.schema.size) if p not in survey.hidden]
+    sides = [Side.of(survey, p) for p in range(survey.schema.size) if p not in survey.unreadable]
     sides = [side for side in sides if side.can_be_barred.sum() > 1]
     if not sides:
         return
