@@ -69,6 +69,13 @@ class Chains:
         self.scores[:, chosen] = scores.unflatten(0, shape)
         self.met[:, chosen] |= met.view(shape)
 
+    def move_to(self, rows: Tensor, cells: Tensor) -> None:
+        """Put these values ``(chains, B, d)`` into the marked cells."""
+        self.rows = rows.where(cells, self.rows)
+        if readings := self.evidence.readings:
+            errors = ((rows - readings.low) / readings.noise).to(self.scores)
+            self.scores = errors.where(cells & self.evidence.noisy, self.scores)
+
     def _move(self, posterior: Posterior, scores: Tensor, conditions: Tensor, moves: int) -> Tensor:
         """Take multiple-try Crank-Nicolson steps (Glatt-Holtz et al. 2024) from scores ``(n, d)``.
 

@@ -205,7 +205,7 @@ class Feed:
     @property
     def _completed_copies(self) -> int:
         """How many copies of each row differ in what was drawn for its unknown cells."""
-        is_drawn = self.completions and self.completions.is_renewed
+        is_drawn = self.completions and self.completions.has_draws
         return len(self.training.completions) if is_drawn else 1  # type: ignore[arg-type]
 
     def _copies(self, task: Task) -> int:
@@ -213,8 +213,9 @@ class Feed:
         rows = len(self.training)
         epochs = task.steps * task.batch_size // rows
         copies_that_fit = _MOST_CACHED_NUMBERS // (rows * self._row_size)
-        if self.completions and self.completions.is_renewed:  # Their ties get new noise then too.
-            return min(epochs, copies_that_fit, self._completed_copies)
+        if self.completions and self.completions.has_draws:  # A renewal spreads the ties anew too.
+            copies = self._completed_copies
+            return copies if copies <= min(epochs, copies_that_fit) else 0
         if not self.spread_ties.cells:  # Without ties, all copies would be the same.
             return min(epochs, copies_that_fit, 1)
         copies = min(epochs, copies_that_fit, _COPIES)

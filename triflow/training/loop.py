@@ -93,7 +93,10 @@ class Block:
 
             going_on = self.stopping.clocks < 1
             self._keep(going_on)
-            if self.feed.completions and self.feed.completions.is_due(steps):
+            # Layers that are still to begin would spoil the draws, so only a last block renews
+            # them.
+            is_last = self.task.stages[-1] == self.flow.features - 1
+            if is_last and self.feed.completions and self.feed.completions.is_due(steps):
                 self._renew_rows()
             yield [records[place].column for place in places[~going_on]]
 

@@ -170,7 +170,8 @@ EMBEDDING_LASSO = 0.1
 # A chain takes so many moves under a new flow, and so many when its flow has only trained on.
 SETTLING_MOVES = 16
 RENEWING_MOVES = 6
-_RENEWALS = 24  # The averaged weights lag, so that more renewals would add little.
+_RENEWALS = 12  # The averaged weights lag, so that more renewals would add little.
+STEPS_BEFORE_RENEWALS = 100  # Until then, a flow knows less than the first draws do.
 _READS_A_COPY = 2  # Between two renewals, training reads each copy of a row about this often.
 _MOST_COPIES_OF_A_ROW = 6
 

@@ -108,7 +108,7 @@ def train_on(
     if any(source.readings for source in rows.sources):
         completions = Completions(flow, rows, tasks, checks.as_generator(generator))
         rows = completions.split
-        if completions.is_renewed and rows.training.items is not None:
+        if completions.has_draws and rows.training.items is not None:
             raise ValueError(
                 "with an embedding that learns, only a last column may be censored, and none may "
                 "be noisy; or freeze the embedding"
@@ -127,6 +127,8 @@ def train_on(
         pilot = copy.deepcopy(flow)
         start(pilot)
         completions.settle(pilot)
+        if pilot.layers.is_untrained:
+            completions.refine(pilot)
         rows = completions.drop_impossible_rows()
     start(flow)
     flow.names, flow.context_names = rows.training.names
@@ -367,7 +369,7 @@ class Run:
         # Machines may round differently, and every stage must have the same coordinates.
         team.copy_from_first_rank(self.flow)
         has_items = self.rows.training.items is not None
-        has_draws = self.completions is not None and self.completions.is_renewed
+        has_draws = self.completions is not None and self.completions.has_draws
         # An embedding, drawn cells, a joint game or a penalty tie the stages together.
         is_tied = has_items or has_draws or any(task.joint or task.penalty for task in self.tasks)
         self.tasks = team.share(self.tasks, is_tied)

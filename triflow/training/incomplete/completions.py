@@ -5,12 +5,14 @@ unknown cells, and ``feed.py`` reads its batches from those. The loop has them *
 flow's best state so far, every so many steps.
 """
 
+import copy
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from triflow.columns.ties import TieSpreader
 from triflow.flow import TriangularFlow
@@ -21,6 +23,7 @@ from triflow.observed import Readings
 from triflow.rows import Rows, RowSource
 from triflow.supports import Support
 from triflow.training import recipe
+from triflow.training.incomplete.deconvolution import HOLE, deconvolved
 from triflow.training.incomplete.first_guess import first_guess
 from triflow.training.incomplete.ranges import are_ranges, childless_columns
 from triflow.training.options import Task
@@ -52,7 +55,7 @@ class Completions:
     Attributes:
         split: The same rows, with their ``completions``.
         scored_columns: The columns whose ranges are scored by their probability, and never drawn.
-        is_renewed: Whether training reads any drawn cell.
+        has_draws: Whether training reads any drawn cell.
         interval: The steps between two renewals.
         renewals: How many there have been.
     """
@@ -62,17 +65,16 @@ class Completions:
     def __init__(
         self, flow: TriangularFlow, split: Split, tasks: Sequence[Task], generator: torch.Generator
     ) -> None:
-        readings, contexts = _joined(split.sources)
+        readings, contexts = self._readings, self._contexts = _joined(split.sources)
         # The joint game shows its discriminator whole rows, so it needs a value in every cell.
         self.scored_columns = [] if any(task.joint for task in tasks) else childless_columns(flow)
         self._incomplete = indices(readings.is_uncertain.any(1))
         readings, contexts = readings.take(self._incomplete), contexts[self._incomplete]
-        needs_draws = readings.is_uncertain & ~are_ranges(readings, self.scored_columns)
-        self._drawn = indices(needs_draws.any(1))
+        self._is_renewed = readings.is_uncertain & ~are_ranges(readings, self.scored_columns)
+        self.has_draws = bool(self._is_renewed.any())
 
         steps, batch_size = max((task.steps, task.batch_size) for task in tasks)
         copies, self.interval = recipe.completion_plan(len(split.training), steps, batch_size)
-        self.is_renewed = bool(len(self._drawn))
         self.renewals = 0
         self.split = split.with_sources(_with_copies(rows, copies) for rows in split.sources)
         self._sources = self.split.sources
@@ -88,13 +90,55 @@ class Completions:
         """Draw all unknown cells under a flow that the chains have not followed so far."""
         self._advance(flow, torch.arange(len(self._incomplete)), recipe.SETTLING_MOVES)
 
+    @torch.no_grad()
+    def refine(self, flow: TriangularFlow) -> None:
+        """Draw the holes and the noisy values of smooth columns again, from mixtures.
+
+        ``flow`` is only calibrated, and so knows no curved relation. It lends its margins.
+        """
+        readings = self._readings
+        is_smooth = torch.tensor([c.has_density and c.regressed for c in flow.types])
+        is_noisy = (readings.noise > 0) & (readings.low == readings.high) & is_smooth
+        is_hole = readings.is_hole & is_smooth
+        if not self.has_draws or not (is_noisy | is_hole).any():
+            return
+        coordinates = copy.deepcopy(flow.coordinates).cpu().double()
+        x = self._x[0].double()
+        levels = coordinates.levels(x, self._contexts).levels.nan_to_num(0)
+        given = levels[: flow.context].T
+        levels = coordinates.in_data_order(levels[flow.context :]).T
+
+        # An error is normal in the data's own units, so a noisy column is not bent.
+        is_unbent, centres, scales = is_noisy.any(0), x.mean(0), x.std(0)
+        values = ((readings.low.where(is_noisy, x) - centres) / scales).where(is_unbent, levels)
+        variances = (readings.noise / scales).square().where(is_noisy, 0).clamp(max=HOLE)
+        values = torch.cat([values.masked_fill(is_hole, 0), given], 1)
+        variances = pad(variances.masked_fill(is_hole, HOLE), [0, flow.context])
+        draws = deconvolved(values, variances, len(self._x), self.chains.generator)
+        if draws is None:
+            return
+
+        draws = draws[:, self._incomplete, : flow.features]
+        bent_back = torch.stack([coordinates.margins.inverse(rows.T).T for rows in draws])
+        draws = (centres + scales * draws).where(is_unbent, bent_back).to(self._x)
+        is_possible = torch.stack(
+            [c.is_possible(draws[..., i]) for i, c in enumerate(flow.types)], -1
+        )
+        self.chains.move_to(draws, (is_noisy | is_hole)[self._incomplete] & is_possible)
+        self.publish()
+        # The mixtures have had hundreds of rounds. A few more by the flow would only blur them.
+        self._is_renewed &= ~is_noisy[self._incomplete]
+
     def renew(self, flow: TriangularFlow) -> None:
         """Draw anew the cells that training reads, under a flow that has changed a little."""
-        self._advance(flow, self._drawn, recipe.RENEWING_MOVES)
+        self._advance(flow, indices(self._is_renewed.any(1)), recipe.RENEWING_MOVES)
 
     def is_due(self, steps: range) -> bool:
         """Tell whether a renewal falls within these steps."""
-        return self.is_renewed and steps.stop // self.interval > steps.start // self.interval
+        is_due = steps.stop // self.interval > steps.start // self.interval
+        return (
+            is_due and steps.stop >= recipe.STEPS_BEFORE_RENEWALS and bool(self._is_renewed.any())
+        )
 
     def publish(self) -> None:
         """Write the chains' rows into the sources."""
