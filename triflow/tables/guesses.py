@@ -57,11 +57,7 @@ def _fill_from_a_normal_model(
     spans = {part: _span(values[part], parts[part], unfilled[part]) for part in unfilled}
     allowed = {part: _within(unfilled[part], spans[part], parts[part]) for part in unfilled}
 
-    # A value on a grid stands for all those that round to it.
-    widened = {
-        part: Readings(low - spans[part].step / 2, high + spans[part].step / 2, noise)
-        for part, (low, high, noise) in allowed.items()
-    }
+    widened = {part: _before_rounding(allowed[part], spans[part]) for part in unfilled}
     exact = torch.from_numpy(values).T.nan_to_num(math.nan, math.nan, math.nan)
     varies = exact.nan_to_num(math.inf).amin(0) < exact.nan_to_num(-math.inf).amax(0)
     used = sorted({*unfilled, *varies.nonzero()[:, 0].tolist()})
@@ -147,6 +143,18 @@ def _within(readings: Readings, span: Range, part: Part) -> Readings:
         )
     low, high = np.where(is_range, [first, last], [low, high])
     return Readings(torch.from_numpy(low), torch.from_numpy(high), readings.noise)
+
+
+def _before_rounding(readings: Readings, span: Range) -> Readings:
+    """Give the readings for a guess off the grid, where a value stands for all that round to it.
+
+    A noisy reading beyond a bound is mirrored at it, or such guesses would make a point mass there.
+    """
+    low, high, noise = readings
+    mirrored = (2 * low.clamp(span.low, span.high) - low).clamp(span.low, span.high)
+    is_point = low == high
+    low, high = mirrored.where(is_point, low), mirrored.where(is_point, high)
+    return Readings(low - span.step / 2, high + span.step / 2, noise)
 
 
 def _support(span: Range) -> Support:

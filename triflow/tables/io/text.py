@@ -134,6 +134,8 @@ def explain(name: Any, text: pd.Series, odd_values: Iterable[str], meant: str) -
     cure = f"correct the cell, or if it marks a missing value, pass --missing {cell[:40]!r}"
     if limits.as_range(cell):
         cure = "a context, a set and do need exact values, and no limits"
+    elif meant == "dates" and re.match(limits.SIGN, cell):
+        cure = "a date cannot be censored, so give the days since some start instead"
     elif _fits(cell, rf"(?:{limits.SIGN})\D*"):
         cure = "write the limit as a number, such as <0.5"
     elif _all_fit(odd_cells, _WITH_COMMA):

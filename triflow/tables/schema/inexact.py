@@ -6,29 +6,27 @@ either form. ``Schema.encode_readings`` puts the readings into the units of the 
 """
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 import torch
 from pandas.api import types
 
-from triflow import checks
 from triflow.observed import Observed, Readings
 from triflow.tables import dtypes
 from triflow.tables.io import limits, text
 from triflow.tables.kinds import IGNORE, Kind, Number, as_kind
-from triflow.tables.privacy.identifiers import NUMBER_CONTENT, TEXT_CONTENT
-from triflow.tables.schema.columns import inexact_refusal
+from triflow.tables.privacy.identifiers import NUMBER_CONTENT
 from triflow.tables.schema.numbers import as_floats
 from triflow.tables.schema.schema import Schema, check_frame
+from triflow.tables.schema.stated import refuse_stated, stated_by_column, with_stated
 
-Rows = pd.DataFrame | Observed
+Rows: TypeAlias = pd.DataFrame | Observed
 
 _FIRST_CELLS = 20  # A word among so many cells rules a column out, with no look at the rest.
-_FIELDS = ("low", "high", "noise")
 
 
 @dataclass(frozen=True)
@@ -68,35 +66,31 @@ class Seen:
         The ``schema`` says what its columns are. Others are read only if there are ``kinds``, as
         for a fit. If those do not say what a column is, its cells decide.
         """
-        observed = rows if isinstance(rows, Observed) else None
-        written = frame_of(rows)
+        written, is_observed = frame_of(rows), isinstance(rows, Observed)
         check_frame(written, argument)
-        names = [*schema.columns]
-        if kinds is not None:
-            names = [name for name in written if name not in schema.left_out]
-        stated = _by_column(observed, written) if observed else {}
-
+        stated = stated_by_column(rows, written) if isinstance(rows, Observed) else {}
         exact, inexact, in_text = {}, {}, set()
-        for name in names:
-            if name not in written or (kinds and kinds.get(name) == IGNORE):
+        for name, dtype in zip(written.columns.tolist(), written.dtypes.tolist(), strict=True):
+            may_be_inexact = name in stated or dtype.kind in "OU"
+            if not (may_be_inexact and _is_modelled(name, schema, kinds)):
                 continue
             holds_numbers = _holds_numbers(name, schema, kinds or {})
             if holds_numbers is False and name not in stated:
                 continue
-            cells, readings = dtypes.plain(written[name]), None
-            if holds_numbers is not False and _has_limits(cells, holds_numbers):
+            cells, readings = dtypes.plain(written[name]), _nothing(len(written))
+            if holds_numbers is not False and _has_limits(cells, bool(holds_numbers)):
                 cells, readings = _split_limits(name, cells)
                 in_text.add(name)
-            if name in stated:
-                dtype = schema.columns[name].dtype if name in schema.columns else str(cells.dtype)
-                is_measured = _may_be_measured(cells) if holds_numbers is None else holds_numbers
-                if not is_measured:
-                    _refuse_stated(name, cells, stated[name], observed)
-                    continue
-                cells, readings = _with_stated(name, cells, dtype, readings, stated[name])
-            if readings and not readings.is_hole.all():
+            if name in stated and (
+                _may_be_measured(cells) if holds_numbers is None else holds_numbers
+            ):
+                fitted = schema.columns[name].dtype if name in schema.columns else str(cells.dtype)
+                cells, readings = with_stated(name, cells, fitted, readings, stated[name])
+            elif name in stated:
+                refuse_stated(name, cells, stated[name])
+            if not readings.is_hole.all():
                 exact[name], inexact[name] = cells, readings
-        return cls(_with_columns(written, exact), written, inexact, bool(observed), in_text)
+        return cls(_with_columns(written, exact), written, inexact, is_observed, in_text)
 
     def __len__(self) -> int:
         return len(self.frame)
@@ -183,6 +177,12 @@ def _nothing(count: int) -> Readings:
     return Readings(-high, high, torch.zeros_like(high))
 
 
+def _is_modelled(name: Any, schema: Schema, kinds: Mapping[Any, Kind | str] | None) -> bool:
+    if name in schema.columns:
+        return True
+    return kinds is not None and name not in schema.left_out and kinds.get(name) != IGNORE
+
+
 def _holds_numbers(name: Any, schema: Schema, kinds: Mapping[Any, Kind | str]) -> bool | None:
     """Say whether a column is fitted or declared as numbers, or give None if that is open."""
     if name in schema.columns:
@@ -195,22 +195,20 @@ def _may_be_measured(cells: pd.Series) -> bool:
     return content in (*NUMBER_CONTENT, "timedelta64") or not cells.count()
 
 
-# Limits that are written as text
-
-
-def _has_limits(cells: pd.Series, holds_numbers: bool | None) -> bool:
-    """Say whether some cells are censored values. Unless that is known, they may be classes."""
-    if cells.dtype.kind not in "OU" or not dtypes.is_flat(cells.head(_FIRST_CELLS)):
+def _has_limits(cells: pd.Series, holds_numbers: bool) -> bool:
+    """Say whether some cells are censored values. Unless they hold numbers, they may be classes."""
+    if cells.dtype.kind not in "OU":
         return False
-    if holds_numbers:
-        return dtypes.is_flat(cells) and any(map(limits.as_range, cells.unique()))
-    if not all(map(_is_number_or_limit, cells.head(_FIRST_CELLS).dropna())):
+    if not (holds_numbers or all(map(_is_number_or_limit, cells.head(_FIRST_CELLS).dropna()))):
         return False
-    if types.infer_dtype(cells) not in TEXT_CONTENT or not dtypes.is_flat(cells):
+    if not dtypes.is_flat(cells):
         return False
-    counts = cells.value_counts().to_dict()
-    has_limits = any(map(limits.as_range, counts))
-    return has_limits and all(map(_is_number_or_limit, counts)) and limits.is_measurement(counts)
+    counts = dtypes.without_categories(cells).value_counts().to_dict()
+    if not any(map(limits.as_range, counts)):
+        return False
+    return holds_numbers or (
+        all(map(_is_number_or_limit, counts)) and limits.is_measurement(counts)
+    )
 
 
 def _is_number_or_limit(cell: Any) -> bool:
@@ -243,102 +241,3 @@ def _of_one_sign(readings: Readings, numbers: pd.Series, kind: Kind | str | None
     if declared.high is None and known.max() <= 0:
         high = high.masked_fill(high.isinf() & low.isfinite() & (low < 0), 0)
     return Readings(low, high, noise)
-
-
-# Limits and errors that an ``Observed`` states
-
-
-def _by_column(observed: Observed, frame: pd.DataFrame) -> dict[Any, dict[str, pd.Series]]:
-    """Give for each column those of its ``low``, ``high`` and ``noise`` that are stated, a row."""
-    stated: dict[Any, dict[str, pd.Series]] = {}
-    for argument in _FIELDS:
-        for name, value in _entries(observed, argument, frame.columns).items():
-            if name not in frame:
-                raise ValueError(f"{argument} names {name!r}, which is not among {[*frame]}")
-            if value is None:
-                continue
-            cells = pd.Series(value if types.is_list_like(value) else [value])
-            if len(cells) not in (1, len(frame)):
-                raise ValueError(
-                    f"{argument} has {len(cells):,} values for column {name!r}; pass one, or one "
-                    f"a row: {len(frame):,}"
-                )
-            cells = dtypes.plain(cells).repeat(len(frame) if len(cells) == 1 else 1)
-            stated.setdefault(name, {})[argument] = cells.set_axis(frame.index)
-    return stated
-
-
-def _entries(observed: Observed, argument: str, names: Collection[Any]) -> Mapping[Any, Any]:
-    """Give one of ``low``, ``high`` and ``noise`` as a mapping by column."""
-    value = getattr(observed, argument)
-    if isinstance(value, Mapping | pd.DataFrame):
-        return dict(value.items())
-    is_one_column = len(names) == 1 and np.shape(value) == observed.shape[:1]
-    if not types.is_list_like(value) or is_one_column:
-        return dict.fromkeys(names, value)
-    if isinstance(value, pd.Series):
-        return dict(value.items())
-    if np.shape(value)[-1] != len(names) or np.ndim(value) > 2:
-        raise ValueError(
-            f"{argument} has shape {np.shape(value)}; give one value, one for each of the "
-            f"{len(names)} columns, one for each cell, or a mapping by column"
-        )
-    return dict(zip(names, np.asarray(value).T, strict=True))
-
-
-def _refuse_stated(
-    name: Any, cells: pd.Series, stated: Mapping[str, pd.Series], observed: Observed | None
-) -> None:
-    """Refuse limits or noise for a column that is no number, if they are meant for it.
-
-    They are if the user named the column, or if they bear on one of its cells.
-    """
-    for argument, values in stated.items():
-        if not isinstance(getattr(observed, argument), Mapping | pd.Series):
-            values = values[(cells.notna() if argument == "noise" else cells.isna()).to_numpy()]
-        void = {"low": -math.inf, "high": math.inf, "noise": 0}[argument]
-        if (values.dropna().astype(object) != void).any():
-            raise inexact_refusal(name)
-
-
-def _with_stated(
-    name: Any,
-    cells: pd.Series,
-    dtype: str,
-    readings: Readings | None,
-    stated: Mapping[str, pd.Series],
-) -> tuple[pd.Series, Readings]:
-    """Add stated limits and noise to any ``readings`` of a column. Its noisy cells go missing."""
-    x = torch.tensor(as_floats(cells, name, dtype), device="cpu")
-    unstated = pd.Series(math.nan, cells.index)
-    fields = [_in_units(stated.get(key, unstated), key, name, dtype) for key in _FIELDS]
-    checked = checks.check_readings(*(tensor[:, None] for tensor in (x, *fields)), [name])
-    low, high, noise = (tensor[:, 0] for tensor in checked)
-    if readings:
-        low, high = low.maximum(readings.low), high.minimum(readings.high)
-
-    is_unseen, is_noisy = x.isnan(), x.isfinite() & (noise > 0)
-    low = torch.where(is_noisy, x, low.where(is_unseen, -math.inf))
-    high = torch.where(is_noisy, x, high.where(is_unseen, math.inf))
-    readings = Readings(low, high, noise)
-    readings = readings._replace(noise=noise.masked_fill(readings.is_hole, 0))
-    if readings.noise.any() and cells.dtype.kind not in "fm":  # True values are not whole.
-        cells = pd.Series(x.numpy(), cells.index)
-    return cells.mask(is_noisy.numpy()), readings
-
-
-def _in_units(values: pd.Series, argument: str, name: Any, dtype: str) -> torch.Tensor:
-    """Read limits or errors for a column of this dtype, as float64 ``(n,)``."""
-    is_duration = dtype.startswith("timedelta")
-    content = types.infer_dtype(values)
-    if content in (*NUMBER_CONTENT, "empty"):
-        numbers = values.to_numpy(float, na_value=math.nan)
-        if values.dtype in ("float32", "Float32"):  # Its 0.1 must stay 0.1, as a value on a grid.
-            numbers = numbers.astype(np.float32).astype(str).astype(float)
-        # Zero and infinity are the same in any unit.
-        if not is_duration or not np.nan_to_num(numbers, posinf=0, neginf=0).any():
-            return torch.tensor(numbers, device="cpu")
-    elif is_duration and content.startswith("timedelta"):
-        return torch.tensor(as_floats(values, name, dtype), device="cpu")
-    needed = "durations, such as pd.Timedelta('1h')" if is_duration else "numbers"
-    raise TypeError(f"{argument} for column {name!r} must be {needed}, as that column's values are")
