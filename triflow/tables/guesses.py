@@ -82,8 +82,8 @@ def _span(values: np.ndarray, part: Part, readings: Readings) -> Range:
     grid = find_range(exact if len(exact) else np.zeros(1), part)
     lowest = _lower_bound(low, high, grid) if part.low is None else part.low
     highest = -_lower_bound(-high, -low, grid.mirrored()) if part.high is None else part.high
-    lowest, highest = _on_the_grid(np.array(lowest), np.array(highest), grid)
-    return grid._replace(low=float(lowest), high=float(highest))
+    first, last = _on_the_grid(np.array(lowest), np.array(highest), grid)
+    return grid._replace(low=float(first), high=float(last))
 
 
 def _lower_bound(low: np.ndarray, high: np.ndarray, grid: Range) -> float:
@@ -109,13 +109,13 @@ def _lower_bound(low: np.ndarray, high: np.ndarray, grid: Range) -> float:
 
 def _normal_fit(low: np.ndarray, high: np.ndarray) -> float:
     """Give the log-likelihood of the best normal law for values within these ends ``(n,)``."""
-    ends = torch.from_numpy(np.c_[low, high])
+    ends = torch.from_numpy(np.stack([low, high]))
     finite = ends[ends.isfinite()]
     centre, spread = finite.mean(), finite.std()
 
     def loss(parameters: np.ndarray) -> float:
         shift, log_scale = parameters
-        errors = Readings(*ends.T, spread * math.exp(log_scale) * torch.ones(len(ends)))
+        errors = Readings(ends[0], ends[1], (spread * math.exp(log_scale)).expand(len(low)))
         return -float(errors.log_likelihoods(centre + spread * shift).sum())
 
     start = {"initial_simplex": [[0, 0], [-1, 0], [0, 1]], "fatol": 0.1, "xatol": 0.1}

@@ -81,9 +81,9 @@ class Seen:
             if holds_numbers is not False and _has_limits(cells, bool(holds_numbers)):
                 cells, readings = _split_limits(name, cells)
                 in_text.add(name)
-            if name in stated and (
-                _may_be_measured(cells) if holds_numbers is None else holds_numbers
-            ):
+            if name in stated and holds_numbers is None:
+                holds_numbers = _may_be_measured(cells)
+            if name in stated and holds_numbers:
                 fitted = schema.columns[name].dtype if name in schema.columns else str(cells.dtype)
                 cells, readings = with_stated(name, cells, fitted, readings, stated[name])
             elif name in stated:
@@ -206,9 +206,9 @@ def _has_limits(cells: pd.Series, holds_numbers: bool) -> bool:
     counts = dtypes.without_categories(cells).value_counts().to_dict()
     if not any(map(limits.as_range, counts)):
         return False
-    return holds_numbers or (
-        all(map(_is_number_or_limit, counts)) and limits.is_measurement(counts)
-    )
+    if holds_numbers:
+        return True
+    return all(map(_is_number_or_limit, counts)) and limits.is_measurement(counts)
 
 
 def _is_number_or_limit(cell: Any) -> bool:

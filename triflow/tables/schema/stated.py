@@ -95,9 +95,8 @@ def with_stated(
     """Add stated limits and noise to the ``readings`` of a column. Its noisy cells go missing."""
     x = torch.tensor(as_floats(cells, name, dtype), device="cpu")
     unstated = Stated(pd.Series(math.nan, cells.index), is_named=False)
-    fields = [
-        _in_units(stated.get(key, unstated).values, key, name, dtype) for key in _SAYS_NOTHING
-    ]
+    given = {argument: stated.get(argument, unstated).values for argument in _SAYS_NOTHING}
+    fields = [_in_units(values, argument, name, dtype) for argument, values in given.items()]
     checked = checks.check_readings(*(tensor[:, None] for tensor in (x, *fields)), [name])
     low, high, noise = (tensor[:, 0] for tensor in checked)
     low, high = low.maximum(readings.low), high.minimum(readings.high)
