@@ -125,9 +125,13 @@ class Wiring:
 
     def plain_features(self, stage: int) -> list[int]:
         """List the levels and the indicators that a stage sees, without residuals and waves."""
+        seen = self.seen[self.context + stage]
+        return [feature for place in seen for feature in self.plain_features_of(place)]
+
+    def plain_features_of(self, place: int) -> list[int]:
+        """List one place's level and indicators."""
         return [
             self.starts[place] + index
-            for place in self.seen[self.context + stage]
             for index, size in enumerate(self.features[place].sizes)
             if size and index != self.features[place].residual
         ]

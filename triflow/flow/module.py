@@ -34,6 +34,7 @@ from triflow.flow.inputs import all_names, as_context, as_rows, without_embeddin
 from triflow.flow.layers import Layers
 from triflow.flow.queries import FlowQueries
 from triflow.flow.sweep import Sweep
+from triflow.flow.tilts import Tilts
 from triflow.history import History
 from triflow.modes import plain_mode
 from triflow.observed import Observed
@@ -137,6 +138,7 @@ class TriangularFlow(FlowQueries, nn.Module):
             layers.networks.admit_waves()
         self.coordinates = Coordinates(types, wiring, order, frequencies, indicators)
         self.layers = layers
+        self.tilts = Tilts()
         self.history: History | None = None
         self.embedding: Embedding | None = None
 

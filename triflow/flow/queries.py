@@ -375,5 +375,5 @@ def _posterior(
         evidence = Evidence.observed(as_conditions(stated.values).to(dtype), forced=stated.forced)
     for column, (low, high) in stated.ranges.items():
         evidence = evidence.within(column, low, high)
-    sweep = Sweep(flow.coordinates, flow.layers)
+    sweep = Sweep(flow.coordinates, flow.layers, flow.tilts)
     return Posterior(sweep, evidence, contexts, generator), torch.arange(count).view(batch)

@@ -104,3 +104,14 @@ class Sweep(Protocol):
 
     def normal_scores(self, x: Tensor, context: Tensor, generator: torch.Generator) -> Tensor:
         """Give the normal scores ``(n, stages)`` from which a sweep would draw these rows."""
+
+    def draw_tilts(self, count: int, generator: torch.Generator) -> Tensor | None:
+        """Draw so many plausible changes of the flow, or give None if their law is not known."""
+
+    def log_ratios(
+        self, tilts: Tensor, x: Tensor, context: Tensor, generator: torch.Generator
+    ) -> Tensor:
+        """Give the log of each tilt's density over the flow's, at its rows ``(..., tilts, n, d)``.
+
+        The rows, their contexts ``(n, c)`` and the result are on the CPU.
+        """

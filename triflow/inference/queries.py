@@ -17,6 +17,7 @@ from triflow.chunks import map_rows
 from triflow.columns import broad_log_densities
 from triflow.inference.conditional.choice import choose_methods
 from triflow.inference.conditional.law import Conditional, Units
+from triflow.inference.copies import draw_copies
 from triflow.inference.evidence import Evidence
 from triflow.inference.missing import best_rows, structurally_missing
 from triflow.inference.posterior import Draws, Posterior
@@ -86,7 +87,7 @@ def impute(
     Args:
         posterior: The rows' other cells.
         cells: A mask of the cells to fill, which broadcasts to ``(B, d)``.
-        n: How many draws to make of each row. None is one.
+        n: How many copies to make, each from another plausible flow. None is one plain draw.
         point: Whether to give the best single values in place of a draw.
         structural: Whether to fill also the cells that similar rows almost never have.
         groups: Lists of columns that make up one value. It is missing if the first column is.
@@ -107,7 +108,7 @@ def impute(
     posterior = posterior.given(evidence.requesting(cells))
     if point:
         return best_rows(posterior, groups)
-    return posterior.draw_each(1 if n is None else n, LENIENT)
+    return posterior.draw_each(1, LENIENT) if n is None else draw_copies(posterior, n)
 
 
 def marginal_log_prob(posterior: Posterior) -> Tensor:

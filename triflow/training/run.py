@@ -37,6 +37,7 @@ from triflow.training.loop import Block
 from triflow.training.options import Options, Task, plan
 from triflow.training.split import Split
 from triflow.training.team import RankLostError, Team, team_size
+from triflow.training.tilts import fit_tilts
 
 _BAR_FORMAT = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
 # The bar refuses a sum of updates that rounds above its total.
@@ -225,6 +226,7 @@ class Run:
             self._match_tails()
         self._score_validation_rows()
         self._refuse_unscorable_rows()
+        self.flow.tilts = fit_tilts(self.flow, self.rows.sources, checks.as_generator(self.seed))
 
     def _train(self) -> None:
         """Train the blocks that are left, until all have ended or the run is interrupted."""

@@ -43,6 +43,8 @@ def leading_state(large: nn.Module, small: nn.Module, columns: list[int]) -> dic
     for name, tensor in large.state_dict().items():
         if name.startswith("coordinates.margins."):  # These are in the data's order.
             state[name] = tensor[..., columns]
+        elif name.startswith("tilts."):  # A new flow has none, and so gives no shape.
+            state[name] = tensor[: len(columns)].clone()
         elif name != "coordinates.order":  # The small flow numbers its columns anew.
             # A small dense flow can have more slots than the large sparse one. Those stay zero.
             block = leading_block(tensor, state[name])

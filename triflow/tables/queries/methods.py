@@ -355,7 +355,7 @@ class TableQueries(ABC):
     ) -> Posterior:
         """Condition the flow on evidence on its columns. A single row or context is repeated."""
         count = len(contexts) if len(evidence) == 1 else len(evidence)
-        sweep = Sweep(self.flow.coordinates, self.flow.layers)
+        sweep = Sweep(self.flow.coordinates, self.flow.layers, self.flow.tilts)
         evidence, contexts = repeated(evidence, count), contexts.expand(count, -1)
         return Posterior(sweep, evidence, contexts, generator_of(seed, generator))
 
