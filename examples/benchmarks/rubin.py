@@ -3,8 +3,8 @@
 python examples/benchmarks/rubin.py
 
 Each set of rows gets holes that are missing at random, and is imputed 20 times. It is analysed by
-least squares, and the results are pooled by Rubin's rules. The peer is a normal model, drawn by data
-augmentation, as NORM and linear chained equations do it.
+least squares, and the results are pooled by Rubin's rules. The peer is a normal model, drawn by
+data augmentation, as NORM and linear chained equations do it.
 """
 
 import argparse

@@ -202,7 +202,7 @@ def _whitened_gradients(terms: Tensor, sample: _Sample, prior: float) -> tuple[T
 
 
 def _missing_information(gradients: Tensor, weights: Tensor) -> Tensor:
-    """Give the rows' mean covariance ``(p, p)`` of the gradients ``(m, n, p)`` among completions."""
+    """Give the mean covariance ``(p, p)`` of gradients ``(m, n, p)`` within their rows."""
     deviations = ((gradients - gradients.mean(0)) * weights.sqrt()[:, None]).flatten(0, 1)
     return (deviations.T @ deviations).double() / (len(gradients) - 1)
 
