@@ -96,8 +96,8 @@ def with_stated(
     x = torch.tensor(as_floats(cells, name, dtype), device="cpu")
     unstated = Stated(pd.Series(math.nan, cells.index), is_named=False)
     given = {argument: stated.get(argument, unstated).values for argument in _SAYS_NOTHING}
-    fields = [_in_units(values, argument, name, dtype) for argument, values in given.items()]
-    checked = checks.check_readings(*(tensor[:, None] for tensor in (x, *fields)), [name])
+    low, high, noise = (_in_units(given[key], key, name, dtype)[:, None] for key in given)
+    checked = checks.check_readings(x[:, None], low, high, noise, [name])
     low, high, noise = (tensor[:, 0] for tensor in checked)
     low, high = low.maximum(readings.low), high.minimum(readings.high)
 
