@@ -156,6 +156,8 @@ def test_whole_numbers_below_one_are_zero_and_declared_bounds_hold():
     assert filled.n[counts > 20].between(21, 25).all()
     assert filled.n.dtype.kind == "i"
     assert filled.t.min() < 0
+    smooth = fit_table(frame[["n"]], kinds={"n": "continuous"}, **QUICK).impute(frame, seed=0)
+    assert smooth.n[counts == 0].between(0, 1, "neither").all()
 
 
 def test_no_rule_is_about_guessed_values_but_one_may_say_that_none_exists():
@@ -232,6 +234,17 @@ def test_a_range_outside_the_support_is_impossible_and_stays(model):
         first, second = model.impute(rows, seed=0).lead
     assert first == "<-1"
     assert 0 < second < 0.6
+
+
+def test_a_narrow_range_on_a_grid_is_one_value_or_impossible():
+    counts = pd.DataFrame({"n": RNG.poisson(3, 200)}).mask(ERROR[:200, None] > 1)
+    fitted = fit_table(counts, **QUICK)
+    rows = pd.DataFrame({"n": [np.nan]})
+    three = Observed(rows, 2.5, 3.5)
+    assert float(fitted.log_prob(three)) == pytest.approx(float(fitted.log_prob(rows.fillna(3))))
+    assert fitted.rosenblatt(three, seed=0).equals(fitted.rosenblatt(rows.fillna(3), seed=0))
+    with pytest.warns(UserWarning, match="have -inf"):
+        assert fitted.log_prob(Observed(rows, 2.2, 2.4)).isneginf().all()
 
 
 def test_the_other_questions_draw_or_weigh_the_true_value(model):

@@ -109,7 +109,7 @@ class Table:
             table = table._with_held_out(further, its_context)
         elif held_out is not None:
             table = replace(table, validation=float(held_out))
-        return replace(table, seen=table.seen.keeping_signs(kinds or {}))
+        return replace(table, seen=table.seen.keeping_signs(schema, kinds or {}))
 
     @property
     def frame(self) -> pd.DataFrame:

@@ -67,10 +67,8 @@ def _fill_from_a_normal_model(
 
     for part, span in spans.items():
         low, high, noise = (tensor.numpy() for tensor in allowed[part])
-        guess = guesses[used.index(part)]
-        guess = span.floor(guess.clip(*parts[part].limits) + span.step / 2).clip(
-            span.low, span.high
-        )
+        guess = guesses[used.index(part)].clip(*parts[part].limits)
+        guess = span.floor(guess + span.step / 2).clip(span.low, span.high)
         guess = np.where(noise == 0, guess.clip(low, high), guess)
         values[part] = np.where(unfilled[part].is_hole, values[part], guess)
 

@@ -8,7 +8,7 @@ of this package work through the ``Translator``; fitting and scoring use ``check
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -75,6 +75,7 @@ class Translator:
 
     def whole_rows(self, seen: Seen) -> Evidence:
         """Observe all cells. A missing one is evidence too, unless holes are unknown."""
+        self.codec.schema.check_covered(seen.frame)
         return self.observed(seen, dict.fromkeys(self.codec.schema.columns, True))
 
     def completed(self, seen: Seen, contexts: Tensor, generator: torch.Generator) -> np.ndarray:
@@ -83,10 +84,10 @@ class Translator:
         The contexts are ``(n, c)`` or ``(1, c)``. Such a cell becomes ``IMPOSSIBLE`` if the model
         has no value for it.
         """
-        parts = self.codec.schema.encode(seen.frame)
         if seen.is_plain:
-            return parts
+            return self.codec.schema.encode(seen.frame)
         evidence = self.whole_rows(seen)
+        parts = evidence.values.T.numpy().copy()
         rows = indices(~evidence.fixed.all(1))
         evidence = evidence.take(rows)
         # An impossible cell is left out of the evidence, or its whole row would seem impossible.
@@ -195,7 +196,11 @@ class Translator:
                     f"column {name!r} can have no noise, as it is constant or follows from another"
                 )
         exact = Readings(evidence.low, evidence.high, torch.zeros_like(evidence.low))
-        return Evidence.read(with_inexact(exact, inexact))
+        read = Evidence.read(with_inexact(exact, inexact))
+        # A range that holds no value of its grid is impossible, and is not a missing cell.
+        is_present = {self.codec.schema.owners[p]: ~cells.is_hole for p, cells in inexact.items()}
+        may_be_missing = read.may_be_missing & ~self.cells_of(is_present, len(read))
+        return replace(read, may_be_missing=may_be_missing)
 
     def _outside_supports(self, evidence: Evidence) -> Tensor:
         """Mark the ranges ``(n, parts)`` that hold no value of their part."""

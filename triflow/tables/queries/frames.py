@@ -97,7 +97,7 @@ def completed(translator: Translator, seen: Seen, parts: np.ndarray) -> pd.DataF
     if seen.is_plain:
         return seen.frame
     drawn = translator.codec.schema.decode(np.where(np.isinf(parts), np.nan, parts))
-    wanted = ~translator.whole_rows(seen).fixed
+    wanted = translator.cells_of({name: seen.frame[name].isna() for name in drawn}, len(seen))
     return filled(translator, replace(seen, written=seen.frame), drawn, wanted)
 
 

@@ -303,7 +303,6 @@ class TableQueries(ABC):
     @query
     def _log_prob_of_inexact(self, seen: Seen, context: Any) -> Tensor:
         """Give ``log_prob`` for rows of which some cell is censored, noisy or unknown."""
-        self.codec.schema.check_covered(seen.frame)
         evidence = self._translator.whole_rows(seen)
         totals = self._log_marginals(evidence, context, checks.as_generator(0))
         _warn_of_impossible(totals, seen.frame.index)
@@ -313,7 +312,6 @@ class TableQueries(ABC):
     def _terms_of_inexact(self, seen: Seen, context: Any) -> pd.DataFrame:
         """Give ``conditional_log_probs`` for such rows: what each column adds to their total."""
         translator, schema = self._translator, self.codec.schema
-        schema.check_covered(seen.frame)
         evidence = translator.whole_rows(seen)
         later = [*dict.fromkeys([*(schema.owners[p] for p in self.codec.learned), *schema.columns])]
         terms, before = {}, torch.zeros(len(seen), dtype=torch.float64)

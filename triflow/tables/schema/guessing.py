@@ -155,6 +155,8 @@ def _fit_inexact(
         raise ValueError(f"column {name!r} has noise, so its true values can have no step")
     if kind.step is None and (is_noisy.any() or not cells.count()):
         kind = replace(kind, step=0)
+    if cells.dtype.kind in "iu" and kind.step is not None and (not kind.step or kind.step % 1):
+        cells = cells.astype(float)  # Whole exact values must not round those below "<1".
     column, parts = fit_numbers(name, persons.without_repeats(cells), kind, math.inf)
     is_censored = (readings.low < readings.high) & ~readings.is_hole
     censored, noisy = (float(mask.double().mean()) for mask in (is_censored, is_noisy))

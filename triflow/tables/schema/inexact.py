@@ -112,12 +112,12 @@ class Seen:
         written = pd.concat([self.written, later.written])
         return Seen(frame, written, inexact, self.holes_are_unknown, self.in_text | later.in_text)
 
-    def keeping_signs(self, kinds: Mapping[Any, Kind | str]) -> "Seen":
-        """Let limits in text end at zero, in a column of one sign without a declared bound."""
+    def keeping_signs(self, schema: Schema, kinds: Mapping[Any, Kind | str]) -> "Seen":
+        """Let limits in text end at zero, in a new column of one sign without a declared bound."""
         signed = {
             name: _of_one_sign(readings, self.frame[name], kinds.get(name))
             for name, readings in self.inexact.items()
-            if name in self.in_text
+            if name in self.in_text and name not in schema.columns
         }
         return replace(self, inexact=self.inexact | signed)
 
