@@ -87,7 +87,7 @@ def test_an_unrounded_term_keeps_its_point_mass_given_the_total():
 @pytest.mark.parametrize("structural", [False, True])
 def test_a_term_stays_missing_if_the_others_make_up_the_total(structural):
     rng = np.random.default_rng(0)
-    bonus = np.where(rng.random(ROWS) < 0.03, np.nan, rng.integers(100, 200, ROWS))
+    bonus = np.where(rng.random(ROWS) < 0.045, np.nan, rng.integers(100, 200, ROWS))
     model = with_total({"pay": rng.gamma(9, 300, ROWS).round(), "bonus": bonus})
     rows = pd.DataFrame({"pay": 2500, "bonus": np.nan, "total": [2500, 2650]})
     filled = model.impute(rows, seed=0, structural=structural)

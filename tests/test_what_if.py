@@ -222,22 +222,6 @@ def test_a_flow_refuses_the_same():
         flow.sample(5, given={1: {1, 2}})
 
 
-@pytest.mark.parametrize("first", [["age", "joint"], ["income", "licensed"]])
-def test_a_missing_cell_stays_where_like_rows_next_to_never_have_a_value(first):
-    rng = np.random.default_rng(0)
-    age, joint = rng.uniform(0, 60, 3000), rng.random(3000) < 0.3
-    frame = pd.DataFrame({"age": age, "joint": joint, "income": rng.gamma(5, size=3000)})
-    frame["income"] = frame.income.where(joint | (rng.random(3000) < 0.002))
-    frame["licensed"] = (age * rng.random(3000)).round().clip(1)
-    frame["licensed"] = frame.licensed.where(age > 18)
-    model = quick_table(frame, 300, order=first, objective="likelihood", drop_rules="all")
-    rows = frame[abs(age - 18) > 5][:60].assign(income=np.nan, licensed=np.nan)
-    filled = model.impute(rows, seed=0)
-    assert (filled.income.notna() == rows.joint).mean() > 0.95
-    assert (filled.licensed.notna() == (rows.age > 18)).mean() > 0.95
-    assert model.impute(rows, seed=0, structural=True).notna().all(axis=None)
-
-
 def test_filling_a_missing_cell_does_not_make_the_row_like_those_that_have_the_value():
     rng = np.random.default_rng(0)
     wind = rng.normal(size=2000)

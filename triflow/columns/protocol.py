@@ -14,7 +14,7 @@ columns. An argument ``x`` is ``(d, n)`` and holds all columns, of which only ea
 """
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -255,6 +255,13 @@ class ColumnType(Protocol):
     def restriction(self, x: Tensor) -> Restriction | None:
         """Give the values that the earlier columns leave it, or None if they demand nothing."""
         return None
+
+    def absences(self, x: Tensor) -> Iterable[tuple[int, Tensor]]:
+        """List columns, each with the rows ``(n,)`` in which this one's rules leave it no value.
+
+        Those are itself and the columns that it reads. An infinite cell of ``x`` is not known.
+        """
+        return ()
 
     def law(self, cdf: CDF) -> Law:
         """Give what turns its network's outputs into conditional laws, in a flow of this family."""

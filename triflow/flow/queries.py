@@ -171,7 +171,7 @@ class FlowQueries:
             generator: Makes the draws repeatable.
             columns: The columns to fill, by default all. A NaN in another stays, and says nothing.
             point: Whether to put in the mean of each cell's law, in place of a draw.
-            structural: As in a table model's ``impute``. Only columns that can be missing use it.
+            structural: Has no effect, as in a table model's ``impute``.
             seed: A number, in place of a generator.
 
         Examples:
@@ -189,7 +189,7 @@ class FlowQueries:
         to_fill[slice(None) if columns is None else _indices(flow, columns, "columns")] = True
         posterior, conditions = _given_rows(flow, stated, context, seed, generator)
         copies = math.prod(shape) if shape else None
-        rows, _ = queries.impute(posterior, to_fill, copies, point, structural)
+        rows, _ = queries.impute(posterior, to_fill, copies, point)
         rows = rows.view(*shape, *conditions.shape, flow.features)
         return rows.where(is_unknown & to_fill, x.to(rows)).to(flow.device)
 

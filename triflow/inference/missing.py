@@ -1,9 +1,9 @@
 """Decide which missing values are to stay missing, and find the best single value for the others.
 
 ``queries.impute`` calls both steps, with one *condition* (a row's evidence and context) for each of
-B rows. A missing value is *structural* if the rest of its row says that it has none, as a single
-applicant has no joint income. Whether a rule or the networks say so, the test is the same: the
-probability that the cell is present, given the row's other cells.
+B rows. A *hole* is a cell without a value. It is *structural* if a rule says that the value does
+not exist, as a single applicant has no joint income. Any other hole hides a value, however seldom
+like rows show theirs.
 """
 
 import math
@@ -12,24 +12,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from triflow.columns import ColumnType
 from triflow.inference.evidence import Evidence, indices
 from triflow.inference.posterior import Draws, Posterior
-from triflow.inference.sampler import LENIENT, ROUGH, Effort
+from triflow.inference.sampler import LENIENT, Effort
 
 # A probability of 0 is a common answer here, so the sampler must not keep searching after one.
 _ONE_ATTEMPT = Effort(0.5, attempts=1, strict=False)
-# Draws that are only averaged or counted may repeat, so they need far fewer particles.
+# Draws that are only averaged may repeat, so they need far fewer particles.
 _FOR_A_MEAN = LENIENT._replace(per_draw=0.5)
-_FOR_PRESENCE = ROUGH._replace(per_draw=0.2)
 _CONDITIONS_AT_ONCE = 1024  # This bounds the memory that their draws take.
 _DRAWS_FOR_A_MEAN = 128  # Their mean is off by under a tenth of the cell's deviation.
-_DRAWS_FOR_PRESENCE = 256  # At _NEGLIGIBLE_PRESENCE, about five of them have a value.
-# A cell stays missing if it is present with at most this probability, and with at most this
-# fraction of its column's overall probability. So a column that is seldom present is still filled.
-_NEGLIGIBLE_PRESENCE = 0.02
-_FRACTION_OF_OVERALL = 1 / 20
-# In a column with a smaller missing share than this, a cell stays missing only if a rule says so.
-_OFTEN_MISSING = 0.05
 
 
 def missing_probability(posterior: Posterior, column: int) -> Tensor:
@@ -39,30 +32,26 @@ def missing_probability(posterior: Posterior, column: int) -> Tensor:
     return (log_missing - log_present).sigmoid()
 
 
-def structurally_missing(posterior: Posterior, cells: Tensor, by_rule_only: bool) -> Tensor:
-    """Tell which of these unknown cells ``(B, d)`` are almost surely missing, given their rows.
+def structurally_missing(columns: Sequence[ColumnType], evidence: Evidence) -> Tensor:
+    """Mark the holes ``(B, d)`` whose value does not exist, by the rules and the known cells.
 
-    With ``by_rule_only``, a cell counts only if its probability of being present is exactly 0.
+    Another hole may hide any value, so it proves nothing until it is found to be structural too.
+    Columns that are merely missing together therefore have no structural holes.
     """
-    shares = posterior.missing_shares
-    needs_a_rule = (shares < _OFTEN_MISSING) | by_rule_only
-    may_be_structural = ~needs_a_rule | (posterior.in_a_rule & (shares > 0))
-    stays = cells & may_be_structural
-    threshold = (_FRACTION_OF_OVERALL * (1 - shares)).clamp(max=_NEGLIGIBLE_PRESENCE)
-
-    # Of equal rows, only the first is tested. The cells under test are drawn as present or missing.
-    first_equal = posterior.given(posterior.evidence.requesting(cells)).first_equal
-    undecided = posterior.given(posterior.evidence.requesting(cells & ~may_be_structural))
-    tested = first_equal[stays.any(1)].unique()
-    for conditions in tested.split(_CONDITIONS_AT_ONCE):
-        rows, met = undecided.take(conditions).draw_each(_DRAWS_FOR_PRESENCE, _FOR_PRESENCE)
-        presence = (~rows.isnan()).sum(0) / met.sum(0)[:, None]
-        stays[conditions] &= presence <= threshold
-    # Draws cannot tell a rare value from an impossible one, but a weight of zero can.
-    for column in indices(stays[tested].any(0) & needs_a_rule).tolist():
-        conditions = tested[stays[tested, column]]
-        stays[conditions, column] = missing_probability(undecided.take(conditions), column) == 1
-    return stays[first_equal] | (cells & (shares == 1))
+    shares = torch.tensor([column.missing_share for column in columns])
+    holes = evidence.may_be_missing & ~evidence.fixed & (shares > 0)
+    x = evidence.values.double().where(evidence.fixed, math.inf).T.contiguous()
+    structural = torch.zeros_like(holes)
+    found = holes & (shares == 1)
+    while holes.any():
+        for column in columns:
+            for index, rows in column.absences(x):
+                found[:, index] |= rows & holes[:, index]
+        if torch.equal(found, structural):
+            break
+        structural = found.clone()
+        x.masked_fill_(structural.T, math.nan)
+    return structural
 
 
 def best_rows(posterior: Posterior, groups: Sequence[Sequence[int]]) -> Draws:

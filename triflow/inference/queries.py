@@ -79,18 +79,16 @@ def impute(
     cells: Tensor,
     n: int | None,
     point: bool,
-    structural: bool,
     groups: Sequence[Sequence[int]] = (),
 ) -> Draws:
-    """Complete each row, with a value in each of its unknown ``cells``.
+    """Complete each row, with a value in each of its unknown ``cells`` that can have one.
 
     Args:
         posterior: The rows' other cells.
         cells: A mask of the cells to fill, which broadcasts to ``(B, d)``.
         n: How many copies to make, each from another plausible flow. None is one plain draw.
         point: Whether to give the best single values in place of a draw.
-        structural: Whether to fill also the cells that similar rows almost never have.
-        groups: Lists of columns that make up one value. It is missing if the first column is.
+        groups: Lists of columns that make up one value.
 
     Returns:
         The rows ``(n, B, d)``, on the CPU.
@@ -100,11 +98,10 @@ def impute(
             "point=True gives the one best value for each missing cell, so leave n out"
         )
     evidence = posterior.evidence
-    cells = cells & ~evidence.fixed
-    stays = structurally_missing(posterior, cells, by_rule_only=structural)
-    for first, *later in groups:
-        stays[:, later] = stays[:, [first]]
-    evidence = evidence.with_values(stays & cells, torch.tensor(math.nan))
+    # The other holes get values too, since a rule may tie them to these cells.
+    cells = cells | evidence.may_be_missing
+    structural = structurally_missing(posterior.sweep.columns, evidence)
+    evidence = evidence.with_values(structural, torch.tensor(math.nan))
     posterior = posterior.given(evidence.requesting(cells))
     if point:
         return best_rows(posterior, groups)

@@ -179,7 +179,8 @@ class TableQueries(ABC):
     ) -> Any:
         """Copy a frame, with each missing cell drawn given its row, as if it had been observed.
 
-        A cell that the model cannot give, such as an unseen category, stays, and is not used.
+        A cell stays missing if a rule says that its value does not exist. A cell that the model
+        cannot give, such as an unseen category, stays as it is, and is not used.
 
         Args:
             frame: Rows with the model's columns. A censored cell is drawn within its range, and a
@@ -190,8 +191,7 @@ class TableQueries(ABC):
             n: If given, the result is a list of this many copies.
             point: Whether to put in the best single value in place of a draw: the mean of a number,
                 or the likeliest category.
-            structural: Whether to fill also the cells that similar rows almost never have, such as
-                the joint income of a single applicant. One that a rule leaves missing stays so.
+            structural: Has no effect. It is accepted for programs that were written for 0.2.0.
             generator: In place of the seed.
         """
         translator, schema = self._translator, self.codec.schema
@@ -203,8 +203,7 @@ class TableQueries(ABC):
         contexts = self._context_rows(context, len(frame)).expand(len(frame), -1)[positions]
         posterior = self._posterior(translator.for_flow(evidence), contexts, seed, generator)
         groups = [group for name in schema.columns if (group := translator.columns_of(name))]
-        cells = wanted[:, self.codec.learned]
-        drawn, met = queries.impute(posterior, cells, n, point, structural, groups)
+        drawn, met = queries.impute(posterior, wanted[:, self.codec.learned], n, point, groups)
         if len(failed := positions[~met.all(0).numpy()]):
             warnings.warn(
                 f"no values were found that complete {len(failed):,} rows within the rules, such "

@@ -118,11 +118,24 @@ class Case(NamedTuple):
         return ABSENT if math.isnan(value) else cls(value, value, (MISSING,))
 
     @property
+    def is_one_value(self) -> bool:
+        """Whether it forces one present value."""
+        return self.low is not None and self.low == self.high and MISSING in self.barred
+
+    @property
     def is_range(self) -> bool:
         """Whether it has a bound, but forces neither one present value nor a missing one."""
         is_bounded = (self.low, self.high) != (None, None)
-        is_forced = self == ABSENT or (self.low == self.high and MISSING in self.barred)
-        return is_bounded and not is_forced
+        return is_bounded and not (self == ABSENT or self.is_one_value)
+
+    def allows(self, values: Tensor, outcomes: Tensor) -> Tensor:
+        """Tell which of the values ``(n,)``, whose outcomes are given, keep to it."""
+        is_off = torch.isin(outcomes, outcomes.new_tensor(self.barred))
+        if self.low is not None:
+            is_off |= values < self.low
+        if self.high is not None:
+            is_off |= values > self.high
+        return ~is_off
 
 
 ABSENT = Case(low=1.0, high=0.0)
@@ -163,6 +176,17 @@ class Cases:
         index = torch.searchsorted(edges, key.double(), right=True)
         index = index.masked_fill(key.isnan(), len(self.cases) - 1)
         return index.masked_fill(unknown, len(self.cases))
+
+    def needs_a_missing_key(self, values: Tensor, outcomes: Tensor) -> Tensor:
+        """Tell which values ``(n,)`` of the column, with these outcomes, only a missing key has."""
+        *with_key, without_key = self.cases
+        if without_key.is_one_value:
+            # In a table of values, only keys that are too rare to be listed have an empty case.
+            with_key = [case for case in with_key if case != Case()]
+        needs = without_key.allows(values, outcomes) & ~values.isinf()
+        for case in {*with_key}:
+            needs &= ~case.allows(values, outcomes)
+        return needs
 
     def table(self, device: torch.device) -> CaseTable:
         """Give all cases, and a last one for a key that is not known."""

@@ -10,7 +10,7 @@ A mixed column first picks an *outcome*: missing, the *body* (its numbers), a ca
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, cast
@@ -22,7 +22,7 @@ from triflow import modes
 from triflow.cdfs import CDF
 from triflow.columns import ColumnType, Positions, Prefix, Restriction
 from triflow.columns.laws import NEVER
-from triflow.columns.mixed import Mixed, as_constant, stretch_cells
+from triflow.columns.mixed import Mixed, as_constant, outcomes_of, stretch_cells
 from triflow.columns.outcomes import BODY, MISSING, Anchors, OutcomeLaw
 from triflow.tables.rules.applying.relations import Limits, Relations
 from triflow.tables.rules.applying.wrapper import Wrapper, relations_of
@@ -114,6 +114,21 @@ class Ruled(Wrapper):
             base_is_known = ~x[[*relations.sources]].isinf().any(0)
             broken |= positions.log_size.isinf() & base_is_known
         return broken | _of_outcome(barred, positions.outcome)
+
+    def absences(self, x: Tensor) -> Iterator[tuple[int, Tensor]]:
+        index, formula = self.inner.column, self.relations.formula
+        values = x[index]
+        outcomes = outcomes_of(values, self.inner.categories).long()
+        for lookup in self.relations.cases:
+            case = lookup.at(x)
+            yield index, case.low > case.high
+            lacks_key = lookup.needs_a_missing_key(values, outcomes)
+            yield from ((column, lacks_key) for column in lookup.key.columns)
+        if formula and formula.skip_missing:
+            # If the known terms make up the total, the others add nothing.
+            known_terms = formula(x.nan_to_num(0, 0, 0))
+            holds = (values - known_terms).abs() <= self.relations.slack
+            yield from ((column, holds) for column in formula.columns)
 
     # The inner column's law, under a restriction.
 

@@ -185,18 +185,28 @@ class Pairs(Rule):
         persons = counts.sum()
         most_risk = max(_RISKED_SHARE * persons, _RISKED_ROWS)
         expected = np.outer(counts.sum(1), counts.sum(0)) / persons
+        # That a value does not exist is judged for all of a side's values at once, rare ones too.
+        absent = np.zeros_like(can_be_barred)
+        for other, axes in (second, (0, 1)), (first, (1, 0)):
+            table, barrable, marks = (a.transpose(axes) for a in (counts, can_be_barred, absent))
+            has_no_value = ~table[:-1, :-1].any(0) & other.can_be_barred[:-1]
+            barrable[:-1, :-1] &= ~has_no_value
+            marks[:-1, :-1] |= has_no_value & _would_show_values(table[:, :-1])
         # A cell with one person among barred ones would reveal that person.
         revealing = expected[can_be_barred & (counts == 1)].max(initial=-math.inf)
         for least_expected in (rows for rows in _EXPECTED_ROWS if rows > revealing):
             cells = can_be_barred & (expected >= least_expected)
-            barred = cells & (counts == 0)
+            barred = (cells & (counts == 0)) | absent
             evidence = expected[barred].sum()
             if evidence < LEAST_EVIDENCE:
                 break
             risk = _risk(counts, expected, cells & ~barred, barred)
             if risk <= min(evidence / _EVIDENCE_PER_RISK, most_risk):
                 return cls(survey, (first, second), barred, evidence, risk)
-        return None
+        evidence = expected[absent].sum()
+        if evidence < LEAST_EVIDENCE:
+            return None
+        return cls(survey, (first, second), absent, evidence, 1 / evidence)
 
 
 def _edges(survey: Survey, part: int) -> np.ndarray:
@@ -241,6 +251,22 @@ def _cross_table(survey: Survey, first: Side, second: Side) -> tuple[np.ndarray,
     cells = np.ravel_multi_index((first.of_rows, second.of_rows), can_be_barred.shape)
     counts = survey.persons.count(cells, can_be_barred.size)
     return counts.reshape(can_be_barred.shape), can_be_barred
+
+
+def _would_show_values(counts: np.ndarray) -> np.ndarray:
+    """Say in which states of a key some values would have been seen, if they were only hidden.
+
+    ``counts`` is ``(the value's states, the key's states)``, with the holes in its last row. If the
+    odds of seeing a value differ among the states that show some, the key bears on what is hidden.
+    They may then fall as far again in a further state, which thus needs more rows to prove more.
+    """
+    seen, holes = counts[:-1].sum(0), counts[-1]
+    shows_some = seen > 0
+    overall = (seen.sum() + 1) / (holes[shows_some].sum() + 1)
+    # Each state's odds are shrunk to the overall ones, as if it had one hole more.
+    odds = ((seen + overall) / (holes + 1))[shows_some & (seen + holes >= LEAST_EVIDENCE)]
+    further = odds.min() ** 2 / odds.max() if len(odds) else overall
+    return holes * further / (1 + further) >= -math.log(_ODDS)
 
 
 def _risk(
