@@ -74,10 +74,10 @@ def _build(kind: str, config: dict[str, Any], cdf: CDF | None) -> _Blank:
         flow = from_config(config, cdf, {"Mixed": _read_table_column})
         return _Blank(flow, flow, lambda: check_flow(flow))
     if kind == "table":
-        from triflow.tables.model import table_from_config
+        from triflow.tables.model import table_from_config, tensors_of
 
         table = table_from_config(config, cdf)
-        return _Blank(table, table.flow, table.check_consistency)
+        return _Blank(table, tensors_of(table), table.check_consistency)
     if kind == "multiscale":
         from triflow.multiscale import MultiscaleFlow
 

@@ -1,7 +1,8 @@
 """Fit a table: the pipeline behind ``fit_table`` and ``TableModel.grow``.
 
 ``build`` takes four steps, and none changes the result of an earlier one. It finds the people in
-the rows, turns the columns into numbers, designs the flow, and trains it.
+the rows, turns the columns into numbers, designs the flow, and trains it. A table with holes gets
+two flows from that one design: of its rows as they are recorded, and of their complete values.
 
 A *part* is one of the numbers that encode a column: a price has one, and a time has three. A
 *learned* part is a column of the flow. A *carried* part is computed from another one instead, as a
@@ -23,7 +24,8 @@ from triflow.flow.construction.config import DeclaredTails, entry_of
 from triflow.modes import training_mode
 from triflow.tables.codec import Codec
 from triflow.tables.design import TableDesign, Wishes, design_table
-from triflow.tables.fitting import Encoded, Table, train_flow
+from triflow.tables.fitting import Encoded, Table, for_second_flow, train_flow
+from triflow.tables.holes import complete_types, find_holes
 from triflow.tables.io.options import Spelling, attached_spellings
 from triflow.tables.kinds import IGNORE, Kind
 from triflow.tables.margins.column_types import LONG_TABLE
@@ -43,6 +45,8 @@ _FREQUENCIES = 6
 # A long table gets wider networks, unless it has so many columns that they would cost too much.
 _HIDDEN_FEATURES_IF_LONG = (64, 32, 32)
 _MOST_COLUMNS_TO_WIDEN = 30
+# If a smaller share of the rows has holes, the recorded rows' flow has learned from whole ones.
+_ROWS_WITH_HOLES = 0.05
 
 
 class Choices(NamedTuple):
@@ -60,12 +64,13 @@ class Choices(NamedTuple):
 
 
 class Built(NamedTuple):
-    """The arguments of ``TableModel``."""
+    """The arguments of ``TableModel``. If only the complete flow was fitted, it is both."""
 
     codec: Codec
     flow: TriangularFlow
     context_codec: ContextCodec | None
     spellings: dict[str, Spelling]
+    complete_flow: TriangularFlow | None = None
 
 
 _EMPTY_CODEC = Codec(NO_COLUMNS, [], [], [])
@@ -75,7 +80,11 @@ _EMPTY_CODEC = Codec(NO_COLUMNS, [], [], [])
 def build(table: Table, choices: Choices, options: Options, base: Built | None = None) -> Built:
     """Fit a model to the table. With a ``base``, fit only the columns which that model lacks."""
     # A first fit is treated as growing a model that has no columns and no flow.
-    base_codec, base_flow, context_codec, spellings = base or (_EMPTY_CODEC, None, None, {})
+    base_codec, context_codec, spellings = _EMPTY_CODEC, None, {}
+    if base is not None:
+        base_codec, _, context_codec, spellings, complete_flow = base
+        if table.holes_are_unknown and complete_flow is not None:
+            base = base._replace(flow=complete_flow)
     spellings = spellings | attached_spellings([table.context, table.frame])
 
     # Step 1: find the columns that identify people, and the person behind each row.
@@ -102,20 +111,61 @@ def build(table: Table, choices: Choices, options: Options, base: Built | None =
         base_codec.carried + design.carried,
         base_codec.rules + design.rules,
     )
-    if base_flow is not None and design.learned == base_codec.learned:
-        # All new parts are carried, so there is nothing to train. The new model still needs a flow
-        # that it does not share with the base, and the marginal of all columns is such a copy.
-        copied_flow = base_flow.marginal(base_flow.features)
-        return Built(codec, copied_flow, context_codec, spellings)
 
-    # Step 4: build the flow, and train its new layers.
-    flow = _new_flow(design, encoded, choices, base_flow).to(choices.device)
-    if options.progress:
-        print(describe(codec, flow), file=sys.stderr)
-    tails = {column: design.parts[part].tails for column, part in enumerate(design.learned)}
+    # Step 4: build the flows, and train their new layers.
     encoded = encoded._replace(sample=design.sample)  # A rule may have changed a column's encoding.
-    train_flow(flow, codec, encoded, options, tails, base_flow)
-    return Built(codec, flow, context_codec, spellings)
+    fit = _Fit(design, codec, encoded, choices, options)
+    recorded_base = base.flow if base else None
+    complete_base = base and base.complete_flow
+    if table.holes_are_unknown:
+        flow = fit.of_complete_values(recorded_base)
+        return Built(codec, flow, context_codec, spellings, flow)
+    flow = fit.trained(recorded_base)
+    built = Built(codec, flow, context_codec, spellings)
+    has_holes = find_holes(codec, flow.types, design.sample.values).any(1)
+    if complete_base is None and has_holes.mean() < _ROWS_WITH_HOLES:
+        return built
+    if flow.history and flow.history.interrupted:
+        return built
+    second = fit._replace(options=for_second_flow(options), is_second=True)
+    complete_flow = second.of_complete_values(complete_base or recorded_base)
+    if flow.history and complete_flow.history:
+        flow.history.interrupted = complete_flow.history.interrupted
+    return built._replace(complete_flow=complete_flow)
+
+
+class _Fit(NamedTuple):
+    """All that one of a table's flows is made from, but for the flow that it grows."""
+
+    design: TableDesign
+    codec: Codec
+    encoded: Encoded
+    choices: Choices
+    options: Options
+    is_second: bool = False
+
+    def trained(self, base_flow: TriangularFlow | None) -> TriangularFlow:
+        design, codec, encoded, choices, options, is_second = self
+        if base_flow is not None and not design.types:
+            # All new parts are carried, so there is nothing to train. The new model still needs a
+            # flow that it does not share with the base, and the marginal of all columns is a copy.
+            return base_flow.marginal(base_flow.features)
+        flow = _new_flow(design, encoded, choices, base_flow).to(choices.device)
+        if options.progress:
+            heading = "Learning the complete values" if is_second else describe(codec, flow)
+            print(heading, file=sys.stderr)
+        tails = {column: design.parts[part].tails for column, part in enumerate(design.learned)}
+        train_flow(flow, codec, encoded, options, tails, base_flow)
+        return flow
+
+    def of_complete_values(self, base_flow: TriangularFlow | None) -> TriangularFlow:
+        base_types = base_flow.types if base_flow else []
+        encoded = self.encoded.completed(self.codec, [*base_types, *self.design.types])
+        assert encoded.holes is not None
+        design = self.design._replace(
+            types=complete_types(self.design, encoded.sample, encoded.holes)
+        )
+        return self._replace(design=design, encoded=encoded).trained(base_flow)
 
 
 def _split_kinds(kinds: Mapping[Any, Any], table: Table) -> tuple[dict[Any, Any], dict[Any, Any]]:
@@ -170,8 +220,12 @@ def _design(
     base_size, base_types = 0, {}
     if base is not None:
         base_size = base.codec.schema.size
-        check_possible(base.codec, base.flow, encoded.sample.values[:base_size], table.seen.shown)
-        base_types = dict(zip(base.codec.learned, base.flow.types, strict=True))
+        values, shown = encoded.sample.values[:base_size], table.seen.shown
+        check_possible(base.codec, base.flow, values, shown, table.holes_are_unknown)
+        # Both flows get the same rules, and no rule can read a column with a density.
+        complete = (base.complete_flow or base.flow).types
+        for part, *types in zip(base.codec.learned, base.flow.types, complete, strict=True):
+            base_types[part] = max(types, key=lambda column: column.has_density)
     wishes = Wishes(
         choices.rules, choices.drop_rules, choices.order, choices.parents, choices.kinds
     )

@@ -235,12 +235,16 @@ def _margin_type(part: int, restrictions: Restrictions) -> ColumnType:
     if values is None:
         values = survey.values[part]
     else:
-        step = 0 if known.step == 0 else None
-        known = Part(known.label, low=-math.inf, high=math.inf, step=step)
+        known = as_distance(known)
     # Only a ``Mixed`` type can be read or restricted by a rule. The parts of one column need that
     # too, since they must be missing together.
     must_be_mixed = part in restrictions.ruled or len(survey.spans[survey.owner[part]]) > 1
     return type_of(restrictions.column[part], known, values, survey.sample, must_be_mixed)
+
+
+def as_distance(part: Part) -> Part:
+    """Give what is known beforehand of a part's distance from its base."""
+    return Part(part.label, low=-math.inf, high=math.inf, step=0 if part.step == 0 else None)
 
 
 def _parents(

@@ -15,6 +15,7 @@ import pandas as pd
 import torch
 
 from triflow import checks
+from triflow.columns import ColumnType
 from triflow.columns.tails import Tails
 from triflow.flow import TriangularFlow
 from triflow.history import History
@@ -22,6 +23,7 @@ from triflow.observed import Readings
 from triflow.rows import FEWEST_ROWS, RowSource
 from triflow.tables.codec import Codec
 from triflow.tables.guesses import with_guesses
+from triflow.tables.holes import find_holes, first_completion, with_holes
 from triflow.tables.kinds import Kind
 from triflow.tables.margins.column_types import Sample
 from triflow.tables.privacy.people import GROUP_KEY, People, find_people
@@ -33,6 +35,7 @@ from triflow.tables.schema.inexact import Rows, Seen, with_inexact
 from triflow.tables.schema.parts import Part
 from triflow.tables.schema.schema import NO_COLUMNS, Schema, check_frame
 from triflow.training import Options, Split, split_rows, train_on
+from triflow.training.checkpoints import as_checkpoint
 
 _VALIDATION_CONTEXT = "the context in validation=(rows, context)"
 
@@ -44,11 +47,21 @@ class Encoded(NamedTuple):
         sample: Their parts, weights and persons, and which of them train.
         split: Which rows train and which validate, with their contexts ``(n, c)``.
         generator: The run's source of randomness, from which the split was drawn.
+        holes: For a flow of complete values, its cells ``(n, d)`` of which the sample has a guess.
     """
 
     sample: Sample
     split: Split
     generator: torch.Generator
+    holes: np.ndarray | None = None
+
+    def completed(self, codec: Codec, types: Sequence[ColumnType]) -> "Encoded":
+        """Give the rows for a flow of complete values, whose columns have these types."""
+        holes = find_holes(codec, types, self.sample.values)
+        sample, contexts = self.sample, self.split.training.context
+        if holes.any():
+            sample = first_completion(codec, types, sample, holes, contexts, self.generator)
+        return self._replace(sample=sample, holes=holes)
 
 
 @dataclass(frozen=True)
@@ -120,6 +133,10 @@ class Table:
     def holes_are_unknown(self) -> bool:
         """Whether the rows came as ``Observed``, so that their holes are not to be modelled."""
         return self.seen.holes_are_unknown
+
+    def with_unknown_holes(self) -> "Table":
+        """Give the same rows, as if they had come as ``Observed``."""
+        return replace(self, seen=replace(self.seen, holes_are_unknown=True))
 
     def people(self, declared: Collection[Any]) -> People:
         """Find the people in the frame and the context. No ``declared`` column is left out."""
@@ -221,20 +238,28 @@ def train_flow(
     return train_on(flow, split, options, encoded.generator, tails, frozen, labels)
 
 
+def for_second_flow(options: Options) -> Options:
+    """Give the options of a run that follows another in one call, and so needs its own file."""
+    checkpoint = as_checkpoint(options.checkpoint)
+    return replace(options, checkpoint=checkpoint and checkpoint.with_suffix("complete"))
+
+
 def _as_flow_rows(encoded: Encoded, codec: Codec, flow: TriangularFlow) -> Split:
     """Fill the split with the flow's rows and their weights, as training may see them.
 
     Where very few persons have a category, it is disguised: replaced by that of a random other row
     (see ``privacy/pools.py``).
     """
-    sample, split, _ = encoded
+    sample, split, _, holes = encoded
     real = codec.rows_of(sample.values)
     x = codec.rows_of(codec.schema.disguised(sample.values, sample.persons))
     weights = torch.from_numpy(sample.weights) if np.ptp(sample.weights) else None
     content: dict[str, Any] = {"x": x, "weights": weights, "names": (flow.names, None)}
     inexact = {k: sample.inexact[p] for k, p in enumerate(codec.learned) if p in sample.inexact}
-    if inexact:
-        content["readings"] = with_inexact(Readings.exact(torch.from_numpy(x)), inexact)
+    holes = np.zeros(x.shape, dtype=bool) if holes is None else holes
+    if inexact or holes.any():
+        readings = with_holes(Readings.exact(torch.from_numpy(x)), holes)
+        content["readings"] = with_inexact(readings, inexact)
     validation = split.validation and replace(split.validation, **content)
     split = Split(replace(split.training, **content), validation, split.folds)
 

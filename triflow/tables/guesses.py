@@ -157,4 +157,4 @@ def _before_rounding(readings: Readings, span: Range) -> Readings:
 
 def _support(span: Range) -> Support:
     """Give the support of the guesses before they are rounded."""
-    return support_of(span._replace(low=span.low - span.step / 2, high=span.high + span.step / 2))
+    return support_of(span.low, span.high, span.step)

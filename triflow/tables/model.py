@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from torch import nn
 
 from triflow import checks
 from triflow.cdfs import CDF
@@ -28,7 +29,7 @@ from triflow.tables import dtypes
 from triflow.tables.building import Built, Choices, build
 from triflow.tables.codec import Codec
 from triflow.tables.consistency import check_table
-from triflow.tables.fitting import Table, encode_context, train_flow
+from triflow.tables.fitting import Table, encode_context, for_second_flow, train_flow
 from triflow.tables.io.options import ColumnHint, Spelling
 from triflow.tables.kinds import Kind
 from triflow.tables.privacy.people import GROUP_KEY, People
@@ -71,11 +72,13 @@ class TableModel(TableQueries):
         flow: TriangularFlow,
         context_codec: ContextCodec | None,
         spellings: dict[str, Spelling],
+        complete_flow: TriangularFlow | None = None,
     ) -> None:
         self.codec = codec
         self.flow = flow
         self.context_codec = context_codec
         self.spellings = spellings
+        self._complete_flow = complete_flow
 
     def __str__(self) -> str:
         return describe(self.codec, self.flow)
@@ -83,6 +86,18 @@ class TableModel(TableQueries):
     @property
     def schema(self) -> Schema:
         return self.codec.schema
+
+    @property
+    def complete(self) -> "TableModel":
+        """The model of complete values, which ``impute`` uses. Its only holes are structural.
+
+        It shares this model's second flow. It is this model itself if the rows had hardly any
+        holes, or came as ``Observed``.
+        """
+        flow = self._second_flow
+        if flow is None:
+            return self
+        return TableModel(self.codec, flow, self.context_codec, self.spellings, flow)
 
     @property
     def summary(self) -> pd.DataFrame:
@@ -100,8 +115,9 @@ class TableModel(TableQueries):
         return self.flow.history
 
     def to(self, device: torch.device | str) -> "TableModel":
-        """Move the flow, in place."""
-        self.flow.to(checks.check_device(device))
+        """Move the model, in place."""
+        for flow in self.flow, self.complete.flow:
+            flow.to(checks.check_device(device))
         return self
 
     @dtypes.takes_frames
@@ -159,14 +175,27 @@ class TableModel(TableQueries):
     ) -> History:
         """Train further, in place, with ``fit_table``'s arguments. A ``Stages`` lists names."""
         training = Options(**options)
-        groups = self._groups_in(frame, groups)
-        table = Table.checked(frame, context, weights, validation, groups, schema=self.schema)
+        table = self._table(frame, context, weights, validation, groups, None)
+        model = self.complete if table.holes_are_unknown else self
         people = table.people(self.schema.columns)
         encoded = table.encoded(
-            self.schema, self.context_codec, people, training, (), self._translator
+            self.schema, self.context_codec, people, training, (), model._translator
         )
-        check_possible(self.codec, self.flow, encoded.sample.values, table.seen.shown)
-        return train_flow(self.flow, self.codec, encoded, training)
+        values, shown = encoded.sample.values, table.seen.shown
+        for checked in model, self.complete:
+            is_unknown = table.holes_are_unknown or checked is not model
+            check_possible(self.codec, checked.flow, values, shown, is_unknown)
+
+        def train_complete(options: Options) -> History:
+            flow = self.complete.flow
+            return train_flow(flow, self.codec, encoded.completed(self.codec, flow.types), options)
+
+        if table.holes_are_unknown:
+            return train_complete(training)
+        history = train_flow(self.flow, self.codec, encoded, training)
+        if self._second_flow is not None and not history.interrupted:
+            history.interrupted = train_complete(for_second_flow(training)).interrupted
+        return history
 
     @takes_options()
     @dtypes.takes_frames
@@ -192,11 +221,8 @@ class TableModel(TableQueries):
         if hidden_features is not None and tuple(hidden_features) != widths:
             raise ValueError(f"all layers have one shape, so hidden_features must stay {widths}")
         choices = Choices(kinds or {}, tails, rules, drop_rules, order, parents, self.flow.device)
-        groups = self._groups_in(frame, groups)
-        table = Table.checked(
-            frame, context, weights, validation, groups, choices.kinds, self.schema
-        )
-        base = Built(self.codec, self.flow, self.context_codec, self.spellings)
+        table = self._table(frame, context, weights, validation, groups, choices.kinds)
+        base = Built(self.codec, self.flow, self.context_codec, self.spellings, self._complete_flow)
         return TableModel(*build(table, choices, Options(**options), base))
 
     def save(self, path: FilePath) -> None:
@@ -207,7 +233,11 @@ class TableModel(TableQueries):
             "flow": to_config(self.flow),
             "spellings": self.spellings,
         }
-        write_model(path, "table", config, self.flow)
+        if self._second_flow is not None:
+            config["complete_flow"] = to_config(self._second_flow)
+        elif self._complete_flow is not None:
+            config["is_complete"] = True
+        write_model(path, "table", config, tensors_of(self))
 
     def column_hints(self) -> dict[Any, ColumnHint]:
         """Say how a later file must be read, for each column of the model and of its context."""
@@ -223,7 +253,20 @@ class TableModel(TableQueries):
 
     def check_consistency(self) -> None:
         """Raise if its pieces disagree, as those from a damaged file may."""
-        check_table(self.codec, self.flow, self.context_codec)
+        for flow in {self.flow, self.complete.flow}:
+            check_table(self.codec, flow, self.context_codec)
+
+    @property
+    def _second_flow(self) -> TriangularFlow | None:
+        return None if self._complete_flow is self.flow else self._complete_flow
+
+    def _table(
+        self, frame: Rows, context: Any, weights: Any, validation: Any, groups: Any, kinds: Any
+    ) -> Table:
+        """Check the rows of a further run. To a model of complete values, any hole is unknown."""
+        groups = self._groups_in(frame, groups)
+        table = Table.checked(frame, context, weights, validation, groups, kinds, self.schema)
+        return table.with_unknown_holes() if self._complete_flow is self.flow else table
 
     @dtypes.takes_frames
     def _held_out(
@@ -300,14 +343,26 @@ class TableModel(TableQueries):
 
 
 def table_from_config(config: dict[str, Any], cdf: CDF | None) -> TableModel:
-    """Build the model that a file's header describes. The caller loads its flow's weights."""
+    """Build the model that a file's header describes. The caller loads ``tensors_of`` it."""
     context = config.get("context")
+    flow = from_config(config["flow"], cdf, COLUMN_KINDS)
+    complete_flow = flow if config.get("is_complete") else None
+    if "complete_flow" in config:
+        complete_flow = from_config(config["complete_flow"], cdf, COLUMN_KINDS)
     return TableModel(
         Codec.from_config(config),
-        from_config(config["flow"], cdf, COLUMN_KINDS),
+        flow,
         ContextCodec.from_config(context) if context else None,
         config.get("spellings", {}),
+        complete_flow,
     )
+
+
+def tensors_of(model: TableModel) -> nn.Module:
+    """Give a module whose state is that of a model file, with a second flow's under "complete"."""
+    if model.complete is model:
+        return model.flow
+    return nn.ModuleDict({**dict(model.flow.named_children()), "complete": model.complete.flow})
 
 
 @dtypes.takes_frames

@@ -72,6 +72,16 @@ class Sample(NamedTuple):
     tail_rng: np.random.Generator | None = None
     inexact: Mapping[int, Readings] = {}
 
+    def take(self, rows: np.ndarray) -> "Sample":
+        """Give the rows that a mask selects."""
+        inexact = {part: readings.take(rows) for part, readings in self.inexact.items()}
+        training, weights, persons = (
+            self.training[rows],
+            self.weights[rows],
+            self.persons.take(rows),
+        )
+        return Sample(self.values[:, rows], training, weights, persons, self.tail_rng, inexact)
+
 
 def type_of(
     column: int, part: Part, all_values: np.ndarray, sample: Sample, must_be_mixed: bool
@@ -110,7 +120,7 @@ def type_of(
         body, body_weights = values[in_body], weights[in_body]
         could_be_smooth = not (must_be_mixed or span.step or masses[MISSING])
         if could_be_smooth and len(body) > FEWEST_PERSONS and not _has_point_masses(numbers, span):
-            return Continuous(support_of(span))
+            return Continuous(support_of(span.low, span.high))
 
         preference = find_preference(body, span, part)
         fit = functools.partial(
@@ -174,9 +184,10 @@ def _has_point_masses(numbers: np.ndarray, span: Range) -> bool:
     return bool(Histogram.of(numbers, np.ones(len(numbers)), span).is_point_mass.any())
 
 
-def support_of(span: Range) -> Support:
-    """Give the support between the bounds, of which one that only the dtype sets is none."""
-    low, high = (0.0 if abs(end) < _NEARLY_ZERO else end for end in (span.low, span.high))
+def support_of(low: float, high: float, step: float = 0.0) -> Support:
+    """Give the support of values that round to within bounds. One that the dtype sets is none."""
+    ends = low - step / 2, high + step / 2
+    low, high = (0.0 if abs(end) < _NEARLY_ZERO else end for end in ends)
     if low < -_NO_BOUND and high > _NO_BOUND:
         return Real()
     return Interval(-math.inf if low < -_NO_BOUND else low, math.inf if high > _NO_BOUND else high)

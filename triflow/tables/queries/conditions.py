@@ -245,12 +245,17 @@ def repeated(evidence: Evidence, count: int) -> Evidence:
 
 @plain_mode()
 def check_possible(
-    codec: Codec, flow: TriangularFlow, parts: np.ndarray, frame: pd.DataFrame
+    codec: Codec,
+    flow: TriangularFlow,
+    parts: np.ndarray,
+    frame: pd.DataFrame,
+    holes_are_unknown: bool = False,
 ) -> None:
     """Raise if one of the ``parts`` ``(parts, n)`` lies outside its support, or breaks a rule.
 
     They are the encoding of ``frame``, whose cell the error quotes.
     """
     translator = Translator(codec, flow)
-    evidence = Evidence.complete(torch.from_numpy(parts).T)
+    observe = Evidence.observed if holes_are_unknown else Evidence.complete
+    evidence = observe(torch.from_numpy(parts).T)
     translator.refuse(translator.impossible(evidence), frame, "frame")

@@ -65,6 +65,11 @@ class TableQueries(ABC):
     codec: Codec
     flow: TriangularFlow
 
+    @property
+    @abstractmethod
+    def complete(self) -> "TableQueries":
+        """The model of the complete values."""
+
     @abstractmethod
     def _contexts(self, context: pd.DataFrame | None, rows: int | None) -> np.ndarray | None:
         """Encode one context, or one for each of so many rows."""
@@ -194,14 +199,15 @@ class TableQueries(ABC):
             structural: Has no effect. It is accepted for programs that were written for 0.2.0.
             generator: In place of the seed.
         """
-        translator, schema = self._translator, self.codec.schema
+        complete, schema = self.complete, self.codec.schema
+        translator = complete._translator
         names = schema.check_names(schema.columns if columns is None else columns, "columns")
         n = None if n is None else checks.check_count(n, "n")
         seen = Seen.of(frame, "frame", schema)
         frame = seen.frame
         positions, evidence, wanted = frames.incomplete_rows(translator, seen, names)
         contexts = self._context_rows(context, len(frame)).expand(len(frame), -1)[positions]
-        posterior = self._posterior(translator.for_flow(evidence), contexts, seed, generator)
+        posterior = complete._posterior(translator.for_flow(evidence), contexts, seed, generator)
         groups = [group for name in schema.columns if (group := translator.columns_of(name))]
         drawn, met = queries.impute(posterior, wanted[:, self.codec.learned], n, point, groups)
         if len(failed := positions[~met.all(0).numpy()]):

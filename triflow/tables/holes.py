@@ -1,0 +1,187 @@
+"""Prepare a table's rows and column types for the flow of its complete values.
+
+To the flow of the recorded rows, "missing" is a value that later columns see. So it never learns
+how a hidden value goes with the later ones. The *complete flow* has the same columns and rules, but
+only a structural cell is missing in it: one whose value does not exist. Any other missing cell is a
+*hole* here, which training draws given its row. Masks are ``(n, d)``, as the flow's rows are.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import scipy
+import torch
+from torch import Tensor
+
+from triflow.columns import ColumnType
+from triflow.columns.outcomes import MISSING
+from triflow.inference.evidence import Evidence
+from triflow.inference.missing import structurally_missing
+from triflow.observed import Readings
+from triflow.supports import Real, Support
+from triflow.tables.codec import Codec
+from triflow.tables.design import TableDesign, as_distance
+from triflow.tables.margins.column_types import Sample, support_of, type_of
+from triflow.tables.margins.grids import find_range
+from triflow.tables.rules.applying.relations import ABSENT, Cases, Relations
+from triflow.tables.rules.applying.ruled import Ruled
+from triflow.tables.rules.applying.wrapper import Wrapper, mixed_of, relations_of
+from triflow.tables.rules.statistics import observed
+from triflow.training.incomplete.first_guess import first_guess
+
+
+def find_holes(codec: Codec, types: Sequence[ColumnType], parts: np.ndarray) -> np.ndarray:
+    """Mark the missing cells that hide a value, in the flow's rows of ``parts`` ``(parts, n)``."""
+    if not np.isnan(parts).any():
+        return np.zeros((parts.shape[1], len(types)), dtype=bool)
+    evidence = Evidence.observed(torch.from_numpy(parts).T)
+    for carried in codec.carried:
+        if carried.table is not None:  # Its entry may be one that only a missing source has.
+            evidence = carried.restrict_source(evidence, whole_source=False)
+    evidence = Evidence(*(tensor[:, codec.learned] for tensor in evidence.tensors))
+    return (~evidence.fixed & ~structurally_missing(types, evidence)).numpy()
+
+
+def first_completion(
+    codec: Codec,
+    types: Sequence[ColumnType],
+    sample: Sample,
+    holes: np.ndarray,
+    contexts: np.ndarray,
+    generator: torch.Generator,
+) -> Sample:
+    """Fill the holes from a normal model, with values that can occur. Rules may be broken."""
+    # A category that is disguised must not be guessed, or it would seem to have more persons.
+    rows = codec.rows_of(codec.schema.disguised(sample.values, sample.persons))
+    rng = np.random.default_rng(int(torch.randint(2**62, (), generator=generator)))
+    scales = [_Scale(column, values) for column, values in zip(types, rows.T, strict=True)]
+    x = torch.from_numpy(np.stack([scale.positions(rng) for scale in scales], axis=1))
+    readings = with_holes(Readings.exact(x), holes)
+    supports = [scale.support for scale in scales]
+    guesses = first_guess(readings, torch.tensor(contexts), supports, generator)
+
+    values = sample.values.copy()
+    for column in np.flatnonzero(holes.any(0)):
+        is_hole = holes[:, column]
+        values[codec.learned[column], is_hole] = scales[column].values_at(guesses[is_hole, column])
+    return sample._replace(values=values)
+
+
+def with_holes(readings: Readings, holes: np.ndarray) -> Readings:
+    """Open the ranges of the marked cells."""
+    cells = torch.from_numpy(holes)
+    low, high, noise = readings
+    return Readings(low.masked_fill(cells, -math.inf), high.masked_fill(cells, math.inf), noise)
+
+
+class _Scale:
+    """Where a column's values ``(n,)`` lie for the normal model, and the way back.
+
+    Categories and common numbers go by the normal scores of their ranks, with ties in a random
+    order, so that guesses hit them as often as values do. Other numbers keep their units, in which
+    alone a sharp line is straight.
+    """
+
+    def __init__(self, column: ColumnType, values: np.ndarray) -> None:
+        self.column = column
+        self.values = values
+        self.seen = np.sort(observed(values))
+        self.by_rank = _has_common_values(column) and len(self.seen) > 0
+
+    @property
+    def support(self) -> Support:
+        if self.by_rank or not len(self.seen):
+            return Real()
+        low, high = self.column.within(-math.inf, math.inf)
+        step, _ = self.column.grid
+        return self.column.support if self.column.has_density else support_of(low, high, step)
+
+    def positions(self, rng: np.random.Generator) -> np.ndarray:
+        if not self.by_rank:
+            return self.values
+        below, up_to = (self.seen.searchsorted(self.values, side) for side in ("left", "right"))
+        scores = scipy.special.ndtri(rng.uniform(below, up_to) / len(self.seen))
+        return np.where(np.isnan(self.values), np.nan, scores)
+
+    def values_at(self, positions: Tensor) -> np.ndarray:
+        if self.by_rank:
+            return np.quantile(self.seen, scipy.special.ndtr(positions), method="lower")
+        relations = relations_of(self.column)
+        if self.column.has_density or (relations and relations.has_base):
+            return positions.numpy()
+        above, below = self.column.snap(positions, positions)
+        return above.where(above - positions < positions - below, below).numpy()
+
+
+def _has_common_values(column: ColumnType) -> bool:
+    """Say whether a column has categories or point masses. Those of a distance do not count."""
+    mixed, relations = mixed_of(column), relations_of(column)
+    if not mixed or (relations and relations.has_base):
+        return False
+    return any(value is not None for value, _ in mixed.flags)
+
+
+def complete_types(design: TableDesign, sample: Sample, holes: np.ndarray) -> list[ColumnType]:
+    """Fit the types of the design's new columns again, to a ``sample`` whose holes are filled."""
+    x = torch.from_numpy(sample.values[design.learned])
+    first_new = len(design.learned) - len(design.types)
+    read = {source for column in design.types for source in column.reads}
+    types = []
+    for index, column in enumerate(design.types, first_new):
+        part, relations = design.learned[index], relations_of(column)
+        described, values = design.parts[part], sample.values[part]
+        is_guessed = holes[:, index]
+        if relations and relations.has_base:
+            # A guess is far less precise than a base, so its distance would swamp the true ones.
+            described, values = as_distance(described), values - relations.base_at(x).numpy()
+            is_guessed = holes[:, [index, *relations.sources]].any(1)
+            used = ~is_guessed
+        elif _has_common_values(column):
+            # Its guesses are copies of values, and would make a rare one look common.
+            used = ~is_guessed
+        else:
+            used = np.ones_like(is_guessed)
+            if is_guessed.any():  # The rules' bounds rest on this range.
+                span = find_range(observed(design.sample.values[part]), described)
+                described = described._replace(low=span.low, high=span.high, step=span.step)
+        if is_guessed.any():
+            used |= not (used & sample.training & ~np.isnan(values)).any()
+            has_siblings = len(design.schema.parts[design.schema.owners[part]]) > 1
+            must_be_mixed = isinstance(column, Wrapper) or index in read or has_siblings
+            inner = type_of(index, described, values[used], sample.take(used), must_be_mixed)
+            relations = relations and _missing_only_by_rule(relations, index, x, holes)
+            column = _wrapped_like(column, inner, relations)
+        types.append(column)
+    return types
+
+
+def _missing_only_by_rule(
+    relations: Relations, index: int, x: Tensor, holes: np.ndarray
+) -> Relations:
+    """If one lookup accounts for all structural cells of a column, let it allow no others."""
+
+    def tightened(lookup: Cases) -> Cases:
+        case = lookup.at(x)
+        has_key = ~holes[:, lookup.key.columns].any(1)
+        is_missing = x[index].isnan()
+        if not is_missing.any() or (is_missing != (case.low > case.high))[has_key].any():
+            return lookup
+        cases = [
+            case if case == ABSENT else case._replace(barred=(*sorted({MISSING, *case.barred}),))
+            for case in lookup.cases
+        ]
+        return Cases(lookup.key, lookup.edges, cases)
+
+    return replace(relations, cases=[*map(tightened, relations.cases)])
+
+
+def _wrapped_like(column: Any, inner: Any, relations: Relations | None) -> Any:
+    """Put another type, and other relations, into a column's wrappers."""
+    if isinstance(column, Ruled) and relations:
+        return Ruled(inner, relations)
+    if isinstance(column, Wrapper):
+        return replace(column, inner=_wrapped_like(column.inner, inner, relations))
+    return inner
