@@ -108,7 +108,7 @@ class _Scale:
 
     def values_at(self, positions: Tensor) -> np.ndarray:
         if self.by_rank:
-            return np.quantile(self.seen, scipy.special.ndtr(positions), method="lower")
+            return np.quantile(self.seen, torch.special.ndtr(positions).numpy(), method="lower")
         relations = relations_of(self.column)
         if self.column.has_density or (relations and relations.has_base):
             return positions.numpy()
