@@ -19,11 +19,10 @@ from torch import Tensor
 from triflow import modes
 from triflow.cdfs.functions import Noise, logistic_noise
 from triflow.cdfs.normal import log_odds_to_normal, normal_to_log_odds
-from triflow.chunks import map_rows
 from triflow.columns import ColumnType, Margins
 from triflow.columns.protocol import State
 from triflow.flow import fused, scoring, stepping
-from triflow.flow.chunks import sampling_chunk, scoring_chunk
+from triflow.flow.chunks import sampling_chunk
 from triflow.flow.column_law import ColumnLaw
 from triflow.flow.coordinates import Coordinates
 from triflow.flow.layers import Layers
@@ -218,21 +217,10 @@ class Sweep:
     def log_ratios(
         self, tilts: Tensor, x: Tensor, context: Tensor, generator: torch.Generator
     ) -> Tensor:
-        """Give the log of each tilt's density over the flow's, at its rows ``(..., tilts, n, d)``.
-
-        The rows, their contexts ``(n, c)`` and the result are on the CPU.
-        """
-
-        def log_ratios(x: Tensor, context: Tensor, which: Tensor) -> Tensor:
-            assert self.tilts
-            x, context = x.to(self.device), context.to(self.device)
-            factors = factors_of(self.coordinates, x, context)
-            scores = self.normal_scores(x, context, generator)
-            return self.tilts.log_ratios(tilts[which[:, 0]].to(factors), factors, scores).cpu()
-
-        which = torch.arange(len(tilts))[:, None, None]
-        chunk = scoring_chunk(self.layers, len(self.order))
-        return map_rows(log_ratios, x.shape[:-1], (x, context, which), chunk)
+        """Give the log of each tilt's density over the flow's ``(n, tilts)``, at rows ``x``."""
+        assert self.tilts
+        factors = factors_of(self.coordinates, x, context)
+        return self.tilts.log_ratios(tilts, factors, self.normal_scores(x, context, generator))
 
     @property
     def _weights(self) -> Tensor:

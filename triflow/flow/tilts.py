@@ -51,16 +51,15 @@ class Tilts(nn.Module):
         return self.mean + (self.deviations @ noise.to(self.deviations)).permute(2, 0, 1)
 
     def log_ratios(self, coefficients: Tensor, factors: Tensor, scores: Tensor) -> Tensor:
-        """Give the log of the tilted density over the flow's ``(n,)``, with a tilt for each row.
+        """Give the log of each tilted density over the flow's, as ``(n, tilts)``.
 
         ``factors`` is ``(1 + features, n)``, and the normal ``scores`` are ``(n, stages)``.
         """
-        terms, scores = evaluate(self.terms, factors).permute(2, 0, 1), cut_off(scores)
-        count = terms.shape[2]
-        means = (coefficients[..., :count] * terms).sum(2)
-        log_scales = (coefficients[..., count:] * terms[..., :SCALE_TERMS]).sum(2)
-        standardised = (scores - means) * (-log_scales).exp()
-        return ((scores.square() - standardised.square()) / 2 - log_scales).sum(1)
+        terms, z = evaluate(self.terms, factors), cut_off(scores).T[:, None]
+        of_mean, of_scale = coefficients.transpose(0, 1).float().tensor_split([terms.shape[1]], 2)
+        log_scales = of_scale @ terms[:, :SCALE_TERMS]
+        standardised = (z - of_mean @ terms) * (-log_scales).exp()
+        return ((z.square() - standardised.square()) / 2 - log_scales).sum(0).T
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
         # The training rows set the shapes, so the state decides them, and whether there are any.

@@ -111,7 +111,4 @@ class Sweep(Protocol):
     def log_ratios(
         self, tilts: Tensor, x: Tensor, context: Tensor, generator: torch.Generator
     ) -> Tensor:
-        """Give the log of each tilt's density over the flow's, at its rows ``(..., tilts, n, d)``.
-
-        The rows, their contexts ``(n, c)`` and the result are on the CPU.
-        """
+        """Give the log of each tilt's density over the flow's ``(n, tilts)``, at rows ``x``."""
