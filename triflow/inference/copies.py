@@ -19,7 +19,8 @@ from triflow.inference.sampler import LENIENT
 _POOL = 160  # The best of so many candidates lies 2.7 deviations out, as far as a tilt need go.
 _COPIES_A_POOL = 20  # With more, they would often pick the same candidate.
 _FOR_A_POOL = LENIENT._replace(per_draw=0.3)
-_CELLS_AT_ONCE = 2**22  # This bounds the memory that the candidates take.
+_CELLS_AT_ONCE = 2**22  # This bounds the memory that the pools take.
+_CANDIDATES_AT_ONCE = 4096  # Each has a number for every stage and tilt while it is weighed.
 
 
 def draw_copies(posterior: Posterior, count: int) -> Draws:
@@ -50,7 +51,7 @@ def _pick(posterior: Posterior, tilts: Tensor) -> Draws:
         return sweep.log_ratios(tilts, rows, contexts, generator).cpu()
 
     inputs = rows.masked_fill(~met[..., None], 0), posterior.contexts
-    log_weights = map_rows(log_ratios, met.shape, inputs, sweep.chunk // 4)
+    log_weights = map_rows(log_ratios, met.shape, inputs, _CANDIDATES_AT_ONCE)
     # Adding Gumbel noise and taking the greatest picks in proportion to the weights.
     gumbel = -torch.empty_like(log_weights).exponential_(generator=generator).log()
     picked = (log_weights + gumbel).nan_to_num().masked_fill(~met[..., None], -math.inf).argmax(0)

@@ -37,18 +37,12 @@ _PRIOR_ROWS = 1.0  # The prior of each coefficient has the information of so man
 _MOST_MISSING = 0.95  # A larger share of missing information cannot be told from all of it.
 _RANK = 48  # The stored law varies in so many directions.
 _NEGLIGIBLE = 1e-4  # A direction whose terms have a smaller mean square is a duplicate of others.
-
-
-class _Plan(NamedTuple):
-    """How many rows are read at most, and how often each is completed."""
-
-    rows: int
-    completions: int
-
-
-_OF_INCOMPLETE_ROWS = _Plan(2048, 24)
-# Only a discrete cell's normal score is then unknown: it is anywhere within the CDF's step.
-_OF_EXACT_ROWS = _Plan(512, 4)
+# So many rows are read at most. Exact rows make a fit so cheap that more would show in its time.
+_INCOMPLETE_ROWS, _EXACT_ROWS = 2048, 512
+# Incomplete rows get so many completions, within a budget of cells. Their noise enters the mean.
+_COMPLETIONS, _COMPLETED_CELLS = (12, 64), 2**19
+# Of an exact row, only a discrete cell's normal score is unknown, within the CDF's step.
+_OF_AN_EXACT_ROW = 4
 
 
 class _Sample(NamedTuple):
@@ -83,16 +77,18 @@ def fit_tilts(
     tilts.terms = _choose_terms(flow.coordinates.wiring, sample, int(most_terms))
 
     gradients, colouring = _whitened_gradients(tilts.terms, sample, _PRIOR_ROWS / row_count)
-    row_gradients = gradients.mean(0)
     missing, directions = torch.linalg.eigh(_missing_information(gradients, sample.weights))
-    inflation = 1 / (1 - missing.clamp(0, _MOST_MISSING))
-    directions = directions.float()
+    information = 1 - missing.clamp(0, _MOST_MISSING)
+    row_gradients = gradients.mean(0)
 
+    # The rows' squared gradients estimate that information too (Berndt et al. 1974). The step takes
+    # the larger estimate, since noise in a small one would make it overshoot.
+    projected = row_gradients @ directions
+    curvatures = information.maximum(sample.weights @ projected.square())
     # The rows outside the sample count as having no gradient, which keeps the sample's noise out.
-    gradient = sample.share * sample.weights @ row_gradients
-    step = directions @ (inflation.float() * (gradient @ directions))
+    step = directions @ (sample.share * sample.weights @ projected / curvatures)
     errors = _standard_errors(row_gradients, sample)[:, None] * _sketch(len(step), generator)
-    deviations = directions @ (inflation.sqrt().float()[:, None] * (directions.T @ errors))
+    deviations = directions * information.rsqrt() @ (directions.T @ errors)
 
     tilts.mean, tilts.deviations = colouring @ step, colouring @ deviations
     return tilts.to(flow.device)
@@ -102,8 +98,11 @@ def _complete_some(
     flow: TriangularFlow, sources: Sequence[RowSource], generator: torch.Generator
 ) -> _Sample:
     """Take the same share of each source's rows, and complete them under the flow."""
-    plan = _OF_INCOMPLETE_ROWS if any(source.readings for source in sources) else _OF_EXACT_ROWS
-    share = min(plan.rows / sum(map(len, sources)), 1)
+    is_exact, total = not any(source.readings for source in sources), sum(map(len, sources))
+    share = min((_EXACT_ROWS if is_exact else _INCOMPLETE_ROWS) / total, 1)
+    fewest, most = _COMPLETIONS
+    affordable = int(_COMPLETED_CELLS / (share * total * flow.features))
+    count = _OF_AN_EXACT_ROW if is_exact else min(max(affordable, fewest), most)
     sweep, parts, first_group = Sweep(flow.coordinates, flow.layers), [], 0
     for source in sources:
         places = _some_places(source, share, generator)
@@ -116,7 +115,7 @@ def _complete_some(
     low, high, noise, contexts, weights, groups = map(torch.cat, zip(*parts, strict=True))
 
     readings, contexts = Readings(low, high, noise), contexts.double()
-    x, is_usable = _completions(sweep, readings, contexts, plan.completions, generator)
+    x, is_usable = _completions(sweep, readings, contexts, count, generator)
 
     def describe(rows: Tensor, contexts: Tensor) -> Tensor:
         rows, contexts = rows.to(flow.device), contexts.to(flow.device)
@@ -204,7 +203,7 @@ def _whitened_gradients(terms: Tensor, sample: _Sample, prior: float) -> tuple[T
 def _missing_information(gradients: Tensor, weights: Tensor) -> Tensor:
     """Give the mean covariance ``(p, p)`` of gradients ``(m, n, p)`` within their rows."""
     deviations = ((gradients - gradients.mean(0)) * weights.sqrt()[:, None]).flatten(0, 1)
-    return (deviations.T @ deviations).double() / (len(gradients) - 1)
+    return deviations.T @ deviations / (len(gradients) - 1)
 
 
 def _standard_errors(gradients: Tensor, sample: _Sample) -> Tensor:
