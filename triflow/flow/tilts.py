@@ -56,7 +56,8 @@ class Tilts(nn.Module):
         ``factors`` is ``(1 + features, n)``, and the normal ``scores`` are ``(n, stages)``.
         """
         terms, z = evaluate(self.terms, factors), cut_off(scores).T[:, None]
-        of_mean, of_scale = coefficients.transpose(0, 1).float().tensor_split([terms.shape[1]], 2)
+        by_stage = coefficients.transpose(0, 1).to(terms)
+        of_mean, of_scale = by_stage.tensor_split([terms.shape[1]], dim=2)
         log_scales = of_scale @ terms[:, :SCALE_TERMS]
         standardised = (z - of_mean @ terms) * (-log_scales).exp()
         return ((z.square() - standardised.square()) / 2 - log_scales).sum(0).T

@@ -2,8 +2,8 @@
 
 Rubin's rules need copies that differ also by what is unknown about the model (Rubin 1987, "proper"
 imputation). So each copy gets a *tilt*: a small random change of the flow, as large as its training
-rows leave possible. Each row gets a pool of candidates from the flow itself, and each copy picks one
-by its tilt's density ratio. The copies thus share one run of the sampler.
+rows leave possible. Each row gets a pool of candidates from the flow itself, and each copy picks
+one by its tilt's density ratio. The copies thus share one run of the sampler.
 """
 
 import math

@@ -82,9 +82,10 @@ def fit_tilts(
     row_gradients = gradients.mean(0)
 
     # The rows' squared gradients estimate that information too (Berndt et al. 1974). The step takes
-    # the larger estimate, since noise in a small one would make it overshoot.
+    # the larger estimate, since noise in a small one would make it overshoot. A misfit inflates the
+    # squares, so they are capped at the information of complete rows.
     projected = row_gradients @ directions
-    curvatures = information.maximum(sample.weights @ projected.square())
+    curvatures = information.maximum(sample.weights @ projected.square()).clamp(max=1)
     # The rows outside the sample count as having no gradient, which keeps the sample's noise out.
     step = directions @ (sample.share * sample.weights @ projected / curvatures)
     errors = _standard_errors(row_gradients, sample)[:, None] * _sketch(len(step), generator)
@@ -108,9 +109,9 @@ def _complete_some(
         places = _some_places(source, share, generator)
         x, context, weights = source[places]
         readings = source.readings and source.readings.take(source.index[places])
-        groups = source.row_groups
-        groups = places if groups is None else torch.from_numpy(groups)[places]
-        parts.append((*(readings or Readings.exact(x)), context, weights, first_group + groups))
+        labels = source.row_groups
+        units = places if labels is None else torch.from_numpy(labels)[places]
+        parts.append((*(readings or Readings.exact(x)), context, weights, first_group + units))
         first_group += len(source)
     low, high, noise, contexts, weights, groups = map(torch.cat, zip(*parts, strict=True))
 
@@ -167,8 +168,8 @@ def _choose_terms(wiring: Wiring, sample: _Sample, most: int) -> Tensor:
         place = wiring.context + stage
         candidates = 1 + torch.tensor(wiring.plain_features(stage), dtype=torch.int64)
         column = plain[:, 1 + torch.tensor(wiring.plain_features_of(place), dtype=torch.int64)]
-        strengths = sum((power[:, candidates].T @ column).square() for power in (plain, squares))
-        ranked = candidates[strengths.sum(1).argsort(descending=True, stable=True)].tolist()
+        correlations = torch.cat([power[:, candidates].T @ column for power in (plain, squares)], 1)
+        ranked = candidates[correlations.norm(dim=1).argsort(descending=True, stable=True)].tolist()
         strong, weak = ranked[:_CURVED], ranked[_CURVED:]
         terms = [
             *((0, factor) for factor in (0, *strong)),
@@ -212,7 +213,7 @@ def _standard_errors(gradients: Tensor, sample: _Sample) -> Tensor:
     It is 1 / sqrt(n) for n independent rows of equal weight. Otherwise, the groups' sums of the
     gradients ``(n, p)`` give the design effect (Kish 1965).
     """
-    sums = torch.zeros(int(sample.groups.max()) + 1, gradients.shape[1])
+    sums = gradients.new_zeros(int(sample.groups.max()) + 1, gradients.shape[1])
     sums.index_add_(0, sample.groups, sample.weights[:, None] * gradients)
     variances = sums.square().sum(0) / (sample.weights @ gradients.square())
     return (sample.share * variances).nan_to_num(0).sqrt()
@@ -223,5 +224,5 @@ def _sketch(size: int, generator: torch.Generator) -> Tensor:
 
     Up to ``_RANK`` rows, it is so exactly.
     """
-    basis, _ = torch.linalg.qr(torch.randn(size, min(size, _RANK), generator=generator))
+    basis, _ = torch.linalg.qr(torch.randn(size, min(size, _RANK), generator=generator).float())
     return basis * math.sqrt(size / basis.shape[1])

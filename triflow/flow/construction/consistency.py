@@ -12,6 +12,7 @@ from torch import Tensor
 
 from triflow.flow.inputs import without_embedding
 from triflow.flow.module import TriangularFlow
+from triflow.flow.tilts import factors_of
 
 _TRIAL_ROWS = 2
 
@@ -43,6 +44,10 @@ def check_flow(flow: TriangularFlow) -> Tensor:
         rows = torch.zeros(_TRIAL_ROWS, flow.features, dtype=flow.dtype)
         encoded = flow.coordinates(rows, rows.new_zeros(_TRIAL_ROWS, flow.context))
         flow.layers(encoded.inputs, encoded.anchors).log_density(encoded.points)
+        if flow.tilts.is_fitted:
+            require(len(flow.tilts.terms) == len(flow.tilts.mean) == flow.features, "the tilts")
+            factors = factors_of(flow.coordinates, rows, rows.new_zeros(_TRIAL_ROWS, flow.context))
+            flow.tilts.log_ratios(flow.tilts.draw(1, torch.Generator()), factors, rows)
     return flow.sample(() if flow.context else _TRIAL_ROWS, contexts, generator=torch.Generator())
 
 
