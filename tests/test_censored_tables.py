@@ -31,6 +31,11 @@ BELOW, ABOVE = LEAD < 0.6, LEAD > 4
 PLAIN = LAB.assign(lead=LEAD).head(200)
 
 
+@pytest.fixture
+def rng():
+    return np.random.default_rng(1)
+
+
 @pytest.fixture(scope="module")
 def model():
     return fit_table(LAB, progress=False, seed=0)
@@ -66,7 +71,7 @@ def test_a_word_among_limits_is_the_cell_that_is_named(cell, cure):
         fit_table(LAB.assign(lead=LAB.lead.mask(LAB.index == 7, cell)), **QUICK)
 
 
-def test_classes_stay_categories_unless_they_are_declared_numbers():
+def test_classes_stay_categories_unless_they_are_declared_numbers(rng):
     classes = {
         "income": ["<=50K", ">50K"],
         "age": ["<18", "18-30", ">65"],
@@ -74,7 +79,7 @@ def test_classes_stay_categories_unless_they_are_declared_numbers():
         "half": ["<38", ">=38"],
         "children": ["0", "1", "2", ">2"],
     }
-    frame = pd.DataFrame({name: RNG.choice(labels, 200) for name, labels in classes.items()})
+    frame = pd.DataFrame({name: rng.choice(labels, 200) for name, labels in classes.items()})
     with pytest.warns(UserWarning, match="'children' has a few recurring numbers and limits"):
         drawn = fit_table(frame, **QUICK).sample(300, seed=0)
     assert {name: {*drawn[name]} for name in drawn} == {n: {*c} for n, c in classes.items()}
@@ -112,8 +117,8 @@ def test_a_tobit_slope_is_not_flattened():
     assert drawn.y.notna().all()
 
 
-def test_noise_is_taken_out_of_the_variance_and_scored_as_a_convolution():
-    frame = pd.DataFrame({"a": (X + ERROR).round(1), "b": 2 * X + RNG.normal(size=N)})
+def test_noise_is_taken_out_of_the_variance_and_scored_as_a_convolution(rng):
+    frame = pd.DataFrame({"a": (X + ERROR).round(1), "b": 2 * X + rng.normal(size=N)})
     fitted = fit_table(Observed(frame, noise=pd.Series({"a": 1.0})), progress=False, seed=0)
     assert fitted.summary.kind["a"] == "continuous"
     covariance = fitted.sample(20_000, seed=0).cov().to_numpy()
@@ -126,8 +131,8 @@ def test_noise_is_taken_out_of_the_variance_and_scored_as_a_convolution():
     assert means.numpy() == pytest.approx(readings.a, abs=0.25)
 
 
-def test_lifetimes_in_whole_days_outlast_their_censoring():
-    days, watched = np.ceil(RNG.exponential(5, N)), RNG.integers(1, 12, N)
+def test_lifetimes_in_whole_days_outlast_their_censoring(rng):
+    days, watched = np.ceil(rng.exponential(5, N)), rng.integers(1, 12, N)
     times = pd.Series(pd.to_timedelta(np.minimum(days, watched), "D"), name="life")
     seen = Observed.censored(times, days <= watched)
     fitted = fit_table(seen, progress=False, seed=0)
@@ -147,8 +152,8 @@ def test_a_column_that_is_known_only_in_intervals_is_continuous():
     assert drawn.a.nunique() > 4900
 
 
-def test_whole_numbers_below_one_are_zero_and_declared_bounds_hold():
-    counts = RNG.poisson(np.exp(1.5 + X[:300]))
+def test_whole_numbers_below_one_are_zero_and_declared_bounds_hold(rng):
+    counts = rng.poisson(np.exp(1.5 + X[:300]))
     frame = pd.DataFrame({"n": written(counts, 1, 20), "t": written(LEAD[:300] - 0.3)})
     fitted = fit_table(frame, kinds={"n": Number(high=25), "t": Number(low=-math.inf)}, **QUICK)
     filled = fitted.impute(frame, seed=0)
@@ -178,6 +183,17 @@ def test_training_and_growing_take_censored_and_noisy_cells():
     grown = fitted.grow(seen, weights=np.arange(200) % 3, **QUICK)
     assert "100.0% were noisy" in grown.summary.support["z"]
     assert grown.log_prob(seen).isfinite().all()
+
+
+def test_holes_beside_limits_are_kept_unless_they_are_unknown(rng):
+    holed = LAB.head(400).mask(rng.random((400, 3)) < 0.2)
+    recorded = fit_table(holed, **QUICK)
+    assert recorded.sample(2000, seed=0).lead.isna().mean() == pytest.approx(0.2, abs=0.06)
+    assert fit_table(Observed(holed), **QUICK).sample(500, seed=0).notna().all(axis=None)
+    rows, complete = holed.head(20), recorded.complete
+    assert torch.equal(recorded.log_prob(Observed(rows)), complete.marginal_log_prob(rows))
+    means = recorded.conditional("x", Observed(rows)).mean()
+    assert torch.equal(means, complete.conditional("x", rows).mean())
 
 
 # Queries
@@ -236,9 +252,9 @@ def test_a_range_outside_the_support_is_impossible_and_stays(model):
     assert 0 < second < 0.6
 
 
-def test_a_narrow_range_on_a_grid_is_one_value_or_impossible():
-    counts = pd.DataFrame({"n": RNG.poisson(3, 200)}).mask(ERROR[:200, None] > 1)
-    fitted = fit_table(counts, **QUICK)
+def test_a_narrow_range_on_a_grid_is_one_value_or_impossible(rng):
+    counts = pd.DataFrame({"n": rng.poisson(3, 200)}).mask(ERROR[:200, None] > 1)
+    fitted = fit_table(counts, **QUICK).complete
     rows = pd.DataFrame({"n": [np.nan]})
     three = Observed(rows, 2.5, 3.5)
     assert float(fitted.log_prob(three)) == pytest.approx(float(fitted.log_prob(rows.fillna(3))))

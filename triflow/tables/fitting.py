@@ -31,7 +31,7 @@ from triflow.tables.privacy.persons import Persons
 from triflow.tables.queries.conditions import Translator
 from triflow.tables.rules.applying.wrapper import relations_of
 from triflow.tables.schema.contexts import ContextCodec, as_frame
-from triflow.tables.schema.inexact import Rows, Seen, with_inexact
+from triflow.tables.schema.inexact import Seen, TableRows, with_inexact
 from triflow.tables.schema.parts import Part
 from triflow.tables.schema.schema import NO_COLUMNS, Schema, check_frame
 from triflow.training import Options, Split, split_rows, train_on
@@ -90,7 +90,7 @@ class Table:
     @classmethod
     def checked(
         cls,
-        rows: Rows,
+        rows: TableRows,
         context: Any,
         weights: Any,
         validation: Any,
@@ -117,7 +117,7 @@ class Table:
         checks.check_count(len(table.frame), "the number of rows", FEWEST_ROWS)
 
         held_out, its_context = validation if isinstance(validation, tuple) else (validation, None)
-        if isinstance(held_out, Rows):
+        if isinstance(held_out, TableRows):
             further = Seen.of(held_out, "validation", schema, seen.kinds_like_these(kinds or {}))
             table = table._with_held_out(further, its_context)
         elif held_out is not None:

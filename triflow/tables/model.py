@@ -37,7 +37,7 @@ from triflow.tables.queries.conditions import check_possible
 from triflow.tables.queries.methods import TableQueries
 from triflow.tables.rules.applying.saved import COLUMN_KINDS
 from triflow.tables.schema.contexts import ContextCodec
-from triflow.tables.schema.inexact import Rows, Seen, frame_of
+from triflow.tables.schema.inexact import Seen, TableRows, frame_of
 from triflow.tables.schema.parts import IMPOSSIBLE
 from triflow.tables.schema.schema import Schema
 from triflow.tables.summary import CARRIED, describe, summarise
@@ -121,7 +121,7 @@ class TableModel(TableQueries):
         return self
 
     @dtypes.takes_frames
-    def log_prob(self, frame: Rows, context: pd.DataFrame | None = None) -> torch.Tensor:
+    def log_prob(self, frame: TableRows, context: pd.DataFrame | None = None) -> torch.Tensor:
         """Give the log-probability ``(n,)`` of each row, with a density for continuous cells.
 
         A row that the model cannot give gets -inf, and a warning that names the cell. Censored
@@ -129,24 +129,24 @@ class TableModel(TableQueries):
         """
         seen = Seen.of(frame, "frame", self.schema)
         if not seen.is_plain:
-            return self._log_prob_of_inexact(seen, context)
+            return self._model_for(frame)._log_prob_of_inexact(seen, context)
         return torch.from_numpy(self._score(seen.frame, context).to_numpy().sum(1))
 
     @dtypes.takes_frames
     def conditional_log_probs(
-        self, frame: Rows, context: pd.DataFrame | None = None
+        self, frame: TableRows, context: pd.DataFrame | None = None
     ) -> pd.DataFrame:
         """Give each cell's log-probability given the earlier ones. A row sums to ``log_prob``."""
         seen = Seen.of(frame, "frame", self.schema)
         if not seen.is_plain:
-            return self._terms_of_inexact(seen, context)
+            return self._model_for(frame)._terms_of_inexact(seen, context)
         return self._score(seen.frame, context)
 
     @torch.no_grad()
     @plain_mode()
     @dtypes.takes_frames
     def rosenblatt(
-        self, frame: Rows, seed: Seed = None, *, context: pd.DataFrame | None = None
+        self, frame: TableRows, seed: Seed = None, *, context: pd.DataFrame | None = None
     ) -> pd.DataFrame:
         """Give each stage's conditional CDF in each row, as a frame with a column for each stage.
 
@@ -165,7 +165,7 @@ class TableModel(TableQueries):
     @dtypes.takes_frames
     def train(
         self,
-        frame: Rows,
+        frame: TableRows,
         validation: Any = None,
         *,
         context: pd.DataFrame | None = None,
@@ -201,7 +201,7 @@ class TableModel(TableQueries):
     @dtypes.takes_frames
     def grow(
         self,
-        frame: Rows,
+        frame: TableRows,
         *,
         context: pd.DataFrame | None = None,
         weights: Data | None = None,
@@ -261,7 +261,7 @@ class TableModel(TableQueries):
         return None if self._complete_flow is self.flow else self._complete_flow
 
     def _table(
-        self, frame: Rows, context: Any, weights: Any, validation: Any, groups: Any, kinds: Any
+        self, frame: TableRows, context: Any, weights: Any, validation: Any, groups: Any, kinds: Any
     ) -> Table:
         """Check the rows of a further run. To a model of complete values, any hole is unknown."""
         groups = self._groups_in(frame, groups)
@@ -270,7 +270,7 @@ class TableModel(TableQueries):
 
     @dtypes.takes_frames
     def _held_out(
-        self, x: Rows, context: Any, training: Rows | None, groups: Any
+        self, x: TableRows, context: Any, training: TableRows | None, groups: Any
     ) -> tuple[RowSource, dict[Any, np.ndarray], np.ndarray | None, np.ndarray | None]:
         """Encode the arguments of ``diagnose``, which knows nothing of tables.
 
@@ -297,7 +297,7 @@ class TableModel(TableQueries):
             training_rows = self.codec.rows_of(self.schema.encode(training, "training"))
         return rows, broken, training_rows, people_in(self, seen.frame, training, groups).groups
 
-    def _groups_in(self, frame: Rows, groups: Any) -> Any:
+    def _groups_in(self, frame: TableRows, groups: Any) -> Any:
         """Let ``groups`` default to the column that named the groups when the model was fitted."""
         labels = checks.column_labels(frame_of(frame))
         for name, reason in self.schema.left_out.items():

@@ -24,6 +24,7 @@ from triflow.inference.arguments import generator_of, query, row_labels, sort_gi
 from triflow.inference.conditional import Conditional
 from triflow.inference.evidence import Evidence
 from triflow.inference.posterior import Posterior
+from triflow.observed import Observed
 from triflow.tables import dtypes
 from triflow.tables.codec import Codec
 from triflow.tables.queries import frames
@@ -31,7 +32,7 @@ from triflow.tables.queries.conditions import Translator, check_possible, repeat
 from triflow.tables.queries.given import evidence_of
 from triflow.tables.queries.laws import column_law
 from triflow.tables.queries.time_laws import time_law
-from triflow.tables.schema.inexact import Rows, Seen
+from triflow.tables.schema.inexact import Seen, TableRows
 
 _STACK_LEVEL = 5  # It makes a warning point past the decorators, to the caller's line.
 
@@ -145,14 +146,15 @@ class TableQueries(ABC):
             seed: For a law that comes from draws.
             generator: In place of the seed.
         """
-        translator, schema = self._translator, self.codec.schema
+        model = self._model_for(given)
+        translator, schema = model._translator, self.codec.schema
         schema.check_names([column], "column")
         if schema.columns[column].kind == "integer":
             raise TypeError(
                 f"column {column!r} holds integers too long for a law in float64; draw them with "
                 "sample(given=...)"
             )
-        if isinstance(given, Rows):
+        if isinstance(given, TableRows):
             seen = Seen.of(given, "given", schema)
             evidence, given = frames.predictors(translator, seen, column, context), seen.frame
         else:
@@ -162,7 +164,7 @@ class TableQueries(ABC):
             evidence = evidence_of(translator, asked, None)
         # One row of evidence goes with any number of contexts.
         contexts = self._context_rows(context, None if len(evidence) == 1 else len(evidence))
-        posterior = self._posterior(translator.for_flow(evidence), contexts, seed, generator)
+        posterior = model._posterior(translator.for_flow(evidence), contexts, seed, generator)
         index = row_labels([given, context], len(posterior))
         if schema.columns[column].holds_times:
             return time_law(translator, evidence, posterior, column, index)
@@ -172,7 +174,7 @@ class TableQueries(ABC):
     @dtypes.takes_frames
     def impute(
         self,
-        frame: Rows,
+        frame: TableRows,
         columns: Sequence[Any] | None = None,
         seed: Seed = None,
         *,
@@ -226,7 +228,7 @@ class TableQueries(ABC):
     @dtypes.takes_frames
     def counterfactual(
         self,
-        frame: Rows,
+        frame: TableRows,
         do: Mapping[Any, Any],
         context: Any = None,
         *,
@@ -254,7 +256,7 @@ class TableQueries(ABC):
     @dtypes.takes_frames
     def marginal_log_prob(
         self,
-        frame: Rows,
+        frame: TableRows,
         context: Any = None,
         *,
         seed: Seed = 0,
@@ -268,8 +270,9 @@ class TableQueries(ABC):
         seen = Seen.of(frame, "frame", self.codec.schema)
         if self.codec.schema.columns.keys().isdisjoint(seen.frame):
             raise ValueError(f"frame has none of the columns {[*self.codec.schema.columns]}")
-        evidence = frames.present_cells(self._translator, seen)
-        totals = self._log_marginals(evidence, context, generator_of(seed, generator))
+        model = self._model_for(frame)
+        evidence = frames.present_cells(model._translator, seen)
+        totals = model._log_marginals(evidence, context, generator_of(seed, generator))
         _warn_of_impossible(totals, seen.frame.index)
         return totals
 
@@ -277,14 +280,15 @@ class TableQueries(ABC):
     @dtypes.takes_frames
     def blame(
         self,
-        frame: Rows,
+        frame: TableRows,
         context: Any = None,
         *,
         seed: Seed = 0,
         generator: torch.Generator | None = None,
     ) -> pd.DataFrame:
         """Assume that one exact cell of each row is erroneous, and give each cell's probability."""
-        translator, schema = self._translator, self.codec.schema
+        model = self._model_for(frame)
+        translator, schema = model._translator, self.codec.schema
         seen = Seen.of(frame, "frame", schema)
         frame = seen.frame
         contexts = self._context_rows(context, len(frame))
@@ -301,7 +305,7 @@ class TableQueries(ABC):
                 impossible=(impossible & cell).any(1),
             )
 
-        posterior = self._posterior(rows, contexts, seed, generator)
+        posterior = model._posterior(rows, contexts, seed, generator)
         shares = queries.blame(posterior, map(suspect, schema.columns))
         return pd.DataFrame(shares.numpy(), frame.index, list(schema.columns))
 
@@ -333,16 +337,18 @@ class TableQueries(ABC):
     ) -> Tensor:
         """Give the log-probability ``(n,)`` of evidence on the parts."""
         contexts = self._context_rows(context, len(evidence))
-        posterior = self._posterior(
-            self._translator.for_scoring(evidence), contexts, None, generator
-        )
-        totals = queries.marginal_log_prob(posterior)
+        on_flow = self._translator.for_scoring(evidence)
+        totals = queries.marginal_log_prob(self._posterior(on_flow, contexts, None, generator))
         if readings := evidence.readings:
             # A noisy reading has a density, which is to be in its column's units, not its part's.
             schema = self.codec.schema
             units = totals.new_tensor([schema.columns[name].unit for name in schema.owners])
             totals += (evidence.noisy & (readings.low == readings.high)).double() @ units.log()
         return totals
+
+    def _model_for(self, rows: Any) -> "TableQueries":
+        """Give the model that answers for these rows. ``Observed`` ones are of complete values."""
+        return self.complete if isinstance(rows, Observed) else self
 
     @property
     def _translator(self) -> Translator:

@@ -24,7 +24,7 @@ from triflow.tables.schema.numbers import as_floats
 from triflow.tables.schema.schema import Schema, check_frame
 from triflow.tables.schema.stated import refuse_stated, stated_by_column, with_stated
 
-Rows: TypeAlias = pd.DataFrame | Observed
+TableRows: TypeAlias = pd.DataFrame | Observed
 
 _FIRST_CELLS = 20  # A word among so many cells rules a column out, with no look at the rest.
 
@@ -56,7 +56,7 @@ class Seen:
     @classmethod
     def of(
         cls,
-        rows: Rows,
+        rows: TableRows,
         argument: str,
         schema: Schema,
         kinds: Mapping[Any, Kind | str] | None = None,
@@ -148,7 +148,7 @@ class Seen:
         return _with_columns(written, marked)
 
 
-def frame_of(rows: Rows) -> pd.DataFrame:
+def frame_of(rows: TableRows) -> pd.DataFrame:
     """Give the frame itself, or the frame or the series that an ``Observed`` holds."""
     if not isinstance(rows, Observed):
         return rows
