@@ -53,7 +53,7 @@ ours = [module for name, module in sys.modules.items() if name.startswith("trifl
 constants = [value for module in ours for value in vars(module).values() if torch.is_tensor(value)]
 assert constants and not any(constant.is_inference() for constant in constants)
 """
-    unneeded = {"pandas", "pyarrow", "scipy.stats", "matplotlib", "pywt", "triflow.tables"}
+    unneeded = {"pandas", "pyarrow", "scipy.special", "matplotlib", "pywt", "triflow.tables"}
     assert not unneeded & modules_after(program, tmp_path / "flow")
 
 

@@ -6,7 +6,7 @@ range. That one statement covers an exact value, a hole, a censored value and a 
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -16,6 +16,7 @@ from torch import Tensor
 from triflow import checks
 from triflow.cdfs.functions import log_mass_between
 from triflow.cdfs.normal import normal_log_density, normal_to_log_odds
+from triflow.supports import Positive
 
 
 class Readings(NamedTuple):
@@ -88,6 +89,7 @@ class Observed:
         low: Each NaN in ``x`` is at least this. None and NaN mean no limit.
         high: Each NaN in ``x`` is at most this.
         noise: The standard deviation of a normal error in ``x``. The limits apply after that error.
+        supports: What ``fit`` takes for the columns' supports, unless it is given others.
 
     Examples:
         >>> below_detection = Observed([0.7, math.nan, 1.9], high=0.5)
@@ -98,10 +100,13 @@ class Observed:
     low: Any = None
     high: Any = None
     noise: Any = None
+    supports: Any = field(default=None, kw_only=True)
 
     @classmethod
     def censored(cls, time: Any, event: Any) -> "Observed":
         """Give lifetimes: where ``event`` is false, the value is only known to exceed ``time``.
+
+        Unless a time is negative, ``fit`` then gives no probability to negative ones.
 
         Examples:
             >>> Observed.censored([3.0, 5.0], [True, False]).x
@@ -110,10 +115,14 @@ class Observed:
         has_ended = checks.as_events(event, np.shape(time))
         if hasattr(time, "iloc"):  # A pandas object keeps its names and its dtypes.
             checks.check_present(time.isna().to_numpy(), "time")
-            return cls(time.where(has_ended.numpy()), low=_just_after(time))
-        times = checks.as_tensor(time, "time")
-        checks.check_finite(times, "time")
-        return cls(times.where(has_ended.to(times.device), math.nan), low=times)
+            x, low = time.where(has_ended.numpy()), _just_after(time)
+        else:
+            low = time = checks.as_tensor(time, "time").detach().cpu()
+            checks.check_finite(time, "time")
+            x = time.where(has_ended, math.nan)
+        numbers = np.asarray(time)
+        is_positive = numbers.dtype.kind in "fiu" and (numbers >= 0).all()
+        return cls(x, low, supports=Positive() if is_positive else None)
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError(

@@ -12,8 +12,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 import torch
-from scipy.special import ndtri
 from torch import Tensor
 
 from triflow.columns.bend import Bend
@@ -161,7 +161,7 @@ def _choose_bend(bulk: Outline, straight: bool, is_bounded: bool) -> tuple[float
 def _most_normal(bulk: Outline, centres: np.ndarray, knees: np.ndarray) -> tuple[float, float]:
     """Return the centre and the knee whose bent quantiles correlate best with a normal law's."""
     bent = np.arcsinh((bulk.quantiles(_TYPICAL) - centres[:, None, None]) / knees[:, None])
-    normal = ndtri(_TYPICAL)
+    normal = scipy.special.ndtri(_TYPICAL)
     correlations = np.nan_to_num(bent @ normal / (len(normal) * normal.std() * bent.std(-1)))
     # Small knees, which bend sharply, are penalised, or a few rows would choose one by chance.
     scores = correlations + np.log(_KNEES) / (2 * bulk.ranked.rows)

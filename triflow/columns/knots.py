@@ -11,8 +11,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
+import scipy
 import torch
-from scipy.special import ndtr, ndtri
 
 from triflow.columns.fitting import SmoothMargin
 from triflow.columns.margins import Margins
@@ -99,7 +99,7 @@ class _SegmentsTail:
 
     def band(self, probabilities: np.ndarray) -> np.ndarray:
         """Return the lowest and the highest acceptable level ``(2, knots)`` of each quantile."""
-        return -ndtri([probabilities, probabilities])
+        return -scipy.special.ndtri([probabilities, probabilities])
 
 
 class _SmoothTail:
@@ -133,7 +133,9 @@ class _SmoothTail:
             farthest = np.maximum(estimates, estimates[0] + rises)
         band = np.stack([self._levels(estimates[1:]), self._levels(farthest[1:])])
         if self.shares.cluster:  # Up to the cluster's edge, the margin gives normal scores.
-            return np.where(probabilities >= self.shares.cluster, -ndtri(probabilities), band)
+            return np.where(
+                probabilities >= self.shares.cluster, -scipy.special.ndtri(probabilities), band
+            )
         return band
 
     def _cluster_share(self) -> float:
@@ -146,7 +148,7 @@ class _SmoothTail:
             return 0.0
         share = self.outline.weights[cluster].sum()
         middle = self.outline.values[[(cluster.start + cluster.stop) // 2]]
-        mass_beyond_middle = ndtr(-self._levels(middle))
+        mass_beyond_middle = scipy.special.ndtr(-self._levels(middle))
         return share if mass_beyond_middle < _MOST_BEYOND_MIDDLE * share else 0.0
 
     def _levels(self, values: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from scipy.special import betainc, logit
+import scipy
 
 from triflow.columns.tails import OUTER_ROWS, Ranked, Tails, upper_quantiles
 
@@ -130,7 +130,7 @@ class Outline:
             location, scale = fit_logistic(self.values[cluster.start :])
             within = (probabilities / self.weights[cluster].sum()).clip(max=0.5)
             with np.errstate(over="ignore"):  # The cluster may be a sentinel at the largest float.
-                return location - scale * logit(within)
+                return location - scale * scipy.special.logit(within)
         _, declared = self.declared
         return upper_quantiles(self.ranked, probabilities, declared, self.rng)
 
@@ -187,7 +187,7 @@ def _significant_runs(values: np.ndarray) -> list[slice]:
     clearances = np.minimum(lowest - padded[starts], padded[stops + 2 * _NEIGHBOURS - 1] - highest)
     is_isolated = clearances > _LEAST_ISOLATION * widths
     tightness = np.divide(widths, widths + clearances, out=np.ones(len(sizes)), where=is_isolated)
-    p_values = betainc(sizes - 1, _NEIGHBOURS, tightness)
+    p_values = scipy.special.betainc(sizes - 1, _NEIGHBOURS, tightness)
 
     # Each p-value is multiplied by the number of runs tested (Bonferroni). For a run far from its
     # neighbours, only the runs at least as near to an end of the data count.

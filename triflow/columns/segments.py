@@ -12,8 +12,8 @@ the end do the arithmetic once a value's segment is known. The kernels compile t
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 import torch
-from scipy.special import ndtr, ndtri
 from torch import Tensor
 
 from triflow.columns.tails import TailShares
@@ -130,7 +130,9 @@ class Segments:
 
         log_sizes = np.log(self.widths) - np.where(self.discrete, 0, np.log(self.steps))
         starts = self.edges[:-1]
-        medians = ndtri((ndtr(starts) + ndtr(self.edges[1:])) / 2)
+        medians = scipy.special.ndtri(
+            (scipy.special.ndtr(starts) + scipy.special.ndtr(self.edges[1:])) / 2
+        )
         rows = self.first, self.last, self.cells, self.steps, starts, self.widths, log_sizes
         self.table = torch.from_numpy(np.stack([*rows, medians, *self.bonuses]))
         self._moved_table = self.table

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import chdtri, ndtri, softmax, stdtrit
+import scipy
 
 from triflow import checks
 
@@ -29,10 +29,10 @@ _SHAPES = {
 # The value that each kind exceeds with the probability p, up to its location and its scale.
 _QUANTILES = {
     "bounded": lambda p, shape: -(p**shape),
-    "normal": lambda p, shape: -shape * ndtri(p),
+    "normal": lambda p, shape: -shape * scipy.special.ndtri(p),
     "weibull": lambda p, shape: (-np.log(p)) ** (1 / shape),
-    "lognormal": lambda p, sigma: np.exp(-sigma * ndtri(p)),
-    "student": lambda p, degrees: -stdtrit(degrees, p),
+    "lognormal": lambda p, sigma: np.exp(-sigma * scipy.special.ndtri(p)),
+    "student": lambda p, degrees: -scipy.special.stdtrit(degrees, p),
     "pareto": lambda p, index: p ** (-1 / index),
 }
 
@@ -185,14 +185,16 @@ def _fit(
     deviances = 2 * np.log(scales * standard_gaps / gaps) @ counts
     locations = data.at(ranks[0]) - scales * fitted[:, :1]
     is_wild = _unseen_variances(data, declared, locations, scales) > _WILD_VARIANCE
-    posterior = softmax(log_prior - deviances / 2 - np.where(is_wild, penalty, 0))
+    posterior = scipy.special.softmax(log_prior - deviances / 2 - np.where(is_wild, penalty, 0))
 
     if rng:  # Draw one standard tail, and then its scale, whose posterior is inverse gamma.
         posterior = rng.multinomial(1, posterior)
         scales = scales * counts.sum() / rng.gamma(counts.sum())
     quantiles, _ = _standard_tails(tuple(probabilities), declared)
     rises = scales * (quantiles[:, 1:] - quantiles[:, :1])
-    return np.exp(posterior @ np.log(rises)), deviances.min() < chdtri(len(gaps) - 1, _MISFIT)
+    return np.exp(posterior @ np.log(rises)), deviances.min() < scipy.special.chdtri(
+        len(gaps) - 1, _MISFIT
+    )
 
 
 def _unseen_variances(

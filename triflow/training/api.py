@@ -107,6 +107,8 @@ def fit(
     elif network:  # A frozen network is run once, and its outputs become ordinary contexts.
         split = embedded(split, network)
 
+    if supports is None and isinstance(x, Observed):
+        supports = x.supports
     if isinstance(supports, Mapping):
         supports = checks.keyed(supports, "supports", names)
     types = resolve_types(supports, features, resolve_cdf(cdf, bound, features))
