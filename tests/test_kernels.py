@@ -250,7 +250,7 @@ def test_known_cells_get_the_same_weights_on_either_path(flow):
     assert_same_draws(complete)
 
 
-@pytest.mark.parametrize("data", ["flow", "table"])
+@pytest.mark.parametrize("data", ["flow", "table", "censored"])
 @pytest.mark.parametrize(
     "options",
     [{"objective": "likelihood"}, {"objective": "hybrid"}, {"critics": 1}, {"critics": 3}],
@@ -287,6 +287,12 @@ def test_a_step_has_autograds_gradient_and_torchs_update(options, data, monkeypa
     }
     if data == "table":
         quick_table(orders(), 100, **options)
+    elif data == "censored":
+        x = np.random.default_rng(0).normal(size=(600, 2)).cumsum(1)
+        low = np.where(x[:, 1] > 0, 0, -1 - (x[:, 1] < -1) * 1e9)
+        high = np.where(x[:, 1] > 0, np.inf, np.ceil(x[:, 1]).clip(-1))
+        x[::2, 1] = np.nan
+        quick_fit(triflow.Observed(x, {1: low}, {1: high}), 100, **options)
     else:
         z = np.random.default_rng(0).normal(size=(600, 5))
         quick_fit(z[:, 1:].cumsum(1) % 12 - 6, 100, context=z[:, :1], **SPARSE, **options)

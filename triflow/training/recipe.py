@@ -174,17 +174,20 @@ _RENEWALS = 12  # The averaged weights lag, so that more renewals would add litt
 STEPS_BEFORE_RENEWALS = 100  # Until then, a flow knows less than the first draws do.
 _READS_A_COPY = 2  # Between two renewals, training reads each copy of a row about this often.
 _MOST_COPIES_OF_A_ROW = 6
+_FEWEST_NOISY_COPIES = 4
 
 
-def completion_plan(rows: int, steps: int, batch_size: int) -> tuple[int, int]:
+def completion_plan(rows: int, steps: int, batch_size: int, is_noisy: bool) -> tuple[int, int]:
     """Give the number of copies of each incomplete row, and the steps between their renewals.
 
     Several copies keep a layer from learning the noise of one. A renewal costs about as much as
-    reading each copy twice, so a long table gets one copy and few renewals.
+    reading each copy twice, so a long table gets one copy and few renewals. Noisy rows need
+    several all the same, as each comes from another mixture.
     """
     steps_a_copy = _READS_A_COPY * rows / batch_size
-    interval = max(steps / _RENEWALS, steps_a_copy, FEWEST_STEPS_BETWEEN_CHECKS)
-    return min(int(interval / steps_a_copy), _MOST_COPIES_OF_A_ROW), round(interval)
+    fewest_copies = _FEWEST_NOISY_COPIES if is_noisy else 1
+    interval = max(steps / _RENEWALS, fewest_copies * steps_a_copy, FEWEST_STEPS_BETWEEN_CHECKS)
+    return min(round(interval / steps_a_copy), _MOST_COPIES_OF_A_ROW), round(interval)
 
 
 # --- Stopping

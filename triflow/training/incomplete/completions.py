@@ -74,7 +74,8 @@ class Completions:
         self.has_draws = bool(self._is_renewed.any())
 
         steps, batch_size = max((task.steps, task.batch_size) for task in tasks)
-        copies, self.interval = recipe.completion_plan(len(split.training), steps, batch_size)
+        rows, is_noisy = len(split.training), bool(readings.noise.any())
+        copies, self.interval = recipe.completion_plan(rows, steps, batch_size, is_noisy)
         self.renewals = 0
         self.split = split.with_sources(_with_copies(rows, copies) for rows in split.sources)
         self._sources = self.split.sources
