@@ -99,6 +99,20 @@ def test_noise_is_taken_out_of_a_curve():
     assert truth.mean() - fit(Observed(noisy, noise=0.35)).log_prob(rows).mean() < 0.3
 
 
+@pytest.mark.parametrize("outlier", [0, 1e9])
+def test_a_narrow_law_is_found_under_wide_noise(outlier):
+    rng = np.random.default_rng(0)
+    readings = np.r_[0.5 * rng.normal(size=5000) + rng.normal(size=5000), outlier]
+    low, high = fit(Observed(readings, noise=1)).conditional(0).interval(0.6827)
+    assert (high - low).item() / 2 == pytest.approx(0.5, abs=0.1)
+
+
+def test_weights_reach_the_draws_of_noisy_values():
+    rng, sides = np.random.default_rng(0), np.tile([-0.5, 0.5], 1500)
+    flow = fit(Observed(sides + rng.normal(size=3000), noise=1), weights=1e-6 + (sides > 0))
+    assert flow.conditional(0).mean().item() == pytest.approx(0.5, abs=0.1)
+
+
 def test_draws_of_a_mixture_follow_the_exact_posterior():
     """Two clusters at (-3, -3) and (3, 3), with unit errors in x, and holes in y."""
     rng = np.random.default_rng(0)
@@ -106,7 +120,7 @@ def test_draws_of_a_mixture_follow_the_exact_posterior():
     values = torch.tensor(side + rng.normal(size=(4000, 2)) * [math.sqrt(2), 1])
     variances = torch.tensor([1.0, 0.0], dtype=torch.float64).repeat(4000, 1)
     values[:1000, 1], variances[:1000, 1] = 0, HOLE
-    draws = deconvolved(values, variances, 4, seeded()).numpy() - side
+    draws = deconvolved(values, variances, torch.ones(4000).double(), 4, seeded()).numpy() - side
     errors = draws[:, 1000:, 0] - (values[1000:, 0].numpy() - side[1000:, 0]) / 2
     assert errors.var() == pytest.approx(0.5, rel=0.15)
     assert np.median(abs(draws[:, :1000, 1])) == pytest.approx(stats.norm.ppf(0.75), rel=0.15)

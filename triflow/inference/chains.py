@@ -69,8 +69,9 @@ class Chains:
         self.scores[:, chosen] = scores.unflatten(0, shape)
         self.met[:, chosen] |= met.view(shape)
 
-    def move_to(self, rows: Tensor, cells: Tensor) -> None:
-        """Put these values ``(chains, B, d)`` into the marked cells."""
+    def move_to(self, rows: Tensor) -> None:
+        """Put these values ``(chains, B, d)`` into their cells. A NaN leaves its cell as it is."""
+        cells = ~rows.isnan()
         self.rows = rows.where(cells, self.rows)
         if readings := self.evidence.readings:
             errors = ((rows - readings.low) / readings.noise).to(self.scores)

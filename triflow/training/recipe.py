@@ -174,7 +174,7 @@ _RENEWALS = 12  # The averaged weights lag, so that more renewals would add litt
 STEPS_BEFORE_RENEWALS = 100  # Until then, a flow knows less than the first draws do.
 _READS_A_COPY = 2  # Between two renewals, training reads each copy of a row about this often.
 _MOST_COPIES_OF_A_ROW = 6
-_FEWEST_NOISY_COPIES = 4
+_NOISY_COPIES = 8
 
 
 def completion_plan(rows: int, steps: int, batch_size: int, is_noisy: bool) -> tuple[int, int]:
@@ -185,9 +185,11 @@ def completion_plan(rows: int, steps: int, batch_size: int, is_noisy: bool) -> t
     several all the same, as each comes from another mixture.
     """
     steps_a_copy = _READS_A_COPY * rows / batch_size
-    fewest_copies = _FEWEST_NOISY_COPIES if is_noisy else 1
-    interval = max(steps / _RENEWALS, fewest_copies * steps_a_copy, FEWEST_STEPS_BETWEEN_CHECKS)
-    return min(round(interval / steps_a_copy), _MOST_COPIES_OF_A_ROW), round(interval)
+    interval = max(steps / _RENEWALS, steps_a_copy, FEWEST_STEPS_BETWEEN_CHECKS)
+    copies = min(int(interval / steps_a_copy), _MOST_COPIES_OF_A_ROW)
+    if is_noisy:  # But they get no more copies than training can read.
+        copies = max(copies, min(_NOISY_COPIES, int(steps / steps_a_copy)))
+    return copies, round(max(interval, copies * steps_a_copy))
 
 
 # --- Stopping

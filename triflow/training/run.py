@@ -128,8 +128,6 @@ def train_on(
         pilot = copy.deepcopy(flow)
         start(pilot)
         completions.settle(pilot)
-        if pilot.layers.is_untrained:
-            completions.refine(pilot)
         rows = completions.drop_impossible_rows()
     start(flow)
     flow.names, flow.context_names = rows.training.names

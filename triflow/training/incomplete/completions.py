@@ -5,14 +5,12 @@ unknown cells, and ``feed.py`` reads its batches from those. The loop has them *
 flow's best state so far, every so many steps.
 """
 
-import copy
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from triflow.columns.ties import TieSpreader
 from triflow.flow import TriangularFlow
@@ -23,9 +21,9 @@ from triflow.observed import Readings
 from triflow.rows import Rows, RowSource
 from triflow.supports import Support
 from triflow.training import recipe
-from triflow.training.incomplete.deconvolution import HOLE, deconvolved
 from triflow.training.incomplete.first_guess import first_guess
 from triflow.training.incomplete.ranges import are_ranges, childless_columns
+from triflow.training.incomplete.smooth_cells import mixture_draws, smooth_cells
 from triflow.training.options import Task
 from triflow.training.split import Split
 
@@ -39,7 +37,7 @@ def with_first_guess(
     for source in split.sources:
         source.check_within(supports)
     readings, contexts = _joined(split.sources)
-    guesses = first_guess(readings, contexts, supports, generator)
+    guesses = first_guess(readings, contexts, supports, generator, _weights(split.sources))
 
     def guessed(source: RowSource, rows: Tensor) -> RowSource:
         x = source.x.astype(np.result_type(source.x, np.float32))
@@ -88,47 +86,29 @@ class Completions:
         )
 
     def settle(self, flow: TriangularFlow) -> None:
-        """Draw all unknown cells under a flow that the chains have not followed so far."""
-        self._advance(flow, torch.arange(len(self._incomplete)), recipe.SETTLING_MOVES)
+        """Draw all unknown cells under a flow that the chains have not followed so far.
 
-    @torch.no_grad()
-    def refine(self, flow: TriangularFlow) -> None:
-        """Draw the holes and the noisy values of smooth columns again, from mixtures.
-
-        ``flow`` is only calibrated, and so knows no curved relation. It lends its margins.
+        A flow that is only calibrated knows no curved relation. So mixtures then draw what they
+        can.
         """
-        readings = self._readings
-        is_smooth = torch.tensor([c.has_density and c.regressed for c in flow.types])
-        is_noisy = (readings.noise > 0) & (readings.low == readings.high) & is_smooth
-        is_hole = readings.is_hole & is_smooth
-        if not self.has_draws or not (is_noisy | is_hole).any():
+        readings = self._readings.take(self._incomplete)
+        by_mixtures = smooth_cells(flow, readings) & self._is_renewed & flow.layers.is_untrained
+        needs_chains = (readings.is_uncertain & ~by_mixtures).any(1)
+        self._advance(flow, indices(needs_chains), recipe.SETTLING_MOVES)
+        if not by_mixtures.any():
             return
-        coordinates = copy.deepcopy(flow.coordinates).cpu().double()
-        x = self._x[0].double()
-        levels = coordinates.levels(x, self._contexts).levels.nan_to_num(0)
-        given = levels[: flow.context].T
-        levels = coordinates.in_data_order(levels[flow.context :]).T
 
-        # An error is normal in the data's own units, so a noisy column is not bent.
-        is_unbent, centres, scales = is_noisy.any(0), x.mean(0), x.std(0)
-        values = ((readings.low.where(is_noisy, x) - centres) / scales).where(is_unbent, levels)
-        variances = (readings.noise / scales).square().where(is_noisy, 0).clamp(max=HOLE)
-        values = torch.cat([values.masked_fill(is_hole, 0), given], 1)
-        variances = pad(variances.masked_fill(is_hole, HOLE), [0, flow.context])
-        draws = deconvolved(values, variances, len(self._x), self.chains.generator)
+        rows = Rows(self._x[0], self._contexts, _weights(self._sources))
+        draws = mixture_draws(flow, rows, self._readings, len(self._x), self.chains.generator)
         if draws is None:
+            self._advance(flow, indices(~needs_chains), recipe.SETTLING_MOVES)
             return
-
-        draws = draws[:, self._incomplete, : flow.features]
-        bent_back = torch.stack([coordinates.margins.inverse(rows.T).T for rows in draws])
-        draws = (centres + scales * draws).where(is_unbent, bent_back).to(self._x)
-        is_possible = torch.stack(
-            [c.is_possible(draws[..., i]) for i, c in enumerate(flow.types)], -1
-        )
-        self.chains.move_to(draws, (is_noisy | is_hole)[self._incomplete] & is_possible)
+        draws = draws[:, self._incomplete].to(self._x)
+        self.chains.move_to(draws)
+        self.chains.met[:, ~needs_chains] = True
         self.publish()
-        # The mixtures have had hundreds of rounds. A few more by the flow would only blur them.
-        self._is_renewed &= ~is_noisy[self._incomplete]
+        # For noise, the mixtures have had hundreds of rounds. A few more would only blur them.
+        self._is_renewed &= readings.is_hole | draws.isnan().all(0)
 
     def renew(self, flow: TriangularFlow) -> None:
         """Draw anew the cells that training reads, under a flow that has changed a little."""
@@ -136,10 +116,9 @@ class Completions:
 
     def is_due(self, steps: range) -> bool:
         """Tell whether a renewal falls within these steps."""
-        is_due = steps.stop // self.interval > steps.start // self.interval
-        return (
-            is_due and steps.stop >= recipe.STEPS_BEFORE_RENEWALS and bool(self._is_renewed.any())
-        )
+        if steps.stop < recipe.STEPS_BEFORE_RENEWALS or not self._is_renewed.any():
+            return False
+        return steps.stop // self.interval > steps.start // self.interval
 
     def publish(self) -> None:
         """Write the chains' rows into the sources."""
@@ -174,7 +153,8 @@ class Completions:
         return Rows(x, context.repeat(copies, 1), weights.repeat(copies)), groups.repeat(copies)
 
     def _advance(self, flow: TriangularFlow, chosen: Tensor, moves: int) -> None:
-        self.chains.advance(Sweep(flow.coordinates, flow.layers), chosen, moves)
+        if len(chosen):
+            self.chains.advance(Sweep(flow.coordinates, flow.layers), chosen, moves)
         self.renewals += 1
         self.publish()
 
@@ -189,6 +169,10 @@ def _joined(sources: Sequence[RowSource]) -> tuple[Readings, Tensor]:
     readings = [source.row_readings or Readings.exact(source[:].x) for source in sources]
     contexts = torch.cat([source[:].context.double() for source in sources])
     return Readings(*map(torch.cat, zip(*readings, strict=True))), contexts
+
+
+def _weights(sources: Sequence[RowSource]) -> Tensor:
+    return torch.cat([source[:].weights for source in sources])
 
 
 def _by_source(rows: Tensor, sources: Sequence[RowSource]) -> Sequence[Tensor]:

@@ -20,9 +20,9 @@ from triflow.inference.evidence import first_equal_rows
 HOLE = 1e6  # This is the variance of a hole's error.
 _MOST_ROWS = 20_000  # More rows would not change a mixture of a few dozen components.
 _SIZES = (1, 2, 4, 8, 16)  # The search tries these numbers of components in turn.
-_SIZE_FACTORS = (1, 2.5)  # The copies' mixtures have from so many times the best size to so many.
-_SHORT_ROUNDS, _LONG_ROUNDS = 25, 400  # Only noise needs the long ones.
-_K_MEANS_ROUNDS = 3
+_SIZE_FACTORS = (0.8, 1.8)  # The copies' mixtures have from so many times the best size to so many.
+_SHORT_ROUNDS, _LONG_ROUNDS = 25, 200  # Only noise needs the long ones.
+_K_MEANS_ROUNDS = 15
 # A prior keeps a component from collapsing. It has this share of the covariance that a component
 # would have if all lay side by side. Slow rounds magnify it, so it must be small.
 _PRIOR = 0.1
@@ -36,29 +36,33 @@ _COST_OF_AN_INVERSE = 3000
 
 
 def deconvolved(
-    values: Tensor, variances: Tensor, copies: int, generator: torch.Generator
+    values: Tensor, variances: Tensor, weights: Tensor, copies: int, generator: torch.Generator
 ) -> Tensor | None:
     """Give draws ``(copies, n, k)`` of the true values, given their errors' variances ``(n, k)``.
 
-    It gives None if one normal law fits as well as a mixture, or if mixtures would cost too much.
+    ``weights`` ``(n,)`` are the rows'. It gives None if mixtures would cost too much, or if there
+    is no noise and one normal law fits as well.
     """
     sample = torch.randperm(len(values), generator=generator)[:_MOST_ROWS]
     for step in (_FINE, _POOLED):
-        blocks = _Blocks(values[sample], variances[sample], step)
+        blocks = _Blocks(values[sample], variances[sample], weights[sample], step)
         affordable = _BUDGET / blocks.cost / _SHORT_ROUNDS  # These are components in all.
         sizes = [size for size in _SIZES if size * (2 + copies * _SIZE_FACTORS[1]) < affordable]
         if len(sizes) > 2:
             break
-    best = _best_size(blocks, sizes, generator) if len(sizes) > 1 else 1
-    if best == 1:
+    if len(sizes) < 2:
+        return None
+    best = _best_size(blocks, sizes, generator)
+    has_noise = ((variances > 0) & (variances < HOLE)).any()
+    if best == 1 and not has_noise:
         return None
 
     sizes = (best * torch.linspace(*_SIZE_FACTORS, copies)).round().int().tolist()
     rounds = _SHORT_ROUNDS
-    if ((variances > 0) & (variances < HOLE)).any():
+    if has_noise:
         rounds = min(int(rounds * affordable / sum(sizes)), _LONG_ROUNDS)
     mixtures = [_fit(blocks, size, rounds, generator) for size in sizes]
-    pieces = zip(values.split(_MOST_ROWS), variances.split(_MOST_ROWS), strict=True)
+    pieces = zip(*(rows.split(_MOST_ROWS) for rows in (values, variances, weights)), strict=True)
     all_blocks = (_Blocks(*piece, _FINE) for piece in pieces)
     return torch.cat([torch.stack([b.draw(m, generator) for m in mixtures]) for b in all_blocks], 1)
 
@@ -79,12 +83,13 @@ class _Blocks:
     Attributes:
         values: ``(b, length, k)``, padded with zeros.
         is_real: ``(b, length)``: false for the padding.
+        weights: ``(b, 1, length)``: the rows' weights.
         errors: The errors' covariances ``(b, 1, k, k)``.
         monomials: ``(b, length, 1 + k + k * k)``: 1, the values, and their products.
         cost: The multiplications that one component takes in a round.
     """
 
-    def __init__(self, values: Tensor, variances: Tensor, step: float) -> None:
+    def __init__(self, values: Tensor, variances: Tensor, weights: Tensor, step: float) -> None:
         rows, width = values.shape
         is_noisy = (variances > 0) & (variances < HOLE)
         # Exact cells and holes get classes that no noisy cell has.
@@ -103,6 +108,8 @@ class _Blocks:
 
         products = (values[:, :, None] * values[:, None]).flatten(1)
         self.monomials = in_blocks(torch.cat([values.new_ones(rows, 1), values, products], 1))
+        # The weights add up to the effective number of rows, against which a prior is weighed.
+        self.weights = in_blocks(weights[:, None]).mT * weights.sum() / weights.square().sum()
         self.is_real = self.monomials[..., 0] > 0
         self.values = self.monomials[..., 1 : 1 + width]
         mean_variances = in_blocks(variances).sum(1) / self.is_real.sum(1, keepdim=True)
@@ -128,7 +135,8 @@ class _Blocks:
     def moments(self, shares: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Sum 1, the values and their products in each block, by the shares ``(b, m, length)``."""
         width = self.values.shape[-1]
-        counts, sums, products = (shares @ self.monomials).split([1, width, width**2], -1)
+        totals = (shares * self.weights) @ self.monomials
+        counts, sums, products = totals.split([1, width, width**2], -1)
         return counts[..., None], sums[..., None], products.unflatten(-1, (width, width))
 
     def improved(self, mixture: _Mixture, prior: Tensor) -> _Mixture:
@@ -185,12 +193,13 @@ def _fit(blocks: _Blocks, size: int, rounds: int, generator: torch.Generator) ->
 
 def _best_size(blocks: _Blocks, sizes: list[int], generator: torch.Generator) -> int:
     """Give the last of the sizes before the Bayesian information criterion stops improving."""
-    rows, width = int(blocks.is_real.sum()), blocks.values.shape[-1]
+    rows, width = float(blocks.weights.sum()), blocks.values.shape[-1]
     cost_a_component = (width + 1) * (width + 2) / 2 * math.log(rows) / 2
     best, best_score = 1, -math.inf
     for size in sizes:
         log_densities, _ = blocks.log_densities(_fit(blocks, size, _SHORT_ROUNDS, generator))
-        score = float(log_densities.logsumexp(1)[blocks.is_real].sum()) - size * cost_a_component
+        log_likelihood = (blocks.weights * log_densities.logsumexp(1, keepdim=True)).sum()
+        score = float(log_likelihood) - size * cost_a_component
         if not score > best_score:
             break
         best, best_score = size, score

@@ -28,9 +28,13 @@ _RIDGE = 0.1  # Times (columns / rows) ** 2, it is added to each level's varianc
 
 
 def first_guess(
-    readings: Readings, context: Tensor, supports: Sequence[Support], generator: torch.Generator
+    readings: Readings,
+    context: Tensor,
+    supports: Sequence[Support],
+    generator: torch.Generator,
+    weights: Tensor | None = None,
 ) -> Tensor:
-    """Give rows ``(n, d)`` that agree with their readings, given contexts ``(n, c)``.
+    """Give rows ``(n, d)`` that agree with their readings, given contexts and row weights.
 
     An exact cell keeps its value, and one without a value is NaN. Guesses lie on no grid.
 
@@ -47,7 +51,9 @@ def first_guess(
     on_line += [Real()] * context.shape[1]
 
     # As in calibration, bent margins suit most data, but only straight ones keep a sharp line.
-    guesses = [_guess(by_column, margins, generator) for margins in _margins(by_column, on_line)]
+    shares = context.new_ones(len(context)).double() if weights is None else weights
+    both = _margins(by_column, on_line)
+    guesses = [_guess(by_column, margins, shares / shares.sum(), generator) for margins in both]
     values, _ = max(guesses, key=lambda guess: guess.score)
     values = values[: len(supports)].T
 
@@ -87,7 +93,9 @@ class _Guess(NamedTuple):
     score: float
 
 
-def _guess(readings: Readings, margins: Margins, generator: torch.Generator) -> _Guess:
+def _guess(
+    readings: Readings, margins: Margins, shares: Tensor, generator: torch.Generator
+) -> _Guess:
     typical = _typical_values(readings)
     levels, log_slopes = margins(typical.nan_to_num(0))
     levels = levels.masked_fill(typical.isnan(), 0)
@@ -96,7 +104,7 @@ def _guess(readings: Readings, margins: Margins, generator: torch.Generator) -> 
 
     fewest, most = _ROUNDS
     for _ in range(min(max(_CELLS_IN_ALL_ROUNDS // levels.numel(), fewest), most)):
-        means, precision = _normal_model(levels)
+        means, precision = _normal_model(levels, shares)
         for column, rows in enumerate(unknown_rows):
             if len(rows):
                 variance = 1 / precision[column, column]
@@ -130,11 +138,11 @@ def _in_levels(readings: Readings, margins: Margins) -> Readings:
     )
 
 
-def _normal_model(levels: Tensor) -> tuple[Tensor, Tensor]:
-    """Give the means ``(k, 1)`` and the precision matrix of levels ``(k, n)``."""
+def _normal_model(levels: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+    """Give the means ``(k, 1)`` and the precision matrix of weighted levels ``(k, n)``."""
     columns, rows = levels.shape
-    means = levels.mean(1, keepdim=True)
-    covariance = (levels - means) @ (levels - means).T / rows
+    means = levels @ shares[:, None]
+    covariance = (levels - means) * shares @ (levels - means).T
     covariance.diagonal().add_(_RIDGE * (columns / rows) ** 2)
     return means, covariance.inverse()
 
