@@ -37,10 +37,10 @@ _PRIOR_ROWS = 1.0  # The prior of each coefficient has the information of so man
 _MOST_MISSING = 0.95  # A larger share of missing information cannot be told from all of it.
 _RANK = 48  # The stored law varies in so many directions.
 _NEGLIGIBLE = 1e-4  # A direction whose terms have a smaller mean square is a duplicate of others.
-# So many rows are read at most. Exact rows make a fit so cheap that more would show in its time.
-_INCOMPLETE_ROWS, _EXACT_ROWS = 2048, 512
+# So many rows are read at most. That adds up to a fifth to a fit's time, or 2% for exact rows.
+_INCOMPLETE_ROWS, _EXACT_ROWS = 1024, 512
 # Incomplete rows get so many completions, within a budget of cells. Their noise enters the mean.
-_COMPLETIONS, _COMPLETED_CELLS = (12, 64), 2**19
+_COMPLETIONS, _COMPLETED_CELLS = (12, 64), 2**17
 # Of an exact row, only a discrete cell's normal score is unknown, within the CDF's step.
 _OF_AN_EXACT_ROW = 4
 
