@@ -21,10 +21,10 @@ from triflow.columns.outcomes import MISSING
 from triflow.inference.evidence import Evidence
 from triflow.inference.missing import structurally_missing
 from triflow.observed import Readings
-from triflow.supports import Real, Support
+from triflow.supports import Real
 from triflow.tables.codec import Codec
 from triflow.tables.design import TableDesign, as_distance
-from triflow.tables.margins.column_types import Sample, support_of, type_of
+from triflow.tables.margins.column_types import Sample, type_of
 from triflow.tables.margins.grids import find_range
 from triflow.tables.rules.applying.relations import ABSENT, Cases, Relations
 from triflow.tables.rules.applying.ruled import Ruled
@@ -60,8 +60,7 @@ def first_completion(
     scales = [_Scale(column, values) for column, values in zip(types, rows.T, strict=True)]
     x = torch.from_numpy(np.stack([scale.positions(rng) for scale in scales], axis=1))
     readings = with_holes(Readings.exact(x), holes)
-    supports = [scale.support for scale in scales]
-    guesses = first_guess(readings, torch.tensor(contexts), supports, generator)
+    guesses = first_guess(readings, torch.tensor(contexts), [Real()] * len(types), generator)
 
     values = sample.values.copy()
     for column in np.flatnonzero(holes.any(0)):
@@ -91,14 +90,6 @@ class _Scale:
         self.seen = np.sort(observed(values))
         self.by_rank = _has_common_values(column) and len(self.seen) > 0
 
-    @property
-    def support(self) -> Support:
-        if self.by_rank or not len(self.seen):
-            return Real()
-        low, high = self.column.within(-math.inf, math.inf)
-        step, _ = self.column.grid
-        return self.column.support if self.column.has_density else support_of(low, high, step)
-
     def positions(self, rng: np.random.Generator) -> np.ndarray:
         if not self.by_rank:
             return self.values
@@ -109,6 +100,9 @@ class _Scale:
     def values_at(self, positions: Tensor) -> np.ndarray:
         if self.by_rank:
             return np.quantile(self.seen, torch.special.ndtr(positions).numpy(), method="lower")
+        # A guess beyond a bound is mirrored at it, or such guesses would make a point mass there.
+        low, high = self.column.within(-math.inf, math.inf)
+        positions = (2 * positions.clamp(low, high) - positions).clamp(low, high)
         relations = relations_of(self.column)
         if self.column.has_density or (relations and relations.has_base):
             return positions.numpy()
