@@ -191,6 +191,14 @@ class ColumnType(Protocol):
         return 0.0
 
     @property
+    def hidden_share(self) -> float:
+        """The chance that a value which exists is a hole. One that does not exist always is.
+
+        So a hole weighs this much less in a row whose rules give it a value. At 1 it says nothing.
+        """
+        return 1.0
+
+    @property
     def grid(self) -> tuple[float, float]:
         """The step between its values, or 0 if some are continuous, and one value on that grid."""
         return 0.0, 0.0

@@ -114,7 +114,18 @@ class Weighting:
     def _weighted(self) -> Tensor:
         """The cells ``(B, d)`` that add to the weight."""
         observed = (self.evidence.fixed | self._present) & ~self.evidence.forced
-        return observed | self.constrained
+        return observed | self.constrained | (self._log_hidden < 0)
+
+    @cached_property
+    def _log_hidden(self) -> Tensor:
+        """What each requested cell ``(B, d)`` adds to the log weight if it gets a value."""
+        shares = torch.tensor([column.hidden_share for column in self.sweep.columns])
+        return shares.log().where(self._present & self.evidence.forced & ~self.evidence.bounded, 0)
+
+    @cached_property
+    def _telling_holes(self) -> list[int]:
+        """The columns in which a hole bears on whether its value exists."""
+        return indices((self._log_hidden < 0).any(0)).tolist()
 
     @cached_property
     def _not_truncatable(self) -> Tensor:
@@ -193,6 +204,9 @@ class Weighting:
         possible = log_probs > -math.inf
         log_weight = (draft.log_weight + log_probs.where(possible, 0).sum(1)).cpu()
         violation = (~possible).sum(1).to(log_weight)
+        for column in self._telling_holes:
+            has_value = ~swept.values[:, column].isnan().cpu()
+            log_weight += self._log_hidden[conditions, column] * has_value
         if self._checked or self.evidence.readings:
             checks = self.evidence.take(conditions).weigh(swept.values.cpu(), self._checked)
             log_weight += checks.log_weight

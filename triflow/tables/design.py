@@ -25,6 +25,7 @@ from triflow.tables.margins.seasons import follows_the_seasons, spans_years
 from triflow.tables.rules.applying.ruled import Ruled
 from triflow.tables.rules.carried import Carried
 from triflow.tables.rules.kinds.lookup import Lookup
+from triflow.tables.rules.kinds.pairs import Pairs
 from triflow.tables.rules.parsing import parse_all
 from triflow.tables.rules.precedence import Precedence
 from triflow.tables.rules.recoding import needed_by_rules, recoded, with_rare_categories_sorted
@@ -37,6 +38,9 @@ from triflow.tables.timelines import calendar_columns, with_timelines
 
 # A wider table gets parents="auto", since layers that see all earlier columns would be slow.
 _MOST_DENSE_COLUMNS = 60
+# If this share of a column's values is hidden in other rows, all may be so in the rows of a rule.
+_OFTEN_HIDDEN = 0.05
+_STACK_LEVEL = 10  # It makes a warning point to the line that called for the fit.
 
 
 class Wishes(NamedTuple):
@@ -144,7 +148,31 @@ def _settled_rules(survey: Survey, frame: pd.DataFrame, wishes: Wishes) -> RuleS
             break
     for text in rule_set.unmatched:
         warnings.warn(f"drop_rules has {text!r}, but no such rule was found", stacklevel=2)
+    _warn_of_doubtful_absences(rule_set)
     return rule_set
+
+
+def _warn_of_doubtful_absences(rule_set: RuleSet) -> None:
+    """Warn of a found rule that leaves holes unfilled, in a column that often has others too."""
+    absences = [
+        (rule, *absence)
+        for rule in rule_set.rules
+        if isinstance(rule, Pairs)
+        for absence in rule.absences()
+    ]
+    doubtful = {}
+    for rule, target, _, _ in absences:
+        excused = [rows | key.is_missing for _, to, key, rows in absences if to.part == target.part]
+        others = target.is_missing[~np.any(excused, axis=0)]
+        if not rule.declared_as and others.sum() > _OFTEN_HIDDEN * len(others):
+            doubtful[rule.text] = str(rule_set.survey.owner[target.part])
+    if doubtful:
+        warnings.warn(
+            f"by the found rules {[*doubtful]}, some values of {sorted({*doubtful.values()})} do "
+            "not exist, so impute will leave those cells missing. Other cells there are often just "
+            "unknown. If these are too, pass the rules in drop_rules; if not, pass them in rules",
+            stacklevel=_STACK_LEVEL,
+        )
 
 
 def _request(survey: Survey, wishes: Wishes) -> Request:

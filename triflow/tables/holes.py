@@ -26,7 +26,8 @@ from triflow.tables.codec import Codec
 from triflow.tables.design import TableDesign, as_distance
 from triflow.tables.margins.column_types import Sample, type_of
 from triflow.tables.margins.grids import find_range
-from triflow.tables.rules.applying.relations import ABSENT, Cases, Relations
+from triflow.tables.margins.histogram import UNSEEN_ROWS
+from triflow.tables.rules.applying.relations import ABSENT, Case, Cases, Relations
 from triflow.tables.rules.applying.ruled import Ruled
 from triflow.tables.rules.applying.wrapper import Wrapper, mixed_of, relations_of
 from triflow.tables.rules.statistics import observed
@@ -146,30 +147,49 @@ def complete_types(design: TableDesign, sample: Sample, holes: np.ndarray) -> li
             has_siblings = len(design.schema.parts[design.schema.owners[part]]) > 1
             must_be_mixed = isinstance(column, Wrapper) or index in read or has_siblings
             inner = type_of(index, described, values[used], sample.take(used), must_be_mixed)
-            relations = relations and _missing_only_by_rule(relations, index, x, holes)
+            relations = relations and _for_complete_values(relations, index, x, holes)
             column = _wrapped_like(column, inner, relations)
         types.append(column)
     return types
 
 
-def _missing_only_by_rule(
+def _for_complete_values(
     relations: Relations, index: int, x: Tensor, holes: np.ndarray
 ) -> Relations:
-    """If one lookup accounts for all structural cells of a column, let it allow no others."""
+    """Adapt the relations of a column whose structural cells one lookup accounts for.
 
-    def tightened(lookup: Cases) -> Cases:
+    That lookup then allows no other missing cell. Where its key is a hole too, a hole in the column
+    says that the value may well not exist, by as much as such values are seldom hidden.
+    """
+    is_structural = x[index].isnan().numpy()
+    for place, lookup in enumerate(relations.cases):
         case = lookup.at(x)
         has_key = ~holes[:, lookup.key.columns].any(1)
-        is_missing = x[index].isnan()
-        if not is_missing.any() or (is_missing != (case.low > case.high))[has_key].any():
-            return lookup
-        cases = [
-            case if case == ABSENT else case._replace(barred=(*sorted({MISSING, *case.barred}),))
-            for case in lookup.cases
-        ]
-        return Cases(lookup.key, lookup.edges, cases)
+        is_absent = (case.low > case.high).numpy()
+        if is_structural.any() and (is_structural == is_absent)[has_key].all():
+            cases = [*relations.cases]
+            cases[place] = Cases(lookup.key, lookup.edges, [*map(_never_missing, lookup.cases)])
+            share = _hidden_share(is_structural, holes[:, index], has_key)
+            return replace(relations, cases=cases, hidden_share=share)
+    return relations
 
-    return replace(relations, cases=[*map(tightened, relations.cases)])
+
+def _never_missing(case: Case) -> Case:
+    return case if case == ABSENT else case._replace(barred=(*sorted({MISSING, *case.barred}),))
+
+
+def _hidden_share(is_structural: np.ndarray, is_hole: np.ndarray, has_key: np.ndarray) -> float:
+    """Estimate the chance that a value is hidden in a row that lacks its key, from masks ``(n,)``.
+
+    It is at least that of the rows with a key. It is greater if fewer of the other rows show a
+    value, as when whole pages of a form are left blank.
+    """
+    exists = ~is_structural & has_key
+    if has_key.all() or not exists.any():
+        return 1.0
+    with_key = (is_hole[exists].sum() + UNSEEN_ROWS) / (exists.sum() + UNSEEN_ROWS)
+    shown = (~is_hole & ~is_structural)[~has_key].mean() / exists[has_key].mean()
+    return float(max(with_key, 1 - shown))
 
 
 def _wrapped_like(column: Any, inner: Any, relations: Relations | None) -> Any:

@@ -90,6 +90,7 @@ def find_rules(survey: Survey, frame: pd.DataFrame, request: Request) -> RuleSet
         _find_dependencies(findings)
         _find_exclusions(findings)
         _put_free_columns_last(findings)
+        _put_keys_with_holes_first(findings)
         carried |= _carried_lookups(findings, {copy.source for copy in carried.values()})
     return RuleSet(
         replace(survey, new_carried=frozenset(carried)),
@@ -140,6 +141,18 @@ def _put_free_columns_last(findings: Findings) -> None:
         for name in reversed(rule.columns):
             if name not in fixed and findings.require(name, fixed):
                 break
+
+
+def _put_keys_with_holes_first(findings: Findings) -> None:
+    """Put a column after one that says whether it has a value, if that one has holes.
+
+    Where both are missing, the key is then drawn first, and decides whether the hole is filled.
+    """
+    owner = findings.survey.owner
+    for rule in findings.of_kind(Pairs):
+        for target, key, _ in rule.absences():
+            if key.is_missing.any():
+                findings.require(owner[target.part], [owner[key.part]])
 
 
 def _carried_lookups(findings: Findings, copy_sources: set[int]) -> dict[int, Carried]:

@@ -230,6 +230,7 @@ class Relations:
         cases: Lookups, which give further bounds, barred outcomes and shifts of the base.
         exact: Whether the formula or the base needs no rounding, so that it can be solved.
         slack: How far a continuous value may be from the single value that the rules force.
+        hidden_share: As for ``ColumnType``, in the rows where a lookup's key is a hole.
     """
 
     lows: list[Form] = field(default_factory=list)
@@ -239,6 +240,7 @@ class Relations:
     cases: list[Cases] = field(default_factory=list)
     exact: bool = False
     slack: float = 0.0
+    hidden_share: float = 1.0
 
     @property
     def sources(self) -> set[int]:

@@ -43,6 +43,10 @@ class Ruled(Wrapper):
     def reads(self) -> frozenset[int]:
         return frozenset(self.relations.sources)
 
+    @property
+    def hidden_share(self) -> float:
+        return self.relations.hidden_share
+
     # What the rules leave in each row.
 
     def limits(self, x: Tensor) -> Limits:

@@ -181,7 +181,11 @@ class NearExpression(Near):
             left = min(self._calendars.values(), default=math.inf)
             return left - _LATER_BONUS if np.median(self.distances) > 0 else left
         further_terms = len(self.sources) - 1
-        return entropy(self.distances, self.result.resolution) + _TERM_COST * further_terms
+        # A layer sees whether a term is missing, so it need not pay to tell those rows apart.
+        lacks_a_term = np.isnan(self.survey.at(self.expression))[self.rows]
+        groups = self.distances[lacks_a_term], self.distances[~lacks_a_term]
+        total = sum(len(d) * entropy(d, self.result.resolution) for d in groups if len(d))
+        return total / len(self.distances) + _TERM_COST * further_terms
 
     @property
     def loses_a_point_mass(self) -> bool:

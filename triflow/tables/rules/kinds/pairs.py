@@ -64,6 +64,11 @@ class Side(NamedTuple):
     of_rows: np.ndarray
     can_be_barred: np.ndarray
 
+    @property
+    def is_missing(self) -> np.ndarray:
+        """The mask ``(n,)`` of the rows in which the part is missing."""
+        return self.of_rows == self.states.missing
+
     @classmethod
     def of(cls, survey: Survey, part: int, missing_only: bool = False) -> "Side":
         """Sort a part into states. With ``missing_only``, these are just present and missing."""
@@ -128,6 +133,17 @@ class Pairs(Rule):
             if runs.max() > 1:
                 yield target
 
+    def absences(self) -> Iterator[tuple[Side, Side, np.ndarray]]:
+        """Yield each side that has no value in some states of the other, the other, and those rows.
+
+        The other's being missing is not among the states, as that proves nothing.
+        """
+        for target, key, barred in self._directions():
+            is_absent = barred[:, :-1].all(1)
+            is_absent[key.states.missing] = False
+            if is_absent.any():
+                yield target, key, is_absent[key.of_rows]
+
     def _directions(self) -> list[tuple[Side, Side, np.ndarray]]:
         """List each side with the other, and what is barred ``(other's states, its states)``."""
         first, second = self.sides
@@ -176,7 +192,8 @@ class Pairs(Rule):
         survey = findings.survey
         first, second = (Side.of(survey, survey.spans[name].start) for name in statement.columns)
         counts, can_be_barred = _cross_table(survey, first, second)
-        return [[cls(survey, (first, second), can_be_barred & (counts == 0))]]
+        absent = _without_values(counts, second) | _without_values(counts.T, first).T
+        return [[cls(survey, (first, second), (can_be_barred & (counts == 0)) | absent)]]
 
     @classmethod
     def _safely_barred(cls, survey: Survey, first: Side, second: Side) -> "Pairs | None":
@@ -186,12 +203,11 @@ class Pairs(Rule):
         most_risk = max(_RISKED_SHARE * persons, _RISKED_ROWS)
         expected = np.outer(counts.sum(1), counts.sum(0)) / persons
         # That a value does not exist is judged for all of a side's values at once, rare ones too.
-        absent = np.zeros_like(can_be_barred)
-        for other, axes in (second, (0, 1)), (first, (1, 0)):
-            table, barrable, marks = (a.transpose(axes) for a in (counts, can_be_barred, absent))
-            has_no_value = ~table[:-1, :-1].any(0) & other.can_be_barred[:-1]
-            barrable[:-1, :-1] &= ~has_no_value
-            marks[:-1, :-1] |= has_no_value & _would_show_values(table[:, :-1])
+        of_first, of_second = _without_values(counts, second), _without_values(counts.T, first)
+        can_be_barred &= ~(of_first | of_second.T)
+        of_first &= _would_show_values(counts)
+        of_second &= _would_show_values(counts.T)
+        absent = of_first | of_second.T
         # A cell with one person among barred ones would reveal that person.
         revealing = expected[can_be_barred & (counts == 1)].max(initial=-math.inf)
         for least_expected in (rows for rows in _EXPECTED_ROWS if rows > revealing):
@@ -253,15 +269,26 @@ def _cross_table(survey: Survey, first: Side, second: Side) -> tuple[np.ndarray,
     return counts.reshape(can_be_barred.shape), can_be_barred
 
 
+def _without_values(counts: np.ndarray, key: Side) -> np.ndarray:
+    """Mark all values of a part in the states of a present key in which it has none.
+
+    ``counts`` and the result are ``(the part's states, the key's states)``.
+    """
+    cells = np.zeros(counts.shape, dtype=bool)
+    cells[:-1, :-1] = (~counts[:-1].any(0) & key.can_be_barred)[:-1]
+    return cells
+
+
 def _would_show_values(counts: np.ndarray) -> np.ndarray:
     """Say in which states of a key some values would have been seen, if they were only hidden.
 
-    ``counts`` is ``(the value's states, the key's states)``, with the holes in its last row. If the
+    ``counts`` is ``(the part's states, the key's states)``, with the holes in its last row. If the
     odds of seeing a value differ among the states that show some, the key bears on what is hidden.
     They may then fall as far again in a further state, which thus needs more rows to prove more.
     """
     seen, holes = counts[:-1].sum(0), counts[-1]
     shows_some = seen > 0
+    shows_some[-1] = False  # A missing key may be any of the others.
     overall = (seen.sum() + 1) / (holes[shows_some].sum() + 1)
     # Each state's odds are shrunk to the overall ones, as if it had one hole more.
     odds = ((seen + overall) / (holes + 1))[shows_some & (seen + holes >= LEAST_EVIDENCE)]
