@@ -35,6 +35,7 @@ COMMANDS = [
     "benchmarks/tails.py quantiles --seeds 1 --steps 2 --draws 1000",
     "benchmarks/tails.py spread . --sets abalone --seeds 1 --steps 2 --draws 1000",
     "benchmarks/holes.py . --sets abalone --steps 2 --rows 60",
+    "benchmarks/holes.py . --incomplete --sets magic --steps 2",
     "benchmarks/rubin.py --rows 40 --sets 1 --steps 2",
     "benchmarks/densities.py --targets banana --seeds 1 --steps 2",
     "benchmarks/intervals.py --cases 0 --trials 1 --refits 2 --steps 2",

@@ -1,6 +1,7 @@
 """Imputation beside an iterated forest, and the blame for planted faults.
 
 python examples/benchmarks/holes.py DATA/tables
+python examples/benchmarks/holes.py DATA/imputation --incomplete
 """
 
 import argparse
@@ -21,6 +22,9 @@ import triflow
 SETS = ["abalone", "california_housing", "diamonds", "nyc_weather", "attrition", "taxis"]
 TIMES = ("pickup", "dropoff", "time_hour")
 HIDDEN, COPIES, FOREST_ROUNDS = 0.15, 9, 3
+# These are for training on incomplete rows, in the splits of DiffPuter (Zhang et al. 2025).
+PUBLISHED_SETS = ["california", "magic", "letter"]
+PUBLISHED_HIDDEN, SCORED_ROWS = 0.3, 1500
 
 
 def with_forest(train: pd.DataFrame, holes: pd.DataFrame, numbers: list[str]) -> pd.DataFrame:
@@ -79,9 +83,7 @@ def planted(rows: pd.DataFrame, numbers: list[str]) -> tuple[pd.DataFrame, np.nd
     return faulty, culprits
 
 
-def timed(
-    function: Callable[..., pd.DataFrame], *arguments: Any, **options: Any
-) -> tuple[str, pd.DataFrame]:
+def timed(function: Callable[..., Any], *arguments: Any, **options: Any) -> tuple[str, Any]:
     start, result = time.process_time(), function(*arguments, **options)
     return f"{time.process_time() - start:.1f}", result
 
@@ -114,19 +116,49 @@ def measure(frame: pd.DataFrame, options: argparse.Namespace) -> Iterator[str]:
     yield from (f"{(guesses == culprits[:100]).mean():.0%}" for guesses in (named, lowest))
 
 
+def measure_incomplete(name: str, options: argparse.Namespace) -> Iterator[str]:
+    """Train on rows with holes, and on the same rows whole. Errors are in standard deviations."""
+    rng = np.random.default_rng(0)
+    train, test = (
+        pd.read_csv(options.data / f"{name}_{part}.csv.gz")
+        .iloc[:, :-1]
+        .sample(frac=1, random_state=0)
+        for part in ("train", "test")
+    )
+    train_holes, test_holes = (
+        rows.mask(rng.random(rows.shape) < PUBLISHED_HIDDEN) for rows in (train, test)
+    )
+
+    def error(model: Any, holes: pd.DataFrame, truth: pd.DataFrame) -> str:
+        holes, truth = holes[:SCORED_ROWS], truth[:SCORED_ROWS]
+        gaps = (model.impute(holes, point=True, seed=0).astype(float) - truth) / train_holes.std()
+        return f"{np.mean(gaps.to_numpy()[holes.isna()] ** 2) ** 0.5:.3f}"
+
+    seconds, model = timed(triflow.fit_table, train_holes, progress=False, steps=options.steps)
+    yield from (error(model, train_holes, train), error(model, test_holes, test), seconds)
+    seconds, model = timed(triflow.fit_table, train, progress=False, steps=options.steps)
+    yield from (error(model, test_holes, test), seconds)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder with the tables")
-    parser.add_argument("--sets", nargs="+", default=SETS)
+    parser.add_argument("--sets", nargs="+")
+    parser.add_argument("--incomplete", action="store_true", help="train on rows with holes")
     parser.add_argument("--rows", type=int, default=250, help="held out")
     parser.add_argument("--steps", type=int)
     parser.add_argument("--draws-only", action="store_true", help="all that triflow 0.1.0 can do")
     options = parser.parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
+    if options.incomplete:
+        print_header("Table", "Training rows", "Test rows", "Fit (s)", "From whole rows", "Fit (s)")
+        for name in options.sets or PUBLISHED_SETS:
+            print_row(name, *measure_incomplete(name, options))
+        return
     more = ["One draw", "Point (s)", "Forest (s)", "Blame", "Lowest term"]
     print_header("Table", "Nine draws (s)", "Coverage", *more * (not options.draws_only))
-    for name in options.sets:
+    for name in options.sets or SETS:
         frame = pd.read_csv(next(options.data.glob(f"{name}.csv*")))
         print_row(name, *measure(frame.sample(frac=1, random_state=0, ignore_index=True), options))
 

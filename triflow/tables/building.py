@@ -73,18 +73,17 @@ class Built(NamedTuple):
     complete_flow: TriangularFlow | None = None
 
 
-_EMPTY_CODEC = Codec(NO_COLUMNS, [], [], [])
+_NO_BASE: tuple[Codec, None, None, dict[str, Spelling], None]
+_NO_BASE = Codec(NO_COLUMNS, [], [], []), None, None, {}, None
 
 
 @training_mode()
 def build(table: Table, choices: Choices, options: Options, base: Built | None = None) -> Built:
     """Fit a model to the table. With a ``base``, fit only the columns which that model lacks."""
     # A first fit is treated as growing a model that has no columns and no flow.
-    base_codec, context_codec, spellings = _EMPTY_CODEC, None, {}
-    if base is not None:
-        base_codec, _, context_codec, spellings, complete_flow = base
-        if table.holes_are_unknown and complete_flow is not None:
-            base = base._replace(flow=complete_flow)
+    if base and base.complete_flow and table.holes_are_unknown:
+        base = base._replace(flow=base.complete_flow)
+    base_codec, base_flow, context_codec, spellings, complete_base = base or _NO_BASE
     spellings = spellings | attached_spellings([table.context, table.frame])
 
     # Step 1: find the columns that identify people, and the person behind each row.
@@ -115,12 +114,10 @@ def build(table: Table, choices: Choices, options: Options, base: Built | None =
     # Step 4: build the flows, and train their new layers.
     encoded = encoded._replace(sample=design.sample)  # A rule may have changed a column's encoding.
     fit = _Fit(design, codec, encoded, choices, options)
-    recorded_base = base.flow if base else None
-    complete_base = base and base.complete_flow
     if table.holes_are_unknown:
-        flow = fit.of_complete_values(recorded_base)
+        flow = fit.of_complete_values(base_flow)
         return Built(codec, flow, context_codec, spellings, flow)
-    flow = fit.trained(recorded_base)
+    flow = fit.trained(base_flow)
     built = Built(codec, flow, context_codec, spellings)
     has_holes = find_holes(codec, flow.types, design.sample.values).any(1)
     if complete_base is None and has_holes.mean() < _ROWS_WITH_HOLES:
@@ -128,7 +125,7 @@ def build(table: Table, choices: Choices, options: Options, base: Built | None =
     if flow.history and flow.history.interrupted:
         return built
     second = fit._replace(options=for_second_flow(options), is_second=True)
-    complete_flow = second.of_complete_values(complete_base or recorded_base)
+    complete_flow = second.of_complete_values(complete_base or base_flow)
     if flow.history and complete_flow.history:
         flow.history.interrupted = complete_flow.history.interrupted
     return built._replace(complete_flow=complete_flow)

@@ -42,7 +42,8 @@ def find_holes(codec: Codec, types: Sequence[ColumnType], parts: np.ndarray) -> 
     for carried in codec.carried:
         if carried.table is not None:  # Its entry may be one that only a missing source has.
             evidence = carried.restrict_source(evidence, whole_source=False)
-    evidence = Evidence(*(tensor[:, codec.learned] for tensor in evidence.tensors))
+    low, high, may_be_missing, forced = (tensor[:, codec.learned] for tensor in evidence.tensors)
+    evidence = Evidence(low, high, may_be_missing, forced)
     return (~evidence.fixed & ~structurally_missing(types, evidence)).numpy()
 
 
@@ -132,7 +133,7 @@ def complete_types(design: TableDesign, sample: Sample, holes: np.ndarray) -> li
         if relations and relations.has_base:
             # A guess is far less precise than a base, so its distance would swamp the true ones.
             described, values = as_distance(described), values - relations.base_at(x).numpy()
-            is_guessed = holes[:, [index, *relations.sources]].any(1)
+            is_guessed = _in_any(holes, [index, *relations.sources])
             used = ~is_guessed
         elif _has_common_values(column):
             # Its guesses are copies of values, and would make a rare one look common.
@@ -143,7 +144,8 @@ def complete_types(design: TableDesign, sample: Sample, holes: np.ndarray) -> li
                 span = find_range(observed(design.sample.values[part]), described)
                 described = described._replace(low=span.low, high=span.high, step=span.step)
         if is_guessed.any():
-            used |= not (used & sample.training & ~np.isnan(values)).any()
+            if np.isnan(values[used & sample.training]).all():  # Guesses are better than nothing.
+                used = np.ones_like(used)
             has_siblings = len(design.schema.parts[design.schema.owners[part]]) > 1
             must_be_mixed = isinstance(column, Wrapper) or index in read or has_siblings
             inner = type_of(index, described, values[used], sample.take(used), must_be_mixed)
@@ -164,7 +166,7 @@ def _for_complete_values(
     is_structural = x[index].isnan().numpy()
     for place, lookup in enumerate(relations.cases):
         case = lookup.at(x)
-        has_key = ~holes[:, lookup.key.columns].any(1)
+        has_key = ~_in_any(holes, lookup.key.columns)
         is_absent = (case.low > case.high).numpy()
         if is_structural.any() and (is_structural == is_absent)[has_key].all():
             cases = [*relations.cases]
@@ -172,6 +174,11 @@ def _for_complete_values(
             share = _hidden_share(is_structural, holes[:, index], has_key)
             return replace(relations, cases=cases, hidden_share=share)
     return relations
+
+
+def _in_any(holes: np.ndarray, columns: Sequence[int]) -> np.ndarray:
+    """Mark the rows ``(n,)`` with a hole in one of these columns."""
+    return holes[:, columns].sum(1) > 0
 
 
 def _never_missing(case: Case) -> Case:

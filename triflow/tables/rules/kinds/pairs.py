@@ -139,7 +139,7 @@ class Pairs(Rule):
         The other's being missing is not among the states, as that proves nothing.
         """
         for target, key, barred in self._directions():
-            is_absent = barred[:, :-1].all(1)
+            is_absent = np.asarray(barred[:, :-1].all(1))
             is_absent[key.states.missing] = False
             if is_absent.any():
                 yield target, key, is_absent[key.of_rows]
