@@ -190,12 +190,12 @@ def splits(monkeypatch):
     sides = []
 
     class Spy(run.Feed):
-        def __init__(self, flow, rows, **options):
+        def __init__(self, flow, rows, *completions, **options):
             index, folds = rows.training.index.numpy(), rows.folds.of_rows.numpy()
             sides.extend((index[folds != k], index[folds == k]) for k in {*folds} - {-1})
             if rows.validation:
                 sides.append((index, rows.validation.index.numpy()))
-            super().__init__(flow, rows, **options)
+            super().__init__(flow, rows, *completions, **options)
 
     monkeypatch.setattr(run, "Feed", Spy)
     return sides
