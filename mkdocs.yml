@@ -33,6 +33,7 @@ nav:
       - inference.md
       - synthetic.md
       - anomalies.md
+      - incomplete.md
   - In detail:
       - flow.md
       - questions.md

@@ -36,6 +36,7 @@ COMMANDS = [
     "benchmarks/tails.py spread . --sets abalone --seeds 1 --steps 2 --draws 1000",
     "benchmarks/holes.py . --sets abalone --steps 2 --rows 60",
     "benchmarks/holes.py . --incomplete --sets magic --steps 2",
+    "benchmarks/noise.py . --seeds 1 --steps 2",
     "benchmarks/rubin.py --rows 40 --sets 1 --steps 2",
     "benchmarks/densities.py --targets banana --seeds 1 --steps 2",
     "benchmarks/intervals.py --cases 0 --trials 1 --refits 2 --steps 2",
@@ -55,6 +56,7 @@ def make_files(folder: Path) -> None:
         train, valid, test = rng.standard_normal((3, 300, width), dtype=np.float32)
         np.savez(folder / name, train=train, valid=valid, test=test)
     np.savez(folder / "power", x=train[:, 1:], y=train[:, 0], test=np.arange(60).reshape(2, -1))
+    np.savez(folder / "wine_red", x=train[:, :3], train_end=200)
     hours = pd.date_range("2013-01-01", periods=400, freq="h").repeat(2)
     moves = 0.01 * (rng.standard_t(4, (1400, 4)) + rng.standard_t(4, (1400, 1)))
     files = {

@@ -91,6 +91,14 @@ def test_the_law_of_the_true_values_is_found(observe, order):
     assert divergence_from_line(fit(observe(line(2000)), order=order)) < most
 
 
+def test_close_columns_that_are_both_censored_keep_their_spread():
+    x, error = line(1500).T
+    rows = np.c_[x, x + 0.02 * (error - x)]
+    draws = fit(Observed(np.where(rows < 0, NAN, rows), high=0)).sample(20_000)
+    assert draws[:, 0].quantile(0.1).item() == pytest.approx(stats.norm.ppf(0.1), abs=0.4)
+    assert draws.diff().abs().median() < 0.02
+
+
 def test_noise_is_taken_out_of_a_curve():
     noisy = parabola(3000) + 0.35 * np.random.default_rng(2).normal(size=(3000, 2))
     rows = parabola(5000, seed=1)

@@ -170,21 +170,24 @@ EMBEDDING_LASSO = 0.1
 # A chain takes so many moves under a new flow, and so many when its flow has only trained on.
 SETTLING_MOVES = 16
 RENEWING_MOVES = 6
-_RENEWALS = 12  # The averaged weights lag, so that more renewals would add little.
+_RENEWALS = 24  # The averaged weights lag, so that more renewals would add little.
 STEPS_BEFORE_RENEWALS = 100  # Until then, a flow knows less than the first draws do.
-_READS_A_COPY = 2  # Between two renewals, training reads each copy of a row about this often.
+_READS_A_COPY = 4  # Between two renewals, training reads each copy of a row about this often.
 _MOST_COPIES_OF_A_ROW = 6
 _NOISY_COPIES = 8
 
 
-def completion_plan(rows: int, steps: int, batch_size: int, is_noisy: bool) -> tuple[int, int]:
+def completion_plan(
+    rows: int, ranges: int, steps: int, batch_size: int, is_noisy: bool
+) -> tuple[int, int]:
     """Give the number of copies of each incomplete row, and the steps between their renewals.
 
     Several copies keep a layer from learning the noise of one. A renewal costs about as much as
-    reading each copy twice, so a long table gets one copy and few renewals. Noisy rows need
-    several all the same, as each comes from another mixture.
+    reading each copy four times, so a long table gets one copy and few renewals. Each of the
+    ``ranges`` that must be drawn costs about as much as a row. Noisy rows need several all the
+    same, as each comes from another mixture.
     """
-    steps_a_copy = _READS_A_COPY * rows / batch_size
+    steps_a_copy = _READS_A_COPY * (rows + ranges) / batch_size
     interval = max(steps / _RENEWALS, steps_a_copy, FEWEST_STEPS_BETWEEN_CHECKS)
     copies = min(int(interval / steps_a_copy), _MOST_COPIES_OF_A_ROW)
     if is_noisy:  # But they get no more copies than training can read.

@@ -73,7 +73,8 @@ class Completions:
 
         steps, batch_size = max((task.steps, task.batch_size) for task in tasks)
         rows, is_noisy = len(split.training), bool(readings.noise.any())
-        copies, self.interval = recipe.completion_plan(rows, steps, batch_size, is_noisy)
+        ranges = int((self._is_renewed & ~readings.is_hole & (readings.noise == 0)).sum())
+        copies, self.interval = recipe.completion_plan(rows, ranges, steps, batch_size, is_noisy)
         self.renewals = 0
         self.split = split.with_sources(_with_copies(rows, copies) for rows in split.sources)
         self._sources = self.split.sources

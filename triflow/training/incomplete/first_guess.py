@@ -103,8 +103,12 @@ def _guess(
     unknown_rows = [is_unknown.nonzero()[:, 0] for is_unknown in in_levels.is_uncertain]
 
     fewest, most = _ROUNDS
-    for _ in range(min(max(_CELLS_IN_ALL_ROUNDS // levels.numel(), fewest), most)):
-        means, precision = _normal_model(levels, shares)
+    rounds = min(max(_CELLS_IN_ALL_ROUNDS // levels.numel(), fewest), most)
+    # Closely related cells can only creep together. A ridge that falls over the first half of the
+    # rounds lets them spread out first.
+    least_ridge = _RIDGE * (len(levels) / levels.shape[1]) ** 2
+    for ridge in least_ridge ** torch.linspace(0, 2, rounds).clamp(max=1).double():
+        means, precision = _normal_model(levels, shares, ridge)
         for column, rows in enumerate(unknown_rows):
             if len(rows):
                 variance = 1 / precision[column, column]
@@ -138,12 +142,11 @@ def _in_levels(readings: Readings, margins: Margins) -> Readings:
     )
 
 
-def _normal_model(levels: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+def _normal_model(levels: Tensor, shares: Tensor, ridge: Tensor) -> tuple[Tensor, Tensor]:
     """Give the means ``(k, 1)`` and the precision matrix of weighted levels ``(k, n)``."""
-    columns, rows = levels.shape
     means = levels @ shares[:, None]
     covariance = (levels - means) * shares @ (levels - means).T
-    covariance.diagonal().add_(_RIDGE * (columns / rows) ** 2)
+    covariance.diagonal().add_(ridge)
     return means, covariance.inverse()
 
 
