@@ -175,6 +175,9 @@ STEPS_BEFORE_RENEWALS = 100  # Until then, a flow knows less than the first draw
 _READS_A_COPY = 4  # Between two renewals, training reads each copy of a row about this often.
 _MOST_COPIES_OF_A_ROW = 6
 _NOISY_COPIES = 8
+# On few rows with categories, so many short fits improve the rows before the run's own begins.
+PILOTS = 3
+PILOT_STEPS = 150
 
 
 def completion_plan(

@@ -33,6 +33,7 @@ from triflow.training import checkpoints, embedding, fused, recipe
 from triflow.training.checkpoints import Checkpoint, CheckpointFile
 from triflow.training.feed import Feed
 from triflow.training.incomplete.completions import Completions
+from triflow.training.incomplete.pilots import improve_rows
 from triflow.training.loop import Block
 from triflow.training.options import Options, Task, plan
 from triflow.training.split import Split
@@ -123,12 +124,12 @@ def train_on(
         if frozen:
             copy_leading(frozen.layers, flow.layers)
 
+    def started_copy() -> TriangularFlow:
+        start(pilot := copy.deepcopy(flow))
+        return pilot
+
     if completions:
-        # A flow is calibrated only once, and on better rows than the first guess.
-        pilot = copy.deepcopy(flow)
-        start(pilot)
-        completions.settle(pilot)
-        rows = completions.drop_impossible_rows()
+        rows = improve_rows(completions, started_copy, frozen.features if frozen else 0, generator)
     start(flow)
     flow.names, flow.context_names = rows.training.names
     flow.history = History(names=None if labels else flow.names)

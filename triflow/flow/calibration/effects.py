@@ -45,7 +45,7 @@ def fit_effects(coordinates: Coordinates, rows: Rows, groups: Tensor | None, sta
         positions = located.positions(stage)
         causes = coordinates.causes_of(stage, inputs)
         # A row whose value is forced by earlier columns says nothing of the law.
-        if len(causes) and positions.free.sum() > 1:
+        if positions.free.sum() > 1:
             free_weights = weights.where(positions.free, 0)
             free_weights /= free_weights.sum()
             column = coordinates.columns[stage]

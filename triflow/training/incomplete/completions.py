@@ -54,6 +54,7 @@ class Completions:
         split: The same rows, with their ``completions``.
         scored_columns: The columns whose ranges are scored by their probability, and never drawn.
         has_draws: Whether training reads any drawn cell.
+        has_categories: Whether some column has only a few values, which no normal law suits.
         interval: The steps between two renewals.
         renewals: How many there have been.
     """
@@ -70,6 +71,7 @@ class Completions:
         readings, contexts = readings.take(self._incomplete), contexts[self._incomplete]
         self._is_renewed = readings.is_uncertain & ~are_ranges(readings, self.scored_columns)
         self.has_draws = bool(self._is_renewed.any())
+        self.has_categories = any(column.listed_values() is not None for column in flow.types)
 
         steps, batch_size = max((task.steps, task.batch_size) for task in tasks)
         rows, is_noisy = len(split.training), bool(readings.noise.any())
@@ -86,30 +88,25 @@ class Completions:
             evidence, contexts.to(self._x), self._x[:, self._incomplete], generator
         )
 
-    def settle(self, flow: TriangularFlow) -> None:
-        """Draw all unknown cells under a flow that the chains have not followed so far.
+    def settle(self, flow: TriangularFlow) -> Split:
+        """Draw all unknown cells, and drop the rows that no draw completes within the rules.
 
-        A flow that is only calibrated knows no curved relation. So mixtures then draw what they
-        can.
+        A flow that is only calibrated knows no curved relation, so mixtures draw what they can.
         """
         readings = self._readings.take(self._incomplete)
         by_mixtures = smooth_cells(flow, readings) & self._is_renewed & flow.layers.is_untrained
         needs_chains = (readings.is_uncertain & ~by_mixtures).any(1)
         self._advance(flow, indices(needs_chains), recipe.SETTLING_MOVES)
-        if not by_mixtures.any():
-            return
 
-        rows = Rows(self._x[0], self._contexts, _weights(self._sources))
-        draws = mixture_draws(flow, rows, self._readings, len(self._x), self.chains.generator)
-        if draws is None:
+        if by_mixtures.any() and self._draw_from_mixtures(flow):
+            self.chains.met[:, ~needs_chains] = True
+        else:
             self._advance(flow, indices(~needs_chains), recipe.SETTLING_MOVES)
-            return
-        draws = draws[:, self._incomplete].to(self._x)
-        self.chains.move_to(draws)
-        self.chains.met[:, ~needs_chains] = True
-        self.publish()
-        # For noise, the mixtures have had hundreds of rounds. A few more would only blur them.
-        self._is_renewed &= readings.is_hole | draws.isnan().all(0)
+        is_possible = torch.ones(self._x.shape[1], dtype=torch.bool)
+        is_possible[self._incomplete] = self.chains.met.all(0)
+        masks = _by_source(is_possible[:, None], self._sources)
+        self.split = self.split.subsets(*(mask[:, 0].numpy() for mask in masks))
+        return self.split
 
     def renew(self, flow: TriangularFlow) -> None:
         """Draw anew the cells that training reads, under a flow that has changed a little."""
@@ -128,14 +125,6 @@ class Completions:
             assert source.completions is not None
             source.completions[:, source.index] = rows
 
-    def drop_impossible_rows(self) -> Split:
-        """Take the rows that no draw could complete within the rules out of ``split``."""
-        is_possible = torch.ones(self._x.shape[1], dtype=torch.bool)
-        is_possible[self._incomplete] = self.chains.met.all(0)
-        masks = _by_source(is_possible[:, None], self._sources)
-        self.split = self.split.subsets(*(mask[:, 0].numpy() for mask in masks))
-        return self.split
-
     def calibration_rows(self, flow: TriangularFlow) -> tuple[Rows, Tensor]:
         """Give all copies of the training sample, and their groups, in which a row's copies lie.
 
@@ -152,6 +141,20 @@ class Completions:
         groups = training.sample_groups()
         groups = torch.arange(len(exact)) if groups is None else groups
         return Rows(x, context.repeat(copies, 1), weights.repeat(copies)), groups.repeat(copies)
+
+    def _draw_from_mixtures(self, flow: TriangularFlow) -> bool:
+        """Let mixtures draw the smooth cells, and tell whether they have."""
+        rows = Rows(self._x[0], self._contexts, _weights(self._sources))
+        draws = mixture_draws(flow, rows, self._readings, len(self._x), self.chains.generator)
+        if draws is None:
+            return False
+        draws = draws[:, self._incomplete].to(self._x)
+        self.chains.move_to(draws)
+        self.publish()
+        # For noise, the mixtures have had hundreds of rounds. A few more would only blur them.
+        if not self.has_categories:
+            self._is_renewed &= self._readings.is_hole[self._incomplete] | draws.isnan().all(0)
+        return True
 
     def _advance(self, flow: TriangularFlow, chosen: Tensor, moves: int) -> None:
         if len(chosen):

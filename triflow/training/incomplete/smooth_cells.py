@@ -40,11 +40,14 @@ def mixture_draws(
     is_hole, is_noisy = cells & readings.is_hole, cells & ~readings.is_hole
     levels = coordinates.levels(x, rows.context).levels.nan_to_num(0)
     context, by_stage = levels.tensor_split([flow.context])
+    x = x.where(~x.isnan(), x.nanmedian(0).values).nan_to_num(0)  # Some cells have no value.
 
     # An error is normal in the data's own units, so a noisy column is only moved and scaled.
-    is_unbent, centres = is_noisy.any(0), x.median(0).values
+    # So is a category's code, as it has no level.
+    is_listed = torch.tensor([column.listed_values() is not None for column in flow.types])
+    is_unbent, centres = is_noisy.any(0) | is_listed, x.median(0).values
     spreads = (x - centres).abs().median(0).values.maximum(readings.noise.median(0).values)
-    spreads = spreads.where(spreads > 0, x.std(0))
+    spreads = spreads.where(spreads > 0, x.std(0).clamp(min=torch.finfo(x.dtype).tiny))
     unbent = (readings.low.where(is_noisy, x) - centres) / spreads
     values = unbent.where(is_unbent, coordinates.in_data_order(by_stage).T).masked_fill(is_hole, 0)
     variances = (readings.noise / spreads).square().where(is_noisy, 0).clamp(max=HOLE)
