@@ -99,6 +99,25 @@ def test_close_columns_that_are_both_censored_keep_their_spread():
     assert draws.diff().abs().median() < 0.02
 
 
+def test_a_sharp_line_stays_sharp_within_bounds():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(5, 100, 400)
+    rows = np.c_[x, 3 * x + rng.normal(size=400)]
+    rows[:100, 0] = rows[-100:, 1] = NAN
+    x, y = fit(Observed(rows), supports=Positive()).sample(5000).T
+    assert (y - 3 * x).abs().median() < 1.5 * stats.norm.ppf(0.75)
+
+
+def test_a_category_keeps_its_effect_on_a_noisy_column():
+    rng, effects = np.random.default_rng(0), np.array([0, 1, -0.5])
+    group = rng.integers(3, size=1500)
+    readings = effects[group] + 0.4 * rng.normal(size=1500) + 0.7 * rng.normal(size=1500)
+    frame = pd.DataFrame({"group": np.array([*"abc"])[group], "y": readings})
+    model = triflow.fit_table(Observed(frame, noise={"y": 0.7}), steps=400, progress=False)
+    means = model.sample(10_000, seed=0).groupby("group").y.mean()
+    np.testing.assert_allclose(means, effects, atol=0.15)
+
+
 def test_noise_is_taken_out_of_a_curve():
     noisy = parabola(3000) + 0.35 * np.random.default_rng(2).normal(size=(3000, 2))
     rows = parabola(5000, seed=1)

@@ -72,7 +72,7 @@ class TieSpreader:
             values = x[:, column].contiguous()
             cell = torch.searchsorted(cells.values[:-1], values)
             noise = torch.rand(len(x), dtype=x.dtype, generator=generator) - 0.5
-            x[:, column] = _folded_into(cells.support, values + cells.widths[cell] * noise)
+            x[:, column] = folded_into(cells.support, values + cells.widths[cell] * noise)
         return x
 
 
@@ -107,7 +107,7 @@ def _without_twins(values: Tensor) -> Tensor:
     return torch.cat([values[:-1][~is_twin], values[-1:]])
 
 
-def _folded_into(support: Support, values: Tensor) -> Tensor:
+def folded_into(support: Support, values: Tensor) -> Tensor:
     """Bring values that have crossed a bound back: around a circle, or else by reflection."""
     low, high = support.low, support.high
     if isinstance(support, Periodic):

@@ -14,6 +14,7 @@ from triflow.chunks import map_rows
 from triflow.inference.evidence import Evidence, indices
 from triflow.inference.posterior import Posterior
 from triflow.inference.protocols import Sweep
+from triflow.inference.sampler import ROUGH
 
 # A move tries several places at once. Few chains get more tries, as a sweep has a fixed cost.
 _TRIES = (2, 12)
@@ -68,6 +69,16 @@ class Chains:
         self.rows[:, chosen] = drawn.cpu().where(met[:, None], rows).unflatten(0, shape)
         self.scores[:, chosen] = scores.unflatten(0, shape)
         self.met[:, chosen] |= met.view(shape)
+
+    @torch.no_grad()
+    def rescue(self, sweep: Sweep) -> None:
+        """Let the sampler draw the rows of chains that have not met their evidence yet."""
+        chains, lost = (~self.met).nonzero().T
+        if len(lost):
+            posterior = Posterior(sweep, self.evidence, self.contexts, self.generator)
+            rows, met = posterior.draw(lost, ROUGH)
+            self.rows[chains[met], lost[met]] = rows.cpu()[met].to(self.rows)
+            self.met[chains, lost] = met
 
     def move_to(self, rows: Tensor) -> None:
         """Put these values ``(chains, B, d)`` into their cells. A NaN leaves its cell as it is."""

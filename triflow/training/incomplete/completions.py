@@ -102,6 +102,8 @@ class Completions:
             self.chains.met[:, ~needs_chains] = True
         else:
             self._advance(flow, indices(~needs_chains), recipe.SETTLING_MOVES)
+        self.chains.rescue(Sweep(flow.coordinates, flow.layers))
+        self.publish()
         is_possible = torch.ones(self._x.shape[1], dtype=torch.bool)
         is_possible[self._incomplete] = self.chains.met.all(0)
         masks = _by_source(is_possible[:, None], self._sources)

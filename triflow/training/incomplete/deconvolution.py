@@ -40,8 +40,7 @@ def deconvolved(
 ) -> Tensor | None:
     """Give draws ``(copies, n, k)`` of the true values, given their errors' variances ``(n, k)``.
 
-    ``weights`` ``(n,)`` are the rows'. It gives None if mixtures would cost too much, or if there
-    is no noise and one normal law fits as well.
+    ``weights`` ``(n,)`` are the rows'. It gives None if mixtures would cost too much.
     """
     sample = torch.randperm(len(values), generator=generator)[:_MOST_ROWS]
     for step in (_FINE, _POOLED):
@@ -53,17 +52,14 @@ def deconvolved(
     if len(sizes) < 2:
         return None
     best = _best_size(blocks, sizes, generator)
-    has_noise = ((variances > 0) & (variances < HOLE)).any()
-    if best == 1 and not has_noise:
-        return None
 
     sizes = (best * torch.linspace(*_SIZE_FACTORS, copies)).round().int().tolist()
     rounds = _SHORT_ROUNDS
-    if has_noise:
+    if ((variances > 0) & (variances < HOLE)).any():
         rounds = min(int(rounds * affordable / sum(sizes)), _LONG_ROUNDS)
     mixtures = [_fit(blocks, size, rounds, generator) for size in sizes]
     pieces = zip(*(rows.split(_MOST_ROWS) for rows in (values, variances, weights)), strict=True)
-    all_blocks = (_Blocks(*piece, _FINE) for piece in pieces)
+    all_blocks = (_Blocks(x, errors, shares, _FINE) for x, errors, shares in pieces)
     return torch.cat([torch.stack([b.draw(m, generator) for m in mixtures]) for b in all_blocks], 1)
 
 

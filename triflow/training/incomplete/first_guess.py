@@ -14,10 +14,11 @@ import torch
 from torch import Tensor
 
 from triflow.cdfs import Mixture
-from triflow.cdfs.functions import log_odds_between, logistic_noise
+from triflow.cdfs.functions import log_mass_between, log_odds_between, logistic_noise
 from triflow.cdfs.normal import log_odds_to_normal, normal_log_density, normal_to_log_odds
 from triflow.columns import Margins, column_for
 from triflow.columns.fitting import fit_insets, fit_margins, outline_columns
+from triflow.columns.ties import folded_into
 from triflow.observed import Readings
 from triflow.supports import Periodic, Real, Support
 
@@ -55,7 +56,7 @@ def first_guess(
     both = _margins(by_column, on_line)
     guesses = [_guess(by_column, margins, shares / shares.sum(), generator) for margins in both]
     values, _ = max(guesses, key=lambda guess: guess.score)
-    values = values[: len(supports)].T
+    values = torch.stack([*map(folded_into, supports, values)], 1)
 
     low, high, noise = readings
     values = values.clamp(low, high).where(noise == 0, values)
@@ -76,18 +77,19 @@ def _margins(readings: Readings, supports: Sequence[Support]) -> list[Margins]:
     weights = (is_known | ~is_known.any(1, keepdim=True)).double()
     typical = typical.where(is_known, typical.nanmedian(1, keepdim=True).values).nan_to_num(0)
 
-    types = [column_for(support, Mixture()) for support in supports]
-    fitted = [Margins(types).double() for _ in range(2)]
-    for margins in fitted:
+    fitted = []
+    # A support's logarithm would bend a line too, so straight margins ignore the supports.
+    for straight, assumed in ((False, supports), (True, [Real()] * len(supports))):
+        margins = Margins([column_for(support, Mixture()) for support in assumed]).double()
         fit_insets(margins, typical)
-    outlines = outline_columns(fitted[0], typical, weights, {}, most_clusters=0)
-    for margins, straight in zip(fitted, (False, True), strict=True):
+        outlines = outline_columns(margins, typical, weights, {}, most_clusters=0)
         fit_margins(margins, outlines, straight)
+        fitted.append(margins)
     return fitted
 
 
 class _Guess(NamedTuple):
-    """Values ``(k, n)``, and the log density of the readings, each given the rest of its row."""
+    """Values ``(k, n)``, and the log-likelihood of the readings, each given the rest of its row."""
 
     values: Tensor
     score: float
@@ -120,9 +122,15 @@ def _guess(
     variances = 1 / precision.diag()[:, None]
     predictions = levels - variances * (precision @ (levels - means))
     deviations = (variances + in_levels.noise.square()).sqrt()
-    scores = normal_log_density((in_levels.low - predictions) / deviations)
-    scores += log_slopes - deviations.log()
-    return _Guess(margins.inverse(levels), float(scores[readings.low == readings.high].sum()))
+    below, above = (
+        ((end - predictions) / deviations).clamp(-_FAR_SCORE, _FAR_SCORE) for end in in_levels[:2]
+    )
+    scores = (normal_log_density(below) + log_slopes - deviations.log())[
+        readings.low == readings.high
+    ]
+    is_range = (readings.low < readings.high) & ~readings.is_hole
+    masses = log_mass_between(*(normal_to_log_odds(end[is_range]) for end in (below, above)))
+    return _Guess(margins.inverse(levels), float(scores.sum() + masses.sum()))
 
 
 def _in_levels(readings: Readings, margins: Margins) -> Readings:
