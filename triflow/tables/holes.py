@@ -33,6 +33,9 @@ from triflow.tables.rules.applying.wrapper import Wrapper, mixed_of, relations_o
 from triflow.tables.rules.statistics import observed
 from triflow.training.incomplete.first_guess import first_guess
 
+# A first guess needs no more rows and no more precision than this.
+_MOST_REGRESSION_ROWS, _TOLERANCE = 4000, 1e-4
+
 
 def find_holes(codec: Codec, types: Sequence[ColumnType], parts: np.ndarray) -> np.ndarray:
     """Mark the missing cells that hide a value, in the flow's rows of ``parts`` ``(parts, n)``."""
@@ -66,9 +69,44 @@ def first_completion(
 
     values = sample.values.copy()
     for column in np.flatnonzero(holes.any(0)):
-        is_hole = holes[:, column]
-        values[codec.learned[column], is_hole] = scales[column].values_at(guesses[is_hole, column])
+        is_hole, mixed = holes[:, column], mixed_of(types[column])
+        if mixed and mixed.categories and not mixed.segments:
+            others = np.c_[np.delete(guesses.numpy(), column, axis=1), contexts]
+            drawn = _drawn_categories(rows[:, column], others, is_hole, rng)
+        else:
+            drawn = scales[column].values_at(guesses[is_hole, column])
+        values[codec.learned[column], is_hole] = drawn
     return sample._replace(values=values)
+
+
+def _drawn_categories(
+    codes: np.ndarray, others: np.ndarray, is_hole: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """Draw the holes among codes ``(n,)`` from a logistic regression on other columns ``(n, k)``.
+
+    A normal model would take the order of the codes for one of size.
+    """
+    ranks = scipy.stats.rankdata(others, axis=0, nan_policy="omit")
+    scores = scipy.special.ndtri(ranks / (np.isfinite(others).sum(0) + 1))
+    regressors = np.c_[np.ones(len(codes)), np.nan_to_num(scores)]
+    seen = rng.permutation(np.flatnonzero(~np.isnan(codes)))[:_MOST_REGRESSION_ROWS]
+    categories = np.unique(codes[seen])
+    x, is_chosen = regressors[seen], codes[seen, None] == categories
+    shape = x.shape[1], len(categories)
+
+    def loss(flat: np.ndarray) -> tuple[float, np.ndarray]:
+        """Give the negative log posterior under standard normal slopes, and its gradient."""
+        factors = flat.reshape(shape)
+        slopes = np.r_[np.zeros_like(factors[:1]), factors[1:]]
+        log_probs = scipy.special.log_softmax(x @ factors, axis=1)
+        gradient = x.T @ (np.exp(log_probs) - is_chosen) + slopes
+        return (slopes**2).sum() / 2 - log_probs[is_chosen].sum(), gradient.ravel()
+
+    start = np.zeros(shape).ravel()
+    fit = scipy.optimize.minimize(loss, start, jac=True, method="L-BFGS-B", tol=_TOLERANCE)
+    logits = regressors[is_hole] @ fit.x.reshape(shape)
+    # Adding Gumbel noise and taking the greatest draws from the softmax.
+    return categories[(logits + rng.gumbel(size=logits.shape)).argmax(1)]
 
 
 def with_holes(readings: Readings, holes: np.ndarray) -> Readings:
@@ -129,15 +167,16 @@ def complete_types(design: TableDesign, sample: Sample, holes: np.ndarray) -> li
     for index, column in enumerate(design.types, first_new):
         part, relations = design.learned[index], relations_of(column)
         described, values = design.parts[part], sample.values[part]
-        is_guessed = holes[:, index]
+        is_guessed, weighted = holes[:, index], sample
         if relations and relations.has_base:
             # A guess is far less precise than a base, so its distance would swamp the true ones.
             described, values = as_distance(described), values - relations.base_at(x).numpy()
             is_guessed = _in_any(holes, [index, *relations.sources])
             used = ~is_guessed
         elif _has_common_values(column):
-            # Its guesses are copies of values, and would make a rare one look common.
+            # Its guesses are copies of values, and would make a rare one seem to have many persons.
             used = ~is_guessed
+            weighted = sample._replace(weights=_with_copies_weights(values, is_guessed, sample))
         else:
             used = np.ones_like(is_guessed)
             if is_guessed.any():  # The rules' bounds rest on this range.
@@ -148,11 +187,19 @@ def complete_types(design: TableDesign, sample: Sample, holes: np.ndarray) -> li
                 used = np.ones_like(used)
             has_siblings = len(design.schema.parts[design.schema.owners[part]]) > 1
             must_be_mixed = isinstance(column, Wrapper) or index in read or has_siblings
-            inner = type_of(index, described, values[used], sample.take(used), must_be_mixed)
+            inner = type_of(index, described, values[used], weighted.take(used), must_be_mixed)
             relations = relations and _for_complete_values(relations, index, x, holes)
             column = _wrapped_like(column, inner, relations)
         types.append(column)
     return types
+
+
+def _with_copies_weights(values: np.ndarray, is_copy: np.ndarray, sample: Sample) -> np.ndarray:
+    """Give weights ``(n,)`` in which the rows that show a value also stand for its copies."""
+    _, codes = np.unique(values, return_inverse=True)
+    weights = sample.weights * sample.training
+    in_all, in_shown = (np.bincount(codes, w)[codes] for w in (weights, weights * ~is_copy))
+    return sample.weights * np.divide(in_all, in_shown, np.ones_like(in_all), where=in_shown > 0)
 
 
 def _for_complete_values(
