@@ -116,6 +116,16 @@ def test_an_early_column_is_filled_from_later_ones_wherever_it_is_hidden(model):
     assert model.sample(4000, seed=0).x.isna().mean() == pytest.approx(0.5, abs=0.06)
 
 
+def test_a_hidden_category_is_filled_by_its_effect_on_a_later_number():
+    rng = np.random.default_rng(0)
+    kind = rng.choice([*"abcd"], ROWS)
+    y = rng.normal(pd.Series(kind).map({"a": 0, "b": 1, "c": -1, "d": 0}))
+    frame = pd.DataFrame({"kind": np.where(rng.random(ROWS) < expit(y), None, kind), "y": y})
+    filled = quick_table(frame).impute(frame, seed=0).groupby("kind").y
+    assert filled.mean().tolist() == pytest.approx([0, 1, -1, 0], abs=0.2)
+    assert (filled.size() / ROWS).tolist() == pytest.approx([0.25] * 4, abs=0.04)
+
+
 @pytest.mark.parametrize("decimals", [12, 1])
 def test_draws_keep_to_a_sharp_line_with_holes_in_both_columns(decimals):
     rng = np.random.default_rng(2)

@@ -31,6 +31,7 @@ from triflow.tables.rules.applying.relations import ABSENT, Case, Cases, Relatio
 from triflow.tables.rules.applying.ruled import Ruled
 from triflow.tables.rules.applying.wrapper import Wrapper, mixed_of, relations_of
 from triflow.tables.rules.statistics import observed
+from triflow.tables.schema.parts import Part
 from triflow.training.incomplete.first_guess import first_guess
 
 # A first guess needs no more rows and no more precision than this.
@@ -161,37 +162,48 @@ def _has_common_values(column: ColumnType) -> bool:
 def complete_types(design: TableDesign, sample: Sample, holes: np.ndarray) -> list[ColumnType]:
     """Fit the types of the design's new columns again, to a ``sample`` whose holes are filled."""
     x = torch.from_numpy(sample.values[design.learned])
-    first_new = len(design.learned) - len(design.types)
     read = {source for column in design.types for source in column.reads}
+    categories = [k for k, part in enumerate(design.learned) if design.parts[part].levels]
     types = []
-    for index, column in enumerate(design.types, first_new):
-        part, relations = design.learned[index], relations_of(column)
-        described, values = design.parts[part], sample.values[part]
-        is_guessed, weighted = holes[:, index], sample
-        if relations and relations.has_base:
-            # A guess is far less precise than a base, so its distance would swamp the true ones.
-            described, values = as_distance(described), values - relations.base_at(x).numpy()
-            is_guessed = _in_any(holes, [index, *relations.sources])
-            used = ~is_guessed
-        elif _has_common_values(column):
-            # Its guesses are copies of values, and would make a rare one seem to have many persons.
-            used = ~is_guessed
-            weighted = sample._replace(weights=_with_copies_weights(values, is_guessed, sample))
-        else:
-            used = np.ones_like(is_guessed)
-            if is_guessed.any():  # The rules' bounds rest on this range.
-                span = find_range(observed(design.sample.values[part]), described)
-                described = described._replace(low=span.low, high=span.high, step=span.step)
-        if is_guessed.any():
-            if np.isnan(values[used & sample.training]).all():  # Guesses are better than nothing.
-                used = np.ones_like(used)
-            has_siblings = len(design.schema.parts[design.schema.owners[part]]) > 1
-            must_be_mixed = isinstance(column, Wrapper) or index in read or has_siblings
-            inner = type_of(index, described, values[used], weighted.take(used), must_be_mixed)
+    for index, column in enumerate(design.types, len(design.learned) - len(design.types)):
+        relations = relations_of(column)
+        # Only a mixed column's linear start has effects of categories. Without them, the first
+        # draws would cut the tie between the two, and few rows would never restore it.
+        earlier = [category for category in categories if category < index]
+        needs_effects = bool(earlier and holes[:, [index, *earlier]].any())
+        sources = relations.sources if relations and relations.has_base else ()
+        is_guessed = _in_any(holes, [index, *sources])
+        if is_guessed.any() or (needs_effects and column.has_density):
+            siblings = design.schema.parts[design.schema.owners[design.learned[index]]]
+            is_ruled = isinstance(column, Wrapper) or index in read or len(siblings) > 1
+            part, values, rows = _for_a_margin(design, sample, index, column, is_guessed)
+            inner = type_of(index, part, values, rows, must_be_mixed=is_ruled or needs_effects)
             relations = relations and _for_complete_values(relations, index, x, holes)
             column = _wrapped_like(column, inner, relations)
         types.append(column)
     return types
+
+
+def _for_a_margin(
+    design: TableDesign, sample: Sample, index: int, column: ColumnType, is_guessed: np.ndarray
+) -> tuple[Part, np.ndarray, Sample]:
+    """Give what is known of a column beforehand, and the values and rows to fit its type to."""
+    part, relations = design.learned[index], relations_of(column)
+    described, values, used = design.parts[part], sample.values[part], ~is_guessed
+    if relations and relations.has_base:
+        # A guess is far less precise than a base, so its distance would swamp the true ones.
+        bases = relations.base_at(torch.from_numpy(sample.values[design.learned]))
+        described, values = as_distance(described), values - bases.numpy()
+    elif _has_common_values(column):
+        # Its guesses are copies of values, and would make a rare one seem to have many persons.
+        sample = sample._replace(weights=_with_copies_weights(values, is_guessed, sample))
+    else:
+        # The range stays that of the seen values, on which the rules' bounds rest.
+        span = find_range(observed(values[used]), described)
+        return described._replace(low=span.low, high=span.high, step=span.step), values, sample
+    if np.isnan(values[used & sample.training]).all():  # Guesses are then better than nothing.
+        return described, values, sample
+    return described, values[used], sample.take(used)
 
 
 def _with_copies_weights(values: np.ndarray, is_copy: np.ndarray, sample: Sample) -> np.ndarray:
