@@ -39,6 +39,7 @@ COMMANDS = [
     "benchmarks/noise.py . --seeds 1 --steps 2",
     "benchmarks/rubin.py --rows 40 --sets 1 --steps 2",
     "benchmarks/densities.py --targets banana --seeds 1 --steps 2",
+    "benchmarks/processes.py --cases detector --rows 100 --seeds 1 --steps 2",
     "benchmarks/intervals.py --cases 0 --trials 1 --refits 2 --steps 2",
     "benchmarks/commands.py abalone.csv --steps 2 --rows 100",
     "benchmarks/interfaces.py --small --only one.row|read_table|Classifier|help|info",

@@ -9,6 +9,7 @@ from triflow.training.api import fit, grow, train
 from triflow.training.checkpoints import Checkpoint
 from triflow.training.density import DensityHistory, fit_density
 from triflow.training.options import Joint, Options, Stages, takes_options
+from triflow.training.process import ProcessHistory
 from triflow.training.run import Progress, train_on
 from triflow.training.split import Split, split_rows
 
@@ -17,6 +18,7 @@ __all__ = [
     "DensityHistory",
     "Joint",
     "Options",
+    "ProcessHistory",
     "Progress",
     "Split",
     "Stages",

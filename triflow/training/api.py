@@ -37,6 +37,7 @@ from triflow.supports import Real
 from triflow.training.embedding import as_items, embedded, with_embedding_phase, with_items
 from triflow.training.incomplete.completions import with_first_guess
 from triflow.training.options import Options, plan, takes_options
+from triflow.training.process import Observe, check_process_options, fit_process
 from triflow.training.run import check_memory, train_on
 from triflow.training.split import split_rows
 
@@ -60,6 +61,8 @@ def fit(
     frequencies: int | None = None,
     device: torch.device | str | None = None,
     embedding: nn.Module | None = None,
+    observe: Observe | None = None,
+    features: int | None = None,
     **options: Any,
 ) -> TriangularFlow:
     """Build a flow for the rows ``x`` and train it. The record of the run is ``flow.history``.
@@ -77,6 +80,10 @@ def fit(
         device: Where the flow lives. By default that of ``x``, or the CPU.
         embedding: A network of your own that turns a batch of items, such as images, into
             ``(n, c)``. It is trained in place, and the flow's methods then take such items.
+        observe: A measuring process, which maps a tensor ``(n, features)`` of true rows to any
+            number of observed ones. ``x`` then has real observations, and the flow learns the law
+            of the true rows. ``steps`` counts 100 for each round, and there can be no context.
+        features: With ``observe``, the number of true columns. By default as many as ``x`` has.
         **options: The training options, which ``triflow.training.Options`` declares.
 
     Examples:
@@ -89,6 +96,29 @@ def fit(
     generator = checks.as_generator(settings.seed)
 
     x, validation, groups = _take_groups(x, validation, groups)
+    if observe is not None:
+        check_process_options(observe, settings, context, embedding, order, parents)
+        seen = RowSource.checked(x, None, weights).grouped(groups)
+        width = seen.widths[0] if features is None else features
+
+        def new_flow() -> TriangularFlow:
+            return TriangularFlow(
+                width,
+                0,
+                supports,
+                order,
+                parents,
+                cdf=cdf,
+                bound=bound,
+                hidden_features=hidden_features,
+                frequencies=frequencies or 0,  # Waves would fit the noise of the simulations.
+                seed=generator,
+            ).to(device)
+
+        return fit_process(seen, validation, observe, new_flow, tails, settings, generator)
+    if features is not None:
+        raise ValueError("features goes with observe; without it, the flow has the columns of x")
+
     rows = RowSource.checked(x, context if embedding is None else None, weights).grouped(groups)
     network = None
     if embedding is not None:

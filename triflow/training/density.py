@@ -29,17 +29,13 @@ from triflow.checks import Data, Seed
 from triflow.columns import ColumnType
 from triflow.flow import TriangularFlow
 from triflow.flow.construction.config import Supports
-from triflow.flow.inputs import all_names
 from triflow.history import History
 from triflow.inference.sampler import Weights
 from triflow.inference.sampler.tempering import temper
 from triflow.inference.sampler.weights import effective_size, greatest_power, log_mean
 from triflow.modes import training_mode
-from triflow.rows import RowSource
 from triflow.training import recipe
-from triflow.training.options import Options
-from triflow.training.run import train_on
-from triflow.training.split import Folds, Split
+from triflow.training.draws import by_likelihood, train_on_draws
 
 LogDensity = Callable[[Tensor], Data]
 
@@ -71,7 +67,6 @@ GOOD_SHARE = 0.97  # There is little to gain beyond this effective share.
 # Draws are plentiful, so training aims at precision, with a low rate and large batches.
 _LEARNING_RATE = 0.008
 _BATCH_SIZE = 384
-_HELD_OUT_EVERY = 10
 
 # About one coordinate of each draw's normal noise is multiplied by ``_WIDENING``. The importance
 # weight corrects for that only to the power ``_WIDENING_CORRECTION``, so far regions count extra.
@@ -233,7 +228,8 @@ def fit_density(
     with tqdm(desc="density", unit=" rounds", disable=not progress) as bar:
         while True:
             round_steps = steps if long_rounds else min(steps, _SHORT_STEPS)
-            history = _train(flow, draws, round_steps, generator)
+            training = by_likelihood(round_steps, _LEARNING_RATE, _BATCH_SIZE)
+            history = train_on_draws(flow, draws.x, draws.training_weights(), training, generator)
             size = effective_size(plain_draws(_FIRST_DRAWS).capped())
             shares.append(float(size) / _FIRST_DRAWS)
             bar.update()
@@ -339,28 +335,6 @@ def _widened_draws(
     is_safe = (scores.abs() < _FARTHEST_SCORE).all(1)
     x = flow.from_normal(scores[is_safe])
     return x, flow.log_prob(x).cpu() + _WIDENING_CORRECTION * log_ratios[is_safe].sum(1)
-
-
-def _train(flow: TriangularFlow, draws: _Draws, steps: int, generator: torch.Generator) -> History:
-    """Train the flow by likelihood on weighted draws."""
-    weights = draws.training_weights()
-    if not flow.coordinates.calibrated:
-        flow.calibrate(draws.x[::2], weights=weights[::2])
-        # A proposal's tails are best left heavy, so this switches off matching them to the draws.
-        flow.coordinates.margins.stretch.chances.zero_()
-    rows = RowSource.checked(draws.x, None, weights, names=all_names(flow))
-    is_held_out = np.arange(len(rows)) % _HELD_OUT_EVERY == 0
-    training = rows.subset(~is_held_out)
-    split = Split(training, rows.subset(is_held_out), Folds.none(len(training)))
-    options = Options(
-        "likelihood",
-        progress=False,
-        steps=steps,
-        batch_size=_BATCH_SIZE,
-        learning_rate=_LEARNING_RATE,
-        distributed=False,
-    )
-    return train_on(flow, split, options, generator)
 
 
 def _report(history: History, log_weights: Tensor) -> DensityHistory:
