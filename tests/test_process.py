@@ -63,7 +63,7 @@ def test_a_rounded_correlation_is_not_weakened():
     x = torch.randn(4000, 2) @ torch.tensor([[1, 0.8], [0, 0.6]])
     draws = fit(x.round(), torch.round, steps=1200).sample(20_000)
     # Rounding takes 0.065 off the correlation, and spreading the ties would take off 0.1.
-    assert draws.T.corrcoef()[0, 1] == pytest.approx(x.T.corrcoef()[0, 1], abs=0.035)
+    assert abs(draws.T.corrcoef()[0, 1] - x.T.corrcoef()[0, 1]) < 0.035
 
 
 def test_an_input_of_another_scale_is_found_from_outputs_on_a_curve():
