@@ -5,7 +5,7 @@ a dozen, and the noise of its draws would grow with any shortcut. A mixture's ro
 form: this is extreme deconvolution (Bovy, Hogg and Roweis 2011). Any one mixture is too sharp in
 some places, so each copy of the rows is drawn from another, and the flow learns their mean.
 
-Values are ``(n, k)`` and of about unit scale. A hole is a value with a huge error.
+Values are ``(n, k)`` and of about unit scale. A hole is a guess with a huge error.
 """
 
 import math

@@ -49,7 +49,7 @@ def mixture_draws(
     spreads = (x - centres).abs().median(0).values.maximum(readings.noise.median(0).values)
     spreads = spreads.where(spreads > 0, x.std(0).clamp(min=torch.finfo(x.dtype).tiny))
     unbent = (readings.low.where(is_noisy, x) - centres) / spreads
-    values = unbent.where(is_unbent, coordinates.in_data_order(by_stage).T).masked_fill(is_hole, 0)
+    values = unbent.where(is_unbent, coordinates.in_data_order(by_stage).T)
     variances = (readings.noise / spreads).square().where(is_noisy, 0).clamp(max=HOLE)
     values = torch.cat([values, context.T], 1)
     variances = pad(variances.masked_fill(is_hole, HOLE), [0, flow.context])
