@@ -118,7 +118,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=["table", "normal"])
     parser.add_argument("--rows", type=int, nargs="+", default=[200, 1000])
-    parser.add_argument("--sets", type=int, default=20)
+    parser.add_argument("--sets", type=int, default=25)
     parser.add_argument("--first", type=int, default=100, help="the first set's seed")
     parser.add_argument("--steps", type=int)
     options = parser.parse_args()

@@ -7,6 +7,7 @@ one by its tilt's density ratio. The copies thus share one run of the sampler.
 """
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -33,18 +34,21 @@ def draw_copies(posterior: Posterior, count: int) -> Draws:
     rows = evidence.values.to(posterior.contexts).repeat(count, 1, 1)
     met = torch.ones(rows.shape[:2], dtype=torch.bool)
     if len(incomplete := indices(~evidence.fixed.all(1))):
-        size = max(_CELLS_AT_ONCE // (_POOL * rows.shape[2]), 1)
-        for copies in torch.arange(count).split(_COPIES_A_POOL):
-            for conditions in incomplete.split(size):
-                cells = copies[:, None], conditions
-                rows[cells], met[cells] = _pick(posterior.take(conditions), tilts[copies])
+        by_pool = tilts.split(_COPIES_A_POOL)
+        size = max(_CELLS_AT_ONCE // (len(by_pool) * _POOL * rows.shape[2]), 1)
+        for conditions in incomplete.split(size):
+            some = posterior.take(conditions)
+            candidates = some.draw_each(len(by_pool) * _POOL, _FOR_A_POOL)
+            pools = map(Draws, candidates.rows.split(_POOL), candidates.met.split(_POOL))
+            picks = map(partial(_pick, some), pools, by_pool)
+            rows[:, conditions], met[:, conditions] = map(torch.cat, zip(*picks, strict=True))
     return Draws(rows, met)
 
 
-def _pick(posterior: Posterior, tilts: Tensor) -> Draws:
-    """Give a row ``(tilts, B, d)`` under each tilt and condition."""
+def _pick(posterior: Posterior, pool: Draws, tilts: Tensor) -> Draws:
+    """Pick a row ``(tilts, B, d)`` for each tilt from a pool ``(candidates, B, d)``."""
     sweep, generator = posterior.sweep, posterior.generator
-    rows, met = posterior.draw_each(_POOL, _FOR_A_POOL)
+    rows, met = pool
 
     def log_ratios(rows: Tensor, contexts: Tensor) -> Tensor:
         rows, contexts = rows.to(sweep.device), contexts.to(sweep.device)
