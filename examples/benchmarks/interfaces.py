@@ -3,9 +3,8 @@
 python examples/benchmarks/interfaces.py RDATASETS/csv
 python examples/benchmarks/interfaces.py --only 'sample|predict'
 
-The cases are in ``calls/``. They use only documented calls, so an older triflow can be timed by
-putting it on ``PYTHONPATH``. Each result goes to stderr as it comes. A case that fails
-does not stop the others.
+The cases are in ``calls/``. Each result goes to stderr as it comes. A case that fails does not
+stop the others.
 """
 
 import argparse
@@ -21,7 +20,7 @@ from typing import NamedTuple
 import pyarrow
 import torch
 from calls import commands, estimators, flows, queries, tables
-from calls.cases import Call, Case, Part
+from calls.cases import Call, Case
 from common import print_header, print_row
 from threadpoolctl import threadpool_limits
 
@@ -65,9 +64,7 @@ def cpu_seconds() -> float:
     return time.process_time() + times.children_user + times.children_system
 
 
-def seconds_of(call: Call | Part, warm_up: bool) -> float:
-    if isinstance(call, Part):
-        return seconds_of(call.whole, warm_up) - seconds_of(call.rest, warm_up)
+def seconds_of(call: Call, warm_up: bool) -> float:
     if warm_up:
         call()
     runs: list[float] = []

@@ -6,15 +6,8 @@ from typing import Any, NamedTuple
 Call = Callable[[], object]
 
 
-class Part(NamedTuple):
-    """Work that has no call of its own. Its time is that of ``whole`` less that of ``rest``."""
-
-    whole: Call
-    rest: Call
-
-
 # triflow's call, and its peers' calls by name. Only the fastest peer is reported.
-Calls = tuple[Call | Part, dict[str, Call | Part]]
+Calls = tuple[Call, dict[str, Call]]
 Prepare = Callable[[Any], Calls]
 
 
@@ -26,7 +19,7 @@ class Case(NamedTuple):
         gradients: Whether torch records them. Its methods are fastest without.
         warm_up: Whether it needs a first call that is not timed, if it has no smaller input.
         most_ratio: The target, as triflow's time over the peer's.
-        most_seconds: The target, as a time on the machine of docs/benchmarks.md.
+        most_seconds: The target, as a time on the newer machine of docs/benchmarks.md.
     """
 
     name: str

@@ -106,6 +106,6 @@ def real_cases(folder: Path) -> Cases:
         return regression(f"`{name}`, ", read, target)
 
     cases = Cases()
-    cases.add("`FlowRegressor.fit`", real("ames", "Sale_Price"), most_seconds=10)(fit)
-    cases.add(PREDICT, real("CPS1988", "wage"), most_seconds=0.3)(partial(ask, "predict"))
+    cases.add("`FlowRegressor.fit`", real("ames", "Sale_Price"), most_seconds=7)(fit)
+    cases.add(PREDICT, real("CPS1988", "wage"), most_seconds=0.15)(partial(ask, "predict"))
     return cases

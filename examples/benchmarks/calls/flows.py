@@ -109,7 +109,7 @@ CASES.add(*SAMPLING_STEP, gradients=True)(partial(sampling_step, inverted=True))
 
 
 @CASES.add("`log_prob`, one row", WIDE)
-@CASES.add("`log_prob`, one row", NARROW, most_seconds=174e-6)
+@CASES.add("`log_prob`, one row", NARROW, most_seconds=75e-6)
 def one_density(given: Numbers) -> Calls:
     row = given.x[:1]
     peers = {"zuko coupling NSF": partial(coupling_law(given).log_prob, row)}
@@ -119,7 +119,7 @@ def one_density(given: Numbers) -> Calls:
 
 
 @CASES.add("`sample`, one row", WIDE)
-@CASES.add("`sample`, one row", NARROW, most_seconds=122e-6)
+@CASES.add("`sample`, one row", NARROW, most_seconds=49e-6)
 def one_draw(given: Numbers) -> Calls:
     peers = {"zuko coupling NSF": partial(coupling_law(given).sample, (1,))}
     if given is NARROW:

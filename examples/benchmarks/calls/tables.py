@@ -1,7 +1,9 @@
 """Table models, the search for rules, and reading files."""
 
-from dataclasses import dataclass
+import contextlib
+from dataclasses import dataclass, replace
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -10,7 +12,7 @@ from table_peers import with_cart
 from table_scores import as_numbers, detection_auc
 
 import triflow
-from calls.cases import Calls, Cases, Part
+from calls.cases import Call, Calls, Cases
 from calls.inputs import LONG, SHORT, Orders, orders, scratch
 from calls.queries import ASKED_ROWS, DRAWS
 from triflow.tables import read_table
@@ -25,17 +27,20 @@ def fit_table(given: Orders) -> Calls:
 
 @CASES.add("The search for rules", "1,000 x 100, mixed", warm_up=False, most_ratio=25)
 def search(_: str) -> Calls:
-    def search_in(frame: pd.DataFrame) -> Part:
-        # Without parents or steps, little but the search is left of a fit.
-        options = {"parents": {}, "objective": "likelihood", "steps": 1, "progress": False}
-        fit = partial(triflow.fit_table, frame, **options)
-        return Part(fit, partial(fit, drop_rules="all"))
+    def search_in(frame: pd.DataFrame) -> Call:
+        """The search has no public call, so its arguments are taken from a fit that stops there."""
+        stop = mock.patch("triflow.tables.design.find_rules", side_effect=InterruptedError)
+        with stop as asked, contextlib.suppress(InterruptedError):
+            triflow.fit_table(frame, progress=False)
+        survey, *others = asked.call_args.args
+        # A copy of the survey has nothing cached.
+        return lambda: triflow.tables.design.find_rules(replace(survey), *others)
 
     shops = [
         orders(1000, 0, seed).add_suffix(f"_{letter}") for seed, letter in enumerate("abcdefghij")
     ]
     narrow = search_in(shops[0])
-    narrow.whole()  # This is the warm-up.
+    narrow()  # This is the warm-up.
     return search_in(pd.concat(shops, axis=1)), {"The same in a tenth of the columns": narrow}
 
 
