@@ -145,6 +145,15 @@ class RowSource:
             return Rows(x, context, torch.ones_like(index, dtype=torch.float64))
         return Rows(x, context, self.weights[index])
 
+    def completed(
+        self, places: Tensor, copy_numbers: Tensor | None, generator: torch.Generator
+    ) -> Tensor:
+        """Read each row from its completion of that number, modulo their count, or a random one."""
+        assert self.completions is not None
+        if copy_numbers is None:
+            copy_numbers = torch.randint(len(self.completions), places.shape, generator=generator)
+        return self.completions[copy_numbers % len(self.completions), self.index[places]]
+
     @property
     def widths(self) -> tuple[int, int]:
         """The number of columns, and of context columns."""

@@ -4,7 +4,8 @@ A run makes one ``Feed`` from its split. The feed *spreads ties*: it adds noise 
 such as rounded ones, which a density would otherwise fit with spikes. It then *encodes* the rows
 into the networks' inputs and targets, and caches the result on the flow's device if it fits.
 Otherwise it reads and encodes piece by piece, so that the rows can stay on disk. A *place* is a
-row's position in a ``RowSource`` or in a pool of encoded rows.
+row's position in a ``RowSource`` or in a pool of encoded rows. The *copies* of a row differ in the
+noise on their ties, and in what was drawn for their unknown cells.
 """
 
 import copy
@@ -23,7 +24,7 @@ from triflow.flow.coordinates import Encoded
 from triflow.rows import Rows, RowSource
 from triflow.training import recipe
 from triflow.training.incomplete.completions import Completions
-from triflow.training.incomplete.ranges import are_ranges, with_ranges
+from triflow.training.incomplete.ranges import with_ranges
 from triflow.training.options import Task
 from triflow.training.split import Split
 
@@ -205,8 +206,7 @@ class Feed:
     @property
     def _completed_copies(self) -> int:
         """How many copies of each row differ in what was drawn for its unknown cells."""
-        is_drawn = self.completions and self.completions.has_draws
-        return len(self.training.completions) if is_drawn else 1  # type: ignore[arg-type]
+        return self.completions.distinct_copies if self.completions else 1
 
     def _copies(self, task: Task) -> int:
         """Say how many copies of the training rows to cache. With 0, each piece is encoded anew."""
@@ -245,30 +245,28 @@ class Feed:
         return places.clamp(max=rows - 1)
 
     def _read_training(
-        self, places: Tensor, copies: Tensor | None, generator: torch.Generator
+        self, places: Tensor, copy_numbers: Tensor | None, generator: torch.Generator
     ) -> Batch:
-        return self._read(self.training, places, copies, self.folds.of_rows[places], generator)
+        folds = self.folds.of_rows[places]
+        return self._read(self.training, places, copy_numbers, folds, generator)
 
     def _read(
         self,
         rows: RowSource,
         places: Tensor,
-        copies: Tensor | None,
+        copy_numbers: Tensor | None,
         folds: Tensor,
         generator: torch.Generator,
     ) -> Batch:
-        """Read the rows at these places. Incomplete ones come from these copies, or random ones."""
+        """Read the rows at these places, each from the copy of that number or from a random one."""
         x, context, _ = rows[places]
         index = rows.index[places]
-        if not (self.completions and rows.readings and rows.completions is not None):
+        if not (self.completions and rows.readings):
             return self.batch_of(self.spread_ties(x, generator), context, folds, index)
 
-        if copies is None:
-            copies = torch.randint(len(rows.completions), places.shape, generator=generator)
-        x = rows.completions[copies % len(rows.completions), index].double()
         readings = rows.readings.take(index)
-        x = x.where(readings.is_uncertain, self.spread_ties(x, generator))
-        is_range = are_ranges(readings, self.completions.scored_columns)
+        x = rows.completed(places, copy_numbers, generator).double()
+        x = x.where(readings.is_uncertain, self.spread_ties(x, generator))  # Draws have no ties.
         encode = partial(self._encode, context=context)
-        encoded = with_ranges(self.flow, encode, x, readings, is_range)
+        encoded = with_ranges(self.flow, encode, x, readings, self.completions.scored_columns)
         return self.batch_of(x, context, folds, index, encoded)

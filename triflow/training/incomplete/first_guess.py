@@ -98,6 +98,7 @@ class _Guess(NamedTuple):
 def _guess(
     readings: Readings, margins: Margins, shares: Tensor, generator: torch.Generator
 ) -> _Guess:
+    """Complete readings ``(k, n)`` under these margins. The rows' ``shares`` add up to 1."""
     typical = _typical_values(readings)
     levels, log_slopes = margins(typical.nan_to_num(0))
     levels = levels.masked_fill(typical.isnan(), 0)
@@ -119,18 +120,17 @@ def _guess(
                 predictions = levels[column, rows] - errors
                 levels[column, rows] = _draw(predictions, variance, cells, generator)
 
+    # Each reading is scored by its normal law given the other levels of its row.
     variances = 1 / precision.diag()[:, None]
     predictions = levels - variances * (precision @ (levels - means))
     deviations = (variances + in_levels.noise.square()).sqrt()
-    below, above = (
-        ((end - predictions) / deviations).clamp(-_FAR_SCORE, _FAR_SCORE) for end in in_levels[:2]
-    )
-    scores = (normal_log_density(below) + log_slopes - deviations.log())[
-        readings.low == readings.high
-    ]
+    ends = torch.stack([in_levels.low, in_levels.high])
+    below, above = ((ends - predictions) / deviations).clamp(-_FAR_SCORE, _FAR_SCORE)
+    is_point = readings.low == readings.high
     is_range = (readings.low < readings.high) & ~readings.is_hole
-    masses = log_mass_between(*(normal_to_log_odds(end[is_range]) for end in (below, above)))
-    return _Guess(margins.inverse(levels), float(scores.sum() + masses.sum()))
+    log_densities = (normal_log_density(below) + log_slopes - deviations.log())[is_point]
+    log_masses = log_mass_between(*(normal_to_log_odds(end[is_range]) for end in (below, above)))
+    return _Guess(margins.inverse(levels), float(log_densities.sum() + log_masses.sum()))
 
 
 def _in_levels(readings: Readings, margins: Margins) -> Readings:

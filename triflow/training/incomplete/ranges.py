@@ -34,12 +34,13 @@ def with_ranges(
     encode: Callable[[Tensor], Encoded],
     x: Tensor,
     readings: Readings,
-    is_range: Tensor,
+    columns: Sequence[int],
 ) -> Encoded:
-    """Encode completed rows ``(n, d)``, with the ranges in place of the values in marked cells."""
-    encoded = encode(x)
+    """Encode completed rows ``(n, d)``, with these columns' ranges in place of their draws."""
+    encoded, is_range = encode(x), are_ranges(readings, columns)
     if not is_range.any():
         return encoded
+    # These hold the least and the greatest value that a column can have within each range.
     firsts, lasts = x.clone(), x.clone()
     for column in is_range.any(0).nonzero()[:, 0].tolist():
         rows = is_range[:, column]
