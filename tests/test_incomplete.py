@@ -225,3 +225,33 @@ def test_a_network_learns_lifetimes_from_items_but_not_with_drawn_cells():
     assert flow.log_prob(seen, items).isfinite().all()
     with pytest.raises(ValueError, match="only a last column may be censored"):
         fit(Observed(HOLES), items, embedding=torch.nn.Linear(5, 2))
+
+
+def mostly_below_a_limit(x):
+    return Observed(np.where(x < 0.84, NAN, x), high=0.84)
+
+
+def above_a_far_limit(x):
+    return Observed(np.where(np.arange(len(x)) % 5, x, NAN), low=-1e6)
+
+
+def partly_drowned_in_noise(x):
+    noise = np.where(np.arange(len(x)) % 3, 0.1, 1e4)
+    return Observed(x + noise * np.random.default_rng(1).normal(size=len(x)), noise=noise)
+
+
+@pytest.mark.parametrize(
+    "observe", [mostly_below_a_limit, above_a_far_limit, partly_drowned_in_noise]
+)
+def test_cells_that_say_little_give_a_normal_law_no_heavy_tails(observe):
+    seen = observe(np.random.default_rng(0).normal(size=1000))
+    draws = triflow.fit(seen, steps=20, progress=False).sample(2000, seed=0)
+    assert np.quantile(draws, [0.1, 0.9]) == pytest.approx([-1.28, 1.28], abs=0.5)
+    assert draws.abs().max() < 30
+
+
+def test_a_series_of_lifetimes_may_be_censored_at_zero():
+    lifetime, end = np.random.default_rng(0).exponential(5, size=(2, 300))
+    seen = Observed.censored(pd.Series(np.minimum(lifetime, end).astype(int)), lifetime < end)
+    median = triflow.fit(seen, steps=20, progress=False).conditional(0).quantile(0.5)
+    assert median.item() == pytest.approx(5 * math.log(2), abs=1.5)

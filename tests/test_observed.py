@@ -11,7 +11,7 @@ from scipy import integrate
 
 import triflow
 from triflow import Observed
-from triflow.supports import Positive
+from triflow.supports import Periodic, Positive
 
 NAN = math.nan
 GRID = torch.linspace(-12, 12, 24_001, dtype=torch.float64)
@@ -135,3 +135,24 @@ def test_a_call_that_needs_exact_rows_says_so():
     for call in (flow.rosenblatt, flow.calibrate):
         with pytest.raises(TypeError, match="impute"):
             call(Observed(HOLES))
+
+
+def test_none_and_na_are_holes():
+    flow, frame = triflow.TriangularFlow(2), pd.DataFrame(HOLES[:3])
+    expected = flow.marginal_log_prob(Observed(HOLES[:3]))
+    for rows in (frame.astype("Float64"), frame.astype(object).where(frame.notna(), None).values):
+        assert torch.equal(flow.marginal_log_prob(Observed(rows)), expected)
+
+
+def test_equal_limits_give_the_value():
+    filled = triflow.TriangularFlow(2).impute(Observed([NAN, 0.25], low=0.5, high=0.5))
+    assert filled.tolist() == [0.5, 0.25]
+
+
+@pytest.mark.parametrize("stated", [{"noise": 0.3}, {"low": -1, "high": 1}])
+def test_errors_and_ranges_that_go_around_a_circle_are_refused(stated):
+    seen, circle = Observed(HOLES[:, 0] % 24, **stated), Periodic(0, 24)
+    with pytest.raises(ValueError, match="circle"):
+        triflow.fit(seen, supports=circle, callbacks=[pytest.fail])
+    with pytest.raises(ValueError, match="circle"):
+        triflow.TriangularFlow(1, supports=circle).log_prob(seen)

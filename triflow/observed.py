@@ -6,6 +6,7 @@ range. That one statement covers an exact value, a hole, a censored value and a 
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
@@ -16,7 +17,11 @@ from torch import Tensor
 from triflow import checks
 from triflow.cdfs.functions import log_mass_between
 from triflow.cdfs.normal import normal_log_density, normal_to_log_odds
-from triflow.supports import Positive
+from triflow.supports import Periodic, Positive, Support
+
+# These are what `_just_after` makes of 0. A flow reads them as 0, since their logarithms would
+# dwarf those of all other values.
+_JUST_AFTER_ZERO = [np.finfo(dtype).smallest_subnormal.item() for dtype in (np.float32, np.float64)]
 
 
 class Readings(NamedTuple):
@@ -57,6 +62,19 @@ class Readings(NamedTuple):
         """Index all three tensors alike."""
         return Readings(*(tensor[index] for tensor in self))
 
+    def check_unwrapped(self, supports: Sequence[Support], argument: str) -> None:
+        """Refuse errors and ranges that would go around a circle, as readings lie on a line."""
+        for column, support in enumerate(supports):
+            if not isinstance(support, Periodic):
+                continue
+            low, high, noise = self.take((..., column))
+            name = f"column {column} of {argument}"
+            checks.refuse_cells(noise > 0, noise, f"the noise in {name}", "a circle can have none")
+            cure = f"on {support!r} a range cannot go around, so put the circle's ends elsewhere"
+            for end in (low, high):
+                is_outside = end.isfinite() & ((end < support.low) | (end > support.high))
+                checks.refuse_cells(is_outside & (low < high), end, f"a limit in {name}", cure)
+
     def log_likelihoods(self, x: Tensor) -> Tensor:
         """Give the log density or log-probability of each noisy reading, at the true values ``x``.
 
@@ -85,10 +103,11 @@ class Observed:
     cell. It may also be a mapping or a frame that has only some of the columns.
 
     Args:
-        x: The rows. A NaN is a value that was not seen.
+        x: The rows. A NaN or None is a value that was not seen. Only those cells have limits.
         low: Each NaN in ``x`` is at least this. None and NaN mean no limit.
         high: Each NaN in ``x`` is at most this.
         noise: The standard deviation of a normal error in ``x``. The limits apply after that error.
+            None and NaN mean no error. A periodic column can have none.
         supports: What ``fit`` takes for the columns' supports, unless it is given others.
 
     Examples:
@@ -141,7 +160,7 @@ class Observed:
 
         Without a ``width``, a flat ``x`` is one column.
         """
-        x = checks.as_tensor(self.x, argument).detach().cpu()
+        x = checks.as_gappy_tensor(self.x, argument)
         labels = checks.names_of(self.x, argument)
         if width is None:
             width = x.shape[-1] if x.ndim > 1 else 1
@@ -154,9 +173,11 @@ class Observed:
             for name in ("low", "high", "noise")
         )
         low, high, noise = checks.check_readings(x, low, high, noise, labels or ())
+        low = low.masked_fill(torch.isin(low, low.new_tensor(_JUST_AFTER_ZERO)), 0)
         is_unseen = x.isnan()
         readings = Readings(low.where(is_unseen, x), high.where(is_unseen, x), noise)
         readings = readings._replace(noise=noise.masked_fill(readings.is_hole, 0))
+        x = x.where(~(is_unseen & (low == high)), low.to(x))  # Equal limits give the value.
         if not (labels and names):
             return checks.as_points(x, argument, width), readings
         checks.by_name(self.x, argument, names)  # This refuses other columns than the flow's.

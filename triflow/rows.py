@@ -243,6 +243,8 @@ class RowSource:
 
     def check_within(self, supports: Sequence[Support]) -> None:
         """Refuse a value outside its column's support."""
+        if readings := self.row_readings:
+            readings.check_unwrapped(supports, self.name)
         ends = [[support.low, support.high] for support in supports]
         if np.isinf(ends).all():
             return

@@ -57,6 +57,7 @@ from triflow.checks.options import (
 from triflow.checks.readings import (
     as_cells,
     as_events,
+    as_gappy_tensor,
     check_columns_seen,
     check_present,
     check_readings,

@@ -14,6 +14,24 @@ from triflow.checks.graphs import check_columns
 from triflow.checks.names import Names, column_labels, keyed
 
 
+def as_gappy_tensor(value: Data, name: str) -> Tensor:
+    """A tensor on the CPU, in which None and pandas' NA have become NaN.
+
+    Examples:
+        >>> as_gappy_tensor([[1, None]], "x").tolist()
+        [[1.0, nan]]
+    """
+    try:
+        return as_tensor(value, name).detach().cpu()
+    except TypeError:
+        import pandas as pd  # It is slow to import.
+
+        cells = np.asarray(value)
+        if cells.dtype != object or not (is_gap := np.asarray(pd.isna(cells))).any():
+            raise
+        return as_tensor(np.where(is_gap, math.nan, cells), name)
+
+
 def as_cells(value: Any, name: str, shape: tuple[int, ...], names: Names) -> Tensor:
     """A float64 number for each cell of rows ``(..., d)``, and NaN where none is given.
 
@@ -36,11 +54,7 @@ def as_cells(value: Any, name: str, shape: tuple[int, ...], names: Names) -> Ten
 
 
 def _broadcast(value: Data, name: str, shape: tuple[int, ...]) -> Tensor:
-    if isinstance(value, list | tuple):  # Among numbers, None stands for no number.
-        value = [math.nan if entry is None else entry for entry in value]
-    numbers = (
-        as_tensor(math.nan if value is None else value, name).detach().to("cpu", torch.float64)
-    )
+    numbers = as_gappy_tensor(value, name).double()
     try:
         return numbers.expand(shape)
     except RuntimeError as error:

@@ -314,6 +314,7 @@ def _read_rows(
     if unread is not None:
         for cells, of_a_hole in zip(readings, (-math.inf, math.inf, 0), strict=True):
             cells[..., unread] = of_a_hole
+    readings.check_unwrapped(flow.supports, argument)
     return _Stated(values, argument=argument, readings=readings)
 
 

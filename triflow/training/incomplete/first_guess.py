@@ -26,6 +26,8 @@ _ROUNDS = (5, 40)  # These are the fewest and the most.
 _CELLS_IN_ALL_ROUNDS = 2**21  # This sets the rounds of a long table.
 _FAR_SCORE = 1e3  # It stands for the open end of a range.
 _RIDGE = 0.1  # Times (columns / rows) ** 2, it is added to each level's variance.
+_VAGUE = 10.0  # A reading whose error is so many times its column's spread says next to nothing.
+_PRECISE_SHARE = 0.25  # That spread is taken from this share of the readings, the most precise.
 
 
 def first_guess(
@@ -48,6 +50,7 @@ def first_guess(
     """
     exact = Readings.exact(context)
     by_column = Readings(*(torch.cat(pair, 1).T for pair in zip(readings, exact, strict=True)))
+    by_column = _without_vague(by_column)
     on_line = [Real() if isinstance(support, Periodic) else support for support in supports]
     on_line += [Real()] * context.shape[1]
 
@@ -64,10 +67,29 @@ def first_guess(
     return values.where(readings.is_uncertain, low).masked_fill(low > high, math.nan)
 
 
+def _without_vague(readings: Readings) -> Readings:
+    """Make holes of those readings ``(k, n)`` whose errors would pass for their column's tails."""
+    typical, noise = _typical_values(readings), readings.noise
+    errors = noise.masked_fill(typical.isnan(), math.nan)
+    small_error = errors.nanquantile(_PRECISE_SHARE, 1, keepdim=True)
+    precise = typical.where(noise <= small_error, math.nan)
+    spread = (precise - precise.nanmedian(1, keepdim=True).values).abs().nanmean(1, keepdim=True)
+    is_vague = (noise > _VAGUE * spread.maximum(small_error)) & (spread > 0)
+    of_a_hole = zip(readings, (-math.inf, math.inf, 0), strict=True)
+    return Readings(*(cells.masked_fill(is_vague, value) for cells, value in of_a_hole))
+
+
 def _typical_values(readings: Readings) -> Tensor:
-    """Give the middle or the one finite end of each range, and NaN where there is neither."""
+    """Give the middle or the one finite end of each range ``(k, n)``, and NaN if it has neither.
+
+    A limit far beyond all that was seen says little, so it is moved to the edge of what was seen.
+    """
     ends = torch.stack([readings.low, readings.high])
-    return ends.masked_fill(ends.isinf(), math.nan).nanmean(0)
+    typical = ends.masked_fill(ends.isinf(), math.nan).nanmean(0)
+    has_no_value = readings.low > readings.high
+    least = readings.high.masked_fill(has_no_value, math.inf).amin(1, keepdim=True)
+    greatest = readings.low.masked_fill(has_no_value, -math.inf).amax(1, keepdim=True)
+    return typical.clamp(least, greatest).where(least < greatest, typical)
 
 
 def _margins(readings: Readings, supports: Sequence[Support]) -> list[Margins]:
@@ -75,6 +97,12 @@ def _margins(readings: Readings, supports: Sequence[Support]) -> list[Margins]:
     typical = _typical_values(readings)
     is_known = ~typical.isnan()
     weights = (is_known | ~is_known.any(1, keepdim=True)).double()
+    # The cells behind one limit count as one. As a pile they would pass for a sharp peak, beside
+    # which all other values are a heavy tail.
+    is_open = is_known & (readings.low.isinf() | readings.high.isinf())
+    for column, cells in enumerate(is_open):
+        _, limits, counts = typical[column, cells].unique(return_inverse=True, return_counts=True)
+        weights[column, cells] /= counts[limits]
     typical = typical.where(is_known, typical.nanmedian(1, keepdim=True).values).nan_to_num(0)
 
     fitted = []
