@@ -156,3 +156,13 @@ def test_errors_and_ranges_that_go_around_a_circle_are_refused(stated):
         triflow.fit(seen, supports=circle, callbacks=[pytest.fail])
     with pytest.raises(ValueError, match="circle"):
         triflow.TriangularFlow(1, supports=circle).log_prob(seen)
+
+
+def test_a_row_outside_the_support_scores_minus_infinity_and_cannot_be_imputed():
+    flow = random_flow(1, supports=Positive())
+    scores = flow.log_prob(Observed([NAN, -1.0, NAN], high=[-1, None, 1]))
+    assert scores.isneginf().tolist() == [True, True, False]
+    (gradient,) = torch.autograd.grad(scores[2], flow.layers.networks.biases[-1])
+    assert gradient.isfinite().all()
+    with pytest.raises(ValueError, match="no value within"):
+        flow.impute(Observed([NAN, 1.0], high=0))

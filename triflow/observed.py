@@ -62,6 +62,17 @@ class Readings(NamedTuple):
         """Index all three tensors alike."""
         return Readings(*(tensor[index] for tensor in self))
 
+    def outside(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        """Mark the cells that no value between these ends ``(d,)`` fits, and give their near ends.
+
+        An error can carry a reading out of a support. A range must reach into it.
+        """
+        is_range = self.low < self.high
+        is_below = (self.high < low) | (is_range & (self.high == low))
+        is_above = (self.low > high) | (is_range & (self.low == high))
+        is_outside = (is_below | is_above) & (self.noise == 0) & (self.low <= self.high)
+        return is_outside, self.high.where(is_below, self.low)
+
     def check_unwrapped(self, supports: Sequence[Support], argument: str) -> None:
         """Refuse errors and ranges that would go around a circle, as readings lie on a line."""
         for column, support in enumerate(supports):

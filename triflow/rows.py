@@ -252,16 +252,10 @@ class RowSource:
         for piece in self.pieces():
             x = self[piece].x
             low, high = x.new_tensor(ends).T
-            if not self.readings:
-                self.refuse((x < low) | (x > high), x, piece, cure)
-                continue
-            # An error can carry a reading out of the support. A range must reach into it.
-            least, most, noise = self.readings.take(self.index[piece])
-            is_range = least < most
-            is_below = (most < low) | (is_range & (most == low))
-            is_above = (least > high) | (is_range & (least == high))
-            is_outside = (is_below | is_above) & (noise == 0) & (least <= most)
-            self.refuse(is_outside, most.where(is_below, least), piece, cure)
+            is_outside = (x < low) | (x > high)
+            if self.readings:
+                is_outside, x = self.readings.take(self.index[piece]).outside(low, high)
+            self.refuse(is_outside, x, piece, cure)
 
     def refuse(self, is_bad: Tensor, x: Tensor, piece: slice, cure: str) -> None:
         """Raise an error that names the first bad value among the rows ``x`` of a piece, if any.

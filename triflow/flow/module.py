@@ -32,7 +32,7 @@ from triflow.flow.distribution import FlowDistribution, FlowTransform, distribut
 from triflow.flow.embedding import Embedding
 from triflow.flow.inputs import all_names, as_context, as_rows, without_embedding
 from triflow.flow.layers import Layers
-from triflow.flow.queries import FlowQueries
+from triflow.flow.queries import FlowQueries, true_values
 from triflow.flow.sweep import Sweep
 from triflow.flow.tilts import Tilts
 from triflow.history import History
@@ -411,7 +411,7 @@ class TriangularFlow(FlowQueries, nn.Module):
         if not modes.needs_derivatives(*self.parameters(), as_context(self, context)):
             return log_probs
         # By Fisher's identity, the gradient is the posterior mean of that of complete rows.
-        draws = self.impute(seen, context, _DRAWS_FOR_A_GRADIENT, seed=0)
+        draws = true_values(self, seen, context, _DRAWS_FOR_A_GRADIENT)
         is_possible = log_probs.isfinite() & ~draws.isnan().any(-1)
         complete = self.log_prob(draws.nan_to_num(0), context).where(is_possible, 0).mean(0)
         return log_probs + (complete - complete.detach())

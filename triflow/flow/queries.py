@@ -185,6 +185,10 @@ class FlowQueries:
         x = stated.values
         is_unknown = x.isnan().cpu() if stated.readings is None else stated.readings.is_uncertain
         checks.check_supported(x.masked_fill(is_unknown.to(x.device), math.nan), "x", flow.supports)
+        if stated.readings:
+            ends = x.new_tensor([[support.low, support.high] for support in flow.supports])
+            cure = "that limit leaves no value within the column's support"
+            checks.refuse_cells(*stated.readings.outside(*ends.T), "x", cure, flow.names or ())
         to_fill = torch.zeros(flow.features, dtype=torch.bool)
         to_fill[slice(None) if columns is None else _indices(flow, columns, "columns")] = True
         posterior, conditions = _given_rows(flow, stated, context, seed, generator)
@@ -280,6 +284,15 @@ class FlowQueries:
         posterior, conditions = _posterior(flow, stated, contexts, generator_of(seed, generator))
         before = x.expand(*conditions.shape, -1).reshape(-1, flow.features)
         return queries.counterfactual(posterior, before).view(*conditions.shape, flow.features)
+
+
+@plain_mode()
+@torch.no_grad()
+def true_values(flow: "TriangularFlow", seen: Observed, context: Data | None, count: int) -> Tensor:
+    """Draw completed rows ``(count, ..., d)``. Unlike ``impute``, it refuses no impossible row."""
+    posterior, conditions = _given_rows(flow, _read_rows(flow, seen), context, 0, None)
+    rows, _ = queries.impute(posterior, torch.ones(flow.features, dtype=torch.bool), count, False)
+    return rows.view(count, *conditions.shape, flow.features).to(flow.device)
 
 
 def _indices(flow: "TriangularFlow", columns: Sequence[Name], argument: str) -> list[int]:
