@@ -69,7 +69,7 @@ def first_completion(
     guesses = first_guess(readings, torch.tensor(contexts), [Real()] * len(types), generator)
 
     values = sample.values.copy()
-    for column in np.flatnonzero(holes.any(0)):
+    for column in np.flatnonzero(holes.any(0)).tolist():
         is_hole, mixed = holes[:, column], mixed_of(types[column])
         if mixed and mixed.categories and not mixed.segments:
             others = np.c_[np.delete(guesses.numpy(), column, axis=1), contexts]
