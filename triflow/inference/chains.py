@@ -56,7 +56,10 @@ class Chains:
 
         # The flow has changed, so the same values now have other scores. Proposals read the scores
         # of constrained cells in ways of their own, and those are left as they are.
-        is_plain = is_moved & ~posterior.constrained[conditions] & ~posterior.in_a_rule
+        is_special = posterior.constrained.clone()
+        for solution in posterior.solutions:
+            is_special |= solution.applies[:, None] & posterior.in_a_rule
+        is_plain = is_moved & ~is_special[conditions]
         if len(plain := indices(is_plain.any(1))):
             current = self._scores_of(sweep, rows[plain], posterior.contexts[conditions[plain]])
             scores[plain] = current.where(is_plain[plain] & ~current.isnan(), scores[plain])

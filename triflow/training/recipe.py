@@ -172,6 +172,7 @@ SETTLING_MOVES = 16
 RENEWING_MOVES = 6
 _RENEWALS = 24  # The averaged weights lag, so that more renewals would add little.
 STEPS_BEFORE_RENEWALS = 100  # Until then, a flow knows less than the first draws do.
+SHARE_OF_STEPS_ON_MIXTURES = 0.5
 _READS_A_COPY = 4  # Between two renewals, training reads each copy of a row about this often.
 _MOST_COPIES_OF_A_ROW = 6
 _NOISY_COPIES = 8

@@ -22,6 +22,7 @@ from triflow.supports import Support
 from triflow.training import recipe
 from triflow.training.incomplete.first_guess import first_guess
 from triflow.training.incomplete.joined import Joined
+from triflow.training.incomplete.many_holes import has_many_holes, redrawn
 from triflow.training.incomplete.ranges import are_ranges, childless_columns
 from triflow.training.incomplete.smooth_cells import mixture_draws, smooth_cells
 from triflow.training.options import Task
@@ -59,6 +60,7 @@ class Completions:
         scored_columns: The columns whose ranges are scored by their probability, and never drawn.
         has_draws: Whether training reads any drawn cell.
         has_categories: Whether some column has only a few values, which no normal law suits.
+        has_many_holes: Whether the first draws come from ``many_holes.py``.
         interval: The steps between two renewals.
         renewals: How many there have been.
     """
@@ -77,6 +79,7 @@ class Completions:
         self._is_renewed = readings.is_uncertain & ~are_ranges(readings, self.scored_columns)
         self.has_draws = bool(self._is_renewed.any())
         self.has_categories = any(column.listed_values() is not None for column in flow.types)
+        self.has_many_holes = flow.layers.is_untrained and has_many_holes(flow, joined.readings)
         self.copies, self.interval = self._plan(tasks, len(split.training))
         self.renewals = 0
 
@@ -100,18 +103,10 @@ class Completions:
 
         A flow that is only calibrated knows no curved relation, so mixtures draw what they can.
         """
-        by_mixtures = smooth_cells(flow, self._readings) & self._is_renewed
-        by_mixtures &= flow.layers.is_untrained
-        needs_chains = (self._readings.is_uncertain & ~by_mixtures).any(1)
-        # The chains go first, since the mixtures take all other cells as exact.
-        self._advance(flow, needs_chains, recipe.SETTLING_MOVES)
-
-        draws = self._mixture_draws(flow) if by_mixtures.any() else None
-        if draws is None:
-            self._advance(flow, ~needs_chains, recipe.SETTLING_MOVES)
+        if self.has_many_holes:
+            self._settle_many_holes(flow)
         else:
-            self._accept(draws)
-            self.chains.met[:, ~needs_chains] = True
+            self._settle(flow)
         self.chains.rescue(Sweep(flow.coordinates, flow.layers))
         self.publish()
         self.split = self._possible_rows()
@@ -154,10 +149,38 @@ class Completions:
     def _plan(self, tasks: Sequence[Task], training_rows: int) -> tuple[int, int]:
         """Give the number of copies, and the steps between two renewals."""
         steps, batch_size = max((task.steps, task.batch_size) for task in tasks)
+        if self.has_many_holes:
+            return recipe.plan_for_many_holes(training_rows, steps, batch_size)
         is_noisy = self._readings.noise > 0
         drawn_ranges = int((self._is_renewed & ~self._readings.is_hole & ~is_noisy).sum())
         has_noise = bool(is_noisy.any())
         return recipe.completion_plan(training_rows, drawn_ranges, steps, batch_size, has_noise)
+
+    def _settle(self, flow: TriangularFlow) -> None:
+        """Draw the smooth cells from exact mixtures if affordable, and the others by chains."""
+        by_mixtures = smooth_cells(flow, self._readings) & self._is_renewed
+        by_mixtures &= flow.layers.is_untrained
+        needs_chains = (self._readings.is_uncertain & ~by_mixtures).any(1)
+        # The chains go first, since the mixtures take all other cells as exact.
+        self._advance(flow, needs_chains, recipe.SETTLING_MOVES)
+
+        draws = self._mixture_draws(flow) if by_mixtures.any() else None
+        if draws is None:
+            self._advance(flow, ~needs_chains, recipe.SETTLING_MOVES)
+        else:
+            self._accept(draws)
+            self.chains.met[:, ~needs_chains] = True
+
+    @torch.no_grad()
+    def _settle_many_holes(self, flow: TriangularFlow) -> None:
+        """Draw each copy from a mixture of its own. The chains mend the rows that break a rule."""
+        chains, (_, readings, contexts, _) = self.chains, self._joined
+        for copy, x in enumerate(self._x):
+            rows = redrawn(flow, x, contexts, readings.is_hole, chains.generator)[self._incomplete]
+            chains.rows[copy] = rows
+            log_probs = flow.log_prob(rows, chains.contexts if flow.context else None)
+            chains.met[copy] = log_probs.isfinite().cpu()
+        self._advance(flow, ~chains.met.all(0), recipe.SETTLING_MOVES)
 
     def _mixture_draws(self, flow: TriangularFlow) -> Tensor | None:
         """Give the mixtures' draws ``(copies, B, d)``, with NaN in other cells, or else None."""

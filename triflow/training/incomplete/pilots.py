@@ -37,6 +37,7 @@ def improve_rows(
     pilot = new_pilot()
     split = completions.settle(pilot)
     is_worth_it = completions.has_draws and len(split.training) < recipe.MANY_ROWS
+    is_worth_it &= not completions.has_many_holes
     if not (is_worth_it and pilot.layers.is_untrained and completions.has_categories):
         return split
 
