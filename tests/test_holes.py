@@ -194,3 +194,14 @@ def test_guesses_do_not_make_a_rare_value_look_common():
     (_, column) = quick_table(pd.DataFrame({"size": size, "claim": claim})).complete.flow.types
     assert str(np.nanmax(claim))[:10] not in str(column.to_config())
     assert column.heaps == [0]
+
+
+def test_a_long_table_with_holes_in_many_columns_keeps_its_clusters():
+    rng = np.random.default_rng(0)
+    centres = 3 * rng.normal(size=(8, 6))
+    whole = pd.DataFrame(rng.normal(centres[rng.integers(8, size=2400)], 0.3)).round(1)
+    frame = whole.mask(rng.random(whole.shape) < 0.3)
+    model = quick_table(triflow.Observed(frame), 200, objective="likelihood")
+    errors = (model.impute(frame[:200], seed=0) - whole[:200]).to_numpy()[frame[:200].isna()]
+    # Two draws from one cluster differ by 0.29 in the median, and two from any by 2.9.
+    assert np.median(abs(errors)) < 0.45

@@ -172,10 +172,10 @@ SETTLING_MOVES = 16
 RENEWING_MOVES = 6
 _RENEWALS = 24  # The averaged weights lag, so that more renewals would add little.
 STEPS_BEFORE_RENEWALS = 100  # Until then, a flow knows less than the first draws do.
-SHARE_OF_STEPS_ON_MIXTURES = 0.5
 _READS_A_COPY = 4  # Between two renewals, training reads each copy of a row about this often.
 _MOST_COPIES_OF_A_ROW = 6
 _NOISY_COPIES = 8
+_MIXTURE_COPIES, _SHARE_OF_STEPS_ON_MIXTURES = 4, 0.6
 # On few rows with categories, so many short fits improve the rows before the run's own begins.
 PILOTS = 3
 PILOT_STEPS = 150
@@ -197,6 +197,17 @@ def completion_plan(
     if is_noisy:  # But they get no more copies than training can read.
         copies = max(copies, min(_NOISY_COPIES, int(steps / steps_a_copy)))
     return copies, round(max(interval, copies * steps_a_copy))
+
+
+def plan_for_many_holes(rows: int, steps: int, batch_size: int) -> tuple[int, int]:
+    """Act as ``completion_plan``, where each copy comes from a Gibbs-sampled mixture.
+
+    Their mean is better than any one. A flow takes most of its steps to learn what they know, and
+    an earlier renewal would only blur them. A table that is read less than once gets one copy.
+    """
+    copies = min(_MIXTURE_COPIES, steps * batch_size // rows + 1)
+    cost_in_steps = copies * _READS_A_COPY * rows / batch_size
+    return copies, round(max(_SHARE_OF_STEPS_ON_MIXTURES * steps, cost_in_steps))
 
 
 # --- Stopping
