@@ -126,11 +126,16 @@ class Pairs(Rule):
         restrictions.add_cases(target.part, source.states, cases)
 
     def sides_with_gaps(self) -> Iterator[Side]:
-        """Yield each side whose allowed states can have a gap, such as 0 and 2 without 1."""
-        for target, _, barred in self._directions():
-            allowed = ~barred[:, :-1]
-            runs = np.diff(allowed, prepend=False, append=False).sum(1) // 2
-            if runs.max() > 1:
+        """Yield each side whose values have a gap that is no accident, such as 0 and 2 without 1.
+
+        A gap has many rows on either side. An empty state in a sparse tail is none.
+        """
+        for target, source, barred in self._directions():
+            counts, _ = _cross_table(self.survey, source, target)
+            seen = counts[:, :-1].cumsum(1)
+            is_gap = barred[:, :-1] & (np.minimum(seen, seen[:, -1:] - seen) >= LEAST_EVIDENCE)
+            expected = np.outer(counts.sum(1), counts.sum(0)[:-1]) / counts.sum()
+            if expected[is_gap].sum() >= LEAST_EVIDENCE:
                 yield target
 
     def absences(self) -> Iterator[tuple[Side, Side, np.ndarray]]:
