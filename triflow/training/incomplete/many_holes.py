@@ -33,8 +33,7 @@ def has_many_holes(flow: TriangularFlow, readings: Readings) -> bool:
     is_hole = readings.is_hole
     rows, width = is_hole.shape
     are_numbers = all(
-        column.regressed and column.observed_outcomes <= FIRST_CATEGORY + 2
-        for column in flow.types
+        column.regressed and column.observed_outcomes <= FIRST_CATEGORY + 2 for column in flow.types
     )
     return (
         are_numbers
