@@ -321,7 +321,7 @@ def test_the_thread_count_changes_no_result():
         draws = flows[0].sample(20_000, generator=seeded())
     finally:
         torch.set_num_threads(1)
-    assert same_state(*flows)
+    assert same_state(*(flow.layers for flow in flows))
     torch.testing.assert_close(draws, flows[0].sample(20_000, generator=seeded()))
 
 

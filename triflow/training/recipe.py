@@ -177,6 +177,7 @@ _MOST_COPIES_OF_A_ROW = 6
 _NOISY_COPIES = 8
 _MIXTURE_COPIES, _SHARE_OF_STEPS_ON_MIXTURES = 4, 0.6
 # On few rows with categories, so many short fits improve the rows before the run's own begins.
+# Together they take no more steps than the run may.
 PILOTS = 3
 PILOT_STEPS = 150
 

@@ -61,6 +61,7 @@ class Completions:
         has_draws: Whether training reads any drawn cell.
         has_categories: Whether some column has only a few values, which no normal law suits.
         has_many_holes: Whether the first draws come from ``many_holes.py``.
+        steps: The most steps that any phase of the run takes.
         interval: The steps between two renewals.
         renewals: How many there have been.
     """
@@ -80,7 +81,8 @@ class Completions:
         self.has_draws = bool(self._is_renewed.any())
         self.has_categories = any(column.listed_values() is not None for column in flow.types)
         self.has_many_holes = flow.layers.is_untrained and has_many_holes(flow, joined.readings)
-        self.copies, self.interval = self._plan(tasks, len(split.training))
+        self.steps, batch_size = max((task.steps, task.batch_size) for task in tasks)
+        self.copies, self.interval = self._plan(len(split.training), batch_size)
         self.renewals = 0
 
         self.split = split.with_sources(_with_copies(rows, self.copies) for rows in split.sources)
@@ -146,9 +148,9 @@ class Completions:
         groups = torch.arange(len(exact)) if groups is None else groups
         return Rows(x, context.repeat(copies, 1), weights.repeat(copies)), groups.repeat(copies)
 
-    def _plan(self, tasks: Sequence[Task], training_rows: int) -> tuple[int, int]:
+    def _plan(self, training_rows: int, batch_size: int) -> tuple[int, int]:
         """Give the number of copies, and the steps between two renewals."""
-        steps, batch_size = max((task.steps, task.batch_size) for task in tasks)
+        steps = self.steps
         if self.has_many_holes:
             return recipe.plan_for_many_holes(training_rows, steps, batch_size)
         is_noisy = self._readings.noise > 0

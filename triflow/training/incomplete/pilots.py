@@ -46,7 +46,7 @@ def improve_rows(
     # Held-out rows would often refuse a weak effect, which would then fade from the draws. So a
     # pilot is judged on its training rows, and only its priors and its few steps restrain it.
     rows = Split(split.training, split.training, Folds.none(len(split.training)))
-    for _ in range(recipe.PILOTS):
+    for _ in range(min(recipe.PILOTS, completions.steps // recipe.PILOT_STEPS)):
         pilot, history = new_pilot(), History()
         feed = Feed(pilot, rows, completions)
         block = Block(pilot, task, feed, checks.draw_seed(generator))
