@@ -58,6 +58,16 @@ def test_the_likelihood_and_the_draws_are_those_of_quadrature(pair, seen, likeli
     assert draws[:, 0].std().item() == pytest.approx(deviation.item(), rel=0.1)
 
 
+def test_a_range_or_an_error_below_the_resolution_is_all_but_a_point():
+    flow = random_flow(2).requires_grad_(False)
+    density = flow.log_prob([0.3, 0.4]).item()
+    narrow = Observed([NAN, 0.4], low=0.3, high=0.3 + 1e-8)
+    assert flow.log_prob(narrow).item() == pytest.approx(density + math.log(1e-8), abs=1e-3)
+    assert flow.impute(narrow).tolist() == pytest.approx([0.3, 0.4])
+    precise = Observed(torch.tensor([0.3, 0.4]), noise=1e-12)
+    assert flow.log_prob(precise).item() == pytest.approx(density, abs=1e-3)
+
+
 def test_a_noisy_reading_may_lie_outside_the_support():
     flow = random_flow(1, dtype=torch.float64, supports=Positive()).requires_grad_(False)
 

@@ -189,12 +189,12 @@ def test_one_persons_rows_stay_on_one_side(kinds, monkeypatch):
     sides = []
 
     class Spy(run.Feed):
-        def __init__(self, flow, rows, **options):
+        def __init__(self, flow, rows, *completions, **options):
             who, folds = WHO[rows.training.index], rows.folds.of_rows.numpy()
             sides.extend([set(who[folds != k]), set(who[folds == k])] for k in set(folds) - {-1})
             if rows.validation:
                 sides.append([set(who), set(WHO[rows.validation.index])])
-            super().__init__(flow, rows, **options)
+            super().__init__(flow, rows, *completions, **options)
 
     monkeypatch.setattr(run, "Feed", Spy)
     frame, quiet = (

@@ -129,7 +129,8 @@ def test_a_restart_that_does_worse_keeps_the_old_layer():
     flow = quick_fit(TRAIN[:, :2], steps=60, objective="likelihood")
     old = copy.deepcopy(flow)
     triflow.train(flow, TRAIN[:, :2], schedule=Stages([1], restart=True, steps=2), progress=False)
-    assert same_state(flow, old)
+    assert same_state(flow.layers, old.layers)
+    assert same_state(flow.coordinates, old.coordinates)
 
 
 def test_a_cycle_between_normal_laws_is_the_known_affine_map():

@@ -109,6 +109,12 @@ def test_probabilities_sum_to_one_and_are_the_frequencies_of_samples():
     assert (abs(counts - 50_000 * p) <= 4 * (50_000 * p) ** 0.5 + 2).all()
 
 
+def test_the_start_keeps_the_missing_share_of_a_column_with_a_point_mass():
+    frame = shop(3000).assign(first=np.random.default_rng(0).normal(size=3000))[["first", "refund"]]
+    model = quick(frame.assign(refund=frame.refund.mask(frame.index % 4 == 0)), 1)
+    assert model.sample(10_000, seed=0).refund.isna().mean() == pytest.approx(0.25, abs=0.02)
+
+
 def test_a_point_mass_a_density_and_missing_add_up_to_one():
     amount = shop(3000).refund.mask(lambda x: x.index % 4 == 0)
     model, x = quick(amount.to_frame(), 20), np.geomspace(1e-6, 1e5, 100_001)

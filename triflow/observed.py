@@ -23,6 +23,8 @@ from triflow.supports import Periodic, Positive, Support
 # dwarf those of all other values.
 _JUST_AFTER_ZERO = [np.finfo(dtype).smallest_subnormal.item() for dtype in (np.float32, np.float64)]
 
+_RESOLUTION = 1e-4  # Within this share of a spread, float32 CDFs differ mostly by rounding.
+
 
 class Readings(NamedTuple):
     """What is known of each cell, as float64 tensors of one shape, on the CPU.
@@ -72,6 +74,19 @@ class Readings(NamedTuple):
         is_above = (self.low > high) | (is_range & (self.low == high))
         is_outside = (is_below | is_above) & (self.noise == 0) & (self.low <= self.high)
         return is_outside, self.high.where(is_below, self.low)
+
+    def sharpened(self, spreads: Tensor) -> tuple["Readings", Tensor]:
+        """Make exact the cells that are known more finely than a layer can resolve.
+
+        ``spreads`` ``(d,)`` are the columns' scales. The second result is what each row's log
+        density then lacks: the log widths of such ranges.
+        """
+        finest, widths = _RESOLUTION * spreads, self.high - self.low
+        is_narrow = (widths > 0) & (widths < finest)
+        middles = self.low + widths / 2
+        low, high = (middles.where(is_narrow, end) for end in (self.low, self.high))
+        noise = self.noise.masked_fill(self.noise < finest, 0)
+        return Readings(low, high, noise), widths.log().where(is_narrow, 0).sum(-1)
 
     def check_unwrapped(self, supports: Sequence[Support], argument: str) -> None:
         """Refuse errors and ranges that would go around a circle, as readings lie on a line."""

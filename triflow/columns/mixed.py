@@ -74,11 +74,17 @@ class Mixed(ColumnType):
 
     @property
     def observed_outcomes(self) -> int:
+        """The number of leading outcomes that can be told from a value. The rest are spikes."""
         return len(self.shares) - len(self.heaps)
 
     @property
+    def observed_shares(self) -> list[float]:
+        shares = self.shares[: self.observed_outcomes] + [0.0] * len(self.heaps)
+        shares[BODY] += sum(self.shares[self.observed_outcomes :])
+        return shares
+
+    @property
     def categories(self) -> int:
-        """The number of categories that have an outcome of their own."""
         return self.observed_outcomes - FIRST_CATEGORY
 
     @property

@@ -320,9 +320,14 @@ class ColumnType(Protocol):
     # For calibration.
 
     @property
-    def observed_outcomes(self) -> int:
-        """The number of leading outcomes that can be told from a value. The rest are spikes."""
+    def categories(self) -> int:
+        """The number of categories that have an outcome of their own."""
         return 0
+
+    @property
+    def observed_shares(self) -> list[float]:
+        """The ``outcome_shares`` as the values show them: the spikes' count as the body's."""
+        return []
 
     @property
     def tail_shares(self) -> Any:

@@ -38,6 +38,7 @@ class _Stated(NamedTuple):
         ranges: The ends of some columns' ranges.
         argument: What an error calls the values.
         readings: What is known of each cell, if the rows came as ``Observed``.
+        log_widths: What each row's log density lacks, for the ranges that were taken as points.
     """
 
     values: Tensor
@@ -45,6 +46,7 @@ class _Stated(NamedTuple):
     ranges: Mapping[int, tuple[float, float]] = {}
     argument: str = "x"
     readings: Readings | None = None
+    log_widths: Tensor | float = 0.0
 
 
 class FlowQueries:
@@ -183,7 +185,7 @@ class FlowQueries:
         shape = checks.check_sample_shape(() if n is None else n)
         stated = _read_rows(flow, x)
         x = stated.values
-        is_unknown = x.isnan().cpu() if stated.readings is None else stated.readings.is_uncertain
+        is_unknown = x.isnan().cpu() | (stated.readings.is_uncertain if stated.readings else False)
         checks.check_supported(x.masked_fill(is_unknown.to(x.device), math.nan), "x", flow.supports)
         if stated.readings:
             ends = x.new_tensor([[support.low, support.high] for support in flow.supports])
@@ -217,8 +219,9 @@ class FlowQueries:
             torch.Size([1])
         """
         flow = self._flow
-        posterior, conditions = _given_rows(flow, _read_rows(flow, x), context, seed, generator)
-        totals = queries.marginal_log_prob(posterior)[conditions]
+        stated = _read_rows(flow, x)
+        posterior, conditions = _given_rows(flow, stated, context, seed, generator)
+        totals = queries.marginal_log_prob(posterior)[conditions] + stated.log_widths
         return totals.to(flow.device, posterior.contexts.dtype)
 
     @query
@@ -328,7 +331,10 @@ def _read_rows(
         for cells, of_a_hole in zip(readings, (-math.inf, math.inf, 0), strict=True):
             cells[..., unread] = of_a_hole
     readings.check_unwrapped(flow.supports, argument)
-    return _Stated(values, argument=argument, readings=readings)
+    spreads = Sweep(flow.coordinates, flow.layers).spreads
+    is_smooth = torch.tensor([column.has_density for column in flow.types])
+    readings, log_widths = readings.sharpened(spreads.where(is_smooth, 0))
+    return _Stated(values, argument=argument, readings=readings, log_widths=log_widths)
 
 
 def _read_mappings(

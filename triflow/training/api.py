@@ -268,6 +268,8 @@ def grow(
         roughly = with_first_guess(split, [Real()] * features, generator)
         graph = Dependence(roughly.training.sample()).parents([*flow.order, *new_columns])
         parents = {column: graph[column] for column in new_columns}
+    if supports is None and isinstance(x, Observed):
+        supports = x.supports
     grown = widened(flow, len(new_columns), names, supports, parents, generator)
     grown.embedding = copy.deepcopy(flow.embedding)
     declared = resolve_tails(tails, features, names)

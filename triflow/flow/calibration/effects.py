@@ -86,10 +86,10 @@ class _Loss(NamedTuple):
         residuals = (residuals - mean).where(in_body, 0)[None]
 
         shares = weights.new_tensor(column.outcome_shares)[:, None]
-        offsets = shares.log().clamp(min=_NEVER).where(positions.allowed, _NEVER)
         # A point mass's value can come from its outcome or from the body, and no row says which.
-        # So those outcomes get no effects.
-        offsets[column.observed_outcomes :] = _NEVER
+        # So those outcomes count as the body here, and get no effects.
+        observed_shares = weights.new_tensor(column.observed_shares)[:, None]
+        offsets = observed_shares.log().clamp(min=_NEVER).where(positions.allowed, _NEVER)
         targets = torch.cat([residuals, one_hot(positions.outcome, len(shares)).T])
         variances = torch.cat([residuals.square() @ weights[:, None], shares * (1 - shares)])
         return cls(targets, offsets, in_body, weights, variances)

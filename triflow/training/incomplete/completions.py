@@ -90,6 +90,9 @@ class Completions:
         guesses = torch.cat([source[:].x for source in self.split.sources])
         self._x = guesses.repeat(self.copies, 1, 1)  # (copies, n, d)
 
+        low, high = torch.from_numpy(np.percentile(guesses.nan_to_num(0), [25, 75], axis=0))
+        is_smooth = torch.tensor([column.has_density for column in flow.types])
+        readings, _ = readings.sharpened((high - low).where(is_smooth, 0))
         # A hole is filled as if it had been seen, and says nothing by being a hole.
         evidence = Evidence.read(readings, guesses.dtype).requesting(readings.is_hole)
         contexts = joined.contexts[self._incomplete].to(guesses)

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.special import ndtri
 
-from triflow.columns.outcomes import FIRST_CATEGORY
 from triflow.flow import TriangularFlow
 from triflow.inference.evidence import Evidence, indices
 from triflow.observed import Readings
@@ -32,9 +31,7 @@ def has_many_holes(flow: TriangularFlow, readings: Readings) -> bool:
     """
     is_hole = readings.is_hole
     rows, width = is_hole.shape
-    are_numbers = all(
-        column.regressed and column.observed_outcomes <= FIRST_CATEGORY + 2 for column in flow.types
-    )
+    are_numbers = all(column.regressed and column.categories <= 2 for column in flow.types)
     return (
         are_numbers
         and bool((is_hole | ((readings.low == readings.high) & (readings.noise == 0))).all())
