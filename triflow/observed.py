@@ -64,6 +64,11 @@ class Readings(NamedTuple):
         """Index all three tensors alike."""
         return Readings(*(tensor[index] for tensor in self))
 
+    def with_holes(self, cells: Tensor) -> "Readings":
+        """Forget what is known of the cells that this mask marks."""
+        low, high = self.low.masked_fill(cells, -math.inf), self.high.masked_fill(cells, math.inf)
+        return Readings(low, high, self.noise.masked_fill(cells, 0))
+
     def outside(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
         """Mark the cells that no value between these ends ``(d,)`` fits, and give their near ends.
 

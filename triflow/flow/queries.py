@@ -328,8 +328,7 @@ def _read_rows(
         return _Stated(as_rows(flow, x, argument), argument=argument)
     values, readings = x.checked(argument, flow.features, flow.names)
     if unread is not None:
-        for cells, of_a_hole in zip(readings, (-math.inf, math.inf, 0), strict=True):
-            cells[..., unread] = of_a_hole
+        readings = readings.with_holes(torch.arange(flow.features) == unread)
     readings.check_unwrapped(flow.supports, argument)
     spreads = Sweep(flow.coordinates, flow.layers).spreads
     is_smooth = torch.tensor([column.has_density for column in flow.types])

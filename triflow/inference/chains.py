@@ -10,7 +10,6 @@ import math
 import torch
 from torch import Tensor
 
-from triflow.chunks import map_rows
 from triflow.inference.evidence import Evidence, indices
 from triflow.inference.posterior import Posterior
 from triflow.inference.protocols import Sweep
@@ -61,7 +60,8 @@ class Chains:
             is_special |= solution.applies[:, None] & posterior.in_a_rule
         is_plain = is_moved & ~is_special[conditions]
         if len(plain := indices(is_plain.any(1))):
-            current = self._scores_of(sweep, rows[plain], posterior.contexts[conditions[plain]])
+            current = posterior.scores_of(rows[plain], posterior.contexts[conditions[plain]])
+            current = current.float().clamp(-_FARTHEST_SCORE, _FARTHEST_SCORE)
             scores[plain] = current.where(is_plain[plain] & ~current.isnan(), scores[plain])
         scores = scores.where(is_moved, self._normal(scores.shape))
 
@@ -136,14 +136,3 @@ class Chains:
 
     def _normal(self, shape: torch.Size) -> Tensor:
         return torch.randn(shape, generator=self.generator)
-
-    def _scores_of(self, sweep: Sweep, rows: Tensor, contexts: Tensor) -> Tensor:
-        """Give the normal scores ``(n, d)`` of rows, by column."""
-
-        def by_stage(rows: Tensor, contexts: Tensor) -> Tensor:
-            on_device = rows.to(sweep.device), contexts.to(sweep.device)
-            return sweep.normal_scores(*on_device, self.generator).cpu()
-
-        scores = map_rows(by_stage, (len(rows),), (rows, contexts), sweep.chunk)
-        by_column = scores[:, torch.tensor(sweep.order).argsort()]
-        return by_column.float().clamp(-_FARTHEST_SCORE, _FARTHEST_SCORE)

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from triflow.chunks import map_rows
 from triflow.columns import ColumnType
 from triflow.inference.evidence import Evidence, first_equal_rows, indices
 from triflow.inference.sampler import (
@@ -108,6 +109,19 @@ class Posterior(Weighting):
     def rows_at(self, scores: Tensor, conditions: Tensor) -> Draws:
         """Give the rows whose scores ``(n, d)`` a sampler has drawn. Free cells are drawn anew."""
         return self._rows(scores, conditions, self.affects_weight, strict=False)
+
+    def scores_of(self, rows: Tensor, contexts: Tensor) -> Tensor:
+        """Give the flow's normal scores ``(n, d)`` of complete rows, by column and on the CPU."""
+
+        def by_stage(rows: Tensor, contexts: Tensor) -> Tensor:
+            rows, contexts = rows.to(self.sweep.device), contexts.to(self.sweep.device)
+            return self.sweep.normal_scores(rows, contexts, self.generator).cpu()
+
+        return self.by_column(map_rows(by_stage, (len(rows),), (rows, contexts), self.sweep.chunk))
+
+    def by_column(self, by_stage: Tensor) -> Tensor:
+        """Put ``(n, stages)`` into the order of the columns."""
+        return by_stage[:, torch.tensor(self.sweep.order).argsort()]
 
     def log_marginals(self, effort: Effort = ROUGH) -> Tensor:
         """Give the log density or log-probability ``(B,)`` of the evidence, in float64."""

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from triflow.chunks import map_rows
 from triflow.columns import broad_log_densities
 from triflow.inference.conditional.choice import choose_methods
 from triflow.inference.conditional.law import Conditional, Units
@@ -62,7 +61,7 @@ def sample(posterior: Posterior, conditions: Tensor, qmc: bool) -> Tensor:
             "qmc=True can be given only columns whose parents are all given too; fit with those "
             "columns first in order"
         )
-    scores = _by_column(posterior, sobol_scores(points, width, posterior.generator))
+    scores = posterior.by_column(sobol_scores(points, width, posterior.generator))
     scores = scores.to(posterior.contexts).repeat_interleave(series, dim=0)
     return posterior.transform(scores, conditions.flatten()).view(points, series, width)
 
@@ -145,19 +144,9 @@ def counterfactual(posterior: Posterior, x: Tensor) -> Tensor:
         parents = [sweep.order[parent] for parent in sweep.parents(stage)]
         affected[:, column] |= affected[:, parents].any(1)
 
-    def scores_of(rows: Tensor, contexts: Tensor) -> Tensor:
-        rows, contexts = rows.to(sweep.device), contexts.to(sweep.device)
-        return sweep.normal_scores(rows, contexts, posterior.generator).cpu()
-
-    scores = map_rows(scores_of, (len(x),), (x, posterior.contexts), sweep.chunk)
-    scores = _by_column(posterior, scores).clamp(-_FARTHEST_SCORE, _FARTHEST_SCORE)
+    scores = posterior.scores_of(x, posterior.contexts).clamp(-_FARTHEST_SCORE, _FARTHEST_SCORE)
     unchanged = interventions.with_values(~affected, x, forced=True)
     return posterior.given(unchanged).transform(scores, torch.arange(len(x)))
-
-
-def _by_column(posterior: Posterior, by_stage: Tensor) -> Tensor:
-    """Put ``(n, stages)`` into the order of the columns."""
-    return by_stage[:, torch.tensor(posterior.sweep.order).argsort()]
 
 
 def _broad_log_densities(posterior: Posterior) -> Tensor:

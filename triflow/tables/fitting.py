@@ -23,7 +23,7 @@ from triflow.observed import Readings
 from triflow.rows import FEWEST_ROWS, RowSource
 from triflow.tables.codec import Codec
 from triflow.tables.guesses import with_guesses
-from triflow.tables.holes import find_holes, first_completion, with_holes
+from triflow.tables.holes import find_holes, first_completion
 from triflow.tables.kinds import Kind
 from triflow.tables.margins.column_types import Sample
 from triflow.tables.privacy.people import GROUP_KEY, People, find_people
@@ -258,7 +258,7 @@ def _as_flow_rows(encoded: Encoded, codec: Codec, flow: TriangularFlow) -> Split
     inexact = {k: sample.inexact[p] for k, p in enumerate(codec.learned) if p in sample.inexact}
     holes = np.zeros(x.shape, dtype=bool) if holes is None else holes
     if inexact or holes.any():
-        readings = with_holes(Readings.exact(torch.from_numpy(x)), holes)
+        readings = Readings.exact(torch.from_numpy(x)).with_holes(torch.from_numpy(holes))
         content["readings"] = with_inexact(readings, inexact)
     validation = split.validation and replace(split.validation, **content)
     split = Split(replace(split.training, **content), validation, split.folds)

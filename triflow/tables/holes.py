@@ -16,6 +16,7 @@ import scipy
 import torch
 from torch import Tensor
 
+from triflow import checks
 from triflow.columns import ColumnType
 from triflow.columns.outcomes import MISSING
 from triflow.inference.evidence import Evidence
@@ -62,10 +63,10 @@ def first_completion(
     """Fill the holes from a normal model, with values that can occur. Rules may be broken."""
     # A category that is disguised must not be guessed, or it would seem to have more persons.
     rows = codec.rows_of(codec.schema.disguised(sample.values, sample.persons))
-    rng = np.random.default_rng(int(torch.randint(2**62, (), generator=generator)))
+    rng = np.random.default_rng(checks.draw_seed(generator))
     scales = [_Scale(column, values) for column, values in zip(types, rows.T, strict=True)]
     x = torch.from_numpy(np.stack([scale.positions(rng) for scale in scales], axis=1))
-    readings = with_holes(Readings.exact(x), holes)
+    readings = Readings.exact(x).with_holes(torch.from_numpy(holes))
     guesses = first_guess(readings, torch.tensor(contexts), [Real()] * len(types), generator)
 
     values = sample.values.copy()
@@ -108,13 +109,6 @@ def _drawn_categories(
     logits = regressors[is_hole] @ fit.x.reshape(shape)
     # Adding Gumbel noise and taking the greatest draws from the softmax.
     return categories[(logits + rng.gumbel(size=logits.shape)).argmax(1)]
-
-
-def with_holes(readings: Readings, holes: np.ndarray) -> Readings:
-    """Open the ranges of the marked cells."""
-    cells = torch.from_numpy(holes)
-    low, high, noise = readings
-    return Readings(low.masked_fill(cells, -math.inf), high.masked_fill(cells, math.inf), noise)
 
 
 class _Scale:

@@ -189,8 +189,8 @@ def completion_plan(
 
     Several copies keep a layer from learning the noise of one. A renewal costs about as much as
     reading each copy four times, so a long table gets one copy and few renewals. Each of the
-    ``ranges`` that must be drawn costs about as much as a row. Noisy rows need several all the
-    same, as each comes from another mixture.
+    ``ranges`` that must be drawn costs about as much as a row. Noisy rows get several copies
+    even in a long table, because each copy is drawn from a different fitted mixture.
     """
     steps_a_copy = _READS_A_COPY * (rows + ranges) / batch_size
     interval = max(steps / _RENEWALS, steps_a_copy, FEWEST_STEPS_BETWEEN_CHECKS)

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 from tqdm.auto import tqdm
 
 from triflow import checks, memory
@@ -165,9 +166,11 @@ def _calibrate(
     options: Options,
 ) -> None:
     training = rows.training
-    sample, groups = training.sample(), training.sample_groups()
+    groups: Tensor | None
     if completions:
         sample, groups = completions.calibration_rows(flow)
+    else:
+        sample, groups = training.sample(), training.sample_groups()
     kept = frozen.coordinates if frozen else None
     calibrate(flow.coordinates, flow.layers, sample, tails, kept, groups, options.tail_rng)
     if training.items is not None:  # `EmbeddingLearner` standardises the network's outputs.

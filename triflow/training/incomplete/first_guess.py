@@ -75,8 +75,7 @@ def _without_vague(readings: Readings) -> Readings:
     precise = typical.where(noise <= small_error, math.nan)
     spread = (precise - precise.nanmedian(1, keepdim=True).values).abs().nanmean(1, keepdim=True)
     is_vague = (noise > _VAGUE * spread.maximum(small_error)) & (spread > 0)
-    of_a_hole = zip(readings, (-math.inf, math.inf, 0), strict=True)
-    return Readings(*(cells.masked_fill(is_vague, value) for cells, value in of_a_hole))
+    return readings.with_holes(is_vague)
 
 
 def _typical_values(readings: Readings) -> Tensor:
