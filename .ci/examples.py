@@ -31,6 +31,10 @@ COMMANDS = [
     "benchmarks/scale.py --steps 1 --rows 50 --columns 20",
     "benchmarks/tables.py . --sets abalone --models triflow CART --steps 2 --splits 1",
     "benchmarks/many_tables.py many --steps 2",
+    "benchmarks/honesty.py coverage many --first 0 --rows 30 --steps 2",
+    "benchmarks/honesty.py effects many --first 0 --rows 60 --steps 2",
+    "benchmarks/joint_tails.py --copulas gumbel --columns 2 --seeds 1 --draws 30000 --steps 2",
+    "benchmarks/many_rows.py --rows 100 --steps 2",
     "benchmarks/synthesis.py . --sets magic --steps 2",
     "benchmarks/tails.py quantiles --seeds 1 --steps 2 --draws 1000",
     "benchmarks/tails.py spread . --sets abalone --seeds 1 --steps 2 --draws 1000",
@@ -80,7 +84,7 @@ def make_files(folder: Path) -> None:
             table(20, *"abcde"[:parameters]).set_axis([1] * 20).reset_index()
         )
     (folder / "many").mkdir()
-    files["many/shells.csv"] = table(900, *"abcd").round(1)
+    files["many/shells.csv"] = table(3500, *"abcd").round(1)
     for name, frame in files.items():
         frame.to_csv(folder / name, index=False)
 

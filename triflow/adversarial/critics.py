@@ -1,14 +1,14 @@
 """What a generator needs of a critic: log densities and draws, given the prefixes of a batch.
 
 Any conditional law can be a ``Critic``, since the generator meets it only in the discriminator
-D = c / (c + g). The kind that exists is ``LayerCritics``: layers like the generator's own, alone or
-in a committee. ``stage_game.py`` plays against any critic; the kernels know only that kind.
+D = c / (c + g). ``stage_game.py`` plays against any critic. The kernels know two kinds:
+``LayerCritics``, which are layers like the generator's own, and a ``Panel``, in which critics of
+other kinds join those. The laws of such *guests* come with the batch, as a layer's outputs.
 
 A row's *prefix* is its context and the columns before a stage's own. A *point* is a value in the
 coordinates that a layer models: for a continuous column, one standardised regression residual.
 """
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -21,6 +21,19 @@ from triflow.flow.coordinates import Encoded
 from triflow.flow.layers import Layers
 
 
+class Tabulation(NamedTuple):
+    """What a ``Panel`` needs of each row, besides its prefix.
+
+    Attributes:
+        outputs: ``(guests, n, outputs)``: each guest's law in each stage in which it sits.
+        weights: ``(stages, n, critics)``: the critics' weights in the mean density. Their sum is
+            the row's weight in the generator's loss.
+    """
+
+    outputs: Tensor
+    weights: Tensor
+
+
 class Batch(NamedTuple):
     """Rows as the players of a game see them, on the flow's device.
 
@@ -31,6 +44,7 @@ class Batch(NamedTuple):
         stages: The flow's stages that ``encoded`` covers.
         folds: ``(n,)``: the member of a committee that leaves each row out, or -1.
         index: ``(n,)``: each row's number in the data, or -1 for a generated one.
+        tabulation: It is there only for a game against a ``Panel``, and has that game's stages.
     """
 
     x: Tensor
@@ -39,6 +53,7 @@ class Batch(NamedTuple):
     stages: Tensor
     folds: Tensor
     index: Tensor  # type: ignore[assignment]
+    tabulation: Tabulation | None = None
 
     def of_stages(self, places: Tensor) -> "Batch":
         """Give the same rows for only the stages at these indices into ``stages``."""
@@ -50,7 +65,14 @@ class Batch(NamedTuple):
         # The inputs of one row lie side by side in memory, so they are gathered as rows.
         encoded = Encoded(inputs.T[rows].T, *(tensor[:, rows] for tensor in by_stage))
         x, context = self.x[rows], self.context[rows]
-        return Batch(x, context, encoded, self.stages, self.folds[rows], self.index[rows])
+        tabulation = self.tabulation and Tabulation(*(part[:, rows] for part in self.tabulation))
+        folds, index = self.folds[rows], self.index[rows]
+        return Batch(x, context, encoded, self.stages, folds, index, tabulation)
+
+    @property
+    def weights(self) -> Tensor | float:
+        """The rows' weights ``(stages, n)`` in the generator's loss."""
+        return self.tabulation.weights.sum(-1) if self.tabulation else 1.0
 
 
 class Laws(Protocol):
@@ -87,27 +109,34 @@ class LayerLaws:
 
 @dataclass(frozen=True)
 class MeanLaws:
-    """The equal mixture of the laws of a committee's members.
+    """The mixture of the laws of each stage's critics.
 
     Attributes:
-        members: Their laws ``(size * stages, n)``, listed member by member.
-        size: The number of members.
-        turn: A count that rises with each step. It shifts which member draws for which row.
+        members: The critics' laws ``(laws, n)``.
+        places: For each of those laws, the index of its stage.
+        seats: ``(critics, stages)``: the index of each critic's law, or any if it has no share.
+        shares: ``(critics, stages, n)`` or a shape that broadcasts to it. They add up to 1.
     """
 
     members: Laws
-    size: int
-    turn: Tensor
+    places: Tensor
+    seats: Tensor
+    shares: Tensor
 
     def log_prob(self, points: Tensor) -> Tensor:
-        log_probs = self.members.log_prob(points.tile(self.size, 1, 1))
-        return log_probs.unflatten(-2, (self.size, -1)).logsumexp(-3) - math.log(self.size)
+        log_probs = self.members.log_prob(points.index_select(-3, self.places))
+        return (log_probs[..., self.seats, :] + self.shares.log()).logsumexp(-3)
 
     def sample(self, noise: Noise) -> Tensor:
-        """Draw for each row from the next member in turn, which is less noisy than at random."""
-        draws = self.members.sample(noise).unflatten(0, (self.size, -1))
-        rows = torch.arange(len(noise.picks), device=draws.device)
-        return draws[(rows + self.turn) % self.size, :, rows].transpose(0, 1)
+        """Let the pick choose a critic. Where it fell within that one's share is uniform again."""
+        shares = self.shares.expand(*self.seats.shape, len(noise.picks))
+        starts = shares.cumsum(0) - shares
+        critics = torch.arange(len(shares), device=shares.device)[:, None, None]
+        chosen = critics.where((noise.picks >= starts) & (shares > 0), 0).amax(0, keepdim=True)
+        picks = (noise.picks - starts.gather(0, chosen)[0]) / shares.gather(0, chosen)[0]
+        draws = self.members.sample(noise._replace(picks=picks[self.places]))
+        seats = self.seats[..., None].expand_as(shares).gather(0, chosen)[0]
+        return draws.gather(0, seats[..., None].expand(-1, -1, draws.shape[-1]))
 
 
 class LayerCritics:
@@ -120,28 +149,52 @@ class LayerCritics:
         layers: One for each true entry of ``playing``, listed member by member.
         playing: A mask ``(members, stages)`` of the members that still play in each stage. A
             generator can play only against critics whose mask is all true.
-        turn: As in ``MeanLaws``.
 
     Attributes:
-        members: For each layer, which member of its committee it is.
-        places: For each layer, the index of its stage in ``batch.stages``.
+        members: For each law, which member of its committee gives it.
+        places: For each law, the index of its stage in ``batch.stages``.
+        seats: ``(members, stages)``: the index of each member's law, or -1 if it does not play.
     """
 
-    def __init__(self, layers: Average, playing: Tensor, turn: Tensor) -> None:
+    def __init__(self, layers: Average, playing: Tensor) -> None:
         self.layers = layers
         self.playing = playing
-        self.turn = turn
-        self.size = len(playing)
+        self.size = self.networks = len(playing)
         self.members, self.places = playing.nonzero().T
         self.listed_places = self.places.tolist()  # Reading them in each step would stall a GPU.
+        self.seats = (playing.flatten().cumsum(0).view_as(playing) - 1).where(playing, -1)
 
     def given(self, batch: Batch) -> MeanLaws:
         layers = self.layers.averaged
         outputs = layers.networks(batch.encoded.inputs)
         members = LayerLaws(layers, outputs, batch.of_stages(self.places))
-        return MeanLaws(members, self.size, self.turn)
+        shares = outputs.new_full((self.size, 1, 1), 1 / self.size)
+        return MeanLaws(members, self.places, self.seats, shares)
 
     def keeping(self, stages: Tensor) -> "LayerCritics":
         """Give the critics of the stages in this mask. It drops the others' layers in place."""
         self.layers.keep(stages[self.places])
-        return LayerCritics(self.layers, self.playing[:, stages], self.turn)
+        return LayerCritics(self.layers, self.playing[:, stages])
+
+
+class Panel(LayerCritics):
+    """Finished layer critics and their guests, with the weights of the batch's ``Tabulation``.
+
+    Args:
+        layers: Those of all members in all stages, listed member by member.
+        guests: A mask ``(kinds, stages)`` of the guests that sit. They are listed kind by kind.
+    """
+
+    def __init__(self, layers: Average, guests: Tensor) -> None:
+        _, stages = guests.shape
+        networks = len(layers.average) // stages
+        super().__init__(layers, torch.cat([guests.new_ones(networks, stages), guests]))
+        self.networks = networks
+
+    def given(self, batch: Batch) -> MeanLaws:
+        assert batch.tabulation
+        layers, (tabulated, weights) = self.layers.averaged, batch.tabulation
+        outputs = torch.cat([layers.networks(batch.encoded.inputs), tabulated.mT])
+        members = LayerLaws(layers, outputs, batch.of_stages(self.places), self.listed_places)
+        shares = weights / weights.sum(-1, keepdim=True)
+        return MeanLaws(members, self.places, self.seats, shares.permute(2, 0, 1))

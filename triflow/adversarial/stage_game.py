@@ -62,7 +62,9 @@ def pull_of_critics_draw(logit: Tensor) -> Tensor:
     return (-logit).sigmoid() - 0.5
 
 
-def generator_loss(logit: Tensor, generator_log_density: Tensor) -> Tensor:
+def generator_loss(
+    logit: Tensor, generator_log_density: Tensor, weights: Tensor | float = 1.0
+) -> Tensor:
     """Give the Jensen-Shannon divergence as D sees it, with the gradient of E_g log(2 (1 - D)) / 2.
 
     Half of the values are the critic's draws, and half the generator's: g is 2 (1 - D) times the
@@ -73,7 +75,7 @@ def generator_loss(logit: Tensor, generator_log_density: Tensor) -> Tensor:
     """
     # This term's value is zero, and it supplies all of the gradient.
     change = generator_log_density - generator_log_density.detach()
-    return (divergence(logit) + pull_on_generator(logit) * change).mean((0, -1))
+    return ((divergence(logit) + pull_on_generator(logit) * change) * weights).mean((0, -1))
 
 
 def divergence(logit: Tensor) -> Tensor:
@@ -159,7 +161,8 @@ class StageGame(Game):
         )
         log_density = laws.log_prob(values)
         logit = discriminator_logit(critic_laws.log_prob(values), log_density)
-        losses = [self.generator.loss(generator_loss(logit, log_density), laws, batch)]
+        game_loss = generator_loss(logit, log_density, batch.weights)
+        losses = [self.generator.loss(game_loss, laws, batch)]
 
         if self.critic_player:
             losses.append(_critic_loss(self.critic_player, critic_laws, laws, batch, noise, 1.0))

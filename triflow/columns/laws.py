@@ -247,7 +247,7 @@ class Smooth:
 
 @dataclass(frozen=True)
 class Joined:
-    """Batches of different kinds of law as one. All its stages draw from the same noise ``(n,)``.
+    """Batches of different kinds of law as one. All its stages draw at the same log-odds.
 
     Attributes:
         batches: Pairs of the indices that a batch's stages have in the whole, and the batch.
@@ -264,7 +264,9 @@ class Joined:
         return self._in_order(torch.cat(results), 0)
 
     def fakes(self, noise: Noise) -> Tensor:
-        return self._in_order(cat_padded([laws.fakes(noise) for _, laws in self.batches]), 0)
+        picks = noise.picks.expand(sum(len(at) for at, _ in self.batches), -1)
+        fakes = [laws.fakes(noise._replace(picks=picks[at])) for at, laws in self.batches]
+        return self._in_order(cat_padded(fakes), 0)
 
     def _in_order(self, results: Tensor, axis: int) -> Tensor:
         stages = torch.cat([at for at, _ in self.batches])

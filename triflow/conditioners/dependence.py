@@ -3,14 +3,19 @@
 ``fit``, ``grow`` and the table model call this for ``order="auto"`` and ``parents="auto"``. Each
 column is expanded in a few smooth functions of its rank. Correlations between two columns'
 functions then show a dependence of the mean, of the spread or of the shape, straight or curved.
+Ranks blur a relation that is finer than their own noise, as between neighbouring points of a smooth
+curve. So a linear regression on the values themselves may add parents.
 """
 
 import math
 from collections.abc import Sequence
+from itertools import islice
 
 import torch
 from scipy.special import chdtri
 from torch import Tensor
+
+from triflow.conditioners.stepwise import strongest_predictors
 
 # These bound the cost of the search, and the size of the networks that it leads to.
 _MOST_PARENTS = 16
@@ -38,6 +43,8 @@ _TIE_BREAK = 1e-3
 _GRAM_DIAGONAL = 1.001
 # A function of which less than this is left adds nothing to the ones before it.
 _NEGLIGIBLE_NORM = 1e-4
+# A line through the values adds its parents if it leaves at most this part of what the ranks leave.
+_SHARPER_THAN_RANKS = 0.5
 
 
 def is_auto(option: object) -> bool:
@@ -51,6 +58,7 @@ class Dependence:
     Attributes:
         columns: The functions ``(columns, functions, n)`` of each column, centred and orthonormal.
         context: The same for the context's columns.
+        correlations: Those of the columns' values, in float64.
 
     Examples:
         >>> x = torch.randn(500, 3, generator=torch.Generator().manual_seed(0))
@@ -67,6 +75,7 @@ class Dependence:
         self.functions_of_rank = _functions_of_rank(self.rows)
         self.columns = self._expand(x[chosen].T)
         self.context = self._expand(context[chosen].T)
+        self.correlations = x[chosen].T.double().corrcoef().view(x.shape[1], -1).nan_to_num(0)
 
     def order(self) -> list[int]:
         """Order the columns so that each next one is the most dependent on an earlier one.
@@ -101,9 +110,13 @@ class Dependence:
         # Every regression includes the context, with at least one function of each column.
         functions_each = self.rows // (_ROWS_A_CONTEXT_FUNCTION * len(self.context) or 1)
         regressors = _orthonormal(self.context[:, : functions_each or 1].flatten(0, 1))
+        correlations = self.correlations[list(order)][:, list(order)]
         parents = {}
         for stage, column in enumerate(order):
-            stages = self._select(ordered[:stage], ordered[stage, :1], regressors)
+            stages, left = self._select(ordered[:stage], ordered[stage, :1], regressors)
+            on_a_line, left_by_line = self._select_linear(correlations[: stage + 1, : stage + 1])
+            if left_by_line < _SHARPER_THAN_RANKS * left:
+                stages = [*dict.fromkeys(on_a_line + stages)][:_MOST_PARENTS]
             parents[column] = [order[parent] for parent in stages]
         return parents
 
@@ -123,11 +136,13 @@ class Dependence:
             rank[shuffle[values[shuffle].argsort(stable=True)]] = torch.arange(self.rows)
         return self.functions_of_rank[ranks].mT.contiguous()
 
-    def _select(self, candidates: Tensor, score: Tensor, regressors: Tensor) -> list[int]:
+    def _select(
+        self, candidates: Tensor, score: Tensor, regressors: Tensor
+    ) -> tuple[list[int], float]:
         """Choose parents greedily for the column with this normal score ``(1, n)``.
 
         Each round adds the candidate that says most about the residual, until none says more than
-        noise would.
+        noise would. The share of the score's variance that is then left comes with the parents.
         """
         count, functions, _ = candidates.shape
         chosen: list[int] = []
@@ -150,7 +165,19 @@ class Dependence:
             added = _orthonormal(_residuals(candidates[best], regressors))
             gram = gram - _explained(candidates, added)
             regressors = torch.cat([regressors, added])
-        return chosen
+        return chosen, float(_residuals(score, regressors).square().sum())
+
+    def _select_linear(self, correlations: Tensor) -> tuple[list[int], float]:
+        """Act as ``_select``, by likelihood ratio tests of lines through the values."""
+        threshold = chdtri(1, _FALSE_PARENT / len(correlations))
+        chosen: list[int] = []
+        left = 1.0
+        for parent, left_after in islice(strongest_predictors(correlations), _MOST_PARENTS):
+            if (self.rows - len(chosen) - 2) * math.log(left / left_after) < threshold:
+                break
+            chosen.append(parent)
+            left = left_after
+        return chosen, left
 
     def _probes(self, residual: Tensor, first_parents: Tensor, regressors: Tensor) -> Tensor:
         """Give the residual, functions of its rank, and its products with the first parents."""

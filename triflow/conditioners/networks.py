@@ -5,7 +5,7 @@ are ``(features, n)`` and outputs ``(stages, outputs, n)``. ``kernels/networks.p
 twin, with its gradient.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -41,7 +41,7 @@ class Architecture:
     ) -> "Architecture":
         """Fill in what is None. ``columns`` is the most parents that a layer has.
 
-        The defaults ignore the number of rows, so that a ``state_dict`` fits a new module.
+        Training may widen the default networks, if it has many rows.
 
         Examples:
             >>> Architecture.for_columns(3, None, None)
@@ -82,12 +82,15 @@ class StageNetworks(nn.Module):
         mask: With ``sizes`` and ``sources``, as in ``InputLayout``.
         held_back: Which inputs the mask leaves out until ``admit_waves``, or None if none.
         is_amplified: Whether the starting weights are amplified.
+        has_free_widths: Whether nobody chose the hidden widths. Training may then choose them by
+            its rows, and the networks take those of any state that is loaded.
     """
 
     mask: Tensor
     sizes: Tensor
     sources: Tensor | None
     held_back: Tensor | None
+    has_free_widths = False
 
     def __init__(
         self, layout: InputLayout, outputs: int, hidden: Sequence[int], generator: torch.Generator
@@ -95,13 +98,13 @@ class StageNetworks(nn.Module):
         super().__init__()
         stages, inputs = layout.mask.shape
         self.widths = layout.widths
-        self.hidden_features = list(hidden)
         self.shape = [inputs, *hidden, outputs]
         self.register_buffer("mask", layout.mask[:, None], persistent=False)
         self.register_buffer("sizes", layout.sizes[:, None], persistent=False)
         self.register_buffer("sources", layout.sources, persistent=False)
         self.register_buffer("held_back", None, persistent=False)
         self.is_amplified = False
+        self.register_load_state_dict_pre_hook(_take_saved_widths)
         self.register_load_state_dict_post_hook(_admit_trained_waves)
 
         self.weights = nn.ParameterList()
@@ -110,6 +113,22 @@ class StageNetworks(nn.Module):
             self.weights.append(torch.zeros(stages, after, before))
             self.biases.append(torch.zeros(stages, after, 1))
         self.reset(generator)
+
+    @property
+    def hidden_features(self) -> list[int]:
+        return self.shape[1:-1]
+
+    def resize(self, hidden: Sequence[int]) -> None:
+        """Give the hidden layers these widths, and zero all parameters but the last bias.
+
+        The parameters stay the same objects, so an optimiser that has not stepped keeps them.
+        """
+        self.shape[1:-1] = hidden
+        for weight, (before, after) in zip(self.weights, pairwise(self.shape), strict=True):
+            weight.data, weight.grad = weight.new_zeros(len(weight), after, before), None
+        for bias, width in zip(self.biases, hidden, strict=False):
+            bias.data, bias.grad = bias.new_zeros(len(bias), width, 1), None
+        self.is_amplified = False
 
     @torch.no_grad()
     def reset(self, generator: torch.Generator) -> None:
@@ -223,6 +242,24 @@ class StageNetworks(nn.Module):
             hidden = torch.baddbmm(bias, weight, hidden)
         location, others = hidden.split([1, hidden.shape[1] - 1], dim=1)
         return torch.cat([location + bypass, others], dim=1)
+
+
+def _take_saved_widths(
+    networks: StageNetworks, state: Mapping[str, Tensor], prefix: str, *_others: object
+) -> None:
+    """Resize free networks to a state that is about to be loaded, if nothing else differs."""
+    keys = [f"{prefix}weights.{depth}" for depth in range(len(networks.weights))]
+    if not (networks.has_free_widths and all(key in state for key in keys)):
+        return
+    stages, _, inputs = state[keys[0]].shape
+    *hidden, outputs = (state[key].shape[1] for key in keys)
+    is_alike = (stages, inputs, outputs) == (
+        len(networks.mask),
+        networks.shape[0],
+        networks.shape[-1],
+    )
+    if is_alike and hidden != networks.hidden_features:
+        networks.resize(hidden)
 
 
 def _admit_trained_waves(networks: StageNetworks, _unmatched_keys: object) -> None:

@@ -162,7 +162,10 @@ class Coordinates(nn.Module):
 
     def forward(self, x: Tensor, context: Tensor) -> Encoded:
         """Encode rows ``(n, d)``, or the columns of their first sections, with their contexts."""
-        levels = self.levels(x, context)
+        return self.encode(self.levels(x, context), x)
+
+    def encode(self, levels: Levels, x: Tensor) -> Encoded:
+        """Encode rows ``(n, d)`` from their levels."""
         inputs, predictions = self.describe(levels, x)
         points, anchors, log_sizes = [], [], []
         for stages, column, restriction, positions in levels.runs:
@@ -274,9 +277,8 @@ class Coordinates(nn.Module):
         """Pick the features ``(causes, n)`` that a stage's effects read from all ``inputs``."""
         return inputs.index_select(0, modes.constant(self.causes[stage], inputs, torch.int64))
 
-    def locations(self, x: Tensor, context: Tensor) -> Tensor:
+    def locations(self, levels: Levels, x: Tensor) -> Tensor:
         """Give the levels ``(d, n)`` that the regression and the effects predict together."""
-        levels = self.levels(x, context)
         if not len(self.effects):  # Only effects need the features, which take much memory.
             return self.predict(self.bounded(levels.levels))[self.context :]
         inputs, locations = self.describe(levels, x)

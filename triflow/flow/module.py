@@ -65,8 +65,9 @@ class TriangularFlow(FlowQueries, nn.Module):
         cdf: The family of the layers. ``Mixture()`` by default.
         bound: Makes a flow on the unit cube whose density lies between 1 / (d! K^d) and K, for
             K = ``bound``. Its family is ``Bernstein``.
-        hidden_features: The widths of each layer's network: (48, 32, 32), or (32, 32, 32) above
-            20 parents, context included.
+        hidden_features: The widths of each layer's network. By default they start as (48, 32, 32),
+            or (32, 32, 32) above 20 parents, context included. ``train`` widens those for many
+            rows, and ``load_state_dict`` takes the widths that it finds.
         frequencies: The number of sine and cosine pairs of each parent that a network reads: 6, or
             none above 20 parents. Unless it is given, a flow with a context learns from none of
             them in a loop of your own.
@@ -122,9 +123,9 @@ class TriangularFlow(FlowQueries, nn.Module):
         place_types = [CONTEXT_COLUMN] * self.context + stage_types
         wire = partial(Wiring, self.context, ends, graph)
         most_parents = wire([Features([], None)] * len(place_types)).slots
-        self.architecture = Architecture.for_columns(most_parents, hidden_features, frequencies)
+        architecture = Architecture.for_columns(most_parents, hidden_features, frequencies)
         has_chosen_waves = frequencies is not None
-        frequencies = self.architecture.frequencies
+        frequencies = architecture.frequencies
         indicators = sorted(checks.check_columns(indicators, "indicators", self.context))
         layouts = [column.features(frequencies) for column in place_types]
         for place in indicators:
@@ -133,7 +134,8 @@ class TriangularFlow(FlowQueries, nn.Module):
 
         # The layers come first, as they refuse a flow that is too large for the memory.
         generator = checks.as_generator(seed)
-        layers = Layers(wiring, stage_types, cdf, self.architecture.hidden_features, generator)
+        layers = Layers(wiring, stage_types, cdf, architecture.hidden_features, generator)
+        layers.networks.has_free_widths = hidden_features is None
         if has_chosen_waves:
             layers.networks.admit_waves()
         self.coordinates = Coordinates(types, wiring, order, frequencies, indicators)
@@ -141,6 +143,12 @@ class TriangularFlow(FlowQueries, nn.Module):
         self.tilts = Tilts()
         self.history: History | None = None
         self.embedding: Embedding | None = None
+
+    @property
+    def architecture(self) -> Architecture:
+        """The size of each layer's network."""
+        widths = tuple(self.layers.networks.hidden_features)
+        return Architecture(widths, self.coordinates.frequencies)
 
     @property
     def order(self) -> tuple[int, ...]:

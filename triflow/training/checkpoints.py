@@ -23,7 +23,7 @@ from triflow import checks
 from triflow.files import FilePath, check_replaceable, replacing
 from triflow.rows import RowSource
 
-_FORMAT = "triflow checkpoint 2"
+_FORMAT = "triflow checkpoint 3"
 _CURE = "give checkpoint another path, or delete the file to start again"
 # Saves are at least this many times their own duration apart. A large model thus saves less often
 # than asked, and saving takes at most a fifth of the run.
@@ -65,7 +65,7 @@ def capture(value: Any) -> Any:
     """Collect an object's state recursively, as numbers, tensors, lists and dicts.
 
     A class of triflow's own takes part by naming the attributes that change during training, as in
-    ``state_attributes = ("pool", "drawn_at")``.
+    ``state_attributes = ("chains", "renewals")``.
     """
     if isinstance(value, Tensor | int | None):
         return value

@@ -2,32 +2,27 @@
 
 Each member leaves out one fold of the rows, plays on the rest, and stops on that fold. The
 generator's discriminator has the mean density of the members' best states. Between two checks, the
-loop first trains the members and then the generator. The generator mostly plays on *prefixes* (a
-row's context and earlier columns) that the flow has drawn itself.
+loop first trains the members and then the generator, which is their opponent. It learns most of
+what they know later, in ``last_phase``.
 """
 
 import copy
 import math
-from collections.abc import Iterable, Iterator
-from functools import cached_property
+from collections.abc import Iterable
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from triflow.adversarial.critics import Batch, LayerCritics
+from triflow.adversarial.critics import LayerCritics
 from triflow.adversarial.learners import Average, Learner
 from triflow.adversarial.stage_game import CriticsGame, Player, StageGame
 from triflow.flow import TriangularFlow
-from triflow.flow.inputs import without_embedding
 from triflow.flow.layers import Layers
 from triflow.training import fused, recipe
 from triflow.training.feed import Batches, Feed
 from triflow.training.options import Task
 from triflow.training.stopping import Stopping
-
-# A context's neighbours are sought among this many real ones, which bounds the cost.
-_CANDIDATE_NEIGHBOURS = 1024
 
 
 class Committee:
@@ -40,14 +35,13 @@ class Committee:
             stages it is ``[[0, 1, 2], [3, 4, 5]]``.
         generator_game: The game that the generator plays against the members' best states.
         generator_rule: The generator's stopping rule.
-        prefixes: The rows on which the generator plays.
         start_scores: For each fold, the log-likelihoods ``(stages, n)`` of its rows at the start.
         teachers: The members' best states, for the stages whose generator still trains.
         scores: For each layer, the score on its fold of its best state.
         merits: What that state was chosen by: the score of its law mixed with the starting law.
     """
 
-    state_attributes = ("learner", "stopping", "start_scores", "scores", "merits", "prefixes")
+    state_attributes = ("learner", "stopping", "start_scores", "scores", "merits")
 
     def __init__(
         self,
@@ -89,12 +83,11 @@ class Committee:
         self.stopping = Stopping(Average(start), self.merits, budget, member_rule, fold_rows)
 
         # The generator learns from their best states, and has no prior.
-        self.generator = Learner(layers, None, recipe.COMMITTEE_STEP_LENGTH, recipe.COMMITTEE_RATE)
+        self.generator = Learner(layers, None, recipe.COMMITTEE_STEP_LENGTH, recipe.FOLLOWER_RATE)
         self.teachers = Average(copy.deepcopy(start))
         playing = torch.ones_like(self.grid, dtype=torch.bool, device=flow.device)
-        critic = LayerCritics(self.teachers, playing, self.generator.steps)
+        critic = LayerCritics(self.teachers, playing)
         self.generator_game = StageGame(stages, Player(self.generator, game=1), critic)
-        self.prefixes = Prefixes(without_embedding(flow), task, feed, draws)
 
     def train(
         self, batches: Iterable[Batches], steps: range, places: Tensor, noise: torch.Generator
@@ -105,7 +98,7 @@ class Committee:
         self.keep_members(grid)  # Members stop when their stage's generator has ended.
         if len(stopping.active):
             playing = torch.isin(grid, stopping.active).to(self.stages.device)
-            critic = LayerCritics(self.learner, playing, self.learner.steps)
+            critic = LayerCritics(self.learner, playing)
             game = CriticsGame(self.generator_game.stages, self.generator, critic, self.player)
             fused.play(game, batches, stopping.next_rates(self.task.learning_rate, steps), noise)
             self._judge(steps.stop)
@@ -175,75 +168,3 @@ def _members(layers: Layers, size: int, rows: float, draws: torch.Generator) -> 
     by_member = learner.lassos.view(size, -1)
     by_member *= by_member.new_tensor(np.geomspace(*recipe.CRITIC_LASSOS, size))[:, None]
     return learner
-
-
-class Prefixes:
-    """The generator's rows: a pool of the flow's draws and some real rows, redrawn now and then.
-
-    On the real rows alone, the generator would learn the committee's laws only where the members
-    have trained.
-    """
-
-    state_attributes = ("pool", "drawn_at")
-
-    def __init__(
-        self, flow: TriangularFlow, task: Task, feed: Feed, draws: torch.Generator
-    ) -> None:
-        self.flow = flow
-        self.feed = feed
-        self.draws = draws
-        self.batch_size = recipe.generator_batch_size(task.batch_size, flow.features)
-        self.pool_size = self.batch_size * min(recipe.POOL_BATCHES, task.steps)
-        self.pool = self._draw_pool()
-        self.drawn_at = 0
-
-    def batches(self, steps: range) -> Iterator[Batches]:
-        """Yield the batches of these steps, which cycle through the pool."""
-        if steps.start >= self.drawn_at + recipe.POOL_STEPS:
-            self.pool = self._draw_pool()
-            self.drawn_at = steps.start
-        size = self.batch_size
-        places = torch.arange(steps.start * size, steps.stop * size, device=self.flow.device)
-        yield Batches(self.pool, places.view(-1, size) % self.pool_size)
-
-    def _draw_pool(self) -> Batch:
-        flow, real, draws = self.flow, self.feed.sample, self.draws
-        chosen = torch.multinomial(real.weights, self.pool_size, True, generator=draws)
-        x = self.feed.spread_ties(real.x[chosen], draws)
-        context = real.context[chosen].double()
-
-        is_new = torch.rand(self.pool_size, generator=draws) >= recipe.REAL_PREFIXES
-        new_contexts = None
-        if flow.context:
-            new_contexts = self._blended(chosen[is_new])
-            context[is_new] = new_contexts
-        if flow.features > 1:  # A lone column has no prefix but its context.
-            shape = () if flow.context else int(is_new.sum())
-            x[is_new] = flow.sample(shape, new_contexts, generator=draws).to(x)
-
-        unset = torch.full_like(chosen, -1)  # These rows have no fold, and no number in the data.
-        return self.feed.batch_of(x, context, folds=unset, index=unset)
-
-    def _blended(self, rows: Tensor) -> Tensor:
-        """Move each column of these rows' contexts towards that of a near neighbour, or away.
-
-        The flow cannot draw contexts, so new ones are made as in MUNGE (Bucilua, Caruana and
-        Niculescu-Mizil 2006).
-        """
-        real, levels = self.feed.sample.context, self._context_levels
-        candidates = torch.randperm(len(real), generator=self.draws)[:_CANDIDATE_NEIGHBOURS]
-        distinct, repeats = rows.unique(return_inverse=True)
-        distances = torch.cdist(levels[distinct], levels[candidates])
-
-        count = min(recipe.NEIGHBOURS, len(candidates))
-        nearest = distances.topk(count, largest=False).indices[repeats]
-        picks = torch.randint(count, (len(rows), 1), generator=self.draws)
-        neighbours = real[candidates[nearest.gather(1, picks)[:, 0]]].double()
-        moves = torch.empty_like(neighbours).uniform_(*recipe.BLEND_RANGE, generator=self.draws)
-        return real[rows].double().lerp(neighbours, moves)
-
-    @cached_property
-    def _context_levels(self) -> Tensor:
-        """The real contexts ``(n, c)`` on the flow's scale, on which all columns count alike."""
-        contexts = self.feed.sample.context.double().to(self.flow.device)
-        return self.feed.coordinates.context_levels(contexts).T.float().contiguous().cpu()

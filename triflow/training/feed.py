@@ -72,6 +72,7 @@ class Feed:
         sample: The training rows, or a fixed random sample of them if they are many.
         effective_rows: The number of equally weighted rows that the training rows are worth.
         scarcity: From near 0 for plentiful rows to 1 for scarce ones; see ``recipe.scarcity``.
+        row_size: The numbers that an encoded row takes.
         has_items: Whether the rows hold raw inputs for an embedding, in place of contexts.
         completions: What draws the unknown cells, if the rows are incomplete.
     """
@@ -98,8 +99,8 @@ class Feed:
 
         # One encoded row shows the shapes of all, and how many numbers each takes.
         self._one_row = self._encode_at_once(self.sample.x[:1], self.sample.context[:1])
-        self._row_size = flow.features + sum(tensor.numel() for tensor in self._one_row)
-        rows_that_fit = _NUMBERS_A_PIECE // self._row_size
+        self.row_size = flow.features + sum(tensor.numel() for tensor in self._one_row)
+        rows_that_fit = _NUMBERS_A_PIECE // self.row_size
         self._rows_a_piece = min(max(rows_that_fit, _FEWEST_ROWS_A_PIECE), _MOST_ROWS_A_PIECE)
         self._pool: Batch | None = None
         self._cached_held_out: dict[int | None, list[HeldOut]] = {}
@@ -146,7 +147,7 @@ class Feed:
             cached_sets = self.folds.critics
         assert rows is not None
         pieces = self._read_held_out(rows)
-        if cached_sets * self._completed_copies * len(rows) * self._row_size > _MOST_CACHED_NUMBERS:
+        if cached_sets * self._completed_copies * len(rows) * self.row_size > _MOST_CACHED_NUMBERS:
             return pieces
         return self._cached_held_out.setdefault(fold, list(pieces))
 
@@ -166,21 +167,32 @@ class Feed:
         stages = torch.arange(flow.features, device=flow.device)
         return Batch(x, context, encoded, stages, folds, index)
 
+    def as_cached(self, encoded: Encoded) -> Encoded:
+        """Give encoded rows in the networks' dtype, and laid out as the kernels read them."""
+        cached = self._room_for(encoded.inputs.shape[1])
+        for whole, given in zip(cached, encoded, strict=True):
+            whole.copy_(given)
+        return cached
+
     def starting_quantiles(self, stages: Tensor) -> Tensor:
         """Give the quantiles ``(m, stages)`` that new layers start from: the residuals'."""
         x, context, weights = self.sample
         rows = Rows(self.spread_ties(x, _seeded(0)), context.double(), weights)
         return starting_quantiles(copy.deepcopy(self.coordinates).cpu(), rows)[stages.cpu()].T
 
-    def _encode(self, x: Tensor, context: Tensor) -> Encoded:
-        count, like = len(x), self.flow.layers.networks.biases[0]
+    def _room_for(self, count: int) -> Encoded:
+        like = self.flow.layers.networks.biases[0]
         inputs, *by_stage = self._one_row
         # The inputs of each row lie side by side, so that a step can gather them quickly.
-        encoded = Encoded(
+        return Encoded(
             like.new_empty(count, len(inputs)).T,
             *(like.new_empty(len(tensor), count, *tensor.shape[2:]) for tensor in by_stage),
         )
-        size = max(_NUMBERS_AT_ONCE // self._row_size, _FEWEST_ROWS_AT_ONCE)
+
+    def _encode(self, x: Tensor, context: Tensor) -> Encoded:
+        count = len(x)
+        encoded = self._room_for(count)
+        size = max(_NUMBERS_AT_ONCE // self.row_size, _FEWEST_ROWS_AT_ONCE)
         for start in range(0, count, size):
             rows = slice(start, start + size)
             pieces = self._encode_at_once(x[rows], context[rows])
@@ -212,7 +224,7 @@ class Feed:
         """Say how many copies of the training rows to cache. With 0, each piece is encoded anew."""
         rows = len(self.training)
         epochs = task.steps * task.batch_size // rows
-        copies_that_fit = _MOST_CACHED_NUMBERS // (rows * self._row_size)
+        copies_that_fit = _MOST_CACHED_NUMBERS // (rows * self.row_size)
         if self.completions and self.completions.has_draws:  # A renewal spreads the ties anew too.
             copies = self._completed_copies
             return copies if copies <= min(epochs, copies_that_fit) else 0

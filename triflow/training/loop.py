@@ -8,7 +8,7 @@ game from ``objectives.py`` or ``committee.py``.
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ from triflow.history import StageHistory
 from triflow.training import checkpoints, fused, objectives, recipe
 from triflow.training.committee import Committee
 from triflow.training.embedding import EmbeddingLearner
-from triflow.training.feed import Feed
+from triflow.training.feed import Batches, Feed
 from triflow.training.options import Task
 from triflow.training.stopping import Stopping
 
@@ -37,10 +37,17 @@ class Block:
     Attributes:
         stages: The flow's stages that the block trains. A *place* is an index into them.
         generator: The learner of the layers that still train, at the places ``stopping.active``.
+        best_critics: Each stage's lone critic, as it was beside the generator's best state.
         state_attributes: The names of the attributes that a checkpoint holds.
     """
 
-    state_attributes = ("step", "stopping", "game", "committee", "embedding", "draws", "noise")
+    state_attributes: tuple[str, ...] = (
+        *("step", "stopping", "game", "committee", "best_critics", "embedding"),
+        *("draws", "noise"),
+    )
+    committee: Committee | None = None
+    best_critics: Average | None = None
+    embedding: EmbeddingLearner | None = None
 
     def __init__(self, flow: TriangularFlow, task: Task, feed: Feed, seed: int) -> None:
         self.flow = flow
@@ -57,13 +64,9 @@ class Block:
         if task.restart:
             layers.networks.reset(self.draws)
             layers.start_from(feed.starting_quantiles(self.stages))
-        self._set_up_game(layers)
+        rule = self._set_up_game(layers)
 
         self.opening_scores, merits = self._check(start, torch.arange(len(self.stages)))
-        if self.committee:
-            rule = self.committee.generator_rule
-        else:
-            rule = recipe.rule_without_committee(feed.scarcity)
         self.stopping = Stopping(start, merits, task.steps, rule, feed.effective_held_out_rows)
         if task.restart:
             # The restarted layers stall when they stop improving, not while the old ones lead.
@@ -80,9 +83,13 @@ class Block:
             places = self.stopping.active
             steps = range(self.step, min(self.step + interval, self.task.steps))
             losses = self._advance(steps)
+            self.step = steps.stop
 
             scores, merits = self._check(self.generator, places)
             improved = self.stopping.judge(self.step, merits, self.generator)
+            if self.best_critics:
+                _, critics = self.game.learners
+                self.best_critics.average[places[improved]] = critics.average[improved]
             if self.embedding and improved.any():
                 self.embedding.publish(self.flow)
             self.publish()
@@ -93,16 +100,20 @@ class Block:
 
             going_on = self.stopping.clocks < 1
             self._keep(going_on)
-            # Layers that are still to begin would spoil the draws, so only a last block renews
-            # them.
-            is_last = self.task.stages[-1] == self.flow.features - 1
-            if is_last and self.feed.completions and self.feed.completions.is_due(steps):
+            if self._is_renewal_due(steps):
                 self._renew_rows()
             yield [records[place].column for place in places[~going_on]]
 
     @property
     def has_ended(self) -> bool:
         return not len(self.stopping.active)
+
+    @property
+    def finished_critics(self) -> Average | None:
+        """The critics' best states, listed member by member, if a last phase is to follow."""
+        if self.task.penalty:
+            return None
+        return self.committee.stopping.best if self.committee else self.best_critics
 
     @torch.no_grad()
     def publish(self) -> None:
@@ -118,18 +129,20 @@ class Block:
             self.committee.keep_members(state["committee"]["stopping"]["active"])
         checkpoints.restore(self, state)
 
-    def _set_up_game(self, layers: Layers) -> None:
-        """Choose the game that the layers play, and attach any embedding and penalty to it."""
+    def _set_up_game(self, layers: Layers) -> recipe.StoppingRule:
+        """Choose the layers' game, with any embedding and penalty, and give its stopping rule."""
         flow, task, feed = self.flow, self.task, self.feed
-        self.committee = None
-        self.embedding = None
+        has_critics = task.objective == "adversarial" and not feed.has_items
+        rule = recipe.rule_without_committee(feed.scarcity)
         if task.joint:
             self.game = objectives.joint_game(flow, task, self.stages, layers, self.draws)
-        elif task.objective == "adversarial" and feed.folds.critics > 1 and not feed.has_items:
+        elif has_critics and feed.folds.critics > 1:
             self.committee = Committee(flow, task, feed, self.stages, layers, self.draws)
-            self.game = self.committee.generator_game
+            self.game, rule = self.committee.generator_game, self.committee.generator_rule
         else:
             self.game = objectives.stage_game(task.objective, feed, self.stages, layers)
+            if has_critics:
+                self.best_critics = Average(flow.layers.select(self.stages))
         self.generator = self.game.learners[0]
 
         if feed.has_items:
@@ -139,18 +152,19 @@ class Block:
             penalised = self.embedding.flow if self.embedding else flow.marginal(flow.features)
             self.spliced = Spliced(penalised, self.stages)
             self.game.penalty = lambda: self._penalty(self.generator.layers, self.draws)
+        return rule
 
     def _advance(self, steps: range) -> Tensor:
         """Take these steps, and give the generator's mean loss in each active stage."""
-        batches = self.feed.batches(self.task, len(steps), self.draws)
+        batches: Iterable[Batches] = self.feed.batches(self.task, len(steps), self.draws)
         if self.committee:
-            # The critics train on the real rows. The generator then trains on mostly drawn ones.
+            batches = list(batches)
             self.committee.train(batches, steps, self.stopping.active, self.noise)
-            batches = self.committee.prefixes.batches(steps)
+            # The generator's gradient has little noise, so a part of each batch serves it.
+            size = math.ceil(recipe.OPPONENT_ROWS * self.task.batch_size)
+            batches = [Batches(pool, places[:, :size].contiguous()) for pool, places in batches]
         rates = self.stopping.next_rates(self.task.learning_rate, steps)
-        losses = fused.play(self.game, batches, rates, self.noise)
-        self.step = steps.stop
-        return losses
+        return fused.play(self.game, batches, rates, self.noise)
 
     @torch.no_grad()
     def _check(self, layers: Average, places: Tensor) -> tuple[Tensor, Tensor]:
@@ -173,6 +187,11 @@ class Block:
         if self.task.penalty:  # By scores alone, a state from before the penalty acted could win.
             merit -= float(self._penalty(layers.averaged, torch.Generator().manual_seed(0)))
         return scores, merit.expand_as(scores)
+
+    def _is_renewal_due(self, steps: range) -> bool:
+        # Layers that are still to begin would spoil the draws, so only a last block renews them.
+        is_last = self.task.stages[-1] == self.flow.features - 1
+        return bool(is_last and self.feed.completions and self.feed.completions.is_due(steps))
 
     def _renew_rows(self) -> None:
         """Draw the rows' unknown cells anew, and carry the merits over to those draws."""

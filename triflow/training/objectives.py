@@ -33,7 +33,7 @@ def stage_game(objective: str, feed: Feed, stages: Tensor, layers: Layers) -> Ga
     """
     dropout = recipe.dropout(feed.scarcity)
     step_length = recipe.step_length(feed.scarcity)
-    rate_factor = recipe.rate_factor(feed.scarcity)
+    rate_factor = recipe.rate_factor(feed.scarcity) * recipe.rate_for_many(feed.effective_rows)
     lasso_factor = 1.0
     if not all(column.has_density for column in feed.flow.types):
         lasso_factor, further_rate_factor = recipe.point_mass_factors(feed.scarcity)
@@ -58,7 +58,7 @@ def stage_game(objective: str, feed: Feed, stages: Tensor, layers: Layers) -> Ga
         critic_player = Player(critic, recipe.CRITIC_GAIN, dropout=dropout)
 
     playing = torch.ones_like(stages, dtype=torch.bool)[None]  # It is a committee of one.
-    critics = LayerCritics(critic, playing, generator.learner.steps)
+    critics = LayerCritics(critic, playing)
     return StageGame(stages, generator, critics, critic_player)
 
 

@@ -4,6 +4,8 @@ The rest of ``training`` reads them from here. The constants of the optimiser an
 in ``adversarial/learners.py``. A stage's *budget* is the most steps that it may take.
 """
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 # --- The budget
@@ -40,6 +42,13 @@ def default_batch_size(rows: int) -> int:
     return min(max(rows // 400, 256), 512)
 
 
+WIDTHS = None
+
+
+def widths(least: Sequence[int], rows: int, stages: int) -> list[int]:
+    return list(WIDTHS or least)
+
+
 # --- The split
 
 # This many validation rows are always enough to choose a state by.
@@ -59,6 +68,7 @@ def default_validation_share(rows: int) -> float:
 # --- Regularisation, which follows how scarce the rows are
 
 _SCARCE_ROWS_A_COLUMN = 300
+_ROWS_AT_FULL_RATE = 20_000
 
 
 def scarcity(rows: float, columns: int) -> float:
@@ -85,6 +95,11 @@ def rate_factor(scarcity: float) -> float:
     On scarce rows a stage is at its best early, before the rate has decayed, so it starts lower.
     """
     return 1 - 0.4 * scarcity**2
+
+
+def rate_for_many(rows: float) -> float:
+    """Give a further factor on it. On many rows, it is the steps' noise that limits a fit."""
+    return min((_ROWS_AT_FULL_RATE / rows) ** (1 / 3), 1)
 
 
 def point_mass_factors(scarcity: float) -> tuple[float, float]:
@@ -124,22 +139,15 @@ CONTEXT_LASSO = 0.36
 COMMITTEE_STEP_LENGTH = 2.0
 COMMITTEE_DROPOUT = 0.25
 # The generator's factor on the learning rate. Its steps are as long as the members'.
-COMMITTEE_RATE = 0.4
+FOLLOWER_RATE = 0.4
+# While the members learn, the generator plays on this share of their rows.
+OPPONENT_ROWS = 0.25
 # The members' share of the steps. The generator needs the rest to catch up, and it saves time.
 CRITICS_BUDGET = 0.85
 # A member is scored as a mixture of its current law and, with this weight, its starting law. That
 # caps the cost of a row that it misses, as the other members will in the committee's mean. So it
 # can train on to sharper laws than it could alone.
 START_WEIGHT = 0.15
-
-# This share of the generator's prefixes (contexts and earlier columns) come from real rows.
-REAL_PREFIXES = 0.4
-# Drawing prefixes costs as much as a step on them, so a pool of batches serves for many steps.
-POOL_BATCHES = 16
-POOL_STEPS = 60
-# A new context lies on the way from a real one to a near neighbour, or a little beyond either.
-NEIGHBOURS = 10
-BLEND_RANGE = (-0.5, 1.5)
 
 
 def default_critics(rows: int, columns: int) -> int:
@@ -151,9 +159,83 @@ def default_critics(rows: int, columns: int) -> int:
     return 8 if columns <= FEW_STAGES and has_few_rows else 5
 
 
-def generator_batch_size(batch_size: int, stages: int) -> int:
-    """Halve the generator's batches, as its gradient has little noise, unless the flow is cheap."""
-    return batch_size if stages <= FEW_STAGES else (batch_size + 1) // 2
+# --- The last phase
+
+# Where rows are few, this share of the prefixes are new: the flow's draws, and blended contexts.
+NEW_PREFIXES = 0.5
+# A new context lies on the way from a real one to a near neighbour, or a little beyond either.
+NEIGHBOURS = 10
+BLEND_RANGE = (-0.5, 1.5)
+# This share of the prefixes have their levels multiplied by a factor in this range, which takes
+# some of them to where one row in a million lies.
+WIDE_PREFIXES = 0.2
+WIDENING_RANGE = (1.3, 2.8)
+# In this share of the rows, the log-odds of the players' draws are multiplied by this factor.
+FAR_DRAWS = 0.15
+FAR_DRAW_FACTOR = 3.0
+# A critic that is no copula is fully trusted at a prefix if so many rows are as extreme.
+TRUSTED_ROWS = 20
+# Right joint tails are worth this many nats of a stage's held-out score. If a copula is no further
+# behind the best mixture, it sits alone, but for a small share that keeps an outlier's density.
+TAILS_MAY_COST = 0.004
+BESIDE_A_COPULA = 0.003
+# Stopping at their best states gains a committee's members so many nats on all folds, by luck.
+LUCK_OF_STOPPING = 5.0
+# The layer critics are credited with explaining so many held-out rows, so that they always sit.
+MEMBERS_PRIOR_ROWS = 1.0
+MOST_GUEST_ROWS = 4000  # The guests have few parameters, so more rows would only cost time.
+FEWEST_GUEST_FOLDS = 3
+# Tabulating a prefix costs as much as several steps on it, so each serves this often.
+_USES_OF_A_PREFIX = 12
+_MOST_NUMBERS_A_POOL = 2**23
+LAST_STEPS = (0.3, 0.5)
+
+
+class GuestTerms(NamedTuple):
+    """When a kind of guest is fitted, and when it sits.
+
+    Attributes:
+        prior_rows: It is credited with explaining so many held-out rows, or charged them.
+        least_weight: With less, it is not worth its time.
+        most_rows: Beyond so many training rows, or ``most_inputs``, it costs too much.
+        rows_a_number: It needs so many rows for each number that tunes it, one for each input and
+            a few more. With fewer, held-out rows cannot judge it.
+    """
+
+    prior_rows: float
+    least_weight: float
+    most_rows: float = math.inf
+    most_inputs: float = math.inf
+    rows_a_number: int = 0
+
+    def suit(self, training_rows: int, cases: int, inputs: int) -> bool:
+        """Tell whether they suit a stage that has a number in so many ``cases``."""
+        is_affordable = training_rows <= self.most_rows and inputs <= self.most_inputs
+        has_inputs_to_tune = inputs > 0 and cases >= self.rows_a_number * (inputs + 2)
+        return is_affordable and (has_inputs_to_tune or not self.rows_a_number)
+
+
+# On very few rows no held-out score is reliable, and the linear model's spread is the safest. Even
+# a small share of it covers the rows that sharp layers miss.
+LINEAR_GUEST = GuestTerms(prior_rows=3.0, least_weight=0.01, most_inputs=150)
+PROCESS_GUEST = GuestTerms(-1.0, 0.15, most_rows=1500, most_inputs=40, rows_a_number=6)
+COPULA_GUEST = GuestTerms(prior_rows=0.0, least_weight=0.04)
+
+
+def last_phase(steps: int, batch_size: int, critics: int) -> tuple[int, int]:
+    """Give its steps and batch size, from those of the phase before.
+
+    A committee has much to teach, and its gradient has so little noise that half a batch will do.
+    """
+    if critics == 1:
+        return math.ceil(LAST_STEPS[0] * steps), batch_size
+    return math.ceil(LAST_STEPS[1] * steps), math.ceil(batch_size / 2)
+
+
+def pool_plan(steps: int, batch_size: int, row_size: int) -> tuple[int, int]:
+    """Give the rows in a pool of prefixes, and the steps that it serves."""
+    batches = min(steps / _USES_OF_A_PREFIX, _MOST_NUMBERS_A_POOL / (row_size * batch_size))
+    return math.ceil(batches) * batch_size, math.ceil(batches) * _USES_OF_A_PREFIX
 
 
 # --- An embedding
@@ -236,6 +318,9 @@ class StoppingRule(NamedTuple):
     least_gain: float
     patience: float
     speed_up: float
+
+
+NEVER_STALLS = StoppingRule(0.0, math.inf, 1.0)
 
 
 def rule_without_committee(scarcity: float) -> StoppingRule:

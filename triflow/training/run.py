@@ -35,6 +35,7 @@ from triflow.training.checkpoints import Checkpoint, CheckpointFile
 from triflow.training.feed import Feed
 from triflow.training.incomplete.completions import Completions
 from triflow.training.incomplete.pilots import improve_rows
+from triflow.training.last_phase import LastPhase
 from triflow.training.loop import Block
 from triflow.training.options import Options, Task, plan
 from triflow.training.split import Split
@@ -44,6 +45,7 @@ from triflow.training.tilts import fit_tilts
 _BAR_FORMAT = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
 # The bar refuses a sum of updates that rounds above its total.
 _BAR_SLACK = 1e-6
+_LAST_PHASE_ON_THE_BAR = 0.3  # It takes about this share of a task's time.
 # A learner holds its weights, their average, gradients, two moments and some work space.
 _COPIES_A_LEARNER = 9
 
@@ -55,8 +57,8 @@ class Progress(NamedTuple):
         flow: The flow, with every stage at its best state so far.
         history: The record so far.
         columns: The columns of the block that is training.
-        step: The steps that this block has taken.
-        finished: The columns whose stages have just ended.
+        step: The steps that this block has taken. A last phase counts from 0 again.
+        finished: The columns whose stages have just ended, with any last phase.
     """
 
     flow: TriangularFlow
@@ -100,6 +102,7 @@ def train_on(
         raise ValueError(
             "discrete draws have no gradient, which a joint game and generated prefixes need"
         )
+    _widen(flow, rows, generator)
     weights = sum(parameter[0].numel() for parameter in flow.layers.parameters())
     check_memory(tasks, flow.features, weights, flow.device, rows.folds.critics)
     for source in rows.sources:
@@ -157,6 +160,16 @@ def check_memory(
     memory.check_memory(size, f"training a flow of {stages} columns", device)
 
 
+def _widen(flow: TriangularFlow, rows: Split, generator: torch.Generator) -> None:
+    """Give an untrained flow the widths that these rows can fill, unless some were chosen."""
+    networks = flow.layers.networks
+    if networks.has_free_widths and flow.layers.is_untrained:
+        widths = recipe.widths(networks.hidden_features, len(rows.training), flow.features)
+        if widths != networks.hidden_features:
+            networks.resize(widths)
+            networks.redraw(generator)
+
+
 def _calibrate(
     flow: TriangularFlow,
     rows: Split,
@@ -183,6 +196,7 @@ class Run:
     Attributes:
         tail_options: How the tails were declared or drawn, which a checkpoint must agree on.
         done: The number of tasks that have ended.
+        critics: The finished critics of the current task, if it has reached its last phase.
     """
 
     def __init__(
@@ -207,6 +221,7 @@ class Run:
         self.seed = seed
         self.tail_options = tail_options
         self.done = 0
+        self.critics: Average | None = None
         self.tail_draws = recipe.TAIL_DRAWS_A_ROW * max(t.steps * t.batch_size for t in tasks)
         self.checkpoint = checkpoints.as_checkpoint(options.checkpoint)
         self.file: CheckpointFile | None = None
@@ -256,18 +271,22 @@ class Run:
     def _train_block(self, block_state: dict[str, Any] | None, bar: tqdm) -> None:
         task = self.tasks[self.done]
         # Each block has a seed of its own, so that a run can resume at any of them.
-        (seed,) = np.random.SeedSequence([self.seed, self.done]).generate_state(1).tolist()
-        block = Block(self.flow, task, self.feed, seed)
+        seeds = np.random.SeedSequence([self.seed, self.done]).generate_state(2).tolist()
+        if self.critics:
+            block: Block = LastPhase(self.flow, task, self.feed, seeds[1], self.critics)
+        else:
+            block = Block(self.flow, task, self.feed, seeds[0])
         if block_state:
             block.resume(block_state)
         columns = tuple(self.columns[stage] for stage in task.stages)
-        stages_done = _count_stages(self.tasks[: self.done])
         try:
             for finished in block.run([self.history.stage(column) for column in columns]):
-                bar.set_postfix_str(f"validation {self.history.best_validation:.3f}", refresh=False)
-                bar.update(stages_done + block.stopping.progress - bar.n)
+                self._show(block, bar)
                 if block.has_ended:
-                    self.done += 1
+                    self.critics = block.finished_critics
+                    self.done += self.critics is None
+                if block.finished_critics:  # These stages still have their last phase to come.
+                    finished = []
                 progress = Progress(self.flow, self.history, columns, block.step, tuple(finished))
                 # Every callback is called, also after one has asked to stop.
                 answers = [callback(progress) is True for callback in task.callbacks]
@@ -278,6 +297,16 @@ class Run:
         finally:
             block.publish()
 
+    def _show(self, block: Block, bar: tqdm) -> None:
+        """Move the bar on. A task counts one unit for each of its stages."""
+        stages, in_task = len(block.stages), block.stopping.progress
+        if block.finished_critics:
+            in_task *= 1 - _LAST_PHASE_ON_THE_BAR
+        elif self.critics:
+            in_task = stages - _LAST_PHASE_ON_THE_BAR * (stages - in_task)
+        bar.set_postfix_str(f"validation {self.history.best_validation:.3f}", refresh=False)
+        bar.update(_count_stages(self.tasks[: self.done]) + in_task - bar.n)
+
     def _save(self, block: Block) -> None:
         """Write the checkpoint if it is due or the run is ending. Then raise if a rank is lost."""
         rank_is_lost = self.team and self.team.lost
@@ -287,6 +316,7 @@ class Run:
                 "flow": self.flow.state_dict(),
                 "history": [dataclasses.asdict(record) for record in self.history.stages],
                 "done": self.done,
+                "critics": self.critics and self.critics.average,
                 "completions": checkpoints.capture(self.completions),
                 "block": None if block.has_ended else checkpoints.capture(block),
             }
@@ -302,6 +332,11 @@ class Run:
         self.flow.load_state_dict(state["flow"])
         self.history.stages = [StageHistory(**record) for record in state["history"]]
         self.done = state["done"]
+        if (weights := state["critics"]) is not None:
+            stages = torch.tensor(self.tasks[self.done].stages, device=self.flow.device)
+            members = stages.repeat(len(weights) // len(stages))
+            self.critics = Average(self.flow.layers.select(members))
+            self.critics.average.copy_(weights)
         if self.completions:
             checkpoints.restore(self.completions, state["completions"]).publish()
         return state["block"]

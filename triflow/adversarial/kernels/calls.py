@@ -51,13 +51,15 @@ def play(
         losses=losses,
     )
     if isinstance(game.critic, LayerCritics):
-        playing = game.critic.playing
-        numbers = playing.flatten().cumsum(0).view_as(playing) - 1
         task.update(
             critics=_describe_player(game.critic_player or game.critic.layers, rates),
             committee=game.critic.size,
-            seats=numbers.where(playing, -1).T.contiguous(),
+            networks=game.critic.networks,
+            seats=game.critic.seats.T.contiguous(),
+            first_guest=len(game.critic.layers.average),
         )
+    if pool.tabulation:
+        task.update(tabulated=pool.tabulation.outputs, weights=pool.tabulation.weights)
     games.play(task, len(game.stages))
     for learner in game.learners:
         learner.steps += steps
@@ -74,7 +76,6 @@ def _describe_player(player: Player | Average, rates: Tensor) -> optimiser.Playe
     step_sizes, averaging = learner.schedule(rates, step_numbers[:, None, None])
     return optimiser.Player(
         stages=len(learner.values),
-        steps_taken=int(learner.steps),
         rows=learner.rows,
         orthogonal_length=learner.orthogonal_length,
         game=player.game,

@@ -101,8 +101,11 @@ class Game(Record):
 
     Attributes:
         committee: The number of critics, which may be 0.
+        networks: How many of those are layers. The rest are guests.
         is_guided: Whether the first critic guides the generator's steps.
-        seats: ``(stages, committee)``: each critic's network, or -1 for one that has stopped.
+        seats: ``(stages, committee)``: each critic's law, or -1 for one that does not play.
+        first_guest: The number of the first law that is no network's, but is ``tabulated``.
+        tabulated: With ``weights``, the ``Tabulation`` of the encoded rows, if they have one.
         places: ``(steps, batch_size)``: the encoded rows of each batch.
         folds: For each encoded row, the critic that leaves it out.
         noise: ``(steps * PAIRS * 2, batch_size)``: the picks and the log-odds of each pair of
@@ -119,8 +122,12 @@ class Game(Record):
     steps: int
     batch_size: int
     committee: int
+    networks: int
     is_guided: bool
     seats: Pointer[int]
+    first_guest: int
+    tabulated: Pointer[Single]
+    weights: Pointer[Single]
     places: Pointer[int]
     folds: Pointer[int]
     noise: Matrix
@@ -135,6 +142,7 @@ class Table(Record):
     Attributes:
         first: The group's first row in its batch.
         folds: With ``inputs``, ``points`` and ``anchors``, each block's data.
+        weights: For each block, the weight of each critic.
         opponents: For each player and block, the units from whose outputs others play against it.
         laws: The opponents' laws, and then that of the player who is learning.
     """
@@ -147,6 +155,7 @@ class Table(Record):
     inputs: Pointer[Floats]
     points: Pointer[Floats]
     anchors: Pointer[Floats]
+    weights: Pointer[Floats]
     opponents: Pointer[Floats]
     units: Pointer[Floats]
     slopes: Pointer[Floats]
@@ -175,6 +184,9 @@ def _new_table(heap: Heap, game: Game, job: int) -> Table:
     table.inputs = allocate(heap, Floats, BLOCKS * layers.sizes[0])
     table.points = allocate(heap, Floats, BLOCKS * _POINT_SIZE)
     table.anchors = allocate(heap, Floats, BLOCKS * game.encoded.anchor_size)
+    table.weights = allocate(heap, Floats, BLOCKS * game.committee)
+    for index in range(BLOCKS * game.committee):
+        table.weights[index] = floats(1 / game.committee)
     table.opponents = allocate(heap, Floats, (game.committee + 1) * BLOCKS * _output_count(stage))
     table.units = allocate(heap, Floats, BLOCKS * unit_count(stage))
     table.slopes = allocate(heap, Floats, BLOCKS * unit_count(stage))
@@ -257,6 +269,26 @@ def _run_frozen(table: Table, game: Game, player: int, network: Network) -> None
 
 
 @compiled
+def _gather_tabulation(table: Table, game: Game) -> None:
+    """Copy the critics' weights and the guests' outputs for the group that was gathered last."""
+    stage, rows, size = table.stage[0], game.encoded.rows, game.committee
+    places = game.places + table.step * game.batch_size
+    seats = game.seats + stage.number * size
+    for index in range(table.blocks * LANES):
+        row = places[min(table.first + index, game.batch_size - 1)]
+        block, lane = index // LANES, index % LANES
+        weights = cast(table.weights + block * size, Single) + lane
+        for critic in range(size):
+            weights[critic * LANES] = game.weights[(stage.number * rows + row) * size + critic]
+            if critic >= game.networks and seats[critic] >= 0:
+                guest = seats[critic] - game.first_guest
+                source = game.tabulated + (guest * rows + row) * _output_count(stage)
+                outputs = cast(_outputs_of(table, critic, block), Single) + lane
+                for i in range(stage.outputs):
+                    outputs[i * LANES] = source[i]
+
+
+@compiled
 def _opponent(table: Table, game: Game, player: int, block: int) -> Law:
     anchors = table.anchors + block * game.encoded.anchor_size
     set_law(table.laws[player], table.stage[0], _outputs_of(table, player, block), anchors)
@@ -297,43 +329,61 @@ def _critics_turn(
         add_point(turn.gradient, turn.law, value, weight * pull)
 
 
+class Mean(NamedTuple):
+    """The critics' mixture in one block. Their ``weights`` add up to ``total``."""
+
+    size: int
+    seats: Pointer[int]
+    laws: Pointer[Law]
+    weights: Pointer[Floats]
+    total: Floats
+
+
 @compiled
-def _committees_draw(table: Table, game: Game, span: Span, pick: Floats, log_odds: Floats) -> Point:
-    """Draw from the critics, which take the rows in turn."""
-    turns = on_stack(Single, LANES)
-    critic = (span.start + game.generator.steps_taken + table.step) % game.committee
-    for lane in range(LANES):
-        turns[lane] = critic
-        critic = critic + 1 if critic + 1 < game.committee else 0
+def _mean_of_critics(table: Table, game: Game, block: int) -> Mean:
+    size = game.committee
+    seats, weights = game.seats + table.stage[0].number * size, table.weights + block * size
+    total = floats(0)
+    for critic in range(size):
+        if seats[critic] >= 0:
+            _opponent(table, game, critic, block)
+            total += weights[critic]
+    return Mean(size, seats, table.laws, weights, total)
+
+
+@compiled
+def _draw_from_mean(mean: Mean, pick: Floats, log_odds: Floats) -> Point:
+    """Do as ``MeanLaws.sample`` does."""
     position = outcome = floats(0)
-    for critic in range(game.committee):
-        drawn = draw(table.laws[critic], pick, log_odds)
-        has_turn = cast(turns, Floats)[0] == critic
-        position, outcome = (
-            drawn.lower.where(has_turn, position),
-            drawn.outcome.where(has_turn, outcome),
-        )
+    left = pick * mean.total
+    for critic in range(mean.size):
+        weight = mean.weights[critic]
+        if mean.seats[critic] >= 0:
+            drawn = draw(mean.laws[critic], left / weight, log_odds)
+            is_reached = (left >= 0) & (weight > 0)
+            position = drawn.lower.where(is_reached, position)
+            outcome = drawn.outcome.where(is_reached, outcome)
+            left -= weight
     return Point(position, position, floats(0), outcome)
 
 
 @compiled
-def _committees_log_density(table: Table, game: Game, value: Point) -> Floats:
-    """Give the logarithm of the critics' mean density."""
-    highest, total = log_density(table.laws[0], value, False), floats(1)
-    for critic in range(1, game.committee):
-        theirs = log_density(table.laws[critic], value, False)
-        ratio = (-(theirs - highest).abs()).exp()
-        total = (total * ratio + 1).where(theirs > highest, total + ratio)
-        highest = highest.maximum(theirs)
-    return highest + (total / game.committee).log()
+def _log_density_of_mean(mean: Mean, value: Point) -> Floats:
+    highest, total = log_density(mean.laws[0], value, False), mean.weights[0]
+    for critic in range(1, mean.size):
+        if mean.seats[critic] >= 0:
+            theirs, weight = log_density(mean.laws[critic], value, False), mean.weights[critic]
+            ratio = (-(theirs - highest).abs()).exp()
+            total = (total * ratio + weight).where(theirs > highest, total + weight * ratio)
+            highest = highest.maximum(theirs)
+    return highest + (total / mean.total).log()
 
 
 @compiled
 def _generators_turn(table: Table, game: Game, turn: Turn, block: int, weight: Floats) -> Floats:
     """Add the gradient of ``generator_loss``, and give that loss. It is a mean over four draws."""
-    for critic in range(game.committee):
-        _opponent(table, game, critic, block)
-    weight /= 4
+    mean = _mean_of_critics(table, game, block)
+    weight *= mean.total / 4
     loss = floats(0)
     for pair in range(CRITIC_FOR_GENERATOR, GENERATOR_FOR_ITSELF + 1):
         pick, log_odds = _noise(table, game, pair, turn.span)
@@ -341,9 +391,9 @@ def _generators_turn(table: Table, game: Game, turn: Turn, block: int, weight: F
             if pair == GENERATOR_FOR_ITSELF:
                 drawn = draw(turn.law, pick, log_odds)
             else:
-                drawn = _committees_draw(table, game, turn.span, pick, log_odds)
+                drawn = _draw_from_mean(mean, pick, log_odds)
             value = as_fake(turn.stage, drawn)
-            logit = _committees_log_density(table, game, value) - log_density(turn.law, value, True)
+            logit = _log_density_of_mean(mean, value) - log_density(turn.law, value, True)
             add_point(turn.gradient, turn.law, value, weight * pull_on_generator(logit))
             loss += weight * divergence(logit)
             log_odds = -log_odds
@@ -444,7 +494,9 @@ def _learn_from_group(
 ) -> None:
     job, committee = table.stage[0].number, game.committee
     seats = game.seats + job * committee
-    for critic in range(committee):
+    if game.weights:
+        _gather_tabulation(table, game)
+    for critic in range(game.networks):
         if seats[critic] >= 0:
             _run_frozen(table, game, critic, Network(critics.average, seats[critic]))
     if game.generator.step_sizes:

@@ -55,7 +55,6 @@ class Player(Record):
     """
 
     stages: int
-    steps_taken: int
     rows: float
     orthogonal_length: float
     game: float

@@ -7,6 +7,7 @@ particular to a kind of column comes from the column's type.
 """
 
 import copy
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -28,7 +29,9 @@ from triflow.rows import Rows, first_repeats
 
 # Straight (almost linear) margins cannot give power-law tails, so they are chosen only if they gain
 # this many nats a column.
-_LEAST_GAIN = 0.1
+_LEAST_GAIN = 0.05
+# An entropy is estimated from up to so many gaps. Each tail is left out, up to this part of a gap.
+_MOST_GAPS, _OUTER_GAPS = 64, 0.2
 _FEWEST_STARTING_ROWS = 20  # Fewer rows would start a layer as a spike on each of them.
 _STARTING_PROBABILITIES = (np.arange(256) + 0.5) / 256
 
@@ -63,7 +66,7 @@ def calibrate(
     best = calibration.trial(straight=False)
     if best.margins:  # Only continuous columns have a margin that could be straight.
         straight = calibration.trial(straight=True)
-        if straight.log_scale + _LEAST_GAIN < best.log_scale:
+        if straight.entropy + _LEAST_GAIN < best.entropy:
             best = straight
 
     fitted = best.coordinates
@@ -81,7 +84,7 @@ def calibrate(
 def starting_quantiles(coordinates: Coordinates, rows: Rows) -> Tensor:
     """Return the quantiles ``(stages, 256)`` of the rows' residuals, which layers start from."""
     located = coordinates.levels(rows.x, rows.context)
-    locations = coordinates.locations(rows.x, rows.context)
+    locations = coordinates.locations(located, rows.x)
     fractions = torch.from_numpy(even_fractions(len(rows.x)))
 
     quantiles = []
@@ -104,12 +107,12 @@ class _Trial(NamedTuple):
     Attributes:
         coordinates: The coordinates, with margins and regression fitted.
         margins: The fits of the continuous columns, by column index.
-        log_scale: The residuals' mean log scale, in the data's units. Lower is better.
+        entropy: The residuals' mean entropy, in the data's units. Lower is better.
     """
 
     coordinates: Coordinates
     margins: dict[int, SmoothMargin]
-    log_scale: float
+    entropy: float
 
 
 class _Calibration:
@@ -166,7 +169,7 @@ class _Calibration:
         stages = [stage for stage in self.new_stages if trial.columns[stage].fitted]
         indices = [trial.context + stage for stage in stages]
         residuals = located.levels - trial.predict(trial.bounded(located.levels))
-        in_levels = _log_scales(residuals[indices], weights)
+        in_levels = _entropies(residuals[indices], weights)
         in_data_units = in_levels - located.log_sizes[stages] @ weights
         return _Trial(trial, margins, float(in_data_units.mean()))
 
@@ -189,11 +192,15 @@ def _value_weights(x: Tensor, weights: Tensor, groups: Tensor | None) -> Tensor:
     return torch.stack([torch.from_numpy(rows).bincount(weights, len(x)) for rows in first_rows])
 
 
-def _log_scales(values: Tensor, weights: Tensor) -> Tensor:
-    """Return robust log scales ``(k,)`` of values ``(k, n)``: mean log distances from the median.
+def _entropies(values: Tensor, weights: Tensor) -> Tensor:
+    """Estimate the entropies ``(k,)`` of values ``(k, n)``, up to a constant (Vasicek 1976).
 
-    A floor under the distances keeps those near zero from dominating.
+    They are the mean logarithms of the gaps between quantiles. A measure of scale would not do, as
+    it favours sharp peaks with heavy tails, which a straight margin leaves as they are.
     """
-    distances = (values - values.median(1, keepdim=True).values).abs()
-    floor = 0.1 * distances.median(1, keepdim=True).values + 1e-12
-    return (distances + floor).log() @ weights
+    gaps = min(math.isqrt(values.shape[1]), _MOST_GAPS)
+    probabilities = np.linspace(_OUTER_GAPS / gaps, 1 - _OUTER_GAPS / gaps, gaps + 1)
+    quantiles = np.empty((len(values), gaps + 1))
+    for row, of_column in zip(quantiles, values.numpy(), strict=True):
+        row[:] = Outline.of(of_column, weights.numpy(), most_clusters=0).quantiles(probabilities)
+    return (torch.from_numpy(quantiles).diff() + 1e-12).log().mean(1)

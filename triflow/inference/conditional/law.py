@@ -32,6 +32,7 @@ class Units(NamedTuple):
         step: The step between the values of x, which are whole, or 0 if x has a density.
         values: All values of x in ascending order, if there are few.
         rounded: Whether the numerator is rounded to a whole number.
+        as_scored: Gives the value whose probability stands for that of any x near it, if any does.
     """
 
     factor: float = 1.0
@@ -40,6 +41,7 @@ class Units(NamedTuple):
     step: float = 0.0
     values: Tensor | None = None
     rounded: bool = False
+    as_scored: Callable[[Tensor], Tensor] | None = None
 
     def to_caller(self, x: Tensor) -> Tensor:
         numerator = self.factor * x + self.shift
@@ -102,7 +104,10 @@ class Conditional:
 
     def log_prob(self, y: Data) -> Tensor:
         """Give the log density at y, or the log-probability of y if it has one of its own."""
-        log_probs = self._ask(lambda method, x: method.log_prob(x), self._encode(y))
+        x = self._encode(y)
+        if self.units.as_scored:
+            x = self.units.as_scored(x)
+        log_probs = self._ask(lambda method, x: method.log_prob(x), x)
         if self.units.step:
             return log_probs
         return log_probs + math.log(self.units.divisor / abs(self.units.factor))

@@ -58,7 +58,11 @@ def fit_end(
     """Fit the upper end. If ``sign`` is -1, all arguments but the preference are mirrored."""
     last = _last_in_bulk(histogram, outline)
     bound = max(span.floor(span.high), histogram.values[-1])  # A cap lies off the grid.
-    stop = min(histogram.cuts_after(span.step)[last], bound)
+    if last and histogram.values[last] == bound and not histogram.is_point_mass[last]:
+        last -= 1  # The outermost segment must be a single value, so this one is left to the tail.
+    stop = min(
+        histogram.cuts_after(span.step)[last], _short_of(bound, histogram.values[last], span)
+    )
     cluster_mass = 0.0
     if cluster := outline.outer_cluster:
         cluster_mass = histogram.masses[histogram.index_at(cluster.start) :].sum()
@@ -80,6 +84,16 @@ def fit_end(
     rises = _rises(np.interp(np.r_[stop, lasts] - stop, reaches, scores), mean_preferences)
     mass = histogram.masses[outer].sum() + UNSEEN_ROWS
     return End(stop, firsts, lasts, rises, mass, cluster_mass and cluster_mass + UNSEEN_ROWS)
+
+
+def _short_of(bound: float, value: float, span: Range) -> float:
+    """Return a cut between a value and its bound, which leaves room for a tail if they differ.
+
+    Its distance from the bound is a power of two, so as not to reveal the value.
+    """
+    if not 0 < bound - value < np.inf:
+        return bound
+    return max(span.floor(bound - 2 ** np.floor(np.log2((bound - value) / 2))), value)
 
 
 def _estimate(

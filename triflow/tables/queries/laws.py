@@ -7,6 +7,7 @@ probabilities of the source's values (the keys) that give each entry. ``methods.
 """
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from triflow.tables import dtypes
 from triflow.tables.codec import Codec
 from triflow.tables.rules.carried import Carried
 from triflow.tables.schema.categories import CategoryColumn
+from triflow.tables.schema.numbers import NumberColumn
 
 
 class CategoryLaw(Conditional):
@@ -82,7 +84,13 @@ def column_law(codec: Codec, posterior: Posterior, name: Any, index: pd.Index) -
     law = part_law(codec, posterior, part, index)
     if isinstance(column, CategoryColumn):
         return CategoryLaw(column, law)
+    if isinstance(column, NumberColumn) and part in codec.learned:
+        law = law.in_units(as_scored=partial(_as_scored, column))
     return law.in_units(divisor=float(column.unit))
+
+
+def _as_scored(column: NumberColumn, x: Tensor) -> Tensor:
+    return torch.as_tensor(column.as_scored(x.numpy()))
 
 
 def part_law(codec: Codec, posterior: Posterior, part: int, index: pd.Index) -> Conditional:

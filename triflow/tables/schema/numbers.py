@@ -109,7 +109,10 @@ class NumberColumn(Column):
         return np.where(np.isinf(values), IMPOSSIBLE, values)[None]
 
     def encode(self, cells: pd.Series) -> np.ndarray:
-        values = self.encode_exactly(cells)
+        return self.as_scored(self.encode_exactly(cells))
+
+    def as_scored(self, values: np.ndarray) -> np.ndarray:
+        """Move values, in the part's units, onto the ``grid`` or its caps, if there is a grid."""
         if self.grid is None:
             return values
         step, offset = self.grid

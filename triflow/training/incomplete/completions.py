@@ -58,6 +58,7 @@ class Completions:
         chains: A chain for each copy of each incomplete row.
         copies: How many copies of each row there are.
         scored_columns: The columns whose ranges are scored by their probability, and never drawn.
+        columns_with_ranges: Those of them that have such a range in some row.
         has_draws: Whether training reads any drawn cell.
         has_categories: Whether some column has only a few values, which no normal law suits.
         has_many_holes: Whether the first draws come from ``many_holes.py``.
@@ -77,7 +78,9 @@ class Completions:
 
         # The joint game shows its discriminator whole rows, so it needs a value in every cell.
         self.scored_columns = [] if any(task.joint for task in tasks) else childless_columns(flow)
-        self._is_renewed = readings.is_uncertain & ~are_ranges(readings, self.scored_columns)
+        is_scored = are_ranges(readings, self.scored_columns)
+        self.columns_with_ranges = indices(is_scored.any(0)).tolist()
+        self._is_renewed = readings.is_uncertain & ~is_scored
         self.has_draws = bool(self._is_renewed.any())
         self.has_categories = any(column.listed_values() is not None for column in flow.types)
         self.has_many_holes = flow.layers.is_untrained and has_many_holes(flow, joined.readings)
