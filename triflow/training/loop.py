@@ -111,7 +111,7 @@ class Block:
     @property
     def finished_critics(self) -> Average | None:
         """The critics' best states, listed member by member, if a last phase is to follow."""
-        if self.task.penalty:
+        if not self.task.last_steps:
             return None
         return self.committee.stopping.best if self.committee else self.best_critics
 

@@ -269,16 +269,21 @@ class Task(Options):
         stages: Their indices in the flow's order, ascending.
         joint: The joint game that they play, or None for the stage games.
         restart: Whether they start from new weights.
+        steps: The most steps in which they learn beside their critics, or from the rows.
+        last_steps: The steps of the last phase that follows, against the finished critics.
     """
 
     stages: tuple[int, ...]
     joint: Joint | None
     restart: bool
     steps: int
+    last_steps: int
     batch_size: int
 
 
-def plan(options: Options, columns: Sequence[Any], rows: int, first: int = 0) -> list[Task]:
+def plan(
+    options: Options, columns: Sequence[Any], rows: int, first: int = 0, has_items: bool = False
+) -> list[Task]:
     """List the blocks of a run, in the order in which they train.
 
     Args:
@@ -286,20 +291,20 @@ def plan(options: Options, columns: Sequence[Any], rows: int, first: int = 0) ->
         columns: For each stage, the index or name by which a ``Stages`` lists its column.
         rows: The number of training rows, which sets the default steps and batch size.
         first: The first stage that may train. ``grow`` leaves the earlier ones as they are.
+        has_items: Whether an embedding learns in the first block, which then has no last phase.
     """
-    run_options: dict[str, Any] = vars(options) | {
-        "steps": options.steps or recipe.default_steps(rows, len(columns)),
-        "batch_size": options.batch_size or recipe.default_batch_size(rows),
-    }
-    tasks = []
+    tasks: list[Task] = []
     for phase in options.phases:
         stages = _stages_of(phase, columns, first)
         size = phase.block or len(stages)
-        phase_options: dict[str, Any] = (
-            run_options | phase.overrides | {"joint": phase.joint, "restart": phase.restart}
-        )
-        starts = range(0, len(stages), size)
-        tasks += [Task(stages=stages[start : start + size], **phase_options) for start in starts]
+        chosen = vars(options) | phase.overrides | {"joint": phase.joint, "restart": phase.restart}
+        chosen["batch_size"] = chosen["batch_size"] or recipe.default_batch_size(rows)
+        has_critics = chosen["objective"] == "adversarial" and not (phase.joint or options.penalty)
+        for start in range(0, len(stages), size):
+            has_last_phase = has_critics and (bool(tasks) or not has_items)
+            steps, last_steps = recipe.budget(chosen["steps"], rows, len(columns), has_last_phase)
+            of_block = {"steps": steps, "last_steps": last_steps}
+            tasks.append(Task(stages=stages[start : start + size], **chosen | of_block))
         _check_objective(phase, options)
     return tasks
 

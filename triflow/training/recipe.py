@@ -17,6 +17,8 @@ MANY_ROWS = 5000
 _STEPS_AT_MANY_ROWS = 2475
 _FEWEST_STEPS = 300
 _MOST_STEPS = 10_000
+# The generator takes this share of its steps against the finished critics.
+LAST_PHASE_SHARE = 0.3
 
 # The learning rate is high, as the networks are small and their moving average is what is kept.
 LEARNING_RATE = 0.02
@@ -35,6 +37,14 @@ def default_steps(rows: int, stages: int) -> int:
         exponent = 0.6 if stages <= FEW_STAGES else 0.3
     steps = round(_STEPS_AT_MANY_ROWS * (rows / MANY_ROWS) ** exponent)
     return min(max(steps, _FEWEST_STEPS), _MOST_STEPS)
+
+
+def budget(steps: int | None, rows: int, stages: int, has_last_phase: bool) -> tuple[int, int]:
+    """Give the steps before a last phase, and those in it. Together they keep to any ``steps``."""
+    share = LAST_PHASE_SHARE if has_last_phase else 0
+    steps = steps or round(default_steps(rows, stages) / (1 - share))
+    last_steps = int(share * steps)
+    return steps - last_steps, last_steps
 
 
 def default_batch_size(rows: int) -> int:
@@ -188,7 +198,6 @@ FEWEST_GUEST_FOLDS = 3
 # Tabulating a prefix costs as much as several steps on it, so each serves this often.
 _USES_OF_A_PREFIX = 12
 _MOST_NUMBERS_A_POOL = 2**23
-LAST_STEPS = (0.3, 0.5)
 
 
 class GuestTerms(NamedTuple):
@@ -222,14 +231,9 @@ PROCESS_GUEST = GuestTerms(-1.0, 0.15, most_rows=1500, most_inputs=40, rows_a_nu
 COPULA_GUEST = GuestTerms(prior_rows=0.0, least_weight=0.04)
 
 
-def last_phase(steps: int, batch_size: int, critics: int) -> tuple[int, int]:
-    """Give its steps and batch size, from those of the phase before.
-
-    A committee has much to teach, and its gradient has so little noise that half a batch will do.
-    """
-    if critics == 1:
-        return math.ceil(LAST_STEPS[0] * steps), batch_size
-    return math.ceil(LAST_STEPS[1] * steps), math.ceil(batch_size / 2)
+def last_batch_size(batch_size: int, critics: int) -> int:
+    """Give half a batch against a committee, as its gradient has so little noise."""
+    return batch_size if critics == 1 else math.ceil(batch_size / 2)
 
 
 def pool_plan(steps: int, batch_size: int, row_size: int) -> tuple[int, int]:

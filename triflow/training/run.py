@@ -97,7 +97,8 @@ def train_on(
         2
     """
     columns = labels or flow.order
-    tasks = plan(options, columns, len(rows.training), frozen.features if frozen else 0)
+    first = frozen.features if frozen else 0
+    tasks = plan(options, columns, len(rows.training), first, rows.training.items is not None)
     if any(task.joint for task in tasks) and not all(column.has_density for column in flow.types):
         raise ValueError(
             "discrete draws have no gradient, which a joint game and generated prefixes need"
@@ -133,7 +134,7 @@ def train_on(
         return pilot
 
     if completions:
-        rows = improve_rows(completions, started_copy, frozen.features if frozen else 0, generator)
+        rows = improve_rows(completions, started_copy, first, generator)
     start(flow)
     flow.names, flow.context_names = rows.training.names
     flow.history = History(names=None if labels else flow.names)

@@ -27,7 +27,8 @@ class LastPhase(Block):
     """Trains a task's stages against these ``critics``, which its first block has left.
 
     All stages take all of its steps. Held-out rows cannot see what it teaches of the far tails, so
-    the newest state is kept, unless validation rows find that clearly worse than the first.
+    the newest state is kept, unless validation rows find that clearly worse than the first. A
+    stage that an earlier run has finished may lose nothing on them.
     """
 
     state_attributes = (*Block.state_attributes, "prefixes", "least_scores")
@@ -36,19 +37,17 @@ class LastPhase(Block):
         self, flow: TriangularFlow, task: Task, feed: Feed, seed: int, critics: Average
     ) -> None:
         self.critics = critics
-        steps, batch_size = recipe.last_phase(task.steps, task.batch_size, feed.folds.critics)
-        last = replace(task, steps=steps, batch_size=batch_size, restart=False)
+        steps, batch_size = task.last_steps, recipe.last_batch_size(task.batch_size, feed.folds.critics)
+        last = replace(task, steps=steps, last_steps=0, batch_size=batch_size, restart=False)
         self.least_scores = torch.full((len(task.stages),), -math.inf, dtype=torch.float64)
         super().__init__(flow, last, feed, seed)
-        self.least_scores = self.opening_scores - recipe.TAILS_MAY_COST
+        stretch = flow.coordinates.margins.stretch
+        is_new = torch.tensor([not stretch.is_matched(flow.order[stage]) for stage in task.stages])
+        self.least_scores = self.opening_scores - recipe.TAILS_MAY_COST * is_new
 
         self.prefixes = Prefixes(flow, feed, self.seating.rows.numbers, seed)
         self.pool_size, self.pool_steps = recipe.pool_plan(steps, batch_size, self._row_size)
         self._pool_number = -1
-
-    @property
-    def finished_critics(self) -> None:
-        return None
 
     @property
     def _row_size(self) -> int:
