@@ -108,12 +108,17 @@ class Block:
     def has_ended(self) -> bool:
         return not len(self.stopping.active)
 
-    @property
-    def finished_critics(self) -> Average | None:
-        """The critics' best states, listed member by member, if a last phase is to follow."""
-        if not self.task.last_steps:
-            return None
-        return self.committee.stopping.best if self.committee else self.best_critics
+    def finished_critics(self) -> Average:
+        """Give the layers that a last phase plays against, listed member by member.
+
+        A lone critic is joined by a copy of the generator, which has averaged out its noise.
+        """
+        if self.committee:
+            return self.committee.stopping.best
+        members = Average(self.flow.layers.select(self.stages.repeat(2)))
+        if self.best_critics:
+            members.average[: len(self.stages)] = self.best_critics.average
+        return members
 
     @torch.no_grad()
     def publish(self) -> None:
@@ -132,16 +137,15 @@ class Block:
     def _set_up_game(self, layers: Layers) -> recipe.StoppingRule:
         """Choose the layers' game, with any embedding and penalty, and give its stopping rule."""
         flow, task, feed = self.flow, self.task, self.feed
-        has_critics = task.objective == "adversarial" and not feed.has_items
         rule = recipe.rule_without_committee(feed.scarcity)
         if task.joint:
             self.game = objectives.joint_game(flow, task, self.stages, layers, self.draws)
-        elif has_critics and feed.folds.critics > 1:
+        elif task.objective == "adversarial" and not feed.has_items and feed.folds.critics > 1:
             self.committee = Committee(flow, task, feed, self.stages, layers, self.draws)
             self.game, rule = self.committee.generator_game, self.committee.generator_rule
         else:
             self.game = objectives.stage_game(task.objective, feed, self.stages, layers)
-            if has_critics:
+            if task.last_steps and self.game.learners[1:]:
                 self.best_critics = Average(flow.layers.select(self.stages))
         self.generator = self.game.learners[0]
 

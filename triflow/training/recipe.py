@@ -189,6 +189,8 @@ TRUSTED_ROWS = 20
 # behind the best mixture, it sits alone, but for a small share that keeps an outlier's density.
 TAILS_MAY_COST = 0.004
 BESIDE_A_COPULA = 0.003
+# The critics must lead the generator by so many nats on validation rows, or its stage sits out.
+LEAST_LEAD = 0.003
 # Stopping at their best states gains a committee's members so many nats on all folds, by luck.
 LUCK_OF_STOPPING = 5.0
 # The layer critics are credited with explaining so many held-out rows, so that they always sit.

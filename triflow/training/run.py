@@ -45,7 +45,6 @@ from triflow.training.tilts import fit_tilts
 _BAR_FORMAT = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
 # The bar refuses a sum of updates that rounds above its total.
 _BAR_SLACK = 1e-6
-_LAST_PHASE_ON_THE_BAR = 0.3  # It takes about this share of a task's time.
 # A learner holds its weights, their average, gradients, two moments and some work space.
 _COPIES_A_LEARNER = 9
 
@@ -280,14 +279,15 @@ class Run:
         if block_state:
             block.resume(block_state)
         columns = tuple(self.columns[stage] for stage in task.stages)
+        records = [self.history.stage(self.columns[stage]) for stage in block.task.stages]
         try:
-            for finished in block.run([self.history.stage(column) for column in columns]):
+            for finished in block.run(records):
                 self._show(block, bar)
+                if task.last_steps:  # All of its stages end with the last phase.
+                    finished = [*columns] if self.critics and block.has_ended else []
                 if block.has_ended:
-                    self.critics = block.finished_critics
+                    self.critics = block.finished_critics() if block.task.last_steps else None
                     self.done += self.critics is None
-                if block.finished_critics:  # These stages still have their last phase to come.
-                    finished = []
                 progress = Progress(self.flow, self.history, columns, block.step, tuple(finished))
                 # Every callback is called, also after one has asked to stop.
                 answers = [callback(progress) is True for callback in task.callbacks]
@@ -300,11 +300,11 @@ class Run:
 
     def _show(self, block: Block, bar: tqdm) -> None:
         """Move the bar on. A task counts one unit for each of its stages."""
-        stages, in_task = len(block.stages), block.stopping.progress
-        if block.finished_critics:
-            in_task *= 1 - _LAST_PHASE_ON_THE_BAR
-        elif self.critics:
-            in_task = stages - _LAST_PHASE_ON_THE_BAR * (stages - in_task)
+        task = self.tasks[self.done]
+        last_share = task.last_steps / (task.steps + task.last_steps)
+        share = block.stopping.progress
+        share = 1 - last_share * (1 - share) if self.critics else (1 - last_share) * share
+        in_task = share * len(task.stages)
         bar.set_postfix_str(f"validation {self.history.best_validation:.3f}", refresh=False)
         bar.update(_count_stages(self.tasks[: self.done]) + in_task - bar.n)
 

@@ -51,8 +51,8 @@ class Stopping:
 
     @property
     def progress(self) -> float:
-        """The sum of all layers' clocks, in which a layer that has ended counts as 1."""
-        return len(self.best.average) - float((1 - self.clocks).sum())
+        """The mean of all layers' clocks, in which a layer that has ended counts as 1."""
+        return 1 - float((1 - self.clocks).sum()) / len(self.best.average)
 
     def next_rates(self, largest: float, steps: range) -> Tensor:
         """Move the clocks on by these steps, and give the learning rates ``(steps, layers, 1)``."""

@@ -4,7 +4,6 @@ While the critics learn, the generator only trails them, and only on real rows. 
 learns from the guests too, and meets new prefixes and far ones.
 """
 
-import math
 from dataclasses import replace
 
 import torch
@@ -26,24 +25,20 @@ from triflow.training.options import Task
 class LastPhase(Block):
     """Trains a task's stages against these ``critics``, which its first block has left.
 
-    All stages take all of its steps. Held-out rows cannot see what it teaches of the far tails, so
-    the newest state is kept, unless validation rows find that clearly worse than the first. A
-    stage that an earlier run has finished may lose nothing on them.
+    Only the stages in which the critics know more than the generator play, and all to the end.
+    Without validation rows, the newest state is kept.
     """
 
-    state_attributes = (*Block.state_attributes, "prefixes", "least_scores")
+    state_attributes = (*Block.state_attributes, "prefixes")
 
     def __init__(
         self, flow: TriangularFlow, task: Task, feed: Feed, seed: int, critics: Average
     ) -> None:
-        self.critics = critics
-        steps, batch_size = task.last_steps, recipe.last_batch_size(task.batch_size, feed.folds.critics)
+        self.seating = Seating(feed, task.stages, critics)
+        steps = task.last_steps
+        batch_size = recipe.last_batch_size(task.batch_size, feed.folds.critics)
         last = replace(task, steps=steps, last_steps=0, batch_size=batch_size, restart=False)
-        self.least_scores = torch.full((len(task.stages),), -math.inf, dtype=torch.float64)
-        super().__init__(flow, last, feed, seed)
-        stretch = flow.coordinates.margins.stretch
-        is_new = torch.tensor([not stretch.is_matched(flow.order[stage]) for stage in task.stages])
-        self.least_scores = self.opening_scores - recipe.TAILS_MAY_COST * is_new
+        super().__init__(flow, replace(last, stages=tuple(self.seating.stages)), feed, seed)
 
         self.prefixes = Prefixes(flow, feed, self.seating.rows.numbers, seed)
         self.pool_size, self.pool_steps = recipe.pool_plan(steps, batch_size, self._row_size)
@@ -56,11 +51,11 @@ class LastPhase(Block):
         return self.feed.row_size + outputs * int(self.seating.sits.sum())
 
     def _set_up_game(self, layers: Layers) -> recipe.StoppingRule:
-        self.seating = Seating(self.feed, self.stages, self.critics)
+        panel = self.seating.panel()
         rate_factor = recipe.FOLLOWER_RATE * recipe.rate_for_many(self.feed.effective_rows)
         self.generator = Learner(layers, None, recipe.COMMITTEE_STEP_LENGTH, rate_factor)
         player = Player(self.generator, game=1)
-        self.game = _GameWithFarDraws(self.stages, player, self.seating.panel())
+        self.game = _GameWithFarDraws(self.stages, player, panel)
         return recipe.NEVER_STALLS
 
     def _advance(self, steps: range) -> Tensor:
@@ -75,11 +70,16 @@ class LastPhase(Block):
         return fused.play(self.game, [batches], rates, self.noise)
 
     def _check(self, layers: Average, places: Tensor) -> tuple[Tensor, Tensor]:
-        """Give the scores, and a merit of 0 for each state that is to be kept."""
+        """Give the scores and the merits, which add what the far tails have gained so far.
+
+        Held-out rows cannot see that gain. A stage that an earlier run has finished has had it.
+        """
         scores = self.seating.scores
         if self.feed.validation:
             scores, _ = super()._check(layers, places)
-        return scores, torch.zeros_like(scores).where(scores >= self.least_scores, -math.inf)
+        stretch, order = self.flow.coordinates.margins.stretch, self.flow.order
+        is_new = torch.tensor([not stretch.is_matched(order[stage]) for stage in self.task.stages])
+        return scores, scores + self.seating.worth_of_tails * is_new * self.step / self.task.steps
 
     def _is_renewal_due(self, steps: range) -> bool:
         return False  # No player learns from the rows any more.

@@ -6,7 +6,7 @@ pool of prefixes, as the outputs that a layer would give. A *place* is an index 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -40,6 +40,7 @@ class Seating:
     """The critics of a block's ``stages``, whose layer critics are listed member by member.
 
     Attributes:
+        stages: Those in which the critics have something to teach. There is always one.
         guests: For each stage, the guests that sit, by their kind.
         weights: ``(stages, 1 + kinds)``: that of all layer critics together, and each guest's.
         scores: ``(stages,)``: the held-out log-likelihood of the critics' mixture.
@@ -47,9 +48,9 @@ class Seating:
         shares: Each such row's share ``(n,)`` of their weight.
     """
 
-    def __init__(self, feed: Feed, stages: Tensor, members: Average) -> None:
+    def __init__(self, feed: Feed, stages: Sequence[int], members: Average) -> None:
         self.feed = feed
-        self.stages = stages.tolist()
+        self.stages = [*stages]
         self.members = members
         self.size = len(members.average) // len(stages)
         self.rows = GuestRows(feed)
@@ -62,11 +63,20 @@ class Seating:
             shares = self.rows.weights * (self.trial.batch.folds >= 0).cpu()
         self.shares = shares.double().cpu() / shares.sum().item()
 
-        of_members = self._score_members(stages)
-        seats = [self._seat(place, scores) for place, scores in enumerate(of_members)]
+        of_each = self._score_members()
+        seats = [self._seat(place, scores) for place, scores in enumerate(self._pooled(of_each))]
         self.guests = [guests for guests, _, _ in seats]
         self.weights = torch.stack([weights for _, weights, _ in seats])
         self.scores = torch.stack([score for _, _, score in seats])
+
+        if feed.validation:  # Beside a lone critic, the last member is the generator's copy.
+            leads = self.scores + self.worth_of_tails - of_each[-1] @ self.shares
+            self._keep((leads > recipe.LEAST_LEAD).index_fill(0, leads.argmax(), True))
+
+    @property
+    def worth_of_tails(self) -> Tensor:
+        """The nats ``(stages,)`` that the copula's joint tails are worth, by its weight."""
+        return recipe.TAILS_MAY_COST * self.weights[:, 1 + COPULA]
 
     @property
     def sits(self) -> Tensor:
@@ -92,6 +102,14 @@ class Seating:
         weights[..., self.size + COPULA] = of_guests[:, None, COPULA]
         return rows.batch._replace(tabulation=Tabulation(outputs, weights.to(like)))
 
+    def _keep(self, is_kept: Tensor) -> None:
+        places = is_kept.nonzero()[:, 0].tolist()
+        self.stages = [self.stages[place] for place in places]
+        self.guests = [self.guests[place] for place in places]
+        self.weights, self.scores = self.weights[places], self.scores[places]
+        of_members = is_kept.repeat(self.size).to(self.feed.flow.device)
+        self.members = Average(self.members.averaged.select(of_members))
+
     def _seat(self, place: int, of_members: Tensor) -> tuple[dict[int, Guest], Tensor, Tensor]:
         """Give the guests that earn a weight in a stage, all weights, and their mixture's score."""
         guests = self._invite(self.rows.cases(self.stages[place]))
@@ -114,17 +132,19 @@ class Seating:
                 guests[kind] = guest
         return guests
 
-    def _score_members(self, stages: Tensor) -> Tensor:
-        """Give the layer critics' log-likelihoods ``(stages, n)`` of the trial's rows.
-
-        A fold is scored by the member that left it out, and validation rows by all together.
-        """
+    def _score_members(self) -> Tensor:
+        """Give the layer critics' log-likelihoods ``(members, stages, n)`` of the trial's rows."""
+        stages = torch.tensor(self.stages * self.size, device=self.feed.flow.device)
         piece = HeldOut(self.trial.batch, self.shares)
-        [(scores, _)] = fused.row_scores(self.members, stages.repeat(self.size), [piece])
-        scores = scores.view(self.size, len(stages), -1).double()
+        [(scores, _)] = fused.row_scores(self.members, stages, [piece])
+        return scores.view(self.size, len(self.stages), -1).double().cpu()
+
+    def _pooled(self, of_each: Tensor) -> Tensor:
+        """Score validation rows by all members together, and a fold by the one that left it out."""
         if self.feed.validation:
-            return scores.logsumexp(0).cpu() - math.log(self.size)
-        return scores.gather(0, piece.batch.folds.clamp(min=0).expand_as(scores[:1]))[0].cpu()
+            return of_each.logsumexp(0) - math.log(self.size)
+        folds = self.trial.batch.folds.cpu().clamp(min=0)
+        return of_each.gather(0, folds.expand_as(of_each[:1]))[0]
 
     def _flattery(self, linear: Guest, held_out: Tensor, place: int) -> Tensor:
         """Estimate the nats a row by which the members' scores on their folds are too high.
