@@ -105,3 +105,11 @@ def test_a_dense_flow_beyond_any_memory_is_refused():
         triflow.TriangularFlow(40_000)
     with pytest.raises(ValueError, match=r"needs about .* GB.*parents"):
         triflow.fit(np.zeros((10, 40_000), dtype=np.float32))
+
+
+def test_a_smooth_curve_keeps_the_parents_that_its_ranks_blur():
+    # Each point continues the line through the last two, up to a noise that is finer than ranks.
+    steps = np.random.default_rng(0).normal(size=(200, 8)) * [1, 0.03, *[1e-4] * 6]
+    steps[:, 1:] = steps[:, 1:].cumsum(1)
+    flow = quick_fit(steps.cumsum(1), steps=1, parents="auto")
+    assert all({column - 2, column - 1} <= {*flow.parents[column]} for column in range(3, 8))

@@ -21,6 +21,9 @@ LARGEST_GRADIENT = 2.0
 # The moving average covers the latest eighth of the steps, and at most about 100 of them.
 AVERAGING_SPEED = 8
 SLOWEST_AVERAGING = 0.01
+# A step moves a layer's outputs in proportion to its width, so wider networks take shorter ones
+# (Yang et al. 2022).
+WIDTH_AT_FULL_RATE = 32
 
 # These are the precisions of the normal prior on a network's first weight matrix and on its later
 # ones. The first decides how rough a law can be in its inputs, so it has the tighter prior.
@@ -101,7 +104,8 @@ class Learner(Average):
         super().__init__(copy.deepcopy(layers))
         self.rows = rows
         self.orthogonal_length = orthogonal_length
-        self.rate_factor = rate_factor
+        width = layers.networks.hidden_features[-1]
+        self.rate_factor = rate_factor * min(WIDTH_AT_FULL_RATE / width, 1)
         self.guide = guide
         self._bind(layers)
 

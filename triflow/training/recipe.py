@@ -15,10 +15,15 @@ FEW_STAGES = 2
 # From this many rows on, a run is limited by its steps more than by its rows.
 MANY_ROWS = 5000
 _STEPS_AT_MANY_ROWS = 2475
+# Beyond this many rows, a run reads each only a few times, and its steps grow faster again.
+_VERY_MANY_ROWS = 50_000
 _FEWEST_STEPS = 300
-_MOST_STEPS = 10_000
-# The generator takes this share of its steps against the finished critics.
-LAST_PHASE_SHARE = 0.3
+_MOST_STEPS = 15_000
+# The generator takes this share of its steps against the finished critics, or the larger share in a
+# flow of few stages.
+LAST_PHASE_SHARE, CHEAP_LAST_PHASE_SHARE = 0.25, 0.4
+# From so many rows a stage, the hidden layers are wider by this factor.
+_WIDENINGS = {0: 1.0, 3000: 1.5, 25_000: 2.0}
 
 # The learning rate is high, as the networks are small and their moving average is what is kept.
 LEARNING_RATE = 0.02
@@ -30,19 +35,19 @@ TAIL_DRAWS_A_ROW = 0.125
 LONG_STEPS = 1000
 
 
-def default_steps(rows: int, stages: int) -> int:
+def default_steps(rows: int) -> int:
     """Give the budget. More rows resolve finer detail, so it grows as a power of their number."""
-    exponent = 0.5
-    if rows >= MANY_ROWS:
-        exponent = 0.6 if stages <= FEW_STAGES else 0.3
-    steps = round(_STEPS_AT_MANY_ROWS * (rows / MANY_ROWS) ** exponent)
-    return min(max(steps, _FEWEST_STEPS), _MOST_STEPS)
+    exponent = 0.5 if rows < MANY_ROWS else 0.3
+    steps = _STEPS_AT_MANY_ROWS * (rows / MANY_ROWS) ** exponent
+    steps *= max(rows / _VERY_MANY_ROWS, 1) ** 0.2
+    return min(max(round(steps), _FEWEST_STEPS), _MOST_STEPS)
 
 
 def budget(steps: int | None, rows: int, stages: int, has_last_phase: bool) -> tuple[int, int]:
     """Give the steps before a last phase, and those in it. Together they keep to any ``steps``."""
-    share = LAST_PHASE_SHARE if has_last_phase else 0
-    steps = steps or round(default_steps(rows, stages) / (1 - share))
+    share = CHEAP_LAST_PHASE_SHARE if stages <= FEW_STAGES else LAST_PHASE_SHARE
+    share *= has_last_phase
+    steps = steps or round(default_steps(rows) / (1 - share))
     last_steps = int(share * steps)
     return steps - last_steps, last_steps
 
@@ -52,11 +57,10 @@ def default_batch_size(rows: int) -> int:
     return min(max(rows // 400, 256), 512)
 
 
-WIDTHS = None
-
-
 def widths(least: Sequence[int], rows: int, stages: int) -> list[int]:
-    return list(WIDTHS or least)
+    """Widen the hidden layers as far as these rows can fill them, at a cost that they justify."""
+    factor = max(factor for fewest, factor in _WIDENINGS.items() if rows >= fewest * stages)
+    return [round(factor * width) for width in least]
 
 
 # --- The split

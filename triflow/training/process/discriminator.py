@@ -90,7 +90,7 @@ class Discriminator:
 
         calibrate(self.base.coordinates, self.base.layers, training.sample(), {})
         leave_tails_unmatched(self.base)
-        steps = round(_BASE_SHARE_OF_STEPS * recipe.default_steps(len(training), width))
+        steps = round(_BASE_SHARE_OF_STEPS * recipe.default_steps(len(training)))
         split = Split(training, self.held_out, Folds.none(len(training)))
         checks.check_finished(
             train_on(self.base, split, by_likelihood(steps, _BASE_RATE), generator)

@@ -123,7 +123,7 @@ def fit_process(
         raise TypeError("with observe the rows must be plain; let observe censor or blur them")
     real.check_learnable()
     width, _ = real.widths
-    steps = options.steps or max(recipe.default_steps(len(real), width), _FEWEST_DEFAULT_STEPS)
+    steps = options.steps or max(recipe.default_steps(len(real)), _FEWEST_DEFAULT_STEPS)
     rounds = math.ceil(steps / TWIN_STEPS)
     dtype = torch.float64 if real.x.dtype == "float64" else torch.get_default_dtype()
     simulator = Simulator(observe, width, dtype, flow.device)
