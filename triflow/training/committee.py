@@ -79,8 +79,7 @@ class Committee:
         self.start_scores = self._score_start()
         self.scores, self.merits = self._score_folds(self.learner, numbers)
         member_rule, self.generator_rule = recipe.committee_rules(scarcity, flow.features)
-        budget = math.ceil(recipe.CRITICS_BUDGET * task.steps)
-        self.stopping = Stopping(Average(start), self.merits, budget, member_rule, fold_rows)
+        self.stopping = Stopping(Average(start), self.merits, task.steps, member_rule, fold_rows)
 
         # The generator learns from their best states, and has no prior.
         self.generator = Learner(layers, None, recipe.COMMITTEE_STEP_LENGTH, recipe.FOLLOWER_RATE)

@@ -282,7 +282,12 @@ class Task(Options):
 
 
 def plan(
-    options: Options, columns: Sequence[Any], rows: int, first: int = 0, has_items: bool = False
+    options: Options,
+    columns: Sequence[Any],
+    rows: int,
+    first: int = 0,
+    has_items: bool = False,
+    critics: int = 1,
 ) -> list[Task]:
     """List the blocks of a run, in the order in which they train.
 
@@ -292,6 +297,7 @@ def plan(
         rows: The number of training rows, which sets the default steps and batch size.
         first: The first stage that may train. ``grow`` leaves the earlier ones as they are.
         has_items: Whether an embedding learns in the first block, which then has no last phase.
+        critics: The size of each stage's committee, which sets the last phase's share of the steps.
     """
     tasks: list[Task] = []
     for phase in options.phases:
@@ -302,7 +308,8 @@ def plan(
         has_critics = chosen["objective"] == "adversarial" and not (phase.joint or options.penalty)
         for start in range(0, len(stages), size):
             has_last_phase = has_critics and (bool(tasks) or not has_items)
-            steps, last_steps = recipe.budget(chosen["steps"], rows, len(columns), has_last_phase)
+            teachers = critics if has_last_phase else 0
+            steps, last_steps = recipe.budget(chosen["steps"], rows, len(columns), teachers)
             of_block = {"steps": steps, "last_steps": last_steps}
             tasks.append(Task(stages=stages[start : start + size], **chosen | of_block))
         _check_objective(phase, options)

@@ -19,11 +19,13 @@ _STEPS_AT_MANY_ROWS = 2475
 _VERY_MANY_ROWS = 50_000
 _FEWEST_STEPS = 300
 _MOST_STEPS = 15_000
-# The generator takes this share of its steps against the finished critics, or the larger share in a
-# flow of few stages.
-LAST_PHASE_SHARE, CHEAP_LAST_PHASE_SHARE = 0.25, 0.4
-# From so many rows a stage, the hidden layers are wider by this factor.
-_WIDENINGS = {0: 1.0, 3000: 1.5, 25_000: 2.0}
+# The shares of those steps that are taken before a last phase, and in it. A committee's members
+# peak early, and know much that the generator has yet to learn.
+_SHARES_WITH_ONE_CRITIC = (1.0, 0.2)
+_SHARES_WITH_A_COMMITTEE = (0.65, 0.35)
+_SHARES_WITH_A_CHEAP_COMMITTEE = (0.8, 0.6)
+# So many rows for each stage can fill hidden layers of these widths.
+_WIDTHS = {500: (64, 32, 32), 5000: (64, 48, 48), 25_000: (96, 64, 64)}
 
 # The learning rate is high, as the networks are small and their moving average is what is kept.
 LEARNING_RATE = 0.02
@@ -43,12 +45,17 @@ def default_steps(rows: int) -> int:
     return min(max(round(steps), _FEWEST_STEPS), _MOST_STEPS)
 
 
-def budget(steps: int | None, rows: int, stages: int, has_last_phase: bool) -> tuple[int, int]:
-    """Give the steps before a last phase, and those in it. Together they keep to any ``steps``."""
-    share = CHEAP_LAST_PHASE_SHARE if stages <= FEW_STAGES else LAST_PHASE_SHARE
-    share *= has_last_phase
-    steps = steps or round(default_steps(rows) / (1 - share))
-    last_steps = int(share * steps)
+def budget(steps: int | None, rows: int, stages: int, critics: int) -> tuple[int, int]:
+    """Give the steps before a last phase, and those in it. Together they keep to any ``steps``.
+
+    ``critics`` is the size of a stage's committee, or 0 if there is no last phase.
+    """
+    first, last = _SHARES_WITH_ONE_CRITIC if critics else (1.0, 0.0)
+    if critics > 1:
+        is_cheap = stages <= FEW_STAGES
+        first, last = _SHARES_WITH_A_CHEAP_COMMITTEE if is_cheap else _SHARES_WITH_A_COMMITTEE
+    steps = steps or round((first + last) * default_steps(rows))
+    last_steps = int(last / (first + last) * steps)
     return steps - last_steps, last_steps
 
 
@@ -57,10 +64,15 @@ def default_batch_size(rows: int) -> int:
     return min(max(rows // 400, 256), 512)
 
 
-def widths(least: Sequence[int], rows: int, stages: int) -> list[int]:
-    """Widen the hidden layers as far as these rows can fill them, at a cost that they justify."""
-    factor = max(factor for fewest, factor in _WIDENINGS.items() if rows >= fewest * stages)
-    return [round(factor * width) for width in least]
+def widths(present: Sequence[int], rows: int, stages: int) -> list[int]:
+    """Widen the hidden layers as far as these rows can fill them.
+
+    Wider later layers double the time. So a flow of many stages gets them only from very many rows.
+    """
+    filled = [widths for fewest, widths in _WIDTHS.items() if rows >= fewest * stages]
+    if stages > FEW_STAGES and rows < _VERY_MANY_ROWS:
+        filled = filled[:1]
+    return [max(choices) for choices in zip(present, *filled, strict=True)]
 
 
 # --- The split
@@ -156,8 +168,6 @@ COMMITTEE_DROPOUT = 0.25
 FOLLOWER_RATE = 0.4
 # While the members learn, the generator plays on this share of their rows.
 OPPONENT_ROWS = 0.25
-# The members' share of the steps. The generator needs the rest to catch up, and it saves time.
-CRITICS_BUDGET = 0.85
 # A member is scored as a mixture of its current law and, with this weight, its starting law. That
 # caps the cost of a row that it misses, as the other members will in the committee's mean. So it
 # can train on to sharper laws than it could alone.
@@ -202,7 +212,7 @@ MEMBERS_PRIOR_ROWS = 1.0
 MOST_GUEST_ROWS = 4000  # The guests have few parameters, so more rows would only cost time.
 FEWEST_GUEST_FOLDS = 3
 # Tabulating a prefix costs as much as several steps on it, so each serves this often.
-_USES_OF_A_PREFIX = 12
+_USES_OF_A_PREFIX = 10
 _MOST_NUMBERS_A_POOL = 2**23
 
 
@@ -237,9 +247,9 @@ PROCESS_GUEST = GuestTerms(-1.0, 0.15, most_rows=1500, most_inputs=40, rows_a_nu
 COPULA_GUEST = GuestTerms(prior_rows=0.0, least_weight=0.04)
 
 
-def last_batch_size(batch_size: int, critics: int) -> int:
-    """Give half a batch against a committee, as its gradient has so little noise."""
-    return batch_size if critics == 1 else math.ceil(batch_size / 2)
+def last_batch_size(batch_size: int, critics: int, stages: int) -> int:
+    """Give half a batch against a costly committee, as its gradient has little noise."""
+    return batch_size if critics == 1 or stages <= FEW_STAGES else math.ceil(batch_size / 2)
 
 
 def pool_plan(steps: int, batch_size: int, row_size: int) -> tuple[int, int]:

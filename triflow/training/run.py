@@ -97,7 +97,8 @@ def train_on(
     """
     columns = labels or flow.order
     first = frozen.features if frozen else 0
-    tasks = plan(options, columns, len(rows.training), first, rows.training.items is not None)
+    has_items = rows.training.items is not None
+    tasks = plan(options, columns, len(rows.training), first, has_items, rows.folds.critics)
     if any(task.joint for task in tasks) and not all(column.has_density for column in flow.types):
         raise ValueError(
             "discrete draws have no gradient, which a joint game and generated prefixes need"
@@ -114,7 +115,7 @@ def train_on(
     if any(source.readings for source in rows.sources):
         completions = Completions(flow, rows, tasks, checks.as_generator(generator))
         rows = completions.split
-        if completions.has_draws and rows.training.items is not None:
+        if completions.has_draws and has_items:
             raise ValueError(
                 "with an embedding that learns, only a last column may be censored, and none may "
                 "be noisy; or freeze the embedding"

@@ -21,6 +21,7 @@ from triflow.training.feed import Feed, HeldOut
 from triflow.training.last_phase.cases import GuestRows, Located
 
 _LEAST_TRUST = 1e-4  # Some critic must have a weight in every row.
+_MOST_GAIN_A_ROW = 1.0  # One outlier must not decide what pooling the members is worth.
 
 
 class _Kind(NamedTuple):
@@ -144,7 +145,19 @@ class Seating:
         if self.feed.validation:
             return of_each.logsumexp(0) - math.log(self.size)
         folds = self.trial.batch.folds.cpu().clamp(min=0)
-        return of_each.gather(0, folds.expand_as(of_each[:1]))[0]
+        by_one_member = of_each.gather(0, folds.expand_as(of_each[:1]))[0]
+        return by_one_member + self._gain_of_pooling(of_each, folds)[:, None]
+
+    def _gain_of_pooling(self, of_each: Tensor, folds: Tensor) -> Tensor:
+        """Estimate the nats ``(stages,)`` by which the members' mean density beats one member's.
+
+        No row is new to all of them, so it is measured among those that have trained on the row.
+        They agree more there than on new rows, which makes the estimate cautious.
+        """
+        has_trained = (torch.arange(self.size)[:, None] != folds)[:, None]
+        together = of_each.where(has_trained, -math.inf).logsumexp(0) - math.log(self.size - 1)
+        singly = of_each.where(has_trained, 0).sum(0) / (self.size - 1)
+        return (together - singly).nan_to_num(0, 0, 0).clamp(max=_MOST_GAIN_A_ROW) @ self.shares
 
     def _flattery(self, linear: Guest, held_out: Tensor, place: int) -> Tensor:
         """Estimate the nats a row by which the members' scores on their folds are too high.
