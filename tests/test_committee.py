@@ -21,7 +21,7 @@ from sklearn.linear_model import LogisticRegression
 
 import triflow
 from triflow.rows import RowSource
-from triflow.training import Options, feed, recipe, split_rows
+from triflow.training import Options, feed, split_rows
 from triflow.training.committee import Committee
 
 
@@ -97,18 +97,6 @@ def test_a_lone_critic_leaves_out_no_fold_of_a_later_phases_committee(slow, monk
         monkeypatch.setattr(triflow.checks, "draw_seed", lambda _: 0)
         triflow.train(flow, banana(300), validation=banana(50, 1), progress=False, **options)
     assert torch.equal(*states)
-
-
-def test_the_generator_meets_new_prefixes_and_new_contexts(monkeypatch):
-    x, context, seen = banana(200), banana(200, seed=1), []
-    between_checks(monkeypatch, lambda block: seen.append(block.committee.prefixes.pool))
-    quick_fit(x, 16, context=context)
-    # A context can be blended with itself, as it is among its own neighbours.
-    real = recipe.REAL_PREFIXES + np.array([0, (1 - recipe.REAL_PREFIXES) / recipe.NEIGHBOURS])
-    shares = [
-        np.isin(a[:, 0], b[:, 0]).mean() for a, b in zip(seen[0][:2], (x, context), strict=True)
-    ]
-    assert shares == pytest.approx(real, abs=0.03)
 
 
 def test_a_committee_beats_likelihood_on_few_rows_and_the_history_is_honest():

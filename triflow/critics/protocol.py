@@ -24,6 +24,8 @@ _SCALE = 0.35 * _SPACING
 NODES = _SPACING * (torch.arange(COMPONENTS + 2, dtype=torch.float64, device="cpu") - 6.5)
 _COMPONENT_VARIANCE = (torch.pi * _SCALE) ** 2 / 3
 _LOGITS = -NODES[1:-1].square() / (2 * (1 - _COMPONENT_VARIANCE))
+# Beyond so many of its scales, a component has as much mass as the law has beyond an outer node.
+_SCALES_TO_AN_END = _LOGITS.log_softmax(0) - torch.special.log_ndtr(NODES[0])
 _INSIDE = 0.99  # A log scale stays within this part of its range, whose ends cannot be reached.
 
 
@@ -82,7 +84,10 @@ def as_outputs(points: Tensor, components: int, width: int) -> Tensor:
         3.0
     """
     slopes = (points[2:] - points[:-2]) / (2 * _SPACING)
-    log_scales = (_SCALE * slopes).clamp(min=torch.finfo(points.dtype).tiny).log() - BASE_LOG_SCALE
+    # A component in a gap between two modes is wide, and its tail must not outlast the law's.
+    room = torch.minimum(points[1:-1] - points[0], points[-1] - points[1:-1])
+    scales = torch.minimum(_SCALE * slopes, room / _SCALES_TO_AN_END[:, None].to(points))
+    log_scales = scales.clamp(min=torch.finfo(points.dtype).tiny).log() - BASE_LOG_SCALE
     middle = slice(COMPONENTS // 2 - 1, COMPONENTS // 2 + 1)
     location = points[1:-1][middle].mean(0)
     log_scale = _within(log_scales.mean(0), laws.LOG_SCALE_RANGE)
