@@ -100,7 +100,8 @@ def test_a_censored_log_normal_is_learned_beyond_both_limits(model):
     assert np.log(drawn.lead.quantile(levels)).to_numpy() == pytest.approx(
         stats.norm.ppf(levels), abs=0.2
     )
-    assert np.polyfit(drawn.x, np.log(drawn.lead), 1)[0] == pytest.approx(0.6, abs=0.06)
+    uncensored, _ = np.polyfit(X, np.log(LEAD), 1)
+    assert np.polyfit(drawn.x, np.log(drawn.lead), 1)[0] == pytest.approx(uncensored, abs=0.06)
     assert drawn.lead.min() > 0
     assert (drawn.lead == drawn.lead.round(2)).all()
     assert (drawn.lead == 0.6).mean() < 0.02

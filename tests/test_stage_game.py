@@ -12,6 +12,7 @@ import triflow
 from triflow.adversarial import stage_game
 from triflow.adversarial.learners import Learner
 from triflow.training import objectives
+from triflow.training.last_phase.seating import Seating
 
 TRAIN, VALID = banana(3000), banana(500, seed=1)
 
@@ -42,6 +43,7 @@ def without_gradient(loss):
 def test_nothing_is_learned_without_either_players_loss(removed, critics, monkeypatch):
     if removed:
         monkeypatch.setattr(stage_game, removed, without_gradient(getattr(stage_game, removed)))
+    monkeypatch.setattr(Seating, "_invite", lambda *_: {})  # Guests are fitted outside the game.
     flow, generators, _ = live_weights(monkeypatch, critics=critics, validation=VALID)
     record = flow.history.stage(1)  # its list of scores leaves the stretch of the tails out
     gain = record.validation[record.steps.index(record.best_step)] - record.validation[0]

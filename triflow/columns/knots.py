@@ -31,8 +31,9 @@ _BEYOND_THE_ROWS = 60
 # The layers learn the probability of a larger cluster without help.
 _LARGEST_PINNED_SHARE = 0.05
 _INNER_KNOT_FACTOR = 3  # One more knot lies inside that one, at this multiple of its probability.
-# Real tails that seem to end often have a few values further out. So unless a tail is declared, its
-# band allows this many spreads for each factor e in probability. A normal tail has about 0.25.
+# Real tails that seem to end often have a few values further out. So unless a tail is declared or
+# ends in a cluster, its band allows this many spreads for each factor e in probability. A normal
+# tail has about 0.25.
 _GENTLEST_TAIL = 0.15
 # Half of a cluster lies beyond its middle. If the margin has more than this multiple of the
 # cluster's probability there, then the bulk reaches past the cluster, as it does past a cap.
@@ -128,7 +129,7 @@ class _SmoothTail:
         from_start = np.r_[outline.tail_share, probabilities]
         estimates = farthest = outline.upper_quantiles(from_start)
         _, declared = outline.declared
-        if not declared:
+        if not (declared or self.shares.cluster):
             rises = _GENTLEST_TAIL * outline.spread * np.log(from_start[0] / from_start)
             farthest = np.maximum(estimates, estimates[0] + rises)
         band = np.stack([self._levels(estimates[1:]), self._levels(farthest[1:])])

@@ -47,6 +47,10 @@ _BAR_FORMAT = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
 _BAR_SLACK = 1e-6
 # A learner holds its weights, their average, gradients, two moments and some work space.
 _COPIES_A_LEARNER = 9
+_FIELDS_OF_AN_IDENTITY = (
+    *("stages", "joint", "restart", "objective"),
+    *("steps", "last_steps", "batch_size", "learning_rate"),
+)
 
 
 class Progress(NamedTuple):
@@ -345,10 +349,7 @@ class Run:
 
     def _identity(self, ranks: int) -> dict[str, str]:
         """Hash the rows and the options, which a checkpoint and all ranks must agree on."""
-        tasks = [
-            (t.stages, t.joint, t.restart, t.objective, t.steps, t.batch_size, t.learning_rate)
-            for t in self.tasks
-        ]
+        tasks = [[getattr(task, name) for name in _FIELDS_OF_AN_IDENTITY] for task in self.tasks]
         has_penalty = self.options.penalty is not None
         critics = self.rows.folds.critics
         shape = blueprint(self.flow), self.flow.embedding
