@@ -22,8 +22,8 @@ _MOST_STEPS = 15_000
 # The shares of those steps that are taken before a last phase, and in it. A committee's members
 # peak early, and know much that the generator has yet to learn.
 _SHARES_WITH_ONE_CRITIC = (1.0, 0.2)
-_SHARES_WITH_A_COMMITTEE = (0.65, 0.35)
-_SHARES_WITH_A_CHEAP_COMMITTEE = (0.8, 0.6)
+_SHARES_WITH_A_COMMITTEE = (0.85, 0.5)
+_SHARES_BESIDE_MANY_PROCESSES = (0.65, 0.35)  # These leave time for a Gaussian process a stage.
 # So many rows for each stage can fill hidden layers of these widths.
 _WIDTHS = {500: (64, 32, 32), 5000: (64, 48, 48), 25_000: (96, 64, 64)}
 
@@ -52,8 +52,8 @@ def budget(steps: int | None, rows: int, stages: int, critics: int) -> tuple[int
     """
     first, last = _SHARES_WITH_ONE_CRITIC if critics else (1.0, 0.0)
     if critics > 1:
-        is_cheap = stages <= FEW_STAGES
-        first, last = _SHARES_WITH_A_CHEAP_COMMITTEE if is_cheap else _SHARES_WITH_A_COMMITTEE
+        has_processes = stages > FEW_STAGES and rows <= PROCESS_GUEST.most_rows
+        first, last = _SHARES_BESIDE_MANY_PROCESSES if has_processes else _SHARES_WITH_A_COMMITTEE
     steps = steps or round((first + last) * default_steps(rows))
     last_steps = int(last / (first + last) * steps)
     return steps - last_steps, last_steps
@@ -211,6 +211,8 @@ LUCK_OF_STOPPING = 5.0
 MEMBERS_PRIOR_ROWS = 1.0
 MOST_GUEST_ROWS = 4000  # The guests have few parameters, so more rows would only cost time.
 FEWEST_GUEST_FOLDS = 3
+# A guest is judged on all rows, so its column must have a plain number in this share of them.
+LEAST_SHARE_OF_CASES = 0.25
 # Tabulating a prefix costs as much as several steps on it, so each serves this often.
 _USES_OF_A_PREFIX = 10
 _MOST_NUMBERS_A_POOL = 2**23

@@ -93,12 +93,27 @@ class GuestRows:
         weights = weights * weights.sum() / weights.square().sum()
         inputs, folds = self.located.inputs[:, features].double(), self.located.batch.folds.cpu()
         cases = Cases(inputs, levels, weights, folds, margins).take(self.are_cases(stage))
-        return cases if len(cases.folds.unique()) >= recipe.FEWEST_GUEST_FOLDS else None
+        has_enough = len(cases.folds) >= recipe.LEAST_SHARE_OF_CASES * len(folds)
+        has_folds = len(cases.folds.unique()) >= recipe.FEWEST_GUEST_FOLDS
+        return cases if has_enough and has_folds else None
 
     def are_cases(self, stage: int) -> Tensor:
         """Mark the rows that are among the stage's cases."""
         _, weights = self._chosen_targets[stage]
         return weights > 0
+
+    def chances(self, place: int, rows: Located) -> Tensor:
+        """Give the probability ``(n,)`` of a level at least as extreme as each row has in a place.
+
+        The margin knows only a column's plain numbers, so the real rows are counted too.
+        """
+        feature, margin = self.feed.coordinates.wiring.starts[place], self.numbers[place]
+        real, sizes = (
+            margin.to_scores(located.inputs[:, feature].double()).abs().float()
+            for located in (self.located, rows)
+        )
+        as_extreme = 1 - torch.searchsorted(real.sort().values, sizes) / len(real)
+        return as_extreme.maximum(2 * torch.special.ndtr(-sizes))
 
     def _takes_guests(self, stage: int) -> bool:
         flow, completions = self.feed.flow, self.feed.completions

@@ -208,10 +208,7 @@ class Seating:
         the copula speaks alone or, if none sits, the generator has little to learn.
         """
         wiring = self.feed.coordinates.wiring
-        chances = {}
-        for place, margin in self.rows.numbers.items():
-            scores = margin.to_scores(rows.inputs[:, wiring.starts[place]].double())
-            chances[place] = 2 * torch.special.ndtr(-scores.abs().float())
+        chances = {place: self.rows.chances(place, rows) for place in self.rows.numbers}
         trust = torch.ones(len(self.stages), len(rows.inputs))
         for of_stage, stage in zip(trust, self.stages, strict=True):
             of_parents = [chances[p] for p in wiring.seen[wiring.context + stage] if p in chances]
