@@ -1,9 +1,10 @@
 """What the generator learns from the finished critics and their guests."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
-from helpers import banana, quick_fit, reloaded, score, seeded
+from helpers import banana, quick_fit, quick_table, reloaded, score, seeded
 from scipy import special, stats
 
 import triflow
@@ -12,11 +13,19 @@ from triflow.training import recipe
 from triflow.training.last_phase import LastPhase, seating
 
 
-def last_phase_of(monkeypatch, *arguments, **options):
+def spy_on_last_phases(monkeypatch):
     phases, run = [], LastPhase.run
-    monkeypatch.setattr(
-        LastPhase, "run", lambda phase, *rest: phases.append(phase) or run(phase, *rest)
-    )
+
+    def spied(phase, records):
+        phases.append(phase)
+        return run(phase, records)
+
+    monkeypatch.setattr(LastPhase, "run", spied)
+    return phases
+
+
+def last_phase_of(monkeypatch, *arguments, **options):
+    phases = spy_on_last_phases(monkeypatch)
     return quick_fit(*arguments, **options), phases[-1]
 
 
@@ -52,6 +61,18 @@ def test_a_guest_that_is_too_costly_does_not_sit(monkeypatch):
     y, context = waves(2 * recipe.PROCESS_GUEST.most_rows, 0)
     _, phase = last_phase_of(monkeypatch, y, 20, context=context)
     assert seating.PROCESS not in phase.seating.guests[0]
+
+
+def test_a_lookups_rare_exceptions_seat_no_guest_and_cost_later_stages_no_trust(monkeypatch):
+    rng = np.random.default_rng(0)
+    weeks = rng.geometric(0.03, 2000)
+    frame = pd.DataFrame({"weeks": weeks, "log": np.log(weeks), "age": rng.normal(size=2000)})
+    phases = spy_on_last_phases(monkeypatch)
+    model = quick_table(frame, 20, groups=False)
+    seats = phases[0].seating
+    assert model.flow.names == ("weeks", "log", "age")
+    assert not seats.guests[1]
+    assert (seats.tabulated(seats.trial).weights > 0.99).double().mean() > 0.95
 
 
 def test_guests_teach_only_through_the_discriminator(monkeypatch):
@@ -110,6 +131,18 @@ def test_many_rows_get_wider_networks_whose_state_loads_into_a_new_module():
     assert min(flow.architecture.hidden_features) > max(fresh.architecture.hidden_features)
     fresh.load_state_dict(flow.state_dict())
     assert torch.equal(fresh.log_prob(x[:100]), flow.log_prob(x[:100]))
+
+
+def test_a_model_that_grows_on_more_rows_keeps_its_widths():
+    frame = pd.DataFrame(banana(12_000), columns=["a", "b"]).assign(b=lambda rows: rows.b.round())
+    table = quick_table(frame[["a"]].head(100))
+    grown = table.grow(frame, steps=2, progress=False)
+    assert grown.flow.architecture == table.flow.architecture
+    flow = quick_fit(banana(100)[:, :1], 2)
+    assert (
+        triflow.grow(flow, banana(12_000), steps=2, progress=False).architecture
+        == flow.architecture
+    )
 
 
 def test_chosen_widths_are_kept_and_refuse_a_state_of_others():

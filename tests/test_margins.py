@@ -265,6 +265,8 @@ def test_one_odd_value_does_not_change_the_grid(step, slip):
     steps = model.sample(5000, seed=0).x / step
     np.testing.assert_allclose(steps, steps.round(), atol=1e-6)
     assert model.log_prob(frame).isfinite().all()
+    by_law = model.conditional("x").log_prob(frame.x[0]).item()
+    assert by_law == pytest.approx(model.log_prob(frame)[0].item(), abs=1e-3)
     with pytest.raises(ValueError, match="outside its support"):
         model.sample(1, {"x": frame.x[0]})
 
@@ -307,3 +309,20 @@ def test_no_rare_value_is_stored_or_is_a_bump(kind, tmp_path):
     assert abs(stored / rare.max() - 1).min() > 0.01
     beside = pd.DataFrame({"salary": (np.sort(rare)[[0, -1], None] + [-1000, 0, 1000]).ravel()})
     assert model.log_prob(beside).view(2, 3).diff().abs().max() < 0.1
+
+
+def test_heavy_tails_get_bent_margins_although_their_relation_is_straight():
+    # Straight margins would leave sharper peaks, but could not give these power-law tails.
+    for seed in range(3):
+        x = stats.multivariate_t(np.zeros(5), 0.6 + 0.4 * np.eye(5), df=3, seed=seed).rvs(2000)
+        flow = triflow.TriangularFlow(5)
+        flow.calibrate(x)
+        assert flow.coordinates.margins.knee.max() < 5
+
+
+@pytest.mark.parametrize("seed", [3, 11, 27])
+def test_a_few_counts_that_crowd_at_their_bound_stay_likely(seed):
+    rng = np.random.default_rng(seed)
+    counts = np.where(rng.random(12) < 0.4, rng.uniform(0, 5, 12), rng.uniform(0, 400, 12)).round()
+    frame = pd.DataFrame({"count": counts})
+    assert quick_table(frame, groups=False).log_prob(frame).min() > -10

@@ -65,10 +65,6 @@ class Committee:
         rows = feed.effective_rows - fold_rows
         scarcity = recipe.scarcity(rows, flow.features + flow.context)
         self.learner = _members(copy.deepcopy(start), size, rows, draws)
-        if scarcity == 1:
-            starts = flow.coordinates.wiring.starts
-            for place in flow.coordinates.context_numbers:
-                self.learner.lassos[..., starts[place] : starts[place + 1]] *= recipe.CONTEXT_LASSO
         dropout = recipe.COMMITTEE_DROPOUT * scarcity
         # A member's loss is a mean over rows of which it leaves some out, and this makes up for it.
         gain = recipe.CRITIC_GAIN / (1 - feed.folds.share)

@@ -303,7 +303,8 @@ def plan(
     for phase in options.phases:
         stages = _stages_of(phase, columns, first)
         size = phase.block or len(stages)
-        chosen = vars(options) | phase.overrides | {"joint": phase.joint, "restart": phase.restart}
+        chosen: dict[str, Any] = vars(options) | phase.overrides
+        chosen |= {"joint": phase.joint, "restart": phase.restart}
         chosen["batch_size"] = chosen["batch_size"] or recipe.default_batch_size(rows)
         has_critics = chosen["objective"] == "adversarial" and not (phase.joint or options.penalty)
         for start in range(0, len(stages), size):

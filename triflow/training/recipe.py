@@ -158,9 +158,6 @@ FEWEST_FOLDS = 5
 # The members' lasso strengths are multiplied by factors across this range. No one strength suits
 # all stages, and averaging gains more when the members differ.
 CRITIC_LASSOS = (0.5, 3.0)
-# On scarce rows the lasso would lose weak inputs. A user has chosen the context as relevant, so the
-# lasso on its numbers is multiplied by this. Nobody has chosen each indicator of a category.
-CONTEXT_LASSO = 0.36
 # The noise that members fit is averaged away, so they can take long steps with less dropout.
 COMMITTEE_STEP_LENGTH = 2.0
 COMMITTEE_DROPOUT = 0.25
