@@ -311,7 +311,7 @@ def plan(
             has_last_phase = has_critics and (bool(tasks) or not has_items)
             teachers = critics if has_last_phase else 0
             steps, last_steps = recipe.budget(chosen["steps"], rows, len(columns), teachers)
-            of_block = {"steps": steps, "last_steps": last_steps}
+            of_block: dict[str, Any] = {"steps": steps, "last_steps": last_steps}
             tasks.append(Task(stages=stages[start : start + size], **chosen | of_block))
         _check_objective(phase, options)
     return tasks
