@@ -28,6 +28,7 @@ from triflow.tables.fitting import Encoded, Table, for_second_flow, train_flow
 from triflow.tables.holes import complete_types, find_holes
 from triflow.tables.io.options import Spelling, attached_spellings
 from triflow.tables.kinds import IGNORE, Kind
+from triflow.tables.margins.column_types import LONG_TABLE
 from triflow.tables.privacy.people import People
 from triflow.tables.queries.conditions import Translator, check_possible
 from triflow.tables.schema.contexts import ContextCodec
@@ -41,6 +42,9 @@ from triflow.training import Options
 # also read indicators and give logits, so their first layer is wider than a plain flow's.
 _HIDDEN_FEATURES = (48, 32, 32)
 _FREQUENCIES = 6
+# A long table gets wider networks, unless it has so many columns that they would cost too much.
+_HIDDEN_FEATURES_IF_LONG = (64, 32, 32)
+_MOST_COLUMNS_TO_WIDEN = 30
 # If a smaller share of the rows has holes, the recorded rows' flow has learned from whole ones.
 _ROWS_WITH_HOLES = 0.05
 
@@ -239,7 +243,9 @@ def _new_flow(
     # If all columns are continuous, the defaults are those of ``fit``.
     hidden_features, frequencies = choices.hidden_features, None
     if not all(column_type.has_density for column_type in design.types):
-        hidden_features = hidden_features or _HIDDEN_FEATURES
+        is_long = len(design.sample.training) >= LONG_TABLE and count <= _MOST_COLUMNS_TO_WIDEN
+        default = _HIDDEN_FEATURES_IF_LONG if is_long else _HIDDEN_FEATURES
+        hidden_features = hidden_features or default
         frequencies = _FREQUENCIES
     _, context_width = encoded.split.training.widths
     arguments = {

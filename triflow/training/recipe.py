@@ -67,11 +67,12 @@ def default_batch_size(rows: int) -> int:
 def widths(present: Sequence[int], rows: int, stages: int) -> list[int]:
     """Widen the hidden layers as far as these rows can fill them.
 
-    Wider later layers double the time. So a flow of many stages gets them only from very many rows.
+    That slows training and sampling. So a flow of many stages widens only on very many rows, where
+    the gain is large.
     """
-    filled = [widths for fewest, widths in _WIDTHS.items() if rows >= fewest * stages]
     if stages > FEW_STAGES and rows < _VERY_MANY_ROWS:
-        filled = filled[:1]
+        return list(present)
+    filled = [widths for fewest, widths in _WIDTHS.items() if rows >= fewest * stages]
     return [max(choices) for choices in zip(present, *filled, strict=True)]
 
 

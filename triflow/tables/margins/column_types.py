@@ -49,7 +49,7 @@ _LARGEST_FLAG = 5
 # Later layers see at most this many sine waves of a column. Each wave doubles the number of values
 # that they can tell apart, so a column with few values gets fewer, which keeps the networks small.
 _FREQUENCIES, _FREQUENCIES_IF_LONG = 6, 8
-_LONG_TABLE = 10_000  # So many rows can fill more waves, which then make finer samples.
+LONG_TABLE = 10_000  # So many rows can fill larger networks, which then make finer samples.
 
 
 class Sample(NamedTuple):
@@ -141,7 +141,7 @@ def type_of(
             masses = np.r_[masses, moved.sum(1)]
 
     distinct, rows = _commonest_first(values)
-    most_frequencies = _FREQUENCIES_IF_LONG if len(sample.training) >= _LONG_TABLE else _FREQUENCIES
+    most_frequencies = _FREQUENCIES_IF_LONG if len(sample.training) >= LONG_TABLE else _FREQUENCIES
     frequencies = min(most_frequencies, (len(distinct) - 1).bit_length())
     return Mixed(
         column=column,
