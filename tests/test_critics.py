@@ -89,6 +89,13 @@ def test_the_process_finds_a_curve_and_its_noise():
     assert np.median(spreads(quantiles)) == pytest.approx(0.11, abs=0.02)
 
 
+def test_the_process_finds_errors_that_grow_with_an_input():
+    x, means, noise = curve(600, 0)
+    guest = critics.fit_gaussian_process(cases_of(x, means + 2 * np.exp(x[:, 2] / 2) * noise))
+    new = torch.tensor([[0.3, 0.3, -1.0], [0.3, 0.3, 1.0]]).double()
+    assert spreads(guest.quantiles(new)) == pytest.approx(0.2 * np.exp([-0.5, 0.5]), rel=0.25)
+
+
 @pytest.fixture
 def kernel_and_cases():
     x, means, noise = curve(60, 0)

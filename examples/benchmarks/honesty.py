@@ -47,7 +47,11 @@ def regressions(folder: Path, rows: int) -> Iterator[tuple[str, pd.DataFrame]]:
         ]
         if targets and len(usable) > 2 and len(frame) >= rows:
             usable.remove(targets[-1])
-            yield name, frame[[*usable[:MOST_PREDICTORS], targets[-1]]].reset_index(drop=True)
+            table = frame[[*usable[:MOST_PREDICTORS], targets[-1]]].reset_index(drop=True)
+            yield (
+                name,
+                table.astype(dict.fromkeys(table.select_dtypes(exclude="number"), "category")),
+            )
 
 
 def coverage(frame: pd.DataFrame, rows: int, steps: int | None) -> list[float]:

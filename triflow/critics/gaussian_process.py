@@ -14,6 +14,7 @@ from torch import Tensor
 
 from triflow.critics.protocol import Cases, Guest
 from triflow.critics.residuals import WithErrors
+from triflow.critics.spreads import WithSpreads
 
 # The kernel is tuned by Adam on small batches, as a step costs the cube of its rows.
 _STEPS, _BATCH_SIZE, _LEARNING_RATE, _BETAS = 30, 192, 0.35, (0.7, 0.9)
@@ -26,12 +27,15 @@ _FARTHEST_EXPONENT = 30.0  # Smaller covariances would become subnormal, which C
 _ROWS_AT_ONCE = 256  # So many rows' covariances stay in the processor's cache.
 
 
-def fit_gaussian_process(cases: Cases) -> Guest:
-    """Fit the process to a stage's rows, of which it keeps a copy."""
+def fit_gaussian_process(cases: Cases) -> Guest | None:
+    """Fit the process to a stage's rows, of which it keeps a copy. It is None if rounding fails."""
     process = _Process.of(_tune(cases), cases)
+    held_out = process.held_out(cases)
+    if not held_out.isfinite().all():
+        return None
     # About half of the lengths are too long to matter.
     tuned = process.kernel.rates.numel() // 2 + len(process.kernel.variances)
-    return WithErrors.of(process, process.held_out(cases), cases, tuned)
+    return WithErrors.of(*WithSpreads.of(process, held_out, cases), cases, tuned)
 
 
 class _Kernel(NamedTuple):
@@ -180,7 +184,7 @@ def _gradient(kernel: _Kernel, cases: Cases) -> Tensor:
 def _whitening(covariance: Tensor, kernel: _Kernel, cases: Cases) -> Tensor:
     """Add the noise, of which a heavier row has less, and give the Cholesky factor's inverse.
 
-    If rounding has left no factor, the result is NaN, and the guest then gets no weight.
+    If rounding has left no factor, the result is NaN.
     """
     covariance.diagonal().add_(kernel.noise / cases.weights.float())
     factor, failure = torch.linalg.cholesky_ex(covariance)

@@ -28,15 +28,15 @@ def fit_linear(cases: Cases) -> Guest:
         1.0
     """
     robust = cases._replace(weights=_robust_weights(cases))
-    held_out = robust.held_out(lambda others, inputs: _Linear.of(others).predict(inputs))
-    return WithErrors.of(_Linear.of(robust), held_out, cases, _TUNED)
+    held_out = robust.held_out(lambda others, inputs: Linear.of(others).predict(inputs))
+    return WithErrors.of(Linear.of(robust), held_out, cases, _TUNED)
 
 
 def _robust_weights(cases: Cases) -> Tensor:
     """Weigh outliers down, by some steps of EM for Student errors."""
     weights, rows = cases.weights, cases.weights.sum()
     for _ in range(_ROUNDS):
-        means, _ = _Linear.of(cases._replace(weights=weights)).predict(cases.inputs)
+        means, _ = Linear.of(cases._replace(weights=weights)).predict(cases.inputs)
         squares = (cases.levels - means).square()
         variance = (squares @ weights / rows).clamp(min=_LEAST_VARIANCE)
         weights = cases.weights / (_ROBUST_FREEDOM + squares / variance)
@@ -45,7 +45,7 @@ def _robust_weights(cases: Cases) -> Tensor:
 
 
 @dataclass(frozen=True)
-class _Linear:
+class Linear:
     """The posterior of a ridge regression (Bishop 2006, sections 3.3 and 3.5).
 
     Attributes:
@@ -61,7 +61,7 @@ class _Linear:
     variance: Tensor
 
     @classmethod
-    def of(cls, cases: Cases) -> "_Linear":
+    def of(cls, cases: Cases) -> "Linear":
         weights = cases.weights
         rows = weights.sum()
         centre, intercept = weights @ cases.inputs / rows, weights @ cases.levels / rows
