@@ -66,7 +66,8 @@ def coverage(frame: pd.DataFrame, rows: int, steps: int | None) -> list[float]:
 def effects(frame: pd.DataFrame, rows: int, steps: int | None) -> list[float]:
     """How well a linear regression's intervals overlap the real ones, for triflow and CART."""
     real = frame[:rows]
-    model = triflow.fit_table(real, groups=False, steps=steps, progress=False)
+    kinds = {real.columns[-1]: "number"}  # It must stay, even if its name is that of a key.
+    model = triflow.fit_table(real, kinds=kinds, groups=False, steps=steps, progress=False)
     ours = [model.sample(rows, seed=seed) for seed in range(SAMPLES)]
     real = real[ours[0].columns]
     carts = [with_cart(real, seed) for seed in range(SAMPLES)]
