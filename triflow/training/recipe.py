@@ -12,16 +12,18 @@ from typing import NamedTuple
 
 # A flow with at most this many stages is cheap, so it gets more steps, critics and patience.
 FEW_STAGES = 2
+_FEW_CONTEXT_COLUMNS = 20
 # From this many rows on, a run is limited by its steps more than by its rows.
 MANY_ROWS = 5000
 _STEPS_AT_MANY_ROWS = 2475
 # Beyond this many rows, a run reads each only a few times, and its steps grow faster again.
 _VERY_MANY_ROWS = 50_000
 _FEWEST_STEPS = 300
-_MOST_STEPS = 15_000
-# The shares of those steps that are taken before a last phase, and in it. A committee's members
-# peak early, and know much that the generator has yet to learn.
-_SHARES_WITH_ONE_CRITIC = (1.0, 0.2)
+_MOST_STEPS = 11_500
+# The shares of those steps that are taken before a last phase, and in it. A lone critic learns more
+# slowly than likelihood does. A committee's members peak early, and know much that the generator
+# has yet to learn.
+_SHARES_WITH_ONE_CRITIC = (1.3, 0.2)
 _SHARES_WITH_A_COMMITTEE = (0.85, 0.5)
 _SHARES_BESIDE_MANY_PROCESSES = (0.65, 0.35)  # These leave time for a Gaussian process a stage.
 # So many rows for each stage can fill hidden layers of these widths.
@@ -41,7 +43,7 @@ def default_steps(rows: int) -> int:
     """Give the budget. More rows resolve finer detail, so it grows as a power of their number."""
     exponent = 0.5 if rows < MANY_ROWS else 0.3
     steps = _STEPS_AT_MANY_ROWS * (rows / MANY_ROWS) ** exponent
-    steps *= max(rows / _VERY_MANY_ROWS, 1) ** 0.2
+    steps *= max(rows / _VERY_MANY_ROWS, 1) ** 0.1
     return min(max(round(steps), _FEWEST_STEPS), _MOST_STEPS)
 
 
@@ -64,13 +66,14 @@ def default_batch_size(rows: int) -> int:
     return min(max(rows // 400, 256), 512)
 
 
-def widths(present: Sequence[int], rows: int, stages: int) -> list[int]:
+def widths(present: Sequence[int], rows: int, stages: int, context: int) -> list[int]:
     """Widen the hidden layers as far as these rows can fill them.
 
-    That slows training and sampling. So a flow of many stages widens only on very many rows, where
-    the gain is large.
+    That slows training and sampling. So a flow that is costly already widens only on very many
+    rows, where the gain is large.
     """
-    if stages > FEW_STAGES and rows < _VERY_MANY_ROWS:
+    is_costly = stages > FEW_STAGES or context > _FEW_CONTEXT_COLUMNS
+    if is_costly and rows < _VERY_MANY_ROWS:
         return list(present)
     filled = [widths for fewest, widths in _WIDTHS.items() if rows >= fewest * stages]
     return [max(choices) for choices in zip(present, *filled, strict=True)]

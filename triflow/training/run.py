@@ -169,7 +169,9 @@ def _widen(flow: TriangularFlow, rows: Split, generator: torch.Generator) -> Non
     """Give an untrained flow the widths that these rows can fill, unless some were chosen."""
     networks = flow.layers.networks
     if networks.has_free_widths and flow.layers.is_untrained:
-        widths = recipe.widths(networks.hidden_features, len(rows.training), flow.features)
+        widths = recipe.widths(
+            networks.hidden_features, len(rows.training), flow.features, flow.context
+        )
         if widths != networks.hidden_features:
             networks.resize(widths)
             networks.redraw(generator)
