@@ -39,6 +39,11 @@ TAIL_DRAWS_A_ROW = 0.125
 LONG_STEPS = 1000
 
 
+def is_cheap(stages: int, context: int) -> bool:
+    """Tell whether a flow is so small that wider networks and larger batches cost little time."""
+    return stages <= FEW_STAGES and context <= _FEW_CONTEXT_COLUMNS
+
+
 def default_steps(rows: int) -> int:
     """Give the budget. More rows resolve finer detail, so it grows as a power of their number."""
     exponent = 0.5 if rows < MANY_ROWS else 0.3
@@ -72,8 +77,7 @@ def widths(present: Sequence[int], rows: int, stages: int, context: int) -> list
     That slows training and sampling. So a flow that is costly already widens only on very many
     rows, where the gain is large.
     """
-    is_costly = stages > FEW_STAGES or context > _FEW_CONTEXT_COLUMNS
-    if is_costly and rows < _VERY_MANY_ROWS:
+    if not is_cheap(stages, context) and rows < _VERY_MANY_ROWS:
         return list(present)
     filled = [widths for fewest, widths in _WIDTHS.items() if rows >= fewest * stages]
     return [max(choices) for choices in zip(present, *filled, strict=True)]
@@ -250,9 +254,9 @@ PROCESS_GUEST = GuestTerms(-1.0, 0.15, most_rows=1500, most_inputs=40, rows_a_nu
 COPULA_GUEST = GuestTerms(prior_rows=0.0, least_weight=0.04)
 
 
-def last_batch_size(batch_size: int, critics: int, stages: int) -> int:
+def last_batch_size(batch_size: int, critics: int, stages: int, context: int) -> int:
     """Give half a batch against a costly committee, as its gradient has little noise."""
-    return batch_size if critics == 1 or stages <= FEW_STAGES else math.ceil(batch_size / 2)
+    return batch_size if critics == 1 or is_cheap(stages, context) else math.ceil(batch_size / 2)
 
 
 def pool_plan(steps: int, batch_size: int, row_size: int) -> tuple[int, int]:

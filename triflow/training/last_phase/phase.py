@@ -36,7 +36,9 @@ class LastPhase(Block):
     ) -> None:
         self.seating = Seating(feed, task.stages, critics)
         steps = task.last_steps
-        batch_size = recipe.last_batch_size(task.batch_size, feed.folds.critics, flow.features)
+        batch_size = recipe.last_batch_size(
+            task.batch_size, feed.folds.critics, flow.features, flow.context
+        )
         last = replace(task, steps=steps, last_steps=0, batch_size=batch_size, restart=False)
         super().__init__(flow, replace(last, stages=tuple(self.seating.stages)), feed, seed)
 
