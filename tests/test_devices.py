@@ -22,6 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import triflow
 from triflow import modes
 from triflow.adversarial import games
+from triflow.adversarial.critics import Panel
 from triflow.cdfs import Spline
 from triflow.cdfs.normal import log_odds_to_normal
 from triflow.supports import Periodic, Positive
@@ -59,6 +60,13 @@ def stalls_in(function):
 
 def pretend(monkeypatch):
     monkeypatch.setattr(modes, "on_host", lambda _: False)
+
+
+def skip_what_takes_no_step(monkeypatch):
+    """These parts of a fit are slow without the kernels."""
+    monkeypatch.setattr("triflow.training.run.match_tails", lambda *_: None)
+    monkeypatch.setattr("triflow.training.run.fit_tilts", lambda *_: None)
+    monkeypatch.setattr("triflow.training.run.improve_rows", lambda rows, *_: rows.split)
 
 
 def clustered():
@@ -176,7 +184,7 @@ def test_training_steps_never_stall(options, monkeypatch):
         return torch.zeros(arguments[3].shape[1])
 
     pretend(monkeypatch)
-    monkeypatch.setattr("triflow.training.run.match_tails", lambda *_: None)  # slow, and no step
+    skip_what_takes_no_step(monkeypatch)
     monkeypatch.setattr(games.Game, "play", counted)
     quick_table(orders(), 1, **options)
     assert counts
@@ -196,6 +204,20 @@ class Numbers(TorchFunctionMode):
         return function(*arguments, **options or {})
 
 
+def test_steps_of_the_last_phase_never_stall(monkeypatch):
+    play, counts = games.Game.play, {}
+
+    def counted(game, *arguments):
+        counts[type(game.critic)] = stalls_in(lambda: play(game, *arguments))
+        return torch.zeros(arguments[2].shape[1])
+
+    pretend(monkeypatch)
+    skip_what_takes_no_step(monkeypatch)
+    monkeypatch.setattr(games.Game, "play", counted)
+    quick_fit(np.random.default_rng(0).normal(size=(100, 2)).cumsum(1), 3)
+    assert not counts[Panel]
+
+
 @pytest.mark.parametrize("critics", [1, 2])
 def test_a_later_training_step_makes_the_very_same_calls(critics, monkeypatch):
     play, pairs = games.Game.play, []
@@ -210,7 +232,7 @@ def test_a_later_training_step_makes_the_very_same_calls(critics, monkeypatch):
         return losses
 
     pretend(monkeypatch)
-    monkeypatch.setattr("triflow.training.run.match_tails", lambda *_: None)  # slow, and no step
+    skip_what_takes_no_step(monkeypatch)
     monkeypatch.setattr(games.Game, "play", twice)
     quick_table(orders(), 1, critics=critics)
     assert pairs

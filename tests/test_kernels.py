@@ -17,6 +17,7 @@ from helpers import (
     seeded,
     stretched,
     take_slow_path,
+    visits,
 )
 
 import triflow
@@ -298,6 +299,30 @@ def test_a_step_has_autograds_gradient_and_torchs_update(options, data, monkeypa
         quick_fit(z[:, 1:].cumsum(1) % 12 - 6, 100, context=z[:, :1], **SPARSE, **options)
     assert len(compared) >= 4
     assert max(compared) < 0.01
+
+
+@pytest.mark.parametrize("data", ["flow", "table"])
+def test_the_last_phase_takes_the_same_steps_on_either_path(data, monkeypatch):
+    play, errors = fused._play_in_kernel, []
+
+    def both(game, pool, places, rates, noise):
+        if pool.tabulation and len(pool.tabulation.outputs):
+            (learner,), results = game.learners, []
+            learner.values += 0.02 * torch.randn_like(learner.values) * (learner.values != 0)
+            for step in (type(game).play, play):
+                learner.moments[0] = 0  # so that it shows this gradient alone
+                loss = step(game, pool, places[:1], 0 * rates[:1], noise)
+                results.append([loss, learner.moments[0].clone()])
+            errors.extend(float((a - b).norm() / a.norm()) for a, b in zip(*results, strict=True))
+        return play(game, pool, places, rates, noise)
+
+    monkeypatch.setattr(fused, "_play_in_kernel", both)
+    if data == "table":
+        quick_table(visits(), 9, hidden_features=(13, 40))
+    else:
+        quick_fit(np.random.default_rng(0).standard_t(3, size=(300, 3)).cumsum(1), 9)
+    assert len(errors) >= 4
+    assert max(errors) < 0.01
 
 
 def test_held_out_rows_get_the_same_scores_on_either_path():
