@@ -66,7 +66,6 @@ def skip_what_takes_no_step(monkeypatch):
     """These parts of a fit are slow without the kernels."""
     monkeypatch.setattr("triflow.training.run.match_tails", lambda *_: None)
     monkeypatch.setattr("triflow.training.run.fit_tilts", lambda *_: None)
-    monkeypatch.setattr("triflow.training.run.improve_rows", lambda rows, *_: rows.split)
 
 
 def clustered():
