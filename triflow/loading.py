@@ -71,7 +71,7 @@ def load(path: FilePath, *, cdf: CDF | None = None, embedding: nn.Module | None 
 
 def _build(kind: str, config: dict[str, Any], cdf: CDF | None) -> _Blank:
     if kind == "flow":  # It may be a table's own flow, which was saved by itself.
-        flow = from_config(config, cdf, {"Mixed": _read_table_column})
+        flow = from_config(config, cdf, _KINDS)
         return _Blank(flow, flow, lambda: check_flow(flow))
     if kind == "table":
         from triflow.tables.model import table_from_config, tensors_of
@@ -81,7 +81,7 @@ def _build(kind: str, config: dict[str, Any], cdf: CDF | None) -> _Blank:
     if kind == "multiscale":
         from triflow.multiscale import MultiscaleFlow
 
-        model = MultiscaleFlow.from_config(config, cdf)
+        model = MultiscaleFlow.from_config(config, cdf, _KINDS)
         return _Blank(model, model, model.check_consistency)
     raise ValueError(f"it is damaged, as there is no kind of model named {kind!r}")
 
@@ -90,3 +90,6 @@ def _read_table_column(**fields: Any) -> ColumnType:
     from triflow.tables.rules.applying.saved import COLUMN_KINDS
 
     return COLUMN_KINDS["Mixed"](**fields)
+
+
+_KINDS = {"Mixed": _read_table_column}

@@ -97,7 +97,7 @@ class RowSource:
     @classmethod
     def checked(
         cls,
-        x: Data | Observed,
+        x: "Data | Observed | RowSource",
         context: Data | None,
         weights: Data | None = None,
         widths: tuple[int | None, int | None] = (None, None),
@@ -107,8 +107,10 @@ class RowSource:
         """Check a user's arrays, and give their rows of positive weight.
 
         ``widths`` and ``names`` are what the rows and the contexts must have, where not None, and
-        ``arguments`` is what errors call them.
+        ``arguments`` is what errors call them. A source is checked already.
         """
+        if isinstance(x, RowSource):
+            return x
         width, context_width = widths
         x_argument, context_argument = arguments
         column_names, context_names = names

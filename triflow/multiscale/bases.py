@@ -1,9 +1,10 @@
-"""Invertible linear maps that split an item into a coarser one and details, level by level.
+"""Invertible linear maps that split an item into a coarser one and details, again and again.
 
-An *item* is one signal or image. Level 0 is the item itself, and ``shapes[level]`` is its shape
-after that many splits. A wavelet's details come in *bands*: one for a signal, three for an image.
+An *item* is one signal or image. Level 0 is the item itself, and ``shapes[split]`` is its shape
+after that many splits. A level takes one split, but in ``Pixels`` one for each axis. A wavelet's
+details come in *bands*: one for a signal, three for an image.
 
-Both bases have the same methods. Their ``log_determinant`` is that of the map from an item to all
+All bases have the same methods. Their ``log_determinant`` is that of the map from an item to all
 its coefficients, and ``MultiscaleFlow`` adds it to the coefficients' log density.
 """
 
@@ -24,10 +25,126 @@ _COARSEST_SIDE = 4
 # One flow models all of the coarsest item, so by default it has no more values than this.
 _MOST_COARSE_VALUES = 256
 
+_MOST_CHANNELS = 16  # More mean that the channels were put last.
+
 _ROOT_TWO = math.sqrt(2)
 
 
-class Wavelet(nn.Module):
+class Basis(nn.Module):
+    """What all bases have.
+
+    Attributes:
+        shape: That of an item.
+        shapes: That of an item after each number of splits.
+        levels: The number of coarser resolutions.
+        splits_a_level: The splits from one of them to the next.
+    """
+
+    shape: tuple[int, ...]
+    shapes: list[tuple[int, ...]]
+    levels: int
+    splits_a_level = 1
+    log_determinant: Any
+
+    @property
+    def splits(self) -> int:
+        return self.levels * self.splits_a_level
+
+    def enter(self, x: Tensor) -> Tensor:
+        """Map items ``(n, *shape)`` to what the first split takes."""
+        return x
+
+    def leave(self, x: Tensor) -> Tensor:
+        """The inverse of ``enter``."""
+        return x
+
+    def split(self, x: Tensor, split: int) -> tuple[Tensor, Tensor]:
+        """The coarser items and their details, from items that have had so many splits."""
+        raise NotImplementedError
+
+    def merge(self, coarse: Tensor, details: Tensor, split: int) -> Tensor:
+        """The inverse of ``split``."""
+        raise NotImplementedError
+
+    def detail_shape(self, split: int) -> tuple[int, ...]:
+        """The shape of one item's details in this split."""
+        raise NotImplementedError
+
+    def blank_details(self, coarse: Tensor, split: int) -> Tensor:
+        """The details that add nothing to coarser items."""
+        return coarse.new_zeros(len(coarse), *self.detail_shape(split))
+
+    def to_config(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+
+class Pixels(Basis):
+    """A pyramid of the pixels themselves: a coarser item keeps every second row and column.
+
+    No value is changed, so whole numbers keep an exact probability. The sides can be of any length.
+
+    Args:
+        shape: ``(length,)``, ``(height, width)`` or ``(channels, height, width)``.
+        levels: How often the sides are halved. By default, as often as leaves them 4 or longer.
+
+    Examples:
+        >>> Pixels((5,), levels=1).split(torch.tensor([[1, 2, 3, 4, 5]]), 0)
+        (tensor([[1, 3, 5]]), tensor([[2, 4]]))
+    """
+
+    log_determinant = 0.0
+
+    def __init__(self, shape: Sequence[int], levels: int | None = None) -> None:
+        super().__init__()
+        self.shape = _check_picture_shape(shape)
+        self.channels, sides = self.shape[:-2], list(self.shape[-2:])
+        if math.prod(self.channels) > min(_MOST_CHANNELS, math.prod(sides)):
+            raise ValueError(
+                f"items of shape {self.shape} have {self.channels[0]} channels, which is too many; "
+                "channels come before the sides"
+            )
+        self.axes = self.splits_a_level = len(sides)
+        preferred = max((min(sides) // _COARSEST_SIDE).bit_length() - 1, 0)
+        possible = (min(sides) - 1).bit_length()
+        self.levels = (
+            preferred if levels is None else checks.check_count(levels, "levels", 0, possible)
+        )
+        self.shapes = [self.shape]
+        for split in range(self.splits):
+            sides[split % self.axes] = math.ceil(sides[split % self.axes] / 2)
+            self.shapes.append((*self.channels, *sides))
+
+    def split(self, x: Tensor, split: int) -> tuple[Tensor, Tensor]:
+        return x[self._lines(split, 0)], x[self._lines(split, 1)]
+
+    def merge(self, coarse: Tensor, details: Tensor, split: int) -> Tensor:
+        x = coarse.new_empty(len(coarse), *self.shapes[split])
+        x[self._lines(split, 0)] = coarse
+        x[self._lines(split, 1)] = details
+        return x
+
+    def detail_shape(self, split: int) -> tuple[int, ...]:
+        shape = list(self.shapes[split])
+        shape[split % self.axes - self.axes] //= 2
+        return tuple(shape)
+
+    def blank_details(self, coarse: Tensor, split: int) -> Tensor:
+        """Each coarse line is repeated."""
+        return coarse[(..., *map(slice, self.detail_shape(split)))]
+
+    def _lines(self, split: int, first: int) -> tuple[Any, ...]:
+        """The index of every second line, along the axis that this split halves."""
+        later_axes = self.axes - 1 - split % self.axes
+        return ..., slice(first, None, 2), *[slice(None)] * later_axes
+
+    def to_config(self) -> dict[str, Any]:
+        return {"kind": "Pixels", "shape": self.shape, "levels": self.levels}
+
+    def extra_repr(self) -> str:
+        return f"{self.shape}, levels={self.levels}"
+
+
+class Wavelet(Basis):
     """An orthogonal, periodic wavelet basis, with PyWavelets' filters.
 
     A coarse item has the units of the pixels: for Haar it holds the means of blocks.
@@ -46,12 +163,7 @@ class Wavelet(nn.Module):
 
     def __init__(self, shape: Sequence[int], name: str = "haar", levels: int | None = None) -> None:
         super().__init__()
-        self.shape = _check_shape(shape)
-        if not 1 <= len(self.shape) <= 3:
-            raise ValueError(
-                "an item must have shape (length,), (height, width) or (channels, height, width), "
-                f"not {self.shape}"
-            )
+        self.shape = _check_picture_shape(shape)
         self.name = name
         self.taps = _taps(name)
         self.channels = self.shape[:-2]
@@ -85,15 +197,7 @@ class Wavelet(nn.Module):
         preferred = (min(self.sides) // _COARSEST_SIDE).bit_length() - 1
         return needed if levels else max(needed, min(preferred, possible))
 
-    def enter(self, x: Tensor) -> Tensor:
-        """Map items ``(n, *shape)`` to level 0, which for a wavelet changes nothing."""
-        return x
-
-    def leave(self, x: Tensor) -> Tensor:
-        """The inverse of ``enter``."""
-        return x
-
-    def split(self, x: Tensor, level: int) -> tuple[Tensor, Tensor]:
+    def split(self, x: Tensor, split: int) -> tuple[Tensor, Tensor]:
         """The next level's items ``(n, *shape)``, and their details ``(n, bands, *shape)``."""
         bands = x[:, None]
         for axis in range(-self.axes, 0):  # Each axis doubles the bands and halves its side.
@@ -104,8 +208,7 @@ class Wavelet(nn.Module):
             bands = functools.reduce(torch.add, terms) / _ROOT_TWO
         return bands[:, 0], bands[:, 1:]
 
-    def merge(self, coarse: Tensor, details: Tensor, level: int) -> Tensor:
-        """The inverse of ``split``."""
+    def merge(self, coarse: Tensor, details: Tensor, split: int) -> Tensor:
         bands = torch.cat([coarse[:, None], details], dim=1)
         for axis in reversed(range(-self.axes, 0)):
             # An orthogonal map's inverse is its transpose: space the values out, and filter.
@@ -117,9 +220,8 @@ class Wavelet(nn.Module):
             bands = functools.reduce(torch.add, terms) * _ROOT_TWO
         return bands[:, 0]
 
-    def detail_shape(self, level: int) -> tuple[int, ...]:
-        """The shape of one item's details between this level and the next."""
-        return (self.bands, *self.shapes[level + 1])
+    def detail_shape(self, split: int) -> tuple[int, ...]:
+        return (self.bands, *self.shapes[split + 1])
 
     def to_config(self) -> dict[str, Any]:
         return {"kind": "Wavelet", "shape": self.shape, "name": self.name, "levels": self.levels}
@@ -128,7 +230,7 @@ class Wavelet(nn.Module):
         return f"{self.shape}, {self.name!r}, levels={self.levels}"
 
 
-class Linear(nn.Module):
+class Linear(Basis):
     """Any invertible matrix: the coefficients of an item are ``matrix @ item.flatten()``.
 
     Args:
@@ -158,7 +260,7 @@ class Linear(nn.Module):
         self.levels = len(counts)
 
     @property
-    def log_determinant(self) -> Tensor:
+    def log_determinant(self) -> Tensor:  # type: ignore[override]
         return torch.linalg.slogdet(self.matrix).logabsdet
 
     def enter(self, x: Tensor) -> Tensor:
@@ -167,28 +269,22 @@ class Linear(nn.Module):
         return coefficients.to(x.dtype)
 
     def leave(self, x: Tensor) -> Tensor:
-        """The inverse of ``enter``."""
         items = torch.linalg.solve(self.matrix, x.T.to(self.matrix)).T
         return items.to(x.dtype).unflatten(1, self.shape)
 
-    def split(self, x: Tensor, level: int) -> tuple[Tensor, Tensor]:
+    def split(self, x: Tensor, split: int) -> tuple[Tensor, Tensor]:
         """The next level's leading coefficients ``(n, k)``, and the rest as its details."""
-        count = self.scales[level]
+        count = self.scales[split]
         return x[:, :count], x[:, count:]
 
-    def merge(self, coarse: Tensor, details: Tensor, level: int) -> Tensor:
-        """The inverse of ``split``."""
+    def merge(self, coarse: Tensor, details: Tensor, split: int) -> Tensor:
         return torch.cat([coarse, details], dim=1)
 
-    def detail_shape(self, level: int) -> tuple[int, ...]:
-        """The shape of one item's details between this level and the next."""
-        return (self.shapes[level][0] - self.scales[level],)
+    def detail_shape(self, split: int) -> tuple[int, ...]:
+        return (self.shapes[split][0] - self.scales[split],)
 
     def to_config(self) -> dict[str, Any]:
         return {"kind": "Linear", "shape": self.shape, "scales": self.scales}
-
-
-Basis = Wavelet | Linear
 
 
 def basis_from_config(config: dict[str, Any]) -> Basis:
@@ -196,22 +292,33 @@ def basis_from_config(config: dict[str, Any]) -> Basis:
     shape = config["shape"]
     if config["kind"] == "Wavelet":
         return Wavelet(shape, config["name"], config["levels"])
+    if config["kind"] == "Pixels":
+        return Pixels(shape, config["levels"])
     size = math.prod(shape)
     memory.check_memory(8.0 * size**2, "a basis", torch.device("cpu"))
     return Linear(shape, torch.eye(size), config["scales"])
 
 
 def decompose(basis: Basis, items: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """For each level, what is given and what is modelled: the coarser items and the details.
+    """For each split, what is given and what is modelled: the coarser items and the details.
 
     In the last pair, what is given is empty, ``(n, 0)``, and the coarsest items are modelled.
     """
-    levels = []
+    pairs = []
     items = basis.enter(items)
-    for level in range(basis.levels):
-        items, details = basis.split(items, level)
-        levels.append((items, details))
-    return [*levels, (items[:, :0], items)]
+    for split in range(basis.splits):
+        items, details = basis.split(items, split)
+        pairs.append((items, details))
+    return [*pairs, (items[:, :0], items)]
+
+
+def _check_picture_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    if not 1 <= len(shape) <= 3:
+        raise ValueError(
+            "an item must have shape (length,), (height, width) or (channels, height, width), "
+            f"not {tuple(shape)}"
+        )
+    return _check_shape(shape)
 
 
 def _check_shape(shape: Sequence[int]) -> tuple[int, ...]:

@@ -6,7 +6,7 @@ in ``adversarial/learners.py``. A stage's *budget* is the most steps that it may
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 # --- The budget
 
@@ -263,6 +263,20 @@ def pool_plan(steps: int, batch_size: int, row_size: int) -> tuple[int, int]:
     """Give the rows in a pool of prefixes, and the steps that it serves."""
     batches = min(steps / _USES_OF_A_PREFIX, _MOST_NUMBERS_A_POOL / (row_size * batch_size))
     return math.ceil(batches) * batch_size, math.ceil(batches) * _USES_OF_A_PREFIX
+
+
+# --- A layer that serves many positions
+
+_SHARED_WIDTHS = {0: (96, 64, 48), 2_000_000: (192, 128, 96)}  # They are for so many rows or more.
+
+
+def for_shared_layer(rows: int) -> dict[str, Any]:
+    """Give the defaults of ``fit`` for a layer whose rows are the positions of pictures or series.
+
+    Its context is wide, and its steps are too few for its rows. So it keeps the full learning rate.
+    """
+    filled = [widths for fewest, widths in _SHARED_WIDTHS.items() if rows >= fewest]
+    return {"hidden_features": filled[-1], "learning_rate": LEARNING_RATE / rate_for_many(rows)}
 
 
 # --- An embedding

@@ -153,6 +153,14 @@ def type_of(
     )
 
 
+def whole_number_type(
+    column: int, values: np.ndarray, weights: np.ndarray, low: int, high: int
+) -> ColumnType:
+    """Fit the type of whole numbers ``(n,)`` in a known range, such as a picture's pixels."""
+    sample = Sample(values[None], np.full(len(values), True), weights, Persons())
+    return type_of(column, Part(column, low=low, high=high, step=1), values, sample, True)
+
+
 def find_preference(values: np.ndarray, span: Range, part: Part) -> Preference:
     """Find the seasons of dates ``(n,)``, or the precisions of rounded numbers."""
     if not span.step or span.closed:
