@@ -29,11 +29,13 @@ __all__ = [
     "fit",
     "fit_density",
     "fit_multiscale",
+    "fit_series",
     "fit_table",
     "grow",
     "load",
     "multiscale",
     "reliability",
+    "series",
     "supports",
     "tables",
     "theory",
@@ -48,6 +50,7 @@ if TYPE_CHECKING:
         diagnostics,
         multiscale,
         reliability,
+        series,
         supports,
         tables,
         theory,
@@ -60,6 +63,7 @@ if TYPE_CHECKING:
     from triflow.loading import load
     from triflow.multiscale import fit_multiscale
     from triflow.observed import Observed
+    from triflow.series import fit_series
     from triflow.tables import fit_table
     from triflow.training import Checkpoint, Joint, Stages, fit, fit_density, grow, train
 else:
@@ -72,6 +76,7 @@ else:
         "loading": ["load"],
         "multiscale": ["fit_multiscale"],
         "observed": ["Observed"],
+        "series": ["fit_series"],
         "tables": ["fit_table"],
         "training": ["Checkpoint", "Joint", "Stages", "fit", "fit_density", "grow", "train"],
     }

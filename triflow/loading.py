@@ -78,6 +78,11 @@ def _build(kind: str, config: dict[str, Any], cdf: CDF | None) -> _Blank:
 
         table = table_from_config(config, cdf)
         return _Blank(table, tensors_of(table), table.check_consistency)
+    if kind == "series":
+        from triflow.series import SeriesModel, saving
+
+        series = SeriesModel(*saving.from_config(config, cdf))
+        return _Blank(series, saving.tensors_of(series), lambda: saving.check_consistency(series))
     if kind == "multiscale":
         from triflow.multiscale import MultiscaleFlow
 

@@ -13,7 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from triflow.envelope import Envelope
 from triflow.flow import TriangularFlow
+
+_LARGEST_DRAW = 1e12  # A heavy tail can overflow, and no envelope would bring that back.
 
 
 class View(NamedTuple):
@@ -26,22 +29,43 @@ class View(NamedTuple):
         context: ``(..., c)``: the flow's context.
         location: ``(..., d)``, or a shape that broadcasts to it.
         scale: Likewise. It is positive.
+        envelope: With one, the flow models that ratio after the envelope has expanded it.
     """
 
     context: Tensor
     location: Tensor
     scale: Tensor
+    envelope: Envelope | None = None
 
     @classmethod
     def unscaled(cls, context: Tensor) -> "View":
         """Give a view in which the flow models the values as they are."""
         return cls(context, context.new_zeros(1), context.new_ones(1))
 
+    def take(self, index: Any) -> "View":
+        """Give the view from some of the positions, each of which has a location and a scale."""
+        return View(self.context[index], self.location[index], self.scale[index], self.envelope)
+
     def to_rows(self, values: Tensor) -> Tensor:
-        return (values - self.location) / self.scale
+        rows, _ = self.to_rows_with_slopes(values)
+        return rows
+
+    def to_rows_with_slopes(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Give the flow's rows, and the log slope of that map at each value."""
+        rows, log_slopes = (
+            (values - self.location) / self.scale,
+            -self.scale.log().expand_as(values),
+        )
+        if not self.envelope:
+            return rows, log_slopes
+        rows, further_log_slopes = self.envelope.expand(rows)
+        return rows, log_slopes + further_log_slopes
 
     def to_values(self, rows: Tensor) -> Tensor:
-        return self.location + self.scale * rows.to(self.scale)
+        rows = rows.to(self.scale)
+        if self.envelope:
+            rows = self.envelope.contract(rows.clamp(-_LARGEST_DRAW, _LARGEST_DRAW))
+        return self.location + self.scale * rows
 
     def context_for(self, flow: TriangularFlow) -> Tensor | None:
         return self.context if flow.context else None
@@ -59,8 +83,8 @@ class Neighbourhood(Protocol):
 
 def log_probs(flow: TriangularFlow, view: View, values: Tensor) -> Tensor:
     """Give the log densities ``(...)`` of values ``(..., d)`` at the positions of a view."""
-    of_rows = flow.log_prob(view.to_rows(values), view.context_for(flow))
-    return of_rows - view.scale.log().expand_as(values).sum(-1).to(of_rows.device)
+    rows, log_slopes = view.to_rows_with_slopes(values)
+    return flow.log_prob(rows, view.context_for(flow)) + log_slopes.sum(-1).to(flow.device)
 
 
 def draw(

@@ -28,7 +28,7 @@ from triflow.multiscale.module import MultiscaleFlow
 from triflow.positions import Computed
 from triflow.rows import RowSource
 from triflow.training import fit, recipe, takes_options
-from triflow.training.checkpoints import as_checkpoint
+from triflow.training.sequence import RunSequence
 from triflow.training.split import hold_out
 
 # Each position of an item is a row. A split takes only as many as its steps can use.
@@ -80,7 +80,8 @@ def fit_multiscale(
         held_out_x, held_out_context = validation if is_pair else (validation, None)
         held_out_x, _ = checks.as_flat_items(held_out_x, "validation", shape)
         validation = _source_of(held_out_x, given, held_out_context, None, "validation")
-    generator = checks.as_generator(options.pop("seed", 0))
+    runs = RunSequence(options)
+    generator = runs.generator
     training, held_out = hold_out(all_items, validation, generator)
 
     lows, highs, are_whole = _survey([training, held_out])
@@ -95,7 +96,6 @@ def fit_multiscale(
         )
     reader = _Reader(basis, spread, envelope, generator)
 
-    checkpoint = as_checkpoint(options.pop("checkpoint", None))
     layouts = layouts_of(basis, span)
     flows: list[TriangularFlow] = []
     for split, layout in reversed([*enumerate(layouts)]):
@@ -103,7 +103,7 @@ def fit_multiscale(
             layout.calibrate(reader.canvas(training, split, layout, _CALIBRATION_ROWS)[0])
         rows = reader.rows(training, split, layout, _MOST_TRAINING_ROWS)
         held_out_rows = reader.rows(held_out, split, layout, _MOST_VALIDATION_ROWS)
-        chosen = {**options, "checkpoint": checkpoint and checkpoint.with_suffix(f"level{split}")}
+        chosen = runs.options_for(f"level{split}")
         if not isinstance(layout, Whole):
             chosen = {
                 **recipe.for_shared_layer(len(rows)),
@@ -113,12 +113,9 @@ def fit_multiscale(
             }
         if span:
             chosen["supports"] = _whole_number_types(rows, span)
-        flow = fit(rows, None, held_out_rows, seed=generator, **chosen)
+        flow = fit(rows, None, held_out_rows, **chosen)
         flows.insert(0, flow)
-        # After Ctrl-C the finer levels get only one step, so that the model is still complete.
-        if flow.history and flow.history.interrupted:
-            options.update(steps=1, schedule="batched")
-            checkpoint = None
+        runs.note(flow)
     return MultiscaleFlow(basis, layouts, flows, given, envelope).to(flow.device)
 
 

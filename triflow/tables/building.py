@@ -83,9 +83,33 @@ def build(table: Table, choices: Choices, options: Options, base: Built | None =
     # A first fit is treated as growing a model that has no columns and no flow.
     if base and base.complete_flow and table.holes_are_unknown:
         base = base._replace(flow=base.complete_flow)
-    base_codec, base_flow, context_codec, spellings, complete_base = base or _NO_BASE
+    _, base_flow, _, spellings, complete_base = base or _NO_BASE
     spellings = spellings | attached_spellings([table.context, table.frame])
 
+    fit, context_codec = prepare(table, choices, options, base)
+    codec, design = fit.codec, fit.design
+    if table.holes_are_unknown:
+        flow = fit.of_complete_values(base_flow)
+        return Built(codec, flow, context_codec, spellings, flow)
+    flow = fit.trained(base_flow)
+    built = Built(codec, flow, context_codec, spellings)
+    has_holes = find_holes(codec, flow.types, design.sample.values).any(1)
+    if complete_base is None and has_holes.mean() < _ROWS_WITH_HOLES:
+        return built
+    if flow.history and flow.history.interrupted:
+        return built
+    second = fit._replace(options=for_second_flow(options), is_second=True)
+    complete_flow = second.of_complete_values(complete_base or base_flow)
+    if flow.history and complete_flow.history:
+        flow.history.interrupted = complete_flow.history.interrupted
+    return built._replace(complete_flow=complete_flow)
+
+
+def prepare(
+    table: Table, choices: Choices, options: Options, base: Built | None = None
+) -> tuple["Fit", ContextCodec | None]:
+    """Take all steps of ``build`` before the training."""
+    base_codec, _, context_codec, _, _ = base or _NO_BASE
     # Step 1: find the columns that identify people, and the person behind each row.
     declared = [name for name, kind in choices.kinds.items() if kind != IGNORE]
     people = table.people({*base_codec.schema.columns, *declared})
@@ -110,29 +134,15 @@ def build(table: Table, choices: Choices, options: Options, base: Built | None =
         base_codec.carried + design.carried,
         base_codec.rules + design.rules,
     )
-
-    # Step 4: build the flows, and train their new layers.
     encoded = encoded._replace(sample=design.sample)  # A rule may have changed a column's encoding.
-    fit = _Fit(design, codec, encoded, choices, options)
-    if table.holes_are_unknown:
-        flow = fit.of_complete_values(base_flow)
-        return Built(codec, flow, context_codec, spellings, flow)
-    flow = fit.trained(base_flow)
-    built = Built(codec, flow, context_codec, spellings)
-    has_holes = find_holes(codec, flow.types, design.sample.values).any(1)
-    if complete_base is None and has_holes.mean() < _ROWS_WITH_HOLES:
-        return built
-    if flow.history and flow.history.interrupted:
-        return built
-    second = fit._replace(options=for_second_flow(options), is_second=True)
-    complete_flow = second.of_complete_values(complete_base or base_flow)
-    if flow.history and complete_flow.history:
-        flow.history.interrupted = complete_flow.history.interrupted
-    return built._replace(complete_flow=complete_flow)
+    return Fit(design, codec, encoded, choices, options), context_codec
 
 
-class _Fit(NamedTuple):
-    """All that one of a table's flows is made from, but for the flow that it grows."""
+class Fit(NamedTuple):
+    """All that one of a table's flows is made from, but for the flow that it grows.
+
+    With ``has_plain_context``, the networks read no waves of the context, which saves much time.
+    """
 
     design: TableDesign
     codec: Codec
@@ -140,14 +150,15 @@ class _Fit(NamedTuple):
     choices: Choices
     options: Options
     is_second: bool = False
+    has_plain_context: bool = False
 
     def trained(self, base_flow: TriangularFlow | None) -> TriangularFlow:
-        design, codec, encoded, choices, options, is_second = self
+        design, codec, encoded, choices, options, is_second, has_plain_context = self
         if base_flow is not None and not design.types:
             # All new parts are carried, so there is nothing to train. The new model still needs a
             # flow that it does not share with the base, and the marginal of all columns is a copy.
             return base_flow.marginal(base_flow.features)
-        flow = _new_flow(design, encoded, choices, base_flow).to(choices.device)
+        flow = _new_flow(design, encoded, choices, base_flow, has_plain_context).to(choices.device)
         if options.progress:
             heading = "Learning the complete values" if is_second else describe(codec, flow)
             print(heading, file=sys.stderr)
@@ -230,7 +241,11 @@ def _design(
 
 
 def _new_flow(
-    design: TableDesign, encoded: Encoded, choices: Choices, base_flow: TriangularFlow | None
+    design: TableDesign,
+    encoded: Encoded,
+    choices: Choices,
+    base_flow: TriangularFlow | None,
+    has_plain_context: bool,
 ) -> TriangularFlow:
     """Build the untrained flow: the columns of ``base_flow``, if any, and then the new ones."""
     supports = [*map(entry_of, design.types)]
@@ -247,7 +262,8 @@ def _new_flow(
         default = _HIDDEN_FEATURES_IF_LONG if is_long else _HIDDEN_FEATURES
         hidden_features = hidden_features or default
         frequencies = _FREQUENCIES
-    _, context_width = encoded.split.training.widths
+    contexts = encoded.split.training.sample().context
+    context_width = contexts.shape[1]
     arguments = {
         "features": count,
         "context": context_width,
@@ -256,7 +272,7 @@ def _new_flow(
         "cdf": choices.cdf,
         "hidden_features": hidden_features,
         "frequencies": frequencies,
-        "indicators": _two_valued(encoded.split.training.sample().context),
+        "indicators": [*range(context_width)] if has_plain_context else _two_valued(contexts),
         "names": labels,
     }
     flow = from_arguments(arguments, encoded.generator)

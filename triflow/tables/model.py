@@ -227,6 +227,10 @@ class TableModel(TableQueries):
 
     def save(self, path: FilePath) -> None:
         """Write a model file that ``triflow.load`` opens. It holds no training rows."""
+        write_model(path, "table", self.to_config(), tensors_of(self))
+
+    def to_config(self) -> dict[str, Any]:
+        """Describe it for the header of a model file."""
         config = {
             **self.codec.to_config(),
             "context": self.context_codec and self.context_codec.to_config(),
@@ -237,7 +241,7 @@ class TableModel(TableQueries):
             config["complete_flow"] = to_config(self._second_flow)
         elif self._complete_flow is not None:
             config["is_complete"] = True
-        write_model(path, "table", config, tensors_of(self))
+        return config
 
     def column_hints(self) -> dict[Any, ColumnHint]:
         """Say how a later file must be read, for each column of the model and of its context."""
@@ -342,14 +346,14 @@ class TableModel(TableQueries):
         return pd.DataFrame(of_columns, frame.index)
 
 
-def table_from_config(config: dict[str, Any], cdf: CDF | None) -> TableModel:
+def table_from_config(config: dict[str, Any], cdf: CDF | None, kind: Any = TableModel) -> Any:
     """Build the model that a file's header describes. The caller loads ``tensors_of`` it."""
     context = config.get("context")
     flow = from_config(config["flow"], cdf, COLUMN_KINDS)
     complete_flow = flow if config.get("is_complete") else None
     if "complete_flow" in config:
         complete_flow = from_config(config["complete_flow"], cdf, COLUMN_KINDS)
-    return TableModel(
+    return kind(
         Codec.from_config(config),
         flow,
         ContextCodec.from_config(context) if context else None,

@@ -76,14 +76,19 @@ class Kernel:
     def compiled(self) -> Callable[[int, int], None]:
         """The machine code, from the cache if it is there."""
         dispatcher = numba.njit(_entry(self.function, self.task_type), nogil=True, **OPTIONS)
-        try:
-            dispatcher.enable_caching()
-        except RuntimeError:
-            logging.getLogger("triflow").warning(
-                "triflow has no folder to keep its kernels in; set NUMBA_CACHE_DIR to name one"
-            )
+        keep_compiled(dispatcher)
         with event.install_listener("numba:compile", _Announcer(dispatcher, self.purpose)):
             return dispatcher.compile((types.int64, types.int64))
+
+
+def keep_compiled(dispatcher: Any) -> None:
+    """Let Numba cache a function's machine code, or warn that it has nowhere to."""
+    try:
+        dispatcher.enable_caching()
+    except RuntimeError:
+        logging.getLogger("triflow").warning(
+            "triflow has no folder to keep its kernels in; set NUMBA_CACHE_DIR to name one"
+        )
 
 
 def _entry(function: Callable[..., None], task_type: type[Record]) -> Callable[[int, int], None]:

@@ -1,0 +1,135 @@
+"""The linear forecast of a series' numbers, which the shared layer then corrects.
+
+Each number is predicted from its own smoothers, from the latest values of all channels, and from
+the errors of the earlier numbers at the same time. The inputs are differences, so a forecast moves
+with the series, also to levels that training never saw. It is a ridge regression that shrinks
+towards the best plain rule, such as "no change", and the latest rows choose the penalties.
+"""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from triflow.series.lags import LAST, LEVEL, SECOND_LAST
+
+_RIDGES = (1e-7, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1.0)
+_SWITCHED_OFF = 1e9
+_FACTORS_ON_OTHER_CHANNELS = (_SWITCHED_OFF, 100.0, 1.0)
+_FACTORS_ON_THE_MEAN = (_SWITCHED_OFF, 1.0)
+# A row counts less beyond so many typical sizes, so that an absurd value moves nothing.
+_OUTLYING = 8.0
+_MOST_ROWS = 50_000
+
+
+class Linear(NamedTuple):
+    """The weights for d numbers among c channels, which have k smoothers.
+
+    Attributes:
+        own_past: ``(k + 2, d)``: on the result of ``own_inputs``.
+        others: ``(3 c, d)``: on the result of ``shared_inputs``.
+        errors: ``(d, d)``: row i has those on the error of number i. Only later numbers have any.
+    """
+
+    own_past: np.ndarray
+    others: np.ndarray
+    errors: np.ndarray
+
+    @classmethod
+    def fitted(
+        cls,
+        recalled: np.ndarray,
+        present: np.ndarray,
+        means: np.ndarray,
+        sizes: np.ndarray,
+        is_held_out: np.ndarray,
+    ) -> "Linear":
+        """Fit the weights to n rows.
+
+        Args:
+            recalled: The smoothers ``(n, k, c)``. The numbers are the first channels.
+            present: The rows' channels ``(n, c)``. NaN is a hole.
+            means: The numbers' means ``(d,)``.
+            sizes: ``(n, d)``: about how large each change is. Rows are weighted by its inverse.
+            is_held_out: ``(n,)``: the rows that choose the penalties.
+        """
+        chosen = np.random.default_rng(0).permutation(len(present))[:_MOST_ROWS]
+        recalled, present, sizes = recalled[chosen], present[chosen], sizes[chosen]
+        count = len(means)
+        own_past, shared = own_inputs(recalled, means), shared_inputs(recalled, present, count)
+        targets = present[:, :count] - recalled[:, LEVEL, :count]
+        errors = np.zeros_like(targets)
+        weights = cls(*(np.zeros((a.shape[1], count)) for a in (own_past, shared, errors)))
+        for column, target in enumerate(targets.T):
+            groups = own_past[..., column], shared, errors[:, :column]
+            inputs, seen = np.hstack(groups), ~np.isnan(target)
+            size = sizes[seen, column]
+            scaled = inputs[seen] / size[:, None], target[seen] / size
+            found = _ridge(*scaled, own_past.shape[1], shared.shape[1], is_held_out[chosen][seen])
+            errors[seen, column] = target[seen] - inputs[seen] @ found
+            pieces = np.split(found, np.cumsum([group.shape[1] for group in groups[:-1]]))
+            for matrix, piece in zip(weights, pieces, strict=True):
+                matrix[: len(piece), column] = piece
+        return weights
+
+    def forecast(self, recalled: np.ndarray, present: np.ndarray, means: np.ndarray) -> np.ndarray:
+        """Give the numbers' forecasts ``(n, d)`` before any of them is known at this time."""
+        from_own_past = np.einsum("nkd,kd->nd", own_inputs(recalled, means), self.own_past)
+        from_others = shared_inputs(recalled, present, len(means)) @ self.others
+        return recalled[:, LEVEL, : len(means)] + from_own_past + from_others
+
+
+def own_inputs(recalled: np.ndarray, means: np.ndarray) -> np.ndarray:
+    """Give ``(n, k + 2, d)``: each number's smoothers and its mean, less its level, and a 1."""
+    numbers = recalled[..., : len(means)]
+    level = numbers[:, LEVEL, None]
+    return np.concatenate([numbers - level, means - level, np.ones_like(level)], 1)
+
+
+def shared_inputs(recalled: np.ndarray, present: np.ndarray, numbers: int) -> np.ndarray:
+    """Give ``(n, 3 c)``: each channel's last two values and its present one, less its level.
+
+    The present values of the numbers themselves are not known yet, and count as 0.
+    """
+    level = recalled[:, LEVEL]
+    now = np.nan_to_num(present - level)
+    now[:, :numbers] = 0
+    return np.hstack([recalled[:, LAST] - level, recalled[:, SECOND_LAST] - level, now])
+
+
+def _ridge(
+    inputs: np.ndarray, target: np.ndarray, own_past: int, shared: int, is_held_out: np.ndarray
+) -> np.ndarray:
+    """Give the weights of inputs ``(n, m)``, which begin with so many of each kind."""
+    # The plain rules predict one smoother, or the mean.
+    misses = abs(inputs[:, : own_past - 1] - target[:, None]).mean(0)
+    start = np.eye(inputs.shape[1])[misses.argmin()]
+    table = np.c_[inputs, target - inputs @ start]
+    typical = np.maximum(abs(table).mean(0), 1e-300)
+    table = table / typical
+    # An indicator of a rare event is always far out, so a row is judged by its own past alone.
+    farthest = np.maximum(abs(table[:, : own_past - 2]).max(1), abs(table[:, -1]))
+    table /= np.maximum(farthest / _OUTLYING, 1)[:, None]
+    training, held_out = (rows.T @ rows for rows in (table[~is_held_out], table[is_held_out]))
+
+    def solve(products: np.ndarray, penalties: np.ndarray) -> np.ndarray:
+        gram = products[:-1, :-1]
+        return np.linalg.solve(gram + np.diag(penalties * (gram.diagonal() + 1)), products[:-1, -1])
+
+    def loss(penalties: np.ndarray) -> float:
+        residual = np.r_[solve(training, penalties), -1]
+        return float(residual @ held_out @ residual)
+
+    candidates = []
+    for ridge, on_others, on_mean in itertools.product(
+        (_SWITCHED_OFF, *reversed(_RIDGES)), _FACTORS_ON_OTHER_CHANNELS, _FACTORS_ON_THE_MEAN
+    ):
+        penalties = np.full(len(start), ridge)
+        penalties[own_past - 2 : own_past] *= on_mean
+        penalties[own_past : own_past + shared] *= on_others
+        penalties[own_past + shared :] = 1 / len(table)  # The errors are uncorrelated.
+        candidates.append(penalties)
+    losses = np.array([*map(loss, candidates)])
+    # The first that comes within one row's loss of the best is taken, as it is the simplest.
+    penalties = candidates[np.argmax(losses <= losses.min() * (1 + 1 / max(is_held_out.sum(), 1)))]
+    return start + solve(training + held_out, penalties) * typical[-1] / typical[:-1]

@@ -1,0 +1,224 @@
+"""Draw courses row by row: the futures of real ones, or new ones from their start."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from triflow import positions
+from triflow.series import cells as cell_rows
+from triflow.series.design import Record
+from triflow.series.layers import Layers, Replay
+from triflow.series.memory import Memory
+from triflow.series.numbers import Moment, Recalled
+
+# A forecast draws the numbers that a history lacks at its end, in up to so many rows.
+_MOST_ROWS_TO_FILL = 200
+_STATE_AT_ONCE = 2**23
+
+
+class Rows(NamedTuple):
+    """Drawn rows, with any leading axes: ``ticks (...)``, ``numbers (..., d)``, ``cells (..., m)``."""
+
+    ticks: np.ndarray
+    numbers: np.ndarray
+    cells: np.ndarray
+
+
+class Paths:
+    """The state of n courses that are being drawn.
+
+    Attributes:
+        ticks: The time ``(n,)`` of each one's next row. It is NaN once a course has ended.
+        constants: ``(n, s)``.
+        ends: ``(2, n, d)``: the bounds of the numbers, on their lines.
+    """
+
+    def __init__(
+        self,
+        layers: Layers,
+        memories: list[Memory],
+        ticks: np.ndarray,
+        first_ticks: np.ndarray,
+        constants: np.ndarray,
+        generator: torch.Generator,
+    ) -> None:
+        self.layers = layers
+        self.memories = memories
+        self.ticks = ticks
+        self.first_ticks = first_ticks
+        self.constants = constants
+        self.generator = generator
+        units = layers.design.numbers.units if layers.design.numbers else []
+        ends = np.reshape([column.ends for column in units], (-1, 2)).T
+        self.ends = ends[:, None].repeat(len(ticks), 1)
+
+    @classmethod
+    def new(
+        cls, layers: Layers, ticks: np.ndarray, constants: np.ndarray, generator: torch.Generator
+    ) -> "Paths":
+        """Begin courses that have no past."""
+        memories = [layers.design.new_memory(len(ticks))]
+        if layers.numbers:
+            memories.append(layers.numbers.new_memory(layers.design.lags, len(ticks)))
+        return cls(layers, memories, ticks, ticks, constants, generator)
+
+    def keep(self, courses: np.ndarray) -> None:
+        """Go on with these courses, which may repeat."""
+        self.memories = [memory.take(courses) for memory in self.memories]
+        self.ticks = self.ticks[courses]
+        self.first_ticks = self.first_ticks[courses]
+        self.constants = self.constants[courses]
+        self.ends = self.ends[:, courses]
+
+    def advance(self, known: np.ndarray, must_go_on: bool, real: Rows | None = None) -> Rows:
+        """Draw each course's next row, given its context ``(n, g)`` and any ``real`` values."""
+        layers, design = self.layers, self.layers.design
+        memory, *size_memories = self.memories
+        recalled = design.filled(memory.recall())
+        ticks, ages = self.ticks, memory.ages.copy()
+        outside = design.outside(ticks, self.constants, known)
+
+        cells = np.empty((len(ticks), 0))
+        if layers.table:
+            contexts = design.cell_context(recalled, outside, ages, ticks, self.first_ticks)
+            cells = self._draw_cells(contexts, ages, must_go_on, real)
+        numbers = real.numbers if real else np.full((len(ticks), design.count), np.nan)
+        present = design.present(numbers, cells, known)
+        for size_memory in size_memories:
+            assert layers.numbers and layers.flow
+            past = Recalled(recalled, size_memory.recall(), ages, outside)
+            moment = Moment(layers.numbers, past, present, self.ends)
+            positions.draw(layers.flow, moment, range(design.count), self.generator)
+            present[:, : design.count] = numbers = moment.values
+            size_memory.remember(layers.numbers.changes(recalled, numbers, moment.errors, ages))
+        memory.remember(present)
+
+        gaps = design.step or self._gaps(cells)
+        self.ticks = ticks + (np.nan_to_num(gaps, nan=design.usual_gap) if must_go_on else gaps)
+        return Rows(ticks, numbers, cells)
+
+    def _gaps(self, cells: np.ndarray) -> np.ndarray:
+        design = self.layers.design
+        assert design.cells
+        return cell_rows.gaps_in(design.cells, design.gap, cells)
+
+    def _draw_cells(
+        self, contexts: np.ndarray, ages: np.ndarray, must_go_on: bool, real: Rows | None
+    ) -> np.ndarray:
+        design = self.layers.design
+        assert design.cells
+        drawn = cell_rows.CellRows(contexts, len(design.cells.learned))
+        for table, at in self.layers.tables(ages):
+            positions.draw(table.flow, drawn, [at], self.generator)
+        cells, is_known = drawn.rows, np.zeros(drawn.rows.shape, bool)
+        gap_columns = [] if design.step else design.cells.columns_behind(design.gap)
+
+        # Some rows are drawn again, given some of their cells.
+        is_redrawn = np.zeros(len(cells), bool)
+        if real:
+            is_known = ~np.isinf(real.cells) if design.is_panel else np.isfinite(real.cells)
+            is_known[:, gap_columns] &= ~np.isnan(real.cells[:, gap_columns])
+            cells = np.where(is_known, real.cells, cells)
+            is_redrawn = is_known.any(1) & ~is_known.all(1)
+        elif must_go_on and gap_columns:
+            is_redrawn = np.isnan(self._gaps(cells))
+            is_known[:] = True
+            is_known[:, gap_columns] = False
+        for table, (rows, width) in self.layers.tables(ages):
+            if (rows := rows & is_redrawn).any():
+                given = cells[rows], is_known[rows], contexts[rows, width]
+                cells[rows] = cell_rows.completed(table, *given, self.generator, gap_columns)
+        return cells
+
+
+def futures(
+    layers: Layers, history: Record, known: np.ndarray, count: int, generator: torch.Generator
+) -> Rows:
+    """Draw ``count`` futures of each course, as arrays ``(courses, count, steps, ...)``.
+
+    ``known`` is their context ``(courses, steps, g)``.
+    """
+    courses, design = history.courses, layers.design
+    stops = courses.starts + courses.lengths
+    to_fill = _rows_to_fill(history, design.step is None)
+    shape = len(stops), count, known.shape[1]
+    drawn = Rows(
+        np.empty(shape), *(np.empty((*shape, a.shape[1])) for a in (history.numbers, history.cells))
+    )
+
+    state = design.new_memory(1).state.size + 64 * design.count
+    size = max(_STATE_AT_ONCE // (state * count), 1)
+    for rows in np.unique(to_fill):
+        alike = np.flatnonzero(to_fill == rows)
+        for chosen in np.split(alike, range(size, len(alike), size)):
+            paths = _paths_after(layers, history, chosen, rows, generator)
+            paths.keep(np.arange(len(chosen)).repeat(count))
+            for slots in (stops[chosen].repeat(count) - back for back in range(rows, 0, -1)):
+                paths.ticks = courses.ticks[slots]
+                real = Rows(paths.ticks, history.numbers[slots], history.cells[slots])
+                paths.advance(history.known[slots], True, real)
+            for step in range(shape[2]):
+                row = paths.advance(known[chosen, step].repeat(count, 0), True)
+                for whole, part in zip(drawn, row, strict=True):
+                    whole[chosen, :, step] = part.reshape(len(chosen), count, *part.shape[1:])
+    return drawn
+
+
+def whole_courses(paths: Paths, shortest: int, longest: np.ndarray) -> tuple[np.ndarray, Rows]:
+    """Draw new courses to their ends. Give each row's course and the rows, one course at a time."""
+    courses = np.arange(len(longest))
+    numbers, rows = [], []
+    while len(courses):
+        must_go_on = len(rows) + 1 < shortest
+        rows.append(paths.advance(np.empty((len(courses), 0)), must_go_on))
+        numbers.append(courses)
+        goes_on = ~np.isnan(paths.ticks) & (len(rows) < longest[courses])
+        if not goes_on.all():
+            courses = courses[goes_on]
+            paths.keep(np.flatnonzero(goes_on))
+    all_numbers = np.concatenate(numbers)
+    order = all_numbers.argsort(kind="stable")
+    return all_numbers[order], Rows(*(np.concatenate(a)[order] for a in zip(*rows, strict=True)))
+
+
+def bounds_after(layers: Layers, history: Record) -> np.ndarray:
+    """Give the numbers' bounds ``(2, courses, d)``. One that a history breaks does not hold for it."""
+    units = layers.design.numbers.units if layers.design.numbers else []
+    low, high = np.reshape([column.ends for column in units], (-1, 2)).T
+    is_below, is_above = (
+        np.logical_or.reduceat(is_beyond, history.courses.starts)
+        for is_beyond in (history.numbers < low, history.numbers > high)
+    )
+    return np.array([np.where(is_below, -np.inf, low), np.where(is_above, np.inf, high)])
+
+
+def _paths_after(
+    layers: Layers, history: Record, chosen: np.ndarray, left_out: int, generator: torch.Generator
+) -> Paths:
+    """Give the state of the chosen courses, without so many of their last rows."""
+    courses = history.courses
+    starts = courses.starts[chosen]
+    stops = starts + courses.lengths[chosen]
+    replay = Replay(layers.design, history.windows(starts, stops - left_out), layers.numbers)
+    memories = [memory for memory in (replay.memory, replay.size_memory) if memory]
+    ticks = courses.ticks[stops - 1] + (layers.design.step or 0)
+    paths = Paths(
+        layers, memories, ticks, courses.ticks[starts], history.constants[chosen], generator
+    )
+    paths.ends = bounds_after(layers, history)[:, chosen]
+    return paths
+
+
+def _rows_to_fill(history: Record, has_gaps: bool) -> np.ndarray:
+    """Count the last rows of each course in which something must be drawn before its future."""
+    courses = history.courses
+    is_seen = np.c_[
+        ~np.isnan(history.numbers), ~np.isnan(np.c_[history.numbers, history.cells]).all(1)
+    ]
+    last_seen = np.minimum.reduceat(
+        np.where(is_seen, courses.slots_left[:, None], np.inf), courses.starts
+    )
+    # A number that was never seen is not drawn for the whole history. The last gap is unknown.
+    unseen = np.where(np.isinf(last_seen), 0, last_seen).max(1)
+    return unseen.clip(int(has_gaps), _MOST_ROWS_TO_FILL).astype(int)
