@@ -16,7 +16,7 @@ from torch import Tensor
 from triflow.envelope import Envelope
 from triflow.flow import TriangularFlow
 
-_LARGEST_DRAW = 1e12  # A heavy tail can overflow, and no envelope would bring that back.
+_LARGEST_DRAW = 1e8  # A heavy tail can overflow, and no envelope would bring that back.
 
 
 class View(NamedTuple):
@@ -29,7 +29,7 @@ class View(NamedTuple):
         context: ``(..., c)``: the flow's context.
         location: ``(..., d)``, or a shape that broadcasts to it.
         scale: Likewise. It is positive.
-        envelope: With one, the flow models that ratio after the envelope has expanded it.
+        envelope: If there is one, it bounds ``values - location``.
     """
 
     context: Tensor
@@ -52,20 +52,14 @@ class View(NamedTuple):
 
     def to_rows_with_slopes(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """Give the flow's rows, and the log slope of that map at each value."""
-        rows, log_slopes = (
-            (values - self.location) / self.scale,
-            -self.scale.log().expand_as(values),
-        )
-        if not self.envelope:
-            return rows, log_slopes
-        rows, further_log_slopes = self.envelope.expand(rows)
-        return rows, log_slopes + further_log_slopes
+        offsets, log_slopes = values - self.location, torch.zeros_like(values)
+        if self.envelope:
+            offsets, log_slopes = self.envelope.expand(offsets)
+        return offsets / self.scale, log_slopes - self.scale.log()
 
     def to_values(self, rows: Tensor) -> Tensor:
-        rows = rows.to(self.scale)
-        if self.envelope:
-            rows = self.envelope.contract(rows.clamp(-_LARGEST_DRAW, _LARGEST_DRAW))
-        return self.location + self.scale * rows
+        offsets = self.scale * rows.to(self.scale).clamp(-_LARGEST_DRAW, _LARGEST_DRAW)
+        return self.location + (self.envelope.contract(offsets) if self.envelope else offsets)
 
     def context_for(self, flow: TriangularFlow) -> Tensor | None:
         return self.context if flow.context else None

@@ -32,7 +32,7 @@ from triflow.training.sequence import RunSequence
 from triflow.training.split import hold_out
 
 # Each position of an item is a row. A split takes only as many as its steps can use.
-_MOST_TRAINING_ROWS = 4_000_000
+_MOST_TRAINING_ROWS = 12_000_000
 _MOST_VALIDATION_ROWS = 20_000
 _CALIBRATION_ROWS = 200_000
 _MOST_BITS = 16  # Whole numbers with more are modelled as if they were continuous.

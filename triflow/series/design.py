@@ -14,6 +14,7 @@ from triflow.series.clock import Clock
 from triflow.series.courses import Courses, Sorted
 from triflow.series.lags import Lags
 from triflow.series.memory import Memory
+from triflow.series.numbers import youth
 from triflow.series.units import NumberCodec
 from triflow.tables.codec import Codec
 from triflow.tables.schema.contexts import ContextCodec, as_frame
@@ -156,7 +157,7 @@ class Design:
         """Give the context of the cells of n rows. It begins with that of a panel's first rows."""
         if not self.is_panel:
             return np.column_stack(
-                [outside, self.channels.context(recalled, self.count), 1 / (1 + ages)]
+                [outside, self.channels.context(recalled, self.count), youth(ages)]
             )
         early = ages[:, None] == np.arange(1, _AGES_WITH_INDICATORS + 1)
         progress = [ages, np.log1p(ages), ticks - first_ticks, early]

@@ -8,8 +8,6 @@ import numpy as np
 import torch
 
 from triflow import checks
-from triflow.cdfs import Mixture
-from triflow.envelope import Envelope
 from triflow.flow import TriangularFlow
 from triflow.positions import View
 from triflow.rows import FEWEST_ROWS
@@ -37,7 +35,7 @@ _LONGEST_HORIZON, _SHORTEST_HORIZON, _HORIZONS_IN_A_COURSE = 192, 8, 12
 _FEWEST_OUTLOOK_SLOTS = 1000
 # It trains on so many pairs of an origin and a lead for each slot, but on no more than this.
 _OUTLOOK_ROWS_A_SLOT, _MOST_OUTLOOK_ROWS = 4, 400_000
-_OUTLOOK_COMPONENTS = 4  # Few components give quantiles that change smoothly with the lead.
+_OUTLOOK_STEPS = 1500  # Those pairs overlap, and are worth far fewer rows than they seem.
 # Its share is chosen from about so many drawn numbers, within these bounds on their origins.
 _TRIAL_DRAWS, _FEWEST_ORIGINS, _MOST_ORIGINS = 3_000_000, 12, 64
 _TRIAL_HISTORY = 5000
@@ -114,7 +112,7 @@ class Fitter:
         count = min(_OUTLOOK_ROWS_A_SLOT * record.numbers.size, _MOST_OUTLOOK_ROWS)
         training = rows_among(~self.is_held_out, count)
         validation = rows_among(self.is_held_out, count // 16)
-        flow = self._fit_layer("outlook", training, validation, cdf=Mixture(_OUTLOOK_COMPONENTS))
+        flow = self._fit_layer("outlook", training, validation, _OUTLOOK_STEPS)
 
         wanted = _TRIAL_DRAWS // (outlook.FEWEST_PATHS * horizon * design.count)
         places = np.linspace(0, len(origins) - 1, np.clip(wanted, _FEWEST_ORIGINS, _MOST_ORIGINS))
@@ -217,19 +215,23 @@ class Fitter:
                 target = np.where(slots, values[:, column], np.nan)[:, None]
                 pair.append(_seen_rows(view, torch.from_numpy(target)))
         training, validation = ((*map(torch.cat, zip(*pair, strict=True)),) for pair in pairs)
-        errors = torch.cat([training[0], validation[0]])[:, 0]
-        numbers = dataclasses.replace(numbers, envelope=Envelope.around(errors, errors))
         flow = self._fit_layer("numbers", training, validation)
         return dataclasses.replace(layers, numbers=numbers, flow=flow)
 
-    def _fit_layer(self, name: str, training: Any, validation: Any, **shape: Any) -> TriangularFlow:
-        wishes, options = self.wishes, self.runs.options_for(name)
-        shape |= {
-            "hidden_features": wishes.hidden_features,
-            "frequencies": 0,
-            "device": wishes.device,
-        }
-        flow = fit(*training, validation if len(validation[0]) else None, **shape, **options)
+    def _fit_layer(
+        self, name: str, training: Any, validation: Any, most_steps: int | None = None
+    ) -> TriangularFlow:
+        options = self.runs.options_for(name)
+        if most_steps:
+            options["steps"] = min(options.get("steps") or most_steps, most_steps)
+        flow = fit(
+            *training,
+            validation if len(validation[0]) else None,
+            hidden_features=self.wishes.hidden_features,
+            frequencies=0,
+            device=self.wishes.device,
+            **options,
+        )
         self.runs.note(flow)
         return flow
 

@@ -7,6 +7,7 @@ serve columns and series of any level and size. The numbers at one time are draw
 
 import dataclasses
 import itertools
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,23 +17,28 @@ import torch
 from triflow.envelope import Envelope
 from triflow.positions import View
 from triflow.series.courses import Courses
-from triflow.series.lags import LAST, LEVEL, SECOND_LAST, Lags
+from triflow.series.lags import LAST, LEVEL, LEVEL_SPAN, SECOND_LAST, Lags
 from triflow.series.linear import Linear
 from triflow.series.memory import Memory, Smoother
 
 MOST_NUMBERS = 128
 # These smoothers remember the sizes of changes. A seasonal one may follow.
-_SIZE_SMOOTHERS = [Smoother.mean(16), Smoother.lag(1), *map(Smoother.mean, (4, 96, 600))]
-_RECENT, _LATEST, _FAST, _SLOW, _SLOWEST = range(5)
+_SIZE_SMOOTHERS = [Smoother.mean(16), Smoother.lag(1), *map(Smoother.mean, (4, 96, 600, math.inf))]
+_RECENT, _LATEST, _FAST, _SLOW, _SLOWER, _OVERALL = range(6)
 _SEASONS_IN_A_SIZE = 8
 # They remember these for each number.
 _ERROR_SIZE, _DISTANCE, _ERROR, _IS_HOLE = range(4)
-# A scale gives one of these shares to the recent errors, and the rest to the slowest mean of their
-# sizes or to a constant.
-_RECENT_SHARES = (0.0, 0.3, 0.6, 0.85)
+# A scale gives one of these shares to the recent errors' mean size, and one of the next to that of
+# all errors so far. That keeps it from vanishing while a series is stuck. A slow mean has the rest.
+_RECENT_SHARES = (0.0, 0.3, 0.6, 0.8)
+_OVERALL_SHARES = (0.2, 0.4, 0.7, 1.0)
+_SPREAD_SHARES = (0.4, 0.4, 0.2)  # A spread has these of the slow, slower and overall distances.
 _PRIOR_ROWS = 2  # At a course's start, the typical size counts for so many rows.
 _FLOOR = 0.01  # No size falls below this share of the typical one.
-_CEILING = 10.0  # No scale exceeds the largest in training by more than this factor.
+_CEILING = 2.0  # No scale exceeds the largest in training by more than this factor.
+# A heavy tail times a large scale would make paths explode. So beyond this multiple of the largest
+# error in training, the tail fades out, over this share of that reach.
+_REACH, _FADING = 1.5, 0.2
 # A number is *anchored* if its slow mean has at most this share of its variance. The layer then
 # sees it in fixed units, which lets it learn a law that depends on the value itself.
 _ANCHORED_VARIANCE = 0.1
@@ -67,9 +73,9 @@ class Numbers:
         distances: Their typical distances from their levels.
         error_sizes: The typical sizes of their errors.
         is_anchored: Whether each is seen in fixed units.
-        scale_weights: ``(3, d)``: a scale's shares of the recent, slowest and typical error sizes.
+        scale_weights: ``(3, d)``: a scale's shares of the recent, slower and overall error sizes.
         ceilings: The greatest scales.
-        envelope: Keeps the scaled errors near those of training.
+        largest_errors: The sizes of the largest errors in training.
     """
 
     linear: Linear
@@ -80,7 +86,7 @@ class Numbers:
     is_anchored: np.ndarray
     scale_weights: np.ndarray
     ceilings: np.ndarray
-    envelope: Envelope | None = None
+    largest_errors: np.ndarray
 
     @classmethod
     def fitted(
@@ -125,17 +131,16 @@ class Numbers:
 
         distances = typical(abs(values - recalled[:, LEVEL, :count]))
         blank = np.full(count, np.inf)
-        numbers = cls(linear, means, spreads, distances, blank, is_anchored, blank, blank)
+        numbers = cls(linear, means, spreads, distances, blank, is_anchored, blank, blank, blank)
         errors = numbers.errors(recalled, present)
-        numbers = dataclasses.replace(numbers, error_sizes=typical(abs(errors)))
+        largest_errors = np.nanmax(abs(errors), 0) + 1e-6 * spreads
+        numbers = dataclasses.replace(numbers, error_sizes=typical(abs(errors)), largest_errors=largest_errors)
         memory = numbers.new_memory(lags, len(courses.lengths))
         sizes = memory.run(courses.numbers, numbers.changes(recalled, values, errors, courses.ages))
 
         # Each number takes the scale under which its errors are likeliest, as Laplace variables.
-        pairs = itertools.product(_RECENT_SHARES, (0, 1))
-        choices = np.array(
-            [[share, (1 - share) * slow, (1 - share) * (1 - slow)] for share, slow in pairs]
-        )
+        pairs = itertools.product(_RECENT_SHARES, _OVERALL_SHARES)
+        choices = np.array([[a, 1 - a - b, b] for a, b in pairs if a + b <= 1])
         losses, largest = [], []
         for weights in choices:
             trial = dataclasses.replace(numbers, scale_weights=weights[:, None])
@@ -176,9 +181,8 @@ class Numbers:
     def scales(self, sizes: np.ndarray, ages: np.ndarray) -> np.ndarray:
         """Give the errors' scales ``(n, d)``. That of a first row is the whole spread."""
         error_sizes = self._of_kind(sizes, _ERROR_SIZE)
-        recent, slowest, constant = self.scale_weights
-        mixed = recent * error_sizes[:, _RECENT] + slowest * error_sizes[:, _SLOWEST]
-        scales = _steadied(mixed + constant * self.error_sizes, self.error_sizes, ages)
+        mixed = (error_sizes[:, [_RECENT, _SLOWER, _OVERALL]] * self.scale_weights).sum(1)
+        scales = _steadied(mixed, self.error_sizes, ages)
         return np.where(ages[:, None] > 0, np.minimum(scales, self.ceilings), self.spreads)
 
     def describe(self, recalled: Recalled) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -186,25 +190,25 @@ class Numbers:
         channels, sizes, ages, outside = recalled
         count, past = len(self), channels[..., : len(self)]
         distances = self._of_kind(sizes, _DISTANCE)
-        slow_distances = (distances[:, _SLOW] + distances[:, _SLOWEST]) / 2
+        slow_distances = _SPREAD_SHARES @ distances[:, [_SLOW, _SLOWER, _OVERALL]]
         spreads = np.where(
             self.is_anchored, self.spreads, _steadied(slow_distances, self.distances, ages)
         )
         centres = np.where(self.is_anchored, self.means, past[:, LEVEL])
 
         scaled_past = (past - centres[:, None]) / spreads[:, None]
-        both_sizes = np.hstack(
-            [self._of_kind(sizes, _ERROR_SIZE), distances[:, [_RECENT, _FAST, _SLOW]]]
-        )
+        # What changes only over the whole series would let the layer learn its past by heart.
+        error_sizes = np.delete(self._of_kind(sizes, _ERROR_SIZE), _OVERALL, 1)
+        both_sizes = np.hstack([error_sizes, distances[:, [_RECENT, _FAST, _SLOW]]])
         by_number = [
             scaled_past,
             np.log(np.nan_to_num(both_sizes / spreads[:, None], nan=1) + _FLOOR),
             np.nan_to_num(self._of_kind(sizes, _IS_HOLE)[:, [_LATEST, _FAST]]),
         ]
-        if 1 < count <= _FEW_COLUMNS:
+        if 1 < count <= _FEW_NUMBERS:
             by_number.append(np.broadcast_to(np.eye(count), (len(ages), count, count)))
 
-        common = [outside, 1 / (1 + ages[:, None])]
+        common = [outside, youth(ages)[:, None]]
         if 1 < count <= _FEW_NUMBERS:
             common += [scaled_past[:, LAST], scaled_past[:, LAST] - scaled_past[:, SECOND_LAST]]
         common.append(channels[:, LAST, count : count + _FEW_CHANNELS])
@@ -217,7 +221,7 @@ class Numbers:
 
     def to_config(self) -> dict[str, Any]:
         arrays = {name: a.tolist() for name, a in vars(self).items() if isinstance(a, np.ndarray)}
-        return arrays | {"linear": [a.tolist() for a in self.linear], "envelope": self.envelope}
+        return arrays | {"linear": [a.tolist() for a in self.linear]}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Numbers":
@@ -225,7 +229,7 @@ class Numbers:
             name: np.array(a) for name, a in config.items() if name != "linear"
         }
         linear = Linear(*map(np.array, config["linear"]))
-        return cls(**fields | {"linear": linear, "envelope": Envelope(*config["envelope"])})
+        return cls(**fields | {"linear": linear})
 
 
 class Moment:
@@ -285,7 +289,8 @@ class Moment:
         context = np.concatenate(pieces, 1, dtype=np.float32)
         self.location = location
         tensors = map(torch.from_numpy, (context, location[:, None], scale[:, None]))
-        return View(*tensors, self.numbers.envelope)  # type: ignore[call-arg,arg-type]
+        reach = _REACH * float(self.numbers.largest_errors[column])
+        return View(*tensors, Envelope(-reach, reach, _FADING * reach, _FADING * reach))  # type: ignore[call-arg,arg-type]
 
     def reveal(self, column: int, values: torch.Tensor | None = None) -> None:
         """Fill the column's holes with draws, if there are any, and note its errors."""
@@ -293,6 +298,11 @@ class Moment:
             drawn = values[:, 0].numpy().clip(*self.ends[..., column])
             np.copyto(self.values[:, column], drawn, where=np.isnan(self.values[:, column]))
         self.errors[:, column] = self.values[:, column] - self.location
+
+
+def youth(ages: np.ndarray) -> np.ndarray:
+    """Give a feature that is 1 in a course's first row, and 0 once its smoothers have settled."""
+    return (1 / (1 + ages) - 1 / LEVEL_SPAN).clip(0)
 
 
 def _steadied(sizes: np.ndarray, typical: np.ndarray, ages: np.ndarray) -> np.ndarray:
