@@ -16,7 +16,7 @@ COMMANDS = [
     "papers/slides.py --rows 60 --steps 3 --seeds 2 --jobs 1",
     "papers/convergence.py --rows 20 30 40 --seeds 2 --jobs 1 --steps 3",
     "papers/real_data.py . --steps 2 --seeds 2 --jobs 1",
-    "recipes/pictures.py --crops 64 --steps 1 --raster-steps 1",
+    "recipes/pictures.py --crops 64 --steps 1",
     "recipes/stations.py . --steps 2",
     "questions/waves.py . --steps 2",
     "questions/markets.py . --steps 2 --draws 64",

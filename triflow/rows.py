@@ -4,7 +4,7 @@ A ``RowSource`` points into a user's arrays, which may be on disk, and reads ``R
 demand. ``training/split.py`` cuts one into the rows that train and those that validate.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -76,6 +76,8 @@ class RowSource:
             those cells, or NaN until training has made one.
         completions: ``(copies, n, d)``: draws of such rows, which training renews in place. ``x``
             is the first of them.
+        generate_contexts: Gives contexts ``(m, c)`` that a flow would meet in use, if they come from
+            its own draws, as in a series. The last phase of the game plays on them too.
 
     Examples:
         >>> rows = RowSource.checked(np.eye(3), None, weights=[1, 0, 1])
@@ -93,6 +95,7 @@ class RowSource:
     items: Tensor | None = None
     readings: Readings | None = None
     completions: Tensor | None = None
+    generate_contexts: Callable[[Any, torch.Generator], Tensor] | None = None
 
     @classmethod
     def checked(

@@ -33,7 +33,9 @@ def statistics(frame: pd.DataFrame) -> list[str]:
 
 def careers(frame: pd.DataFrame, codes: dict[str, pd.Index]) -> pd.DataFrame:
     """Describe each career by each column's ends, moments, changes and distinct values."""
-    numbers = frame.assign(**{name: levels.get_indexer(frame[name]) for name, levels in codes.items()})
+    numbers = frame.assign(
+        **{name: levels.get_indexer(frame[name]) for name, levels in codes.items()}
+    )
     players = numbers.astype(float).groupby(KEY)
     changes = players.diff().abs()
     summaries = [
@@ -51,7 +53,9 @@ def classifier_auc(real: pd.DataFrame, other: pd.DataFrame) -> float:
     labels = np.repeat([0, 1], [*map(len, pair)])
     folds = StratifiedKFold(3, shuffle=True, random_state=0)
     trees = HistGradientBoostingClassifier(random_state=0)
-    return cross_val_score(trees, x.loc[:, x.nunique() > 1], labels, cv=folds, scoring="roc_auc").mean()
+    return cross_val_score(
+        trees, x.loc[:, x.nunique() > 1], labels, cv=folds, scoring="roc_auc"
+    ).mean()
 
 
 def copies(training: pd.DataFrame, other: pd.DataFrame) -> int:
@@ -72,20 +76,31 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     torch.set_num_threads(1)
-    training, test = (pd.read_csv(options.data / f"baseball_{part}.csv.gz") for part in ("train", "test"))
+    training, test = (
+        pd.read_csv(options.data / f"baseball_{part}.csv.gz") for part in ("train", "test")
+    )
     start = time.process_time()
     model = triflow.fit_series(
         training, time=TIME, groups=KEY, steps=options.steps, seed=options.seed, progress=False
     )
     fitted = time.process_time()
     sample = model.sample(test[KEY].nunique(), seed=options.seed)
-    print(f"{model}\nCPU s to fit: {fitted - start:.0f}; to sample: {time.process_time() - fitted:.1f}\n")
+    print(
+        f"{model}\nCPU s to fit: {fitted - start:.0f}; to sample: {time.process_time() - fitted:.1f}\n"
+    )
 
     titles = "Rows a player", "Steps back", "Same team", "Correlation of games", "AUC", "Copies"
     print_header("", *titles)
-    print_row("Training players", *statistics(training), f"{classifier_auc(test, training):.3f}", "")
+    print_row(
+        "Training players", *statistics(training), f"{classifier_auc(test, training):.3f}", ""
+    )
     print_row("Test players", *statistics(test), "", copies(training, test))
-    print_row("triflow", *statistics(sample), f"{classifier_auc(test, sample):.3f}", copies(training, sample))
+    print_row(
+        "triflow",
+        *statistics(sample),
+        f"{classifier_auc(test, sample):.3f}",
+        copies(training, sample),
+    )
 
 
 if __name__ == "__main__":

@@ -35,7 +35,9 @@ def ett(options: argparse.Namespace) -> None:
     x = x[: len(x) - options.earlier * options.windows * WEEK]
     origins = range(len(x) - options.windows * WEEK, len(x), WEEK)
     start = time.process_time()
-    model = triflow.fit_series(x[: origins[0]], steps=options.steps, seed=options.seed, progress=False)
+    model = triflow.fit_series(
+        x[: origins[0]], steps=options.steps, seed=options.seed, progress=False
+    )
     print(f"{model}\nFitted in {time.process_time() - start:.0f} CPU s\n")
 
     def report(name: str, deciles_at: object) -> None:
@@ -66,14 +68,21 @@ def weather(options: argparse.Namespace) -> None:
     for _, of_airport in rows.groupby("origin"):
         frame = of_airport.set_index("time_hour")[WEATHER].asfreq("h")
         cut, stop = (round((share - 0.2 * options.earlier) * len(frame)) for share in (0.8, 1))
-        model = triflow.fit_series(frame[:cut], steps=options.steps, seed=options.seed, progress=False)
-        peers = {f"VAR({p})": VectorAutoregression(frame[:cut].interpolate().dropna().to_numpy(), p) for p in (3, 26)}
+        model = triflow.fit_series(
+            frame[:cut], steps=options.steps, seed=options.seed, progress=False
+        )
+        peers = {
+            f"VAR({p})": VectorAutoregression(frame[:cut].interpolate().dropna().to_numpy(), p)
+            for p in (3, 26)
+        }
         for origin in range(cut, stop - HORIZON, ORIGIN_SPACING):
             history, truth = frame[:origin], frame[origin : origin + HORIZON].to_numpy()
             drawn = model.forecast(history, HORIZON, options.paths, seed=origin)[WEATHER]
             paths = {"triflow": drawn.to_numpy().reshape(-1, HORIZON, len(WEATHER))}
             filled = history.interpolate().to_numpy()
-            paths |= {name: peer.paths(filled, HORIZON, options.paths) for name, peer in peers.items()}
+            paths |= {
+                name: peer.paths(filled, HORIZON, options.paths) for name, peer in peers.items()
+            }
             for name, values in paths.items():
                 low, high = np.quantile(values, [0.05, 0.95], axis=0)
                 is_covered = np.where(np.isnan(truth), np.nan, (low <= truth) & (truth <= high))
@@ -83,16 +92,22 @@ def weather(options: argparse.Namespace) -> None:
     print_header("CRPS (coverage)", *(f"{lead} h" for lead in SHOWN_LEADS), "Leads won by triflow")
     for column, title in enumerate(WEATHER):
         for name, (losses, coverages) in means.items():
-            cells = [f"{losses[k - 1, column]:.2f} ({coverages[k - 1, column]:.0%})" for k in SHOWN_LEADS]
+            cells = [
+                f"{losses[k - 1, column]:.2f} ({coverages[k - 1, column]:.0%})" for k in SHOWN_LEADS
+            ]
             won = (means["triflow"][0][:, column] < losses[:, column]).sum()
-            print_row(f"`{title}`, {name}", *cells, "" if name == "triflow" else f"{won} of {HORIZON}")
+            print_row(
+                f"`{title}`, {name}", *cells, "" if name == "triflow" else f"{won} of {HORIZON}"
+            )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=["ett", "weather"])
     parser.add_argument("data", type=Path)
-    parser.add_argument("--earlier", type=int, default=0, help="1 is the period that served for tuning")
+    parser.add_argument(
+        "--earlier", type=int, default=0, help="1 is the period that served for tuning"
+    )
     parser.add_argument("--windows", type=int, default=WINDOWS)
     parser.add_argument("--paths", type=int, default=300)
     parser.add_argument("--steps", type=int, help="a budget in place of triflow's own")

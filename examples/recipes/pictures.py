@@ -1,4 +1,4 @@
-"""A multiscale flow of 32 x 32 crops of photographs, beside raster order and a full Gaussian.
+"""Multiscale flows of 32 x 32 crops of photographs, in two bases, beside a full Gaussian.
 
 python examples/recipes/pictures.py
 """
@@ -37,21 +37,7 @@ def crops(part: str, count: int) -> Tensor:
     )
     if part == "train":  # turned and mirrored, since there are few photographs
         x = np.stack([np.rot90(one[:: rng.choice([1, -1])], rng.integers(4)) for one in x])
-    return torch.tensor(x + rng.random(x.shape, dtype=np.float32))
-
-
-def raster_parents() -> dict[int, list[int]]:
-    """Each pixel sees the 12 nearest earlier ones."""
-    near = [(down, right) for down in (-2, -1, 0) for right in range(-2, 3)][:12]
-    return {
-        SIDE * row + column: [
-            SIDE * (row + down) + column + right
-            for down, right in near
-            if row + down >= 0 and 0 <= column + right < SIDE
-        ]
-        for row in range(SIDE)
-        for column in range(SIDE)
-    }
+    return torch.tensor(x + 0.9999 * rng.random(x.shape, dtype=np.float32))
 
 
 def draw(grids: dict[str, Tensor], path: Path) -> None:
@@ -69,7 +55,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--crops", type=int, default=8000)
     parser.add_argument("--steps", type=int, default=2000, help="for each level")
-    parser.add_argument("--raster-steps", type=int, default=400, help="of 1,024 layers each")
     parser.add_argument("--figure", type=Path, default=Path("pictures.png"))
     options = parser.parse_args()
     torch.manual_seed(0)
@@ -87,21 +72,13 @@ def main() -> None:
     coarse = model.coarsen(test[:12], level=2)
     grids["Their 8 x 8 versions"] = model.enlarge(coarse, level=2)
     grids["Drawn given those"] = model.upsample(coarse, level=2)
-    report("multiscale", model.log_prob(test), model.sample(12))
+    report("Haar", model.log_prob(test), model.sample(12))
 
     start = time.process_time()
-    train, valid, test = (part.flatten(1) for part in (train, valid, test))
-    raster = triflow.fit(
-        train,
-        validation=valid,
-        parents=raster_parents(),
-        objective="likelihood",
-        frequencies=0,
-        steps=options.raster_steps,
-        schedule=triflow.Stages(block=64),
-    )
-    report("raster order", raster.log_prob(test), raster.sample(12))
+    model = triflow.fit_multiscale(train.floor(), "pixels", valid.floor(), steps=options.steps)
+    report("pixels", model.log_prob(test.floor()), model.sample(12))
 
+    train, valid, test = (part.flatten(1) for part in (train, valid, test))
     start, mean, covariance = time.process_time(), train.mean(0), train.double().T.cov()
     ridges = [ridge * torch.eye(SIDE**2) for ridge in (0.1, 1, 10, 30)]
     laws = [torch.distributions.MultivariateNormal(mean.double(), covariance + r) for r in ridges]

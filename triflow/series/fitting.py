@@ -10,7 +10,7 @@ import torch
 from triflow import checks
 from triflow.flow import TriangularFlow
 from triflow.positions import View
-from triflow.rows import FEWEST_ROWS
+from triflow.rows import FEWEST_ROWS, RowSource
 from triflow.series import outlook, paths
 from triflow.series.cells import CellChannels, StepTable
 from triflow.series.courses import column_of, unused_name
@@ -38,7 +38,9 @@ _OUTLOOK_ROWS_A_SLOT, _MOST_OUTLOOK_ROWS = 4, 400_000
 _OUTLOOK_STEPS = 1500  # Those pairs overlap, and are worth far fewer rows than they seem.
 # Its share is chosen from about so many drawn numbers, within these bounds on their origins.
 _TRIAL_DRAWS, _FEWEST_ORIGINS, _MOST_ORIGINS = 3_000_000, 12, 64
-_TRIAL_HISTORY = 5000
+_TRIAL_HISTORY = 3000
+# The game's last phase also plays on about so many rows, from paths of up to so many steps.
+_GENERATED_ROWS, _GENERATED_STEPS = 50_000, 96
 
 
 class Wishes(NamedTuple):
@@ -83,7 +85,7 @@ class Fitter:
         if cells:
             layers = self._with_tables(layers, table_fit, replay, order)
         if design.count:
-            arrays = replay.present, replay.channels, design.count, self.is_held_out
+            arrays = replay.present, replay.channels, design.count
             layers = self._with_numbers(
                 layers, Numbers.fitted(courses, design.lags, *arrays), record
             )
@@ -105,26 +107,26 @@ class Fitter:
 
         def rows_among(targets: np.ndarray, count: int) -> tuple[torch.Tensor, torch.Tensor]:
             slots = rng.choice(np.flatnonzero(targets & (courses.ages > 0)), count // design.count)
-            leads = rng.integers(courses.ages[slots].clip(max=horizon))
+            # Near leads differ most from each other, so they get more rows.
+            leads = (courses.ages[slots].clip(max=horizon) * rng.random(len(slots)) ** 2).astype(
+                int
+            )
             view = outlook.view_ahead(replay, slots - leads, leads)
             return _seen_rows(view, torch.from_numpy(record.numbers[slots, :, None]))
 
         count = min(_OUTLOOK_ROWS_A_SLOT * record.numbers.size, _MOST_OUTLOOK_ROWS)
         training = rows_among(~self.is_held_out, count)
         validation = rows_among(self.is_held_out, count // 16)
-        flow = self._fit_layer("outlook", training, validation, _OUTLOOK_STEPS)
+        fitted = Outlook(self._fit_layer("outlook", training, validation, _OUTLOOK_STEPS), horizon)
 
         wanted = _TRIAL_DRAWS // (outlook.FEWEST_PATHS * horizon * design.count)
-        places = np.linspace(0, len(origins) - 1, np.clip(wanted, _FEWEST_ORIGINS, _MOST_ORIGINS))
-        origins = np.unique(origins[places.astype(int)])
-        history = record.windows(origins - courses.ages[origins].clip(max=_TRIAL_HISTORY), origins)
-        ahead, generator = origins[:, None] + np.arange(horizon), self.runs.generator
-        known = np.nan_to_num(record.known[ahead])
+        count = min(max(wanted, _FEWEST_ORIGINS), _MOST_ORIGINS)
+        history, ahead = _trials(record, self.is_held_out, horizon, count)
+        known, generator = record.known[ahead], self.runs.generator
         with torch.no_grad():
             drawn = paths.futures(layers, history, known, outlook.FEWEST_PATHS, generator).numbers
-            moves = Outlook(flow, horizon).moves(layers, history, known, drawn, generator)
-        share = outlook.best_share(drawn, moves, record.numbers[ahead])
-        return Outlook(flow, horizon, share) if share else None
+            distances = fitted.distances(layers, history, known, drawn, generator)
+        return fitted.tuned(drawn, distances, record.numbers[ahead])
 
     def starts(self) -> Starts | None:
         """Fit how courses begin, if there are enough of them."""
@@ -215,7 +217,20 @@ class Fitter:
                 target = np.where(slots, values[:, column], np.nan)[:, None]
                 pair.append(_seen_rows(view, torch.from_numpy(target)))
         training, validation = ((*map(torch.cat, zip(*pair, strict=True)),) for pair in pairs)
-        flow = self._fit_layer("numbers", training, validation)
+
+        def on_generated_histories(
+            flow: TriangularFlow, generator: torch.Generator
+        ) -> torch.Tensor:
+            steps = min(_GENERATED_STEPS, int(np.median(record.courses.lengths)) // 3)
+            history, ahead = _trials(record, ~self.is_held_out, steps, _MOST_ORIGINS)
+            count = _GENERATED_ROWS // (ahead.size * len(numbers)) + 1
+            drawing = dataclasses.replace(layers, numbers=numbers, flow=flow)
+            return paths.generated_contexts(drawing, history, record.known[ahead], count, generator)
+
+        rows = dataclasses.replace(
+            RowSource.checked(*training), generate_contexts=on_generated_histories
+        )
+        flow = self._fit_layer("numbers", (rows, None), validation)
         return dataclasses.replace(layers, numbers=numbers, flow=flow)
 
     def _fit_layer(
@@ -234,6 +249,15 @@ class Fitter:
         )
         self.runs.note(flow)
         return flow
+
+
+def _trials(record: Record, slots: np.ndarray, steps: int, count: int) -> tuple[Record, np.ndarray]:
+    """Give histories that end evenly among some slots, and the slots ``(count, steps)`` after them."""
+    courses = record.courses
+    origins = np.flatnonzero(slots & (courses.ages > 0) & (courses.slots_left >= steps - 1))
+    origins = np.unique(origins[np.linspace(0, len(origins) - 1, count + 1)[1:].astype(int)])
+    history = record.windows(origins - courses.ages[origins].clip(max=_TRIAL_HISTORY), origins)
+    return history, origins[:, None] + np.arange(steps)
 
 
 def _seen_rows(view: View, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -111,6 +111,7 @@ class Forecast(NamedTuple):
         return frame
 
 
+@torch.no_grad()
 def forecast(
     layers: Layers, outlook: Outlook | None, history: Read, count: int, generator: torch.Generator
 ) -> Forecast:
@@ -119,7 +120,8 @@ def forecast(
     is_moved = outlook is not None and known.shape[1] > 1
     rows = paths.futures(layers, record, known, max(count, FEWEST_PATHS * is_moved), generator)
     if outlook and is_moved:
-        numbers = rows.numbers + outlook.moves(layers, record, known, rows.numbers, generator)
+        distances = outlook.distances(layers, record, known, rows.numbers, generator)
+        numbers = outlook.moved(rows.numbers, distances)
         rows = rows._replace(
             numbers=numbers.clip(*paths.bounds_after(layers, record)[:, :, None, None])
         )

@@ -2,21 +2,20 @@
 
 Each number is predicted from its own smoothers, from the latest values of all channels, and from
 the errors of the earlier numbers at the same time. The inputs are differences, so a forecast moves
-with the series, also to levels that training never saw. It is a ridge regression that shrinks
-towards the best plain rule, such as "no change", and the latest rows choose the penalties.
+with the series, also to levels that training never saw. It starts from the best plain rule, such as
+"no change", and keeps only the inputs that clearly add to that. Along a path, the chance weights
+of needless inputs would add up.
 """
 
-import itertools
 from typing import NamedTuple
 
 import numpy as np
 
 from triflow.series.lags import LAST, LEVEL, SECOND_LAST
 
-_RIDGES = (1e-7, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1.0)
-_SWITCHED_OFF = 1e9
-_FACTORS_ON_OTHER_CHANNELS = (_SWITCHED_OFF, 100.0, 1.0)
-_FACTORS_ON_THE_MEAN = (_SWITCHED_OFF, 1.0)
+# An input must lower the squared errors by about this multiple of their variance, as with the BIC.
+_PENALTY = 12.0
+_ROUNDS = 40
 # A row counts less beyond so many typical sizes, so that an absurd value moves nothing.
 _OUTLYING = 8.0
 _MOST_ROWS = 50_000
@@ -42,7 +41,6 @@ class Linear(NamedTuple):
         present: np.ndarray,
         means: np.ndarray,
         sizes: np.ndarray,
-        is_held_out: np.ndarray,
     ) -> "Linear":
         """Fit the weights to n rows.
 
@@ -51,7 +49,6 @@ class Linear(NamedTuple):
             present: The rows' channels ``(n, c)``. NaN is a hole.
             means: The numbers' means ``(d,)``.
             sizes: ``(n, d)``: about how large each change is. Rows are weighted by its inverse.
-            is_held_out: ``(n,)``: the rows that choose the penalties.
         """
         chosen = np.random.default_rng(0).permutation(len(present))[:_MOST_ROWS]
         recalled, present, sizes = recalled[chosen], present[chosen], sizes[chosen]
@@ -65,7 +62,7 @@ class Linear(NamedTuple):
             inputs, seen = np.hstack(groups), ~np.isnan(target)
             size = sizes[seen, column]
             scaled = inputs[seen] / size[:, None], target[seen] / size
-            found = _ridge(*scaled, own_past.shape[1], shared.shape[1], is_held_out[chosen][seen])
+            found = _sparse_weights(*scaled, own_past.shape[1])
             errors[seen, column] = target[seen] - inputs[seen] @ found
             pieces = np.split(found, np.cumsum([group.shape[1] for group in groups[:-1]]))
             for matrix, piece in zip(weights, pieces, strict=True):
@@ -97,10 +94,11 @@ def shared_inputs(recalled: np.ndarray, present: np.ndarray, numbers: int) -> np
     return np.hstack([recalled[:, LAST] - level, recalled[:, SECOND_LAST] - level, now])
 
 
-def _ridge(
-    inputs: np.ndarray, target: np.ndarray, own_past: int, shared: int, is_held_out: np.ndarray
-) -> np.ndarray:
-    """Give the weights of inputs ``(n, m)``, which begin with so many of each kind."""
+def _sparse_weights(inputs: np.ndarray, target: np.ndarray, own_past: int) -> np.ndarray:
+    """Give the weights of inputs ``(n, m)``, of which the first are ``own_inputs``.
+
+    It is the adaptive ridge of Frommlet and Nuel (2016), which tends to a penalty on their count.
+    """
     # The plain rules predict one smoother, or the mean.
     misses = abs(inputs[:, : own_past - 1] - target[:, None]).mean(0)
     start = np.eye(inputs.shape[1])[misses.argmin()]
@@ -110,26 +108,14 @@ def _ridge(
     # An indicator of a rare event is always far out, so a row is judged by its own past alone.
     farthest = np.maximum(abs(table[:, : own_past - 2]).max(1), abs(table[:, -1]))
     table /= np.maximum(farthest / _OUTLYING, 1)[:, None]
-    training, held_out = (rows.T @ rows for rows in (table[~is_held_out], table[is_held_out]))
 
-    def solve(products: np.ndarray, penalties: np.ndarray) -> np.ndarray:
-        gram = products[:-1, :-1]
-        return np.linalg.solve(gram + np.diag(penalties * (gram.diagonal() + 1)), products[:-1, -1])
-
-    def loss(penalties: np.ndarray) -> float:
-        residual = np.r_[solve(training, penalties), -1]
-        return float(residual @ held_out @ residual)
-
-    candidates = []
-    for ridge, on_others, on_mean in itertools.product(
-        (_SWITCHED_OFF, *reversed(_RIDGES)), _FACTORS_ON_OTHER_CHANNELS, _FACTORS_ON_THE_MEAN
-    ):
-        penalties = np.full(len(start), ridge)
-        penalties[own_past - 2 : own_past] *= on_mean
-        penalties[own_past : own_past + shared] *= on_others
-        penalties[own_past + shared :] = 1 / len(table)  # The errors are uncorrelated.
-        candidates.append(penalties)
-    losses = np.array([*map(loss, candidates)])
-    # The first that comes within one row's loss of the best is taken, as it is the simplest.
-    penalties = candidates[np.argmax(losses <= losses.min() * (1 + 1 / max(is_held_out.sum(), 1)))]
-    return start + solve(training + held_out, penalties) * typical[-1] / typical[:-1]
+    products = table.T @ table
+    gram, moments, total = products[:-1, :-1], products[:-1, -1], products[-1, -1]
+    sizes = np.ones(len(gram))  # They are the prior's standard deviations.
+    variance = total / len(table)
+    for _ in range(_ROUNDS):
+        penalty = (_PENALTY / 4 * variance + 1e-9) * np.eye(len(gram))
+        weights = sizes * np.linalg.solve(sizes[:, None] * gram * sizes + penalty, sizes * moments)
+        sizes = abs(weights)
+        variance = abs(total - 2 * weights @ moments + weights @ gram @ weights) / len(table)
+    return start + weights * typical[-1] / typical[:-1]

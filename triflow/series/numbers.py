@@ -72,6 +72,7 @@ class Numbers:
         spreads: Their mean distances from those.
         distances: Their typical distances from their levels.
         error_sizes: The typical sizes of their errors.
+        is_slow: ``(k,)``: which smoothers are slow means.
         is_anchored: Whether each is seen in fixed units.
         scale_weights: ``(3, d)``: a scale's shares of the recent, slower and overall error sizes.
         ceilings: The greatest scales.
@@ -83,6 +84,7 @@ class Numbers:
     spreads: np.ndarray
     distances: np.ndarray
     error_sizes: np.ndarray
+    is_slow: np.ndarray
     is_anchored: np.ndarray
     scale_weights: np.ndarray
     ceilings: np.ndarray
@@ -96,7 +98,6 @@ class Numbers:
         present: np.ndarray,
         recalled: np.ndarray,
         count: int,
-        is_held_out: np.ndarray,
     ) -> "Numbers":
         """Fit the first ``count`` of the slots' channels ``(slots, c)``, given what they recall."""
         values = present[:, :count]
@@ -125,16 +126,19 @@ class Numbers:
         is_anchored = np.nanvar(slow_means, 0) < _ANCHORED_VARIANCE * np.nanvar(values, 0)
         sizes = _steadied(slow_changes, typical(changes), courses.ages)
         later = courses.ages > 0
-        linear = Linear.fitted(
-            recalled[later], present[later], means, sizes[later], is_held_out[later]
-        )
+        linear = Linear.fitted(recalled[later], present[later], means, sizes[later])
 
         distances = typical(abs(values - recalled[:, LEVEL, :count]))
+        is_slow = np.array([smoother.rate < 1 / _ANCHOR_SPAN for smoother in lags.smoothers])
         blank = np.full(count, np.inf)
-        numbers = cls(linear, means, spreads, distances, blank, is_anchored, blank, blank, blank)
+        numbers = cls(
+            linear, means, spreads, distances, blank, is_slow, is_anchored, blank, blank, blank
+        )
         errors = numbers.errors(recalled, present)
         largest_errors = np.nanmax(abs(errors), 0) + 1e-6 * spreads
-        numbers = dataclasses.replace(numbers, error_sizes=typical(abs(errors)), largest_errors=largest_errors)
+        numbers = dataclasses.replace(
+            numbers, error_sizes=typical(abs(errors)), largest_errors=largest_errors
+        )
         memory = numbers.new_memory(lags, len(courses.lengths))
         sizes = memory.run(courses.numbers, numbers.changes(recalled, values, errors, courses.ages))
 
@@ -257,7 +261,10 @@ class Moment:
         )
         self.forecasts = numbers.linear.forecast(recalled.channels, present, numbers.means)
         self.scales = numbers.scales(recalled.sizes, recalled.ages)
-        self.features, self.centres, self.spreads = numbers.describe(recalled)
+        features, self.centres, self.spreads = numbers.describe(recalled)
+        # What a layer learns from slow means is mostly chance, and would add up along a path.
+        self.features = np.delete(features, np.flatnonzero(numbers.is_slow), -1)
+        self.contexts: list[torch.Tensor] = []
         self.errors = np.full_like(self.values, np.nan)
 
     def look(self, column: int) -> View:
@@ -288,6 +295,7 @@ class Moment:
         pieces = [self.features[:, column], np.transpose(now), self.other_channels]
         context = np.concatenate(pieces, 1, dtype=np.float32)
         self.location = location
+        self.contexts.append(torch.from_numpy(context))
         tensors = map(torch.from_numpy, (context, location[:, None], scale[:, None]))
         reach = _REACH * float(self.numbers.largest_errors[column])
         return View(*tensors, Envelope(-reach, reach, _FADING * reach, _FADING * reach))  # type: ignore[call-arg,arg-type]

@@ -7,6 +7,7 @@ towards the outlook's quantiles. That is ensemble copula coupling (Schefzik, Tho
 Gneiting 2013). The latest rows choose how far they move, which may be not at all.
 """
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -21,8 +22,8 @@ from triflow.series.numbers import Recalled
 
 FEWEST_PATHS = 64  # A path's rank needs so many others.
 _SHARES = (0.5, 0.75, 1.0)
-_LEAD_AT_HALF_SHARE = 4  # The first step is never moved, and the next few only a little.
-_LEAST_GAIN = 0.01  # Moving must lower the paths' loss by this share, and by a standard error.
+# The first step is never moved. The share reaches half of its size at one of these leads.
+_HALFWAY_LEADS = (48, 24, 12, 6, 3)
 _NORMAL_SCORES = np.linspace(-3, 3, 13)  # Quantiles are taken at these, and interpolated.
 
 
@@ -55,13 +56,20 @@ def view_ahead(replay: Replay, origins: np.ndarray, leads: np.ndarray) -> View:
 
 
 class Outlook(NamedTuple):
-    """The layer, the number of leads that it has learned, and the share of the way that paths move."""
+    """The layer, and how it is used.
+
+    Attributes:
+        horizon: The number of leads that it has learned.
+        share: How far paths move towards it at far leads, from 0 to 1.
+        halfway: The lead at which they move half as far.
+    """
 
     flow: TriangularFlow
     horizon: int
     share: float = 1.0
+    halfway: float = 1.0
 
-    def moves(
+    def distances(
         self,
         layers: Layers,
         history: Record,
@@ -69,9 +77,9 @@ class Outlook(NamedTuple):
         numbers: np.ndarray,
         generator: torch.Generator,
     ) -> np.ndarray:
-        """Give what to add to futures ``(courses, n, steps, d)``, whose context is ``known``.
+        """Give how far futures ``(courses, n, steps, d)`` are from their ranks' quantiles.
 
-        Beyond the horizon, each path keeps its last move.
+        ``known`` is their context. The result ends at the horizon.
         """
         courses, count, steps, width = numbers.shape
         leads = min(steps, self.horizon)
@@ -92,29 +100,38 @@ class Outlook(NamedTuple):
         order = numbers[:, :, :leads].argsort(1)
         np.put_along_axis(targets, order, lower + (places - below) * (upper - lower), 1)
 
-        ramp = np.arange(leads)[:, None] / (np.arange(leads)[:, None] + _LEAD_AT_HALF_SHARE)
-        moves = self.share * ramp * (targets - numbers[:, :, :leads])
-        return moves[:, :, np.arange(steps).clip(max=leads - 1)]
+        return targets - numbers[:, :, :leads]
 
+    def moved(self, numbers: np.ndarray, distances: np.ndarray) -> np.ndarray:
+        """Move futures by a share of those distances. Beyond the horizon, the last move is kept."""
+        leads = np.arange(numbers.shape[2]).clip(max=distances.shape[2] - 1)
+        shares = self.share * leads**2 / (leads**2 + self.halfway**2)
+        return numbers + shares[:, None] * distances[:, :, leads]
 
-def best_share(numbers: np.ndarray, moves: np.ndarray, truth: np.ndarray) -> float:
-    """Choose how far paths ``(origins, n, steps, d)`` move, by their CRPS on the true values."""
-    count = numbers.shape[1]
-    weights = (2 * np.arange(count) - count + 1)[:, None, None] / (count * (count - 1))
+    def tuned(
+        self, numbers: np.ndarray, distances: np.ndarray, truth: np.ndarray
+    ) -> "Outlook | None":
+        """Choose the shares by the CRPS of paths ``(origins, n, steps, d)``, or drop the outlook."""
+        count = numbers.shape[1]
+        weights = (2 * np.arange(count) - count + 1)[:, None, None] / (count * (count - 1))
 
-    def losses(share: float) -> np.ndarray:
-        paths = np.sort(numbers + share * moves, 1)
-        crps = abs(paths - truth[:, None]).mean(1) - (weights * paths).sum(1)
-        return np.nansum(crps, 1)
+        def losses(paths: np.ndarray) -> np.ndarray:
+            crps = abs(paths - truth[:, None]).mean(1) - (weights * np.sort(paths, 1)).sum(1)
+            return np.nan_to_num(crps)
 
-    plain = losses(0)
-    # Every column counts alike, whatever its units.
-    gains = {
-        share: ((plain - losses(share)) / plain.mean(0).clip(1e-300)).mean(1) for share in _SHARES
-    }
-    best = max(gains, key=lambda share: gains[share].mean())
-    error = gains[best].std() / len(plain) ** 0.5
-    return best if gains[best].mean() > max(_LEAST_GAIN, error) else 0.0
+        plain = losses(numbers)
+        # Every column counts alike, whatever its units, and so does each doubling of the lead.
+        units = plain.mean(0).clip(1e-300) * np.arange(1, len(plain[0]) + 1)[:, None]
+        pairs = itertools.product(_SHARES, _HALFWAY_LEADS)
+        choices = [self._replace(share=share, halfway=lead) for share, lead in pairs]
+        gains = np.array(
+            [
+                ((plain - losses(choice.moved(numbers, distances))) / units).sum((1, 2))
+                for choice in choices
+            ]
+        )
+        best = int(gains.mean(1).argmax())
+        return choices[best] if gains[best].mean() > gains[best].std() / len(plain) ** 0.5 else None
 
 
 def _with_holes_ahead(history: Record, known: np.ndarray, step: float) -> Record:

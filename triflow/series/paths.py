@@ -32,6 +32,7 @@ class Paths:
         ticks: The time ``(n,)`` of each one's next row. It is NaN once a course has ended.
         constants: ``(n, s)``.
         ends: ``(2, n, d)``: the bounds of the numbers, on their lines.
+        number_contexts: What the layer saw of each number ``(n, c)`` in the latest row.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class Paths:
         self.first_ticks = first_ticks
         self.constants = constants
         self.generator = generator
+        self.number_contexts: list[torch.Tensor] = []
         units = layers.design.numbers.units if layers.design.numbers else []
         ends = np.reshape([column.ends for column in units], (-1, 2)).T
         self.ends = ends[:, None].repeat(len(ticks), 1)
@@ -90,6 +92,7 @@ class Paths:
             past = Recalled(recalled, size_memory.recall(), ages, outside)
             moment = Moment(layers.numbers, past, present, self.ends)
             positions.draw(layers.flow, moment, range(design.count), self.generator)
+            self.number_contexts = moment.contexts
             present[:, : design.count] = numbers = moment.values
             size_memory.remember(layers.numbers.changes(recalled, numbers, moment.errors, ages))
         memory.remember(present)
@@ -163,6 +166,20 @@ def futures(
                 for whole, part in zip(drawn, row, strict=True):
                     whole[chosen, :, step] = part.reshape(len(chosen), count, *part.shape[1:])
     return drawn
+
+
+def generated_contexts(
+    layers: Layers, history: Record, known: np.ndarray, count: int, generator: torch.Generator
+) -> torch.Tensor:
+    """Give the contexts ``(rows, c)`` that the numbers' layer meets along such futures."""
+    courses = np.arange(len(known))
+    paths = _paths_after(layers, history, courses, 0, generator)
+    paths.keep(courses.repeat(count))
+    contexts = []
+    for of_step in known.swapaxes(0, 1):
+        paths.advance(of_step.repeat(count, 0), True)
+        contexts += paths.number_contexts
+    return torch.cat(contexts)
 
 
 def whole_courses(paths: Paths, shortest: int, longest: np.ndarray) -> tuple[np.ndarray, Rows]:

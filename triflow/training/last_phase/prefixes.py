@@ -50,7 +50,11 @@ class Prefixes:
         x = self.feed.spread_ties(real.x[chosen], draws)
         context = real.context[chosen].double()
 
-        if self.feed.folds.critics > 1:
+        if self.feed.training.generate_contexts:
+            is_new = torch.rand(size, generator=draws) < recipe.NEW_PREFIXES
+            picks = torch.randint(len(self._generated), (int(is_new.sum()),), generator=draws)
+            context[is_new] = self._generated[picks].double()
+        elif self.feed.folds.critics > 1:
             is_new = torch.rand(size, generator=draws) < recipe.NEW_PREFIXES
             contexts = None
             if self.flow.context:
@@ -82,6 +86,14 @@ class Prefixes:
         neighbours = real[candidates[nearest.gather(1, picks)[:, 0]]].double()
         moves = torch.empty_like(neighbours).uniform_(*recipe.BLEND_RANGE, generator=draws)
         return real[rows].double().lerp(neighbours, moves)
+
+    @cached_property
+    def _generated(self) -> Tensor:
+        """The contexts that the flow's own draws lead to."""
+        assert self.feed.training.generate_contexts
+        return self.feed.training.generate_contexts(
+            self.flow, torch.Generator().manual_seed(self.seed)
+        )
 
     @cached_property
     def _context_levels(self) -> Tensor:
