@@ -1,5 +1,6 @@
 """Run every example and benchmark at a small size, on made-up files with the real ones' columns."""
 
+import gzip
 import os
 import subprocess
 import sys
@@ -19,7 +20,7 @@ COMMANDS = [
     "recipes/pictures.py --crops 64 --steps 1",
     "recipes/stations.py . --steps 2",
     "questions/waves.py . --steps 2",
-    "questions/markets.py . --steps 2 --draws 64",
+    "questions/markets.py . --steps 2 --draws 64 --every 20",
     "questions/posteriors.py . --steps 2 --observations 1",
     "benchmarks/fit.py . --sets htru2 --steps 2 --seeds 1 --settings B --jobs 1",
     "benchmarks/few_rows.py . --sets htru2 --steps 2 --seeds 1",
@@ -47,6 +48,10 @@ COMMANDS = [
     "benchmarks/intervals.py --cases 0 --trials 1 --refits 2 --steps 2",
     "benchmarks/commands.py abalone.csv --steps 2 --rows 100",
     "benchmarks/interfaces.py --small --only one.row|read_table|Classifier|help|info",
+    "benchmarks/series.py ett . --windows 1 --paths 4 --steps 2",
+    "benchmarks/series.py weather . --paths 4 --steps 2",
+    "benchmarks/panels.py . --steps 2",
+    "benchmarks/fashion.py . --steps 1 --draws 2",
     "benchmarks/heads.py --rows 100 --steps 2 --seeds 1",
 ]
 
@@ -83,6 +88,15 @@ def make_files(folder: Path) -> None:
         files[f"{task}_reference_posterior.csv.gz"] = (
             table(20, *"abcde"[:parameters]).set_axis([1] * 20).reset_index()
         )
+    files |= {f"ETTh{k}.csv.gz": table(400, "load").assign(date=hours[::2]) for k in (1, 2)}
+    seasons = {"playerID": np.arange(200) // 4, "yearID": np.arange(200) % 7 * 50 + np.arange(200)}
+    careers = table(200, "G").round().assign(**seasons, teamID=[*"AB"] * 100, POS=[*"CCPP"] * 50)
+    files |= {f"baseball_{part}.csv.gz": careers for part in ("train", "test")}
+    for part in ("train", "t10k"):
+        pixels = bytes(16) + rng.bytes(100 * 28 * 28)
+        labels = bytes(8) + bytes(range(10)) * 10
+        (folder / f"{part}-images-idx3-ubyte.gz").write_bytes(gzip.compress(pixels))
+        (folder / f"{part}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(labels))
     (folder / "many").mkdir()
     files["many/shells.csv"] = table(3500, *"abcd").round(1)
     for name, frame in files.items():

@@ -1,8 +1,8 @@
-"""Keep a model's values near the range of its training items, without excluding any value.
+"""Keep drawn values near a range, without excluding any value.
 
-A pixel is a sum of several coefficients, so no support of theirs could bound it. The envelope is
-a map of each pixel, which leaves the range alone and takes logarithms beyond it. The flows model
-its inverse, so a draw that is a thousand widths out comes back to seven.
+A wavelet's pixel is a sum of several draws, and a series' error is a draw times a scale. No support
+of a flow could bound those. The envelope leaves the range alone, and takes logarithms beyond it. So
+a value that is a thousand widths out comes back to seven, and the density stays exact.
 """
 
 import math
@@ -18,7 +18,7 @@ _FARTHEST = 30.0  # Beyond so many widths, the map goes on as a line, so that it
 
 
 class Envelope(NamedTuple):
-    """The range of the training values, and the widths over which it fades out below and above."""
+    """A range, and the widths over which it fades out below and above."""
 
     low: float
     high: float
@@ -41,7 +41,7 @@ class Envelope(NamedTuple):
         inside, widths = self._nearest_end(x)
         excess = (x - inside) / widths
         log_slopes = excess.clamp(max=_FARTHEST)
-        expanded = log_slopes.expm1() + (excess - log_slopes) * math.exp(_FARTHEST)
+        expanded = log_slopes.expm1() + (excess - _FARTHEST).relu() * math.exp(_FARTHEST)
         return inside + widths * expanded, log_slopes
 
     def contract(self, expanded: Tensor) -> Tensor:

@@ -58,8 +58,10 @@ class View(NamedTuple):
         return offsets / self.scale, log_slopes - self.scale.log()
 
     def to_values(self, rows: Tensor) -> Tensor:
+        if not self.envelope:
+            return self.location + self.scale * rows.to(self.scale)
         offsets = self.scale * rows.to(self.scale).clamp(-_LARGEST_DRAW, _LARGEST_DRAW)
-        return self.location + (self.envelope.contract(offsets) if self.envelope else offsets)
+        return self.location + self.envelope.contract(offsets)
 
     def context_for(self, flow: TriangularFlow) -> Tensor | None:
         return self.context if flow.context else None
@@ -87,7 +89,7 @@ def draw(
     waves: Iterable[Any],
     generator: torch.Generator | None,
 ) -> None:
-    """Fill in positions, wave by wave. A *wave* is a set of positions that do not see each other."""
+    """Fill in positions, wave by wave. The positions of a *wave* do not see each other."""
     for at in waves:
         view = neighbourhood.look(at)
         shape = () if flow.context else view.context.shape[:-1]

@@ -76,8 +76,8 @@ class RowSource:
             those cells, or NaN until training has made one.
         completions: ``(copies, n, d)``: draws of such rows, which training renews in place. ``x``
             is the first of them.
-        generate_contexts: Gives contexts ``(m, c)`` that a flow would meet in use, if they come from
-            its own draws, as in a series. The last phase of the game plays on them too.
+        generate_contexts: Gives contexts ``(m, c)`` that a flow would meet in use, if they come
+            from its own draws, as in a series. The last phase of the game plays on them too.
 
     Examples:
         >>> rows = RowSource.checked(np.eye(3), None, weights=[1, 0, 1])

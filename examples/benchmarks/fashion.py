@@ -73,9 +73,8 @@ def main() -> None:
         "samples": (samples, np.tile(asked, options.draws)),
     }
     for name, (x, y) in sets.items():
-        print(
-            f"A classifier names the class of {judge.score(x.reshape(len(y), -1) / 255, y):.0%} of the {name}"
-        )
+        share = judge.score(x.reshape(len(y), -1) / 255, y)
+        print(f"A classifier names the class of {share:.0%} of the {name}")
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import pyarrow
 import torch
-from calls import commands, estimators, flows, queries, tables
+from calls import commands, estimators, flows, queries, series, tables
 from calls.cases import Call, Case
 from common import print_header, print_row
 from threadpoolctl import threadpool_limits
@@ -103,7 +103,14 @@ def main() -> None:
     use_one_thread()
     warnings.simplefilter("ignore", UserWarning)
 
-    cases = [*flows.CASES, *queries.CASES, *tables.CASES, *estimators.CASES, *commands.CASES]
+    cases = [
+        *flows.CASES,
+        *queries.CASES,
+        *tables.CASES,
+        *series.CASES,
+        *estimators.CASES,
+        *commands.CASES,
+    ]
     if options.data:
         cases += estimators.real_cases(options.data)
     results: list[Result] = []

@@ -86,7 +86,7 @@ def main() -> None:
     fitted = time.process_time()
     sample = model.sample(test[KEY].nunique(), seed=options.seed)
     print(
-        f"{model}\nCPU s to fit: {fitted - start:.0f}; to sample: {time.process_time() - fitted:.1f}\n"
+        f"{model}\nCPU s: {fitted - start:.0f} to fit, {time.process_time() - fitted:.1f} to draw"
     )
 
     titles = "Rows a player", "Steps back", "Same team", "Correlation of games", "AUC", "Copies"

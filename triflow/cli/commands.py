@@ -26,6 +26,7 @@ from triflow.files import check_replaceable, replacing
 from triflow.flow import TriangularFlow
 from triflow.flow.inputs import all_names
 from triflow.loading import load
+from triflow.series import SeriesModel, fit_series
 from triflow.tables import Category, Number, TableModel, fit_table
 from triflow.tables.io.options import FileOptions
 from triflow.tables.io.writing import separator_for, write_table
@@ -51,7 +52,13 @@ def fit(options: Namespace) -> None:
         raise ValueError(f"{options.output} names another format than a model's; try model.triflow")
     kinds = {name: _as_kind(text) for name, text in _as_pairs(options.kind, "--kind").items()}
     frame = read_table(options.data, kinds, **_file_options(options))
-    model = fit_table(
+    if options.time is None:
+        fit_rows: Any = functools.partial(fit_table, order=options.first)
+    elif options.first:
+        raise ValueError("--first is for tables, and does not go with --time")
+    else:
+        fit_rows = functools.partial(fit_series, time=options.time)
+    model = fit_rows(
         frame,
         seed=options.seed,
         progress=not options.quiet,
@@ -59,13 +66,13 @@ def fit(options: Namespace) -> None:
         kinds=kinds,
         rules=options.rule,
         drop_rules="all" if "all" in options.drop_rule else options.drop_rule,
-        order=options.first,
         objective=options.objective,
         steps=options.steps,
         checkpoint=options.checkpoint,
     )
     # An interrupted fit must not overwrite an earlier model file.
-    checks.check_finished(model.history)
+    for flow in model.flows.values() if options.time else [model.flow]:
+        checks.check_finished(flow.history)
     model.save(options.output)
     if not options.quiet:
         print(f"Fitted {len(frame):,} rows, and wrote {options.output}", file=sys.stderr)
@@ -73,13 +80,20 @@ def fit(options: Namespace) -> None:
 
 def sample(options: Namespace) -> None:
     output = _table_output(options.output, options.model)
-    model = _load_table_model(options.model)
+    model = _load_model(options.model, TableModel, SeriesModel)
     count = checks.check_count(options.n, "-n")
+    seed = torch.Generator().seed() if options.seed is None else options.seed
+    generator = checks.as_generator(seed)
+    if isinstance(model, SeriesModel):
+        if options.given:
+            raise ValueError(
+                "--given is for tables; to go on from given rows, use triflow forecast"
+            )
+        write_table(output, [model.sample(count, generator)], options.verbatim)
+        return
     names = _names_by_text(model)
     pairs = _as_pairs(options.given, "--given", names)
     given = {names.get(text, text): value or None for text, value in pairs.items()}
-    seed = torch.Generator().seed() if options.seed is None else options.seed
-    generator = checks.as_generator(seed)
     id_maker = options.identifiers and model.schema.maker(
         checks.draw_seed(checks.as_generator(seed))
     )
@@ -96,6 +110,20 @@ def sample(options: Namespace) -> None:
 
     has_empty_text = any("" in hint.categories for hint in model.column_hints().values())
     write_table(output, chunks(), options.verbatim, has_empty_text)
+
+
+def forecast(options: Namespace) -> None:
+    output = _table_output(options.output, options.model, options.data)
+    if options.chart:
+        _check_output(options.chart, options.model, options.data)
+        if options.chart.suffix.lower() not in (".png", ".svg", ".pdf"):
+            raise ValueError(f"{options.chart} names no format of a chart; try fan.png")
+    model = _load_model(options.model, SeriesModel)
+    if model.layers.design.known:
+        raise ValueError(f"{options.model} needs a context for the future; forecast it in Python")
+    history = _read_rows(options.data, model, options)
+    keywords = {name: getattr(options, name) for name in ("quantiles", "chart", "seed")}
+    write_table(output, [model.forecast(history, options.steps, options.n, **keywords)])
 
 
 def predict(options: Namespace) -> None:
@@ -146,7 +174,7 @@ def impute(options: Namespace) -> None:
 
 def score(options: Namespace) -> None:
     output = _table_output(options.output, options.model, options.data)
-    model, frame, context = _model_and_rows(options)
+    model, frame, context = _model_and_rows(options, SeriesModel)
     scores = model.log_prob(frame, context).numpy()
     if options.output:
         write_table(output, [pd.DataFrame({"log_prob": scores})])
@@ -177,6 +205,8 @@ def info(options: Namespace) -> None:
     model = load(options.model)
     if isinstance(model, TableModel):
         print(f"{model}\n\nOrder: {_listed(model.flow.names or ())}")
+    elif isinstance(model, SeriesModel):
+        print(model)
     elif isinstance(model, TriangularFlow):
         print(f"A flow with {model.extra_repr()}\nSupports: {model.supports}\nOrder: {model.order}")
         for title, names in zip(("Columns", "Context"), all_names(model), strict=True):
@@ -224,21 +254,30 @@ def _check_output(output: Path, *inputs: Path | None) -> None:
         raise OSError(errno.EACCES, cause, target.parent)
 
 
-def _load_table_model(path: Path) -> TableModel:
+def _load_model(path: Path, *kinds: type) -> Any:
     model = load(path)
-    if not isinstance(model, TableModel):
-        raise ValueError(f"{path} is no table model; open it in Python with triflow.load")
+    if not isinstance(model, kinds):
+        wanted = "table model" if TableModel in kinds else "model of a series"
+        raise ValueError(f"{path} is no {wanted}; open it in Python with triflow.load")
     return model
 
 
-def _model_and_rows(options: Namespace) -> tuple[TableModel, pd.DataFrame, pd.DataFrame | None]:
-    """The model, the rows of the data file, and those again as a context if the model takes one."""
-    model = _load_table_model(options.model)
+def _model_and_rows(
+    options: Namespace, *kinds: type
+) -> tuple[Any, pd.DataFrame, pd.DataFrame | None]:
+    """The model, the rows of the data file, and those again as a context if the model takes one.
+
+    The model must be of a table, or of one of the further ``kinds``.
+    """
+    model = _load_model(options.model, TableModel, *kinds)
     frame = _read_rows(options.data, model, options)
-    return model, frame, frame if model.context_codec else None
+    context_codec = (
+        model.context_codec if isinstance(model, TableModel) else model.layers.design.known
+    )
+    return model, frame, frame if context_codec else None
 
 
-def _read_rows(path: Path, model: TableModel, options: Namespace) -> pd.DataFrame:
+def _read_rows(path: Path, model: TableModel | SeriesModel, options: Namespace) -> pd.DataFrame:
     return read_for_model(path, model.column_hints(), FileOptions(**_file_options(options)))
 
 

@@ -11,8 +11,9 @@ from typing import Any
 import triflow
 
 _SUMMARIES = {
-    "fit": "learn a table, and write a model file",
+    "fit": "learn a table, or with --time a series, and write a model file",
     "sample": "draw new rows, as CSV, TSV or Parquet",
+    "forecast": "draw paths of a series' future, or their quantiles, and a fan chart",
     "predict": (
         "add one column's predicted law to each row: its mean and quantiles, or probabilities"
     ),
@@ -26,6 +27,8 @@ _EXAMPLES = """examples:
   triflow fit data.csv -o model.triflow
   triflow sample model.triflow -n 1000 --given species=Adelie -o new.csv
   triflow predict model.triflow new.csv --column price -o predicted.csv
+  triflow fit sales.csv --time day --groups shop -o sales.triflow
+  triflow forecast sales.triflow sales.csv --steps 28 --quantiles 0.05 0.5 0.95
   triflow report model.triflow held_out.csv -o report.html
 
 exit codes: 0 done, 1 an input was refused, 2 bad usage, 130 interrupted"""
@@ -73,6 +76,18 @@ def make_parser() -> ArgumentParser:
     sample = add_command("sample", "model")
     _add_sample_options(sample)
 
+    forecast = add_command("forecast", "model", "data")
+    forecast.add_argument("--steps", type=int, required=True, help="how many rows to look ahead")
+    forecast.add_argument("-n", type=int, default=1000, help="paths to draw (default: %(default)s)")
+    forecast.add_argument(
+        "--quantiles",
+        type=float,
+        nargs="+",
+        metavar="PROBABILITY",
+        help="write these quantiles of each number, in place of the paths",
+    )
+    forecast.add_argument("--chart", type=Path, help="also write a fan chart: .png, .svg or .pdf")
+
     predict = add_command("predict", "model", "data")
     predict.add_argument("--column", required=True, help="the column to predict from the others")
     predict.add_argument(
@@ -92,7 +107,7 @@ def make_parser() -> ArgumentParser:
         help="put in the mean or the likeliest category, in place of a random draw",
     )
 
-    for command in (sample, predict, impute):
+    for command in (sample, forecast, predict, impute):
         _add_output(command, _TABLE_OUTPUT)
 
     score = add_command("score", "model", "data")
@@ -112,7 +127,8 @@ def make_parser() -> ArgumentParser:
     for command in (fit, report):
         _add_group_options(command)
     # Only sample gives another result each time by default.
-    for command, seed in ((fit, 0), (sample, None), (predict, 0), (impute, 0), (report, 0)):
+    for command in (fit, sample, forecast, predict, impute, report):
+        seed = None if command is sample else 0
         command.add_argument("--seed", type=int, default=seed, help="makes the result repeatable")
     for command in (fit, sample):
         command.add_argument("-q", "--quiet", action="store_true", help="show no progress")
@@ -125,6 +141,11 @@ def _add_output(command: ArgumentParser, description: str, **settings: Any) -> N
 
 def _add_fit_options(fit: ArgumentParser) -> None:
     _add_output(fit, "the model file to write", required=True)
+    fit.add_argument(
+        "--time",
+        metavar="COLUMN",
+        help="the column of times, for a series; with --groups, for many series or a panel",
+    )
     fit.add_argument(
         "--kind",
         action="append",
@@ -158,7 +179,12 @@ def _add_fit_options(fit: ArgumentParser) -> None:
 
 
 def _add_sample_options(sample: ArgumentParser) -> None:
-    sample.add_argument("-n", type=int, default=1000, help="rows to draw (default: %(default)s)")
+    sample.add_argument(
+        "-n",
+        type=int,
+        default=1000,
+        help="rows to draw, or groups of a panel (default: %(default)s)",
+    )
     sample.add_argument(
         "--given",
         action="extend",

@@ -3,10 +3,13 @@
 ``diagnose`` keeps at most one row of each group, sets aside impossible rows, and scores the rest.
 It passes each column's *residuals* (its conditional CDF at the real values) to the tests of
 ``residuals``, and whole rows to those of ``samples``. It knows nothing of tables: a table model
-encodes its own frames.
+encodes its own frames. A model of series or pictures gives rows for each of its layers, whose
+results are then joined.
 """
 
-from typing import Any
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -35,6 +38,40 @@ from triflow.rows import RowSource
 _LARGE_GROUP_QUANTILE = 0.75
 
 
+class LayerRows(NamedTuple):
+    """The n held-out rows of one flow.
+
+    Attributes:
+        labels: What the result calls each row.
+        names: What it calls each column, if not by its index.
+        breaks_rule: For some columns, a mask ``(n,)`` of rows that a table's rules exclude.
+        training: The m training rows, if there are any.
+        groups: The number of each row's group ``(n + m,)``, if there are groups.
+    """
+
+    flow: TriangularFlow
+    rows: RowSource
+    labels: Any
+    names: Sequence[Any] | None = None
+    breaks_rule: Mapping[Any, np.ndarray] = {}
+    training: np.ndarray | None = None
+    groups: np.ndarray | None = None
+
+    @classmethod
+    def of(
+        cls,
+        flow: TriangularFlow,
+        x: torch.Tensor,
+        context: torch.Tensor,
+        labels: Any,
+        names: list[Any],
+    ) -> "LayerRows":
+        rows = RowSource(
+            x.numpy(force=True), context.numpy(force=True), None, torch.arange(len(x)), "x"
+        )
+        return cls(flow, rows, labels, names)
+
+
 @torch.no_grad()
 @plain_mode()
 def diagnose(
@@ -47,13 +84,15 @@ def diagnose(
     level: float = 0.05,
     seed: int = 0,
 ) -> Diagnosis:
-    """Check a flow, or a table model, on independent rows that it was not trained on.
+    """Check a model of any kind on rows that it was not trained on.
 
     Args:
         model: What to check.
-        x: At least 30 held-out rows. Of more than 10,000, that many are drawn.
+        x: At least 30 held-out rows, or pictures with so many positions in each level. Of more
+            than 10,000, that many are drawn.
         context: Their contexts, if the flow takes one.
-        training: The training rows, for the check that samples do not copy them.
+        training: The training rows, for the check that samples do not copy them. For a series they
+            are the history before ``x``, and ``context`` then covers both.
         groups: Whose the rows are: the name of a column of both ``x`` and ``training``, a pair of
             their labels, or the labels of ``x`` if no group is in both. A table model finds
             persons by itself, as in ``fit_table``.
@@ -68,17 +107,58 @@ def diagnose(
     checks.check_between(level, "level", 0, 1)
     generator = checks.as_generator(seed)
     if isinstance(model, TriangularFlow):
-        flow = without_embedding(model)
-        breaks_rule = {}
         rows, training_rows, group_numbers = _read(model, x, context, training, groups)
+        labels = row_labels([x], len(rows))
+        flow = without_embedding(model)
+        layers = [LayerRows(flow, rows, labels, flow.names, {}, training_rows, group_numbers)]
     elif hasattr(model, "_held_out"):
-        flow = model.flow
-        rows, breaks_rule, training_rows, group_numbers = model._held_out(
-            x, context, training, groups
-        )
+        rows, *others = model._held_out(x, context, training, groups)
+        layers = [
+            LayerRows(model.flow, rows, row_labels([x], len(rows)), model.flow.names, *others)
+        ]
+    elif hasattr(model, "_layers_to_check"):
+        layers = [*model._layers_to_check(x, context, training, groups)]
     else:
-        raise TypeError(f"model must be a flow or a table model, not {type(model).__name__}")
+        raise TypeError(
+            f"model must be a flow or another model of triflow, not {type(model).__name__}"
+        )
+    significance = stage_limit(level, sum(layer.flow.features for layer in layers))
+    results = [_check(layer, level, significance, seed, generator) for layer in layers]
+    return results[0] if len(results) == 1 else _joined(results)
 
+
+def _joined(results: list[Diagnosis]) -> Diagnosis:
+    """List the stages of several flows together. Each check of whole rows counts by its worst."""
+
+    def worst(of_flows: list[SampleCheck]) -> SampleCheck:
+        value, p = min(of_flows, key=lambda check: check.p)
+        return SampleCheck(value, min(p * len(of_flows), 1))  # This is Bonferroni's rule.
+
+    def merged(field: str) -> dict[Any, Any]:
+        return {key: value for result in results for key, value in getattr(result, field).items()}
+
+    count = min(len(result.residuals) for result in results)
+    stages = tuple(stage for result in results for stage in result.stages)
+    copying = [result.copying for result in results if result.copying]
+    return dataclasses.replace(
+        results[0],
+        stages=stages,
+        classifier=worst([result.classifier for result in results]),
+        copying=worst(copying) if copying else None,
+        residuals=np.hstack([result.residuals[:count] for result in results]),
+        against=np.hstack([result.against[:count] for result in results]),
+        impossible=merged("impossible"),
+        giveaways=dict(sorted(merged("giveaways").items(), key=lambda pair: -pair[1])),
+        names=tuple(stage.column for stage in stages),
+        odd_rows=merged("odd_rows"),
+    )
+
+
+def _check(
+    layer: LayerRows, level: float, significance: float, seed: int, generator: torch.Generator
+) -> Diagnosis:
+    """Run all checks on one flow. ``significance`` is the level of each check of a stage."""
+    flow, rows, row_names, names, breaks_rule, training_rows, group_numbers = layer
     chosen = rows.choose(MOST_ROWS, generator).numpy()
     if group_numbers is not None:
         chosen = chosen[_independent_rows(group_numbers[chosen], generator)]
@@ -86,7 +166,7 @@ def diagnose(
     log_densities = flow.conditional_log_probs(real, contexts if flow.context else None).cpu()
 
     # A row with a value that the model cannot give has no residuals, so it is set aside.
-    labels = flow.names or range(flow.features)
+    labels = names or range(flow.features)
     is_impossible = {labels[c]: ~log_densities[:, c].isfinite().numpy() for c in flow.order}
     for column, mask in breaks_rule.items():
         is_impossible[column] = mask[chosen] | is_impossible.get(column, False)
@@ -97,8 +177,10 @@ def diagnose(
         len(chosen), "the number of held-out rows that the model can give", FEWEST_ROWS
     )
 
-    scored = _Scored(flow, real[possible], contexts[possible], log_densities[possible], generator)
-    stages, against, outlier_masks = scored.check_stages(stage_limit(level, flow.features), seed)
+    scored = _Scored(
+        flow, labels, real[possible], contexts[possible], log_densities[possible], generator
+    )
+    stages, against, outlier_masks = scored.check_stages(significance, seed)
     outlier_rows = [
         (stage.column, chosen[mask]) for stage, mask in zip(stages, outlier_masks, strict=True)
     ]
@@ -120,8 +202,8 @@ def diagnose(
         against,
         impossible={column: len(places) for column, places in impossible},
         giveaways=giveaways,
-        names=flow.names,
-        odd_rows=_odd_rows(impossible + outlier_rows, row_labels([x], len(rows))),
+        names=tuple(names) if names else None,
+        odd_rows=_odd_rows(impossible + outlier_rows, row_names),
     )
 
 
@@ -184,6 +266,7 @@ class _Scored:
     def __init__(
         self,
         flow: TriangularFlow,
+        labels: Sequence[Any],
         real: torch.Tensor,
         contexts: torch.Tensor,
         log_densities: torch.Tensor,
@@ -199,7 +282,6 @@ class _Scored:
         broad = broad_log_densities(flow.types, real.T.double(), generated.T.double()).T
 
         self.order = list(flow.order)
-        labels = flow.names or range(flow.features)
         self.names: list[Any] = [f"context {c}" for c in flow.context_names or range(flow.context)]
         self.names += [labels[column] for column in self.order]
         self.contexts = contexts.numpy()

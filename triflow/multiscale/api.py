@@ -135,8 +135,8 @@ def _source_of(
 ) -> RowSource:
     """Check items with their contexts and their weights. Each item is one row of the result."""
     argument = "context" if name == "x" else "the context in validation=(items, context)"
-    contexts = given.encode(context, argument)
-    contexts = contexts if given.width else None
+    encoded = given.encode(context, argument)
+    contexts = encoded if given.width else None
     return RowSource.checked(flat_items, contexts, weights, arguments=(name, argument))
 
 

@@ -130,7 +130,8 @@ class Pixels(Basis):
 
     def blank_details(self, coarse: Tensor, split: int) -> Tensor:
         """Each coarse line is repeated."""
-        return coarse[(..., *map(slice, self.detail_shape(split)))]
+        index: Any = ..., *map(slice, self.detail_shape(split))
+        return coarse[index]
 
     def _lines(self, split: int, first: int) -> tuple[Any, ...]:
         """The index of every second line, along the axis that this split halves."""
@@ -260,7 +261,7 @@ class Linear(Basis):
         self.levels = len(counts)
 
     @property
-    def log_determinant(self) -> Tensor:  # type: ignore[override]
+    def log_determinant(self) -> Tensor:
         return torch.linalg.slogdet(self.matrix).logabsdet
 
     def enter(self, x: Tensor) -> Tensor:

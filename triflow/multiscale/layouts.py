@@ -8,6 +8,7 @@ level's *details* are the coefficients that the next coarser resolution lacks.
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -120,11 +121,11 @@ class Whole(Layout):
 class Interlaced(Layout):
     """A row for each pixel that a split of ``Pixels`` adds, or for each of the coarsest item.
 
-    A pixel sees the nearest ones that are coarser or come before it in reading order, and its place.
+    A pixel sees its place, and the nearest ones that are coarser or earlier in reading order.
 
     Attributes:
         seen: For each position, the pixels that it sees. The coarser item's are numbered first,
-            and then the details. A pixel that has nothing before it sees itself, as a blank.
+            and then the details. The very first pixel sees only zeros.
         places: For each position, cosines of its coordinates.
         span: The least and the greatest possible value, if the pixels are whole numbers.
     """
@@ -148,15 +149,15 @@ class Interlaced(Layout):
         # This is the order in which the pixels become known.
         numbers = np.argsort(np.argsort(is_new, kind="stable")).reshape(sides)
 
-        count = min(max(_KNOWN_VALUES // self.features, _FEWEST_KNOWN_PIXELS), len(coords) - 1)
+        count = max(_KNOWN_VALUES // self.features, _FEWEST_KNOWN_PIXELS)
         offsets = _known_offsets(spacing, split % basis.axes if split < basis.splits else None)
         # Beyond the edge, a pixel sees the edge. If that is still unknown, it sees the nearest
         # known pixel.
-        seen = numbers.flat[_as_positions(coords[is_new, None] + offsets[: max(count, 1)], sides)]
+        seen = numbers.flat[_as_positions(coords[is_new, None] + offsets[:count], sides)]
         new_numbers = self.coarse_pixels + np.arange(self.positions)[:, None]
         is_known = seen < new_numbers
         nearest = np.take_along_axis(seen, is_known.argmax(1)[:, None], 1)
-        seen = np.where(is_known, seen, nearest)
+        seen = np.where(is_known, seen, nearest.clip(max=new_numbers - 1))
         self._register("seen", seen)
 
         phases = np.pi * (coords[is_new] + 0.5) / sides
@@ -280,7 +281,7 @@ def _waves_of(seen: np.ndarray) -> list[list[int]]:
 
 
 def _known_offsets(spacing: np.ndarray, axis: int | None) -> np.ndarray:
-    """The offsets from a new pixel to known ones, nearest first. ``axis`` is the one being split."""
+    """The offsets from a new pixel to known ones, nearest first. The split halves ``axis``."""
     reach = _KNOWN_VALUES if len(spacing) == 1 else _KNOWN_VALUES // 5
     grid = np.array([*itertools.product(range(-reach, reach + 1), repeat=len(spacing))])
     is_known = np.arange(len(grid)) < len(grid) // 2  # The pixel itself is in the middle.
@@ -297,7 +298,7 @@ def _offsets(axes: int, reach: int) -> list[tuple[int, ...]]:
     return [offset for distance, offset in by_distance if distance <= reach]
 
 
-def _as_positions(coords: np.ndarray, sides: list[int], mode: str = "clip") -> np.ndarray:
+def _as_positions(coords: np.ndarray, sides: Sequence[int], mode: str = "clip") -> np.ndarray:
     """Coordinates ``(..., axes)`` as numbers in reading order. ``mode`` brings them inside."""
     return np.ravel_multi_index(coords.T, sides, mode).T  # type: ignore[call-overload]
 

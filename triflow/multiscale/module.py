@@ -7,7 +7,7 @@ its resolutions.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,10 @@ from triflow import checks, positions
 from triflow.cdfs import CDF
 from triflow.checks import Data
 from triflow.chunks import map_rows
+from triflow.columns.ties import TieSpreader
+from triflow.columns.types import Continuous
+from triflow.diagnostics.diagnosing import LayerRows
+from triflow.diagnostics.diagnosis import MOST_ROWS
 from triflow.envelope import Envelope
 from triflow.files import FilePath
 from triflow.flow import TriangularFlow
@@ -31,7 +35,6 @@ from triflow.storage import write_model
 # Items go through the flows in chunks, because their contexts are many times their size.
 _VALUES_SCORED_AT_ONCE = 2**16
 _VALUES_DRAWN_AT_ONCE = 2**20  # Only one wave's contexts are held at a time.
-_PARTS_TO_CHECK = 10_000  # ``diagnose`` reads no more rows.
 
 
 class MultiscaleFlow(nn.Module):
@@ -177,6 +180,29 @@ class MultiscaleFlow(nn.Module):
         context = classes[0] if classes else torch.zeros(width) if width else None
         self.log_prob(torch.zeros(self.basis.shape), context)
 
+    def _layers_to_check(self, x: Data, context: Any, training: Any, groups: Any) -> Iterator[Any]:
+        """Give random positions of each split as rows for ``diagnose``, coarsest first."""
+        if training is not None or groups is not None:
+            raise TypeError("diagnose takes no training items and no groups for a multiscale flow")
+        flow, generator = self.flows[0], checks.as_generator(0)
+        flat_items, shape = checks.as_flat_items(x, "x", self.basis.shape)
+        items = checks.as_table(flat_items[:MOST_ROWS], "x")
+        if self.envelope:  # As in training, values on a grid are spread over their cells.
+            values = items.reshape(-1, 1)
+            items = TieSpreader(values[:_VALUES_DRAWN_AT_ONCE], [Continuous()])(values, generator)
+        items = items.reshape(-1, *shape).to(flow.device, flow.dtype)
+        given = self.given.encode(context)
+        checks.check_broadcast(torch.empty(len(flat_items), 0), "x", given)
+        canvases, _ = self._canvases(items, given.expand(len(flat_items), -1).to(items))
+        for split, canvas in reversed([*enumerate(canvases)]):
+            size, features = canvas.layout.positions, canvas.layout.features
+            chosen = torch.randperm(len(items) * size, generator=generator)[:MOST_ROWS]
+            numbers, at = (chosen // size).to(flow.device), (chosen % size).to(flow.device)
+            view = canvas.look(at, numbers)
+            rows = view.to_rows(canvas.details[numbers, at])
+            names = [f"split {split}, value {k}" for k in range(features)]
+            yield LayerRows.of(self.flows[split], rows, view.context, numbers.cpu(), names)
+
     def _canvases(self, items: Tensor, given: Tensor) -> tuple[list[Canvas], Any]:
         """Give each split of items ``(n, *shape)``, and the log-determinant of that map."""
         log_determinant = self.basis.log_determinant
@@ -210,7 +236,7 @@ class MultiscaleFlow(nn.Module):
     def _refine(
         self, items: Tensor, given: Tensor, start: int, stop: int, generator: torch.Generator | None
     ) -> Tensor:
-        """Take items that have had ``start`` splits to ``stop`` splits, by drawing their details."""
+        """Draw the details that take items from ``start`` splits back to ``stop`` splits."""
         for split in reversed(range(stop, start)):
             details = self._draw_details(items, given, split, generator)
             items = self.basis.merge(items, details, split)

@@ -9,6 +9,7 @@ from triflow import checks
 from triflow.modes import training_mode
 from triflow.series.courses import as_frame, is_timed, with_labels
 from triflow.series.designing import plan_series
+from triflow.series.endings import match_lengths
 from triflow.series.fitting import Fitter, Wishes
 from triflow.series.model import SeriesModel
 from triflow.tables import dtypes
@@ -49,7 +50,7 @@ def fit_series(
         kinds: As for ``fit_table``.
         rules: As for ``fit_table``, among a panel's columns that change.
         drop_rules: Likewise.
-        validation: The share of the latest rows to hold out, or for a panel the share of the groups.
+        validation: The share of the latest rows to hold out, or of a panel's groups.
         hidden_features: The widths of each layer's network.
         device: Where the flows live and train. The CPU by default.
         **options: The training options below, for each of the model's flows.
@@ -73,4 +74,7 @@ def fit_series(
     fitter = Fitter(plan, wishes, RunSequence(options))
     layers, record = fitter.layers(context)
     outlook = fitter.outlook(layers, record)
-    return SeriesModel(layers, outlook, fitter.starts(), attached_spellings([x]))
+    starts = fitter.starts()
+    if starts and plan.design.is_panel:
+        match_lengths(layers, starts, plan.courses.lengths, fitter.runs.generator)
+    return SeriesModel(layers, outlook, starts, attached_spellings([x]))

@@ -79,7 +79,9 @@ class CellChannels:
 
     def _by_kind(self, rows: np.ndarray) -> tuple[list[np.ndarray], ...]:
         """Give the amounts, the indicators of few categories, and those of many."""
-        amounts, few, many = [], [], []
+        amounts: list[np.ndarray] = []
+        few: list[np.ndarray] = []
+        many: list[np.ndarray] = []
         for column, values in zip(self.types, rows.T, strict=True):
             mixed, is_seen = mixed_of(column), np.isfinite(values)
             if mixed and mixed.missing_share:
@@ -130,9 +132,9 @@ def completed(
     generator: torch.Generator,
     present: list[int],
 ) -> np.ndarray:
-    """Draw the other cells of rows ``(n, m)`` given the known ones. The ``present`` columns get values.
+    """Draw the other cells of rows ``(n, m)`` given the known ones.
 
-    A row for which nothing is found stays as it is.
+    The ``present`` columns must get values. A row for which nothing is found stays as it is.
     """
     evidence = Evidence.observed(torch.from_numpy(rows), torch.from_numpy(is_known))
     wanted = torch.zeros_like(evidence.forced)

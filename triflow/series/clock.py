@@ -17,7 +17,7 @@ from triflow.tables.schema.clocks import DAY, TIME
 from triflow.tables.schema.times import TimeColumn, fit_times
 
 _YEAR_IN_DAYS = 365.2425
-_DIGITS = 9  # Ticks are rounded, so that 0.3 - 0.2 is the same gap as 0.2 - 0.1.
+_MOST_DECIMALS = 6  # Gaps of rounded times are rounded, so that 0.3 - 0.2 equals 0.2 - 0.1.
 _LAST_DAY = 31  # As a day of the month, it stands for each month's end.
 _FEWEST_WEEKDAYS = 15  # So many different dates without a weekend are no coincidence.
 
@@ -71,7 +71,7 @@ class Clock:
             day = _LAST_DAY if days.is_month_end.all() else int(days.day[0])
             return dataclasses.replace(clock, calendar="month", day=day)
         is_daily = len(days) >= _FEWEST_WEEKDAYS and np.median(np.diff(wall)) == DAY
-        if is_daily and (days.dayofweek < 5).all():
+        if is_daily and (days.day_of_week < 5).all():
             return dataclasses.replace(clock, calendar="weekday")
         return clock
 
@@ -114,7 +114,7 @@ class Clock:
     def cells(self, ticks: np.ndarray) -> pd.Series:
         """Invert ``ticks``."""
         if self.column is None:
-            numbers = pd.Series(ticks.round(_DIGITS))
+            numbers = pd.Series(ticks.round(2 * _MOST_DECIMALS))
             is_duration = self.dtype.startswith("timedelta")
             return (pd.to_timedelta(numbers, "s") if is_duration else numbers).astype(self.dtype)
         distinct, places = np.unique(ticks.round().astype(np.int64), return_inverse=True)
@@ -149,7 +149,7 @@ class Clock:
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Clock":
         column = config["column"] and TimeColumn(**config["column"])
-        return cls(**config | {"column": column})
+        return dataclasses.replace(cls(**config), column=column)
 
     def _microseconds(self, cells: pd.Series) -> tuple[np.ndarray, np.ndarray]:
         """Give the times on the wall clock and in UTC, since 1970. Without a zone they agree."""
@@ -173,8 +173,9 @@ class Clock:
 
 def gaps_between(ticks: np.ndarray) -> np.ndarray:
     """Give the differences ``(n - 1,)`` of ticks, without the errors of rounding."""
-    digits = math.floor(math.log10(max(np.abs(ticks).max(initial=0), 1)))
-    return np.diff(ticks).round(min(_DIGITS, max(13 - digits, 0)))
+    gaps = np.diff(ticks)
+    is_rounded = np.allclose(ticks, ticks.round(_MOST_DECIMALS), rtol=1e-14, atol=1e-12)
+    return gaps.round(_MOST_DECIMALS) if is_rounded else gaps
 
 
 def _are_dates(numbers: pd.Series, kind: Any) -> bool:

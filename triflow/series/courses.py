@@ -19,6 +19,7 @@ from triflow.tables import dtypes
 from triflow.tables.privacy.persons import FEWEST_PERSONS
 from triflow.tables.schema.schema import check_frame
 
+GRID_TOLERANCE = 0.02  # A regular series' gaps are whole numbers of steps, to within this.
 _BYTES_A_SLOT = 1000  # About this much is remembered and seen at each, for each column.
 
 
@@ -150,19 +151,22 @@ class Courses:
         moves = np.ones(len(rows.order))
         if step:
             moves = np.nan_to_num(rows.gaps / step, nan=1)
-            if (is_off := ~np.isclose(moves, moves.round(), rtol=0)).any():
+            if (
+                is_off := ~np.isclose(moves, moves.round().clip(1), rtol=0, atol=GRID_TOLERANCE)
+            ).any():
                 raise ValueError(
                     f"the time after that of row {frame.index[rows.order[is_off.argmax()]]!r} is "
                     "not a whole number of the model's steps later; resample the rows"
                 )
-        moves = moves.round().astype(np.int64)
-        size = _BYTES_A_SLOT * float(moves.sum()) * frame.columns.size
-        memory.check_memory(size, f"a series of {moves.sum():,} times", torch.device("cpu"))
-        places = moves.cumsum() - moves
-        ticks = rows.ticks.repeat(moves) + (np.arange(moves.sum()) - places.repeat(moves)) * (
-            step or 0
-        )
-        return cls(np.bincount(rows.courses.repeat(moves)), ticks, places[rows.order.argsort()])
+        slots_taken = moves.round().astype(np.int64)  # They are a row's, and the skipped ones.
+        count = int(slots_taken.sum())
+        size = _BYTES_A_SLOT * float(count) * frame.columns.size
+        memory.check_memory(size, f"a series of {count:,} times", torch.device("cpu"))
+        places = slots_taken.cumsum() - slots_taken
+        steps_after_row = np.arange(count) - places.repeat(slots_taken)
+        ticks = rows.ticks.repeat(slots_taken) + steps_after_row * (step or 0)
+        lengths = np.bincount(rows.courses.repeat(slots_taken))
+        return cls(lengths, ticks, places[rows.order.argsort()])
 
     @cached_property
     def starts(self) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""What is decided about a series before any layer is fitted, and how that turns rows into arrays."""
+"""What is decided about a series before its layers are fitted, and how rows become arrays."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -114,7 +114,8 @@ class Design:
             self.constants.schema.check_covered(frame, argument)
             constants = self.constants.encode(first_rows(frame, rows))
         known = self.encode_known(context, len(frame))
-        return Record(courses, *map(courses.spread, (numbers, cells, known)), constants)  # type: ignore[call-arg,arg-type]
+        numbers, cells, known = map(courses.spread, (numbers, cells, known))
+        return Record(courses, numbers, cells, known, constants)
 
     def encode_known(self, context: Any, rows: int) -> np.ndarray:
         """Give the features ``(rows, g)`` of a user's context."""
@@ -141,7 +142,7 @@ class Design:
         return recalled
 
     def outside(self, ticks: np.ndarray, constants: np.ndarray, known: np.ndarray) -> np.ndarray:
-        """Give what n rows are told ``(n, u)``: the phases of the clock, and their other arguments."""
+        """Give what n rows are told ``(n, u)``: the clock's phases, the constants and the context."""
         turns = ticks[:, None] / np.array(self.cycles) % 1
         phases = 2 * np.pi * np.hstack([harmonic * turns for harmonic in _HARMONICS])
         return np.hstack([np.sin(phases), np.cos(phases), constants, np.nan_to_num(known)])

@@ -10,7 +10,7 @@ import pandas as pd
 from triflow import checks
 from triflow.rows import FEWEST_ROWS
 from triflow.series.clock import Clock
-from triflow.series.courses import Courses, Sorted, column_of, unused_name
+from triflow.series.courses import GRID_TOLERANCE, Courses, Sorted, column_of, unused_name
 from triflow.series.design import Design, as_context, first_rows
 from triflow.series.lags import Lags
 from triflow.series.numbers import MOST_NUMBERS
@@ -120,10 +120,12 @@ def _spacing(gaps: np.ndarray) -> tuple[float, bool]:
     gaps = gaps[gaps > 0]
     if not len(gaps):
         raise ValueError("time never changes within a group; check time and groups")
-    distinct, counts = np.unique(gaps, return_counts=True)
-    usual = float(distinct[counts.argmax()])
+    # Unrounded times, such as years in twelfths, have gaps that differ in their last digits.
+    _, kinds, counts = np.unique(gaps.astype(np.float32), False, True, True)
+    commonest = np.sort(gaps[counts[kinds] == counts.max()])
+    usual = float(commonest[len(commonest) // 2])
     steps = gaps / usual
-    is_on_grid = np.allclose(steps, steps.round().clip(1), rtol=0, atol=1e-6)
+    is_on_grid = np.allclose(steps, steps.round().clip(1), rtol=0, atol=GRID_TOLERANCE)
     return usual, is_on_grid and bool(steps.mean() <= 1 / _LEAST_FILLED)
 
 
@@ -179,7 +181,7 @@ def _number_codec(
 
 
 def _lags(schema: Schema, frame: pd.DataFrame, courses: Courses, step: float | None) -> Lags:
-    """Search all columns, with categories by their codes. Without a step, a season means nothing."""
+    """Search all columns, with categories by their codes. Only a regular series has seasons."""
     values = courses.spread(schema.encode(frame).T)
     lags = Lags.found(np.split(values, courses.starts[1:]))
     return lags if step else lags._replace(seasons=())

@@ -1,6 +1,7 @@
 """Fit the layers of a series, one after another, once ``designing`` has planned them."""
 
 import dataclasses
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -92,7 +93,7 @@ class Fitter:
         return layers, record
 
     def outlook(self, layers: Layers, record: Record) -> Outlook | None:
-        """Fit the outlook, and keep it if it improves the paths that are drawn for the latest rows."""
+        """Fit the outlook, and keep it if it improves the forecasts of the latest rows."""
         courses, design = record.courses, layers.design
         horizon = min(int(np.median(courses.lengths)) // _HORIZONS_IN_A_COURSE, _LONGEST_HORIZON)
         origins = np.flatnonzero(self.is_held_out & (courses.slots_left >= horizon - 1))
@@ -117,7 +118,10 @@ class Fitter:
         count = min(_OUTLOOK_ROWS_A_SLOT * record.numbers.size, _MOST_OUTLOOK_ROWS)
         training = rows_among(~self.is_held_out, count)
         validation = rows_among(self.is_held_out, count // 16)
-        fitted = Outlook(self._fit_layer("outlook", training, validation, _OUTLOOK_STEPS), horizon)
+        fitted = Outlook(
+            self._fit_layer("outlook", RowSource.checked(*training), validation, _OUTLOOK_STEPS),
+            horizon,
+        )
 
         wanted = _TRIAL_DRAWS // (outlook.FEWEST_PATHS * horizon * design.count)
         count = min(max(wanted, _FEWEST_ORIGINS), _MOST_ORIGINS)
@@ -161,7 +165,7 @@ class Fitter:
         design, frame, _, courses, cells, persons = self.plan
         kinds = kinds_for(frame[cells], self.wishes.kinds)
         if design.gap:
-            kinds[design.gap] = Number(low=0)
+            kinds[design.gap] = Number()
         order, validation = np.arange(len(frame)), self.wishes.validation
         if design.is_panel:  # Whole persons are held out.
             table = Table.checked(frame[cells], None, None, validation, persons, kinds)
@@ -174,7 +178,9 @@ class Fitter:
             table = dataclasses.replace(table, held_out=int(is_held_out.sum()))
         _, rules, drop_rules, _, hidden_features, device = self.wishes
         choices = Choices(kinds, None, rules, drop_rules, None, None, device, None, hidden_features)
-        table_fit, _ = prepare(table, choices, Options(**self.runs.options_for("cells")))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "by the found rules")  # It is about ``impute``.
+            table_fit, _ = prepare(table, choices, Options(**self.runs.options_for("cells")))
         return table_fit._replace(has_plain_context=True), order
 
     def _with_tables(
@@ -204,19 +210,16 @@ class Fitter:
     def _with_numbers(self, layers: Layers, numbers: Numbers, record: Record) -> Layers:
         codec = layers.design.numbers
         assert codec
-        # Rounded values are spread over their cells, or the layer would learn their grid.
-        noise = torch.rand(record.numbers.shape, generator=self.runs.generator).numpy() - 0.5
-        values = record.numbers.copy()
-        for column, units in enumerate(codec.units):
-            _, log_slopes = units.to_line(units.from_line(values[:, column]))
-            values[:, column] += noise[:, column] * units.step * np.exp(log_slopes)
+        rng = np.random.default_rng(checks.draw_seed(self.runs.generator))
+        values = codec.jittered(record.numbers, rng)
+        views = [*Replay(layers.design, record, numbers).number_views()]
 
-        pairs: list[list[Any]] = [[], []]
-        for column, view in enumerate(Replay(layers.design, record, numbers).number_views()):
-            for pair, slots in zip(pairs, (~self.is_held_out, self.is_held_out), strict=True):
-                target = np.where(slots, values[:, column], np.nan)[:, None]
-                pair.append(_seen_rows(view, torch.from_numpy(target)))
-        training, validation = ((*map(torch.cat, zip(*pair, strict=True)),) for pair in pairs)
+        def rows_in(slots: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
+            targets = torch.from_numpy(np.where(slots, values.T, np.nan))[..., None]
+            errors, contexts = zip(*map(_seen_rows, views, targets), strict=True)
+            return torch.cat(errors), torch.cat(contexts)
+
+        training, validation = rows_in(~self.is_held_out), rows_in(self.is_held_out)
 
         def on_generated_histories(
             flow: TriangularFlow, generator: torch.Generator
@@ -230,17 +233,18 @@ class Fitter:
         rows = dataclasses.replace(
             RowSource.checked(*training), generate_contexts=on_generated_histories
         )
-        flow = self._fit_layer("numbers", (rows, None), validation)
+        flow = self._fit_layer("numbers", rows, validation)
         return dataclasses.replace(layers, numbers=numbers, flow=flow)
 
     def _fit_layer(
-        self, name: str, training: Any, validation: Any, most_steps: int | None = None
+        self, name: str, training: RowSource, validation: Any, most_steps: int | None = None
     ) -> TriangularFlow:
         options = self.runs.options_for(name)
         if most_steps:
             options["steps"] = min(options.get("steps") or most_steps, most_steps)
         flow = fit(
-            *training,
+            training,
+            None,
             validation if len(validation[0]) else None,
             hidden_features=self.wishes.hidden_features,
             frequencies=0,
@@ -252,7 +256,7 @@ class Fitter:
 
 
 def _trials(record: Record, slots: np.ndarray, steps: int, count: int) -> tuple[Record, np.ndarray]:
-    """Give histories that end evenly among some slots, and the slots ``(count, steps)`` after them."""
+    """Give histories that end among some slots, and the slots ``(count, steps)`` after each."""
     courses = record.courses
     origins = np.flatnonzero(slots & (courses.ages > 0) & (courses.slots_left >= steps - 1))
     origins = np.unique(origins[np.linspace(0, len(origins) - 1, count + 1)[1:].astype(int)])

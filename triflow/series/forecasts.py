@@ -46,7 +46,7 @@ class Forecast(NamedTuple):
     def amounts(self, rows: Rows | None = None) -> dict[Any, np.ndarray]:
         """Give the values of each numeric column that changes, in the units of its cells."""
         design, (ticks, numbers, cells) = self.design, rows or self.rows
-        found = {}
+        found: dict[Any, np.ndarray] = {}
         if design.numbers:
             values = np.moveaxis(design.numbers.from_line(numbers), -1, 0)
             found |= dict(zip(design.numbers.schema.columns, values, strict=True))
@@ -61,7 +61,7 @@ class Forecast(NamedTuple):
         return {name: found[name] for name in design.columns if name in found}
 
     def quantiles(self, chances: np.ndarray) -> Quantiles:
-        """Give quantiles that are drawn values. Of a panel's cells, only those with values count."""
+        """Give quantiles that are drawn values. A panel's missing cells do not count."""
 
         def of_paths(values: np.ndarray) -> np.ndarray:
             # Sorting puts NaN last.

@@ -63,7 +63,7 @@ class Lags(NamedTuple):
 
 
 def _autocorrelations(courses: list[np.ndarray], farthest: int) -> tuple[np.ndarray, np.ndarray]:
-    """Give those of each column's ranks ``(farthest + 1, d)``, and their standard errors ``(d,)``."""
+    """Give those of each column's ranks ``(farthest + 1, d)``, and standard errors ``(d,)``."""
     products, counts = 0.0, 0
     for course in courses:
         ranks = scipy.stats.rankdata(course, axis=0, nan_policy="omit")
@@ -79,7 +79,7 @@ def _autocorrelations(courses: list[np.ndarray], farthest: int) -> tuple[np.ndar
 
 
 def _seasons(correlations: np.ndarray, errors: np.ndarray) -> list[int]:
-    """Find the period at whose multiples the correlations are highest, and then a multiple of it."""
+    """Find the period at whose multiples the correlations are highest, and then a longer one."""
 
     def best_of(periods: range, expected: np.ndarray | float) -> list[int]:
         scores = {}

@@ -24,6 +24,7 @@ from triflow.series.summary import describe
 from triflow.storage import write_model
 from triflow.tables import dtypes
 from triflow.tables.io.options import ColumnHint, Spelling
+from triflow.tables.privacy.made_up import Maker
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -101,8 +102,8 @@ class SeriesModel:
             history: The rows so far. More of them, up to a few thousand, give a better forecast.
             steps: How many rows to look ahead. A panel's courses are taken to go on that long.
             n: The number of paths.
-            context: Its rows for the history, followed by ``steps`` more. With several series, those
-                come series by series, in the order in which the series first appear.
+            context: Its rows for the history, followed by ``steps`` more. With several series,
+                those come series by series, in the order in which the series first appear.
             groups: A label for each row, if the history has no column of them.
             quantiles: Probabilities, whose quantiles are then given in place of the paths.
             chart: A file, such as "fan.png", that gets the fan chart of these paths.
@@ -122,10 +123,9 @@ class SeriesModel:
             from triflow.series.chart import save_chart  # matplotlib is slow to import.
 
             save_chart(drawn, chart)
-        if quantiles is not None:
-            drawn = drawn.quantiles(chances.numpy())
+        result = drawn if quantiles is None else drawn.quantiles(chances.numpy())
         is_frame = isinstance(getattr(history, "x", history), pd.DataFrame | pd.Series)
-        return drawn.as_frame() if is_frame or groups is not None else drawn.as_tensor()
+        return result.as_frame() if is_frame or groups is not None else result.as_tensor()
 
     @query
     @dtypes.takes_frames
@@ -159,17 +159,8 @@ class SeriesModel:
         if design.known:
             raise ValueError("new groups would have no context; fit it as further columns of x")
         generator = generator_of(seed, generator)
-        firsts, lengths = self.starts.draw(max(n, 1), generator)
-        ticks = (
-            design.clock.nearest_ticks(firsts[design.clock.name])
-            if design.clock
-            else np.zeros(len(firsts))
-        )
-        constants = (
-            design.constants.encode(firsts) if design.constants else np.empty((len(firsts), 0))
-        )
-        begun = paths.Paths.new(self.layers, ticks, constants, generator)
-        courses, rows = paths.whole_courses(begun, self.starts.shortest, lengths)
+        firsts, courses, rows = paths.new_courses(self.layers, self.starts, max(n, 1), generator)
+        firsts = Maker([self.starts.likeness], checks.draw_seed(generator)).added_to(firsts)
         frame = rows_as_frame(design, rows, firsts.iloc[courses])[design.columns]
         return frame if n else frame[:0]
 

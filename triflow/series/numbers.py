@@ -190,7 +190,7 @@ class Numbers:
         return np.where(ages[:, None] > 0, np.minimum(scales, self.ceilings), self.spreads)
 
     def describe(self, recalled: Recalled) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Give features ``(n, d, f)`` of each number's past, and its centre and spread ``(n, d)``."""
+        """Give features ``(n, d, f)`` of the numbers' past, and centres and spreads ``(n, d)``."""
         channels, sizes, ages, outside = recalled
         count, past = len(self), channels[..., : len(self)]
         distances = self._of_kind(sizes, _DISTANCE)
@@ -233,7 +233,7 @@ class Numbers:
             name: np.array(a) for name, a in config.items() if name != "linear"
         }
         linear = Linear(*map(np.array, config["linear"]))
-        return cls(**fields | {"linear": linear})
+        return cls(linear, **fields)
 
 
 class Moment:
@@ -314,6 +314,6 @@ def youth(ages: np.ndarray) -> np.ndarray:
 
 
 def _steadied(sizes: np.ndarray, typical: np.ndarray, ages: np.ndarray) -> np.ndarray:
-    """Pull sizes ``(n, d)`` that rest on few rows towards the typical ones, and keep them positive."""
+    """Pull sizes ``(n, d)`` that rest on few rows towards the typical ones, and away from 0."""
     ratios = np.nan_to_num(sizes / typical, nan=1) + _FLOOR
     return typical * ratios ** (ages / (ages + _PRIOR_ROWS))[:, None]

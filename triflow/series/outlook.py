@@ -111,7 +111,7 @@ class Outlook(NamedTuple):
     def tuned(
         self, numbers: np.ndarray, distances: np.ndarray, truth: np.ndarray
     ) -> "Outlook | None":
-        """Choose the shares by the CRPS of paths ``(origins, n, steps, d)``, or drop the outlook."""
+        """Choose the shares by the CRPS of paths ``(origins, n, steps, d)``, or give None."""
         count = numbers.shape[1]
         weights = (2 * np.arange(count) - count + 1)[:, None, None] / (count * (count - 1))
 

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 
 from triflow import positions
@@ -11,6 +12,7 @@ from triflow.series.design import Record
 from triflow.series.layers import Layers, Replay
 from triflow.series.memory import Memory
 from triflow.series.numbers import Moment, Recalled
+from triflow.series.starts import Starts
 
 # A forecast draws the numbers that a history lacks at its end, in up to so many rows.
 _MOST_ROWS_TO_FILL = 200
@@ -18,7 +20,7 @@ _STATE_AT_ONCE = 2**23
 
 
 class Rows(NamedTuple):
-    """Drawn rows, with any leading axes: ``ticks (...)``, ``numbers (..., d)``, ``cells (..., m)``."""
+    """Drawn rows: ``ticks (...)``, ``numbers (..., d)`` and ``cells (..., m)``."""
 
     ticks: np.ndarray
     numbers: np.ndarray
@@ -87,8 +89,8 @@ class Paths:
             cells = self._draw_cells(contexts, ages, must_go_on, real)
         numbers = real.numbers if real else np.full((len(ticks), design.count), np.nan)
         present = design.present(numbers, cells, known)
-        for size_memory in size_memories:
-            assert layers.numbers and layers.flow
+        if layers.numbers and layers.flow:
+            (size_memory,) = size_memories
             past = Recalled(recalled, size_memory.recall(), ages, outside)
             moment = Moment(layers.numbers, past, present, self.ends)
             positions.draw(layers.flow, moment, range(design.count), self.generator)
@@ -182,10 +184,19 @@ def generated_contexts(
     return torch.cat(contexts)
 
 
-def whole_courses(paths: Paths, shortest: int, longest: np.ndarray) -> tuple[np.ndarray, Rows]:
-    """Draw new courses to their ends. Give each row's course and the rows, one course at a time."""
-    courses = np.arange(len(longest))
-    numbers, rows = [], []
+def new_courses(
+    layers: Layers, starts: Starts, count: int, generator: torch.Generator
+) -> tuple[pd.DataFrame, np.ndarray, Rows]:
+    """Draw so many whole courses. Give their starts, each row's course, and the rows in order."""
+    design, shortest = layers.design, starts.shortest
+    firsts, longest = starts.draw(count, generator)
+    ticks = (
+        design.clock.nearest_ticks(firsts[design.clock.name]) if design.clock else np.zeros(count)
+    )
+    constants = design.constants.encode(firsts) if design.constants else np.empty((count, 0))
+    paths, courses = Paths.new(layers, ticks, constants, generator), np.arange(count)
+    numbers: list[np.ndarray] = []
+    rows: list[Rows] = []
     while len(courses):
         must_go_on = len(rows) + 1 < shortest
         rows.append(paths.advance(np.empty((len(courses), 0)), must_go_on))
@@ -196,11 +207,15 @@ def whole_courses(paths: Paths, shortest: int, longest: np.ndarray) -> tuple[np.
             paths.keep(np.flatnonzero(goes_on))
     all_numbers = np.concatenate(numbers)
     order = all_numbers.argsort(kind="stable")
-    return all_numbers[order], Rows(*(np.concatenate(a)[order] for a in zip(*rows, strict=True)))
+    return (
+        firsts,
+        all_numbers[order],
+        Rows(*(np.concatenate(a)[order] for a in zip(*rows, strict=True))),
+    )
 
 
 def bounds_after(layers: Layers, history: Record) -> np.ndarray:
-    """Give the numbers' bounds ``(2, courses, d)``. One that a history breaks does not hold for it."""
+    """Give the numbers' bounds ``(2, courses, d)``. A history that breaks one is free of it."""
     units = layers.design.numbers.units if layers.design.numbers else []
     low, high = np.reshape([column.ends for column in units], (-1, 2)).T
     is_below, is_above = (

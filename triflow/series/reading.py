@@ -61,8 +61,8 @@ def _check_length(design: Design, rows: Sorted, courses: Courses, key: Any) -> N
     if courses.lengths[shortest] < needed:
         whose = "" if key is None else f" of {rows.keys.tolist()[shortest]!r}"
         raise ValueError(
-            f"the history{whose} is too short: it covers {courses.lengths[shortest]} times, and the "
-            f"model looks back {needed}"
+            f"the history{whose} is too short: it covers {courses.lengths[shortest]} times, and "
+            f"the model looks back {needed}"
         )
 
 
@@ -72,8 +72,8 @@ def _split_context(
     """Give the history's context, and the features ``(courses, steps, g)`` of the future's."""
     if len(context) != rows + courses * steps:
         raise ValueError(
-            f"context has {len(context):,} rows, and needs {rows + courses * steps:,}: those of the "
-            f"history, and then {steps:,} more for each series"
+            f"context has {len(context):,} rows, and needs {rows + courses * steps:,}: those of "
+            f"the history, and then {steps:,} more for each series"
         )
     ahead = design.encode_known(context.iloc[rows:], courses * steps)
     return context.iloc[:rows], ahead.reshape(courses, steps, -1)

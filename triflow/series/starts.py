@@ -7,9 +7,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from triflow import checks
 from triflow.tables import TableModel
-from triflow.tables.privacy.made_up import Likeness, Maker
+from triflow.tables.privacy.made_up import Likeness
 
 
 class Starts(NamedTuple):
@@ -36,8 +35,7 @@ class Starts(NamedTuple):
         if self.table:
             frame = self.table.sample(count, generator=generator)
         lengths = np.full(count, self.longest) if self.length is None else frame[self.length]
-        keyed = Maker([self.likeness], checks.draw_seed(generator)).added_to(frame)
-        return keyed, np.clip(np.asarray(lengths, int), self.shortest, self.longest)
+        return frame, np.clip(np.asarray(lengths, int), self.shortest, self.longest)
 
     def to_config(self) -> dict[str, Any]:
         table = self.table and self.table.to_config()

@@ -50,15 +50,15 @@ class Units(NamedTuple):
 
     @classmethod
     def fitted(cls, values: np.ndarray, part: Part, goes_on: np.ndarray) -> "Units":
-        """Fit them to values ``(slots,)``. ``goes_on`` marks those with a next one in the course."""
+        """Fit them to values ``(slots,)``. ``goes_on`` marks all but each course's last."""
         seen = values[~np.isnan(values)]
-        step, low, high, origin, *_ = find_range(
-            (seen * part.unit).round() if part.step != 0 else seen, part
+        in_parts = seen if part.step == 0 else (seen * part.unit).round()
+        span = find_range(in_parts, part)
+        low, high = (
+            float(end / part.unit) if abs(end) < part.limits[1] else None
+            for end in (span.low, span.high)
         )
-        ends = (
-            float(end / part.unit) if abs(end) < part.limits[1] else None for end in (low, high)
-        )
-        plain = cls(float(step / part.unit), float(origin / part.unit), *ends, knee=None)  # type: ignore[call-arg,misc]
+        plain = cls(float(span.step / part.unit), float(span.origin / part.unit), low, high, None)
         if seen.min() < 0:
             return plain
         # The knee is a power of ten, so that it is no row's value.
@@ -114,6 +114,12 @@ class NumberCodec(NamedTuple):
         """Give rounded values ``(..., d)`` in the units of their cells."""
         return np.stack([units.from_line(line[..., j]) for j, units in enumerate(self.units)], -1)
 
+    def jittered(self, line: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Spread rounded values ``(n, d)`` over their cells, or a layer would learn their grid."""
+        _, log_slopes = self.to_line(self.from_line(line))
+        steps = np.array([units.step for units in self.units])
+        return line + rng.uniform(-0.5, 0.5, line.shape) * steps * np.exp(log_slopes)
+
     def decode(self, line: np.ndarray) -> pd.DataFrame:
         """Give the cells of values ``(n, d)`` on their lines."""
         parts = []
@@ -136,7 +142,7 @@ class NumberCodec(NamedTuple):
 
 
 def cell_values(schema: Schema, frame: pd.DataFrame, argument: str) -> np.ndarray:
-    """Give a schema's numbers ``(n, d)`` in the units of their cells, and refuse an infinite one."""
+    """Give a schema's numbers ``(n, d)`` in the units of their cells, which must be finite."""
     schema.check_covered(frame, argument)
     columns = schema.columns.items()
     values = np.stack([column.positions(dtypes.plain(frame[name])) for name, column in columns], 1)

@@ -225,23 +225,26 @@ class Pictures:
 
     count: int
     side: int
+    basis: str
 
     def __str__(self) -> str:
-        return f"{self.count} pictures of {self.side} x {self.side}"
+        return f"{self.count} pictures of {self.side} x {self.side}, {self.basis}"
 
     @cached_property
     def x(self) -> np.ndarray:
         noise = np.random.default_rng(0).normal(size=(self.count, self.side, self.side))
-        return noise.cumsum(1).cumsum(2).astype(np.float32)
+        return (4 * noise.cumsum(1).cumsum(2)).round().astype(np.float32)
 
     def fit(self) -> triflow.multiscale.MultiscaleFlow:
-        self.model = triflow.fit_multiscale(self.x, steps=FEW_STEPS, progress=False)
+        self.model = triflow.fit_multiscale(self.x, self.basis, steps=FEW_STEPS, progress=False)
         return self.model
 
     model = cached_property(fit)
 
 
-PICTURES = Pictures(100, 8), Pictures(200, 32)
+PICTURES = [
+    Pictures(*size, basis) for size in ((100, 8), (200, 32)) for basis in ("haar", "pixels")
+]
 
 
 @CASES.add(f"`fit_multiscale`, {FEW_STEPS} steps", *PICTURES)
