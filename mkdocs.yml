@@ -29,6 +29,7 @@ nav:
   - The idea: method.md
   - Guides:
       - predict.md
+      - forecasting.md
       - extremes.md
       - inference.md
       - synthetic.md

@@ -1,6 +1,6 @@
 """Run the code of the manual's guides, and write what it prints and draws back into them.
 
-python examples/guides.py predict extremes inference synthetic anomalies incomplete
+python examples/guides.py predict forecasting extremes inference synthetic anomalies incomplete
 """
 
 import argparse

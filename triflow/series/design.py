@@ -142,7 +142,7 @@ class Design:
         return recalled
 
     def outside(self, ticks: np.ndarray, constants: np.ndarray, known: np.ndarray) -> np.ndarray:
-        """Give what n rows are told ``(n, u)``: the clock's phases, the constants and the context."""
+        """Give what n rows are told ``(n, u)``: the phases, the constants and the context."""
         turns = ticks[:, None] / np.array(self.cycles) % 1
         phases = 2 * np.pi * np.hstack([harmonic * turns for harmonic in _HARMONICS])
         return np.hstack([np.sin(phases), np.cos(phases), constants, np.nan_to_num(known)])

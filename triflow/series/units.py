@@ -18,7 +18,7 @@ from triflow.tables.schema.schema import Schema
 
 _FEWEST_VALUES = 30
 _POINT_MASS_SHARE, _POINT_MASS_ROWS = 0.03, 2
-_GAIN_OF_LOGS = 0.15  # The nats a row that a log scale must gain. Local scales do the rest.
+_GAIN_OF_LOGS = 0.04  # The nats a row that a log scale must gain.
 
 
 def is_number(column: Column, cells: pd.Series) -> bool:
