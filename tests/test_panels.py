@@ -154,3 +154,12 @@ def test_the_commands_fit_forecast_sample_and_score(real, tmp_path, capsys, monk
     assert run("predict m.triflow visits.csv --column weight") == 1
     assert run("forecast m.triflow visits.csv --steps 2 --chart visits.csv") == 1
     assert "also an input" in capsys.readouterr().err
+
+
+def test_ten_groups_that_all_start_together_are_enough():
+    frame = pd.DataFrame(
+        {"firm": np.arange(10).repeat(8), "year": np.tile(np.arange(1935, 1943), 10)}
+    )
+    frame["value"] = np.random.default_rng(0).normal(size=80)
+    model = triflow.fit_series(frame, time="year", groups="firm", steps=2, progress=False)
+    assert model.sample(5, seed=0).year.tolist() == frame.year[:40].tolist()

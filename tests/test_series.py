@@ -126,10 +126,10 @@ def test_quantiles_are_those_of_the_same_paths(model, x, tmp_path):
 def test_a_random_walk_is_followed_to_levels_and_sizes_that_training_never_saw():
     sizes = np.exp(autoregression(2000, 0.98, seed=3) / 10)
     model = fit((sizes * noise(2000)).cumsum() - 5)
-    history = 1000 + 2 * noise(1000, seed=1).cumsum()
+    history = 1000 + 30 * noise(1000, seed=1).cumsum()
     ends = model.forecast(history, 16, 2000, seed=0)[:, -1, 0]
-    assert ends.median() == pytest.approx(history[-1], abs=2)
-    assert ends.std() == pytest.approx(2 * 4, rel=0.3)
+    assert ends.median() == pytest.approx(history[-1], abs=30)
+    assert ends.std() == pytest.approx(30 * 4, rel=0.3)
 
 
 def test_a_law_that_bends_with_the_last_value_is_learned():
@@ -144,7 +144,23 @@ def test_a_law_that_bends_with_the_last_value_is_learned():
 def test_heavy_tails_do_not_make_paths_explode():
     jumps = np.random.default_rng(0).standard_t(1.2, 1500)
     model = fit(jumps, steps=60)
-    assert model.forecast(jumps, 200, 200, seed=0).abs().max() < 20 * abs(jumps).max()
+    for history in (jumps, jumps[:30]):
+        assert model.forecast(history, 200, 200, seed=0).abs().max() < 20 * abs(jumps).max()
+
+
+def test_a_counter_goes_on_counting_and_leaves_the_other_columns_alone():
+    x = np.c_[2.5 * np.arange(200), noise(200).cumsum()]
+    ends = fit(x).forecast(x, 16, 500, seed=0)[:, -1]
+    assert ends[:, 0].median() == pytest.approx(2.5 * 215, abs=2.5)
+    assert ends[:, 0].std() < 15
+    assert ends[:, 1].std() == pytest.approx(4, rel=0.3)
+
+
+@pytest.mark.parametrize("seed", [2, 3])
+def test_a_total_with_plateaus_goes_on_rising(seed):
+    totals = np.random.default_rng(seed).poisson(0.2, 300).cumsum()
+    ends = fit(totals).forecast(totals, 100, 300, seed=0)[:, -1]
+    assert ends.median() - totals[-1] == pytest.approx(20, abs=10)
 
 
 def test_a_context_that_is_known_ahead_moves_the_forecast():
@@ -286,10 +302,13 @@ def test_bad_input_is_refused_with_its_cause(shop_model, shops, model, x):
         ),
         (lambda: fit(shops, time="date"), "time names 'date', which is not in x"),
         (lambda: fit(shops.assign(day=shops.day.shift()), time="day"), "no time in row 0"),
+        (lambda: fit(shops, groups="shop"), "'day' holds times; pass time='day'"),
+        (lambda: fit(shops.set_index(["shop", "day"])), "name its levels"),
+        (lambda: fit(x, rules=["0 <= 1"]), "no rule can hold"),
         (lambda: fit(x[:10]), "number of rows"),
         (lambda: fit(noise(5, 30, 2)), r"shape \(T, d\)"),
         (lambda: fit(np.r_[x[:50], [[np.inf, 0]]]), "inf"),
-        (lambda: shop_model.forecast(shops[:253], 1), "of 'south' is too short: it covers 3 times"),
+        (lambda: shop_model.forecast(shops[:253], 1), "of 'south' is too short: its length is 3"),
         (lambda: shop_model.forecast(pd.concat([shops, shops[:1]]), 1), "repeated"),
         (lambda: shop_model.forecast(shops.drop(columns="sky"), 1), r"lacks the columns \['sky'\]"),
         (

@@ -16,7 +16,8 @@ from torch import Tensor
 from triflow.envelope import Envelope
 from triflow.flow import TriangularFlow
 
-_LARGEST_DRAW = 1e8  # A heavy tail can overflow, and no envelope would bring that back.
+_ENVELOPE = Envelope(-1, 1, 0.2, 0.2)  # It is in units of a reach.
+_LARGEST_DRAW = 1e12  # A heavy tail can overflow, and no envelope would bring that back.
 
 
 class View(NamedTuple):
@@ -29,13 +30,13 @@ class View(NamedTuple):
         context: ``(..., c)``: the flow's context.
         location: ``(..., d)``, or a shape that broadcasts to it.
         scale: Likewise. It is positive.
-        envelope: If there is one, it bounds ``values - location``.
+        reach: Likewise, or None. Beyond this distance from the location, the tails fade out.
     """
 
     context: Tensor
     location: Tensor
     scale: Tensor
-    envelope: Envelope | None = None
+    reach: Tensor | None = None
 
     @classmethod
     def unscaled(cls, context: Tensor) -> "View":
@@ -43,8 +44,8 @@ class View(NamedTuple):
         return cls(context, context.new_zeros(1), context.new_ones(1))
 
     def take(self, index: Any) -> "View":
-        """Give the view from some of the positions, each of which has a location and a scale."""
-        return View(self.context[index], self.location[index], self.scale[index], self.envelope)
+        """Give the view from some of the positions. No field may be one that broadcasts."""
+        return View._make(field if field is None else field[index] for field in self)
 
     def to_rows(self, values: Tensor) -> Tensor:
         rows, _ = self.to_rows_with_slopes(values)
@@ -53,15 +54,16 @@ class View(NamedTuple):
     def to_rows_with_slopes(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """Give the flow's rows, and the log slope of that map at each value."""
         offsets, log_slopes = values - self.location, torch.zeros_like(values)
-        if self.envelope:
-            offsets, log_slopes = self.envelope.expand(offsets)
+        if self.reach is not None:
+            in_reaches, log_slopes = _ENVELOPE.expand(offsets / self.reach)
+            offsets = in_reaches * self.reach
         return offsets / self.scale, log_slopes - self.scale.log()
 
     def to_values(self, rows: Tensor) -> Tensor:
-        if not self.envelope:
+        if self.reach is None:
             return self.location + self.scale * rows.to(self.scale)
         offsets = self.scale * rows.to(self.scale).clamp(-_LARGEST_DRAW, _LARGEST_DRAW)
-        return self.location + self.envelope.contract(offsets)
+        return self.location + self.reach * _ENVELOPE.contract(offsets / self.reach)
 
     def context_for(self, flow: TriangularFlow) -> Tensor | None:
         return self.context if flow.context else None

@@ -9,8 +9,7 @@ from triflow import checks
 from triflow.modes import training_mode
 from triflow.series.courses import as_frame, is_timed, with_labels
 from triflow.series.designing import plan_series
-from triflow.series.endings import match_lengths
-from triflow.series.fitting import Fitter, Wishes
+from triflow.series.fitting import Job, fit_layers, fit_outlook, fit_starts
 from triflow.series.model import SeriesModel
 from triflow.tables import dtypes
 from triflow.tables.io.options import attached_spellings
@@ -69,12 +68,22 @@ def fit_series(
     frame, key = with_labels(frame, groups)
     plan = plan_series(frame, context, time, key, kinds or {})
 
+    if rules and not plan.cells:
+        raise ValueError(
+            "no rule can hold among a long series' numbers; model a difference instead"
+        )
+
     device = checks.check_device(device or "cpu")
-    wishes = Wishes(kinds or {}, rules, drop_rules, validation, hidden_features, device)
-    fitter = Fitter(plan, wishes, RunSequence(options))
-    layers, record = fitter.layers(context)
-    outlook = fitter.outlook(layers, record)
-    starts = fitter.starts()
-    if starts and plan.design.is_panel:
-        match_lengths(layers, starts, plan.courses.lengths, fitter.runs.generator)
-    return SeriesModel(layers, outlook, starts, attached_spellings([x]))
+    job = Job(
+        plan,
+        RunSequence(options),
+        kinds or {},
+        rules,
+        drop_rules,
+        validation,
+        hidden_features,
+        device,
+    )
+    layers, record = fit_layers(job, context)
+    outlook = fit_outlook(job, layers, record)
+    return SeriesModel(layers, outlook, fit_starts(job, layers), attached_spellings([x]))

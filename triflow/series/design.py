@@ -88,6 +88,12 @@ class Design:
         """The number d of numbers."""
         return len(self.numbers.units) if self.numbers else 0
 
+    @property
+    def bounds(self) -> np.ndarray:
+        """The least and the greatest value ``(2, d)`` of each number, on its line."""
+        units = self.numbers.units if self.numbers else []
+        return np.reshape([column.ends for column in units], (-1, 2)).T
+
     def with_gaps(self, frame: pd.DataFrame, rows: Sorted) -> pd.DataFrame:
         """Add the gap's column to a user's rows, if the model has one."""
         if self.gap is None:

@@ -53,6 +53,10 @@ def plan_series(
     checks.check_count(len(frame), "the number of rows", _FEWEST_TIMES)
     if time is not None and time == key:
         raise ValueError(f"time and groups both name {time!r}")
+    if frame.index.nlevels > 1 and time is None and key is None:
+        raise ValueError(
+            f"x has the index {[*frame.index.names]}; name its levels in time and groups"
+        )
     clock = None
     if time is not None:
         clock = Clock.fitted(time, column_of(frame, time, "time", "x"), kinds.get(time))
@@ -78,9 +82,14 @@ def plan_series(
     schema, parts = _infer(others, kinds, persons, "x")
     constants = _constant_columns(others[[*schema.columns]], rows)
     changing = [name for name in schema.columns if name not in constants]
+    dates = [name for name in changing if schema.columns[name].kind == "time"]
+    if dates and time is None and dates[0] not in kinds:
+        raise ValueError(
+            f"column {dates[0]!r} holds times; pass time={dates[0]!r}, or declare it in kinds"
+        )
     if not changing and not is_panel:
         raise ValueError("no column changes within a series, so there is nothing to forecast")
-    numbers = [n for n in changing if not is_panel and is_number(schema.columns[n], frame[n])]
+    numbers = [n for n in changing if not is_panel and is_number(schema.columns[n], frame[n], rows)]
     if len(numbers) > MOST_NUMBERS:
         raise ValueError(
             f"x has {len(numbers):,} columns of numbers, and at most {MOST_NUMBERS} work; stack "

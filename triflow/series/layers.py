@@ -11,6 +11,7 @@ from triflow.positions import View
 from triflow.series.cells import StepTable
 from triflow.series.design import Design, Record
 from triflow.series.numbers import Moment, Numbers, Recalled
+from triflow.series.sizes import Changes
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Replay:
     Attributes:
         present: The slots' channels ``(slots, c)``.
         channels: Their smoothers ``(slots, k, c)``.
-        memory: Its state at the end of each course. ``size_memory`` is that for the numbers' sizes.
+        memory: Its state at each course's end. ``change_memory`` is that of the ``Changes``.
     """
 
     def __init__(self, design: Design, record: Record, numbers: Numbers | None = None) -> None:
@@ -57,13 +58,12 @@ class Replay:
         self.outside = design.outside(
             courses.ticks, record.constants[courses.numbers], record.known
         )
-        self.size_memory = None
+        self.change_memory = None
         if numbers:
-            errors = numbers.errors(self.channels, self.present)
-            changes = numbers.changes(self.channels, record.numbers, errors, courses.ages)
-            self.size_memory = numbers.new_memory(design.lags, len(courses.lengths))
-            sizes = self.size_memory.run(courses.numbers, changes)
-            self.recalled = Recalled(self.channels, sizes, courses.ages, self.outside)
+            self.change_memory = Changes.new_memory(design.lags, len(courses.lengths), design.count)
+            changes = numbers.changes(self.channels, self.present, courses.ages)
+            changes = self.change_memory.run(courses.numbers, changes)
+            self.recalled = Recalled(self.channels, changes, courses.ages, self.outside)
 
     @cached_property
     def cell_contexts(self) -> np.ndarray:
@@ -77,6 +77,6 @@ class Replay:
         """Yield the view from each number, in all slots."""
         assert self.numbers
         moment = Moment(self.numbers, self.recalled, self.present)
-        for column in range(len(self.numbers)):
+        for column in range(self.numbers.width):
             yield moment.look(column)
             moment.reveal(column)

@@ -25,14 +25,16 @@ class Linear(NamedTuple):
     """The weights for d numbers among c channels, which have k smoothers.
 
     Attributes:
-        own_past: ``(k + 2, d)``: on the result of ``own_inputs``.
+        past: ``(k + 2, d)``: on the result of ``past_inputs``.
         others: ``(3 c, d)``: on the result of ``shared_inputs``.
         errors: ``(d, d)``: row i has those on the error of number i. Only later numbers have any.
+        means: ``(d,)``: the numbers' means.
     """
 
-    own_past: np.ndarray
+    past: np.ndarray
     others: np.ndarray
     errors: np.ndarray
+    means: np.ndarray
 
     @classmethod
     def fitted(
@@ -53,30 +55,38 @@ class Linear(NamedTuple):
         chosen = np.random.default_rng(0).permutation(len(present))[:_MOST_ROWS]
         recalled, present, sizes = recalled[chosen], present[chosen], sizes[chosen]
         count = len(means)
-        own_past, shared = own_inputs(recalled, means), shared_inputs(recalled, present, count)
+        past, shared = past_inputs(recalled, means), shared_inputs(recalled, present, count)
         targets = present[:, :count] - recalled[:, LEVEL, :count]
         errors = np.zeros_like(targets)
-        weights = cls(*(np.zeros((a.shape[1], count)) for a in (own_past, shared, errors)))
+        weights = [np.zeros((a.shape[1], count)) for a in (past, shared, errors)]
         for column, target in enumerate(targets.T):
-            groups = own_past[..., column], shared, errors[:, :column]
+            groups = past[..., column], shared, errors[:, :column]
             inputs, seen = np.hstack(groups), ~np.isnan(target)
             size = sizes[seen, column]
             scaled = inputs[seen] / size[:, None], target[seen] / size
-            found = _sparse_weights(*scaled, own_past.shape[1])
+            found = _sparse_weights(*scaled, past.shape[1])
             errors[seen, column] = target[seen] - inputs[seen] @ found
             pieces = np.split(found, np.cumsum([group.shape[1] for group in groups[:-1]]))
             for matrix, piece in zip(weights, pieces, strict=True):
                 matrix[: len(piece), column] = piece
-        return weights
+        return cls._make([*weights, means])
 
-    def forecast(self, recalled: np.ndarray, present: np.ndarray, means: np.ndarray) -> np.ndarray:
+    def forecast(self, recalled: np.ndarray, present: np.ndarray) -> np.ndarray:
         """Give the numbers' forecasts ``(n, d)`` before any of them is known at this time."""
-        from_own_past = np.einsum("nkd,kd->nd", own_inputs(recalled, means), self.own_past)
-        from_others = shared_inputs(recalled, present, len(means)) @ self.others
-        return recalled[:, LEVEL, : len(means)] + from_own_past + from_others
+        count = len(self.means)
+        from_past = np.einsum("nkd,kd->nd", past_inputs(recalled, self.means), self.past)
+        from_others = shared_inputs(recalled, present, count) @ self.others
+        return recalled[:, LEVEL, :count] + from_past + from_others
+
+    def errors_of(self, recalled: np.ndarray, present: np.ndarray) -> np.ndarray:
+        """Give the errors ``(n, d)`` in known rows. That of a hole is NaN."""
+        errors = present[:, : len(self.means)] - self.forecast(recalled, present)
+        for column in range(1, len(self.means)):
+            errors[:, column] -= np.nan_to_num(errors[:, :column]) @ self.errors[:column, column]
+        return errors
 
 
-def own_inputs(recalled: np.ndarray, means: np.ndarray) -> np.ndarray:
+def past_inputs(recalled: np.ndarray, means: np.ndarray) -> np.ndarray:
     """Give ``(n, k + 2, d)``: each number's smoothers and its mean, less its level, and a 1."""
     numbers = recalled[..., : len(means)]
     level = numbers[:, LEVEL, None]
@@ -94,19 +104,19 @@ def shared_inputs(recalled: np.ndarray, present: np.ndarray, numbers: int) -> np
     return np.hstack([recalled[:, LAST] - level, recalled[:, SECOND_LAST] - level, now])
 
 
-def _sparse_weights(inputs: np.ndarray, target: np.ndarray, own_past: int) -> np.ndarray:
-    """Give the weights of inputs ``(n, m)``, of which the first are ``own_inputs``.
+def _sparse_weights(inputs: np.ndarray, target: np.ndarray, past: int) -> np.ndarray:
+    """Give the weights of inputs ``(n, m)``, of which the first are ``past_inputs``.
 
     It is the adaptive ridge of Frommlet and Nuel (2016), which tends to a penalty on their count.
     """
     # The plain rules predict one smoother, or the mean.
-    misses = abs(inputs[:, : own_past - 1] - target[:, None]).mean(0)
+    misses = abs(inputs[:, : past - 1] - target[:, None]).mean(0)
     start = np.eye(inputs.shape[1])[misses.argmin()]
     table = np.c_[inputs, target - inputs @ start]
     typical = np.maximum(abs(table).mean(0), 1e-300)
     table = table / typical
     # An indicator of a rare event is always far out, so a row is judged by its own past alone.
-    farthest = np.maximum(abs(table[:, : own_past - 2]).max(1), abs(table[:, -1]))
+    farthest = np.maximum(abs(table[:, : past - 2]).max(1), abs(table[:, -1]))
     table /= np.maximum(farthest / _OUTLYING, 1)[:, None]
 
     products = table.T @ table

@@ -1,50 +1,33 @@
 """What the shared layer sees of a long series' numbers. Each number at each time is a position.
 
-The layer models a number's *error*, which is its distance from the linear forecast, in units of
-the recent errors' size. It sees the number's past in units of its recent spread. So one layer can
-serve columns and series of any level and size. The numbers at one time are drawn in turn.
+The layer models a number's *error*, which is its distance from the linear forecast, in units of a
+local scale. It sees the number's past in units of a local spread. So one layer can serve columns
+and series of any level and size. The numbers at one time are drawn in turn.
 """
 
-import dataclasses
-import itertools
-import math
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from triflow.envelope import Envelope
 from triflow.positions import View
 from triflow.series.courses import Courses
 from triflow.series.lags import LAST, LEVEL, LEVEL_SPAN, SECOND_LAST, Lags
 from triflow.series.linear import Linear
 from triflow.series.memory import Memory, Smoother
+from triflow.series.sizes import Changes, Sizes, steadied, typical_size
 
 MOST_NUMBERS = 128
-# These smoothers remember the sizes of changes. A seasonal one may follow.
-_SIZE_SMOOTHERS = [Smoother.mean(16), Smoother.lag(1), *map(Smoother.mean, (4, 96, 600, math.inf))]
-_RECENT, _LATEST, _FAST, _SLOW, _SLOWER, _OVERALL = range(6)
-_SEASONS_IN_A_SIZE = 8
-# They remember these for each number.
-_ERROR_SIZE, _DISTANCE, _ERROR, _IS_HOLE = range(4)
-# A scale gives one of these shares to the recent errors' mean size, and one of the next to that of
-# all errors so far. That keeps it from vanishing while a series is stuck. A slow mean has the rest.
-_RECENT_SHARES = (0.0, 0.3, 0.6, 0.8)
-_OVERALL_SHARES = (0.2, 0.4, 0.7, 1.0)
-_SPREAD_SHARES = (0.4, 0.4, 0.2)  # A spread has these of the slow, slower and overall distances.
-_PRIOR_ROWS = 2  # At a course's start, the typical size counts for so many rows.
-_FLOOR = 0.01  # No size falls below this share of the typical one.
-_CEILING = 2.0  # No scale exceeds the largest in training by more than this factor.
-# A heavy tail times a large scale would make paths explode. So beyond this multiple of the largest
-# error in training, the tail fades out, over this share of that reach.
-_REACH, _FADING = 1.5, 0.2
+_SLOW_SPAN = 96
 # A number is *anchored* if its slow mean has at most this share of its variance. The layer then
 # sees it in fixed units, which lets it learn a law that depends on the value itself.
 _ANCHORED_VARIANCE = 0.1
-_ANCHOR_SPAN = 96
-# The layer sees each other number or channel, and which column it serves, if they are this few.
-_FEW_NUMBERS, _FEW_CHANNELS, _FEW_COLUMNS = 8, 32, 32
+_LEAST_SIZE = 1e-6  # As a share of a number's spread. A line or a wave has no errors at all.
+_FIRST_REACH = 20  # A course's first row may lie so many spreads from the mean.
+# If the numbers are this few, the layer sees all of them, and which one it serves.
+_FEW_NUMBERS = 8
+_MOST_OTHER_CHANNELS = 32
 
 
 class Recalled(NamedTuple):
@@ -52,43 +35,31 @@ class Recalled(NamedTuple):
 
     Attributes:
         channels: ``(n, k, c)``: the smoothers of all channels, of which the numbers are the first.
-        sizes: ``(n, k', 4 d)``: those of the numbers' changes.
+        changes: ``(n, k', 4 d)``: those of the numbers' ``Changes``.
         ages: ``(n,)``: the rows that came before, in the same course.
         outside: ``(n, u)``: the clock, the constants and the context.
     """
 
     channels: np.ndarray
-    sizes: np.ndarray
+    changes: np.ndarray
     ages: np.ndarray
     outside: np.ndarray
 
 
-@dataclass(frozen=True)
-class Numbers:
-    """All that is fitted for d numbers, but for the layer. Arrays are ``(d,)``.
+class Numbers(NamedTuple):
+    """All that is fitted for d numbers, but for the layer.
 
     Attributes:
-        means: The numbers' means.
-        spreads: Their mean distances from those.
-        distances: Their typical distances from their levels.
-        error_sizes: The typical sizes of their errors.
-        is_slow: ``(k,)``: which smoothers are slow means.
-        is_anchored: Whether each is seen in fixed units.
-        scale_weights: ``(3, d)``: a scale's shares of the recent, slower and overall error sizes.
-        ceilings: The greatest scales.
-        largest_errors: The sizes of the largest errors in training.
+        spreads: ``(d,)``: the numbers' mean distances from their means.
+        is_anchored: ``(d,)``: whether each is seen in fixed units.
+        is_slow: ``(k,)``: which smoothers are slower than the slow mean.
     """
 
     linear: Linear
-    means: np.ndarray
+    sizes: Sizes
     spreads: np.ndarray
-    distances: np.ndarray
-    error_sizes: np.ndarray
-    is_slow: np.ndarray
     is_anchored: np.ndarray
-    scale_weights: np.ndarray
-    ceilings: np.ndarray
-    largest_errors: np.ndarray
+    is_slow: np.ndarray
 
     @classmethod
     def fitted(
@@ -97,151 +68,97 @@ class Numbers:
         lags: Lags,
         present: np.ndarray,
         recalled: np.ndarray,
-        count: int,
+        grids: np.ndarray,
     ) -> "Numbers":
-        """Fit the first ``count`` of the slots' channels ``(slots, c)``, given what they recall."""
-        values = present[:, :count]
+        """Fit the first d of the slots' channels ``(slots, c)``, given what they recall.
+
+        ``grids`` ``(d,)`` has the spacing of each number's values, or 0.
+        """
+        count = len(grids)
+        values, has_past = present[:, :count], courses.ages > 0
         means = np.nanmean(values, 0)
         spreads = np.nanmean(abs(values - means), 0)
+        least = _LEAST_SIZE * spreads + grids / 4  # That is the mean error of rounding.
 
-        def typical(sizes: np.ndarray) -> np.ndarray:
-            """Give the geometric mean of the courses' means, as they may differ a thousandfold."""
-            is_seen = ~np.isnan(sizes) & (courses.ages > 0)[:, None]
-            sums, counts = (
-                np.add.reduceat(a, courses.starts)
-                for a in (np.where(is_seen, sizes, 0), 1.0 * is_seen)
-            )
-            log_means = np.log(sums / counts.clip(1) + 1e-6 * spreads)
-            return np.exp((counts * log_means).sum(0) / counts.sum(0).clip(1))
+        def slow_mean(of: np.ndarray) -> np.ndarray:
+            memory = Memory([Smoother.mean(_SLOW_SPAN)], len(courses.lengths), count)
+            return memory.run(courses.numbers, of)[:, 0]
 
-        changes = abs(values - recalled[:, LAST, :count])
-        slow = Memory([Smoother.mean(_ANCHOR_SPAN)], len(courses.lengths), 2 * count)
-        slow_means, slow_changes = np.hsplit(
-            slow.run(
-                courses.numbers,
-                np.c_[values, np.where((courses.ages > 0)[:, None], changes, np.nan)],
-            )[:, 0],
-            2,
+        # Until there are errors, the size of the steps has to weight the rows.
+        steps = np.where(has_past[:, None], values - recalled[:, LAST, :count], np.nan)
+        step_sizes = steadied(
+            slow_mean(abs(steps)), typical_size(steps, courses, least), courses.ages
         )
-        is_anchored = np.nanvar(slow_means, 0) < _ANCHORED_VARIANCE * np.nanvar(values, 0)
-        sizes = _steadied(slow_changes, typical(changes), courses.ages)
-        later = courses.ages > 0
-        linear = Linear.fitted(recalled[later], present[later], means, sizes[later])
-
-        distances = typical(abs(values - recalled[:, LEVEL, :count]))
-        is_slow = np.array([smoother.rate < 1 / _ANCHOR_SPAN for smoother in lags.smoothers])
-        blank = np.full(count, np.inf)
-        numbers = cls(
-            linear, means, spreads, distances, blank, is_slow, is_anchored, blank, blank, blank
+        linear = Linear.fitted(recalled[has_past], present[has_past], means, step_sizes[has_past])
+        errors, from_level = (
+            linear.errors_of(recalled, present),
+            values - recalled[:, LEVEL, :count],
         )
-        errors = numbers.errors(recalled, present)
-        largest_errors = np.nanmax(abs(errors), 0) + 1e-6 * spreads
-        numbers = dataclasses.replace(
-            numbers, error_sizes=typical(abs(errors)), largest_errors=largest_errors
-        )
-        memory = numbers.new_memory(lags, len(courses.lengths))
-        sizes = memory.run(courses.numbers, numbers.changes(recalled, values, errors, courses.ages))
-
-        # Each number takes the scale under which its errors are likeliest, as Laplace variables.
-        pairs = itertools.product(_RECENT_SHARES, _OVERALL_SHARES)
-        choices = np.array([[a, 1 - a - b, b] for a, b in pairs if a + b <= 1])
-        losses, largest = [], []
-        for weights in choices:
-            trial = dataclasses.replace(numbers, scale_weights=weights[:, None])
-            scales = trial.scales(sizes, courses.ages)
-            losses.append(np.nansum((np.log(scales) + abs(errors) / scales)[later], 0))
-            largest.append(scales.max(0))
-        ceilings = _CEILING * np.max(largest, 0)
-        return dataclasses.replace(
-            numbers, scale_weights=choices[np.argmin(losses, 0)].T, ceilings=ceilings
+        return cls(
+            linear=linear,
+            sizes=Sizes.fitted(courses, lags, errors, from_level, least),
+            spreads=spreads,
+            is_anchored=np.nanvar(slow_mean(values), 0) < _ANCHORED_VARIANCE * np.nanvar(values, 0),
+            is_slow=np.array([smoother.rate < 1 / _SLOW_SPAN for smoother in lags.smoothers]),
         )
 
-    def __len__(self) -> int:
-        return len(self.means)
+    @property
+    def width(self) -> int:
+        """The number d of numbers."""
+        return len(self.spreads)
 
-    def new_memory(self, lags: Lags, courses: int) -> Memory:
-        """Give an empty memory for the result of ``changes``."""
-        seasonal = [Smoother(season, 1 / _SEASONS_IN_A_SIZE) for season in lags.seasons[:1]]
-        return Memory(_SIZE_SMOOTHERS + seasonal, courses, 4 * len(self))
+    @property
+    def are_few(self) -> bool:
+        """Whether there are others, and so few that the layer sees each."""
+        return 1 < self.width <= _FEW_NUMBERS
 
-    def errors(self, recalled: np.ndarray, present: np.ndarray) -> np.ndarray:
-        """Give the errors ``(n, d)`` of known rows. That of a hole is NaN."""
-        errors = present[:, : len(self)] - self.linear.forecast(recalled, present, self.means)
-        for column in range(1, len(self)):
-            errors[:, column] -= (
-                np.nan_to_num(errors[:, :column]) @ self.linear.errors[:column, column]
-            )
-        return errors
-
-    def changes(
-        self, recalled: np.ndarray, values: np.ndarray, errors: np.ndarray, ages: np.ndarray
-    ) -> np.ndarray:
-        """Give what is remembered ``(n, 4 d)`` of how rows ``(n, d)`` differ from their past."""
-        distances = abs(values - recalled[:, LEVEL, : len(self)])
-        changes = np.hstack([abs(errors), distances, errors, np.isnan(values)])
-        changes[ages == 0] = np.nan  # A first row has no past.
-        return changes
-
-    def scales(self, sizes: np.ndarray, ages: np.ndarray) -> np.ndarray:
-        """Give the errors' scales ``(n, d)``. That of a first row is the whole spread."""
-        error_sizes = self._of_kind(sizes, _ERROR_SIZE)
-        mixed = (error_sizes[:, [_RECENT, _SLOWER, _OVERALL]] * self.scale_weights).sum(1)
-        scales = _steadied(mixed, self.error_sizes, ages)
-        return np.where(ages[:, None] > 0, np.minimum(scales, self.ceilings), self.spreads)
+    def changes(self, recalled: np.ndarray, present: np.ndarray, ages: np.ndarray) -> np.ndarray:
+        """Give the channels of the ``Changes`` in known rows ``(n, c)``."""
+        from_level = (present - recalled[:, LEVEL])[:, : self.width]
+        return Changes.of(self.linear.errors_of(recalled, present), from_level, ages)
 
     def describe(self, recalled: Recalled) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Give features ``(n, d, f)`` of the numbers' past, and centres and spreads ``(n, d)``."""
-        channels, sizes, ages, outside = recalled
-        count, past = len(self), channels[..., : len(self)]
-        distances = self._of_kind(sizes, _DISTANCE)
-        slow_distances = _SPREAD_SHARES @ distances[:, [_SLOW, _SLOWER, _OVERALL]]
-        spreads = np.where(
-            self.is_anchored, self.spreads, _steadied(slow_distances, self.distances, ages)
-        )
-        centres = np.where(self.is_anchored, self.means, past[:, LEVEL])
+        """Give features ``(n, d, f)`` of the numbers' past, and centres and spreads ``(n, d)``.
 
-        scaled_past = (past - centres[:, None]) / spreads[:, None]
-        # What changes only over the whole series would let the layer learn its past by heart.
-        error_sizes = np.delete(self._of_kind(sizes, _ERROR_SIZE), _OVERALL, 1)
-        both_sizes = np.hstack([error_sizes, distances[:, [_RECENT, _FAST, _SLOW]]])
-        by_number = [
-            scaled_past,
-            np.log(np.nan_to_num(both_sizes / spreads[:, None], nan=1) + _FLOOR),
-            np.nan_to_num(self._of_kind(sizes, _IS_HOLE)[:, [_LATEST, _FAST]]),
-        ]
-        if 1 < count <= _FEW_NUMBERS:
-            by_number.append(np.broadcast_to(np.eye(count), (len(ages), count, count)))
+        The first k features are the smoothers.
+        """
+        past, others = np.split(recalled.channels, [self.width], -1)
+        changes, ages = Changes.unpack(recalled.changes), recalled.ages
+        centres = np.where(self.is_anchored, self.linear.means, past[:, LEVEL])
+        spreads = np.where(self.is_anchored, self.spreads, self.sizes.spreads(changes, ages))
+        scaled = (past - centres[:, None]) / spreads[:, None]
 
-        common = [outside, youth(ages)[:, None]]
-        if 1 < count <= _FEW_NUMBERS:
-            common += [scaled_past[:, LAST], scaled_past[:, LAST] - scaled_past[:, SECOND_LAST]]
-        common.append(channels[:, LAST, count : count + _FEW_CHANNELS])
-        for_all = np.hstack(common)[..., None].repeat(count, -1)
+        by_number = [scaled, changes.features(spreads)]
+        common = [recalled.outside, youth(ages)[:, None], others[:, LAST, :_MOST_OTHER_CHANNELS]]
+        if self.are_few:
+            by_number.append(
+                np.broadcast_to(np.eye(self.width), (len(ages), self.width, self.width))
+            )
+            common += [scaled[:, LAST], scaled[:, LAST] - scaled[:, SECOND_LAST]]
+        for_all = np.hstack(common)[..., None].repeat(self.width, -1)
         features = np.concatenate([*by_number, for_all], 1, dtype=np.float32)
         return features.transpose(0, 2, 1), centres, spreads
 
-    def _of_kind(self, sizes: np.ndarray, kind: int) -> np.ndarray:
-        return sizes[..., kind * len(self) : (kind + 1) * len(self)]
-
-    def to_config(self) -> dict[str, Any]:
-        arrays = {name: a.tolist() for name, a in vars(self).items() if isinstance(a, np.ndarray)}
-        return arrays | {"linear": [a.tolist() for a in self.linear]}
+    def to_config(self) -> list[Any]:
+        linear, sizes, *arrays = self
+        return [[array.tolist() for array in group] for group in (linear, sizes, arrays)]
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "Numbers":
-        fields: dict[str, Any] = {
-            name: np.array(a) for name, a in config.items() if name != "linear"
-        }
-        linear = Linear(*map(np.array, config["linear"]))
-        return cls(linear, **fields)
+    def from_config(cls, config: list[Any]) -> "Numbers":
+        linear, sizes, arrays = (map(np.array, group) for group in config)
+        return cls(Linear(*linear), Sizes(*sizes), *arrays)
 
 
 class Moment:
     """The numbers of n rows, as a neighbourhood whose positions are the columns.
 
     Args:
-        present: The rows' channels ``(n, c)``. Of the numbers, those that are NaN are to be drawn.
-        ends: ``(2, n, d)``: the least and the greatest value that a draw may have.
+        present: The rows' channels ``(n, c)``. Of the numbers, those that are NaN may be drawn.
+        finish: Given a column and its draws ``(n,)``, it bounds and rounds them.
+
+    Attributes:
+        values: The numbers ``(n, d)``, with the draws so far.
+        contexts: What the layer has seen ``(n, c)`` from each column so far.
     """
 
     def __init__(
@@ -249,71 +166,63 @@ class Moment:
         numbers: Numbers,
         recalled: Recalled,
         present: np.ndarray,
-        ends: np.ndarray | None = None,
+        finish: Callable[[int, np.ndarray], np.ndarray] | None = None,
     ) -> None:
         self.numbers = numbers
-        self.ends = ends
-        self.values = present[:, : len(numbers)].copy()
-        self.other_channels = np.nan_to_num(present[:, len(numbers) :][:, :_FEW_CHANNELS])
-        self.last = recalled.channels[:, LAST]
-        self.last_errors = np.nan_to_num(
-            numbers._of_kind(recalled.sizes, _ERROR)[:, [_LATEST, _FAST]]
-        )
-        self.forecasts = numbers.linear.forecast(recalled.channels, present, numbers.means)
-        self.scales = numbers.scales(recalled.sizes, recalled.ages)
-        features, self.centres, self.spreads = numbers.describe(recalled)
-        # What a layer learns from slow means is mostly chance, and would add up along a path.
-        self.features = np.delete(features, np.flatnonzero(numbers.is_slow), -1)
-        self.contexts: list[torch.Tensor] = []
+        self.finish = finish
+        self.values, others = np.split(present.copy(), [numbers.width], -1)
+        self.others = np.nan_to_num(others[:, :_MOST_OTHER_CHANNELS])
         self.errors = np.full_like(self.values, np.nan)
+        self.contexts: list[torch.Tensor] = []
+
+        changes = Changes.unpack(recalled.changes)
+        self.last_values = recalled.channels[:, LAST]
+        self.last_errors = changes.last_errors
+        self.locations = numbers.linear.forecast(recalled.channels, present)
+        self.scales, self.reaches = numbers.sizes.scales(changes, recalled.ages)
+        self.scales[recalled.ages == 0] = numbers.spreads
+        self.reaches[recalled.ages == 0] = _FIRST_REACH * numbers.spreads
+        features, self.centres, self.spreads = numbers.describe(recalled)
+        # What a layer learns from slower means is mostly chance, and would add up along a path.
+        self.features = np.delete(features, np.flatnonzero(numbers.is_slow), -1)
 
     def look(self, column: int) -> View:
-        """Give the view ``(n, ...)`` from a column. The earlier ones must have been revealed."""
-        weights, errors = self.numbers.linear.errors[:column, column], self.errors[:, :column]
-        is_hole, known_errors = np.isnan(errors), np.nan_to_num(errors)
-        shift = known_errors @ weights
-        location = self.forecasts[:, column] + shift
+        """Give the view ``(n, ...)`` from a column, once. The earlier ones must be revealed."""
+        weights = self.numbers.linear.errors[:column, column]
+        errors, earlier_scales = self.errors[:, :column], self.scales[:, :column]
+        shift = np.nan_to_num(errors) @ weights
+        self.locations[:, column] += shift
+        location = self.locations[:, column]
         # What an earlier hole would have explained adds to the variance.
-        unexplained = (is_hole * self.scales[:, :column] ** 2) @ weights**2
+        unexplained = (np.isnan(errors) * earlier_scales**2) @ weights**2
         scale = np.sqrt(self.scales[:, column] ** 2 + unexplained)
-        shock = abs(known_errors / self.scales[:, :column]).sum(1) / max(column, 1)
 
-        centre, spread = self.centres[:, column], self.spreads[:, column]
-        now = [
-            (location - centre) / spread,
+        spread = self.spreads[:, column]
+        features = [
+            (location - self.centres[:, column]) / spread,
             np.log(scale / spread),
-            *(
-                np.array([self.last[:, column] - location, shift, *self.last_errors[..., column].T])
-                / scale
-            ),
-            shock,
+            (self.last_values[:, column] - location) / scale,
+            shift / scale,
+            self.last_errors[..., column] / scale[:, None],
+            np.nansum(abs(errors / earlier_scales), 1) / max(column, 1),  # Shocks come together.
+            self.others,
         ]
-        if 1 < len(self.numbers) <= _FEW_NUMBERS:
-            earlier = np.nan_to_num((self.values - self.centres) / self.spreads)
-            earlier[:, column:] = 0
-            now += [*earlier.T[:-1]]
-        pieces = [self.features[:, column], np.transpose(now), self.other_channels]
-        context = np.concatenate(pieces, 1, dtype=np.float32)
-        self.location = location
+        if self.numbers.are_few:
+            earlier = np.nan_to_num((self.values - self.centres) / self.spreads)[:, :-1]
+            features.append(earlier * (np.arange(earlier.shape[1]) < column))
+        context = np.column_stack([self.features[:, column], *features]).astype(np.float32)
         self.contexts.append(torch.from_numpy(context))
-        tensors = map(torch.from_numpy, (context, location[:, None], scale[:, None]))
-        reach = _REACH * float(self.numbers.largest_errors[column])
-        return View(*tensors, Envelope(-reach, reach, _FADING * reach, _FADING * reach))  # type: ignore[call-arg,arg-type]
+        by_row = (torch.from_numpy(a[:, None]) for a in (location, scale, self.reaches[:, column]))
+        return View(self.contexts[-1], *by_row)
 
     def reveal(self, column: int, values: torch.Tensor | None = None) -> None:
-        """Fill the column's holes with draws, if there are any, and note its errors."""
-        if values is not None and self.ends is not None:
-            drawn = values[:, 0].numpy().clip(*self.ends[..., column])
+        """Fill the column's holes with any draws, and note its errors."""
+        if values is not None and self.finish:
+            drawn = self.finish(column, values[:, 0].numpy())
             np.copyto(self.values[:, column], drawn, where=np.isnan(self.values[:, column]))
-        self.errors[:, column] = self.values[:, column] - self.location
+        self.errors[:, column] = self.values[:, column] - self.locations[:, column]
 
 
 def youth(ages: np.ndarray) -> np.ndarray:
-    """Give a feature that is 1 in a course's first row, and 0 once its smoothers have settled."""
+    """Give a feature that is about 1 in a course's first row, and 0 once its level has settled."""
     return (1 / (1 + ages) - 1 / LEVEL_SPAN).clip(0)
-
-
-def _steadied(sizes: np.ndarray, typical: np.ndarray, ages: np.ndarray) -> np.ndarray:
-    """Pull sizes ``(n, d)`` that rest on few rows towards the typical ones, and away from 0."""
-    ratios = np.nan_to_num(sizes / typical, nan=1) + _FLOOR
-    return typical * ratios ** (ages / (ages + _PRIOR_ROWS))[:, None]

@@ -30,29 +30,29 @@ _NORMAL_SCORES = np.linspace(-3, 3, 13)  # Quantiles are taken at these, and int
 def view_ahead(replay: Replay, origins: np.ndarray, leads: np.ndarray) -> View:
     """Give the view ``(n, d, ...)`` of the slots ``origins + leads``, from before the origins."""
     assert replay.numbers
-    channels, sizes, ages, outside = replay.recalled
+    channels, changes, ages, outside = replay.recalled
     seasons = replay.design.lags.seasons
 
-    def at_phase(recalled: np.ndarray, periods: np.ndarray) -> np.ndarray:
-        # Within one period of the origin, a seasonal smoother has not yet been changed.
-        shifts = np.where(
-            np.isin(periods[:, 0], seasons) & (periods[:, 2] == 0),
-            leads[:, None] % periods[:, 0],
-            0,
-        )
-        return recalled[origins[:, None] + shifts.astype(int), np.arange(len(periods))]
+    def at_phase(recalled: np.ndarray, smoothers: np.ndarray) -> np.ndarray:
+        # Within one period of the origin, a seasonal smoother has seen nothing after the origin.
+        periods, _, delays = smoothers.T.astype(int)
+        is_seasonal = np.isin(periods, seasons) & (delays == 0)
+        slots = origins[:, None] + is_seasonal * (leads[:, None] % periods)
+        return recalled[slots, np.arange(len(periods))]
 
-    assert replay.size_memory
+    assert replay.change_memory
     recalled = Recalled(
         at_phase(channels, replay.memory.smoothers),
-        at_phase(sizes, replay.size_memory.smoothers),
+        at_phase(changes, replay.change_memory.smoothers),
         ages[origins],
         outside[origins + leads],
     )
     features, centres, spreads = replay.numbers.describe(recalled)
     log_leads = np.broadcast_to(np.log1p(leads)[:, None, None], (*centres.shape, 1))
     context = np.concatenate([features, log_leads], -1, dtype=np.float32)
-    return View(*map(torch.from_numpy, (context, centres[..., None], spreads[..., None])))  # type: ignore[arg-type]
+    return View(
+        torch.from_numpy(context), *(torch.from_numpy(a[..., None]) for a in (centres, spreads))
+    )
 
 
 class Outlook(NamedTuple):
@@ -69,6 +69,7 @@ class Outlook(NamedTuple):
     share: float = 1.0
     halfway: float = 1.0
 
+    @torch.no_grad()
     def distances(
         self,
         layers: Layers,

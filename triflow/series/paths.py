@@ -12,6 +12,7 @@ from triflow.series.design import Record
 from triflow.series.layers import Layers, Replay
 from triflow.series.memory import Memory
 from triflow.series.numbers import Moment, Recalled
+from triflow.series.sizes import Changes
 from triflow.series.starts import Starts
 
 # A forecast draws the numbers that a history lacks at its end, in up to so many rows.
@@ -33,7 +34,7 @@ class Paths:
     Attributes:
         ticks: The time ``(n,)`` of each one's next row. It is NaN once a course has ended.
         constants: ``(n, s)``.
-        ends: ``(2, n, d)``: the bounds of the numbers, on their lines.
+        bounds: ``(2, n, d)``: the bounds of the numbers, on their lines.
         number_contexts: What the layer saw of each number ``(n, c)`` in the latest row.
     """
 
@@ -53,9 +54,7 @@ class Paths:
         self.constants = constants
         self.generator = generator
         self.number_contexts: list[torch.Tensor] = []
-        units = layers.design.numbers.units if layers.design.numbers else []
-        ends = np.reshape([column.ends for column in units], (-1, 2)).T
-        self.ends = ends[:, None].repeat(len(ticks), 1)
+        self.bounds = layers.design.bounds[:, None].repeat(len(ticks), 1)
 
     @classmethod
     def new(
@@ -64,7 +63,7 @@ class Paths:
         """Begin courses that have no past."""
         memories = [layers.design.new_memory(len(ticks))]
         if layers.numbers:
-            memories.append(layers.numbers.new_memory(layers.design.lags, len(ticks)))
+            memories.append(Changes.new_memory(layers.design.lags, len(ticks), layers.design.count))
         return cls(layers, memories, ticks, ticks, constants, generator)
 
     def keep(self, courses: np.ndarray) -> None:
@@ -73,12 +72,12 @@ class Paths:
         self.ticks = self.ticks[courses]
         self.first_ticks = self.first_ticks[courses]
         self.constants = self.constants[courses]
-        self.ends = self.ends[:, courses]
+        self.bounds = self.bounds[:, courses]
 
     def advance(self, known: np.ndarray, must_go_on: bool, real: Rows | None = None) -> Rows:
         """Draw each course's next row, given its context ``(n, g)`` and any ``real`` values."""
         layers, design = self.layers, self.layers.design
-        memory, *size_memories = self.memories
+        memory, *change_memories = self.memories
         recalled = design.filled(memory.recall())
         ticks, ages = self.ticks, memory.ages.copy()
         outside = design.outside(ticks, self.constants, known)
@@ -90,18 +89,25 @@ class Paths:
         numbers = real.numbers if real else np.full((len(ticks), design.count), np.nan)
         present = design.present(numbers, cells, known)
         if layers.numbers and layers.flow:
-            (size_memory,) = size_memories
-            past = Recalled(recalled, size_memory.recall(), ages, outside)
-            moment = Moment(layers.numbers, past, present, self.ends)
+            (change_memory,) = change_memories
+            past = Recalled(recalled, change_memory.recall(), ages, outside)
+            moment = Moment(layers.numbers, past, present, self._finish)
             positions.draw(layers.flow, moment, range(design.count), self.generator)
             self.number_contexts = moment.contexts
             present[:, : design.count] = numbers = moment.values
-            size_memory.remember(layers.numbers.changes(recalled, numbers, moment.errors, ages))
+            change_memory.remember(layers.numbers.changes(recalled, present, ages))
         memory.remember(present)
 
         gaps = design.step or self._gaps(cells)
         self.ticks = ticks + (np.nan_to_num(gaps, nan=design.usual_gap) if must_go_on else gaps)
         return Rows(ticks, numbers, cells)
+
+    def _finish(self, column: int, drawn: np.ndarray) -> np.ndarray:
+        """Bound and round a number's draws, so that a path's history looks like a real one."""
+        assert self.layers.design.numbers
+        units = self.layers.design.numbers.units[column]
+        line, _ = units.to_line(units.from_line(drawn.clip(*self.bounds[..., column])))
+        return line
 
     def _gaps(self, cells: np.ndarray) -> np.ndarray:
         design = self.layers.design
@@ -216,8 +222,7 @@ def new_courses(
 
 def bounds_after(layers: Layers, history: Record) -> np.ndarray:
     """Give the numbers' bounds ``(2, courses, d)``. A history that breaks one is free of it."""
-    units = layers.design.numbers.units if layers.design.numbers else []
-    low, high = np.reshape([column.ends for column in units], (-1, 2)).T
+    low, high = layers.design.bounds
     is_below, is_above = (
         np.logical_or.reduceat(is_beyond, history.courses.starts)
         for is_beyond in (history.numbers < low, history.numbers > high)
@@ -233,12 +238,12 @@ def _paths_after(
     starts = courses.starts[chosen]
     stops = starts + courses.lengths[chosen]
     replay = Replay(layers.design, history.windows(starts, stops - left_out), layers.numbers)
-    memories = [memory for memory in (replay.memory, replay.size_memory) if memory]
+    memories = [memory for memory in (replay.memory, replay.change_memory) if memory]
     ticks = courses.ticks[stops - 1] + (layers.design.step or 0)
     paths = Paths(
         layers, memories, ticks, courses.ticks[starts], history.constants[chosen], generator
     )
-    paths.ends = bounds_after(layers, history)[:, chosen]
+    paths.bounds = bounds_after(layers, history)[:, chosen]
     return paths
 
 

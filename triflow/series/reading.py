@@ -61,8 +61,8 @@ def _check_length(design: Design, rows: Sorted, courses: Courses, key: Any) -> N
     if courses.lengths[shortest] < needed:
         whose = "" if key is None else f" of {rows.keys.tolist()[shortest]!r}"
         raise ValueError(
-            f"the history{whose} is too short: it covers {courses.lengths[shortest]} times, and "
-            f"the model looks back {needed}"
+            f"the history{whose} is too short: its length is {courses.lengths[shortest]}, and "
+            f"the model looks back {needed} steps; give more rows, or leave that series out"
         )
 
 

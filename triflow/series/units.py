@@ -1,7 +1,8 @@
 """Which columns of a long series are *numbers*, and the units in which those are modelled.
 
-A number has many values, and no point mass at an end of its range. Shifting and scaling would not
-suit any other column. A number whose changes grow with its size is modelled on a log scale.
+A number has many values and no point mass at an end of its range, or else it only ever rises or
+falls. Shifting and scaling would not suit any other column. A number whose changes grow with its
+size is modelled on a log scale.
 """
 
 import math
@@ -10,25 +11,36 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from triflow.series.courses import Sorted
 from triflow.tables import dtypes
 from triflow.tables.margins.grids import find_range
 from triflow.tables.schema.columns import Column
 from triflow.tables.schema.parts import Part
 from triflow.tables.schema.schema import Schema
 
-_FEWEST_VALUES = 30
-_POINT_MASS_SHARE, _POINT_MASS_ROWS = 0.03, 2
+_FEWEST_VALUES, _FEWEST_RISING_VALUES = 30, 5
+_POINT_MASS_SHARE, _FEW_ARRIVALS = 0.03, 2
+_BOUND_DECIMALS = 30  # A table writes the bound of positive values as 1e-37, and here it is 0.
 _GAIN_OF_LOGS = 0.04  # The nats a row that a log scale must gain.
 
 
-def is_number(column: Column, cells: pd.Series) -> bool:
+def is_number(column: Column, cells: pd.Series, rows: Sorted) -> bool:
     """Tell whether a fitted column with these cells is a number."""
     if column.kind != "number":
         return False
-    _, counts = np.unique(column.encode(dtypes.plain(cells.dropna())), return_counts=True)
-    has_many_values = len(counts) > min(_FEWEST_VALUES, max(counts.sum() / 2, 2))
-    at_an_end = counts[[0, -1]].max()
-    return has_many_values and at_an_end <= max(_POINT_MASS_SHARE * counts.sum(), _POINT_MASS_ROWS)
+    values = column.encode(dtypes.plain(cells))[0, rows.order]
+    is_seen = ~np.isnan(values)
+    values, goes_on = values[is_seen], np.diff(rows.courses[is_seen]) == 0
+    changes = np.diff(values)[goes_on]
+    count = len(np.unique(values))
+    if changes.min(initial=0) * changes.max(initial=0) == 0:  # It only rises, or only falls.
+        return count > _FEWEST_RISING_VALUES and bool(changes.any())
+    for end in (values.min(), values.max()):
+        # A plateau at which a series starts or stops is no point mass, as it is not come back to.
+        arrivals = np.sum((values[1:][goes_on] == end) & (changes != 0))
+        if np.mean(values == end) > _POINT_MASS_SHARE and arrivals > _FEW_ARRIVALS:
+            return False
+    return count > min(_FEWEST_VALUES, max(len(values) / 2, 2))
 
 
 class Units(NamedTuple):
@@ -55,7 +67,7 @@ class Units(NamedTuple):
         in_parts = seen if part.step == 0 else (seen * part.unit).round()
         span = find_range(in_parts, part)
         low, high = (
-            float(end / part.unit) if abs(end) < part.limits[1] else None
+            round(float(end / part.unit), _BOUND_DECIMALS) if abs(end) < part.limits[1] else None
             for end in (span.low, span.high)
         )
         plain = cls(float(span.step / part.unit), float(span.origin / part.unit), low, high, None)
@@ -116,9 +128,12 @@ class NumberCodec(NamedTuple):
 
     def jittered(self, line: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Spread rounded values ``(n, d)`` over their cells, or a layer would learn their grid."""
+        return line + rng.uniform(-0.5, 0.5, line.shape) * self.grids(line)
+
+    def grids(self, line: np.ndarray) -> np.ndarray:
+        """Give the widths ``(n, d)`` that values' cells have on their lines, or 0 if unrounded."""
         _, log_slopes = self.to_line(self.from_line(line))
-        steps = np.array([units.step for units in self.units])
-        return line + rng.uniform(-0.5, 0.5, line.shape) * steps * np.exp(log_slopes)
+        return np.array([units.step for units in self.units]) * np.exp(log_slopes)
 
     def decode(self, line: np.ndarray) -> pd.DataFrame:
         """Give the cells of values ``(n, d)`` on their lines."""

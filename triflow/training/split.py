@@ -179,7 +179,8 @@ def _draw_records(rows: RowSource, count: int, generator: torch.Generator) -> np
     is_held_out = np.isin(first_copies, drawn)
     # If only later copies were drawn, one record is held out all the same.
     mask[copies] = is_held_out if is_held_out.any() else first_copies == first_copies[0]
-    return mask
+    # If all rows are one record, some of its copies must train.
+    return np.isin(np.arange(len(rows)), drawn) if mask.all() else mask
 
 
 def _draw_folds(rows: RowSource, critics: int, generator: torch.Generator) -> Folds:

@@ -78,7 +78,7 @@ class ContextCodec:
             part, row = np.argwhere(unseen)[0]
             name = self.schema.owners[part]
             raise ValueError(
-                f"context has {frame[name].iloc[row]!r} in column {name!r}, and no training row "
+                f"context has {frame[name].tolist()[row]!r} in column {name!r}, and no training row "
                 "had the like"
             )
         if persons is not None:
