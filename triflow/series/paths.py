@@ -16,7 +16,7 @@ from triflow.series.sizes import Changes
 from triflow.series.starts import Starts
 
 # A forecast draws the numbers that a history lacks at its end, in up to so many rows.
-_MOST_ROWS_TO_FILL = 200
+_MOST_ROWS_TO_FILL = 256
 _STATE_AT_ONCE = 2**23
 
 
@@ -258,4 +258,7 @@ def _rows_to_fill(history: Record, has_gaps: bool) -> np.ndarray:
     )
     # A number that was never seen is not drawn for the whole history. The last gap is unknown.
     unseen = np.where(np.isinf(last_seen), 0, last_seen).max(1)
-    return unseen.clip(int(has_gaps), _MOST_ROWS_TO_FILL).astype(int)
+    needed = unseen.clip(int(has_gaps), _MOST_ROWS_TO_FILL)
+    # Courses with equal counts are drawn together, so the counts go up to powers of four.
+    rounded = np.where(needed > 0, 4 ** np.ceil(np.log2(needed.clip(1)) / 2), 0)
+    return np.minimum(rounded, courses.lengths).astype(int)

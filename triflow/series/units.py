@@ -36,11 +36,15 @@ def is_number(column: Column, cells: pd.Series, rows: Sorted) -> bool:
     if changes.min(initial=0) * changes.max(initial=0) == 0:  # It only rises, or only falls.
         return count > _FEWEST_RISING_VALUES and bool(changes.any())
     for end in (values.min(), values.max()):
-        # A plateau at which a series starts or stops is no point mass, as it is not come back to.
-        arrivals = np.sum((values[1:][goes_on] == end) & (changes != 0))
-        if np.mean(values == end) > _POINT_MASS_SHARE and arrivals > _FEW_ARRIVALS:
+        if np.mean(values == end) > _POINT_MASS_SHARE and _is_come_back_to(end, values, goes_on):
             return False
     return count > min(_FEWEST_VALUES, max(len(values) / 2, 2))
+
+
+def _is_come_back_to(end: float, values: np.ndarray, goes_on: np.ndarray) -> bool:
+    """Tell a bound from a plateau at which a series happens to start or to stop."""
+    arrivals = goes_on & (values[1:] == end) & (values[:-1] != end)
+    return bool(arrivals.sum() > _FEW_ARRIVALS)
 
 
 class Units(NamedTuple):
@@ -66,10 +70,16 @@ class Units(NamedTuple):
         seen = values[~np.isnan(values)]
         in_parts = seen if part.step == 0 else (seen * part.unit).round()
         span = find_range(in_parts, part)
-        low, high = (
-            round(float(end / part.unit), _BOUND_DECIMALS) if abs(end) < part.limits[1] else None
-            for end in (span.low, span.high)
-        )
+
+        def bound(end: float, declared: float | None) -> float | None:
+            value = round(float(end / part.unit), _BOUND_DECIMALS)
+            is_plateau = (
+                value in seen and value != 0 and not _is_come_back_to(value, values, goes_on[:-1])
+            )
+            is_limit_of_dtype = abs(end) >= part.limits[1]
+            return None if is_limit_of_dtype or (is_plateau and declared is None) else value
+
+        low, high = bound(span.low, part.low), bound(span.high, part.high)
         plain = cls(float(span.step / part.unit), float(span.origin / part.unit), low, high, None)
         if seen.min() < 0:
             return plain

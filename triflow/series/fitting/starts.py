@@ -40,7 +40,8 @@ def fit_starts(job: Job, layers: Layers) -> Starts | None:
         kinds[length] = Number(step=1)
     model = None
     if table.columns.size:
-        options = job.runs.options_for("starts") | {"progress": False}
+        options = job.runs.options_for("starts")
+        options["progress"] = False  # Its summary would list columns that the user never had.
         model = fit_table(table, kinds=kinds, groups=False, device=job.device, **options)
         job.runs.note(model.flow)
 

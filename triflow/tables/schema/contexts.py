@@ -78,8 +78,8 @@ class ContextCodec:
             part, row = np.argwhere(unseen)[0]
             name = self.schema.owners[part]
             raise ValueError(
-                f"context has {frame[name].tolist()[row]!r} in column {name!r}, and no training row "
-                "had the like"
+                f"context has {frame[name].tolist()[row]!r} in column {name!r}, and no training "
+                "row had the like"
             )
         if persons is not None:
             parts = self.schema.disguised(parts, persons)
