@@ -2,6 +2,7 @@
 
 import dataclasses
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,7 +27,8 @@ _FEWEST_OUTLOOK_SLOTS = 1000
 # It trains on so many pairs of an origin and a lead for each value, but on no more than this.
 _OUTLOOK_ROWS_A_VALUE, _MOST_OUTLOOK_ROWS = 4, 400_000
 _TRAINING_ROWS_A_HELD_OUT_ONE = 16
-_OUTLOOK_STEPS = 1500  # Those pairs overlap, and are worth far fewer rows than they seem.
+# Those pairs overlap, and are worth far fewer rows than they seem. So it is trained as for few.
+_OUTLOOK_STEPS, _OUTLOOK_CRITICS = 1200, 4
 # Its shares are chosen from about so many drawn numbers, within these bounds on their origins.
 _TRIAL_DRAWS, _FEWEST_ORIGINS, _MOST_ORIGINS = 3_000_000, 12, 64
 _TRIAL_HISTORY = 3000
@@ -53,7 +55,7 @@ def fit_numbers(job: Job, layers: Layers, replay: Replay) -> Layers:
     training = dataclasses.replace(
         RowSource.checked(*rows_in(~job.is_held_out)), generate_contexts=generate
     )
-    flow = _fit_layer(job, "numbers", training, rows_in(job.is_held_out))
+    flow = _fit_layer(job, job.runs.options_for("numbers"), training, rows_in(job.is_held_out))
     return dataclasses.replace(layers, flow=flow)
 
 
@@ -83,7 +85,7 @@ def fit_outlook(job: Job, layers: Layers, record: Record) -> Outlook | None:
     count = min(_OUTLOOK_ROWS_A_VALUE * record.numbers.size, _MOST_OUTLOOK_ROWS)
     training = RowSource.checked(*rows_in(~job.is_held_out, count))
     validation = rows_in(job.is_held_out, count // _TRAINING_ROWS_A_HELD_OUT_ONE)
-    outlook = Outlook(_fit_layer(job, "outlook", training, validation, _OUTLOOK_STEPS), horizon)
+    outlook = Outlook(_fit_outlook_layer(job, "trial", training, validation), horizon)
 
     affordable = _TRIAL_DRAWS // (FEWEST_PATHS * horizon * design.count)
     origins = min(max(affordable, _FEWEST_ORIGINS), _MOST_ORIGINS)
@@ -91,18 +93,30 @@ def fit_outlook(job: Job, layers: Layers, record: Record) -> Outlook | None:
     known, generator = record.known[ahead], job.runs.generator
     drawn = paths.futures(layers, history, known, FEWEST_PATHS, generator).numbers
     distances = outlook.distances(layers, history, known, drawn, generator)
-    return outlook.tuned(drawn, distances, record.numbers[ahead])
+    tuned = outlook.tuned(drawn, distances, record.numbers[ahead])
+    if tuned is None or job.runs.is_interrupted:
+        return tuned
+    # The latest rows are the most like the future, so now it learns from them too.
+    all_rows = RowSource.checked(*rows_in(np.full(len(courses.ticks), True), count))
+    return tuned._replace(flow=_fit_outlook_layer(job, "outlook", all_rows, None))
+
+
+def _fit_outlook_layer(
+    job: Job, name: str, training: RowSource, validation: Pair | None
+) -> TriangularFlow:
+    options = job.runs.options_for(name)
+    options["steps"] = min(options.get("steps") or _OUTLOOK_STEPS, _OUTLOOK_STEPS)
+    options["critics"] = options.get("critics") or _OUTLOOK_CRITICS
+    return _fit_layer(job, options, training, validation)
 
 
 def _fit_layer(
-    job: Job, name: str, training: RowSource, validation: Pair, most_steps: int | None = None
+    job: Job, options: dict[str, Any], training: RowSource, validation: Pair | None
 ) -> TriangularFlow:
-    options = job.runs.options_for(name)
-    if most_steps:
-        options["steps"] = min(options.get("steps") or most_steps, most_steps)
+    has_validation = validation and len(validation[0])  # The latest rows may all be holes.
     flow = fit(
         training,
-        validation=validation if len(validation[0]) else None,  # The latest rows may be holes.
+        validation=validation if has_validation else None,
         hidden_features=job.hidden_features,
         frequencies=0,
         device=job.device,
