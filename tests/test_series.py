@@ -12,7 +12,7 @@ from scipy import signal, stats
 import triflow
 from triflow.series.lags import Lags
 from triflow.series.memory import Memory, Smoother
-from triflow.series.outlook import Outlook
+from triflow.series.outlook import is_harmful
 
 MATRIX = np.array([[0.8, 0.0], [0.5, 0.3]])
 ERRORS = stats.multivariate_normal(cov=[[1, 0.6], [0.6, 1]])
@@ -126,6 +126,7 @@ def test_quantiles_are_those_of_the_same_paths(model, x, tmp_path):
 def test_a_random_walk_is_followed_to_levels_and_sizes_that_training_never_saw():
     sizes = np.exp(autoregression(2000, 0.98, seed=3) / 10)
     model = fit((sizes * noise(2000)).cumsum() - 5)
+    model.outlook = None
     history = 1000 + 30 * noise(1000, seed=1).cumsum()
     ends = model.forecast(history, 16, 2000, seed=0)[:, -1, 0]
     assert ends.median() == pytest.approx(history[-1], abs=30)
@@ -187,24 +188,23 @@ def test_holes_count_for_nothing_and_those_at_the_end_widen_a_forecast(x):
     assert paths.var() == pytest.approx((1 - 0.64**4) / 0.36, rel=0.25)
 
 
-def test_the_outlook_repairs_paths_that_drift_and_keeps_their_ranks(monkeypatch):
-    seen = {}
-    tuned = Outlook.tuned
+def test_an_outlook_is_rejected_only_if_it_moves_paths_away_from_the_truth():
+    right, truth = noise(30, 64, 40, 1), noise(30, 40, 1, seed=1)
+    drift = np.broadcast_to(0.1 * np.arange(40)[:, None], right.shape)
+    assert is_harmful(right, drift, truth)
+    assert not is_harmful(right + drift, -drift, truth)
 
-    def with_a_drift(outlook, numbers, distances, truth):
-        drift = 0.1 * np.arange(numbers.shape[2])[:, None]
-        seen["choice"] = tuned(outlook, numbers + drift, distances - drift, truth)
-        return seen["choice"]
 
-    monkeypatch.setattr(Outlook, "tuned", with_a_drift)
+def test_the_outlook_has_the_true_far_law_and_keeps_the_ranks_of_paths(monkeypatch):
+    monkeypatch.setattr("triflow.series.fitting.numbers.is_harmful", lambda *_: False)
     x = autoregression(3000)
     model = fit(x)
-    assert seen["choice"].share == 1
     moved = model.forecast(x, 300, 400, seed=0)
     assert moved[:, 100:190].std() == pytest.approx(1 / 0.6, rel=0.15)
     model.outlook = None
     plain = model.forecast(x, 300, 400, seed=0)
     assert torch.equal(moved[:, 0], plain[:, 0])
+    assert not torch.equal(moved[:, 1], plain[:, 1])
     assert torch.equal(moved[:, :190].argsort(0), plain[:, :190].argsort(0))
 
 

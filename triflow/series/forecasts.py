@@ -10,7 +10,7 @@ from triflow.series import paths
 from triflow.series.courses import unused_name
 from triflow.series.design import Design, first_rows
 from triflow.series.layers import Layers
-from triflow.series.outlook import FEWEST_PATHS, Outlook
+from triflow.series.outlook import FEWEST_PATHS, Outlook, moved
 from triflow.series.paths import Rows
 from triflow.series.reading import Read
 
@@ -121,7 +121,7 @@ def forecast(
     rows = paths.futures(layers, record, known, max(count, FEWEST_PATHS * is_moved), generator)
     if outlook and is_moved:
         distances = outlook.distances(layers, record, known, rows.numbers, generator)
-        numbers = outlook.moved(rows.numbers, distances)
+        numbers = moved(rows.numbers, distances)
         rows = rows._replace(
             numbers=numbers.clip(*paths.bounds_after(layers, record)[:, :, None, None])
         )

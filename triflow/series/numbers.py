@@ -112,6 +112,11 @@ class Numbers(NamedTuple):
         """Whether there are others, and so few that the layer sees each."""
         return 1 < self.width <= _FEW_NUMBERS
 
+    @property
+    def signed_features(self) -> int:
+        """How many leading features would change their sign if the series were upside down."""
+        return len(self.is_slow) + 2 * self.width * self.are_few
+
     def changes(self, recalled: np.ndarray, present: np.ndarray, ages: np.ndarray) -> np.ndarray:
         """Give the channels of the ``Changes`` in known rows ``(n, c)``."""
         from_level = (present - recalled[:, LEVEL])[:, : self.width]
@@ -128,15 +133,18 @@ class Numbers(NamedTuple):
         spreads = np.where(self.is_anchored, self.spreads, self.sizes.spreads(changes, ages))
         scaled = (past - centres[:, None]) / spreads[:, None]
 
-        by_number = [scaled, changes.features(spreads)]
-        common = [recalled.outside, youth(ages)[:, None], others[:, LAST, :_MOST_OTHER_CHANNELS]]
+        def for_all(*features: np.ndarray) -> np.ndarray:
+            return np.hstack(features)[..., None].repeat(self.width, -1)
+
+        signed = [scaled]
+        unsigned = [
+            changes.features(spreads),
+            for_all(recalled.outside, youth(ages)[:, None], others[:, LAST, :_MOST_OTHER_CHANNELS]),
+        ]
         if self.are_few:
-            by_number.append(
-                np.broadcast_to(np.eye(self.width), (len(ages), self.width, self.width))
-            )
-            common += [scaled[:, LAST], scaled[:, LAST] - scaled[:, SECOND_LAST]]
-        for_all = np.hstack(common)[..., None].repeat(self.width, -1)
-        features = np.concatenate([*by_number, for_all], 1, dtype=np.float32)
+            signed.append(for_all(scaled[:, LAST], scaled[:, LAST] - scaled[:, SECOND_LAST]))
+            unsigned.append(np.tile(np.eye(self.width), (len(ages), 1, 1)))
+        features = np.concatenate([*signed, *unsigned], 1, dtype=np.float32)
         return features.transpose(0, 2, 1), centres, spreads
 
     def to_config(self) -> list[Any]:

@@ -4,10 +4,9 @@ A path is drawn one step at a time, so a small bias of each step adds up. The *o
 of a number at any lead, given only the real history, so its errors cannot add up. But it says
 nothing of how times and columns go together. So at each lead the paths keep their ranks, and move
 towards the outlook's quantiles. That is ensemble copula coupling (Schefzik, Thorarinsdottir and
-Gneiting 2013). The latest rows choose how far they move, which may be not at all.
+Gneiting 2013). The latest rows can widen the outlook, or reject it.
 """
 
-import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -21,9 +20,10 @@ from triflow.series.layers import Layers, Replay
 from triflow.series.numbers import Recalled
 
 FEWEST_PATHS = 64  # A path's rank needs so many others.
-_SHARES = (0.5, 0.75, 1.0)
-# The first step is never moved. The share reaches half of its size at one of these leads.
-_HALFWAY_LEADS = (48, 24, 12, 6, 3)
+# The first step is never moved, and at this lead paths move half of the way.
+_HALFWAY_LEAD = 12
+_STANDARD_ERRORS = 2.5  # The origins' futures overlap, so one would reject by chance too often.
+_LEAST_LOSS = 1e-100
 _NORMAL_SCORES = np.linspace(-3, 3, 13)  # Quantiles are taken at these, and interpolated.
 
 
@@ -60,14 +60,12 @@ class Outlook(NamedTuple):
 
     Attributes:
         horizon: The number of leads that it has learned.
-        share: How far paths move towards it at far leads, from 0 to 1.
-        halfway: The lead at which they move half as far.
+        widening: The factor on its normal scores.
     """
 
     flow: TriangularFlow
     horizon: int
-    share: float = 1.0
-    halfway: float = 1.0
+    widening: float = 1.0
 
     @torch.no_grad()
     def distances(
@@ -94,6 +92,7 @@ class Outlook(NamedTuple):
 
         # The k-th lowest path gets the k-th lowest of some normal scores, at every lead.
         drawn = torch.randn(courses, count, 1, width, generator=generator).sort(1).values.numpy()
+        drawn = self.widening * drawn
         places = (drawn - _NORMAL_SCORES[0]) / (_NORMAL_SCORES[1] - _NORMAL_SCORES[0])
         below = places.clip(0, len(_NORMAL_SCORES) - 2).astype(int)
         lower, upper = (np.take_along_axis(quantiles, below + k, 1) for k in (0, 1))
@@ -103,36 +102,28 @@ class Outlook(NamedTuple):
 
         return targets - numbers[:, :, :leads]
 
-    def moved(self, numbers: np.ndarray, distances: np.ndarray) -> np.ndarray:
-        """Move futures by a share of those distances. Beyond the horizon, the last move is kept."""
-        leads = np.arange(numbers.shape[2]).clip(max=distances.shape[2] - 1)
-        shares = self.share * leads**2 / (leads**2 + self.halfway**2)
-        return numbers + shares[:, None] * distances[:, :, leads]
 
-    def tuned(
-        self, numbers: np.ndarray, distances: np.ndarray, truth: np.ndarray
-    ) -> "Outlook | None":
-        """Choose the shares by the CRPS of paths ``(origins, n, steps, d)``, or give None."""
-        count = numbers.shape[1]
-        weights = (2 * np.arange(count) - count + 1)[:, None, None] / (count * (count - 1))
+def moved(numbers: np.ndarray, distances: np.ndarray) -> np.ndarray:
+    """Move futures by a share of those distances. Beyond the horizon, the last move is kept."""
+    leads = np.arange(numbers.shape[2]).clip(max=distances.shape[2] - 1)
+    shares = leads**2 / (leads**2 + _HALFWAY_LEAD**2)
+    return numbers + shares[:, None] * distances[:, :, leads]
 
-        def losses(paths: np.ndarray) -> np.ndarray:
-            crps = abs(paths - truth[:, None]).mean(1) - (weights * np.sort(paths, 1)).sum(1)
-            return np.nan_to_num(crps)
 
-        plain = losses(numbers)
-        # Every column counts alike, whatever its units, and so does each doubling of the lead.
-        units = plain.mean(0).clip(1e-300) * np.arange(1, len(plain[0]) + 1)[:, None]
-        pairs = itertools.product(_SHARES, _HALFWAY_LEADS)
-        choices = [self._replace(share=share, halfway=lead) for share, lead in pairs]
-        gains = np.array(
-            [
-                ((plain - losses(choice.moved(numbers, distances))) / units).sum((1, 2))
-                for choice in choices
-            ]
-        )
-        best = int(gains.mean(1).argmax())
-        return choices[best] if gains[best].mean() > gains[best].std() / len(plain) ** 0.5 else None
+def is_harmful(numbers: np.ndarray, distances: np.ndarray, truth: np.ndarray) -> bool:
+    """Tell whether moving clearly raises the CRPS of paths ``(origins, n, steps, d)``."""
+    _, count, steps, _ = numbers.shape
+    weights = (2 * np.arange(count) - count + 1)[:, None, None] / (count * (count - 1))
+
+    def losses(paths: np.ndarray) -> np.ndarray:
+        crps = abs(paths - truth[:, None]).mean(1) - (weights * np.sort(paths, 1)).sum(1)
+        return np.nan_to_num(crps)
+
+    plain = losses(numbers)
+    # Every column counts alike, whatever its units, and so does each doubling of the lead.
+    units = plain.mean(0).clip(_LEAST_LOSS) * np.arange(1, steps + 1)[:, None]
+    rises = ((losses(moved(numbers, distances)) - plain) / units).sum((1, 2))
+    return bool(rises.mean() > _STANDARD_ERRORS * rises.std() / len(rises) ** 0.5)
 
 
 def _with_holes_ahead(history: Record, known: np.ndarray, step: float) -> Record:

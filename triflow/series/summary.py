@@ -24,6 +24,6 @@ def describe(layers: Layers, outlook: Outlook | None) -> str:
         pairs = zip(design.numbers.schema.columns, design.numbers.units, strict=True)
         facts["Numbers"] = [f"{name} (log)" if units.knee else name for name, units in pairs]
     if outlook:
-        facts["Outlook"] = [f"{outlook.horizon} steps", f"with a share of {outlook.share:.0%}"]
+        facts["Outlook"] = [f"{outlook.horizon} steps", f"widened by {outlook.widening:.2f}"]
     lines = [f"{name}: {', '.join(map(str, values))}" for name, values in facts.items() if values]
     return "\n".join([title, *lines, *(["", str(layers.table)] if layers.table else [])])

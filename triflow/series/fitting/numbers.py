@@ -16,7 +16,7 @@ from triflow.series.design import Record
 from triflow.series.fitting.job import Job
 from triflow.series.layers import Layers, Replay
 from triflow.series.numbers import Numbers
-from triflow.series.outlook import FEWEST_PATHS, Outlook, view_ahead
+from triflow.series.outlook import FEWEST_PATHS, Outlook, is_harmful, view_ahead
 from triflow.training import fit
 
 # The game's last phase also plays on about so many rows, from paths of up to so many steps.
@@ -26,12 +26,15 @@ _LONGEST_HORIZON, _SHORTEST_HORIZON, _HORIZONS_IN_A_COURSE = 192, 8, 12
 _FEWEST_OUTLOOK_SLOTS = 1000
 # It trains on so many pairs of an origin and a lead for each value, but on no more than this.
 _OUTLOOK_ROWS_A_VALUE, _MOST_OUTLOOK_ROWS = 4, 400_000
-_TRAINING_ROWS_A_HELD_OUT_ONE = 16
 # Those pairs overlap, and are worth far fewer rows than they seem. So it is trained as for few.
 _OUTLOOK_STEPS, _OUTLOOK_CRITICS = 1200, 4
 # Its shares are chosen from about so many drawn numbers, within these bounds on their origins.
 _TRIAL_DRAWS, _FEWEST_ORIGINS, _MOST_ORIGINS = 3_000_000, 12, 64
 _TRIAL_HISTORY = 3000
+# The future of a series that wanders differs from its past, even where the latest rows do not.
+_LEAST_WIDENING, _LEAST_WIDENING_IF_ANCHORED, _MOST_WIDENING = 1.15, 1.05, 1.4
+_WIDENING_ROWS = 20_000
+_NORMAL_90 = 1.645
 
 Pair = tuple[Tensor, Tensor]  # A layer's rows ``(n, 1)`` and their contexts ``(n, c)``.
 
@@ -60,7 +63,7 @@ def fit_numbers(job: Job, layers: Layers, replay: Replay) -> Layers:
 
 
 def fit_outlook(job: Job, layers: Layers, record: Record) -> Outlook | None:
-    """Fit the outlook of a regular series, and keep it if it improves the latest forecasts."""
+    """Fit the outlook of a regular series, and keep it unless it harms the latest forecasts."""
     courses, design = record.courses, layers.design
     if not (layers.numbers and design.step) or job.runs.is_interrupted:
         return None
@@ -74,18 +77,34 @@ def fit_outlook(job: Job, layers: Layers, record: Record) -> Outlook | None:
         return None
     replay, rng = Replay(design, record, layers.numbers), job.new_rng()
 
-    def rows_in(targets: np.ndarray, count: int) -> Pair:
+    signed = layers.numbers.signed_features
+
+    def rows_in(targets: np.ndarray, count: int) -> RowSource:
         slots = rng.choice(np.flatnonzero(targets & (courses.ages > 0)), count // design.count)
         # Near leads differ most from each other, so they get more rows.
         shares = rng.random(len(slots)) ** 2
         leads = (shares * courses.ages[slots].clip(max=horizon)).astype(int)
-        view = view_ahead(replay, slots - leads, leads)
-        return _seen_rows(view, torch.from_numpy(record.numbers[slots, :, None]))
+        values = torch.from_numpy(record.numbers[slots, :, None])
+        rows, contexts = _seen_rows(view_ahead(replay, slots - leads, leads), values)
+        # Half of the rows are turned upside down, or the layer would expect the past's drift again.
+        signs = torch.from_numpy(rng.choice(np.array([-1, 1], np.float32), (len(rows), 1)))
+        rows *= signs
+        contexts[:, :signed] *= signs
+        # Near rows tell the same story, so a critic leaves out whole stretches of time.
+        stretches = np.broadcast_to(slots[:, None] // horizon, values.shape[:2])
+        is_seen = ~values[..., 0].isnan().numpy()
+        return RowSource(
+            rows.numpy(),
+            contexts.numpy(),
+            None,
+            torch.arange(len(rows)),
+            "x",
+            groups=stretches[is_seen],
+        )
 
     count = min(_OUTLOOK_ROWS_A_VALUE * record.numbers.size, _MOST_OUTLOOK_ROWS)
-    training = RowSource.checked(*rows_in(~job.is_held_out, count))
-    validation = rows_in(job.is_held_out, count // _TRAINING_ROWS_A_HELD_OUT_ONE)
-    outlook = Outlook(_fit_outlook_layer(job, "trial", training, validation), horizon)
+    training = rows_in(~job.is_held_out, count)
+    outlook = Outlook(_fit_outlook_layer(job, "trial", training), horizon)
 
     affordable = _TRIAL_DRAWS // (FEWEST_PATHS * horizon * design.count)
     origins = min(max(affordable, _FEWEST_ORIGINS), _MOST_ORIGINS)
@@ -93,21 +112,30 @@ def fit_outlook(job: Job, layers: Layers, record: Record) -> Outlook | None:
     known, generator = record.known[ahead], job.runs.generator
     drawn = paths.futures(layers, history, known, FEWEST_PATHS, generator).numbers
     distances = outlook.distances(layers, history, known, drawn, generator)
-    tuned = outlook.tuned(drawn, distances, record.numbers[ahead])
-    if tuned is None or job.runs.is_interrupted:
-        return tuned
+    if is_harmful(drawn, distances, record.numbers[ahead]):
+        return None
+    widening = _widening(outlook.flow, rows_in(job.is_held_out, _WIDENING_ROWS), layers.numbers)
+    if job.runs.is_interrupted:
+        return outlook._replace(widening=widening)
     # The latest rows are the most like the future, so now it learns from them too.
-    all_rows = RowSource.checked(*rows_in(np.full(len(courses.ticks), True), count))
-    return tuned._replace(flow=_fit_outlook_layer(job, "outlook", all_rows, None))
+    all_rows = rows_in(np.full(len(courses.ticks), True), count)
+    return Outlook(_fit_outlook_layer(job, "outlook", all_rows), horizon, widening)
 
 
-def _fit_outlook_layer(
-    job: Job, name: str, training: RowSource, validation: Pair | None
-) -> TriangularFlow:
+@torch.no_grad()
+def _widening(flow: TriangularFlow, latest: RowSource, numbers: Numbers) -> float:
+    """Give the factor on an outlook's normal scores that covers 90% of the latest rows."""
+    least = _LEAST_WIDENING_IF_ANCHORED if numbers.is_anchored.all() else _LEAST_WIDENING
+    scores = flow.to_normal(latest.x, latest.context).abs().cpu()
+    factor = float(scores.quantile(0.9)) / _NORMAL_90 if len(scores) else least
+    return min(max(factor, least), _MOST_WIDENING)
+
+
+def _fit_outlook_layer(job: Job, name: str, training: RowSource) -> TriangularFlow:
     options = job.runs.options_for(name)
     options["steps"] = min(options.get("steps") or _OUTLOOK_STEPS, _OUTLOOK_STEPS)
     options["critics"] = options.get("critics") or _OUTLOOK_CRITICS
-    return _fit_layer(job, options, training, validation)
+    return _fit_layer(job, options, training, None)
 
 
 def _fit_layer(
