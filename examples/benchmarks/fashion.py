@@ -37,7 +37,7 @@ def draw(samples: np.ndarray, path: Path) -> None:
     axes = figure.subplots()
     axes.imshow(samples[:SHOWN].transpose(1, 2, 0, 3).reshape(len(CLASSES) * SIDE, -1), cmap="gray")
     axes.set(xticks=[], yticks=SIDE * (np.arange(len(CLASSES)) + 0.5), yticklabels=CLASSES)
-    figure.savefig(path, dpi=100)
+    figure.savefig(path, dpi=100, bbox_inches="tight")
 
 
 def main() -> None:
