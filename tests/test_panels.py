@@ -67,6 +67,7 @@ def test_courses_have_the_true_starts_steps_gaps_and_ends(real, sample):
     assert (now.ward == before.ward).mean() == pytest.approx(0.9, abs=0.03)
     assert (now.day - before.day).dt.days.agg(["min", "max"]).tolist() == [20, 40]
     assert not before.died.any()
+    assert sample.day.max() <= real.day.max()
     assert len(sample) / 2000 == pytest.approx(len(real) / 600, abs=0.3)
 
 

@@ -17,6 +17,7 @@ from triflow.series.starts import Starts
 
 # A forecast draws the numbers that a history lacks at its end, in up to so many rows.
 _MOST_ROWS_TO_FILL = 256
+_ROUNDING = 1e-7  # Sums of gaps may exceed an equal tick by this much.
 _STATE_AT_ONCE = 2**23
 
 
@@ -207,7 +208,8 @@ def new_courses(
         must_go_on = len(rows) + 1 < shortest
         rows.append(paths.advance(np.empty((len(courses), 0)), must_go_on))
         numbers.append(courses)
-        goes_on = ~np.isnan(paths.ticks) & (len(rows) < longest[courses])
+        is_in_time = paths.ticks <= starts.latest + _ROUNDING  # An ended course has NaN.
+        goes_on = is_in_time & (len(rows) < longest[courses])
         if not goes_on.all():
             courses = courses[goes_on]
             paths.keep(np.flatnonzero(goes_on))

@@ -21,6 +21,7 @@ class Starts(NamedTuple):
             courses end by themselves.
         shortest: No course has fewer rows.
         longest: No course has more.
+        latest: No course goes on after this tick, at which the record ends.
     """
 
     likeness: Likeness
@@ -28,6 +29,7 @@ class Starts(NamedTuple):
     length: Any
     shortest: int
     longest: int
+    latest: float
 
     def draw(self, count: int, generator: torch.Generator) -> tuple[pd.DataFrame, np.ndarray]:
         """Give a row for each new course, and the most rows ``(count,)`` that it may have."""

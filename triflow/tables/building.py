@@ -141,7 +141,8 @@ def prepare(
 class Fit(NamedTuple):
     """All that one of a table's flows is made from, but for the flow that it grows.
 
-    With ``has_plain_context``, the networks read no waves of the context, which saves much time.
+    ``with_waves`` lists the context columns whose waves the networks read. By default those are all
+    with more than two values.
     """
 
     design: TableDesign
@@ -150,15 +151,15 @@ class Fit(NamedTuple):
     choices: Choices
     options: Options
     is_second: bool = False
-    has_plain_context: bool = False
+    with_waves: Sequence[int] | None = None
 
     def trained(self, base_flow: TriangularFlow | None) -> TriangularFlow:
-        design, codec, encoded, choices, options, is_second, has_plain_context = self
+        design, codec, encoded, choices, options, is_second, with_waves = self
         if base_flow is not None and not design.types:
             # All new parts are carried, so there is nothing to train. The new model still needs a
             # flow that it does not share with the base, and the marginal of all columns is a copy.
             return base_flow.marginal(base_flow.features)
-        flow = _new_flow(design, encoded, choices, base_flow, has_plain_context).to(choices.device)
+        flow = _new_flow(design, encoded, choices, base_flow, with_waves).to(choices.device)
         if options.progress:
             heading = "Learning the complete values" if is_second else describe(codec, flow)
             print(heading, file=sys.stderr)
@@ -245,7 +246,7 @@ def _new_flow(
     encoded: Encoded,
     choices: Choices,
     base_flow: TriangularFlow | None,
-    has_plain_context: bool,
+    with_waves: Sequence[int] | None,
 ) -> TriangularFlow:
     """Build the untrained flow: the columns of ``base_flow``, if any, and then the new ones."""
     supports = [*map(entry_of, design.types)]
@@ -264,6 +265,11 @@ def _new_flow(
         frequencies = _FREQUENCIES
     contexts = encoded.split.training.sample().context
     context_width = contexts.shape[1]
+    plain = (
+        _two_valued(contexts)
+        if with_waves is None
+        else sorted({*range(context_width)} - {*with_waves})
+    )
     arguments = {
         "features": count,
         "context": context_width,
@@ -272,7 +278,7 @@ def _new_flow(
         "cdf": choices.cdf,
         "hidden_features": hidden_features,
         "frequencies": frequencies,
-        "indicators": [*range(context_width)] if has_plain_context else _two_valued(contexts),
+        "indicators": plain,
         "names": labels,
     }
     flow = from_arguments(arguments, encoded.generator)

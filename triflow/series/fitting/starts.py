@@ -45,10 +45,11 @@ def fit_starts(job: Job, layers: Layers) -> Starts | None:
         model = fit_table(table, kinds=kinds, groups=False, device=job.device, **options)
         job.runs.note(model.flow)
 
-    # Like any bound of a table, these lengths are ones that five persons reach.
+    # Like any bound of a table, these are values that five persons reach.
     shortest, longest = np.sort(courses.lengths)[[FEWEST_PERSONS - 1, -FEWEST_PERSONS]].tolist()
+    latest = np.sort(courses.ticks[courses.slots_left == 0])[-FEWEST_PERSONS].item()
     likeness = Likeness.of(design.key, rows.keys.rename(design.key).to_frame(), GROUP_KEY)
-    starts = Starts(likeness, model, length, shortest, longest)
+    starts = Starts(likeness, model, length, shortest, longest, latest)
     if design.is_panel and not design.known:
         _match_lengths(layers, starts, courses.lengths, job.runs.generator)
     return starts

@@ -45,13 +45,17 @@ def prepare_table(job: Job) -> Prepared:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "by the found rules")  # It is about ``impute``.
         fit, _ = prepare(table, choices, Options(**job.runs.options_for("cells")))
-    return Prepared(fit._replace(has_plain_context=True), order)
+    return Prepared(fit, order)
 
 
 def train_tables(job: Job, layers: Layers, prepared: Prepared, replay: Replay) -> Layers:
     """Train the cells' flow, and for a panel that of its first rows."""
     (fit, order), courses = prepared, job.plan.courses
     is_panel, split = layers.design.is_panel, fit.encoded.split
+
+    # Waves of a wide context would be slow. Those of a panel's time let it tell eras apart.
+    time_column = replay.outside.shape[1]
+    fit = fit._replace(with_waves=[time_column] if is_panel else [])
 
     def trained(name: str, rows: np.ndarray, width: int | None = None) -> StepTable:
         contexts = replay.cell_contexts[order, :width]
@@ -65,5 +69,5 @@ def train_tables(job: Job, layers: Layers, prepared: Prepared, replay: Replay) -
     if not is_panel:
         return dataclasses.replace(layers, table=trained("cells", np.full(len(order), True)))
     is_first = courses.ages[courses.slots] == 0
-    first_table = trained("first", is_first, replay.outside.shape[1] + 1)  # The last is the time.
+    first_table = trained("first", is_first, time_column + 1)
     return dataclasses.replace(layers, first_table=first_table, table=trained("cells", ~is_first))
