@@ -20,7 +20,9 @@ from triflow.tables.privacy.people import GROUP_KEY
 from triflow.tables.privacy.persons import FEWEST_PERSONS
 
 _DRAWS_A_COURSE, _MOST_DRAWS = 50, 40_000
-_LARGEST_SHIFT = 0.3
+_ROUNDS, _LARGEST_SHIFT = 2, 0.3
+# The log of the mean length falls by about this much for each unit of the log-odds of an end.
+_ELASTICITY = 0.7
 
 
 def fit_starts(job: Job, layers: Layers) -> Starts | None:
@@ -51,7 +53,8 @@ def fit_starts(job: Job, layers: Layers) -> Starts | None:
     likeness = Likeness.of(design.key, rows.keys.rename(design.key).to_frame(), GROUP_KEY)
     starts = Starts(likeness, model, length, shortest, longest, latest)
     if design.is_panel and not design.known:
-        _match_lengths(layers, starts, courses.lengths, job.runs.generator)
+        for _ in range(_ROUNDS):
+            _match_lengths(layers, starts, courses.lengths, job.runs.generator)
     return starts
 
 
@@ -67,9 +70,8 @@ def _match_lengths(
     assert design.cells
     count = min(_DRAWS_A_COURSE * len(lengths), _MOST_DRAWS)
     _, courses, _ = paths.new_courses(layers, starts, count, generator)
-    # A course's length is about in inverse proportion to that chance.
     ratio = len(courses) / count / lengths.clip(starts.shortest, starts.longest).mean()
-    shift = min(max(math.log(ratio), -_LARGEST_SHIFT), _LARGEST_SHIFT)
+    shift = min(max(math.log(ratio) / _ELASTICITY, -_LARGEST_SHIFT), _LARGEST_SHIFT)
     (gap,) = design.cells.schema.parts[design.gap]
     if gap not in design.cells.learned:  # Another column says when a course ends.
         return
