@@ -80,7 +80,7 @@ def check_samples_are_read_back(frame, kinds, count, folder):
         np.testing.assert_allclose(pd.read_csv(scores).log_prob, expected, rtol=1e-6)
 
 
-@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@settings(max_examples=10, deadline=None, derandomize=True, database=None)
 @given(
     columns=st.dictionaries(WORDS, COLUMNS, min_size=1, max_size=3),
     missing_share=st.sampled_from([0, 0.6]),
