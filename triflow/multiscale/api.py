@@ -86,14 +86,12 @@ def fit_multiscale(
 
     lows, highs, are_whole = _survey([training, held_out])
     span = _whole_span(lows, highs) if are_whole and isinstance(basis, Pixels) else None
-    envelope = None if span else Envelope.around(lows, highs)
     # Quantised pixels are spread over their cells here, since no flow could see their grid after
     # the change of basis. All pixels share that grid, so they are treated as one column.
     spread = None if span else TieSpreader(training.sample().x.reshape(-1, 1), [Continuous()])
     if spread and spread.cells:
-        envelope = Envelope.around(
-            *(spread(ends[:, None], generator)[:, 0] for ends in (lows, highs))
-        )
+        lows, highs = (spread(ends[:, None], generator)[:, 0] for ends in (lows, highs))
+    envelope = None if span else Envelope.around(lows, highs)
     reader = _Reader(basis, spread, envelope, generator)
 
     layouts = layouts_of(basis, span)

@@ -271,8 +271,9 @@ def layouts_of(
 
 
 def _waves_of(seen: np.ndarray) -> list[list[int]]:
-    """Group positions that can be drawn together, given the earlier ones ``(positions, k)`` that
-    each sees. Negative numbers stand for none.
+    """Group the positions that can be drawn together.
+
+    ``seen`` ``(positions, k)`` has the earlier ones that each sees, and negative numbers for none.
     """
     wave_of = np.zeros(len(seen), dtype=int)
     for position, others in enumerate(seen):

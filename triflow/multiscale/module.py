@@ -19,8 +19,6 @@ from triflow.checks import Data
 from triflow.chunks import map_rows
 from triflow.columns.ties import TieSpreader
 from triflow.columns.types import Continuous
-from triflow.diagnostics.diagnosing import LayerRows
-from triflow.diagnostics.diagnosis import MOST_ROWS
 from triflow.envelope import Envelope
 from triflow.files import FilePath
 from triflow.flow import TriangularFlow
@@ -182,6 +180,10 @@ class MultiscaleFlow(nn.Module):
 
     def _layers_to_check(self, x: Data, context: Any, training: Any, groups: Any) -> Iterator[Any]:
         """Give random positions of each split as rows for ``diagnose``, coarsest first."""
+        # The diagnostics are slow to import, and nothing else here needs them.
+        from triflow.diagnostics.diagnosing import LayerRows
+        from triflow.diagnostics.diagnosis import MOST_ROWS
+
         if training is not None or groups is not None:
             raise TypeError("diagnose takes no training items and no groups for a multiscale flow")
         flow, generator = self.flows[0], checks.as_generator(0)

@@ -45,7 +45,7 @@ def fan_chart(forecast: Forecast) -> Figure:
 
     for place, (course, name) in enumerate(panels, start=1):
         axes = figure.add_subplot(down, across, place)
-        slots = np.flatnonzero(courses.numbers == course)[-shown:]
+        slots = np.flatnonzero(courses.of_slots == course)[-shown:]
         axes.plot(
             on_axis(courses.ticks[slots]), past[name][slots], "k", linewidth=1, label="history"
         )

@@ -77,19 +77,21 @@ class Clock:
 
     def ticks(self, cells: pd.Series) -> np.ndarray:
         """Give the ticks ``(n,)`` of some cells, and refuse times that the calendar lacks."""
-        ticks = self.nearest_ticks(cells)
-        if self.column:
-            wall, instants = self._microseconds(cells)
-            moments = instants if self.calendar == "instant" else wall
-            if (is_off := self.moments(ticks.astype(np.int64)) != moments).any():
-                raise ValueError(
-                    f"column {self.name!r} has {cells.iloc[is_off.argmax()]}, which lies between "
-                    "the times that the model was fitted to; resample the rows to those"
-                )
+        ticks, is_off = self._read(cells)
+        if is_off.any():
+            raise ValueError(
+                f"column {self.name!r} has {cells.iloc[is_off.argmax()]}, which lies between "
+                "the times that the model was fitted to; resample the rows to those"
+            )
         return ticks
 
     def nearest_ticks(self, cells: pd.Series) -> np.ndarray:
         """Give the ticks ``(n,)`` in which some cells lie."""
+        ticks, _ = self._read(cells)
+        return ticks
+
+    def _read(self, cells: pd.Series) -> tuple[np.ndarray, np.ndarray]:
+        """Give the ticks in which some cells lie, and mark those that are not exactly on one."""
         cells = dtypes.without_categories(dtypes.plain(cells))
         _check_present(self.name, cells)
         if self.column is None:
@@ -98,7 +100,7 @@ class Clock:
                 raise TypeError(f"column {self.name!r} must hold numbers, as it did in training")
             # Going by its shortest digits makes 0.1 in float32 the same time as in float64.
             exact = numbers.astype(str) if numbers.dtype == "float32" else numbers
-            return exact.astype(float).to_numpy()
+            return exact.astype(float).to_numpy(), np.full(len(cells), False)
         wall, instants = self._microseconds(cells)
         moments = instants if self.calendar == "instant" else wall
         if self.calendar == "month":
@@ -109,7 +111,7 @@ class Clock:
             )
         else:
             ticks = (moments - self.offset) // self.span
-        return ticks.astype(float)
+        return ticks.astype(float), self.moments(ticks) != moments
 
     def cells(self, ticks: np.ndarray) -> pd.Series:
         """Invert ``ticks``."""
@@ -154,7 +156,7 @@ class Clock:
     def _microseconds(self, cells: pd.Series) -> tuple[np.ndarray, np.ndarray]:
         """Give the times on the wall clock and in UTC, since 1970. Without a zone they agree."""
         assert self.column
-        read = clocks.read(self.name, dtypes.plain(cells), self.column.cells, self.column.last_year)
+        read = clocks.read(self.name, cells, self.column.cells, self.column.last_year)
         wall = read.in_zone(self.column.zone, self.name) if self.column.zone else read.wall
         offsets = (1e6 * np.nan_to_num(read.offsets)).astype(np.int64)
         return wall.astype(np.int64), read.wall.astype(np.int64) - offsets

@@ -158,7 +158,7 @@ class Courses:
                     f"the time after that of row {frame.index[rows.order[is_off.argmax()]]!r} is "
                     "not a whole number of the model's steps later; resample the rows"
                 )
-        slots_taken = moves.round().astype(np.int64)  # They are a row's, and the skipped ones.
+        slots_taken = moves.round().astype(np.int64)  # A row takes its slot and any skipped ones.
         count = int(slots_taken.sum())
         size = _BYTES_A_SLOT * float(count) * frame.columns.size
         memory.check_memory(size, f"a series of {count:,} times", torch.device("cpu"))
@@ -174,19 +174,19 @@ class Courses:
         return self.lengths.cumsum() - self.lengths
 
     @cached_property
-    def numbers(self) -> np.ndarray:
-        """The number of each slot's course."""
+    def of_slots(self) -> np.ndarray:
+        """The index of each slot's course."""
         return np.arange(len(self.lengths)).repeat(self.lengths)
 
     @cached_property
     def ages(self) -> np.ndarray:
         """For each slot, how many of its course come before it."""
-        return np.arange(len(self.ticks)) - self.starts[self.numbers]
+        return np.arange(len(self.ticks)) - self.starts[self.of_slots]
 
     @property
     def slots_left(self) -> np.ndarray:
         """For each slot, how many of its course come after it."""
-        return self.lengths[self.numbers] - 1 - self.ages
+        return self.lengths[self.of_slots] - 1 - self.ages
 
     def spread(self, by_row: np.ndarray) -> np.ndarray:
         """Put values ``(n, k)`` of the user's rows into their slots. Other slots get NaN."""

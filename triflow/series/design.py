@@ -44,7 +44,7 @@ class Record(NamedTuple):
         lengths = stops - starts
         slots = np.arange(lengths.sum()) + (stops - lengths.cumsum()).repeat(lengths)
         courses = Courses(lengths, self.courses.ticks[slots], slots[:0])
-        constants = self.constants[self.courses.numbers[starts]]
+        constants = self.constants[self.courses.of_slots[starts]]
         return Record(courses, self.numbers[slots], self.cells[slots], self.known[slots], constants)
 
 
@@ -84,8 +84,8 @@ class Design:
     means: Sequence[float] = ()
 
     @property
-    def count(self) -> int:
-        """The number d of numbers."""
+    def number_count(self) -> int:
+        """How many columns are modelled as numbers: d."""
         return len(self.numbers.units) if self.numbers else 0
 
     @property
@@ -164,7 +164,7 @@ class Design:
         """Give the context of the cells of n rows. It begins with that of a panel's first rows."""
         if not self.is_panel:
             return np.column_stack(
-                [outside, self.channels.context(recalled, self.count), youth(ages)]
+                [outside, self.channels.context(recalled, self.number_count), youth(ages)]
             )
         early = ages[:, None] == np.arange(1, _AGES_WITH_INDICATORS + 1)
         progress = [ages, np.log1p(ages), ticks - first_ticks, early]

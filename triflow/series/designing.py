@@ -17,7 +17,7 @@ from triflow.series.numbers import MOST_NUMBERS
 from triflow.series.units import NumberCodec, Units, cell_values, is_number
 from triflow.tables import dtypes
 from triflow.tables.kinds import IGNORE, Kind
-from triflow.tables.privacy.people import People, find_people
+from triflow.tables.privacy.people import find_people
 from triflow.tables.privacy.persons import FEWEST_PERSONS
 from triflow.tables.schema.contexts import ContextCodec
 from triflow.tables.schema.guessing import infer_schema
@@ -26,6 +26,7 @@ from triflow.tables.schema.schema import Schema, check_frame
 
 _FEWEST_TIMES = 20
 _LONG_COURSE = 36  # Many courses with a smaller median length are a panel.
+_FEWEST_CYCLES = 1.9  # Two years of rows span a little less than two years.
 _LEAST_FILLED = 0.5  # A series is regular if at least this share of its slots have a row.
 
 
@@ -73,7 +74,7 @@ def plan_series(
     courses = Courses.of(rows, step, frame)
 
     # A few series are taken for things, such as stations, whose values need no hiding.
-    persons = courses.numbers[courses.slots] if len(lengths) >= FEWEST_PERSONS else courses.slots
+    persons = courses.of_slots[courses.slots] if len(lengths) >= FEWEST_PERSONS else courses.slots
     others = frame.drop(columns=[time, key], errors="ignore")
     known = None if context is None else as_context(context)
     for name in kinds:
@@ -144,7 +145,7 @@ def _infer(
     """Fit a frame's columns as a table's are. Numbered columns of numbers identify nobody."""
     check_frame(frame, argument)
     kinds = kinds_for(frame, kinds)
-    people: People = find_people(frame, [name for name in kinds if kinds[name] != IGNORE], persons)
+    people = find_people(frame, [name for name in kinds if kinds[name] != IGNORE], persons)
     return infer_schema(frame, kinds, people)
 
 
@@ -204,4 +205,4 @@ def _cycles(design: Design, ticks: np.ndarray) -> list[float]:
     if design.clock is None:
         return []
     periods = {*design.clock.cycles, *(season * design.usual_gap for season in design.lags.seasons)}
-    return sorted(p for p in periods if 2 * design.usual_gap <= p <= np.ptp(ticks) / 1.9)
+    return sorted(p for p in periods if 2 * design.usual_gap <= p <= np.ptp(ticks) / _FEWEST_CYCLES)

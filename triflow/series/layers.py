@@ -54,22 +54,25 @@ class Replay:
         self.numbers = numbers
         self.present = design.present(record.numbers, record.cells, record.known)
         self.memory = design.new_memory(len(courses.lengths))
-        self.channels = design.filled(self.memory.run(courses.numbers, self.present))
+        self.channels = design.filled(self.memory.run(courses.of_slots, self.present))
         self.outside = design.outside(
-            courses.ticks, record.constants[courses.numbers], record.known
+            courses.ticks, record.constants[courses.of_slots], record.known
         )
         self.change_memory = None
         if numbers:
-            self.change_memory = Changes.new_memory(design.lags, len(courses.lengths), design.count)
-            changes = numbers.changes(self.channels, self.present, courses.ages)
-            changes = self.change_memory.run(courses.numbers, changes)
+            self.change_memory = Changes.new_memory(
+                design.lags, len(courses.lengths), design.number_count
+            )
+            errors = numbers.linear.errors_of(self.channels, self.present)
+            changes = numbers.changes(self.channels, self.present, errors, courses.ages)
+            changes = self.change_memory.run(courses.of_slots, changes)
             self.recalled = Recalled(self.channels, changes, courses.ages, self.outside)
 
     @cached_property
     def cell_contexts(self) -> np.ndarray:
         """The context of the cells in each of the user's rows."""
         courses = self.record.courses
-        first_ticks = courses.ticks[courses.starts][courses.numbers]
+        first_ticks = courses.ticks[courses.starts][courses.of_slots]
         arrays = self.channels, self.outside, courses.ages, courses.ticks, first_ticks
         return self.design.cell_context(*arrays)[courses.slots]
 

@@ -18,16 +18,19 @@ from triflow.series.courses import as_frame
 from triflow.series.forecasts import Forecast, forecast, rows_as_frame
 from triflow.series.layers import Layers, Replay
 from triflow.series.outlook import Outlook
-from triflow.series.reading import Read, read
+from triflow.series.reading import read
 from triflow.series.starts import Starts
 from triflow.series.summary import describe
 from triflow.storage import write_model
 from triflow.tables import dtypes
 from triflow.tables.io.options import ColumnHint, Spelling
 from triflow.tables.privacy.made_up import Maker
+from triflow.tables.schema.inexact import frame_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+_BYTES_A_DRAWN_VALUE = 32.0  # A forecast holds about four copies of its values.
 
 
 class SeriesModel:
@@ -124,7 +127,7 @@ class SeriesModel:
 
             save_chart(drawn, chart)
         result = drawn if quantiles is None else drawn.quantiles(chances.numpy())
-        is_frame = isinstance(getattr(history, "x", history), pd.DataFrame | pd.Series)
+        is_frame = isinstance(frame_of(history), pd.DataFrame | pd.Series)
         return result.as_frame() if is_frame or groups is not None else result.as_tensor()
 
     @query
@@ -173,7 +176,7 @@ class SeriesModel:
         irregular, a row's term includes the gap to the next one, or in a panel that there is none.
         A group's constants and its first time are taken as given.
         """
-        given = self._read(x, context, groups, "x")
+        given = read(self.layers.design, as_frame(x, "x"), context, groups, "x")
         layers, design, courses = self.layers, self.layers.design, given.record.courses
         replay = Replay(design, given.record, layers.numbers)
         totals = torch.zeros(len(given.frame), dtype=torch.float64)
@@ -197,12 +200,9 @@ class SeriesModel:
         """Say how a later file must be read, for each column that the model takes."""
         design = self.layers.design
         fields: dict[Any, Any] = {design.key: {"content": "text"}}
-        for codec in (design.known, design.constants, design.numbers, design.cells):
-            fields |= (
-                {name: column.hints for name, column in codec.schema.columns.items()}
-                if codec
-                else {}
-            )
+        codecs: list[Any] = [design.known, design.constants, design.numbers, design.cells]
+        for codec in filter(None, codecs):
+            fields |= {name: column.hints for name, column in codec.schema.columns.items()}
         if design.clock:
             fields[design.clock.name] = design.clock.hints
         return {
@@ -210,9 +210,6 @@ class SeriesModel:
             for name, hints in fields.items()
             if name not in (None, design.gap)
         }
-
-    def _read(self, x: Any, context: Any, groups: Any, argument: str) -> Read:
-        return read(self.layers.design, as_frame(x, argument), context, groups, argument)
 
     def _forecast(
         self,
@@ -226,7 +223,7 @@ class SeriesModel:
         steps, n = checks.check_count(steps, "steps", 1), checks.check_count(n, "n", 1)
         design, frame = self.layers.design, as_frame(history, "history")
         given = read(design, frame, context, groups, "history", steps)
-        size = 32.0 * len(given.rows.keys) * n * steps * len(design.columns)
+        size = _BYTES_A_DRAWN_VALUE * len(given.rows.keys) * n * steps * len(design.columns)
         memory.check_memory(size, "a forecast of so many paths and steps", torch.device("cpu"))
         return forecast(self.layers, self.outlook, given, n, generator)
 

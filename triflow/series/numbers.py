@@ -82,7 +82,7 @@ class Numbers(NamedTuple):
 
         def slow_mean(of: np.ndarray) -> np.ndarray:
             memory = Memory([Smoother.mean(_SLOW_SPAN)], len(courses.lengths), count)
-            return memory.run(courses.numbers, of)[:, 0]
+            return memory.run(courses.of_slots, of)[:, 0]
 
         # Until there are errors, the size of the steps has to weight the rows.
         steps = np.where(has_past[:, None], values - recalled[:, LAST, :count], np.nan)
@@ -117,10 +117,12 @@ class Numbers(NamedTuple):
         """How many leading features would change their sign if the series were upside down."""
         return len(self.is_slow) + 2 * self.width * self.are_few
 
-    def changes(self, recalled: np.ndarray, present: np.ndarray, ages: np.ndarray) -> np.ndarray:
-        """Give the channels of the ``Changes`` in known rows ``(n, c)``."""
+    def changes(
+        self, recalled: np.ndarray, present: np.ndarray, errors: np.ndarray, ages: np.ndarray
+    ) -> np.ndarray:
+        """Give the channels of the ``Changes`` in known rows ``(n, c)`` with these errors."""
         from_level = (present - recalled[:, LEVEL])[:, : self.width]
-        return Changes.of(self.linear.errors_of(recalled, present), from_level, ages)
+        return Changes.of(errors, from_level, ages)
 
     def describe(self, recalled: Recalled) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Give features ``(n, d, f)`` of the numbers' past, and centres and spreads ``(n, d)``.

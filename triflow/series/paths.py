@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 
 from triflow import positions
-from triflow.series import cells as cell_rows
+from triflow.series.cells import CellRows, completed, gaps_in
 from triflow.series.design import Record
 from triflow.series.layers import Layers, Replay
 from triflow.series.memory import Memory
@@ -18,7 +18,9 @@ from triflow.series.starts import Starts
 # A forecast draws the numbers that a history lacks at its end, in up to so many rows.
 _MOST_ROWS_TO_FILL = 256
 _ROUNDING = 1e-7  # Sums of gaps may exceed an equal tick by this much.
-_STATE_AT_ONCE = 2**23
+# Courses are drawn in chunks whose state has about so many floats. Each number of a path takes
+# roughly this many more, besides its memory.
+_STATE_AT_ONCE, _FLOATS_A_NUMBER = 2**23, 64
 
 
 class Rows(NamedTuple):
@@ -64,7 +66,9 @@ class Paths:
         """Begin courses that have no past."""
         memories = [layers.design.new_memory(len(ticks))]
         if layers.numbers:
-            memories.append(Changes.new_memory(layers.design.lags, len(ticks), layers.design.count))
+            memories.append(
+                Changes.new_memory(layers.design.lags, len(ticks), layers.design.number_count)
+            )
         return cls(layers, memories, ticks, ticks, constants, generator)
 
     def keep(self, courses: np.ndarray) -> None:
@@ -76,7 +80,10 @@ class Paths:
         self.bounds = self.bounds[:, courses]
 
     def advance(self, known: np.ndarray, must_go_on: bool, real: Rows | None = None) -> Rows:
-        """Draw each course's next row, given its context ``(n, g)`` and any ``real`` values."""
+        """Draw each course's next row, given its context ``(n, g)`` and any ``real`` values.
+
+        With ``must_go_on``, no course ends at this row.
+        """
         layers, design = self.layers, self.layers.design
         memory, *change_memories = self.memories
         recalled = design.filled(memory.recall())
@@ -87,16 +94,16 @@ class Paths:
         if layers.table:
             contexts = design.cell_context(recalled, outside, ages, ticks, self.first_ticks)
             cells = self._draw_cells(contexts, ages, must_go_on, real)
-        numbers = real.numbers if real else np.full((len(ticks), design.count), np.nan)
+        numbers = real.numbers if real else np.full((len(ticks), design.number_count), np.nan)
         present = design.present(numbers, cells, known)
         if layers.numbers and layers.flow:
             (change_memory,) = change_memories
             past = Recalled(recalled, change_memory.recall(), ages, outside)
             moment = Moment(layers.numbers, past, present, self._finish)
-            positions.draw(layers.flow, moment, range(design.count), self.generator)
+            positions.draw(layers.flow, moment, range(design.number_count), self.generator)
             self.number_contexts = moment.contexts
-            present[:, : design.count] = numbers = moment.values
-            change_memory.remember(layers.numbers.changes(recalled, present, ages))
+            present[:, : design.number_count] = numbers = moment.values
+            change_memory.remember(layers.numbers.changes(recalled, present, moment.errors, ages))
         memory.remember(present)
 
         gaps = design.step or self._gaps(cells)
@@ -113,14 +120,14 @@ class Paths:
     def _gaps(self, cells: np.ndarray) -> np.ndarray:
         design = self.layers.design
         assert design.cells
-        return cell_rows.gaps_in(design.cells, design.gap, cells)
+        return gaps_in(design.cells, design.gap, cells)
 
     def _draw_cells(
         self, contexts: np.ndarray, ages: np.ndarray, must_go_on: bool, real: Rows | None
     ) -> np.ndarray:
         design = self.layers.design
         assert design.cells
-        drawn = cell_rows.CellRows(contexts, len(design.cells.learned))
+        drawn = CellRows(contexts, len(design.cells.learned))
         for table, at in self.layers.tables(ages):
             positions.draw(table.flow, drawn, [at], self.generator)
         cells, is_known = drawn.rows, np.zeros(drawn.rows.shape, bool)
@@ -140,7 +147,7 @@ class Paths:
         for table, (rows, width) in self.layers.tables(ages):
             if (rows := rows & is_redrawn).any():
                 given = cells[rows], is_known[rows], contexts[rows, width]
-                cells[rows] = cell_rows.completed(table, *given, self.generator, gap_columns)
+                cells[rows] = completed(table, *given, self.generator, gap_columns)
         return cells
 
 
@@ -159,7 +166,7 @@ def futures(
         np.empty(shape), *(np.empty((*shape, a.shape[1])) for a in (history.numbers, history.cells))
     )
 
-    state = design.new_memory(1).state.size + 64 * design.count
+    state = design.new_memory(1).state.size + _FLOATS_A_NUMBER * design.number_count
     size = max(_STATE_AT_ONCE // (state * count), 1)
     for rows in np.unique(to_fill):
         alike = np.flatnonzero(to_fill == rows)
@@ -245,7 +252,7 @@ def _paths_after(
     paths = Paths(
         layers, memories, ticks, courses.ticks[starts], history.constants[chosen], generator
     )
-    paths.bounds = bounds_after(layers, history)[:, chosen]
+    paths.bounds = bounds_after(layers, history.windows(starts, stops))
     return paths
 
 

@@ -99,7 +99,7 @@ class Sizes(NamedTuple):
         """Fit them to all slots ``(slots, d)``. No typical size is below ``least``."""
         memory = Changes.new_memory(lags, len(courses.lengths), errors.shape[1])
         recalled = Changes.unpack(
-            memory.run(courses.numbers, Changes.of(errors, from_level, courses.ages))
+            memory.run(courses.of_slots, Changes.of(errors, from_level, courses.ages))
         )
         has_past = courses.ages > 0
         typical_errors = typical_size(errors, courses, least)

@@ -86,6 +86,7 @@ def build(table: Table, choices: Choices, options: Options, base: Built | None =
     _, base_flow, _, spellings, complete_base = base or _NO_BASE
     spellings = spellings | attached_spellings([table.context, table.frame])
 
+    # Steps 1 to 3 design the model. Step 4 builds its flows, and trains their new layers.
     fit, context_codec = prepare(table, choices, options, base)
     codec, design = fit.codec, fit.design
     if table.holes_are_unknown:

@@ -271,7 +271,7 @@ _SHARED_WIDTHS = {0: (96, 64, 48), 2_000_000: (192, 128, 96)}  # They are for so
 
 
 def for_shared_layer(rows: int) -> dict[str, Any]:
-    """Give the defaults of ``fit`` for a layer whose rows are the positions of pictures or series.
+    """Give the defaults of ``fit`` for a layer whose rows are the positions of signals or pictures.
 
     Its context is wide, and its steps are too few for its rows. So it keeps the full learning rate.
     """

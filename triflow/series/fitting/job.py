@@ -18,7 +18,7 @@ from triflow.training.sequence import RunSequence
 
 @dataclass(frozen=True)
 class Job:
-    """The docstring of ``fit_series`` describes these."""
+    """A plan, the runs that train its flows, and the other arguments of ``fit_series``."""
 
     plan: Plan
     runs: RunSequence
@@ -34,7 +34,7 @@ class Job:
         """The latest slots ``(slots,)`` of each long course."""
         courses = self.plan.courses
         share = self.validation or recipe.default_validation_share(len(courses.ticks))
-        mask = courses.slots_left < np.ceil(share * courses.lengths)[courses.numbers]
+        mask = courses.slots_left < np.ceil(share * courses.lengths)[courses.of_slots]
         checks.check_count(
             int(np.sum(~mask)), "the number of rows that validation leaves", FEWEST_ROWS
         )

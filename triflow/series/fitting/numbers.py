@@ -28,7 +28,7 @@ _FEWEST_OUTLOOK_SLOTS = 1000
 _OUTLOOK_ROWS_A_VALUE, _MOST_OUTLOOK_ROWS = 4, 400_000
 # Those pairs overlap, and are worth far fewer rows than they seem. So it is trained as for few.
 _OUTLOOK_STEPS, _OUTLOOK_CRITICS = 1200, 4
-# Its shares are chosen from about so many drawn numbers, within these bounds on their origins.
+# It is judged on about so many drawn numbers, within these bounds on their origins.
 _TRIAL_DRAWS, _FEWEST_ORIGINS, _MOST_ORIGINS = 3_000_000, 12, 64
 _TRIAL_HISTORY = 3000
 # The future of a series that wanders differs from its past, even where the latest rows do not.
@@ -80,7 +80,9 @@ def fit_outlook(job: Job, layers: Layers, record: Record) -> Outlook | None:
     signed = layers.numbers.signed_features
 
     def rows_in(targets: np.ndarray, count: int) -> RowSource:
-        slots = rng.choice(np.flatnonzero(targets & (courses.ages > 0)), count // design.count)
+        slots = rng.choice(
+            np.flatnonzero(targets & (courses.ages > 0)), count // design.number_count
+        )
         # Near leads differ most from each other, so they get more rows.
         shares = rng.random(len(slots)) ** 2
         leads = (shares * courses.ages[slots].clip(max=horizon)).astype(int)
@@ -106,7 +108,7 @@ def fit_outlook(job: Job, layers: Layers, record: Record) -> Outlook | None:
     training = rows_in(~job.is_held_out, count)
     outlook = Outlook(_fit_outlook_layer(job, "trial", training), horizon)
 
-    affordable = _TRIAL_DRAWS // (FEWEST_PATHS * horizon * design.count)
+    affordable = _TRIAL_DRAWS // (FEWEST_PATHS * horizon * design.number_count)
     origins = min(max(affordable, _FEWEST_ORIGINS), _MOST_ORIGINS)
     history, ahead = _trials(record, job.is_held_out, horizon, origins)
     known, generator = record.known[ahead], job.runs.generator
@@ -164,7 +166,7 @@ def _generated_contexts(
     """Give the contexts that a flow meets along its own paths, which begin among these slots."""
     steps = min(_GENERATED_STEPS, int(np.median(record.courses.lengths)) // 3 + 1)
     history, ahead = _trials(record, slots, steps, _MOST_ORIGINS)
-    count = _GENERATED_ROWS // (ahead.size * layers.design.count) + 1
+    count = _GENERATED_ROWS // (ahead.size * layers.design.number_count) + 1
     drawing = dataclasses.replace(layers, flow=flow)
     return paths.generated_contexts(drawing, history, record.known[ahead], count, generator)
 

@@ -68,13 +68,13 @@ def _match_lengths(
     """
     design = layers.design
     assert design.cells
+    (gap,) = design.cells.schema.parts[design.gap]
+    if gap not in design.cells.learned:  # Another column says when a course ends.
+        return
     count = min(_DRAWS_A_COURSE * len(lengths), _MOST_DRAWS)
     _, courses, _ = paths.new_courses(layers, starts, count, generator)
     ratio = len(courses) / count / lengths.clip(starts.shortest, starts.longest).mean()
     shift = min(max(math.log(ratio) / _ELASTICITY, -_LARGEST_SHIFT), _LARGEST_SHIFT)
-    (gap,) = design.cells.schema.parts[design.gap]
-    if gap not in design.cells.learned:  # Another column says when a course ends.
-        return
     for table in filter(None, (layers.first_table, layers.table)):
         # After the row of the body's location come those of the outcomes, each with its constant.
         effects = table.flow.coordinates.effects_of(design.cells.learned.index(gap))
